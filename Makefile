@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-tools test-gpu lint
+
+run: .venv/.run  ## Serve the default model, or: make run ARGS="Qwen/Qwen3-0.6B --port 9000"
+	$(BIN)/paged serve $(ARGS)
+
+test: .venv/.dev  ## Every test that needs no GPU
+	$(BIN)/pytest $(ARGS)
+
+test-tools: .venv/.dev .tools/.done  ## The tests that need outside programs: S3, Prometheus, validators, a browser
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m tools $(ARGS)
+
+test-gpu: .venv/.dev  ## The kernels and the engine on a real GPU
+	$(BIN)/pytest tests/engine --gpu $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@ .venv/.run
+
+.tools/.done: .ci/install-tools
+	PYTHON=$(PYTHON) bash .ci/install-tools
+	touch $@
