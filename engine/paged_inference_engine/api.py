@@ -1,0 +1,198 @@
+"""Everything that crosses the engine's boundary, with its bounds. Importing this never loads torch."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple, Protocol, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+MAX_TOP_LOGPROBS = 20
+MAX_LISTED_TOKENS = 1024  # entries in one request's logit_bias, and in its stop_token_ids
+MAX_DRAFTS = 15
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+TokenId = Count
+Finish = Literal["stop", "length", "error"]
+
+
+class SetupError(Exception):
+    """The model, a setting or the machine rules out starting. The message is one line and names the remedy."""
+
+
+class RequestError(ValueError):
+    """One request cannot be served. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class Sampling(BaseModel):
+    """How one request chooses its tokens and when it stops."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_tokens: Count | None = None  # None runs to the end of the context; 0 only scores the prompt
+    min_tokens: Count = 0
+    temperature: float = Field(1.0, ge=0, le=1e6)  # 0 is greedy
+    top_k: int = Field(0, ge=-1, lt=2**63)  # 0 and -1 mean no limit
+    top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=1e-6, le=1e6)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LISTED_TOKENS)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop_token_ids: tuple[TokenId, ...] = Field((), max_length=MAX_LISTED_TOKENS)
+    ignore_eos: bool = False  # the model's own end tokens do not stop it; stop_token_ids still do
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)  # how many alternatives to report
+    cache_salt: str = Field("", max_length=1024)  # only requests with the same salt share cached blocks
+    use_prefix_cache: bool = True
+
+    @model_validator(mode="after")
+    def _min_within_max(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+        return self
+
+
+class EngineConfig(BaseModel):
+    """The engine's settings. Each description is the help text of the flag with that name."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="Where to run. auto takes a GPU if there is one."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="Precision. auto follows the checkpoint, or is float32 on a CPU without native bfloat16."
+    )
+    max_model_len: int | None = Field(
+        None, ge=2, le=2**24, description="Longest prompt plus reply, in tokens. Default: the model's own limit."
+    )
+    max_num_seqs: int | None = Field(
+        None, ge=1, le=1024, description="Most requests running at once. Default: 256 on a GPU, 64 on a CPU."
+    )
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, le=2**15, description="Most tokens in one step. Default: 8192 on a GPU, 256 on a CPU."
+    )
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="Share of the GPU's memory to use in all.")
+    block_size: int | None = Field(
+        None, description="Tokens in a KV block: 16, 32, 64, 128 or 256. Default: 64 on a GPU, 16 on a CPU."
+    )
+    num_blocks: int | None = Field(None, ge=1, description="Size of the KV pool. Default: sized from free memory.")
+    kv_cache_dtype: Literal["auto", "int8"] = Field("auto", description="int8 nearly doubles the tokens that fit.")
+    quantization: Literal["fp8", "int8"] | None = Field(
+        None, description="8-bit weights, made at load: fp8 on a GPU (sm_89 or later), int8 on a CPU."
+    )
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV of prompt prefixes seen before.")
+    speculative_tokens: int = Field(
+        0, ge=0, le=MAX_DRAFTS, description="Tokens to draft per step from n-gram matches. 0 is off."
+    )
+    warmup: bool = Field(True, description="Compile kernels and capture CUDA graphs before reporting ready.")
+    load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes random weights, for benchmarks.")
+    tensor_parallel_size: int = Field(1, ge=1, le=64, description="Processes (one GPU each) that share one model.")
+
+    @field_validator("block_size")
+    @classmethod
+    def _tileable(cls, size: int | None) -> int | None:
+        if size not in (None, 16, 32, 64, 128, 256):
+            raise ValueError("must be 16, 32, 64, 128 or 256")
+        return size
+
+
+class Constraint(Protocol):
+    """Limits which tokens may come next. A `RequestError` from either method ends that request alone."""
+
+    def mask(self) -> bytes:
+        """The allowed tokens: bit `t % 8` of byte `t // 8` for token `t`. Missing bytes allow nothing."""
+
+    def advance(self, token: int) -> bool:
+        """Accept a sampled token. True means that it was an end token and the output is complete."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Immutable input. To continue an interrupted request, put its output so far after the prompt in `tokens`."""
+
+    id: str
+    tokens: list[int]
+    sampling: Sampling = Sampling()
+    prompt_len: int | None = None  # None: all of `tokens` is prompt
+    score_from: int | None = None  # also report logprobs of tokens[score_from:]; at least 1
+    constraint: Constraint | None = None  # already advanced over tokens[prompt_len:]
+
+
+class Logprob(NamedTuple):
+    """Under the model's own distribution, before temperature, penalties and masks. Always finite."""
+
+    value: float
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+class Update(NamedTuple):
+    """News of one request. Its updates cover consecutive positions, from `score_from` or else `len(tokens)`.
+
+    The first has no tokens and says that the request has left the queue. Any other holds either scored tokens
+    that the request gave or new ones, never both. With finish "stop", the last token is the one that stopped it.
+    """
+
+    id: str
+    index: int  # type: ignore[assignment]  # position of tokens[0], counted from the start of the prompt
+    tokens: list[int]
+    logprobs: list[Logprob] | None = None
+    finish: Finish | None = None
+    cached: int = 0  # on the first update: prompt tokens taken from the prefix cache
+    error: str | None = None  # with finish "error"
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What a request must fit in. A frontend makes the same check before it sends anything."""
+
+    vocab_size: int
+    max_model_len: int
+    pool_tokens: int
+
+    @property
+    def context(self) -> int:
+        """The longest that prompt plus reply can get."""
+        return min(self.max_model_len, self.pool_tokens)
+
+    def fits(self, length: int, sampling: Sampling) -> bool:
+        return length + (sampling.max_tokens != 0) <= self.context
+
+    def check(self, tokens: list[int], sampling: Sampling) -> None:
+        if not tokens:
+            raise RequestError("prompt is empty", "prompt")
+        if not self.fits(len(tokens), sampling):
+            holder = "context" if self.context == self.max_model_len else "KV cache"
+            message = f"prompt is too long: {len(tokens)} tokens, but the {holder} holds {self.context} with the reply"
+            raise RequestError(message, "prompt")
+        listed = {"prompt": tokens, "logit_bias": sampling.logit_bias, "stop_token_ids": sampling.stop_token_ids}
+        for param, ids in listed.items():
+            if ids and (min(ids) < 0 or max(ids) >= self.vocab_size):
+                raise RequestError(f"{param} has a token id outside 0 to {self.vocab_size - 1}", param)
+
+
+@dataclass(frozen=True, slots=True)
+class Info:
+    """What a loaded engine settled on."""
+
+    device: str
+    dtype: str
+    limits: Limits
+    max_num_seqs: int
+    eos_token_ids: tuple[int, ...]  # from config.json and generation_config.json
+
+
+class Stats(NamedTuple):
+    free_blocks: int  # cached blocks that no request holds count as free
+    total_blocks: int
+    waiting: int
+    running: int
+    # The rest count up from the engine's start.
+    preemptions: int = 0
+    prefix_query_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

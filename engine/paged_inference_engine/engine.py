@@ -1,0 +1,87 @@
+"""The step loop, which joins the scheduler (host) to the runner (device)."""
+
+import logging
+from pathlib import Path
+from typing import Self
+
+from .api import EngineConfig, Info, Request, Stats, Update
+from .plan import Plan
+from .runner import Runner
+from .scheduler import Scheduler
+from .warmup import rehearsals
+
+log = logging.getLogger("paged.engine")
+
+
+class Engine:
+    """Turns requests into updates, in tokens. Use it from one thread."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.info: Info = runner.info
+        self._runner = runner
+        self._scheduler = Scheduler(runner.config, self.info.limits, self.info.eos_token_ids)
+        self._in_flight = Plan()
+
+    @classmethod
+    def load(cls, model_dir: str | Path, config: EngineConfig | None = None) -> Self:
+        """Read a Hugging Face model folder and warm up. Raises `SetupError` with the remedy if that cannot be done."""
+        runner = Runner.start(Path(model_dir), config or EngineConfig())
+        try:
+            if runner.config.warmup:
+                cls(runner)._warm_up()  # then thrown away, with its counters and cached blocks
+        except BaseException:
+            runner.close()
+            raise
+        return cls(runner)
+
+    def add(self, request: Request) -> None:
+        """Queue a request, or raise `RequestError` if it can never be served."""
+        self._scheduler.add(request)
+
+    def abort(self, request_id: str) -> None:
+        """Drop a request and free its blocks. It gets no more updates. An unknown id is ignored."""
+        self._scheduler.abort(request_id)
+
+    def stats(self) -> Stats:
+        return self._scheduler.stats()
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything to do."""
+        return self._scheduler.busy or bool(self._in_flight.spans)
+
+    def step(self) -> list[Update]:
+        """Start the next step and return the results of the one before, so that the device never waits for Python."""
+        plan = self._scheduler.plan()
+        self._runner.forward(plan)
+        updates = self._scheduler.commit(self._in_flight, self._runner.wait())
+        self._runner.sample(plan, self._scheduler.masks(plan))
+        self._in_flight = plan
+        return updates
+
+    def run_until_done(self) -> dict[str, Update]:
+        """Step until idle. Returns each request's updates joined into one."""
+        joined: dict[str, Update] = {}
+        while self.busy:
+            for update in self.step():
+                if not (whole := joined.get(update.id)):
+                    whole = joined[update.id] = update._replace(tokens=[], logprobs=[])
+                assert whole.logprobs is not None
+                whole.tokens.extend(update.tokens)
+                whole.logprobs.extend(update.logprobs or ())
+                if update.finish:
+                    logprobs = whole.logprobs or None
+                    joined[update.id] = whole._replace(logprobs=logprobs, finish=update.finish, error=update.error)
+        return joined
+
+    def close(self) -> None:
+        """End the other tensor-parallel ranks, if there are any."""
+        self._runner.close()
+
+    def _warm_up(self) -> None:
+        log.info("Warming up")
+        self._runner.capture()
+        for requests in rehearsals(self.info.limits):
+            for request in requests:
+                self.add(request)
+            self.run_until_done()

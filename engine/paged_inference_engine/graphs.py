@@ -1,0 +1,63 @@
+"""CUDA graphs of the forward pass. Lengths and block tables live in device memory, so one graph serves many steps."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .api import EngineConfig
+from .layout import Shape
+from .scheduler import DRAFT_ROWS
+
+DECODE_ROWS = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 1025, 64))
+# Above 2,048 rows the GPU takes about as long as Python does to launch its kernels, even for a 0.6B model.
+MIXED_ROWS = (32, 64, 96, 128, *range(192, 512, 64), *range(512, 2049, 128))
+SPARE_TILES = 24  # each chunk ends in a partial tile
+
+
+def graph_shapes(config: EngineConfig, tile_rows: int) -> list[Shape]:
+    """The shapes to capture, cheapest first."""
+    assert config.max_num_seqs and config.max_num_batched_tokens
+    budget = config.max_num_batched_tokens
+    drafted = min(DRAFT_ROWS, budget) if config.speculative_tokens else 0
+    most_decodes = max(min(config.max_num_seqs, budget), drafted)
+
+    def up_to(most: int, sizes: tuple[int, ...]) -> list[int]:
+        return sorted({min(size, most) for size in sizes} - {0})
+
+    shapes = [Shape(rows, rows, 0, rows, False) for rows in up_to(min(config.max_num_seqs, budget), DECODE_ROWS)]
+    shapes += [Shape(rows, rows, 0, rows, True) for rows in up_to(drafted, DECODE_ROWS[1:])]
+    for rows in up_to(budget, MIXED_ROWS):
+        decodes = min(rows, most_decodes)
+        shapes.append(Shape(rows, decodes, rows // tile_rows + SPARE_TILES, decodes, bool(drafted)))
+    return shapes
+
+
+class Graphs:
+    def __init__(self, forward: Callable[[Shape, Tensor], Tensor], shapes: list[Shape], device: torch.device) -> None:
+        self._forward = forward
+        self._data = torch.empty(max(shape.size for shape in shapes), dtype=torch.int32, device=device)
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+
+    def run(self, shape: Shape, data: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the data on the device and the hidden states, both valid until the next call."""
+        if shape not in self._captured:
+            self._data[: shape.size].copy_(data)
+            self._capture(shape)
+        graph, inputs, hidden = self._captured[shape]
+        inputs.copy_(data, non_blocking=True)
+        graph.replay()
+        return inputs, hidden
+
+    def _capture(self, shape: Shape) -> None:
+        graph, inputs = torch.cuda.CUDAGraph(), self._data[: shape.size]
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            if not self._captured:  # cuBLAS and NCCL set themselves up on first use, which cannot be captured
+                self._forward(shape, inputs)
+            graph.capture_begin(self._pool, "relaxed")  # torch.cuda.graph would empty the allocator each time
+            hidden = self._forward(shape, inputs)
+            graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self._captured[shape] = graph, inputs, hidden

@@ -1,0 +1,160 @@
+"""Sampling that never sorts: find the lowest score that the filters keep, then take the noisy maximum above it.
+
+Scores are compared as keys, which are int32 values in the same order as the floats.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import records
+from ..records import Table
+from .launch import await_inputs, launch
+
+LENGTH, SEED_LOW, SEED_HIGH = map(tl.constexpr, (records.LENGTH, records.SEED_LOW, records.SEED_HIGH))
+TOP_K, TEMPERATURE, TOP_P, MIN_P = map(tl.constexpr, (records.TOP_K, records.TEMPERATURE, records.TOP_P, records.MIN_P))
+LOWEST_KEY = tl.constexpr(-(2**31))
+LANES = 4096  # of the floor's passes over a row
+PIECE = 2048  # of a row, for each program that draws
+
+
+def pick(logits: Tensor, table: Table, picks: Tensor, filtered: bool) -> Tensor:
+    rows, vocab = logits.shape
+    row_inputs = logits, picks, table.header, table.header.stride(0)
+    floors = picks.new_empty(rows)
+    if filtered:
+        scratch = logits.new_empty(rows, max(vocab, LANES), dtype=torch.float32)
+        launch(_floor, (rows,), *row_inputs, floors, scratch, vocab, LANES, num_warps=16)
+    pieces = triton.cdiv(vocab, PIECE)
+    winners = picks.new_empty(rows, pieces, dtype=torch.int64)
+    launch(_draw, (pieces, rows), *row_inputs, floors, winners, int(filtered), vocab, PIECE)
+    launch(_winner, (rows,), winners, floors, pieces, triton.next_power_of_2(pieces), num_warps=1)
+    return floors  # now the tokens
+
+
+@triton.jit
+def _key(x):
+    bits = x.to(tl.int32, bitcast=True)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _setting(header, column):
+    return tl.load(header + column).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _scores(logits, tokens, temperature, VOCAB: tl.constexpr):
+    return tl.load(logits + tokens, tokens < VOCAB, -float("inf")).to(tl.float32) * (1 / temperature)
+
+
+@triton.jit
+def _cutoff(scores, count, best, target, by_mass):
+    """The highest key such that the scores from it upwards reach `target`, in number or in mass. Four bits a pass."""
+    key, n = tl.full([], LOWEST_KEY, tl.int32), tl.arange(0, 1024)
+    for digit in range(8):
+        pivots = key + (tl.arange(0, 16) << (28 - 4 * digit))
+        sums = tl.zeros([16, 1024], tl.float32)
+        for first in range(0, count, 1024):
+            x = tl.load(scores + first + n, first + n < count, -float("inf"))
+            weights = tl.where(by_mass, tl.exp(x - best), (first + n < count).to(tl.float32))
+            sums += tl.where(_key(x)[None, :] >= pivots[:, None], weights[None, :], 0.0)
+        key = tl.max(tl.where(tl.sum(sums, 1) >= target, pivots, key))
+    return key
+
+
+@triton.jit
+def _floor(
+    logits, picks, header, stride, floors, scratch, VOCAB: tl.constexpr, LANES: tl.constexpr, OVERLAP: tl.constexpr
+):
+    """The lanes' maxima are a subset of the row, so their cutoff is a bound that leaves few candidates to search."""
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    await_inputs(OVERLAP)
+    logits += row * VOCAB
+    scratch += row * max(VOCAB, LANES)
+    header += tl.load(picks + 2 * row).to(tl.int64) * stride
+    top_k, temperature = tl.load(header + TOP_K), _setting(header, TEMPERATURE)
+    top_p, min_p = _setting(header, TOP_P), _setting(header, MIN_P)
+    floor = tl.full([], LOWEST_KEY, tl.int32)
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+        maxima, masses = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
+        for first in tl.range(0, VOCAB, LANES, num_stages=3):
+            x = _scores(logits, first + lane, temperature, VOCAB)
+            smaller = tl.exp(-tl.abs(x - maxima))
+            masses = tl.where(x > maxima, masses * smaller + 1, masses + smaller)
+            maxima = tl.maximum(maxima, x)
+        best = tl.max(maxima)
+        mass = tl.sum(masses * tl.exp(maxima - best))
+        if (top_k > 0) | (top_p < 1):
+            tl.store(scratch + lane, maxima)
+            tl.debug_barrier()
+            bound = _cutoff(scratch, LANES, best, tl.where(top_k > 0, top_k, top_p * mass), top_k == 0)
+            if top_k == 0:  # tokens this unlikely weigh less than 1 - top_p, all together
+                bound = tl.maximum(bound, _key(best + tl.log(tl.minimum((1 - top_p) * mass / VOCAB, 1.0))))
+            tl.debug_barrier()
+            count = 0
+            for first in tl.range(0, VOCAB, LANES, num_stages=3):
+                x = _scores(logits, first + lane, temperature, VOCAB)
+                kept = (_key(x) >= bound) & (first + lane < VOCAB)
+                tl.store(scratch + count + tl.cumsum(kept.to(tl.int32), 0) - 1, x, kept)
+                count += tl.sum(kept.to(tl.int32))
+            tl.debug_barrier()
+            if top_k > 0:
+                floor = _cutoff(scratch, count, best, top_k, False)
+                masses = tl.zeros([LANES], tl.float32)
+                for first in range(0, count, LANES):
+                    x = tl.load(scratch + first + lane, first + lane < count, -float("inf"))
+                    masses += tl.where(_key(x) >= floor, tl.exp(x - best), 0.0)
+                mass = tl.sum(masses)
+            if top_p < 1:
+                floor = tl.maximum(floor, _cutoff(scratch, count, best, top_p * mass, True))
+        if min_p > 0:
+            floor = tl.maximum(floor, _key(best + tl.log(min_p)))
+        floor = tl.minimum(floor, _key(best))
+    tl.store(floors + row, floor)
+
+
+@triton.jit
+def _mix(x):
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _gumbel(header, ahead, tokens):
+    position = (tl.load(header + LENGTH) + ahead).to(tl.uint32)
+    inner = _mix(_mix(tl.load(header + SEED_LOW).to(tl.uint32)) + position)
+    outer = _mix(tl.load(header + SEED_HIGH).to(tl.uint32) ^ _mix(inner ^ 0xFFFFFFFF))
+    uniform = (_mix(_mix(tokens.to(tl.uint32) + inner) ^ outer).to(tl.float32) + 0.5) * 2.0**-32
+    # -log(1 - uniform). The small values are the ones that win, and 1 - uniform would round them away.
+    series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3)))
+    return -tl.log(tl.where(uniform < 2.0**-6, series, -tl.log(tl.maximum(1 - uniform, 2.0**-24))))
+
+
+@triton.jit(do_not_specialize=["filtered"])
+def _draw(
+    logits, picks, header, stride, floors, winners, filtered, VOCAB: tl.constexpr, PIECE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A winner has its key in the high half and its token's complement in the low, so the earliest wins a tie."""
+    row, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * PIECE + tl.arange(0, PIECE)
+    await_inputs(OVERLAP)
+    header += tl.load(picks + 2 * row).to(tl.int64) * stride
+    temperature = _setting(header, TEMPERATURE)
+    x = _scores(logits + row * VOCAB, tokens, tl.where(temperature > 0, temperature, 1.0), VOCAB)
+    kept = (tokens < VOCAB) & (_key(x) >= tl.load(floors + row, filtered != 0, LOWEST_KEY))
+    if (temperature > 0) & (tl.max(kept.to(tl.int32)) > 0):
+        x += _gumbel(header, tl.load(picks + 2 * row + 1), tokens)
+    keys = tl.where(kept, _key(x), LOWEST_KEY)
+    key = tl.max(keys)
+    token = tl.min(tl.where(keys == key, tokens, VOCAB))
+    tl.store(winners + row * tl.num_programs(0) + tl.program_id(0), (key.to(tl.int64) << 32) + (0x7FFFFFFF - token))
+
+
+@triton.jit
+def _winner(winners, tokens, PIECES: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
+    best = tl.max(tl.load(winners + tl.program_id(0) * PIECES + tl.minimum(tl.arange(0, BLOCK), PIECES - 1)))
+    tl.store(tokens + tl.program_id(0), 0x7FFFFFFF - (best & 0x7FFFFFFF))

@@ -1,0 +1,88 @@
+"""Weights in the forms that a CPU multiplies fastest. Each function returns the product with them, x -> x @ weight.T.
+
+Decoding is bound by reading the weights, and F.linear rearranges them on every call. These use torch's private
+operators, whose packed forms exist on x86 only.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Product = Callable[[Tensor], Tensor]
+GROUP = 96  # outputs that share an int8 scale, for each input; as many sums as AVX2 has registers to spare
+BAG_ROWS = 4  # beyond it, widening the weights once costs less than reading them for each row
+PIECE = 2**19  # weights to widen at a time, so that they stay in the cache
+
+
+@cache
+def native_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def pack(weight: Tensor) -> Product | None:
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return None
+    if weight.dtype == torch.bfloat16 and native_bfloat16():
+        return _onednn(weight)
+    # Weights that were stored in 16 bits survive float16, apart from bits below 2 ** -24.
+    if all((rows.half().float() - rows).abs().max() <= 2**-24 for rows in weight.split(256)):
+        return _float16(weight)
+    return _onednn(weight) if weight.dtype == torch.float32 else None
+
+
+def _onednn(weight: Tensor) -> Product:
+    packed, product = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: product(x, packed, None, "none", [], "")
+
+
+def _float16(weight: Tensor) -> Product:
+    """Half the bytes of float32, with the arithmetic still in float32."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+
+    def product(x: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():  # looking for overrides on `packed` takes 20 us of a 27 us call
+            return multiply(x, packed) if x.dtype == torch.float32 else multiply(x.float(), packed).to(x.dtype)
+
+    return product
+
+
+def pack_int8(weight: Tensor) -> Product:
+    """Activations stay in float32: a few huge channels would take the whole range of 8 bits.
+
+    A product is a weighted sum of the transposed weight's rows, which is what an 8-bit embedding bag computes. That
+    runs at the speed of memory, where torch's own int8 product is bound by arithmetic.
+    """
+    (outputs, inputs), ops = weight.shape, torch.ops.quantized
+    groups, step = -(-outputs // GROUP), -(-PIECE // (GROUP * inputs))
+    table = torch.empty(groups * inputs, GROUP + 8, dtype=torch.uint8)  # a row ends in its scale and offset
+    pieces = table.split(step * inputs)
+    for rows, piece in zip(weight.split(step * GROUP), pieces, strict=True):
+        grouped = F.pad(rows.float(), (0, 0, 0, -len(rows) % GROUP)).view(-1, GROUP, inputs)
+        piece.copy_(ops.embedding_bag_byte_prepack(grouped.mT.reshape(-1, GROUP).contiguous()))
+
+    bag, unpack = ops.embedding_bag_byte_rowwise_offsets.default, ops.embedding_bag_byte_unpack.default
+
+    def product(x: Tensor) -> Tensor:
+        wide, rows = x.float(), x.shape[0]
+        if rows <= BAG_ROWS:
+            factors = wide.unsqueeze(1).expand(rows, groups, inputs).flatten()
+            y = bag(table, *_bags(rows, groups, inputs), False, 0, False, factors)
+        else:
+            y = wide.new_empty(groups, rows, GROUP)
+            for piece, out in zip(pieces, y.split(step), strict=True):
+                torch.bmm(wide.expand(len(out), -1, -1), unpack(piece).view(-1, inputs, GROUP), out=out)
+            y = y.transpose(0, 1).contiguous()
+        return y.as_strided((rows, outputs), (groups * GROUP, 1)).to(x.dtype)
+
+    return product
+
+
+@cache
+def _bags(rows: int, groups: int, inputs: int) -> tuple[Tensor, Tensor]:
+    """The table rows to sum, and where each sum starts."""
+    indexes = torch.arange(groups * inputs, dtype=torch.int32).repeat(rows)
+    return indexes, torch.arange(0, len(indexes), inputs, dtype=torch.int32)

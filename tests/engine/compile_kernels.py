@@ -1,0 +1,51 @@
+"""Compiles the kernels for the given sm number, with no GPU, and prints each one's name and shared memory."""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from paged_inference_engine.ops import kernels
+from paged_inference_engine.ops.kernels.pointwise import normalize
+from paged_inference_engine.ops.records import Linear
+from tests.engine.kernel_cases import attention_case, ints, norm, pick_case
+
+
+def compile_only(kernel, *args, run=triton.JITFunction.run, **options):
+    compiled = run(kernel, *args, **options | {"warmup": True})
+    print(compiled.name, compiled.metadata.shared, flush=True)
+
+
+def main(arch):
+    target = GPUTarget("cuda", arch, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+    )
+    triton.JITFunction.run = compile_only
+    bf16 = torch.bfloat16
+
+    # The widest tiles: heads of 128 and 256 in 16 bits, and of 128 in 32.
+    kernels.attend(*attention_case(kernels, bf16, 16, 8, 128, 64, [9], extras="rope norm"))
+    kernels.attend(*attention_case(kernels, bf16, 16, 8, 128, 64, [9] * 8, int8=True))
+    kernels.attend(*attention_case(kernels, bf16, 32, 8, 128, 64, [9], [(0, 9)]))
+    kernels.attend(*attention_case(kernels, bf16, 7, 1, 256, 64, [9], [(0, 9)], window=8, int8=True))
+    kernels.attend(*attention_case(kernels, torch.float32, 2, 2, 128, 256, [9], [(0, 9)], extras=""))
+
+    weight, before = torch.zeros(64, 4096, dtype=bf16), norm(4096, bf16)
+    for rows in (1, 8, 64):
+        kernels.linear(weight[:rows], Linear(weight, None), before, "swiglu")
+    kernels.linear(weight[:8], Linear(weight[:1].expand(9000, -1), None), before, "swiglu")
+    if arch >= 89:
+        normalize(weight, before, fp8=True)
+        kernels.linear(weight[:1], kernels.prepare(Linear(weight, None), "fp8"), before, "swiglu")
+
+    logits, table, picks = pick_case(151936, [(1, 0, 1, 0)], bf16)
+    kernels.append(table, picks, kernels.pick(logits, table, picks, True))
+    kernels.propose(table, ints([0]), ints([-2]))
+    kernels.locate(table, ints([0]), ints([-1]))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

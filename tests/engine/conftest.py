@@ -1,0 +1,34 @@
+from functools import cache
+
+import pytest
+
+from tests.checkpoints import tiny_checkpoint
+
+
+def pytest_generate_tests(metafunc):
+    if "half" in metafunc.fixturenames:  # Triton's interpreter gets bfloat16 wrong
+        metafunc.parametrize("half", ["bfloat16" if metafunc.config.getoption("--gpu") else "float16"])
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return "cuda" if request.config.getoption("--gpu") else "cpu"
+
+
+@pytest.fixture
+def gpu_only(device):
+    if device != "cuda":
+        pytest.skip("needs a GPU: make test-gpu")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return cache(lambda family="llama": tiny_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def load(device):
+    from paged_inference_engine import Engine, EngineConfig
+
+    defaults = {"device": device, "dtype": "float32", "block_size": 16, "num_blocks": 128, "warmup": False}
+    return lambda folder, **settings: Engine.load(folder, EngineConfig(**defaults | settings))

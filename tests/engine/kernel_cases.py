@@ -1,0 +1,78 @@
+"""Random arguments for the operations, shared by the tests that run the kernels and the one that only compiles them."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from paged_inference_engine.ops import records
+from paged_inference_engine.ops.records import KV, Attention, Batch, Norm, Table
+
+
+def moved(value, device):
+    """A deep copy on `device`. Views keep their strides, which the slot table depends on."""
+    if isinstance(value, torch.Tensor):
+        whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
+        return whole.as_strided(value.shape, value.stride(), value.storage_offset())
+    if dataclasses.is_dataclass(value):
+        return type(value)(*(moved(getattr(value, field.name), device) for field in dataclasses.fields(value)))
+    return [moved(item, device) for item in value] if isinstance(value, list | tuple) else value
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def norm(width, dtype, layer_norm=False):
+    return Norm((1 + torch.randn(width) / 4).to(dtype), torch.randn(width).to(dtype) if layer_norm else None, 1e-5)
+
+
+def attention_case(ops, dtype, heads, kv_heads, dim, page, decodes, chunks=(), window=0, int8=False, extras="rope"):
+    """`decodes` are positions and `chunks` are (start, rows). The cache is full of history, in shuffled blocks."""
+    spans = [(position, 1) for position in decodes] + list(chunks)
+    pages = max(start + rows for start, rows in spans) // page + 1
+    angles = torch.arange(pages * page)[:, None] * 10000 ** -torch.linspace(0, 1, dim // 2)
+    rope = torch.cat([angles.cos(), angles.sin()], 1) if "rope" in extras else None
+    norms = [norm(dim, dtype) for _ in "qk"] if "norm" in extras else []
+    attention = Attention(heads, kv_heads, dim, rope, window, *norms)
+    data = torch.randn(2, len(spans) * pages, kv_heads, page, dim)
+    scales = (data.abs().amax(4) / 127).half() if int8 else None
+    kv = KV((data / scales[..., None]).round().clamp(-127, 127).char() if int8 else data.to(dtype), scales)
+    slots = [slot for slot, (_, rows) in enumerate(spans) for _ in range(rows)]
+    positions = [start + row for start, rows in spans for row in range(rows)]
+    tiles, row, most = [], len(decodes), ops.tile_rows(attention)
+    for _, rows in chunks:
+        tiles += [(row + first, min(most, rows - first)) for first in range(0, rows, most)]
+        row += rows
+    batch = Batch(
+        blocks=torch.randperm(len(spans) * pages).int().view(len(spans), pages),
+        slots=ints([*slots, -1]),
+        positions=ints([*positions, 0]),
+        tokens=ints([0] * (row + 1)),
+        decodes=ints([*range(len(decodes)), -1]),
+        tiles=ints([*tiles, (0, 0)] if tiles else []).view(-1, 2),
+        outputs=None,
+        independent=not chunks,
+    )
+    return torch.randn(row + 1, (heads + 2 * kv_heads) * dim).to(dtype), attention, kv, batch
+
+
+def table_of(histories, width=64):
+    cells = torch.zeros(len(histories), 16 + width, dtype=torch.int32)
+    table = Table(*cells.tensor_split([records.HEADER, 16], 1))
+    for slot, history in enumerate(histories):
+        table.header[slot, records.LENGTH] = len(history)
+        table.tokens[slot, : len(history)] = ints(history)
+    return table
+
+
+def pick_case(vocab, settings, dtype=torch.float32, spread=3.0):
+    """A row for each (temperature, top_k, top_p, min_p)."""
+    table = table_of([[1] * (1 + slot % 50) for slot in range(len(settings))])
+    for slot, (temperature, top_k, top_p, min_p) in enumerate(settings):
+        header = table.header[slot].numpy()
+        header[[records.SEED_LOW, records.SEED_HIGH]] = torch.randint(-(2**31), 2**31, [2]).numpy()
+        header[records.TOP_K] = top_k
+        header.view(np.float32)[[records.TEMPERATURE, records.TOP_P, records.MIN_P]] = temperature, top_p, min_p
+    picks = ints([(slot, slot % 3) for slot in range(len(settings))])
+    return (torch.randn(len(settings), vocab) * spread).to(dtype), table, picks

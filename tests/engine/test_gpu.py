@@ -1,0 +1,83 @@
+"""What only a GPU can show: graphs, dependent launch, warm-up and memory, on full-size shapes."""
+
+import gc
+import random
+
+import pytest
+import torch
+
+from paged.bench.workloads import write_shape
+from paged_inference_engine import Engine, EngineConfig, Request, Sampling
+from tests.engine.driving import prompt, run, values
+
+pytestmark = pytest.mark.usefixtures("gpu_only")
+
+
+@pytest.fixture(autouse=True)
+def memory_returned():
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def shaped(tmp_path):
+    def load(shape, config=(), **settings):
+        folder = write_shape(shape, tmp_path, **dict(config))
+        return Engine.load(folder, EngineConfig(**{"load_format": "dummy", "num_blocks": 1000} | settings))
+
+    return load
+
+
+@pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.2-1b"])
+@pytest.mark.parametrize("streams", [1, 5, 40])
+def test_fused_decodes_equal_the_same_tokens_run_as_a_prompt(shaped, shape, streams):
+    """The prompt takes none of the small-batch path: cuBLAS, the chunk kernel and a separate KV store."""
+    engine = shaped(shape, enable_prefix_caching=False, warmup=False)
+    prompts = [prompt(100, seed) for seed in range(streams)]
+    sampling = {"max_tokens": 200, "logprobs": 0, "temperature": 1.0, "seed": 0}
+    decoded = run(engine, prompts, **sampling)
+    assert run(engine, prompts, **sampling) == decoded  # a race would not repeat to the last bit
+    whole = [given + update.tokens for given, update in zip(prompts, decoded, strict=True)]
+    for update, scored in zip(decoded, run(engine, whole, score_from=100, max_tokens=0), strict=True):
+        torch.testing.assert_close(values(update), values(scored), atol=0.2, rtol=0)
+        assert (values(update) - values(scored)).abs().mean() < 0.04
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"kv_cache_dtype": "int8", "quantization": "fp8", "speculative_tokens": 4, "max_num_seqs": 16}]
+)
+def test_nothing_compiles_after_warm_up(shaped, monkeypatch, settings):
+    import triton
+
+    engine = shaped("qwen3-0.6b", {"num_hidden_layers": 2, "vocab_size": 5003, "hidden_size": 768}, **settings)
+    compiled, rng = [], random.Random(0)
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
+    )
+    options = [{}, {"top_p": 0.5}, {"temperature": 0}, {"logprobs": 3}, {"presence_penalty": 1}, {"min_tokens": 2}]
+    for count in (1, 1, 1, 2, 3, 9, 17, 33, 300):
+        for n in range(count):
+            sampling = Sampling(max_tokens=rng.randint(2, 40), **rng.choice(options))
+            tokens = prompt(rng.choice([1, 2, 16, 65, 700, 3000]), rng.random())
+            engine.add(Request(str(n), tokens, sampling, score_from=rng.choice([None, None, 1])))
+        assert len(engine.run_until_done()) == count
+    assert compiled == []
+
+
+def test_the_largest_batch_stays_inside_the_memory_share(shaped):
+    engine = shaped("qwen3-0.6b", num_blocks=None, gpu_memory_utilization=0.2)
+    heavy = {"logprobs": 20, "repetition_penalty": 1.1, "top_p": 0.9, "temperature": 1.0, "max_tokens": 20}
+    run(engine, [prompt(100 + seed, seed) for seed in range(256)], score_from=1, **heavy)
+    run(engine, [prompt(8000, seed) for seed in range(2)], score_from=1, **heavy)
+    free, total = torch.cuda.mem_get_info()  # torch's allocator keeps what it took, so this is the peak
+    assert 0.15 < 1 - free / total <= 0.2
+
+
+def test_a_32k_prompt_decodes_as_it_scores(shaped):
+    config, tokens = {"max_position_embeddings": 33000}, prompt(32768)
+    engine = shaped("llama-3.1-8b", config, num_blocks=520, warmup=False)
+    (first,) = run(engine, [tokens], max_tokens=8, logprobs=0)
+    (again,) = run(engine, [tokens + first.tokens], score_from=32768, max_tokens=0)
+    assert again.cached == 32768 - 64
+    torch.testing.assert_close(values(again), values(first), atol=0.2, rtol=0)

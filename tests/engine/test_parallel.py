@@ -1,0 +1,58 @@
+"""Tensor parallelism with real processes. One GPU is enough: two ranks share it over gloo, and NCCL runs one rank."""
+
+import subprocess
+import sys
+from contextlib import closing
+
+import psutil
+import pytest
+import torch
+
+from paged_inference_engine import Engine, EngineConfig
+from paged_inference_engine.models.spec import read_spec
+from paged_inference_engine.parallel import Group
+from paged_inference_engine.runner import Runner
+from paged_inference_engine.sizing import settle
+from tests.engine.driving import assert_logprobs_match, generate, oracle, prompt
+
+SETTINGS = {"dtype": "float32", "num_blocks": 12, "block_size": 16, "speculative_tokens": 3}
+
+
+def on_one_device(folder, device, ranks, backend):
+    spec = read_spec(folder)
+    config = settle(EngineConfig(device=device, **SETTINGS), spec).model_copy(update={"tensor_parallel_size": ranks})
+    groups = [Group(torch.device(device, 0), rank, ranks, backend) for rank in range(ranks)]
+    return closing(Engine(Runner(folder, spec, config, groups)))
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "backend"), [("qwen2", 2, "gloo"), ("gpt2", 2, "gloo"), ("llama", 1, "nccl")]
+)
+def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
+    if (backend, device) == ("nccl", "cpu"):
+        pytest.skip("needs a GPU: make test-gpu")
+    prompts, sampling = [[7] * 30, prompt(5) * 9, prompt(60)], {"max_tokens": 50, "temperature": 0.2, "seed": 1}
+    with on_one_device(tiny(family), device, ranks, backend) as engine:
+        assert_logprobs_match(engine, oracle(tiny(family)))
+        assert generate(engine, prompts, **sampling) == generate(load(tiny(family)), prompts, **sampling)
+        assert min(engine.stats().preemptions, engine.stats().drafted_tokens) > 0
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_the_death_of_any_rank_ends_all(tiny, victim, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    program = (
+        "import sys; from paged_inference_engine import *;"
+        "engine = Engine.load(sys.argv[1], EngineConfig(device='cpu', tensor_parallel_size=2));"
+        "print(flush=True); input()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", program, tiny()], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as leader:
+        assert leader.stdout.readline() == b"\n"
+        ranks = [psutil.Process(leader.pid), *psutil.Process(leader.pid).children()]
+        assert len(ranks) == 2
+        ranks[victim].kill()
+        assert leader.wait(30) != 0
+        assert leader.communicate(timeout=30)[0] == b""  # both ranks hold this pipe open while they live
+    assert not list(tmp_path.glob("paged-ranks-*"))

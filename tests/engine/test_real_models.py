@@ -1,0 +1,54 @@
+"""Real weights: the text that Transformers gives, and what the 8-bit modes cost in perplexity."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from tests.engine.driving import generate, oracle, run, values
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    "Paging lets an operating system give each program its own view of memory. It divides memory into pages and",
+]
+
+
+def fetch(model):
+    folder = snapshot_download(model, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"])
+    return folder, Tokenizer.from_file(f"{folder}/tokenizer.json")
+
+
+@pytest.mark.parametrize("model", [SMOL, "openai-community/gpt2"])
+def test_greedy_text_matches_transformers(load, model):
+    folder, tokenizer = fetch(model)
+    prompts, reference, expected = [tokenizer.encode(text).ids for text in PROMPTS], oracle(folder), []
+    for ids in prompts:
+        whole = reference.generate(torch.tensor([ids]), max_new_tokens=16, do_sample=False, eos_token_id=None)
+        expected.append(whole[0, len(ids) :].tolist())
+
+    engine = load(folder)
+    assert [generate(engine, [ids], max_tokens=16)[0] for ids in prompts] == expected  # alone
+    assert generate(engine, prompts, max_tokens=16) == expected  # batched, and from the prefix cache
+    assert engine.stats().prefix_hit_tokens == 16
+    engine = load(folder, max_num_batched_tokens=7, num_blocks=4)
+    assert generate(engine, prompts, max_tokens=16) == expected  # chunked and preempted
+    assert engine.stats().preemptions
+
+
+def test_eight_bit_modes_keep_perplexity(load, device):
+    folder, tokenizer = fetch(SMOL)
+    text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+    tokens = tokenizer.encode(text).ids[: 2000 if device == "cuda" else 400]
+
+    def perplexity(**settings):
+        (update,) = run(load(folder, dtype="auto", **settings), [tokens], score_from=1, max_tokens=0)
+        return (-values(update).mean()).exp().item()
+
+    plain = perplexity()
+    assert plain < 20
+    assert perplexity(kv_cache_dtype="int8") < 1.01 * plain
+    assert perplexity(quantization="fp8" if device == "cuda" else "int8") < 1.02 * plain

@@ -1,0 +1,228 @@
+"""The real scheduler and step loop over a fake device, whose next token depends on all the KV that it can reach.
+
+A wrong block table, a block shared too early or too late, or a stale step landing on a new owner changes the output.
+"""
+
+import random
+from collections import Counter, defaultdict
+
+import pytest
+
+from paged_inference_engine import Engine, EngineConfig, Request, RequestError, Sampling
+from paged_inference_engine.api import Info, Limits, Logprob
+from paged_inference_engine.plan import Outcome
+
+BLOCK, VOCAB, EOS = 16, 40, 0
+
+
+def next_token(history):
+    return hash(tuple(history)) % VOCAB
+
+
+def plain_loop(prompt, sampling, context):
+    tokens = list(prompt)
+    while len(tokens) < min(context, len(prompt) + sampling.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] == EOS and not sampling.ignore_eos:
+            return tokens, "stop"
+    return tokens, "length"
+
+
+class FakeRunner:
+    """A position's KV is its token and a digest of the KV before it. All stores of a step precede all of its reads."""
+
+    def __init__(self, rng=None, blocks=8, context=2048, seqs=4, budget=64, **settings):
+        self.config = EngineConfig(block_size=BLOCK, max_num_seqs=seqs, max_num_batched_tokens=budget, **settings)
+        self.info = Info("cpu", "float32", Limits(VOCAB, context, blocks * BLOCK), seqs, (EOS,))
+        self.rng, self.kv, self.tokens, self.tables = rng, {}, {}, defaultdict(list)
+        self.outcome, self.rows = Outcome([], {}), 0
+
+    def place(self, slot, position):
+        return self.tables[slot][position // BLOCK], position % BLOCK
+
+    def read(self, slot, last):
+        entries = [self.kv[self.place(slot, position)] for position in range(last + 1)]
+        tokens = [token for token, _ in entries]
+        assert [digest for _, digest in entries] == [hash(tuple(tokens[:n])) for n in range(last + 1)]
+        return tokens
+
+    def forward(self, plan):
+        self.rows += sum(span.rows for span in plan.spans)
+        assert sum(span.rows for span in plan.spans) <= self.config.max_num_batched_tokens
+        self.tokens |= {seq.slot: list(seq.tokens) for seq in plan.loads}
+        for slot, index, blocks in plan.blocks:
+            self.tables[slot][index:] = blocks
+        self.inputs = []
+        for span in plan.spans:
+            tokens, start = list(self.tokens[span.slot]), span.start
+            if span in plan.decodes:
+                start = len(tokens) - 1
+                for _ in range(span.rows - 1):
+                    tokens.append(next_token(tokens) if self.rng.random() < 0.7 else self.rng.randrange(VOCAB))
+            for position in range(start, start + span.rows):
+                self.kv[self.place(span.slot, position)] = tokens[position], hash(tuple(tokens[:position]))
+            self.inputs.append(start + span.rows - 1)
+
+    def sample(self, plan, masks):
+        sampled, scores = [], []
+        for span, last in zip(plan.spans, self.inputs, strict=True):
+            seen, tokens = self.read(span.slot, last), self.tokens[span.slot]
+            scores += [next_token(seen[:position]) for position in span.scored]
+            for end in range(last + 2 - span.samples, last + 2):
+                sampled.append(next_token(seen[:end]) if seen[:end] == tokens else -1)
+                tokens += sampled[-1:] if sampled[-1] >= 0 else []
+        self.outcome = Outcome(sampled, {row: Logprob(value, []) for row, value in enumerate(sampled + scores)})
+
+    def wait(self):
+        return self.outcome
+
+
+class Client:
+    """Keeps a request's tokens as a frontend does, and checks each update as it arrives."""
+
+    def __init__(self, rng, name, stems, context):
+        prompt = rng.choice(stems)[: rng.choice([1, 15, 16, 17, 32, 33, 60])] + rng.choices(
+            range(VOCAB), k=rng.randrange(3)
+        )
+        self.name, self.prompt, self.tokens = name, prompt[: context - 1], prompt[: context - 1]
+        self.sampling = Sampling(
+            max_tokens=rng.choice([0, 1, 2, 15, 40, 999]),
+            ignore_eos=rng.random() < 0.5,
+            cache_salt=rng.choice(["", "", "salt"]),
+            use_prefix_cache=rng.random() < 0.9,
+            logprobs=rng.choice([None, 0]),
+        )
+        self.expected = plain_loop(self.prompt, self.sampling, context)
+        self.position = rng.randint(1, len(self.prompt)) if rng.random() < 0.3 else len(self.prompt)
+
+    def request(self):
+        return Request(self.name, list(self.tokens), self.sampling, len(self.prompt), self.position)
+
+    def take(self, update):
+        assert update.index == self.position
+        self.tokens[self.position : self.position + len(update.tokens)] = update.tokens
+        assert self.tokens == self.expected[0][: len(self.tokens)]
+        if update.tokens and (self.position < len(self.prompt) or self.sampling.logprobs is not None):
+            positions = range(self.position, self.position + len(update.tokens))
+            assert [value for value, _ in update.logprobs] == [next_token(self.tokens[:n]) for n in positions]
+        self.position += len(update.tokens)
+        if update.finish:
+            assert (self.tokens[: self.position], update.finish) == self.expected
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    settings = {
+        "blocks": rng.choice([2, 4, 5, 9, 30]),
+        "context": rng.choice([48, 70, 2048]),
+        "seqs": rng.choice([1, 3, 8]),
+        "budget": rng.choice([1, 5, 16, 17, 200]),
+        "speculative_tokens": rng.choice([0, 0, 1, 4, 15]),
+        "enable_prefix_caching": rng.random() < 0.8,
+    }
+    engine = Engine(FakeRunner(rng, **settings))
+    stems = [rng.choices(range(VOCAB), k=60) for _ in range(2)]
+    unsent = [Client(rng, str(name), stems, min(100, engine.info.limits.context)) for name in range(12)]
+    for client in unsent:
+        client.sampling = client.sampling.model_copy(
+            update={"max_tokens": min(client.sampling.max_tokens, 100 - len(client.prompt))}
+        )
+    clients = {}
+    for _ in range(20_000):
+        if not (unsent or engine.busy):
+            break
+        while unsent and rng.random() < 0.3:
+            client = unsent.pop()
+            clients[client.name] = client
+            engine.add(client.request())
+        if clients and rng.random() < 0.03:  # dropped, and perhaps sent again under the same id
+            name = rng.choice(list(clients))
+            engine.abort(name)
+            unsent += [clients.pop(name)][: rng.randrange(2)]
+        if rng.random() < 0.003:  # the worker dies
+            engine, unsent, clients = Engine(FakeRunner(rng, **settings)), unsent + list(clients.values()), {}
+        for update in engine.step():
+            clients[update.id].take(update)
+            if update.finish:
+                del clients[update.id]
+    stats = engine.stats()
+    assert not (clients or unsent or engine.busy)
+    assert (stats.free_blocks, stats.waiting, stats.running) == (stats.total_blocks, 0, 0)
+    return stats
+
+
+def test_random_schedules_equal_a_plain_loop():
+    totals = Counter()
+    for seed in range(300):
+        try:
+            totals.update(simulate(seed)._asdict())
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert min(totals["preemptions"], totals["prefix_hit_tokens"], totals["accepted_tokens"]) > 100
+    assert totals["drafted_tokens"] > totals["accepted_tokens"]
+
+
+def finish(engine, prompts, **sampling):
+    for name, prompt in enumerate(prompts):
+        engine.add(Request(str(name), prompt, Sampling(**{"max_tokens": 1, "ignore_eos": True} | sampling)))
+    return list(engine.run_until_done().values())
+
+
+def test_choices_in_one_batch_share_their_prompt():
+    runner = FakeRunner(blocks=20, budget=200)
+    assert [update.cached for update in finish(Engine(runner), [[1] * 40] * 3)] == [0, 32, 32]
+    assert runner.rows == 40 + 8 + 8
+
+
+def test_the_cache_is_shared_only_within_a_salt_and_by_those_who_use_it():
+    engine = Engine(FakeRunner(blocks=20))
+    tries = [{"use_prefix_cache": False}, {}, {}, {"use_prefix_cache": False}, {"cache_salt": "a"}, {"cache_salt": "a"}]
+    assert [finish(engine, [[1] * 20], **sampling)[0].cached for sampling in tries] == [0, 0, 16, 0, 0, 16]
+
+
+def test_a_reply_is_cached_for_the_next_turn():
+    engine = Engine(FakeRunner())
+    (reply,) = finish(engine, [[1] * 5], max_tokens=30)
+    assert finish(engine, [[1] * 5 + reply.tokens + [2]])[0].cached == 32
+
+
+def test_a_prompt_beyond_the_pool_is_refused_and_a_reply_that_outgrows_it_ends():
+    engine = Engine(FakeRunner(blocks=8))
+    with pytest.raises(RequestError, match=r"prompt is too long.*KV cache"):
+        finish(engine, [[1] * 200])
+    (update,) = finish(engine, [[1] * 10], max_tokens=500)
+    assert (len(update.tokens), update.finish, engine.stats().preemptions) == (118, "length", 0)
+
+
+@pytest.mark.parametrize(
+    ("param", "fields"),
+    [
+        ("prompt", {"tokens": []}),
+        ("prompt", {"tokens": [5, -2]}),
+        ("prompt", {"tokens": [VOCAB]}),
+        ("logit_bias", {"sampling": Sampling(logit_bias={VOCAB: 1})}),
+        ("stop_token_ids", {"sampling": Sampling(stop_token_ids=(VOCAB,))}),
+        ("score_from", {"score_from": 0}),
+        ("prompt_len", {"prompt_len": 3}),
+        ("id", {"id": "open"}),
+    ],
+)
+def test_a_bad_request_is_refused_by_name(param, fields):
+    engine = Engine(FakeRunner())
+    engine.add(Request("open", [1], Sampling(max_tokens=1)))
+    with pytest.raises(RequestError) as refusal:
+        engine.add(Request(**{"id": "bad", "tokens": [1, 2]} | fields))
+    assert refusal.value.param == param
+    assert list(engine.run_until_done()) == ["open"]
+
+
+def test_drafting_backs_off_while_it_misses_and_in_a_large_batch():
+    always_wrong = random.Random(0)
+    always_wrong.random = lambda: 1.0
+    engine = Engine(FakeRunner(always_wrong, blocks=40, speculative_tokens=4))
+    finish(engine, [[1]], max_tokens=300)
+    assert 0 < engine.stats().drafted_tokens < 4 * 300 / 10
+    engine = Engine(FakeRunner(random.Random(0), blocks=40, seqs=40, speculative_tokens=4))
+    finish(engine, [[1]] * 40, max_tokens=10)
+    assert engine.stats().drafted_tokens == 0
