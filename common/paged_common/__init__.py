@@ -1,0 +1,1 @@
+"""What the frontend and the workers share. Never imports torch."""

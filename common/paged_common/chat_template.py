@@ -1,0 +1,101 @@
+"""Messages to prompt text, as Transformers renders them. A template is untrusted, so it runs in Jinja's sandbox."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from paged_inference_engine.api import RequestError, SetupError
+
+from .tokenizer import SPECIAL_NAMES, Tokenizer
+
+Message = dict[str, Any]  # role, content (a string), and tool_calls, tool_call_id, name or reasoning_content
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_JINJA = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+)
+_JINJA.filters["tojson"] = _tojson
+_JINJA.globals |= {"raise_exception": _raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
+_RESERVED = {"messages", "tools", "add_generation_prompt", *SPECIAL_NAMES, *_JINJA.globals}
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str], tool_use: str | None = None) -> None:
+        self.source = source
+        self.for_tools: ChatTemplate = ChatTemplate(tool_use, special_tokens) if tool_use else self
+        self._special_tokens = special_tokens
+        try:
+            self._template = _JINJA.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(f"the chat template has an error on line {error.lineno}: {error.message}") from None
+
+    @classmethod
+    def load(cls, folder: Path, tokenizer: Tokenizer, override: str | Path | None = None) -> Self | None:
+        """`override` (a file, or the template's text), else `chat_template.jinja`, else `tokenizer_config.json`'s."""
+        path = Path(override or folder / "chat_template.jinja")
+        if isinstance(override, str) and ("{{" in override or "{%" in override):
+            source: Any = override
+        elif override or path.exists():
+            try:
+                source = path.read_text("utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise SetupError(f"cannot read the chat template {path} as UTF-8 text: {error}") from None
+        else:
+            source = tokenizer.config.get("chat_template")
+        tool_use = None
+        if isinstance(source, list):  # several, by name, as in the Hermes models
+            named = {entry["name"]: entry["template"] for entry in source}
+            source, tool_use = named.get("default"), named.get("tool_use")
+        return cls(source, tokenizer.special_tokens, tool_use) if source else None
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
+        """Encode the result with `add_special_tokens=False`."""
+        variables = variables or {}
+        if taken := sorted(_RESERVED.intersection(variables)):
+            raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
+        ours = {
+            "messages": [self._adapt(message) for message in messages],
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        try:
+            return self._template.render(variables | self._special_tokens | ours)
+        except Exception as error:  # templates raise whatever Python does, on messages that they did not expect
+            raise RequestError(f"the chat template refused these messages: {error}", "messages") from None
+
+    def _adapt(self, message: Message) -> Message:
+        """Templates test whether a key is there, print None as a word, and drop the roles that they do not know."""
+        message = {"content": ""} | {key: value for key, value in message.items() if value not in (None, [])}
+        if message.get("role") == "developer" and "developer" not in self.source:
+            message["role"] = "system"
+        return message

@@ -1,0 +1,157 @@
+"""Turns the name of a model (a Hugging Face id, a path or an S3 URL) into one local folder in the usual layout.
+
+Only files that the server reads are fetched. The hub's and S3's clients are slow to import, so each loads on demand.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from paged_inference_engine.api import SetupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+CONFIG_FILES = ["config.json", "generation_config.json"]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+
+Files = dict[str, Path]  # a file's usual name -> where it is
+Source = Callable[[list[str]], Files]  # fetches those of the named files that it has
+
+
+class ModelVariables(BaseSettings):
+    """The unprefixed variables that name the model when MODEL is not given."""
+
+    model_config = SettingsConfigDict(env_file=".env", env_file_encoding="utf-8-sig", extra="ignore")
+
+    s3_bucket: str = ""
+    s3_key_checkpoint: str = ""
+    s3_key_tokenizer: str = ""
+    checkpoint_path: str = ""
+    tokenizer_path: str = ""
+
+    def url(self, key: str) -> str:
+        return f"s3://{self.s3_bucket}/{key.lstrip('/')}" if self.s3_bucket and key else ""
+
+
+def model_name(model: str | None) -> str:
+    """What to call the model in replies and messages."""
+    if model:
+        return model
+    named = ModelVariables()
+    if bool(named.s3_bucket) != bool(named.s3_key_checkpoint):
+        raise SetupError("S3_BUCKET and S3_KEY_CHECKPOINT go together: set both, or neither")
+    return named.url(named.s3_key_checkpoint) or named.checkpoint_path or DEFAULT_MODEL
+
+
+def fetch_model(model: str | None, *, weights: bool) -> Path:
+    """A folder with the model's config and tokenizer, and its weights if asked. Several processes may call at once."""
+    try:
+        return _one_folder(model_files(model, weights=weights))
+    except OSError as error:
+        remedy = "make room or grant access there, or move the caches with XDG_CACHE_HOME"
+        raise SetupError(f"cannot read or store the files of {model_name(model)} ({error}): {remedy}") from error
+
+
+def model_files(model: str | None, *, weights: bool) -> Files:
+    """Fetch the files, and say where each one is."""
+    name = model_name(model)
+    named = ModelVariables.model_construct() if model else ModelVariables()
+    checkpoint = _source(name, named.checkpoint_path, WEIGHTS)
+    if tokenizer_name := named.url(named.s3_key_tokenizer) or named.tokenizer_path:
+        tokenizer = _source(tokenizer_name, named.tokenizer_path, "tokenizer.json")
+        files = checkpoint(CONFIG_FILES)
+        files |= tokenizer([file for file in CONFIG_FILES + TOKENIZER_FILES if file not in files])
+        if "tokenizer.json" not in files:
+            raise SetupError(f"there is no tokenizer.json at {tokenizer_name}: name that file or its folder")
+    else:
+        files = checkpoint(CONFIG_FILES + TOKENIZER_FILES)
+    if "config.json" not in files:
+        raise SetupError(f"there is no config.json with {name}: name a model saved by Transformers' save_pretrained")
+    return files | _weights(checkpoint, name) if weights else files
+
+
+def _weights(source: Source, name: str) -> Files:
+    files = source([INDEX])
+    shards = [WEIGHTS]
+    if files:
+        try:
+            shards = sorted(set(json.loads(files[INDEX].read_bytes())["weight_map"].values()))
+            if not all(Path(shard).name == shard and shard.endswith(".safetensors") for shard in shards):
+                raise ValueError("it may name only .safetensors files that lie beside it")
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise SetupError(f"the {INDEX} of {name} is not valid ({error}): save the model again") from error
+    files |= source(shards)
+    if missing := [shard for shard in shards if shard not in files]:
+        remedy = "copy the whole model" if INDEX in files else "check the name, or convert the weights to safetensors"
+        raise SetupError(f"found no {missing[0]} at {name}: {remedy}")
+    return files
+
+
+def _source(name: str, target: str, main: str) -> Source:
+    """`target` is where files from S3 go, if not to the cache."""
+    if name.endswith((".bin", ".pt", ".pth", ".gguf")):
+        raise SetupError(f"{name} is not a safetensors file: convert the weights to safetensors")
+    if name.startswith("s3://"):
+        path = Path(target).expanduser() if target else _cache_folder("s3", name.rstrip("/"))
+        return partial(_from_s3, name, path, main)
+    path = Path(name).expanduser()
+    if path.exists():
+        return partial(_from_disk, path, main)
+    if target or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise SetupError(f"{name} does not exist: check the path")
+    return partial(_from_hub, name)
+
+
+def _locate(location: str, main: str, names: list[str]) -> dict[str, str]:
+    """Where each file would be. A path or URL that ends in a file names `main`, and the others lie beside it."""
+    folder, _, last = location.rpartition("/")
+    if not last.endswith(Path(main).suffix):
+        return {name: f"{location.rstrip('/')}/{name}" for name in names}
+    return {name: location if name == main else f"{folder}/{name}" for name in names if name != INDEX}
+
+
+def _from_disk(path: Path, main: str, names: list[str]) -> Files:
+    files = _locate(f"{path.absolute()}{'/' * path.is_dir()}", main, names)
+    return {name: Path(file) for name, file in files.items() if Path(file).is_file()}
+
+
+def _from_s3(url: str, path: Path, main: str, names: list[str]) -> Files:
+    from .s3 import download
+
+    files = _locate(str(path.absolute()), main, names)
+    download({source: Path(files[name]) for name, source in _locate(url, main, names).items() if name in files})
+    return _from_disk(path, main, names)
+
+
+def _from_hub(repo: str, names: list[str]) -> Files:
+    from .hub import download
+
+    return _from_disk(download(repo, names), WEIGHTS, names)
+
+
+def _one_folder(files: Files) -> Path:
+    """Their own folder if the files lie together under their usual names; otherwise a folder of links to them."""
+    folder = files["config.json"].parent
+    together = all(path == folder / name for name, path in files.items())
+    shadowed = WEIGHTS in files and INDEX not in files and (folder / INDEX).exists()  # the engine prefers an index
+    if together and not shadowed:
+        return folder
+    folder = _cache_folder("links", repr(sorted(files.items())))
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, path in files.items():
+        with suppress(FileExistsError):
+            (folder / name).symlink_to(path)
+    return folder
+
+
+def _cache_folder(kind: str, key: str) -> Path:
+    """Named by a hash, so that nothing in `key` can lead out of the cache."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "paged" / kind / hashlib.sha256(key.encode()).hexdigest()[:16]

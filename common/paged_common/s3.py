@@ -1,0 +1,173 @@
+"""Keeps local copies of S3 objects current.
+
+A file appears under its name only when it is whole and checked. Beside it, a hidden stamp records the object that it
+came from, and doubles as the lock between processes. The caller chooses every path, so a key cannot choose one.
+"""
+
+import fcntl
+import hashlib
+import logging
+import posixpath
+import re
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import boto3
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
+from s3transfer.manager import TransferManager
+from s3transfer.subscribers import BaseSubscriber
+
+from paged_inference_engine.api import SetupError
+
+log = logging.getLogger("paged.files")
+
+CONNECTIONS = 16
+MIB = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class _Copy:
+    """One version of an object, and where it goes."""
+
+    bucket: str
+    key: str
+    etag: str
+    size: int
+    path: Path
+
+    @property
+    def url(self) -> str:
+        return f"s3://{self.bucket}/{self.key}"
+
+    @property
+    def current(self) -> bool:
+        whole = self.path.is_file() and self.path.stat().st_size == self.size
+        return whole and _origin(self.path) == [self.url, self.etag]
+
+
+def download(targets: dict[str, Path]) -> None:
+    """Mirror each URL to its path. The URLs share one prefix; those that name no object are passed over."""
+    if not targets:
+        return
+    prefix = posixpath.dirname(next(iter(targets))) + "/"
+    try:
+        config = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=CONNECTIONS + 1)
+        client = boto3.Session().client("s3", config=config)
+        listed = _list(client, prefix)
+        for url in targets.keys() - listed.keys():
+            if _origin(targets[url])[:1] == [url]:  # our copy of an object that has since been deleted
+                targets[url].unlink(missing_ok=True)
+        copies = [_Copy(*listed[url], path) for url, path in sorted(targets.items()) if url in listed]
+        _transfer(client, [copy for copy in copies if not copy.current])
+    except NoCredentialsError as error:
+        remedy = "attach a role, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        raise SetupError(f"no AWS credentials to read {prefix}: {remedy}") from error
+    except ClientError as error:
+        denied = error.response["ResponseMetadata"]["HTTPStatusCode"] == 403
+        remedy = "the credentials must be valid and allow s3:ListBucket and s3:GetObject" if denied else "check the URL"
+        problem = "access denied to" if denied else "cannot read"
+        raise SetupError(f"{problem} {prefix} ({error.response['Error'].get('Code')}): {remedy}") from error
+    except (BotoCoreError, RetriesExceededError, S3DownloadFailedError, ValueError) as error:
+        cause = " ".join(str(getattr(error, "last_exception", error)).split())
+        raise SetupError(f"cannot download {prefix} ({cause}): check the URL, the network and AWS_*") from error
+
+
+def _list(client: Any, prefix: str) -> dict[str, tuple[str, str, str, int]]:
+    bucket, _, folder = prefix.removeprefix("s3://").partition("/")
+    pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=folder, Delimiter="/")
+    objects = [entry for page in pages for entry in page.get("Contents", [])]
+    if not objects:
+        raise SetupError(f"there are no files at {prefix}: name the prefix that holds them")
+    return {f"s3://{bucket}/{entry['Key']}": (bucket, entry["Key"], entry["ETag"], entry["Size"]) for entry in objects}
+
+
+def _transfer(client: Any, copies: list[_Copy]) -> None:
+    with ExitStack() as stack:
+        for copy in copies:  # every process locks in this order
+            copy.path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(_beside(copy.path, "stamp").open("a")), fcntl.LOCK_EX)
+        copies = [copy for copy in copies if not copy.current]  # another process may have fetched them meanwhile
+        files = []
+        for copy in copies:
+            stack.callback(_beside(copy.path, "part").unlink, missing_ok=True)
+            files.append(stack.enter_context(_beside(copy.path, "part").open("wb")))
+        manager = stack.enter_context(TransferManager(client, TransferConfig(max_concurrency=CONNECTIONS)))
+        transfers = [
+            (copy, file, manager.download(copy.bucket, copy.key, file, subscribers=[_Progress(copy)]))
+            for copy, file in zip(copies, files, strict=True)
+        ]
+        for copy, file, transfer in transfers:
+            transfer.result()
+            file.close()
+            if not _intact(client, copy, Path(file.name)):
+                raise SetupError(f"{copy.url} does not match its size and checksum: try again, or upload it again")
+            Path(file.name).replace(copy.path)
+            _beside(copy.path, "stamp").write_text(f"{copy.url}\n{copy.etag}")
+
+
+def _intact(client: Any, copy: _Copy, path: Path) -> bool:
+    """An ETag is the object's MD5, or the MD5 of its parts' MD5s, except under KMS or in a directory bucket."""
+    if path.stat().st_size != copy.size:
+        return False
+    etag = re.fullmatch(r'"([0-9a-f]{32})(?:-(\d+))?"', copy.etag)
+    if not etag or copy.bucket.endswith("--x-s3"):
+        return True
+
+    def headers(**part: int) -> Any:
+        reply = client.get_object(Bucket=copy.bucket, Key=copy.key, **part)  # some servers ignore PartNumber in a HEAD
+        reply["Body"].close()
+        return reply
+
+    parts = int(etag[2] or 0)
+    first = headers(PartNumber=1) if parts else headers()
+    if "kms" in first.get("ServerSideEncryption", "") or (parts > 1 and first["ContentLength"] in (0, copy.size)):
+        return True  # no MD5, or the server does not say where the parts end
+    with path.open("rb") as file:
+        if not parts:
+            return hashlib.file_digest(file, "md5").hexdigest() == etag[1]
+        even = [first["ContentLength"]] * parts
+        exact = (headers(PartNumber=number)["ContentLength"] for number in range(1, parts + 1))  # a request for each
+        return any(_md5_of_parts(file, sizes) == etag[1] for sizes in (even, exact))
+
+
+def _md5_of_parts(file: BinaryIO, sizes: Iterable[int]) -> str:
+    file.seek(0)
+    return hashlib.md5(b"".join(hashlib.md5(file.read(size)).digest() for size in sizes)).hexdigest()
+
+
+class _Progress(BaseSubscriber):
+    """Holds a transfer to the listed version, and logs each tenth of a large one."""
+
+    def __init__(self, copy: _Copy) -> None:
+        self._copy = copy
+        self._done = 0
+        self._lock = threading.Lock()
+
+    def on_queued(self, future: Any, **kwargs: Any) -> None:
+        future.meta.provide_transfer_size(self._copy.size)
+        future.meta.provide_object_etag(self._copy.etag)
+        log.info("Downloading %s (%.1f MiB)", self._copy.url, self._copy.size / MIB)
+
+    def on_progress(self, future: Any, bytes_transferred: int, **kwargs: Any) -> None:
+        step = max(self._copy.size // 10, 16 * MIB)
+        with self._lock:
+            before, self._done = self._done, self._done + bytes_transferred
+            if self._done // step > before // step:
+                log.info("Downloading %s: %.0f%%", self._copy.url, 100 * self._done / self._copy.size)
+
+
+def _beside(path: Path, kind: str) -> Path:
+    return path.with_name(f".{path.name}.{kind}")
+
+
+def _origin(path: Path) -> list[str]:
+    """The URL and ETag that `path` was downloaded from, if it was."""
+    stamp = _beside(path, "stamp")
+    return stamp.read_text().splitlines() if stamp.exists() else []

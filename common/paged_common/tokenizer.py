@@ -1,0 +1,75 @@
+"""Text to token ids and back, from a model's `tokenizer.json`. Safe to share between threads."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from paged_inference_engine.api import SetupError
+from paged_inference_engine.models.spec import read_json
+
+SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+# A byte-level vocabulary writes a printable byte as itself, and the others, in order, as the characters from U+0100.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """One of a model's optional JSON files. An absent one is empty."""
+    return read_json(path) if path.exists() else {}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            self._rust = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # the library raises plain Exception
+            raise SetupError(f"cannot load the tokenizer from {path}: {error}") from None
+        self._rust.no_truncation()
+        self._rust.no_padding()
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self.token_bytes = cache(self._token_bytes)
+
+        self.vocab_size: int = self._rust.get_vocab_size()
+        added = self._rust.get_added_tokens_decoder()
+        self.added_ids = {token.content: id for id, token in added.items()}  # never split, special or not
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self.config = read_config(folder / "special_tokens_map.json") | read_config(folder / "tokenizer_config.json")
+        model_config = read_config(folder / "config.json")
+        self.special_tokens: dict[str, str] = {}
+        for name in SPECIAL_NAMES:
+            token, id = self.config.get(name), model_config.get(f"{name}_id")
+            if name not in self.config and isinstance(id, int) and id in self.special_ids:  # GPT-2 names them only here
+                token = self._rust.id_to_token(id)
+            if token:
+                self.special_tokens[name] = token["content"] if isinstance(token, dict) else token
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A rendered chat already has its special tokens. The batch call is the one that releases the GIL."""
+        return self._rust.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
+        """A whole text. To continue one, use `Detokenizer`: this drops a SentencePiece token's first space."""
+        return self._rust.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0]
+
+    def piece(self, token: int) -> str:
+        """The vocabulary's own spelling. Empty for the spare ids of a model whose embedding is padded."""
+        return self._rust.id_to_token(token) or ""
+
+    def to_json(self) -> str:
+        return self._rust.to_str()
+
+    def _token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. It may be only part of a character."""
+        text = self._rust.decode([*self._anchor, token], False).removeprefix(self._rust.decode(self._anchor, False))
+        if "\ufffd" not in text:
+            return text.encode()
+        piece = self.piece(token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else text.encode()

@@ -1,0 +1,127 @@
+import json
+import logging
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from paged.devices import share_devices
+from paged_common.logs import setup_logging
+from paged_common.settings import FrontendSettings, ServeSettings, WorkerSettings, check_variable_names
+from paged_inference_engine.api import EngineConfig, SetupError
+
+PAGE = Path(__file__).parents[2] / "docs" / "configuration.md"
+
+
+@pytest.fixture(autouse=True)
+def dotenv(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("PAGED_")]:
+        monkeypatch.delenv(name)
+    return tmp_path / ".env"
+
+
+def test_a_flag_beats_a_variable_which_beats_a_line(dotenv, monkeypatch):
+    dotenv.write_text("PAGED_PORT=1\nPAGED_HOST=line\nPAGED_DTYPE=float16\nPAGED_ENABLE_PREFIX_CACHING=false\n")
+    monkeypatch.setenv("PAGED_PORT", "2")
+    monkeypatch.setenv("PAGED_HOST", "variable")
+    monkeypatch.setenv("PAGED_NUM_BLOCKS", "")  # as Compose passes a variable that is not set
+    settings = ServeSettings(port=3)
+    assert (settings.port, settings.host) == (3, "variable")
+    assert settings.engine_config == EngineConfig(dtype="float16", enable_prefix_caching=False)
+
+
+def test_a_dotenv_from_windows(dotenv):
+    text = "PAGED_PORT=9000\r\nOTHER_PROGRAM=1\r\nPAGED_API_KEY=clé\r\nPAGED_DEVICE=cpu\r\n"
+    dotenv.write_bytes(text.encode("utf-8-sig"))
+    check_variable_names()
+    assert (FrontendSettings().port, FrontendSettings().api_key) == (9000, "clé")
+    dotenv.write_bytes(text.encode("utf-16"))
+    with pytest.raises(SetupError, match="save it again as UTF-8"):
+        FrontendSettings()
+
+
+def test_a_virtual_environment_named_dotenv_is_no_obstacle(dotenv):
+    dotenv.mkdir()
+    check_variable_names()
+    assert ServeSettings().port == 8000
+
+
+def test_a_near_miss_is_an_error_and_another_programs_variable_is_not(dotenv, monkeypatch, caplog):
+    monkeypatch.setenv("PAGED_FRONTEND_SERVICE_HOST", "set by Kubernetes")
+    check_variable_names()
+    assert "PAGED_FRONTEND_SERVICE_HOST is not a setting" in caplog.text
+    for typo, meant in ("PAGED_APIKEY", "PAGED_API_KEY"), ("PAGED_PROT", "PAGED_PORT"), ("PAGED_DP", "PAGED_DATA_PAR"):
+        dotenv.write_text(f"{typo}=1")
+        with pytest.raises(SetupError, match=f"{typo} is not a setting: did you mean {meant}"):
+            check_variable_names()
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        (ServeSettings, {"resume_timeout": "nan"}),
+        (ServeSettings, {"block_size": 17}),
+        (ServeSettings, {"api_key": ""}),
+        (WorkerSettings, {"bind": "tcp://127.0.0.1:99999"}),
+        (WorkerSettings, {"bind": "ipc://" + "x" * 200}),
+        (FrontendSettings, {"workers": "tcp://127.0.0.1:1,http://127.0.0.1:2"}),
+        (FrontendSettings, {"workers": ""}),
+    ],
+)
+def test_a_bad_value_names_its_flag(kind, flags):
+    with pytest.raises(SetupError, match=f"^--{next(iter(flags)).replace('_', '-')} .* cannot be "):
+        kind(**flags)
+
+
+def test_only_local_endpoints_work_without_a_secret():
+    """Settings open no socket, so nothing here is contacted."""
+    for local in "tcp://127.0.0.9:1", "localhost:1", "tcp://[::1]:1", "ipc:///tmp/socket":
+        assert str(FrontendSettings(workers=local).endpoints[0]) == WorkerSettings(bind=local).bind
+    for remote in "tcp://*:1", "tcp://0.0.0.0:1", "tcp://[::]:1", "tcp://192.0.2.1:1", "localhost.invalid:1":
+        for kind, flags in (
+            (WorkerSettings, {"bind": remote}),
+            (FrontendSettings, {"workers": f"localhost:1, {remote}"}),
+        ):
+            with pytest.raises(SetupError, match="--link-secret"):
+                kind(**flags)
+            assert "sesame" not in repr(kind(**flags, link_secret="sesame"))
+
+
+def test_workers_get_their_own_gpus_or_a_share_of_the_threads(tmp_path, monkeypatch):
+    smi = tmp_path / "nvidia-smi"
+    smi.write_text("#!/bin/sh\nprintf 'GPU %s: Fake\\n' 0 1 2 3\n")
+    smi.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def shares(**flags):
+        return [value for share in share_devices(ServeSettings(**flags)) for value in share.values()]
+
+    assert shares(data_parallel_size=2, tensor_parallel_size=2) == ["0,1", "2,3"]
+    assert shares(data_parallel_size=2, device="cpu") == ["3", "3"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    assert shares(data_parallel_size=2) == ["3", "1"]
+    with pytest.raises(SetupError, match="needs 3 GPUs, and 2 can be seen"):
+        shares(data_parallel_size=3)
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_a_log_record_is_one_line_whatever_it_holds(log_format, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    setup_logging(log_format)
+    logging.getLogger("paged.test").info("a %s", "forged\nline\x1b[2J", extra={"request_id": "r1"})
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.isprintable()
+    assert json.loads(line)["request_id"] == "r1" if log_format == "json" else line.endswith(" request_id=r1")
+
+
+def test_the_page_lists_every_setting_with_its_default():
+    fields = ServeSettings.model_fields | FrontendSettings.model_fields | WorkerSettings.model_fields
+    rows = dict(re.findall(r"^\| `--([a-z-]+)`[^|]*\| ([^|]+) \|", PAGE.read_text(encoding="utf-8"), re.MULTILINE))
+    assert rows.keys() == {name.replace("_", "-") for name in fields}
+    for name, field in fields.items():
+        written = rows[name.replace("_", "-")]
+        assert "`" not in written if field.default is None else written == f"`{str(field.default).lower()}`", name
