@@ -1,0 +1,1 @@
+"""The process that owns an engine and serves it over ZeroMQ."""

@@ -1,0 +1,51 @@
+"""A worker's life: listen, load, warm up, serve, drain."""
+
+import gc
+import logging
+import os
+import secrets
+import signal
+from collections.abc import Callable
+
+from paged_common.endpoints import Endpoint
+from paged_common.messages import Welcome, fingerprint
+from paged_common.model_files import fetch_model, model_name
+from paged_common.settings import WorkerSettings
+
+from .grammar import Grammars
+from .listener import listen
+from .port import Port
+from .server import Server
+from .watchdog import Watchdog
+
+log = logging.getLogger("paged.worker")
+
+
+def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None:
+    """Returns after SIGTERM or SIGINT, for the process to exit. A busy port is reported before the long load."""
+    socket = listen(Endpoint.parse(settings.bind), settings.link_secret)
+    folder = fetch_model(settings.model, weights=settings.load_format != "dummy")
+    name = model_name(settings.model)
+    log.info("Starting a worker for %s", name)
+
+    gc.disable()  # torch's import makes a million objects and next to no garbage
+    from paged_inference_engine.engine import Engine
+
+    gc.freeze()
+    gc.enable()
+    engine = Engine.load(folder, settings.engine_config)
+    gc.freeze()  # or a full collection would stall a step
+
+    info = engine.info
+    port = Port(socket, Welcome(secrets.token_hex(8), os.getpid(), name, fingerprint(folder), info, engine.stats()))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: setattr(port, "draining", True))
+    log.info("Worker is warm on %s, listening on %s", info.device, settings.bind)
+    on_ready()
+
+    Server(engine, port, Grammars(folder, info.limits.vocab_size, info.eos_token_ids)).run(
+        Watchdog(settings.step_timeout)
+    )
+    port.see_off()
+    log.info("Worker has drained")
+    engine.close()
