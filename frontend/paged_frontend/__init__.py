@@ -1,0 +1,1 @@
+"""The HTTP process: text in, tokens to the workers, text out. Never imports torch."""

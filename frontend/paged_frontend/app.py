@@ -1,0 +1,65 @@
+"""The HTTP app. `uvicorn --factory paged_frontend.app:create_app` runs it with settings from the environment."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from paged_common.logs import setup_logging
+from paged_common.model_files import fetch_model
+from paged_common.settings import FrontendSettings
+
+from .http.errors import ErrorBody
+from .http.gate import Gate
+from .readout import Readout
+from .routes import chat, completions, generate, messages, responses, status, systemone, tokens
+from .service import Service
+
+STATIC = Path(__file__).parent / "static"
+DESCRIPTION = (
+    "Unknown fields are ignored, and null means absent. A sampling field that is left out comes from the model's "
+    "`generation_config.json` if it is set there, and otherwise from the default shown here."
+)
+
+
+def create_app(settings: FrontendSettings | None = None) -> FastAPI:
+    if settings is None:
+        settings = FrontendSettings()
+        setup_logging(settings.log_format)
+    service = Service(settings, fetch_model(settings.model, weights=False))
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with service.pool:
+            yield
+
+    app = FastAPI(title="paged-serving", version=version("paged-serving"), description=DESCRIPTION, lifespan=lifespan)
+    app.state.service, app.state.pool, app.state.readout = service, service.pool, Readout(service)
+    app.add_middleware(Gate, api_key=settings.api_key)
+    for error in HTTPException, RequestValidationError:
+        app.add_exception_handler(error, _leave_to_gate)
+
+    refused = {"model": ErrorBody, "description": "Bad input, a wrong key, an unknown model or a full queue."}
+    unavailable = {"model": ErrorBody, "description": "No worker is ready."}
+    for api in generate, completions, chat, responses, messages, systemone:
+        app.include_router(api.router, responses={"4XX": refused, 503: unavailable})
+    for api in tokens, status:
+        app.include_router(api.router, responses={"4XX": refused})
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return FileResponse(STATIC / "index.html")
+
+    app.mount("/static", StaticFiles(directory=STATIC))
+    return app
+
+
+async def _leave_to_gate(request: Request, error: Exception) -> Response:
+    """FastAPI's own handlers have the wrong shape, and echo the input."""
+    raise error

@@ -1,0 +1,69 @@
+"""A conversation, free of any one API's spelling."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from paged_common.chat_template import Message
+from paged_inference_engine.api import RequestError
+
+from ..http.body import json_object
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    parameters: dict[str, Any] | None
+    strict: bool  # the arguments must fit `parameters` even when the model is free not to call
+    shown: dict[str, Any]  # as templates expect it: OpenAI's chat spelling
+
+    @classmethod
+    def of(cls, name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool) -> "Tool":
+        function = {"name": name, "description": description or "", "parameters": parameters or {}}
+        return cls(name, parameters, strict, {"type": "function", "function": function})
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    kind: Literal["json", "regex", "choice"]
+    value: Any  # a JSON Schema, a pattern, or a list of strings
+    param: str  # the request's field, for errors
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    allowed_tools: list[str] | None = None  # a named tool is "required" with one name here, and not parallel
+    parallel: bool = True
+    output: OutputFormat | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    add_generation_prompt: bool = True
+    prefill: bool = False  # the reply continues the last message
+
+    @property
+    def shown_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    def callable_tools(self) -> list[Tool]:
+        names = [tool.name for tool in self.tools]
+        if len(set(names)) < len(names):
+            raise RequestError("tools has two of the same name", "tools")
+        allowed = names if self.allowed_tools is None else self.allowed_tools
+        if missing := set(allowed).difference(names):
+            raise RequestError(f"tool_choice names {min(missing)}, which is not in tools", "tool_choice")
+        if self.tool_choice == "required" and not allowed:
+            raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
+        return [tool for tool in self.shown_tools if tool.name in allowed]
+
+
+def tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """A call in the history. Templates want the arguments as an object; text that is not one stays text."""
+    parsed = json_object(arguments or "{}") if isinstance(arguments, str) else arguments
+    function = {"name": name, "arguments": arguments if parsed is None else parsed}
+    return {"id": id, "type": "function", "function": function}
+
+
+def thinking(effort: str | None) -> dict[str, Any]:
+    """The template variables that switch a model's thinking on or off."""
+    return {} if effort is None else {"enable_thinking": effort != "none", "reasoning_effort": effort}

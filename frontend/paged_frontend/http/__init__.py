@@ -1,0 +1,1 @@
+"""What all routes share: the gate in front of them, body checks, error shapes and event streams."""

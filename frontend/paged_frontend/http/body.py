@@ -1,0 +1,91 @@
+"""A request's bytes to JSON that everything after can trust: bounded, finite and encodable."""
+
+import gzip
+import io
+import json
+import math
+import zlib
+from typing import Any
+
+import zstandard
+
+from paged_inference_engine.api import RequestError
+
+from .errors import ApiError
+
+MAX_BODY = 32 * 2**20
+MAX_DEPTH = 64
+# Validating runs on the event loop, and 32 MiB of tiny values would hold it for seconds.
+MAX_VALUES, MAX_OBJECTS = 2_000_000, 100_000
+MAX_ZSTD_WINDOW = 8 * 2**20
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BODY:
+        raise ApiError(413, f"the body is larger than {MAX_BODY >> 20} MiB")
+
+
+def check_body(data: bytes, encoding: str) -> bytes:
+    """Returns it decompressed."""
+    data = _decompress(data, encoding)
+    check_size(len(data))
+    if data.count(b"{") > MAX_OBJECTS or data.count(b",") + data.count(b"[") > MAX_VALUES:
+        raise ApiError(413, f"the body has more than {MAX_OBJECTS} JSON objects or {MAX_VALUES} values")
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise ApiError(400, f"the body is nested more than {MAX_DEPTH} levels deep") from None
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    _check(value, ())
+    return data
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    """The same rules for JSON inside a string, such as a call's arguments. None unless it is a sound object."""
+    try:
+        value = json.loads(text)
+        _check(value, ())
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _decompress(data: bytes, encoding: str) -> bytes:
+    """At most one byte more than a body may have, however far the data would expand."""
+    try:
+        if encoding in ("", "identity"):
+            return data
+        if encoding == "gzip":
+            return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BODY + 1)
+        if encoding == "zstd":
+            zstd = zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_WINDOW)
+            return zstd.stream_reader(data, read_across_frames=True).read(MAX_BODY + 1)
+    except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
+        raise ApiError(400, f"the body is not valid {encoding}: {error}") from None
+    raise ApiError(415, "Content-Encoding must be gzip or zstd, or absent")
+
+
+def _check(value: Any, path: tuple[str | int, ...]) -> None:
+    if isinstance(value, str):
+        try:
+            value.isascii() or value.encode()
+        except UnicodeEncodeError:
+            raise _fault(path, "has a lone surrogate, which is not text") from None
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise _fault(path, "must be a finite number")
+    elif isinstance(value, dict | list):
+        if len(path) == MAX_DEPTH:
+            raise _fault(path[:1], f"is nested more than {MAX_DEPTH} levels deep")
+        if isinstance(value, dict):
+            _check("".join(value), path)
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if not isinstance(child, int):
+                _check(child, (*path, key))
+
+
+def _fault(path: tuple[str | int, ...], problem: str) -> RequestError:
+    param = ".".join(map(str, path))[:200] or "body"
+    return RequestError(f"{param} {problem}", param)

@@ -1,0 +1,96 @@
+"""What every request passes through: an id, the API key, a checked body, one error handler, and hang-up detection.
+
+It is plain ASGI, because anything more would be paid for on every token.
+"""
+
+import asyncio
+import hmac
+import secrets
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .body import check_body, check_size
+from .errors import ApiError, error_response
+
+OPEN_PATHS = {"/", "/health", "/live", "/metrics"}  # and /static/*. Everything else needs the key
+SMALL_BODY = 64 * 1024  # quicker to check at once than to hand to a thread
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app = app
+        self._key = api_key.encode() if api_key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        scope["request_id"] = id = secrets.token_hex(12)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        started = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal started
+            if not started:
+                started = True
+                names = (b"x-request-id", b"request-id", b"x-typesafe-request-id")  # one for each SDK
+                message["headers"] = [*message["headers"], *((name, id.encode()) for name in names)]
+            await send(message)
+
+        try:
+            if self._key and path not in OPEN_PATHS and not path.startswith("/static/"):
+                _check_key(Headers(scope=scope), self._key)
+            if scope["method"] != "POST":
+                await self._app(scope, receive, send_with_id)
+            elif (body := await _read_json(scope, receive)) is not None:
+                await self._run_until_hang_up(scope, body, receive, send_with_id)
+        except Exception as error:
+            if started:
+                raise
+            await error_response(path, error)(scope, receive, send_with_id)
+
+    async def _run_until_hang_up(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """The route runs in a task of its own, and `Service.start` ends a generation when that task ends."""
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
+        route = asyncio.ensure_future(self._app(scope, inbox.get, send))
+        hang_up = asyncio.ensure_future(receive())  # with the body read, all that can come is the disconnect
+        try:
+            await asyncio.wait((route, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            if route.done():
+                route.result()
+        finally:
+            route.cancel()
+            hang_up.cancel()
+
+
+def _check_key(headers: Headers, key: bytes) -> None:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    if not any(hmac.compare_digest(candidate.encode("latin-1"), key) for candidate in offered):
+        raise ApiError(401, "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `X-Api-Key`")
+
+
+async def _read_json(scope: Scope, receive: Receive) -> bytes | None:
+    """The body, checked and decompressed. None if the client left before sending it all."""
+    headers = MutableHeaders(scope=scope)
+    media = headers.get("content-type", "").lower()
+    if media.startswith("multipart/"):
+        raise ApiError(400, "multipart bodies are not supported: this server takes only text, as JSON")
+    if "origin" in headers and not media.startswith("application/json"):  # any web page may send these, unasked
+        raise ApiError(415, "add the header `Content-Type: application/json`")
+    headers["content-type"] = "application/json"  # plain `curl -d` calls its body a form
+
+    body, more = bytearray(), True
+    check_size(int(headers.get("content-length", 0)))
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            return None
+        body += message.get("body", b"")
+        check_size(len(body))
+        more = message.get("more_body", False)
+    encoding = headers.get("content-encoding", "").lower()
+    if encoding or len(body) > SMALL_BODY:
+        return await asyncio.to_thread(check_body, bytes(body), encoding)
+    return check_body(bytes(body), encoding)

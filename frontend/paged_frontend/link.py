@@ -1,0 +1,95 @@
+"""One connection to one worker. Messages arrive in order and with no gap until it ends, and it never reconnects."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from paged_common import sockets
+from paged_common.messages import (
+    BEAT_SECONDS,
+    WORKER_SILENCE_SECONDS,
+    BadMessage,
+    Hello,
+    Message,
+    Ping,
+    decode,
+    encode,
+)
+
+# A turn reads all that has queued up, and only then do routes write: so a busy frontend sends fewer, larger events.
+# The limit keeps a flood from starving them.
+MESSAGES_PER_TURN = 256
+NO_ANSWER = "not answering yet"
+
+
+class Link:
+    """`on_message` may raise `BadMessage`, which ends the link. `on_end` is not called after `close`."""
+
+    def __init__(
+        self, address: str, secret: str | None, on_message: Callable[[Message], None], on_end: Callable[[str], None]
+    ) -> None:
+        self._on_message, self._on_end = on_message, on_end
+        self._socket, self._monitor = sockets.dial(address, secret)
+        self._loop = asyncio.get_running_loop()
+        self._heard_at = self._pinged_at = time.monotonic()
+        self._answered = self._read_due = False
+        self._loop.add_reader(self._socket.FD, self._read)
+        self._loop.add_reader(self._monitor.FD, self._check_monitor)
+        self._loop.call_soon(self._check_monitor)
+        self.send(Hello())
+
+    def send(self, message: Message) -> None:
+        with suppress(zmq.Again):  # there is no queue limit, so the connection is gone, as the monitor will say
+            self._socket.send(encode(message), zmq.NOBLOCK)
+        self._read_soon()  # ZeroMQ's descriptor signals only changes, and a send may have swallowed one
+
+    def tick(self, now: float) -> None:
+        self._read()  # first, or a frontend that was itself held up would blame the worker
+        if self._socket.closed:
+            return
+        if now - self._heard_at > WORKER_SILENCE_SECONDS:
+            self._end(f"silent for {WORKER_SILENCE_SECONDS:g} s" if self._answered else NO_ANSWER)
+        elif self._answered and now - self._pinged_at >= BEAT_SECONDS:
+            self._pinged_at = now
+            self.send(Ping())
+
+    def close(self) -> None:
+        if not self._socket.closed:
+            self._loop.remove_reader(self._socket.FD)
+            self._loop.remove_reader(self._monitor.FD)
+            sockets.hang_up(self._socket, self._monitor)
+
+    def _read_soon(self) -> None:
+        if not self._read_due:
+            self._read_due = True
+            self._loop.call_soon(self._read)
+
+    def _read(self) -> None:
+        self._read_due = False
+        for _ in range(MESSAGES_PER_TURN):
+            if self._socket.closed or not sockets.readable(self._socket):
+                return
+            self._heard_at, self._answered = time.monotonic(), True
+            try:
+                self._on_message(decode(self._socket.recv()))
+            except BadMessage as error:
+                self._end(str(error))
+        self._read_soon()
+
+    def _check_monitor(self) -> None:
+        if not self._socket.closed and sockets.readable(self._monitor):
+            event = recv_monitor_message(self._monitor)["event"]
+            self._read()  # whatever ZeroMQ has not yet thrown away
+            if event & sockets.HANDSHAKE_FAILED:
+                self._end(sockets.WRONG_SECRET)
+            else:
+                self._end("the connection was lost" if self._answered else NO_ANSWER)
+
+    def _end(self, reason: str) -> None:
+        if not self._socket.closed:
+            self.close()
+            self._on_end(reason)

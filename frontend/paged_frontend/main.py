@@ -1,0 +1,124 @@
+"""A frontend's life: uvicorn on an open socket, with deadlines for slow clients and for shutting down."""
+
+import asyncio
+import gc
+import logging
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from paged_common.endpoints import host_and_port
+from paged_common.settings import FrontendSettings
+
+from .app import create_app
+from .service import Service
+
+log = logging.getLogger("paged.frontend")
+
+KEEP_ALIVE_SECONDS = 620  # above a load balancer's idle timeout, or it reuses connections that we have just closed
+
+
+def run_frontend(
+    settings: FrontendSettings, listener: socket.socket, on_ready: Callable[[], object], announce: bool = True
+) -> None:
+    """Returns after SIGTERM or SIGINT. Of the processes that share a port, only one should `announce`."""
+    app = create_app(settings)
+
+    class Protocol(_DeadlineProtocol):
+        seconds = settings.client_timeout
+
+    class Server(uvicorn.Server):
+        async def main_loop(self) -> None:
+            gc.freeze()
+            on_ready()
+            summary = asyncio.create_task(_announce(app.state.service, listener)) if announce else None
+            await super().main_loop()
+            if summary:
+                summary.cancel()
+            if announce and self.server_state.tasks:
+                log.info("Finishing open requests, for up to %g s; Ctrl-C stops at once", settings.shutdown_timeout)
+            asyncio.get_running_loop().call_later(settings.shutdown_timeout, app.state.pool.fail_all)
+
+    config = uvicorn.Config(
+        app,
+        http=Protocol,
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,  # each request gets one line of our own
+        proxy_headers=False,
+        backlog=socket.SOMAXCONN,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=int(settings.shutdown_timeout) + 2,  # for a client that will not read its error
+    )
+    Server(config).run([listener])
+
+
+async def _announce(service: Service, listener: socket.socket) -> None:
+    pool, (host, port, *_) = service.pool, listener.getsockname()
+    url = f"http://{host_and_port(host, port)}"
+    if not service.template:
+        log.warning("This model has no chat template, so it can only complete text: to chat, give --chat-template")
+    if not pool.was_ready.is_set():
+        log.info("Listening on %s, and waiting for a worker", url)
+    await pool.was_ready.wait()
+    info = pool.info
+    sizes = f"context {info.limits.context:,} tokens, KV cache {info.limits.pool_tokens:,} tokens"
+    log.info("Ready at %s: %s on %s, %s, %s", url, service.name, info.device, info.dtype, sizes)
+    key = ' -H "Authorization: Bearer $PAGED_API_KEY"' if pool.settings.api_key else ""
+    log.info("""Try: curl %s/generate%s -d '{"prompt": "Once upon a time", "max_tokens": 32}'""", url, key)
+
+
+class _DeadlineProtocol(HttpToolsProtocol):
+    """Drops a client that sends only part of a request or stops reading. uvicorn would wait for either for ever."""
+
+    seconds: float
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._deadlines: dict[str, asyncio.TimerHandle] = {}
+        self._expect_request()
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle and self.cycle.response_complete:  # any byte cancels uvicorn's keep-alive timer
+            self._expect_request()
+        super().data_received(data)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._expect_request()
+
+    def on_message_complete(self) -> None:
+        self._stop("request")
+        super().on_message_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._expect_reading(None)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop("reply")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop("request")
+        self._stop("reply")
+
+    def _expect_request(self) -> None:
+        if "request" not in self._deadlines:
+            self._deadlines["request"] = self.loop.call_later(self.seconds, self.transport.abort)
+
+    def _expect_reading(self, unsent_before: int | None) -> None:
+        """A large reply may take a slow client any time, as long as some of it goes out."""
+        if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
+            self.transport.abort()
+        else:
+            self._deadlines["reply"] = self.loop.call_later(self.seconds, self._expect_reading, unsent)
+
+    def _stop(self, name: str) -> None:
+        if deadline := self._deadlines.pop(name, None):
+            deadline.cancel()

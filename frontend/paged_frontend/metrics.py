@@ -1,0 +1,139 @@
+"""What /metrics reports. Counters live in the frontend, so they outlast any worker.
+
+Frontend processes that share a port add up their counters through PROMETHEUS_MULTIPROC_DIR, which the supervisor
+sets. Gauges need no sharing: every process hears from every worker.
+"""
+
+import os
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from paged_inference_engine.api import Stats
+
+if TYPE_CHECKING:
+    from .pool import Pool
+
+Outcome = Literal["completed", "cancelled", "invalid", "rejected", "unavailable", "failed"]
+
+SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+ENGINE_GAUGES = {  # by field of `Stats`
+    "free_blocks": ("paged_free_blocks", "KV blocks that no request holds."),
+    "total_blocks": ("paged_total_blocks", "KV blocks in the pool."),
+    "waiting": ("paged_waiting_requests", "Requests in the worker's queue."),
+    "running": ("paged_running_requests", "Requests in the worker's batch."),
+}
+ENGINE_COUNTERS = {
+    "preemptions": "Requests set back to the queue for lack of KV blocks.",
+    "prefix_query_tokens": "Prompt tokens looked up in the prefix cache.",
+    "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
+    "drafted_tokens": "Tokens drafted by speculation.",
+    "accepted_tokens": "Drafted tokens that were kept.",
+}
+
+
+class _Seconds(Histogram):
+    def observe_many(self, seconds: float, times: int) -> None:
+        self._sum.inc(seconds * times)
+        self._buckets[bisect_left(self._upper_bounds, seconds)].inc(times)
+
+
+class Metrics:
+    def __init__(self, pool: "Pool") -> None:
+        disable_created_metrics()
+        self._pool = pool
+        self._registry = CollectorRegistry()
+        shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+        if shared:
+            MultiProcessCollector(self._registry)
+        self._registry.register(self)
+        registry = None if shared else self._registry
+
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            return Counter(f"paged_{name}_total", help, labels, registry=registry)
+
+        def seconds(name: str, help: str) -> _Seconds:
+            return _Seconds(f"paged_{name}_seconds", help, buckets=SECONDS, registry=registry)
+
+        requests = counter("requests", "Requests for the model, by how they ended.", "outcome")
+        self._requests = {outcome: requests.labels(outcome) for outcome in get_args(Outcome)}
+        self._engine = {name: counter(name, help, "worker") for name, help in ENGINE_COUNTERS.items()}
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that have started.")
+        self._generated_tokens = counter("generated_tokens", "Tokens generated.")
+        self.resumes = counter("resumes", "Times that a request had to be sent to a worker again.")
+        self.queue_time = seconds("queue_time", "From arrival until a worker starts on the request.")
+        self.time_to_first_token = seconds("time_to_first_token", "From arrival until the first token.")
+        self._time_between_tokens = seconds("time_between_tokens", "Gaps in a reply, pauses to resume included.")
+        self._tokens = 0
+        self._gaps: defaultdict[float, int] = defaultdict(int)
+
+    def count_request(self, outcome: Outcome) -> None:
+        self._requests[outcome].inc()
+        self.flush()
+
+    def count_engine(self, worker: str, stats: Stats | None) -> None:
+        """With no stats, start the worker's series at zero."""
+        for name, counter in self._engine.items():
+            if (gained := getattr(stats, name, 0)) > 0 or stats is None:
+                counter.labels(worker).inc(gained)
+
+    def tally(self, tokens: int, gap: float | None) -> None:
+        """Runs for every token, so it only keeps count until `flush`. All the gaps of one step are the same number."""
+        self._tokens += tokens
+        if gap is not None:
+            self._gaps[gap / tokens if tokens > 1 else gap] += tokens
+
+    def flush(self) -> None:
+        self._generated_tokens.inc(self._tokens)
+        for gap, times in self._gaps.items():
+            self._time_between_tokens.observe_many(gap, times)
+        self._tokens = 0
+        self._gaps.clear()
+
+    def collect(self) -> Iterator[Metric]:
+        """The gauges, for the registry."""
+        remotes = self._pool.remotes.values()
+        yield GaugeMetricFamily("paged_ready_workers", "Workers that are ready.", len(self._pool.ready))
+        yield GaugeMetricFamily("paged_parked_requests", "Requests waiting for any worker.", len(self._pool.parked))
+        ready = GaugeMetricFamily("paged_worker_ready", "1 while the worker is ready.", labels=["worker"])
+        for remote in remotes:
+            ready.add_metric([remote.address], remote.state == "ready")
+        yield ready
+        for field, (name, help) in ENGINE_GAUGES.items():
+            gauge = GaugeMetricFamily(name, help, labels=["worker"])
+            for remote in remotes:
+                gauge.add_metric([remote.address], getattr(remote.stats, field))
+            yield gauge
+
+    def text(self) -> bytes:
+        self.flush()
+        return generate_latest(self._registry)
+
+    def json(self) -> dict[str, Any]:
+        self.flush()
+        samples = [sample for metric in self._registry.collect() for sample in metric.samples]
+
+        def total(name: str, **labels: str) -> int:
+            return int(sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items()))
+
+        return {
+            **{field: total(name) for field, (name, _) in ENGINE_GAUGES.items()},
+            "waiting": total("paged_waiting_requests") + total("paged_parked_requests"),
+            "requests_served": total("paged_requests_total", outcome="completed"),
+            **{name: total(f"paged_{name}_total") for name in ("preemptions", "generated_tokens", "resumes")},
+            "workers": [
+                {
+                    "endpoint": remote.address,
+                    "state": remote.state,
+                    "pid": remote.welcome.pid if remote.welcome else None,
+                    **{field: getattr(remote.stats, field) for field in ENGINE_GAUGES},
+                    "preemptions": total("paged_preemptions_total", worker=remote.address),
+                }
+                for remote in self._pool.remotes.values()
+            ],
+        }

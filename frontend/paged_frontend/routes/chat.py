@@ -1,0 +1,236 @@
+"""OpenAI's `POST /v1/chat/completions`."""
+
+import asyncio
+from typing import Any, Literal, NotRequired, Self
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from typing_extensions import TypedDict
+
+from paged_common.chat_template import Message
+from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
+
+from ..chat.form import Chat, Tool, thinking, tool_call
+from ..chat.reply import Delta, Reply
+from ..generation import Event
+from ..http.output import STREAMS, EventStream, json_response
+from ..service import service_for
+from .fields import MAX_TOOLS, Body, ChatFields, Effort, Items, JsonObject, Text, ToolName, text_of
+from .openai import ChoiceFields, Envelope, TokenLogprob, Usage, envelope, stream_choices, token_logprobs, usage_of
+
+router = APIRouter()
+
+
+class Function(Body):
+    name: ToolName
+    description: str = ""
+    parameters: JsonObject | None = None
+    strict: bool = False
+
+
+class ChatTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+    _sent: JsonObject = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_sent(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Templates print a tool whole, so its keys and their order are part of the prompt."""
+        tool = validate(data)
+        tool._sent = data
+        return tool
+
+    def tool(self) -> Tool:
+        return Tool(self.function.name, self.function.parameters, self.function.strict, self._sent)
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Items[ChatTool]
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str | JsonObject = "{}"
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class ChatMessage(Body):
+    REFUSED = {"function_call": "use tool_calls", "audio": "this server takes only text"}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text = ""
+    name: str | None = None
+    refusal: str = ""
+    tool_calls: Items[ToolCall] = []
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"content is required in a {self.role} message")
+        return self
+
+    def message(self) -> Message:
+        return {
+            "role": self.role,
+            "content": text_of(self.content) or self.refusal,
+            "name": self.name,
+            "tool_calls": [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+        }
+
+
+class ChatRequest(ChatFields, ChoiceFields):
+    REFUSED = {
+        "functions": "use tools",
+        "function_call": "use tool_choice",
+        "audio": "this server writes only text",
+        "web_search_options": "search in a tool of your own",
+        "moderation": "this server has no moderation model",
+        "chat_template": "start the server with --chat-template",
+    }
+
+    messages: Items[ChatMessage] = Field(min_length=1)
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tools: Items[ChatTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | ChatTool | AllowedToolsChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    modalities: Items[Literal["text"]] = []
+    verbosity: Literal["medium"] = "medium"
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def chat(self) -> Chat:
+        choice, allowed = self.tool_choice, None
+        named = isinstance(choice, ChatTool)
+        if isinstance(choice, ChatTool):
+            allowed, choice = [choice.function.name], "required"
+        elif isinstance(choice, AllowedToolsChoice):
+            allowed, choice = [tool.function.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
+        return Chat(
+            [message.message() for message in self.messages],
+            [tool.tool() for tool in self.tools],
+            choice,
+            allowed,
+            self.parallel_tool_calls and not named,
+            self.output(),
+            thinking(self.reasoning_effort) | self.chat_template_kwargs,
+            self.add_generation_prompt,
+            self.continue_final_message,
+        )
+
+
+class AssistantMessage(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning: str
+    reasoning_content: str
+    tool_calls: list[dict[str, Any]]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: NotRequired[AssistantMessage]
+    delta: NotRequired[AssistantMessage]
+    logprobs: dict[Literal["content"], list[TokenLogprob]] | None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    token_ids: NotRequired[list[int]]
+
+
+class ChatCompletion(Envelope):
+    choices: list[ChatChoice]
+    usage: Usage
+    prompt_token_ids: NotRequired[list[int]]
+
+
+@router.post("/v1/chat/completions", response_model=ChatCompletion, responses=STREAMS)
+async def chat_completions(body: ChatRequest, request: Request) -> Response:
+    """OpenAI's chat completions."""
+    service = service_for(request, body.model)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    controls = body.controls(body.n, max_tokens=limit, logprobs=body.top_logprobs if body.logprobs else None)
+    generation, syntax, prompt = await service.converse(request, body.chat(), controls)
+    replies = [Reply(syntax) for _ in range(body.n)]
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    head = envelope(f"chatcmpl-{request.scope['request_id']}", kind, service.name)
+    prompt_ids = {"prompt_token_ids": prompt} if body.return_token_ids else {}
+
+    def choice_of(event: Event) -> ChatChoice | None:
+        reply = replies[event.index]
+        message = _message(reply.take(event), reply, body.stream)
+        choice = ChatChoice(index=event.index, logprobs=None, finish_reason=reply.finish)
+        if body.stream:
+            choice["delta"] = message
+        else:
+            choice["message"] = {
+                "role": "assistant",
+                "content": None if reply.calls else "",
+                "refusal": None,
+                **message,
+            }
+        if body.logprobs:
+            choice["logprobs"] = {"content": token_logprobs(service.tokenizer, event)}
+        if body.return_token_ids:
+            choice["token_ids"] = event.tokens
+        return choice if message or reply.finish or body.logprobs or body.return_token_ids else None
+
+    def usage() -> Usage:
+        details = {"reasoning_tokens": sum(reply.reasoning_tokens for reply in replies)}
+        return {**usage_of(generation, body.n), "completion_tokens_details": details}
+
+    def whole(events: list[Event]) -> Response:
+        return json_response({**head, "choices": list(map(choice_of, events)), "usage": usage(), **prompt_ids})
+
+    if body.stream:
+        start = AssistantMessage(role="assistant", content="")
+        opening = [
+            {**head, "choices": [ChatChoice(index=i, delta=start, logprobs=None, finish_reason=None)], **prompt_ids}
+            for i in range(body.n)
+        ]
+        return EventStream(stream_choices(generation, head, body.stream_options, opening, choice_of, usage))
+    events = await generation.collect()
+    return await asyncio.to_thread(whole, events) if body.logprobs else whole(events)
+
+
+def _message(deltas: list[Delta], reply: Reply, stream: bool) -> AssistantMessage:
+    """A call's id and name go out once: the SDK joins whatever is repeated."""
+    message = AssistantMessage()
+    calls: dict[int, dict[str, Any]] = {}
+    for block, text, opens in deltas:
+        if block.kind == "text":
+            message["content"] = (message.get("content") or "") + text
+        elif block.kind == "reasoning":  # clients differ on its name
+            message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + text
+        else:
+            index = [other for other in reply.blocks if other.kind == "call"].index(block)
+            call = calls.setdefault(index, {"function": {"arguments": ""}})
+            call["function"]["arguments"] += text
+            if opens:
+                call |= {"id": f"call_{block.id}", "type": "function"}
+                call["function"]["name"] = block.name
+            if stream:
+                call["index"] = index
+    if calls:
+        message["tool_calls"] = list(calls.values())
+    return message

@@ -1,0 +1,70 @@
+"""`POST /generate`: a prompt in, text out."""
+
+from collections.abc import AsyncIterator
+from typing import Literal, NotRequired
+
+from fastapi import APIRouter, Request, Response
+from typing_extensions import TypedDict
+
+from paged_inference_engine.api import Count
+
+from ..generation import Event
+from ..http.output import DONE, KEEP_ALIVE, STREAMS, EventStream, data, json_response
+from ..service import service_for
+from .fields import GenerationFields, TokenIds
+from .openai import TokenLogprob, Usage, token_logprobs, usage_of
+
+router = APIRouter()
+
+
+class GenerateRequest(GenerationFields):
+    prompt: str | TokenIds
+    max_tokens: Count = 256
+
+
+class Piece(TypedDict):
+    text: str
+    logprobs: NotRequired[list[TokenLogprob]]
+
+
+class Ending(TypedDict):
+    finish_reason: Literal["stop", "length"] | None
+    usage: Usage
+    timings: dict[str, float]
+    request_id: str
+
+
+class Generated(Piece, Ending):
+    pass
+
+
+@router.post("/generate", response_model=Generated, responses=STREAMS)
+async def generate(body: GenerateRequest, request: Request) -> Response:
+    """Continue a prompt as it is, with no chat template."""
+    service = service_for(request, body.model)
+    controls = body.controls(max_tokens=body.max_tokens)
+    generation, _ = await service.complete(request, [body.prompt], controls, body.output())
+
+    def piece(event: Event) -> Piece:
+        if body.logprobs is None:
+            return {"text": event.text}
+        return {"text": event.text, "logprobs": token_logprobs(service.tokenizer, event)}
+
+    def ending(event: Event) -> Ending:
+        id, timings = request.scope["request_id"], generation.timings()
+        return {"finish_reason": event.finish, "usage": usage_of(generation), "timings": timings, "request_id": id}
+
+    async def stream() -> AsyncIterator[bytes]:
+        async for events in generation:
+            if not events:
+                yield KEEP_ALIVE
+            for event in events:
+                if event.text or event.logprobs:
+                    yield data(piece(event))
+                if event.finish:
+                    yield data(ending(event)) + DONE
+
+    if body.stream:
+        return EventStream(stream())
+    (event,) = await generation.collect()
+    return json_response({**piece(event), **ending(event)})

@@ -1,0 +1,235 @@
+"""Anthropic's `POST /v1/messages` and `/v1/messages/count_tokens`."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from paged_common.chat_template import Message
+from paged_inference_engine.api import Count, RequestError
+
+from ..chat.form import Chat, Tool, thinking, tool_call
+from ..chat.reply import Block, Reply
+from ..generation import Generation
+from ..http.body import json_object
+from ..http.output import KEEP_ALIVE, STREAMS, EventStream, json_response, named
+from ..service import service_for
+from .fields import MAX_TOOLS, Body, ChatFields, Items, JsonObject, ResponseFormat, Stops, Text, ToolName, text_of
+
+router = APIRouter()
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class TextBlock(Body):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(Body):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUseBlock(Body):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: JsonObject
+
+
+class ToolResultBlock(Body):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Text = ""
+    is_error: bool = False
+
+    def message(self) -> Message:
+        content = ("Error: " if self.is_error else "") + text_of(self.content)
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+
+
+ContentBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[ContentBlock]
+
+    def messages(self) -> list[Message]:
+        """Each tool result is a message of its own, ahead of the rest."""
+        if isinstance(self.content, str):
+            return [{"role": self.role, "content": self.content}]
+        results = [block.message() for block in self.content if isinstance(block, ToolResultBlock)]
+        rest = {
+            "role": self.role,
+            "content": "\n".join(block.text for block in self.content if isinstance(block, TextBlock)),
+            "reasoning_content": "\n".join(b.thinking for b in self.content if isinstance(b, ThinkingBlock)) or None,
+            "tool_calls": [tool_call(b.id, b.name, b.input) for b in self.content if isinstance(b, ToolUseBlock)],
+        }
+        return results if results and not rest["content"] else [*results, rest]
+
+
+class ClientTool(Body):
+    """Tools that the server would run are not supported."""
+
+    type: Literal["custom"] = "custom"
+    name: ToolName
+    description: str = ""
+    input_schema: JsonObject
+    strict: bool = False
+
+
+class ToolMode(Body):
+    type: Literal["auto", "any", "tool", "none"]
+    name: ToolName | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Body):
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+
+
+class OutputConfig(Body):
+    format: ResponseFormat | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class CountTokensRequest(ChatFields):
+    REFUSED = dict.fromkeys(("container", "mcp_servers"), "this server runs no tools of its own")
+
+    messages: Items[Turn] = Field(min_length=1)
+    system: Text = ""
+    tools: Items[ClientTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolMode = ToolMode(type="auto")
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: ResponseFormat | None = Field(None, description="The older place of output_config.format.")
+
+    def chat(self) -> Chat:
+        messages = [{"role": "system", "content": text_of(self.system)}] if self.system else []
+        for message in (message for turn in self.messages for message in turn.messages()):
+            if messages and messages[-1]["role"] == message["role"] == "user":  # this API joins them
+                messages[-1]["content"] += "\n" + message["content"]
+            else:
+                messages.append(message)
+        mode, format = self.tool_choice, self.output_config.format or self.output_format
+        if mode.type == "tool" and not mode.name:
+            raise RequestError("tool_choice of the type tool needs a name", "tool_choice.name")
+        switch = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        return Chat(
+            messages,
+            [Tool.of(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+            "required" if mode.type == "any" or mode.type == "tool" else mode.type,
+            [mode.name] if mode.type == "tool" and mode.name else None,
+            not (mode.disable_parallel_tool_use or mode.type == "tool"),
+            format.output("output_config.format") if format else self.output(),
+            thinking(self.output_config.effort) | switch | self.chat_template_kwargs,
+            prefill=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
+        )
+
+
+class MessagesRequest(CountTokensRequest):
+    max_tokens: Count
+    stop_sequences: Stops = []
+
+
+class MessageUsage(TypedDict):
+    input_tokens: int
+    output_tokens: int
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+
+
+class AnthropicMessage(TypedDict):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[dict[str, Any]]
+    stop_reason: str | None
+    stop_sequence: str | None
+    usage: MessageUsage
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(body: CountTokensRequest, request: Request) -> TokenCount:
+    return {"input_tokens": len(await service_for(request, body.model).tokenize(body.chat()))}
+
+
+@router.post("/v1/messages", response_model=AnthropicMessage, responses=STREAMS)
+async def messages(body: MessagesRequest, request: Request) -> Response:
+    """Anthropic's messages. A last message from the assistant is continued."""
+    service = service_for(request, body.model)
+    controls = body.controls(stop=body.stop_sequences, logprobs=None)
+    generation, syntax, _ = await service.converse(request, body.chat(), controls)
+    reply = Reply(syntax)
+
+    def message() -> AnthropicMessage:
+        stopped = reply.finish == "stop" and reply.stop
+        return {
+            "id": f"msg_{request.scope['request_id']}",
+            "type": "message",
+            "role": "assistant",
+            "model": service.name,
+            "content": [_block(block, block.text) for block in reply.blocks],
+            "stop_reason": "stop_sequence" if stopped else _STOP_REASONS.get(reply.finish or ""),
+            "stop_sequence": reply.stop if stopped else None,
+            "usage": _usage(generation),
+        }
+
+    async def stream() -> AsyncIterator[bytes]:
+        index, started = -1, False
+        async for events in generation:
+            out = [] if events else [KEEP_ALIVE]
+            if events and not started:  # only now is it known how much of the prompt was cached
+                out.append(named("message_start", message=message()))
+                started = True
+            for block, text, opens in (delta for event in events for delta in reply.take(event)):
+                if opens:
+                    out += [named("content_block_stop", index=index)] if index >= 0 else []
+                    index += 1
+                    out.append(named("content_block_start", index=index, content_block=_block(block, "")))
+                kind, key = _DELTAS[block.kind]
+                out.append(named("content_block_delta", index=index, delta={"type": kind, key: text}))
+            yield b"".join(out)
+        last = message()
+        ending = {"stop_reason": last["stop_reason"], "stop_sequence": last["stop_sequence"]}
+        closing = named("content_block_stop", index=index) if index >= 0 else b""
+        yield closing + named("message_delta", delta=ending, usage=last["usage"]) + named("message_stop")
+
+    if body.stream:
+        return EventStream(stream(), lambda error: named("error", error=error))
+    for event in await generation.collect():
+        reply.take(event)
+    return json_response(message())
+
+
+def _block(block: Block, text: str) -> dict[str, Any]:
+    if block.kind == "call":  # its arguments are unfinished if the reply ran out of tokens
+        arguments = json_object(text) or {}
+        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}
+
+
+def _usage(generation: Generation) -> MessageUsage:
+    (choice,) = generation.choices
+    return {
+        "input_tokens": choice.prompt_tokens - choice.cached_tokens,
+        "output_tokens": choice.completion_tokens,
+        "cache_read_input_tokens": choice.cached_tokens,
+        "cache_creation_input_tokens": 0,
+    }

@@ -1,0 +1,105 @@
+"""What OpenAI's APIs have in common: choices, usage, logprobs and the frame of a stream."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from paged_common.tokenizer import Tokenizer
+
+from ..generation import Event, Generation
+from ..http.output import DONE, KEEP_ALIVE, data
+from .fields import MAX_CHOICES, Body
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoiceFields(Body):
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[str, int]
+    completion_tokens_details: NotRequired[dict[str, int]]
+
+
+class Envelope(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+
+
+class TokenLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: NotRequired[list["TokenLogprob"]]
+
+
+def envelope(id: str, object: str, model: str) -> Envelope:
+    return {"id": id, "object": object, "created": int(time.time()), "model": model}
+
+
+def usage_of(generation: Generation, n: int = 1) -> Usage:
+    """A prompt counts once, however many choices it has."""
+    prompt = sum(choice.prompt_tokens for choice in generation.choices[::n])
+    cached = sum(choice.cached_tokens for choice in generation.choices[::n])
+    completion = sum(choice.completion_tokens for choice in generation.choices)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+async def stream_choices(
+    generation: Generation,
+    head: Envelope,
+    options: StreamOptions,
+    opening: Iterable[dict[str, Any]],
+    choice_of: Callable[[Event], object | None],
+    usage: Callable[[], Usage],
+) -> AsyncIterator[bytes]:
+    """The `opening` chunks, then one for each choice that has news. All that are ready go out in one write."""
+
+    def running_usage() -> dict[str, Usage | None]:
+        return {"usage": usage() if options.continuous_usage_stats else None} if options.include_usage else {}
+
+    yield b"".join([data(chunk | running_usage()) for chunk in opening])
+    async for events in generation:
+        choices, tail = [choice for event in events if (choice := choice_of(event))], running_usage()
+        yield b"".join([data({**head, "choices": [choice], **tail}) for choice in choices]) if events else KEEP_ALIVE
+    yield data({**head, "choices": [], "usage": usage()}) + DONE if options.include_usage else DONE
+
+
+def token_text(tokenizer: Tokenizer, token: int) -> str:
+    """Part of a character is spelt as OpenAI does, which keeps such tokens apart."""
+    raw = tokenizer.token_bytes(token)
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def token_logprobs(tokenizer: Tokenizer, event: Event) -> list[TokenLogprob]:
+    """The shape that chat and the Responses API use."""
+
+    def entry(token: int, value: float) -> TokenLogprob:
+        return {"token": token_text(tokenizer, token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
+
+    return [
+        {**entry(token, logprob.value), "top_logprobs": [entry(*rival) for rival in logprob.top]}
+        for token, logprob in zip(event.tokens, event.logprobs or (), strict=False)
+    ]

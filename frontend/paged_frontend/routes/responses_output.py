@@ -1,0 +1,159 @@
+"""OpenAI's `POST /v1/responses`: the response and its events. Each block of the reply is one output item."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
+
+from paged_common.tokenizer import Tokenizer
+
+from ..chat.reply import Block, Delta, Reply
+from ..generation import Event, Generation
+from ..http.errors import ErrorObject
+from ..http.output import KEEP_ALIVE, named
+from .openai import TokenLogprob, token_logprobs
+
+_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+
+
+class ResponseUsage(TypedDict):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class Outcome(TypedDict):
+    object: Literal["response"]
+    created_at: int
+    status: Literal["in_progress", "completed", "incomplete"]
+    incomplete_details: dict[str, str] | None
+    error: None
+    store: Literal[False]
+    output: list[dict[str, Any]]
+    usage: ResponseUsage | None
+
+
+class ModelResponse(Outcome):
+    """It also repeats the request's settings."""
+
+    id: str
+    model: str
+
+
+class ResponseWriter:
+    def __init__(self, generation: Generation, reply: Reply, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+        self._generation, self._reply, self._tokenizer, self._settings = generation, reply, tokenizer, settings
+        self._created = int(time.time())
+        self._sequence = itertools.count()
+        self._open = -1  # the output index of the item being streamed
+        self._logprobs: dict[str, list[TokenLogprob]] = defaultdict(list)  # by block id
+        self._unplaced: list[TokenLogprob] = []  # of tokens whose text is still held back
+
+    async def whole(self) -> dict[str, Any]:
+        async for events in self._generation:
+            for event in events:
+                self._take(event)
+        return self._response()
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        yield self._event("created", response=self._response()) + self._event("in_progress", response=self._response())
+        async for events in self._generation:
+            out = [chunk for event in events for delta in self._take(event) for chunk in self._advance(*delta)]
+            yield b"".join(out) if events else KEEP_ALIVE
+        response = self._response()
+        yield b"".join([*self._close(), self._event(response["status"], response=response)])
+
+    def failed(self, error: ErrorObject) -> bytes:
+        """The API puts the fields at the top; the SDK raises only if they are under `error`."""
+        flat = {"message": error["message"], "param": error["param"], "code": error["code"]}
+        return named("error", sequence_number=next(self._sequence), error=error, **flat)
+
+    def _take(self, event: Event) -> list[tuple[Delta, list[TokenLogprob]]]:
+        self._unplaced += token_logprobs(self._tokenizer, event) if event.logprobs else ()
+        placed = [(delta, self._place_logprobs(delta.block)) for delta in self._reply.take(event)]
+        if event.finish and self._reply.blocks:
+            self._place_logprobs(self._reply.blocks[-1])
+        return placed
+
+    def _place_logprobs(self, block: Block) -> list[TokenLogprob]:
+        """Only text carries them."""
+        if block.kind != "text":
+            return []
+        logprobs, self._unplaced = self._unplaced, []
+        self._logprobs[block.id] += logprobs
+        return logprobs
+
+    def _advance(self, delta: Delta, logprobs: list[TokenLogprob]) -> Iterator[bytes]:
+        block = delta.block
+        if delta.opens:
+            yield from self._close()
+            self._open += 1
+            yield self._event("output_item.added", output_index=self._open, item=self._item(block, done=False))
+            if block.kind != "call":
+                yield self._event("content_part.added", **self._place(block), part=self._part(block, done=False))
+        extra = {"logprobs": logprobs} if block.kind == "text" else {}
+        yield self._event(f"{_STREAMS[block.kind]}.delta", **self._place(block), delta=delta.text, **extra)
+
+    def _close(self) -> Iterator[bytes]:
+        if self._open < 0:
+            return
+        block = self._reply.blocks[self._open]
+        place = self._place(block)
+        if block.kind == "call":
+            yield self._event("function_call_arguments.done", **place, name=block.name, arguments=block.text)
+        else:
+            extra = {"logprobs": self._logprobs[block.id]} if block.kind == "text" else {}
+            yield self._event(f"{_STREAMS[block.kind]}.done", **place, text=block.text, **extra)
+            yield self._event("content_part.done", **place, part=self._part(block))
+        yield self._event("output_item.done", output_index=self._open, item=self._item(block))
+
+    def _event(self, name: str, /, **fields: object) -> bytes:
+        return named(f"response.{name}", sequence_number=next(self._sequence), **fields)
+
+    def _place(self, block: Block) -> dict[str, Any]:
+        place = {"item_id": f"{_ID_PREFIXES[block.kind]}_{block.id}", "output_index": self._open}
+        return place if block.kind == "call" else place | {"content_index": 0}
+
+    def _part(self, block: Block, done: bool = True) -> dict[str, Any]:
+        part = {"type": _STREAMS[block.kind], "text": block.text if done else ""}
+        logprobs = self._logprobs[block.id] if done else []
+        return {**part, "annotations": [], "logprobs": logprobs} if block.kind == "text" else part
+
+    def _item(self, block: Block, done: bool = True) -> dict[str, Any]:
+        cut = self._reply.finish == "length" and block is self._reply.blocks[-1]
+        status = "in_progress" if not done else "incomplete" if cut else "completed"
+        item = {"id": f"{_ID_PREFIXES[block.kind]}_{block.id}", "status": status}
+        if block.kind == "call":
+            call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text if done else ""}
+            return {**item, "type": "function_call", **call}
+        content = [self._part(block)] if done else []
+        if block.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": content}
+        return {**item, "type": "message", "role": "assistant", "content": content}
+
+    def _response(self) -> dict[str, Any]:
+        (choice,), finish = self._generation.choices, self._reply.finish
+        usage: ResponseUsage = {
+            "input_tokens": choice.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": choice.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": choice.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reply.reasoning_tokens},
+            "total_tokens": choice.prompt_tokens + choice.completion_tokens,
+        }
+        outcome: Outcome = {
+            "object": "response",
+            "created_at": self._created,
+            "status": "in_progress" if not finish else "incomplete" if finish == "length" else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if finish == "length" else None,
+            "error": None,
+            "store": False,
+            "output": [self._item(block) for block in self._reply.blocks],
+            "usage": usage if finish else None,
+        }
+        return {**self._settings, **outcome}

@@ -1,0 +1,84 @@
+"""What is served and how it is doing: models, health and metrics."""
+
+from datetime import datetime
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from typing_extensions import TypedDict
+
+from ..http.errors import ApiError, ErrorBody
+from ..http.output import json_response
+from ..service import Service, service_for
+
+router = APIRouter()
+
+
+class Model(TypedDict):
+    """OpenAI's fields, then Anthropic's."""
+
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int | None
+    type: Literal["model"]
+    display_name: str
+    created_at: datetime
+
+
+class Models(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+    has_more: bool
+    models: list[dict[str, str]]  # for TypeSafe's SDK
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Models:
+    """The one model that is served."""
+    service = service_for(request)
+    summary = {"name": service.name, "description": "The served model.", "release_date": str(service.started.date())}
+    return {"object": "list", "data": [_describe(service)], "has_more": False, "models": [summary]}
+
+
+@router.get("/v1/models/{id:path}")
+async def model(id: str, request: Request) -> Model:
+    return _describe(service_for(request, id))
+
+
+@router.get("/health", responses={503: {"model": ErrorBody}})
+@router.head("/health", include_in_schema=False)
+async def health(request: Request) -> dict[str, str]:
+    """200 while at least one worker is loaded, warm and stepping."""
+    if problem := service_for(request).pool.problem():
+        raise ApiError(503, problem, headers={"retry-after": "1"})
+    return {"status": "ok"}
+
+
+@router.get("/live")
+@router.head("/live", include_in_schema=False)
+async def live() -> dict[str, str]:
+    """200 while the frontend runs, whatever the workers do. Point load balancers here."""
+    return {"status": "ok"}
+
+
+@router.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
+async def metrics(request: Request) -> Response:
+    """Prometheus text, or a summary with `Accept: application/json`."""
+    source = service_for(request).pool.metrics
+    if "application/json" in request.headers.get("accept", ""):
+        return json_response(source.json())
+    return Response(source.text(), media_type="text/plain; version=0.0.4")
+
+
+def _describe(service: Service) -> Model:
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": int(service.started.timestamp()),
+        "owned_by": "paged",
+        "max_model_len": service.limits.max_model_len if service.limits else None,
+        "type": "model",
+        "display_name": service.name,
+        "created_at": service.started,
+    }

@@ -1,0 +1,88 @@
+"""The tokenizer over HTTP, in vLLM's shapes. None of these needs a worker."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from paged_common.tokenizer import SPECIAL_NAMES
+from paged_inference_engine.api import RequestError
+
+from ..chat.form import Chat
+from ..service import MAX_TOKENIZED, service_for
+from .chat import ChatMessage, ChatTool
+from .fields import MAX_TOOLS, Body, Items, JsonObject, TokenIds
+
+router = APIRouter()
+
+
+class TokenizeRequest(Body):
+    """Give `prompt` or `messages`."""
+
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Items[ChatMessage] = []
+    tools: Items[ChatTool] = Field([], max_length=MAX_TOOLS)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: JsonObject = {}
+    return_token_strs: bool = False
+
+    def chat(self) -> Chat:
+        return Chat(
+            [message.message() for message in self.messages],
+            [tool.tool() for tool in self.tools],
+            variables=self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            prefill=self.continue_final_message,
+        )
+
+
+class Tokenized(TypedDict):
+    count: int
+    max_model_len: int | None
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: TokenIds = Field(max_length=MAX_TOKENIZED)
+
+
+class Detokenized(TypedDict):
+    prompt: str
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeRequest, request: Request) -> Tokenized:
+    service = service_for(request, body.model)
+    if (body.prompt is None) == (not body.messages):
+        raise RequestError("give either prompt or messages", "prompt")
+    tokens = await service.tokenize(body.chat() if body.prompt is None else body.prompt, body.add_special_tokens)
+    pieces = list(map(service.tokenizer.piece, tokens)) if body.return_token_strs else None
+    longest = service.limits.max_model_len if service.limits else None
+    return {"count": len(tokens), "max_model_len": longest, "tokens": tokens, "token_strs": pieces}
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeRequest, request: Request) -> Detokenized:
+    service = service_for(request, body.model)
+    size = (service.limits or service.tokenizer).vocab_size  # the model's can be larger, with ids that have no text
+    if max(body.tokens, default=0) >= size:
+        raise RequestError(f"tokens has an id outside 0 to {size - 1}", "tokens")
+    return {"prompt": await asyncio.to_thread(service.tokenizer.decode, body.tokens)}
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(request: Request) -> dict[str, Any]:
+    """The special tokens and the chat template."""
+    service = service_for(request)
+    return {
+        "tokenizer_class": service.tokenizer.config.get("tokenizer_class"),
+        **{name: service.tokenizer.special_tokens.get(name) for name in SPECIAL_NAMES},
+        "chat_template": service.template.source if service.template else None,
+    }

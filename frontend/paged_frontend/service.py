@@ -1,0 +1,188 @@
+"""The served model as routes see it: text and chats in, generations out. Slow work runs off the event loop."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from starlette.requests import Request
+
+from paged_common.chat_template import ChatTemplate
+from paged_common.model_files import model_name
+from paged_common.sampling_defaults import sampling_defaults
+from paged_common.settings import FrontendSettings
+from paged_common.tokenizer import Tokenizer
+from paged_inference_engine.api import Limits, RequestError, Sampling
+
+from .chat.dialects import END_THINK, THINK, dialect_of
+from .chat.form import Chat, OutputFormat
+from .chat.grammar import chat_grammar, output_grammar
+from .chat.prompt import render
+from .chat.reply import Syntax
+from .generation import Generation, Job, Unavailable
+from .http.errors import ApiError
+from .pool import Pool
+
+MAX_TOKENIZED = 2**18  # tokens that /tokenize and count_tokens will count, if the context is shorter
+MAX_PROMPT_TOKENS = 2**22  # in one request, counted once for each choice
+MAX_PROMPT_LOGPROBS = 2**21  # in one request, alternatives included. All are held in memory
+_SLICE = 2**16  # characters. Tokenizing takes up to 300 bytes of memory for each
+
+
+@dataclass(frozen=True, slots=True)
+class Controls:
+    """What a request says about its replies, whatever its API calls it."""
+
+    sampling: dict[str, Any]  # only the fields that it set
+    stop: Sequence[str] = ()
+    skip_special_tokens: bool = True
+    n: int = 1
+
+
+class Service:
+    def __init__(self, settings: FrontendSettings, model_dir: Path) -> None:
+        self.name = settings.served_model_name or model_name(settings.model)
+        self.started = datetime.now(UTC)
+        self.tokenizer = Tokenizer(model_dir)
+        self.template = ChatTemplate.load(model_dir, self.tokenizer, settings.chat_template)
+        self.pool = Pool(settings, model_dir, self.tokenizer)
+        self._dialect = dialect_of(self.template.for_tools.source if self.template else "")
+        self._defaults = sampling_defaults(model_dir)
+        self._compilers = ThreadPoolExecutor(8, "grammar")  # their own threads, so that tokenizing never waits for them
+
+    @property
+    def limits(self) -> Limits | None:
+        """None until a worker has told them."""
+        try:
+            return self.pool.limits
+        except Unavailable:
+            return None
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.name:
+            message = f"the model {name[:200]!r} is not served here: use {self.name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def encode(self, text: str, add_special_tokens: bool = True, most: int = 0) -> list[int]:
+        """Blocks, so call it in a thread. Text far beyond `most` tokens (the context) is refused after a few slices."""
+        most = most or self.pool.limits.context
+        if len(text) > max(_SLICE, 4 * most):
+            count = 0
+            for start in range(0, len(text), _SLICE):
+                count += len(self.tokenizer.encode(text[start : start + _SLICE], False))
+                if count > 1.1 * most:  # cutting adds a few tokens
+                    raise RequestError(f"prompt is too long: far more than the limit of {most} tokens", "prompt")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def render(self, chat: Chat) -> str:
+        """Blocks too."""
+        if not self.template:
+            raise RequestError("this model has no chat template: use /v1/completions, or --chat-template", "messages")
+        return render(chat, self.template)
+
+    async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+        """For counting, so the prompt may be longer than the context."""
+        most = max(MAX_TOKENIZED, self.limits.context if self.limits else 0)
+        if isinstance(prompt, Chat):
+            prompt, add_special_tokens = await asyncio.to_thread(self.render, prompt), False
+        return await asyncio.to_thread(self.encode, prompt, add_special_tokens, most)
+
+    async def complete(
+        self,
+        request: Request,
+        prompts: Sequence[str | list[int]],
+        controls: Controls,
+        output: OutputFormat | None = None,
+        score_from: int | None = None,
+    ) -> tuple[Generation, list[list[int]]]:
+        """Continue each prompt `controls.n` times. Also returns the prompts as tokens."""
+        tokens = await asyncio.to_thread(self._encode_all, prompts, controls.n)
+        grammar = await self._compile(output_grammar, output, self.tokenizer.added_ids) if output else None
+        jobs = self._jobs(tokens, controls, grammar, exact=bool(output), score_from=score_from)
+        return await self.start(request, jobs), tokens
+
+    async def converse(self, request: Request, chat: Chat, controls: Controls) -> tuple[Generation, Syntax, list[int]]:
+        """Answer a chat `controls.n` times. Also returns how to read the replies, and the prompt as tokens."""
+        tools, added = chat.callable_tools(), self.tokenizer.added_ids
+
+        def prompt() -> tuple[list[int], bool]:
+            text = self.render(chat)
+            return self._encode_all([text], controls.n, False)[0], text.rstrip().endswith(THINK)
+
+        tokens, in_thought = await asyncio.to_thread(prompt)
+        exact = bool(chat.output) or chat.tool_choice == "required"
+        grammar = None
+        if exact or any(tool.strict for tool in tools):
+            in_thought = in_thought and END_THINK in added  # or the grammar has no way to close the thought
+            grammar = await self._compile(chat_grammar, chat, tools, self._dialect, added, in_thought)
+        if tools and added.get(self._dialect.marker) in self.tokenizer.special_ids:
+            controls = replace(controls, skip_special_tokens=False)  # or the parser would never see it
+        names = {tool.name for tool in tools}
+        syntax = Syntax(self._dialect, names, chat.parallel, bool(grammar), in_thought, added.get(END_THINK))
+        return await self.start(request, self._jobs([tokens], controls, grammar, exact)), syntax, tokens
+
+    async def start(self, request: Request, jobs: list[Job]) -> Generation:
+        """The generation ends with the request's task, which the gate cancels when the client hangs up."""
+        generation = self.pool.start(request.scope["request_id"], jobs)
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(lambda _: generation.cancel())
+        await generation.accepted()
+        return generation
+
+    def _encode_all(
+        self, prompts: Sequence[str | list[int]], n: int, add_special_tokens: bool = True
+    ) -> list[list[int]]:
+        """Stops at the first prompt that cannot be served."""
+        encoded, total = [], 0
+        for prompt in prompts:
+            encoded.append(self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt)
+            total += n * len(encoded[-1])
+            if len(encoded[-1]) > self.pool.limits.context:
+                break  # the pool words this refusal
+            if total > MAX_PROMPT_TOKENS:
+                raise RequestError(f"the prompts times n come to more than {MAX_PROMPT_TOKENS} tokens", "n")
+        return encoded
+
+    async def _compile(self, build: Callable[..., str], *arguments: object) -> str:
+        return await asyncio.get_running_loop().run_in_executor(self._compilers, build, *arguments)
+
+    def _jobs(
+        self,
+        prompts: list[list[int]],
+        controls: Controls,
+        grammar: str | None,
+        exact: bool,
+        score_from: int | None = None,
+    ) -> list[Job]:
+        """`exact`: the whole reply has a format, so one that ends with "stop" must be complete."""
+        sampling = Sampling(**self._defaults | controls.sampling)
+        if grammar and sampling.min_tokens:
+            raise RequestError("min_tokens cannot be kept under an output format or enforced tool calls", "min_tokens")
+        if exact and not self.tokenizer.special_ids.issuperset(sampling.stop_token_ids):
+            raise RequestError("stop_token_ids would cut the output format short", "stop_token_ids")
+        if score_from and sum(map(len, prompts)) * controls.n * (1 + (sampling.logprobs or 0)) > MAX_PROMPT_LOGPROBS:
+            raise RequestError(f"echo with logprobs would return more than {MAX_PROMPT_LOGPROBS} values", "logprobs")
+        samplings = [sampling] * controls.n
+        if sampling.seed is not None:
+            seeds = ((sampling.seed + i + 2**63) % 2**64 - 2**63 for i in range(controls.n))
+            samplings = [sampling.model_copy(update={"seed": seed}) for seed in seeds]
+        job = partial(
+            Job,
+            stop=tuple(controls.stop),
+            stop_finish="length" if exact else "stop",
+            skip_special_tokens=controls.skip_special_tokens,
+            grammar=grammar,
+            score_from=score_from,
+        )
+        return [job(tokens, sampling) for tokens in prompts for sampling in samplings]
+
+
+def service_for(request: Request, model: str | None = None) -> Service:
+    service: Service = request.app.state.service
+    service.check_model(model)
+    return service

@@ -1,0 +1,121 @@
+"""An engine whose every token can be checked: each is a letter, drawn from a hash of all that a resume must carry.
+
+A prompt that starts with one of the words in `MISHAPS` makes the step that would compute its first token go wrong.
+FAKE_STEP_SECONDS and FAKE_LOAD_SECONDS set how long a step and the load take.
+"""
+
+import ctypes
+import os
+import signal
+import time
+from itertools import count, islice
+
+from paged_inference_engine.api import Info, Limits, Logprob, Stats, Update
+
+BLOCK = 16
+SEEDS = 8  # few enough that a test can try them all, when the frontend chose the seed
+
+
+def _fault():
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+
+MISHAPS = {
+    b"crash": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    b"fault": _fault,
+    b"hang": lambda: ctypes.PyDLL(None).sleep(600),  # holds the GIL
+    b"slow": lambda: time.sleep(4.5),  # longer than either side waits in silence
+}
+
+
+def letters(tokens, prompt_len, seed):
+    """The tokens that follow `tokens`, without end."""
+    state = prompt_len * SEEDS + seed % SEEDS
+    for position in count():
+        token = tokens[position] if position < len(tokens) else 97 + (state >> 16) % 26
+        if position >= len(tokens):
+            yield token
+        state = (state * 1103515245 + token + 12345) % 2**31
+
+
+def expected_text(prompt, length, seed=0):
+    return bytes(islice(letters(prompt.encode(), len(prompt.encode()), seed), length)).decode()
+
+
+class Sequence:
+    def __init__(self, request, context):
+        self.request, self.length, sampling = request, len(request.tokens), request.sampling
+        prompt_len = request.prompt_len or self.length
+        self.limit = context if sampling.max_tokens is None else min(context, prompt_len + sampling.max_tokens)
+        self.blocks = -(-self.limit // BLOCK)
+        self.letters = letters(request.tokens, prompt_len, sampling.seed if sampling.temperature else 0)
+        self.scored = request.score_from or self.length  # the next position to score
+        self.mishap = MISHAPS.get(bytes(token % 256 for token in request.tokens[:8]).split(b" ")[0])
+
+    def step(self):
+        id, sampling = self.request.id, self.request.sampling
+        if self.mishap:
+            self.mishap = self.mishap()
+        if self.scored < len(self.request.tokens):
+            index, tokens = self.scored, self.request.tokens[self.scored : self.scored + BLOCK]
+            self.scored += len(tokens)
+            logprobs = [Logprob(-float(index + i), []) for i in range(len(tokens))]
+            return Update(id, index, tokens, logprobs, "length" if self.scored == self.limit else None)
+        if self.length >= self.limit:
+            return Update(id, self.length, [], None, "length")
+        token, index = next(self.letters), self.length
+        self.length += 1
+        logprobs = None if sampling.logprobs is None else [Logprob(-float(index), [(token, -float(index))])]
+        finish = "stop" if token in sampling.stop_token_ids else "length" if self.length == self.limit else None
+        return Update(id, index, [token], logprobs, finish)
+
+
+class Engine:
+    def __init__(self, config):
+        context, slots = config.max_model_len or 4096, config.max_num_seqs or 256
+        self.free = self.total = config.num_blocks or slots * context // BLOCK
+        self.info = Info("cpu", "float32", Limits(300, context, self.total * BLOCK), slots, (2,))
+        self.waiting, self.running, self.queried = {}, {}, 0
+        self.seconds, self.due = float(os.environ.get("FAKE_STEP_SECONDS", 0.005)), 0.0
+
+    @classmethod
+    def load(cls, model_dir, config):
+        time.sleep(float(os.environ.get("FAKE_LOAD_SECONDS", 0)))
+        return cls(config)
+
+    @property
+    def busy(self):
+        return bool(self.waiting or self.running)
+
+    def add(self, request):
+        self.info.limits.check(request.tokens, request.sampling)
+        self.waiting[request.id] = Sequence(request, self.info.limits.context)
+
+    def abort(self, id):
+        self.waiting.pop(id, None)
+        if seq := self.running.pop(id, None):
+            self.free += seq.blocks
+
+    def step(self):
+        time.sleep(max(0.0, self.due - time.monotonic()))
+        self.due = max(self.due + self.seconds, time.monotonic())
+        updates = []
+        while self.waiting and len(self.running) < self.info.max_num_seqs:
+            id, seq = next(iter(self.waiting.items()))
+            if seq.blocks > self.free:
+                break
+            self.running[id] = self.waiting.pop(id)
+            self.free -= seq.blocks
+            self.queried += seq.length
+            updates.append(Update(id, seq.scored, []))
+        updates += [seq.step() for seq in self.running.values()]
+        for update in updates:
+            if update.finish:
+                self.abort(update.id)
+        return updates
+
+    def stats(self):
+        return Stats(self.free, self.total, len(self.waiting), len(self.running), prefix_query_tokens=self.queried)
+
+    def close(self):
+        pass

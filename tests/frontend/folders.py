@@ -1,0 +1,53 @@
+"""Tokenizer folders in the style of each model family, small enough to build on the spot."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+TEMPLATES = Path(__file__).parent / "templates"
+CORPUS = ['The sky is very blue . a red fox {"name": "move", "arguments": {"to": {"x": 3}}} parameters ping'] * 4
+STYLES = {  # special tokens (BOS and EOS first), then added tokens that are not special
+    "llama3": (["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"], []),
+    "qwen": (["<|im_start|>", "<|im_end|>"], ["<tool_call>", "</tool_call>", "<think>", "</think>"]),
+    "mistral": (["<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]"], []),
+}
+
+
+def tokenizer_folder(folder, style):
+    """Mistral's is a SentencePiece vocabulary with byte fallback; the others are byte-level. Only Qwen adds no BOS."""
+    special, added = STYLES[style]
+    if style == "mistral":
+        tokenizer = _sentencepiece(special)
+    else:
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+        tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.add_tokens(added)
+    if style != "qwen":
+        tokenizer.post_processor = processors.TemplateProcessing(f"{special[0]} $A", special_tokens=[(special[0], 0)])
+    folder.mkdir(exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": special[0], "eos_token": special[1]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    shutil.copy(TEMPLATES / f"{style}.jinja", folder / "chat_template.jinja")
+    return folder
+
+
+def _sentencepiece(special):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    trainer = trainers.BpeTrainer(special_tokens=special, show_progress=False)
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    spec = json.loads(tokenizer.to_str())
+    vocab = spec["model"]["vocab"]
+    vocab |= {f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)}
+    spec["model"]["byte_fallback"] = True
+    tokenizer = Tokenizer.from_str(json.dumps(spec))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer

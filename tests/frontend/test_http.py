@@ -1,0 +1,214 @@
+"""Bad input, the API key, hang-ups and the OpenAPI spec, over plain HTTP."""
+
+import gzip
+import json
+import socket
+
+import httpx
+import jsonschema
+import pytest
+import zstandard
+
+from tests.frontend.clients import KEY, PING, say
+
+CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+VALID = {
+    "/generate": {"prompt": "@sky", "logprobs": 1},
+    COMPLETIONS: {"prompt": "@sky", "logprobs": 1, "echo": True},
+    CHAT: {"messages": say("@tools"), "tools": [{"function": PING}], "logprobs": True},
+    RESPONSES: {"input": "@think"},
+    MESSAGES: {"messages": say("@think"), "max_tokens": 9},
+    "/v1/messages/count_tokens": {"messages": say("@sky")},
+    "/v1/systemone": {"model": "scripted", "state": "sky", "questions": {"q": {"type": "score", "criteria": ["a"]}}},
+    "/tokenize": {"prompt": "sky"},
+    "/detokenize": {"tokens": [5]},
+}
+MIB = 2**20
+
+
+def schema(value):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value}}}
+
+
+def refusal(reply):
+    assert reply.headers["x-request-id"] and len(reply.content) < 2000
+    error = reply.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return reply.status_code, error["param"]
+
+
+@pytest.mark.parametrize("path", ["/generate", COMPLETIONS, CHAT, RESPONSES, MESSAGES])
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"seed": 10**20}, "seed"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": "nan"}, "temperature"),
+        ({"temperature": 10**400}, "temperature"),
+        ({"top_p": float("nan")}, "top_p"),
+        ({"unknown": [float("inf")]}, "unknown.0"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"min_tokens": 10, "max_tokens": 9}, "min_tokens"),
+        ({"logit_bias": {"-3": 1}}, "logit_bias.-3"),
+        ({"logit_bias": {"abc": 1}}, "logit_bias.abc"),
+        ({"logit_bias": {"512": 1}}, "logit_bias"),
+        ({"stop_token_ids": [512]}, "stop_token_ids"),
+        ({"stop": ["\ud800"]}, "stop.0"),
+        ({"stop": ["x"] * 65}, "stop"),
+        ({"unknown": json.loads("[" * 64 + "]" * 64)}, "unknown"),
+        (schema({"type": "colour"}), "response_format"),
+        (schema({"$ref": "#"}), "response_format"),
+        (schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "response_format"),
+        (schema({}) | {"min_tokens": 1}, "min_tokens"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
+        ({"structured_outputs": {"regex": "a?" * 20_000}}, "structured_outputs"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
+    ],
+)
+def test_bad_values_on_every_api(scripted, path, fields, param):
+    reply = scripted.http.post(path, content=json.dumps(VALID[path] | fields | {"stream": True}))
+    assert refusal(reply) == (400, param) and param in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        (COMPLETIONS, {"prompt": None}, "prompt"),
+        (COMPLETIONS, {"prompt": []}, "prompt"),
+        (COMPLETIONS, {"prompt": [5, -2]}, "prompt.1"),
+        (COMPLETIONS, {"prompt": [[5], [512]]}, "prompt"),
+        (COMPLETIONS, {"prompt": {"a": "x" * MIB}}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a"] * 9, "n": 128}, "n"),
+        (COMPLETIONS, {"prompt": [5] * 9000, "n": 128}, "logprobs"),
+        (COMPLETIONS, {"prompt": [[5] * 9000] * 4, "n": 128}, "n"),
+        (COMPLETIONS, {"prompt": ["a"] * 1025}, "prompt"),
+        (COMPLETIONS, {"stop_token_ids": ["x"] * 1025}, "stop_token_ids"),
+        (COMPLETIONS, {"n": 129}, "n"),
+        (COMPLETIONS, {"min_tokens": 17}, "min_tokens"),
+        (COMPLETIONS, {"suffix": "."}, "suffix"),
+        (COMPLETIONS, {"best_of": 2}, "best_of"),
+        (CHAT, {"structured_outputs": {"regex": ""}}, "structured_outputs.regex"),
+        ("/generate", {"prompt": [512]}, "prompt"),
+        ("/detokenize", {"tokens": [512]}, "tokens"),
+        ("/tokenize", {"prompt": None}, "prompt"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages.0.role"),
+        (CHAT, {"messages": say(None)}, "messages.0"),
+        (CHAT, {"messages": say([{"type": "image_url"}])}, "messages.0.content.0.type"),
+        (CHAT, {"tools": [], "tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
+        (CHAT, {"tools": [{"function": PING | {"parameters": {"$ref": "#/no"}}}], "tool_choice": "required"}, "tools"),
+        (CHAT, {"logprobs": False, "top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"functions": [PING]}, "functions"),
+        (CHAT, {"web_search_options": {}}, "web_search_options"),
+        (CHAT, {"modalities": ["audio"]}, "modalities.0"),
+        (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"input": [{"type": "item_reference"}]}, "input.0"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        (MESSAGES, {"max_tokens": None}, "max_tokens"),
+    ],
+)
+def test_bad_values_on_one_api(scripted, path, fields, param):
+    assert refusal(scripted.post(path, **VALID[path] | fields)) == (400, param)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"seed": -(2**63)}, {"seed": 0}, {"top_k": 5_000_000_000}, {"top_p": 0}, {"max_tokens": 2**31 - 1}, {"n": 128}],
+)
+def test_extreme_values_that_are_legal(scripted, fields):
+    reply = scripted.post(COMPLETIONS, prompt="@sky", temperature=0.5, **fields)
+    assert {choice["text"] for choice in reply.json()["choices"]} == {" very blue"}
+
+
+@pytest.mark.parametrize("words", [17_000, 40_000, 6_000_000])  # beyond the KV pool, the context, and all reason
+def test_a_prompt_that_is_too_long(scripted, words):
+    for path, fields in (COMPLETIONS, {"prompt": "very " * words}), (CHAT, {"messages": say("very " * words)}):
+        reply = scripted.post(path, **fields)
+        assert refusal(reply) == (400, *fields) and "prompt is too long" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("make", "encoding", "status"),
+    [
+        (lambda: b"", "", 400),
+        (lambda: b"[]", "", 400),
+        (lambda: b'{"prompt": "\xff"}', "", 400),
+        (lambda: b'{"prompt": "a", "\\ud800": 1}', "", 400),
+        (lambda: b'{"prompt": "a", "x": 1e999}', "", 400),
+        (lambda: b'{"prompt": "a", "x": ' + b"9" * 5000 + b"}", "", 400),
+        (lambda: b"[" * 100_000, "", 400),
+        (lambda: b'{"x": [' + b"[]," * 3 * MIB + b"0]}", "", 413),
+        (lambda: b'{"x": [' + b"{}," * 100_000 + b"0]}", "", 413),
+        (lambda: b" " * (32 * MIB + 1), "", 413),
+        (lambda: iter([b" " * MIB] * 33), "", 413),
+        (lambda: gzip.compress(b" " * MIB) * 2000, "gzip", 413),
+        (lambda: zstandard.compress(b" " * MIB) * 2000, "zstd", 413),
+        (lambda: gzip.compress(b'{"prompt": "a"}')[:-5], "gzip", 400),
+        (lambda: b"nonsense", "zstd", 400),
+        (lambda: b"{}", "br", 415),
+    ],
+)
+def test_bad_bodies(scripted, make, encoding, status):
+    assert refusal(scripted.http.post(COMPLETIONS, content=make(), headers={"content-encoding": encoding}))[0] == status
+
+
+def test_bodies_as_people_send_them(scripted):
+    body = json.dumps({"prompt": "@sky", "deep": json.loads("[" * 63 + "]" * 63)}).encode()
+    form = {"content-type": "application/x-www-form-urlencoded"}  # plain `curl -d`
+    for content, headers in [
+        (body, form),
+        (b"\xef\xbb\xbf" + body, {}),
+        (gzip.compress(body), {"content-encoding": "gzip"}),
+        (zstandard.compress(body), {"content-encoding": "zstd"}),
+    ]:
+        assert scripted.http.post("/generate", content=content, headers=headers).json()["text"] == " very blue"
+    from_a_page = scripted.http.post("/generate", content=body, headers=form | {"origin": "http://localhost"})
+    assert from_a_page.status_code == 415 and "application/json" in from_a_page.text
+
+
+def test_the_key_is_needed_everywhere_but_the_open_paths(scripted):
+    with httpx.Client(base_url=scripted.server.url) as stranger:
+        for path in "/", "/static/index.html", "/health", "/live", "/metrics":
+            assert stranger.get(path).status_code == 200
+        for path in "/v1/models", "/tokenizer_info", "/openapi.json", "/docs", "/unknown", "/health/", "/staticx":
+            assert refusal(stranger.get(path))[0] == 401
+        assert stranger.get("/static/%2e%2e/app.py").status_code == 404
+        for path, body in VALID.items():
+            assert stranger.post(path, json=body, headers={"authorization": b"Bearer \xff"}).status_code == 401
+        for headers in {"authorization": f"bearer {KEY}"}, {"x-api-key": KEY}:
+            assert stranger.get("/v1/models", headers=headers).status_code == 200
+    assert refusal(scripted.http.get("/unknown"))[0] == 404 and refusal(scripted.http.get(CHAT))[0] == 405
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("words", "n"), [(1, 1), (1, 100), (1500, 1)], ids=["decoding", "queued", "in prefill"])
+def test_a_client_that_hangs_up_frees_its_blocks(smol, stream, words, n):
+    server = smol.server
+    server.wait_idle()
+    served = server.metrics()["requests_served"]
+    body = json.dumps({"prompt": " go" * words, "n": n, "max_tokens": 500, "ignore_eos": True, "stream": stream})
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nX-Api-Key: {KEY}\r\nContent-Length: {len(body)}\r\n\r\n"
+        client.sendall((head + body).encode())
+        server.wait_for(lambda: server.metrics()["running" if n == 1 else "waiting"])
+    server.wait_idle()
+    assert server.metrics()["requests_served"] == served
+
+
+def test_replies_fit_the_openapi_spec(scripted):
+    spec = scripted.http.get("/openapi.json").json()
+
+    def check(value, content):
+        jsonschema.validate(
+            value, content["content"]["application/json"]["schema"] | {"components": spec["components"]}
+        )
+
+    assert {path for path, methods in spec["paths"].items() if "post" in methods} == VALID.keys()
+    for path, body in VALID.items():
+        operation = spec["paths"][path]["post"]
+        check(body, operation["requestBody"])
+        check(scripted.post(path, **body).json(), operation["responses"]["200"])
+        check(scripted.post(path).json(), operation["responses"]["4XX"])
+    check(scripted.http.get("/v1/models").json(), spec["paths"]["/v1/models"]["get"]["responses"]["200"])

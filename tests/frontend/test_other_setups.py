@@ -1,0 +1,31 @@
+"""Servers with another chat template, or with none."""
+
+from tests.frontend.clients import PING, say
+from tests.frontend.scripted import scripted_checkpoint
+from tests.servers import byte_model, serve
+
+NOUL = {"type": "noul", "instructions": "Is it?"}
+
+
+def test_the_template_flag_picks_the_way_of_calling_tools_and_chat_runs_to_the_context(tmp_path):
+    """Mistral's marker is a special token, which replies otherwise leave out."""
+    template = tmp_path / "saved on Windows.jinja"
+    template.write_text(
+        "{# [TOOL_CALLS], tools, tool_calls #}\n{{ messages[-1].content }}\n", "utf-8-sig", newline="\r\n"
+    )
+    with serve(scripted_checkpoint(tmp_path / "model"), "--chat-template", template, "--max-model-len", 300) as server:
+        reply = server.post("/v1/chat/completions", messages=say("@mistral"), tools=[{"function": PING}])
+        endless = server.post("/v1/chat/completions", messages=say("@loop")).json()
+    assert (endless["usage"]["total_tokens"], endless["choices"][0]["finish_reason"]) == (300, "length")
+    (call,) = reply.json()["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "ping", "arguments": "{}"}
+
+
+def test_a_model_with_no_template_does_all_but_chat(tmp_path):
+    (byte_model(tmp_path) / "chat_template.jinja").unlink()
+    with serve(tmp_path, fake=True) as server:
+        refused = server.post("/v1/chat/completions", messages=say("Hi"))
+        assert refused.status_code == 400 and "--chat-template" in refused.text
+        assert server.get("/tokenizer_info").json()["chat_template"] is None
+        answers = server.post("/v1/systemone", model="jev-latest", state="Hi", questions={"q": NOUL}).json()["answers"]
+        assert 0 <= answers["q"]["noul"] <= 1

@@ -1,0 +1,164 @@
+"""Real `paged` processes on loopback, for tests.
+
+with serve(model_folder, "--dtype", "float32") as server:
+    httpx.post(f"{server.url}/generate", json={"prompt": "Hi"})
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+FAKE_ENGINE = Path(__file__).parent / "fake_engine"
+HTTP = httpx.Client(timeout=60, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0), trust_env=False)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def free_endpoint():
+    return f"tcp://127.0.0.1:{free_port()}"
+
+
+def wait_until(condition, seconds=30):
+    """The condition's first true value. The limit only ends a failing test: it measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def byte_model(folder):
+    """Adds a tokenizer whose ids are bytes, and a chat template. That is all that the fake engine needs, and it
+    completes a folder from `tiny_checkpoint`."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocabulary = {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+    tokenizer = Tokenizer(models.BPE(vocabulary | {f"w{id}": id for id in range(256, 300)}, []))
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    short_words = pre_tokenizers.FixedLength(4)  # the library caches words, and whole prompts would look like a leak
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([as_bytes, short_words])
+    tokenizer.decoder = decoders.ByteLevel()
+    folder.mkdir(exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    if not (folder / "config.json").exists():
+        (folder / "config.json").write_text(json.dumps({"model_type": "llama", "eos_token_id": 2}))
+        (folder / "model.safetensors").touch()
+    return folder
+
+
+class Paged:
+    """One `paged` command, in an empty folder and with none of the caller's settings. Leaving `with` kills it."""
+
+    def __init__(self, *arguments, fake=False, env=None, cwd=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(("PAGED_", "S3_"))}
+        variables |= {"OMP_NUM_THREADS": "1"}
+        variables |= ({"PYTHONPATH": str(FAKE_ENGINE)} if fake else {}) | (env or {})
+        command = [sys.executable, "-m", "paged", *map(str, arguments)]
+        with self._log.open("ab") as log:
+            self.process = psutil.Popen(
+                command, env=variables, cwd=cwd or self._folder.name, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failed, *_):
+        if failed:
+            print(self.log[-5000:])
+        self.kill()
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait(self, seconds=30):
+        """Its exit status."""
+        wait_until(lambda: self.process.poll() is not None, seconds)
+        return self.process.returncode
+
+    def wait_for(self, condition, seconds=120):
+        def check():
+            ended = self.process.poll() is not None
+            with suppress(httpx.TransportError):
+                if value := condition():
+                    return value
+            assert not ended, f"it exited with status {self.process.returncode}:\n{self.log}"
+
+        return wait_until(check, seconds)
+
+    def wait_for_log(self, text):
+        self.wait_for(lambda: text in self.log)
+
+    def kill(self):
+        """Children follow by themselves, and the tests check that they do."""
+        if self.process.poll() is None:
+            self.process.kill()
+            self.process.wait()
+
+
+class Server(Paged):
+    """`paged serve` or `paged frontend` on a free port."""
+
+    def __init__(self, *arguments, **options):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        super().__init__(*arguments, "--port", self.port, **options)
+
+    def get(self, path, **options):
+        return HTTP.get(self.url + path, **options)
+
+    def post(self, path, **body):
+        return HTTP.post(self.url + path, json=body)
+
+    def metrics(self):
+        return self.get("/metrics", headers={"Accept": "application/json"}).json()
+
+    def series(self, name, **labels):
+        """The values of a Prometheus metric, one for each set of labels that matches."""
+        samples = [
+            each for family in text_string_to_metric_families(self.get("/metrics").text) for each in family.samples
+        ]
+        return [each.value for each in samples if each.name == name and labels.items() <= each.labels.items()]
+
+    def ready_workers(self):
+        return [worker for worker in self.metrics()["workers"] if worker["state"] == "ready"]
+
+    def wait_ready(self, workers=1):
+        try:
+            self.wait_for(lambda: len(self.ready_workers()) >= workers)
+        except BaseException:
+            self.__exit__(True)
+            raise
+        return self
+
+    def wait_idle(self):
+        """Until nothing is open and every block is back."""
+
+        def idle():
+            now = self.metrics()
+            return now["running"] == now["waiting"] == 0 and now["free_blocks"] == now["total_blocks"] > 0
+
+        self.wait_for(idle, 30)
+
+
+def serve(model, *flags, **options):
+    """`paged serve`, once it is ready. With `fake=True` it runs the engine of tests/fake_engine."""
+    return Server("serve", model, *flags, **options).wait_ready()
