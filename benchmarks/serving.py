@@ -1,0 +1,64 @@
+"""`paged serve` on a shape with random weights: start to first token, then streaming rates over HTTP.
+
+python benchmarks/serving.py llama-3.2-1b [flags of paged serve]
+"""
+
+import json
+import socket
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import islice, product
+from pathlib import Path
+
+import httpx
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from paged.bench.workloads import SHAPES, write_shape
+
+PAGED = [sys.executable, "-m", "paged"]
+
+
+def write_tokenizer(folder: Path, size: int) -> None:
+    """Byte-level like Llama 3's, with a word for each id, so that detokenizing costs what it really does."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = ("Ġ" + "".join(letters) for letters in product(string.ascii_lowercase, repeat=4))
+    pieces = [*alphabet, *islice(words, size - len(alphabet))]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def await_first_token(url: str, server: subprocess.Popen[bytes]) -> None:
+    with httpx.Client(timeout=60) as client:
+        while server.poll() is None:
+            try:
+                if client.post(f"{url}/generate", json={"prompt": "Hi", "max_tokens": 1}).is_success:
+                    return
+            except httpx.ConnectError:
+                pass
+            time.sleep(0.05)
+    sys.exit("the server did not start")
+
+
+def main(shape: str, *flags: str) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory() as name:
+        write_tokenizer(write_shape(shape, Path(name)), SHAPES[shape]["vocab_size"])
+        started = time.perf_counter()
+        with subprocess.Popen([*PAGED, "serve", name, "--load-format", "dummy", "--port", str(port), *flags]) as server:
+            try:
+                await_first_token(url, server)
+                print(json.dumps({"first_token_seconds": round(time.perf_counter() - started, 1)}), flush=True)
+                for workload in ("single", "mixed") * 3:
+                    subprocess.run([*PAGED, "bench", "http", url, "--workload", workload, "--json"], check=True)
+            finally:
+                server.terminate()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,125 @@
+"""The two commands, and their tables."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Literal
+
+from cyclopts import App, Parameter, validators
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from paged_inference_engine import EngineConfig
+
+from .workloads import SHAPES, WORKLOADS, Workload, write_shape
+
+Name = Literal["single", "batch16", "mixed", "prefill", "short", "short16"]
+POSITIVE = Parameter(validator=validators.Number(gt=0))
+app = App(name="bench")
+
+
+@app.command
+def engine(
+    model: str = "qwen3-0.6b",
+    *,
+    workload: list[Name] | None = None,
+    peer: list[Literal["vllm", "transformers"]] | None = None,
+    peer_python: str = sys.executable,
+    runs: Annotated[int, POSITIVE] = 3,
+    top_k: Annotated[int, POSITIVE] | None = None,
+    top_p: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))] | None = None,
+    json: bool = False,
+    config: Annotated[EngineConfig | None, Parameter(name="*")] = None,
+) -> None:
+    """Time the engine in process, in tokens per second.
+
+    Parameters
+    ----------
+    model: qwen3-0.6b, llama-3.2-1b or llama-3.1-8b for that shape with random weights, or any model.
+    workload: Default: the first four on a GPU, the last two on a CPU.
+    peer: Another engine to time in the same run, with its own defaults. It shares the dtype, sampling and
+        context; vLLM also the quantization and --tensor-parallel-size.
+    peer_python: The Python that has the peers installed.
+    runs: How often to run each workload. The median is shown.
+    top_k: Sample with this top-k.
+    top_p: Sample with this top-p.
+    json: Print JSON instead of a table.
+    """
+    from paged_common.model_files import fetch_model
+
+    from .engine import compare
+
+    config = config or EngineConfig()
+    if model in SHAPES:
+        folder, config = write_shape(model), config.model_copy(update={"load_format": "dummy"})
+    else:
+        folder = fetch_model(model, weights=config.load_format != "dummy")
+    filters = {name: value for name, value in (("top_k", top_k), ("top_p", top_p)) if value}
+    with _progress() as progress:
+        peers: dict[str, str] = dict.fromkeys(peer or (), peer_python)
+        report = compare(folder, config, list(workload or ()), peers, filters, runs, progress)
+    if json:
+        return Console().print_json(data={"model": model} | report, indent=None)
+    ours, *others = report["engines"].values()
+    table = Table("tokens/s", *report["engines"], *(f"vs {name}" for name in peers), "of the limit")
+    for name, limit in report["limits"].items():
+        rate, theirs = ours[name]["median"], [other[name]["median"] for other in others]
+        ratios = [f"{rate / other:.2f}x" for other in theirs]
+        table.add_row(name, *(f"{each:,.0f}" for each in (rate, *theirs)), *ratios, f"{rate / limit:.0%}")
+    table.add_row("start to first token", *(f"{each['first_token_seconds']} s" for each in (ours, *others)))
+    settings = ", ".join(f"{name}={value}" for name, value in report["settings"].items())
+    Console(markup=False).print(f"{model} on {report['hardware']['name']}; {settings}", table)
+
+
+@app.command
+def http(
+    url: str = "http://127.0.0.1:8000",
+    *,
+    workload: Name = "short16",
+    requests: Annotated[int, POSITIVE] | None = None,
+    concurrency: Annotated[int, POSITIVE] | None = None,
+    rate: Annotated[float, POSITIVE] | None = None,
+    token_ids: Annotated[int, Parameter(validator=validators.Number(gt=10))] = 30000,
+    model: str | None = None,
+    api_key: Annotated[str | None, Parameter(env_var="PAGED_API_KEY")] = None,
+    json: bool = False,
+) -> None:
+    """Stream completions from an OpenAI-compatible server, and report throughput and latency.
+
+    Parameters
+    ----------
+    url: The server, with or without /v1.
+    workload: The sizes of the prompts and replies.
+    requests: How many to send. Default: as many as the workload has.
+    concurrency: The most that are open at once. Default: all.
+    rate: Mean arrivals per second, at random times. Default: all at once.
+    token_ids: Prompts are random token ids below this. Lower it for a smaller vocabulary.
+    model: Default: the first that the server lists.
+    api_key: Sent as a bearer token.
+    json: Print JSON instead of a table.
+    """
+    import uvloop
+
+    from .load import drive
+
+    chosen = WORKLOADS[workload]
+    sizes = [chosen.sizes[n % len(chosen.sizes)] for n in range(requests or len(chosen.sizes))]
+    with _progress() as progress:
+        report = uvloop.run(
+            drive(url, model, api_key, Workload(chosen.temperature, sizes), token_ids, concurrency, rate, progress)
+        )
+    if json:
+        return Console().print_json(data=report, indent=None)
+    table = Table(show_header=False)
+    for name, value in report.items():
+        shown = ", ".join(f"{key} {part}" for key, part in value.items()) if isinstance(value, dict) else str(value)
+        table.add_row(name.replace("_", " "), shown)
+    Console(markup=False).print(table)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str, float], None]]:
+    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda caption, done: bar.update(task, description=caption, completed=done)

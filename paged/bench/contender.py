@@ -1,0 +1,87 @@
+"""Times one engine in a process of its own. Jobs arrive as JSON lines, and each is answered with the seconds it took.
+
+It is run by path and imports only the engine that it times, so that a peer can live in another environment.
+"""
+
+import gc
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]  # returns the output lengths
+
+
+def paged(folder: str, config: dict[str, Any]) -> Generate:
+    from paged_inference_engine import Engine, EngineConfig, Request, Sampling
+
+    engine = Engine.load(folder, EngineConfig(**config))
+    gc.freeze()  # as a worker does
+
+    def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
+        for index, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
+            engine.add(Request(str(index), prompt, Sampling(max_tokens=length, ignore_eos=True, **sampling)))
+        done = engine.run_until_done()
+        return [len(done[str(index)].tokens) for index in range(len(prompts))]
+
+    return generate
+
+
+def vllm(folder: str, config: dict[str, Any]) -> Generate:
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    from vllm import LLM, SamplingParams
+
+    alike = {name: config[name] for name in ("dtype", "load_format", "quantization", "tensor_parallel_size")}
+    llm = LLM(folder, skip_tokenizer_init=True, max_model_len=config["max_model_len"], **alike)
+
+    def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
+        params = [SamplingParams(max_tokens=n, ignore_eos=True, detokenize=False, **sampling) for n in lengths]
+        done = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        return [len(result.outputs[0].token_ids) for result in done]
+
+    return generate
+
+
+def transformers(folder: str, config: dict[str, Any]) -> Generate:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    dtype = getattr(torch, config["dtype"])
+    if config["load_format"] == "dummy":
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model.to(config["device"]).eval()
+
+    def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
+        """One padded batch, which runs for as long as its longest request."""
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=config["device"])
+        options = {"do_sample": True, "top_k": 0} | sampling if sampling["temperature"] else {"do_sample": False}
+        out = model.generate(
+            ids, attention_mask=ids != 0, max_new_tokens=max(lengths), eos_token_id=None, pad_token_id=0, **options
+        ).cpu()
+        return [min(length, out.shape[1] - width) for length in lengths]
+
+    return generate
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the engine prints is no answer
+    name, folder, config = json.loads(sys.stdin.readline())
+    generate = {"paged": paged, "vllm": vllm, "transformers": transformers}[name](folder, config)
+    for line in sys.stdin:
+        prompts, lengths, sampling = json.loads(line)
+        start = time.perf_counter()
+        made = generate(prompts, lengths, sampling)
+        seconds = time.perf_counter() - start
+        if made != lengths:
+            sys.exit(f"{name} made {sum(made)} tokens, not {sum(lengths)}: is the context long enough?")
+        print(seconds, file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

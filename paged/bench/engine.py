@@ -1,0 +1,101 @@
+"""Runs the same workloads through our engine and its peers, one process after another."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from paged_inference_engine import EngineConfig, SetupError
+from paged_inference_engine.models.spec import read_spec
+from paged_inference_engine.sizing import settle
+
+from .limit import limit, measure
+from .workloads import DEFAULTS, WORKLOADS
+
+CONTEXT = 4096  # unless set: enough for every workload
+
+
+def compare(
+    folder: Path,
+    config: EngineConfig,
+    names: list[str],
+    peers: dict[str, str],
+    filters: dict[str, Any],
+    runs: int,
+    progress: Callable[[str, float], None],
+) -> dict[str, Any]:
+    """`peers` maps each to the Python that has it installed. `progress` gets a caption and the share that is done."""
+    if config.speculative_tokens:
+        raise SetupError("--speculative-tokens would be flattered by random prompts: use benchmarks/drafts.py")
+    spec, changed = read_spec(folder), config.model_dump(exclude_defaults=True) | filters
+    context = config.max_model_len or min(CONTEXT, spec.max_positions)
+    config = settle(config.model_copy(update={"max_model_len": context}), spec)
+    workloads = {name: WORKLOADS[name] for name in names or DEFAULTS[config.device]}
+    pythons = {"paged": sys.executable} | peers
+    engines: dict[str, dict[str, Any]] = {}
+    for engine, python in pythons.items():
+        progress(f"{engine}: starting", len(engines) / len(pythons))
+        started = time.perf_counter()
+        with _Contender(python, engine, folder, config) as contender:
+            contender.seconds([[11, 12, 13]], [1], {"temperature": 0})
+            rates: dict[str, Any] = {"first_token_seconds": round(time.perf_counter() - started, 1)}
+            for index, (name, workload) in enumerate(workloads.items()):
+                progress(f"{engine}: {name}", (len(engines) + index / len(workloads)) / len(pythons))
+                sampling, lengths = {"temperature": workload.temperature} | filters, [n for _, n in workload.sizes]
+                contender.seconds(
+                    workload.prompts("warm", spec.vocab_size)[:32], [min(n, 8) for n in lengths[:32]], sampling
+                )
+                each = [
+                    round(
+                        workload.counted / contender.seconds(workload.prompts(run, spec.vocab_size), lengths, sampling),
+                        1,
+                    )
+                    for run in range(runs)
+                ]
+                rates[name] = {"median": statistics.median(each), "min": min(each), "max": max(each)}
+        engines[engine] = rates
+    hardware = measure(config)
+    limits = {name: round(limit(workload, spec, config, hardware)) for name, workload in workloads.items()}
+    return {
+        "hardware": asdict(hardware),
+        "settings": changed | {"dtype": config.dtype},
+        "limits": limits,
+        "engines": engines,
+    }
+
+
+class _Contender:
+    def __init__(self, python: str, name: str, folder: Path, config: EngineConfig) -> None:
+        self._name, self._setup = name, [name, str(folder), config.model_dump()]
+        self._command = [python, "-P", str(Path(__file__).with_name("contender.py"))]
+
+    def __enter__(self) -> "_Contender":
+        self._log = tempfile.TemporaryFile("w+", errors="replace")
+        pipe = subprocess.PIPE
+        # Importing our engine set GOMP_SPINCOUNT, and a peer runs with its own defaults.
+        env = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT" or self._name == "paged"}
+        self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=self._log, text=True, env=env)
+        print(json.dumps(self._setup), file=self._process.stdin)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=10)  # its input ends, so it leaves
+        self._process.kill()
+        self._log.close()
+
+    def seconds(self, prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> float:
+        assert self._process.stdout
+        print(json.dumps([prompts, lengths, sampling]), file=self._process.stdin, flush=True)
+        if answer := self._process.stdout.readline():
+            return float(answer)
+        self._log.seek(0)
+        raise SetupError(f"{self._name} failed: {' '.join(self._log.read().strip().splitlines()[-1:])}")

@@ -1,0 +1,55 @@
+"""A process that the supervisor starts: `python -m paged.child worker`, or `frontend FD INDEX`.
+
+Its stdin is a socket to the supervisor. Settings come down it, which keeps secrets off the command line. What goes up
+is `READY`, or why it could not start. The end of that input means that the supervisor is dead.
+"""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+from paged_common.logs import setup_logging
+from paged_common.settings import FrontendSettings, WorkerSettings
+
+from . import process
+
+READY = "\0"
+
+
+def main(role: str, listener_fd: str = "", index: str = "") -> None:
+    process.prepare()
+    channel = socket.socket(fileno=0)
+    orders = json.loads(channel.makefile("rb").readline() or os._exit(1))
+    setup_logging(orders["settings"]["log_format"])
+
+    def tell(line: str) -> None:
+        channel.sendall(line.encode(errors="backslashreplace"))
+
+    def follow_supervisor() -> None:
+        with suppress(OSError):
+            channel.recv(1)
+        shutil.rmtree(orders["folder"], ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+    def run() -> None:
+        if role == "worker":
+            from paged_worker.main import run_worker
+
+            run_worker(WorkerSettings(**orders["settings"]), lambda: tell(READY))
+        else:
+            from paged_frontend.main import run_frontend
+
+            listener = socket.socket(fileno=int(listener_fd))
+            run_frontend(FrontendSettings(**orders["settings"]), listener, lambda: tell(READY), index == "0")
+
+    threading.Thread(target=follow_supervisor, daemon=True).start()
+    process.run_and_exit(run, tell)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,35 @@
+"""The command line. Each command is imported only when it is called, so that `paged --help` answers at once."""
+
+import sys
+
+from cyclopts import App, CycloptsError
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("paged-serving")
+
+
+app = App("paged", "An LLM server whose streams outlive their workers.", help_format="plaintext", version=_version)
+app.command("paged.commands:serve", help="Serve a model over HTTP: a frontend and its workers.", sort_key=0)
+app.command("paged.commands:frontend", help="Run only the HTTP side, for workers that run elsewhere.", sort_key=1)
+app.command("paged.commands:worker", help="Run only the engine, for frontends that run elsewhere.", sort_key=2)
+app.command("paged.commands:probe", help="Exit 0 if a worker is warm and stepping.", sort_key=3)
+app.command("paged.chat:chat", help="Chat with a running server in the terminal.", sort_key=4)
+app.command("paged.bench.cli:app", name="bench", help="Benchmark the engine, or a server over HTTP.", sort_key=5)
+
+
+def run() -> None:
+    """A mistake that the user can mend is one line, with no traceback."""
+    try:
+        app(print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
+        sys.exit(2)
+    except Exception as error:
+        from paged_inference_engine.api import SetupError
+
+        if not isinstance(error, SetupError):
+            raise
+        sys.exit(f"error: {error}")

@@ -1,0 +1,49 @@
+"""The benchmark commands run, and count what they say they count. Nothing here judges speed."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from paged.bench.limit import Hardware, limit
+from paged.bench.workloads import WORKLOADS, write_shape
+from paged_inference_engine import EngineConfig
+from paged_inference_engine.models.spec import read_spec
+from tests.checkpoints import tiny_checkpoint
+from tests.servers import byte_model, free_port, serve
+
+
+def bench(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "paged", "bench", *map(str, arguments)], capture_output=True, text=True
+    )
+
+
+def test_engine_times_a_peer_in_the_same_run(tmp_path):
+    result = bench("engine", tiny_checkpoint(tmp_path), "--peer", "transformers", "--runs", 1, "--device", "cpu")
+    assert result.returncode == 0, result.stderr
+    rows = [line.split("│") for line in result.stdout.splitlines() if "short" in line]
+    for _, _, ours, theirs, ratio, _, _ in rows:
+        assert float(ratio.strip(" x")) == pytest.approx(
+            int(ours.replace(",", "")) / int(theirs.replace(",", "")), 0.05
+        )
+    assert len(rows) == 2
+
+
+def test_the_limit_of_one_stream_is_reading_the_weights(tmp_path):
+    spec = read_spec(write_shape("llama-3.1-8b", tmp_path))
+    rate = limit(WORKLOADS["single"], spec, EngineConfig(dtype="bfloat16"), Hardware("H100", 3.13e12, 700e12))
+    assert rate == pytest.approx(3.13e12 / (2 * 7.5e9), 0.01)
+
+
+def test_http_counts_tokens_from_usage(tmp_path):
+    with serve(byte_model(tmp_path), fake=True) as server:
+        result = bench(
+            "http", server.url, "--requests", 5, "--concurrency", 2, "--rate", 100, "--token-ids", 256, "--json"
+        )
+        report = json.loads(result.stdout or pytest.fail(result.stderr))
+        assert (report["requests"], report["failed"], report["output_tokens"]) == (5, 0, 5 * 64)
+        assert 0 < report["to_first_token_ms"]["p50"] <= report["to_first_token_ms"]["p99"]
+        assert "every request failed; the first with: 404" in bench("http", server.url, "--model", "other").stderr
+    assert bench("http", f"http://127.0.0.1:{free_port()}").stderr.strip().startswith("error: cannot list the models")

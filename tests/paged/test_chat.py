@@ -1,0 +1,81 @@
+import os
+import pty
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import httpx
+import pytest
+
+from paged.chat import _chunks, _show
+from tests.fake_engine.fake_engine import expected_text
+from tests.servers import byte_model, free_port, serve
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    model, slow = byte_model(tmp_path_factory.mktemp("model")), {"FAKE_STEP_SECONDS": "0.02"}
+    with serve(model, "--api-key", "sesame", "--max-model-len", 900, fake=True, env=slow) as server:
+        yield server
+
+
+@pytest.fixture
+def chat(server, tmp_path):
+    (tmp_path / ".env").write_text(f"PAGED_PORT={server.port}\nPAGED_API_KEY=sesame\n")
+
+    def start(*flags, stdin=subprocess.PIPE):
+        command = [sys.executable, "-m", "paged", "chat", "--temperature", "0", *flags]
+        pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits "ignore"
+        env = {"PYTHONUTF8": "1"}
+        return subprocess.Popen(command, cwd=tmp_path, env=env, encoding="utf-8", preexec_fn=heed_ctrl_c, **pipes)
+
+    return start
+
+
+def test_piped_input_gives_only_the_reply(chat):
+    reply, notes = chat("--max-tokens", "9", "--system", "Be brief. ").communicate("Größe?\nWhy?\n")
+    assert reply == expected_text("Be brief. Größe?\nWhy?", 9) + "\n"
+    assert notes.startswith("9 tokens")
+
+
+def test_a_conversation_remembers_until_cleared_and_outlives_an_error(chat):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"one\n" + b"x" * 950 + b"\ntwo\n/clear\ntwo\n\x04")
+    process = chat("--max-tokens", "6", stdin=terminal)
+    replies, notes = process.communicate()
+    first = expected_text("one", 6)
+    assert replies.replace(">", "").split() == [first, expected_text(f"one{first}two", 6), expected_text("two", 6)]
+    assert "prompt is too long" in notes and process.returncode == 0
+
+
+def test_ctrl_c_stops_the_reply_but_not_the_chat(chat, server):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"go on and on\n")
+    process = chat(stdin=terminal)
+    process.stdout.read(10)
+    process.send_signal(signal.SIGINT)
+    server.wait_idle()
+    assert process.poll() is None and 'outcome="cancelled"} 1' in server.get("/metrics").text
+    os.write(keyboard, b"\x04")
+    assert "stopped" in process.communicate()[1] and process.returncode == 0
+
+
+def test_a_mistake_is_one_line_with_a_remedy(chat):
+    for flags, remedy in (["--url", f"127.0.0.1:{free_port()}"], "paged serve"), (["--api-key", "no"], "PAGED_API_KEY"):
+        process = chat(*flags)
+        [line] = process.communicate("Hi")[1].splitlines()
+        assert remedy in line and process.returncode == 1
+
+
+def test_a_reply_cannot_drive_the_terminal(capsys):
+    _show(iter([{"choices": [{"delta": {"content": "a\x1b[2J\r\x9bb\n\tc"}}]}]))
+    assert capsys.readouterr().out == "a[2Jb\n\tc\n"
+
+
+def test_only_a_line_feed_ends_an_event():
+    text = "größe\u2028\x85"
+    pieces = [bytes([byte]) for byte in f'data: {{"text": "{text}"}}\n\ndata: [DONE]\n\n'.encode()]
+    server = httpx.MockTransport(lambda _: httpx.Response(200, content=iter(pieces)))
+    assert list(_chunks(httpx.Client(base_url="http://127.0.0.1", transport=server), {})) == [{"text": text}]

@@ -1,0 +1,77 @@
+import json
+import shutil
+
+import pytest
+
+from paged import LLM
+from paged_common.model_files import fetch_model
+from paged_inference_engine import RequestError
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+GREEDY = {"temperature": 0, "max_tokens": 12}
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(MODEL, device="cpu", dtype="float32", num_blocks=32, warmup=False, tp=1) as llm:
+        yield llm
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_running(llm):
+    yield
+    stats = llm.engine.stats()
+    assert (stats.running, stats.waiting, stats.free_blocks) == (0, 0, stats.total_blocks)
+
+
+def test_text_chat_and_stream_give_one_answer(llm):
+    answer = llm.generate_text(QUESTION, **GREEDY)
+    assert answer == "The capital of France is Paris."  # ended by the model, with no end token in the text
+    messages = [{"role": "user", "content": QUESTION}]
+    assert llm.chat(messages, **GREEDY) == answer
+    assert llm.chat([messages, messages], **GREEDY) == [answer, answer]
+    pieces = list(llm.stream(messages, **GREEDY))
+    assert len(pieces) > 1 and "".join(pieces) == answer
+
+
+def test_a_list_keeps_its_order_and_shows_progress_on_a_terminal(llm, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    texts = llm.generate_text(["1, 2, 3,", "Monday, Tuesday,"], raw=True, stop=",", **GREEDY)
+    assert texts == [" 4", " Wednesday"]
+    assert "2/2" in capsys.readouterr().err
+    assert llm.generate_text([]) == []
+
+
+def test_streams_can_be_interleaved_and_abandoned(llm):
+    numbers, endless = llm.stream("1, 2, 3,", raw=True, **GREEDY), llm.stream(QUESTION, ignore_eos=True)
+    text = next(numbers)
+    next(endless)
+    assert text + "".join(numbers) == " 4, 5, 6, 7,"
+    endless.close()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "sampling", "message"),
+    [
+        (["fits", "word " * 600], {}, "prompt is too long"),
+        ([{"role": "user", "content": "Hi"}], {}, "use chat"),
+        ("Hi", {"temprature": 0}, "temprature"),
+    ],
+)
+def test_bad_input_names_its_cause(llm, prompt, sampling, message):
+    with pytest.raises(ValueError, match=message):
+        llm.generate_text(prompt, **sampling)
+
+
+def test_a_folder_with_no_chat_template_completes_text(tmp_path):
+    folder = tmp_path / "mon modèle"
+    folder.mkdir()
+    original = fetch_model(MODEL, weights=False)
+    shutil.copy(original / "tokenizer.json", folder)
+    config = json.loads((original / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    with LLM(folder, device="cpu", load_format="dummy", num_blocks=4, warmup=False) as llm:
+        assert llm.generate_text("Hi", **GREEDY) == llm.generate_text("Hi", raw=True, **GREEDY) != ""
+        with pytest.raises(RequestError, match="no chat template"):
+            llm.chat([{"role": "user", "content": "Hi"}])

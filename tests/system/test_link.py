@@ -1,0 +1,191 @@
+"""Who may talk to whom, how workers are found, and what a frontend does about a worker that talks nonsense."""
+
+import asyncio
+import shutil
+import socket
+from contextlib import ExitStack
+
+import msgpack
+import pytest
+import zmq
+
+from paged_common.messages import (
+    PROTOCOL,
+    Accepted,
+    Goodbye,
+    Hello,
+    Proceed,
+    Report,
+    Submit,
+    Welcome,
+    decode,
+    encode,
+    fingerprint,
+)
+from paged_common.settings import FrontendSettings
+from paged_common.tokenizer import Tokenizer
+from paged_frontend import pool
+from paged_inference_engine.api import Info, Limits, Stats
+from tests.proxy import Proxy
+from tests.servers import Paged, Server, byte_model, free_endpoint, free_port
+from tests.system.streams import Stream
+
+STATS = Stats(1, 1, 0, 0)
+
+
+def test_only_the_right_secret_and_model_are_used_and_the_rest_are_named(model, tmp_path):
+    other = shutil.copytree(model, tmp_path / "other")
+    (other / "config.json").write_text('{"model_type": "qwen2"}')
+    kinds = {"good": (model, "right"), "wrong": (model, "wrong"), "open": (model, ""), "other": (other, "right")}
+    with ExitStack() as stack:
+        ends = {kind: free_endpoint() for kind in kinds}
+        workers = {
+            kind: stack.enter_context(
+                Paged("worker", folder, "--bind", ends[kind], fake=True, env={"PAGED_LINK_SECRET": secret})
+            )
+            for kind, (folder, secret) in kinds.items()
+        }
+        proxy = stack.enter_context(Proxy(ends["good"]))
+        proxy.seen, ends["good"] = bytearray(), proxy.endpoint
+        flags = "--workers", ",".join(ends.values()), "--link-secret", "right"
+        server = stack.enter_context(Server("frontend", model, *flags)).wait_ready()
+
+        for kind in "wrong", "open":
+            server.wait_for_log(
+                f"{ends[kind]}: the handshake failed: check that both sides have the same --link-secret"
+            )
+        workers["wrong"].wait_for_log("--link-secret")
+        server.wait_for_log(f"{ends['other']}: it serves {other}, whose config or vocabulary differs")
+        assert [worker["endpoint"] for worker in server.ready_workers()] == [ends["good"]]
+
+        Stream(server, prompt="in confidence", max_tokens=5).check()
+        assert b"CURVE" in proxy.seen and b"in confidence" not in proxy.seen  # here a token is a byte
+
+
+class Scripted:
+    """A worker's socket, with the test as the worker."""
+
+    def __init__(self, socket, model):
+        self.socket, self.endpoint = socket, f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}"
+        info = Info("cpu", "float32", Limits(300, 100, 100), 4, ())
+        self.welcome = Welcome("boot", 1, "scripted", fingerprint(model), info, STATS)
+        socket.rcvtimeo, socket.linger = 30_000, 0
+
+    def expect(self, kind):
+        while True:
+            self.peer, frame = self.socket.recv_multipart()
+            if isinstance(message := decode(frame), kind):
+                return message
+            if isinstance(message, Hello):
+                self.say(encode(self.welcome))
+
+    def say(self, frame):
+        self.socket.send_multipart([self.peer, frame])
+
+    def report(self, id, index, text, finish=None):
+        self.say(encode(Report([(id, index, list(text), None, finish, 0, None)], 1, STATS)))
+
+
+def test_a_frontend_survives_a_worker_that_talks_nonsense(model):
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+        worker = Scripted(router, model)
+        with Server("frontend", model, "--workers", worker.endpoint) as server:
+            worker.expect(Hello)
+            worker.say(msgpack.packb([PROTOCOL + 1, "Welcome"]))
+            server.wait_for_log(f"it speaks protocol version {PROTOCOL + 1}, not {PROTOCOL}")
+            worker.expect(Hello)
+            worker.say(encode(worker.welcome))
+            stream = Stream(server.wait_ready(), prompt="ab", max_tokens=50)
+
+            faults = [
+                lambda id, due: worker.report(id, due + 1, b"?"),  # a gap
+                lambda id, due: worker.report(id, due - 1, b"?"),  # a repeat
+                lambda id, due: worker.report(id, due, [-1]),
+                lambda id, due: worker.say(b"\xc1"),
+                lambda id, due: worker.say(msgpack.packb([PROTOCOL, "Report", "rows"])),
+                lambda id, due: worker.say(encode(Hello())),
+            ]
+            for done, fault in enumerate(faults):
+                submit = worker.expect(Submit)
+                assert (bytes(submit.tokens), submit.prompt_len) == (b"ab" + b"x" * done, 2)
+                worker.report(submit.id, len(submit.tokens), b"x")
+                fault(submit.id, len(submit.tokens) + 1)
+            worker.report(worker.expect(Submit).id, 8, b"!", "length")
+            assert stream.ended().text() == "xxxxxx!"
+            assert "Traceback" not in server.log
+
+
+def test_only_crashes_count_against_a_request(model):
+    def come_back(boot, last_words=b"garbage ends a link as a crash does"):
+        worker.say(last_words)
+        worker.welcome = worker.welcome._replace(boot=boot)
+        return worker.expect(Submit)
+
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+        worker = Scripted(router, model)
+        with Server("frontend", model, "--workers", worker.endpoint) as server:
+            worker.expect(Hello)
+            worker.say(encode(worker.welcome))
+            stream = Stream(server.wait_ready(), prompt="ab", max_tokens=50)
+            worker.expect(Submit)
+            assert not come_back("boot").solo  # only the link was lost
+            worker.say(encode(Goodbye("it is draining", draining=True)))
+            server.wait_for(lambda: server.metrics()["workers"][0]["state"] == "draining")
+            assert not come_back("after a drain").solo
+            assert not come_back("after one crash").solo
+            submit = come_back("after two")
+            assert submit.solo
+            for i in range(4):
+                submit = come_back(f"its turn had not come {i}")
+            worker.report(submit.id, 2, b"x")
+            assert not come_back("a token cleared the count").solo
+            for i in range(3):
+                worker.say(encode(Accepted(come_back(f"alone {i}").id)))
+                worker.expect(Proceed)
+            worker.say(b"the third crash alone")
+            assert stream.error == "this request crashed 3 workers while running alone"
+
+
+@pytest.mark.skipif(not hasattr(socket, "SO_DOMAIN"), reason="only Linux answers on all of 127.0.0.0/8")
+def test_a_name_is_resolved_again_as_workers_come_and_go(model, monkeypatch):
+    port, answer = free_port(), []
+
+    def dns(host, port, **_):
+        assert host == "workers.localhost"
+        if not answer:
+            raise socket.gaierror("no such name")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, port)) for address in answer]
+
+    async def states_become(*wanted):
+        async with asyncio.timeout(30):
+            while sorted((remote.address, remote.state) for remote in workers.remotes.values()) != list(wanted):
+                await asyncio.sleep(0.02)
+
+    async def scenario():
+        async with workers:
+            await asyncio.sleep(0.1)
+            assert workers.problem() == "no worker is ready: none has an address yet"
+            answer[:] = ["127.0.0.2"]
+            await states_become((old, "ready"))
+            answer[:] = ["127.0.0.3"]
+            await asyncio.sleep(2 * pool.FORGET_SECONDS)
+            await states_become((old, "ready"), (new, "ready"))  # one that answers is kept, whatever DNS says
+            leaving.process.terminate()
+            await states_become((new, "ready"))
+
+    monkeypatch.setattr(socket, "getaddrinfo", dns)
+    monkeypatch.setattr(pool, "RESOLVE_SECONDS", 0.05)
+    monkeypatch.setattr(pool, "FORGET_SECONDS", 0.5)
+    old, new = f"tcp://127.0.0.2:{port}", f"tcp://127.0.0.3:{port}"
+    workers = pool.Pool(FrontendSettings(workers=f"workers.localhost:{port}"), model, Tokenizer(model))
+    with Paged("worker", model, "--bind", old, fake=True) as leaving, Paged("worker", model, "--bind", new, fake=True):
+        asyncio.run(scenario())
+
+
+def test_the_fingerprint_follows_the_vocabulary_but_not_the_path_or_line_ends(model, tmp_path):
+    copy = byte_model(tmp_path / "copy")
+    tokenizer = copy / "tokenizer.json"
+    tokenizer.write_bytes(tokenizer.read_bytes().replace(b"\n", b"\r\n"))
+    assert fingerprint(copy) == fingerprint(model)
+    tokenizer.write_bytes(tokenizer.read_bytes().replace(b"w299", b"other"))
+    assert fingerprint(copy) != fingerprint(model)
