@@ -7,7 +7,7 @@ run: .venv/.run  ## Serve the default model, or: make run ARGS="Qwen/Qwen3-0.6B 
 	$(BIN)/paged serve $(ARGS)
 
 test: .venv/.dev  ## Every test that needs no GPU
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-tools: .venv/.dev .tools/.done  ## The tests that need outside programs: S3, Prometheus, validators, a browser
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m tools $(ARGS)

@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the kernels and the engine on a GPU")
@@ -8,3 +10,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "0" if config.getoption("--gpu") else "1"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs two processes. Only one starts servers, so they are shared and nothing races for a free port."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("engine" if item.nodeid.startswith("tests/engine") else "servers"))
