@@ -4,7 +4,6 @@ Only files that the server reads are fetched. The hub's and S3's clients are slo
 """
 
 import hashlib
-import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,10 +13,9 @@ from pathlib import Path
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from paged_inference_engine.api import SetupError
+from paged_inference_engine.models.shards import INDEX, WEIGHTS, shard_names
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 CONFIG_FILES = ["config.json", "generation_config.json"]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
@@ -79,14 +77,7 @@ def model_files(model: str | None, *, weights: bool) -> Files:
 
 def _weights(source: Source, name: str) -> Files:
     files = source([INDEX])
-    shards = [WEIGHTS]
-    if files:
-        try:
-            shards = sorted(set(json.loads(files[INDEX].read_bytes())["weight_map"].values()))
-            if not all(Path(shard).name == shard and shard.endswith(".safetensors") for shard in shards):
-                raise ValueError("it may name only .safetensors files that lie beside it")
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise SetupError(f"the {INDEX} of {name} is not valid ({error}): save the model again") from error
+    shards = shard_names(files.get(INDEX))
     files |= source(shards)
     if missing := [shard for shard in shards if shard not in files]:
         remedy = "copy the whole model" if INDEX in files else "check the name, or convert the weights to safetensors"

@@ -8,18 +8,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..api import SetupError
-from .spec import read_json
+from .shards import INDEX, shard_names
 
 Part = tuple[slice, ...]
 
 
 class Checkpoint:
     def __init__(self, folder: Path, device: torch.device) -> None:
-        index = folder / "model.safetensors.index.json"
-        names = set((read_json(index).get("weight_map") or {}).values()) if index.exists() else {"model.safetensors"}
+        names = shard_names(folder / INDEX if (folder / INDEX).exists() else None)
         self._device = device
         self._places: dict[str, tuple[Path, str]] = {}
-        for path in (folder / name for name in sorted(names)):
+        for path in (folder / name for name in names):
             try:
                 with safe_open(path, "pt") as file:
                     keys = file.keys()
