@@ -25,7 +25,12 @@ def run() -> None:
     try:
         app(print_error=False, exit_on_error=False)
     except CycloptsError as error:
-        print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
+        from pydantic import ValidationError
+
+        from paged_common.settings import bad_value
+
+        text = bad_value(error.__cause__) if isinstance(error.__cause__, ValidationError) else str(error)
+        print(f"error: {' '.join(text.split())}", file=sys.stderr)
         sys.exit(2)
     except Exception as error:
         from paged_inference_engine.api import SetupError

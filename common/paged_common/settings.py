@@ -6,6 +6,7 @@ A description is the flag's help text. Building any of these classes raises `Set
 import difflib
 import logging
 import os
+import re
 from typing import Any, Literal, Self
 
 from dotenv import dotenv_values
@@ -45,10 +46,7 @@ class Settings(BaseSettings):
         except UnicodeDecodeError:
             raise SetupError(".env is not UTF-8 text: save it again as UTF-8") from None
         except ValidationError as errors:
-            error = errors.errors()[0]
-            name, problem = str(error["loc"][0]), error["msg"].removeprefix("Value error, ")
-            flag = f"--{name.replace('_', '-')} ({PREFIX}{name.upper()})"
-            raise SetupError(f"{flag} cannot be {error['input']!r}: {problem[0].lower()}{problem[1:]}") from None
+            raise SetupError(bad_value(errors, variable=True)) from None
 
     def _check_private(self, endpoint: Endpoint) -> None:
         if not endpoint.is_local and not self.link_secret:
@@ -66,6 +64,9 @@ class HttpSettings(ServerSettings):
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on. 0 takes a free one.")
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
     api_key: str | None = Field(None, min_length=1, repr=False, description="A key that clients must send.")
+    allowed_origins: str | None = Field(
+        None, description="Sites whose pages may call the API (CORS), with commas between, or * for all."
+    )
     chat_template: str | None = Field(None, description="A Jinja file, or its text, to use instead of the model's.")
     max_queued_requests: int = Field(
         4096, ge=0, description="With this many requests waiting (not running), new ones get 429."
@@ -76,6 +77,16 @@ class HttpSettings(ServerSettings):
     )
     shutdown_timeout: float = Field(25, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
     api_server_count: int = Field(1, ge=1, le=64, description="Frontend processes that share the port.")
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, text: str | None) -> str | None:
+        """Brackets and quotes are dropped, so that vLLM's JSON list works too."""
+        listed = re.sub(r"^\[(.*)\]$", r"\1", text or "").lower()
+        origins = [origin.rstrip("/") for origin in re.findall(r"[^\s,\"']+", listed)]
+        if not all(re.fullmatch(r"\*|[a-z][a-z+.-]*://[a-z0-9_.:\[\]-]+", origin) for origin in origins):
+            raise ValueError("each must be * or a scheme and host with no path, such as http://localhost:3000")
+        return ",".join(origins) or None
 
 
 class FrontendSettings(HttpSettings):
@@ -134,6 +145,14 @@ class ServeSettings(EngineSettings, HttpSettings):
 
 def _parse_list(endpoints: str) -> list[Endpoint]:
     return [Endpoint.parse(endpoint.strip()) for endpoint in endpoints.strip(", ").split(",")]
+
+
+def bad_value(errors: ValidationError, variable: bool = False) -> str:
+    """The first of them in one line that names the flag and, if it may have come from there, the variable."""
+    error = errors.errors()[0]
+    name, problem = str(error["loc"][0]), error["msg"].removeprefix("Value error, ")
+    flag = f"--{name.replace('_', '-')}" + f" ({PREFIX}{name.upper()})" * variable
+    return f"{flag} cannot be {error['input']!r}: {problem[0].lower()}{problem[1:]}"
 
 
 def check_variable_names() -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
@@ -16,7 +17,7 @@ from paged_common.model_files import fetch_model
 from paged_common.settings import FrontendSettings
 
 from .http.errors import ErrorBody
-from .http.gate import Gate
+from .http.gate import ID_HEADERS, Gate
 from .readout import Readout
 from .routes import chat, completions, generate, messages, responses, status, systemone, tokens
 from .service import Service
@@ -42,6 +43,11 @@ def create_app(settings: FrontendSettings | None = None) -> FastAPI:
     app = FastAPI(title="paged-serving", version=version("paged-serving"), description=DESCRIPTION, lifespan=lifespan)
     app.state.service, app.state.pool, app.state.readout = service, service.pool, Readout(service)
     app.add_middleware(Gate, api_key=settings.api_key)
+    if settings.allowed_origins:  # outside the gate, since a browser sends no key when it asks for leave
+        origins, shown = settings.allowed_origins.split(","), [*ID_HEADERS, "retry-after"]
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown
+        )
     for error in HTTPException, RequestValidationError:
         app.add_exception_handler(error, _leave_to_gate)
 

@@ -64,6 +64,8 @@ def test_a_near_miss_is_an_error_and_another_programs_variable_is_not(dotenv, mo
         (ServeSettings, {"resume_timeout": "nan"}),
         (ServeSettings, {"block_size": 17}),
         (ServeSettings, {"api_key": ""}),
+        (ServeSettings, {"allowed_origins": "localhost:3000"}),
+        (ServeSettings, {"allowed_origins": "http://localhost/chat"}),
         (WorkerSettings, {"bind": "tcp://127.0.0.1:99999"}),
         (WorkerSettings, {"bind": "ipc://" + "x" * 200}),
         (FrontendSettings, {"workers": "tcp://127.0.0.1:1,http://127.0.0.1:2"}),
@@ -73,6 +75,12 @@ def test_a_near_miss_is_an_error_and_another_programs_variable_is_not(dotenv, mo
 def test_a_bad_value_names_its_flag(kind, flags):
     with pytest.raises(SetupError, match=f"^--{next(iter(flags)).replace('_', '-')} .* cannot be "):
         kind(**flags)
+
+
+def test_origins_as_people_write_them():
+    for text in "http://localhost:3000/, http://[::1]", '["HTTP://Localhost:3000", "http://[::1]"]':
+        assert ServeSettings(allowed_origins=text).allowed_origins == "http://localhost:3000,http://[::1]"
+    assert ServeSettings(allowed_origins="[]").allowed_origins is None
 
 
 def test_only_local_endpoints_work_without_a_secret():

@@ -17,5 +17,6 @@ def smol():
 def scripted(tmp_path_factory):
     """A model that says what the test needs it to. Its KV pool is half its context."""
     folder = scripted_checkpoint(tmp_path_factory.mktemp("scripted"))
-    with serve(folder, "--served-model-name", "scripted", "--num-blocks", 1024, "--api-key", KEY) as server:
+    flags = "--served-model-name", "scripted", "--num-blocks", 1024, "--allowed-origins", "http://localhost:3000"
+    with serve(folder, *flags, "--api-key", KEY) as server:
         yield Clients(server)

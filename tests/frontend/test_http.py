@@ -182,6 +182,21 @@ def test_the_key_is_needed_everywhere_but_the_open_paths(scripted):
     assert refusal(scripted.http.get("/unknown"))[0] == 404 and refusal(scripted.http.get(CHAT))[0] == 405
 
 
+def test_pages_of_the_allowed_origins_may_call_and_read_errors(scripted, smol):
+    def may_call(clients, origin):
+        asks = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        reply = httpx.options(clients.server.url + CHAT, headers=asks | {"origin": origin})
+        return reply.is_success and reply.headers["access-control-allow-origin"] == origin
+
+    ours = "http://localhost:3000"
+    assert may_call(scripted, ours) and not may_call(scripted, "http://localhost:3001") and not may_call(smol, ours)
+    for key, status in (KEY, 200), ("wrong", 401):
+        body, headers = {"prompt": "@sky", "stream": True}, {"origin": ours, "x-api-key": key}
+        reply = scripted.http.post("/generate", json=body, headers=headers)
+        assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (status, ours)
+        assert "x-request-id" in reply.headers["access-control-expose-headers"]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("words", "n"), [(1, 1), (1, 100), (1500, 1)], ids=["decoding", "queued", "in prefill"])
 def test_a_client_that_hangs_up_frees_its_blocks(smol, stream, words, n):

@@ -31,6 +31,11 @@ def test_engine_times_a_peer_in_the_same_run(tmp_path):
     assert len(rows) == 2
 
 
+def test_a_bad_setting_names_its_flag():
+    result = bench("engine", "--block-size", 7)
+    assert result.stderr == "error: --block-size cannot be '7': must be 16, 32, 64, 128 or 256\n"
+
+
 def test_the_limit_of_one_stream_is_reading_the_weights(tmp_path):
     spec = read_spec(write_shape("llama-3.1-8b", tmp_path))
     rate = limit(WORKLOADS["single"], spec, EngineConfig(dtype="bfloat16"), Hardware("H100", 3.13e12, 700e12))

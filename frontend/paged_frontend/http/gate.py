@@ -14,6 +14,7 @@ from .body import check_body, check_size
 from .errors import ApiError, error_response
 
 OPEN_PATHS = {"/", "/health", "/live", "/metrics"}  # and /static/*. Everything else needs the key
+ID_HEADERS = ("x-request-id", "request-id", "x-typesafe-request-id")  # one for each SDK
 SMALL_BODY = 64 * 1024  # quicker to check at once than to hand to a thread
 
 
@@ -33,8 +34,7 @@ class Gate:
             nonlocal started
             if not started:
                 started = True
-                names = (b"x-request-id", b"request-id", b"x-typesafe-request-id")  # one for each SDK
-                message["headers"] = [*message["headers"], *((name, id.encode()) for name in names)]
+                message["headers"] = [*message["headers"], *((name.encode(), id.encode()) for name in ID_HEADERS)]
             await send(message)
 
         try:
