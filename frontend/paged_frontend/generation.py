@@ -9,7 +9,7 @@ import logging
 import secrets
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -48,6 +48,7 @@ class Job:
     stop_finish: Ending = "stop"  # what to report when a stop string ends it
     skip_special_tokens: bool = True
     grammar: str | None = None  # for llguidance
+    grammar_param: str = "grammar"  # the request's field that it was made from, for errors
     score_from: int | None = None  # also report the logprobs of tokens[score_from:]
 
 
@@ -102,6 +103,12 @@ class Choice:
         if len(self.crashes) >= CRASHES_BEFORE_SOLO + SOLO_CRASHES:
             self.generation.fail(Unavailable(500, f"this request crashed {SOLO_CRASHES} workers while running alone"))
 
+    def refuse(self, reason: str, param: str) -> None:
+        """A worker cannot serve it, and says why in the engine's terms."""
+        if param == "grammar":
+            param, reason = self.job.grammar_param, f"{self.job.grammar_param}: {reason}"
+        self.generation.fail(RequestError(reason, param))
+
     def receive(
         self, tokens: list[int], logprobs: list[Logprob] | None, finish: Ending | None, cached: int, now: float
     ) -> None:
@@ -151,10 +158,13 @@ class Generation:
 
     # For routes.
 
-    async def accepted(self) -> None:
-        """Wait until a worker has compiled every grammar, so that a bad one is an error before any stream starts."""
+    async def accepted(self, parked: Container[Choice]) -> None:
+        """Wait until a worker has compiled every grammar, so that a bad one is an error before any stream starts.
+
+        Those `parked` have no worker, maybe for minutes, and only a stream that has started can be kept alive.
+        """
         for choice in self.choices:
-            while choice.job.grammar and not choice.accepted and choice in self.open:
+            while choice.job.grammar and not choice.accepted and choice in self.open and choice not in parked:
                 await self._news()
         if self._error:
             raise self._error

@@ -20,7 +20,7 @@ from paged_common.messages import (
     Welcome,
 )
 from paged_common.sockets import WRONG_SECRET
-from paged_inference_engine.api import RequestError, Stats
+from paged_inference_engine.api import Stats
 
 from .generation import Choice, Unavailable
 from .link import NO_ANSWER, Link
@@ -106,7 +106,7 @@ class Remote:
                         self._link.send(Proceed(id))
             case Refused(id, reason, param):
                 if choice := self._choices.pop(id, None):
-                    choice.generation.fail(RequestError(reason, param))
+                    choice.refuse(reason, param)
             case Returned(ids):
                 self._pool.resume([choice for id in ids if (choice := self._choices.pop(id, None))])
             case Goodbye(reason, draining):
@@ -128,7 +128,7 @@ class Remote:
             if finish != "error":
                 choice.receive(tokens, logprobs, finish, cached, now)
             elif choice.job.grammar:
-                choice.generation.fail(RequestError(str(error), "grammar"))
+                choice.refuse(str(error), "grammar")
             else:
                 choice.generation.fail(Unavailable(500, str(error)))
 

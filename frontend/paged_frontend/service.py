@@ -102,7 +102,7 @@ class Service:
         """Continue each prompt `controls.n` times. Also returns the prompts as tokens."""
         tokens = await asyncio.to_thread(self._encode_all, prompts, controls.n)
         grammar = await self._compile(output_grammar, output, self.tokenizer.added_ids) if output else None
-        jobs = self._jobs(tokens, controls, grammar, exact=bool(output), score_from=score_from)
+        jobs = self._jobs(tokens, controls, grammar, output, exact=bool(output), score_from=score_from)
         return await self.start(request, jobs), tokens
 
     async def converse(self, request: Request, chat: Chat, controls: Controls) -> tuple[Generation, Syntax, list[int]]:
@@ -123,7 +123,7 @@ class Service:
             controls = replace(controls, skip_special_tokens=False)  # or the parser would never see it
         names = {tool.name for tool in tools}
         syntax = Syntax(self._dialect, names, chat.parallel, bool(grammar), in_thought, added.get(END_THINK))
-        return await self.start(request, self._jobs([tokens], controls, grammar, exact)), syntax, tokens
+        return await self.start(request, self._jobs([tokens], controls, grammar, chat.output, exact)), syntax, tokens
 
     async def start(self, request: Request, jobs: list[Job]) -> Generation:
         """The generation ends with the request's task, which the gate cancels when the client hangs up."""
@@ -131,7 +131,7 @@ class Service:
         task = asyncio.current_task()
         assert task
         task.add_done_callback(lambda _: generation.cancel())
-        await generation.accepted()
+        await generation.accepted(self.pool.parked)
         return generation
 
     def _encode_all(
@@ -156,6 +156,7 @@ class Service:
         prompts: list[list[int]],
         controls: Controls,
         grammar: str | None,
+        output: OutputFormat | None,
         exact: bool,
         score_from: int | None = None,
     ) -> list[Job]:
@@ -177,6 +178,7 @@ class Service:
             stop_finish="length" if exact else "stop",
             skip_special_tokens=controls.skip_special_tokens,
             grammar=grammar,
+            grammar_param=output.param if output else "tools",
             score_from=score_from,
         )
         return [job(tokens, sampling) for tokens in prompts for sampling in samplings]

@@ -95,6 +95,12 @@ def test_a_format_may_spell_a_special_token(tmp_path):
         assert family.tokenizer.decode(tokens, skip_special_tokens=True) == "a<|im_end|>b"
 
 
+def test_a_choice_may_hold_any_character(tmp_path):
+    family, text = Family(tmp_path, "qwen", HERMES), "".join(map(chr, [*range(256), 0x2028, 0xFEFF, 0x1F600]))
+    chat = Chat([], tool_choice="none", output=OutputFormat("choice", [f"a{text}", "b"], "structured_outputs"))
+    assert family.allows(chat, f"a{text}") and not family.allows(chat, f"a{text[:-1]}")
+
+
 def test_random_output_validates_though_resumed_at_every_token(tmp_path):
     family, rng = Family(tmp_path, "mistral", MISTRAL), random.Random(0)
     schema = {"type": "array", "items": {"anyOf": [ANSWER.value, {"type": "string", "maxLength": 3}]}, "maxItems": 3}

@@ -1,4 +1,6 @@
-"""Servers with another chat template, or with none."""
+"""Servers with another tokenizer or chat template, or with no template."""
+
+from tokenizers import Tokenizer, models
 
 from tests.frontend.clients import PING, say
 from tests.frontend.scripted import scripted_checkpoint
@@ -19,6 +21,20 @@ def test_the_template_flag_picks_the_way_of_calling_tools_and_chat_runs_to_the_c
     assert (endless["usage"]["total_tokens"], endless["choices"][0]["finish_reason"]) == (300, "length")
     (call,) = reply.json()["choices"][0]["message"]["tool_calls"]
     assert call["function"] == {"name": "ping", "arguments": "{}"}
+
+
+def test_a_grammar_that_only_the_worker_refuses_is_blamed_on_the_field_that_it_came_from(tmp_path):
+    words = Tokenizer(models.WordLevel({"?": 0}, "?"))  # it has no decoder, so llguidance cannot tell a token's bytes
+    words.save(str(byte_model(tmp_path) / "tokenizer.json"))
+    with serve(tmp_path, fake=True) as server:
+        for param, fields in {
+            "response_format": {"response_format": {"type": "json_object"}},
+            "structured_outputs": {"structured_outputs": {"regex": "a"}},
+            "tools": {"tools": [{"function": PING}], "tool_choice": "required"},
+        }.items():
+            reply = server.post("/v1/chat/completions", messages=say("Hi"), stream=True, **fields)
+            assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+            assert reply.json()["error"]["message"].startswith(f"{param}: this tokenizer rules out")
 
 
 def test_a_model_with_no_template_does_all_but_chat(tmp_path):

@@ -82,13 +82,16 @@ def test_requests_wait_for_a_worker_only_so_long(model):
 
         with Paged("worker", model, "--bind", endpoint, fake=True):
             (stream,) = start_streams(server.wait_ready(), 1, max_tokens=4000)
+        server.wait_for(lambda: not server.ready_workers())
+        structured = Stream(server, prompt="too late", structured_outputs={"regex": "a+"})
         late = server.post("/generate", prompt="too late")
         assert (late.status_code, late.headers["retry-after"]) == (503, "1")
-        assert stream.error == "no worker became ready within 1.6 s"
-        assert ": waiting" in stream.lines
+        for waiting in stream, structured:
+            assert waiting.error == "no worker became ready within 1.6 s"
+            assert ": waiting" in waiting.lines
         assert stream.text() == expected_text("prompt 0", len(stream.text()))
         assert server.metrics()["workers"][0]["state"] == "down"
-        assert server.series("paged_requests_total", outcome="unavailable") == [2]
+        assert server.series("paged_requests_total", outcome="unavailable") == [3]
 
 
 def test_a_rolling_restart_fails_nothing(model):

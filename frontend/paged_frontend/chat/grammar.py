@@ -102,7 +102,8 @@ def _output(output: OutputFormat) -> str:
     if output.kind == "json":
         return _json(output.value, output.param)
     if output.kind == "choice":
-        return _checked("(" + " | ".join(json.dumps(s, ensure_ascii=False) for s in output.value) + ")", output.param)
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in output.value)
+        return _checked(f"({choices})".replace("\x7f", r"\u007f"), output.param)  # JSON may hold DEL raw; Lark may not
     _check_cost({"pattern": output.value}, output.param)
     return _checked(f"/{regex_to_lark(output.value, '')}/", output.param)
 
