@@ -8,6 +8,8 @@ import posixpath
 import sys
 
 import boto3
+from boto3.exceptions import Boto3Error
+from botocore.exceptions import BotoCoreError, ClientError
 
 from paged_common.model_files import model_files
 from paged_inference_engine import SetupError
@@ -16,12 +18,13 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 parser.add_argument("url", help="s3://bucket/prefix")
 args = parser.parse_args()
+if not args.url.startswith("s3://"):
+    parser.error(f"{args.url} is not of the form s3://bucket/prefix")
 bucket, _, prefix = args.url.removeprefix("s3://").partition("/")
 try:
-    files = model_files(args.model, weights=True)
-except SetupError as error:
-    sys.exit(str(error))
-s3 = boto3.client("s3")
-for name, path in files.items():
-    print(f"Uploading {name}", flush=True)
-    s3.upload_file(str(path), bucket, posixpath.join(prefix, name))
+    s3 = boto3.client("s3")
+    for name, path in model_files(args.model, weights=True).items():
+        print(f"Uploading {name}", flush=True)
+        s3.upload_file(str(path), bucket, posixpath.join(prefix, name))
+except (SetupError, Boto3Error, BotoCoreError, ClientError) as error:
+    sys.exit(f"error: {error}")

@@ -56,8 +56,6 @@ jobs:
     permissions:
       contents: write
     steps:
-      - name: Make room for the CUDA libraries that torch otherwise brings
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v6
         with:

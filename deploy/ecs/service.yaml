@@ -6,6 +6,7 @@ Parameters:
   WorkerTag: {Type: String, Description: The commit SHA of the worker image. Changing it leaves the frontends running.}
   ModelBucket: {Type: String}
   ModelPrefix: {Type: String, AllowedPattern: "[^/](.*[^/])?", Description: "The model's folder, with no slash at either end."}
+  ModelName: {Type: String, Description: "The name that clients ask for. It stays when ModelPrefix changes."}
   Vpc: {Type: "AWS::EC2::VPC::Id"}
   TaskSubnets: {Type: "List<AWS::EC2::Subnet::Id>", Description: Private subnets with a NAT gateway or VPC endpoints.}
   LoadBalancerSubnets: {Type: "List<AWS::EC2::Subnet::Id>", Description: In two zones or more. Public if there is a certificate.}
@@ -98,7 +99,7 @@ Resources:
             Action: s3:ListBucket
             Resource: !Sub arn:${AWS::Partition}:s3:::${ModelBucket}
             Condition:
-              StringEquals: {"s3:prefix": !Sub "${ModelPrefix}/"}
+              StringLike: {"s3:prefix": !Sub "${ModelPrefix}/*"}
           - Effect: Allow
             Action: s3:GetObject
             Resource: !Sub arn:${AWS::Partition}:s3:::${ModelBucket}/${ModelPrefix}/*
@@ -274,7 +275,7 @@ Resources:
           PortMappings: [{ContainerPort: 8000}]
           Environment:
             - {Name: PAGED_MODEL, Value: !Sub "s3://${ModelBucket}/${ModelPrefix}"}
-            - {Name: PAGED_SERVED_MODEL_NAME, Value: !Ref ModelPrefix}
+            - {Name: PAGED_SERVED_MODEL_NAME, Value: !Ref ModelName}
             - {Name: PAGED_WORKERS, Value: !Sub "tcp://worker.${AWS::StackName}.internal:5555"}
             - {Name: PAGED_RESUME_TIMEOUT, Value: "540"}  # a new task, its model load, and the lag of DNS
             - {Name: PAGED_SHUTDOWN_TIMEOUT, Value: "110"}
