@@ -51,7 +51,7 @@ def chat(
     interactive = sys.stdin.isatty()
     if interactive:
         _note(f"{model}. Ctrl-C stops a reply, /clear starts over, Ctrl-D leaves.")
-    for line in _typed_lines() if interactive else [sys.stdin.read()]:
+    for line in _typed_lines() if interactive else [_piped_text()]:
         if line.strip() == "/clear":
             messages = list(opening)
         elif line.strip():
@@ -59,7 +59,7 @@ def chat(
             try:
                 if reply := _show(_chunks(client, body | {"messages": [*messages, question]})):
                     messages += [question, {"role": "assistant", "content": reply}]
-            except (_Refused, httpx.HTTPError) as error:
+            except (_Refused, httpx.HTTPError, ValueError) as error:  # the last: what JSON cannot carry
                 if not interactive:
                     raise SetupError(str(error)) from error
                 _note(f"error: {error}")
@@ -70,12 +70,20 @@ def _connect(url: str, api_key: str | None) -> tuple[httpx.Client, str]:
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
     try:
-        client = httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=5))
+        remote = httpx.URL(url).host not in ("127.0.0.1", "localhost", "::1")  # no proxy can reach this machine's own
+        client = httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=5), trust_env=remote)
         return client, _checked(client.get("/v1/models", timeout=10)).json()["data"][0]["id"]
     except _Refused as error:
         raise SetupError(f"{url} refused: {error}") from error
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, ImportError) as error:
         raise SetupError(f"no server answers at {url} ({error}): start `paged serve`, or give --url") from error
+
+
+def _piped_text() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise SetupError("the input is not UTF-8 text: save it again as UTF-8") from None
 
 
 def _typed_lines() -> Iterator[str]:

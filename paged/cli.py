@@ -1,5 +1,6 @@
 """The command line. Each command is imported only when it is called, so that `paged --help` answers at once."""
 
+import os
 import sys
 
 from cyclopts import App, CycloptsError
@@ -32,6 +33,8 @@ def run() -> None:
         text = bad_value(error.__cause__) if isinstance(error.__cause__, ValidationError) else str(error)
         print(f"error: {' '.join(text.split())}", file=sys.stderr)
         sys.exit(2)
+    except BrokenPipeError:  # as under `| head`. Python's own exit would try to write again
+        os._exit(1)
     except Exception as error:
         from paged_inference_engine.api import SetupError
 

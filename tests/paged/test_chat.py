@@ -25,10 +25,11 @@ def chat(server, tmp_path):
     (tmp_path / ".env").write_text(f"PAGED_PORT={server.port}\nPAGED_API_KEY=sesame\n")
 
     def start(*flags, stdin=subprocess.PIPE):
-        command = [sys.executable, "-m", "paged", "chat", "--temperature", "0", *flags]
+        command = [sys.executable, "-m", "paged", "chat", *flags]
+        command += [] if "--temperature" in flags else ["--temperature", "0"]
         pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits "ignore"
-        env = {"PYTHONUTF8": "1"}
+        env = {"PYTHONUTF8": "1", "ALL_PROXY": f"http://127.0.0.1:{free_port()}"}  # which loopback must bypass
         return subprocess.Popen(command, cwd=tmp_path, env=env, encoding="utf-8", preexec_fn=heed_ctrl_c, **pipes)
 
     return start
@@ -63,10 +64,22 @@ def test_ctrl_c_stops_the_reply_but_not_the_chat(chat, server):
 
 
 def test_a_mistake_is_one_line_with_a_remedy(chat):
-    for flags, remedy in (["--url", f"127.0.0.1:{free_port()}"], "paged serve"), (["--api-key", "no"], "PAGED_API_KEY"):
+    for flags, text, remedy in [
+        (["--url", f"127.0.0.1:{free_port()}"], b"", "paged serve"),
+        (["--api-key", "no"], b"", "PAGED_API_KEY"),
+        (["--temperature", "nan"], b"Hi", "JSON"),
+        ([], "café".encode("cp1252"), "as UTF-8"),
+    ]:
         process = chat(*flags)
-        [line] = process.communicate("Hi")[1].splitlines()
+        process.stdin.buffer.write(text)
+        [line] = process.communicate()[1].splitlines()
         assert remedy in line and process.returncode == 1
+
+
+def test_a_reader_that_leaves_ends_it_quietly(chat):
+    process = chat()
+    process.stdout.close()
+    assert process.communicate("Hi")[1] == ""
 
 
 def test_a_reply_cannot_drive_the_terminal(capsys):
