@@ -1,7 +1,7 @@
 """The engine in your own process, speaking text: no server and no socket."""
 
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from paged_common.model_files import fetch_model
 from paged_common.sampling_defaults import sampling_defaults
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine import Engine, EngineConfig, Request, RequestError, Sampling
+from paged_inference_engine.interrupts import holding_ctrl_c
 
 TEXT_DEFAULTS = {"max_tokens": 256}  # as /generate: a bare prompt may never lead to an end token
 
@@ -28,22 +29,30 @@ class _Reply:
     error: str | None = None
 
 
+_Job = tuple[Request, _Reply]
+
+
 class LLM:
     """A loaded model, for use from one thread. `settings` are the worker's, such as `dtype` or `max_model_len`.
 
-    Each method takes the fields of `Sampling` as keywords, and `stop` (one string or several).
+    Each method takes the fields of `Sampling` as keywords, `stop` (one string or several) and
+    `chat_template_kwargs`. None means the default.
     """
 
     def __init__(self, model: str | Path | None = None, *, chat_template: str | Path | None = None, **settings: Any):
         if "tp" in settings:
             settings["tensor_parallel_size"] = settings.pop("tp")
         config = EngineConfig(**settings)
-        folder = fetch_model(str(model) if model else None, weights=config.load_format != "dummy")
+        name = str(model) if model else None
+        folder = fetch_model(name, weights=False)
         self._tokenizer = Tokenizer(folder)
         self._template = ChatTemplate.load(folder, self._tokenizer, chat_template)
         self._defaults = sampling_defaults(folder)
         self._ids = map(str, itertools.count())
         self._open: dict[str, _Reply] = {}  # every stream's, since one step advances them all
+        if config.load_format != "dummy":
+            Engine.check(folder, config)
+            folder = fetch_model(name, weights=True)
         self.engine = Engine.load(folder, config)
 
     @overload
@@ -52,9 +61,9 @@ class LLM:
     def generate_text(self, prompt: list[str], *, raw: bool = False, **sampling: Any) -> list[str]: ...
     def generate_text(self, prompt: str | list[str], *, raw: bool = False, **sampling: Any) -> str | list[str]:
         """Answer a prompt, or a list of them as one batch. `raw` continues the text, with no chat template."""
-        prompts = [prompt] if isinstance(prompt, str) else prompt
-        texts = self._complete([self._encode_text(text, raw) for text in prompts], TEXT_DEFAULTS | sampling)
-        return texts[0] if isinstance(prompt, str) else texts
+        batch = _is_batch(prompt)
+        texts = self._complete([self._job(_text(text), sampling, raw) for text in (prompt if batch else [prompt])])
+        return texts if batch else texts[0]
 
     @overload
     def chat(self, messages: list[Message], **sampling: Any) -> str: ...
@@ -62,17 +71,14 @@ class LLM:
     def chat(self, messages: list[list[Message]], **sampling: Any) -> list[str]: ...
     def chat(self, messages: list[Any], **sampling: Any) -> str | list[str]:
         """The assistant's next turn in a conversation, or in each of a list of them."""
-        if messages and isinstance(messages[0], dict):
-            return self._complete([self._encode_chat(messages)], sampling)[0]
-        return self._complete([self._encode_chat(conversation) for conversation in messages], sampling)
+        batch = isinstance(messages, list | tuple) and all(map(_is_batch, messages))
+        texts = self._complete([self._job(_messages(each), sampling) for each in (messages if batch else [messages])])
+        return texts if batch else texts[0]
 
     def stream(self, prompt: str | list[Message], *, raw: bool = False, **sampling: Any) -> Generator[str, None, None]:
         """What `generate_text` or `chat` would give, piece by piece. Leaving the loop cancels the rest."""
-        if isinstance(prompt, str):
-            tokens, sampling = self._encode_text(prompt, raw), TEXT_DEFAULTS | sampling
-        else:
-            tokens = self._encode_chat(prompt)
-        with self._submitted([tokens], **sampling) as [reply]:
+        job = self._job(_text(prompt) if isinstance(prompt, str) else _messages(prompt), sampling, raw)
+        with self._submitted([job]) as [reply]:
             yield from self._read(reply)
 
     def close(self) -> None:
@@ -84,44 +90,43 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _encode_text(self, text: str, raw: bool) -> list[int]:
-        if not isinstance(text, str):
-            raise RequestError(f"a prompt is a string, not {type(text).__name__}: use chat for messages", "prompt")
-        if raw or not self._template:
-            return self._tokenizer.encode(text)
-        return self._encode_chat([{"role": "user", "content": text}])
-
-    def _encode_chat(self, messages: list[Message]) -> list[int]:
-        if not self._template:
+    def _job(self, prompt: str | list[Message], keywords: dict[str, Any], raw: bool = False) -> _Job:
+        fields = {name: value for name, value in keywords.items() if value is not None}
+        stop, variables = fields.pop("stop", []), fields.pop("chat_template_kwargs", {})
+        stops = list(map(_text, stop if _is_batch(stop) else [stop]))
+        sampling = Sampling(**self._defaults | (TEXT_DEFAULTS if isinstance(prompt, str) else {}) | fields)
+        if isinstance(prompt, str) and (raw or not self._template):
+            tokens = self._tokenizer.encode(prompt)
+        elif self._template:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            text = _text(self._template.render(messages, variables=variables))
+            tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        else:
             raise RequestError("this model has no chat template: pass chat_template, or use generate_text", "messages")
-        if not all(isinstance(message, dict) and "role" in message for message in messages):
-            raise RequestError('each message is a dict such as {"role": "user", "content": "Hello"}', "messages")
-        return self._tokenizer.encode(self._template.render(messages), add_special_tokens=False)
+        reply = _Reply(Detokenizer(self._tokenizer, stops, sampling.min_tokens))
+        return Request(next(self._ids), tokens, sampling), reply
 
-    def _complete(self, prompts: list[list[int]], sampling: dict[str, Any]) -> list[str]:
+    def _complete(self, jobs: list[_Job]) -> list[str]:
         console = Console(stderr=True)
-        hidden = len(prompts) < 2 or not (console.is_terminal or console.is_jupyter)
+        hidden = len(jobs) < 2 or not (console.is_terminal or console.is_jupyter)
         progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console, disable=hidden)
-        with self._submitted(prompts, **sampling) as replies, progress:
+        with self._submitted(jobs) as replies, progress:
             return ["".join(self._read(reply)) for reply in progress.track(replies, description="Generating")]
 
     @contextmanager
-    def _submitted(
-        self, prompts: list[list[int]], stop: str | Sequence[str] | None = None, **fields: Any
-    ) -> Iterator[list[_Reply]]:
+    def _submitted(self, jobs: list[_Job]) -> Iterator[list[_Reply]]:
         """However the block ends, none of these requests stays in the engine."""
-        sampling = Sampling(**self._defaults | fields)
-        stops = [stop] if isinstance(stop, str) else stop or []
-        requests = [Request(next(self._ids), tokens, sampling) for tokens in prompts]
         try:
-            for request in requests:
-                self.engine.add(request)
-                self._open[request.id] = _Reply(Detokenizer(self._tokenizer, stops, sampling.min_tokens))
-            yield [self._open[request.id] for request in requests]
+            with holding_ctrl_c():
+                for request, reply in jobs:
+                    self.engine.add(request)
+                    self._open[request.id] = reply
+            yield [reply for _, reply in jobs]
         finally:
-            for request in requests:
-                self.engine.abort(request.id)
-                self._open.pop(request.id, None)
+            with holding_ctrl_c():
+                for request, _ in jobs:
+                    self.engine.abort(request.id)
+                    self._open.pop(request.id, None)
 
     def _read(self, reply: _Reply) -> Iterator[str]:
         while reply.unread or not reply.done:
@@ -129,7 +134,8 @@ class LLM:
                 piece, reply.unread = reply.unread, ""
                 yield piece
             else:
-                self._step()
+                with holding_ctrl_c():
+                    self._step()
         if reply.error:
             raise RuntimeError(reply.error)
 
@@ -143,3 +149,29 @@ class LLM:
                 reply.unread += reply.detokenizer.flush()
                 reply.done, reply.error = True, update.error
                 self.engine.abort(update.id)
+
+
+def _is_batch(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def _text(text: object) -> str:
+    if not isinstance(text, str):
+        raise RequestError(f"expected a string, not {type(text).__name__}: use chat for messages", "prompt")
+    text.encode()  # a lone surrogate raises UnicodeEncodeError, which is a ValueError
+    return text
+
+
+def _messages(messages: Any) -> list[Message]:
+    """With each list of text parts joined, as the server does: a template would print the list itself."""
+    if not isinstance(messages, list | tuple) or not all(isinstance(one, dict) and "role" in one for one in messages):
+        raise RequestError('a conversation is a list of dicts such as {"role": "user", "content": "Hello"}', "messages")
+
+    def joined(content: Any) -> str:
+        if not isinstance(content, list):
+            return _text(content)
+        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+            raise RequestError('each part of a message is a dict such as {"type": "text", "text": "Hi"}', "messages")
+        return "\n".join(_text(part.get("text")) for part in content)
+
+    return [message | {"content": joined(message.get("content") or "")} for message in messages]

@@ -11,6 +11,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
@@ -143,15 +144,16 @@ def supervise(settings: ServeSettings | FrontendSettings, listener: socket.socke
 
 
 def _plan(settings: ServeSettings | FrontendSettings, folder: str, listener: int) -> tuple[list[Child], list[Child]]:
-    def orders(**changes: str) -> dict[str, Any]:
+    def orders(**changes: object) -> dict[str, Any]:
         return {"folder": folder, "settings": settings.model_dump() | changes}
 
     workers, endpoints = [], {}
     if isinstance(settings, ServeSettings):
         shares = share_devices(settings)
         binds = [f"ipc://{folder}/worker-{i}" for i in range(len(shares))]
+        each = partial(orders, cpu_kv_share=settings.cpu_kv_share / len(shares))
         workers = [
-            Child(f"worker {i}", ["worker"], orders(bind=binds[i]), share, frozen_seconds=settings.step_timeout)
+            Child(f"worker {i}", ["worker"], each(bind=binds[i]), share, frozen_seconds=settings.step_timeout)
             for i, share in enumerate(shares)
         ]
         endpoints = {"workers": ",".join(binds)}

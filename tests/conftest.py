@@ -1,4 +1,6 @@
 import os
+import signal
+from contextlib import contextmanager
 
 import pytest
 
@@ -17,3 +19,24 @@ def pytest_collection_modifyitems(items):
     """`make test` runs two processes. Only one starts servers, so they are shared and nothing races for a free port."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("engine" if item.nodeid.startswith("tests/engine") else "servers"))
+
+
+@pytest.fixture
+def ctrl_c(monkeypatch):
+    """Presses it when the engine has planned its next step but not yet run it, and expects the interrupt."""
+
+    @contextmanager
+    def press(engine, times=1):
+        def forward(plan):
+            monkeypatch.undo()
+            for _ in range(times):
+                signal.raise_signal(signal.SIGINT)
+            engine._runner.forward(plan)
+
+        monkeypatch.setattr(engine._runner, "forward", forward)
+        with pytest.raises(KeyboardInterrupt):
+            yield
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+    yield press
+    signal.signal(signal.SIGINT, usual)

@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paged_inference_engine.api import RequestError, SetupError
 
+from .model_files import TEMPLATE_FILES
 from .tokenizer import SPECIAL_NAMES, Tokenizer
 
 Message = dict[str, Any]  # role, content (a string), and tool_calls, tool_call_id, name or reasoning_content
@@ -55,21 +56,16 @@ class ChatTemplate:
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Tokenizer, override: str | Path | None = None) -> Self | None:
-        """`override` (a file, or the template's text), else `chat_template.jinja`, else `tokenizer_config.json`'s."""
-        path = Path(override or folder / "chat_template.jinja")
+        """`override` (a file, or the template's text), else the folder's files, else `tokenizer_config.json`'s."""
         if isinstance(override, str) and ("{{" in override or "{%" in override):
-            source: Any = override
-        elif override or path.exists():
-            try:
-                source = path.read_text("utf-8-sig")
-            except (OSError, UnicodeError) as error:
-                raise SetupError(f"cannot read the chat template {path} as UTF-8 text: {error}") from None
-        else:
-            source = tokenizer.config.get("chat_template")
-        tool_use = None
-        if isinstance(source, list):  # several, by name, as in the Hermes models
-            named = {entry["name"]: entry["template"] for entry in source}
-            source, tool_use = named.get("default"), named.get("tool_use")
+            return cls(override, tokenizer.special_tokens)
+        if override:
+            return cls(_read(Path(override)), tokenizer.special_tokens)
+        found = {name: _read(folder / file) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()}
+        named: Any = found or tokenizer.config.get("chat_template")
+        if isinstance(named, list):  # several, as in the Hermes models
+            named = {entry["name"]: entry["template"] for entry in named}
+        source, tool_use = (named.get("default"), named.get("tool_use")) if isinstance(named, dict) else (named, None)
         return cls(source, tokenizer.special_tokens, tool_use) if source else None
 
     def render(
@@ -89,7 +85,7 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         try:
-            return self._template.render(variables | self._special_tokens | ours)
+            return self._template.render({"documents": None} | variables | self._special_tokens | ours)
         except Exception as error:  # templates raise whatever Python does, on messages that they did not expect
             raise RequestError(f"the chat template refused these messages: {error}", "messages") from None
 
@@ -99,3 +95,13 @@ class ChatTemplate:
         if message.get("role") == "developer" and "developer" not in self.source:
             message["role"] = "system"
         return message
+
+
+def _read(path: Path) -> str:
+    try:
+        source = path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot read the chat template {path} as UTF-8 text: {error}") from None
+    if not source.strip():
+        raise SetupError(f"the chat template {path} is empty: fill it in, or remove it")
+    return source

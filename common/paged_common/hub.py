@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 
 from paged_inference_engine.api import SetupError
@@ -34,8 +34,19 @@ def download(repo: str, names: list[str]) -> Path:
         raise SetupError(f"{repo} is neither a folder nor a model on Hugging Face: {remedy}") from error
     except (errors.LocalEntryNotFoundError, errors.HTTPError, errors.XetDownloadError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        if folder := _left_by_another_tool(repo, names):
+            log.warning("Hugging Face did not answer (%s), so the cached files of %s have to do", cause, repo)
+            return folder
         remedy = "check the name and the network, or give a folder"
         raise SetupError(f"{repo} is not cached and Hugging Face did not supply it ({cause}): {remedy}") from error
+
+
+def _left_by_another_tool(repo: str, names: list[str]) -> Path | None:
+    """The cache's folder, if it has those of `names` that no model can do without. It may lack others."""
+    needed = [name for name in names if name.endswith(".safetensors") or name == "tokenizer.json"]
+    config = try_to_load_from_cache(repo, "config.json")
+    folder = Path(config).parent if isinstance(config, str) else None
+    return folder if folder and all((folder / name).exists() for name in needed) else None
 
 
 class _Progress(tqdm):

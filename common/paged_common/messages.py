@@ -14,8 +14,7 @@ import msgpack
 from pydantic import TypeAdapter
 
 from paged_inference_engine.api import Count, Finish, Info, Logprob, Sampling, Stats, TokenId
-
-from .tokenizer import read_config
+from paged_inference_engine.models.spec import read_optional
 
 PROTOCOL = 1
 MAX_BYTES = 256 * 2**20  # above the largest `Submit`: 2**24 tokens, and the grammar for a whole HTTP body
@@ -131,7 +130,7 @@ def decode(frame: bytes) -> Message:
 
 def fingerprint(model_dir: Path) -> str:
     """Equal for the same architecture and vocabulary, wherever the files lie. A frontend never sees the weights."""
-    config, tokenizer = read_config(model_dir / "config.json"), model_dir / "tokenizer.json"
+    config, tokenizer = read_optional(model_dir / "config.json"), model_dir / "tokenizer.json"
     vocabulary = tokenizer.read_bytes().replace(b"\r", b"") if tokenizer.exists() else b""
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode() + vocabulary).hexdigest()[:16]
 

@@ -17,7 +17,8 @@ from paged_inference_engine.models.shards import INDEX, WEIGHTS, shard_names
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG_FILES = ["config.json", "generation_config.json"]
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values()]
 
 Files = dict[str, Path]  # a file's usual name -> where it is
 Source = Callable[[list[str]], Files]  # fetches those of the named files that it has
@@ -92,7 +93,7 @@ def _source(name: str, target: str, main: str) -> Source:
     if name.startswith("s3://"):
         path = Path(target).expanduser() if target else _cache_folder("s3", name.rstrip("/"))
         return partial(_from_s3, name, path, main)
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for an unknown user)
     if path.exists():
         return partial(_from_disk, path, main)
     if target or name.startswith((".", "/", "~")) or name.count("/") > 1:
@@ -135,8 +136,8 @@ def _one_folder(files: Files) -> Path:
     if together and not shadowed:
         return folder
     folder = _cache_folder("links", repr(sorted(files.items())))
-    folder.mkdir(parents=True, exist_ok=True)
     for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
             (folder / name).symlink_to(path)
     return folder

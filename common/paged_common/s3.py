@@ -10,7 +10,7 @@ import logging
 import posixpath
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,14 +53,14 @@ class _Copy:
 
 
 def download(targets: dict[str, Path]) -> None:
-    """Mirror each URL to its path. The URLs share one prefix; those that name no object are passed over."""
+    """Mirror each URL to its path. All lie under the first one's prefix; those that name no object are passed over."""
     if not targets:
         return
     prefix = posixpath.dirname(next(iter(targets))) + "/"
     try:
         config = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=CONNECTIONS + 1)
         client = boto3.Session().client("s3", config=config)
-        listed = _list(client, prefix)
+        listed = _list(client, prefix, targets)
         for url in targets.keys() - listed.keys():
             if _origin(targets[url])[:1] == [url]:  # our copy of an object that has since been deleted
                 targets[url].unlink(missing_ok=True)
@@ -79,9 +79,13 @@ def download(targets: dict[str, Path]) -> None:
         raise SetupError(f"cannot download {prefix} ({cause}): check the URL, the network and AWS_*") from error
 
 
-def _list(client: Any, prefix: str) -> dict[str, tuple[str, str, str, int]]:
+def _list(client: Any, prefix: str, wanted: Collection[str]) -> dict[str, tuple[str, str, str, int]]:
+    """The objects at `prefix`, and in those folders under it that hold something `wanted`."""
     bucket, _, folder = prefix.removeprefix("s3://").partition("/")
-    pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=folder, Delimiter="/")
+    pages = list(client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=folder, Delimiter="/"))
+    for inner in [entry["Prefix"] for page in pages for entry in page.get("CommonPrefixes", [])]:
+        if any(url.startswith(f"s3://{bucket}/{inner}") for url in wanted):
+            pages += client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=inner, Delimiter="/")
     objects = [entry for page in pages for entry in page.get("Contents", [])]
     if not objects:
         raise SetupError(f"there are no files at {prefix}: name the prefix that holds them")

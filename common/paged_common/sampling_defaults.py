@@ -6,8 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from paged_inference_engine.api import Sampling, SetupError
-
-from .tokenizer import read_config
+from paged_inference_engine.models.spec import read_optional
 
 FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -15,7 +14,7 @@ FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 def sampling_defaults(model_dir: Path) -> dict[str, Any]:
     """Keywords for `Sampling`, from `generation_config.json`."""
     path = model_dir / "generation_config.json"
-    config = read_config(path)
+    config = read_optional(path)
     defaults = {name: config[name] for name in FIELDS if config.get(name) is not None}
     if config.get("do_sample") is False:
         defaults["temperature"] = 0

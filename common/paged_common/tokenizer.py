@@ -3,24 +3,19 @@
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
 from paged_inference_engine.api import SetupError
-from paged_inference_engine.models.spec import read_json
+from paged_inference_engine.models.end_tokens import read_tokenizer_config
+from paged_inference_engine.models.spec import read_optional
 
-SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
+SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 
 # A byte-level vocabulary writes a printable byte as itself, and the others, in order, as the characters from U+0100.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)}
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """One of a model's optional JSON files. An absent one is empty."""
-    return read_json(path) if path.exists() else {}
 
 
 class Tokenizer:
@@ -30,6 +25,10 @@ class Tokenizer:
             self._rust = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # the library raises plain Exception
             raise SetupError(f"cannot load the tokenizer from {path}: {error}") from None
+        self.config = read_tokenizer_config(folder)
+        known = self._rust.get_added_tokens_decoder()
+        listed = {int(id): token for id, token in (self.config.get("added_tokens_decoder") or {}).items()}
+        self._rust.add_tokens([tokenizers.AddedToken(**listed[id]) for id in sorted(listed.keys() - known.keys())])
         self._rust.no_truncation()
         self._rust.no_padding()
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -39,8 +38,7 @@ class Tokenizer:
         added = self._rust.get_added_tokens_decoder()
         self.added_ids = {token.content: id for id, token in added.items()}  # never split, special or not
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        self.config = read_config(folder / "special_tokens_map.json") | read_config(folder / "tokenizer_config.json")
-        model_config = read_config(folder / "config.json")
+        model_config = read_optional(folder / "config.json")
         self.special_tokens: dict[str, str] = {}
         for name in SPECIAL_NAMES:
             token, id = self.config.get(name), model_config.get(f"{name}_id")

@@ -76,6 +76,9 @@ class EngineConfig(BaseModel):
         None, ge=1, le=2**15, description="Most tokens in one step. Default: 8192 on a GPU, 256 on a CPU."
     )
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="Share of the GPU's memory to use in all.")
+    cpu_kv_share: float = Field(
+        0.25, gt=0, le=1, description="On a CPU, the KV pool's share of the free memory, counting at most 32 GiB."
+    )
     block_size: int | None = Field(
         None, description="Tokens in a KV block: 16, 32, 64, 128 or 256. Default: 64 on a GPU, 16 on a CPU."
     )
@@ -182,7 +185,7 @@ class Info:
     dtype: str
     limits: Limits
     max_num_seqs: int
-    eos_token_ids: tuple[int, ...]  # from config.json and generation_config.json
+    eos_token_ids: tuple[int, ...]  # from config.json, generation_config.json and the tokenizer
 
 
 class Stats(NamedTuple):

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Self
 
 from .api import EngineConfig, Info, Request, Stats, Update
+from .interrupts import holding_ctrl_c
+from .models.spec import read_spec
 from .plan import Plan
 from .runner import Runner
 from .scheduler import Scheduler
+from .sizing import settle
 from .warmup import rehearsals
 
 log = logging.getLogger("paged.engine")
@@ -21,6 +24,12 @@ class Engine:
         self._runner = runner
         self._scheduler = Scheduler(runner.config, self.info.limits, self.info.eos_token_ids)
         self._in_flight = Plan()
+        self._in_step = False
+
+    @staticmethod
+    def check(model_dir: str | Path, config: EngineConfig | None = None) -> None:
+        """Raise the `SetupError` that config.json and the settings already imply. Call it before fetching weights."""
+        settle(config or EngineConfig(), read_spec(Path(model_dir)))
 
     @classmethod
     def load(cls, model_dir: str | Path, config: EngineConfig | None = None) -> Self:
@@ -52,26 +61,25 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Start the next step and return the results of the one before, so that the device never waits for Python."""
+        if self._in_step:
+            raise RuntimeError(
+                "an exception cut an earlier step short, which spoils the KV cache: load the model again"
+            )
+        self._in_step = True
         plan = self._scheduler.plan()
         self._runner.forward(plan)
         updates = self._scheduler.commit(self._in_flight, self._runner.wait())
         self._runner.sample(plan, self._scheduler.masks(plan))
-        self._in_flight = plan
+        self._in_flight, self._in_step = plan, False
         return updates
 
     def run_until_done(self) -> dict[str, Update]:
-        """Step until idle. Returns each request's updates joined into one."""
+        """Step until idle. Returns each request's updates joined into one. Ctrl-C stops it between steps."""
         joined: dict[str, Update] = {}
-        while self.busy:
-            for update in self.step():
-                if not (whole := joined.get(update.id)):
-                    whole = joined[update.id] = update._replace(tokens=[], logprobs=[])
-                assert whole.logprobs is not None
-                whole.tokens.extend(update.tokens)
-                whole.logprobs.extend(update.logprobs or ())
-                if update.finish:
-                    logprobs = whole.logprobs or None
-                    joined[update.id] = whole._replace(logprobs=logprobs, finish=update.finish, error=update.error)
+        with holding_ctrl_c() as pressed:
+            while self.busy and not pressed.is_set():
+                for update in self.step():
+                    joined[update.id] = _join(joined.get(update.id), update)
         return joined
 
     def close(self) -> None:
@@ -85,3 +93,15 @@ class Engine:
             for request in requests:
                 self.add(request)
             self.run_until_done()
+
+
+def _join(whole: Update | None, update: Update) -> Update:
+    whole = whole or update._replace(tokens=[], logprobs=[])
+    assert whole.logprobs is not None
+    whole.tokens.extend(update.tokens)
+    whole.logprobs.extend(update.logprobs or ())
+    return (
+        whole._replace(logprobs=whole.logprobs or None, finish=update.finish, error=update.error)
+        if update.finish
+        else whole
+    )

@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .api import SetupError
+
 log = logging.getLogger("paged.engine")
 
 
@@ -81,7 +83,9 @@ class Followers:
     """The leader's handle on the other ranks. Each runs `follower.py`, and ends when its input does."""
 
     def __init__(self, groups: list[Group], setup: tuple[object, ...]) -> None:
-        self._closing = False
+        if dist.is_initialized():
+            raise SetupError("this process already leads tensor-parallel ranks: close the other engine first")
+        self._closing, self._threads = False, torch.get_num_threads()
         self._folder = tempfile.TemporaryDirectory(prefix="paged-ranks-")
         meeting = Path(self._folder.name, "meeting")
         command = [sys.executable, "-P", "-m", f"{__package__}.follower", str(meeting)]
@@ -102,6 +106,7 @@ class Followers:
             process.kill()
             process.communicate()
         dist.destroy_process_group()
+        torch.set_num_threads(self._threads)
         self._folder.cleanup()
 
     def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:

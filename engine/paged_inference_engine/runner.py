@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .api import EngineConfig, Info, SetupError
 from .layout import Layout, lay_out
+from .models.end_tokens import read_end_tokens
 from .models.spec import Spec, read_spec
 from .parallel import Followers, Group, place_ranks
 from .plan import Outcome, Plan
@@ -23,6 +24,7 @@ class Runner:
     def __init__(self, folder: Path, spec: Spec, config: EngineConfig, groups: list[Group]) -> None:
         assert config.max_num_seqs
         self.config = config
+        end_tokens = read_end_tokens(folder, spec.vocab_size)
         self._followers = Followers(groups, (folder, spec, config)) if groups[0].backend else None
         try:
             self._rank = Rank(folder, spec, config, groups[0])
@@ -31,7 +33,7 @@ class Runner:
             raise
         self._sampler = Sampler(self._rank.model, self._rank.slots.table)
         self._done = torch.cuda.Event() if config.device == "cuda" else None
-        self.info = Info(config.device, config.dtype, self._rank.limits, config.max_num_seqs, spec.eos_token_ids)
+        self.info = Info(config.device, config.dtype, self._rank.limits, config.max_num_seqs, end_tokens)
         # A CPU cannot work in the background. It saves each step for the next `wait`, which would otherwise
         # hold one step's tokens back while the following step ran.
         self._saved: list[Callable[[], None]] = []
@@ -47,7 +49,9 @@ class Runner:
         try:
             with torch.inference_mode():
                 return cls(folder, spec, config, place_ranks(config.device, config.tensor_parallel_size))
-        except (torch.OutOfMemoryError, MemoryError) as error:
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+                raise
             remedy = "try --quantization, --tp, fewer --num-blocks or a smaller model"
             raise SetupError(f"too little memory on {config.device} for this model; {remedy}") from error
 

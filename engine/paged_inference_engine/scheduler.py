@@ -5,6 +5,7 @@ sequences released since. Plans run in order on the device, which makes a releas
 """
 
 from collections import deque
+from numbers import Integral
 from operator import attrgetter
 
 from .api import EngineConfig, Finish, Limits, Request, RequestError, Stats, Update
@@ -38,6 +39,8 @@ class Scheduler:
         return Stats(self._pool.free, self._pool.total, len(self._waiting), len(self._running), *counts)
 
     def add(self, request: Request) -> None:
+        if not isinstance(request.tokens, list | tuple) or not isinstance(sum(request.tokens), Integral):
+            raise RequestError("tokens must be a list of integers", "tokens")
         self._limits.check(request.tokens, request.sampling)
         if request.id in self._by_id:
             raise RequestError(f"a request with id {request.id!r} is already open", "id")
@@ -50,6 +53,7 @@ class Scheduler:
     def abort(self, request_id: str) -> None:
         if seq := self._by_id.get(request_id):
             self._close(seq)
+        self._updates = [update for update in self._updates if update.id != request_id]
 
     def plan(self) -> Plan:
         plan, budget, preemptions = Plan(), self._budget, self._preemptions

@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-import psutil
 import torch
 
 from .api import EngineConfig, SetupError
+from .host_memory import free_memory, total_memory
 from .models.spec import Spec
 from .ops.records import KV
 from .ops.reference.packing import native_bfloat16
@@ -14,7 +14,7 @@ from .sampler import PENALIZED_TOKENS, SCORED_ROWS
 
 GIB = 2**30
 CUDA_OVERHEAD = 3 * GIB // 2  # the context, loaded kernels and graphs, which torch's allocator does not count
-CPU_POOL_SHARE, CPU_POOL_MOST = 0.25, 8 * GIB  # of the free memory; pages are only taken as blocks are first used
+CPU_FREE_MOST = 32 * GIB  # of which the pool takes its share. Pages are only taken as blocks are first used
 MOST_BLOCKS = 2**17  # only toy models get here
 GPU_HEAD_DIMS = (16, 32, 64, 128, 256)
 
@@ -24,6 +24,8 @@ def settle(config: EngineConfig, spec: Spec) -> EngineConfig:
     gpu = config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available())
     if gpu:
         _check_gpu(config, spec)
+    else:
+        _check_cpu(config, spec)
     if config.quantization not in (None, "fp8" if gpu else "int8"):
         raise SetupError(f"--quantization {config.quantization} cannot run here: a GPU takes fp8, a CPU takes int8")
     if (config.max_model_len or 0) > spec.max_positions:
@@ -47,6 +49,14 @@ def settle(config: EngineConfig, spec: Spec) -> EngineConfig:
             "block_size": config.block_size or (64 if gpu else 16),
         }
     )
+
+
+def _check_cpu(config: EngineConfig, spec: Spec) -> None:
+    """Linux would hand out the memory, and then kill the process with no word of why."""
+    least = spec.layer_weights * (1 if config.quantization else 2) + 2 * spec.vocab_size * spec.hidden
+    if least > total_memory():
+        sizes = f"the weights need at least {least / GIB:.1f} GiB, and there is {total_memory() / GIB:.1f} GiB"
+        raise SetupError(f"too little memory: {sizes}; use --quantization int8 or a smaller model")
 
 
 def _check_gpu(config: EngineConfig, spec: Spec) -> None:
@@ -78,7 +88,7 @@ def count_blocks(config: EngineConfig, spec: Spec, device: torch.device) -> int:
         allowed = total * config.gpu_memory_utilization - torch.cuda.memory_reserved(device)
         room = min(free, allowed) - CUDA_OVERHEAD - _working_bytes(config, spec)
     else:
-        room = min(psutil.virtual_memory().available * CPU_POOL_SHARE, CPU_POOL_MOST) / config.tensor_parallel_size
+        room = min(free_memory(), CPU_FREE_MOST) * config.cpu_kv_share / config.tensor_parallel_size
     if room < block_bytes:
         raise SetupError(
             f"too little memory: the KV cache is {(block_bytes - room) / GIB:.1f} GiB short of its first block; "

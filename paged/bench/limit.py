@@ -48,8 +48,7 @@ def measure(config: EngineConfig) -> Hardware:
 def limit(workload: Workload, spec: Spec, config: EngineConfig, hardware: Hardware) -> float:
     """Tokens per second, if each step read the weights and the KV once and all requests ran together."""
     itemsize = getattr(torch, config.dtype).itemsize
-    mlp = (2 if spec.family == "gpt2" else 3) * spec.intermediate
-    weights = spec.layers * spec.hidden * (2 * (spec.heads + spec.kv_heads) * spec.head_dim + mlp)
+    weights = spec.layer_weights
     stored = 2 if config.device == "cpu" and spec.dtype in ("bfloat16", "float16") else itemsize
     step_bytes = weights * (1 if config.quantization else stored)
     step_bytes += spec.vocab_size * spec.hidden * (1 if config.quantization == "int8" else stored)

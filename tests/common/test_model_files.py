@@ -89,7 +89,10 @@ def test_an_unusable_folder_says_why(tmp_path, files, index, message):
         fetch_model(str(folder), weights=True)
 
 
-@pytest.mark.parametrize(("path", "message"), [("./modle", "does not exist"), ("run/model.pt", "safetensors")])
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [("./modle", "does not exist"), ("~no-such-user/m", "does not exist"), ("run/model.pt", "safetensors")],
+)
 def test_a_wrong_path_is_not_looked_up_on_the_hub(path, message):
     with pytest.raises(SetupError, match=message):
         fetch_model(path, weights=False)
@@ -126,3 +129,10 @@ def test_the_frontend_fetches_no_weights_and_then_needs_no_hub(tmp_path, refusin
     files = fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path))
     assert "tokenizer.json" in files and "safetensors" not in files
     assert fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path), HF_ENDPOINT=refusing_hub) == files
+
+
+def test_a_model_that_another_tool_cached_works_offline(tmp_path):
+    fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path))
+    for unfetched, result in ("special_tokens_map.json", "tokenizer.json"), ("tokenizer.json", "is not cached"):
+        next(tmp_path.glob(f"*/snapshots/*/{unfetched}")).unlink()
+        assert result in fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")

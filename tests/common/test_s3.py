@@ -25,6 +25,7 @@ from paged_inference_engine import SetupError
 pytestmark = pytest.mark.tools
 
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummysecret"}
+UPLOAD = Path(__file__).parents[2] / "deploy/upload_model.py"
 SMALL_FILES = {"config.json": b"{}", "tokenizer.json": b"[1]", "chat_template.jinja": b"{{ messages }}"}
 MODEL = SMALL_FILES | {
     INDEX: json.dumps({"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}).encode(),
@@ -72,8 +73,7 @@ def prefix(s3, tmp_path, monkeypatch):
     prefix = f"mes modèles/{uuid4().hex}"
     for name, data in MODEL.items():
         (tmp_path / name).write_bytes(data)
-    script = Path(__file__).parents[2] / "deploy/upload_model.py"
-    subprocess.run([sys.executable, script, tmp_path, f"s3://models/{prefix}"], check=True)
+    subprocess.run([sys.executable, UPLOAD, tmp_path, f"s3://models/{prefix}"], check=True)
     return prefix
 
 
@@ -253,3 +253,16 @@ def test_credentials_come_from_the_task_role(prefix, monkeypatch):
         threading.Thread(target=agent.serve_forever, daemon=True).start()
         assert contents(fetch_model(f"s3://models/{prefix}", weights=False)) == SMALL_FILES
         agent.shutdown()
+
+
+def test_a_template_in_a_subfolder_comes_too(s3, prefix):
+    name = "additional_chat_templates/tool_use.jinja"
+    s3.put_object(Bucket="models", Key=f"{prefix}/{name}", Body=b"{{ tools }}")
+    assert (fetch_model(f"s3://models/{prefix}", weights=False) / name).read_text() == "{{ tools }}"
+
+
+def test_an_upload_that_fails_says_why_in_one_line(prefix, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    result = subprocess.run([sys.executable, UPLOAD, tmp_path, "s3://models/other"], capture_output=True, text=True)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1 and "SignatureDoesNotMatch" in line

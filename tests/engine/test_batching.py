@@ -1,8 +1,9 @@
 """However a request is batched, cached, preempted or drafted, its tokens are those of a run on its own."""
 
 import pytest
+import torch
 
-from paged_inference_engine import Request, Sampling
+from paged_inference_engine import Request, RequestError, Sampling
 from tests.engine.driving import generate, prompt, run
 
 
@@ -47,3 +48,26 @@ def test_abort_while_queued_in_prefill_or_in_decode(load, tiny, alone, steps):
     engine.abort("gone")
     assert engine.stats()[:4] == (128, 128, 0, 0)
     assert generate(engine, [prompt(70)]) == alone([prompt(70)])
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_waits_for_the_end_of_the_step_unless_pressed_twice(load, tiny, ctrl_c, presses):
+    engine = load(tiny())
+    engine.add(Request("stopped", prompt(70)))
+    with ctrl_c(engine, presses):
+        engine.run_until_done()
+    engine.abort("stopped")
+    if presses == 1:  # its blocks were published before they were computed
+        assert generate(engine, [prompt(70)]) == generate(load(tiny()), [prompt(70)])
+        assert engine.stats().prefix_hit_tokens
+    else:
+        with pytest.raises(RuntimeError, match="load the model again"):
+            engine.step()
+
+
+def test_tokens_of_the_wrong_type_never_reach_a_step(load, tiny):
+    engine = load(tiny())
+    for tokens in [5, 6.0], torch.tensor([5, 6]), "text":
+        with pytest.raises(RequestError, match="list of integers"):
+            engine.add(Request("a", tokens))
+    assert not engine.busy

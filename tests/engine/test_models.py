@@ -3,11 +3,12 @@
 import json
 import shutil
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from paged_inference_engine import SetupError
+from paged_inference_engine import SetupError, host_memory
 from paged_inference_engine.models.spec import read_spec
 from tests.checkpoints import FAMILIES, LLAMA3_ROPE, tiny_checkpoint
 from tests.engine.driving import assert_logprobs_match, generate, oracle
@@ -150,6 +151,11 @@ def test_dtype_has_two_spellings_and_a_default(load, edited, device):
         ({"hidden_act": "relu"}, {}, "'relu' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized checkpoints"),
         ({"hidden_size": ...}, {}, "lacks 'hidden_size'"),
+        ({"is_causal": False}, {}, "is_causal False is not supported"),
+        ({"num_hidden_layers": "2"}, {}, "config.json has a value of the wrong kind"),
+        ({"vocab_size": "many"}, {}, "config.json has a value of the wrong kind .'many'"),
+        ({"intermediate_size": 2**40}, {"device": "cpu"}, "too little memory: the weights need at least"),
+        ({"max_position_embeddings": 2**58}, {"device": "cpu"}, "too little memory on cpu"),
         ({}, {"max_model_len": 513}, "limit of 512"),
         ({}, {"device": "cpu", "quantization": "fp8"}, "fp8 cannot run here"),
         ({}, {"device": "cpu", "tensor_parallel_size": 3}, "does not divide the model's 2 KV heads"),
@@ -160,7 +166,45 @@ def test_what_is_unsupported_stops_start_up(load, edited, config, settings, mess
         load(edited(**config), **settings)
 
 
-def test_end_tokens_come_from_both_files(edited):
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}),
+        ("llama", {"hidden_act": "swish"}),
+        ("llama", {"max_position_embeddings": 512.0}),
+        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": None}}),
+    ],
+)
+def test_other_spellings_of_one_model(tiny, edited, family, changes):
+    assert repr(read_spec(edited(family, **changes))) == repr(read_spec(tiny(family)))
+
+
+def test_rope_scaling_replaces_rope_parameters_as_in_transformers(load, edited):
+    folder = edited(
+        rope_parameters={"rope_type": "default", "rope_theta": 500.0},
+        rope_scaling={"rope_type": "linear", "factor": 2.0},
+    )
+    assert_logprobs_match(load(folder), oracle(folder))
+
+
+def test_end_tokens_come_from_both_configs_and_the_tokenizer(load, edited):
     folder = edited(eos_token_id=7)
-    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9]}', "utf-8-sig")
-    assert read_spec(folder).eos_token_ids == (7, 9)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9, null]}', "utf-8-sig")
+    assert load(folder).info.eos_token_ids == (7, 9)
+    (folder / "tokenizer.json").write_text('{"added_tokens": [{"id": 11, "content": "<end>"}]}')
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    assert load(folder).info.eos_token_ids == (7, 9, 11)
+    listed = {"eos_token": {"content": "<stop>"}, "added_tokens_decoder": {"12": {"content": "<stop>"}}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(listed))
+    assert load(folder).info.eos_token_ids == (7, 9, 12)
+
+
+def test_a_containers_memory_limit_bounds_the_pool(load, tiny, tmp_path, monkeypatch):
+    limit, room = tmp_path / "memory.max", 2**28
+    monkeypatch.setattr(host_memory, "CONTAINER_LIMITS", [limit])
+
+    def pool_bytes(text):
+        limit.write_text(f"{text}\n")
+        return load(tiny(), device="cpu", num_blocks=None).info.limits.pool_tokens * 512
+
+    assert pool_bytes(psutil.Process().memory_info().rss + room) < room / 2 < pool_bytes("max")

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from paged_inference_engine import Engine, EngineConfig
+from paged_inference_engine import Engine, EngineConfig, SetupError
 from paged_inference_engine.models.spec import read_spec
 from paged_inference_engine.parallel import Group
 from paged_inference_engine.runner import Runner
@@ -32,10 +32,14 @@ def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
     if (backend, device) == ("nccl", "cpu"):
         pytest.skip("needs a GPU: make test-gpu")
     prompts, sampling = [[7] * 30, prompt(5) * 9, prompt(60)], {"max_tokens": 50, "temperature": 0.2, "seed": 1}
+    threads = torch.get_num_threads()
     with on_one_device(tiny(family), device, ranks, backend) as engine:
+        with pytest.raises(SetupError, match="close the other engine"):
+            on_one_device(tiny(family), device, ranks, backend)
         assert_logprobs_match(engine, oracle(tiny(family)))
         assert generate(engine, prompts, **sampling) == generate(load(tiny(family)), prompts, **sampling)
         assert min(engine.stats().preemptions, engine.stats().drafted_tokens) > 0
+    assert torch.get_num_threads() == threads
 
 
 @pytest.mark.parametrize("victim", [0, 1])

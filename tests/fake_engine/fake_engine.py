@@ -73,10 +73,14 @@ class Sequence:
 class Engine:
     def __init__(self, config):
         context, slots = config.max_model_len or 4096, config.max_num_seqs or 256
-        self.free = self.total = config.num_blocks or slots * context // BLOCK
+        self.free = self.total = config.num_blocks or int(4 * config.cpu_kv_share * slots * context // BLOCK)
         self.info = Info("cpu", "float32", Limits(300, context, self.total * BLOCK), slots, (2,))
         self.waiting, self.running, self.queried = {}, {}, 0
         self.seconds, self.due = float(os.environ.get("FAKE_STEP_SECONDS", 0.005)), 0.0
+
+    @staticmethod
+    def check(model_dir, config):
+        pass
 
     @classmethod
     def load(cls, model_dir, config):

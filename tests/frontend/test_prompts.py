@@ -117,6 +117,9 @@ def test_the_override_beats_the_file_which_beats_the_config(folder):
     assert ChatTemplate.load(folder, tokenizer).render([]) == "config"
     with pytest.raises(SetupError, match=r"missing\.jinja"):
         ChatTemplate.load(folder, tokenizer, "missing.jinja")
+    (folder / "empty.jinja").touch()
+    with pytest.raises(SetupError, match="is empty"):
+        ChatTemplate.load(folder, tokenizer, folder / "empty.jinja")
     with pytest.raises(SetupError, match="line 2"):
         ChatTemplate.load(folder, tokenizer, "\n{% if %}")
 
@@ -132,6 +135,18 @@ def test_tools_select_the_template_named_tool_use(folder):
     assert model.tokens(USER, tools=[TOOL], tool_choice="none") == model.reference(USER)
     with pytest.raises(RequestError, match="cannot be continued"):
         model.text(USER, ASSISTANT, continue_final_message=True)
+
+
+def test_a_tokenizer_as_transformers_saves_and_reads_it(tmp_path, folder):
+    reference = AutoTokenizer.from_pretrained(folder, sep_token="<|python_tag|>")
+    reference.chat_template = {"default": "{{ sep_token }}{{ documents is none }}<|late|>", "tool_use": "{{ tools }}"}
+    reference.save_pretrained(saved := tmp_path / "saved")
+    config = json.loads((saved / "tokenizer_config.json").read_text())
+    config["added_tokens_decoder"] = {len(reference): {"content": "<|late|>", "special": True}}  # not in tokenizer.json
+    (saved / "tokenizer_config.json").write_text(json.dumps(config))
+    model = Model("hermes", saved)
+    assert model.tokens(USER) == model.reference(USER) and model.tokens(USER)[-1] == len(reference)
+    assert "'name': 'move'" in model.text(USER, tools=[TOOL])
 
 
 def test_the_items_of_one_assistant_turn_are_one_message(folder):

@@ -5,7 +5,8 @@ import pytest
 
 from paged import LLM
 from paged_common.model_files import fetch_model
-from paged_inference_engine import RequestError
+from paged_inference_engine import RequestError, SetupError
+from tests.servers import Server, byte_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
@@ -31,6 +32,10 @@ def test_text_chat_and_stream_give_one_answer(llm):
     messages = [{"role": "user", "content": QUESTION}]
     assert llm.chat(messages, **GREEDY) == answer
     assert llm.chat([messages, messages], **GREEDY) == [answer, answer]
+    parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION}]}]
+    assert llm.chat(parts, top_p=None, stop=None, **GREEDY) == answer
+    with pytest.raises(ValueError, match="list of dicts"):
+        llm.chat(messages[0])
     pieces = list(llm.stream(messages, **GREEDY))
     assert len(pieces) > 1 and "".join(pieces) == answer
 
@@ -51,11 +56,24 @@ def test_streams_can_be_interleaved_and_abandoned(llm):
     endless.close()
 
 
+def test_ctrl_c_in_one_call_leaves_the_others_whole(llm, ctrl_c):
+    numbers = llm.stream("1, 2, 3,", raw=True, **GREEDY)
+    text = next(numbers)
+    with ctrl_c(llm.engine):
+        llm.generate_text(QUESTION)
+    assert text + "".join(numbers) == " 4, 5, 6, 7,"
+
+
 @pytest.mark.parametrize(
     ("prompt", "sampling", "message"),
     [
         (["fits", "word " * 600], {}, "prompt is too long"),
         ([{"role": "user", "content": "Hi"}], {}, "use chat"),
+        ({"role": "user", "content": "Hi"}, {}, "use chat"),
+        (None, {}, "not NoneType"),
+        ("\ud800", {}, "surrogates"),
+        ("Hi", {"stop": [2]}, "not int"),
+        ("Hi", {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ("Hi", {"temprature": 0}, "temprature"),
     ],
 )
@@ -75,3 +93,12 @@ def test_a_folder_with_no_chat_template_completes_text(tmp_path):
         assert llm.generate_text("Hi", **GREEDY) == llm.generate_text("Hi", raw=True, **GREEDY) != ""
         with pytest.raises(RequestError, match="no chat template"):
             llm.chat([{"role": "user", "content": "Hi"}])
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_looked_for(tmp_path):
+    (byte_model(tmp_path) / "model.safetensors").unlink()
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
+    with pytest.raises(SetupError, match="'mixtral' is not supported"):
+        LLM(tmp_path)
+    with Server("serve", tmp_path) as server:
+        assert server.wait(120) == 1 and "'mixtral' is not supported" in server.log

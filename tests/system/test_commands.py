@@ -144,3 +144,10 @@ def test_the_api_key_denies_by_default(model):
         assert [server.get(path).status_code for path in ("/health", "/v1/models", "/no/such/route")] == [200, 401, 401]
         assert server.get("/v1/models", headers={"Authorization": "Bearer sesame"}).is_success
         assert "sesame" not in server.log
+
+
+def test_workers_on_a_cpu_divide_the_memory(model):
+    with serve(model, fake=True) as one:
+        alone = one.metrics()["total_blocks"]
+    with serve(model, "--dp", 2, "--device", "cpu", fake=True).wait_ready(2) as two:
+        assert two.metrics()["total_blocks"] == alone

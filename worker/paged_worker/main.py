@@ -24,7 +24,7 @@ log = logging.getLogger("paged.worker")
 def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None:
     """Returns after SIGTERM or SIGINT, for the process to exit. A busy port is reported before the long load."""
     socket = listen(Endpoint.parse(settings.bind), settings.link_secret)
-    folder = fetch_model(settings.model, weights=settings.load_format != "dummy")
+    folder = fetch_model(settings.model, weights=False)
     name = model_name(settings.model)
     log.info("Starting a worker for %s", name)
 
@@ -33,6 +33,9 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None
 
     gc.freeze()
     gc.enable()
+    if settings.load_format != "dummy":
+        Engine.check(folder, settings.engine_config)
+        folder = fetch_model(settings.model, weights=True)
     engine = Engine.load(folder, settings.engine_config)
     gc.freeze()  # or a full collection would stall a step
 

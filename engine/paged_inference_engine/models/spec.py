@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from ..api import SetupError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
@@ -29,11 +31,16 @@ class Spec:
     tied_head: bool
     biased: tuple[str, ...]  # which of qkv, out, up and down have a bias
     dtype: str | None
-    eos_token_ids: tuple[int, ...]
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def layer_weights(self) -> int:
+        """How many numbers the matrices of all the layers hold."""
+        mlp = (2 if self.family == "gpt2" else 3) * self.intermediate
+        return self.layers * self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + mlp)
 
 
 def read_json(path: Path) -> Config:
@@ -46,26 +53,32 @@ def read_json(path: Path) -> Config:
     return content
 
 
+def read_optional(path: Path) -> Config:
+    return read_json(path) if path.exists() else {}
+
+
 def read_spec(folder: Path) -> Spec:
-    config = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}
-    generation = folder / "generation_config.json"
-    eos: list[int] = []
-    for source in (config, read_json(generation) if generation.exists() else {}):
-        if (ids := source.get("eos_token_id")) is not None:
-            eos += ids if isinstance(ids, list) else [ids]
+    path = folder / "config.json"
+    config = _without_nulls(read_json(path))
     family = _require(config, "model_type", FAMILIES, None)
+    _require(config, "is_causal", (True,), True)
     if "quantization_config" in config:
         raise SetupError("quantized checkpoints are not supported: use the original one, with --quantization")
     try:
-        return Spec(
-            family=family,
-            vocab_size=config["vocab_size"],
-            dtype=config.get("dtype", config.get("torch_dtype")),
-            eos_token_ids=tuple(token for token in dict.fromkeys(eos) if 0 <= token < config["vocab_size"]),
-            **(_gpt2(config) if family == "gpt2" else _llama_like(config)),
+        fields = _gpt2(config) if family == "gpt2" else _llama_like(config)
+        dtype = config.get("dtype", config.get("torch_dtype"))
+        return TypeAdapter(Spec).validate_python(
+            fields | {"family": family, "vocab_size": config["vocab_size"], "dtype": dtype}
         )
     except KeyError as error:
-        raise SetupError(f"{folder / 'config.json'} lacks {error}") from error
+        raise SetupError(f"{path} lacks {error}") from error
+    except (TypeError, ValueError, ArithmeticError) as error:
+        cause = f"{error.errors()[0]['input']!r}" if isinstance(error, ValidationError) else error
+        raise SetupError(f"{path} has a value of the wrong kind ({cause}): save the model again") from error
+
+
+def _without_nulls(config: Config) -> Config:
+    return {key: _without_nulls(v) if isinstance(v, dict) else v for key, v in config.items() if v is not None}
 
 
 def _require(config: Config, key: str, supported: tuple[Any, ...], default: Any) -> Any:
@@ -95,9 +108,11 @@ def _gpt2(config: Config) -> Config:
 
 
 def _llama_like(config: Config) -> Config:
-    _require(config, "hidden_act", ("silu",), "silu")
+    _require(config, "hidden_act", ("silu", "swish"), "silu")
     heads = config["num_attention_heads"]
-    head_dim = config.get("head_dim", config["hidden_size"] // heads)
+    head_dim = config.get("head_dim", 128 if config["model_type"] == "qwen3" else config["hidden_size"] // heads)
+    # Older configs keep the same facts under other keys.
+    rope = config | (config.get("rope_scaling") or config.get("rope_parameters", {}))
     biased = ["qkv"] if config["model_type"] == "qwen2" else ["qkv", "out"] if config.get("attention_bias") else []
     return {
         "max_positions": config["max_position_embeddings"],
@@ -108,7 +123,7 @@ def _llama_like(config: Config) -> Config:
         "head_dim": head_dim,
         "windows": _windows(config),
         "norm_eps": config.get("rms_norm_eps", 1e-6),
-        "rope_frequencies": _rope_frequencies(config, head_dim),
+        "rope_frequencies": _rope_frequencies(rope, head_dim),
         "tied_head": config.get("tie_word_embeddings", False),
         "biased": tuple(biased + (["up", "down"] if config.get("mlp_bias") else [])),
     }
@@ -116,7 +131,7 @@ def _llama_like(config: Config) -> Config:
 
 def _windows(config: Config) -> tuple[int, ...]:
     layers, window = config["num_hidden_layers"], config.get("sliding_window", 0)
-    if config["model_type"] != "mistral" and not config.get("use_sliding_window"):
+    if config["model_type"] == "llama" or not (config["model_type"] == "mistral" or config.get("use_sliding_window")):
         return (0,) * layers
     if "layer_types" in config:
         return tuple(window * (kind == "sliding_attention") for kind in config["layer_types"])
@@ -125,9 +140,8 @@ def _windows(config: Config) -> tuple[int, ...]:
     return tuple(window * (layer >= config.get("max_window_layers", 28)) for layer in range(layers))
 
 
-def _rope_frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
-    """Radians per position for each pair of channels. Older configs keep the same facts under other keys."""
-    rope = config | config.get("rope_parameters", {}) | config.get("rope_scaling", {})
+def _rope_frequencies(rope: Config, head_dim: int) -> tuple[float, ...]:
+    """Radians per position for each pair of channels."""
     kind = _require(rope, "rope_type", ROPE_TYPES, rope.get("type", "default"))
     _require(rope, "partial_rotary_factor", (1.0,), 1.0)
 
