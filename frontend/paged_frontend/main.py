@@ -5,15 +5,14 @@ import gc
 import logging
 import socket
 from collections.abc import Callable
-from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from paged_common.endpoints import host_and_port
 from paged_common.settings import FrontendSettings
 
 from .app import create_app
+from .http.connection import Connection
 from .service import Service
 
 log = logging.getLogger("paged.frontend")
@@ -27,7 +26,7 @@ def run_frontend(
     """Returns after SIGTERM or SIGINT. Of the processes that share a port, only one should `announce`."""
     app = create_app(settings)
 
-    class Protocol(_DeadlineProtocol):
+    class Protocol(Connection):
         seconds = settings.client_timeout
 
     class Server(uvicorn.Server):
@@ -70,55 +69,3 @@ async def _announce(service: Service, listener: socket.socket) -> None:
     log.info("Ready at %s: %s on %s, %s, %s", url, service.name, info.device, info.dtype, sizes)
     key = ' -H "Authorization: Bearer $PAGED_API_KEY"' if pool.settings.api_key else ""
     log.info("""Try: curl %s/generate%s -d '{"prompt": "Once upon a time", "max_tokens": 32}'""", url, key)
-
-
-class _DeadlineProtocol(HttpToolsProtocol):
-    """Drops a client that sends only part of a request or stops reading. uvicorn would wait for either for ever."""
-
-    seconds: float
-
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self._deadlines: dict[str, asyncio.TimerHandle] = {}
-        self._expect_request()
-
-    def data_received(self, data: bytes) -> None:
-        if self.cycle and self.cycle.response_complete:  # any byte cancels uvicorn's keep-alive timer
-            self._expect_request()
-        super().data_received(data)
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._expect_request()
-
-    def on_message_complete(self) -> None:
-        self._stop("request")
-        super().on_message_complete()
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._expect_reading(None)
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._stop("reply")
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._stop("request")
-        self._stop("reply")
-
-    def _expect_request(self) -> None:
-        if "request" not in self._deadlines:
-            self._deadlines["request"] = self.loop.call_later(self.seconds, self.transport.abort)
-
-    def _expect_reading(self, unsent_before: int | None) -> None:
-        """A large reply may take a slow client any time, as long as some of it goes out."""
-        if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
-            self.transport.abort()
-        else:
-            self._deadlines["reply"] = self.loop.call_later(self.seconds, self._expect_reading, unsent)
-
-    def _stop(self, name: str) -> None:
-        if deadline := self._deadlines.pop(name, None):
-            deadline.cancel()
