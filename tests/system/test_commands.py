@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -65,6 +66,11 @@ def test_a_busy_port(model):
         port = taken.getsockname()[1]
         assert "choose another --port" in complaint("serve", model, "--port", port, fake=True)
         assert "choose another --bind" in complaint("worker", model, "--bind", f"tcp://127.0.0.1:{port}", fake=True)
+
+
+def test_a_busy_ipc_path(model):
+    with tempfile.TemporaryDirectory() as folder, socket.create_server(f"{folder}/s", family=socket.AF_UNIX):
+        assert "choose another --bind" in complaint("worker", model, "--bind", f"ipc://{folder}/s", fake=True)
 
 
 def test_a_first_load_that_fails_ends_the_server_with_its_cause(tiny, tmp_path):

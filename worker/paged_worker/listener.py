@@ -4,6 +4,8 @@ import hmac
 import logging
 import threading
 import time
+from socket import AF_UNIX
+from socket import socket as plain_socket
 
 import zmq
 from zmq.utils import z85
@@ -21,6 +23,8 @@ _warned_at: dict[str, float] = {}
 def listen(endpoint: Endpoint, secret: str | None) -> zmq.Socket:
     try:
         address = endpoint.resolve()[0]
+        if address.startswith("ipc://"):
+            _check_unused(address.removeprefix("ipc://"))
         socket = sockets.new_socket(zmq.ROUTER, address)
         socket.router_mandatory = True  # a send to a frontend that has gone fails, instead of vanishing
         socket.maxmsgsize = MAX_BYTES
@@ -39,6 +43,13 @@ def warn_seldom(text: str) -> None:
     if time.monotonic() - _warned_at.get(text, -60) >= 60:
         _warned_at[text] = time.monotonic()
         log.warning("%s", text)
+
+
+def _check_unused(path: str) -> None:
+    """ZeroMQ would take the path away from whoever listens on it."""
+    with plain_socket(AF_UNIX) as probe:
+        if probe.connect_ex(path) == 0:
+            raise OSError("Address already in use")
 
 
 def _require_key(socket: zmq.Socket, secret: str) -> None:
