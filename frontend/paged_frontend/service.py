@@ -1,6 +1,7 @@
 """The served model as routes see it: text and chats in, generations out. Slow work runs off the event loop."""
 
 import asyncio
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -109,6 +110,10 @@ class Service:
         """Answer a chat `controls.n` times. Also returns how to read the replies, and the prompt as tokens."""
         tools, added = chat.callable_tools(), self.tokenizer.added_ids
 
+        if chat.output and chat.prefill and chat.messages[-1]["content"]:
+            param = chat.output.param
+            raise RequestError(f"{param} describes a whole reply, so it cannot continue an assistant message", param)
+
         def prompt() -> tuple[list[int], bool]:
             text = self.render(chat)
             return self._encode_all([text], controls.n, False)[0], text.rstrip().endswith(THINK)
@@ -122,7 +127,8 @@ class Service:
         if tools and added.get(self._dialect.marker) in self.tokenizer.special_ids:
             controls = replace(controls, skip_special_tokens=False)  # or the parser would never see it
         names = {tool.name for tool in tools}
-        syntax = Syntax(self._dialect, names, chat.parallel, bool(grammar), in_thought, added.get(END_THINK))
+        thinks = not exact or (THINK in added and END_THINK in added)  # or the grammar has no place for a thought
+        syntax = Syntax(self._dialect, names, chat.parallel, bool(grammar), in_thought, added.get(END_THINK), thinks)
         return await self.start(request, self._jobs([tokens], controls, grammar, chat.output, exact)), syntax, tokens
 
     async def start(self, request: Request, jobs: list[Job]) -> Generation:
@@ -130,7 +136,8 @@ class Service:
         generation = self.pool.start(request.scope["request_id"], jobs)
         task = asyncio.current_task()
         assert task
-        task.add_done_callback(lambda _: generation.cancel())
+        cancel = weakref.WeakMethod(generation.cancel)  # one request may run hundreds in turn, and must not keep them
+        task.add_done_callback(lambda _: (alive := cancel()) and alive())
         await generation.accepted(self.pool.parked)
         return generation
 

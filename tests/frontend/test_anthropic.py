@@ -64,8 +64,8 @@ def test_structured_output_and_a_forced_call(smol):
     forced = request | {"tools": TOOLS, "tool_choice": {"type": "tool", "name": "move"}}
     whole, streamed = both_ways(smol, **forced)
     assert whole.content[0].input == streamed.content[0].input and whole.content[0].input["to"]["x"] in range(10)
-    cut = smol.anthropic.messages.create(**forced | {"max_tokens": whole.usage.output_tokens - 5})
-    assert cut.stop_reason == "max_tokens" and isinstance(cut.content[0].input, dict)
+    cut, streamed = both_ways(smol, **forced | {"max_tokens": whole.usage.output_tokens - 4})
+    assert cut.stop_reason == "max_tokens" and cut.content[0].input == streamed.content[0].input == {"to": {}}
 
 
 def test_errors_have_anthropic_s_shape(scripted):

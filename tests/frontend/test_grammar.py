@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher
 
 from paged_common.tokenizer import Tokenizer
 from paged_frontend.chat.dialects import HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, PLAIN
 from paged_frontend.chat.form import Chat, OutputFormat, Tool
-from paged_frontend.chat.grammar import MAX_REF_NESTING, chat_grammar, output_grammar
+from paged_frontend.chat.grammar import chat_grammar, output_grammar
+from paged_frontend.chat.schemas import MAX_REF_NESTING, MAX_WIDTH
 from paged_inference_engine import RequestError
+from paged_worker import grammar as worker
 from paged_worker.grammar import Grammars
 from tests.frontend.folders import tokenizer_folder
 
@@ -99,6 +102,25 @@ def test_a_choice_may_hold_any_character(tmp_path):
     family, text = Family(tmp_path, "qwen", HERMES), "".join(map(chr, [*range(256), 0x2028, 0xFEFF, 0x1F600]))
     chat = Chat([], tool_choice="none", output=OutputFormat("choice", [f"a{text}", "b"], "structured_outputs"))
     assert family.allows(chat, f"a{text}") and not family.allows(chat, f"a{text[:-1]}")
+
+
+def test_bounds_beyond_doubles_are_kept(tmp_path):
+    family, low, high = Family(tmp_path, "qwen", HERMES), 2**53 + 1, 2**63 - 1
+    bounded = {"type": "integer", "minimum": low, "maximum": high}
+    chat = Chat([], output=OutputFormat("json", {"properties": {"const": bounded}}, "response_format"))
+    for number, fits in (low - 1, False), (low + 1, True), (high - 1023, True), (high + 1, False):
+        assert family.allows(chat, f'{{"const": {number}}}') == fits
+
+
+def test_the_widest_object_is_compiled_once_for_all_choices(tmp_path, monkeypatch):
+    family, compiled = Family(tmp_path, "qwen", HERMES), []
+    schema = {"type": "object", "properties": {f"p{i}": {} for i in range(MAX_WIDTH)}, "additionalProperties": False}
+    grammar, start = output_grammar(OutputFormat("json", schema, "p")), family.tokenizer.encode('{"p0": 1, "p9')
+    monkeypatch.setattr(worker, "LLMatcher", lambda *args, **options: compiled.append(1) or LLMatcher(*args, **options))
+    with family.grammars._lock:  # holds the first compile back until all have asked
+        futures = [family.grammars.compile(grammar, start[:length]) for length in range(len(start) + 1)]
+    first, *_, last = [allowed(future.result()) for future in futures]
+    assert first != last and last and len(compiled) == 1
 
 
 def test_random_output_validates_though_resumed_at_every_token(tmp_path):

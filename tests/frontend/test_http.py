@@ -59,6 +59,8 @@ def refusal(reply):
         (schema({"type": "colour"}), "response_format"),
         (schema({"$ref": "#"}), "response_format"),
         (schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "response_format"),
+        (schema({"enum": [{"id": 2**53 + 1}]}), "response_format"),
+        (schema({"required": list(map(str, range(1001)))}), "response_format"),
         (schema({}) | {"min_tokens": 1}, "min_tokens"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
         ({"structured_outputs": {"regex": "a?" * 20_000}}, "structured_outputs"),
@@ -95,6 +97,8 @@ def test_bad_values_on_every_api(scripted, path, fields, param):
         (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages.0.role"),
         (CHAT, {"messages": say(None)}, "messages.0"),
         (CHAT, {"messages": say([{"type": "image_url"}])}, "messages.0.content.0.type"),
+        (CHAT, {"messages": say([{"type": "text", "content": "Hi"}])}, "messages.0.content.0"),
+        (MESSAGES, {"messages": [{"role": "assistant", "content": "{"}]} | schema({}), "response_format"),
         (CHAT, {"tools": [], "tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         (CHAT, {"tools": [{"function": PING | {"parameters": {"$ref": "#/no"}}}], "tool_choice": "required"}, "tools"),
@@ -166,6 +170,27 @@ def test_bodies_as_people_send_them(scripted):
         assert scripted.http.post("/generate", content=content, headers=headers).json()["text"] == " very blue"
     from_a_page = scripted.http.post("/generate", content=body, headers=form | {"origin": "http://localhost"})
     assert from_a_page.status_code == 415 and "application/json" in from_a_page.text
+
+
+def test_values_as_clients_spell_them(scripted):
+    assert scripted.post(COMPLETIONS, prompt="@sky", logprobs=False).json()["choices"][0]["logprobs"] is None
+    reply = scripted.post(CHAT, messages=say("Hi"), structured_outputs={"json": '{"const": 7}'}).json()
+    assert reply["choices"][0]["message"]["content"] == "7"
+    reply = scripted.post(CHAT, messages=say("Hi"), structured_outputs={"choice": ["<think>x"]}).json()
+    assert reply["choices"][0]["message"]["content"] == "<think>x"
+
+
+def test_an_offer_of_http2_is_declined_and_the_request_served(scripted):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
+    body = b'{"prompt": "@sky"}'
+    for content in body, iter([body[:5], body[5:]]), body + b" " * MIB:
+        assert scripted.http.post("/generate", content=content, headers=offer).json()["text"] == " very blue"
+    with socket.create_connection(("127.0.0.1", scripted.server.port), timeout=20) as client:
+        head = f"POST /generate HTTP/1.1\r\nX-Api-Key: {KEY}\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
+        request = f"{head}Content-Length: {len(body)}\r\n".encode()
+        client.sendall(request + b"\r\n" + body + request + b"Connection: close\r\n\r\n" + body)  # two in one packet
+        assert client.makefile("rb").read().count(b" very blue") == 2
+    assert scripted.http.request("CONNECT", "/").status_code == 400
 
 
 def test_the_key_is_needed_everywhere_but_the_open_paths(scripted):

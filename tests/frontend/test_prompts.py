@@ -155,6 +155,8 @@ def test_the_items_of_one_assistant_turn_are_one_message(folder):
     items = [USER, {"type": "reasoning", "summary": "Hm."}, ASSISTANT, call, ASSISTANT | {"content": "Or yes."}]
     text = render(ResponsesRequest.model_validate({"input": items}).chat(), model.template)
     assert text == model.text(USER, calling("{}") | {"content": "No.\nOr yes.", "reasoning": "Hm."})
+    output = {"type": "function_call_output", "call_id": "abcdefghi", "output": "moved"}
+    assert ResponsesRequest.model_validate({"input": [call, output]}).chat().messages[-1] == RESULT
 
 
 def test_files_saved_on_windows(folder):

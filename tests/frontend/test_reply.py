@@ -61,6 +61,7 @@ def test_calls_as_models_write_them(dialect, text, expected):
     [
         " 1 < 2 and [3] <tool \n",
         '{"name": "Bob", "age": 3}',
+        '{"name": "ping", "price": 3}',
         'See <tool_call>{"name": "ping", "arguments": {oops}}</tool_call>',
         '<tool_call>{"name": "ping", "arguments": {"x": NaN}}',
         '<tool_call>{"name": "ping", "arguments": {"x": "\\ud800"}}',

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 
 from tests.fake_engine.fake_engine import expected_text
 from tests.servers import HTTP, Paged, Server, free_endpoint, free_port, serve, wait_until
-from tests.system.streams import busiest, check_all, start_streams
+from tests.system.streams import Stream, busiest, check_all, start_streams
 
 
 def raw_request(server, **body):
@@ -177,3 +178,23 @@ def test_it_runs_under_plain_uvicorn(model, tmp_path):
     finally:
         uvicorn.terminate()
         wait_until(lambda: uvicorn.poll() is not None)
+
+
+def test_a_stream_that_holds_text_back_is_kept_alive(small):
+    text = expected_text("held", 400)  # two seconds of it
+    stream = Stream(small, prompt="held", max_tokens=400, stop=text + "!").ended()
+    assert stream.text() == text and ": waiting" in stream.lines
+
+
+def test_system_one_keeps_only_a_few_waves_of_its_prompts(model):
+    choice = {"type": "choice", "criteria": dict.fromkeys(map(str, range(128)))}
+    questions = {f"q{i}": choice | {"instructions": f"Which {i}?"} for i in range(30)}
+    with serve(model, "--max-model-len", 8000, fake=True, env={"FAKE_STEP_SECONDS": "0.05"}) as server:
+        (frontend,), peak = (child for child in server.process.children() if "frontend" in child.cmdline()), 0
+        with ThreadPoolExecutor() as threads:
+            reply = threads.submit(
+                server.post, "/v1/systemone", model="jev-latest", state="x" * 7000, questions=questions
+            )
+            while wait([reply], 0.05).not_done:
+                peak = max(peak, frontend.memory_info().rss)
+        assert reply.result().is_success and peak < 220 * 2**20  # all 30 waves would add 215 MB

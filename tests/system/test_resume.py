@@ -146,10 +146,11 @@ def test_poison_fails_alone(model):
     with serve(model, "--max-num-seqs", 4, "--api-server-count", 2, fake=True) as server:
         server.wait_for(lambda: server.log.count("is ready") == 2)
         running = start_streams(server, 3, max_tokens=300)
-        poison = Stream(server, prompt="crash now", max_tokens=5)
+        poison = Stream(server, prompt="crash now", max_tokens=5, stream=False)
         server.wait_for_log("restarting")
         queued = [Stream(server, prompt=f"queued {i}", max_tokens=20) for i in range(8)]
-        assert poison.error == "this request crashed 3 workers while running alone"
+        assert "this request crashed 3 workers while running alone" in poison.ended().lines[0]
+        assert (poison.response.status_code, poison.response.headers["x-should-retry"]) == (500, "false")
         check_all(running + queued)
         server.wait_idle()
         delays = [line.rpartition(" in ")[2] for line in server.log.splitlines() if "restarting" in line]

@@ -16,11 +16,10 @@ from paged_inference_engine.api import RequestError
 
 from .dialects import END_THINK, THINK, Dialect
 from .form import Chat, OutputFormat, Tool
+from .schemas import check_cost, within_doubles
 
 MAX_SCHEMA = 256 * 1024  # characters of one schema or list of choices
 MAX_TOOL_SCHEMAS = 2**20  # characters of all the tools' schemas together
-MAX_PATTERNS = 10_000  # characters of regex in one schema. Compiling is quadratic: 40,000 took 6 s and 800 MB
-MAX_REF_NESTING = 500  # objects that hold a $ref at any depth. llguidance recurses, and 2,000 overflowed its stack
 MAX_FORCED = 50_000  # characters. Looking through 200,000 took 80 ms for each token
 
 _ANY_TEXT = "/(?s:.*)/"
@@ -104,7 +103,7 @@ def _output(output: OutputFormat) -> str:
     if output.kind == "choice":
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in output.value)
         return _checked(f"({choices})".replace("\x7f", r"\u007f"), output.param)  # JSON may hold DEL raw; Lark may not
-    _check_cost({"pattern": output.value}, output.param)
+    check_cost({"pattern": output.value}, output.param)
     return _checked(f"/{regex_to_lark(output.value, '')}/", output.param)
 
 
@@ -119,29 +118,10 @@ def _arguments(tool: Tool) -> str:
 
 def _json(schema: dict[str, Any], param: str, lenient: bool = False) -> str:
     """Unless `lenient`, a keyword that cannot be enforced is an error."""
-    _check_cost(schema, param)
-    return _checked("%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}}), param)
-
-
-def _check_cost(schema: dict[str, Any], param: str) -> None:
-    patterns = nesting = 0
-
-    def has_ref(node: Any) -> bool:
-        nonlocal patterns, nesting
-        if isinstance(node, list):
-            return sum(map(has_ref, node)) > 0
-        if not isinstance(node, dict):
-            return False
-        patterns += sum(len(str(node.get(keyword, ""))) for keyword in ("pattern", "patternProperties"))
-        found = has_ref(list(node.values())) or "$ref" in node
-        nesting += found
-        return found
-
-    has_ref(schema)
-    if patterns > MAX_PATTERNS:
-        raise RequestError(f"{param} has more than {MAX_PATTERNS} characters of regular expressions", param)
-    if nesting > MAX_REF_NESTING:
-        raise RequestError(f"{param} has more than {MAX_REF_NESTING} objects that hold or enclose a $ref", param)
+    check_cost(schema, param)
+    return _checked(
+        "%json " + json.dumps(within_doubles(schema, param) | {"x-guidance": _LAYOUT | {"lenient": lenient}}), param
+    )
 
 
 def _checked(rule: str, param: str) -> str:

@@ -55,6 +55,7 @@ class Syntax:
     enforced: bool = False  # a grammar vouches for the calls, so their arguments can go out as they come
     in_thought: bool = False  # the prompt ended with an opened <think>
     end_of_thought: int | None = None  # the token for </think>, if there is one
+    may_think: bool = True
 
 
 class Reply:
@@ -96,6 +97,8 @@ class Reply:
         return deltas
 
     def _start(self) -> "_State | None":
+        if not self._syntax.may_think:
+            return self._answer_start if self._pending else None
         start = self._pending.lstrip()
         if start.startswith(THINK):
             self._pending, self._counting = start.removeprefix(THINK), True
@@ -225,5 +228,6 @@ def _end_of_object(text: str) -> int:
 
 
 def _arguments_of(call: dict[str, object]) -> str:
-    arguments = call.get("arguments", call.get("parameters", {}))
+    """A call may leave them out. An object that has other fields instead is just data with a name."""
+    arguments = call.get("arguments", call.get("parameters", {} if call.keys() <= {"name", "type", "id"} else None))
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

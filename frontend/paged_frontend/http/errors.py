@@ -18,6 +18,7 @@ from ..generation import Unavailable
 log = logging.getLogger("paged.http")
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "overloaded_error"}
+_DO_NOT_RETRY = {"x-should-retry": "false"}  # the SDKs would send a request that crashes workers twice more
 _PROMPT_FIELDS = {
     "/v1/chat/completions": "messages",
     "/v1/messages": "messages",
@@ -63,7 +64,7 @@ def as_api_error(error: Exception) -> ApiError:
             code = "context_length_exceeded" if str(error).startswith("prompt is too long") else None
             return ApiError(400, str(error), error.param, code)
         case Unavailable():
-            headers = {"retry-after": str(error.retry_after)} if error.retry_after else {}
+            headers = {"retry-after": str(error.retry_after)} if error.retry_after else _DO_NOT_RETRY
             return ApiError(error.status, str(error), headers=headers)
         case RequestValidationError():
             return _violation(list(error.errors()), error.body)

@@ -1,5 +1,6 @@
 """JSON replies and server-sent events, written straight from plain dicts."""
 
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from .errors import ErrorObject, as_api_error
 
 DONE = b"data: [DONE]\n\n"
-KEEP_ALIVE = b": waiting\n\n"
+KEEP_ALIVE, QUIET_SECONDS = b": waiting\n\n", 0.9
 STREAMS: dict[int | str, dict[str, Any]] = {  # for the OpenAPI docs
     200: {"description": "The reply, or its events if `stream` is true.", "content": {"text/event-stream": {}}}
 }
@@ -35,7 +36,7 @@ class EventStream(StreamingResponse):
         self, events: AsyncIterator[bytes], failed: Callable[[ErrorObject], bytes] = lambda e: data({"error": e})
     ) -> None:
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # the second is for nginx
-        super().__init__(events, headers=headers, media_type="text/event-stream")
+        super().__init__(_kept_alive(events), headers=headers, media_type="text/event-stream")
         self._failed = failed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,3 +44,13 @@ class EventStream(StreamingResponse):
             await self.stream_response(send)  # the gate already listens for a hang-up
         except Exception as error:
             await send({"type": "http.response.body", "body": self._failed(as_api_error(error).spelt())})
+
+
+async def _kept_alive(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """A route gives an empty chunk while it has no worker, or holds text back. A proxy would cut a long silence."""
+    sent_at = time.monotonic()
+    async for chunk in chunks:
+        now = time.monotonic()
+        if chunk or now - sent_at > QUIET_SECONDS:
+            sent_at = now
+            yield chunk or KEEP_ALIVE

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 from paged_inference_engine.api import MAX_LISTED_TOKENS, RequestError, Sampling
 
 from ..chat.form import OutputFormat
+from ..http.body import json_object
 from ..service import Controls
 
 MAX_CHOICES = 128
@@ -67,6 +68,12 @@ class StructuredOutputs(Body):
     regex: str | None = Field(None, min_length=1)
     choice: Items[str] | None = Field(None, min_length=1)
 
+    @field_validator("json_", mode="before")
+    @classmethod
+    def _may_be_text(cls, schema: Any) -> Any:
+        parsed = json_object(schema) if isinstance(schema, str) else None
+        return schema if parsed is None else parsed
+
     @model_validator(mode="after")
     def _just_one(self) -> Self:
         if len(self.model_fields_set) != 1:
@@ -101,6 +108,12 @@ class GenerationFields(Body, Sampling):
             raise ValueError(f"has more than {MAX_LISTED_TOKENS} entries")
         return value
 
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_not_zero(cls, value: Any) -> Any:
+        """Where it is a count, 0 still asks for each token's own."""
+        return None if value is False and cls.model_fields["logprobs"].annotation is not bool else value
+
     def controls(self, n: int = 1, stop: Sequence[str] = (), **sampling: Any) -> Controls:
         """The arguments are what an API spells its own way."""
         given = {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
@@ -124,6 +137,12 @@ class TextPart(Body):
     type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
     text: str = ""
     refusal: str = ""
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if (name := "refusal" if self.type == "refusal" else "text") not in self.model_fields_set:
+            raise ValueError(f"a part of the type {self.type} needs the field {name}")
+        return self
 
 
 Text = str | Items[TextPart]

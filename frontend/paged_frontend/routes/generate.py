@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from paged_inference_engine.api import Count
 
 from ..generation import Event
-from ..http.output import DONE, KEEP_ALIVE, STREAMS, EventStream, data, json_response
+from ..http.output import DONE, STREAMS, EventStream, data, json_response
 from ..service import service_for
 from .fields import GenerationFields, TokenIds
 from .openai import TokenLogprob, Usage, token_logprobs, usage_of
@@ -56,8 +56,7 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
 
     async def stream() -> AsyncIterator[bytes]:
         async for events in generation:
-            if not events:
-                yield KEEP_ALIVE
+            yield b""  # a turn for the keep-alive
             for event in events:
                 if event.text or event.logprobs:
                     yield data(piece(event))

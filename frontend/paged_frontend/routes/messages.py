@@ -1,10 +1,13 @@
 """Anthropic's `POST /v1/messages` and `/v1/messages/count_tokens`."""
 
 from collections.abc import AsyncIterator
+from itertools import groupby
+from operator import itemgetter
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
+from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from paged_common.chat_template import Message
@@ -13,8 +16,7 @@ from paged_inference_engine.api import Count, RequestError
 from ..chat.form import Chat, Tool, thinking, tool_call
 from ..chat.reply import Block, Reply
 from ..generation import Generation
-from ..http.body import json_object
-from ..http.output import KEEP_ALIVE, STREAMS, EventStream, json_response, named
+from ..http.output import STREAMS, EventStream, json_response, named
 from ..service import service_for
 from .fields import MAX_TOOLS, Body, ChatFields, Items, JsonObject, ResponseFormat, Stops, Text, ToolName, text_of
 
@@ -115,11 +117,11 @@ class CountTokensRequest(ChatFields):
 
     def chat(self) -> Chat:
         messages = [{"role": "system", "content": text_of(self.system)}] if self.system else []
-        for message in (message for turn in self.messages for message in turn.messages()):
-            if messages and messages[-1]["role"] == message["role"] == "user":  # this API joins them
-                messages[-1]["content"] += "\n" + message["content"]
+        for role, run in groupby((each for turn in self.messages for each in turn.messages()), itemgetter("role")):
+            if role == "user":  # this API joins them
+                messages.append({"role": role, "content": "\n".join(message["content"] for message in run)})
             else:
-                messages.append(message)
+                messages += run
         mode, format = self.tool_choice, self.output_config.format or self.output_format
         if mode.type == "tool" and not mode.name:
             raise RequestError("tool_choice of the type tool needs a name", "tool_choice.name")
@@ -192,7 +194,7 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
     async def stream() -> AsyncIterator[bytes]:
         index, started = -1, False
         async for events in generation:
-            out = [] if events else [KEEP_ALIVE]
+            out = []
             if events and not started:  # only now is it known how much of the prompt was cached
                 out.append(named("message_start", message=message()))
                 started = True
@@ -218,7 +220,7 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
 
 def _block(block: Block, text: str) -> dict[str, Any]:
     if block.kind == "call":  # its arguments are unfinished if the reply ran out of tokens
-        arguments = json_object(text) or {}
+        arguments = from_json(text or "{}", allow_partial=True)
         return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from paged_common.tokenizer import Tokenizer
 
 from ..generation import Event, Generation
-from ..http.output import DONE, KEEP_ALIVE, data
+from ..http.output import DONE, data
 from .fields import MAX_CHOICES, Body
 
 
@@ -80,7 +80,7 @@ async def stream_choices(
     yield b"".join([data(chunk | running_usage()) for chunk in opening])
     async for events in generation:
         choices, tail = [choice for event in events if (choice := choice_of(event))], running_usage()
-        yield b"".join([data({**head, "choices": [choice], **tail}) for choice in choices]) if events else KEEP_ALIVE
+        yield b"".join([data({**head, "choices": [choice], **tail}) for choice in choices])
     yield data({**head, "choices": [], "usage": usage()}) + DONE if options.include_usage else DONE
 
 

@@ -1,5 +1,7 @@
 """OpenAI's `POST /v1/responses`: the request. Nothing is stored, so each request carries its whole history."""
 
+from itertools import groupby
+from operator import itemgetter
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -134,13 +136,9 @@ class ResponsesRequest(ChatFields):
         """The items of one assistant turn (reasoning, text, calls) become one message."""
         items = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for message in (item.message() for item in items):
-            if not (messages and messages[-1]["role"] == message["role"] == "assistant"):
-                messages.append({"role": message["role"], "content": "", "reasoning_content": None, "tool_calls": []})
-            turn = messages[-1]
-            turn["tool_calls"] += message.get("tool_calls", [])
-            for key in message.keys() & {"content", "reasoning_content"}:
-                turn[key] = "\n".join(filter(None, (turn[key], message[key])))
+        for role, run in groupby((item.message() for item in items), itemgetter("role")):
+            parts = list(run)
+            messages += [_one_turn(parts)] if role == "assistant" else parts
         return messages
 
     def repeated(self) -> dict[str, Any]:
@@ -165,3 +163,9 @@ async def responses(body: ResponsesRequest, request: Request) -> Response:
     if body.stream:
         return EventStream(writer.stream(), writer.failed)
     return json_response(await writer.whole())
+
+
+def _one_turn(parts: list[Message]) -> Message:
+    text, thought = ("\n".join(p[key] for p in parts if p.get(key)) for key in ("content", "reasoning_content"))
+    calls = [call for part in parts for call in part.get("tool_calls", [])]
+    return {"role": "assistant", "content": text, "reasoning_content": thought or None, "tool_calls": calls}

@@ -13,7 +13,7 @@ from paged_common.tokenizer import Tokenizer
 from ..chat.reply import Block, Delta, Reply
 from ..generation import Event, Generation
 from ..http.errors import ErrorObject
-from ..http.output import KEEP_ALIVE, named
+from ..http.output import named
 from .openai import TokenLogprob, token_logprobs
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
@@ -65,7 +65,7 @@ class ResponseWriter:
         yield self._event("created", response=self._response()) + self._event("in_progress", response=self._response())
         async for events in self._generation:
             out = [chunk for event in events for delta in self._take(event) for chunk in self._advance(*delta)]
-            yield b"".join(out) if events else KEEP_ALIVE
+            yield b"".join(out)
         response = self._response()
         yield b"".join([*self._close(), self._event(response["status"], response=response)])
 
