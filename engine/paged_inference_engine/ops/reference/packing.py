@@ -45,9 +45,9 @@ def _float16(weight: Tensor) -> Product:
 
     def product(x: Tensor) -> Tensor:
         with torch._C.DisableTorchFunction():  # looking for overrides on `packed` takes 20 us of a 27 us call
-            return multiply(x, packed) if x.dtype == torch.float32 else multiply(x.float(), packed).to(x.dtype)
+            return multiply(x, packed)
 
-    return product
+    return _in_float32(product, weight.dtype)
 
 
 def pack_int8(weight: Tensor) -> Product:
@@ -67,22 +67,25 @@ def pack_int8(weight: Tensor) -> Product:
     bag, unpack = ops.embedding_bag_byte_rowwise_offsets.default, ops.embedding_bag_byte_unpack.default
 
     def product(x: Tensor) -> Tensor:
-        wide, rows = x.float(), x.shape[0]
-        if rows <= BAG_ROWS:
-            factors = wide.unsqueeze(1).expand(rows, groups, inputs).flatten()
-            y = bag(table, *_bags(rows, groups, inputs), False, 0, False, factors)
+        if (rows := x.shape[0]) <= BAG_ROWS:
+            indexes, starts, owners = _bags(rows, groups, inputs)
+            y = bag(table, indexes, starts, False, 0, False, x.index_select(0, owners))
         else:
-            y = wide.new_empty(groups, rows, GROUP)
+            y = x.new_empty(groups, rows, GROUP)
             for piece, out in zip(pieces, y.split(step), strict=True):
-                torch.bmm(wide.expand(len(out), -1, -1), unpack(piece).view(-1, inputs, GROUP), out=out)
+                torch.bmm(x.expand(len(out), -1, -1), unpack(piece).view(-1, inputs, GROUP), out=out)
             y = y.transpose(0, 1).contiguous()
-        return y.as_strided((rows, outputs), (groups * GROUP, 1)).to(x.dtype)
+        return y.as_strided((rows, outputs), (groups * GROUP, 1))
 
-    return product
+    return _in_float32(product, weight.dtype)
+
+
+def _in_float32(product: Product, dtype: torch.dtype) -> Product:
+    return product if dtype == torch.float32 else lambda x: product(x.float()).to(dtype)
 
 
 @cache
-def _bags(rows: int, groups: int, inputs: int) -> tuple[Tensor, Tensor]:
-    """The table rows to sum, and where each sum starts."""
+def _bags(rows: int, groups: int, inputs: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The table rows to sum, where each sum starts, and the input row that weighs it."""
     indexes = torch.arange(groups * inputs, dtype=torch.int32).repeat(rows)
-    return indexes, torch.arange(0, len(indexes), inputs, dtype=torch.int32)
+    return indexes, torch.arange(0, len(indexes), inputs, dtype=torch.int32), torch.arange(rows * groups) // groups
