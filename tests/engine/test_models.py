@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from paged_inference_engine import SetupError, host_memory
 from paged_inference_engine.models.spec import read_spec
+from paged_inference_engine.ops.reference import packing
 from tests.checkpoints import FAMILIES, LLAMA3_ROPE, tiny_checkpoint
 from tests.engine.driving import assert_logprobs_match, generate, oracle
 
@@ -65,6 +66,19 @@ def test_mistral_may_have_a_window_in_some_layers(edited):
 def test_weights_stored_in_16_bits_keep_float32_results(load, tiny, tmp_path):
     oracle(tiny("gpt2")).bfloat16().save_pretrained(tmp_path)
     assert_logprobs_match(load(tmp_path), oracle(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("form", ["float16", "bfloat16", "oneDNN", "unpacked", "int8"])
+def test_every_form_of_weights_in_16_bits_on_a_cpu(load, tiny, monkeypatch, family, form):
+    if form == "oneDNN" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bfloat16 on this CPU")
+    monkeypatch.setattr(packing, "native_bfloat16", lambda: form == "oneDNN")
+    if form == "unpacked":  # as on ARM
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    settings = {"float16": {"dtype": "float16"}, "int8": {"quantization": "int8"}}.get(form, {})
+    engine = load(tiny(family), **{"device": "cpu", "dtype": "bfloat16"} | settings)
+    assert_logprobs_match(engine, oracle(tiny(family)), 0.03 if form == "float16" else 0.35)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])

@@ -30,8 +30,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
     if attention.q_norm and attention.k_norm:
         qk.copy_(torch.cat([normalize(q, attention.q_norm), normalize(qk[:, heads:], attention.k_norm)], 1))
     if step.turn:
-        cos, sin = step.turn
-        torch.addcmul(qk * cos, qk.roll(dim // 2, 2), sin, out=qk)
+        (cos, sin), swapped = step.turn, qk.roll(dim // 2, 2)
+        qk.mul_(cos).addcmul_(swapped, sin)
     new = rows[:, heads:].nan_to_num(0, 0, 0).flatten(0, 1)
     if kv.scales is not None:
         scales = (new.abs().amax(1).float() / 127).clamp_(min=1e-6).half()

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,7 @@ def linear(
     """activation(layer(norm(x))) + add_to. It may overwrite `add_to`."""
     if norm:
         x = normalize(x, norm)
-    y = layer.weight(x) if callable(layer.weight) else F.linear(x, layer.weight)
+    y = layer.weight(x) if callable(layer.weight) else F.linear(x.to(layer.weight.dtype), layer.weight)
     if layer.bias is not None:
         y += layer.bias
     if activation == "swiglu":
@@ -40,7 +41,12 @@ def linear(
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
-    if norm.bias is None:  # x beside -x has mean 0, so LayerNorm's one fused pass does what takes rms_norm eight
-        width = x.shape[-1]
-        return torch.layer_norm(torch.cat([x, -x], -1), (2 * width,), eps=norm.eps).narrow(-1, 0, width) * norm.gain
-    return torch.layer_norm(x, norm.gain.shape, norm.gain, norm.bias, norm.eps)
+    """RMSNorm gives float32, in four calls where torch's own makes eight. With few rows, calls are what costs."""
+    if norm.bias is not None:
+        return torch.layer_norm(x, norm.gain.shape, norm.gain, norm.bias, norm.eps)
+    x, root = x.float(), x.shape[-1] ** 0.5
+    length = torch.linalg.vector_norm(x, 2, -1, True).hypot_(_scalar(root * norm.eps**0.5))
+    return torch.addcmul(_scalar(0.0), x / length, norm.gain, value=root)
+
+
+_scalar = cache(torch.tensor)

@@ -1,4 +1,5 @@
-"""Weights in the forms that a CPU multiplies fastest. Each function returns the product with them, x -> x @ weight.T.
+"""Weights in the forms that a CPU multiplies fastest. Each function returns the product with them, x -> x @ weight.T,
+which takes float32 or the weight's type, and gives the weight's type.
 
 Decoding is bound by reading the weights, and F.linear rearranges them on every call. These use torch's private
 operators, whose packed forms exist on x86 only.
@@ -13,7 +14,7 @@ from torch import Tensor
 
 Product = Callable[[Tensor], Tensor]
 GROUP = 96  # outputs that share an int8 scale, for each input; as many sums as AVX2 has registers to spare
-BAG_ROWS = 4  # beyond it, widening the weights once costs less than reading them for each row
+BAG_ROWS = 6  # beyond it, widening the weights once costs less than reading them for each row
 PIECE = 2**19  # weights to widen at a time, so that they stay in the cache
 
 
@@ -35,7 +36,8 @@ def pack(weight: Tensor) -> Product | None:
 
 def _onednn(weight: Tensor) -> Product:
     packed, product = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, packed, None, "none", [], "")
+    dtype = weight.dtype
+    return lambda x: product(x.to(dtype), packed, None, "none", [], "")
 
 
 def _float16(weight: Tensor) -> Product:
