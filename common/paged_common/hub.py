@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
+from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from paged_inference_engine.api import SetupError
@@ -18,13 +18,15 @@ log = logging.getLogger("paged.files")
 
 def download(repo: str, names: list[str]) -> Path:
     """The cache's folder for `repo`, holding those of `names` that the model has."""
+    partial = None  # the folder, if it is known to lack some of them
     try:
         try:
             get_cached_repo_tree(repo)  # without this listing, a partial snapshot would pass for a whole one
             return Path(snapshot_download(repo, allow_patterns=names, local_files_only=True))
         except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError) as miss:
             log.info("Downloading the %s of %s", "weights" if "safetensors" in names[0] else "config", repo)
-            revision = Path(miss.snapshot_path).name if isinstance(miss, errors.IncompleteSnapshotError) else None
+            partial = Path(miss.snapshot_path) if isinstance(miss, errors.IncompleteSnapshotError) else None
+            revision = partial.name if partial else None
             return Path(snapshot_download(repo, allow_patterns=names, revision=revision, tqdm_class=_Progress))
     except errors.GatedRepoError as error:
         remedy = f"accept its terms at https://huggingface.co/{repo} and set HF_TOKEN"
@@ -34,19 +36,11 @@ def download(repo: str, names: list[str]) -> Path:
         raise SetupError(f"{repo} is neither a folder nor a model on Hugging Face: {remedy}") from error
     except (errors.LocalEntryNotFoundError, errors.HTTPError, errors.XetDownloadError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        if folder := _left_by_another_tool(repo, names):
-            log.warning("Hugging Face did not answer (%s), so the cached files of %s have to do", cause, repo)
-            return folder
+        if partial:  # what is missing may be the template or the end tokens, so it is not used unasked
+            remedy = f"check the network, or give the folder {partial} to use it as it is"
+            raise SetupError(f"{repo} is only partly cached ({cause}): {remedy}") from error
         remedy = "check the name and the network, or give a folder"
         raise SetupError(f"{repo} is not cached and Hugging Face did not supply it ({cause}): {remedy}") from error
-
-
-def _left_by_another_tool(repo: str, names: list[str]) -> Path | None:
-    """The cache's folder, if it has those of `names` that no model can do without. It may lack others."""
-    needed = [name for name in names if name.endswith(".safetensors") or name == "tokenizer.json"]
-    config = try_to_load_from_cache(repo, "config.json")
-    folder = Path(config).parent if isinstance(config, str) else None
-    return folder if folder and all((folder / name).exists() for name in needed) else None
 
 
 class _Progress(tqdm):

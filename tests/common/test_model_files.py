@@ -131,8 +131,8 @@ def test_the_frontend_fetches_no_weights_and_then_needs_no_hub(tmp_path, refusin
     assert fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path), HF_ENDPOINT=refusing_hub) == files
 
 
-def test_a_model_that_another_tool_cached_works_offline(tmp_path):
+def test_a_partly_cached_model_is_not_taken_for_a_whole_one_offline(tmp_path):
     fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path))
-    for unfetched, result in ("special_tokens_map.json", "tokenizer.json"), ("tokenizer.json", "is not cached"):
-        next(tmp_path.glob(f"*/snapshots/*/{unfetched}")).unlink()
-        assert result in fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    (missing := next(tmp_path.glob("*/snapshots/*/tokenizer_config.json"))).unlink()
+    [line] = fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1").splitlines()
+    assert "only partly cached" in line and f"give the folder {missing.parent}" in line
