@@ -112,15 +112,22 @@ def test_bounds_beyond_doubles_are_kept(tmp_path):
         assert family.allows(chat, f'{{"const": {number}}}') == fits
 
 
-def test_the_widest_object_is_compiled_once_for_all_choices(tmp_path, monkeypatch):
+def test_the_bounds_of_an_int64_compile():
+    assert output_grammar(OutputFormat("json", {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "p"))
+
+
+def test_the_widest_object_is_compiled_once_for_all_choices_and_never_for_a_client_that_left(tmp_path, monkeypatch):
     family, compiled = Family(tmp_path, "qwen", HERMES), []
     schema = {"type": "object", "properties": {f"p{i}": {} for i in range(MAX_WIDTH)}, "additionalProperties": False}
     grammar, start = output_grammar(OutputFormat("json", schema, "p")), family.tokenizer.encode('{"p0": 1, "p9')
     monkeypatch.setattr(worker, "LLMatcher", lambda *args, **options: compiled.append(1) or LLMatcher(*args, **options))
     with family.grammars._lock:  # holds the first compile back until all have asked
         futures = [family.grammars.compile(grammar, start[:length]) for length in range(len(start) + 1)]
+        others = [family.grammars.compile(f'start: "{n}"') for n in range(worker.COMPILE_THREADS)]
+        assert others[-1].cancel()  # it found no thread free
     first, *_, last = [allowed(future.result()) for future in futures]
-    assert first != last and last and len(compiled) == 1
+    family.grammars._threads.shutdown()
+    assert first != last and last and len(compiled) == len(others)
 
 
 def test_random_output_validates_though_resumed_at_every_token(tmp_path):

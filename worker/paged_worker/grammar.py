@@ -3,7 +3,8 @@
 import copy
 import threading
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,23 +18,52 @@ COMPILE_THREADS = 4  # so that a slow grammar does not hold up the others; llgui
 MASK_SECONDS, SPARE_SECONDS = 0.025, 0.5
 LIMITS = LLParserLimits(max_items_in_row=8000, verbose_errors=False)  # an optional property takes four items
 
+_Waiter = tuple[Sequence[int], Future[Constraint]]  # the output so far, and where the result goes
+
 
 class Grammars:
     def __init__(self, tokenizer_dir: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
         self._folder, self._vocab_size, self._eos = tokenizer_dir, vocab_size, list(eos_token_ids)
         self._threads = ThreadPoolExecutor(COMPILE_THREADS, "grammar")
-        self._compiling: dict[str, Future[_Matcher]] = {}
+        self._waiting: dict[str, deque[_Waiter]] = {}  # by grammar
+        self._waiting_lock = threading.Lock()
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None  # built on first use, to keep it out of start-up
 
     def compile(self, grammar: str, output: Sequence[int] = ()) -> Future[Constraint]:
         """A constraint that has already accepted `output`. The future raises `RequestError` and nothing else."""
         result: Future[Constraint] = Future()
-        if (fresh := self._compiling.get(grammar)) is None:  # the choices of one request must not take every thread
-            fresh = self._compiling[grammar] = self._threads.submit(lambda: _Matcher(self._load_vocabulary(), grammar))
-            fresh.add_done_callback(lambda _: self._compiling.pop(grammar))
-        fresh.add_done_callback(lambda _: self._threads.submit(_catch_up, fresh, output, result))
+        with self._waiting_lock:
+            if grammar not in self._waiting:
+                self._waiting[grammar] = deque()
+                self._threads.submit(self._serve, grammar)
+            self._waiting[grammar].append((output, result))
         return result
+
+    def _serve(self, grammar: str) -> None:
+        """One thread and one compile for all who wait for a grammar, or a request's choices would take every thread."""
+        fresh: _Matcher | None = None
+        refusal: Exception | None = None
+        for output, result in self._waiters(grammar):
+            try:
+                if refusal:
+                    raise refusal
+                fresh = fresh or _Matcher(self._load_vocabulary(), grammar)
+                result.set_result(fresh.after(output))
+            except Exception as error:
+                refusal = None if fresh else error
+                result.set_exception(error)
+
+    def _waiters(self, grammar: str) -> Iterator[_Waiter]:
+        """Those that have not been cancelled, including any that arrive meanwhile."""
+        while True:
+            with self._waiting_lock:
+                if not self._waiting[grammar]:
+                    del self._waiting[grammar]
+                    return
+                output, result = self._waiting[grammar].popleft()
+            if result.set_running_or_notify_cancel():
+                yield output, result
 
     def _load_vocabulary(self) -> LLTokenizer:
         with self._lock:
@@ -46,18 +76,6 @@ class Grammars:
             return self._vocabulary
 
 
-def _catch_up(fresh: "Future[_Matcher]", output: Sequence[int], result: Future[Constraint]) -> None:
-    if result.set_running_or_notify_cancel():
-        try:
-            constraint = fresh.result().copy()
-            for token in output:
-                constraint.advance(token)
-        except Exception as error:
-            result.set_exception(error)
-        else:
-            result.set_result(constraint)
-
-
 class _Matcher:
     def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
         self._eos = frozenset(vocabulary.eos_tokens)
@@ -65,9 +83,11 @@ class _Matcher:
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
         self._check()
 
-    def copy(self) -> "_Matcher":
+    def after(self, tokens: Sequence[int]) -> "_Matcher":
         twin = copy.copy(self)
         twin._matcher = self._matcher.deep_copy()
+        for token in tokens:
+            twin.advance(token)
         return twin
 
     def mask(self) -> bytes:

@@ -49,6 +49,8 @@ def within_doubles(schema: Any, param: str) -> Any:
         return schema
     result = {}
     for key, value in schema.items():
+        if key == "minimum" and value == -(2**63):  # llguidance cannot negate it
+            value = 1 - 2**63
         if key in ("const", "enum"):
             _check_exact(value, param)
         elif key in _INWARD and _is_inexact(value):
