@@ -70,7 +70,7 @@ def _connect(url: str, api_key: str | None) -> tuple[httpx.Client, str]:
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
     try:
-        remote = httpx.URL(url).host not in ("127.0.0.1", "localhost", "::1")  # no proxy can reach this machine's own
+        remote = not re.match(r"http://(127\.0\.0\.1|localhost|\[::1])(:|/|$)", url)  # no proxy could reach these
         client = httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=5), trust_env=remote)
         return client, _checked(client.get("/v1/models", timeout=10)).json()["data"][0]["id"]
     except _Refused as error:

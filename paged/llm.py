@@ -93,7 +93,7 @@ class LLM:
     def _job(self, prompt: str | list[Message], keywords: dict[str, Any], raw: bool = False) -> _Job:
         fields = {name: value for name, value in keywords.items() if value is not None}
         stop, variables = fields.pop("stop", []), fields.pop("chat_template_kwargs", {})
-        stops = list(map(_text, stop if _is_batch(stop) else [stop]))
+        stops = [_text(text, "stop") for text in (stop if _is_batch(stop) else [stop])]
         sampling = Sampling(**self._defaults | (TEXT_DEFAULTS if isinstance(prompt, str) else {}) | fields)
         if isinstance(prompt, str) and (raw or not self._template):
             tokens = self._tokenizer.encode(prompt)
@@ -155,23 +155,26 @@ def _is_batch(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
-def _text(text: object) -> str:
+def _text(text: object, param: str = "prompt") -> str:
     if not isinstance(text, str):
-        raise RequestError(f"expected a string, not {type(text).__name__}: use chat for messages", "prompt")
+        advice = ": use chat for messages" if param == "prompt" else ""
+        raise RequestError(f"{param} must be a string, not {type(text).__name__}{advice}", param)
     text.encode()  # a lone surrogate raises UnicodeEncodeError, which is a ValueError
     return text
 
 
 def _messages(messages: Any) -> list[Message]:
-    """With each list of text parts joined, as the server does: a template would print the list itself."""
+    """With each list of text parts joined, as the server does: a template would print the list itself.
+
+    A tool's result may be any data, which some templates write as JSON.
+    """
     if not isinstance(messages, list | tuple) or not all(isinstance(one, dict) and "role" in one for one in messages):
         raise RequestError('a conversation is a list of dicts such as {"role": "user", "content": "Hello"}', "messages")
 
-    def joined(content: Any) -> str:
-        if not isinstance(content, list):
-            return _text(content)
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise RequestError('each part of a message is a dict such as {"type": "text", "text": "Hi"}', "messages")
-        return "\n".join(_text(part.get("text")) for part in content)
+    def joined(message: Message) -> Any:
+        content = message.get("content")
+        if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+            return "\n".join(_text(part.get("text"), "text") for part in content)
+        return content if content is None or message["role"] == "tool" else _text(content, "content")
 
-    return [message | {"content": joined(message.get("content") or "")} for message in messages]
+    return [message | {"content": joined(message)} for message in messages]

@@ -61,12 +61,14 @@ class ChatTemplate:
             return cls(override, tokenizer.special_tokens)
         if override:
             return cls(_read(Path(override)), tokenizer.special_tokens)
-        found = {name: _read(folder / file) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()}
-        named: Any = found or tokenizer.config.get("chat_template")
+        named: Any = tokenizer.config.get("chat_template")
         if isinstance(named, list):  # several, as in the Hermes models
             named = {entry["name"]: entry["template"] for entry in named}
-        source, tool_use = (named.get("default"), named.get("tool_use")) if isinstance(named, dict) else (named, None)
-        return cls(source, tokenizer.special_tokens, tool_use) if source else None
+        if not isinstance(named, dict):
+            named = {"default": named}
+        files = {name: _read(folder / file) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()}
+        named = files if "default" in files else named | files
+        return cls(named["default"], tokenizer.special_tokens, named.get("tool_use")) if named.get("default") else None
 
     def render(
         self,

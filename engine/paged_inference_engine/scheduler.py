@@ -39,7 +39,7 @@ class Scheduler:
         return Stats(self._pool.free, self._pool.total, len(self._waiting), len(self._running), *counts)
 
     def add(self, request: Request) -> None:
-        if not isinstance(request.tokens, list | tuple) or not isinstance(sum(request.tokens), Integral):
+        if not _are_integers(request.tokens):
             raise RequestError("tokens must be a list of integers", "tokens")
         self._limits.check(request.tokens, request.sampling)
         if request.id in self._by_id:
@@ -224,3 +224,11 @@ class Scheduler:
     def _fail(self, seq: Sequence, error: RequestError) -> None:
         self._updates.append(Update(seq.request.id, len(seq.tokens), [], finish="error", error=str(error)))
         self._close(seq)
+
+
+def _are_integers(tokens: object) -> bool:
+    """By their sum, which is far quicker than a look at each."""
+    try:
+        return isinstance(tokens, list | tuple | range) and isinstance(sum(tokens), Integral)
+    except TypeError:
+        return False

@@ -90,9 +90,12 @@ def count_blocks(config: EngineConfig, spec: Spec, device: torch.device) -> int:
     else:
         room = min(free_memory(), CPU_FREE_MOST) * config.cpu_kv_share / config.tensor_parallel_size
     if room < block_bytes:
+        flags = (
+            "--gpu-memory-utilization, lower --max-num-batched-tokens" if device.type == "cuda" else "--cpu-kv-share"
+        )
         raise SetupError(
             f"too little memory: the KV cache is {(block_bytes - room) / GIB:.1f} GiB short of its first block; "
-            "raise --gpu-memory-utilization, lower --max-num-batched-tokens, or use --quantization or a smaller model"
+            f"raise {flags}, or use --quantization or a smaller model"
         )
     return min(int(room // block_bytes), MOST_BLOCKS)
 

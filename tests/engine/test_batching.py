@@ -67,7 +67,7 @@ def test_ctrl_c_waits_for_the_end_of_the_step_unless_pressed_twice(load, tiny, c
 
 def test_tokens_of_the_wrong_type_never_reach_a_step(load, tiny):
     engine = load(tiny())
-    for tokens in [5, 6.0], torch.tensor([5, 6]), "text":
+    for tokens in [5, 6.0], ["a"], torch.tensor([5, 6]), "text":
         with pytest.raises(RequestError, match="list of integers"):
             engine.add(Request("a", tokens))
     assert not engine.busy

@@ -170,6 +170,7 @@ def test_dtype_has_two_spellings_and_a_default(load, edited, device):
         ({"vocab_size": "many"}, {}, "config.json has a value of the wrong kind .'many'"),
         ({"intermediate_size": 2**40}, {"device": "cpu"}, "too little memory: the weights need at least"),
         ({"max_position_embeddings": 2**58}, {"device": "cpu"}, "too little memory on cpu"),
+        ({}, {"device": "cpu", "num_blocks": None, "cpu_kv_share": 1e-9}, "raise --cpu-kv-share"),
         ({}, {"max_model_len": 513}, "limit of 512"),
         ({}, {"device": "cpu", "quantization": "fp8"}, "fp8 cannot run here"),
         ({}, {"device": "cpu", "tensor_parallel_size": 3}, "does not divide the model's 2 KV heads"),

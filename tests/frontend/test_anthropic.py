@@ -68,6 +68,14 @@ def test_structured_output_and_a_forced_call(smol):
     assert cut.stop_reason == "max_tokens" and cut.content[0].input == streamed.content[0].input == {"to": {}}
 
 
+def test_arguments_that_nest_without_end_are_no_fault_of_the_server(scripted):
+    tool = {"name": "f", "input_schema": {"properties": {"a": {"type": "array"}}, "required": ["a"]}}
+    bias = {scripted.post("/tokenize", prompt="[[", add_special_tokens=False).json()["tokens"][-1]: 100}
+    forced = {"tools": [tool], "tool_choice": {"type": "any"}, "extra_body": {"logit_bias": bias}}
+    message = scripted.anthropic.messages.create(model="scripted", messages=say("Hi"), max_tokens=350, **forced)
+    assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
+
+
 def test_errors_have_anthropic_s_shape(scripted):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
     with pytest.raises(anthropic.BadRequestError, match=r"messages\.0\.content\.0") as caught:

@@ -114,7 +114,10 @@ def test_the_override_beats_the_file_which_beats_the_config(folder):
     assert ChatTemplate.load(folder, tokenizer, "{{ 'text' }}").render([]) == "text"
     assert ChatTemplate.load(folder, tokenizer).render([]) == "file"
     (folder / "chat_template.jinja").unlink()
-    assert ChatTemplate.load(folder, tokenizer).render([]) == "config"
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("tool file")
+    template = ChatTemplate.load(folder, tokenizer)
+    assert (template.render([]), template.for_tools.render([])) == ("config", "tool file")
     with pytest.raises(SetupError, match=r"missing\.jinja"):
         ChatTemplate.load(folder, tokenizer, "missing.jinja")
     (folder / "empty.jinja").touch()

@@ -8,6 +8,7 @@ import zlib
 from typing import Any
 
 import zstandard
+from pydantic_core import from_json
 
 from paged_inference_engine.api import RequestError
 
@@ -43,10 +44,10 @@ def check_body(data: bytes, encoding: str) -> bytes:
     return data
 
 
-def json_object(text: str) -> dict[str, Any] | None:
+def json_object(text: str, unfinished: bool = False) -> dict[str, Any] | None:
     """The same rules for JSON inside a string, such as a call's arguments. None unless it is a sound object."""
     try:
-        value = json.loads(text)
+        value = from_json(text, allow_partial=True) if unfinished else json.loads(text)
         _check(value, ())
     except (ValueError, RecursionError):
         return None

@@ -40,6 +40,7 @@ class Connection(HttpToolsProtocol):
         end_of_head = sys.exception().args[0]  # type: ignore[union-attr]
         self._unread = b"\r\n".join([*lines, b"", self._reading[end_of_head:]])
         self.parser = HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets up its own
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

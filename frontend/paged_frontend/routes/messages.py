@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
-from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from paged_common.chat_template import Message
@@ -16,6 +15,7 @@ from paged_inference_engine.api import Count, RequestError
 from ..chat.form import Chat, Tool, thinking, tool_call
 from ..chat.reply import Block, Reply
 from ..generation import Generation
+from ..http.body import json_object
 from ..http.output import STREAMS, EventStream, json_response, named
 from ..service import service_for
 from .fields import MAX_TOOLS, Body, ChatFields, Items, JsonObject, ResponseFormat, Stops, Text, ToolName, text_of
@@ -220,7 +220,7 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
 
 def _block(block: Block, text: str) -> dict[str, Any]:
     if block.kind == "call":  # its arguments are unfinished if the reply ran out of tokens
-        arguments = from_json(text or "{}", allow_partial=True)
+        arguments = json_object(text, unfinished=True) or {}
         return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
