@@ -22,7 +22,6 @@ from .metrics import Metrics, Outcome
 
 log = logging.getLogger("paged.request")
 
-IDLE_SECONDS = 1.0
 CRASHES_BEFORE_SOLO = 2
 SOLO_CRASHES = 3
 
@@ -153,7 +152,7 @@ class Generation:
         self._events: dict[tuple[int, bool], Event] = {}
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
-        self._created_at = self._told_at = time.monotonic()
+        self._created_at = time.monotonic()
         self._started_at = self._first_token_at = self._last_token_at = 0.0
 
     # For routes.
@@ -170,14 +169,12 @@ class Generation:
             raise self._error
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
-        """All that has arrived since the last turn. An empty list means that nothing has, for `IDLE_SECONDS`."""
+        """All that has arrived since the last turn. While nothing does, the pool wakes it for an empty turn."""
         while self.open or self._events:
             if not self._events:
                 await self._news()
-            now = time.monotonic()
-            if self._events or now - self._told_at >= IDLE_SECONDS:
-                events, self._events, self._told_at = self._events, {}, now
-                yield list(events.values())
+            events, self._events = self._events, {}
+            yield list(events.values())
         if self._error:
             raise self._error
 

@@ -56,12 +56,8 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
 
     async def stream() -> AsyncIterator[bytes]:
         async for events in generation:
-            yield b""  # a turn for the keep-alive
-            for event in events:
-                if event.text or event.logprobs:
-                    yield data(piece(event))
-                if event.finish:
-                    yield data(ending(event)) + DONE
+            pieces = [data(piece(event)) for event in events if event.text or event.logprobs]
+            yield b"".join(pieces + [data(ending(event)) + DONE for event in events if event.finish])
 
     if body.stream:
         return EventStream(stream())
