@@ -13,6 +13,7 @@ import threading
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -82,10 +83,11 @@ def download(targets: dict[str, Path]) -> None:
 def _list(client: Any, prefix: str, wanted: Collection[str]) -> dict[str, tuple[str, str, str, int]]:
     """The objects at `prefix`, and in those folders under it that hold something `wanted`."""
     bucket, _, folder = prefix.removeprefix("s3://").partition("/")
-    pages = list(client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=folder, Delimiter="/"))
+    pages_of = partial(client.get_paginator("list_objects_v2").paginate, Bucket=bucket, Delimiter="/")
+    pages = list(pages_of(Prefix=folder))
     for inner in [entry["Prefix"] for page in pages for entry in page.get("CommonPrefixes", [])]:
         if any(url.startswith(f"s3://{bucket}/{inner}") for url in wanted):
-            pages += client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=inner, Delimiter="/")
+            pages += pages_of(Prefix=inner)
     objects = [entry for page in pages for entry in page.get("Contents", [])]
     if not objects:
         raise SetupError(f"there are no files at {prefix}: name the prefix that holds them")

@@ -100,8 +100,6 @@ def _join(whole: Update | None, update: Update) -> Update:
     assert whole.logprobs is not None
     whole.tokens.extend(update.tokens)
     whole.logprobs.extend(update.logprobs or ())
-    return (
-        whole._replace(logprobs=whole.logprobs or None, finish=update.finish, error=update.error)
-        if update.finish
-        else whole
-    )
+    if update.finish:
+        return whole._replace(logprobs=whole.logprobs or None, finish=update.finish, error=update.error)
+    return whole

@@ -19,7 +19,7 @@ from paged_common.settings import FrontendSettings
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import Limits, RequestError, Sampling
 
-from .chat.dialects import END_THINK, THINK, dialect_of
+from .chat.dialects import END_THINK, THINK, dialect_of, has_thought_tokens
 from .chat.form import Chat, OutputFormat
 from .chat.grammar import chat_grammar, output_grammar
 from .chat.prompt import render
@@ -127,7 +127,7 @@ class Service:
         if tools and added.get(self._dialect.marker) in self.tokenizer.special_ids:
             controls = replace(controls, skip_special_tokens=False)  # or the parser would never see it
         names = {tool.name for tool in tools}
-        thinks = not exact or (THINK in added and END_THINK in added)  # or the grammar has no place for a thought
+        thinks = not exact or has_thought_tokens(added)
         syntax = Syntax(self._dialect, names, chat.parallel, bool(grammar), in_thought, added.get(END_THINK), thinks)
         return await self.start(request, self._jobs([tokens], controls, grammar, chat.output, exact)), syntax, tokens
 

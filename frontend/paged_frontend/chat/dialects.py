@@ -1,5 +1,6 @@
 """How each family of models writes tool calls. One description serves the grammar, the parser and the history."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 THINK, END_THINK = "<think>", "</think>"
@@ -48,3 +49,8 @@ def dialect_of(template: str) -> Dialect:
     if "<|start_header_id|>" in template and "tool_calls" in template:
         return LLAMA
     return PLAIN
+
+
+def has_thought_tokens(added: Container[str]) -> bool:
+    """Only then can a grammar leave room for a thought."""
+    return THINK in added and END_THINK in added

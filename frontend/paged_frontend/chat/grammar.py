@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from paged_inference_engine.api import RequestError
 
-from .dialects import END_THINK, THINK, Dialect
+from .dialects import END_THINK, THINK, Dialect, has_thought_tokens
 from .form import Chat, OutputFormat, Tool
 from .schemas import check_cost, within_doubles
 
@@ -73,7 +73,7 @@ def chat_grammar(chat: Chat, tools: list[Tool], dialect: Dialect, added: dict[st
             rules["lead[lazy]"] = f"{_ANY_TEXT} {literal(dialect.marker)}"
         answer = f"PROSE | lead {calls(dialect.begin.removeprefix(dialect.marker))}"
     thought = ""
-    if THINK in added and END_THINK in added:
+    if has_thought_tokens(added):
         rest = rf'{_ANY_TEXT} <[{added[END_THINK]}]> "\n\n"'
         thought = rest if in_thought else f"(<[{added[THINK]}]> {rest})?"
     rules["start"] = f"{thought} ({answer})"
