@@ -60,7 +60,7 @@ class Rank:
 
         log.info("Compiling kernels")
         with compiling_together():
-            for shape in self.shapes[:1] + self.shapes[3:4] + self.shapes[-1:]:  # one row, a few, and a mixed batch
+            for shape in (shape for shape in self.shapes if shape.rows.bit_count() == 1):  # tilings change by doubling
                 data = upload(shape.blank().data, self.device)
                 hidden, picks = self._forward(shape, data), shape.picks(data, shape.outputs)
                 if self._group.leads:

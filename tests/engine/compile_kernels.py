@@ -34,9 +34,11 @@ def main(arch):
     kernels.attend(*attention_case(kernels, torch.float32, 2, 2, 128, 256, [9], [(0, 9)], extras=""))
 
     weight, before = torch.zeros(64, 4096, dtype=bf16), norm(4096, bf16)
-    for rows in (1, 8, 64):
-        kernels.linear(weight[:rows], Linear(weight, None), before, "swiglu")
-    kernels.linear(weight[:8], Linear(weight[:1].expand(9000, -1), None), before, "swiglu")
+    wide = torch.zeros(8192, 4096, dtype=bf16)
+    torch.Tensor.__matmul__ = lambda x, weight: x.new_empty(len(x), weight.shape[1])  # slow here, and not ours
+    for rows in (1, 8, 32, 64, 128, 256, 512):  # on sm_90, each tiling
+        kernels.linear(wide[:rows], Linear(wide, None), before, "swiglu")
+    kernels.linear(wide[:640], Linear(wide, None), before, "swiglu")  # left to cuBLAS everywhere
     if arch >= 89:
         normalize(weight, before, fp8=True)
         kernels.linear(weight[:1], kernels.prepare(Linear(weight, None), "fp8"), before, "swiglu")

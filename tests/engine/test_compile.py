@@ -18,4 +18,5 @@ def test_kernels_compile(arch, kilobytes):
     compiled = [line.split() for line in output.splitlines()]
     assert [entry for entry in compiled if int(entry[1]) > kilobytes * 1024] == []
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    assert {name for name, _ in compiled} == set(re.findall(r"  launch\(\s*(\w+),", source))
+    missed = set(re.findall(r"  launch\(\s*(\w+),", source)) ^ {name for name, _ in compiled}
+    assert missed == (set() if arch == 90 else {"many_rows"})

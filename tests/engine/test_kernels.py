@@ -2,16 +2,22 @@
 
 import inspect
 import random
+import sys
 
 import pytest
 import torch
 
+from paged_inference_engine import EngineConfig
+from paged_inference_engine.graphs import graph_shapes
 from paged_inference_engine.ops import reference
 from paged_inference_engine.ops.records import Linear, Norm
 from paged_inference_engine.ops.reference.linear import normalize
 from tests.engine.kernel_cases import attention_case, ints, moved, norm, pick_case, table_of
 
 kernels = pytest.importorskip("paged_inference_engine.ops.kernels", reason="Triton exists for Linux only")
+from paged_inference_engine.ops.kernels.launch import architecture  # noqa: E402
+from paged_inference_engine.ops.kernels.linear import TILINGS, _filling, _fused  # noqa: E402
+
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
@@ -33,7 +39,7 @@ def test_twins_have_the_same_signatures():
         assert inspect.signature(getattr(kernels, name)) == inspect.signature(getattr(reference, name))
 
 
-@pytest.mark.parametrize("rows", [1, 5, 19])
+@pytest.mark.parametrize("rows", [1, 5, 19, 70])
 @pytest.mark.parametrize(
     ("inputs", "norm_kind", "activation", "bias", "add"),
     [
@@ -60,18 +66,26 @@ def test_linear(device, half, rows, inputs, norm_kind, activation, bias, add):
     assert_near(kernels.linear(*moved(args, device)), reference.linear(*args), TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("tiling", [(16, 512, 4, 3), (32, 256, 4, 4), (64, 256, 4, 3)])
-def test_each_tiling_of_a_few_rows_with_its_norm_fused(device, half, tiling):
-    from paged_inference_engine.ops.kernels.linear import Tiling, _fused
+@pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: f"{tiling.rows}x{tiling.outputs}")
+@pytest.mark.parametrize("activation", ["swiglu", "gelu", None])
+def test_each_tiling_of_many_rows(device, half, monkeypatch, tiling, activation):
+    """No size is a multiple of its tile's. One case has a second group of bands, and more tiles than programs."""
+    if device == "cuda" and architecture() != 90:
+        pytest.skip("these tilings are for sm_90")
+    monkeypatch.setattr(sys.modules[_fused.__module__], "multiprocessors", lambda: 5)
+    dtype, rows = getattr(torch, half), tiling.rows * (17 if activation == "swiglu" else 1) + 3
+    layer = Linear((torch.randn(280, 328) / 18).to(dtype), torch.randn(280).to(dtype) if activation else None)
+    add_to = None if activation else torch.randn(rows, 280).to(dtype)
+    args = torch.randn(rows, 328).to(dtype), layer, norm(328, dtype), activation, add_to
+    assert_near(_fused(*moved(args, device), tiling), reference.linear(*args), TOLERANCE[dtype])
 
-    dtype = getattr(torch, half)
-    args = (
-        torch.randn(16, 576).to(dtype),
-        Linear((torch.randn(140, 576) / 24).to(dtype), None),
-        norm(576, dtype),
-        "swiglu",
-    )
-    assert_near(_fused(*moved(args, device), None, Tiling(*tiling)), reference.linear(*args), TOLERANCE[dtype])
+
+def test_the_graphs_reach_every_tiling_that_a_step_can_need():
+    """So that none is left to compile while serving."""
+    warmed = {shape.rows for shape in graph_shapes(EngineConfig(max_num_seqs=256, max_num_batched_tokens=8192), 16)}
+    for outputs in range(256, 60000, 704):
+        chosen = {rows: _filling(rows, outputs) for rows in (*range(33, 8192, 31), *warmed) if rows > 32}
+        assert set(chosen.values()) - {None} <= {chosen[rows] for rows in warmed if rows > 32}
 
 
 @pytest.mark.parametrize("rows", [1, 2])
@@ -160,6 +174,15 @@ def test_pick(device, vocab, spread):
     args = pick_case(vocab, settings * (1 if device == "cpu" else 40), spread=spread)
     args[0][2, 3:] = args[0][3, ::2] = -torch.inf
     assert kernels.pick(*moved(args, device), True).tolist() == reference.pick(*args, True).tolist()
+
+
+def test_pick_finds_likely_tokens_that_share_a_lane_or_tie(device):
+    logits, table, picks = pick_case(13000, [(5, 4, 1, 0), (5, 3, 0.7, 0), (1, 0, 0.9, 0)] * 6)
+    logits[:, 7::4096] = torch.tensor([40.0, 40.5, 41.0, 39.5])
+    logits[9:, [8, 12999]] = 40.0
+    picked = kernels.pick(*moved((logits, table, picks), device), True).tolist()
+    assert picked == reference.pick(logits, table, picks, True).tolist()
+    assert len(set(picked)) > 3
 
 
 def test_pick_takes_the_first_of_equals_and_survives_nan(device, half):

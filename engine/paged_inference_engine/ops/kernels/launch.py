@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -20,8 +21,20 @@ _only_compiling = ContextVar("only_compiling", default=False)
 
 
 @cache
+def architecture() -> int:
+    """The sm number, or 0 in the interpreter."""
+    return 0 if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target().arch
+
+
 def hopper() -> bool:
-    return not triton.knobs.runtime.interpret and triton.runtime.driver.active.get_current_target().arch >= 90
+    """Or later."""
+    return architecture() >= 90
+
+
+@cache
+def multiprocessors() -> int:
+    """An H100's where there is no GPU, and kernels are only compiled or interpreted."""
+    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 132
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

@@ -16,6 +16,7 @@ LENGTH, SEED_LOW, SEED_HIGH = map(tl.constexpr, (records.LENGTH, records.SEED_LO
 TOP_K, TEMPERATURE, TOP_P, MIN_P = map(tl.constexpr, (records.TOP_K, records.TEMPERATURE, records.TOP_P, records.MIN_P))
 LOWEST_KEY = tl.constexpr(-(2**31))
 LANES = 4096  # of the floor's passes over a row
+WIDTH = tl.constexpr(512)  # of its passes over the candidates
 PIECE = 2048  # of a row, for each program that draws
 
 
@@ -25,7 +26,8 @@ def pick(logits: Tensor, table: Table, picks: Tensor, filtered: bool) -> Tensor:
     floors = picks.new_empty(rows)
     if filtered:
         scratch = logits.new_empty(rows, max(vocab, LANES), dtype=torch.float32)
-        launch(_floor, (rows,), *row_inputs, floors, scratch, vocab, LANES, num_warps=16)
+        lanes = picks.new_empty(rows, LANES)
+        launch(_floor, (rows,), *row_inputs, floors, lanes, scratch, vocab, LANES, num_warps=8)
     pieces = triton.cdiv(vocab, PIECE)
     winners = picks.new_empty(rows, pieces, dtype=torch.int64)
     launch(_draw, (pieces, rows), *row_inputs, floors, winners, int(filtered), vocab, PIECE)
@@ -50,65 +52,80 @@ def _scores(logits, tokens, temperature, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _cutoff(scores, count, best, target, by_mass):
-    """The highest key such that the scores from it upwards reach `target`, in number or in mass. Four bits a pass."""
-    key, n = tl.full([], LOWEST_KEY, tl.int32), tl.arange(0, 1024)
-    for digit in range(8):
+def _cutoff(scores, count, best, target, BY_MASS: tl.constexpr, BITS: tl.constexpr):
+    """The highest key such that the scores from it upwards reach `target`, in number or in mass. Its leading BITS
+    bits are found, four in each pass, and the rest are 0."""
+    key, n = tl.full([], LOWEST_KEY, tl.int32), tl.arange(0, WIDTH)
+    for digit in range(BITS // 4):
         pivots = key + (tl.arange(0, 16) << (28 - 4 * digit))
-        sums = tl.zeros([16, 1024], tl.float32)
-        for first in range(0, count, 1024):
+        sums = tl.zeros([16, WIDTH], tl.float32)
+        for first in range(0, count, WIDTH):
             x = tl.load(scores + first + n, first + n < count, -float("inf"))
-            weights = tl.where(by_mass, tl.exp(x - best), (first + n < count).to(tl.float32))
+            weights = tl.exp(x - best) if BY_MASS else (first + n < count).to(tl.float32)
             sums += tl.where(_key(x)[None, :] >= pivots[:, None], weights[None, :], 0.0)
         key = tl.max(tl.where(tl.sum(sums, 1) >= target, pivots, key))
     return key
 
 
 @triton.jit
+def _mass(values, count, scale, best, floor, BLOCK: tl.constexpr):
+    masses, n = tl.zeros([BLOCK], tl.float32), tl.arange(0, BLOCK)
+    for first in tl.range(0, count, BLOCK, num_stages=3):
+        x = tl.load(values + first + n, first + n < count, -float("inf")).to(tl.float32) * scale
+        masses += tl.where(_key(x) >= floor, tl.exp(x - best), 0.0)
+    return tl.sum(masses)
+
+
+@triton.jit
+def _keep(to, values, kept):
+    """Store the kept values side by side, and count them."""
+    tl.store(to + tl.cumsum(kept.to(tl.int32), 0) - 1, values, kept)
+    return tl.sum(kept.to(tl.int32))
+
+
+@triton.jit
 def _floor(
-    logits, picks, header, stride, floors, scratch, VOCAB: tl.constexpr, LANES: tl.constexpr, OVERLAP: tl.constexpr
-):
-    """The lanes' maxima are a subset of the row, so their cutoff is a bound that leaves few candidates to search."""
+    logits, picks, header, stride, floors, lanes, scratch, VOCAB: tl.constexpr, LANES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A lane is every LANES-th token. The lanes' maxima are a subset of the row, so their cutoff is a bound on the
+    row's. Only the few lanes that reach it are read again, and only their scores that reach it are searched."""
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     await_inputs(OVERLAP)
     logits += row * VOCAB
+    lanes += row * LANES
     scratch += row * max(VOCAB, LANES)
     header += tl.load(picks + 2 * row).to(tl.int64) * stride
     top_k, temperature = tl.load(header + TOP_K), _setting(header, TEMPERATURE)
     top_p, min_p = _setting(header, TOP_P), _setting(header, MIN_P)
     floor = tl.full([], LOWEST_KEY, tl.int32)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        maxima, masses = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
-        for first in tl.range(0, VOCAB, LANES, num_stages=3):
-            x = _scores(logits, first + lane, temperature, VOCAB)
-            smaller = tl.exp(-tl.abs(x - maxima))
-            masses = tl.where(x > maxima, masses * smaller + 1, masses + smaller)
-            maxima = tl.maximum(maxima, x)
+        maxima = tl.full([LANES], -float("inf"), tl.float32)
+        for first in tl.range(0, VOCAB, LANES, num_stages=4):
+            maxima = tl.maximum(maxima, _scores(logits, first + lane, temperature, VOCAB))
         best = tl.max(maxima)
-        mass = tl.sum(masses * tl.exp(maxima - best))
         if (top_k > 0) | (top_p < 1):
             tl.store(scratch + lane, maxima)
             tl.debug_barrier()
-            bound = _cutoff(scratch, LANES, best, tl.where(top_k > 0, top_k, top_p * mass), top_k == 0)
-            if top_k == 0:  # tokens this unlikely weigh less than 1 - top_p, all together
+            if top_k > 0:
+                mass, bound = best, _cutoff(scratch, LANES, best, top_k, False, 20)
+            else:
+                mass = _mass(logits, VOCAB, 1 / temperature, best, floor, LANES)
+                bound = _cutoff(scratch, LANES, best, top_p * mass, True, 20)
+                # Tokens this unlikely weigh less than 1 - top_p, all together.
                 bound = tl.maximum(bound, _key(best + tl.log(tl.minimum((1 - top_p) * mass / VOCAB, 1.0))))
+            reaching, count = _keep(lanes, lane, _key(maxima) >= bound), 0
             tl.debug_barrier()
-            count = 0
-            for first in tl.range(0, VOCAB, LANES, num_stages=3):
-                x = _scores(logits, first + lane, temperature, VOCAB)
-                kept = (_key(x) >= bound) & (first + lane < VOCAB)
-                tl.store(scratch + count + tl.cumsum(kept.to(tl.int32), 0) - 1, x, kept)
-                count += tl.sum(kept.to(tl.int32))
+            for first in range(0, reaching * tl.cdiv(VOCAB, LANES), LANES):
+                tokens = tl.load(lanes + (first + lane) % reaching) + (first + lane) // reaching * LANES
+                x = _scores(logits, tokens, temperature, VOCAB)
+                count += _keep(scratch + count, x, (_key(x) >= bound) & (tokens < VOCAB))
             tl.debug_barrier()
             if top_k > 0:
-                floor = _cutoff(scratch, count, best, top_k, False)
-                masses = tl.zeros([LANES], tl.float32)
-                for first in range(0, count, LANES):
-                    x = tl.load(scratch + first + lane, first + lane < count, -float("inf"))
-                    masses += tl.where(_key(x) >= floor, tl.exp(x - best), 0.0)
-                mass = tl.sum(masses)
+                floor = _cutoff(scratch, count, best, top_k, False, 32)
+                mass = _mass(scratch, count, 1.0, best, floor, WIDTH)
             if top_p < 1:
-                floor = tl.maximum(floor, _cutoff(scratch, count, best, top_p * mass, True))
+                floor = tl.maximum(floor, _cutoff(scratch, count, best, top_p * mass, True, 32))
         if min_p > 0:
             floor = tl.maximum(floor, _key(best + tl.log(min_p)))
         floor = tl.minimum(floor, _key(best))
