@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from .api import EngineConfig
-from .layout import Shape
+from .layout import PADDED_ROWS, Shape
 from .scheduler import DRAFT_ROWS
 
 DECODE_ROWS = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 1025, 64))
-# Above 2,048 rows the GPU takes about as long as Python does to launch its kernels, even for a 0.6B model.
-MIXED_ROWS = (32, 64, 96, 128, *range(192, 512, 64), *range(512, 2049, 128))
-SPARE_TILES = 24  # each chunk ends in a partial tile
+MIXED_ROWS = (32, 64, 96, 128, *range(192, 512, 64), *range(512, PADDED_ROWS + 1, 128))
+SPARE_TILES = 24  # for every PADDED_ROWS: each chunk ends in a partial tile
 
 
 def graph_shapes(config: EngineConfig, tile_rows: int) -> list[Shape]:
@@ -27,9 +26,9 @@ def graph_shapes(config: EngineConfig, tile_rows: int) -> list[Shape]:
 
     shapes = [Shape(rows, rows, 0, rows, False) for rows in up_to(min(config.max_num_seqs, budget), DECODE_ROWS)]
     shapes += [Shape(rows, rows, 0, rows, True) for rows in up_to(drafted, DECODE_ROWS[1:])]
-    for rows in up_to(budget, MIXED_ROWS):
-        decodes = min(rows, most_decodes)
-        shapes.append(Shape(rows, decodes, rows // tile_rows + SPARE_TILES, decodes, bool(drafted)))
+    for rows in up_to(budget, (*MIXED_ROWS, budget)):  # while prompts are waiting, every step is full
+        decodes, spare = min(rows, most_decodes), SPARE_TILES * -(-rows // PADDED_ROWS)
+        shapes.append(Shape(rows, decodes, rows // tile_rows + spare, decodes, bool(drafted)))
     return shapes
 
 
@@ -56,6 +55,7 @@ class Graphs:
         with torch.cuda.stream(self._stream):
             if not self._captured:  # cuBLAS and NCCL set themselves up on first use, which cannot be captured
                 self._forward(shape, inputs)
+                torch.cuda.empty_cache()  # no other stream could use what that left
             graph.capture_begin(self._pool, "relaxed")  # torch.cuda.graph would empty the allocator each time
             hidden = self._forward(shape, inputs)
             graph.capture_end()

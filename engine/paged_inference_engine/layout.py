@@ -10,6 +10,7 @@ from torch import Tensor
 from .plan import Plan
 
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
+PADDED_ROWS = 2048  # above it, padding costs more than launching kernels one by one, so a step gets little
 
 
 class Shape(NamedTuple):
@@ -75,7 +76,8 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
     samples = len(outputs)
     outputs += scoring
     exact = Shape(rows, decodes, len(tiles), max(1, len(outputs)), decodes > len(plan.decodes))
-    shape = next((shape for shape in shapes if shape.rows >= rows and exact.fits(shape)), exact)
+    most = max(PADDED_ROWS, rows + 128)
+    shape = next((shape for shape in shapes if rows <= shape.rows <= most and exact.fits(shape)), exact)
 
     data = shape.blank().data
     row_slots, offsets, decode_slots, tile_table, output_rows, picks = shape.split(data)
