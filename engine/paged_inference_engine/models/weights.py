@@ -119,8 +119,11 @@ class Loader:
         return Linear(weight.contiguous(), bias)
 
     def _norm(self, name: str, width: int) -> Norm:
-        bias = self._read(f"{name}.bias", (width,)) if self.spec.family == "gpt2" else None
-        return Norm(self._read(f"{name}.weight", (width,)), bias, self.spec.norm_eps)
+        def read(part: str) -> Tensor:
+            values = self._read(f"{name}.{part}", (width,))
+            return values.float() if values.is_cpu else values  # or it would be widened again in every step
+
+        return Norm(read("weight"), read("bias") if self.spec.family == "gpt2" else None, self.spec.norm_eps)
 
     def _matrix(self, name: str, shape: tuple[int, int], part: tuple[slice, slice]) -> Tensor:
         """As [outputs, inputs]. GPT-2 stores its matrices the other way round."""

@@ -24,15 +24,17 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
     It may overwrite `qkv`. Padding rows store nothing, and their results mean nothing.
     """
     heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
-    step = _step(batch, kv.data.shape, qkv.dtype, attention.rope, attention.window)
+    dtype = kv.data.dtype if kv.scales is None else qkv.dtype  # to attend in
+    step = _step(batch, kv.data.shape, dtype, attention.rope, attention.window)
     rows = qkv.view(-1, heads + 2 * kv_heads, dim)[: step.rows]
-    q, qk = rows[:, :heads], rows[:, : heads + kv_heads]
+    qk = rows[:, : heads + kv_heads]
     if attention.q_norm and attention.k_norm:
-        qk.copy_(torch.cat([normalize(q, attention.q_norm), normalize(qk[:, heads:], attention.k_norm)], 1))
+        qk.copy_(torch.cat([normalize(qk[:, :heads], attention.q_norm), normalize(qk[:, heads:], attention.k_norm)], 1))
     if step.turn:
         (cos, sin), swapped = step.turn, qk.roll(dim // 2, 2)
         qk.mul_(cos).addcmul_(swapped, sin)
-    new = rows[:, heads:].nan_to_num(0, 0, 0).flatten(0, 1)
+    q, new = rows.to(dtype).split_with_sizes((heads, 2 * kv_heads), 1)
+    new = new.nan_to_num(0, 0, 0).flatten(0, 1)
     if kv.scales is not None:
         scales = (new.abs().amax(1).float() / 127).clamp_(min=1e-6).half()
         kv.scales.view(-1).index_copy_(0, step.places, scales)
@@ -44,7 +46,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         sequences, _, count, length = group.mask.shape
         seen = kv.data.flatten(0, 2).index_select(0, group.pages)
         if kv.scales is not None:
-            seen = (seen * kv.scales.flatten(0, 2).index_select(0, group.pages)[..., None].float()).to(q.dtype)
+            seen = (seen * kv.scales.flatten(0, 2).index_select(0, group.pages)[..., None].float()).to(dtype)
         keys, values = seen.view(2, sequences, kv_heads, length, dim).unbind()
         if count == 1:  # the heads that share K and V pose as rows, which reads them once
             queries = q[group.rows].view(sequences, kv_heads, -1, dim)
@@ -54,7 +56,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
             result = F.scaled_dot_product_attention(queries, keys, values, group.mask, enable_gqa=True).transpose(1, 2)
         results.append(result.reshape(-1, heads * dim))
     if step.rows < qkv.shape[0]:
-        results.append(qkv.new_zeros(len(qkv) - step.rows, heads * dim))
+        results.append(q.new_zeros(len(qkv) - step.rows, heads * dim))
     return torch.cat(results) if len(results) > 1 else results[0]
 
 

@@ -16,7 +16,7 @@ def prepare(layer: Linear, quantization: str | None) -> Linear:
     """Put the weight in the form that `linear` is fastest with."""
     if platform.libc_ver()[0] == "glibc":  # it keeps the space of earlier full-size weights: 0.8 GB for a 1.7B model
         ctypes.CDLL(None).malloc_trim(0)
-    return Linear(pack_int8(layer.weight) if quantization else pack(layer.weight) or layer.weight, layer.bias)
+    return Linear(pack_int8(layer.weight) if quantization else pack(layer.weight), layer.bias)
 
 
 def linear(
@@ -43,7 +43,7 @@ def linear(
 def normalize(x: Tensor, norm: Norm) -> Tensor:
     """RMSNorm gives float32, in four calls where torch's own makes eight. With few rows, calls are what costs."""
     if norm.bias is not None:
-        return torch.layer_norm(x, norm.gain.shape, norm.gain, norm.bias, norm.eps)
+        return torch.layer_norm(x.to(norm.gain.dtype), norm.gain.shape, norm.gain, norm.bias, norm.eps)
     x, root = x.float(), x.shape[-1] ** 0.5
     length = torch.linalg.vector_norm(x, 2, -1, True).hypot_(_scalar(root * norm.eps**0.5))
     return torch.addcmul(_scalar(0.0), x / length, norm.gain, value=root)

@@ -1,5 +1,7 @@
-"""Weights in the forms that a CPU multiplies fastest. Each function returns the product with them, x -> x @ weight.T,
-which takes float32 or the weight's type, and gives the weight's type.
+"""Weights in the forms that a CPU multiplies fastest. Each function returns the product with them, x -> x @ weight.T.
+
+A product takes any type. It gives float32, unless the CPU multiplies in bfloat16: rounding to 16 bits between
+operations that each widen again would only add calls and error.
 
 Decoding is bound by reading the weights, and F.linear rearranges them on every call. These use torch's private
 operators, whose packed forms exist on x86 only.
@@ -23,15 +25,17 @@ def native_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def pack(weight: Tensor) -> Product | None:
-    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return None
-    if weight.dtype == torch.bfloat16 and native_bfloat16():
-        return _onednn(weight)
-    # Weights that were stored in 16 bits survive float16, apart from bits below 2 ** -24.
-    if all((rows.half().float() - rows).abs().max() <= 2**-24 for rows in weight.split(256)):
-        return _float16(weight)
-    return _onednn(weight) if weight.dtype == torch.float32 else None
+def pack(weight: Tensor) -> Product:
+    """The result's type never depends on the weight's values, because tensor-parallel ranks add theirs together."""
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        if weight.dtype == torch.bfloat16 and native_bfloat16():
+            return _onednn(weight)
+        # Weights that were stored in 16 bits survive float16, apart from bits below 2 ** -24.
+        if all((rows.half().float() - rows).abs().max() <= 2**-24 for rows in weight.split(256)):
+            return _float16(weight)
+        if weight.dtype == torch.float32:
+            return _onednn(weight)
+    return lambda x: F.linear(x.to(weight.dtype), weight).float()
 
 
 def _onednn(weight: Tensor) -> Product:
@@ -47,9 +51,9 @@ def _float16(weight: Tensor) -> Product:
 
     def product(x: Tensor) -> Tensor:
         with torch._C.DisableTorchFunction():  # looking for overrides on `packed` takes 20 us of a 27 us call
-            return multiply(x, packed)
+            return multiply(x.float(), packed)
 
-    return _in_float32(product, weight.dtype)
+    return product
 
 
 def pack_int8(weight: Tensor) -> Product:
@@ -69,7 +73,8 @@ def pack_int8(weight: Tensor) -> Product:
     bag, unpack = ops.embedding_bag_byte_rowwise_offsets.default, ops.embedding_bag_byte_unpack.default
 
     def product(x: Tensor) -> Tensor:
-        if (rows := x.shape[0]) <= BAG_ROWS:
+        x, rows = x.float(), x.shape[0]
+        if rows <= BAG_ROWS:
             indexes, starts, owners = _bags(rows, groups, inputs)
             y = bag(table, indexes, starts, False, 0, False, x.index_select(0, owners))
         else:
@@ -79,11 +84,7 @@ def pack_int8(weight: Tensor) -> Product:
             y = y.transpose(0, 1).contiguous()
         return y.as_strided((rows, outputs), (groups * GROUP, 1))
 
-    return _in_float32(product, weight.dtype)
-
-
-def _in_float32(product: Product, dtype: torch.dtype) -> Product:
-    return product if dtype == torch.float32 else lambda x: product(x.float()).to(dtype)
+    return product
 
 
 @cache
