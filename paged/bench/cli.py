@@ -14,7 +14,7 @@ from paged_inference_engine import EngineConfig
 
 from .workloads import SHAPES, WORKLOADS, Workload, write_shape
 
-Name = Literal["single", "batch16", "mixed", "prefill", "short", "short16"]
+Name = Literal["single", "batch16", "mixed", "prefill", "long", "short", "short16"]
 POSITIVE = Parameter(validator=validators.Number(gt=0))
 app = App(name="bench")
 

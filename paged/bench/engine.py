@@ -20,7 +20,7 @@ from paged_inference_engine.sizing import settle
 from .limit import limit, measure
 from .workloads import DEFAULTS, WORKLOADS
 
-CONTEXT = 4096  # unless set: enough for every workload
+CONTEXT = 4096  # unless it is set, or a workload needs more
 
 
 def compare(
@@ -36,7 +36,8 @@ def compare(
     if config.speculative_tokens:
         raise SetupError("--speculative-tokens would be flattered by random prompts: use benchmarks/drafts.py")
     spec, changed = read_spec(folder), config.model_dump(exclude_defaults=True) | filters
-    context = config.max_model_len or min(CONTEXT, spec.max_positions)
+    needed = [sum(size) for name in names for size in WORKLOADS[name].sizes]
+    context = config.max_model_len or min(max([CONTEXT, *needed]), spec.max_positions)
     config = settle(config.model_copy(update={"max_model_len": context}), spec)
     workloads = {name: WORKLOADS[name] for name in names or DEFAULTS[config.device]}
     pythons = {"paged": sys.executable} | peers

@@ -72,6 +72,7 @@ WORKLOADS = {
     "batch16": Workload(0.6, [(512, 256)] * 16),
     "mixed": Workload(0.6, [(100 + n * 397 % 925, 100 + n * 613 % 925) for n in range(256)]),
     "prefill": Workload(0.0, [(2048, 1)] * 64),
+    "long": Workload(0.0, [(8000, 1)] * 8),
     "short": Workload(0.0, [(64, 64)]),
     "short16": Workload(0.0, [(64, 64)] * 16),
 }
