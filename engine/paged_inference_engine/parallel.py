@@ -56,6 +56,7 @@ class Group:
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.backend:
+            tensor = tensor.contiguous()  # gloo sums a strided one wrongly, and says nothing
             dist.all_reduce(tensor)
         return tensor
 

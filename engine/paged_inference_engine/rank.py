@@ -60,7 +60,11 @@ class Rank:
 
         log.info("Compiling kernels")
         with compiling_together():
-            for shape in (shape for shape in self.shapes if shape.rows.bit_count() == 1):  # tilings change by doubling
+            last, embedding = self.model.layers[-1], self.model.embedding
+            for shape in self.shapes:  # this product's tiling depends on its rows, and scoring can bring any number
+                x = embedding.new_zeros(shape.rows, embedding.shape[1])
+                self._ops.linear(x, last.up, last.mlp_norm, self.model.activation)
+            for shape in self.shapes[:1] + self.shapes[3:4] + self.shapes[-1:]:  # one row, a few, and a mixed batch
                 data = upload(shape.blank().data, self.device)
                 hidden, picks = self._forward(shape, data), shape.picks(data, shape.outputs)
                 if self._group.leads:

@@ -35,9 +35,10 @@ def main(arch):
 
     weight, before = torch.zeros(64, 4096, dtype=bf16), norm(4096, bf16)
     wide = torch.zeros(8192, 4096, dtype=bf16)
-    torch.Tensor.__matmul__ = lambda x, weight: x.new_empty(len(x), weight.shape[1])  # slow here, and not ours
     for rows in (1, 8, 32, 64, 128, 256, 512):  # on sm_90, each tiling
         kernels.linear(wide[:rows], Linear(wide, None), before, "swiglu")
+    kernels.linear(wide[:8], Linear(wide, None), add_to=wide.view(-1, 8192)[:8])  # these two take the most memory
+    kernels.linear(wide[:256], Linear(wide, wide.view(-1)[:8192]), before, "gelu")
     kernels.linear(wide[:640], Linear(wide, None), before, "swiglu")  # left to cuBLAS everywhere
     if arch >= 89:
         normalize(weight, before, fp8=True)

@@ -80,12 +80,12 @@ def test_each_tiling_of_many_rows(device, half, monkeypatch, tiling, activation)
     assert_near(_fused(*moved(args, device), tiling), reference.linear(*args), TOLERANCE[dtype])
 
 
-def test_the_graphs_reach_every_tiling_that_a_step_can_need():
+def test_the_graph_sizes_reach_every_tiling_that_a_step_can_need():
     """So that none is left to compile while serving."""
     warmed = {shape.rows for shape in graph_shapes(EngineConfig(max_num_seqs=256, max_num_batched_tokens=8192), 16)}
     for outputs in range(256, 60000, 704):
         chosen = {rows: _filling(rows, outputs) for rows in (*range(33, 8192, 31), *warmed) if rows > 32}
-        assert set(chosen.values()) - {None} <= {chosen[rows] for rows in warmed if rows > 32}
+        assert set(chosen.values()) <= {chosen[rows] for rows in warmed if rows > 32}
 
 
 @pytest.mark.parametrize("rows", [1, 2])

@@ -18,9 +18,10 @@ from tests.engine.driving import assert_logprobs_match, generate, oracle, prompt
 SETTINGS = {"dtype": "float32", "num_blocks": 12, "block_size": 16, "speculative_tokens": 3}
 
 
-def on_one_device(folder, device, ranks, backend):
+def on_one_device(folder, device, ranks, backend, **settings):
     spec = read_spec(folder)
-    config = settle(EngineConfig(device=device, **SETTINGS), spec).model_copy(update={"tensor_parallel_size": ranks})
+    config = settle(EngineConfig(device=device, **SETTINGS | settings), spec)
+    config = config.model_copy(update={"tensor_parallel_size": ranks})
     groups = [Group(torch.device(device, 0), rank, ranks, backend) for rank in range(ranks)]
     return closing(Engine(Runner(folder, spec, config, groups)))
 
@@ -40,6 +41,12 @@ def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
         assert generate(engine, prompts, **sampling) == generate(load(tiny(family)), prompts, **sampling)
         assert min(engine.stats().preemptions, engine.stats().drafted_tokens) > 0
     assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_ranks_sum_int8_products_whose_rows_are_padded(tiny, dtype):
+    with on_one_device(tiny("gpt2"), "cpu", 2, "gloo", quantization="int8", dtype=dtype) as engine:
+        assert_logprobs_match(engine, oracle(tiny("gpt2")), 0.2)
 
 
 @pytest.mark.parametrize("victim", [0, 1])

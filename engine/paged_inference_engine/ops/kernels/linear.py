@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
     persistent: bool = False
 
 
-# For `many_rows`. They take up to 180 KB of shared memory.
+# For `many_rows`. They take up to 200 KB of shared memory.
 TILINGS = (
     Tiling(16, 64, 256, 4, 5),
     Tiling(32, 64, 128, 4, 4),
