@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from paged_inference_engine import EngineConfig
+from paged_inference_engine import EngineConfig, SetupError
 
 from .workloads import SHAPES, WORKLOADS, Workload, write_shape
 
@@ -60,9 +60,16 @@ def engine(
         peers: dict[str, str] = dict.fromkeys(peer or (), peer_python)
         report = compare(folder, config, list(workload or ()), peers, filters, runs, progress)
     if json:
-        return Console().print_json(data={"model": model} | report, indent=None)
-    ours, *others = report["engines"].values()
-    table = Table("tokens/s", *report["engines"], *(f"vs {name}" for name in peers), "of the limit")
+        Console().print_json(data={"model": model} | report, indent=None)
+    else:
+        _print_engines(model, report)
+    if report["failures"]:
+        raise SetupError("; ".join(report["failures"]))
+
+
+def _print_engines(model: str, report: dict[str, Any]) -> None:
+    names, (ours, *others) = list(report["engines"]), report["engines"].values()
+    table = Table("tokens/s", *names, *(f"vs {name}" for name in names[1:]), "of the limit")
     for name, limit in report["limits"].items():
         rate, theirs = ours[name]["median"], [other[name]["median"] for other in others]
         ratios = [f"{rate / other:.2f}x" for other in theirs]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from paged_inference_engine.models.spec import read_spec
 from paged_inference_engine.sizing import settle
 
 from .limit import limit, measure
-from .workloads import DEFAULTS, WORKLOADS
+from .workloads import DEFAULTS, WORKLOADS, Workload
 
 CONTEXT = 4096  # unless it is set, or a workload needs more
 
@@ -32,7 +33,10 @@ def compare(
     runs: int,
     progress: Callable[[str, float], None],
 ) -> dict[str, Any]:
-    """`peers` maps each to the Python that has it installed. `progress` gets a caption and the share that is done."""
+    """`peers` maps each to the Python that has it installed. `progress` gets a caption and the share that is done.
+
+    A peer that fails is listed under "failures", and costs no other engine its figures.
+    """
     if config.speculative_tokens:
         raise SetupError("--speculative-tokens would be flattered by random prompts: use benchmarks/drafts.py")
     spec, changed = read_spec(folder), config.model_dump(exclude_defaults=True) | filters
@@ -40,29 +44,26 @@ def compare(
     context = config.max_model_len or min(max([CONTEXT, *needed]), spec.max_positions)
     config = settle(config.model_copy(update={"max_model_len": context}), spec)
     workloads = {name: WORKLOADS[name] for name in names or DEFAULTS[config.device]}
+    for peer, python in peers.items():
+        _check_installed(peer, python)
     pythons = {"paged": sys.executable} | peers
     engines: dict[str, dict[str, Any]] = {}
-    for engine, python in pythons.items():
-        progress(f"{engine}: starting", len(engines) / len(pythons))
+    failures = []
+    for place, (engine, python) in enumerate(pythons.items()):
+        progress(f"{engine}: starting", place / len(pythons))
         started = time.perf_counter()
-        with _Contender(python, engine, folder, config) as contender:
-            contender.seconds([[11, 12, 13]], [1], {"temperature": 0})
-            rates: dict[str, Any] = {"first_token_seconds": round(time.perf_counter() - started, 1)}
-            for index, (name, workload) in enumerate(workloads.items()):
-                progress(f"{engine}: {name}", (len(engines) + index / len(workloads)) / len(pythons))
-                sampling, lengths = {"temperature": workload.temperature} | filters, [n for _, n in workload.sizes]
-                contender.seconds(
-                    workload.prompts("warm", spec.vocab_size)[:32], [min(n, 8) for n in lengths[:32]], sampling
-                )
-                each = [
-                    round(
-                        workload.counted / contender.seconds(workload.prompts(run, spec.vocab_size), lengths, sampling),
-                        1,
-                    )
-                    for run in range(runs)
-                ]
-                rates[name] = {"median": statistics.median(each), "min": min(each), "max": max(each)}
-        engines[engine] = rates
+        try:
+            with _Contender(python, engine, folder, config) as contender:
+                contender.seconds([[11, 12, 13]], [1], {"temperature": 0})
+                rates: dict[str, Any] = {"first_token_seconds": round(time.perf_counter() - started, 1)}
+                for index, (name, workload) in enumerate(workloads.items()):
+                    progress(f"{engine}: {name}", (place + index / len(workloads)) / len(pythons))
+                    rates[name] = _rates(contender, workload, spec.vocab_size, filters, runs)
+            engines[engine] = rates
+        except SetupError as error:
+            if not engines:
+                raise
+            failures.append(str(error))
     hardware = measure(config)
     limits = {name: round(limit(workload, spec, config, hardware)) for name, workload in workloads.items()}
     return {
@@ -70,7 +71,25 @@ def compare(
         "settings": changed | {"dtype": config.dtype},
         "limits": limits,
         "engines": engines,
+        "failures": failures,
     }
+
+
+def _check_installed(peer: str, python: str) -> None:
+    """Before anything is timed, which takes minutes."""
+    code = f"from importlib.util import find_spec; raise SystemExit(not find_spec({peer!r}))"
+    if not shutil.which(python) or subprocess.run([python, "-P", "-c", code], capture_output=True).returncode:
+        raise SetupError(f"{python} is not a Python 3.11 or later with {peer}: install it, or give --peer-python")
+
+
+def _rates(
+    contender: "_Contender", workload: Workload, vocab_size: int, filters: dict[str, Any], runs: int
+) -> dict[str, float]:
+    sampling, lengths = {"temperature": workload.temperature} | filters, [n for _, n in workload.sizes]
+    contender.seconds(workload.prompts("warm", vocab_size)[:32], [min(n, 8) for n in lengths[:32]], sampling)
+    seconds = [contender.seconds(workload.prompts(run, vocab_size), lengths, sampling) for run in range(runs)]
+    each = [round(workload.counted / taken, 1) for taken in seconds]
+    return {"median": statistics.median(each), "min": min(each), "max": max(each)}
 
 
 class _Contender:
@@ -79,7 +98,9 @@ class _Contender:
         self._command = [python, "-P", str(Path(__file__).with_name("contender.py"))]
 
     def __enter__(self) -> "_Contender":
-        self._log = tempfile.TemporaryFile("w+", errors="replace")
+        self._log = tempfile.NamedTemporaryFile(
+            "w+", errors="replace", prefix=f"{self._name}-", suffix=".log", delete=False
+        )
         pipe = subprocess.PIPE
         # Importing our engine set GOMP_SPINCOUNT, and a peer runs with its own defaults.
         env = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT" or self._name == "paged"}
@@ -87,16 +108,20 @@ class _Contender:
         print(json.dumps(self._setup), file=self._process.stdin)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        with suppress(subprocess.TimeoutExpired):
+    def __exit__(self, failed: object, *_: object) -> None:
+        with suppress(subprocess.TimeoutExpired, BrokenPipeError):
             self._process.communicate(timeout=10)  # its input ends, so it leaves
         self._process.kill()
         self._log.close()
+        if failed is not SetupError:  # whose message names the log
+            Path(self._log.name).unlink()
 
     def seconds(self, prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> float:
         assert self._process.stdout
-        print(json.dumps([prompts, lengths, sampling]), file=self._process.stdin, flush=True)
+        with suppress(BrokenPipeError):  # it has died, and its log says why
+            print(json.dumps([prompts, lengths, sampling]), file=self._process.stdin, flush=True)
         if answer := self._process.stdout.readline():
             return float(answer)
         self._log.seek(0)
-        raise SetupError(f"{self._name} failed: {' '.join(self._log.read().strip().splitlines()[-1:])}")
+        last = "".join(self._log.read().strip().splitlines()[-1:])
+        raise SetupError(f"{self._name} failed: {last} (its whole log is {self._log.name})")

@@ -31,6 +31,26 @@ def test_engine_times_a_peer_in_the_same_run(tmp_path):
     assert len(rows) == 2
 
 
+def test_a_peer_that_fails_leaves_our_figures_and_its_log(tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text("print('the root cause', flush=True)\nraise RuntimeError('see above')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    flags = "--peer", "vllm", "--workload", "short", "--runs", 1, "--device", "cpu"
+    result = bench("engine", tiny_checkpoint(tmp_path / "model"), *flags)
+    [log] = tmp_path.glob("*.log")
+    assert result.returncode == 1
+    assert "short" in result.stdout
+    assert result.stderr.strip() == f"error: vllm failed: RuntimeError: see above (its whole log is {log})"
+    assert "the root cause" in log.read_text()
+
+
+@pytest.mark.parametrize("python", [sys.executable, "no-such-python"])
+def test_a_missing_peer_is_refused_before_anything_is_timed(python):
+    result = bench("engine", "--peer", "vllm", "--peer-python", python, "--device", "cpu")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.strip().endswith("with vllm: install it, or give --peer-python")
+
+
 def test_a_bad_setting_names_its_flag():
     result = bench("engine", "--block-size", 7)
     assert result.stderr == "error: --block-size cannot be '7': must be 16, 32, 64, 128 or 256\n"
