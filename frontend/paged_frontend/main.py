@@ -12,7 +12,7 @@ from paged_common.endpoints import host_and_port
 from paged_common.settings import FrontendSettings
 
 from .app import create_app
-from .http.connection import Connection
+from .http.connection import Connection, entrances
 from .service import Service
 
 log = logging.getLogger("paged.frontend")
@@ -53,7 +53,7 @@ def run_frontend(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=int(settings.shutdown_timeout) + 2,  # for a client that will not read its error
     )
-    Server(config).run([listener])
+    Server(config).run(entrances(listener))
 
 
 async def _announce(service: Service, listener: socket.socket) -> None:

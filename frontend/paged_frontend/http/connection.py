@@ -1,11 +1,20 @@
 """One client's connection: uvicorn's HTTP/1.1, with deadlines, and with offers of another protocol declined."""
 
 import asyncio
+import socket
 import sys
 from typing import Any
 
 from httptools import HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from .gate import ARRIVALS_PER_TURN
+
+
+def entrances(listener: socket.socket) -> list[socket.socket]:
+    """The socket and copies of it, to serve on. uvloop accepts one connection a turn from each, and with one alone
+    a burst of clients waits for seconds while long turns go to the open streams."""
+    return [listener, *(listener.dup() for _ in range(ARRIVALS_PER_TURN - 1))]
 
 
 class Connection(HttpToolsProtocol):

@@ -16,12 +16,16 @@ from .errors import ApiError, error_response
 OPEN_PATHS = {"/", "/health", "/live", "/metrics"}  # and /static/*. Everything else needs the key
 ID_HEADERS = ("x-request-id", "request-id", "x-typesafe-request-id")  # one for each SDK
 SMALL_BODY = 64 * 1024  # quicker to check at once than to hand to a thread
+# A request takes several turns of the event loop to reach a worker. If a whole burst took each turn together, the GPU
+# would idle until the last had been parsed. With much fewer, a frontend that is busy streaming would starve new ones.
+ARRIVALS_PER_TURN = 64
 
 
 class Gate:
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
         self._app = app
         self._key = api_key.encode() if api_key else None
+        self._arrivals = asyncio.Semaphore(ARRIVALS_PER_TURN)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -42,7 +46,7 @@ class Gate:
                 _check_key(Headers(scope=scope), self._key)
             if scope["method"] != "POST":
                 await self._app(scope, receive, send_with_id)
-            elif (body := await _read_json(scope, receive)) is not None:
+            elif (body := await _read_json(scope, receive, self._arrivals)) is not None:
                 await self._run_until_hang_up(scope, body, receive, send_with_id)
         except Exception as error:
             if started:
@@ -71,7 +75,7 @@ def _check_key(headers: Headers, key: bytes) -> None:
         raise ApiError(401, "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `X-Api-Key`")
 
 
-async def _read_json(scope: Scope, receive: Receive) -> bytes | None:
+async def _read_json(scope: Scope, receive: Receive, arrivals: asyncio.Semaphore) -> bytes | None:
     """The body, checked and decompressed. None if the client left before sending it all."""
     headers = MutableHeaders(scope=scope)
     media = headers.get("content-type", "").lower()
@@ -90,6 +94,8 @@ async def _read_json(scope: Scope, receive: Receive) -> bytes | None:
         body += message.get("body", b"")
         check_size(len(body))
         more = message.get("more_body", False)
+    await arrivals.acquire()
+    asyncio.get_running_loop().call_soon(arrivals.release)
     encoding = headers.get("content-encoding", "").lower()
     if encoding or len(body) > SMALL_BODY:
         return await asyncio.to_thread(check_body, bytes(body), encoding)
