@@ -23,7 +23,7 @@ def main() -> None:
         last = shape
     marks += [
         f'<path d="M{LEFT + UNIT} 34V{y + 10}" stroke="#111" stroke-dasharray="4 3"/>',
-        f'<text x="{LEFT + UNIT}" y="26" text-anchor="middle">vLLM on the same H100</text>',
+        f'<text x="{LEFT + UNIT}" y="26" text-anchor="middle">vLLM on an H100</text>',
     ]
     size = f'width="700" height="{y + 22}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
