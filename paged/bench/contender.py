@@ -80,7 +80,7 @@ def main() -> None:
         seconds = time.perf_counter() - start
         if made != lengths:
             sys.exit(f"{name} made {sum(made)} tokens, not {sum(lengths)}: is the context long enough?")
-        print(seconds, file=answers, flush=True)
+        print(f"seconds={seconds}", file=answers, flush=True)
 
 
 if __name__ == "__main__":

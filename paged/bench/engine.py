@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -78,8 +77,11 @@ def compare(
 def _check_installed(peer: str, python: str) -> None:
     """Before anything is timed, which takes minutes."""
     code = f"from importlib.util import find_spec; raise SystemExit(not find_spec({peer!r}))"
-    if not shutil.which(python) or subprocess.run([python, "-P", "-c", code], capture_output=True).returncode:
-        raise SetupError(f"{python} is not a Python 3.11 or later with {peer}: install it, or give --peer-python")
+    try:
+        subprocess.run([python, "-P", "-c", code], capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        remedy = "install it, or give --peer-python"
+        raise SetupError(f"{python} is not a Python 3.11 or later with {peer}: {remedy}") from None
 
 
 def _rates(
@@ -120,8 +122,10 @@ class _Contender:
         assert self._process.stdout
         with suppress(BrokenPipeError):  # it has died, and its log says why
             print(json.dumps([prompts, lengths, sampling]), file=self._process.stdin, flush=True)
-        if answer := self._process.stdout.readline():
-            return float(answer)
+        for line in self._process.stdout:
+            if "seconds=" in line:  # a script that wraps Python may print lines of its own
+                return float(line.rpartition("=")[2])
+        status = self._process.wait()
         self._log.seek(0)
         last = "".join(self._log.read().strip().splitlines()[-1:])
-        raise SetupError(f"{self._name} failed: {last} (its whole log is {self._log.name})")
+        raise SetupError(f"{self._name} ended with status {status}: {last} (its whole log is {self._log.name})")

@@ -36,11 +36,14 @@ def test_a_peer_that_fails_leaves_our_figures_and_its_log(tmp_path, monkeypatch)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     flags = "--peer", "vllm", "--workload", "short", "--runs", 1, "--device", "cpu"
-    result = bench("engine", tiny_checkpoint(tmp_path / "model"), *flags)
+    wrapper = tmp_path / "python"
+    wrapper.write_text(f'#!/bin/sh\necho activated\nexec "{sys.executable}" "$@"')
+    wrapper.chmod(0o755)
+    result = bench("engine", tiny_checkpoint(tmp_path / "model"), *flags, "--peer-python", wrapper)
     [log] = tmp_path.glob("*.log")
     assert result.returncode == 1
     assert "short" in result.stdout
-    assert result.stderr.strip() == f"error: vllm failed: RuntimeError: see above (its whole log is {log})"
+    assert f"error: vllm ended with status 1: RuntimeError: see above (its whole log is {log})" in result.stderr
     assert "the root cause" in log.read_text()
 
 
