@@ -53,7 +53,8 @@ def run_frontend(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=int(settings.shutdown_timeout) + 2,  # for a client that will not read its error
     )
-    Server(config).run(entrances(listener))
+    # Processes that share a port accept one at a time, or the first to wake would take a whole burst.
+    Server(config).run(entrances(listener) if settings.api_server_count == 1 else [listener])
 
 
 async def _announce(service: Service, listener: socket.socket) -> None:
