@@ -71,6 +71,7 @@ def transformers(folder: str, config: dict[str, Any]) -> Generate:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the engine prints is no answer
+    os.register_at_fork(after_in_child=answers.close)  # or a child that outlived this process would hide its death
     name, folder, config = json.loads(sys.stdin.readline())
     generate = {"paged": paged, "vllm": vllm, "transformers": transformers}[name](folder, config)
     for line in sys.stdin:

@@ -31,8 +31,25 @@ def test_engine_times_a_peer_in_the_same_run(tmp_path):
     assert len(rows) == 2
 
 
+FAILING_PEER = """
+import os, time
+benchmark = os.getppid()
+if not os.fork():  # as vLLM forks its engine, which can outlive it
+    for _ in range(600):
+        time.sleep(0.1)
+        try:
+            os.kill(benchmark, 0)
+        except ProcessLookupError:
+            os._exit(0)
+    print("the benchmark waited for an orphan", flush=True)
+    os._exit(0)
+print("the root cause", flush=True)
+raise RuntimeError("see above")
+"""
+
+
 def test_a_peer_that_fails_leaves_our_figures_and_its_log(tmp_path, monkeypatch):
-    (tmp_path / "vllm.py").write_text("print('the root cause', flush=True)\nraise RuntimeError('see above')")
+    (tmp_path / "vllm.py").write_text(FAILING_PEER)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     flags = "--peer", "vllm", "--workload", "short", "--runs", 1, "--device", "cpu"
