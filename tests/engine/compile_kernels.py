@@ -1,5 +1,7 @@
-"""Compiles the kernels for the given sm number, with no GPU, and prints each one's name and shared memory."""
+"""Compiles the kernels for the given sm number, with no GPU, and prints a JSON line of facts about each."""
 
+import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -15,7 +17,15 @@ from tests.engine.kernel_cases import attention_case, ints, norm, pick_case
 
 def compile_only(kernel, *args, run=triton.JITFunction.run, **options):
     compiled = run(kernel, *args, **options | {"warmup": True})
-    print(compiled.name, compiled.metadata.shared, flush=True)
+    ptx = compiled.asm["ptx"]
+    facts = {
+        "name": compiled.name,
+        "shared": compiled.metadata.shared,
+        "narrow_loads": len(re.findall(r"ld\.global\.b(?:8|16)\b", ptx)),
+        "wants_prefetch": options.get("num_stages", 1) > 1,
+        "prefetches": "cp.async" in ptx,
+    }
+    print(json.dumps(facts), flush=True)
 
 
 def main(arch):

@@ -1,5 +1,6 @@
-"""Every kernel compiles for each GPU generation, within its shared memory. This needs no GPU."""
+"""Every kernel compiles for each GPU generation, within its shared memory and with wide loads. This needs no GPU."""
 
+import json
 import os
 import re
 import subprocess
@@ -15,8 +16,11 @@ kernels = pytest.importorskip("paged_inference_engine.ops.kernels", reason="Trit
 def test_kernels_compile(arch, kilobytes):
     command = [sys.executable, "-m", "tests.engine.compile_kernels", str(arch)]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    compiled = [line.split() for line in output.splitlines()]
-    assert [entry for entry in compiled if int(entry[1]) > kilobytes * 1024] == []
+    compiled = [json.loads(line) for line in output.splitlines()]
+    assert [kernel for kernel in compiled if kernel["shared"] > kilobytes * 1024] == []
+    # A Triton that cannot prove a tile aligned gives the right results, slowly. Biases and scales may be narrow.
+    assert [kernel for kernel in compiled if kernel["narrow_loads"] > 32] == []
+    assert [kernel for kernel in compiled if kernel["wants_prefetch"] and not kernel["prefetches"]] == []
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    missed = set(re.findall(r"  launch\(\s*(\w+),", source)) ^ {name for name, _ in compiled}
+    missed = set(re.findall(r"  launch\(\s*(\w+),", source)) ^ {kernel["name"] for kernel in compiled}
     assert missed == (set() if arch == 90 else {"many_rows"})

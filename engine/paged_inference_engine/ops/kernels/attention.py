@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int  # looking up the block takes half of them
     programs: int = 0  # how many decoding programs it takes to saturate memory
+    trim: bool = False  # read nothing past a context's end: 3% faster for 256 sequences, 1.5% slower for 16
 
 
 def tile_rows(attention: Attention) -> int:
@@ -56,7 +57,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         parts = qkv.new_empty(split_rows, heads, MOST_SPLITS.value, dim + 4, dtype=torch.float32)
         launch(
             decode, (kv_heads, min(rows + pieces, rows * MOST_SPLITS.value)), qkv, out, parts, *decodes, q_gain, k_gain,
-            *turn, kv.data, *paging, attention.window, max(16, group), keys, pieces, batch.independent,
+            *turn, kv.data, *paging, attention.window, max(16, group), keys, pieces, tiling.trim, batch.independent,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
         launch(
@@ -76,4 +77,4 @@ def _decode_tiling(head_bytes: int, int8: bool, few: bool) -> Tiling:
         return Tiling(16, 4, 2, 256)
     if few:  # latency counts, not bandwidth
         return Tiling(64, 2, 2, 256)
-    return Tiling(64, 1, 2, 1024) if int8 else Tiling(32, 1, 5, 128 if head_bytes == 256 else 256)
+    return Tiling(64, 1, 2, 1024) if int8 else Tiling(32, 1, 5, 128 if head_bytes == 256 else 256, trim=True)

@@ -43,7 +43,8 @@ def _part(parts, row, head, split, HEADS: tl.constexpr, DIM: tl.constexpr):
 def decode(
     qkv, out, parts, slots, positions, rows, q_gain, k_gain, rope, eps, cache, scales, values_at, blocks, stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, PIECES: tl.constexpr, STORE: tl.constexpr, OVERLAP: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, PIECES: tl.constexpr, TRIM: tl.constexpr, STORE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With STORE, the program whose part of the context ends in the new token first stores that token's K and V."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -79,7 +80,7 @@ def decode(
     acc, top, total = empty(BM, DIM)
     acc, top, total = accumulate(
         acc, top, total, query, position, start, stop, head, cache, scales, values_at, blocks,
-        KV_HEADS, DIM, PAGE, WINDOW, BN, True, False,
+        KV_HEADS, DIM, PAGE, WINDOW, BN, True, False, TRIM,
     )  # fmt: skip
     total = tl.maximum(total, 1e-30)  # a split may be empty
     acc *= (1 / total)[:, None]

@@ -10,14 +10,17 @@ from .kv import cache_row
 def accumulate(
     acc, top, total, query, positions, start, stop, head, cache, scales, values_at, blocks,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr, BN: tl.constexpr,
-    MASKED: tl.constexpr, TMA: tl.constexpr,
+    MASKED: tl.constexpr, TMA: tl.constexpr, TRIM: tl.constexpr = False,
 ):  # fmt: skip
     """Fold the keys from `start` to `stop` into a running softmax, kept in base 2 with `top` its largest score."""
     SCALE: tl.constexpr = 1.4426950408889634 * DIM**-0.5
     n = tl.arange(0, BN)
-    for first in range(start, stop, BN):
+    # From 0: in a loop from `start`, Triton 3.7 and 3.8 lose the tiles' alignment and load one value at a time.
+    for done in range(0, stop - start, BN):
+        first = start + done
         row = tl.multiple_of(cache_row(blocks, first, head, KV_HEADS, PAGE), BN)
-        scores = tl.dot(query, _rows(cache, row, BN, DIM, TMA).to(query.dtype).T, input_precision="ieee")
+        keys = _rows(cache, row, stop - first, BN, DIM, TMA, TRIM).to(query.dtype)
+        scores = tl.dot(query, keys.T, input_precision="ieee")
         if scales is not None:
             scores *= tl.load(scales + row + n)[None, :]
         if MASKED:
@@ -29,17 +32,20 @@ def accumulate(
         row = tl.multiple_of(row + values_at, BN)
         if scales is not None:
             weights *= tl.load(scales + row + n)[None, :]
-        values = _rows(cache, row, BN, DIM, TMA).to(query.dtype)
+        values = _rows(cache, row, stop - first, BN, DIM, TMA, TRIM).to(query.dtype)
         acc = tl.dot(weights.to(query.dtype), values, acc * decay[:, None], input_precision="ieee")
     return acc, top, total
 
 
 @triton.jit
-def _rows(cache, row, BN: tl.constexpr, DIM: tl.constexpr, TMA: tl.constexpr):
+def _rows(cache, row, used, BN: tl.constexpr, DIM: tl.constexpr, TMA: tl.constexpr, TRIM: tl.constexpr):
+    """With TRIM, only the first `used` rows are read from memory."""
     if TMA:
         return cache.load([row, 0])
     else:
-        return tl.load(cache + row.to(tl.int64) * DIM + tl.arange(0, BN)[:, None] * DIM + tl.arange(0, DIM)[None, :])
+        n = tl.arange(0, BN)[:, None]
+        tile = cache + row.to(tl.int64) * DIM + n * DIM + tl.arange(0, DIM)[None, :]
+        return tl.load(tile, n < used, 0.0) if TRIM else tl.load(tile)
 
 
 @triton.jit
