@@ -42,6 +42,8 @@ def main(arch):
     kernels.attend(*attention_case(kernels, bf16, 32, 8, 128, 64, [9], [(0, 9)]))
     kernels.attend(*attention_case(kernels, bf16, 7, 1, 256, 64, [9], [(0, 9)], window=8, int8=True))
     kernels.attend(*attention_case(kernels, torch.float32, 2, 2, 128, 256, [9], [(0, 9)], extras=""))
+    for dim in (64, 128):  # a batch of decodes alone, where serving spends most of its time
+        kernels.attend(*attention_case(kernels, bf16, 32, 8, dim, 64, [9] * 8))
 
     weight, before = torch.zeros(64, 4096, dtype=bf16), norm(4096, bf16)
     wide = torch.zeros(8192, 4096, dtype=bf16)
