@@ -5,11 +5,12 @@ A cached model is used as it is: start-up needs no network, and a restarted work
 
 import io
 import logging
+import textwrap
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils import parse_ratelimit_headers, tqdm
 
 from paged_inference_engine.api import SetupError
 
@@ -28,19 +29,77 @@ def download(repo: str, names: list[str]) -> Path:
             partial = Path(miss.snapshot_path) if isinstance(miss, errors.IncompleteSnapshotError) else None
             revision = partial.name if partial else None
             return Path(snapshot_download(repo, allow_patterns=names, revision=revision, tqdm_class=_Progress))
-    except errors.GatedRepoError as error:
-        remedy = f"accept its terms at https://huggingface.co/{repo} and set HF_TOKEN"
-        raise SetupError(f"{repo} is gated: {remedy}") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        remedy = "check the spelling, or set HF_TOKEN if it is private"
-        raise SetupError(f"{repo} is neither a folder nor a model on Hugging Face: {remedy}") from error
+    except errors.HFValidationError as error:
+        raise SetupError(_not_found(repo)) from error
+    except UnicodeEncodeError as error:
+        if not error.object.startswith("Bearer "):
+            raise
+        remedy = "set HF_TOKEN to the token alone, with no quotes around it"
+        raise SetupError(f"{repo} cannot be fetched with a token that is not ASCII: {remedy}") from None
     except (errors.LocalEntryNotFoundError, errors.HTTPError, errors.XetDownloadError) as error:
+        raise SetupError(_explain(repo, error, partial)) from error
+
+
+def _explain(repo: str, error: BaseException, partial: Path | None) -> str:
+    refusal = _refusal_behind(error)
+    if refusal is None:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        if partial:  # what is missing may be the template or the end tokens, so it is not used unasked
-            remedy = f"check the network, or give the folder {partial} to use it as it is"
-            raise SetupError(f"{repo} is only partly cached ({cause}): {remedy}") from error
-        remedy = "check the name and the network, or give a folder"
-        raise SetupError(f"{repo} is not cached and Hugging Face did not supply it ({cause}): {remedy}") from error
+        remedy = "check the network" if partial else "check the name and the network"
+    else:
+        cause, remedy = _reason(refusal), _remedy(refusal)
+        if not _token_rejected(refusal):  # the client takes most 401s for a missing model, even "the token is expired"
+            if isinstance(refusal, errors.GatedRepoError):
+                return f"{repo} is gated ({cause}): accept its terms at https://huggingface.co/{repo} and {remedy}"
+            if isinstance(refusal, errors.RepositoryNotFoundError):
+                return _not_found(repo)
+    if partial:  # what is missing may be the template or the end tokens, so it is not used unasked
+        return f"{repo} is only partly cached ({cause}): {remedy}, or give the folder {partial} to use it as it is"
+    return f"{repo} is not cached and Hugging Face did not supply it ({cause}): {remedy}, or give a folder"
+
+
+def _not_found(repo: str) -> str:
+    remedy = "check the spelling, or set HF_TOKEN if it is private"
+    return f"{repo} is neither a folder nor a model on Hugging Face: {remedy}"
+
+
+def _refusal_behind(error: BaseException | None) -> errors.HfHubHTTPError | None:
+    """The hub's answer, if it gave one. The client wraps most of them in an error about its cache."""
+    while error is not None and not isinstance(error, errors.HfHubHTTPError):
+        error = error.__cause__
+    return error
+
+
+def _reason(refusal: errors.HfHubHTTPError) -> str:
+    """The status and the hub's own words, as one short line: a proxy may answer with a whole page."""
+    words = refusal.server_message or refusal.response.reason_phrase
+    printable = "".join(letter if letter.isprintable() else " " for letter in words)
+    return textwrap.shorten(f"{refusal.response.status_code} {printable}", 300, placeholder=" ...")
+
+
+def _remedy(refusal: errors.HfHubHTTPError) -> str:
+    status = refusal.response.status_code
+    if isinstance(refusal, errors.DisabledRepoError):
+        return "choose another model"
+    if isinstance(refusal, errors.EgressLimitError):
+        return "raise the account's download allowance"
+    if _token_rejected(refusal):
+        return "set HF_TOKEN to a valid token from https://huggingface.co/settings/tokens"
+    if status in (401, 403):
+        return "set HF_TOKEN to a token that may read this model"
+    if status == 429:
+        limit = parse_ratelimit_headers(refusal.response.headers)
+        wait = f"try again in {limit.reset_in_seconds} s" if limit and not limit.remaining else "try again later"
+        return wait if _sent_token(refusal) else f"set HF_TOKEN for a higher rate limit, {wait}"
+    return "try again later" if status >= 500 else "check the name"
+
+
+def _sent_token(refusal: errors.HfHubHTTPError) -> bool:
+    return "authorization" in refusal.response.request.headers
+
+
+def _token_rejected(refusal: errors.HfHubHTTPError) -> bool:
+    """Without a token, 401 is also how the hub says that there is no such model. With a good one, that is 404."""
+    return refusal.response.status_code == 401 and _sent_token(refusal)
 
 
 class _Progress(tqdm):

@@ -4,6 +4,7 @@ Only files that the server reads are fetched. The hub's and S3's clients are slo
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from paged_inference_engine.models.shards import INDEX, WEIGHTS, shard_names
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG_FILES = ["config.json", "generation_config.json"]
+ADAPTER_CONFIG = "adapter_config.json"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values()]
 
@@ -72,6 +74,7 @@ def model_files(model: str | None, *, weights: bool) -> Files:
     else:
         files = checkpoint(CONFIG_FILES + TOKENIZER_FILES)
     if "config.json" not in files:
+        _refuse_adapter(checkpoint, name)
         raise SetupError(f"there is no config.json with {name}: name a model saved by Transformers' save_pretrained")
     return files | _weights(checkpoint, name) if weights else files
 
@@ -81,9 +84,24 @@ def _weights(source: Source, name: str) -> Files:
     shards = shard_names(files.get(INDEX))
     files |= source(shards)
     if missing := [shard for shard in shards if shard not in files]:
+        if INDEX not in files:
+            _refuse_adapter(source, name)  # some come with their base model's config.json
         remedy = "copy the whole model" if INDEX in files else "check the name, or convert the weights to safetensors"
         raise SetupError(f"found no {missing[0]} at {name}: {remedy}")
     return files
+
+
+def _refuse_adapter(source: Source, name: str) -> None:
+    """Only for what is not a whole model: a merged one may still have its adapter's files beside it."""
+    if not (config := source([ADAPTER_CONFIG]).get(ADAPTER_CONFIG)):
+        return
+    try:
+        base = " ".join(json.loads(config.read_bytes())["base_model_name_or_path"].split())
+    except (ValueError, LookupError, TypeError, AttributeError):
+        base = ""
+    target = f"its base model, {base}," if base else "its base model"
+    remedy = f"merge it into {target} with PEFT's merge_and_unload, save that with the tokenizer, and serve the result"
+    raise SetupError(f"{name} is an adapter, and adapters are not served yet: {remedy}")
 
 
 def _source(name: str, target: str, main: str) -> Source:

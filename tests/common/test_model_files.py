@@ -1,16 +1,18 @@
 import json
 import os
+import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from paged_common.model_files import DEFAULT_MODEL, INDEX, ModelVariables, fetch_model, model_name
 from paged_inference_engine import SetupError
+from tests.common.stores import mock_hub, mock_s3
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ADAPTER = {"adapter_config.json": '{"base_model_name_or_path": "org/base"}', "adapter_model.safetensors": "weights"}
+SAYS_ADAPTER = "is an adapter.* merge it into its base model, org/base, with PEFT's merge_and_unload"
 
 
 @pytest.fixture(autouse=True)
@@ -98,37 +100,11 @@ def test_a_wrong_path_is_not_looked_up_on_the_hub(path, message):
         fetch_model(path, weights=False)
 
 
-@pytest.fixture
-def refusing_hub(request):
-    status, code = request.param
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-@pytest.mark.parametrize(
-    ("refusing_hub", "remedy"),
-    [((404, "RepoNotFound"), "check the spelling"), ((403, "GatedRepo"), "accept its terms"), ((403, ""), "network")],
-    indirect=["refusing_hub"],
-)
-def test_a_refusal_by_the_hub_is_one_line_with_a_remedy(tmp_path, refusing_hub, remedy):
-    [line] = fetch_in_new_process("some/model", HF_ENDPOINT=refusing_hub, HF_HOME=str(tmp_path)).splitlines()
-    assert "some/model" in line and remedy in line
-
-
-@pytest.mark.parametrize("refusing_hub", [(404, "RepoNotFound")], indirect=True)
-def test_the_frontend_fetches_no_weights_and_then_needs_no_hub(tmp_path, refusing_hub):
+def test_the_frontend_fetches_no_weights_and_then_needs_no_hub(tmp_path):
     files = fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path))
     assert "tokenizer.json" in files and "safetensors" not in files
-    assert fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path), HF_ENDPOINT=refusing_hub) == files
+    with mock_hub(refusal=(404, {"X-Error-Code": "RepoNotFound"}, "")) as url:
+        assert fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path), HF_ENDPOINT=url) == files
 
 
 def test_a_partly_cached_model_is_not_taken_for_a_whole_one_offline(tmp_path):
@@ -136,3 +112,108 @@ def test_a_partly_cached_model_is_not_taken_for_a_whole_one_offline(tmp_path):
     (missing := next(tmp_path.glob("*/snapshots/*/tokenizer_config.json"))).unlink()
     [line] = fetch_in_new_process(SMALL, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1").splitlines()
     assert "only partly cached" in line and f"give the folder {missing.parent}" in line
+
+
+@pytest.fixture
+def ask_hub(tmp_path):
+    """The one line that comes of fetching some/model from a mock hub, with an empty cache to begin with."""
+
+    def ask(token="", **hub):
+        with mock_hub(**hub) as url:
+            env = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
+            [line] = fetch_in_new_process("some/model", HF_ENDPOINT=url, HF_TOKEN=token, **env).splitlines()
+        assert "Request ID" not in line and TOKEN not in line
+        return line
+
+    return ask
+
+
+def says(message, code=""):
+    return {"X-Error-Message": message, "X-Error-Code": code}
+
+
+TOKEN = "hf_dummy"
+INVALID = (401, says("Invalid credentials in Authorization header"), "")
+EXPIRED = (401, says('User Access Token "ci" is expired', "RepoNotFound"), "")  # as the client reads it over https
+NO_PERMISSION = (403, says("This token lacks the read permission"), "")
+RATE_LIMITED = (429, {"RateLimit": '"api";r=0;t=55'}, '{"error": "We had to rate limit you"}')
+REFUSALS = {
+    "bad token": (TOKEN, INVALID, "Invalid cred.*HF_TOKEN to a valid"),
+    "expired token": (TOKEN, EXPIRED, '401 User Access Token "ci" is expired.*HF_TOKEN to a valid'),
+    "no permission": (TOKEN, NO_PERMISSION, "403 This token lacks the read permission.*HF_TOKEN to a token that may"),
+    "no reason given": ("", (403, {}, ""), "403 Forbidden.*HF_TOKEN"),
+    "gated": (TOKEN, (403, says("Awaiting review", "GatedRepo"), ""), "Awaiting review.*accept its terms.*HF_TOKEN"),
+    "gated, no token": ("", (401, says("Log in", "GatedRepo"), ""), "accept its terms.*HF_TOKEN"),
+    "missing": (TOKEN, (404, says("Not found", "RepoNotFound"), ""), "check the spelling.*HF_TOKEN"),
+    "missing, no token": ("", (401, says("Invalid username", "RepoNotFound"), ""), "check the spelling.*HF_TOKEN"),
+    "token needed": ("", (401, says("Log in first"), ""), "401 Log in first.*HF_TOKEN"),
+    "token in curly quotes": (f"“{TOKEN}”", INVALID, "not ASCII.*HF_TOKEN"),
+    "rate limit": (TOKEN, RATE_LIMITED, "429 We had to rate limit you.: try again in 55 s"),
+    "rate limit, no token": ("", RATE_LIMITED, "rate limit you.: set HF_TOKEN for a higher rate limit"),
+    "allowance": (TOKEN, (402, says("Over 1 TB", "EgressLimitReached"), ""), "Over 1 TB.*download allowance"),
+    "disabled": (TOKEN, (403, says("Access to this resource is disabled."), ""), "is disabled.*another model"),
+    "down": (TOKEN, (503, {"Content-Type": "text/html"}, "<p>\nOops"), "503 Service Unavailable.: try again later"),
+    "long reason": ("", (500, {}, "It\x1b broke\n" * 1000), "500 It broke It broke.{,300}: try again later"),
+}
+
+
+@pytest.mark.parametrize(("token", "refusal", "expected"), REFUSALS.values(), ids=REFUSALS)
+def test_a_refusal_by_the_hub_is_one_line_with_its_reason_and_the_cure(ask_hub, token, refusal, expected):
+    line = ask_hub(token, refusal=refusal)
+    assert re.match(f"some/model .*{expected}", line) and "network" not in line
+    assert ("HF_TOKEN" in line) == ("HF_TOKEN" in expected)
+
+
+@pytest.mark.parametrize("refusal", [EXPIRED, NO_PERMISSION])
+def test_a_refusal_of_one_file_gives_the_reason_too(ask_hub, refusal):
+    files = {"config.json": "{}", "tokenizer.json": "[]"}
+    reason = refusal[1]["X-Error-Message"]
+    first, second = (ask_hub(TOKEN, files=files, refusal=refusal, only="tokenizer.json") for _ in range(2))
+    assert re.search(f"{reason}.*HF_TOKEN", first)
+    assert re.search(f"only partly cached.*{reason}.*HF_TOKEN.*give the folder", second)
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize("beside", [[], ["tokenizer.json"], ["config.json", "tokenizer.json"]])
+def test_an_adapter_is_called_one_and_its_base_is_named(tmp_path, beside):
+    write(save(tmp_path / "lora", *beside), ADAPTER)
+    with pytest.raises(SetupError, match=SAYS_ADAPTER):
+        fetch_model("lora", weights=True)
+
+
+@pytest.mark.parametrize("config", ["{", "[]", "{}", '{"base_model_name_or_path": null}'])
+def test_an_adapter_that_names_no_base_is_still_called_one(tmp_path, config):
+    write(tmp_path, ADAPTER | {"adapter_config.json": config})
+    with pytest.raises(SetupError, match=r"is an adapter.* its base model with PEFT's"):
+        fetch_model(str(tmp_path), weights=False)
+
+
+def test_a_merged_model_may_keep_its_adapter_beside_it(tmp_path):
+    write(folder := save(tmp_path / "merged", "config.json", "tokenizer.json", "model.safetensors"), ADAPTER)
+    assert fetch_model("merged", weights=True) == folder
+
+
+def test_an_adapter_on_the_hub_is_known_without_its_weights(ask_hub, tmp_path):
+    assert re.search(SAYS_ADAPTER, ask_hub(files=ADAPTER))
+    assert [file.name for file in tmp_path.glob("hub/*/snapshots/*/*")] == ["adapter_config.json"]
+
+
+def test_a_hub_model_with_neither_config_is_not_called_an_adapter(ask_hub):
+    assert "no config.json" in ask_hub(files={"README.md": "Hello"})
+
+
+def test_an_adapter_in_s3_is_known_without_its_weights(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    with mock_s3({f"lora/{name}": text for name, text in ADAPTER.items()}) as url:
+        env = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_EC2_METADATA_DISABLED": "true"}
+        env |= {"AWS_ENDPOINT_URL": url, "AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+        for name, value in (env | {"XDG_CACHE_HOME": str(tmp_path)}).items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(SetupError, match=SAYS_ADAPTER):
+            fetch_model("s3://models/lora", weights=True)
+    assert [file.name for file in tmp_path.glob("paged/s3/*/adapter*")] == ["adapter_config.json"]

@@ -1,0 +1,70 @@
+"""As much of Hugging Face and of S3 as their real clients need to fetch small files, on loopback."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import urlsplit
+
+COMMIT = "c0" * 20
+
+
+@contextmanager
+def serving(answer):
+    """Yields the URL of a server whose every reply is `answer(path) -> (status, headers, text)`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, text = answer(urlsplit(self.path).path)
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(text.encode()), "X-Request-Id": "Root=1-2"}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(text.encode())
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def md5(text):
+    return hashlib.md5(text.encode()).hexdigest()
+
+
+def mock_hub(files=None, refusal=None, only=""):
+    """One model with `files`. `refusal` is the reply to every path that ends with `only`."""
+
+    def answer(path):
+        if refusal and path.endswith(only):
+            return refusal
+        if "/resolve/" in path:
+            text = files[path.rpartition("/")[2]]
+            return 200, {"ETag": f'"{md5(text)}"', "X-Repo-Commit": COMMIT}, text
+        if "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": len(text), "oid": md5(text)} for name, text in files.items()]
+            return 200, {}, json.dumps(tree)
+        return 200, {}, json.dumps({"id": "some/model", "sha": COMMIT})
+
+    return serving(answer)
+
+
+def mock_s3(objects):
+    """One bucket, whose every listing has all of `objects`."""
+
+    def answer(path):
+        if key := path[1:].partition("/")[2]:
+            return 200, {"ETag": f'"{md5(objects[key])}"'}, objects[key]
+        entries = "".join(
+            f'<Contents><Key>{key}</Key><ETag>"{md5(text)}"</ETag><Size>{len(text)}</Size></Contents>'
+            for key, text in objects.items()
+        )
+        return 200, {}, f"<ListBucketResult>{entries}</ListBucketResult>"
+
+    return serving(answer)
