@@ -25,7 +25,8 @@ def main(role: str, listener_fd: str = "", index: str = "") -> None:
     process.prepare()
     channel = socket.socket(fileno=0)
     orders = json.loads(channel.makefile("rb").readline() or os._exit(1))
-    setup_logging(orders["settings"]["log_format"])
+    settings = orders["settings"] | {"_env_file": None}  # a restarted child must not see a later edit of .env
+    setup_logging(orders["log_format"])
 
     def tell(line: str) -> None:
         channel.sendall(line.encode(errors="backslashreplace"))
@@ -40,12 +41,12 @@ def main(role: str, listener_fd: str = "", index: str = "") -> None:
         if role == "worker":
             from paged_worker.main import run_worker
 
-            run_worker(WorkerSettings(**orders["settings"]), lambda: tell(READY))
+            run_worker(WorkerSettings(**settings), lambda: tell(READY))
         else:
             from paged_frontend.main import run_frontend
 
             listener = socket.socket(fileno=int(listener_fd))
-            run_frontend(FrontendSettings(**orders["settings"]), listener, lambda: tell(READY), index == "0")
+            run_frontend(FrontendSettings(**settings), listener, lambda: tell(READY), index == "0")
 
     threading.Thread(target=follow_supervisor, daemon=True).start()
     process.run_and_exit(run, tell)

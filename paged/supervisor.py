@@ -145,7 +145,8 @@ def supervise(settings: ServeSettings | FrontendSettings, listener: socket.socke
 
 def _plan(settings: ServeSettings | FrontendSettings, folder: str, listener: int) -> tuple[list[Child], list[Child]]:
     def orders(**changes: object) -> dict[str, Any]:
-        return {"folder": folder, "settings": settings.model_dump() | changes}
+        given = settings.model_dump(exclude_unset=True)  # the engine tells a default from the same value given
+        return {"folder": folder, "log_format": settings.log_format, "settings": given | changes}
 
     workers, endpoints = [], {}
     if isinstance(settings, ServeSettings):

@@ -1,8 +1,8 @@
 """Tiny random checkpoints of each family, saved by Transformers."""
 
+import json
 from pathlib import Path
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -10,27 +10,70 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-COMMON = {"vocab_size": 300, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 512}
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 16.0, "original_max_position_embeddings": 32}
+COMMON = {
+    "vocab_size": 300,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "max_position_embeddings": 512,
+    "num_hidden_layers": 2,
+}
 LLAMA_LIKE = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "num_key_value_heads": 2}
-PARTICULAR = {
+GRANITE = LLAMA_LIKE | {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.11,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 0.8,
+    "tie_word_embeddings": True,
+}
+MINISTRAL3 = LLAMA_LIKE | {
+    "head_dim": 32,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
+FAMILIES = {
     "llama": LLAMA_LIKE | {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 10000.0}},
     "mistral": LLAMA_LIKE | {"sliding_window": 24},
+    "ministral": LLAMA_LIKE
+    | {"head_dim": 16, "sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]},
+    "ministral3": MINISTRAL3,
+    "mistral3": MINISTRAL3,
+    "mixtral": LLAMA_LIKE | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2": LLAMA_LIKE | {"tie_word_embeddings": True},
     "qwen3": LLAMA_LIKE | {"head_dim": 32},
+    "qwen3_moe": LLAMA_LIKE
+    | {"head_dim": 32, "moe_intermediate_size": 64, "num_experts": 10, "num_experts_per_tok": 3, "norm_topk_prob": True},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | {"intermediate_size": 64, "num_local_experts": 8, "num_experts_per_tok": 4},
+    "phi3": LLAMA_LIKE
+    | {"hidden_size": 192, "num_attention_heads": 4, "partial_rotary_factor": 0.75, "pad_token_id": 0},
     "gpt2": {"n_embd": 64, "n_head": 4},
 }
+WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe")
 
 
-def tiny_checkpoint(folder, family="llama", **overrides) -> Path:
-    """Every parameter is random, gains and biases too, and large enough that attention is far from uniform."""
+def model_class(family):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if family == "mistral3" else AutoModelForCausalLM
+
+
+def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, **overrides) -> Path:
+    """Every parameter is random, gains, biases and routers too, and large enough that attention is far from uniform.
+
+    Transformers saves the published layout, unless `as_in_memory`.
+    """
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    config = AutoConfig.for_model(family, **(COMMON | {"num_hidden_layers": 2} | PARTICULAR[family] | overrides))
-    model = AutoModelForCausalLM.from_config(config)
+    keys = json.loads(json.dumps(COMMON | FAMILIES[family] | overrides))  # a copy: Transformers edits what it is given
+    if family == "mistral3":
+        text = keys | {"model_type": "ministral3"}
+        keys = {"text_config": text, "vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}
+    model = model_class(family).from_config(AutoConfig.for_model(family, **keys))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and name.endswith("weight")
         parameter.data.normal_(float(is_gain), 0.15, generator=generator)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=not as_in_memory)
     return Path(folder)

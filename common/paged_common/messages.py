@@ -14,7 +14,7 @@ import msgpack
 from pydantic import TypeAdapter
 
 from paged_inference_engine.api import Count, Finish, Info, Logprob, Sampling, Stats, TokenId
-from paged_inference_engine.models.spec import read_optional
+from paged_inference_engine.files.json_files import read_optional
 
 PROTOCOL = 1
 MAX_BYTES = 256 * 2**20  # above the largest `Submit`: 2**24 tokens, and the grammar for a whole HTTP body

@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from paged_inference_engine.api import SetupError
-from paged_inference_engine.models.shards import INDEX, WEIGHTS, shard_names
+from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG_FILES = ["config.json", "generation_config.json"]

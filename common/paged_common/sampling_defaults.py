@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from paged_inference_engine.api import Sampling, SetupError
-from paged_inference_engine.models.spec import read_optional
+from paged_inference_engine.files.json_files import read_optional
 
 FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

@@ -118,7 +118,7 @@ class EngineSettings(EngineConfig, ServerSettings):
 
     @property
     def engine_config(self) -> EngineConfig:
-        return EngineConfig(**self.model_dump(include=set(EngineConfig.model_fields)))
+        return EngineConfig(**self.model_dump(include=set(EngineConfig.model_fields), exclude_unset=True))
 
 
 class WorkerSettings(EngineSettings):

@@ -7,8 +7,8 @@ from pathlib import Path
 import tokenizers
 
 from paged_inference_engine.api import SetupError
-from paged_inference_engine.models.end_tokens import read_tokenizer_config
-from paged_inference_engine.models.spec import read_optional
+from paged_inference_engine.files.end_tokens import read_tokenizer_config
+from paged_inference_engine.files.json_files import read_optional
 
 SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Self
 
 from .api import EngineConfig, Info, Request, Stats, Update
+from .families import read_spec
+from .files.end_tokens import read_end_tokens
 from .interrupts import holding_ctrl_c
-from .models.spec import read_spec
-from .plan import Plan
-from .runner import Runner
-from .scheduler import Scheduler
-from .sizing import settle
-from .warmup import rehearsals
+from .machine import settle
+from .run.runner import Runner
+from .run.warmup import rehearsals
+from .schedule.plan import Plan
+from .schedule.scheduler import Scheduler
 
 log = logging.getLogger("paged.engine")
 
@@ -29,12 +30,15 @@ class Engine:
     @staticmethod
     def check(model_dir: str | Path, config: EngineConfig | None = None) -> None:
         """Raise the `SetupError` that config.json and the settings already imply. Call it before fetching weights."""
-        settle(config or EngineConfig(), read_spec(Path(model_dir)))
+        spec = read_spec(Path(model_dir))
+        settle(config or EngineConfig(), spec)
+        read_end_tokens(Path(model_dir), spec.vocab_size)
 
     @classmethod
     def load(cls, model_dir: str | Path, config: EngineConfig | None = None) -> Self:
         """Read a Hugging Face model folder and warm up. Raises `SetupError` with the remedy if that cannot be done."""
-        runner = Runner.start(Path(model_dir), config or EngineConfig())
+        spec = read_spec(Path(model_dir))
+        runner = Runner.start(Path(model_dir), spec, settle(config or EngineConfig(), spec))
         try:
             if runner.config.warmup:
                 cls(runner)._warm_up()  # then thrown away, with its counters and cached blocks

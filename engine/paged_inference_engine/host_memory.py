@@ -4,6 +4,7 @@ from pathlib import Path
 
 import psutil
 
+GIB = 2**30
 CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")  # v2, v1
 
 

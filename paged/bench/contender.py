@@ -6,12 +6,15 @@ It is run by path and imports only the engine that it times, so that a peer can 
 import gc
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]  # returns the output lengths
+ROUTER = re.compile(r"\.(mlp|block_sparse_moe)\.gate\.weight$")  # as vLLM names it
 
 
 def paged(folder: str, config: dict[str, Any]) -> Generate:
@@ -29,12 +32,36 @@ def paged(folder: str, config: dict[str, Any]) -> Generate:
     return generate
 
 
+class EvenRouting:
+    """vLLM mixes this into its worker. Its random weights are all tiny, so every token would choose the same experts.
+
+    With embeddings that outweigh the layers, as ours have, each token chooses its own.
+    """
+
+    def spread_tokens_over_experts(self: Any) -> None:
+        weights = dict(self.model_runner.get_model().named_parameters())
+        routers = [weight for name, weight in weights.items() if ROUTER.search(name)]
+        if not routers:
+            return
+        for router in routers:
+            router.data.normal_(std=router.shape[1] ** -0.5)
+        for name, weight in weights.items():
+            if name.endswith("embed_tokens.weight"):
+                weight.data.normal_()
+            elif name.endswith("layernorm.weight"):
+                weight.data.fill_(1)
+
+
 def vllm(folder: str, config: dict[str, Any]) -> Generate:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     from vllm import LLM, SamplingParams
 
     alike = {name: config[name] for name in ("dtype", "load_format", "quantization", "tensor_parallel_size")}
-    llm = LLM(folder, skip_tokenizer_init=True, max_model_len=config["max_model_len"], **alike)
+    alike |= {"max_model_len": config["max_model_len"]}
+    sys.path.append(str(Path(__file__).parent))  # vLLM's worker imports this file, and inherits the path
+    llm = LLM(folder, skip_tokenizer_init=True, worker_extension_cls="contender.EvenRouting", **alike)
+    if config["load_format"] == "dummy":
+        llm.collective_rpc("spread_tokens_over_experts")
 
     def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
         params = [SamplingParams(max_tokens=n, ignore_eos=True, detokenize=False, **sampling) for n in lengths]

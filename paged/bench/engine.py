@@ -1,7 +1,6 @@
 """Runs the same workloads through our engine and its peers, one process after another."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -14,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from paged_inference_engine import EngineConfig, SetupError
-from paged_inference_engine.models.spec import read_spec
-from paged_inference_engine.sizing import settle
+from paged_inference_engine.families import read_spec
+from paged_inference_engine.machine import settle
 
 from .limit import limit, measure
 from .workloads import DEFAULTS, WORKLOADS, Workload
@@ -104,9 +103,7 @@ class _Contender:
             "w+", errors="replace", prefix=f"{self._name}-", suffix=".log", delete=False
         )
         pipe = subprocess.PIPE
-        # Importing our engine set GOMP_SPINCOUNT, and a peer runs with its own defaults.
-        env = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT" or self._name == "paged"}
-        self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=self._log, text=True, env=env)
+        self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=self._log, text=True)
         print(json.dumps(self._setup), file=self._process.stdin)
         return self
 

@@ -1,14 +1,16 @@
 """The rate that the hardware allows a workload: decodes wait for memory, and prompts for arithmetic."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from paged_inference_engine import EngineConfig
-from paged_inference_engine.models.spec import Spec
-from paged_inference_engine.ops.reference.packing import native_bfloat16
+from paged_inference_engine.model.spec import ModelSpec
+from paged_inference_engine.ops.cpu.packing import native_bfloat16
+from paged_inference_engine.run.arena import block_bytes
+from paged_inference_engine.settled import Settled
 
 from .workloads import Workload
 
@@ -20,7 +22,7 @@ class Hardware:
     flops: float
 
 
-def measure(config: EngineConfig) -> Hardware:
+def measure(config: Settled) -> Hardware:
     """The best of several large copies, and of several large matrix products."""
     gpu = config.device == "cuda"
 
@@ -45,17 +47,19 @@ def measure(config: EngineConfig) -> Hardware:
     )
 
 
-def limit(workload: Workload, spec: Spec, config: EngineConfig, hardware: Hardware) -> float:
-    """Tokens per second, if each step read the weights and the KV once and all requests ran together."""
-    itemsize = getattr(torch, config.dtype).itemsize
-    weights = spec.layer_weights
-    stored = 2 if config.device == "cpu" and spec.dtype in ("bfloat16", "float16") else itemsize
-    step_bytes = weights * (1 if config.quantization else stored)
-    step_bytes += spec.vocab_size * spec.hidden * (1 if config.quantization == "int8" else stored)
-    token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * (1 if config.kv_cache_dtype == "int8" else itemsize)
-    read: float = (max(output for _, output in workload.sizes) - 1) * step_bytes
+def limit(workload: Workload, spec: ModelSpec, config: Settled, hardware: Hardware) -> float:
+    """Tokens per second, if all requests ran together and each step read the KV and the weights that it needs once."""
+    stored = 2 if config.device == "cpu" and spec.dtype in ("bfloat16", "float16") else config.itemsize
+    head_bytes = spec.vocab_size * spec.hidden * (1 if config.quantization == "int8" else stored)
+    outputs = [output for _, output in workload.sizes]
+    steps = Counter(sum(output > step for output in outputs) for step in range(1, max(outputs)))  # by their rows
+    weight_bytes = 1 if config.quantization else stored
+    read = sum(count * (spec.weights_read(rows) * weight_bytes + head_bytes) for rows, count in steps.items())
+    token_bytes = block_bytes(spec, config) * config.tensor_parallel_size / config.block_size
     read += token_bytes * sum((output - 1) * (prompt + output / 2) for prompt, output in workload.sizes)
-    product = weights if config.quantization == "fp8" else 2 * weights  # fp8 arithmetic is twice as fast
-    flops = sum(n * (product + 2 * n * spec.layers * spec.heads * spec.head_dim) for n, _ in workload.sizes)
+
+    product = spec.weights_read(1) * (1 if config.quantization == "fp8" else 2)  # fp8 arithmetic is twice as fast
+    channels = sum(attention.heads * attention.dim for attention in spec.attentions)
+    flops = sum(prompt * (product + 2 * prompt * channels) for prompt, _ in workload.sizes)
     seconds = read / hardware.bytes_per_second + flops / hardware.flops
     return workload.counted * config.tensor_parallel_size / seconds

@@ -32,12 +32,24 @@ _QWEN = _COMMON | {
     "rope_theta": 1000000.0,
 }
 _SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim", "tie_word_embeddings"
+_EXPERTS = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 
-# Each is a config.json, run with random weights: a dense model's speed does not depend on what it has learned.
+# Each is a config.json, run with random weights. Speed does not depend on what a model has learned, once its routing
+# is even.
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _QWEN | dict(zip(_SIZES, (1024, 3072, 28, 128, True), strict=True)),
     "llama-3.2-1b": _LLAMA | dict(zip(_SIZES, (2048, 8192, 16, 64, True), strict=True)),
     "llama-3.1-8b": _LLAMA | dict(zip(_SIZES, (4096, 14336, 32, 128, False), strict=True)),
+    "qwen3-30b-a3b": _QWEN | dict(zip(_SIZES, (2048, 6144, 48, 128, False), strict=True)) | _EXPERTS,
 }
 
 

@@ -9,10 +9,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from paged_inference_engine.ops import kernels
-from paged_inference_engine.ops.kernels.pointwise import normalize
-from paged_inference_engine.ops.records import Linear
-from tests.engine.kernel_cases import attention_case, ints, norm, pick_case
+from paged_inference_engine.ops import cuda
+from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
+from paged_inference_engine.ops.records import Linear, Tips
+from tests.engine.kernel_cases import attention_case, experts_case, ints, norm, pick_case, prepared
+
+BF16 = torch.bfloat16
 
 
 def compile_only(kernel, *args, run=triton.JITFunction.run, **options):
@@ -34,32 +36,55 @@ def main(arch):
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     )
     triton.JITFunction.run = compile_only
-    bf16 = torch.bfloat16
+    attention()
+    products(arch)
+    tokens()
+    experts(arch)
 
-    # The widest tiles: heads of 128 and 256 in 16 bits, and of 128 in 32.
-    kernels.attend(*attention_case(kernels, bf16, 16, 8, 128, 64, [9], extras="rope norm"))
-    kernels.attend(*attention_case(kernels, bf16, 16, 8, 128, 64, [9] * 8, int8=True))
-    kernels.attend(*attention_case(kernels, bf16, 32, 8, 128, 64, [9], [(0, 9)]))
-    kernels.attend(*attention_case(kernels, bf16, 7, 1, 256, 64, [9], [(0, 9)], window=8, int8=True))
-    kernels.attend(*attention_case(kernels, torch.float32, 2, 2, 128, 256, [9], [(0, 9)], extras=""))
+
+def attention():
+    """The widest tiles: heads of 128 and 256 in 16 bits, and of 128 in 32."""
+    cuda.attend(*attention_case(cuda, BF16, 16, 8, 128, 64, [9], extras="norm"))
+    cuda.attend(*attention_case(cuda, BF16, 16, 8, 128, 64, [9] * 8, int8=True))
+    cuda.attend(*attention_case(cuda, BF16, 32, 8, 128, 64, [9], [(0, 9)]))
+    cuda.attend(*attention_case(cuda, BF16, 7, 1, 256, 64, [9], [(0, 9)], window=8, int8=True))
+    cuda.attend(*attention_case(cuda, torch.float32, 2, 2, 128, 256, [9], [(0, 9)], turned=0))
     for dim in (64, 128):  # a batch of decodes alone, where serving spends most of its time
-        kernels.attend(*attention_case(kernels, bf16, 32, 8, dim, 64, [9] * 8))
+        cuda.attend(*attention_case(cuda, BF16, 32, 8, dim, 64, [9] * 8))
+    cuda.attend(*attention_case(cuda, BF16, 4, 4, 96, 64, [9], [(0, 9)], extras="scales"))
 
-    weight, before = torch.zeros(64, 4096, dtype=bf16), norm(4096, bf16)
-    wide = torch.zeros(8192, 4096, dtype=bf16)
+
+def products(arch):
+    before, wide = norm(4096, BF16), torch.zeros(8192, 4096, dtype=BF16)
+    layer, biased = prepared(Linear(wide), cuda), prepared(Linear(wide, wide.view(-1)[:8192]), cuda)
     for rows in (1, 8, 32, 64, 128, 256, 512):  # on sm_90, each tiling
-        kernels.linear(wide[:rows], Linear(wide, None), before, "swiglu")
-    kernels.linear(wide[:8], Linear(wide, None), add_to=wide.view(-1, 8192)[:8])  # these two take the most memory
-    kernels.linear(wide[:256], Linear(wide, wide.view(-1)[:8192]), before, "gelu")
-    kernels.linear(wide[:640], Linear(wide, None), before, "swiglu")  # left to cuBLAS everywhere
+        cuda.linear(wide[:rows], layer, norm=before, activation="swiglu")
+    cuda.linear(wide[:8], layer, add_to=wide.view(-1, 8192)[:8])  # these two take the most memory
+    cuda.linear(wide[:256], biased, norm=before, activation="gelu")
+    cuda.linear(wide[:640], prepared(Linear(wide[:1024], scale=0.5), cuda), norm=before)  # left to cuBLAS everywhere
     if arch >= 89:
-        normalize(weight, before, fp8=True)
-        kernels.linear(weight[:1], kernels.prepare(Linear(weight, None), "fp8"), before, "swiglu")
+        normalize_to_fp8(wide[:64], before)
+        cuda.linear(wide[:1], prepared(Linear(wide[:64]), cuda, "fp8"), norm=before, activation="swiglu")
 
-    logits, table, picks = pick_case(151936, [(1, 0, 1, 0)], bf16)
-    kernels.append(table, picks, kernels.pick(logits, table, picks, True))
-    kernels.propose(table, ints([0]), ints([-2]))
-    kernels.locate(table, ints([0]), ints([-1]))
+
+def tokens():
+    logits, table, tips = pick_case(151936, [(1, 0, 1, 0)], BF16)
+    cuda.append(table, tips, cuda.pick(logits, table, tips, filtered=True))
+    cuda.propose(table, Tips(ints([0]), ints([1])))
+    cuda.locate(table, ints([0]), ints([0]), tips)
+
+
+def experts(arch):
+    def mix(dtype, code, sizes):
+        x, mixture = experts_case(dtype, 1, count=128, chosen=8, hidden=512, width=256)
+        for rows in sizes:
+            slots, rows = ints([0] * rows), x.repeat(rows, 1)
+            cuda.mix(rows, prepared(mixture, cuda, code), norm=norm(512, dtype), slots=slots, add_to=rows)
+
+    mix(BF16, "float", (1, 16, 256, 1024, 4096))  # each tiling
+    mix(torch.float32, "float", (16,))
+    if arch >= 89:
+        mix(BF16, "fp8", (1, 16, 4096))
 
 
 if __name__ == "__main__":

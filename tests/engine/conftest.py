@@ -1,3 +1,5 @@
+import json
+import shutil
 from functools import cache
 
 import pytest
@@ -24,6 +26,19 @@ def gpu_only(device):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return cache(lambda family="llama": tiny_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def edited(tiny, tmp_path):
+    """A copy of a tiny checkpoint with other values in its config.json. `...` removes a key."""
+
+    def edit(family="llama", **changes):
+        folder = shutil.copytree(tiny(family), tmp_path / "a módel", dirs_exist_ok=True)
+        config = json.loads((folder / "config.json").read_text()) | changes
+        (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value != ...}))
+        return folder
+
+    return edit
 
 
 @pytest.fixture(scope="session")

@@ -3,9 +3,10 @@
 import random
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from paged_inference_engine import Request, Sampling
+from tests.checkpoints import model_class
 
 
 def prompt(length, seed=0):
@@ -31,17 +32,37 @@ def values(update):
 
 
 def oracle(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    family = AutoConfig.from_pretrained(folder).model_type
+    return model_class(family).from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
-def assert_logprobs_match(engine, model, tolerance=2e-4):
-    """Scored prompts, then decodes, of three lengths in one batch: each token and the 20 likeliest in its place."""
-    prompts = [prompt(length, length) for length in (1, 19, 83)]
+def assert_logprobs_match(engine, model, tolerance=2e-4, lengths=(1, 19, 83)):
+    """Scored prompts, then decodes, of several lengths in one batch."""
+    prompts = [prompt(length, length) for length in lengths]
     for tokens, update in zip(prompts, run(engine, prompts, score_from=1, logprobs=20), strict=True):
-        whole = torch.tensor(tokens[:1] + update.tokens)
-        assert whole[: len(tokens)].tolist() == tokens
-        expected = model(whole[None]).logits[0, :-1].log_softmax(1)
-        ids, top = torch.tensor([logprob.top for logprob in update.logprobs]).unbind(2)
-        torch.testing.assert_close(values(update), expected.gather(1, whole[1:, None])[:, 0], atol=tolerance, rtol=0)
-        torch.testing.assert_close(top, expected.gather(1, ids.long()), atol=tolerance, rtol=0)
-        torch.testing.assert_close(top, expected.topk(20).values, atol=tolerance, rtol=0)
+        assert update.tokens[: len(tokens) - 1] == tokens[1:]
+        assert_update_matches(tokens[:1], update, model, tolerance)
+
+
+def assert_update_matches(before, update, model, tolerance=2e-4):
+    """Each token that follows `before`, and the 20 likeliest in its place."""
+    expected = expected_logprobs(before, update, model)
+    ids, top = torch.tensor([logprob.top for logprob in update.logprobs]).unbind(2)
+    own = expected.gather(1, torch.tensor(update.tokens)[:, None])[:, 0]
+    torch.testing.assert_close(values(update), own, atol=tolerance, rtol=0)
+    torch.testing.assert_close(top, expected.gather(1, ids.long()), atol=tolerance, rtol=0)
+    torch.testing.assert_close(top, expected.topk(20).values, atol=tolerance, rtol=0)
+
+
+def expected_logprobs(before, update, model):
+    whole = torch.tensor([before + update.tokens], device=model.device)
+    return model(whole).logits[0, len(before) - 1 : -1].float().log_softmax(1).cpu()
+
+
+def typical_error(engine, model, streams=3):
+    """The median error of a logprob. Where rounding makes a row choose another expert, its own error is large."""
+    prompts, errors = [prompt(20 + 30 * seed % 100, seed) for seed in range(streams)], []
+    for tokens, update in zip(prompts, run(engine, prompts, score_from=1, logprobs=0, max_tokens=40), strict=True):
+        expected = expected_logprobs(tokens[:1], update, model).gather(1, torch.tensor(update.tokens)[:, None])[:, 0]
+        errors.append((values(update) - expected).abs().tensor_split([len(tokens)]))
+    return max(torch.cat(scored_or_decoded).median().item() for scored_or_decoded in zip(*errors, strict=True))

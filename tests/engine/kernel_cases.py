@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from paged_inference_engine.ops import records
-from paged_inference_engine.ops.records import KV, Attention, Batch, Norm, Table
+from paged_inference_engine.ops.records import KV, Attention, Batch, Experts, Linear, Norm, Rotation, Table, Tips
 
 
 def moved(value, device):
@@ -15,7 +15,10 @@ def moved(value, device):
         whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
         return whole.as_strided(value.shape, value.stride(), value.storage_offset())
     if dataclasses.is_dataclass(value):
-        return type(value)(*(moved(getattr(value, field.name), device) for field in dataclasses.fields(value)))
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return type(value)(**moved(fields, device))
+    if isinstance(value, dict):
+        return {name: moved(item, device) for name, item in value.items()}
     return [moved(item, device) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -27,15 +30,45 @@ def norm(width, dtype, layer_norm=False):
     return Norm((1 + torch.randn(width) / 4).to(dtype), torch.randn(width).to(dtype) if layer_norm else None, 1e-5)
 
 
-def attention_case(ops, dtype, heads, kv_heads, dim, page, decodes, chunks=(), window=0, int8=False, extras="rope"):
+def prepared(layer, ops, code="float"):
+    """A `Linear` or `Experts` of plain tensors, as `ops` keeps it."""
+    names = ["weight"] if isinstance(layer, Linear) else ["up", "down"]
+    return dataclasses.replace(layer, **{name: ops.prepare(getattr(layer, name), code) for name in names})
+
+
+def experts_case(dtype, rows, count, chosen, hidden, width, renormalize=True, scale=1.0):
+    """The input and the experts. Each row leans towards its own choices, so that rounding never changes them."""
+    router = torch.linalg.qr(torch.randn(hidden, count)).Q.T.contiguous()
+    leanings = torch.stack([torch.randperm(count) for _ in range(rows)]).float()
+    leanings[::2, 0] = count  # a popular expert, which fills several tiles
+    favoured = torch.zeros(rows, count).scatter_(1, leanings.topk(chosen).indices, 1.0)
+    x = (favoured * 6 + torch.rand(rows, count)) @ router + torch.randn(rows, hidden) / 4
+    up = torch.randn(count, 2 * width, hidden) / hidden**0.5
+    down = torch.randn(count, hidden, width) / width**0.5
+    weights = {"router": (router / 4).to(dtype), "up": up.to(dtype), "down": down.to(dtype)}
+    return x.to(dtype), Experts(**weights, chosen=chosen, renormalize=renormalize, scale=scale)
+
+
+def attention_case(
+    ops, dtype, heads, kv_heads, dim, block, decodes, chunks=(), window=0, int8=False, turned=None, extras=""
+):
     """`decodes` are positions and `chunks` are (start, rows). The cache is full of history, in shuffled blocks."""
     spans = [(position, 1) for position in decodes] + list(chunks)
-    pages = max(start + rows for start, rows in spans) // page + 1
-    angles = torch.arange(pages * page)[:, None] * 10000 ** -torch.linspace(0, 1, dim // 2)
-    rope = torch.cat([angles.cos(), angles.sin()], 1) if "rope" in extras else None
-    norms = [norm(dim, dtype) for _ in "qk"] if "norm" in extras else []
-    attention = Attention(heads, kv_heads, dim, rope, window, *norms)
-    data = torch.randn(2, len(spans) * pages, kv_heads, page, dim)
+    blocks = max(start + rows for start, rows in spans) // block + 1
+    turned = dim if turned is None else turned
+    angles = torch.arange(blocks * block)[:, None] * 10000 ** -torch.linspace(0, 1, turned // 2)
+    query_scales = 0.5 + torch.rand(len(angles)) if "scales" in extras else None
+    attention = Attention(
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=dim,
+        scale=0.07 if "scales" in extras else dim**-0.5,
+        rotation=Rotation(torch.cat([angles.cos(), angles.sin()], 1), query_scales) if turned else None,
+        window=window,
+        q_norm=norm(dim, dtype) if "norm" in extras else None,
+        k_norm=norm(dim, dtype) if "norm" in extras else None,
+    )
+    data = torch.randn(2, len(spans) * blocks, kv_heads, block, dim)
     scales = (data.abs().amax(4) / 127).half() if int8 else None
     kv = KV((data / scales[..., None]).round().clamp(-127, 127).char() if int8 else data.to(dtype), scales)
     slots = [slot for slot, (_, rows) in enumerate(spans) for _ in range(rows)]
@@ -45,7 +78,7 @@ def attention_case(ops, dtype, heads, kv_heads, dim, page, decodes, chunks=(), w
         tiles += [(row + first, min(most, rows - first)) for first in range(0, rows, most)]
         row += rows
     batch = Batch(
-        blocks=torch.randperm(len(spans) * pages).int().view(len(spans), pages),
+        blocks=torch.randperm(len(spans) * blocks).int().view(len(spans), blocks),
         slots=ints([*slots, -1]),
         positions=ints([*positions, 0]),
         tokens=ints([0] * (row + 1)),
@@ -74,5 +107,5 @@ def pick_case(vocab, settings, dtype=torch.float32, spread=3.0):
         header[[records.SEED_LOW, records.SEED_HIGH]] = torch.randint(-(2**31), 2**31, [2]).numpy()
         header[records.TOP_K] = top_k
         header.view(np.float32)[[records.TEMPERATURE, records.TOP_P, records.MIN_P]] = temperature, top_p, min_p
-    picks = ints([(slot, slot % 3) for slot in range(len(settings))])
-    return (torch.randn(len(settings), vocab) * spread).to(dtype), table, picks
+    tips = Tips(slots=ints(range(len(settings))), ahead=ints([slot % 3 for slot in range(len(settings))]))
+    return (torch.randn(len(settings), vocab) * spread).to(dtype), table, tips

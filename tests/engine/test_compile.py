@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-kernels = pytest.importorskip("paged_inference_engine.ops.kernels", reason="Triton exists for Linux only")
+kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
 
 @pytest.mark.parametrize(("arch", "kilobytes"), [(80, 163), (89, 99), (90, 227)])

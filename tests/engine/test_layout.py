@@ -1,13 +1,43 @@
-"""Which graph serves a step."""
+"""The integers that describe a step, and which graph serves it."""
+
+from importlib import import_module
 
 import pytest
 
-from paged_inference_engine import EngineConfig
-from paged_inference_engine.graphs import graph_shapes
-from paged_inference_engine.layout import lay_out
-from paged_inference_engine.plan import Plan, Span
+from paged_inference_engine.run.graphs import compiled_shapes, graph_shapes
+from paged_inference_engine.run.layout import Shape, lay_out
+from paged_inference_engine.schedule.plan import Plan, Span
+from paged_inference_engine.settled import Settled
 
-SHAPES = graph_shapes(EngineConfig(max_num_seqs=256, max_num_batched_tokens=8192), 32)
+SIZES = {"max_model_len": 8192, "max_num_seqs": 256, "max_num_batched_tokens": 8192, "block_size": 64}
+SHAPES = graph_shapes(Settled(device="cuda", dtype="bfloat16", **SIZES), 32)
+
+
+def span(**fields):
+    return Span(seq=None, epoch=0, **fields)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_contents_of_a_mixed_step(padded):
+    plan = Plan(
+        decodes=[span(slot=7, start=90, rows=3, samples=3), span(slot=2, start=40, rows=1, samples=1)],
+        chunks=[
+            span(slot=5, start=0, rows=3, samples=0, scored=range(2, 4)),
+            span(slot=1, start=16, rows=5, samples=1),
+        ],
+    )
+    graph = Shape(rows=14, decodes=5, tiles=4, outputs=8, drafts=True)
+    layout = lay_out(plan, 4, [graph] if padded else [])
+    assert layout.shape == (graph if padded else Shape(rows=12, decodes=4, tiles=3, outputs=7, drafts=True))
+    assert layout.samples == 5
+    fields = layout.shape.fields(layout.data)
+    assert fields.slots.tolist() == [7, 7, 7, 2, 5, 5, 5, 1, 1, 1, 1, 1] + [-1, -1] * padded
+    assert fields.positions[4:12].tolist() == [0, 1, 2, 16, 17, 18, 19, 20]
+    assert fields.decode_slots.tolist() == [7, 7, 7, 2] + [-1] * padded
+    assert fields.tiles.tolist() == [[11, 1], [7, 4], [4, 3]] + [[0, 0]] * padded  # the latest position first
+    assert fields.outputs.tolist() == [0, 1, 2, 3, 11, 5, 6] + [0] * padded
+    assert fields.sample_slots[:5].tolist() == [7, 7, 7, 2, 1]
+    assert fields.ahead.tolist() == [0, 1, 2, 0, 0, 0, 0] + [0] * padded
 
 
 @pytest.mark.parametrize(
@@ -15,5 +45,16 @@ SHAPES = graph_shapes(EngineConfig(max_num_seqs=256, max_num_batched_tokens=8192
     [([33], 64), ([2000], 2048), ([2049], None), ([8000], None), ([8100], 8192), ([100] * 81 + [92], 8192)],
 )
 def test_prompts_get_a_graph_unless_its_padding_would_cost_more(prompts, padded):
-    shape = lay_out(Plan(chunks=[Span(None, 0, slot, 0, n, 1) for slot, n in enumerate(prompts)]), 32, SHAPES).shape
+    chunks = [span(slot=slot, start=0, rows=rows, samples=1) for slot, rows in enumerate(prompts)]
+    shape = lay_out(Plan(chunks=chunks), 32, SHAPES).shape
     assert (shape in SHAPES, shape.rows) == (bool(padded), padded or sum(prompts))
+
+
+def test_the_compiled_shapes_reach_every_tiling_that_a_step_can_need():
+    """So that none is left to compile while serving."""
+    kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
+    linear = import_module(f"{kernels.__name__}.linear")
+    compiled = {shape.outputs for shape in compiled_shapes(SHAPES)}
+    for outputs in range(256, 60000, 704):
+        chosen = {rows: linear._filling(rows, outputs) for rows in (*range(33, 8192, 31), *compiled) if rows > 32}
+        assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 32}

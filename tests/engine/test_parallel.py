@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from paged_inference_engine import Engine, EngineConfig, SetupError
-from paged_inference_engine.models.spec import read_spec
-from paged_inference_engine.parallel import Group
-from paged_inference_engine.runner import Runner
-from paged_inference_engine.sizing import settle
+from paged_inference_engine.families import read_spec
+from paged_inference_engine.group import Group
+from paged_inference_engine.machine import settle
+from paged_inference_engine.run.runner import Runner
 from tests.engine.driving import assert_logprobs_match, generate, oracle, prompt
 
 SETTINGS = {"dtype": "float32", "num_blocks": 12, "block_size": 16, "speculative_tokens": 3}
@@ -27,7 +27,14 @@ def on_one_device(folder, device, ranks, backend, **settings):
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "backend"), [("qwen2", 2, "gloo"), ("gpt2", 2, "gloo"), ("llama", 1, "nccl")]
+    ("family", "ranks", "backend"),
+    [
+        ("qwen2", 2, "gloo"),
+        ("gpt2", 2, "gloo"),
+        ("qwen3_moe", 2, "gloo"),  # a tensor for each expert
+        ("granitemoe", 2, "gloo"),  # one for all
+        ("qwen3_moe", 1, "nccl"),
+    ],
 )
 def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
     if (backend, device) == ("nccl", "cpu"):
@@ -41,6 +48,19 @@ def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
         assert generate(engine, prompts, **sampling) == generate(load(tiny(family)), prompts, **sampling)
         assert min(engine.stats().preemptions, engine.stats().drafted_tokens) > 0
     assert torch.get_num_threads() == threads
+
+
+def test_graphs_are_destroyed_before_the_group_whose_collectives_they_hold(gpu_only, tiny, monkeypatch):
+    """The other way round, NCCL waits for ever."""
+    graphs_left, destroy = [], torch.distributed.destroy_process_group
+    with on_one_device(tiny(), "cuda", 1, "nccl") as engine:
+        generate(engine, [prompt(9)])
+        captured = engine._runner._rank.graphs._captured
+        assert captured
+        monkeypatch.setattr(
+            torch.distributed, "destroy_process_group", lambda: (graphs_left.append(len(captured)), destroy())
+        )
+    assert graphs_left == [0]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

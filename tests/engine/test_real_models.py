@@ -50,5 +50,6 @@ def test_eight_bit_modes_keep_perplexity(load, device):
 
     plain = perplexity()
     assert plain < 20
-    assert perplexity(kv_cache_dtype="int8") < 1.01 * plain
-    assert perplexity(quantization="fp8" if device == "cuda" else "int8") < 1.02 * plain
+    assert perplexity() == plain  # so a result that differs shows that the setting took effect
+    assert plain != perplexity(kv_cache_dtype="int8") < 1.01 * plain
+    assert plain != perplexity(quantization="fp8" if device == "cuda" else "int8") < 1.02 * plain

@@ -8,9 +8,10 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from paged_inference_engine import Engine, EngineConfig, Request, RequestError, Sampling
+from paged_inference_engine import Engine, Request, RequestError, Sampling
 from paged_inference_engine.api import Info, Limits, Logprob
-from paged_inference_engine.plan import Outcome
+from paged_inference_engine.schedule.plan import StepResult
+from paged_inference_engine.settled import Settled
 
 BLOCK, VOCAB, EOS = 16, 40, 0
 
@@ -32,10 +33,11 @@ class FakeRunner:
     """A position's KV is its token and a digest of the KV before it. All stores of a step precede all of its reads."""
 
     def __init__(self, rng=None, blocks=8, context=2048, seqs=4, budget=64, **settings):
-        self.config = EngineConfig(block_size=BLOCK, max_num_seqs=seqs, max_num_batched_tokens=budget, **settings)
+        sizes = {"max_model_len": context, "max_num_seqs": seqs, "max_num_batched_tokens": budget}
+        self.config = Settled(device="cpu", dtype="float32", block_size=BLOCK, **sizes, **settings)
         self.info = Info("cpu", "float32", Limits(VOCAB, context, blocks * BLOCK), seqs, (EOS,))
         self.rng, self.kv, self.tokens, self.tables = rng, {}, {}, defaultdict(list)
-        self.outcome, self.rows = Outcome([], {}), 0
+        self.result, self.rows = StepResult([], {}), 0
 
     def place(self, slot, position):
         return self.tables[slot][position // BLOCK], position % BLOCK
@@ -50,8 +52,8 @@ class FakeRunner:
         self.rows += sum(span.rows for span in plan.spans)
         assert sum(span.rows for span in plan.spans) <= self.config.max_num_batched_tokens
         self.tokens |= {seq.slot: list(seq.tokens) for seq in plan.loads}
-        for slot, index, blocks in plan.blocks:
-            self.tables[slot][index:] = blocks
+        for write in plan.table_writes:
+            self.tables[write.slot][write.index :] = write.blocks
         self.inputs = []
         for span in plan.spans:
             tokens, start = list(self.tokens[span.slot]), span.start
@@ -71,10 +73,10 @@ class FakeRunner:
             for end in range(last + 2 - span.samples, last + 2):
                 sampled.append(next_token(seen[:end]) if seen[:end] == tokens else -1)
                 tokens += sampled[-1:] if sampled[-1] >= 0 else []
-        self.outcome = Outcome(sampled, {row: Logprob(value, []) for row, value in enumerate(sampled + scores)})
+        self.result = StepResult(sampled, {row: Logprob(value, []) for row, value in enumerate(sampled + scores)})
 
     def wait(self):
-        return self.outcome
+        return self.result
 
 
 class Client:

@@ -8,8 +8,8 @@ import pytest
 
 from paged.bench.limit import Hardware, limit
 from paged.bench.workloads import WORKLOADS, write_shape
-from paged_inference_engine import EngineConfig
-from paged_inference_engine.models.spec import read_spec
+from paged_inference_engine.families import read_spec
+from paged_inference_engine.settled import Settled
 from tests.checkpoints import tiny_checkpoint
 from tests.servers import byte_model, free_port, serve
 
@@ -76,10 +76,12 @@ def test_a_bad_setting_names_its_flag():
     assert result.stderr == "error: --block-size cannot be '7': must be 16, 32, 64, 128 or 256\n"
 
 
-def test_the_limit_of_one_stream_is_reading_the_weights(tmp_path):
-    spec = read_spec(write_shape("llama-3.1-8b", tmp_path))
-    rate = limit(WORKLOADS["single"], spec, EngineConfig(dtype="bfloat16"), Hardware("H100", 3.13e12, 700e12))
-    assert rate == pytest.approx(3.13e12 / (2 * 7.5e9), 0.01)
+@pytest.mark.parametrize(("shape", "weights"), [("llama-3.1-8b", 7.5e9), ("qwen3-30b-a3b", 3.06e9)])
+def test_the_limit_of_one_stream_is_reading_the_weights_that_a_token_uses(tmp_path, shape, weights):
+    sizes = {"max_model_len": 4096, "max_num_seqs": 1, "max_num_batched_tokens": 128, "block_size": 64}
+    config, hardware = Settled(device="cuda", dtype="bfloat16", **sizes), Hardware("H100", 3.13e12, 700e12)
+    rate = limit(WORKLOADS["single"], read_spec(write_shape(shape, tmp_path)), config, hardware)
+    assert rate == pytest.approx(3.13e12 / (2 * weights), 0.01)
 
 
 def test_http_counts_tokens_from_usage(tmp_path):

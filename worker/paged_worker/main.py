@@ -29,7 +29,7 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None
     log.info("Starting a worker for %s", name)
 
     gc.disable()  # torch's import makes a million objects and next to no garbage
-    from paged_inference_engine.engine import Engine
+    from paged_inference_engine import Engine
 
     gc.freeze()
     gc.enable()

@@ -1,13 +1,4 @@
-"""The tensor operations, twice: `kernels` in Triton for GPUs, and `reference` in PyTorch for CPUs and as the oracle.
+"""The tensor operations, three times over. `interface.Ops` says what each one means.
 
-Both modules export the same names with the same signatures. `reference` says what each one means.
+`cuda` is Triton kernels, and `cpu` is tuned PyTorch. `reference` is the plain oracle that both are tested against.
 """
-
-from importlib import import_module
-from types import ModuleType
-
-Ops = ModuleType
-
-
-def ops_for(device_type: str) -> Ops:
-    return import_module(".kernels" if device_type == "cuda" else ".reference", __name__)

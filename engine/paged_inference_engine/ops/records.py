@@ -1,23 +1,28 @@
 """The arguments of the operations."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Generic, Literal, TypeVar
 
 from torch import Tensor
 
 Activation = Literal["swiglu", "gelu"]  # swiglu reads a gate from the first half of its input
+Code = Literal["float", "fp8", "int8"]  # how a weight's values are kept
+Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only they look inside
 
 # The leading int32 columns of a slot's row. The last three hold float32 bits.
 LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P = range(7)
 HEADER = 8
 LONGEST_NGRAM = 8
+LARGEST_KV = 65504.0  # float16's limit
 
 
 @dataclass(frozen=True, slots=True)
-class Linear:
-    weight: Any  # a tensor [outputs, inputs], or on a CPU a function that multiplies by its packed form
-    bias: Tensor | None
-    scale: Tensor | None = None  # [outputs], for fp8 weights
+class Linear(Generic[Packed]):
+    """(x @ weight.T + bias) * scale"""
+
+    weight: Packed  # [outputs, inputs]
+    bias: Tensor | None = None
+    scale: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +32,33 @@ class Norm:
     eps: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Experts(Generic[Packed]):
+    """SwiGLU MLPs. A row goes to the `chosen` that its router scores highest, and each has its share of a softmax."""
+
+    router: Tensor  # [expert, hidden]
+    up: Packed  # [expert, gates then what they gate, hidden]
+    down: Packed  # [expert, hidden, width]
+    chosen: int
+    renormalize: bool  # the softmax is over the chosen, not over all
+    scale: float = 1.0  # of the result
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rotation:
+    """RoPE. It turns a head's leading channels, pairing each in their first half with one in their second."""
+
+    table: Tensor  # float32 [position, turned channels]: the cosines, then the sines
+    query_scales: Tensor | None = None  # float32 [position]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Attention:
     heads: int
     kv_heads: int
     dim: int
-    rope: Tensor | None  # float32 [position, dim]: the cosines, then the sines
+    scale: float  # of the scores, before the softmax
+    rotation: Rotation | None
     window: int = 0  # positions seen, its own included; 0 is all
     q_norm: Norm | None = None
     k_norm: Norm | None = None
@@ -40,7 +66,10 @@ class Attention:
 
 @dataclass(frozen=True, slots=True)
 class KV:
-    """One layer's cache. Always finite: attention weighs what a block's last owner left by 0, and 0 * NaN is NaN."""
+    """One layer's cache. A value beyond LARGEST_KV, or NaN, is stored as 0.
+
+    Attention multiplies by what a block's last owner left before it masks that out, so the products must stay finite.
+    """
 
     data: Tensor  # [K or V, block, kv head, token, dim]
     scales: Tensor | None  # float16 [K or V, block, kv head, token], when `data` is int8
@@ -55,7 +84,15 @@ class Table:
     tokens: Tensor
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True)
+class Tips:
+    """Rows at the growing ends of their slots. Only the device knows how long a slot is, and so their positions."""
+
+    slots: Tensor  # int32, -1 for padding
+    ahead: Tensor  # int32: 0 at the slot's newest token, 1 at its first draft, and so on
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Batch:
     """One step's rows: the decodes, then the chunks, then padding. All tensors are int32."""
 

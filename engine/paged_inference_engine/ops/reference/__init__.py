@@ -1,7 +1,8 @@
-"""The operations in PyTorch: the CPU path, and the oracle that the kernels are tested against."""
+"""The oracle: each operation as its definition, in float32, a row at a time. Keep it obvious, and never tune it."""
 
 from .attention import attend, tile_rows
-from .linear import linear, prepare
-from .tokens import append, locate, pick, propose
+from .products import linear, mix, prepare
+from .sampling import pick
+from .tokens import append, locate, propose
 
-__all__ = ["append", "attend", "linear", "locate", "pick", "prepare", "propose", "tile_rows"]
+__all__ = ["append", "attend", "linear", "locate", "mix", "pick", "prepare", "propose", "tile_rows"]

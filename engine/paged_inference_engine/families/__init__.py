@@ -1,0 +1,64 @@
+"""From config.json to a `ModelSpec`. Only this folder knows one family from another, and nothing in it loads torch."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ..api import SetupError
+from ..files.json_files import Json, read_json
+from ..model.spec import ModelSpec
+from .config import Config, problem_in
+from .gpt2 import gpt2
+from .granite import granite, granite_moe
+from .llama import llama
+from .mistral import ministral3, mistral, mistral3
+from .mixtral import mixtral
+from .phi3 import phi3
+from .qwen import qwen2, qwen3
+from .qwen3_moe import qwen3_moe
+
+# By `model_type`, which is how Transformers chooses. Trainers rename the class, as in FSDPLlamaForCausalLM.
+FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
+    "gpt2": gpt2,
+    "granite": granite,
+    "granitemoe": granite_moe,
+    "llama": llama,
+    "ministral": mistral,
+    "ministral3": ministral3,
+    "mistral": mistral,
+    "mistral3": mistral3,
+    "mixtral": mixtral,
+    "phi3": phi3,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+}
+ANOTHER_TASK = re.compile(r"For(?!(CausalLM|ConditionalGeneration)$)[A-Z]")  # in the name of an architecture
+
+
+class _Identity(Config):
+    model_type: str
+    architectures: list[str] = []
+    quantization_config: Json | None = None
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    path = folder / "config.json"
+    config = read_json(path)
+    try:
+        return _family(_Identity.model_validate(config))(config)
+    except ValidationError as errors:
+        raise SetupError(f"{path} {problem_in(errors)}") from None
+
+
+def _family(model: _Identity) -> Callable[[Json], ModelSpec]:
+    if model.model_type not in FAMILIES:
+        raise SetupError(f"model_type {model.model_type!r} is not supported; supported: {', '.join(FAMILIES)}")
+    if model.architectures and all(map(ANOTHER_TASK.search, model.architectures)):
+        raise SetupError(f"{model.architectures[0]} is not supported: only models that generate text (ForCausalLM) are")
+    if model.quantization_config is not None:
+        method = model.quantization_config.get("quant_method", "quantization_config")
+        raise SetupError(f"quantized checkpoints ({method}) are not supported: use the original one, with --quantization")
+    return FAMILIES[model.model_type]

@@ -1,0 +1,54 @@
+"""config.json as typed records. A family's class names the keys that it reads, with Transformers' defaults."""
+
+from types import NoneType
+from typing import Annotated, Any, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+
+def _not_text(value: object) -> object:
+    if isinstance(value, str | bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_not_text), Field(ge=0)]  # 512.0 counts
+Size = Annotated[Count, Field(gt=0)]
+Factor = Annotated[float, Field(gt=0)]
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_meaningless_nulls(cls, given: Any) -> Any:
+        """Null differs from an absent key only in a field that can be None, such as Mistral's window."""
+        if not isinstance(given, dict):
+            return given
+        nullable = {name for name, field in cls.model_fields.items() if NoneType in get_args(field.annotation)}
+        return {key: value for key, value in given.items() if value is not None or key in nullable}
+
+
+class Stored(Config):
+    """The type of the stored weights, under either of its keys."""
+
+    dtype: str | None = None
+    torch_dtype: str | None = None
+
+    @property
+    def stored_dtype(self) -> str | None:
+        return self.dtype or self.torch_dtype
+
+
+def problem_in(errors: ValidationError) -> str:
+    """The first of them, naming its key, in words that follow the file's name."""
+    error = errors.errors()[0]
+    key, reason = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        return f"lacks {key!r}"
+    if error["type"] == "literal_error":
+        return f"has {key} {error['input']!r}, which is not supported; supported: {error['ctx']['expected']}"
+    if not key:  # a check of several keys, which names them itself
+        return reason
+    return f"has a bad {key}, {error['input']!r}: {reason[0].lower()}{reason[1:]}"

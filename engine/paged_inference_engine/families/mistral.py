@@ -1,0 +1,65 @@
+"""Mistral, Ministral (a window in only some layers), Ministral 3, and the text part of Mistral 3."""
+
+from dataclasses import replace
+from typing import Literal
+
+from ..files.json_files import Json
+from ..model.spec import ModelSpec, PartSpec
+from .config import Config, Count, Size, Stored
+from .llama_like import Windowed
+from .parts import attention, language_model, mlp
+
+
+class MistralConfig(Windowed):
+    num_key_value_heads: Size | None = 8
+
+
+class Ministral3Config(MistralConfig):
+    head_dim: Size = 128
+    rms_norm_eps: float = 1e-5
+    sliding_window: Count | None = None
+    rope_parameters: Json = {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16.0,
+        "original_max_position_embeddings": 16384,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    }
+
+
+class TextConfig(Config):
+    model_type: Literal["mistral", "ministral", "ministral3"] = "mistral"
+
+
+class Mistral3Config(Stored):
+    text_config: TextConfig
+    tie_word_embeddings: bool = True
+
+
+def mistral(config: Json) -> ModelSpec:
+    return _model(MistralConfig.model_validate(config))
+
+
+def ministral3(config: Json) -> ModelSpec:
+    return _model(Ministral3Config.model_validate(config))
+
+
+def mistral3(config: Json) -> ModelSpec:
+    c = Mistral3Config.model_validate(config)
+    text = (ministral3 if c.text_config.model_type == "ministral3" else mistral)(config["text_config"])
+    return replace(
+        text,
+        dtype=c.stored_dtype or text.dtype,
+        tied_head=c.tie_word_embeddings or text.tied_head,
+        prefixes=("model.language_model.", "language_model.model.", "language_model.", "model."),
+        ignored=(*text.ignored, r"vision_tower\.", r"multi_modal_projector\."),
+    )
+
+
+def _model(c: MistralConfig) -> ModelSpec:
+    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
+        return attention(c, at, window=c.window(index, by_default=True)), mlp(c, at)
+
+    return language_model(c, layer)

@@ -1,0 +1,31 @@
+"""Mixtral: Mistral with experts in every layer."""
+
+from ..files.json_files import Json
+from ..model.spec import ModelSpec, PartSpec
+from ..weights.spec import SeparateExperts
+from .config import Count, Size
+from .llama_like import Routed
+from .parts import as_in_memory, attention, experts, language_model
+
+
+class MixtralConfig(Routed):
+    num_key_value_heads: Size | None = 8
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 1e6
+    sliding_window: Count | None = None
+
+
+def mixtral(config: Json) -> ModelSpec:
+    c = MixtralConfig.model_validate(config)
+
+    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
+        published = SeparateExperts(
+            router=f"{at}.block_sparse_moe.gate.weight",
+            gate=f"{at}.block_sparse_moe.experts.{{}}.w1.weight",
+            up=f"{at}.block_sparse_moe.experts.{{}}.w3.weight",
+            down=f"{at}.block_sparse_moe.experts.{{}}.w2.weight",
+        )
+        layouts = as_in_memory(f"{at}.mlp", router="gate"), published
+        return attention(c, at, window=c.sliding_window), experts(c, at, layouts=layouts, width=c.intermediate_size)
+
+    return language_model(c, layer)

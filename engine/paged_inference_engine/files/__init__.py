@@ -1,0 +1,1 @@
+"""A model folder's small files. Whoever downloads a model reads them too, so nothing here loads torch."""

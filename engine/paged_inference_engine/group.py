@@ -1,0 +1,73 @@
+"""A process's place among those that share one model, and what they do together."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """This process's place among the ranks."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    backend: str | None = None  # None: alone
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def capturable(self) -> bool:
+        return self.device.type == "cuda" and self.backend != "gloo"
+
+    def join(self, meeting: Path) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        else:
+            torch.set_num_threads(max(1, torch.get_num_threads() // self.size))
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
+        dist.init_process_group(self.backend, store=dist.FileStore(str(meeting)), rank=self.rank, world_size=self.size)
+
+    def connect(self) -> None:
+        """NCCL takes its buffers in the first collective of each size, which must come before memory is measured."""
+        if self.backend:
+            for values in 1, 2**22:
+                self.broadcast(self.sum(torch.zeros(values, device=self.device)))
+
+    def share(self, count: int, first: int = 0) -> slice:
+        """This rank's part of `count` items that start at `first`."""
+        each = count // self.size
+        return slice(first + self.rank * each, first + (self.rank + 1) * each)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.backend:
+            tensor = tensor.contiguous()  # gloo sums a strided one wrongly, and says nothing
+            dist.all_reduce(tensor)
+        return tensor
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        if self.backend:
+            dist.broadcast(tensor, 0)
+        return tensor
+
+    def least(self, value: int) -> int:
+        tensor = torch.tensor(value, device=self.device)
+        if self.backend:
+            dist.all_reduce(tensor, dist.ReduceOp.MIN)
+        return int(tensor)
+
+
+def place_ranks(device_type: str, size: int) -> list[Group]:
+    if size == 1:
+        return [Group(torch.device(device_type))]
+    if device_type == "cuda":
+        return [Group(torch.device("cuda", rank), rank, size, "nccl") for rank in range(size)]
+    return [Group(torch.device("cpu"), rank, size, "gloo") for rank in range(size)]

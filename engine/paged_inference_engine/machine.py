@@ -1,0 +1,92 @@
+"""Settles what was left to the engine, from the model and the machine, or says why they cannot run together."""
+
+import torch
+
+from .api import EngineConfig, SetupError
+from .host_memory import GIB, total_memory
+from .model.spec import ModelSpec
+from .ops.cpu.packing import native_bfloat16
+from .settled import Precision, Settled
+
+WIDEST_GPU_HEAD = 256
+GPU_ALIGNMENT = 16  # values: in 8 bits, a row must still start at a multiple of 16 bytes
+
+
+def settle(config: EngineConfig, spec: ModelSpec) -> Settled:
+    gpu = config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available())
+    if config.quantization not in (None, "fp8" if gpu else "int8"):
+        raise SetupError(f"--quantization {config.quantization} cannot run here: a GPU takes fp8, a CPU takes int8")
+    _check_model(config, spec)
+    if gpu:
+        _check_gpu(config)
+        _check_kernels(config, spec)
+    _check_weights_fit(config, spec, gpu)
+    chosen: dict[str, object] = {
+        "device": "cuda" if gpu else "cpu",
+        "dtype": _precision(config, spec, gpu),
+        "max_model_len": config.max_model_len or spec.max_positions,
+        "max_num_seqs": config.max_num_seqs or (256 if gpu else 64),
+        "max_num_batched_tokens": config.max_num_batched_tokens or (8192 if gpu else 256),
+        "block_size": config.block_size or (64 if gpu else 16),
+    }
+    # A step reads every expert however few its rows, so the rate follows the size of the KV pool, which the weights
+    # leave small. On an H100, the last tenth gives Qwen3-30B-A3B two thirds more KV.
+    if spec.has_experts and "gpu_memory_utilization" not in config.model_fields_set:
+        chosen["gpu_memory_utilization"] = 1.0
+    return Settled.model_validate(config.model_dump(include=set(Settled.model_fields)) | chosen)
+
+
+def _precision(config: EngineConfig, spec: ModelSpec, gpu: bool) -> Precision:
+    if config.quantization == "fp8":  # torch's fp8 product can write bfloat16 bits into a float16 result
+        if config.dtype not in ("auto", "bfloat16"):
+            raise SetupError(f"--quantization fp8 cannot run in {config.dtype}: use --dtype bfloat16")
+        return "bfloat16"
+    if config.dtype != "auto":
+        return config.dtype
+    if gpu:
+        return "float16" if spec.dtype == "float16" else "bfloat16"
+    return "bfloat16" if native_bfloat16() and spec.dtype == "bfloat16" else "float32"
+
+
+def _check_model(config: EngineConfig, spec: ModelSpec) -> None:
+    if (config.max_model_len or 0) > spec.max_positions:
+        raise SetupError(f"--max-model-len {config.max_model_len} is above the model's limit of {spec.max_positions}")
+    ranks = config.tensor_parallel_size
+    for part in spec.parts:
+        for name, count in part.divided.items():
+            if count % ranks:
+                raise SetupError(f"--tp {ranks} does not divide the model's {count} {name}; choose a number that does")
+
+
+def _check_gpu(config: EngineConfig) -> None:
+    if not torch.cuda.is_available():
+        raise SetupError("--device cuda needs an NVIDIA GPU and a CUDA build of torch; try --device cpu")
+    if torch.cuda.device_count() < config.tensor_parallel_size:
+        raise SetupError(f"--tp {config.tensor_parallel_size} needs that many GPUs; found {torch.cuda.device_count()}")
+    major, minor = torch.cuda.get_device_capability()
+    if major < 8:
+        raise SetupError(f"this GPU is sm_{major}{minor}, and the kernels need sm_80 or later; try --device cpu")
+    if config.quantization == "fp8" and (major, minor) < (8, 9):
+        raise SetupError(f"--quantization fp8 needs sm_89 or later, and this GPU is sm_{major}{minor}")
+
+
+def _check_kernels(config: EngineConfig, spec: ModelSpec) -> None:
+    for attention in spec.attentions:
+        if attention.dim % GPU_ALIGNMENT or attention.dim > WIDEST_GPU_HEAD:
+            supported = f"multiples of {GPU_ALIGNMENT} up to {WIDEST_GPU_HEAD}"
+            raise SetupError(f"head size {attention.dim} is not supported on a GPU; supported: {supported}")
+    if config.quantization == "fp8":
+        for width in spec.hidden, *(part.width // config.tensor_parallel_size for part in spec.parts):
+            if width % GPU_ALIGNMENT:
+                raise SetupError(f"--quantization fp8 needs widths that are multiples of {GPU_ALIGNMENT}, not {width}")
+
+
+def _check_weights_fit(config: EngineConfig, spec: ModelSpec, gpu: bool) -> None:
+    """Before the download. And on a CPU, Linux would hand out the memory, then kill the process with no word of why."""
+    sharing = config.tensor_parallel_size if gpu else 1
+    least = spec.weights_read() * (1 if config.quantization else 2) / sharing + 2 * spec.vocab_size * spec.hidden
+    there_is = torch.cuda.get_device_properties().total_memory if gpu else total_memory()
+    if least > there_is:
+        sizes = f"the weights need at least {least / GIB:.1f} GiB, and there is {there_is / GIB:.1f} GiB"
+        remedy = "--quantization fp8, more GPUs with --tp" if gpu else "--quantization int8"
+        raise SetupError(f"too little memory: {sizes}; use {remedy} or a smaller model")

@@ -1,0 +1,1 @@
+"""A model as a list of parts. `spec.py` and `rope.py` describe one without torch, and the rest runs it."""

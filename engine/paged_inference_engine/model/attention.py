@@ -1,0 +1,72 @@
+"""The part that attends, and keeps KV."""
+
+from dataclasses import dataclass
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from ..ops.records import KV, Attention, Batch, Linear, Norm, Packed, Rotation
+from ..weights.reader import Reader
+from .balance import balance
+from .part import Site
+from .rope import RopeSpec
+from .spec import AttentionSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AttentionPart(Generic[Packed]):
+    site: Site[Packed]
+    norm: Norm
+    qkv: Linear[Packed]
+    attention: Attention
+    out: Linear[Packed]
+    cache_index: int
+
+    def __call__(self, x: Tensor, batch: Batch, cache: list[KV]) -> Tensor:
+        site, ops = self.site, self.site.ops
+        qkv = ops.linear(x, self.qkv, norm=self.norm)
+        attended = ops.attend(qkv, self.attention, cache[self.cache_index], batch)
+        if (kept := site.kept_rows(batch)) is not None:
+            x, attended = x.index_select(0, kept), attended.index_select(0, kept)
+        return site.group.sum(ops.linear(attended, self.out, add_to=site.residual(x)))
+
+
+def load_attention(
+    spec: AttentionSpec,
+    reader: Reader[Packed],
+    site: Site[Packed],
+    *,
+    rotation: Rotation | None,
+    cache_index: int,
+    int8_cache: bool,
+) -> AttentionPart[Packed]:
+    norm, qkv = reader.norm(spec.norm), reader.split_outputs(spec.qkv)
+    attention = Attention(
+        heads=spec.heads // site.group.size,
+        kv_heads=spec.kv_heads // site.group.size,
+        dim=spec.dim,
+        scale=spec.scale,
+        rotation=rotation,
+        window=spec.window,
+        q_norm=reader.norm(spec.q_norm) if spec.q_norm else None,
+        k_norm=reader.norm(spec.k_norm) if spec.k_norm else None,
+    )
+    if int8_cache:
+        attention = balance(qkv, norm, attention)
+    out = reader.pack(reader.split_inputs(spec.out))
+    return AttentionPart(
+        site=site, norm=norm, qkv=reader.pack(qkv), attention=attention, out=out, cache_index=cache_index
+    )
+
+
+def make_rotation(rope: RopeSpec, context: int, device: torch.device) -> Rotation:
+    """LongRoPE goes by the context that is served, not by each sequence's length: KV once stored cannot be turned."""
+    beyond_original = context > rope.original_positions
+    frequencies = rope.long_frequencies if rope.long_frequencies and beyond_original else rope.frequencies
+    positions = torch.arange(context, device=device)
+    angles = positions[:, None] * torch.tensor(frequencies, device=device)
+    table = torch.cat([angles.cos(), angles.sin()], 1).mul_(rope.amplitude)
+    if rope.query_growth and beyond_original:
+        return Rotation(table, query_scales=1 + rope.query_growth * (positions // rope.original_positions).log1p())
+    return Rotation(table)

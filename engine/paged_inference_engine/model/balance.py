@@ -1,0 +1,38 @@
+"""Evens out K's channels for the int8 cache, where one large channel would take a head's whole scale.
+
+Qwen2 has such channels in its K bias, and Qwen3 in its K norm. Each is divided by a power of two and Q's is multiplied
+by it, the same for both channels of a RoPE pair, so attention scores do not change by a bit.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..ops.records import Attention, Linear, Norm
+
+
+def balance(qkv: Linear[Tensor], norm: Norm, attention: Attention) -> Attention:
+    """Edits `qkv`, whose input comes through `norm`, in place."""
+    turned = attention.rotation.table.shape[1] if attention.rotation else attention.dim
+    if attention.q_norm and attention.k_norm:
+        q_norm, k_norm = attention.q_norm, attention.k_norm
+        excess = _excess(k_norm.gain.float().abs(), turned).to(k_norm.gain.dtype)
+        q_norm, k_norm = replace(q_norm, gain=q_norm.gain * excess), replace(k_norm, gain=k_norm.gain / excess)
+        return replace(attention, q_norm=q_norm, k_norm=k_norm)
+    if qkv.bias is not None:
+        heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
+        keys = slice(heads * dim, (heads + kv_heads) * dim)
+        spread = (qkv.weight[keys].float() * norm.gain).norm(dim=1)
+        excess = _excess((qkv.bias[keys].abs() + 3 * spread).view(kv_heads, dim), turned)
+        factors = torch.cat([excess.repeat_interleave(heads // kv_heads, 0), 1 / excess]).flatten()
+        qkv.weight[: keys.stop] *= factors[:, None]
+        qkv.bias[: keys.stop] *= factors
+    return attention
+
+
+def _excess(sizes: Tensor, turned: int) -> Tensor:
+    """[..., dim]: how many times each channel's pair exceeds its head's median, as a power of two from 1 to 64."""
+    partners = torch.cat([sizes[..., :turned].roll(turned // 2, -1), sizes[..., turned:]], -1)
+    sizes = torch.maximum(sizes, partners)
+    return (sizes / sizes.median(-1, keepdim=True).values).nan_to_num(1).clamp(1, 64).log2().floor().exp2()

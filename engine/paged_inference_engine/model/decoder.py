@@ -1,0 +1,36 @@
+"""The one forward pass. Families differ only in their parts, and devices only in `ops`."""
+
+from dataclasses import dataclass
+from typing import Generic
+
+from torch import Tensor
+
+from ..ops.interface import Ops
+from ..ops.records import KV, Batch, Linear, Norm, Packed
+from .part import Part
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Decoder(Generic[Packed]):
+    ops: Ops[Packed]
+    embedding: Tensor
+    embedding_scale: float
+    position_embedding: Tensor | None
+    parts: list[Part]
+    norm: Norm
+    head: Linear[Packed] | None  # only the leading rank samples
+
+    def forward(self, batch: Batch, cache: list[KV]) -> Tensor:
+        """Store every row's K and V, and return the hidden states of the output rows."""
+        x = self.embedding.index_select(0, batch.tokens)
+        if self.embedding_scale != 1:
+            x *= self.embedding_scale
+        if self.position_embedding is not None:
+            x += self.position_embedding.index_select(0, batch.positions)
+        for part in self.parts:
+            x = part(x, batch, cache)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self.head
+        return self.ops.linear(hidden, self.head, norm=self.norm)

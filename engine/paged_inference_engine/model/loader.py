@@ -1,0 +1,87 @@
+"""Builds a `Decoder` from its spec, a part at a time, so that the whole model is never held at full size."""
+
+from dataclasses import replace
+from functools import cache, partial
+from itertools import count
+from pathlib import Path
+from typing import assert_never
+
+import torch
+from torch import Tensor
+
+from ..group import Group
+from ..ops.interface import Ops
+from ..ops.records import Linear, Packed
+from ..settled import Settled
+from ..weights.checkpoint import Checkpoint, RandomWeights, Safetensors
+from ..weights.reader import Reader
+from .attention import load_attention, make_rotation
+from .decoder import Decoder
+from .experts import load_experts
+from .mlp import load_mlp
+from .part import Part, Site
+from .spec import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
+
+# Random layers soon make all rows alike, and they would all choose the same few experts. Embeddings that outweigh the
+# layers spread the rows evenly, which is what a trained router is pushed towards, and the most weights to read.
+ROUTED_EMBEDDING_SPREAD = 64.0
+
+
+def load_decoder(folder: Path, spec: ModelSpec, config: Settled, ops: Ops[Packed], group: Group) -> Decoder[Packed]:
+    checkpoint, dtype = _open(folder, spec, config, group.device), getattr(torch, config.dtype)
+    reader = Reader(checkpoint=checkpoint, ops=ops, group=group, dtype=dtype, code=config.quantization or "float")
+    # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
+    near_logits = replace(reader, code="float") if reader.code == "fp8" else reader
+    rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # layers share it
+    cache_indexes = count()
+
+    def load_part(part: PartSpec, last_layer: bool) -> Part:
+        checkpoint.unmap()
+        site, source = Site(ops=ops, group=group, last_layer=last_layer), near_logits if last_layer else reader
+        match part:
+            case AttentionSpec():
+                return load_attention(
+                    part,
+                    source,
+                    site,
+                    rotation=rotation(part.rope) if part.rope else None,
+                    cache_index=next(cache_indexes),
+                    int8_cache=config.kv_cache_dtype == "int8",
+                )
+            case MlpSpec():
+                return load_mlp(part, source, site)
+            case ExpertsSpec():
+                return load_experts(part, source, site)
+        assert_never(part)
+
+    embedding, head = _embedding_and_head(spec, reader)
+    positions = spec.position_embedding
+    decoder = Decoder(
+        ops=ops,
+        embedding=embedding,
+        embedding_scale=spec.embedding_scale,
+        position_embedding=reader.tensor(positions, (spec.max_positions, spec.hidden)) if positions else None,
+        parts=[load_part(part, n == len(spec.layers)) for n, layer in enumerate(spec.layers, 1) for part in layer],
+        norm=reader.norm(spec.norm),
+        head=None if head is None else near_logits.pack(Linear(head, scale=spec.logit_scale)),
+    )
+    if group.leads:  # the others skip the head and some biases
+        checkpoint.check_all_read(spec.ignored)
+    return decoder
+
+
+def _open(folder: Path, spec: ModelSpec, config: Settled, device: torch.device) -> Checkpoint:
+    if config.load_format == "auto":
+        return Safetensors(folder, spec.prefixes, device)
+    return RandomWeights(device, {spec.embedding: ROUTED_EMBEDDING_SPREAD} if spec.has_experts else {})
+
+
+def _embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Tensor, Tensor | None]:
+    """Of a tied pair, the file may hold either or both. Where it holds two that differ, both are used."""
+    has, shape = reader.checkpoint.has, (spec.vocab_size, spec.hidden)
+    only_head = spec.tied_head and has(spec.head) and not has(spec.embedding)
+    embedding = reader.tensor(spec.head if only_head else spec.embedding, shape)
+    if not reader.group.leads:
+        return embedding, None
+    head = reader.tensor(spec.head, shape) if has(spec.head) or not spec.tied_head else embedding
+    return embedding, embedding if spec.tied_head and torch.equal(head, embedding) else head

@@ -1,0 +1,133 @@
+"""A model as frozen data, with every weight's name. It needs only config.json, so checks come before a download.
+
+A *part* is half a layer: a norm, some products, and their sum with the part's input.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..weights.spec import ExpertLayout, LinearSpec, NormSpec
+from .rope import RopeSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AttentionSpec:
+    norm: NormSpec
+    qkv: LinearSpec
+    out: LinearSpec
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float  # of the scores
+    rope: RopeSpec | None
+    window: int = 0  # positions seen; 0 is all
+    q_norm: NormSpec | None = None
+    k_norm: NormSpec | None = None
+
+    @property
+    def width(self) -> int:
+        """Inputs of its last product."""
+        return self.out.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        """What tensor parallelism divides among the ranks."""
+        return {"attention heads": self.heads, "KV heads": self.kv_heads}
+
+    @property
+    def working_values(self) -> int:
+        """How many it holds at once for each row, at most."""
+        return self.norm.width + self.qkv.outputs + self.width
+
+    def weights_read(self, rows: float) -> float:
+        """How many a step with that many rows reads."""
+        return self.qkv.size + self.out.size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MlpSpec:
+    norm: NormSpec
+    up: LinearSpec
+    down: LinearSpec
+    activation: Literal["swiglu", "gelu"]
+
+    @property
+    def width(self) -> int:
+        return self.down.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"MLP units": self.width}
+
+    @property
+    def working_values(self) -> int:
+        return self.norm.width + 4 * self.width
+
+    def weights_read(self, rows: float) -> float:
+        return self.up.size + self.down.size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExpertsSpec:
+    norm: NormSpec
+    layouts: tuple[ExpertLayout, ...] = field(compare=False)  # each way in which this family is saved
+    count: int
+    chosen: int
+    width: int  # of each expert
+    renormalize: bool
+    scale: float = 1.0  # of the result
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"units in each expert": self.width}
+
+    @property
+    def working_values(self) -> int:
+        return self.norm.width + self.chosen * (self.width + self.norm.width) + 2 * self.count  # the last, for routing
+
+    def weights_read(self, rows: float) -> float:
+        """On average, if the rows choose evenly."""
+        used = self.count * (1 - (1 - self.chosen / self.count) ** rows)
+        return self.norm.width * (self.count + used * 3 * self.width)
+
+
+PartSpec = AttentionSpec | MlpSpec | ExpertsSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelSpec:
+    vocab_size: int
+    max_positions: int
+    dtype: str | None  # of the stored weights
+    embedding: str
+    embedding_scale: float = 1.0
+    position_embedding: str | None = None
+    layers: tuple[tuple[PartSpec, ...], ...]
+    norm: NormSpec
+    head: str = "lm_head.weight"
+    tied_head: bool
+    logit_scale: float = 1.0
+    prefixes: tuple[str, ...]  # that may come before these names in a checkpoint, longest first
+    ignored: tuple[str, ...]  # patterns for the start of a name: tensors that may be left unread
+
+    @property
+    def hidden(self) -> int:
+        return self.norm.width
+
+    @property
+    def parts(self) -> list[PartSpec]:
+        return [part for layer in self.layers for part in layer]
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """The parts that keep KV, in order."""
+        return [part for part in self.parts if isinstance(part, AttentionSpec)]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(part, ExpertsSpec) for part in self.parts)
+
+    def weights_read(self, rows: float = math.inf) -> float:
+        """In all the layers. By default, all that they hold."""
+        return sum(part.weights_read(rows) for part in self.parts)

@@ -1,1 +1,0 @@
-"""From a Hugging Face folder to a forward pass."""

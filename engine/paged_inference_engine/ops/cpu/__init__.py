@@ -1,0 +1,10 @@
+"""The operations as a CPU runs them fastest. Those on the slot table cost next to nothing, so they are the oracle's."""
+
+from ..reference import append, locate, propose
+from .attention import attend, tile_rows
+from .experts import mix
+from .linear import linear
+from .packing import prepare
+from .sampling import pick
+
+__all__ = ["append", "attend", "linear", "locate", "mix", "pick", "prepare", "propose", "tile_rows"]

@@ -1,0 +1,118 @@
+"""Paged attention: gather each sequence's blocks through its table, and attend for many sequences in one call."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..records import KV, LARGEST_KV, Attention, Batch, Rotation
+from .linear import normalize
+
+GATHERED = 2**13  # positions to copy for one call; sequences that share a prefix could add up to far more than the pool
+
+
+def tile_rows(attention: Attention) -> int:
+    """Here it only bounds the size of the mask."""
+    return 512
+
+
+def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
+    heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
+    dtype = kv.data.dtype if kv.scales is None else qkv.dtype  # to attend in
+    step = _step(batch, kv.data.shape, dtype, attention.rotation, attention.window)
+    rows = qkv.view(-1, heads + 2 * kv_heads, dim)[: step.rows]
+    qk = rows[:, : heads + kv_heads]
+    if attention.q_norm and attention.k_norm:
+        qk.copy_(torch.cat([normalize(qk[:, :heads], attention.q_norm), normalize(qk[:, heads:], attention.k_norm)], 1))
+    if step.turn:
+        cos, sin = step.turn
+        turned = qk if cos.shape[2] == dim else qk[:, :, : cos.shape[2]]
+        swapped = turned.roll(cos.shape[2] // 2, 2)
+        turned.mul_(cos).addcmul_(swapped, sin)
+    if step.query_scales is not None:
+        rows[:, :heads].mul_(step.query_scales)
+    q, new = rows.to(dtype).split_with_sizes((heads, 2 * kv_heads), 1)
+    new = new.where(new.abs() < LARGEST_KV, 0).flatten(0, 1)
+    if kv.scales is not None:
+        scales = (new.abs().amax(1).float() / 127).clamp_(min=1e-6).half()
+        kv.scales.view(-1).index_copy_(0, step.places, scales)
+        new = (new.float() / scales[..., None]).round_().clamp_(-127, 127).to(torch.int8)
+    kv.data.view(-1, dim).index_copy_(0, step.places, new)
+
+    results = []
+    for group in step.groups:
+        sequences, _, count, length = group.mask.shape
+        seen = kv.data.flatten(0, 2).index_select(0, group.heads)
+        if kv.scales is not None:
+            seen = (seen * kv.scales.flatten(0, 2).index_select(0, group.heads)[..., None].float()).to(dtype)
+        keys, values = seen.view(2, sequences, kv_heads, length, dim).unbind()
+        if count == 1:  # the heads that share K and V pose as rows, which reads them once
+            queries = q[group.rows].view(sequences, kv_heads, -1, dim)
+            result = F.scaled_dot_product_attention(queries, keys, values, group.mask, scale=attention.scale)
+        else:
+            queries = q[None, group.rows].transpose(1, 2)
+            result = F.scaled_dot_product_attention(
+                queries, keys, values, group.mask, scale=attention.scale, enable_gqa=True
+            ).transpose(1, 2)
+        results.append(result.reshape(-1, heads * dim))
+    if step.rows < qkv.shape[0]:
+        results.append(q.new_zeros(len(qkv) - step.rows, heads * dim))
+    return torch.cat(results) if len(results) > 1 else results[0]
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """Rows that attend in one call: decodes of similar length, or one tile."""
+
+    rows: slice
+    heads: Tensor  # indexes (K or V, block, kv head), in the order [K or V, sequence, kv head, block]
+    mask: Tensor  # [sequence, 1, row, position]
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    rows: int  # without padding
+    turn: tuple[Tensor, Tensor] | None  # RoPE's factors for a head and for that head with its halves swapped
+    query_scales: Tensor | None
+    places: Tensor  # of each row's K heads, then V heads: indexes (K or V, block, kv head, token)
+    groups: list[_Group]
+
+
+@lru_cache(maxsize=2)  # with and without a window
+def _step(batch: Batch, cache_shape: torch.Size, dtype: torch.dtype, rotation: Rotation | None, window: int) -> _Step:
+    """The indexes that all layers share."""
+    _, total, kv_heads, size, _ = cache_shape
+    rows = int((batch.slots >= 0).sum())
+    slots, positions = batch.slots[:rows].long(), batch.positions[:rows].long()
+    first_heads = torch.arange(2)[:, None] * total * kv_heads + torch.arange(kv_heads)  # of block 0: [K or V, kv head]
+    heads = batch.blocks[slots, positions // size].long()[:, None] * kv_heads + first_heads.flatten()
+    turn = query_scales = None
+    if rotation:
+        cos, sin = rotation.table[positions, None].chunk(2, 2)
+        turn = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
+        if rotation.query_scales is not None:
+            query_scales = rotation.query_scales[positions, None, None]
+
+    def group(first: int, sequences: int, count: int) -> _Group:
+        span = slice(first, first + sequences * count)
+        at = positions[span].view(sequences, 1, count, 1)
+        start = max(0, int(at.min()) + 1 - window) // size if window else 0
+        stop = int(at.max()) // size + 1
+        blocks = batch.blocks[slots[span][::count], start:stop].long()
+        behind = at - torch.arange(start * size, stop * size)
+        seen = (behind >= 0) & (behind < window) if window else behind >= 0
+        mask = torch.where(seen, 0.0, -torch.inf).to(dtype)
+        return _Group(span, (blocks[None, :, None] * kv_heads + first_heads[:, None, :, None]).flatten(), mask)
+
+    groups, first = [], 0
+    lengths = positions[: int((batch.decodes >= 0).sum())].tolist()
+    for row in range(1, len(lengths) + 1):  # a group is padded to its longest, so much shorter ones start another
+        full = (row - first) * lengths[first] > GATHERED
+        if row == len(lengths) or full or 2 * lengths[row] + 128 < lengths[first]:
+            groups.append(group(first, row - first, 1))
+            first = row
+    groups += [group(first, 1, count) for first, count in sorted(batch.tiles.tolist()) if count]
+    places = (heads * size + (positions % size)[:, None]).flatten()
+    return _Step(rows=rows, turn=turn, query_scales=query_scales, places=places, groups=groups)

@@ -1,0 +1,24 @@
+"""The oracle's draw, with filters that sort only the few scores that could survive them."""
+
+import numpy as np
+from torch import Tensor
+
+from ..records import Table, Tips
+from ..reference.sampling import Scores, draw
+
+
+def pick(logits: Tensor, table: Table, rows: Tips, *, filtered: bool) -> Tensor:
+    return draw(logits, table, rows, _floor)
+
+
+def _floor(scores: Scores, top_k: int, top_p: float, min_p: float) -> float:
+    best, floor = scores.max(), -np.inf
+    if top_k:
+        floor = np.partition(scores, -top_k)[-top_k]
+        scores = scores[scores >= floor]
+    if top_p < 1 and np.isfinite(best):
+        mass = np.exp(scores - best)
+        total = mass.sum()
+        likely = np.sort(scores[mass >= min(1, (1 - top_p) * total / len(scores))])[::-1]  # the rest cannot get in
+        floor = likely[min(np.searchsorted(np.exp(likely - best).cumsum(), top_p * total), len(likely) - 1)]
+    return max(floor, best + np.log(min_p)) if min_p else floor

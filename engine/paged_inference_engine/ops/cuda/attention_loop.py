@@ -1,0 +1,69 @@
+"""The inner loop of attention, in the style of FlashAttention-2, reading K and V through a block table."""
+
+import triton
+import triton.language as tl
+
+from .kv import cache_row, unpadded
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def empty_softmax(QUERIES: tl.constexpr, heads):
+    """A running softmax, kept in base 2: the weighted values, the largest score, and the sum of the weights."""
+    weighted = tl.zeros([QUERIES, heads.PADDED_DIM], tl.float32)
+    return weighted, tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+
+
+@triton.jit
+def accumulate(
+    softmax, query, positions, start, stop, kv_head, cache, blocks, descriptor, heads,
+    KEYS: tl.constexpr, MASKED: tl.constexpr, TRIM: tl.constexpr,
+):  # fmt: skip
+    """Fold the positions from `start` to `stop` into a running softmax, KEYS at a time.
+
+    With a TMA `descriptor` of the cache, that does the reading. With TRIM, nothing past `stop` is read from memory.
+    """
+    SCALE: tl.constexpr = LOG2_E * heads.SCALE
+    weighted, top, total = softmax
+    key = tl.arange(0, KEYS)
+    # From 0: in a loop from `start`, Triton 3.7 and 3.8 lose the tiles' alignment and load one value at a time.
+    for done in range(0, stop - start, KEYS):
+        first = start + done
+        row = tl.multiple_of(cache_row(cache, blocks, first, kv_head, heads), KEYS)
+        keys = _tile(cache, descriptor, row, stop - first, heads, KEYS, TRIM).to(query.dtype)
+        scores = tl.dot(query, keys.T, input_precision="ieee")
+        if cache.scales is not None:
+            scores *= tl.load(cache.scales + row + key)[None, :]
+        if MASKED:
+            behind = positions - (first + key)[None, :]
+            seen = (behind >= 0) & (behind < heads.WINDOW) if heads.WINDOW else behind >= 0
+            scores = tl.where(seen, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+        weights, decay = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * decay + tl.sum(weights, 1)
+        row = tl.multiple_of(row + cache.values_at, KEYS)
+        if cache.scales is not None:
+            weights *= tl.load(cache.scales + row + key)[None, :]
+        values = _tile(cache, descriptor, row, stop - first, heads, KEYS, TRIM).to(query.dtype)
+        weighted = tl.dot(weights.to(query.dtype), values, weighted * decay[:, None], input_precision="ieee")
+    return weighted, top, total
+
+
+@triton.jit
+def _tile(cache, descriptor, row, used, heads, KEYS: tl.constexpr, TRIM: tl.constexpr):
+    if descriptor is not None:
+        return descriptor.load([row, 0])
+    else:
+        key = tl.arange(0, KEYS)[:, None]
+        tile = cache.data + row.to(tl.int64) * heads.DIM + key * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
+        if TRIM or heads.DIM < heads.PADDED_DIM:
+            return tl.load(tile, unpadded(key < used, heads), 0.0)
+        else:
+            return tl.load(tile)
+
+
+@triton.jit
+def first_seen(position, heads, KEYS: tl.constexpr):
+    """The start of the first tile of keys that `position` attends to."""
+    return tl.maximum(position + 1 - heads.WINDOW, 0) // KEYS * KEYS if heads.WINDOW else position * 0

@@ -1,0 +1,92 @@
+"""What comes before and after a library matrix product: the norm, and the activation or residual."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..records import Activation, Norm
+from . import weight
+from .launch import await_inputs, launch
+
+FP8_MAX = tl.constexpr(weight.FP8_MAX)
+FINISHED = tl.constexpr(1024)  # columns for each program
+
+
+@triton.jit
+def _normalize(x, gain, bias, y, scales, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    if gain is not None:
+        gains = tl.load(gain + columns, inside, 0.0).to(tl.float32)
+    await_inputs(OVERLAP)
+    values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+    if gain is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
+    if bias is not None:
+        values += tl.load(bias + columns, inside, 0.0)
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(values)), 1e-10) / FP8_MAX
+        tl.store(scales + row, scale)
+        values *= 1 / scale
+    tl.store(y + row * WIDTH + columns, values, inside)
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    return _normalize_into(torch.empty_like(x), x, norm, scales=None)
+
+
+def normalize_to_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """The codes, and a scale for each row."""
+    scales = x.new_empty(len(x), 1, dtype=torch.float32)
+    return _normalize_into(torch.empty_like(x, dtype=torch.float8_e4m3fn), x, norm, scales), scales
+
+
+def _normalize_into(y: Tensor, x: Tensor, norm: Norm | None, scales: Tensor | None) -> Tensor:
+    rows, width = x.shape
+    gain, bias, eps = (norm.gain, norm.bias, norm.eps) if norm else (None, None, 0.0)
+    padded = triton.next_power_of_2(width)
+    launch(
+        _normalize, grid=(rows,), num_warps=min(16, max(1, padded // 512)),
+        x=x, gain=gain, bias=bias, y=y, scales=scales, eps=eps, WIDTH=width, PADDED=padded,
+    )  # fmt: skip
+    return y
+
+
+@triton.jit
+def silu(x):
+    return tl.fdiv(x, 1 + tl.exp(-x))
+
+
+@triton.jit
+def gelu(x):
+    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # the tanh form
+
+
+@triton.jit
+def _finish(x, add_to, y, WIDTH: tl.constexpr, SCALE: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr):
+    row, columns = tl.program_id(1).to(tl.int64), tl.program_id(0) * FINISHED + tl.arange(0, FINISHED)
+    inside = columns < WIDTH
+    await_inputs(OVERLAP)
+    if ACTIVATION == "swiglu":
+        gates = x + row * 2 * WIDTH + columns
+        values = silu(tl.load(gates, inside).to(tl.float32) * SCALE) * tl.load(gates + WIDTH, inside) * SCALE
+    else:
+        values = tl.load(x + row * WIDTH + columns, inside).to(tl.float32) * SCALE
+    if ACTIVATION == "gelu":
+        values = gelu(values)
+    if add_to is not None:
+        values += tl.load(add_to + row * WIDTH + columns, inside)
+    tl.store(y + row * WIDTH + columns, values, inside)
+
+
+def finish(x: Tensor, *, scale: float, activation: Activation | None, add_to: Tensor | None) -> Tensor:
+    rows, width = len(x), x.shape[1] // (2 if activation == "swiglu" else 1)
+    y = x.new_empty(rows, width) if add_to is None else add_to
+    launch(
+        _finish, grid=(triton.cdiv(width, FINISHED.value), rows), num_warps=2,
+        x=x, add_to=add_to, y=y, WIDTH=width, SCALE=scale, ACTIVATION=activation,
+    )  # fmt: skip
+    return y

@@ -1,0 +1,40 @@
+"""Attention for prompt chunks. A tile is a few tokens times the query heads that share one KV head."""
+
+import triton
+import triton.language as tl
+
+from .attention_loop import accumulate, empty_softmax, first_seen
+from .kv import block_table, load_heads, unpadded
+from .launch import await_inputs
+
+
+@triton.jit
+def prefill(
+    qkv, out, tiles, slots, positions, q_turn, cache, descriptor, heads,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    GROUP: tl.constexpr = heads.QUERIES // heads.KV
+    kv_head, tile = tl.program_id(0), tiles + 2 * tl.program_id(1)
+    row, count = tl.load(tile), tl.load(tile + 1)
+    blocks, position = block_table(cache, tl.load(slots + row)), tl.load(positions + row)
+    await_inputs(OVERLAP)
+    if count == 0:
+        return
+    place = tl.arange(0, QUERIES)[:, None]
+    token, q_head, live = tl.minimum(place // GROUP, count - 1), kv_head * GROUP + place % GROUP, place < count * GROUP
+    starts = qkv + ((row + token).to(tl.int64) * (heads.QUERIES + 2 * heads.KV) + q_head) * heads.DIM
+    query = load_heads(starts, live, position + token, q_turn, heads).to(qkv.dtype.element_ty)
+    softmax = empty_softmax(QUERIES, heads)
+    start = first_seen(position, heads, KEYS)
+    if not heads.WINDOW:  # every row sees all of these keys
+        start = position // KEYS * KEYS
+        softmax = accumulate(
+            softmax, query, positions=position + token, start=0, stop=start, kv_head=kv_head,
+            cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=False, TRIM=False,
+        )  # fmt: skip
+    weighted, _, total = accumulate(
+        softmax, query, positions=position + token, start=start, stop=position + count, kv_head=kv_head,
+        cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=True, TRIM=False,
+    )  # fmt: skip
+    results = out + ((row + token).to(tl.int64) * heads.QUERIES + q_head) * heads.DIM
+    tl.store(results + tl.arange(0, heads.PADDED_DIM)[None, :], weighted * (1 / total)[:, None], unpadded(live, heads))

@@ -1,0 +1,73 @@
+"""What each operation means. A set of operations is a module, and mypy checks it against `Ops`."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor
+
+from .records import KV, Activation, Attention, Batch, Code, Experts, Linear, Norm, Packed, Table, Tips
+
+
+class Ops(Protocol[Packed]):
+    def prepare(self, weight: Tensor, code: Code) -> Packed:
+        """Put a matrix, or a stack of experts' matrices, in the form that is fastest to multiply by."""
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear[Packed],
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """activation(layer(norm(x))) + add_to. It may overwrite `add_to`."""
+
+    def mix(
+        self, x: Tensor, experts: Experts[Packed], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None
+    ) -> Tensor:
+        """experts(norm(x)) + add_to, reading only the experts that some row chose. It may overwrite `add_to`.
+
+        A row whose slot is -1 is padding: it goes to no expert, and its result means nothing.
+        """
+
+    def tile_rows(self, attention: Attention) -> int:
+        """The most rows in one of `Batch.tiles`."""
+
+    def attend(self, qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
+        """Norm and rotate Q and K, store K and V, then attend causally. [rows, Q K V] gives [rows, heads * dim].
+
+        It may overwrite `qkv`. Padding rows store nothing, and their results mean nothing.
+        """
+
+    def propose(self, table: Table, decodes: Tips) -> None:
+        """Write the drafts: what followed the longest, then latest, earlier match of the slot's last tokens."""
+
+    def locate(self, table: Table, slots: Tensor, positions: Tensor, decodes: Tips) -> tuple[Tensor, Tensor]:
+        """Each row's position and token. `positions` has only the chunks', since `decodes` place the leading rows."""
+
+    def pick(self, logits: Tensor, table: Table, rows: Tips, *, filtered: bool) -> Tensor:
+        """Sample a token for each row, as the largest of logit / temperature + Gumbel noise.
+
+        The noise depends only on seed, position and token, so batching, drafts and resuming do not change a draw.
+        `filtered` says that some row has top-k, top-p or min-p.
+        """
+
+    def append(self, table: Table, rows: Tips, tokens: Tensor) -> Tensor:
+        """Add sampled tokens to their slots, for as long as the drafts foresaw them. Returns them, -1 if rejected."""
+
+
+def ops_for(device_type: str) -> Ops[Any]:
+    """Imported on demand, because Triton exists only for Linux."""
+    if device_type == "cuda":
+        from . import cuda
+
+        return cuda
+    from . import cpu
+
+    return cpu
+
+
+if TYPE_CHECKING:
+    from . import reference
+
+    _oracle: Ops[Tensor] = reference

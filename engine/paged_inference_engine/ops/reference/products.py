@@ -1,0 +1,56 @@
+"""Matrix products, dense and by experts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..records import Activation, Code, Experts, Linear, Norm
+
+
+def prepare(weight: Tensor, code: Code) -> Tensor:
+    if code != "float":
+        raise ValueError(f"the oracle has no {code}: give it the values that the codes stand for")
+    return weight
+
+
+def linear(
+    x: Tensor,
+    layer: Linear[Tensor],
+    *,
+    norm: Norm | None = None,
+    activation: Activation | None = None,
+    add_to: Tensor | None = None,
+) -> Tensor:
+    y = normalize(x, norm) @ layer.weight.float().T
+    if layer.bias is not None:
+        y = y + layer.bias
+    y = y * layer.scale
+    if activation == "swiglu":
+        gate, up = y.chunk(2, -1)
+        y = F.silu(gate) * up
+    elif activation == "gelu":
+        y = F.gelu(y, approximate="tanh")
+    return y if add_to is None else y + add_to
+
+
+def mix(x: Tensor, experts: Experts[Tensor], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
+    x = normalize(x, norm)
+    y = torch.zeros_like(x)
+    for row in range(len(x)):
+        if slots is None or slots[row] >= 0:
+            shares, chosen = linear(x[row], Linear(experts.router)).softmax(0).topk(experts.chosen)
+            if experts.renormalize:
+                shares = shares / shares.sum()
+            for share, expert in zip(shares, chosen, strict=True):
+                wide = linear(x[row], Linear(experts.up[expert]), activation="swiglu")
+                y[row] += experts.scale * share * linear(wide, Linear(experts.down[expert]))
+    return y if add_to is None else y + add_to
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    x = x.float()
+    if norm is None:
+        return x
+    if norm.bias is None:
+        return F.rms_norm(x, norm.gain.shape, norm.gain.float(), norm.eps)
+    return F.layer_norm(x, norm.gain.shape, norm.gain.float(), norm.bias.float(), norm.eps)

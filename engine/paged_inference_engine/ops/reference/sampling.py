@@ -1,0 +1,59 @@
+"""Sampling: filters by sorting, and the noise that every set of operations must reproduce."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..records import LENGTH, MIN_P, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P, Table, Tips
+from .tokens import each_tip
+
+Scores = NDArray[np.float32]
+Floor = Callable[[Scores, int, float, float], float]  # as `sorted_floor`
+
+
+def pick(logits: Tensor, table: Table, rows: Tips, *, filtered: bool) -> Tensor:
+    return draw(logits, table, rows, sorted_floor)
+
+
+def sorted_floor(scores: Scores, top_k: int, top_p: float, min_p: float) -> float:
+    """The lowest score that survives top-k, then top-p, then min-p. Ties at the edge all survive."""
+    kept = np.sort(scores)[::-1]
+    if top_k:
+        kept = kept[~(kept < kept[top_k - 1])]
+    if top_p < 1:
+        mass = np.exp(kept.astype(np.float64) - kept[0])
+        kept = kept[: np.searchsorted(mass.cumsum(), top_p * mass.sum()) + 1]
+    return max(kept[-1], kept[0] + np.log(min_p)) if min_p else kept[-1]
+
+
+def draw(logits: Tensor, table: Table, rows: Tips, find_floor: Floor) -> Tensor:
+    tokens = []
+    for scores, (slot, ahead) in zip(logits.float().numpy(), each_tip(rows), strict=True):
+        header = table.header[slot].numpy()
+        temperature, top_p, min_p = header.view(np.float32)[[TEMPERATURE, TOP_P, MIN_P]]
+        if temperature == 0:
+            tokens.append(scores.argmax())
+            continue
+        scores = scores / temperature
+        floor = find_floor(scores, header[TOP_K], top_p, min_p)
+        allowed = np.flatnonzero(~(scores < floor)).astype(np.uint32)  # NaN stays in, so that there is always one
+        noise = _gumbel(header.view(np.uint32), int(header[LENGTH]) + ahead, allowed)
+        tokens.append(allowed[(scores[allowed] + noise).argmax()])
+    return torch.tensor(np.array(tokens, np.int32))
+
+
+def _gumbel(header: NDArray[np.uint32], position: int, tokens: NDArray[np.uint32]) -> Scores:
+    inner = _scramble(_scramble(header[[SEED_LOW]]) + np.uint32(position))
+    outer = _scramble(header[[SEED_HIGH]] ^ _scramble(~inner))
+    uniform = (_scramble(_scramble(tokens + inner) ^ outer).astype(np.float32) + 0.5) * 2**-32
+    return -np.log(-np.log1p(-np.minimum(uniform, 1 - 2**-24)))
+
+
+def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """With MurmurHash3's constants."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return np.bitwise_xor(x, x >> 16)

@@ -1,0 +1,46 @@
+"""How much memory the KV cache can have, once the weights are loaded."""
+
+import torch
+
+from ..api import SetupError
+from ..host_memory import GIB, free_memory
+from ..model.spec import ModelSpec
+from ..settled import Settled
+from .arena import block_bytes
+from .sampler import PENALIZED_TOKENS, SCORED_ROWS
+
+# Torch's allocator counts neither of these.
+CUDA_CONTEXT = 3 * GIB // 4  # already taken when the pool is sized
+KERNELS_AND_GRAPHS = 3 * GIB // 4  # still to come
+CPU_FREE_MOST = 32 * GIB  # of which the pool takes its share. Pages are only taken as blocks are first used
+MOST_BLOCKS = 2**17  # only toy models get here
+
+
+def count_blocks(spec: ModelSpec, config: Settled, device: torch.device) -> int:
+    if config.num_blocks:
+        return config.num_blocks
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * config.gpu_memory_utilization - torch.cuda.memory_reserved(device) - CUDA_CONTEXT
+        room = min(free, allowed) - KERNELS_AND_GRAPHS - _working_bytes(spec, config)
+        remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens"
+    else:
+        room = min(free_memory(), CPU_FREE_MOST) * config.cpu_kv_share / config.tensor_parallel_size
+        remedy = "raise --cpu-kv-share"
+    each = block_bytes(spec, config)
+    if room < each:
+        raise SetupError(
+            f"too little memory: the KV cache is {(each - room) / GIB:.1f} GiB short of its first block; "
+            f"{remedy}, or use --quantization or a smaller model"
+        )
+    return min(int(room // each), MOST_BLOCKS)
+
+
+def _working_bytes(spec: ModelSpec, config: Settled) -> int:
+    """A bound on all that steps allocate, which the GPU tests check at the largest batch."""
+    row = 2 * spec.hidden + max(sum(part.working_values for part in layer) for layer in spec.layers)
+    forward = 2 * config.max_num_batched_tokens * row * config.itemsize  # once for the graphs, once without
+    sampler = 6 * max(config.max_num_seqs, SCORED_ROWS) * spec.vocab_size * 4 + 64 * PENALIZED_TOKENS
+    slot_table = 5 * config.max_num_seqs * config.max_model_len
+    return forward + sampler + slot_table

@@ -1,0 +1,49 @@
+"""The main program of a tensor-parallel rank other than the first."""
+
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from ..api import SetupError
+from .rank import Rank
+
+
+def _listen(messages: SimpleQueue[Any], meeting: Path) -> None:
+    """A thread of its own, so that the leader's death is seen even from inside a collective."""
+    try:
+        while True:
+            messages.put(pickle.load(sys.stdin.buffer))
+    finally:
+        shutil.rmtree(meeting.parent, ignore_errors=True)
+        os._exit(1)
+
+
+@torch.inference_mode()
+def _follow(messages: SimpleQueue[Any], meeting: Path) -> None:
+    group, folder, spec, config = messages.get()
+    group.join(meeting)
+    rank = Rank(folder, spec, config, group)
+    while True:
+        changes, layout = messages.get()
+        _, tips = rank.forward(changes, layout)
+        if layout.samples:
+            rank.append(tips, torch.empty_like(tips.slots))
+
+
+if __name__ == "__main__":
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(inbox, Path(sys.argv[1])), daemon=True).start()
+    try:
+        _follow(inbox, Path(sys.argv[1]))
+    except SetupError as error:
+        time.sleep(10)  # the leader probably meets the same error, raises it and ends this process
+        print(error, file=sys.stderr, flush=True)
+        os._exit(1)

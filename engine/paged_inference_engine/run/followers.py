@@ -1,0 +1,69 @@
+"""The processes that share one model. The leader schedules and samples; the followers repeat its device work.
+
+Steps reach the followers through pipes, and tensors through torch.distributed, which meets in a private folder and
+listens on loopback. If any process dies, all do: the others could only hang in their next collective.
+"""
+
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from ..api import SetupError
+from ..group import Group
+from ..spinning import brief_spinning
+
+log = logging.getLogger("paged.engine")
+
+
+class Followers:
+    """The leader's handle on the other ranks. Each runs `follower.py`, and ends when its input does."""
+
+    def __init__(self, groups: list[Group], setup: tuple[object, ...]) -> None:
+        if dist.is_initialized():
+            raise SetupError("this process already leads tensor-parallel ranks: close the other engine first")
+        self._closing, self._threads = False, torch.get_num_threads()
+        self._folder = tempfile.TemporaryDirectory(prefix="paged-ranks-")
+        meeting = Path(self._folder.name, "meeting")
+        command = [sys.executable, "-P", "-m", f"{__package__}.follower", str(meeting)]
+        with brief_spinning():  # and in sessions of their own, so that Ctrl-C reaches only the leader
+            self._processes = [
+                subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) for _ in groups[1:]
+            ]
+        for group, process in zip(groups[1:], self._processes, strict=True):
+            threading.Thread(target=self._watch, args=(group.rank, process), daemon=True).start()
+            _send(process, (group, *setup))
+        groups[0].join(meeting)
+
+    def send(self, message: object) -> None:
+        for process in self._processes:
+            _send(process, message)
+
+    def close(self) -> None:
+        self._closing = True
+        for process in self._processes:
+            process.kill()
+            process.communicate()
+        dist.destroy_process_group()
+        torch.set_num_threads(self._threads)
+        self._folder.cleanup()
+
+    def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        status = process.wait()
+        if not self._closing:
+            log.critical("Tensor-parallel rank %d ended with status %d, so this process ends too", rank, status)
+            self._folder.cleanup()
+            os._exit(1)
+
+
+def _send(process: subprocess.Popen[bytes], message: object) -> None:
+    assert process.stdin
+    pickle.dump(message, process.stdin)  # a private pipe to our own child
+    process.stdin.flush()

@@ -1,0 +1,83 @@
+"""CUDA graphs of the forward pass. Lengths and block tables live in device memory, so one graph serves many steps."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..schedule.scheduler import DRAFT_ROWS
+from ..settled import Settled
+from .layout import PADDED_ROWS, Shape
+
+FEW_ROWS = (1, 2, 4, 8, 16, 24)
+DECODE_ROWS = (*FEW_ROWS, *range(32, 256, 16), *range(256, 1025, 64))
+MIXED_ROWS = (32, 64, 96, 128, *range(192, 512, 64), *range(512, PADDED_ROWS + 1, 128))
+SPARE_TILES = 24  # for every PADDED_ROWS: each chunk ends in a partial tile
+
+
+def graph_shapes(config: Settled, tile_rows: int) -> list[Shape]:
+    """The shapes to capture, cheapest first."""
+    budget = config.max_num_batched_tokens
+    drafted = min(DRAFT_ROWS, budget) if config.speculative_tokens else 0
+    most_decodes = max(min(config.max_num_seqs, budget), drafted)
+
+    def up_to(most: int, sizes: tuple[int, ...]) -> list[int]:
+        return sorted({min(size, most) for size in sizes} - {0})
+
+    shapes = [_decoding(rows, drafts=False) for rows in up_to(min(config.max_num_seqs, budget), DECODE_ROWS)]
+    shapes += [_decoding(rows, drafts=True) for rows in up_to(drafted, DECODE_ROWS) if rows > 1]
+    for rows in up_to(budget, (*MIXED_ROWS, budget)):  # while prompts are waiting, every step is full
+        decodes, tiles = min(rows, most_decodes), rows // tile_rows + SPARE_TILES * -(-rows // PADDED_ROWS)
+        shapes.append(Shape(rows=rows, decodes=decodes, tiles=tiles, outputs=decodes, drafts=bool(drafted)))
+    return shapes
+
+
+def compiled_shapes(shapes: list[Shape]) -> list[Shape]:
+    """Steps that reach every kernel that any step can, with a graph or without.
+
+    A product's tiling depends on its rows. Scoring can bring the last layer any number of them, and so can a step
+    that fits no graph.
+    """
+    sizes = sorted({*FEW_ROWS, *(shape.rows for shape in shapes)})
+    return shapes + [Shape(rows=rows, decodes=0, tiles=1, outputs=rows, drafts=False) for rows in sizes]
+
+
+def _decoding(rows: int, *, drafts: bool) -> Shape:
+    return Shape(rows=rows, decodes=rows, tiles=0, outputs=rows, drafts=drafts)
+
+
+class Graphs:
+    def __init__(self, forward: Callable[[Shape, Tensor], Tensor], shapes: list[Shape], device: torch.device) -> None:
+        self._forward = forward
+        self._data = torch.empty(max(shape.size for shape in shapes), dtype=torch.int32, device=device)
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+
+    def run(self, shape: Shape, data: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the data on the device and the hidden states, both valid until the next call."""
+        if shape not in self._captured:
+            self._data[: shape.size].copy_(data)
+            self._capture(shape)
+        graph, inputs, hidden = self._captured[shape]
+        inputs.copy_(data, non_blocking=True)
+        graph.replay()
+        return inputs, hidden
+
+    def destroy(self) -> None:
+        torch.cuda.synchronize()
+        for graph, _, _ in self._captured.values():
+            graph.reset()
+        self._captured.clear()
+
+    def _capture(self, shape: Shape) -> None:
+        graph, inputs = torch.cuda.CUDAGraph(), self._data[: shape.size]
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            if not self._captured:  # cuBLAS and NCCL set themselves up on first use, which cannot be captured
+                self._forward(shape, inputs)
+                torch.cuda.empty_cache()  # no other stream could use what that left
+            graph.capture_begin(self._pool, "relaxed")  # torch.cuda.graph would empty the allocator each time
+            hidden = self._forward(shape, inputs)
+            graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self._captured[shape] = graph, inputs, hidden

@@ -1,0 +1,126 @@
+"""Turns a plan into the integers that the device needs. They are all that a tensor-parallel rank is told."""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..schedule.plan import Plan
+
+Array = TypeVar("Array", NDArray[np.int32], Tensor)
+PADDED_ROWS = 2048  # above it, padding costs more than launching kernels one by one, so a step gets little
+LITTLE_PADDING = 128
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fields(Generic[Array]):
+    """Views of a step's one array, on the host or on the device. Rows are the decodes, then the chunks."""
+
+    slots: Array  # [rows], -1 for padding
+    positions: Array  # [rows], of chunks only
+    decode_slots: Array  # [decodes], -1 for padding
+    tiles: Array  # [tiles, 2]: first row, and row count
+    outputs: Array  # [outputs]: the rows that sample, of which decodes are the first, then those that score
+    sample_slots: Array  # [outputs], for those that sample
+    ahead: Array  # [outputs], likewise: see `Tips`
+
+
+class Shape(NamedTuple):
+    """The sizes of a step, which fix every kernel launch in it. A CUDA graph serves all steps that fit its shape."""
+
+    rows: int
+    decodes: int  # rows, drafts included
+    tiles: int
+    outputs: int
+    drafts: bool
+
+    def fits(self, other: "Shape") -> bool:
+        return bool(self.tiles) == bool(other.tiles) and all(a <= b for a, b in zip(self, other, strict=True))
+
+    @property
+    def size(self) -> int:
+        return sum(map(_aligned, self._lengths().values()))
+
+    def fields(self, data: Array) -> Fields[Array]:
+        views, start = {}, 0
+        for name, length in self._lengths().items():
+            views[name] = data[start : start + length]
+            start += _aligned(length)
+        views["tiles"] = views["tiles"].reshape(self.tiles, 2)
+        return Fields(**views)
+
+    def blank(self) -> "Layout":
+        """All padding: a step that launches every kernel and changes nothing."""
+        data = np.zeros(self.size, np.int32)
+        fields = self.fields(data)
+        fields.slots[:] = fields.decode_slots[:] = -1
+        return Layout(shape=self, data=data, samples=0)
+
+    def _lengths(self) -> dict[str, int]:
+        return {
+            "slots": self.rows,
+            "positions": self.rows,
+            "decode_slots": self.decodes,
+            "tiles": 2 * self.tiles,
+            "outputs": self.outputs,
+            "sample_slots": self.outputs,
+            "ahead": self.outputs,
+        }
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Layout:
+    shape: Shape
+    data: NDArray[np.int32]
+    samples: int  # the leading output rows; the others score
+
+
+class _Tile(NamedTuple):
+    position: int
+    row: int
+    rows: int
+
+
+def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
+    """Pad the plan to the first of `shapes` that it fits, if any."""
+    decode_slots = [span.slot for span in plan.decodes for _ in range(span.rows)]
+    decodes = rows = len(decode_slots)
+    sampling, sample_slots = list(range(decodes)), decode_slots[:]
+    scoring: list[int] = []
+    tiles: list[_Tile] = []
+    for span in plan.chunks:
+        for done in range(0, span.rows, tile_rows):
+            tiles.append(_Tile(position=span.start + done, row=rows + done, rows=min(tile_rows, span.rows - done)))
+        scoring += (rows + position - 1 - span.start for position in span.scored)  # a token's score is in the row before
+        rows += span.rows
+        if span.samples:
+            sampling.append(rows - 1)
+            sample_slots.append(span.slot)
+    outputs, drafts = sampling + scoring, decodes > len(plan.decodes)
+    exact = Shape(rows=rows, decodes=decodes, tiles=len(tiles), outputs=max(1, len(outputs)), drafts=drafts)
+    most = max(PADDED_ROWS, rows + LITTLE_PADDING)
+    shape = next((shape for shape in shapes if rows <= shape.rows <= most and exact.fits(shape)), exact)
+
+    data = shape.blank().data
+    fields = shape.fields(data)
+    fields.sample_slots[: len(sampling)] = sample_slots
+    fields.slots[:decodes] = fields.decode_slots[:decodes] = fields.sample_slots[:decodes]
+    if drafts:
+        fields.ahead[:decodes] = [ahead for span in plan.decodes for ahead in range(span.rows)]
+    row = decodes
+    for span in plan.chunks:
+        fields.slots[row : row + span.rows] = span.slot
+        fields.positions[row : row + span.rows] = np.arange(span.start, span.start + span.rows)
+        row += span.rows
+    if tiles:  # without any, every row is an output
+        tiles.sort(reverse=True)  # the latest positions have the most to read, so they start first
+        fields.tiles[: len(tiles)] = [(tile.row, tile.rows) for tile in tiles]
+        fields.outputs[: len(outputs)] = outputs
+    return Layout(shape=shape, data=data, samples=len(sampling))
+
+
+def _aligned(length: int) -> int:
+    """Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes."""
+    return -(-length // 4) * 4

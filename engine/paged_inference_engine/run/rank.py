@@ -1,0 +1,97 @@
+"""One process's share of the model, with its KV cache and slot table. Every rank gets the same calls in order."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..api import Limits
+from ..group import Group
+from ..model.attention import AttentionPart
+from ..model.decoder import Decoder
+from ..model.loader import load_decoder
+from ..model.spec import ModelSpec
+from ..ops.interface import ops_for
+from ..ops.records import Batch, Tips
+from ..settled import Settled
+from .arena import allocate_cache
+from .budget import count_blocks
+from .graphs import Graphs, compiled_shapes, graph_shapes
+from .layout import Layout, Shape
+from .slots import Changes, SlotTable, staged, upload
+
+log = logging.getLogger("paged.engine")
+
+
+class Rank:
+    def __init__(self, folder: Path, spec: ModelSpec, config: Settled, group: Group) -> None:
+        self.device = device = group.device
+        self._group, self._ops = group, ops_for(device.type)
+        log.info("Loading weights: %d layers, %s on %s", len(spec.layers), config.dtype, device)
+        self.model = load_decoder(folder, spec, config, self._ops, group)
+        group.connect()
+        blocks = group.least(count_blocks(spec, config, device))
+        self.limits = Limits(spec.vocab_size, config.max_model_len, pool_tokens=blocks * config.block_size)
+        self.slots = SlotTable(config, self.limits, device)
+        self._cache = allocate_cache(spec, config, blocks, device)
+        attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
+        self.tile_rows = min(map(self._ops.tile_rows, attentions))
+        self.shapes = graph_shapes(config, self.tile_rows) if group.capturable else []
+        self.graphs = Graphs(partial(self._forward, self.model), self.shapes, device) if self.shapes else None
+        if self.shapes and config.warmup:
+            self._compile(spec)
+
+    def forward(self, changes: Changes | None, layout: Layout) -> tuple[Tensor, Tips]:
+        """Returns the hidden states of the output rows, and the tips of those that sample."""
+        shape = layout.shape
+        if changes is not None:
+            self.slots.write(changes)
+        if self.graphs and shape in self.shapes:
+            data, hidden = self.graphs.run(shape, staged(layout.data, self.device))
+        else:
+            data = upload(layout.data, self.device)
+            hidden = self._forward(self.model, shape, data)
+        fields = shape.fields(data)
+        return hidden, Tips(slots=fields.sample_slots[: layout.samples], ahead=fields.ahead[: layout.samples])
+
+    def append(self, tips: Tips, tokens: Tensor) -> Tensor:
+        """Give the leader's tokens to every rank's slots."""
+        return self._ops.append(self.slots.table, tips, self._group.broadcast(tokens))
+
+    def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor) -> Tensor:
+        table, fields = self.slots.table, shape.fields(data)
+        decodes = Tips(slots=fields.decode_slots, ahead=fields.ahead[: shape.decodes])
+        if shape.drafts:
+            self._ops.propose(table, decodes)
+        positions, tokens = self._ops.locate(table, fields.slots, fields.positions, decodes)
+        batch = Batch(
+            blocks=table.blocks,
+            slots=fields.slots,
+            positions=positions,
+            tokens=tokens,
+            decodes=decodes.slots,
+            tiles=fields.tiles,
+            outputs=fields.outputs if shape.tiles else None,
+            independent=not (shape.tiles or shape.drafts),
+        )
+        return model.forward(batch, self._cache)
+
+    def _compile(self, spec: ModelSpec) -> None:
+        """Compile side by side what warming up would meet one at a time. Results mean nothing here."""
+        from ..ops.cuda.launch import compiling_together
+
+        log.info("Compiling kernels")
+        table, last_layer = self.slots.table, len(spec.parts) - len(spec.layers[-1])
+        one_of_each = dict(zip(spec.parts[:last_layer], self.model.parts, strict=False))  # equal specs, equal kernels
+        abridged = replace(self.model, parts=[*one_of_each.values(), *self.model.parts[last_layer:]])
+        with compiling_together():
+            for shape in compiled_shapes(self.shapes):
+                data = upload(shape.blank().data, self.device)
+                hidden, fields = self._forward(abridged, shape, data), shape.fields(data)
+                if self._group.leads and shape.rows <= 2:  # the head has a kernel for one row, and one for a few
+                    logits, tips = self.model.logits(hidden), Tips(slots=fields.sample_slots, ahead=fields.ahead)
+                    for scores in (logits, logits.float()):
+                        self._ops.append(table, tips, self._ops.pick(scores, table, tips, filtered=True))

@@ -1,0 +1,118 @@
+"""Runs plans on the device. `forward` and `sample` only queue work; `wait` is the one call that blocks."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..api import Info, SetupError
+from ..files.end_tokens import read_end_tokens
+from ..group import Group, place_ranks
+from ..model.spec import ModelSpec
+from ..ops.records import Tips
+from ..schedule.plan import Plan, StepResult
+from ..settled import Settled
+from .followers import Followers
+from .layout import Layout, lay_out
+from .rank import Rank
+from .sampler import PendingLogprobs, Sampler, read
+from .slots import Changes
+
+
+class Runner:
+    def __init__(self, folder: Path, spec: ModelSpec, config: Settled, groups: list[Group]) -> None:
+        self.config = config
+        end_tokens = read_end_tokens(folder, spec.vocab_size)
+        self._followers = Followers(groups, (folder, spec, config)) if groups[0].backend else None
+        try:
+            self._rank = Rank(folder, spec, config, groups[0])
+        except BaseException:
+            self._end_followers()
+            raise
+        self._sampler = Sampler(self._rank.model, self._rank.slots.table)
+        self._done = torch.cuda.Event() if config.device == "cuda" else None
+        self.info = Info(
+            device=config.device,
+            dtype=config.dtype,
+            limits=self._rank.limits,
+            max_num_seqs=config.max_num_seqs,
+            eos_token_ids=end_tokens,
+        )
+        # A CPU cannot work in the background. It saves each step for the next `wait`, which would otherwise
+        # hold one step's tokens back while the following step ran.
+        self._saved: list[Callable[[], None]] = []
+        self._next: list[Callable[[], None]] = []
+        self._hidden = torch.empty(0)
+        self._tips = Tips(slots=torch.empty(0), ahead=torch.empty(0))
+        self._tokens: Tensor | None = None
+        self._logprobs: list[PendingLogprobs] = []
+
+    @classmethod
+    def start(cls, folder: Path, spec: ModelSpec, config: Settled) -> Self:
+        try:
+            with torch.inference_mode():
+                return cls(folder, spec, config, place_ranks(config.device, config.tensor_parallel_size))
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+                raise
+            remedy = "try --quantization, --tp, fewer --num-blocks or a smaller model"
+            raise SetupError(f"too little memory on {config.device} for this model; {remedy}") from error
+
+    def forward(self, plan: Plan) -> None:
+        if plan.decodes or plan.chunks:
+            changes, layout = self._rank.slots.changes(plan), lay_out(plan, self._rank.tile_rows, self._rank.shapes)
+            self._queue(partial(self._forward, changes, layout))
+
+    def sample(self, plan: Plan, masks: dict[int, bytes]) -> None:
+        if plan.decodes or plan.chunks:
+            self._queue(partial(self._sample, plan, masks))
+        self._saved, self._next = self._next, []
+
+    def wait(self) -> StepResult:
+        """The result of the last plan that was sampled, which is empty if that plan was."""
+        with torch.inference_mode():
+            for work in self._saved:
+                work()
+        if self._done:
+            self._done.synchronize()  # not the stream, which already holds the next forward pass
+        result = read(self._tokens, self._logprobs)
+        self._tokens, self._logprobs = None, []
+        return result
+
+    def capture(self) -> None:
+        """Run each graph's shape once, the largest first, so that the others reuse its memory."""
+        for shape in sorted(self._rank.shapes, reverse=True):
+            self._queue(partial(self._forward, None, shape.blank()))
+
+    def close(self) -> None:
+        if self._followers and self._rank.graphs:  # NCCL would wait for ever on graphs that hold its collectives
+            self._rank.graphs.destroy()
+        self._end_followers()
+
+    def _end_followers(self) -> None:
+        if self._followers:
+            self._followers.close()
+            self._followers = None
+
+    def _queue(self, work: Callable[[], None]) -> None:
+        if self._done:
+            with torch.inference_mode():
+                work()
+        else:
+            self._next.append(work)
+
+    def _forward(self, changes: Changes | None, layout: Layout) -> None:
+        if self._followers:
+            self._followers.send((changes, layout))
+        self._hidden, self._tips = self._rank.forward(changes, layout)
+
+    def _sample(self, plan: Plan, masks: dict[int, bytes]) -> None:
+        if samples := len(self._tips.slots):
+            tokens, self._logprobs = self._sampler.sample(plan, self._hidden[:samples], self._tips, masks)
+            self._tokens = self._rank.append(self._tips, tokens).to("cpu", non_blocking=True)
+        self._logprobs += self._sampler.score(plan, self._hidden, samples)
+        if self._done:
+            self._done.record()

@@ -1,0 +1,22 @@
+"""Requests that reach every kernel and library call which serving can need, beyond those in the graphs."""
+
+from collections.abc import Iterator
+
+from ..api import MAX_TOP_LOGPROBS, Limits, Request, Sampling
+
+
+class _Anything:
+    def mask(self) -> bytes:
+        return b"\xff"
+
+    def advance(self, token: int) -> bool:
+        return False
+
+
+def rehearsals(limits: Limits) -> Iterator[list[Request]]:
+    """Batches to run one after another. Steering changes the type of the logits, so it gets batches of its own."""
+    plain = Sampling(max_tokens=3, top_k=2, logprobs=MAX_TOP_LOGPROBS)
+    steered = plain.model_copy(update={"repetition_penalty": 2.0, "logit_bias": {0: 1.0}})
+    for length in (8, 32):  # scored by the fused kernel, and by cuBLAS
+        yield [Request("plain", [0] * min(length, limits.context - 1), plain, score_from=1)]
+    yield [Request(f"steered {n}", [0], steered, constraint=_Anything()) for n in range(2)]

@@ -1,0 +1,52 @@
+"""What the scheduler asks of a runner for one step, and what comes back."""
+
+from dataclasses import dataclass, field
+
+from ..api import Logprob
+from .sequence import Sequence
+
+
+@dataclass(slots=True, kw_only=True)
+class Span:
+    """Consecutive positions of one sequence, one row of the batch each."""
+
+    seq: Sequence
+    epoch: int
+    slot: int
+    start: int  # for a decode this is an upper bound: the device knows the true position
+    rows: int
+    samples: int  # its last rows, which each sample a token: 0 or 1 for a chunk, all for a decode
+    scored: range = range(0)  # positions whose given token gets a logprob, each from the row before it
+
+    @property
+    def live(self) -> bool:
+        return self.epoch == self.seq.epoch
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TableWrite:
+    """Entries for a slot's block table, from `index` on."""
+
+    slot: int
+    index: int
+    blocks: list[int]
+
+
+@dataclass(slots=True)
+class Plan:
+    loads: list[Sequence] = field(default_factory=list)  # admitted now: tokens and sampling go to their slots
+    table_writes: list[TableWrite] = field(default_factory=list)
+    decodes: list[Span] = field(default_factory=list)  # the slot's newest token, then drafts; longest first
+    chunks: list[Span] = field(default_factory=list)  # tokens that the host loaded
+
+    @property
+    def spans(self) -> list[Span]:
+        return self.decodes + self.chunks
+
+
+@dataclass(slots=True)
+class StepResult:
+    """Indexed by output row: the sampling rows of `Plan.spans` in order, then the scoring rows likewise."""
+
+    tokens: list[int]  # sampling rows only; -1 after a rejected draft
+    logprobs: dict[int, Logprob]  # the rows that asked

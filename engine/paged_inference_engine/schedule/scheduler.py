@@ -1,0 +1,225 @@
+"""Decides what each step computes.
+
+Step N+1 is planned before step N's tokens are known, so `plan` uses only lengths, and `commit` ignores the spans of
+sequences released since. Plans run in order on the device, which makes a released slot or block reusable at once.
+"""
+
+from collections import deque
+from numbers import Integral
+from operator import attrgetter
+
+from ..api import Finish, Limits, Request, RequestError, Stats, Update
+from ..settled import Settled
+from .memory import Memory
+from .plan import Plan, Span, StepResult
+from .sequence import Sequence
+
+DRAFT_ROWS = 64  # drafts stop where decodes would pass this many rows: beyond it, extra rows are no longer nearly free
+LONGEST_DRAFT_PAUSE = 24  # a drafting step costs up to 1.5 plain ones, so futile tries cost about 2%
+
+
+class Scheduler:
+    def __init__(self, config: Settled, limits: Limits, eos_token_ids: tuple[int, ...]) -> None:
+        self._config, self._limits, self._eos = config, limits, eos_token_ids
+        self._memory = Memory(config, limits)
+        self._free_slots = list(reversed(range(config.max_num_seqs)))
+        self._by_id: dict[str, Sequence] = {}
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # oldest first
+        self._updates: list[Update] = []
+        self._preemptions = self._queried = self._hits = self._drafted = self._accepted = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._by_id or self._updates)
+
+    def stats(self) -> Stats:
+        return Stats(
+            free_blocks=self._memory.pool.free,
+            total_blocks=self._memory.pool.total,
+            waiting=len(self._waiting),
+            running=len(self._running),
+            preemptions=self._preemptions,
+            prefix_query_tokens=self._queried,
+            prefix_hit_tokens=self._hits,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
+        )
+
+    def add(self, request: Request) -> None:
+        if not _are_integers(request.tokens):
+            raise RequestError("tokens must be a list of integers", "tokens")
+        self._limits.check(request.tokens, request.sampling)
+        if request.id in self._by_id:
+            raise RequestError(f"a request with id {request.id!r} is already open", "id")
+        for name, value in (("prompt_len", request.prompt_len), ("score_from", request.score_from)):
+            if value is not None and not 1 <= value <= len(request.tokens):
+                raise RequestError(f"{name} must be from 1 to the number of tokens, {len(request.tokens)}", name)
+        seq = self._by_id[request.id] = Sequence(request, self._limits.context, self._eos)
+        self._waiting.append(seq)
+
+    def abort(self, request_id: str) -> None:
+        if seq := self._by_id.get(request_id):
+            self._close(seq)
+        self._updates = [update for update in self._updates if update.id != request_id]
+
+    def plan(self) -> Plan:
+        plan, budget, preemptions = Plan(), self._config.max_num_batched_tokens, self._preemptions
+        drafts = min(self._config.speculative_tokens, min(DRAFT_ROWS, budget) // max(1, len(self._running)) - 1)
+        for seq in self._running:  # preemption shortens this list from its unplanned end
+            if not budget:
+                break
+            if seq.planned < seq.loaded:
+                budget -= self._plan_chunk(plan, seq, budget)
+            elif seq.planned + 1 < seq.limit:
+                budget -= self._plan_decode(plan, seq, min(drafts, budget - 1))
+        while budget and self._waiting and preemptions == self._preemptions and self._admit(plan):
+            budget -= self._plan_chunk(plan, self._running[-1], budget)
+        plan.decodes.sort(key=attrgetter("start"), reverse=True)  # attention balances best with the long ones first
+        return plan
+
+    def masks(self, plan: Plan) -> dict[int, bytes]:
+        """The allowed tokens of each constrained slot. Call it after the previous step's `commit`."""
+        masks = {}
+        for span in plan.spans:
+            if (constraint := span.seq.request.constraint) and span.samples and span.live:
+                try:
+                    masks[span.slot] = constraint.mask()
+                except RequestError as error:
+                    self._fail(span.seq, error)
+        return masks
+
+    def commit(self, plan: Plan, result: StepResult) -> list[Update]:
+        """Take in a finished step. Also returns the updates that arose since the last call."""
+        row = len(result.tokens)
+        for span in plan.chunks:
+            if span.live:
+                self._commit_scores(span, result, row)
+            row += len(span.scored)
+        row = 0
+        for span in plan.spans:
+            if span.samples and span.live:
+                self._commit_tokens(span, result, row)
+            row += span.samples
+        updates, self._updates = self._updates, []
+        return updates
+
+    def _admit(self, plan: Plan) -> bool:
+        """Start the first waiting sequence, be it new, preempted or resumed, if all of its tokens and one more fit."""
+        if not self._free_slots:
+            return False
+        seq = self._waiting[0]
+        length = len(seq.tokens)
+        # A cached position has no logits, so the row before the first sampled or scored token must be computed.
+        reusable = (seq.score_from if seq.score_from < len(seq.request.tokens) else length) - 1
+        reused = self._memory.admit(seq, self._free_slots[-1], reusable, plan)
+        if reused is None:
+            return False
+        self._running.append(self._waiting.popleft())
+        seq.slot, seq.loaded, seq.planned = self._free_slots.pop(), length, reused
+        plan.loads.append(seq)
+        if not seq.announced:
+            seq.announced = True
+            self._queried += length
+            self._hits += seq.planned
+            self._updates.append(Update(seq.request.id, seq.score_from, [], cached=min(seq.planned, seq.prompt_len)))
+        return True
+
+    def _plan_chunk(self, plan: Plan, seq: Sequence, budget: int) -> int:
+        start, end = seq.planned, min(seq.loaded, seq.planned + budget)
+        scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
+        samples = 1 if end == seq.loaded and end < seq.limit else 0  # after the last chunk, if a token may follow
+        plan.chunks.append(
+            Span(seq=seq, epoch=seq.epoch, slot=seq.slot, start=start, rows=end - start, samples=samples, scored=scored)
+        )
+        seq.planned = end
+        self._memory.confirm(seq, end)  # already, so that a sequence admitted in this very step can share them
+        return end - start
+
+    def _plan_decode(self, plan: Plan, seq: Sequence, drafts: int) -> int:
+        rows = 1
+        if drafts > 0 and len(seq.tokens) >= seq.draft_at and not seq.steered:
+            rows = min(1 + drafts, seq.limit - seq.planned - 1)
+            seq.draft_at = len(seq.tokens) + seq.draft_pause
+        while not self._memory.extend(seq, rows, plan):
+            youngest = self._running[-1]
+            self._release(youngest)
+            self._waiting.appendleft(youngest)
+            self._preemptions += 1
+            if youngest is seq:
+                return 0
+        plan.decodes.append(Span(seq=seq, epoch=seq.epoch, slot=seq.slot, start=seq.planned, rows=rows, samples=rows))
+        seq.planned += rows
+        return rows
+
+    def _commit_scores(self, span: Span, result: StepResult, row: int) -> None:
+        seq, scored = span.seq, span.scored
+        done = span.start + span.rows == seq.loaded and not span.samples
+        if scored or done:
+            tokens = seq.tokens[scored.start : scored.stop]
+            logprobs = [result.logprobs[row + offset] for offset in range(len(scored))]
+            self._updates.append(Update(seq.request.id, seq.score_from, tokens, logprobs, "length" if done else None))
+            seq.score_from += len(scored)
+        if done:
+            self._close(seq)
+
+    def _commit_tokens(self, span: Span, result: StepResult, row: int) -> None:
+        seq, constraint = span.seq, span.seq.request.constraint
+        index = len(seq.tokens)
+        finish: Finish | None = None
+        for token in result.tokens[row : row + span.samples]:
+            if token < 0 or finish:
+                break
+            try:
+                complete = constraint is not None and constraint.advance(token)
+            except RequestError as error:
+                return self._fail(seq, error)
+            seq.tokens.append(token)
+            if complete or token in seq.stop_ids:
+                finish = "stop"
+            elif len(seq.tokens) >= seq.limit:
+                finish = "length"
+        tokens = seq.tokens[index:]
+        logprobs = None if seq.logprobs is None else [result.logprobs[row + n] for n in range(len(tokens))]
+        self._updates.append(Update(seq.request.id, index, tokens, logprobs, finish))
+        if span.samples > 1:
+            self._settle_drafts(seq, span.samples - 1, len(tokens) - 1)
+        self._memory.confirm(seq, len(seq.tokens) - 1)  # the newest token has no KV yet
+        if finish:
+            self._close(seq)
+
+    def _settle_drafts(self, seq: Sequence, drafted: int, accepted: int) -> None:
+        seq.planned -= drafted - accepted
+        self._drafted += drafted
+        self._accepted += accepted
+        if accepted:
+            seq.draft_at = seq.draft_pause = 0
+        else:
+            seq.draft_pause = min(2 * seq.draft_pause + 2, LONGEST_DRAFT_PAUSE)
+
+    def _release(self, seq: Sequence) -> None:
+        """The one way to stop running: finish, abort and preemption all come here."""
+        self._running.remove(seq)
+        self._memory.release(seq)
+        self._free_slots.append(seq.slot)
+        seq.slot = -1
+        seq.epoch += 1
+
+    def _close(self, seq: Sequence) -> None:
+        del self._by_id[seq.request.id]
+        if seq.slot < 0:
+            self._waiting.remove(seq)
+        else:
+            self._release(seq)
+
+    def _fail(self, seq: Sequence, error: RequestError) -> None:
+        self._updates.append(Update(seq.request.id, len(seq.tokens), [], finish="error", error=str(error)))
+        self._close(seq)
+
+
+def _are_integers(tokens: object) -> bool:
+    """By their sum, which is far quicker than a look at each."""
+    try:
+        return isinstance(tokens, list | tuple | range) and isinstance(sum(tokens), Integral)
+    except TypeError:
+        return False

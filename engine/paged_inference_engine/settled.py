@@ -1,0 +1,22 @@
+"""The settings once nothing is left to the engine. `machine.settle` makes them, and all later code takes these."""
+
+from typing import Literal
+
+from .api import EngineConfig
+
+Precision = Literal["bfloat16", "float16", "float32"]
+
+
+class Settled(EngineConfig):
+    """Only `num_blocks` may still be None, since it depends on what the weights leave free."""
+
+    device: Literal["cpu", "cuda"]
+    dtype: Precision
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2

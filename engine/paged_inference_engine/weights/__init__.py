@@ -1,0 +1,1 @@
+"""From tensors' names in a checkpoint to this rank's share of them, ready to multiply by."""

@@ -1,0 +1,105 @@
+"""Tensors by name, from safetensors files or at random. Only the part that a rank asks for is read."""
+
+import re
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..api import SetupError
+from ..files.shards import INDEX, shard_names
+
+Slices = tuple[slice, ...]
+
+
+class Checkpoint(Protocol):
+    def has(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
+        """A copy on the device of that part of the tensor, which must have `shape`."""
+
+    def unmap(self) -> None:
+        """Let the pages that have been read leave this process's memory."""
+
+    def check_all_read(self, ignored: tuple[str, ...]) -> None:
+        """A tensor that nothing read means some other model. Names that start with an `ignored` pattern may stay."""
+
+
+class _Place(NamedTuple):
+    path: Path
+    key: str
+
+
+class Safetensors:
+    def __init__(self, folder: Path, prefixes: tuple[str, ...], device: torch.device) -> None:
+        """A name is a key without the first of `prefixes` that it has. A bare model's keys have none."""
+        self._device = device
+        self._mapped: dict[Path, Any] = {}
+        self._places: dict[str, _Place] = {}
+        for shard in shard_names(folder / INDEX if (folder / INDEX).exists() else None):
+            keys = self._file(folder / shard).keys()
+            for key in keys:
+                prefix = next(filter(key.startswith, prefixes), "")
+                self._places[key.removeprefix(prefix)] = _Place(folder / shard, key)
+        self._unread = set(self._places)
+
+    def has(self, name: str) -> bool:
+        return name in self._places
+
+    def read(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
+        if name not in self._places:
+            raise SetupError(f"the checkpoint lacks the weight {name}")
+        path, key = self._places[name]
+        stored = self._file(path).get_slice(key)
+        if tuple(stored.get_shape()) != shape:
+            raise SetupError(f"{key} has shape {stored.get_shape()}, but config.json implies {list(shape)}")
+        self._unread.discard(name)
+        return stored[part].to(self._device, copy=True)
+
+    def unmap(self) -> None:
+        self._mapped.clear()
+
+    def check_all_read(self, ignored: tuple[str, ...]) -> None:
+        left = [name for name in sorted(self._unread) if not any(re.match(pattern, name) for pattern in ignored)]
+        if left:
+            others = f" and {len(left) - 1} more tensors" if len(left) > 1 else ""
+            raise SetupError(
+                f"the checkpoint holds {self._places[left[0]].key}{others}, which the model in config.json does not "
+                "use: it is a variant that is not supported, or the files belong to different models"
+            )
+
+    def _file(self, path: Path) -> Any:
+        if path not in self._mapped:
+            try:
+                self._mapped[path] = safe_open(path, "pt")
+            except (OSError, SafetensorError) as error:
+                raise SetupError(f"cannot read {path} ({error}); weights must be safetensors files") from error
+        return self._mapped[path]
+
+
+class RandomWeights:
+    """The same in every process, and scaled so that activations stay near 1. `spreads` overrides that by name."""
+
+    def __init__(self, device: torch.device, spreads: dict[str, float]) -> None:
+        self._generator, self._spreads = torch.Generator(device), spreads
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
+        generator = self._generator.manual_seed(zlib.crc32(name.encode()))
+        if len(shape) > 1:
+            mean, spread = 0.0, self._spreads.get(name, shape[-1] ** -0.5)
+        else:
+            mean, spread = 1.0 if name.endswith("weight") else 0.0, 0.02  # a gain, or a bias
+        weight = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
+        return weight.normal_(mean, spread, generator=generator)[part]
+
+    def unmap(self) -> None:
+        pass
+
+    def check_all_read(self, ignored: tuple[str, ...]) -> None:
+        pass

@@ -1,0 +1,86 @@
+"""Reads this rank's share of each weight, in the engine's precision, and fuses the matrices that run as one."""
+
+from dataclasses import dataclass
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from ..group import Group
+from ..ops.interface import Ops
+from ..ops.records import Code, Linear, Norm, Packed
+from .checkpoint import Checkpoint, Slices
+from .spec import ExpertLayout, LinearSpec, NormSpec, StackedExperts
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reader(Generic[Packed]):
+    checkpoint: Checkpoint
+    ops: Ops[Packed]
+    group: Group
+    dtype: torch.dtype
+    code: Code  # what `pack` makes
+
+    def tensor(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
+        return self.checkpoint.read(name, shape, part).to(self.dtype)
+
+    def small(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Whole, and never packed. A CPU gets float32, or it would widen the tensor again in every step."""
+        values = self.tensor(name, shape)
+        return values.float() if values.is_cpu else values
+
+    def norm(self, spec: NormSpec) -> Norm:
+        bias = self.small(f"{spec.name}.bias", (spec.width,)) if spec.layer_norm else None
+        return Norm(gain=self.small(f"{spec.name}.weight", (spec.width,)), bias=bias, eps=spec.eps)
+
+    def split_outputs(self, spec: LinearSpec) -> Linear[Tensor]:
+        """This rank's share of each piece's outputs."""
+        return self._linear(spec, [self.group.share(piece.count, piece.first) for piece in spec.pieces], ALL, spec.bias)
+
+    def split_inputs(self, spec: LinearSpec) -> Linear[Tensor]:
+        """This rank's share of the inputs. The ranks' results are summed, so only one of them adds the bias."""
+        outputs = [slice(piece.first, piece.first + piece.count) for piece in spec.pieces]
+        return self._linear(spec, outputs, self.group.share(spec.inputs), spec.bias and self.group.leads)
+
+    def pack(self, layer: Linear[Tensor]) -> Linear[Packed]:
+        return Linear(self.ops.prepare(layer.weight, self.code), layer.bias, layer.scale)
+
+    def expert_layout(self, layouts: tuple[ExpertLayout, ...]) -> ExpertLayout:
+        """The one that this checkpoint has, or else the first."""
+        for layout in layouts:
+            if self.checkpoint.has(layout.down.format(0)):
+                return layout
+        return layouts[0]
+
+    def experts_up(self, layout: ExpertLayout, *, count: int, hidden: int, width: int) -> Packed:
+        """Ranks split each expert's width."""
+        gates, gated = self.group.share(width), self.group.share(width, first=width)
+        if isinstance(layout, StackedExperts):
+            halves = [self.tensor(layout.gate_up, (count, 2 * width, hidden), (ALL, rows)) for rows in (gates, gated)]
+        else:
+            halves = [self._stack(name, count, (width, hidden), (gates,)) for name in (layout.gate, layout.up)]
+        return self.ops.prepare(torch.cat(halves, 1), self.code)
+
+    def experts_down(self, layout: ExpertLayout, *, count: int, hidden: int, width: int) -> Packed:
+        inputs = self.group.share(width)
+        if isinstance(layout, StackedExperts):
+            stack = self.tensor(layout.down, (count, hidden, width), (ALL, ALL, inputs))
+        else:
+            stack = self._stack(layout.down, count, (hidden, width), (ALL, inputs))
+        return self.ops.prepare(stack.contiguous(), self.code)
+
+    def _stack(self, pattern: str, count: int, shape: tuple[int, int], part: Slices) -> Tensor:
+        return torch.stack([self.tensor(pattern.format(expert), shape, part) for expert in range(count)])
+
+    def _linear(self, spec: LinearSpec, outputs: list[slice], inputs: slice, bias: bool) -> Linear[Tensor]:
+        weights, biases = [], []
+        for piece, rows in zip(spec.pieces, outputs, strict=True):
+            if spec.transposed:
+                weights.append(self.tensor(f"{piece.name}.weight", (spec.inputs, piece.stored), (inputs, rows)).T)
+            else:
+                weights.append(self.tensor(f"{piece.name}.weight", (piece.stored, spec.inputs), (rows, inputs)))
+            if bias:
+                biases.append(self.tensor(f"{piece.name}.bias", (piece.stored,), (rows,)))
+        return Linear(torch.cat(weights).contiguous(), torch.cat(biases) if bias else None, spec.scale)

@@ -1,0 +1,65 @@
+"""Weights in the forms that people publish."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from paged_inference_engine import SetupError
+from tests.engine.driving import assert_logprobs_match, generate, oracle
+
+
+@pytest.mark.parametrize("stored", ["a copy too", "another head", "only the head"])
+def test_a_tied_head_may_be_in_the_file(load, edited, stored):
+    path = edited("qwen2") / "model.safetensors"
+    weights = load_file(path)
+    assert "lm_head.weight" not in weights
+    embedding = (weights.pop if stored == "only the head" else weights.get)("model.embed_tokens.weight")
+    save_file(
+        weights | {"lm_head.weight": embedding.roll(int(stored == "another head"), 0).clone()}, path, {"format": "pt"}
+    )
+    assert_logprobs_match(load(path.parent), oracle(path.parent))
+
+
+def test_only_the_shards_in_the_index_are_read(load, tiny, tmp_path):
+    model = oracle(tiny())
+    model.save_pretrained(tmp_path, max_shard_size="400KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    (tmp_path / "consolidated.safetensors").write_text("not weights")
+    assert_logprobs_match(load(tmp_path), model)
+
+
+def test_missing_or_misshapen_weights_are_named(load, edited):
+    with pytest.raises(SetupError, match=r"gate_proj\.weight has shape"):
+        load(edited(intermediate_size=64))
+    path = edited() / "model.safetensors"
+    save_file({name: weight for name, weight in load_file(path).items() if "lm_head" not in name}, path)
+    with pytest.raises(SetupError, match=r"lacks the weight lm_head\.weight"):
+        load(path.parent)
+    path.unlink()
+    with pytest.raises(SetupError, match="must be safetensors"):
+        load(path.parent)
+
+
+def with_tensors(folder, *names):
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {name: torch.zeros(3) for name in names}, path)
+    return folder
+
+
+def test_a_tensor_that_nothing_reads_stops_start_up(load, edited):
+    folder = with_tensors(edited("qwen2", architectures=...), "score.weight", "score.bias")
+    with pytest.raises(SetupError, match=r"holds score\.bias and 1 more tensors, which the model in config.json"):
+        load(folder)
+    with pytest.raises(SetupError, match=r"holds model\.layers\.1\."):
+        load(edited(num_hidden_layers=1))
+
+
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [
+        ("llama", ["model.layers.0.self_attn.rotary_emb.inv_freq", "model.rotary_emb.inv_freq"]),
+        ("gpt2", ["transformer.h.0.attn.bias", "transformer.h.1.attn.masked_bias"]),
+    ],
+)
+def test_buffers_that_older_versions_of_transformers_saved_are_ignored(load, tiny, edited, family, names):
+    assert generate(load(with_tensors(edited(family), *names)), [[5]]) == generate(load(tiny(family)), [[5]])

@@ -1,0 +1,177 @@
+"""config.json and the settings: what they mean, and what stops start-up before any weights are needed."""
+
+import json
+
+import psutil
+import pytest
+import torch
+
+from paged_inference_engine import Engine, EngineConfig, SetupError, host_memory, machine
+from paged_inference_engine.families import read_spec
+from tests.checkpoints import LLAMA3_ROPE, YARN
+from tests.engine.driving import assert_logprobs_match, oracle
+
+
+def windows(folder):
+    return [attention.window for attention in read_spec(folder).attentions]
+
+
+def test_mistrals_window_may_be_absent_null_or_in_some_layers(edited):
+    assert windows(edited("mistral", sliding_window=..., max_position_embeddings=32768)) == [4096, 4096]
+    assert windows(edited("mistral", sliding_window=None)) == [0, 0]
+    assert windows(edited("mistral", layer_types=["full_attention", "sliding_attention"])) == [0, 24]
+
+
+def test_yarn_that_a_user_adds_raises_the_limit(edited):
+    added = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    assert read_spec(edited("qwen3", rope_scaling=added)).max_positions == 1024
+
+
+def test_old_and_new_rope_keys_agree(edited):
+    def old(scaling):
+        return read_spec(edited(rope_parameters=..., rope_theta=777.0, rope_scaling=scaling))
+
+    def new(parameters):
+        return read_spec(edited(rope_parameters=parameters | {"rope_theta": 777.0}))
+
+    by_type = {key.removeprefix("rope_"): value for key, value in LLAMA3_ROPE.items()}
+    assert old(LLAMA3_ROPE) == old(by_type) == new(LLAMA3_ROPE)
+    assert old(None) == old({"type": "default"}) == new({"rope_type": "default"}) != new(LLAMA3_ROPE)
+
+
+def test_head_dim_may_be_absent_or_null(edited):
+    assert [read_spec(edited(head_dim=given)).attentions[0].dim for given in (..., None)] == [16, 16]
+
+
+def test_dtype_has_two_spellings_and_a_default(load, edited, device):
+    def settled(**keys):
+        return load(edited(**{"dtype": ...} | keys), dtype="auto").info.dtype
+
+    fast = device == "cuda" or torch.cpu._is_avx512_bf16_supported()
+    assert settled(dtype="bfloat16") == settled(torch_dtype="bfloat16") == ("bfloat16" if fast else "float32")
+    assert settled() == ("bfloat16" if device == "cuda" else "float32")
+
+
+def test_fp8_runs_only_in_bfloat16(edited):
+    spec = read_spec(edited(dtype="float16"))
+    assert machine._precision(EngineConfig(), spec, gpu=True) == "float16"
+    assert machine._precision(EngineConfig(quantization="fp8"), spec, gpu=True) == "bfloat16"
+    with pytest.raises(SetupError, match="fp8 cannot run in float16: use --dtype bfloat16"):
+        machine._precision(EngineConfig(quantization="fp8", dtype="float16"), spec, gpu=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported; supported: gpt2, granite"),
+        ({"model_type": ...}, "lacks 'model_type'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
+        ({"architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3 is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type 'dynamic', which is not supported; supported: 'de"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "lacks 'factor', which rope_type 'linear' needs"),
+        ({"rope_parameters": YARN | {"factor": "four"}}, "has a bad factor, 'four'"),
+        ({"partial_rotary_factor": 0.2}, "turn 3 of a head's 16 channels"),
+        ({"hidden_act": "relu"}, "hidden_act 'relu', which is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantized checkpoints \(awq\)"),
+        ({"hidden_size": ...}, "lacks 'hidden_size'"),
+        ({"is_causal": False}, "is_causal False, which is not supported"),
+        ({"num_hidden_layers": "2"}, "config.json has a bad num_hidden_layers, '2': must be a number"),
+        ({"num_attention_heads": 0}, "has a bad num_attention_heads, 0"),
+        ({"num_key_value_heads": 4}, "which num_key_value_heads 4 does not divide"),
+        ({"vocab_size": "many"}, "has a bad vocab_size, 'many'"),
+        ({"eos_token_id": [2, "7"]}, "has a bad eos_token_id, '7'"),
+        ({"family": "mixtral", "num_experts_per_tok": 5}, "num_experts_per_tok 5, of 4 experts"),
+        ({"family": "ministral", "layer_types": ["full_attention", "mamba"]}, "layer_types.1 'mamba', which is not"),
+        ({"family": "ministral", "layer_types": ["full_attention"]}, "1 layer_types for 2 layers"),
+        ({"family": "mistral3", "text_config": {"model_type": "mistral4"}}, "text_config.model_type 'mistral4'"),
+        ({"family": "phi3", "rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "in long_factor"),
+        ({"intermediate_size": 2**40}, "too little memory: the weights need at least"),
+        ({"family": "mixtral", "num_local_experts": 2**30}, "too little memory: the weights need at least"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_in_one_line_before_the_download(edited, config, message):
+    folder = edited(**config)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(SetupError, match=message) as refusal:
+        Engine.check(folder)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        ({"max_position_embeddings": 2**58}, {"device": "cpu"}, "too little memory on cpu"),
+        ({}, {"device": "cpu", "num_blocks": None, "cpu_kv_share": 1e-9}, "raise --cpu-kv-share"),
+        ({}, {"max_model_len": 513}, "limit of 512"),
+        ({}, {"device": "cpu", "quantization": "fp8"}, "fp8 cannot run here"),
+        ({}, {"device": "cpu", "tensor_parallel_size": 3}, "does not divide the model's 2 KV heads"),
+        ({"family": "mixtral", "intermediate_size": 7}, {"tensor_parallel_size": 2}, "7 units in each expert"),
+    ],
+)
+def test_settings_that_cannot_run_stop_start_up(load, edited, config, settings, message):
+    with pytest.raises(SetupError, match=message):
+        load(edited(**config), **settings)
+
+
+@pytest.mark.parametrize(
+    ("config", "quantization", "message"),
+    [({"head_dim": 40}, None, "head size 40 is not supported"), ({"intermediate_size": 100}, "fp8", "16, not 100")],
+)
+def test_sizes_that_the_kernels_cannot_take_are_named(edited, config, quantization, message):
+    with pytest.raises(SetupError, match=message):
+        machine._check_kernels(EngineConfig(quantization=quantization), read_spec(edited(**config)))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}),
+        ("llama", {"hidden_act": "swish"}),
+        ("llama", {"max_position_embeddings": 512.0}),
+        ("llama", {"architectures": ["FSDPLlamaForCausalLM"]}),
+        ("llama", {"architectures": None, "rms_norm_eps": None, "rope_scaling": None, "quantization_config": None}),
+        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": None}}),
+        ("qwen3_moe", {"num_local_experts": ..., "num_experts": 10}),
+        ("mixtral", {"rope_parameters": ..., "rms_norm_eps": ..., "sliding_window": ...}),
+        ("ministral", {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}),
+    ],
+)
+def test_other_spellings_of_one_model(tiny, edited, family, changes):
+    assert repr(read_spec(edited(family, **changes))) == repr(read_spec(tiny(family)))
+
+
+def test_rope_scaling_replaces_rope_parameters_as_in_transformers(load, edited):
+    folder = edited(
+        rope_parameters={"rope_type": "default", "rope_theta": 500.0},
+        rope_scaling={"rope_type": "linear", "factor": 2.0},
+    )
+    assert_logprobs_match(load(folder), oracle(folder))
+
+
+def test_end_tokens_come_from_both_configs_and_the_tokenizer(load, edited):
+    folder = edited(eos_token_id=7)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7.0, 9.0, null]}', "utf-8-sig")
+    assert load(folder).info.eos_token_ids == (7, 9)
+    (folder / "tokenizer.json").write_text('{"added_tokens": [{"id": 11, "content": "<end>"}]}')
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    assert load(folder).info.eos_token_ids == (7, 9, 11)
+    listed = {"eos_token": {"content": "<stop>"}, "added_tokens_decoder": {"12": {"content": "<stop>"}}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(listed))
+    assert load(folder).info.eos_token_ids == (7, 9, 12)
+
+
+def test_a_multimodal_model_keeps_its_end_token_with_its_text(load, edited):
+    folder = edited("mistral3")
+    (folder / "generation_config.json").unlink()
+    assert load(folder).info.eos_token_ids == (2,)
+
+
+def test_a_containers_memory_limit_bounds_the_pool(load, tiny, tmp_path, monkeypatch):
+    limit, room = tmp_path / "memory.max", 2**28
+    monkeypatch.setattr(host_memory, "CONTAINER_LIMITS", [limit])
+
+    def pool_bytes(text):
+        limit.write_text(f"{text}\n")
+        return load(tiny(), device="cpu", num_blocks=None).info.limits.pool_tokens * 512
+
+    assert pool_bytes(psutil.Process().memory_info().rss + room) < room / 2 < pool_bytes("max")

@@ -1,0 +1,112 @@
+"""Every family against Transformers, on tiny random checkpoints."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from paged_inference_engine import families
+from tests.checkpoints import FAMILIES, WITH_EXPERTS, YARN, tiny_checkpoint
+from tests.engine.driving import assert_logprobs_match, assert_update_matches, generate, oracle, prompt, run
+
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1 + pair / 20 for pair in range(18)],
+    "long_factor": [1 + pair / 2 for pair in range(18)],
+}
+
+
+def test_every_family_is_tested():
+    assert set(FAMILIES) == set(families.FAMILIES)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers_however_a_request_is_scheduled(load, tiny, family):
+    model = oracle(tiny(family))
+    engine = load(tiny(family), max_num_batched_tokens=48, num_blocks=12)
+
+    def check(prompts, max_tokens):
+        updates = run(engine, prompts, logprobs=20, max_tokens=max_tokens)
+        for tokens, update in zip(prompts, updates, strict=True):
+            assert_update_matches(tokens, update, model)
+        return [update.cached for update in updates]
+
+    assert check([prompt(40)], 8) == [0]  # alone
+    assert check([prompt(40) + prompt(5)], 8) == [32]
+    assert_logprobs_match(engine, model)  # batched, in chunks
+    before = engine.stats().preemptions
+    check([prompt(30, seed) for seed in range(1, 5)], 30)
+    assert engine.stats().preemptions > before
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 32}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}),
+        ("llama", {"rope_parameters": YARN | {"truncate": False, "beta_fast": 4.0, "attention_factor": 0.9}}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}),
+        ("qwen3", {"rope_parameters": YARN}),
+        ("qwen3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.4}}),
+        ("qwen3_moe", {"norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 10}),
+        ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+        ("mixtral", {"sliding_window": 10}),
+        ("granite", {"attention_bias": True, "mlp_bias": True}),
+        ("phi3", {"partial_rotary_factor": 1.0, "sliding_window": 10}),
+    ],
+)
+def test_variants_match_transformers(load, tmp_path, family, config):
+    folder = tiny_checkpoint(tmp_path, family, **config)
+    assert_logprobs_match(load(folder), oracle(folder))
+
+
+@pytest.mark.parametrize("family", [*WITH_EXPERTS, "mistral3"])
+def test_the_layout_that_transformers_holds_in_memory_loads_too(load, tiny, tmp_path, family):
+    folder = tiny_checkpoint(tmp_path, family, as_in_memory=True)
+    assert load_file(folder / "model.safetensors").keys() != load_file(tiny(family) / "model.safetensors").keys()
+    assert_logprobs_match(load(folder), oracle(tiny(family)))
+
+
+def test_mistral3_under_the_names_that_mistral_publishes(load, tiny, edited):
+    path = edited("mistral3") / "model.safetensors"
+    weights = load_file(tiny_checkpoint(path.parent, "mistral3", as_in_memory=True) / path.name)
+    published = {
+        name.replace("lm_head", "language_model.lm_head")
+        .removeprefix("model.")
+        .replace("language_model.", "language_model.model.", "lm_head" not in name): weight
+        for name, weight in weights.items()
+    }
+    assert {"language_model.model.norm.weight", "language_model.lm_head.weight"} < published.keys()
+    save_file(published, path)
+    assert_logprobs_match(load(path.parent), oracle(tiny("mistral3")))
+
+
+@pytest.mark.parametrize(("context", "lengths"), [(48, (1, 19, 36)), (None, (49, 83))], ids=["short", "long"])
+def test_longrope_takes_the_factors_for_the_context_that_is_served(load, tmp_path, context, lengths):
+    """Transformers goes by each sequence's length, so these lengths are all on one side of the original context."""
+    folder = tiny_checkpoint(tmp_path, "phi3", original_max_position_embeddings=48, rope_parameters=LONGROPE)
+    assert_logprobs_match(load(folder, max_model_len=context), oracle(folder), lengths=lengths)
+
+
+def test_partial_rope_works_for_a_family_in_which_transformers_lacks_it(load, tiny, edited):
+    """Phi-3 with its matrices apart is a Llama."""
+    folder, weights = edited("phi3", model_type="llama", architectures=["LlamaForCausalLM"]), {}
+    assert "partial_rotary_factor" in json.loads((folder / "config.json").read_text())["rope_parameters"]
+    apart = {"qkv": {"q": 192, "k": 96, "v": 96}, "gate_up": {"gate": 160, "up": 160}}
+    for name, weight in load_file(folder / "model.safetensors").items():
+        fused = name.split(".")[-2].removesuffix("_proj")
+        sizes = apart.get(fused, {fused: len(weight)})
+        for piece, rows in zip(sizes, weight.split(list(sizes.values())), strict=True):
+            weights[name.replace(fused, piece)] = rows.clone()
+    save_file(weights, folder / "model.safetensors")
+    assert_logprobs_match(load(folder), oracle(tiny("phi3")))
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_drafts_change_nothing_with_experts(load, tiny, kv_cache_dtype):
+    prompts, settings = [[7] * 30, prompt(5) * 9], {"kv_cache_dtype": kv_cache_dtype}
+    engine, plain = load(tiny("granitemoe"), speculative_tokens=4, **settings), load(tiny("granitemoe"), **settings)
+    sampling = {"max_tokens": 60, "temperature": 4.0, "seed": 3}
+    assert generate(engine, prompts, **sampling) == generate(plain, prompts, **sampling)
+    assert 0 < engine.stats().accepted_tokens < engine.stats().drafted_tokens
