@@ -10,7 +10,9 @@ from typing import Any, Self, overload
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from paged_common.chat_template import ChatTemplate, Message
+from paged_common.chat.form import Chat, tool_call
+from paged_common.chat.prompt import Prompter
+from paged_common.chat_template import Message
 from paged_common.detokenizer import Detokenizer
 from paged_common.model_files import fetch_model
 from paged_common.sampling_defaults import sampling_defaults
@@ -46,7 +48,7 @@ class LLM:
         name = str(model) if model else None
         folder = fetch_model(name, weights=False)
         self._tokenizer = Tokenizer(folder)
-        self._template = ChatTemplate.load(folder, self._tokenizer, chat_template)
+        self._prompter = Prompter.load(folder, self._tokenizer, chat_template)
         self._defaults = sampling_defaults(folder)
         self._ids = map(str, itertools.count())
         self._open: dict[str, _Reply] = {}  # every stream's, since one step advances them all
@@ -95,15 +97,16 @@ class LLM:
         stop, variables = fields.pop("stop", []), fields.pop("chat_template_kwargs", {})
         stops = [_text(text, "stop") for text in (stop if _is_batch(stop) else [stop])]
         sampling = Sampling(**self._defaults | (TEXT_DEFAULTS if isinstance(prompt, str) else {}) | fields)
-        if isinstance(prompt, str) and (raw or not self._template):
-            tokens = self._tokenizer.encode(prompt)
-        elif self._template:
+        if isinstance(prompt, str) and (raw or not self._prompter):
+            tokens, decoding = self._tokenizer.encode(prompt), None
+        elif self._prompter:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            text = _text(self._template.render(messages, variables=variables))
-            tokens = self._tokenizer.encode(text, add_special_tokens=False)
+            rendered = self._prompter.prompt(Chat(messages, variables=variables))
+            tokens = self._tokenizer.encode(_text(rendered.text), add_special_tokens=False)
+            decoding = rendered.decoding(self._tokenizer)
         else:
             raise RequestError("this model has no chat template: pass chat_template, or use generate_text", "messages")
-        reply = _Reply(Detokenizer(self._tokenizer, stops, sampling.min_tokens))
+        reply = _Reply(Detokenizer(self._tokenizer, stops, sampling.min_tokens, decoding=decoding))
         return Request(next(self._ids), tokens, sampling), reply
 
     def _complete(self, jobs: list[_Job]) -> list[str]:
@@ -164,7 +167,7 @@ def _text(text: object, param: str = "prompt") -> str:
 
 
 def _messages(messages: Any) -> list[Message]:
-    """With each list of text parts joined, as the server does: a template would print the list itself.
+    """In the form that the server's routes give them: text parts joined, and calls with their arguments as objects.
 
     A tool's result may be any data, which some templates write as JSON.
     """
@@ -177,4 +180,17 @@ def _messages(messages: Any) -> list[Message]:
             return "\n".join(_text(part.get("text"), "text") for part in content)
         return content if content is None or message["role"] == "tool" else _text(content, "content")
 
-    return [message | {"content": joined(message)} for message in messages]
+    def fields(message: Message) -> Message:
+        calls = [_call(call) for call in message.get("tool_calls") or []]
+        thought = message.get("reasoning_content") or message.get("reasoning")
+        return {"content": joined(message), "tool_calls": calls, "reasoning_content": thought}
+
+    return [message | fields(message) for message in messages]
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """Transformers also takes a call whose name and arguments are not under `function`."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RequestError('a call is a dict such as {"function": {"name": "add", "arguments": {}}}', "messages")
+    return tool_call(str(call.get("id") or ""), function["name"], function.get("arguments") or {})

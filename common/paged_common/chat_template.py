@@ -82,7 +82,7 @@ class ChatTemplate:
         if taken := sorted(_RESERVED.intersection(variables)):
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
         ours = {
-            "messages": [self._adapt(message) for message in messages],
+            "messages": [_without_blanks(message) for message in messages],
             "tools": tools or None,
             "add_generation_prompt": add_generation_prompt,
         }
@@ -91,12 +91,10 @@ class ChatTemplate:
         except Exception as error:  # templates raise whatever Python does, on messages that they did not expect
             raise RequestError(f"the chat template refused these messages: {error}", "messages") from None
 
-    def _adapt(self, message: Message) -> Message:
-        """Templates test whether a key is there, print None as a word, and drop the roles that they do not know."""
-        message = {"content": ""} | {key: value for key, value in message.items() if value not in (None, [])}
-        if message.get("role") == "developer" and "developer" not in self.source:
-            message["role"] = "system"
-        return message
+
+def _without_blanks(message: Message) -> Message:
+    """Templates test whether a key is there. Content stays even if it is None, which a few of them ask for."""
+    return {key: value for key, value in message.items() if key == "content" or value not in (None, [])}
 
 
 def _read(path: Path) -> str:

@@ -2,22 +2,44 @@
 
 import codecs
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from .chat.formats import Place, Thinking
+from .chat.thoughts import ThoughtSplitter
 from .tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
+@dataclass(frozen=True, slots=True)
+class Decoding:
+    """What is known of a reply before it starts. By default, it just carries on some text."""
+
+    opens_text: bool = False  # so the space that SentencePiece puts before a first word is no part of it
+    kept: frozenset[int] = frozenset()  # special tokens that mark thoughts and calls, and are never skipped
+    thinking: Thinking | None = None  # with this, stop strings apply only to the answer
+    place: Place = "start"
+
+
 class Detokenizer:
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str] = (), min_tokens: int = 0, skip_special_tokens: bool = True
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        min_tokens: int = 0,
+        skip_special_tokens: bool = True,
+        decoding: Decoding | None = None,
     ) -> None:
+        decoding = decoding or Decoding()
         self.count = 0  # tokens taken, up to and including the one that completed a stop string
         self.stopped: str | None = None  # the stop string that ended the text
         self._bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._kept = decoding.kept
+        self._drop_space = decoding.opens_text and tokenizer.adds_space
         self._stops = [string for string in stop if string]
         self._initials = {string[0] for string in self._stops}
+        self._thoughts = decoding.thinking and ThoughtSplitter(decoding.thinking, decoding.place)
         self._min_tokens = min_tokens
         self._utf8 = _Utf8Decoder("replace")
         self._held = ""  # the longest tail that could still grow into a stop string
@@ -29,15 +51,34 @@ class Detokenizer:
             if self.stopped:
                 break
             self.count += 1
-            if token not in self._skipped:
+            if token not in self._skipped or token in self._kept:
                 piece = self._utf8.decode(self._bytes(token))
-                text += self._release(self._held + piece) if self._stops else piece
+                if self._drop_space:
+                    piece, self._drop_space = piece.removeprefix(" "), False
+                text += self._before_stop(piece) if self._stops else piece
         return text
 
     def flush(self) -> str:
         """What was held back, once the reply has ended."""
-        text, self._held = self._held + self._utf8.decode(b"", final=True), ""
-        return "" if self.stopped else text
+        if self.stopped:
+            return ""
+        text = self._utf8.decode(b"", final=True)
+        text = self._before_stop(text, last=True) if self._stops else text
+        return text if self.stopped else text + self._take_held()
+
+    def _before_stop(self, text: str, last: bool = False) -> str:
+        if not self._thoughts:
+            return self._release(self._take_held() + text)
+        settled = ""
+        for part, piece in self._thoughts.feed(text, last):
+            if not self.stopped:
+                piece = self._take_held() + piece
+                settled += self._release(piece) if part == "answer" else piece
+        return settled
+
+    def _take_held(self) -> str:
+        held, self._held = self._held, ""
+        return held
 
     def _release(self, text: str) -> str:
         if self._initials.isdisjoint(text):
@@ -49,5 +90,4 @@ class Detokenizer:
             if char in self._initials and any(s.startswith(text[start:]) and s != text[start:] for s in self._stops):
                 self._held = text[start:]
                 return text[:start]
-        self._held = ""
         return text

@@ -1,8 +1,10 @@
 """Text to token ids and back, from a model's `tokenizer.json`. Safe to share between threads."""
 
+import json
 import re
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -21,11 +23,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i,
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
+        self.config, model_config = read_tokenizer_config(folder), read_optional(folder / "config.json")
+        is_llama = str(self.config.get("tokenizer_class")).startswith("LlamaTokenizer")
         try:
-            self._rust = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            text = path.read_text("utf-8-sig")
+            if is_llama and model_config.get("model_type", "llama") == "llama":
+                text = _as_llama_is_read(text, self.config)
+            self._rust = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises plain Exception
             raise SetupError(f"cannot load the tokenizer from {path}: {error}") from None
-        self.config = read_tokenizer_config(folder)
         known = self._rust.get_added_tokens_decoder()
         listed = {int(id): token for id, token in (self.config.get("added_tokens_decoder") or {}).items()}
         self._rust.add_tokens([tokenizers.AddedToken(**listed[id]) for id in sorted(listed.keys() - known.keys())])
@@ -33,12 +39,13 @@ class Tokenizer:
         self._rust.no_padding()
         self._anchor = self.encode("a", add_special_tokens=False)
         self.token_bytes = cache(self._token_bytes)
+        # SentencePiece puts a space before a text's first word, and so do the models that it has trained.
+        self.adds_space = b"".join(map(self.token_bytes, self._anchor)) == b" a" and self.decode(self._anchor) == "a"
 
         self.vocab_size: int = self._rust.get_vocab_size()
         added = self._rust.get_added_tokens_decoder()
         self.added_ids = {token.content: id for id, token in added.items()}  # never split, special or not
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        model_config = read_optional(folder / "config.json")
         self.special_tokens: dict[str, str] = {}
         for name in SPECIAL_NAMES:
             token, id = self.config.get(name), model_config.get(f"{name}_id")
@@ -71,3 +78,16 @@ class Tokenizer:
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else text.encode()
+
+
+def _as_llama_is_read(text: str, config: dict[str, Any]) -> str:
+    """Transformers takes only the vocabulary from a Llama model's SentencePiece file, and puts spaces in by itself.
+
+    Older files do that in a normalizer, under which `<s>` is not found in the middle of a text.
+    """
+    spec = json.loads(text)
+    if not spec["model"].get("byte_fallback"):
+        return text
+    scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return json.dumps(spec | {"normalizer": None, "pre_tokenizer": spaces})

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from paged_common.detokenizer import Detokenizer
+from paged_common.detokenizer import Decoding, Detokenizer
 from paged_common.messages import Submit
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import Logprob, RequestError, Sampling
@@ -46,6 +46,7 @@ class Job:
     stop: Sequence[str] = ()
     stop_finish: Ending = "stop"  # what to report when a stop string ends it
     skip_special_tokens: bool = True
+    decoding: Decoding | None = None
     grammar: str | None = None  # for llguidance
     grammar_param: str = "grammar"  # the request's field that it was made from, for errors
     score_from: int | None = None  # also report the logprobs of tokens[score_from:]
@@ -80,7 +81,7 @@ class Choice:
         self.withdraw: Callable[[], object] | None = None  # set by whatever holds it: a worker or the pool
         self._started = False
         self._last_token_at = 0.0
-        self._text = Detokenizer(tokenizer, job.stop, job.sampling.min_tokens, job.skip_special_tokens)
+        self._text = Detokenizer(tokenizer, job.stop, job.sampling.min_tokens, job.skip_special_tokens, job.decoding)
         seed = job.sampling.seed  # chosen here, so that the next worker draws the same noise
         self._sampling = job.sampling.model_copy(update={"seed": secrets.randbits(63) if seed is None else seed})
 

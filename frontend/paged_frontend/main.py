@@ -60,7 +60,7 @@ def run_frontend(
 async def _announce(service: Service, listener: socket.socket) -> None:
     pool, (host, port, *_) = service.pool, listener.getsockname()
     url = f"http://{host_and_port(host, port)}"
-    if not service.template:
+    if not service.prompter:
         log.warning("This model has no chat template, so it can only complete text: to chat, give --chat-template")
     if not pool.was_ready.is_set():
         log.info("Listening on %s, and waiting for a worker", url)

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from paged_common.chat.form import Chat
 from paged_common.chat_template import Message
 from paged_inference_engine.api import Sampling
 
-from .chat.form import Chat
 from .generation import Job
 from .service import Service
 
@@ -98,10 +98,10 @@ class Readout:
         for text, asked, answer in [*_EXAMPLES, (state, question, "")]:
             messages.append({"role": "user", "content": f"Text: {text}\n\nQuestion: {asked}"})
             messages.append({"role": "assistant", "content": f"{_LEAD} {answer}".rstrip()})
-        if not self._service.template:
+        if not self._service.prompter:
             return self._service.encode("\n\n".join(message["content"] for message in messages))
         chat = Chat(messages, variables={"enable_thinking": False}, prefill=True)
-        return self._service.encode(self._service.render(chat), False)
+        return self._service.encode(self._service.prompt(chat).text, False)
 
 
 def _shared(a: list[int], b: list[int]) -> int:

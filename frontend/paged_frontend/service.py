@@ -12,17 +12,17 @@ from typing import Any
 
 from starlette.requests import Request
 
-from paged_common.chat_template import ChatTemplate
+from paged_common.chat.calls import Calling
+from paged_common.chat.form import Chat, OutputFormat
+from paged_common.chat.prompt import Prompt, Prompter
+from paged_common.detokenizer import Decoding
 from paged_common.model_files import model_name
 from paged_common.sampling_defaults import sampling_defaults
 from paged_common.settings import FrontendSettings
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import Limits, RequestError, Sampling
 
-from .chat.dialects import END_THINK, THINK, dialect_of, has_thought_tokens
-from .chat.form import Chat, OutputFormat
-from .chat.grammar import chat_grammar, output_grammar
-from .chat.prompt import render
+from .chat.grammar import chat_grammar, may_think, output_grammar
 from .chat.reply import Syntax
 from .generation import Generation, Job, Unavailable
 from .http.errors import ApiError
@@ -49,9 +49,8 @@ class Service:
         self.name = settings.served_model_name or model_name(settings.model)
         self.started = datetime.now(UTC)
         self.tokenizer = Tokenizer(model_dir)
-        self.template = ChatTemplate.load(model_dir, self.tokenizer, settings.chat_template)
+        self.prompter = Prompter.load(model_dir, self.tokenizer, settings.chat_template)
         self.pool = Pool(settings, model_dir, self.tokenizer)
-        self._dialect = dialect_of(self.template.for_tools.source if self.template else "")
         self._defaults = sampling_defaults(model_dir)
         self._compilers = ThreadPoolExecutor(8, "grammar")  # their own threads, so that tokenizing never waits for them
 
@@ -79,17 +78,17 @@ class Service:
                     raise RequestError(f"prompt is too long: far more than the limit of {most} tokens", "prompt")
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def render(self, chat: Chat) -> str:
+    def prompt(self, chat: Chat) -> Prompt:
         """Blocks too."""
-        if not self.template:
+        if not self.prompter:
             raise RequestError("this model has no chat template: use /v1/completions, or --chat-template", "messages")
-        return render(chat, self.template)
+        return self.prompter.prompt(chat)
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
         """For counting, so the prompt may be longer than the context."""
         most = max(MAX_TOKENIZED, self.limits.context if self.limits else 0)
         if isinstance(prompt, Chat):
-            prompt, add_special_tokens = await asyncio.to_thread(self.render, prompt), False
+            prompt, add_special_tokens = (await asyncio.to_thread(self.prompt, prompt)).text, False
         return await asyncio.to_thread(self.encode, prompt, add_special_tokens, most)
 
     async def complete(
@@ -102,34 +101,44 @@ class Service:
     ) -> tuple[Generation, list[list[int]]]:
         """Continue each prompt `controls.n` times. Also returns the prompts as tokens."""
         tokens = await asyncio.to_thread(self._encode_all, prompts, controls.n)
-        grammar = await self._compile(output_grammar, output, self.tokenizer.added_ids) if output else None
-        jobs = self._jobs(tokens, controls, grammar, output, exact=bool(output), score_from=score_from)
+        grammar = await self._compile(output_grammar, output, self.tokenizer) if output else None
+        decoding = Decoding(opens_text=bool(output))  # a format describes a whole text
+        jobs = self._jobs(tokens, controls, decoding, grammar, output, exact=bool(output), score_from=score_from)
         return await self.start(request, jobs), tokens
 
     async def converse(self, request: Request, chat: Chat, controls: Controls) -> tuple[Generation, Syntax, list[int]]:
         """Answer a chat `controls.n` times. Also returns how to read the replies, and the prompt as tokens."""
         tools, added = chat.callable_tools(), self.tokenizer.added_ids
-
         if chat.output and chat.prefill and chat.messages[-1]["content"]:
             param = chat.output.param
             raise RequestError(f"{param} describes a whole reply, so it cannot continue an assistant message", param)
 
-        def prompt() -> tuple[list[int], bool]:
-            text = self.render(chat)
-            return self._encode_all([text], controls.n, False)[0], text.rstrip().endswith(THINK)
+        def encoded() -> tuple[Prompt, list[int]]:
+            prompt = self.prompt(chat)
+            return prompt, self._encode_all([prompt.text], controls.n, False)[0]
 
-        tokens, in_thought = await asyncio.to_thread(prompt)
+        prompt, tokens = await asyncio.to_thread(encoded)
         exact = bool(chat.output) or chat.tool_choice == "required"
         grammar = None
         if exact or any(tool.strict for tool in tools):
-            in_thought = in_thought and END_THINK in added  # or the grammar has no way to close the thought
-            grammar = await self._compile(chat_grammar, chat, tools, self._dialect, added, in_thought)
-        if tools and added.get(self._dialect.marker) in self.tokenizer.special_ids:
-            controls = replace(controls, skip_special_tokens=False)  # or the parser would never see it
-        names = {tool.name for tool in tools}
-        thinks = not exact or has_thought_tokens(added)
-        syntax = Syntax(self._dialect, names, chat.parallel, bool(grammar), in_thought, added.get(END_THINK), thinks)
-        return await self.start(request, self._jobs([tokens], controls, grammar, chat.output, exact)), syntax, tokens
+            grammar = await self._compile(chat_grammar, chat, prompt, self.tokenizer)
+        if exact and not may_think(prompt, self.tokenizer):  # what looks like a thought is then the format's own text
+            prompt = replace(prompt, place="answer")
+        stop = added.get(prompt.dialect.stop)
+        if tools and stop in self.tokenizer.special_ids and not controls.sampling.get("ignore_eos"):
+            stops = {stop, *controls.sampling.get("stop_token_ids", ())}
+            controls = replace(controls, sampling=controls.sampling | {"stop_token_ids": tuple(stops)})
+        calling = Calling(
+            dialect=prompt.dialect,
+            tools={tool.name: tool.parameters for tool in tools},
+            parallel=chat.parallel,
+            enforced=bool(grammar),
+            formatted=bool(chat.output),
+        )
+        syntax = Syntax(calling, prompt.thinking, prompt.place, end_of_thought=added.get(prompt.thinking.end))
+        decoding = prompt.decoding(self.tokenizer, calls=bool(tools))
+        jobs = self._jobs([tokens], controls, decoding, grammar, chat.output, exact)
+        return await self.start(request, jobs), syntax, tokens
 
     async def start(self, request: Request, jobs: list[Job]) -> Generation:
         """The generation ends with the request's task, which the gate cancels when the client hangs up."""
@@ -162,6 +171,7 @@ class Service:
         self,
         prompts: list[list[int]],
         controls: Controls,
+        decoding: Decoding,
         grammar: str | None,
         output: OutputFormat | None,
         exact: bool,
@@ -184,6 +194,7 @@ class Service:
             stop=tuple(controls.stop),
             stop_finish="length" if exact else "stop",
             skip_special_tokens=controls.skip_special_tokens,
+            decoding=decoding,
             grammar=grammar,
             grammar_param=output.param if output else "tools",
             score_from=score_from,

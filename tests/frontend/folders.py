@@ -8,17 +8,30 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 TEMPLATES = Path(__file__).parent / "templates"
 CORPUS = ['The sky is very blue . a red fox {"name": "move", "arguments": {"to": {"x": 3}}} parameters ping'] * 4
-STYLES = {  # special tokens (BOS and EOS first), then added tokens that are not special
+CHATML = ["<|im_start|>", "<|im_end|>"], ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+STYLES = {  # special tokens (BOS and EOS first), then added tokens that are not special. Each has a template
+    "llama2": (["<s>", "</s>"], []),
     "llama3": (["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"], []),
-    "qwen": (["<|im_start|>", "<|im_end|>"], ["<tool_call>", "</tool_call>", "<think>", "</think>"]),
+    "qwen": CHATML,
+    "qwen_xml": CHATML,
+    "distill": (["<|begin|>", "<|finish|>", "<|User|>", "<|Assistant|>"], ["<think>", "</think>"]),
     "mistral": (["<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]"], []),
+    "ministral": (["<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"], []),
+    "granite": (["<|start_of_role|>", "<|end_of_text|>", "<|end_of_role|>", "<|tool_call|>"], []),
+    "phi": (["<|system|>", "<|end|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|/tool|>"], ["<|tool_call|>"]),
+    "gemma": (
+        ["<bos>", "<turn|>", "<|turn>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'],
+        [],
+    ),
+    "harmony": (["<|start|>", "<|return|>", "<|end|>", "<|call|>", "<|channel|>", "<|message|>", "<|constrain|>"], []),
 }
+SENTENCEPIECE = "llama2", "mistral"  # with byte fallback. The others are byte-level
 
 
 def tokenizer_folder(folder, style):
-    """Mistral's is a SentencePiece vocabulary with byte fallback; the others are byte-level. Only Qwen adds no BOS."""
+    """Only Qwen's adds no BOS."""
     special, added = STYLES[style]
-    if style == "mistral":
+    if style in SENTENCEPIECE:
         tokenizer = _sentencepiece(special)
     else:
         tokenizer = Tokenizer(models.BPE())

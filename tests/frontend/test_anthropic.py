@@ -6,6 +6,7 @@ import anthropic
 import pydantic
 import pytest
 
+from paged_frontend.routes.messages import CountTokensRequest
 from tests.frontend.clients import CAPITAL, MOVE, PING, say
 
 TOOLS = [{"name": f["name"], "description": f["description"], "input_schema": f["parameters"]} for f in (PING, MOVE)]
@@ -19,6 +20,65 @@ def both_ways(server, **request):
     request = {"model": "scripted", "max_tokens": 20} | request
     with server.anthropic.messages.stream(**request) as stream:
         return server.anthropic.messages.create(**request), stream.get_final_message()
+
+
+def chat_of(*messages, **fields):
+    return CountTokensRequest.model_validate({"messages": messages, **fields}).chat()
+
+
+def texts(chat):
+    return [(message["role"], message["content"]) for message in chat.messages]
+
+
+def turn(role, *blocks):
+    return {"role": role, "content": [{"type": "text", "text": b} if isinstance(b, str) else b for b in blocks]}
+
+
+def test_neighbours_of_one_role_are_joined_and_failures_are_marked():
+    call = {"type": "tool_use", "id": "1", "name": "ping", "input": {}}
+    failed = {"type": "tool_result", "tool_use_id": "1", "content": "No route.", "status": "failed"}
+    turns = turn("user", "A"), turn("assistant", "B"), turn("assistant", "C", call), turn("user", "D")
+    assert texts(chat_of(*turns, turn("user", failed))) == [
+        ("user", "A"),
+        ("assistant", "B\nC"),
+        ("tool", "Error: No route."),
+        ("user", "D"),
+    ]
+
+
+def test_what_differs_between_claude_code_s_conversations_comes_last_or_not_at_all():
+    system = turn("system", "x-anthropic-billing-header: cc_version=1.a7f;", "Rules.")["content"]
+    turns = turn("user", "Why?"), turn("system", "Linux."), turn("assistant", "So."), turn("system", "Later.")
+    assert texts(chat_of(*turns, system=system)) == [
+        ("system", "Rules.\nLinux."),
+        ("user", "Why?"),
+        ("assistant", "So."),
+        ("system", "Later."),
+    ]
+
+
+def test_deferred_tools_are_shown_once_they_are_brought_in():
+    def shown(*blocks, tools=(TOOLS[0], TOOLS[1] | {"defer_loading": True})):
+        return [tool.name for tool in chat_of(turn("user", "Hi", *blocks), tools=tools).tools]
+
+    found = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference", "tool_name": "move"}]}
+    added = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "move"}}
+    new = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": TOOLS[0] | {"name": "new"}}}
+    assert shown() == shown(added, added | {"type": "tool_removal"}) == ["ping"]
+    assert shown(found) == shown(added) == ["ping", "move"] and shown(new) == ["ping", "new"]
+    hosted_search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert shown(tools=[hosted_search, TOOLS[0], TOOLS[1] | {"defer_loading": True}]) == ["ping", "move"]
+    assert texts(chat_of(turn("user", found))) == [("tool", "You can now call: move")]
+
+
+def test_unknown_blocks_reach_the_prompt_and_hosted_tools_do_not(scripted):
+    hit = {"type": "web_search_tool_result", "content": [{"title": "Tides", "encrypted_content": "xyz"}]}
+    messages = [*say("Hi"), turn("assistant", hit), *say("@fox")]
+    assert chat_of(*messages).messages[1]["content"] == (
+        '{"type": "web_search_tool_result", "content": [{"title": "Tides"}]}'
+    )
+    for message in both_ways(scripted, messages=messages, tools=[{"type": "web_search_20250305", "name": "search"}]):
+        assert message.content[0].text == "a red fox"
 
 
 def test_thinking_and_usage(scripted):
@@ -50,7 +110,7 @@ def test_tools_and_their_results(scripted):
     result = {"type": "tool_result", "tool_use_id": move.id, "content": [{"type": "text", "text": "@sky"}]}
     history = [*say("@tools"), {"role": "assistant", "content": message.content}, *say([result])]
     for message in both_ways(scripted, messages=history, tools=TOOLS):
-        assert message.content[0].text == " very blue"
+        assert message.content[0].text == "very blue"
 
 
 def test_a_last_assistant_message_is_continued(scripted):
@@ -82,4 +142,9 @@ def test_errors_have_anthropic_s_shape(scripted):
         scripted.anthropic.messages.create(model="scripted", max_tokens=1, messages=say([image]))
     assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "invalid_request_error")
     assert caught.value.request_id
+
+
+def test_the_model_fits_the_sdk_type(scripted):
+    (model,) = map(anthropic.types.ModelInfo.model_validate, scripted.http.get("/v1/models").json()["data"])
+    assert (model.lifecycle, model.max_input_tokens) == ("active", 16384)
     assert [model.display_name for model in scripted.anthropic.models.list()] == ["scripted"]

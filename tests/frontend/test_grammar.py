@@ -8,37 +8,96 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher
 
-from paged_common.tokenizer import Tokenizer
-from paged_frontend.chat.dialects import HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, PLAIN
-from paged_frontend.chat.form import Chat, OutputFormat, Tool
+from paged_common.chat.calls import Calling
+from paged_common.chat.form import Chat, OutputFormat, Tool
+from paged_common.chat.formats import (
+    CHANNELS,
+    GEMMA,
+    GEMMA_THINK,
+    GRANITE,
+    HARMONY,
+    HERMES,
+    LLAMA,
+    MISTRAL,
+    MISTRAL_ARGS,
+    MISTRAL_THINK,
+    PHI,
+    PLAIN,
+    QWEN_XML,
+    THINK,
+)
+from paged_common.chat.prompt import Prompt
+from paged_common.detokenizer import Detokenizer
 from paged_frontend.chat.grammar import chat_grammar, output_grammar
+from paged_frontend.chat.reply import Reply, Syntax
 from paged_frontend.chat.schemas import MAX_REF_NESTING, MAX_WIDTH
 from paged_inference_engine import RequestError
 from paged_worker import grammar as worker
 from paged_worker.grammar import Grammars
+from tests.frontend.families import Model, blocks_of
 from tests.frontend.folders import tokenizer_folder
 
 EOS = 1
 POINT = {"type": "object", "properties": {"x": {"type": "integer", "minimum": 0, "maximum": 9}}, "required": ["x"]}
 TOOLS = [Tool.of("ping", None, None, True), Tool.of("move", None, POINT, True)]
+FREE, REQUIRED = Chat([], TOOLS), Chat([], TOOLS, tool_choice="required")
 ANSWER = OutputFormat("json", POINT | {"additionalProperties": False}, "response_format")
-FAMILIES = [("qwen", HERMES), ("llama3", HERMES), ("llama3", LLAMA), ("mistral", MISTRAL), ("mistral", MISTRAL_ARGS)]
+SHORT = {"type": "string", "maxLength": 3}
+ORDER = {
+    "type": "object",
+    "properties": {
+        "name": SHORT | {"minLength": 1},
+        "size": {"enum": ["1", "big", None]},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "note": {"anyOf": [SHORT, {"type": "null"}]},
+        "either": {"anyOf": [SHORT, {"type": "integer", "minimum": 10, "maximum": 12}]},
+        "Rush": {"type": "boolean"},
+        "to, or: from": {"$ref": "#/$defs/stop"},
+        "tags": {"type": "array", "items": SHORT, "minItems": 1, "maxItems": 2},
+    },
+    "required": ["name", "code"],
+    "$defs": {"stop": ANSWER.value | {"properties": POINT["properties"] | {"next": {"$ref": "#/$defs/stop"}}}},
+}
+FAMILIES = {  # the tokenizer, and so which tags are single tokens; the calls; the thoughts
+    "qwen": ("qwen", HERMES, THINK),
+    "hermes": ("llama3", HERMES, THINK),
+    "qwen_xml": ("qwen_xml", QWEN_XML, THINK),
+    "llama3": ("llama3", LLAMA, THINK),
+    "mistral": ("mistral", MISTRAL, THINK),
+    "ministral": ("ministral", MISTRAL_ARGS, MISTRAL_THINK),
+    "granite": ("granite", GRANITE, THINK),
+    "phi": ("phi", PHI, THINK),
+    "gemma": ("gemma", GEMMA, GEMMA_THINK),
+    "harmony": ("harmony", HARMONY, CHANNELS),
+    "llama2": ("llama2", PLAIN, THINK),
+}
 
 
-class Family:
-    def __init__(self, folder, style, dialect):
-        self.tokenizer, self.dialect = Tokenizer(tokenizer_folder(folder, style)), dialect
+class Family(Model):
+    def __init__(self, folder, style, dialect, thinking):
+        super().__init__(style, tokenizer_folder(folder, style))
+        self.dialect, self.thinking = dialect, thinking
+        self.header = thinking.answer_begin
         self.grammars = Grammars(folder, self.tokenizer.vocab_size + 7, [EOS])
 
-    def allows(self, chat, text, in_thought=False):
-        constraint = self.grammars.compile(
-            chat_grammar(chat, TOOLS, self.dialect, self.tokenizer.added_ids, in_thought)
-        ).result()
-        for token in [*self.tokenizer.encode("\n" + text)[len(self.tokenizer.encode("\n")) :], EOS]:
+    def grammar(self, chat, place="start"):
+        return chat_grammar(chat, Prompt("", self.dialect, self.thinking, place, continues=False), self.tokenizer)
+
+    def allows(self, chat, text, place="start"):
+        constraint = self.grammars.compile(self.grammar(chat, place)).result()
+        for token in [*self.written(text), EOS]:
             if token not in allowed(constraint):
                 return False
             done = constraint.advance(token)
         return done
+
+    def read(self, chat, tokens):
+        """As the server does under a grammar."""
+        decoding = Prompt("", self.dialect, self.thinking, "start", False).decoding(self.tokenizer, calls=True)
+        tools = {tool.name: tool.parameters for tool in chat.tools}
+        reply = Reply(Syntax(Calling(self.dialect, tools, enforced=True, formatted=bool(chat.output)), self.thinking))
+        reply.feed(Detokenizer(self.tokenizer, decoding=decoding).feed(tokens), last=True)
+        return blocks_of(reply)
 
 
 def allowed(constraint):
@@ -46,80 +105,174 @@ def allowed(constraint):
     return [token for token in range(bits.bit_length()) if bits >> token & 1]
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, ("llama3", PLAIN)])
-def family(request, tmp_path_factory):
-    return Family(tmp_path_factory.mktemp("family"), *request.param)
+@pytest.fixture(scope="module")
+def families(tmp_path_factory):
+    return {name: Family(tmp_path_factory.mktemp(name), *parts) for name, parts in FAMILIES.items()}
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request, families):
+    return families[request.param]
 
 
 def test_required_allows_only_valid_calls(family):
-    chat, write = Chat([], tool_choice="required"), family.dialect.write
-    both = write([("ping", "{}"), ("move", '{"x": 3}')])
-    assert family.allows(chat, both)
-    assert not family.allows(replace(chat, parallel=False), both)
-    assert family.allows(chat, write([("ping", "{}")] * 5)) == (family.dialect is not PLAIN)
-    for wrong in "Hello.", "", write([("move", "{}")]), write([("ping", '{"x": 3}')]), write([("other", "{}")]):
-        assert not family.allows(chat, wrong)
+    write, most = family.dialect.write, family.dialect.most or 5
+    assert family.allows(REQUIRED, write([("move", {"x": 3}), *[("ping", {})] * (most - 1)]))
+    assert family.allows(REQUIRED, write([("ping", {})] * (most + 1))) == (family.dialect.most is None)
+    assert not family.allows(replace(REQUIRED, parallel=False), write([("ping", {})] * 2))
+    for wrong in "Hello.", "", write([("move", {})]), write([("ping", {"x": 3})]), write([("other", {})]):
+        assert not family.allows(REQUIRED, wrong)
 
 
 def test_strict_auto_allows_prose_or_valid_calls(family):
-    chat, write = Chat([]), family.dialect.write
-    assert family.allows(chat, 'Hello <b> [1] {"x": 1}\n')
-    assert family.allows(chat, write([("move", '{"x": 3}'), ("ping", "{}")]))
-    assert not family.allows(chat, write([("move", '{"x": "three"}')]))
-    if not family.dialect.bare:
-        assert family.allows(chat, "One moment.\n" + write([("ping", "{}")]))
-        assert not family.allows(chat, "One moment.\n" + write([("move", "{}")]))
+    write = family.dialect.write
+    assert family.allows(FREE, family.header + 'Hello <b> [1] {"x": 1} functools\n')
+    assert family.allows(FREE, write([("move", {"x": 3})]))
+    assert not family.allows(FREE, write([("move", {"x": "three"})]))
+    if not family.dialect.bare and not family.header:
+        assert family.allows(FREE, "One moment.\n" + write([("ping", {})]))
+        assert not family.allows(FREE, "One moment.\n" + write([("move", {})]))
 
 
 def test_a_format_leaves_the_tools_usable(family):
-    chat = Chat([], output=ANSWER)
-    assert family.allows(chat, '{"x": 3}')
-    assert family.allows(chat, family.dialect.write([("ping", "{}")]))
-    assert not family.allows(chat, "Hello.")
-    any_json = Chat([], output=OutputFormat("json", {}, "response_format"))
-    assert family.allows(any_json, '{"name": "Bob"}') and family.allows(any_json, '[{"name": "pin"}]')
+    chat = replace(FREE, output=ANSWER)
+    assert family.allows(chat, family.header + '{"x": 3}')
+    assert family.allows(chat, family.dialect.write([("ping", {})]))
+    assert not family.allows(chat, family.header + "Hello.")
+    any_json = replace(FREE, output=OutputFormat("json", {}, "response_format"))
+    assert all(family.allows(any_json, family.header + text) for text in ['{"name": "Bob"}', '[{"name": "pin"}]'])
 
 
-def test_a_model_may_think_first(tmp_path):
-    family = Family(tmp_path, "qwen", HERMES)
-    assert family.allows(Chat([], output=ANSWER), '<think>\nHm.\n</think>\n\n{"x": 3}')
-    assert family.allows(Chat([], output=ANSWER), 'Hm.</think>\n\n{"x": 3}', in_thought=True)
-    assert family.allows(Chat([]), "<think>\nHm.\n</think>\n\nHello.")
-    assert not family.allows(Chat([], output=ANSWER), "<think>\nHm.\n</think>\n\nHello.")
+def test_whatever_the_grammar_allows_is_read_as_calls_that_fit_their_schema(family):
+    chat, rng = Chat([], [Tool.of("order", None, ORDER, True)], "required", parallel=False), random.Random(0)
+    grammar, seen = family.grammar(chat), set()
+    end_of_thought = family.tokenizer.added_ids.get(family.thinking.end)
+    for _ in range(25):
+        constraint, tokens = family.grammars.compile(grammar).result(), []
+        while EOS not in tokens:
+            choices = allowed(constraint)
+            tokens.append(end_of_thought if end_of_thought in choices else rng.choice(choices))
+            constraint.advance(tokens[-1])
+        ((name, arguments),) = (block for block in family.read(chat, tokens[:-1]) if block[0] != "reasoning")
+        jsonschema.validate(arguments, ORDER)
+        seen |= {name, *arguments}
+    assert seen == {"order", *ORDER["properties"]}
 
 
-def test_a_format_may_spell_a_special_token(tmp_path):
-    family = Family(tmp_path, "qwen", HERMES)
-    added, output = family.tokenizer.added_ids, OutputFormat("regex", r"a<\|im_end\|>b", "structured_outputs")
-    for grammar in output_grammar(output, added), chat_grammar(Chat([], output=output), [], HERMES, added, False):
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma"])
+def test_unquoted_notations_are_enforced_in_the_model_s_own_spelling(families, name):
+    family, properties = families[name], {k: v for k, v in sorted(ORDER["properties"].items()) if k != "code"}
+    chat = Chat([], [Tool.of("order", None, ORDER | {"properties": properties, "required": []}, True)], "required")
+    arguments = {"name": 'a"\n', "note": None, "size": "1", "tags": ["x"], "to, or: from": {"next": {"x": 1}, "x": 2}}
+    if name == "qwen_xml":  # where the value is JSON, in the schema's order
+        arguments["to, or: from"] = {"x": 2, "next": {"x": 1}}
+    text = family.dialect.write([("order", arguments)])
+    assert family.allows(chat, text) and family.read(chat, family.written(text)) == [("order", arguments)]
+    assert not family.allows(chat, family.dialect.write([("order", {"name": "long"})]))
+    anything = Chat([], [Tool.of("order", None, {"type": "object"}, False)], "required")
+    assert family.allows(anything, family.dialect.write([("order", {})]))
+
+
+def test_a_strict_schema_that_xml_cannot_follow_is_refused(families):
+    tool = Tool.of("move", None, POINT | {"minProperties": 1}, True)
+    with pytest.raises(RequestError, match="plain object"):
+        families["qwen_xml"].grammar(Chat([], [tool]))
+
+
+def test_llama_s_other_spelling_is_a_call_under_a_grammar(families):
+    family, text = families["llama3"], '<|python_tag|>{ "type": "function", "name": "move", "parameters": {"x": 3}}'
+    assert family.allows(FREE, text) and family.read(FREE, family.written(text)) == [("move", {"x": 3})]
+    assert not family.allows(FREE, text.removeprefix("<|python_tag|>").replace("3", "33"))
+
+
+@pytest.mark.parametrize(
+    "broken", [{"type": "string", "pattern": r"(a)\1"}, {"$ref": "#/no"}, {"type": "colour"}, {"enum": [2**53 + 1]}]
+)
+def test_what_cannot_be_compiled_is_skipped_unless_the_tool_is_strict(family, broken):
+    schema = POINT | {"properties": {"a": broken} | POINT["properties"]}
+    chat = Chat([], [Tool.of("move", None, schema, False)], "required")
+    assert family.allows(chat, family.dialect.write([("move", {"a": "b", "x": 3})]))
+    assert not family.allows(chat, family.dialect.write([("move", {"a": "b", "x": 33})]))
+    with pytest.raises(RequestError, match="tools"):
+        family.grammar(Chat([], [Tool.of("move", None, schema, True)]))
+
+
+@pytest.mark.parametrize("name", ["qwen", "ministral", "gemma", "harmony"])
+def test_a_model_may_think_first(families, name):
+    family, chat = families[name], replace(FREE, output=ANSWER)
+    text = family.thinking.write("\nHm.\n", '{"x": 3}')
+    assert family.allows(chat, text) and family.allows(chat, text.partition("Hm")[2], "thought")
+    assert family.read(chat, family.written(text)) == [("reasoning", "Hm."), ("text", '{"x": 3}')]
+    assert family.allows(FREE, family.thinking.write("Hm.", "Hello."))
+    assert not family.allows(chat, family.thinking.write("Hm.", "Hello."))
+
+
+def test_a_thought_that_the_prompt_opened_can_be_closed_without_a_token_for_it(families):
+    assert families["llama3"].allows(Chat([], output=ANSWER), 'Hm.</think>\n\n{"x": 3}', "thought_start")
+
+
+@pytest.mark.parametrize(
+    ("chat", "text", "read"),
+    [
+        (Chat([], output=ANSWER), ' {"x": 3}', ("text", '{"x": 3}')),
+        (Chat([], output=OutputFormat("choice", ["very", " red"], "p")), " very", ("text", "very")),
+        (Chat([], output=OutputFormat("choice", ["very", " red"], "p")), "  red", ("text", " red")),
+        (REQUIRED, ' [{"name": "ping", "arguments": {}}]', ("ping", {})),
+        (FREE, ' [{"name": "ping", "arguments": {}}]', ("ping", {})),
+    ],
+)
+def test_a_sentencepiece_model_may_start_with_its_space(families, chat, text, read):
+    family = families["llama2"]
+    assert family.allows(chat, text) and family.read(chat, family.written(text)) == [read]
+    assert chat is FREE or not family.allows(chat, " red")
+
+
+def test_a_pad_token_beyond_the_embedding_does_not_rule_grammars_out(families):
+    family = families["qwen"]
+    grammars = Grammars(family.folder, family.tokenizer.vocab_size - 1, [EOS])
+    assert allowed(grammars.compile('start: "~"').result()) == family.written("~")
+
+
+def test_a_long_list_of_choices(families):
+    chat = Chat([], output=OutputFormat("choice", [f"item {n * 7919}" for n in range(12_000)], "p"))
+    assert families["qwen"].allows(chat, "item 7919") and not families["qwen"].allows(chat, "item 7918")
+
+
+def test_a_format_may_spell_a_special_token(families):
+    family, output = families["qwen"], OutputFormat("regex", r"a<\|im_end\|>b", "structured_outputs")
+    for grammar in output_grammar(output, family.tokenizer), family.grammar(Chat([], output=output)):
         constraint, tokens = family.grammars.compile(grammar).result(), []
         while not constraint.advance(token := allowed(constraint)[0]):
             tokens.append(token)
         assert family.tokenizer.decode(tokens, skip_special_tokens=True) == "a<|im_end|>b"
 
 
-def test_a_choice_may_hold_any_character(tmp_path):
-    family, text = Family(tmp_path, "qwen", HERMES), "".join(map(chr, [*range(256), 0x2028, 0xFEFF, 0x1F600]))
+def test_a_choice_may_hold_any_character(families):
+    family, text = families["qwen"], "".join(map(chr, [*range(256), 0x2028, 0xFEFF, 0x1F600]))
     chat = Chat([], tool_choice="none", output=OutputFormat("choice", [f"a{text}", "b"], "structured_outputs"))
     assert family.allows(chat, f"a{text}") and not family.allows(chat, f"a{text[:-1]}")
 
 
-def test_bounds_beyond_doubles_are_kept(tmp_path):
-    family, low, high = Family(tmp_path, "qwen", HERMES), 2**53 + 1, 2**63 - 1
+def test_bounds_beyond_doubles_are_kept(families):
+    family, low, high = families["qwen"], 2**53 + 1, 2**63 - 1
     bounded = {"type": "integer", "minimum": low, "maximum": high}
     chat = Chat([], output=OutputFormat("json", {"properties": {"const": bounded}}, "response_format"))
     for number, fits in (low - 1, False), (low + 1, True), (high - 1023, True), (high + 1, False):
         assert family.allows(chat, f'{{"const": {number}}}') == fits
 
 
-def test_the_bounds_of_an_int64_compile():
-    assert output_grammar(OutputFormat("json", {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "p"))
+def test_the_bounds_of_an_int64_compile(families):
+    int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    assert families["qwen"].allows(Chat([], output=OutputFormat("json", int64, "p")), "-5")
 
 
 def test_the_widest_object_is_compiled_once_for_all_choices_and_never_for_a_client_that_left(tmp_path, monkeypatch):
-    family, compiled = Family(tmp_path, "qwen", HERMES), []
+    family, compiled = Family(tmp_path, *FAMILIES["qwen"]), []
     schema = {"type": "object", "properties": {f"p{i}": {} for i in range(MAX_WIDTH)}, "additionalProperties": False}
-    grammar, start = output_grammar(OutputFormat("json", schema, "p")), family.tokenizer.encode('{"p0": 1, "p9')
+    grammar, start = (
+        output_grammar(OutputFormat("json", schema, "p"), family.tokenizer),
+        family.tokenizer.encode('{"p0": 1, "p9'),
+    )
     monkeypatch.setattr(worker, "LLMatcher", lambda *args, **options: compiled.append(1) or LLMatcher(*args, **options))
     with family.grammars._lock:  # holds the first compile back until all have asked
         futures = [family.grammars.compile(grammar, start[:length]) for length in range(len(start) + 1)]
@@ -130,10 +283,10 @@ def test_the_widest_object_is_compiled_once_for_all_choices_and_never_for_a_clie
     assert first != last and last and len(compiled) == len(others)
 
 
-def test_random_output_validates_though_resumed_at_every_token(tmp_path):
-    family, rng = Family(tmp_path, "mistral", MISTRAL), random.Random(0)
+def test_random_output_validates_though_resumed_at_every_token(families):
+    family, rng = families["mistral"], random.Random(0)
     schema = {"type": "array", "items": {"anyOf": [ANSWER.value, {"type": "string", "maxLength": 3}]}, "maxItems": 3}
-    grammar = output_grammar(OutputFormat("json", schema, "response_format"))
+    grammar = output_grammar(OutputFormat("json", schema, "response_format"), family.tokenizer)
     for _ in range(20):
         output = []
         while EOS not in output:
@@ -147,19 +300,19 @@ def test_random_output_validates_though_resumed_at_every_token(tmp_path):
     ("link", "objects"),
     [(lambda ref: ref, 1), (lambda ref: {"allOf": [ref, {}]}, 2), (lambda ref: {"items": ref}, 2)],
 )
-def test_a_chain_of_refs_cannot_overflow_the_stack(link, objects):
+def test_a_chain_of_refs_cannot_overflow_the_stack(families, link, objects):
     def chain(length):
         definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)} | {f"d{length}": {}}
         return OutputFormat("json", {"$ref": "#/$defs/d0", "$defs": definitions}, "response_format")
 
-    assert output_grammar(chain((MAX_REF_NESTING - 2) // objects))
+    assert output_grammar(chain((MAX_REF_NESTING - 2) // objects), families["qwen"].tokenizer)
     with pytest.raises(RequestError, match=r"\$ref"):
-        output_grammar(chain(3000))
+        output_grammar(chain(3000), families["qwen"].tokenizer)
 
 
-def test_long_forced_text_does_not_hold_up_the_step_loop(tmp_path):
-    family = Family(tmp_path, "llama3", PLAIN)
-    huge = output_grammar(OutputFormat("regex", "((a{1000}){1000}){1000}", "structured_outputs"))
+def test_long_forced_text_does_not_hold_up_the_step_loop(families):
+    family = families["llama3"]
+    huge = output_grammar(OutputFormat("regex", "((a{1000}){1000}){1000}", "structured_outputs"), family.tokenizer)
     assert family.tokenizer.encode("a", False)[0] in allowed(family.grammars.compile(huge).result())
 
     constraint = family.grammars.compile(f'start: "{"ab" * 200_000}"').result()  # as no frontend would write it

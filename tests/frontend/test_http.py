@@ -61,6 +61,7 @@ def refusal(reply):
         (schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "response_format"),
         (schema({"enum": [{"id": 2**53 + 1}]}), "response_format"),
         (schema({"required": list(map(str, range(1001)))}), "response_format"),
+        (schema({"enum": [[n] for n in range(8001)]}), "response_format"),
         (schema({}) | {"min_tokens": 1}, "min_tokens"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
         ({"structured_outputs": {"regex": "a?" * 20_000}}, "structured_outputs"),
@@ -101,7 +102,8 @@ def test_bad_values_on_every_api(scripted, path, fields, param):
         (MESSAGES, {"messages": [{"role": "assistant", "content": "{"}]} | schema({}), "response_format"),
         (CHAT, {"tools": [], "tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
-        (CHAT, {"tools": [{"function": PING | {"parameters": {"$ref": "#/no"}}}], "tool_choice": "required"}, "tools"),
+        (CHAT, {"tools": [{"function": PING | {"parameters": {"$ref": "#/no"}, "strict": True}}]}, "tools"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {"name": "patch"}}]}, "tools.0.type"),
         (CHAT, {"logprobs": False, "top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"functions": [PING]}, "functions"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
@@ -109,12 +111,32 @@ def test_bad_values_on_every_api(scripted, path, fields, param):
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input.0"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        (RESPONSES, {"input": [{"type": "configuration_update", "tools": {"add": []}}]}, "input.0"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
     ],
 )
 def test_bad_values_on_one_api(scripted, path, fields, param):
     assert refusal(scripted.post(path, **VALID[path] | fields)) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("path", "part", "message"),
+    [
+        (CHAT, {"type": "image_url", "image_url": {"url": "data:,"}}, "Images are not supported"),
+        (CHAT, {"type": "input_audio"}, "Audio is not supported"),
+        (RESPONSES, {"type": "input_image"}, "Images are not supported"),
+        (RESPONSES, {"type": "input_file"}, "Files are not supported"),
+        (MESSAGES, {"type": "image"}, "Images are not supported"),
+        (MESSAGES, {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}]}, "Images are not"),
+        (MESSAGES, {"type": "new_kind", "content": [{"type": "image"}]}, "Images are not supported"),
+        (MESSAGES, {"type": "document", "source": {"type": "url", "url": "a.pdf"}}, "Files are not supported"),
+    ],
+)
+def test_media_is_refused_in_plain_words(scripted, path, part, message):
+    reply = scripted.post(path, **VALID[path] | {"input" if path == RESPONSES else "messages": say([part])})
+    assert reply.status_code == 400 and message in reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ def test_parallel_calls_streamed_or_not(scripted):
         assert calls[0].id != calls[1].id
     history = [*say("@tools"), choice.message, {"role": "tool", "tool_call_id": calls[0].id, "content": "@sky"}]
     reply = scripted.openai.chat.completions.create(**request | {"messages": history})
-    assert reply.choices[0].message.content == " very blue"
+    assert reply.choices[0].message.content == "very blue"  # without the space that SentencePiece starts a text with
 
 
 def test_tool_choice_limits_the_calls(scripted):
@@ -160,6 +160,33 @@ def test_thinking_is_split_off(scripted):
     assert (message.reasoning, message.reasoning_content, message.content) == ("One and one.", "One and one.", "Two!")
     deltas = [chunk.choices[0].delta for chunk in scripted.openai.chat.completions.create(**request, stream=True)]
     assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == "One and one."
+
+
+@pytest.mark.parametrize(("stop", "answer"), [("\n\n", "Two!"), ("one", "Two!"), ("o", "Tw")])
+def test_stop_strings_apply_only_to_the_answer(scripted, stop, answer):
+    reply = scripted.openai.chat.completions.create(model="scripted", messages=say("@think"), stop=stop)
+    assert (reply.choices[0].message.reasoning, reply.choices[0].message.content) == ("One and one.", answer)
+
+
+def test_a_prefill_may_leave_the_thought_open(scripted):
+    messages = [*say("Hi"), {"role": "assistant", "content": "<think>\nI think@late"}]
+    (choice,) = scripted.post("/v1/chat/completions", messages=messages, continue_final_message=True).json()["choices"]
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("so.", "Three!")
+
+
+def test_a_format_allows_the_first_token_of_a_sentencepiece_model(scripted):
+    choices = {"structured_outputs": {"choice": ["a", "very blue"]}, "return_token_ids": True}
+    (chat,) = scripted.post("/v1/chat/completions", messages=say("@sky"), **choices).json()["choices"]
+    (completion,) = scripted.post("/v1/completions", prompt="@sky", **choices).json()["choices"]
+    assert chat["message"]["content"] == completion["text"] == "very blue" and len(chat["token_ids"]) == 3
+
+
+def test_a_hosted_tool_is_left_out(scripted):
+    counts = [
+        scripted.post("/v1/chat/completions", messages=say("@sky"), tools=tools).json()["usage"]["prompt_tokens"]
+        for tools in (TOOLS, [{"type": "web_search"}, *TOOLS])
+    ]
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize(

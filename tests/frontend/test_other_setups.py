@@ -3,7 +3,8 @@
 from tokenizers import Tokenizer, models
 
 from tests.frontend.clients import PING, say
-from tests.frontend.scripted import scripted_checkpoint
+from tests.frontend.folders import TEMPLATES, tokenizer_folder
+from tests.frontend.scripted import EOS, REPEAT_LAST, add_reciting_weights, scripted_checkpoint
 from tests.servers import byte_model, serve
 
 NOUL = {"type": "noul", "instructions": "Is it?"}
@@ -12,15 +13,30 @@ NOUL = {"type": "noul", "instructions": "Is it?"}
 def test_the_template_flag_picks_the_way_of_calling_tools_and_chat_runs_to_the_context(tmp_path):
     """Mistral's marker is a special token, which replies otherwise leave out."""
     template = tmp_path / "saved on Windows.jinja"
-    template.write_text(
-        "{# [TOOL_CALLS], tools, tool_calls #}\n{{ messages[-1].content }}\n", "utf-8-sig", newline="\r\n"
-    )
-    with serve(scripted_checkpoint(tmp_path / "model"), "--chat-template", template, "--max-model-len", 300) as server:
+    template.write_text((TEMPLATES / "mistral.jinja").read_text() + REPEAT_LAST, "utf-8-sig", newline="\r\n")
+    with serve(scripted_checkpoint(tmp_path / "model"), "--chat-template", template, "--max-model-len", 600) as server:
         reply = server.post("/v1/chat/completions", messages=say("@mistral"), tools=[{"function": PING}])
         endless = server.post("/v1/chat/completions", messages=say("@loop")).json()
-    assert (endless["usage"]["total_tokens"], endless["choices"][0]["finish_reason"]) == (300, "length")
+    assert (endless["usage"]["total_tokens"], endless["choices"][0]["finish_reason"]) == (600, "length")
     (call,) = reply.json()["choices"][0]["message"]["tool_calls"]
     assert call["function"] == {"name": "ping", "arguments": "{}"}
+
+
+def test_a_harmony_model_s_headers_are_read_and_it_stops_after_a_call(tmp_path):
+    """Its markers are all special tokens, and its files need not name the one that ends a call."""
+    header = ["<|channel|>", "commentary to=functions.ping ", "<|constrain|>", "json", "<|message|>"]
+    add_reciting_weights(tokenizer_folder(tmp_path, "harmony"), {"@ping": [*header, "{}", "<|call|>", "!", "!"]}, EOS)
+    (tmp_path / "chat_template.jinja").write_text((TEMPLATES / "harmony.jinja").read_text() + "@ping")
+    with serve(tmp_path, "--max-model-len", 300) as server:
+        for mode in "auto", "required":
+            reply = server.post(
+                "/v1/chat/completions", messages=say("Hi"), tools=[{"function": PING}], tool_choice=mode
+            )
+            (choice,) = reply.json()["choices"]
+            assert (choice["message"]["content"], choice["finish_reason"]) == (None, "tool_calls")
+            assert [call["function"] for call in choice["message"]["tool_calls"]] == [
+                {"name": "ping", "arguments": "{}"}
+            ]
 
 
 def test_a_grammar_that_only_the_worker_refuses_is_blamed_on_the_field_that_it_came_from(tmp_path):

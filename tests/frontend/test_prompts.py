@@ -9,12 +9,11 @@ from transformers import AutoTokenizer
 from paged_common.chat_template import ChatTemplate
 from paged_common.model_files import fetch_model
 from paged_common.tokenizer import Tokenizer
-from paged_frontend.chat.dialects import HERMES, LLAMA, MISTRAL, PLAIN, dialect_of
-from paged_frontend.chat.prompt import render
-from paged_frontend.routes.chat import ChatRequest
 from paged_frontend.routes.responses import ResponsesRequest
 from paged_inference_engine import RequestError, SetupError
+from tests.frontend.families import Model
 from tests.frontend.folders import TEMPLATES, tokenizer_folder
+from tests.frontend.scripted import REPEAT_LAST
 
 SYSTEM = {"role": "system", "content": "Be brief. "}
 USER = {"role": "user", "content": "Größe <5?\n😀"}
@@ -26,24 +25,6 @@ RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "content": "moved"}
 def calling(arguments, id="abcdefghi"):
     call = {"id": id, "type": "function", "function": {"name": "move", "arguments": arguments}}
     return {"role": "assistant", "content": None, "tool_calls": [call]}
-
-
-class Model:
-    def __init__(self, style, folder):
-        self.style, self.folder = style, folder
-        self.tokenizer = Tokenizer(folder)
-        self.template = ChatTemplate.load(folder, self.tokenizer)
-
-    def text(self, *messages, **fields):
-        chat = ChatRequest.model_validate({"messages": messages, **fields}).chat()
-        return render(chat, self.template)
-
-    def tokens(self, *messages, **fields):
-        return self.tokenizer.encode(self.text(*messages, **fields), add_special_tokens=False)
-
-    def reference(self, *messages, **options):
-        reference = AutoTokenizer.from_pretrained(self.folder)
-        return reference.apply_chat_template(list(messages), **{"add_generation_prompt": True} | options)["input_ids"]
 
 
 @pytest.fixture(scope="module", params=["llama3", "qwen", "mistral", "smollm2"])
@@ -63,18 +44,13 @@ def test_prompts_equal_those_of_transformers(model):
 
 def test_tools_and_calls_are_rendered(model):
     arguments = {"z": "größe <5", "a": 1}
-    messages = SYSTEM, USER, calling(json.dumps(arguments)), RESULT
+    messages = USER, calling(json.dumps(arguments)), RESULT
     text = model.text(*messages, tools=[TOOL])
     assert '{"z": "größe <5", "a": 1}' in text and '"description": "größe <5"' in text and "moved" in text
     assert "None" not in text
     if model.style != "smollm2":  # whose template knows no tools
-        expected = model.reference(SYSTEM, USER, calling(arguments) | {"content": ""}, RESULT, tools=[TOOL])
+        expected = model.reference(USER, calling(arguments) | {"content": ""}, RESULT, tools=[TOOL])
         assert model.tokens(*messages, tools=[TOOL]) == expected
-
-
-def test_the_dialect_follows_from_the_template(model):
-    expected = {"llama3": LLAMA, "qwen": HERMES, "mistral": MISTRAL, "smollm2": PLAIN}
-    assert dialect_of(model.template.source) is expected[model.style]
 
 
 def test_history_as_clients_send_it(model):
@@ -136,13 +112,13 @@ def test_tools_select_the_template_named_tool_use(folder):
     model = Model("hermes", folder)
     assert model.tokens(USER, tools=[TOOL]) == model.reference(USER, tools=[TOOL])
     assert model.tokens(USER, tools=[TOOL], tool_choice="none") == model.reference(USER)
-    with pytest.raises(RequestError, match="cannot be continued"):
-        model.text(USER, ASSISTANT, continue_final_message=True)
+    assert model.text(USER, ASSISTANT, continue_final_message=True) == USER["content"] + ASSISTANT["content"]
 
 
 def test_a_tokenizer_as_transformers_saves_and_reads_it(tmp_path, folder):
     reference = AutoTokenizer.from_pretrained(folder, sep_token="<|python_tag|>")
-    reference.chat_template = {"default": "{{ sep_token }}{{ documents is none }}<|late|>", "tool_use": "{{ tools }}"}
+    plain = REPEAT_LAST + "{{ sep_token }}{{ documents is none }}<|late|>"
+    reference.chat_template = {"default": plain, "tool_use": REPEAT_LAST + "{{ tools }}"}
     reference.save_pretrained(saved := tmp_path / "saved")
     config = json.loads((saved / "tokenizer_config.json").read_text())
     config["added_tokens_decoder"] = {len(reference): {"content": "<|late|>", "special": True}}  # not in tokenizer.json
@@ -152,11 +128,27 @@ def test_a_tokenizer_as_transformers_saves_and_reads_it(tmp_path, folder):
     assert "'name': 'move'" in model.text(USER, tools=[TOOL])
 
 
+@pytest.mark.parametrize("settings", [{"legacy": False}, {"legacy": True}, {"add_prefix_space": False}])
+def test_an_older_llama_2_tokenizer_finds_its_special_tokens_in_a_second_turn(tmp_path, settings):
+    path = tokenizer_folder(tmp_path, "llama2") / "tokenizer.json"
+    spec = json.loads(path.read_text())
+    spaces = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    spec |= {"normalizer": {"type": "Sequence", "normalizers": spaces}, "pre_tokenizer": None}
+    spec["added_tokens"] = [token | {"normalized": True} for token in spec["added_tokens"]]
+    path.write_text(json.dumps(spec))
+    config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | settings))
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    model = Model("llama2", tmp_path)
+    assert model.tokens(USER, ASSISTANT, USER) == model.reference(USER, ASSISTANT, USER)
+    assert model.tokens(USER, ASSISTANT, USER).count(0) == 2
+
+
 def test_the_items_of_one_assistant_turn_are_one_message(folder):
     model = Model("qwen", tokenizer_folder(folder, "qwen"))
     call = {"type": "function_call", "call_id": "abcdefghi", "name": "move", "arguments": "{}"}
     items = [USER, {"type": "reasoning", "summary": "Hm."}, ASSISTANT, call, ASSISTANT | {"content": "Or yes."}]
-    text = render(ResponsesRequest.model_validate({"input": items}).chat(), model.template)
+    text = model.prompter.prompt(ResponsesRequest.model_validate({"input": items}).chat()).text
     assert text == model.text(USER, calling("{}") | {"content": "No.\nOr yes.", "reasoning": "Hm."})
     output = {"type": "function_call_output", "call_id": "abcdefghi", "output": "moved"}
     assert ResponsesRequest.model_validate({"input": [call, output]}).chat().messages[-1] == RESULT

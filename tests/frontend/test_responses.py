@@ -7,9 +7,15 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.frontend.clients import CAPITAL, MOVE, PING, events
+from paged_frontend.routes.responses import ResponsesRequest
+from tests.frontend.clients import CAPITAL, MOVE, PING, events, say
 
 TOOLS = [{"type": "function", **function} for function in (PING, MOVE)]
+TIDE = {"type": "function", "name": "tide", "parameters": {}, "defer_loading": True}
+HARBOUR = {"type": "namespace", "name": "mcp__harbour", "description": "Ports.", "tools": [TIDE]}
+FILES = {"type": "namespace", "name": "files", "description": "Files.", "tools": [{"type": "custom", "name": "patch"}]}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"properties": {"query": {"type": "string"}}}}
+AGENT_TOOLS = [*TOOLS, FILES, SEARCH, {"type": "web_search"}]
 
 
 class Answer(pydantic.BaseModel):
@@ -35,7 +41,7 @@ def test_calls_and_their_outputs(scripted):
     history = [item.model_dump() for item in response.output]
     history.append({"type": "function_call_output", "call_id": move.call_id, "output": "@sky"})
     reply = scripted.openai.responses.create(model="scripted", input=history, tools=TOOLS)
-    assert reply.output_text == " very blue"
+    assert reply.output_text == "very blue"
 
     calls = [{"id": "1", "function": {"name": call.name, "arguments": call.arguments}} for call in (ping, move)]
     messages = [{"role": "assistant", "content": "On it.", "tool_calls": calls}, {"role": "tool", "content": "@sky"}]
@@ -43,9 +49,48 @@ def test_calls_and_their_outputs(scripted):
     assert reply.usage.input_tokens == scripted.post("/tokenize", messages=messages, tools=tools).json()["count"]
 
 
-@pytest.mark.parametrize("script", ["@think", "@tools", "@loop"])
+def chat_of(items, **fields):
+    return ResponsesRequest.model_validate({"input": items, **fields}).chat()
+
+
+def test_a_tool_that_a_search_found_is_called_in_its_namespace(scripted):
+    tools = [*AGENT_TOOLS, HARBOUR]
+    for response in both_ways(scripted, input="@search", tools=tools):
+        (search,) = response.output
+        assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"query": "tide"})
+    assert scripted.openai.responses.create(input="@tide", tools=tools).output[0].type == "message"  # not found yet
+    found = {"type": "tool_search_output", "call_id": search.call_id, "tools": [HARBOUR]}
+    history = [*say("Hi"), search.model_dump(), found, *say("@tide")]
+    for response in both_ways(scripted, input=history, tools=tools):
+        (call,) = response.output
+        assert (call.type, call.namespace, call.name) == ("function_call", "mcp__harbour", "tide")
+    messages = chat_of([*history, call.model_dump()], tools=tools).messages
+    called = [call["function"]["name"] for message in messages for call in message.get("tool_calls", [])]
+    assert called == ["tool_search", "mcp__harbour__tide"] and "mcp__harbour__tide" in messages[2]["content"]
+
+
+def test_a_custom_tool_takes_free_text(scripted):
+    for response in both_ways(scripted, input="@patch", tools=AGENT_TOOLS):
+        (call,) = response.output
+        assert (call.type, call.namespace, call.name, call.input) == ("custom_tool_call", "files", "patch", "+ a\n")
+    output = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done."}
+    calling, result = chat_of([call.model_dump(), output]).messages
+    assert calling["tool_calls"][0]["function"] == {"name": "files__patch", "arguments": {"input": "+ a\n"}}
+    assert (result["role"], result["content"]) == ("tool", "Done.")
+
+
+def test_hosted_tools_and_other_items():
+    hosted = [{"type": "tool_search"}, {"type": "web_search"}]
+    searched = {"type": "web_search_call", "action": {"query": "tides"}}
+    update = {"type": "configuration_update", "reasoning": {"effort": "none"}}
+    chat = chat_of([searched, update, *say("Hi")], tools=[*hosted, HARBOUR], text={"verbosity": "low"})
+    assert [tool.name for tool in chat.tools] == ["mcp__harbour__tide"]  # nobody would search for it
+    assert json.loads(chat.messages[0]["content"]) == searched and chat.variables["enable_thinking"] is False
+
+
+@pytest.mark.parametrize("script", ["@think", "@tools", "@loop", "@patch", "@search"])
 def test_every_event_fits_the_sdk_types(scripted, script):
-    request = {"input": script, "tools": TOOLS, "max_output_tokens": 9, "top_logprobs": 1}
+    request = {"input": script, "tools": AGENT_TOOLS, "max_output_tokens": 9, "top_logprobs": 1}
     raw = events(scripted.post("/v1/responses", **request, stream=True))
     parsed = pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(raw)
     assert [event.sequence_number for event in parsed] == list(range(len(parsed)))

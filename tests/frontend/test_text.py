@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from paged_common.detokenizer import Detokenizer
+from paged_common.chat.formats import THINKINGS
+from paged_common.detokenizer import Decoding, Detokenizer
 from paged_common.sampling_defaults import sampling_defaults
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine import SetupError
@@ -59,6 +60,21 @@ def test_stop_strings_agree_with_searching_the_whole_text(tokenizer):
 def test_stop_strings_wait_for_min_tokens(tokenizer):
     detokenizer = Detokenizer(tokenizer, [" red"], min_tokens=2)
     assert detokenizer.feed(continuation(tokenizer, " a red fox red sky")) == " a red fox"
+
+
+@pytest.mark.parametrize("thinking", THINKINGS)
+def test_stop_strings_leave_a_thought_and_its_marks_alone(tokenizer, thinking):
+    text = thinking.write("Question: a\n\nb", "Yes.\n\nQuestion: c")
+    for stop, answer in ("Question:", "Yes.\n\n"), ("\n\n", "Yes."), ("<", "Yes.\n\nQuestion: c"):
+        detokenizer = Detokenizer(tokenizer, [stop], decoding=Decoding(thinking=thinking))
+        got = detokenizer.feed(continuation(tokenizer, text)) + detokenizer.flush()
+        assert got.removesuffix(thinking.answer_end) == text.partition("Yes.")[0] + answer
+
+
+def test_only_sentencepiece_s_own_first_space_is_dropped(tokenizer):
+    detokenizer = Detokenizer(tokenizer, decoding=Decoding(opens_text=True))
+    expected = "very blue" if tokenizer.special_tokens["bos_token"] == "<s>" else " very blue"
+    assert detokenizer.feed(continuation(tokenizer, " very blue")) == expected
 
 
 def test_special_tokens_are_skipped_unless_asked_for_and_spare_ids_are_empty(tokenizer):

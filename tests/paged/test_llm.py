@@ -6,6 +6,7 @@ import pytest
 from paged import LLM
 from paged_common.model_files import fetch_model
 from paged_inference_engine import RequestError, SetupError
+from tests.frontend.families import Model
 from tests.servers import Server, byte_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,6 +39,23 @@ def test_text_chat_and_stream_give_one_answer(llm):
         llm.chat(messages[0])
     pieces = list(llm.stream(messages, **GREEDY))
     assert len(pieces) > 1 and "".join(pieces) == answer
+
+
+def test_its_prompts_are_the_server_s(llm, monkeypatch):
+    call = {"id": "1", "function": {"name": "capital", "arguments": '{"of": "France"}'}}
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": QUESTION},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Paris"},
+    ]
+    sent, add = [], llm.engine.add
+    monkeypatch.setattr(llm.engine, "add", lambda request: (sent.append(request.tokens), add(request)))
+    llm.chat(messages, max_tokens=1)
+    server = Model("smollm2", fetch_model(MODEL, weights=False))
+    assert sent == [server.tokens(*messages)] and '{"of": "France"}' in server.text(*messages)
+    llm.chat([*messages[:3], {"role": "tool", "content": {"city": "Paris"}}], max_tokens=1)
+    assert '{"city": "Paris"}' in server.tokenizer.decode(sent[-1])
 
 
 def test_a_list_keeps_its_order_and_shows_progress_on_a_terminal(llm, capsys, monkeypatch):

@@ -69,8 +69,9 @@ class Grammars:
         with self._lock:
             if self._vocabulary is None:
                 try:
-                    text = Tokenizer(self._folder).to_json()
-                    self._vocabulary = LLTokenizer(text, n_vocab=self._vocab_size, eos_token=self._eos or None)
+                    tokenizer = Tokenizer(self._folder)
+                    size = max(self._vocab_size, tokenizer.vocab_size)  # a pad token may lie beyond the embedding
+                    self._vocabulary = LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=self._eos or None)
                 except Exception as error:
                     raise RequestError(f"this tokenizer rules out structured output: {error}", "grammar") from None
             return self._vocabulary

@@ -1,1 +1,1 @@
-"""The one chat form that every chat API translates to, and the way from it to a prompt and back to a reply."""
+"""What the server adds to `paged_common.chat`: grammars for replies, and replies as the blocks that APIs send."""

@@ -1,148 +1,123 @@
-"""Output formats and tool calls as a grammar in llguidance's Lark syntax, which the worker enforces.
+"""Output formats and tool calls as a grammar, which the worker enforces.
 
 Every schema and pattern is tried here first, so a bad one gets its 400 before anything is generated.
 """
 
 import json
-import math
-import re
-from collections.abc import Collection
-from functools import cache, lru_cache
-from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import regex_to_lark
 
+from paged_common.chat.cursor import BLANK
+from paged_common.chat.form import Chat, OutputFormat, Tool
+from paged_common.chat.formats import Dialect
+from paged_common.chat.prompt import Prompt
+from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import RequestError
 
-from .dialects import END_THINK, THINK, Dialect, has_thought_tokens
-from .form import Chat, OutputFormat, Tool
+from .arguments import arguments_rule
+from .lark import ANY_TEXT, Rules, checked, json_rule, quoted
 from .schemas import check_cost, within_doubles
 
-MAX_SCHEMA = 256 * 1024  # characters of one schema or list of choices
 MAX_TOOL_SCHEMAS = 2**20  # characters of all the tools' schemas together
-MAX_FORCED = 50_000  # characters. Looking through 200,000 took 80 ms for each token
-
-_ANY_TEXT = "/(?s:.*)/"
-_MARKERS = r"</?tool_call>|\[TOOL_CALLS\]|\[ARGS\]"
-_JSON_LEXEMES = r'"[^"]*"|[:,] |[\[\]{}]'
-# Free whitespace would let a model write nothing else until its tokens run out.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_SIMPLE_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
-def output_grammar(output: OutputFormat, added: Collection[str] = ()) -> str:
-    """For a plain completion. `added` has the tokens that a tokenizer never splits."""
-    return _grammar({"start": _output(output)}, forcing=not _mentions(output.value, added))
+def output_grammar(output: OutputFormat, tokenizer: Tokenizer) -> str:
+    """For a plain completion."""
+    rules = Rules(tokenizer.added_ids)
+    return rules.grammar(_output(rules, output, tokenizer.adds_space), output.value)
 
 
-def chat_grammar(chat: Chat, tools: list[Tool], dialect: Dialect, added: dict[str, int], in_thought: bool) -> str:
-    """For a reply that may call `tools`. `added` has the ids of the tokens that a tokenizer never splits."""
+def chat_grammar(chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> str:
+    tools = chat.callable_tools()
     schemas = [tool.parameters for tool in tools]
     if len(json.dumps(schemas)) > MAX_TOOL_SCHEMAS:
         raise RequestError(f"tools has more than {MAX_TOOL_SCHEMAS} characters of schemas to enforce", "tools")
-    rules = {f"arguments{i}": _arguments(tool) for i, tool in enumerate(tools)}
-    # The lexer takes the longest match and never goes back. So where a call competes with prose, its opening is one
-    # lexeme; where it competes with JSON, it is cut into lexemes as JSON is.
-    cuts = f"{_MARKERS}|{_JSON_LEXEMES}" if chat.output else _MARKERS
-
-    def literal(text: str) -> str:
-        """A marker that is one token must be written as that token, which the same letters do not match."""
-        parts = filter(None, re.split(f"({cuts})", text))
-        return " ".join(f"<[{added[part]}]>" if part in added else json.dumps(part) for part in parts)
-
-    def call(before: str) -> str:
-        heads = (f"{literal(before + dialect.head % tool.name)} arguments{i}" for i, tool in enumerate(tools))
-        return f"({' | '.join(heads)}) {literal(dialect.tail)}"
-
-    def calls(begin: str) -> str:
-        more = f"({call(dialect.between)}){dialect.repeat}" if chat.parallel else ""
-        return f"{call(begin)} {more} {literal(dialect.end)}"
+    rules, thinking = Rules(tokenizer.added_ids), prompt.thinking
+    spaced = tokenizer.adds_space and not prompt.continues
+    space = '" "?' if spaced else ""
+    calls = _Calls(rules, chat, tools, prompt.dialect)
+    header = rules.literal(thinking.answer_begin) if thinking.channels and prompt.place != "answer" else ""
 
     if chat.tool_choice == "required":
-        answer = calls(dialect.begin)
+        answer = f"{space} {calls.at_start()}"
     elif chat.output:
-        answer = _output(chat.output) + (f" | {calls(dialect.begin)}" if tools else "")
-    elif dialect.bare:
-        rules["PROSE"] = f"{_ANY_TEXT} & ~({json.dumps(dialect.opening)} {_ANY_TEXT})"
-        answer = f"PROSE | {calls(dialect.begin)}"
-    else:  # prose, and calls after it once it has the marker
-        rules["PROSE"] = f"{_ANY_TEXT} & ~({_ANY_TEXT} {json.dumps(dialect.marker)} {_ANY_TEXT})"
-        if dialect.marker in added:
-            rules["lead"] = f"PROSE {literal(dialect.marker)}"
-        else:
-            rules["lead[lazy]"] = f"{_ANY_TEXT} {literal(dialect.marker)}"
-        answer = f"PROSE | lead {calls(dialect.begin.removeprefix(dialect.marker))}"
+        answer = f"{header} ({_output(rules, chat.output, spaced)})"
+        answer += f" | {space} {calls.at_start()}" if tools else ""
+    elif thinking.channels:
+        answer = f"{header} {rules.lexeme(ANY_TEXT)} | {calls.at_start()}"
+    else:
+        answer = calls.or_prose()
+
     thought = ""
-    if has_thought_tokens(added):
-        rest = rf'{_ANY_TEXT} <[{added[END_THINK]}]> "\n\n"'
-        thought = rest if in_thought else f"(<[{added[THINK]}]> {rest})?"
-    rules["start"] = f"{thought} ({answer})"
-    return _grammar(rules, forcing=not _mentions([schemas, chat.output and chat.output.value], added))
+    if may_think(prompt, tokenizer):
+        rest = f"{rules.text_until(thinking.end)} {rules.literal(thinking.gap)}"
+        thought = f"({space} {rules.literal(thinking.begin)} {rest})?" if prompt.place == "start" else rest
+    return rules.grammar(f"{thought} ({answer})", [schemas, chat.output and chat.output.value])
 
 
-def _mentions(value: Any, added: Collection[str]) -> bool:
-    """Forcing would write the letters `<think>` as that one token, which the grammar then refuses."""
-    text = json.dumps(value, ensure_ascii=False).replace("\\", "")  # a regex escapes some of them
-    return any(token in text for token in added)
+def may_think(prompt: Prompt, tokenizer: Tokenizer) -> bool:
+    """Under a grammar, a model can open a thought only if it has tokens for that. It can always close one."""
+    if prompt.place == "start":
+        return prompt.thinking.channels or prompt.thinking.end in tokenizer.added_ids
+    return prompt.place != "answer"
 
 
-def _grammar(rules: dict[str, str], forcing: bool = True) -> str:
-    """Text that a grammar leaves no choice about is forced in its usual tokens, without which small models derail.
+class _Calls:
+    def __init__(self, rules: Rules, chat: Chat, tools: list[Tool], dialect: Dialect) -> None:
+        self._rules, self._dialect = rules, dialect
+        self._arguments = {tool.name: arguments_rule(rules, tool, dialect.notation) for tool in tools}
+        self._most = dialect.most if chat.parallel else 1
+        self._like_json = bool(chat.output) and dialect.bare
+        self._before_name, self._after_name = dialect.head.split("%s")
 
-    But each mask then looks through all such text, which for `(a{1000}){1000}` stops the step loop for seconds.
-    """
-    text = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-    repeats = re.findall(r'(?:\{|"minItems": )0*([1-9]\d{0,8})', text)
-    longest = math.log(len(text)) + sum(math.log(int(count)) for count in repeats)
-    return text if forcing and longest < math.log(MAX_FORCED) else f'%llguidance {{"no_forcing": true}}\n{text}'
+    def at_start(self) -> str:
+        if self._dialect.bare and not self._like_json:
+            return self._bare()
+        return self._from(self._dialect.begin + self._before_name)
+
+    def or_prose(self) -> str:
+        """Prose may be anything that the parser would not take for a call."""
+        rules, dialect, marker = self._rules, self._dialect, self._dialect.markers[0]
+        if dialect.bare:
+            call_like = f"/{BLANK}*/ ({quoted(marker)} | /{dialect.bare_opening}/) {ANY_TEXT}"
+            return f"{rules.lexeme(f'{ANY_TEXT} & ~({call_like})')} | {self._bare()}"
+        prose = rules.lexeme(f"{ANY_TEXT} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})")
+        lead = f"{prose} {rules.literal(marker)}" if marker in rules.added else rules.text_until(marker)
+        return f"{prose} | {lead} {self._from(dialect.begin.removeprefix(marker) + self._before_name)}"
+
+    def _bare(self) -> str:
+        """In any of the spellings that models have for its opening."""
+        rules, marker = self._rules, self._dialect.markers[0]
+        marked = f"{rules.literal(marker)}?" if marker in rules.added else ""
+        return f"{marked} {rules.lexeme(f'/{BLANK}{{0,2}}{self._dialect.bare_opening}/')} {self._from('')}"
+
+    def _from(self, opening: str) -> str:
+        """One or more calls. `opening` is what is still to be written before the first one's name."""
+        dialect, more = self._dialect, ""
+        if self._most != 1:
+            repeat = "*" if self._most is None else f"{{0,{self._most - 1}}}"
+            more = f"({self._call(dialect.between + self._before_name)}){repeat}"
+        return f"{self._call(opening)} {more} {self._literal(dialect.end)}"
+
+    def _call(self, opening: str) -> str:
+        heads = (f"{self._literal(opening + name + self._after_name)} {rule}" for name, rule in self._arguments.items())
+        return f"({' | '.join(heads)}) {self._literal(self._dialect.tail)}"
+
+    def _literal(self, text: str) -> str:
+        return self._rules.literal(text, self._like_json)
 
 
-def _output(output: OutputFormat) -> str:
+def _output(rules: Rules, output: OutputFormat, spaced: bool) -> str:
+    """`spaced`: the first token may start with a space, which is then no part of the text."""
+    param = output.param
     if output.kind == "json":
-        return _json(output.value, output.param)
+        check_cost(output.value, param)
+        rule = checked(json_rule(within_doubles(output.value, param)), param)
+        return f'" "? {rule}' if spaced else rule
     if output.kind == "choice":
-        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in output.value)
-        return _checked(f"({choices})".replace("\x7f", r"\u007f"), output.param)  # JSON may hold DEL raw; Lark may not
-    check_cost({"pattern": output.value}, output.param)
-    return _checked(f"/{regex_to_lark(output.value, '')}/", output.param)
-
-
-def _arguments(tool: Tool) -> str:
-    schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
-    properties, required = schema.get("properties"), schema.get("required", [])
-    listed = isinstance(properties, dict) and isinstance(required, list) and all(str(n) in properties for n in required)
-    if listed and schema.keys() <= _SIMPLE_KEYWORDS:  # a function has no use for arguments that it did not list
-        schema["additionalProperties"] = False
-    return _json(schema, "tools", lenient=not tool.strict)
-
-
-def _json(schema: dict[str, Any], param: str, lenient: bool = False) -> str:
-    """Unless `lenient`, a keyword that cannot be enforced is an error."""
-    check_cost(schema, param)
-    return _checked(
-        "%json " + json.dumps(within_doubles(schema, param) | {"x-guidance": _LAYOUT | {"lenient": lenient}}), param
-    )
-
-
-def _checked(rule: str, param: str) -> str:
-    if len(rule) > MAX_SCHEMA:
-        raise RequestError(f"{param} is longer than {MAX_SCHEMA} characters", param)
-    if problem := _problem(rule):
-        raise RequestError(f"{param} cannot be enforced: {problem}", param)
-    return rule
-
-
-@lru_cache(maxsize=256)
-def _problem(rule: str) -> str:
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(_bytes_vocabulary(), _grammar({"start": rule}), log_level=0, limits=limits)
-    matcher.compute_bitmask()  # a schema that only refers to itself compiles, and then allows no first byte
-    error = matcher.get_error()
-    if error.startswith("NoExtension"):
-        return "no output can match it"
-    return re.sub(r"^at \d+\(\d+\): |\s+\d+ \| .*", "", error, flags=re.DOTALL)[:500]  # without the quoted grammar
-
-
-@cache
-def _bytes_vocabulary() -> LLTokenizer:
-    return LLTokenizer("byte")
+        pattern = " | ".join(map(quoted, output.value))
+    else:
+        check_cost({"pattern": output.value}, param)
+        pattern = f"/{regex_to_lark(output.value, '')}/"
+    text = rules.lexeme(checked(pattern, param, as_lexeme=True))
+    return rules.lexeme(f'" " {text} | {text} & ~(" " {ANY_TEXT})') if spaced else text

@@ -3,19 +3,15 @@
 import gzip
 import io
 import json
-import math
 import zlib
-from typing import Any
 
 import zstandard
-from pydantic_core import from_json
 
-from paged_inference_engine.api import RequestError
+from paged_common.json_text import MAX_DEPTH, check_json
 
 from .errors import ApiError
 
 MAX_BODY = 32 * 2**20
-MAX_DEPTH = 64
 # Validating runs on the event loop, and 32 MiB of tiny values would hold it for seconds.
 MAX_VALUES, MAX_OBJECTS = 2_000_000, 100_000
 MAX_ZSTD_WINDOW = 8 * 2**20
@@ -40,18 +36,8 @@ def check_body(data: bytes, encoding: str) -> bytes:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ApiError(400, "the body must be a JSON object")
-    _check(value, ())
+    check_json(value)
     return data
-
-
-def json_object(text: str, unfinished: bool = False) -> dict[str, Any] | None:
-    """The same rules for JSON inside a string, such as a call's arguments. None unless it is a sound object."""
-    try:
-        value = from_json(text, allow_partial=True) if unfinished else json.loads(text)
-        _check(value, ())
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
 
 
 def _decompress(data: bytes, encoding: str) -> bytes:
@@ -67,26 +53,3 @@ def _decompress(data: bytes, encoding: str) -> bytes:
     except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
         raise ApiError(400, f"the body is not valid {encoding}: {error}") from None
     raise ApiError(415, "Content-Encoding must be gzip or zstd, or absent")
-
-
-def _check(value: Any, path: tuple[str | int, ...]) -> None:
-    if isinstance(value, str):
-        try:
-            value.isascii() or value.encode()
-        except UnicodeEncodeError:
-            raise _fault(path, "has a lone surrogate, which is not text") from None
-    elif isinstance(value, float) and not math.isfinite(value):
-        raise _fault(path, "must be a finite number")
-    elif isinstance(value, dict | list):
-        if len(path) == MAX_DEPTH:
-            raise _fault(path[:1], f"is nested more than {MAX_DEPTH} levels deep")
-        if isinstance(value, dict):
-            _check("".join(value), path)
-        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if not isinstance(child, int):
-                _check(child, (*path, key))
-
-
-def _fault(path: tuple[str | int, ...], problem: str) -> RequestError:
-    param = ".".join(map(str, path))[:200] or "body"
-    return RequestError(f"{param} {problem}", param)

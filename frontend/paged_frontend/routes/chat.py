@@ -1,21 +1,22 @@
 """OpenAI's `POST /v1/chat/completions`."""
 
 import asyncio
-from typing import Any, Literal, NotRequired, Self
+from typing import Annotated, Any, Literal, NotRequired, Self
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import Discriminator, Field, ModelWrapValidatorHandler, PrivateAttr, Tag, model_validator
 from typing_extensions import TypedDict
 
+from paged_common.chat.form import MAX_TOOLS, Chat, Tool, thinking, tool_call
 from paged_common.chat_template import Message
 from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
 
-from ..chat.form import Chat, Tool, thinking, tool_call
 from ..chat.reply import Delta, Reply
 from ..generation import Event
 from ..http.output import STREAMS, EventStream, json_response
 from ..service import service_for
-from .fields import MAX_TOOLS, Body, ChatFields, Effort, Items, JsonObject, Text, ToolName, text_of
+from .content import HostedTool, Text, by_type, text_of
+from .fields import Body, ChatFields, Effort, Items, JsonObject, ToolName
 from .openai import ChoiceFields, Envelope, TokenLogprob, Usage, envelope, stream_choices, token_logprobs, usage_of
 
 router = APIRouter()
@@ -43,6 +44,20 @@ class ChatTool(Body):
 
     def tool(self) -> Tool:
         return Tool(self.function.name, self.function.parameters, self.function.strict, self._sent)
+
+
+def _tool_kind(tool: Any) -> str:
+    """A custom tool is the client's own, so it is refused rather than left out."""
+    return "other" if by_type("function", "custom", absent="function")(tool) == "other" else "function"
+
+
+AnyTool = Annotated[
+    Annotated[ChatTool, Tag("function")] | Annotated[HostedTool, Tag("other")], Discriminator(_tool_kind)
+]
+
+
+def functions(tools: list[AnyTool]) -> list[Tool]:
+    return [tool.tool() for tool in tools if isinstance(tool, ChatTool)]
 
 
 class AllowedTools(Body):
@@ -109,7 +124,7 @@ class ChatRequest(ChatFields, ChoiceFields):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: Items[ChatTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[AnyTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ChatTool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -127,7 +142,7 @@ class ChatRequest(ChatFields, ChoiceFields):
             allowed, choice = [tool.function.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
         return Chat(
             [message.message() for message in self.messages],
-            [tool.tool() for tool in self.tools],
+            functions(self.tools),
             choice,
             allowed,
             self.parallel_tool_calls and not named,
@@ -178,7 +193,7 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
 
     def choice_of(event: Event) -> ChatChoice | None:
         reply = replies[event.index]
-        message = _message(reply.take(event), reply, body.stream)
+        message = _message(reply.take(event), body.stream)
         choice = ChatChoice(index=event.index, logprobs=None, finish_reason=reply.finish)
         if body.stream:
             choice["delta"] = message
@@ -213,7 +228,7 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
     return await asyncio.to_thread(whole, events) if body.logprobs else whole(events)
 
 
-def _message(deltas: list[Delta], reply: Reply, stream: bool) -> AssistantMessage:
+def _message(deltas: list[Delta], stream: bool) -> AssistantMessage:
     """A call's id and name go out once: the SDK joins whatever is repeated."""
     message = AssistantMessage()
     calls: dict[int, dict[str, Any]] = {}
@@ -223,14 +238,13 @@ def _message(deltas: list[Delta], reply: Reply, stream: bool) -> AssistantMessag
         elif block.kind == "reasoning":  # clients differ on its name
             message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + text
         else:
-            index = [other for other in reply.blocks if other.kind == "call"].index(block)
-            call = calls.setdefault(index, {"function": {"arguments": ""}})
+            call = calls.setdefault(block.call_index, {"function": {"arguments": ""}})
             call["function"]["arguments"] += text
             if opens:
                 call |= {"id": f"call_{block.id}", "type": "function"}
                 call["function"]["name"] = block.name
             if stream:
-                call["index"] = index
+                call["index"] = block.call_index
     if calls:
         message["tool_calls"] = list(calls.values())
     return message

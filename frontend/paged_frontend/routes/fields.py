@@ -5,15 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
+from paged_common.chat.form import OutputFormat
+from paged_common.json_text import json_object
 from paged_inference_engine.api import MAX_LISTED_TOKENS, RequestError, Sampling
 
-from ..chat.form import OutputFormat
-from ..http.body import json_object
 from ..service import Controls
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
-MAX_TOOLS = 512
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong items would make a million errors
@@ -129,24 +128,3 @@ class GenerationFields(Body, Sampling):
 
 class ChatFields(GenerationFields):
     chat_template_kwargs: JsonObject = {}
-
-
-class TextPart(Body):
-    """Images, audio and files are not supported."""
-
-    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
-    text: str = ""
-    refusal: str = ""
-
-    @model_validator(mode="after")
-    def _has_text(self) -> Self:
-        if (name := "refusal" if self.type == "refusal" else "text") not in self.model_fields_set:
-            raise ValueError(f"a part of the type {self.type} needs the field {name}")
-        return self
-
-
-Text = str | Items[TextPart]
-
-
-def text_of(content: Text) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content)

@@ -1,24 +1,23 @@
 """Anthropic's `POST /v1/messages` and `/v1/messages/count_tokens`."""
 
 from collections.abc import AsyncIterator
-from itertools import groupby
-from operator import itemgetter
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from paged_common.chat_template import Message
+from paged_common.chat.form import Chat, thinking
+from paged_common.json_text import json_object
 from paged_inference_engine.api import Count, RequestError
 
-from ..chat.form import Chat, Tool, thinking, tool_call
 from ..chat.reply import Block, Reply
 from ..generation import Generation
-from ..http.body import json_object
 from ..http.output import STREAMS, EventStream, json_response, named
 from ..service import service_for
-from .fields import MAX_TOOLS, Body, ChatFields, Items, JsonObject, ResponseFormat, Stops, Text, ToolName, text_of
+from .content import Text
+from .fields import Body, ChatFields, Items, ResponseFormat, Stops, ToolName
+from .messages_input import AnyTool, Turn, conversation, shown_tools
 
 router = APIRouter()
 
@@ -28,65 +27,6 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-
-
-class TextBlock(Body):
-    type: Literal["text"]
-    text: str
-
-
-class ThinkingBlock(Body):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUseBlock(Body):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: JsonObject
-
-
-class ToolResultBlock(Body):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Text = ""
-    is_error: bool = False
-
-    def message(self) -> Message:
-        content = ("Error: " if self.is_error else "") + text_of(self.content)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
-
-
-ContentBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
-
-
-class Turn(Body):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[ContentBlock]
-
-    def messages(self) -> list[Message]:
-        """Each tool result is a message of its own, ahead of the rest."""
-        if isinstance(self.content, str):
-            return [{"role": self.role, "content": self.content}]
-        results = [block.message() for block in self.content if isinstance(block, ToolResultBlock)]
-        rest = {
-            "role": self.role,
-            "content": "\n".join(block.text for block in self.content if isinstance(block, TextBlock)),
-            "reasoning_content": "\n".join(b.thinking for b in self.content if isinstance(b, ThinkingBlock)) or None,
-            "tool_calls": [tool_call(b.id, b.name, b.input) for b in self.content if isinstance(b, ToolUseBlock)],
-        }
-        return results if results and not rest["content"] else [*results, rest]
-
-
-class ClientTool(Body):
-    """Tools that the server would run are not supported."""
-
-    type: Literal["custom"] = "custom"
-    name: ToolName
-    description: str = ""
-    input_schema: JsonObject
-    strict: bool = False
 
 
 class ToolMode(Body):
@@ -109,26 +49,22 @@ class CountTokensRequest(ChatFields):
 
     messages: Items[Turn] = Field(min_length=1)
     system: Text = ""
-    tools: Items[ClientTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[AnyTool] = []
     tool_choice: ToolMode = ToolMode(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = Field(None, description="The older place of output_config.format.")
 
     def chat(self) -> Chat:
-        messages = [{"role": "system", "content": text_of(self.system)}] if self.system else []
-        for role, run in groupby((each for turn in self.messages for each in turn.messages()), itemgetter("role")):
-            if role == "user":  # this API joins them
-                messages.append({"role": role, "content": "\n".join(message["content"] for message in run)})
-            else:
-                messages += run
+        if not (messages := conversation(self.system, self.messages)):
+            raise RequestError("messages has no text", "messages")
         mode, format = self.tool_choice, self.output_config.format or self.output_format
         if mode.type == "tool" and not mode.name:
             raise RequestError("tool_choice of the type tool needs a name", "tool_choice.name")
         switch = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         return Chat(
             messages,
-            [Tool.of(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+            shown_tools(self.tools, self.messages, mode.name),
             "required" if mode.type == "any" or mode.type == "tool" else mode.type,
             [mode.name] if mode.type == "tool" and mode.name else None,
             not (mode.disable_parallel_tool_use or mode.type == "tool"),

@@ -1,98 +1,43 @@
 """OpenAI's `POST /v1/responses`: the request. Nothing is stored, so each request carries its whole history."""
 
+from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field
 
+from paged_common.chat.form import Chat, one_turn, thinking
 from paged_common.chat_template import Message
-from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count
+from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
 
-from ..chat.form import Chat, Tool, thinking, tool_call
 from ..chat.reply import Reply
 from ..http.output import STREAMS, EventStream, json_response
 from ..service import service_for
-from .fields import MAX_TOOLS, Body, ChatFields, Effort, Items, JsonObject, ResponseFormat, Text, ToolName, text_of
+from .content import HostedTool
+from .fields import Body, ChatFields, Items, JsonObject, ResponseFormat, ToolName
+from .responses_input import Item, MessageItem, Reasoning, SettingsItem, ToolsItem
 from .responses_output import ModelResponse, ResponseWriter
+from .responses_tools import AnyTool, Offered, flat_name, offered
 
 router = APIRouter()
 
 
-class MessageItem(Body):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Text
-
-    def message(self) -> Message:
-        return {"role": self.role, "content": text_of(self.content)}
-
-
-class CallItem(Body):
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    arguments: str
-
-    def message(self) -> Message:
-        return {"role": "assistant", "tool_calls": [tool_call(self.call_id, self.name, self.arguments)]}
-
-
-class CallOutputItem(Body):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Text
-
-    def message(self) -> Message:
-        return {"role": "tool", "tool_call_id": self.call_id, "content": text_of(self.output)}
-
-
-class ReasoningItem(Body):
-    type: Literal["reasoning"]
-    content: Text = ""
-    summary: Text = ""
-
-    def message(self) -> Message:
-        return {"role": "assistant", "reasoning_content": text_of(self.content or self.summary)}
-
-
-Item = Annotated[
-    Annotated[MessageItem, Tag("message")]
-    | Annotated[CallItem, Tag("function_call")]
-    | Annotated[CallOutputItem, Tag("function_call_output")]
-    | Annotated[ReasoningItem, Tag("reasoning")],
-    Discriminator(
-        lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None,
-        custom_error_type="item_type",
-        custom_error_message="type must be message, function_call, function_call_output or reasoning",
-    ),
-]
-
-
-class FunctionTool(Body):
-    """Tools that the server would run are not supported."""
-
-    type: Literal["function"]
+class NamedTool(Body):
+    type: Literal["function", "custom"]
     name: ToolName
-    description: str | None = None
-    parameters: JsonObject | None = None
-    strict: bool = False
+    namespace: ToolName | None = None
 
 
-class AllowedFunctions(Body):
+class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Items[FunctionTool]
+    tools: Items[NamedTool]
 
 
 class TextConfig(Body):
     format: ResponseFormat | None = None
-    verbosity: Literal["medium"] = "medium"
-
-
-class Reasoning(Body):
-    effort: Effort | None = None
 
 
 class ResponsesRequest(ChatFields):
@@ -106,8 +51,8 @@ class ResponsesRequest(ChatFields):
     input: str | Annotated[Items[Item], Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool | AllowedFunctions = "auto"
+    tools: Items[AnyTool] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
@@ -115,39 +60,56 @@ class ResponsesRequest(ChatFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     metadata: JsonObject = {}
 
+    @cached_property
+    def offered(self) -> list[Offered]:
+        """The tools that the model sees. A deferred one is among them once a search or `tool_choice` has named it."""
+        given = list(offered(self.tools))
+        loaded = {e.tool.name: e for item in self._items() if isinstance(item, ToolsItem) for e in offered(item.tools)}
+        if any(each.item_type == "tool_search_call" for each in [*given, *loaded.values()]):
+            given = [each for each in given if not each.deferred or each.tool.name in (self._chosen() or ())]
+        names = {each.tool.name for each in given}
+        return given + [each for name, each in loaded.items() if name not in names]
+
     def chat(self) -> Chat:
-        choice, allowed = self.tool_choice, None
-        named = isinstance(choice, FunctionTool)
-        if isinstance(choice, FunctionTool):
-            allowed, choice = [choice.name], "required"
-        elif isinstance(choice, AllowedFunctions):
-            allowed, choice = [tool.name for tool in choice.tools], choice.mode
+        choice = self.tool_choice
+        updates = (item.reasoning.effort for item in reversed(self._items()) if isinstance(item, SettingsItem))
         return Chat(
             self._messages(),
-            [Tool.of(tool.name, tool.description, tool.parameters, tool.strict) for tool in self.tools],
-            choice,
-            allowed,
-            self.parallel_tool_calls and not named,
+            [each.tool for each in self.offered],
+            choice if isinstance(choice, str) else choice.mode if isinstance(choice, AllowedTools) else "required",
+            self._chosen(),
+            self.parallel_tool_calls and not isinstance(choice, NamedTool),
             self.text.format.output("text.format") if self.text.format else self.output(),
-            thinking(self.reasoning.effort) | self.chat_template_kwargs,
+            thinking(next(filter(None, updates), self.reasoning.effort)) | self.chat_template_kwargs,
         )
+
+    def _chosen(self) -> list[str] | None:
+        if isinstance(choice := self.tool_choice, str):
+            return None
+        tools = choice.tools if isinstance(choice, AllowedTools) else [choice]
+        return [flat_name(tool.namespace, tool.name) for tool in tools]
+
+    def _items(self) -> list[Item]:
+        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     def _messages(self) -> list[Message]:
         """The items of one assistant turn (reasoning, text, calls) become one message."""
-        items = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for role, run in groupby((item.message() for item in items), itemgetter("role")):
+        for role, run in groupby(filter(None, (item.message() for item in self._items())), itemgetter("role")):
             parts = list(run)
-            messages += [_one_turn(parts)] if role == "assistant" else parts
+            messages += [one_turn(parts)] if role == "assistant" else parts
+        if not messages:
+            raise RequestError("input has no message", "input")
         return messages
 
     def repeated(self) -> dict[str, Any]:
-        """The settings that a response repeats."""
-        names = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "metadata"}
+        """The settings that a response repeats. Hosted tools were left out, so they are not among them."""
+        names = {"instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls", "metadata"}
         given = {
             name: getattr(self, name) if name in self.model_fields_set else None for name in ("temperature", "top_p")
         }
-        return self.model_dump(include=names | {"reasoning", "top_logprobs"}) | given
+        tools = [tool.model_dump() for tool in self.tools if not isinstance(tool, HostedTool)]
+        return self.model_dump(include=names | {"reasoning", "top_logprobs"}) | given | {"tools": tools}
 
 
 @router.post("/v1/responses", response_model=ModelResponse, responses=STREAMS)
@@ -159,13 +121,7 @@ async def responses(body: ResponsesRequest, request: Request) -> Response:
     controls = body.controls(max_tokens=limit, logprobs=body.top_logprobs if scored else None)
     generation, syntax, _ = await service.converse(request, body.chat(), controls)
     settings = {"id": f"resp_{request.scope['request_id']}", "model": service.name, **body.repeated()}
-    writer = ResponseWriter(generation, Reply(syntax), service.tokenizer, settings)
+    writer = ResponseWriter(generation, Reply(syntax), service.tokenizer, body.offered, settings)
     if body.stream:
         return EventStream(writer.stream(), writer.failed)
     return json_response(await writer.whole())
-
-
-def _one_turn(parts: list[Message]) -> Message:
-    text, thought = ("\n".join(p[key] for p in parts if p.get(key)) for key in ("content", "reasoning_content"))
-    calls = [call for part in parts for call in part.get("tool_calls", [])]
-    return {"role": "assistant", "content": text, "reasoning_content": thought or None, "tool_calls": calls}

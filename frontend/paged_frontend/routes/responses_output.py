@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
+from paged_common.json_text import json_object
 from paged_common.tokenizer import Tokenizer
 
 from ..chat.reply import Block, Delta, Reply
@@ -15,6 +16,7 @@ from ..generation import Event, Generation
 from ..http.errors import ErrorObject
 from ..http.output import named
 from .openai import TokenLogprob, token_logprobs
+from .responses_tools import CUSTOM_INPUT, Offered
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
@@ -47,8 +49,11 @@ class ModelResponse(Outcome):
 
 
 class ResponseWriter:
-    def __init__(self, generation: Generation, reply: Reply, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, generation: Generation, reply: Reply, tokenizer: Tokenizer, tools: list[Offered], settings: dict[str, Any]
+    ) -> None:
         self._generation, self._reply, self._tokenizer, self._settings = generation, reply, tokenizer, settings
+        self._tools = {each.tool.name: each for each in tools}
         self._created = int(time.time())
         self._sequence = itertools.count()
         self._open = -1  # the output index of the item being streamed
@@ -97,6 +102,8 @@ class ResponseWriter:
             yield self._event("output_item.added", output_index=self._open, item=self._item(block, done=False))
             if block.kind != "call":
                 yield self._event("content_part.added", **self._place(block), part=self._part(block, done=False))
+        if block.kind == "call" and self._tools[block.name].item_type != "function_call":
+            return  # what it carries is inside its arguments, and goes out when they are complete
         extra = {"logprobs": logprobs} if block.kind == "text" else {}
         yield self._event(f"{_STREAMS[block.kind]}.delta", **self._place(block), delta=delta.text, **extra)
 
@@ -104,14 +111,17 @@ class ResponseWriter:
         if self._open < 0:
             return
         block = self._reply.blocks[self._open]
-        place = self._place(block)
-        if block.kind == "call":
-            yield self._event("function_call_arguments.done", **place, name=block.name, arguments=block.text)
-        else:
+        place, item = self._place(block), self._item(block)
+        if item["type"] == "function_call":
+            yield self._event("function_call_arguments.done", **place, name=item["name"], arguments=block.text)
+        elif item["type"] == "custom_tool_call":
+            yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
+            yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+        elif block.kind != "call":
             extra = {"logprobs": self._logprobs[block.id]} if block.kind == "text" else {}
             yield self._event(f"{_STREAMS[block.kind]}.done", **place, text=block.text, **extra)
             yield self._event("content_part.done", **place, part=self._part(block))
-        yield self._event("output_item.done", output_index=self._open, item=self._item(block))
+        yield self._event("output_item.done", output_index=self._open, item=item)
 
     def _event(self, name: str, /, **fields: object) -> bytes:
         return named(f"response.{name}", sequence_number=next(self._sequence), **fields)
@@ -130,8 +140,7 @@ class ResponseWriter:
         status = "in_progress" if not done else "incomplete" if cut else "completed"
         item = {"id": f"{_ID_PREFIXES[block.kind]}_{block.id}", "status": status}
         if block.kind == "call":
-            call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text if done else ""}
-            return {**item, "type": "function_call", **call}
+            return {**item, "call_id": f"call_{block.id}", **_call(self._tools[block.name], block.text if done else "")}
         content = [self._part(block)] if done else []
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": content}
@@ -157,3 +166,15 @@ class ResponseWriter:
             "usage": usage if finish else None,
         }
         return {**self._settings, **outcome}
+
+
+def _call(tool: Offered, arguments: str) -> dict[str, Any]:
+    """The fields that depend on the kind of tool."""
+    named = {"type": tool.item_type, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+    if tool.item_type == "function_call":
+        return named | {"arguments": arguments}
+    values = json_object(arguments, unfinished=True) or {}
+    if tool.item_type == "tool_search_call":
+        return {"type": tool.item_type, "execution": "client", "arguments": values}
+    text = values.get(CUSTOM_INPUT)
+    return named | {"input": text if isinstance(text, str) else arguments}

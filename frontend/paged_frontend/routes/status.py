@@ -24,6 +24,8 @@ class Model(TypedDict):
     type: Literal["model"]
     display_name: str
     created_at: datetime
+    lifecycle: Literal["active"]
+    max_input_tokens: int | None
 
 
 class Models(TypedDict):
@@ -81,4 +83,6 @@ def _describe(service: Service) -> Model:
         "type": "model",
         "display_name": service.name,
         "created_at": service.started,
+        "lifecycle": "active",
+        "max_input_tokens": service.limits.context if service.limits else None,
     }

@@ -7,13 +7,13 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from paged_common.chat.form import MAX_TOOLS, Chat
 from paged_common.tokenizer import SPECIAL_NAMES
 from paged_inference_engine.api import RequestError
 
-from ..chat.form import Chat
 from ..service import MAX_TOKENIZED, service_for
-from .chat import ChatMessage, ChatTool
-from .fields import MAX_TOOLS, Body, Items, JsonObject, TokenIds
+from .chat import AnyTool, ChatMessage, functions
+from .fields import Body, Items, JsonObject, TokenIds
 
 router = APIRouter()
 
@@ -25,7 +25,7 @@ class TokenizeRequest(Body):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Items[ChatMessage] = []
-    tools: Items[ChatTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[AnyTool] = Field([], max_length=MAX_TOOLS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject = {}
@@ -34,7 +34,7 @@ class TokenizeRequest(Body):
     def chat(self) -> Chat:
         return Chat(
             [message.message() for message in self.messages],
-            [tool.tool() for tool in self.tools],
+            functions(self.tools),
             variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             prefill=self.continue_final_message,
@@ -84,5 +84,5 @@ async def tokenizer_info(request: Request) -> dict[str, Any]:
     return {
         "tokenizer_class": service.tokenizer.config.get("tokenizer_class"),
         **{name: service.tokenizer.special_tokens.get(name) for name in SPECIAL_NAMES},
-        "chat_template": service.template.source if service.template else None,
+        "chat_template": service.prompter.template.source if service.prompter else None,
     }

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from paged_common.chat_template import Message
 from paged_inference_engine.api import RequestError
 
-from ..http.body import json_object
+from ..chat_template import Message
+from ..json_text import json_object
+
+MAX_TOOLS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,11 @@ class Tool:
     def of(cls, name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool) -> "Tool":
         function = {"name": name, "description": description or "", "parameters": parameters or {}}
         return cls(name, parameters, strict, {"type": "function", "function": function})
+
+    def completed(self) -> "Tool":
+        """With the fields that a client may leave out, and that some templates take for granted."""
+        parameters = {"type": "object", "properties": {}} | (self.parameters or {})
+        return Tool.of(self.name, self.shown["function"].get("description"), parameters, self.strict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +47,10 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     add_generation_prompt: bool = True
     prefill: bool = False  # the reply continues the last message
+
+    def __post_init__(self) -> None:
+        if len(self.tools) > MAX_TOOLS:
+            raise RequestError(f"tools has more than {MAX_TOOLS} entries", "tools")
 
     @property
     def shown_tools(self) -> list[Tool]:
@@ -62,6 +73,18 @@ def tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, 
     parsed = json_object(arguments or "{}") if isinstance(arguments, str) else arguments
     function = {"name": name, "arguments": arguments if parsed is None else parsed}
     return {"id": id, "type": "function", "function": function}
+
+
+def one_turn(parts: list[Message], gap: str = "\n") -> Message:
+    """Neighbouring messages of one role, as one."""
+    text, thought = (gap.join(p[key] for p in parts if p.get(key)) for key in ("content", "reasoning_content"))
+    calls = [call for part in parts for call in part.get("tool_calls") or []]
+    return parts[0] | {"content": text, "reasoning_content": thought or None, "tool_calls": calls}
+
+
+def tools_loaded(names: list[str]) -> str:
+    """The result of a tool search. What it found is described along with the other tools."""
+    return f"You can now call: {', '.join(names)}" if names else "No tool was found."
 
 
 def thinking(effort: str | None) -> dict[str, Any]:

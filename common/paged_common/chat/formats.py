@@ -1,0 +1,151 @@
+"""How each family of models writes calls and thoughts. One description serves parser, grammar and history."""
+
+import re
+from dataclasses import astuple, dataclass
+from typing import Any, Literal
+
+from .cursor import BLANK
+from .notations import GemmaNotation, JsonNotation, Notation, XmlNotation
+
+TAG = r"<[^<>\s=]+>|\[/?[A-Z_]+\]"  # the parts of a description that a vocabulary may have as single tokens
+
+_JSON = JsonNotation()
+_GAP = f"{BLANK}{{0,8}}"  # bounded, or a model under a grammar could write nothing else
+# A call that is one JSON object, up to the tool's name. Python and llguidance read this alike.
+JSON_OPENING = rf'\{{{_GAP}("type":{_GAP}"function",{_GAP})?"name":{_GAP}"'
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """Calls are written as: begin, then head + arguments + tail for each with `between` between, then end."""
+
+    markers: tuple[str, ...]  # each announces calls, anywhere in a reply. A grammar allows only the first
+    begin: str
+    between: str
+    end: str
+    head: str = '{"name": "%s", "arguments": '
+    tail: str = "}"
+    notation: Notation = _JSON
+    bare: bool = False  # calls open the reply, and need no marker
+    most: int | None = None  # calls that a grammar allows in one reply
+    other_tags: tuple[str, ...] = ()  # that models write around a call, though we do not
+    stop: str = ""  # the token with which a model waits for results, if that is not its usual end
+
+    @property
+    def wrapped(self) -> bool:
+        """A call is one JSON object, which holds both the name and the arguments."""
+        return self.head.startswith("{")
+
+    @property
+    def bare_opening(self) -> str:
+        """A pattern for the start of a reply that opens with a bare call."""
+        return re.escape(self.begin) + _GAP + JSON_OPENING
+
+    @property
+    def tags(self) -> list[str]:
+        parts = *self.markers, self.begin, self.between, self.end, self.head, *self.other_tags, *self.notation.tags
+        return re.findall(TAG, " ".join(parts))
+
+    def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
+        written = (self.head % name + self.notation.write(arguments) + self.tail for name, arguments in calls)
+        return self.begin + self.between.join(written) + self.end
+
+
+HERMES = Dialect(  # also Qwen2.5, Qwen3 and Granite 4.0
+    markers=("<tool_call>",), begin="<tool_call>\n", between="\n</tool_call>\n<tool_call>\n", end="\n</tool_call>"
+)
+QWEN_XML = Dialect(
+    markers=HERMES.markers,
+    begin=HERMES.begin,
+    between=HERMES.between,
+    end=HERMES.end,
+    head="<function=%s>\n",
+    tail="",
+    notation=XmlNotation(),
+)
+LLAMA = Dialect(
+    markers=("<|python_tag|>",), begin="", between="; ", end="", head='{"name": "%s", "parameters": ', bare=True
+)
+MISTRAL = Dialect(markers=("[TOOL_CALLS]",), begin="[TOOL_CALLS][", between=", ", end="]")
+MISTRAL_ARGS = Dialect(
+    markers=("[TOOL_CALLS]",),
+    begin="[TOOL_CALLS]",
+    between="[TOOL_CALLS]",
+    end="",
+    head="%s[ARGS]",
+    tail="",
+    other_tags=("[CALL_ID]",),
+)
+GRANITE = Dialect(markers=("<|tool_call|>", "<tool_call>"), begin="<|tool_call|>[", between=", ", end="]")
+PHI = Dialect(
+    markers=("functools[", "<|tool_call|>"), begin="functools[", between=", ", end="]", other_tags=("<|/tool_call|>",)
+)
+GEMMA = Dialect(
+    markers=("<|tool_call>",),
+    begin="<|tool_call>",
+    between="<tool_call|><|tool_call>",
+    end="<tool_call|>",
+    head="call:%s",
+    tail="",
+    notation=GemmaNotation(),
+    stop="<|tool_response>",
+)
+HARMONY = Dialect(  # the marker is inside a message's header, and `CHANNELS` deals with what comes before it
+    markers=("to=functions.",),
+    begin="<|channel|>commentary to=functions.",
+    between="<|call|><|start|>assistant<|channel|>commentary to=functions.",
+    end="",
+    head="%s <|constrain|>json<|message|>",
+    tail="",
+    most=1,
+    stop="<|call|>",
+)
+# Ours, taught in the prompt when the template knows no tools. Such models may never close the list by themselves.
+PLAIN = Dialect(markers=("<tool_call>",), begin="[", between=", ", end="]", bare=True, most=4)
+
+DIALECTS = HERMES, QWEN_XML, MISTRAL, MISTRAL_ARGS, GRANITE, PHI, GEMMA, HARMONY, LLAMA, PLAIN
+
+# Where a prompt leaves the model: before anything, just after a thought's opening, further into one, or in the answer.
+Place = Literal["start", "thought_start", "thought", "answer"]
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    """A reply is: begin + thought + end + gap, if it has a thought; then calls, or the answer in its marks."""
+
+    begin: str
+    end: str
+    gap: str = ""
+    answer_begin: str = ""
+    answer_end: str = ""
+    channels: bool = False  # a reply is any number of messages, each with a header that says what it is
+
+    @property
+    def tags(self) -> list[str]:
+        return re.findall(TAG, " ".join(part for part in astuple(self) if isinstance(part, str)))
+
+    def write(self, thought: str, answer: str) -> str:
+        return self.begin + thought + self.end + self.gap + self.answer_begin + answer + self.answer_end
+
+    def place_after(self, opening: str, prefill: str) -> Place:
+        """`opening` is the prompt from the end of the last message that the model did not write."""
+        _, begin, thought = opening.rpartition(self.begin)
+        if begin and self.end not in thought:
+            return "thought" if thought.strip() else "thought_start"
+        in_channel = self.channels and opening.endswith(self.answer_begin + prefill)
+        return "answer" if prefill.strip() or in_channel else "start"
+
+
+THINK = Thinking(begin="<think>", end="</think>", gap="\n\n")
+GRANITE_THINK = Thinking(begin="<think>", end="</think>", answer_begin="<response>", answer_end="</response>")
+MISTRAL_THINK = Thinking(begin="[THINK]", end="[/THINK]")
+GEMMA_THINK = Thinking(begin="<|channel>thought", end="<channel|>")
+CHANNELS = Thinking(
+    begin="<|channel|>analysis<|message|>",
+    end="<|end|>",
+    gap="<|start|>assistant",
+    answer_begin="<|channel|>final<|message|>",
+    channels=True,
+)
+
+THINKINGS = CHANNELS, GEMMA_THINK, MISTRAL_THINK, GRANITE_THINK, THINK

@@ -1,0 +1,150 @@
+"""A chat as prompt text, for the server and the library alike.
+
+All of the conversation reaches the prompt, or the chat is refused. It is changed only if the template would not write
+it whole as it is.
+"""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from paged_inference_engine.api import RequestError
+
+from ..chat_template import ChatTemplate, Message
+from ..detokenizer import Decoding
+from ..json_text import to_json
+from ..tokenizer import Tokenizer
+from . import reshape
+from .form import Chat, Tool
+from .formats import Dialect, Place, Thinking
+from .habits import Habits, ToolsPlace, awaits_reply, learn
+from .reshape import Reshape, reshaped
+from .tracer import Tracer
+
+_CUT = secrets.token_hex(16)  # marks the end of a message that the reply continues
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """The text, to be encoded with no special tokens added, and how to read what the model writes after it."""
+
+    text: str
+    dialect: Dialect
+    thinking: Thinking
+    place: Place
+    continues: bool  # the reply carries on from some text, so a space at its start is its own
+
+    def decoding(self, tokenizer: Tokenizer, calls: bool = False) -> Decoding:
+        """`calls`: they are looked for, so their markers must be in the text too."""
+        tags = self.thinking.tags + (self.dialect.tags if calls or self.thinking.channels else [])
+        kept = frozenset(tokenizer.added_ids[tag] for tag in tags if tag in tokenizer.added_ids)
+        return Decoding(opens_text=not self.continues, kept=kept, thinking=self.thinking, place=self.place)
+
+
+class _Attempt(NamedTuple):
+    steps: Sequence[Reshape]
+    tools_place: ToolsPlace
+    complete_tools: bool = False
+
+
+class Prompter:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self.template = template
+        self._habits = {each: learn(each, tokenizer.added_ids) for each in {template, template.for_tools}}
+
+    @classmethod
+    def load(cls, folder: Path, tokenizer: Tokenizer, override: str | Path | None = None) -> Self | None:
+        """None if the model has no chat template."""
+        template = ChatTemplate.load(folder, tokenizer, override)
+        return cls(template, tokenizer) if template else None
+
+    def prompt(self, chat: Chat) -> Prompt:
+        template = self.template.for_tools if chat.shown_tools else self.template
+        habits = self._habits[template]
+        messages = [message | {"content": _content(message)} for message in chat.messages]
+        if not habits.knows_developer:
+            messages = list(reshape.developer_as_system(messages))
+        chat = replace(chat, messages=messages)
+        tracer = Tracer(chat, habits.text_beside_calls_is_thought)
+        *attempts, last_resort = _attempts(chat, habits)
+        for attempt in attempts:
+            try:
+                return _whole_prompt(chat, tracer, template, habits, attempt)
+            except RequestError:
+                continue
+        return _whole_prompt(chat, tracer, template, habits, last_resort)
+
+
+def _content(message: Message) -> Any:
+    return "" if message.get("content") is None else message["content"]
+
+
+def _attempts(chat: Chat, habits: Habits) -> Iterator[_Attempt]:
+    """From no change to the most. Templates also stumble over tools, so those change last."""
+    shapes = [[], habits.remedies] if habits.remedies else [[]]
+    shapes.append(habits.last_resort())
+    yield from (_Attempt(steps, habits.tools_place) for steps in shapes)
+    if chat.shown_tools and habits.tools_place == "variable":
+        yield from (_Attempt(steps, "variable", complete_tools=True) for steps in shapes)
+        yield from (_Attempt(steps, "words") for steps in shapes)
+
+
+def _whole_prompt(chat: Chat, tracer: Tracer, template: ChatTemplate, habits: Habits, attempt: _Attempt) -> Prompt:
+    traced_chat = _fitted(tracer.chat, habits, attempt)
+    traced = _render(traced_chat, template)
+    if lost := tracer.lost(traced):
+        raise RequestError(f"the chat template leaves out {lost}", "messages")
+    after_result = chat.add_generation_prompt and not chat.prefill and traced_chat.messages[-1]["role"] == "tool"
+    if after_result and not awaits_reply(tracer, traced, habits.opens_after_result):
+        raise RequestError("the chat template opens no turn after a tool's result", "messages")
+    last = chat.messages[-1]
+    prefill = last["content"] if chat.prefill else ""
+    if chat.prefill and last["role"] != "assistant":
+        place: Place = "answer"
+    else:
+        place = habits.thinking.place_after(tracer.opening(traced) + prefill, prefill)
+    text = _render(_fitted(chat, habits, attempt), template)
+    return Prompt(text, habits.dialect, habits.thinking, place, continues=bool(prefill))
+
+
+def _fitted(chat: Chat, habits: Habits, attempt: _Attempt) -> Chat:
+    messages, tools = chat.messages, chat.shown_tools
+    if chat.prefill:
+        messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{_CUT} "}]
+    if attempt.complete_tools:
+        tools = [tool.completed() for tool in tools]
+    if tools and attempt.tools_place != "variable":
+        messages, tools = _taught(messages, tools, habits.dialect, attempt.tools_place), []
+        if habits.tools_place != "variable":  # the history must show calls as they were taught
+            messages = reshaped(messages, habits.all_in_words())
+    return replace(chat, messages=reshaped(messages, [*attempt.steps, *habits.spelling]), tools=tools)
+
+
+def _taught(messages: list[Message], tools: list[Tool], dialect: Dialect, place: ToolsPlace) -> list[Message]:
+    """With the tools, and the way to call them, in the system message."""
+    functions = [tool.shown["function"] for tool in tools]
+    example = dialect.write([("tool name", {"argument name": "value"})])
+    lesson = f"To call tools, reply with nothing but this:\n{example}"
+    if place == "words":
+        listed = "\n".join(map(to_json, functions))
+        lesson = f"You have these tools:\n{listed}\n\n{lesson}"
+    system, rest = reshape.split_system(messages)
+    (first,) = reshape.one_system_message([*system, {"role": "system", "content": lesson}])
+    return [first | {"tools": to_json(functions)} if place == "system_field" else first, *rest]
+
+
+def _render(chat: Chat, template: ChatTemplate) -> str:
+    tools = [tool.shown for tool in chat.tools]
+    text = template.render(chat.messages, tools, chat.add_generation_prompt and not chat.prefill, chat.variables)
+    if not chat.prefill:
+        return text
+    before, cut, after = text.partition(_CUT)
+    if cut:  # if the template trimmed the space after it, then it would have trimmed the message's own too
+        return before if after.startswith(" ") else before.rstrip()
+    *earlier, last = chat.messages
+    if last["role"] != "assistant" or not isinstance(last["content"], str):
+        raise RequestError("the chat template leaves out the last message, so it cannot be continued", "messages")
+    # Some templates drop a thought that is still open, and all that follows it.
+    return template.render(earlier, tools, True, chat.variables) + last["content"].partition(_CUT)[0]

@@ -1,0 +1,97 @@
+"""The parts of a message's content, which all the chat APIs spell much alike.
+
+The APIs keep gaining kinds of block. One that is new to us goes into the prompt as JSON, unless it holds media.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from pydantic import ConfigDict, field_validator, model_validator
+
+from paged_common.json_text import to_json
+
+from .fields import Body, Items
+
+_TEXT_TYPES = "text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "Images are"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio", "output_audio"), "Audio is"),
+    **dict.fromkeys(("video", "video_url", "input_video"), "Video is"),
+    **dict.fromkeys(("file", "input_file", "container_upload", "base64"), "Files are"),
+}
+_OPAQUE = "cache_control", "signature", "encrypted_content", "encrypted_index"  # these would only fill the context
+
+
+class Foreign(Body):
+    """Something of a type that has no meaning of its own here."""
+
+    model_config = Body.model_config | ConfigDict(extra="allow")
+
+    type: str
+
+    @field_validator("type")
+    @classmethod
+    def _not_media(cls, type: str) -> str:
+        if type in _MEDIA:
+            raise ValueError(f"{_MEDIA[type]} not supported: this server takes only text")
+        return type
+
+    @model_validator(mode="after")
+    def _holds_only_text(self) -> Self:
+        source = (self.model_extra or {}).get("source")
+        if self.type == "document" and not (isinstance(source, dict) and source.get("type") in ("text", "content")):
+            self._not_media("file")
+        self._readable(self.model_extra)
+        return self
+
+    def as_text(self) -> str:
+        return to_json(self._readable(self.model_dump(exclude_unset=True)))
+
+    @classmethod
+    def _readable(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(cls._readable, value))
+        if not isinstance(value, dict):
+            return value
+        cls._not_media(str(value.get("type")))
+        return {key: cls._readable(each) for key, each in value.items() if key not in _OPAQUE}
+
+
+class Part(Foreign):
+    """Images, audio, video and files are not supported."""
+
+    text: str = ""
+    refusal: str = ""
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        name = "refusal" if self.type == "refusal" else "text"
+        if self.type in _TEXT_TYPES and name not in self.model_fields_set:
+            raise ValueError(f"a part of the type {self.type} needs the field {name}")
+        return self
+
+    def as_text(self) -> str:
+        return self.text or self.refusal if self.type in _TEXT_TYPES else super().as_text()
+
+
+class HostedTool(Body):
+    """One that the server would have to run or to define. The model is not told of it."""
+
+    type: str
+
+
+Text = str | Items[Part]
+
+
+def text_of(content: Text) -> str:
+    return content if isinstance(content, str) else "\n".join(part.as_text() for part in content)
+
+
+def by_type(*known: str, absent: str = "other") -> Callable[[Any], str]:
+    """Picks a union's branch by the field `type`. Its branch for all that is not `known` has the tag "other"."""
+
+    def tag(value: Any) -> str:
+        type = (value.get("type") if isinstance(value, dict) else getattr(value, "type", None)) or absent
+        return type if type in known else "other"
+
+    return tag
