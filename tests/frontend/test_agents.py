@@ -1,0 +1,121 @@
+"""Codex CLI and Claude Code, as npm installs them, each in a tool loop with a scripted model on the real engine.
+
+The model has SmolLM2's vocabulary, so that prompts have their usual length. Its template ends with a cue, chosen by
+what the conversation holds, so the loop gets further only if the agent's last result has reached the prompt.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from paged_common.model_files import fetch_model
+from tests.frontend.clients import KEY
+from tests.frontend.folders import TEMPLATES
+from tests.frontend.scripted import add_reciting_weights
+from tests.servers import serve
+
+pytestmark = pytest.mark.tools
+
+MCP_SERVER = Path(__file__).with_name("mcp_server.py")
+ANSWER = "Sail at noon."
+END_OF_TURN = 2
+CUES = """
+{%- set results = messages | selectattr('role', 'equalto', 'tool') | map(attribute='content') | join %}
+{%- set names = (tools or []) | map(attribute='function.name') | list %}
+{%- if 'High water in Oban is at noon.' in results or not tools %}@answer
+{%- elif 'moored-42' not in results %}{{ '@bash' if 'Bash' in names else '@exec' }}
+{%- elif 'mcp__harbour__tide' in names %}@tide
+{%- else %}{{ '@select' if 'ToolSearch' in names else '@search' }}
+{%- endif %}"""
+
+
+def calling(name, **arguments):
+    return [f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"]
+
+
+SCRIPTS = {
+    "@bash": ["<think>\nLook first.\n</think>\n\nLooking.\n", *calling("Bash", command="cat log.txt")],
+    "@exec": ["<think>\nRead first.\n</think>\n\nReading.\n", *calling("exec_command", cmd="cat log.txt")],
+    "@select": calling("ToolSearch", query="select:mcp__harbour__tide"),
+    "@search": calling("tool_search", query="high water"),
+    "@tide": calling("mcp__harbour__tide", port="Oban"),
+    "@answer": [ANSWER],
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    original = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
+    shutil.copyfile(original / "tokenizer.json", folder / "tokenizer.json")
+    (folder / "chat_template.jinja").write_text((TEMPLATES / "qwen.jinja").read_text() + CUES)
+    return add_reciting_weights(folder, SCRIPTS, END_OF_TURN)
+
+
+@pytest.fixture
+def home(tmp_path):
+    (tmp_path / "log.txt").write_text("moored-42")
+    return tmp_path
+
+
+def run(home, *command, **variables):
+    """The JSON events that the agent prints. It sees none of the caller's settings."""
+    variables |= {"PATH": os.environ["PATH"], "HOME": str(home)}
+    done = subprocess.run(command, cwd=home, env=variables, input="", capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def test_claude_code_finds_and_calls_tools_and_its_next_conversation_is_cached(model, home):
+    mcp = {"mcpServers": {"harbour": {"command": sys.executable, "args": [str(MCP_SERVER)]}}}
+    flags = "--output-format", "stream-json", "--verbose", "--max-turns", "6", "--mcp-config", json.dumps(mcp)
+    quiet = "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"
+    with serve(model, "--served-model-name", "scripted", "--api-key", KEY) as server:
+        variables = dict.fromkeys(quiet, "1") | {
+            "ANTHROPIC_BASE_URL": server.url,
+            "ANTHROPIC_AUTH_TOKEN": KEY,
+            "ANTHROPIC_MODEL": "scripted",
+            "ANTHROPIC_DEFAULT_HAIKU_MODEL": "scripted",
+            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "32768",
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "2048",
+            "ENABLE_TOOL_SEARCH": "true",
+        }
+        first, second = (
+            run(home, "claude", "-p", question, *flags, "--allowedTools", "Bash(cat:*),mcp__harbour", **variables)
+            for question in ("When can we sail?", "Is there a tide tomorrow that suits a deep keel?")
+        )
+    replies = [event["message"] for event in first if event["type"] == "assistant"]
+    called = [block["name"] for reply in replies for block in reply["content"] if block["type"] == "tool_use"]
+    assert called == ["Bash", "ToolSearch", "mcp__harbour__tide"] and first[-1]["result"] == ANSWER
+    usage = next(event["message"]["usage"] for event in second if event["type"] == "assistant")
+    cached, fresh = usage["cache_read_input_tokens"], usage["input_tokens"]
+    print(f"{cached} of {cached + fresh} tokens were cached")
+    assert cached > 0.9 * (cached + fresh)
+
+
+@pytest.mark.parametrize("name", ["scripted", "gpt-5.5"])  # it searches for tools only with a model that it knows
+def test_codex_calls_its_shell_and_an_mcp_tool(model, home, name):
+    with serve(model, "--served-model-name", name, "--api-key", KEY) as server:
+        (home / ".codex").mkdir()
+        (home / ".codex/config.toml").write_text(f"""
+            model = "{name}"
+            model_provider = "paged"
+            model_providers.paged = {{ name = "paged", base_url = "{server.url}/v1", env_key = "PAGED_API_KEY" }}
+            mcp_servers.harbour = {{ command = "{sys.executable}", args = ["{MCP_SERVER}"], required = true }}
+            check_for_update_on_startup = false
+            analytics.enabled = false
+            feedback.enabled = false
+            otel.metrics_exporter = "none"
+            features = {{ plugins = false, apps = false }}
+        """)
+        events = run(home, "codex", "exec", "--json", "--skip-git-repo-check", "When can we sail?", PAGED_API_KEY=KEY)
+        requests = sum(server.series("paged_requests_total"))
+    items = {event["item"]["type"]: event["item"] for event in events if event["type"] == "item.completed"}
+    assert "moored-42" in items["command_execution"]["aggregated_output"]
+    assert (items["mcp_tool_call"]["tool"], items["agent_message"]["text"]) == ("tide", ANSWER)
+    assert requests == (3 if name == "scripted" else 4)  # the extra one is the search
