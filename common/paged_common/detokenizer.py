@@ -39,7 +39,7 @@ class Detokenizer:
         self._drop_space = decoding.opens_text and tokenizer.adds_space
         self._stops = [string for string in stop if string]
         self._initials = {string[0] for string in self._stops}
-        self._thoughts = decoding.thinking and ThoughtSplitter(decoding.thinking, decoding.place)
+        self._thoughts = ThoughtSplitter(decoding.thinking, decoding.place) if decoding.thinking and stop else None
         self._min_tokens = min_tokens
         self._utf8 = _Utf8Decoder("replace")
         self._held = ""  # the longest tail that could still grow into a stop string

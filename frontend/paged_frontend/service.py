@@ -118,11 +118,10 @@ class Service:
             return prompt, self._encode_all([prompt.text], controls.n, False)[0]
 
         prompt, tokens = await asyncio.to_thread(encoded)
-        exact = bool(chat.output) or chat.tool_choice == "required"
         grammar = None
-        if exact or any(tool.strict for tool in tools):
+        if chat.is_exact or any(tool.strict for tool in tools):
             grammar = await self._compile(chat_grammar, chat, prompt, self.tokenizer)
-        if exact and not may_think(prompt, self.tokenizer):  # what looks like a thought is then the format's own text
+        if not may_think(chat, prompt, self.tokenizer):  # what looks like a thought is then the format's own text
             prompt = replace(prompt, place="answer")
         stop = added.get(prompt.dialect.stop)
         if tools and stop in self.tokenizer.special_ids and not controls.sampling.get("ignore_eos"):
@@ -137,7 +136,7 @@ class Service:
         )
         syntax = Syntax(calling, prompt.thinking, prompt.place, end_of_thought=added.get(prompt.thinking.end))
         decoding = prompt.decoding(self.tokenizer, calls=bool(tools))
-        jobs = self._jobs([tokens], controls, decoding, grammar, chat.output, exact)
+        jobs = self._jobs([tokens], controls, decoding, grammar, chat.output, chat.is_exact)
         return await self.start(request, jobs), syntax, tokens
 
     async def start(self, request: Request, jobs: list[Job]) -> Generation:

@@ -173,6 +173,14 @@ def test_unquoted_notations_are_enforced_in_the_model_s_own_spelling(families, n
     assert family.allows(anything, family.dialect.write([("order", {})]))
 
 
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma"])
+def test_an_optional_value_that_nothing_fits_is_dealt_with_before_a_worker_sees_it(families, name):
+    family, schema = families[name], {"properties": {"a": {"allOf": [{"type": "null"}, {"type": "array"}]}}}
+    assert family.allows(Chat([], [Tool.of("f", None, schema, False)], "required"), family.dialect.write([("f", {})]))
+    with pytest.raises(RequestError, match="cannot be enforced for f"):
+        family.grammar(Chat([], [Tool.of("f", None, schema, True)]))
+
+
 def test_a_strict_schema_that_xml_cannot_follow_is_refused(families):
     tool = Tool.of("move", None, POINT | {"minProperties": 1}, True)
     with pytest.raises(RequestError, match="plain object"):
@@ -209,6 +217,13 @@ def test_a_model_may_think_first(families, name):
 
 def test_a_thought_that_the_prompt_opened_can_be_closed_without_a_token_for_it(families):
     assert families["llama3"].allows(Chat([], output=ANSWER), 'Hm.</think>\n\n{"x": 3}', "thought_start")
+
+
+@pytest.mark.parametrize("name", ["llama3", "hermes"])
+def test_a_strict_call_is_still_checked_after_a_thought_that_is_spelt_out(families, name):
+    family = families[name]
+    for x, fits in (3, True), (33, False):
+        assert family.allows(FREE, THINK.write("Use <tool_call>.", family.dialect.write([("move", {"x": x})]))) == fits
 
 
 @pytest.mark.parametrize(

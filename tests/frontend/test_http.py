@@ -23,6 +23,7 @@ VALID = {
     "/tokenize": {"prompt": "sky"},
     "/detokenize": {"tokens": [5]},
 }
+CALLING = {"role": "assistant", "tool_calls": [{"function": {"name": "ping"}}]}
 MIB = 2**20
 
 
@@ -104,6 +105,7 @@ def test_bad_values_on_every_api(scripted, path, fields, param):
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         (CHAT, {"tools": [{"function": PING | {"parameters": {"$ref": "#/no"}, "strict": True}}]}, "tools"),
         (CHAT, {"tools": [{"type": "custom", "custom": {"name": "patch"}}]}, "tools.0.type"),
+        (CHAT, {"messages": [CALLING], "continue_final_message": True}, "messages"),
         (CHAT, {"logprobs": False, "top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"functions": [PING]}, "functions"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),

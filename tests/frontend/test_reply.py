@@ -211,7 +211,7 @@ def test_no_text_is_kept_to_be_read_again(dialect, enforced):
     text = dialect.write([("move", {"note": "if (a) { b }\n</parameter> " * 500})])
     for start in range(0, len(text), 4):
         reply.feed(text[start : start + 4])
-        assert len(reply._thoughts._cursor._text) + len(reply._answer._cursor._text) < 500
+        assert len(reply._thoughts._cursor._text) + len(reply._call_reader._cursor._text) < 500
     assert reply.calls == 1
 
 

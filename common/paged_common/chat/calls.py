@@ -51,15 +51,14 @@ class CallReader:
 
     def _read(self) -> Reading[None]:
         calling, cursor = self._calling, self._cursor
-        if calling.tools:
-            self._prose.write((yield from cursor.blanks()))
-            markers = self._dialect.markers[:1] if calling.enforced else self._dialect.markers
-            if (yield from cursor.peek(*markers)) or (yield from self._opens_unmarked()):
+        self._prose.write((yield from cursor.blanks()))
+        markers = self._dialect.markers[:1] if calling.enforced else self._dialect.markers
+        if (yield from cursor.peek(*markers)) or (yield from self._opens_unmarked()):
+            yield from self._calls()
+        if not (calling.formatted or (calling.enforced and self._dialect.bare)):  # there, calls come first or never
+            while (yield from cursor.copy_until(markers, self._prose.write)):
                 yield from self._calls()
-            if not (calling.formatted or (calling.enforced and self._dialect.bare)):  # there, calls come first or never
-                while (yield from cursor.copy_until(markers, self._prose.write)):
-                    yield from self._calls()
-            self._emit("text", self._prose.release())
+        self._emit("text", self._prose.release())
         yield from cursor.copy_until((), partial(self._emit, "text"))
 
     def _opens_unmarked(self) -> Reading[bool]:

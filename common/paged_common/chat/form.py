@@ -51,10 +51,17 @@ class Chat:
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"tools has more than {MAX_TOOLS} entries", "tools")
+        if self.prefill and self.messages[-1].get("tool_calls"):
+            raise RequestError("the last message has tool calls, so it cannot be continued", "messages")
 
     @property
     def shown_tools(self) -> list[Tool]:
         return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def is_exact(self) -> bool:
+        """The whole answer has a set form, with no room for prose."""
+        return bool(self.output) or self.tool_choice == "required"
 
     def callable_tools(self) -> list[Tool]:
         names = [tool.name for tool in self.tools]

@@ -108,6 +108,7 @@ class _Examination:
             ([[REPLY]], [reshape.some_user_turn]),
             # A template that knows no tools may print any role's name, but its model has never seen a tool's turn.
             ([loop], [in_words, all_in_words] if self._tools else [all_in_words]),
+            ([[CALL, RESULT, USER]], [reshape.user_first]),
             ([[USER, RESULT], [USER, CALL, USER, RESULT]], [reshape.stray_results_in_words]),
             (
                 [with_text, [*with_text, REPLY, USER]],
@@ -182,8 +183,7 @@ class _Examination:
     def _is_whole(self, messages: list[Message], steps: list[Reshape]) -> bool:
         tracer = Tracer(Chat(messages), self._text_is_thought)
         prompt = self._prompt(tracer.chat.messages, steps)
-        after_result = reshaped(messages, steps)[-1]["role"] == "tool"
-        if after_result and not awaits_reply(tracer, prompt, self._opens_after_result):
+        if not awaits_reply(reshaped(messages, steps), tracer, prompt, self._opens_after_result):
             return False
         return not tracer.lost(prompt) and bool(self._prompt(messages, steps))
 
@@ -204,9 +204,10 @@ class _Examination:
             return ""
 
 
-def awaits_reply(tracer: Tracer, prompt: str, opens_after_result: bool) -> bool:
+def awaits_reply(messages: list[Message], tracer: Tracer, prompt: str, opens_after_result: bool) -> bool:
     """After a result, a template may open no turn, or write the text from beside the call and close the turn."""
-    return opens_after_result and tracer.last_speaker(prompt) == "tool"
+    after_result = bool(messages) and messages[-1]["role"] == "tool"
+    return not after_result or (opens_after_result and tracer.last_speaker(prompt) == "tool")
 
 
 def _results_kept(messages: list[Message], steps: list[Reshape]) -> int:

@@ -96,12 +96,11 @@ def _whole_prompt(chat: Chat, tracer: Tracer, template: ChatTemplate, habits: Ha
     traced = _render(traced_chat, template)
     if lost := tracer.lost(traced):
         raise RequestError(f"the chat template leaves out {lost}", "messages")
-    after_result = chat.add_generation_prompt and not chat.prefill and traced_chat.messages[-1]["role"] == "tool"
-    if after_result and not awaits_reply(tracer, traced, habits.opens_after_result):
+    opens_turn = chat.add_generation_prompt and not chat.prefill
+    if opens_turn and not awaits_reply(traced_chat.messages, tracer, traced, habits.opens_after_result):
         raise RequestError("the chat template opens no turn after a tool's result", "messages")
-    last = chat.messages[-1]
-    prefill = last["content"] if chat.prefill else ""
-    if chat.prefill and last["role"] != "assistant":
+    prefill = chat.messages[-1]["content"] if chat.prefill else ""
+    if chat.prefill and chat.messages[-1]["role"] != "assistant":
         place: Place = "answer"
     else:
         place = habits.thinking.place_after(tracer.opening(traced) + prefill, prefill)

@@ -28,6 +28,7 @@ class ThoughtSplitter:
         self.has_thought = place in ("thought_start", "thought")
         self._thinking, self._cursor = thinking, Cursor()
         self._pieces: list[Piece] = []
+        self.is_done = False  # all further text is answer, and need not be fed
         self._reading = self._read_channels(place) if thinking.channels else self._read_tags(place)
 
     def feed(self, text: str, last: bool = False) -> list[Piece]:
@@ -50,6 +51,7 @@ class ThoughtSplitter:
                 self._emit("mark", thinking.answer_begin)
                 yield from self._answer((thinking.answer_end,))
                 self._emit("mark", (yield from cursor.take(thinking.answer_end)))
+        self.is_done = True
         yield from self._answer(())
 
     def _read_channels(self, place: Place) -> Reading[None]:

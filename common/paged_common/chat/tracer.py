@@ -35,7 +35,7 @@ class Tracer:
         return next((traced.description for mark, traced in self._traced.items() if mark not in found), None)
 
     def last_speaker(self, prompt: str) -> str | None:
-        roles = [self._traced[mark].role for mark in _MARK.findall(prompt)]
+        roles = [self._traced[mark].role for mark in _MARK.findall(prompt) if mark in self._traced]
         return next((role for role in reversed(roles) if role not in SYSTEM_ROLES), None)
 
     def opening(self, prompt: str) -> str:

@@ -9,7 +9,7 @@ from paged_common.chat.notations import GemmaNotation, Notation, XmlNotation
 from paged_common.chat.schema import Schema
 from paged_inference_engine.api import RequestError
 
-from .lark import ANY_TEXT, Rules, checked, json_rule, quoted
+from .lark import ANY_TEXT, Rules, checked, json_rule, problem, quoted
 from .schemas import check_cost, enforceable_part, standing_alone, within_doubles
 
 MAX_GRAMMAR = 8 * 2**20  # characters. A value with a $ref takes a copy of its tool's schema
@@ -50,7 +50,12 @@ class _Unquoted:
     def json(self, schema: Schema) -> str:
         if self.rules.size > MAX_GRAMMAR:
             raise RequestError("tools has too many values with a $ref to enforce in this model's notation", "tools")
-        return self.rules.rule(json_rule(standing_alone(schema), lenient=not self.tool.strict))
+        rule = json_rule(standing_alone(schema), lenient=not self.tool.strict)
+        if reason := problem(rule):  # no value fits it, which the whole schema can hide if it is optional
+            if self.tool.strict:
+                raise RequestError(f"tools cannot be enforced for {self.tool.name}: {reason}", "tools")
+            rule = json_rule({})
+        return self.rules.rule(rule)
 
     def strings(self, schema: Schema) -> list[str]:
         """Patterns for the strings that a schema allows, which `is_text`."""
@@ -73,8 +78,10 @@ class _Unquoted:
 
     def is_closed(self, schema: Schema) -> bool:
         """Its members are known by name. Leaving out those that it merely permits never breaks it."""
-        others = schema.node.get("additionalProperties", True)
-        return others is False or (others is True and bool(schema.node.get("properties")))
+        others, properties = schema.node.get("additionalProperties", True), schema.node.get("properties", {})
+        if others is False:
+            return properties.keys() >= set(schema.node.get("required", []))
+        return others is True and bool(properties)
 
 
 class _Xml(_Unquoted):

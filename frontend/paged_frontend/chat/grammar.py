@@ -46,19 +46,22 @@ def chat_grammar(chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> str:
     elif thinking.channels:
         answer = f"{header} {rules.lexeme(ANY_TEXT)} | {calls.at_start()}"
     else:
-        answer = calls.or_prose()
+        answer = calls.or_prose(thinking.begin)
 
     thought = ""
-    if may_think(prompt, tokenizer):
-        rest = f"{rules.text_until(thinking.end)} {rules.literal(thinking.gap)}"
-        thought = f"({space} {rules.literal(thinking.begin)} {rest})?" if prompt.place == "start" else rest
+    if may_think(chat, prompt, tokenizer):
+        thought = f"{rules.text_until(thinking.end)} {rules.literal(thinking.gap)}"
+        if prompt.place == "start" and thinking.end in rules.added:
+            thought = f"({space} {rules.literal(thinking.begin)} {thought})?"
+        elif prompt.place == "start":
+            thought = f"({rules.lexeme(f'{space} {quoted(thinking.begin)}')} {thought})?"
     return rules.grammar(f"{thought} ({answer})", [schemas, chat.output and chat.output.value])
 
 
-def may_think(prompt: Prompt, tokenizer: Tokenizer) -> bool:
-    """Under a grammar, a model can open a thought only if it has tokens for that. It can always close one."""
+def may_think(chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> bool:
+    """Ahead of an exact reply, a model may open a thought only if it has tokens for that. It may always close one."""
     if prompt.place == "start":
-        return prompt.thinking.channels or prompt.thinking.end in tokenizer.added_ids
+        return not chat.is_exact or prompt.thinking.channels or prompt.thinking.end in tokenizer.added_ids
     return prompt.place != "answer"
 
 
@@ -75,14 +78,19 @@ class _Calls:
             return self._bare()
         return self._from(self._dialect.begin + self._before_name)
 
-    def or_prose(self) -> str:
-        """Prose may be anything that the parser would not take for a call."""
+    def or_prose(self, thought_begin: str) -> str:
+        """Prose may be anything that the parser would not take for a thought or a call."""
         rules, dialect, marker = self._rules, self._dialect, self._dialect.markers[0]
+
+        def not_opening(pattern: str) -> str:
+            return f"{ANY_TEXT} & ~(/{BLANK}*/ ({pattern}) {ANY_TEXT})"
+
         if dialect.bare:
-            call_like = f"/{BLANK}*/ ({quoted(marker)} | /{dialect.bare_opening}/) {ANY_TEXT}"
-            return f"{rules.lexeme(f'{ANY_TEXT} & ~({call_like})')} | {self._bare()}"
-        prose = rules.lexeme(f"{ANY_TEXT} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})")
-        lead = f"{prose} {rules.literal(marker)}" if marker in rules.added else rules.text_until(marker)
+            prose = not_opening(f"{quoted(thought_begin)} | {quoted(marker)} | /{dialect.bare_opening}/")
+            return f"{rules.lexeme(prose)} | {self._bare()}"
+        text = not_opening(quoted(thought_begin))
+        prose = rules.lexeme(f"{text} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})")
+        lead = f"{prose} {rules.literal(marker)}" if marker in rules.added else rules.text_until(marker, text)
         return f"{prose} | {lead} {self._from(dialect.begin.removeprefix(marker) + self._before_name)}"
 
     def _bare(self) -> str:

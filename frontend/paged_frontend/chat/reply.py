@@ -54,7 +54,8 @@ class Reply:
         self.reasoning_tokens = 0
         self.finish: Literal["stop", "length", "tool_calls"] | None = None
         self.stop: str | None = None  # the stop string that ended it
-        self._thoughts, self._answer = ThoughtSplitter(syntax.thinking, syntax.place), CallReader(syntax.calling)
+        self._thoughts = ThoughtSplitter(syntax.thinking, syntax.place)
+        self._call_reader = CallReader(syntax.calling) if syntax.calling.tools else None
         self._end_of_thought = syntax.end_of_thought  # None once it has come
         self._tokens = 0  # taken so far
 
@@ -63,20 +64,27 @@ class Reply:
         self._count_reasoning(event.tokens)
         self.finish, self.stop = event.finish, event.stop
         if event.finish == "stop" and self.calls:  # a stop string or token can end it inside a call's arguments
-            self.finish = "length" if self._answer.unfinished else "tool_calls"
+            self.finish = "length" if self._call_reader and self._call_reader.unfinished else "tool_calls"
         return deltas
 
     def feed(self, text: str, last: bool = False) -> list[Delta]:
-        deltas = []
-        for part, piece in self._thoughts.feed(text, last):
-            if part == "thought":
-                deltas.append(self._add("reasoning", piece))
-            elif part == "answer":
-                deltas += map(self._add_found, self._answer.feed(piece))
+        if self._thoughts.is_done:
+            deltas = self._feed_answer(text)
+        else:
+            deltas = []
+            for part, piece in self._thoughts.feed(text, last):
+                if part == "thought":
+                    deltas.append(self._add("reasoning", piece))
+                elif part == "answer":
+                    deltas += self._feed_answer(piece)
         if last:
-            deltas += map(self._add_found, self._answer.feed("", last=True))
-        runs = (list(run) for _, run in groupby(deltas, lambda delta: delta.block))
-        return [run[0]._replace(text="".join(delta.text for delta in run)) for run in runs]
+            deltas += self._feed_answer("", last=True)
+        return _merged(deltas) if len(deltas) > 1 else deltas
+
+    def _feed_answer(self, text: str, last: bool = False) -> list[Delta]:
+        if self._call_reader:
+            return list(map(self._add_found, self._call_reader.feed(text, last)))
+        return [self._add("text", text)] if text else []
 
     def _add_found(self, found: Found) -> Delta:
         if found.kind == "name":
@@ -96,3 +104,9 @@ class Reply:
             self.reasoning_tokens = self._tokens + (tokens.index(end) + 1 if end in tokens else len(tokens))
             self._end_of_thought = None if end in tokens else end
         self._tokens += len(tokens)
+
+
+def _merged(deltas: list[Delta]) -> list[Delta]:
+    """One for each block, since each becomes an event on the wire."""
+    runs = (list(run) for _, run in groupby(deltas, lambda delta: delta.block))
+    return [run[0]._replace(text="".join(delta.text for delta in run)) for run in runs]

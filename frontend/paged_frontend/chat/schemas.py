@@ -15,6 +15,7 @@ MAX_PATTERNS = 10_000  # characters of regex in one schema. Compiling is quadrat
 MAX_REF_NESTING = 500  # objects that hold a $ref at any depth. llguidance recurses, and 2,000 overflowed its stack
 MAX_WIDTH, MAX_PROPERTIES = 1000, 5000  # compiling one object is quadratic: 2,000 properties took 0.6 s
 MAX_ALTERNATIVES = 7900  # arrays or objects in one list. A worker follows 8,000 at once, and then ends the reply
+MAX_SEARCHED = 2**22  # characters to compile in looking for the properties that break a schema
 
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}  # their keys are not keywords
@@ -52,9 +53,10 @@ def check_cost(schema: dict[str, Any], param: str) -> None:
 
 def _branching(node: dict[str, Any]) -> int:
     """How many of a node's alternatives start with a bracket, which does not tell them apart."""
-    values, options = (node[key] if isinstance(node.get(key), list) else [] for key in ("enum", "anyOf"))
-    values = [*values, *(option.get("const") for option in options if isinstance(option, dict))]
-    typed = sum(isinstance(option, dict) and option.get("type") in ("array", "object") for option in options)
+    union = node["anyOf"] if isinstance(node.get("anyOf"), list) else []
+    options = [option for option in union if isinstance(option, dict)]
+    values = [value for each in (node, *options) for value in Schema.of(each).listed or ()]
+    typed = sum(option.get("type") in ("array", "object") for option in options)
     return max(typed, sum(isinstance(value, list | dict) for value in values))
 
 
@@ -92,9 +94,10 @@ def enforceable_part(schema: dict[str, Any]) -> dict[str, Any]:
         yield schema
         yield (pruned := _rewritten(schema, partial(_without_broken_keywords, Schema.of(schema))))
         if isinstance(properties := pruned.get("properties"), dict):
-            whole = Schema.of(pruned)
-            broken = [name for name, node in properties.items() if not _compiles(standing_alone(whole.child(node)))]
-            yield pruned | {"properties": properties | {name: {} for name in broken}}
+            if len(properties) * len(json.dumps(pruned)) <= MAX_SEARCHED:
+                whole = Schema.of(pruned)
+                broken = [name for name, node in properties.items() if not _compiles(standing_alone(whole.child(node)))]
+                yield pruned | {"properties": properties | {name: {} for name in broken}}
             yield {"type": "object", "properties": {name: {} for name in properties}}
 
     return within_doubles(next(filter(_compiles, attempts()), {"type": "object"}), "tools")

@@ -141,15 +141,15 @@ class ChatRequest(ChatFields, ChoiceFields):
         elif isinstance(choice, AllowedToolsChoice):
             allowed, choice = [tool.function.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
         return Chat(
-            [message.message() for message in self.messages],
-            functions(self.tools),
-            choice,
-            allowed,
-            self.parallel_tool_calls and not named,
-            self.output(),
-            thinking(self.reasoning_effort) | self.chat_template_kwargs,
-            self.add_generation_prompt,
-            self.continue_final_message,
+            messages=[message.message() for message in self.messages],
+            tools=functions(self.tools),
+            tool_choice=choice,
+            allowed_tools=allowed,
+            parallel=self.parallel_tool_calls and not named,
+            output=self.output(),
+            variables=thinking(self.reasoning_effort) | self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            prefill=self.continue_final_message,
         )
 
 

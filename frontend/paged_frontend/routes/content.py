@@ -17,8 +17,9 @@ _MEDIA = {
     **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "Images are"),
     **dict.fromkeys(("audio", "audio_url", "input_audio", "output_audio"), "Audio is"),
     **dict.fromkeys(("video", "video_url", "input_video"), "Video is"),
-    **dict.fromkeys(("file", "input_file", "container_upload", "base64"), "Files are"),
+    **dict.fromkeys(("file", "input_file", "container_upload", "base64", "url"), "Files are"),
 }
+_HOLDERS = "content", "output", "source"
 _OPAQUE = "cache_control", "signature", "encrypted_content", "encrypted_index"  # these would only fill the context
 
 
@@ -31,30 +32,18 @@ class Foreign(Body):
 
     @field_validator("type")
     @classmethod
-    def _not_media(cls, type: str) -> str:
-        if type in _MEDIA:
-            raise ValueError(f"{_MEDIA[type]} not supported: this server takes only text")
+    def _is_no_media(cls, type: str) -> str:
+        """Apart from the rest, so that the error points at this field."""
+        _refuse_media({"type": type})
         return type
 
     @model_validator(mode="after")
-    def _holds_only_text(self) -> Self:
-        source = (self.model_extra or {}).get("source")
-        if self.type == "document" and not (isinstance(source, dict) and source.get("type") in ("text", "content")):
-            self._not_media("file")
-        self._readable(self.model_extra)
+    def _holds_no_media(self) -> Self:
+        _refuse_media(self.model_extra)
         return self
 
     def as_text(self) -> str:
-        return to_json(self._readable(self.model_dump(exclude_unset=True)))
-
-    @classmethod
-    def _readable(cls, value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(cls._readable, value))
-        if not isinstance(value, dict):
-            return value
-        cls._not_media(str(value.get("type")))
-        return {key: cls._readable(each) for key, each in value.items() if key not in _OPAQUE}
+        return to_json(_readable(self.model_dump(exclude_unset=True)))
 
 
 class Part(Foreign):
@@ -95,3 +84,19 @@ def by_type(*known: str, absent: str = "other") -> Callable[[Any], str]:
         return type if type in known else "other"
 
     return tag
+
+
+def _refuse_media(block: Any) -> None:
+    """Also in the blocks that it holds, and as a document's source."""
+    if isinstance(block, dict):
+        if subject := _MEDIA.get(str(block.get("type"))):
+            raise ValueError(f"{subject} not supported: this server takes only text")
+        block = [block.get(key) for key in _HOLDERS]
+    for each in block if isinstance(block, list) else ():
+        _refuse_media(each)
+
+
+def _readable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _readable(each) for key, each in value.items() if key not in _OPAQUE}
+    return list(map(_readable, value)) if isinstance(value, list) else value

@@ -63,13 +63,13 @@ class CountTokensRequest(ChatFields):
             raise RequestError("tool_choice of the type tool needs a name", "tool_choice.name")
         switch = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         return Chat(
-            messages,
-            shown_tools(self.tools, self.messages, mode.name),
-            "required" if mode.type == "any" or mode.type == "tool" else mode.type,
-            [mode.name] if mode.type == "tool" and mode.name else None,
-            not (mode.disable_parallel_tool_use or mode.type == "tool"),
-            format.output("output_config.format") if format else self.output(),
-            thinking(self.output_config.effort) | switch | self.chat_template_kwargs,
+            messages=messages,
+            tools=shown_tools(self.tools, self.messages, mode.name),
+            tool_choice="required" if mode.type == "any" or mode.type == "tool" else mode.type,
+            allowed_tools=[mode.name] if mode.type == "tool" and mode.name else None,
+            parallel=not (mode.disable_parallel_tool_use or mode.type == "tool"),
+            output=format.output("output_config.format") if format else self.output(),
+            variables=thinking(self.output_config.effort) | switch | self.chat_template_kwargs,
             prefill=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
         )
 

@@ -141,19 +141,21 @@ def shown_tools(tools: list[AnyTool], turns: list[Turn], chosen: str | None) -> 
     can_search = not any(tool.type.startswith("tool_search") for tool in tools if isinstance(tool, HostedTool))
     can_search &= not all(tool.defer_loading for tool in own)
     shown = {tool.name for tool in own if not (tool.defer_loading and can_search) or tool.name == chosen}
+    defined: dict[str, ClientTool] = {}
     for block in _all_blocks(turns):
         if isinstance(block, ToolReference):
             shown.add(block.tool_name)
         elif isinstance(block, ToolChangeBlock):
             name = block.tool.name
             if isinstance(new := block.tool.definition, ClientTool):
-                own, name = [*(tool for tool in own if tool.name != new.name), new], new.name
+                defined[new.name], name = new, new.name
             (shown.add if block.type == "tool_addition" else shown.discard)(name)
+    own = [*(tool for tool in own if tool.name not in defined), *defined.values()]
     return [Tool.of(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own if tool.name in shown]
 
 
 def _all_blocks(turns: list[Turn]) -> Iterator[ContentBlock]:
-    for block in (block for turn in turns for block in turn.blocks):
+    for block in (block for turn in turns if isinstance(turn.content, list) for block in turn.content):
         yield block
         if isinstance(block, ToolResultBlock) and isinstance(block.content, list):
             yield from block.content

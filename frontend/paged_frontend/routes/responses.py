@@ -3,7 +3,7 @@
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
@@ -28,6 +28,7 @@ class NamedTool(Body):
     type: Literal["function", "custom"]
     name: ToolName
     namespace: ToolName | None = None
+    mode: ClassVar[Literal["required"]] = "required"
 
 
 class AllowedTools(Body):
@@ -74,13 +75,13 @@ class ResponsesRequest(ChatFields):
         choice = self.tool_choice
         updates = (item.reasoning.effort for item in reversed(self._items()) if isinstance(item, SettingsItem))
         return Chat(
-            self._messages(),
-            [each.tool for each in self.offered],
-            choice if isinstance(choice, str) else choice.mode if isinstance(choice, AllowedTools) else "required",
-            self._chosen(),
-            self.parallel_tool_calls and not isinstance(choice, NamedTool),
-            self.text.format.output("text.format") if self.text.format else self.output(),
-            thinking(next(filter(None, updates), self.reasoning.effort)) | self.chat_template_kwargs,
+            messages=self._messages(),
+            tools=[each.tool for each in self.offered],
+            tool_choice=choice if isinstance(choice, str) else choice.mode,
+            allowed_tools=self._chosen(),
+            parallel=self.parallel_tool_calls and not isinstance(choice, NamedTool),
+            output=self.text.format.output("text.format") if self.text.format else self.output(),
+            variables=thinking(next(filter(None, updates), self.reasoning.effort)) | self.chat_template_kwargs,
         )
 
     def _chosen(self) -> list[str] | None:

@@ -30,7 +30,7 @@ class ResponseUsage(TypedDict):
     total_tokens: int
 
 
-class Outcome(TypedDict):
+class ResponseState(TypedDict):
     object: Literal["response"]
     created_at: int
     status: Literal["in_progress", "completed", "incomplete"]
@@ -41,7 +41,7 @@ class Outcome(TypedDict):
     usage: ResponseUsage | None
 
 
-class ModelResponse(Outcome):
+class ModelResponse(ResponseState):
     """It also repeats the request's settings."""
 
     id: str
@@ -155,7 +155,7 @@ class ResponseWriter:
             "output_tokens_details": {"reasoning_tokens": self._reply.reasoning_tokens},
             "total_tokens": choice.prompt_tokens + choice.completion_tokens,
         }
-        outcome: Outcome = {
+        state: ResponseState = {
             "object": "response",
             "created_at": self._created,
             "status": "in_progress" if not finish else "incomplete" if finish == "length" else "completed",
@@ -165,7 +165,7 @@ class ResponseWriter:
             "output": [self._item(block) for block in self._reply.blocks],
             "usage": usage if finish else None,
         }
-        return {**self._settings, **outcome}
+        return {**self._settings, **state}
 
 
 def _call(tool: Offered, arguments: str) -> dict[str, Any]:
