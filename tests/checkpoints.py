@@ -42,7 +42,8 @@ FAMILIES = {
     "qwen2": LLAMA_LIKE | {"tie_word_embeddings": True},
     "qwen3": LLAMA_LIKE | {"head_dim": 32},
     "qwen3_moe": LLAMA_LIKE
-    | {"head_dim": 32, "moe_intermediate_size": 64, "num_experts": 10, "num_experts_per_tok": 3, "norm_topk_prob": True},
+    | {"head_dim": 32, "moe_intermediate_size": 64}
+    | {"num_experts": 10, "num_experts_per_tok": 3, "norm_topk_prob": True},
     "granite": GRANITE,
     "granitemoe": GRANITE | {"intermediate_size": 64, "num_local_experts": 8, "num_experts_per_tok": 4},
     "phi3": LLAMA_LIKE

@@ -76,7 +76,10 @@ class EngineConfig(BaseModel):
         None, ge=1, le=2**15, description="Most tokens in one step. Default: 8192 on a GPU, 256 on a CPU."
     )
     gpu_memory_utilization: float = Field(
-        0.9, gt=0, le=1, description="Share of the GPU's memory to use in all. Unless set, experts take all that is free."
+        0.9,
+        gt=0,
+        le=1,
+        description="Share of the GPU's memory to use in all. Unless set, experts take all that is free.",
     )
     cpu_kv_share: float = Field(
         0.25, gt=0, le=1, description="On a CPU, the KV pool's share of the free memory, counting at most 32 GiB."

@@ -60,5 +60,7 @@ def _family(model: _Identity) -> Callable[[Json], ModelSpec]:
         raise SetupError(f"{model.architectures[0]} is not supported: only models that generate text (ForCausalLM) are")
     if model.quantization_config is not None:
         method = model.quantization_config.get("quant_method", "quantization_config")
-        raise SetupError(f"quantized checkpoints ({method}) are not supported: use the original one, with --quantization")
+        raise SetupError(
+            f"quantized checkpoints ({method}) are not supported: use the original one, with --quantization"
+        )
     return FAMILIES[model.model_type]

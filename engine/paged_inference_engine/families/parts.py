@@ -65,7 +65,9 @@ def mlp(c: LlamaLike, at: str, *, bias: bool = False, fused_gate: bool = False, 
     return MlpSpec(
         norm=_second_norm(c, at),
         up=LinearSpec(pieces=up, inputs=c.hidden_size, bias=bias),
-        down=LinearSpec(pieces=separate({f"{name}.down_proj": c.hidden_size}), inputs=width, bias=bias, scale=out_scale),
+        down=LinearSpec(
+            pieces=separate({f"{name}.down_proj": c.hidden_size}), inputs=width, bias=bias, scale=out_scale
+        ),
         activation="swiglu",
     )
 

@@ -93,7 +93,8 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
     for span in plan.chunks:
         for done in range(0, span.rows, tile_rows):
             tiles.append(_Tile(position=span.start + done, row=rows + done, rows=min(tile_rows, span.rows - done)))
-        scoring += (rows + position - 1 - span.start for position in span.scored)  # a token's score is in the row before
+        # A token's score is in the row before it.
+        scoring += (rows + position - 1 - span.start for position in span.scored)
         rows += span.rows
         if span.samples:
             sampling.append(rows - 1)

@@ -36,9 +36,7 @@ def read(tokens: Tensor | None, pending: list[PendingLogprobs]) -> StepResult:
     """Call it once the copies to the host are done."""
     logprobs = {}
     for each in pending:
-        for (row, wanted), values, ids in zip(
-            each.rows, each.values.tolist(), each.alternatives.tolist(), strict=True
-        ):
+        for (row, wanted), values, ids in zip(each.rows, each.values.tolist(), each.alternatives.tolist(), strict=True):
             logprobs[row] = Logprob(values[0], list(zip(ids[:wanted], values[1:], strict=False)))
     return StepResult([] if tokens is None else tokens.tolist(), logprobs)
 
@@ -47,7 +45,9 @@ class Sampler:
     def __init__(self, model: Decoder[Any], table: Table) -> None:
         self._model, self._table, self._device = model, table, table.tokens.device
 
-    def sample(self, plan: Plan, hidden: Tensor, tips: Tips, masks: dict[int, bytes]) -> tuple[Tensor, list[PendingLogprobs]]:
+    def sample(
+        self, plan: Plan, hidden: Tensor, tips: Tips, masks: dict[int, bytes]
+    ) -> tuple[Tensor, list[PendingLogprobs]]:
         """A token for each sampling row, and the logprobs that were asked for."""
         steered, reported, filtered, row = [], [], False, 0
         for span in plan.spans:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .launch import await_inputs, await_inputs_first
-from .products import add_product, by_rows, empty_sums, multiply_row, store_tile, tile_outputs, load_tile
+from .products import add_product, by_rows, empty_sums, load_tile, multiply_row, store_tile, tile_outputs
 from .routing import choose
 
 

@@ -84,7 +84,17 @@ def _route(x: Tensor, router: Tensor, slots: Tensor | None, routing: Routing, ti
         route, grid=(runs,), num_warps=TUNE.get("rw", 8),
         logits=logits, slots=slots, rows=rows, choices=choices, routing=routing, RUN=run,
     )  # fmt: skip
-    launch(group, grid=(runs,), rows=rows, choices=choices, groups=groups, routing=routing, RUN=run, TILE=tile_rows, SAFE=TUNE.get("safe", 0))
+    launch(
+        group,
+        grid=(runs,),
+        rows=rows,
+        choices=choices,
+        groups=groups,
+        routing=routing,
+        RUN=run,
+        TILE=tile_rows,
+        SAFE=TUNE.get("safe", 0),
+    )
     return choices, groups
 
 

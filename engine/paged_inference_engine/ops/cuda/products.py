@@ -96,14 +96,15 @@ def _multiply_tile(
     first_column, weight_rows = tile_outputs(place // bands, result, OUTPUTS)
     sums = empty_sums(ROWS, OUTPUTS)
     for done in range(0, INPUTS, DEPTH):
-        sums = add_product(sums, x.load([first_row, done]), weight.load([0, first_column, done]).reshape(OUTPUTS, DEPTH))
+        values, weights = x.load([first_row, done]), weight.load([0, first_column, done])
+        sums = add_product(sums, values, weights.reshape(OUTPUTS, DEPTH))
     row = first_row + tl.arange(0, ROWS)[:, None]
     store_tile(by_rows(sums, ROWS), result, row.to(tl.int64), row < rows, first_column, weight_rows)
 
 
 @triton.jit
 def empty_sums(ROWS: tl.constexpr, OUTPUTS: tl.constexpr):
-    """The fastest instructions need 64 rows on their left. With fewer the weight goes there, and sums are transposed."""
+    """The fastest instructions need 64 rows on their left. With fewer the weight goes there: sums are transposed."""
     return tl.zeros([OUTPUTS, ROWS] if ROWS < 64 else [ROWS, OUTPUTS], tl.float32)
 
 

@@ -111,7 +111,9 @@ def _at(values, chosen, expert, SAFE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def group(rows, choices, groups, routing, RUN: tl.constexpr, TILE: tl.constexpr, SAFE: tl.constexpr, OVERLAP: tl.constexpr):
+def group(
+    rows, choices, groups, routing, RUN: tl.constexpr, TILE: tl.constexpr, SAFE: tl.constexpr, OVERLAP: tl.constexpr
+):
     """One program for each run of rows. A tile's first pair describes it."""
     run, runs, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, routing.PADDED_EXPERTS)
     place = tl.arange(0, RUN * routing.PADDED_CHOSEN)
