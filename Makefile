@@ -1,19 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-tools test-gpu lint
+.PHONY: run test test-slow test-tools test-gpu lint
 
 run: .venv/.run  ## Serve the default model, or: make run ARGS="Qwen/Qwen3-0.6B --port 9000"
 	$(BIN)/paged serve $(ARGS)
 
-test: .venv/.dev  ## Every test that needs no GPU
+test: .venv/.dev  ## The quick tests that need no GPU
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-slow: .venv/.dev  ## The rest of them. One downloads 2.7 GB, and needs 12 GB of memory
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(ARGS)
 
 test-tools: .venv/.dev .tools/.done  ## The tests that need outside programs: S3, Prometheus, validators, a browser
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m tools $(ARGS)
 
 test-gpu: .venv/.dev  ## The kernels and the engine on a real GPU
-	$(BIN)/pytest tests/engine --gpu $(ARGS)
+	$(BIN)/pytest tests/engine --gpu -m "not tools" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,7 +1,11 @@
-"""Tiny random checkpoints of each family, saved by Transformers."""
+"""Tiny random checkpoints of each family, saved by Transformers, and the real ones that tests download."""
 
 import json
 from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -51,6 +55,12 @@ FAMILIES = {
     "gpt2": {"n_embd": 64, "n_head": 4},
 }
 WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe")
+
+
+def download(model):
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(model, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
 
 
 def model_class(family):

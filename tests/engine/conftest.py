@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from functools import cache
@@ -21,6 +22,15 @@ def device(request):
 def gpu_only(device):
     if device != "cuda":
         pytest.skip("needs a GPU: make test-gpu")
+
+
+@pytest.fixture
+def memory_returned():
+    import torch
+
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

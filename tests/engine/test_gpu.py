@@ -1,6 +1,5 @@
 """What only a GPU can show: graphs, dependent launch, warm-up and memory, on full-size shapes."""
 
-import gc
 import random
 
 import pytest
@@ -10,14 +9,7 @@ from paged.bench.workloads import write_shape
 from paged_inference_engine import Engine, EngineConfig, Request, Sampling
 from tests.engine.driving import prompt, run, values
 
-pytestmark = pytest.mark.usefixtures("gpu_only")
-
-
-@pytest.fixture(autouse=True)
-def memory_returned():
-    yield
-    gc.collect()
-    torch.cuda.empty_cache()
+pytestmark = pytest.mark.usefixtures("gpu_only", "memory_returned")
 
 
 @pytest.fixture
@@ -29,11 +21,12 @@ def shaped(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.2-1b"])
+@pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.2-1b", "qwen3-30b-a3b"])
 @pytest.mark.parametrize("streams", [1, 5, 40])
 def test_fused_decodes_equal_the_same_tokens_run_as_a_prompt(shaped, shape, streams):
     """The prompt takes none of the small-batch path: cuBLAS, the chunk kernel and a separate KV store."""
-    engine = shaped(shape, enable_prefix_caching=False, warmup=False)
+    layers = {"num_hidden_layers": 4} if shape == "qwen3-30b-a3b" else {}
+    engine = shaped(shape, layers, enable_prefix_caching=False, warmup=False)
     prompts = [prompt(100, seed) for seed in range(streams)]
     sampling = {"max_tokens": 200, "logprobs": 0, "temperature": 1.0, "seed": 0}
     decoded = run(engine, prompts, **sampling)
@@ -47,10 +40,11 @@ def test_fused_decodes_equal_the_same_tokens_run_as_a_prompt(shaped, shape, stre
 @pytest.mark.parametrize(
     "settings", [{}, {"kv_cache_dtype": "int8", "quantization": "fp8", "speculative_tokens": 4, "max_num_seqs": 16}]
 )
-def test_nothing_compiles_after_warm_up(shaped, monkeypatch, settings):
+@pytest.mark.parametrize("shape", ["qwen3-0.6b", "qwen3-30b-a3b"])
+def test_nothing_compiles_after_warm_up(shaped, monkeypatch, shape, settings):
     import triton
 
-    engine = shaped("qwen3-0.6b", {"num_hidden_layers": 2, "vocab_size": 5003, "hidden_size": 768}, **settings)
+    engine = shaped(shape, {"num_hidden_layers": 2, "vocab_size": 5003, "hidden_size": 768}, **settings)
     compiled, rng = [], random.Random(0)
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
@@ -65,13 +59,38 @@ def test_nothing_compiles_after_warm_up(shaped, monkeypatch, settings):
     assert compiled == []
 
 
-def test_the_largest_batch_stays_inside_the_memory_share(shaped):
-    engine = shaped("qwen3-0.6b", num_blocks=None, gpu_memory_utilization=0.2)
+@pytest.mark.parametrize(
+    ("shape", "config"), [("qwen3-0.6b", {}), ("qwen3-30b-a3b", {"num_hidden_layers": 4})], ids=["dense", "experts"]
+)
+def test_the_largest_batch_stays_inside_the_memory_share(shaped, shape, config):
+    engine = shaped(shape, config, num_blocks=None, gpu_memory_utilization=0.2)
     heavy = {"logprobs": 20, "repetition_penalty": 1.1, "top_p": 0.9, "temperature": 1.0, "max_tokens": 20}
     run(engine, [prompt(100 + seed, seed) for seed in range(256)], score_from=1, **heavy)
     run(engine, [prompt(8000, seed) for seed in range(2)], score_from=1, **heavy)
     free, total = torch.cuda.mem_get_info()  # torch's allocator keeps what it took, so this is the peak
     assert 0.15 < 1 - free / total <= 0.2
+
+
+def test_random_weights_route_evenly_in_every_layer(shaped, monkeypatch):
+    """Or the benchmark would read fewer experts than a trained model does."""
+    from paged_inference_engine.ops.cuda import experts
+
+    chosen, route = [], experts._route
+
+    def keeping_choices(*arguments):
+        choices, groups = route(*arguments)
+        chosen.append(choices.experts)  # a graph's replays write to the same tensors
+        return choices, groups
+
+    monkeypatch.setattr(experts, "_route", keeping_choices)
+    engine = shaped("qwen3-30b-a3b", {"moe_intermediate_size": 64}, warmup=False)
+    run(engine, [prompt(100, seed) for seed in range(16)], max_tokens=100, temperature=0.6)
+    distinct = torch.tensor([len(pairs.unique()) for pairs in chosen[-48:]], dtype=torch.float32)
+    even = 128 * (1 - (1 - 8 / 128) ** 16)
+    print("distinct experts", distinct.mean().item(), "of an even", even)
+    assert {len(pairs) for pairs in chosen[-48:]} == {16 * 8}
+    assert distinct.min() > 0.8 * even
+    assert distinct.mean() > 0.97 * even
 
 
 def test_a_32k_prompt_decodes_as_it_scores(shaped):

@@ -3,16 +3,16 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from huggingface_hub import snapshot_download
+import pytest
 
+from tests.checkpoints import GRANITE_MOE, SMOL, download
 from tests.servers import HTTP, serve
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
 
 
-def test_64_streams_get_sensible_text_and_compile_nothing(gpu_only, tmp_path):
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
-
+@pytest.mark.parametrize("model", [SMOL, GRANITE_MOE])
+def test_64_streams_get_sensible_text_and_compile_nothing(gpu_only, tmp_path, model):
     def ask(index):
         country = list(CAPITALS)[index % 4]
         body = {
@@ -26,11 +26,12 @@ def test_64_streams_get_sensible_text_and_compile_nothing(gpu_only, tmp_path):
             events = [json.loads(line[5:]) for line in reply.iter_lines() if line.startswith("data: {")]
         return CAPITALS[country], "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
 
-    with serve(folder, "--device", "cuda", "--num-blocks", 1000, env={"TRITON_CACHE_DIR": str(tmp_path)}) as server:
+    flags = "--device", "cuda", "--num-blocks", 1000
+    with serve(download(model), *flags, env={"TRITON_CACHE_DIR": str(tmp_path)}) as server:
         assert server.get("/health").status_code == 200
         compiled = set(tmp_path.rglob("*.cubin"))
         with ThreadPoolExecutor(64) as pool:
-            answers = list(pool.map(ask, range(64)))
+            answers = [ask(1), *pool.map(ask, range(64))]
         print(*answers[:4], sep="\n")
         assert [text for capital, text in answers if capital not in text] == []
         assert set(tmp_path.rglob("*.cubin")) == compiled != set()

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
+from tests.checkpoints import GPT2, GRANITE_MOE, SMOL, download
 from tests.engine.driving import generate, oracle, run, values
+from tests.servers import serve
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
     "The capital of France is",
     "def fibonacci(n):\n    ",
@@ -18,17 +18,18 @@ PROMPTS = [
 
 
 def fetch(model):
-    folder = snapshot_download(model, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"])
+    folder = download(model)
     return folder, Tokenizer.from_file(f"{folder}/tokenizer.json")
 
 
-@pytest.mark.parametrize("model", [SMOL, "openai-community/gpt2"])
+@pytest.mark.parametrize("model", [SMOL, GPT2, pytest.param(GRANITE_MOE, marks=pytest.mark.slow)])
 def test_greedy_text_matches_transformers(load, model):
     folder, tokenizer = fetch(model)
     prompts, reference, expected = [tokenizer.encode(text).ids for text in PROMPTS], oracle(folder), []
     for ids in prompts:
         whole = reference.generate(torch.tensor([ids]), max_new_tokens=16, do_sample=False, eos_token_id=None)
         expected.append(whole[0, len(ids) :].tolist())
+    del reference
 
     engine = load(folder)
     assert [generate(engine, [ids], max_tokens=16)[0] for ids in prompts] == expected  # alone
@@ -37,6 +38,15 @@ def test_greedy_text_matches_transformers(load, model):
     engine = load(folder, max_num_batched_tokens=7, num_blocks=4)
     assert generate(engine, prompts, max_tokens=16) == expected  # chunked and preempted
     assert engine.stats().preemptions
+
+
+@pytest.mark.slow
+def test_a_real_mixture_of_experts_is_served_on_a_cpu():
+    question = {"role": "user", "content": "What is the capital of Japan? Answer in one word."}
+    with serve(download(GRANITE_MOE), "--device", "cpu") as server:
+        reply = server.post("/v1/chat/completions", messages=[question], temperature=0, max_tokens=30).json()
+    assert "Tokyo" in reply["choices"][0]["message"]["content"]
+    assert reply["choices"][0]["finish_reason"] == "stop"
 
 
 def test_eight_bit_modes_keep_perplexity(load, device):

@@ -1,0 +1,83 @@
+"""Published widths, with two layers of random weights, against Transformers on the same GPU."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.checkpoints import COMMON, FAMILIES
+from tests.engine.driving import expected_logprobs, prompt, run, values
+
+pytestmark = pytest.mark.usefixtures("gpu_only", "memory_returned")
+
+
+def widths(hidden, mlp, heads, kv_heads):
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
+
+
+QWEN3_EXPERTS = {"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+PUBLISHED = {
+    "qwen3-30b-a3b": ("qwen3_moe", widths(2048, 6144, 32, 4) | QWEN3_EXPERTS),
+    "mixtral-8x7b": ("mixtral", widths(4096, 14336, 32, 8) | {"num_local_experts": 8}),
+    "granite-3b-a800m": ("granitemoe", widths(1536, 512, 24, 8) | {"num_local_experts": 40, "num_experts_per_tok": 8}),
+    "granite-8b": ("granite", widths(4096, 12800, 32, 8)),
+    "phi-3-mini": ("phi3", widths(3072, 8192, 32, 32) | {"partial_rotary_factor": 1.0}),
+    "phi-4-mini": ("phi3", widths(3072, 8192, 24, 8)),
+    "ministral-3-3b": ("ministral3", widths(3072, 9216, 32, 8) | {"head_dim": 128}),
+    "llama-3.1-8b": ("llama", widths(4096, 14336, 32, 8)),
+}
+
+
+def random_model(family, sizes):
+    """In bfloat16. Each matrix keeps activations near 1, so the layers matter as much as the embedding."""
+    keys = copy.deepcopy(COMMON | FAMILIES[family] | sizes)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **keys), dtype=torch.bfloat16)
+    torch.manual_seed(0)
+    for parameter in model.requires_grad_(False).parameters():
+        mean, spread = (1, 0.15) if parameter.dim() == 1 else (0, parameter.shape[-1] ** -0.5)
+        parameter.normal_(mean, spread)
+    return model.eval()
+
+
+def logprobs_by(model, replies):
+    each = [
+        expected_logprobs(before, update, model)[range(len(update.tokens)), update.tokens] for before, update in replies
+    ]
+    return torch.cat(each)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_bfloat16_is_as_near_to_float32_as_transformers_own(load, tmp_path, name):
+    """Quantiles, since rounding makes a few rows choose another expert on either side."""
+    model = random_model(*PUBLISHED[name])
+    model.save_pretrained(tmp_path)
+    engine = load(tmp_path, dtype="bfloat16", block_size=64, enable_prefix_caching=False)
+    for weights in tmp_path.glob("*.safetensors"):
+        weights.unlink()
+
+    def replies(count, length, **sampling):
+        prompts = [prompt(length, seed) for seed in range(count)]
+        updates = run(engine, prompts, temperature=1.0, seed=0, logprobs=0, **sampling)
+        return [(tokens[: sampling.get("score_from")], update) for tokens, update in zip(prompts, updates, strict=True)]
+
+    paths = {
+        "one row": replies(1, 50, max_tokens=200),
+        "a batch": replies(12, 50, max_tokens=40),
+        "prompts": replies(6, 500, max_tokens=0, score_from=1),
+    }
+    rounded = {path: logprobs_by(model, each) for path, each in paths.items()}
+    model.float()
+    quantiles = torch.tensor([0.5, 0.8])
+    for path, each in paths.items():
+        exact, ours = logprobs_by(model, each), torch.cat([values(update) for _, update in each])
+        our_error, their_error = ((some - exact).abs().quantile(quantiles) for some in (ours, rounded[path]))
+        print(name, path, our_error.tolist(), their_error.tolist())
+        assert (our_error < 1.5 * their_error).all(), path
+        assert (their_error < exact.std() / 10).all(), "the bound is too loose to catch anything"
