@@ -17,7 +17,8 @@ from .products import Result
 from .routing import Choices, Groups, Routing, group, route, score
 from .weight import Weight
 
-TUNE = {}
+ONE_ROW_ROUTER = Tiling(rows=1, outputs=1, depth=2048, warps=4)
+ONE_ROW_UP = Tiling(rows=1, outputs=4, depth=1024, warps=1)
 COMBINED = 512  # columns for each program
 
 
@@ -33,15 +34,15 @@ def mix(x: Tensor, experts: Experts[Weight], *, norm: Norm, slots: Tensor | None
 def _mix_one_row(x: Tensor, experts: Experts[Weight], norm: Norm, y: Tensor, add_to: Tensor | None) -> None:
     (count, hidden, width), routing = experts.down.codes.shape, _routing(experts)
     logits, wide = x.new_empty(1, count, dtype=torch.float32), x.new_empty(experts.chosen, width)
-    multiply_one_row(x, Weight(experts.router), norm, result_in(logits), TUNE.get("router", Tiling(1, 1, 2048, 4)))
-    tiling = TUNE.get("up1", Tiling(1, 4, 1024, 1))
+    multiply_one_row(x, Weight(experts.router), norm, result_in(logits), ONE_ROW_ROUTER)
+    tiling = ONE_ROW_UP
     launch(
         one_row_up, grid=(cdiv(2 * width, tiling.outputs), experts.chosen), num_warps=tiling.warps,
         x=x, logits=logits, weight=experts.up.codes, row_scales=experts.up.row_scales, gain=norm.gain, eps=norm.eps,
         result=result_in(wide, activation="swiglu"), routing=routing,
         INPUTS=hidden, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
-    tiling = TUNE.get("down1", Tiling(1, 2, 2048 // routing.PADDED_CHOSEN.value, 2))
+    tiling = Tiling(rows=1, outputs=2, depth=2048 // routing.PADDED_CHOSEN.value, warps=2)  # of every chosen expert
     launch(
         one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
         wide=wide, logits=logits, weight=experts.down.codes, row_scales=experts.down.row_scales,
@@ -65,7 +66,7 @@ def _mix_batch(x: Tensor, experts: Experts[Weight], slots: Tensor | None, y: Ten
 
 def _route(x: Tensor, router: Tensor, slots: Tensor | None, routing: Routing, tile_rows: int) -> tuple[Choices, Groups]:
     (rows, hidden), count = x.shape, len(router)
-    tiling = TUNE.get("score", _router_tiling(tile_rows, x.itemsize))
+    tiling = _router_tiling(tile_rows, x.itemsize)
     run, pairs = tiling.rows, rows * routing.CHOSEN.value
     runs, tiles = cdiv(rows, run), pairs // tile_rows + min(count, pairs)  # each expert's last may be partly empty
 
@@ -81,20 +82,10 @@ def _route(x: Tensor, router: Tensor, slots: Tensor | None, routing: Routing, ti
         INPUTS=hidden, ROWS=run, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
     launch(
-        route, grid=(runs,), num_warps=TUNE.get("rw", 8),
+        route, grid=(runs,), num_warps=8,
         logits=logits, slots=slots, rows=rows, choices=choices, routing=routing, RUN=run,
     )  # fmt: skip
-    launch(
-        group,
-        grid=(runs,),
-        rows=rows,
-        choices=choices,
-        groups=groups,
-        routing=routing,
-        RUN=run,
-        TILE=tile_rows,
-        SAFE=TUNE.get("safe", 0),
-    )
+    launch(group, grid=(runs,), rows=rows, choices=choices, groups=groups, routing=routing, RUN=run, TILE=tile_rows)
     return choices, groups
 
 

@@ -102,18 +102,8 @@ def route(logits, slots, rows, choices, routing, RUN: tl.constexpr, OVERLAP: tl.
     tl.store(choices.counts + row * routing.PADDED_EXPERTS + expert, tl.cumsum((taken & live).to(tl.int32), 0))
 
 
-@triton.jit
-def _at(values, chosen, expert, SAFE: tl.constexpr):
-    if SAFE:
-        return tl.sum(tl.where(chosen[:, None] == expert[None, :], values[None, :], 0), 1)
-    else:
-        return tl.gather(values, chosen, 0)
-
-
 @triton.jit(do_not_specialize=["rows"])
-def group(
-    rows, choices, groups, routing, RUN: tl.constexpr, TILE: tl.constexpr, SAFE: tl.constexpr, OVERLAP: tl.constexpr
-):
+def group(rows, choices, groups, routing, RUN: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr):
     """One program for each run of rows. A tile's first pair describes it."""
     run, runs, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, routing.PADDED_EXPERTS)
     place = tl.arange(0, RUN * routing.PADDED_CHOSEN)
@@ -131,10 +121,10 @@ def group(
         totals += tl.sum(counts, 0)
         in_earlier_runs += tl.sum(tl.where(other < run, counts, 0), 0)
     tiles = tl.cdiv(totals, TILE)
-    rank = rank_in_run + _at(in_earlier_runs, chosen, expert, SAFE)
-    tile = _at(tl.cumsum(tiles, 0) - tiles, chosen, expert, SAFE) + rank // TILE
+    rank = rank_in_run + tl.gather(in_earlier_runs, chosen, 0)
+    tile = tl.gather(tl.cumsum(tiles, 0) - tiles, chosen, 0) + rank // TILE
     tl.store(groups.pairs + tile * TILE + rank % TILE, pair, live)
     opens = live & (rank % TILE == 0)
     tl.store(groups.experts + tile, chosen, opens)
-    tl.store(groups.sizes + tile, tl.minimum(_at(totals, chosen, expert, SAFE) - rank, TILE), opens)
+    tl.store(groups.sizes + tile, tl.minimum(tl.gather(totals, chosen, 0) - rank, TILE), opens)
     tl.store(groups.used, tl.sum(tiles), run == 0)
