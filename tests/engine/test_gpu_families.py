@@ -36,7 +36,8 @@ PUBLISHED = {
 
 def random_model(family, sizes):
     """In bfloat16. Each matrix keeps activations near 1, so the layers matter as much as the embedding."""
-    keys = copy.deepcopy(COMMON | FAMILIES[family] | sizes)
+    untied = {"tie_word_embeddings": False}  # or a random Granite repeats its input, with every logprob at 0
+    keys = copy.deepcopy(COMMON | FAMILIES[family] | sizes | untied)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **keys), dtype=torch.bfloat16)
     torch.manual_seed(0)
