@@ -1,12 +1,17 @@
 """config.json and the settings: what they mean, and what stops start-up before any weights are needed."""
 
 import json
+import os
+import subprocess
+import sys
 
 import psutil
 import pytest
 import torch
 
-from paged_inference_engine import Engine, EngineConfig, SetupError, host_memory, machine
+from paged import supervisor
+from paged_common.settings import ServeSettings, WorkerSettings
+from paged_inference_engine import Engine, EngineConfig, SetupError, host_memory, machine, spinning
 from paged_inference_engine.families import read_spec
 from tests.checkpoints import LLAMA3_ROPE, YARN
 from tests.engine.driving import assert_logprobs_match, oracle
@@ -175,3 +180,20 @@ def test_a_containers_memory_limit_bounds_the_pool(load, tiny, tmp_path, monkeyp
         return load(tiny(), device="cpu", num_blocks=None).info.limits.pool_tokens * 512
 
     assert pool_bytes(psutil.Process().memory_info().rss + room) < room / 2 < pool_bytes("max")
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "share"),
+    [("llama", {}, 0.9), ("mixtral", {}, 1.0), ("mixtral", {"gpu_memory_utilization": 0.9}, 0.9)],
+)
+def test_experts_take_all_free_gpu_memory_unless_the_server_was_given_a_share(tiny, tmp_path, family, flags, share):
+    settings = ServeSettings(model=str(tiny(family)), device="cpu", **flags)
+    _, (worker,) = supervisor._plan(settings, str(tmp_path), listener=0)
+    config = WorkerSettings(**worker.orders["settings"]).engine_config
+    assert machine.settle(config, read_spec(tiny(family))).gpu_memory_utilization == share
+
+
+def test_importing_the_engine_leaves_the_environment_alone():
+    program = "import os; old = {**os.environ}; from paged_inference_engine import Engine; print(old == os.environ)"
+    environment = {name: value for name, value in os.environ.items() if name != spinning.VARIABLE}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"True\n"

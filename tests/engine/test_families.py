@@ -1,6 +1,8 @@
 """Every family against Transformers, on tiny random checkpoints."""
 
+import ast
 import json
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -18,6 +20,15 @@ LONGROPE = {
 
 def test_every_family_is_tested():
     assert set(FAMILIES) == set(families.FAMILIES)
+
+
+def test_nothing_else_in_the_engine_tells_one_family_from_another():
+    folder = Path(families.__file__).parent
+    others = [path for path in folder.parent.rglob("*.py") if path.parent != folder]
+    nodes = [node for path in others for node in ast.walk(ast.parse(path.read_text("utf-8")))]
+    constants = {node.value for node in nodes if isinstance(node, ast.Constant)}
+    assert "swiglu" in constants
+    assert not constants & {*FAMILIES, "model_type", "architectures"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -147,9 +147,11 @@ def test_mix(tuned, half, rows, model):
 
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("code", ["float", "fp8"])
-def test_mix_with_several_tiles_of_inputs_in_float32_and_fp8(device, half, rows, code):
+def test_mix_with_several_tiles_of_inputs_in_float32_and_fp8(device, half, monkeypatch, rows, code):
+    for name in "ONE_ROW_UP", "ONE_ROW_DOWN":
+        monkeypatch.setattr(mixing, name, getattr(mixing, name)._replace(depth=64))
     dtype = torch.float32 if code == "float" else getattr(torch, half)
-    sizes = {"hidden": 2064, "width": 32} if rows == 1 else {"hidden": 48, "width": 272}
+    sizes = {"hidden": 80, "width": 48} if rows == 1 else {"hidden": 48, "width": 272}
     check_mix(kernels, device, *experts_case(dtype, rows, count=4, chosen=2, **sizes), code=code)
 
 

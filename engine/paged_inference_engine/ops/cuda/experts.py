@@ -19,6 +19,7 @@ from .weight import Weight
 
 ONE_ROW_ROUTER = Tiling(rows=1, outputs=1, depth=2048, warps=4)
 ONE_ROW_UP = Tiling(rows=1, outputs=4, depth=1024, warps=1)
+ONE_ROW_DOWN = Tiling(rows=1, outputs=2, depth=2048, warps=2)  # the chosen experts share this depth
 COMBINED = 512  # columns for each program
 
 
@@ -42,7 +43,7 @@ def _mix_one_row(x: Tensor, experts: Experts[Weight], norm: Norm, y: Tensor, add
         result=result_in(wide, activation="swiglu"), routing=routing,
         INPUTS=hidden, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
-    tiling = Tiling(rows=1, outputs=2, depth=2048 // routing.PADDED_CHOSEN.value, warps=2)  # of every chosen expert
+    tiling = ONE_ROW_DOWN._replace(depth=ONE_ROW_DOWN.depth // routing.PADDED_CHOSEN.value)
     launch(
         one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
         wide=wide, logits=logits, weight=experts.down.codes, row_scales=experts.down.row_scales,
