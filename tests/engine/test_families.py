@@ -31,6 +31,11 @@ def test_nothing_else_in_the_engine_tells_one_family_from_another():
     assert not constants & {*FAMILIES, "model_type", "architectures"}
 
 
+def test_the_guide_shows_a_whole_family_as_it_is():
+    guide = Path(__file__).parents[2] / "docs" / "contributing.md"
+    assert Path(families.__file__).with_name("mixtral.py").read_text("utf-8") in guide.read_text("utf-8")
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_match_transformers_however_a_request_is_scheduled(load, tiny, family):
     model = oracle(tiny(family))
