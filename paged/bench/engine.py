@@ -63,10 +63,11 @@ def compare(
                 raise
             failures.append(str(error))
     hardware = measure(config)
+    settled = {"dtype", "gpu_memory_utilization"} if config.device == "cuda" else {"dtype"}
     limits = {name: round(limit(workload, spec, config, hardware)) for name, workload in workloads.items()}
     return {
         "hardware": asdict(hardware),
-        "settings": changed | {"dtype": config.dtype},
+        "settings": changed | config.model_dump(include=settled),
         "limits": limits,
         "engines": engines,
         "failures": failures,

@@ -59,7 +59,9 @@ def test_a_tensor_that_nothing_reads_stops_start_up(load, edited):
     [
         ("llama", ["model.layers.0.self_attn.rotary_emb.inv_freq", "model.rotary_emb.inv_freq"]),
         ("gpt2", ["transformer.h.0.attn.bias", "transformer.h.1.attn.masked_bias"]),
+        ("llama", ["v_head.summary.weight", "v_head.summary.bias", "model.layers.0.self_attn.k_scale"]),
+        ("gpt2", ["multiple_choice_head.summary.weight"]),
     ],
 )
-def test_buffers_that_older_versions_of_transformers_saved_are_ignored(load, tiny, edited, family, names):
+def test_what_tools_and_older_versions_of_transformers_leave_is_ignored(load, tiny, edited, family, names):
     assert generate(load(with_tensors(edited(family), *names)), [[5]]) == generate(load(tiny(family)), [[5]])

@@ -23,7 +23,7 @@ def windows(folder):
 
 def test_mistrals_window_may_be_absent_null_or_in_some_layers(edited):
     assert windows(edited("mistral", sliding_window=..., max_position_embeddings=32768)) == [4096, 4096]
-    assert windows(edited("mistral", sliding_window=None)) == [0, 0]
+    assert windows(edited("mistral", sliding_window=None)) == windows(edited("mistral", sliding_window=-1)) == [0, 0]
     assert windows(edited("mistral", layer_types=["full_attention", "sliding_attention"])) == [0, 24]
 
 
@@ -78,6 +78,8 @@ def test_fp8_runs_only_in_bfloat16(edited):
         ({"partial_rotary_factor": 0.2}, "turn 3 of a head's 16 channels"),
         ({"hidden_act": "relu"}, "hidden_act 'relu', which is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized checkpoints \(awq\)"),
+        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, r"quantized checkpoints \(fp8\)"),
+        ({"quantization": {"bits": 4}}, "quantized checkpoints"),
         ({"hidden_size": ...}, "lacks 'hidden_size'"),
         ({"is_causal": False}, "is_causal False, which is not supported"),
         ({"num_hidden_layers": "2"}, "config.json has a bad num_hidden_layers, '2': must be a number"),

@@ -54,7 +54,10 @@ def test_the_compiled_shapes_reach_every_tiling_that_a_step_can_need():
     """So that none is left to compile while serving."""
     kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
     linear = import_module(f"{kernels.__name__}.linear")
+    grouped = import_module(f"{kernels.__name__}.experts")._grouped_tiling
     compiled = {shape.outputs for shape in compiled_shapes(SHAPES)}
+    for share in 8 / 256, 8 / 128, 8 / 32, 2 / 8:  # of the experts, for each row
+        assert {grouped(rows * share, 2) for rows in range(2, 8193)} <= {grouped(rows * share, 2) for rows in compiled}
     for outputs in range(256, 60000, 704):
         chosen = {rows: linear._filling(rows, outputs) for rows in (*range(33, 8192, 31), *compiled) if rows > 32}
         assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 32}

@@ -31,6 +31,7 @@ def on_one_device(folder, device, ranks, backend, **settings):
     [
         ("qwen2", 2, "gloo"),
         ("gpt2", 2, "gloo"),
+        pytest.param("phi3", 2, "gloo", marks=pytest.mark.slow),  # one matrix with pieces of unequal size
         ("qwen3_moe", 2, "gloo"),  # a tensor for each expert
         ("granitemoe", 2, "gloo"),  # one for all
         ("qwen3_moe", 1, "nccl"),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import AliasChoices, AliasPath, Field, ValidationError
 
 from ..api import SetupError
 from ..files.json_files import Json, read_json
@@ -36,12 +36,15 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "qwen3_moe": qwen3_moe,
 }
 ANOTHER_TASK = re.compile(r"For(?!(CausalLM|ConditionalGeneration)$)[A-Z]")  # in the name of an architecture
+NESTED_QUANTIZATION, MLX_QUANTIZATION = AliasPath("text_config", "quantization_config"), "quantization"
 
 
 class _Identity(Config):
     model_type: str
     architectures: list[str] = []
-    quantization_config: Json | None = None
+    quantization_config: Json | None = Field(
+        None, validation_alias=AliasChoices("quantization_config", NESTED_QUANTIZATION, MLX_QUANTIZATION)
+    )
 
 
 def read_spec(folder: Path) -> ModelSpec:

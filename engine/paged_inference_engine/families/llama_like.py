@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from ..files.json_files import Json
 from ..model.rope import RopeSpec
-from .config import Count, Size, Stored
+from .config import Size, Stored
 from .rope_config import RopeConfig
 
 LayerType = Literal["full_attention", "sliding_attention"]
@@ -69,7 +69,7 @@ class LlamaLike(Stored):
 class Windowed(LlamaLike):
     """`layer_types` may say which layers have the window."""
 
-    sliding_window: Count | None = 4096
+    sliding_window: int | None = 4096
     layer_types: list[LayerType] | None = None
 
     @model_validator(mode="after")

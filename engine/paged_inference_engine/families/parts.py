@@ -50,7 +50,7 @@ def attention(
         dim=c.dim,
         scale=c.dim**-0.5 if score_scale is None else score_scale,
         rope=c.rope,
-        window=window if window and window < c.context else 0,
+        window=window if window and 0 < window < c.context else 0,
         q_norm=NormSpec(f"{name}.q_norm", c.dim, c.rms_norm_eps) if qk_norm else None,
         k_norm=NormSpec(f"{name}.k_norm", c.dim, c.rms_norm_eps) if qk_norm else None,
     )

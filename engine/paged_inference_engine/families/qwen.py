@@ -2,14 +2,14 @@
 
 from ..files.json_files import Json
 from ..model.spec import ModelSpec, PartSpec
-from .config import Count, Size
+from .config import Size
 from .llama_like import Windowed
 from .parts import attention, language_model, mlp
 
 
 class Qwen2Config(Windowed):
     use_sliding_window: bool = False
-    max_window_layers: Count = 28  # despite its name, the first layer that has the window
+    max_window_layers: int = 28  # despite its name, the first layer that has the window
 
     def window_of(self, layer: int) -> int | None:
         return self.window(layer, by_default=layer >= self.max_window_layers) if self.use_sliding_window else None

@@ -1,5 +1,6 @@
 """The part that attends, and keeps KV."""
 
+import logging
 from dataclasses import dataclass
 from typing import Generic
 
@@ -12,6 +13,8 @@ from .balance import balance
 from .part import Site
 from .rope import RopeSpec
 from .spec import AttentionSpec
+
+log = logging.getLogger("paged.engine")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,7 +66,13 @@ def load_attention(
 def make_rotation(rope: RopeSpec, context: int, device: torch.device) -> Rotation:
     """LongRoPE goes by the context that is served, not by each sequence's length: KV once stored cannot be turned."""
     beyond_original = context > rope.original_positions
-    frequencies = rope.long_frequencies if rope.long_frequencies and beyond_original else rope.frequencies
+    frequencies = rope.frequencies
+    if rope.long_frequencies and beyond_original:
+        frequencies = rope.long_frequencies
+        log.warning(
+            "Every request gets LongRoPE's long factors. For Transformers' results on short ones: --max-model-len %d",
+            rope.original_positions,
+        )
     positions = torch.arange(context, device=device)
     angles = positions[:, None] * torch.tensor(frequencies, device=device)
     table = torch.cat([angles.cos(), angles.sin()], 1).mul_(rope.amplitude)

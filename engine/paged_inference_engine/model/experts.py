@@ -19,7 +19,8 @@ class ExpertsPart(Generic[Packed]):
 
     def __call__(self, x: Tensor, batch: Batch, cache: list[KV]) -> Tensor:
         site = self.site
-        slots = batch.slots if site.kept_rows(batch) is None else None  # kept rows are padded with copies of a real one
+        # The batch's slots do not describe the kept rows. Those are padded with copies of a real one, which all route.
+        slots = batch.slots if site.kept_rows(batch) is None else None
         return site.group.sum(site.ops.mix(x, self.experts, norm=self.norm, slots=slots, add_to=site.residual(x)))
 
 

@@ -13,6 +13,8 @@ from ..api import SetupError
 from ..files.shards import INDEX, shard_names
 
 Slices = tuple[slice, ...]
+# Tools leave these in checkpoints of any family, and none changes a logit: heads for training, and scales for fp8 KV.
+LEFT_BY_TOOLS = (r"v_head\.", r"multiple_choice_head\.", r".*\.(k|v|kv)_scale$")
 
 
 class Checkpoint(Protocol):
@@ -63,12 +65,14 @@ class Safetensors:
         self._mapped.clear()
 
     def check_all_read(self, ignored: tuple[str, ...]) -> None:
-        left = [name for name in sorted(self._unread) if not any(re.match(pattern, name) for pattern in ignored)]
+        harmless = re.compile("|".join([*ignored, *LEFT_BY_TOOLS]))
+        left = [name for name in sorted(self._unread) if not harmless.match(name)]
         if left:
             others = f" and {len(left) - 1} more tensors" if len(left) > 1 else ""
             raise SetupError(
                 f"the checkpoint holds {self._places[left[0]].key}{others}, which the model in config.json does not "
-                "use: it is a variant that is not supported, or the files belong to different models"
+                "use: it is a variant that is not supported, or the files belong to different models. To serve it "
+                "without them, load and save it with Transformers"
             )
 
     def _file(self, path: Path) -> Any:

@@ -56,7 +56,7 @@ def one_row_down(
 
 @triton.jit
 def grouped(
-    x, weight, descriptor, row_scales, groups, result, routing,
+    x, weight, descriptor, row_scales, groups, result, routing, UP: tl.constexpr,
     INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One tile of pairs times some outputs of its expert. With a TMA `descriptor` of the weight, that reads it.
@@ -64,7 +64,6 @@ def grouped(
     Going up, it gathers the batch's rows and leaves its result in tiles. Going down, it reads those tiles and leaves a
     row for each pair. So sorting copies nothing.
     """
-    UP: tl.constexpr = result.ACTIVATION == "swiglu"
     HALVES: tl.constexpr = 2 if UP else 1
     ACROSS: tl.constexpr = (HALVES * result.COLUMNS + OUTPUTS - 1) // OUTPUTS
     tile, row = tl.program_id(0) // ACROSS, tl.arange(0, ROWS)[:, None]

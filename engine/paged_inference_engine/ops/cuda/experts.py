@@ -57,8 +57,8 @@ def _mix_batch(x: Tensor, experts: Experts[Weight], slots: Tensor | None, y: Ten
     tiling = _grouped_tiling(pairs / count, x.itemsize)
     choices, groups = _route(x, experts.router, slots, routing, tiling.rows)
     wide, by_pair = x.new_empty(groups.pairs.numel(), width), x.new_empty(pairs, hidden)
-    _multiply(x, experts.up, result_in(wide, activation="swiglu"), groups, routing, tiling)
-    _multiply(wide, experts.down, result_in(by_pair), groups, routing, tiling)
+    _multiply(x, experts.up, result_in(wide, activation="swiglu"), groups, routing, tiling, up=True)
+    _multiply(wide, experts.down, result_in(by_pair), groups, routing, tiling, up=False)
     launch(
         combine, grid=(cdiv(hidden, COMBINED), len(x)), num_warps=2,
         by_pair=by_pair, choices=choices, result=result_in(y, add_to=add_to), routing=routing, COLUMNS=COMBINED,
@@ -90,14 +90,16 @@ def _route(x: Tensor, router: Tensor, slots: Tensor | None, routing: Routing, ti
     return choices, groups
 
 
-def _multiply(x: Tensor, weight: Weight, result: Result, groups: Groups, routing: Routing, tiling: Tiling) -> None:
+def _multiply(
+    x: Tensor, weight: Weight, result: Result, groups: Groups, routing: Routing, tiling: Tiling, *, up: bool
+) -> None:
     _, outputs, inputs = weight.codes.shape
     by_tma = tiling.rows >= 64 and suits_tma(weight.codes)  # smaller tiles are no faster with it
     launch(
         grouped, grid=(len(groups.experts) * cdiv(outputs, tiling.outputs),),
         num_warps=tiling.warps, num_stages=tiling.stages,
         x=x, weight=weight.codes, descriptor=describe_weight(weight.codes, result, tiling) if by_tma else None,
-        row_scales=weight.row_scales, groups=groups, result=result, routing=routing,
+        row_scales=weight.row_scales, groups=groups, result=result, routing=routing, UP=up,
         INPUTS=inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
 
