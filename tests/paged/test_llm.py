@@ -115,8 +115,8 @@ def test_a_folder_with_no_chat_template_completes_text(tmp_path):
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_looked_for(tmp_path):
     (byte_model(tmp_path) / "model.safetensors").unlink()
-    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
-    with pytest.raises(SetupError, match="'mixtral' is not supported"):
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    with pytest.raises(SetupError, match="'mamba' is not supported"):
         LLM(tmp_path)
     with Server("serve", tmp_path) as server:
-        assert server.wait(120) == 1 and "'mixtral' is not supported" in server.log
+        assert server.wait(120) == 1 and "'mamba' is not supported" in server.log

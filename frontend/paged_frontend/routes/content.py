@@ -4,15 +4,16 @@ The APIs keep gaining kinds of block. One that is new to us goes into the prompt
 """
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import ConfigDict, field_validator, model_validator
+from pydantic import ConfigDict, Discriminator, Tag, field_validator, model_validator
 
 from paged_common.json_text import to_json
 
 from .fields import Body, Items
 
-_TEXT_TYPES = "text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"
+TextType = Literal["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
+
 _MEDIA = {
     **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "Images are"),
     **dict.fromkeys(("audio", "audio_url", "input_audio", "output_audio"), "Audio is"),
@@ -23,8 +24,18 @@ _HOLDERS = "content", "output", "source"
 _OPAQUE = "cache_control", "signature", "encrypted_content", "encrypted_index"  # these would only fill the context
 
 
+def by_type(*known: str, absent: str = "other") -> Callable[[Any], str]:
+    """Picks a union's branch by the field `type`. Its branch for all that is not `known` has the tag "other"."""
+
+    def tag(value: Any) -> str:
+        type = (value.get("type") if isinstance(value, dict) else getattr(value, "type", None)) or absent
+        return type if type in known else "other"
+
+    return tag
+
+
 class Foreign(Body):
-    """Something of a type that has no meaning of its own here."""
+    """Something of a type that has no meaning of its own here. Images, audio, video and files are not supported."""
 
     model_config = Body.model_config | ConfigDict(extra="allow")
 
@@ -46,21 +57,20 @@ class Foreign(Body):
         return to_json(_readable(self.model_dump(exclude_unset=True)))
 
 
-class Part(Foreign):
-    """Images, audio, video and files are not supported."""
-
+class TextPart(Body):
+    type: TextType
     text: str = ""
     refusal: str = ""
 
     @model_validator(mode="after")
     def _has_text(self) -> Self:
         name = "refusal" if self.type == "refusal" else "text"
-        if self.type in _TEXT_TYPES and name not in self.model_fields_set:
+        if name not in self.model_fields_set:
             raise ValueError(f"a part of the type {self.type} needs the field {name}")
         return self
 
     def as_text(self) -> str:
-        return self.text or self.refusal if self.type in _TEXT_TYPES else super().as_text()
+        return self.text or self.refusal
 
 
 class HostedTool(Body):
@@ -69,21 +79,16 @@ class HostedTool(Body):
     type: str
 
 
+def _part_kind(part: Any) -> str:
+    return "other" if by_type(*get_args(TextType))(part) == "other" else "plain"
+
+
+Part = Annotated[Annotated[TextPart, Tag("plain")] | Annotated[Foreign, Tag("other")], Discriminator(_part_kind)]
 Text = str | Items[Part]
 
 
 def text_of(content: Text) -> str:
     return content if isinstance(content, str) else "\n".join(part.as_text() for part in content)
-
-
-def by_type(*known: str, absent: str = "other") -> Callable[[Any], str]:
-    """Picks a union's branch by the field `type`. Its branch for all that is not `known` has the tag "other"."""
-
-    def tag(value: Any) -> str:
-        type = (value.get("type") if isinstance(value, dict) else getattr(value, "type", None)) or absent
-        return type if type in known else "other"
-
-    return tag
 
 
 def _refuse_media(block: Any) -> None:

@@ -4,28 +4,33 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Tag, field_validator
 
 from paged_common.chat.form import Tool, tool_call, tools_loaded
 from paged_common.chat_template import Message
 
-from .content import Foreign, HostedTool, Part, Text, by_type
+from .content import Foreign, HostedTool, Part, Text, TextPart, by_type
 from .fields import Body, Items, JsonObject, ToolName
 
 _BILLING = "x-anthropic-billing-header:"
 
 
 class ClientTool(Body):
-    type: str = "custom"
+    type: Literal["custom"] = "custom"
     name: ToolName
     description: str = ""
     input_schema: JsonObject
     strict: bool = False
     defer_loading: bool = False
 
+    @field_validator("type", mode="before")
+    @classmethod
+    def _is_custom(cls, type: Any) -> str:
+        """Of whatever type, a tool that brings its schema needs nothing from the server."""
+        return "custom"
+
 
 def _tool_kind(tool: Any) -> str:
-    """Of whatever type, a tool that brings its schema needs nothing from the server."""
     hosted = isinstance(tool, dict) and tool.get("type") not in (None, "custom") and "input_schema" not in tool
     return "hosted" if hosted else "client"
 
@@ -113,7 +118,7 @@ class Turn(Body):
 
     @property
     def blocks(self) -> list[ContentBlock]:
-        return [Part(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        return [TextPart(type="text", text=self.content)] if isinstance(self.content, str) else self.content
 
 
 def conversation(system: Text, turns: list[Turn]) -> list[Message]:
@@ -166,7 +171,7 @@ def _messages(role: str, blocks: list[ContentBlock]) -> list[Message]:
     results = [block.message() for block in blocks if isinstance(block, ToolResultBlock)]
     calls = [tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUseBlock)]
     thought = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
-    text = "\n".join(block.as_text() for block in blocks if isinstance(block, Foreign))
+    text = "\n".join(block.as_text() for block in blocks if isinstance(block, TextPart | Foreign))
     if not text and not calls and (results or role == "system"):
         return results
     return [*results, {"role": role, "content": text, "reasoning_content": thought or None, "tool_calls": calls}]

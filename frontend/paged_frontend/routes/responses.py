@@ -25,9 +25,14 @@ router = APIRouter()
 
 
 class NamedTool(Body):
+    """A client may repeat the tool's whole definition here, but only the one in `tools` counts."""
+
     type: Literal["function", "custom"]
     name: ToolName
     namespace: ToolName | None = None
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool = False
     mode: ClassVar[Literal["required"]] = "required"
 
 
@@ -39,6 +44,7 @@ class AllowedTools(Body):
 
 class TextConfig(Body):
     format: ResponseFormat | None = None
+    verbosity: str = Field("medium", description="Ignored: Codex sends it with every request.")
 
 
 class ResponsesRequest(ChatFields):
