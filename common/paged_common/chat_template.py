@@ -1,47 +1,20 @@
-"""Messages to prompt text, as Transformers renders them. A template is untrusted, so it runs in Jinja's sandbox."""
+"""Messages to prompt text, as Transformers renders them."""
 
-import json
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import jinja2
-import jinja2.ext
-import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paged_inference_engine.api import RequestError, SetupError
 
 from .model_files import TEMPLATE_FILES
+from .sandbox import Sandbox, TooMuchWork
 from .tokenizer import SPECIAL_NAMES, Tokenizer
 
 Message = dict[str, Any]  # role, content (a string), and tool_calls, tool_call_id, name or reasoning_content
 
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-_JINJA = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-)
-_JINJA.filters["tojson"] = _tojson
-_JINJA.globals |= {"raise_exception": _raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
-_RESERVED = {"messages", "tools", "add_generation_prompt", *SPECIAL_NAMES, *_JINJA.globals}
+_SANDBOX = Sandbox()
+_RESERVED = {"messages", "tools", "add_generation_prompt", *SPECIAL_NAMES, *_SANDBOX.globals}
 
 
 class ChatTemplate:
@@ -50,9 +23,14 @@ class ChatTemplate:
         self.for_tools: ChatTemplate = ChatTemplate(tool_use, special_tokens) if tool_use else self
         self._special_tokens = special_tokens
         try:
-            self._template = _JINJA.from_string(source)
+            self._template = _SANDBOX.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"the chat template has an error on line {error.lineno}: {error.message}") from None
+        self._no_tools: list[Any] | None = None  # as Transformers passes it
+        try:
+            self.render([{"role": "user", "content": "Hello"}])
+        except RequestError:  # one that is meant only for requests with tools loops over them unasked
+            self._no_tools = []
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Tokenizer, override: str | Path | None = None) -> Self | None:
@@ -83,11 +61,13 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
         ours = {
             "messages": [_without_blanks(message) for message in messages],
-            "tools": tools or None,
+            "tools": tools or self._no_tools,
             "add_generation_prompt": add_generation_prompt,
         }
         try:
-            return self._template.render({"documents": None} | variables | self._special_tokens | ours)
+            return _SANDBOX.render(self._template, {"documents": None} | variables | self._special_tokens | ours)
+        except TooMuchWork:
+            raise
         except Exception as error:  # templates raise whatever Python does, on messages that they did not expect
             raise RequestError(f"the chat template refused these messages: {error}", "messages") from None
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
-from paged_common.chat.form import Chat
+from paged_common.chat.form import Chat, thinking_switch
 from paged_common.chat_template import Message
 from paged_inference_engine.api import Sampling
 
@@ -100,7 +100,7 @@ class Readout:
             messages.append({"role": "assistant", "content": f"{_LEAD} {answer}".rstrip()})
         if not self._service.prompter:
             return self._service.encode("\n\n".join(message["content"] for message in messages))
-        chat = Chat(messages, variables={"enable_thinking": False}, prefill=True)
+        chat = Chat(messages, variables=thinking_switch(False), prefill=True)
         return self._service.encode(self._service.prompt(chat).text, False)
 
 

@@ -162,8 +162,9 @@ def test_files_saved_on_windows(folder):
 
 
 def test_a_template_stays_in_its_sandbox():
-    with pytest.raises(RequestError, match="unsafe"):
-        ChatTemplate("{{ messages.__class__.__mro__ }}", {}).render([USER])
+    for reach in "messages.__class__.__mro__", "namespace().__class__.__mro__", "namespace(a=messages).a.pop()":
+        with pytest.raises(RequestError, match="unsafe"):
+            ChatTemplate("{{ " + reach + " }}", {}).render([USER])
     template = ChatTemplate((TEMPLATES / "qwen.jinja").read_text(), {})
     with pytest.raises(RequestError, match="cannot set messages"):
         template.render([USER], variables={"messages": []})

@@ -5,8 +5,9 @@ import re
 
 import pytest
 
+from paged_common import sandbox
 from paged_common.chat import formats
-from paged_common.chat.form import Chat
+from paged_common.chat.form import Chat, Tool
 from paged_common.chat.prompt import Prompter
 from paged_common.chat_template import ChatTemplate
 from paged_inference_engine import RequestError
@@ -181,6 +182,45 @@ def test_the_prompt_says_whether_a_thought_is_open(models, style, last, fields, 
     prefill = last["role"] == "assistant"
     prompt = models[style].prompt(*[user("Hi")] * prefill, last, continue_final_message=prefill, **fields)
     assert prompt.place == place and (not prefill or prompt.text.endswith(last["content"]))
+
+
+@pytest.mark.parametrize(("written", "place"), [("", "thought_start"), ("Word1", "thought"), (None, "answer")])
+def test_a_prefill_keeps_its_own_thought_which_opens_once(model, written, place):
+    thinking = FORMATS[model.style][1]
+    prefill = thinking.begin + written if written is not None else thinking.write("Word1", "Word2")
+    prompt = model.prompt(user("Word3"), assistant(prefill), continue_final_message=True)
+    assert words(prompt.text) == words(prefill) | {"Word3"} and prompt.place == place
+    if model.style in ("distill", "gemma", "harmony"):  # which would drop it. The others are as in Transformers
+        assert prompt.text.endswith(prefill) and prompt.text.count(thinking.begin) == 1
+
+
+def test_a_prefill_may_close_the_thought_that_the_template_opens(models):
+    prompt = models["distill"].prompt(user("Hi"), assistant("So.</think>It"), continue_final_message=True)
+    assert prompt.text.endswith("<|Assistant|><think>\nSo.</think>It") and prompt.place == "answer"
+
+
+def test_an_effort_switches_thinking_on_whatever_the_template_calls_it(models):
+    for effort, asked in ("high", True), ("none", False):
+        assert ("<think>" in models["granite"].text(user("Hi"), reasoning_effort=effort)) == asked
+
+
+def test_a_template_that_takes_tools_for_granted_serves_requests_without(models):
+    source = "{% for tool in tools %}{{ tool.function.parameters.type + ' ' + tool.function.name }}{% endfor %}"
+    source += "{% for m in messages %}{{ m.content }}{% endfor %}"
+    prompter = Prompter(ChatTemplate(source, {}), models["qwen"].tokenizer)
+    assert prompter.prompt(Chat([user("Hi")])).text == "Hi"
+    nullable = Tool.of("tide", "Word1", {"type": ["object", "null"]}, strict=False)
+    assert "Word1" in prompter.prompt(Chat([user("Hi")], [nullable])).text
+
+
+def test_a_template_that_is_quadratic_is_stopped_and_not_tried_again(models, monkeypatch):
+    source = "{{ started() if started }}{% for m in messages %}{{ m.content }}"
+    source += "{% for other in messages if other['role'] == 'tool' %}!{% endfor %}{% endfor %}"
+    prompter, renderings = Prompter(ChatTemplate(source, {}), models["qwen"].tokenizer), []
+    monkeypatch.setattr(sandbox, "MAX_LOOKUPS", 1000)
+    with pytest.raises(RequestError, match="too long over these messages"):
+        prompter.prompt(Chat([user("a"), assistant("b")] * 20, variables={"started": lambda: renderings.append(1)}))
+    assert len(renderings) == 1 and prompter.prompt(Chat([user("a")] * 20)).text == "a" * 20
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,10 @@ def tools_loaded(names: list[str]) -> str:
     return f"You can now call: {', '.join(names)}" if names else "No tool was found."
 
 
+def thinking_switch(on: bool) -> dict[str, Any]:
+    """The template variables that switch a model's thinking on or off. The second is Granite's name."""
+    return {"enable_thinking": on, "thinking": on}
+
+
 def thinking(effort: str | None) -> dict[str, Any]:
-    """The template variables that switch a model's thinking on or off."""
-    return {} if effort is None else {"enable_thinking": effort != "none", "reasoning_effort": effort}
+    return {} if effort is None else thinking_switch(effort != "none") | {"reasoning_effort": effort}

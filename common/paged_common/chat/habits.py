@@ -12,7 +12,7 @@ from ..chat_template import ChatTemplate, Message
 from ..json_text import to_json
 from . import reshape
 from .calls import Calling, CallReader, Found
-from .form import Chat, Tool, tool_call
+from .form import Chat, Tool, thinking_switch, tool_call
 from .formats import DIALECTS, PHI, PLAIN, THINK, THINKINGS, Dialect, Thinking
 from .reshape import Reshape, reshaped
 from .tracer import Tracer
@@ -20,7 +20,7 @@ from .tracer import Tracer
 _NAME, _ARGUMENTS, _THOUGHT = "look_up", {"word": "sextant"}, "Pondering"
 _WORD = {"word": {"type": "string", "description": "A word."}}
 _TOOL = Tool.of(_NAME, "Looks.", {"type": "object", "properties": _WORD, "required": ["word"]}, strict=False)
-_THINKING_ON = {"enable_thinking": True, "thinking": True}
+_THINKING_ON = thinking_switch(True)
 
 SYSTEM = {"role": "system", "content": "Rules."}
 DEVELOPER = {"role": "developer", "content": "More rules."}

@@ -5,7 +5,7 @@ it whole as it is.
 """
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,6 +15,7 @@ from paged_inference_engine.api import RequestError
 from ..chat_template import ChatTemplate, Message
 from ..detokenizer import Decoding
 from ..json_text import to_json
+from ..sandbox import TooMuchWork
 from ..tokenizer import Tokenizer
 from . import reshape
 from .form import Chat, Tool
@@ -61,6 +62,18 @@ class Prompter:
         return cls(template, tokenizer) if template else None
 
     def prompt(self, chat: Chat) -> Prompt:
+        if not chat.prefill or chat.messages[-1]["role"] != "assistant":
+            return self._mildest(chat)
+        *earlier, last = chat.messages
+        prefill = _content(last)
+        if (prompt := _unless_refused(self._mildest, chat)) and _ends_with(prompt.text, prefill):
+            return prompt
+        # Templates drop thoughts from the history, but the one in this message is not history yet.
+        opened = self._mildest(replace(chat, messages=earlier, prefill=False, add_generation_prompt=True))
+        return _continued(opened, prefill)
+
+    def _mildest(self, chat: Chat) -> Prompt:
+        """The prompt that is whole after the fewest changes."""
         template = self.template.for_tools if chat.shown_tools else self.template
         habits = self._habits[template]
         messages = [message | {"content": _content(message)} for message in chat.messages]
@@ -70,11 +83,34 @@ class Prompter:
         tracer = Tracer(chat, habits.text_beside_calls_is_thought)
         *attempts, last_resort = _attempts(chat, habits)
         for attempt in attempts:
-            try:
-                return _whole_prompt(chat, tracer, template, habits, attempt)
-            except RequestError:
-                continue
+            if prompt := _unless_refused(_whole_prompt, chat, tracer, template, habits, attempt):
+                return prompt
         return _whole_prompt(chat, tracer, template, habits, last_resort)
+
+
+def _unless_refused(build: Callable[..., Prompt], *arguments: object) -> Prompt | None:
+    try:
+        return build(*arguments)
+    except TooMuchWork:
+        raise
+    except RequestError:
+        return None
+
+
+def _ends_with(text: str, ending: str) -> bool:
+    """But for whitespace, which templates trim, and lay out their own way around a thought."""
+    return "".join(text.split()).endswith("".join(ending.split()))
+
+
+def _continued(opened: Prompt, prefill: str) -> Prompt:
+    """A prefill's own thought takes the place of an empty one that the template has started the turn with."""
+    text, thinking = opened.text, opened.thinking
+    if prefill.lstrip().startswith(thinking.begin):
+        before, begin, thought = text.rpartition(thinking.begin)
+        text = before if begin and thought.strip() in ("", thinking.end) else text
+    in_thought = thinking.begin if opened.place == "thought_start" else ""
+    place = thinking.place_after(in_thought + prefill, prefill)
+    return replace(opened, text=text + prefill, place=place, continues=bool(prefill))
 
 
 def _content(message: Message) -> Any:
@@ -140,10 +176,7 @@ def _render(chat: Chat, template: ChatTemplate) -> str:
     if not chat.prefill:
         return text
     before, cut, after = text.partition(_CUT)
-    if cut:  # if the template trimmed the space after it, then it would have trimmed the message's own too
-        return before if after.startswith(" ") else before.rstrip()
-    *earlier, last = chat.messages
-    if last["role"] != "assistant" or not isinstance(last["content"], str):
+    if not cut:
         raise RequestError("the chat template leaves out the last message, so it cannot be continued", "messages")
-    # Some templates drop a thought that is still open, and all that follows it.
-    return template.render(earlier, tools, True, chat.variables) + last["content"].partition(_CUT)[0]
+    # If the template trimmed the space after the cut, then it would have trimmed the message's own too.
+    return before if after.startswith(" ") else before.rstrip()

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from paged_common.chat.form import Chat, thinking
+from paged_common.chat.form import Chat, thinking, thinking_switch
 from paged_common.json_text import json_object
 from paged_inference_engine.api import Count, RequestError
 
@@ -61,7 +61,7 @@ class CountTokensRequest(ChatFields):
         mode, format = self.tool_choice, self.output_config.format or self.output_format
         if mode.type == "tool" and not mode.name:
             raise RequestError("tool_choice of the type tool needs a name", "tool_choice.name")
-        switch = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        switch = thinking_switch(self.thinking.type != "disabled") if self.thinking else {}
         return Chat(
             messages=messages,
             tools=shown_tools(self.tools, self.messages, mode.name),
