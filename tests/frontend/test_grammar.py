@@ -187,10 +187,33 @@ def test_a_strict_schema_that_xml_cannot_follow_is_refused(families):
         families["qwen_xml"].grammar(Chat([], [tool]))
 
 
-def test_llama_s_other_spelling_is_a_call_under_a_grammar(families):
-    family, text = families["llama3"], '<|python_tag|>{ "type": "function", "name": "move", "parameters": {"x": 3}}'
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("llama3", '<|python_tag|>{ "type": "function", "name": "move", "parameters": {"x": 3}}'),
+        ("llama3", '{ "type": "function", "name": "move", "parameters": {"x": 3}}'),
+        ("granite", '<tool_call>[{"name": "move", "arguments": {"x": 3}}]'),
+        ("granite", '[\n  {"name": "move", "arguments": {"x": 3}}]'),
+        ("phi", '<|tool_call|>[{"name": "move", "arguments": {"x": 3}}]'),
+        ("mistral", '[TOOL_CALLS] [{"name": "move", "arguments": {"x": 3}}]'),
+        ("mistral", ' [{"name": "move", "arguments": {"x": 3}}]'),
+        ("qwen_xml", "<function=move>\n<parameter=x>\n3\n</parameter>\n</function>\n</tool_call>"),
+    ],
+)
+def test_a_model_s_other_ways_to_open_a_call_are_enforced_too(families, name, text):
+    family = families[name]
     assert family.allows(FREE, text) and family.read(FREE, family.written(text)) == [("move", {"x": 3})]
-    assert not family.allows(FREE, text.removeprefix("<|python_tag|>").replace("3", "33"))
+    assert not family.allows(FREE, text.replace("3", "33"))
+
+
+def test_no_marker_can_leave_as_prose_under_a_grammar(family):
+    for marker in family.dialect.markers:
+        assert not family.allows(FREE, f"{marker} and so on")
+
+
+def test_a_format_s_own_list_is_not_taken_for_calls(families):
+    chat, text = replace(FREE, output=OutputFormat("json", {}, "p")), '[{"name": "ping", "arguments": {}}]'
+    assert families["granite"].read(chat, families["granite"].written(text)) == [("text", text)]
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_what_a_format_writes_parses_back_however_it_is_cut(dialect, enforced):
         calls = [(f"tool.{n}", {f"p {i}": random_value(rng) for i in range(rng.randint(0, 4))}) for n in range(3)]
         calls = calls[: rng.randint(1, 3)]
         tools = {name: {"properties": {k: {"type": type_of(v)} for k, v in values.items()}} for name, values in calls}
-        thinking = CHANNELS if dialect is HARMONY else rng.choice([THINK, MISTRAL_THINK, GEMMA_THINK])
+        thinking = CHANNELS if dialect is HARMONY else rng.choice([THINK, GRANITE_THINK, MISTRAL_THINK, GEMMA_THINK])
         text, expected = dialect.write(calls), calls
         if not dialect.bare and dialect is not HARMONY and rng.random() < 0.5:
             text, expected = f"So [1] <b>.\n{text}", [("text", "So [1] <b>."), *expected]
@@ -113,6 +113,8 @@ def test_a_thought_parses_back_wherever_the_prompt_left_off(thinking):
         (MISTRAL_ARGS, "One moment.[TOOL_CALLS]ping[CALL_ID]abcdefghi[ARGS] {}\nDone.", None),
         (GRANITE, 'One moment.<|tool_call|>[\n  {"arguments": {}, "name": "ping"}\n]Done.', None),
         (GRANITE, '[{"name": "ping", "arguments": {}}]', [("ping", {})]),
+        (GRANITE, '[{"arguments": {}, "name": "ping"}]', [("ping", {})]),
+        (QWEN_XML, "One moment.\n\n<function=ping>\n</function>\n</tool_call>\nDone.", None),
         (PHI, 'One moment.<|tool_call|>[{"name": "ping", "arguments": {}}]<|/tool_call|>Done.', None),
         (QWEN_XML, "One moment.\n\n<tool_call><function=ping></function></tool_call>\nDone.", None),
         (GEMMA, '<|tool_call>call:move{ to: {"x": 3} }<tool_call|>', [("move", {"to": {"x": 3}})]),

@@ -13,7 +13,7 @@ from .notations import copy_json_object
 from .schema import Schema
 
 _NAME = re.compile(r"[\w.:-]*")
-_LOOKS_LIKE_CALL = re.compile(r'\[?\s*\{\s*"(name|type)"')
+_LOOKS_LIKE_CALL = re.compile(r'\[?\s*\{\s*"(name|type|arguments)"')
 _ENFORCED_HEAD = re.compile(JSON_OPENING + r'(?P<name>[^"]+)", "(arguments|parameters)": (?=\{)')
 _LONGEST_OPENING, _LONGEST_HEAD = 80, 400  # characters
 
@@ -52,7 +52,7 @@ class CallReader:
     def _read(self) -> Reading[None]:
         calling, cursor = self._calling, self._cursor
         self._prose.write((yield from cursor.blanks()))
-        markers = self._dialect.markers[:1] if calling.enforced else self._dialect.markers
+        markers = self._dialect.markers
         if (yield from cursor.peek(*markers)) or (yield from self._opens_unmarked()):
             yield from self._calls()
         if not (calling.formatted or (calling.enforced and self._dialect.bare)):  # there, calls come first or never
@@ -62,12 +62,11 @@ class CallReader:
         yield from cursor.copy_until((), partial(self._emit, "text"))
 
     def _opens_unmarked(self) -> Reading[bool]:
-        """Left to themselves, models that write a list of calls often forget its marker."""
         dialect, enforced = self._dialect, self._calling.enforced
-        possible = dialect.bare or (dialect.end == "]" and not enforced)
+        possible = dialect.bare or (dialect.listed and not self._calling.formatted)
         if not possible or not (yield from self._cursor.peek("[", "{")):
             return False
-        opening = re.compile(dialect.bare_opening) if enforced else _LOOKS_LIKE_CALL
+        opening = re.compile(dialect.unmarked_opening) if enforced else _LOOKS_LIKE_CALL
         return bool((yield from self._cursor.look(opening, _LONGEST_OPENING)))
 
     def _calls(self) -> Reading[None]:
@@ -120,7 +119,7 @@ class CallReader:
     def _head(self) -> Reading[str]:
         """The tool's name, or "". Between it and the head's last tag, models put ids, channels and content types."""
         cursor, (before, after) = self._cursor, self._dialect.head.split("%s")
-        if before and not (yield from cursor.take(before)):
+        if before and before not in self._dialect.markers and not (yield from cursor.take(before)):
             return ""
         name = yield from cursor.run(_NAME)
         last_tag = re.findall(TAG, after)[-1:] or [after.strip()]

@@ -19,7 +19,7 @@ JSON_OPENING = rf'\{{{_GAP}("type":{_GAP}"function",{_GAP})?"name":{_GAP}"'
 class Dialect:
     """Calls are written as: begin, then head + arguments + tail for each with `between` between, then end."""
 
-    markers: tuple[str, ...]  # each announces calls, anywhere in a reply. A grammar allows only the first
+    markers: tuple[str, ...]  # each announces calls, anywhere in a reply. `begin` has the first, unless `bare`
     begin: str
     between: str
     end: str
@@ -37,9 +37,14 @@ class Dialect:
         return self.head.startswith("{")
 
     @property
-    def bare_opening(self) -> str:
-        """A pattern for the start of a reply that opens with a bare call."""
-        return re.escape(self.begin) + _GAP + JSON_OPENING
+    def listed(self) -> bool:
+        """The calls are the items of one JSON list. Models often forget the marker before it."""
+        return self.end == "]"
+
+    @property
+    def unmarked_opening(self) -> str:
+        """A pattern for the start of a reply that opens with a call and no marker, if it is `bare` or `listed`."""
+        return (r"\[" if self.listed else "") + _GAP + JSON_OPENING
 
     @property
     def tags(self) -> list[str]:
@@ -55,7 +60,7 @@ HERMES = Dialect(  # also Qwen2.5, Qwen3 and Granite 4.0
     markers=("<tool_call>",), begin="<tool_call>\n", between="\n</tool_call>\n<tool_call>\n", end="\n</tool_call>"
 )
 QWEN_XML = Dialect(
-    markers=HERMES.markers,
+    markers=("<tool_call>", "<function="),  # the Coder models often leave out the first
     begin=HERMES.begin,
     between=HERMES.between,
     end=HERMES.end,

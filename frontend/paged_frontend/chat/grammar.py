@@ -48,13 +48,7 @@ def chat_grammar(chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> str:
     else:
         answer = calls.or_prose(thinking.begin)
 
-    thought = ""
-    if may_think(chat, prompt, tokenizer):
-        thought = f"{rules.text_until(thinking.end)} {rules.literal(thinking.gap)}"
-        if prompt.place == "start" and thinking.end in rules.added:
-            thought = f"({space} {rules.literal(thinking.begin)} {thought})?"
-        elif prompt.place == "start":
-            thought = f"({rules.lexeme(f'{space} {quoted(thinking.begin)}')} {thought})?"
+    thought = _thought(rules, prompt, space) if may_think(chat, prompt, tokenizer) else ""
     return rules.grammar(f"{thought} ({answer})", [schemas, chat.output and chat.output.value])
 
 
@@ -63,6 +57,17 @@ def may_think(chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> bool:
     if prompt.place == "start":
         return not chat.is_exact or prompt.thinking.channels or prompt.thinking.end in tokenizer.added_ids
     return prompt.place != "answer"
+
+
+def _thought(rules: Rules, prompt: Prompt, space: str) -> str:
+    """The rest of the one that the prompt has opened, or else a whole one or none."""
+    thinking = prompt.thinking
+    rest = f"{rules.text_until(thinking.end)} {rules.literal(thinking.gap)}"
+    if prompt.place != "start":
+        return rest
+    if thinking.end in rules.added:
+        return f"({space} {rules.literal(thinking.begin)} {rest})?"
+    return f"({rules.lexeme(f'{space} {quoted(thinking.begin)}')} {rest})?"
 
 
 class _Calls:
@@ -74,30 +79,47 @@ class _Calls:
         self._before_name, self._after_name = dialect.head.split("%s")
 
     def at_start(self) -> str:
-        if self._dialect.bare and not self._like_json:
+        dialect = self._dialect
+        if dialect.bare and not self._like_json:
             return self._bare()
-        return self._from(self._dialect.begin + self._before_name)
+        if dialect.listed and not dialect.bare:
+            return f"({' | '.join(f'{self._literal(marker)} {self._after(marker)}' for marker in dialect.markers)})"
+        return self._from(dialect.begin + self._before_name)
 
     def or_prose(self, thought_begin: str) -> str:
-        """Prose may be anything that the parser would not take for a thought or a call."""
-        rules, dialect, marker = self._rules, self._dialect, self._dialect.markers[0]
+        """Prose may be anything that the parser would not take for a thought or a call.
 
-        def not_opening(pattern: str) -> str:
-            return f"{ANY_TEXT} & ~(/{BLANK}*/ ({pattern}) {ANY_TEXT})"
+        So each way in which a model opens a call leads into the grammar's calls, and none can leave as text.
+        """
+        rules, dialect = self._rules, self._dialect
+        markers, unmarked = " | ".join(map(quoted, dialect.markers)), f"/{dialect.unmarked_opening}/"
+
+        def not_opening(*patterns: str) -> str:
+            return f"{ANY_TEXT} & ~(/{BLANK}*/ ({' | '.join([quoted(thought_begin), *patterns])}) {ANY_TEXT})"
 
         if dialect.bare:
-            prose = not_opening(f"{quoted(thought_begin)} | {quoted(marker)} | /{dialect.bare_opening}/")
-            return f"{rules.lexeme(prose)} | {self._bare()}"
-        text = not_opening(quoted(thought_begin))
-        prose = rules.lexeme(f"{text} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})")
-        lead = f"{prose} {rules.literal(marker)}" if marker in rules.added else rules.text_until(marker, text)
-        return f"{prose} | {lead} {self._from(dialect.begin.removeprefix(marker) + self._before_name)}"
+            return f"{rules.lexeme(not_opening(markers, unmarked))} | {self._bare()}"
+        text = f"{not_opening(unmarked) if dialect.listed else not_opening()} & ~({ANY_TEXT} ({markers}) {ANY_TEXT})"
+        prose = rules.lexeme(text)
+        options = [prose, self._unmarked()] if dialect.listed else [prose]
+        for marker in dialect.markers:
+            lead = f"{prose} {rules.literal(marker)}" if marker in rules.added else rules.text_until(marker, text)
+            options.append(f"{lead} {self._after(marker)}")
+        return " | ".join(options)
 
     def _bare(self) -> str:
-        """In any of the spellings that models have for its opening."""
-        rules, marker = self._rules, self._dialect.markers[0]
-        marked = f"{rules.literal(marker)}?" if marker in rules.added else ""
-        return f"{marked} {rules.lexeme(f'/{BLANK}{{0,2}}{self._dialect.bare_opening}/')} {self._from('')}"
+        marker = self._dialect.markers[0]
+        return f"{self._rules.literal(marker)}? {self._unmarked()}" if marker in self._rules.added else self._unmarked()
+
+    def _unmarked(self) -> str:
+        """In any of the spellings that models have for the first call's opening."""
+        return f"{self._rules.lexeme(f'/{BLANK}{{0,2}}{self._dialect.unmarked_opening}/')} {self._from('')}"
+
+    def _after(self, marker: str) -> str:
+        """The calls that follow a marker. SentencePiece models put a space between it and a list."""
+        if self._dialect.listed and not marker.endswith("["):
+            return f'" "? "[" {self._from(self._before_name)}'
+        return self._from((self._dialect.begin + self._before_name).partition(marker)[2])
 
     def _from(self, opening: str) -> str:
         """One or more calls. `opening` is what is still to be written before the first one's name."""
@@ -105,11 +127,11 @@ class _Calls:
         if self._most != 1:
             repeat = "*" if self._most is None else f"{{0,{self._most - 1}}}"
             more = f"({self._call(dialect.between + self._before_name)}){repeat}"
-        return f"{self._call(opening)} {more} {self._literal(dialect.end)}"
+        return self._rules.rule(f"{self._call(opening)} {more} {self._literal(dialect.end)}")
 
     def _call(self, opening: str) -> str:
         heads = (f"{self._literal(opening + name + self._after_name)} {rule}" for name, rule in self._arguments.items())
-        return f"({' | '.join(heads)}) {self._literal(self._dialect.tail)}"
+        return self._rules.rule(f"({' | '.join(heads)}) {self._literal(self._dialect.tail)}")
 
     def _literal(self, text: str) -> str:
         return self._rules.literal(text, self._like_json)
