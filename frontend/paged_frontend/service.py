@@ -123,10 +123,8 @@ class Service:
             grammar = await self._compile(chat_grammar, chat, prompt, self.tokenizer)
         if not may_think(chat, prompt, self.tokenizer):  # what looks like a thought is then the format's own text
             prompt = replace(prompt, place="answer")
-        stop = added.get(prompt.dialect.stop)
-        if tools and stop in self.tokenizer.special_ids and not controls.sampling.get("ignore_eos"):
-            stops = {stop, *controls.sampling.get("stop_token_ids", ())}
-            controls = replace(controls, sampling=controls.sampling | {"stop_token_ids": tuple(stops)})
+        if tools:
+            controls = self._stopping_at(prompt.dialect.stop, controls)
         calling = Calling(
             dialect=prompt.dialect,
             tools={tool.name: tool.parameters for tool in tools},
@@ -144,10 +142,23 @@ class Service:
         generation = self.pool.start(request.scope["request_id"], jobs)
         task = asyncio.current_task()
         assert task
-        cancel = weakref.WeakMethod(generation.cancel)  # one request may run hundreds in turn, and must not keep them
-        task.add_done_callback(lambda _: (alive := cancel()) and alive())
+        weak = weakref.ref(generation)  # one request may run hundreds in turn, and must not keep them
+
+        def cancel(_: object) -> None:
+            if alive := weak():
+                alive.cancel()
+
+        task.add_done_callback(cancel)
         await generation.accepted(self.pool.parked)
         return generation
+
+    def _stopping_at(self, token: str, controls: Controls) -> Controls:
+        """If the vocabulary has it as a special token, it ends a reply as the model's own end tokens do."""
+        id = self.tokenizer.added_ids.get(token)
+        if id not in self.tokenizer.special_ids or controls.sampling.get("ignore_eos"):
+            return controls
+        stops = {id, *controls.sampling.get("stop_token_ids", ())}
+        return replace(controls, sampling=controls.sampling | {"stop_token_ids": tuple(stops)})
 
     def _encode_all(
         self, prompts: Sequence[str | list[int]], n: int, add_special_tokens: bool = True

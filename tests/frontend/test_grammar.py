@@ -15,6 +15,7 @@ from paged_common.chat.formats import (
     GEMMA,
     GEMMA_THINK,
     GRANITE,
+    GRANITE_THINK,
     HARMONY,
     HERMES,
     LLAMA,
@@ -65,7 +66,7 @@ FAMILIES = {  # the tokenizer, and so which tags are single tokens; the calls; t
     "llama3": ("llama3", LLAMA, THINK),
     "mistral": ("mistral", MISTRAL, THINK),
     "ministral": ("ministral", MISTRAL_ARGS, MISTRAL_THINK),
-    "granite": ("granite", GRANITE, THINK),
+    "granite": ("granite", GRANITE, GRANITE_THINK),
     "phi": ("phi", PHI, THINK),
     "gemma": ("gemma", GEMMA, GEMMA_THINK),
     "harmony": ("harmony", HARMONY, CHANNELS),
@@ -77,7 +78,7 @@ class Family(Model):
     def __init__(self, folder, style, dialect, thinking):
         super().__init__(style, tokenizer_folder(folder, style))
         self.dialect, self.thinking = dialect, thinking
-        self.header = thinking.answer_begin
+        self.header = thinking.answer_begin if thinking.channels else ""
         self.grammars = Grammars(folder, self.tokenizer.vocab_size + 7, [EOS])
 
     def grammar(self, chat, place="start"):
@@ -91,11 +92,12 @@ class Family(Model):
             done = constraint.advance(token)
         return done
 
-    def read(self, chat, tokens):
+    def read(self, chat, tokens, enforced=True):
         """As the server does under a grammar."""
         decoding = Prompt("", self.dialect, self.thinking, "start", False).decoding(self.tokenizer, calls=True)
         tools = {tool.name: tool.parameters for tool in chat.tools}
-        reply = Reply(Syntax(Calling(self.dialect, tools, enforced=True, formatted=bool(chat.output)), self.thinking))
+        calling = Calling(self.dialect, tools, enforced=enforced, formatted=bool(chat.output))
+        reply = Reply(Syntax(calling, self.thinking))
         reply.feed(Detokenizer(self.tokenizer, decoding=decoding).feed(tokens), last=True)
         return blocks_of(reply)
 
@@ -192,6 +194,7 @@ def test_a_strict_schema_that_xml_cannot_follow_is_refused(families):
     [
         ("llama3", '<|python_tag|>{ "type": "function", "name": "move", "parameters": {"x": 3}}'),
         ("llama3", '{ "type": "function", "name": "move", "parameters": {"x": 3}}'),
+        ("llama2", '<tool_call>\n[{"name": "move", "arguments": {"x": 3}}]'),
         ("granite", '<tool_call>[{"name": "move", "arguments": {"x": 3}}]'),
         ("granite", '[\n  {"name": "move", "arguments": {"x": 3}}]'),
         ("phi", '<|tool_call|>[{"name": "move", "arguments": {"x": 3}}]'),
@@ -209,6 +212,24 @@ def test_a_model_s_other_ways_to_open_a_call_are_enforced_too(families, name, te
 def test_no_marker_can_leave_as_prose_under_a_grammar(family):
     for marker in family.dialect.markers:
         assert not family.allows(FREE, f"{marker} and so on")
+
+
+def test_a_grammar_and_the_parser_agree_on_what_is_a_call(family):
+    """The parser trusts the grammar. So it must find no call that went unchecked, and miss none for that trust."""
+    rng, dialect, thinking, passed = random.Random(0), family.dialect, family.thinking, 0
+    calls = [dialect.write([("move", {"x": x})]) for x in (3, 33)]
+    calls += [call.removeprefix(dialect.markers[0].removesuffix("[")) for call in calls]
+    thought = thinking.begin + "Hm." + thinking.end + thinking.gap
+    openings = ["", "", " ", "So. ", thought, thought + thinking.answer_begin, family.header]
+    for _ in range(60):
+        text = rng.choice(openings) + rng.choice(["", "", *dialect.markers]) + rng.choice(calls)
+        if family.allows(FREE, text):
+            passed += 1
+            blocks = family.read(FREE, family.written(text))
+            assert ("move", {"x": 33}) not in blocks, text
+            if ("move", {"x": 3}) in family.read(FREE, family.written(text), enforced=False):
+                assert ("move", {"x": 3}) in blocks, text
+    assert passed
 
 
 def test_a_format_s_own_list_is_not_taken_for_calls(families):

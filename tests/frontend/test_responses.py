@@ -88,6 +88,12 @@ def test_hosted_tools_and_other_items():
     assert json.loads(chat.messages[0]["content"]) == searched and chat.variables["enable_thinking"] is False
 
 
+def test_a_hosted_tool_among_the_allowed_ones_is_left_out(scripted):
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "web_search"}, TOOLS[0]]}
+    response = scripted.openai.responses.create(input="@tools", tools=AGENT_TOOLS, tool_choice=allowed)
+    assert [item.name for item in response.output if item.type == "function_call"] == ["ping"]
+
+
 @pytest.mark.parametrize("script", ["@think", "@tools", "@loop", "@patch", "@search"])
 def test_every_event_fits_the_sdk_types(scripted, script):
     request = {"input": script, "tools": AGENT_TOOLS, "max_output_tokens": 9, "top_logprobs": 1}

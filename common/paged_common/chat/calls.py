@@ -55,7 +55,7 @@ class CallReader:
         markers = self._dialect.markers
         if (yield from cursor.peek(*markers)) or (yield from self._opens_unmarked()):
             yield from self._calls()
-        if not (calling.formatted or (calling.enforced and self._dialect.bare)):  # there, calls come first or never
+        if not calling.formatted:  # there, calls come first or never
             while (yield from cursor.copy_until(markers, self._prose.write)):
                 yield from self._calls()
         self._emit("text", self._prose.release())

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from paged_inference_engine.api import RequestError
 
@@ -60,7 +60,51 @@ def learn(template: ChatTemplate, vocabulary: Container[str]) -> Habits:
     return _Examination(template).habits(vocabulary)
 
 
+class _Trial(NamedTuple):
+    """Conversations of one awkward kind, and the cures for a template that fails on them, mildest first."""
+
+    conversations: list[list[Message]]
+    cures: list[Reshape]
+
+
+def _trials(dialect: Dialect, thinking: Thinking, developer: Message, knows_tools: bool) -> list[_Trial]:
+    in_words = partial(reshape.calls_in_words, dialect=dialect)
+    all_in_words: Reshape = partial(reshaped, steps=[in_words, reshape.results_in_words])
+    loop, with_text = [USER, CALL, RESULT], [USER, TEXT_AND_CALL, RESULT]
+    return [
+        _Trial(
+            [[USER, USER], [USER, REPLY, REPLY, USER], [REPLY, USER]],
+            [reshape.user_first, reshape.joined_turns, reshape.alternating_turns],
+        ),
+        _Trial([[*loop, USER]], [reshape.alternating_turns]),
+        _Trial([[USER, REPLY | {"content": ""}, USER]], [reshape.no_empty_replies]),
+        _Trial([[REPLY]], [reshape.some_user_turn]),
+        # A template that knows no tools may print any role's name, but its model has never seen a tool's turn.
+        _Trial([loop], [in_words, all_in_words] if knows_tools else [all_in_words]),
+        _Trial([[CALL, RESULT, USER]], [reshape.user_first]),
+        _Trial([[USER, RESULT], [USER, CALL, USER, RESULT]], [reshape.stray_results_in_words]),
+        _Trial(
+            [with_text, [*with_text, REPLY, USER]],
+            [partial(in_words, only_beside_text=True), reshape.text_before_calls],
+        ),
+        _Trial([[USER, TWO_CALLS, RESULT, RESULT | {"tool_call_id": "call_2"}]], [reshape.one_call_each]),
+        _Trial([[USER, BROKEN_CALL, RESULT]], [reshape.arguments_as_objects]),
+        _Trial(
+            [[SYSTEM, USER], [SYSTEM, *loop], [SYSTEM, USER, REPLY]],
+            [reshape.system_as_user_unless_user_is_last, reshape.system_as_user],
+        ),
+        _Trial([[SYSTEM, USER, REPLY, late, USER] for late in (SYSTEM, developer)], [reshape.late_system_as_user]),
+        _Trial([[SYSTEM, second, USER] for second in (SYSTEM, developer)], [reshape.one_system_message]),
+        _Trial(
+            [[USER, REPLY | {"content": thinking.write(_THOUGHT, "Answer.")}, USER]],
+            [partial(reshape.thoughts_out_of_text, thinking=thinking)],
+        ),
+    ]
+
+
 class _Examination:
+    """Each finding is used in the renderings that lead to the next, so their order matters."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._tools = [_TOOL]
@@ -69,7 +113,7 @@ class _Examination:
         if self._tools_place != "variable":
             self._tools = []
         self._spelling = self._find_call_spelling()
-        self._spelling[:0] = self._find_thought_spelling()
+        self._spelling = self._find_thought_spelling() + self._spelling
 
         after_user, after_result = (self._opens([USER, *rest]) for rest in ([], [CALL, RESULT]))
         self._opens_after_result = after_result or not after_user or bool(self._tools)
@@ -79,6 +123,7 @@ class _Examination:
     def habits(self, vocabulary: Container[str]) -> Habits:
         dialect, thinking = self._find_dialect(), self._find_thinking(vocabulary)
         knows_developer = self._knows_developer()
+        trials = _trials(dialect, thinking, DEVELOPER if knows_developer else SYSTEM, knows_tools=bool(self._tools))
         return Habits(
             dialect=dialect,
             thinking=thinking,
@@ -87,46 +132,11 @@ class _Examination:
             opens_after_result=self._opens_after_result,
             text_beside_calls_is_thought=self._text_is_thought,
             spelling=self._spelling,
-            remedies=self._find_remedies(dialect, thinking, DEVELOPER if knows_developer else SYSTEM),
+            remedies=self._find_remedies(trials),
         )
 
-    def _find_remedies(self, dialect: Dialect, thinking: Thinking, developer: Message) -> list[Reshape]:
-        """Each trial is some conversations, and the cures for failing them, mildest first.
-
-        A cure is applied ahead of those found before it, which thus mend whatever it leaves.
-        """
-        in_words = partial(reshape.calls_in_words, dialect=dialect)
-        all_in_words: Reshape = partial(reshaped, steps=[in_words, reshape.results_in_words])
-        loop, with_text = [USER, CALL, RESULT], [USER, TEXT_AND_CALL, RESULT]
-        trials: list[tuple[list[list[Message]], list[Reshape]]] = [
-            (
-                [[USER, USER], [USER, REPLY, REPLY, USER], [REPLY, USER]],
-                [reshape.user_first, reshape.joined_turns, reshape.alternating_turns],
-            ),
-            ([[*loop, USER]], [reshape.alternating_turns]),
-            ([[USER, REPLY | {"content": ""}, USER]], [reshape.no_empty_replies]),
-            ([[REPLY]], [reshape.some_user_turn]),
-            # A template that knows no tools may print any role's name, but its model has never seen a tool's turn.
-            ([loop], [in_words, all_in_words] if self._tools else [all_in_words]),
-            ([[CALL, RESULT, USER]], [reshape.user_first]),
-            ([[USER, RESULT], [USER, CALL, USER, RESULT]], [reshape.stray_results_in_words]),
-            (
-                [with_text, [*with_text, REPLY, USER]],
-                [partial(in_words, only_beside_text=True), reshape.text_before_calls],
-            ),
-            ([[USER, TWO_CALLS, RESULT, RESULT | {"tool_call_id": "call_2"}]], [reshape.one_call_each]),
-            ([[USER, BROKEN_CALL, RESULT]], [reshape.arguments_as_objects]),
-            (
-                [[SYSTEM, USER], [SYSTEM, *loop], [SYSTEM, USER, REPLY]],
-                [reshape.system_as_user_unless_user_is_last, reshape.system_as_user],
-            ),
-            ([[SYSTEM, USER, REPLY, late, USER] for late in (SYSTEM, developer)], [reshape.late_system_as_user]),
-            ([[SYSTEM, second, USER] for second in (SYSTEM, developer)], [reshape.one_system_message]),
-            (
-                [[USER, REPLY | {"content": thinking.write(_THOUGHT, "Answer.")}, USER]],
-                [partial(reshape.thoughts_out_of_text, thinking=thinking)],
-            ),
-        ]
+    def _find_remedies(self, trials: list[_Trial]) -> list[Reshape]:
+        """A cure is applied ahead of those found before it, which thus mend whatever it leaves."""
         remedies: list[Reshape] = []
         for conversations, cures in trials:
             candidates = remedies, *([cure, *remedies] for cure in cures)

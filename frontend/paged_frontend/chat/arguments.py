@@ -104,7 +104,8 @@ class _Xml(_Unquoted):
         close, types = XmlNotation.CLOSE, schema.types()
         if not schema.assertions:
             return self.rules.text_until(close, ANY_TEXT, before_end="\n")
-        if schema.is_text() and (texts := self.strings(schema) + ['"null"', '"None"'] * ("null" in types)):
+        nulls = ['"null"', '"None"'] if "null" in types else []
+        if schema.is_text() and (texts := self.strings(schema) + nulls):
             return self.rules.text_until(close, " | ".join(texts), before_end="\n")
         python = ' | "True" | "False"' if types == {"boolean"} and schema.assertions == {"type"} else ""
         return f'({self.json(schema)}{python}) "\\n" {self.rules.literal(close)}'

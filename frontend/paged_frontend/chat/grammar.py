@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 
 from paged_common.chat.cursor import BLANK
 from paged_common.chat.form import Chat, OutputFormat, Tool
-from paged_common.chat.formats import Dialect
+from paged_common.chat.formats import Dialect, Thinking
 from paged_common.chat.prompt import Prompt
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import RequestError
@@ -46,7 +46,7 @@ def chat_grammar(chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> str:
     elif thinking.channels:
         answer = f"{header} {rules.lexeme(ANY_TEXT)} | {calls.at_start()}"
     else:
-        answer = calls.or_prose(thinking.begin)
+        answer = calls.or_prose(thinking)
 
     thought = _thought(rules, prompt, space) if may_think(chat, prompt, tokenizer) else ""
     return rules.grammar(f"{thought} ({answer})", [schemas, chat.output and chat.output.value])
@@ -79,37 +79,33 @@ class _Calls:
         self._before_name, self._after_name = dialect.head.split("%s")
 
     def at_start(self) -> str:
-        dialect = self._dialect
+        rules, dialect = self._rules, self._dialect
         if dialect.bare and not self._like_json:
-            return self._bare()
+            marker = dialect.markers[0]
+            return f"{rules.literal(marker)}? {self._unmarked()}" if marker in rules.added else self._unmarked()
         if dialect.listed and not dialect.bare:
             return f"({' | '.join(f'{self._literal(marker)} {self._after(marker)}' for marker in dialect.markers)})"
         return self._from(dialect.begin + self._before_name)
 
-    def or_prose(self, thought_begin: str) -> str:
+    def or_prose(self, thinking: Thinking) -> str:
         """Prose may be anything that the parser would not take for a thought or a call.
 
         So each way in which a model opens a call leads into the grammar's calls, and none can leave as text.
         """
         rules, dialect = self._rules, self._dialect
-        markers, unmarked = " | ".join(map(quoted, dialect.markers)), f"/{dialect.unmarked_opening}/"
-
-        def not_opening(*patterns: str) -> str:
-            return f"{ANY_TEXT} & ~(/{BLANK}*/ ({' | '.join([quoted(thought_begin), *patterns])}) {ANY_TEXT})"
-
-        if dialect.bare:
-            return f"{rules.lexeme(not_opening(markers, unmarked))} | {self._bare()}"
-        text = f"{not_opening(unmarked) if dialect.listed else not_opening()} & ~({ANY_TEXT} ({markers}) {ANY_TEXT})"
+        not_first, options = [quoted(thinking.begin)], []
+        if dialect.bare or dialect.listed:  # the parser also looks for such a call behind the answer's own mark
+            mark = f"({quoted(thinking.answer_begin)} /{BLANK}*/)?" if thinking.answer_begin else ""
+            not_first.append(f"{mark} /{dialect.unmarked_opening}/")
+            options.append(self._unmarked())
+        opens_otherwise = f"/{BLANK}*/ ({' | '.join(not_first)}) {ANY_TEXT}"
+        has_marker = f"{ANY_TEXT} ({' | '.join(map(quoted, dialect.markers))}) {ANY_TEXT}"
+        text = f"{ANY_TEXT} & ~({opens_otherwise}) & ~({has_marker})"
         prose = rules.lexeme(text)
-        options = [prose, self._unmarked()] if dialect.listed else [prose]
         for marker in dialect.markers:
             lead = f"{prose} {rules.literal(marker)}" if marker in rules.added else rules.text_until(marker, text)
             options.append(f"{lead} {self._after(marker)}")
-        return " | ".join(options)
-
-    def _bare(self) -> str:
-        marker = self._dialect.markers[0]
-        return f"{self._rules.literal(marker)}? {self._unmarked()}" if marker in self._rules.added else self._unmarked()
+        return " | ".join([prose, *options])
 
     def _unmarked(self) -> str:
         """In any of the spellings that models have for the first call's opening."""
@@ -117,6 +113,8 @@ class _Calls:
 
     def _after(self, marker: str) -> str:
         """The calls that follow a marker. SentencePiece models put a space between it and a list."""
+        if self._dialect.bare:
+            return self._unmarked()
         if self._dialect.listed and not marker.endswith("["):
             return f'" "? "[" {self._from(self._before_name)}'
         return self._from((self._dialect.begin + self._before_name).partition(marker)[2])

@@ -5,7 +5,6 @@ And the lexer takes the longest match and never goes back, so free text shares a
 """
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from functools import cache, lru_cache
@@ -74,14 +73,23 @@ class Rules:
         And if the client's `source` spells out `<think>`, forcing would write that token, which the grammar refuses.
         """
         text = "\n".join(f"{name}: {body}" for name, body in {"start": start, **self._bodies}.items())
-        repeats = re.findall(r'(?:\{|"minItems": )0*([1-9]\d{0,8})', text)
-        short = math.log(len(text)) + sum(math.log(int(count)) for count in repeats) < math.log(MAX_FORCED)
-        spelt = json.dumps(source, ensure_ascii=False).replace("\\", "")  # a regex escapes some characters of a token
-        forcing = short and (source is None or not any(token in spelt for token in self.added))
+        forcing = _forces_little(text) and not self._spells_a_token(source)
         return text if forcing else f'%llguidance {{"no_forcing": true}}\n{text}'
+
+    def _spells_a_token(self, source: Any) -> bool:
+        spelt = json.dumps(source, ensure_ascii=False).replace("\\", "")  # a regex escapes some characters of a token
+        return source is not None and any(token in spelt for token in self.added)
 
     def _is_token(self, text: str) -> bool:
         return text in self.added and bool(re.fullmatch(TAG, text))
+
+
+def _forces_little(grammar: str) -> bool:
+    """At worst, all of it is forced and its repeats are nested."""
+    length = len(grammar)
+    for count in re.findall(r'(?:\{|"minItems": )0*([1-9]\d{0,8})', grammar):
+        length = min(length * int(count), MAX_FORCED)
+    return length < MAX_FORCED
 
 
 def quoted(text: str) -> str:

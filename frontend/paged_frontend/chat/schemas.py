@@ -28,7 +28,8 @@ def check_cost(schema: dict[str, Any], param: str) -> None:
     def has_ref(node: Any) -> bool:
         nonlocal patterns, nesting
         if isinstance(node, list):
-            return sum(map(has_ref, node)) > 0
+            holders = [each for each in node if has_ref(each)]  # all are visited, for the counts
+            return bool(holders)
         if not isinstance(node, dict):
             return False
         patterns += sum(len(str(node.get(keyword, ""))) for keyword in ("pattern", "patternProperties"))
@@ -125,9 +126,12 @@ def _compiles(schema: dict[str, Any]) -> bool:
 
 
 def _without_broken_keywords(whole: Schema, node: dict[str, Any]) -> dict[str, Any]:
-    dangles = "$ref" in node and not whole.child(node).target()
-    unknown = "pattern" in node and not _compiles({"type": "string", "pattern": node["pattern"]})
-    return {key: value for key, value in node.items() if not {"$ref": dangles, "pattern": unknown}.get(key)}
+    kept = dict(node)
+    if "$ref" in node and not whole.child(node).target():
+        del kept["$ref"]
+    if "pattern" in node and not _compiles({"type": "string", "pattern": node["pattern"]}):
+        del kept["pattern"]
+    return kept
 
 
 def _rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:

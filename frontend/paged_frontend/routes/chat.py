@@ -4,7 +4,7 @@ import asyncio
 from typing import Annotated, Any, Literal, NotRequired, Self
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Discriminator, Field, ModelWrapValidatorHandler, PrivateAttr, Tag, model_validator
+from pydantic import Discriminator, Field, ModelWrapValidatorHandler, PrivateAttr, Tag, field_validator, model_validator
 from typing_extensions import TypedDict
 
 from paged_common.chat.form import MAX_TOOLS, Chat, Tool, thinking, tool_call
@@ -34,6 +34,13 @@ class ChatTool(Body):
     function: Function
     _sent: JsonObject = PrivateAttr()
 
+    @field_validator("type", mode="before")
+    @classmethod
+    def _is_not_custom(cls, type: Any) -> Any:
+        if type == "custom":
+            raise ValueError("custom tools are not supported here: make it a function, or use /v1/responses")
+        return type
+
     @model_validator(mode="wrap")
     @classmethod
     def _keep_as_sent(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
@@ -62,7 +69,7 @@ def functions(tools: list[AnyTool]) -> list[Tool]:
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"]
-    tools: Items[ChatTool]
+    tools: Items[AnyTool]
 
 
 class AllowedToolsChoice(Body):
@@ -139,7 +146,7 @@ class ChatRequest(ChatFields, ChoiceFields):
         if isinstance(choice, ChatTool):
             allowed, choice = [choice.function.name], "required"
         elif isinstance(choice, AllowedToolsChoice):
-            allowed, choice = [tool.function.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
+            allowed, choice = [tool.name for tool in functions(choice.allowed_tools.tools)], choice.allowed_tools.mode
         return Chat(
             messages=[message.message() for message in self.messages],
             tools=functions(self.tools),

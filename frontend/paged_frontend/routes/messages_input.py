@@ -13,6 +13,7 @@ from .content import Foreign, HostedTool, Part, Text, TextPart, by_type
 from .fields import Body, Items, JsonObject, ToolName
 
 _BILLING = "x-anthropic-billing-header:"
+_STATES = {"failed": "Error: ", "running": "Still running: "}  # of a tool's result, as the model is told
 
 
 class ClientTool(Body):
@@ -78,7 +79,7 @@ class ToolResultBlock(Body):
 
     def message(self) -> Message:
         text = self.content if isinstance(self.content, str) else "\n".join(part.as_text() for part in self.content)
-        state = "Error: " if self.is_error else {"failed": "Error: ", "running": "Still running: "}.get(self.status, "")
+        state = _STATES.get("failed" if self.is_error else self.status, "")
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": state + text}
 
 
@@ -131,8 +132,10 @@ def conversation(system: Text, turns: list[Turn]) -> list[Message]:
     opening, rest = turns[:first_reply], turns[first_reply:]
     texts = [system] if isinstance(system, str) else [part.as_text() for part in system]
     texts = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
-    prompt = Turn(role="system", content="\n".join(filter(None, texts)))
-    ordered = [prompt] * bool(prompt.content) + sorted(opening, key=lambda turn: turn.role != "system") + rest
+    prompt = "\n".join(filter(None, texts))
+    ordered = [Turn(role="system", content=prompt)] if prompt else []
+    ordered += [turn for turn in opening if turn.role == "system"]
+    ordered += [turn for turn in opening if turn.role != "system"] + rest
     runs = groupby(ordered, lambda turn: turn.role)  # this API joins neighbours of one role
     return [each for role, run in runs for each in _messages(role, [block for turn in run for block in turn.blocks])]
 
@@ -154,7 +157,10 @@ def shown_tools(tools: list[AnyTool], turns: list[Turn], chosen: str | None) -> 
             name = block.tool.name
             if isinstance(new := block.tool.definition, ClientTool):
                 defined[new.name], name = new, new.name
-            (shown.add if block.type == "tool_addition" else shown.discard)(name)
+            if block.type == "tool_addition":
+                shown.add(name)
+            else:
+                shown.discard(name)
     own = [*(tool for tool in own if tool.name not in defined), *defined.values()]
     return [Tool.of(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own if tool.name in shown]
 

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from paged_common.chat.form import Chat, one_turn, thinking
 from paged_common.chat_template import Message
@@ -15,7 +15,7 @@ from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
 from ..chat.reply import Reply
 from ..http.output import STREAMS, EventStream, json_response
 from ..service import service_for
-from .content import HostedTool
+from .content import HostedTool, by_type
 from .fields import Body, ChatFields, Items, JsonObject, ResponseFormat, ToolName
 from .responses_input import Item, MessageItem, Reasoning, SettingsItem, ToolsItem
 from .responses_output import ModelResponse, ResponseWriter
@@ -39,7 +39,14 @@ class NamedTool(Body):
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Items[NamedTool]
+    tools: Items[
+        Annotated[
+            Annotated[NamedTool, Tag("function")]
+            | Annotated[NamedTool, Tag("custom")]
+            | Annotated[HostedTool, Tag("other")],
+            Discriminator(by_type("function", "custom")),
+        ]
+    ]
 
 
 class TextConfig(Body):
@@ -94,7 +101,7 @@ class ResponsesRequest(ChatFields):
         if isinstance(choice := self.tool_choice, str):
             return None
         tools = choice.tools if isinstance(choice, AllowedTools) else [choice]
-        return [flat_name(tool.namespace, tool.name) for tool in tools]
+        return [flat_name(tool.namespace, tool.name) for tool in tools if isinstance(tool, NamedTool)]
 
     def _items(self) -> list[Item]:
         return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
