@@ -2,7 +2,9 @@
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -17,12 +19,21 @@ from tests.engine.kernel_cases import attention_case, experts_case, ints, norm, 
 BF16 = torch.bfloat16
 
 
+def spilled_bytes(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def compile_only(kernel, *args, run=triton.JITFunction.run, **options):
     compiled = run(kernel, *args, **options | {"warmup": True})
     ptx = compiled.asm["ptx"]
     facts = {
         "name": compiled.name,
         "shared": compiled.metadata.shared,
+        "spilled": spilled_bytes(compiled.asm["cubin"]),
         "narrow_loads": len(re.findall(r"ld\.global\.b(?:8|16)\b", ptx)),
         "wants_prefetch": options.get("num_stages", 1) > 1,
         "prefetches": "cp.async" in ptx,
@@ -59,6 +70,8 @@ def products(arch):
     layer, biased = prepared(Linear(wide), cuda), prepared(Linear(wide, wide.view(-1)[:8192]), cuda)
     for rows in (1, 8, 32, 64, 128, 256, 512):  # on sm_90, each tiling
         cuda.linear(wide[:rows], layer, norm=before, activation="swiglu")
+    longest = prepared(Linear(torch.zeros(4096, 14336, dtype=BF16)), cuda)  # it needs nearly every register
+    cuda.linear(longest.weight.codes[:1], longest, add_to=wide[:1])
     cuda.linear(wide[:8], layer, add_to=wide.view(-1, 8192)[:8])  # these two take the most memory
     cuda.linear(wide[:256], biased, norm=before, activation="gelu")
     cuda.linear(wide[:640], prepared(Linear(wide[:1024], scale=0.5), cuda), norm=before)  # left to cuBLAS everywhere

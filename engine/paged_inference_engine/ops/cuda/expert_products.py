@@ -89,7 +89,7 @@ def grouped(
     out = by_rows(sums, ROWS)
     if row_scales is not None:
         out *= tl.load(row_scales + stack_rows)[None, :]
-    store_tile(out, result, (place if UP else pair).to(tl.int64), live, first_column, weight_rows)
+    store_tile(out, result, place if UP else pair, live, first_column, weight_rows)
 
 
 @triton.jit

@@ -45,9 +45,12 @@ def one_row(
 
 @triton.jit
 def load_tile(starts, done, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
-    """DEPTH inputs of each of the [n, 1] rows that `starts` points at."""
-    inputs = done + tl.arange(0, DEPTH)[None, :]
-    return tl.load(starts + inputs, inputs < INPUTS, 0.0)
+    """DEPTH inputs of each of the [n, 1] rows that `starts` points at.
+
+    With `done` added last, the tiles of an unrolled loop share their address registers. Otherwise long rows spill.
+    """
+    inputs = tl.arange(0, DEPTH)[None, :]
+    return tl.load(starts + inputs + done, done + inputs < INPUTS, 0.0)
 
 
 @triton.jit
@@ -56,13 +59,13 @@ def multiply_row(x, starts, tile, gain, eps, INPUTS: tl.constexpr):
     DEPTH: tl.constexpr = tile.shape[1]
     sums, squares = tl.zeros(tile.shape, tl.float32), tl.zeros([1, DEPTH], tl.float32)
     for done in tl.static_range(0, INPUTS, DEPTH):
-        inputs = done + tl.arange(0, DEPTH)[None, :]
+        inputs = tl.arange(0, DEPTH)[None, :]
         if done:
             tile = load_tile(starts, done, INPUTS, DEPTH)
-        values = tl.load(x + inputs, inputs < INPUTS, 0.0).to(tl.float32)
+        values = tl.load(x + done + inputs, done + inputs < INPUTS, 0.0).to(tl.float32)
         if gain is not None:
             squares += values * values
-            values *= tl.load(gain + inputs, inputs < INPUTS, 0.0)
+            values *= tl.load(gain + done + inputs, done + inputs < INPUTS, 0.0)
         sums += tile.to(tl.float32) * values
     out = tl.sum(sums, 1)[None, :]
     if gain is not None:
@@ -99,7 +102,7 @@ def _multiply_tile(
         values, weights = x.load([first_row, done]), weight.load([0, first_column, done])
         sums = add_product(sums, values, weights.reshape(OUTPUTS, DEPTH))
     row = first_row + tl.arange(0, ROWS)[:, None]
-    store_tile(by_rows(sums, ROWS), result, row.to(tl.int64), row < rows, first_column, weight_rows)
+    store_tile(by_rows(sums, ROWS), result, row, row < rows, first_column, weight_rows)
 
 
 @triton.jit
@@ -143,7 +146,7 @@ def store_tile(out, result, row, live, first_column, weight_rows):
     elif result.ACTIVATION == "gelu":
         out = gelu(out)
     columns = first_column + tl.arange(0, out.shape[1])[None, :]
-    inside, at = (columns < result.COLUMNS) & live, row * result.COLUMNS + columns
+    inside, at = (columns < result.COLUMNS) & live, tl.cast(row, tl.int64) * result.COLUMNS + columns
     if result.add_to is not None:
         out += tl.load(result.add_to + at, inside)
     tl.store(result.y + at, out, inside)
