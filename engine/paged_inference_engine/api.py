@@ -26,6 +26,11 @@ class RequestError(ValueError):
         self.param = param
 
 
+class PromptTooLong(RequestError):
+    def __init__(self, detail: str) -> None:
+        super().__init__(f"prompt is too long: {detail}", "prompt")
+
+
 class Sampling(BaseModel):
     """How one request chooses its tokens and when it stops."""
 
@@ -174,8 +179,7 @@ class Limits:
             raise RequestError("prompt is empty", "prompt")
         if not self.fits(len(tokens), sampling):
             holder = "context" if self.context == self.max_model_len else "KV cache"
-            message = f"prompt is too long: {len(tokens)} tokens, but the {holder} holds {self.context} with the reply"
-            raise RequestError(message, "prompt")
+            raise PromptTooLong(f"{len(tokens)} tokens, but the {holder} holds {self.context} with the reply")
         listed = {"prompt": tokens, "logit_bias": sampling.logit_bias, "stop_token_ids": sampling.stop_token_ids}
         for param, ids in listed.items():
             if ids and (min(ids) < 0 or max(ids) >= self.vocab_size):
@@ -191,6 +195,7 @@ class Info:
     limits: Limits
     max_num_seqs: int
     eos_token_ids: tuple[int, ...]  # from config.json, generation_config.json and the tokenizer
+    max_num_batched_tokens: int = 8192
 
 
 class Stats(NamedTuple):

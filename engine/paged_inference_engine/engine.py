@@ -1,6 +1,8 @@
 """The step loop, which joins the scheduler (host) to the runner (device)."""
 
 import logging
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +23,7 @@ class Engine:
     """Turns requests into updates, in tokens. Use it from one thread."""
 
     def __init__(self, runner: Runner) -> None:
-        self.info: Info = runner.info
+        self.info: Info = replace(runner.info, max_num_batched_tokens=runner.config.max_num_batched_tokens)
         self._runner = runner
         self._scheduler = Scheduler(runner.config, self.info.limits, self.info.eos_token_ids)
         self._in_flight = Plan()
@@ -54,6 +56,10 @@ class Engine:
     def abort(self, request_id: str) -> None:
         """Drop a request and free its blocks. It gets no more updates. An unknown id is ignored."""
         self._scheduler.abort(request_id)
+
+    def reorder(self, request_ids: Iterable[str]) -> None:
+        """Have these waiting requests start in this order, after any waiting ones that are not named."""
+        self._scheduler.reorder(request_ids)
 
     def stats(self) -> Stats:
         return self._scheduler.stats()

@@ -228,3 +228,11 @@ def test_drafting_backs_off_while_it_misses_and_in_a_large_batch():
     engine = Engine(FakeRunner(random.Random(0), blocks=40, seqs=40, speculative_tokens=4))
     finish(engine, [[1]] * 40, max_tokens=10)
     assert engine.stats().drafted_tokens == 0
+
+
+def test_waiting_requests_start_in_the_order_given_after_those_not_named():
+    engine = Engine(FakeRunner(seqs=1))
+    for name in "abcd":
+        engine.add(Request(name, [1, 2], Sampling(max_tokens=2)))
+    engine.reorder(["d", "unknown", "a", "c"])
+    assert list(engine.run_until_done()) == ["b", "d", "a", "c"]

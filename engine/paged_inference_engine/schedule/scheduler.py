@@ -5,6 +5,7 @@ sequences released since. Plans run in order on the device, which makes a releas
 """
 
 from collections import deque
+from collections.abc import Iterable
 from numbers import Integral
 from operator import attrgetter
 
@@ -62,6 +63,10 @@ class Scheduler:
         if seq := self._by_id.get(request_id):
             self._close(seq)
         self._updates = [update for update in self._updates if update.id != request_id]
+
+    def reorder(self, request_ids: Iterable[str]) -> None:
+        places = {id: place for place, id in enumerate(request_ids)}
+        self._waiting = deque(sorted(self._waiting, key=lambda seq: places.get(seq.request.id, -1)))
 
     def plan(self) -> Plan:
         plan, budget, preemptions = Plan(), self._config.max_num_batched_tokens, self._preemptions
