@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 import psutil
+from prometheus_client.multiprocess import mark_process_dead
 
 from paged_common.settings import FrontendSettings, ServeSettings
 from paged_inference_engine.api import SetupError
@@ -79,6 +80,7 @@ class Child:
         delay = BACK_OFF_SECONDS[min(self._restarts, len(BACK_OFF_SECONDS) - 1)]
         log.warning("%s; restarting in %g s", reason, delay)
         self._channel.close()
+        mark_process_dead(self._process.pid, self.orders["folder"])  # a frontend's queue went with it
         self._process, self._start_at, self._ready_at, self._restarts = None, now + delay, 0.0, self._restarts + 1
 
     def signal(self, number: int) -> None:

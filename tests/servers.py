@@ -15,8 +15,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 FAKE_ENGINE = Path(__file__).parent / "fake_engine"
@@ -41,7 +43,7 @@ def wait_until(condition, seconds=30):
     return value
 
 
-def byte_model(folder):
+def byte_model(folder, alphabet="a"):
     """Adds a tokenizer whose ids are bytes, and a chat template. That is all that the fake engine needs, and it
     completes a folder from `tiny_checkpoint`."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -57,7 +59,7 @@ def byte_model(folder):
     (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
     if not (folder / "config.json").exists():
         (folder / "config.json").write_text(json.dumps({"model_type": "llama", "eos_token_id": 2}))
-        (folder / "model.safetensors").touch()
+        save_file({"alphabet": np.frombuffer(alphabet.encode(), np.uint8)}, folder / "model.safetensors")
     return folder
 
 

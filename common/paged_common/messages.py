@@ -1,23 +1,13 @@
-"""The wire between a frontend and a worker: one msgpack array a frame, `[PROTOCOL, kind, *fields]`.
+"""What a frontend and a worker say to each other. `wire.py` turns it into bytes.
 
-A frontend says `Hello` and nothing more until the `Welcome`. Whatever arrives is checked against the types below.
+A frontend says `Hello` and nothing more until the `Welcome`. A message may gain a field that has a default: an older
+build ignores it. What an older worker must not ignore, such as a new field of `Sampling`, may go only to one whose
+`Welcome` has announced it.
 """
 
-import hashlib
-import json
-from dataclasses import asdict
-from functools import cache
-from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from dataclasses import dataclass, field
 
-import msgpack
-from pydantic import TypeAdapter
-
-from paged_inference_engine.api import Count, Finish, Info, Logprob, Sampling, Stats, TokenId
-from paged_inference_engine.files.json_files import read_optional
-
-PROTOCOL = 1
-MAX_BYTES = 256 * 2**20  # above the largest `Submit`: 2**24 tokens, and the grammar for a whole HTTP body
+from paged_inference_engine.api import Count, Finish, Info, Logprob, Sampling, Stats, TokenId, Update
 
 BEAT_SECONDS = 0.25  # each side speaks at least this often
 WORKER_SILENCE_SECONDS = 3.0  # a frontend gives up on a worker
@@ -27,15 +17,18 @@ FRONTEND_SILENCE_SECONDS = 4.0  # a worker gives up on a frontend
 # From a frontend.
 
 
-class Hello(NamedTuple):
+@dataclass(frozen=True)
+class Hello:
     pass
 
 
-class Ping(NamedTuple):
+@dataclass(frozen=True)
+class Ping:
     pass
 
 
-class Submit(NamedTuple):
+@dataclass(frozen=True)
+class Submit:
     """New and resumed requests look alike: `tokens` is the prompt, then whatever was generated so far."""
 
     id: str  # never reused, not even to resume
@@ -45,13 +38,19 @@ class Submit(NamedTuple):
     score_from: Count | None = None
     grammar: str | None = None
     solo: bool = False  # suspected of crashing workers: run it alone until it gains a token
+    group: str = ""  # the same for all choices of one HTTP request, which take their turns as one
+    priority: int = 0
+    streamed: bool = True  # someone would see it pause
+    interrupted: bool = False  # a stream that was running when it lost its worker
 
 
-class Abort(NamedTuple):
+@dataclass(frozen=True)
+class Abort:
     id: str
 
 
-class Proceed(NamedTuple):
+@dataclass(frozen=True)
+class Proceed:
     """Answers the `Accepted` of a solo run: a crash loses unread messages, and the frontend must know who ran."""
 
     id: str
@@ -60,85 +59,67 @@ class Proceed(NamedTuple):
 # From a worker.
 
 
-class Welcome(NamedTuple):
+@dataclass(frozen=True)
+class Welcome:
     boot: str  # differs for every start of a worker
     pid: int
     model: str
-    fingerprint: str
+    fingerprint: str  # of config.json and the vocabulary, whole. Compared only where one side has no `traits`
     info: Info
     stats: Stats
+    protocol: int = 1  # the newest that it speaks
+    traits: dict[str, str] = field(default_factory=dict)  # what a frontend's model must have in common with its own
+    weights: str = ""  # their identity, if it can tell
 
 
-# The fields of the engine's `Update`. A plain tuple is checked without calling Python, which counts at one per token.
+# A plain tuple is checked without calling Python, which counts at one row per token.
 Row = tuple[str, int, list[TokenId], list[Logprob] | None, Finish | None, int, str | None]
 
 
-class Report(NamedTuple):
+def row_of(update: Update) -> Row:
+    return update.id, update.index, update.tokens, update.logprobs, update.finish, update.cached, update.error
+
+
+@dataclass(frozen=True)
+class Report:
     """One step's news for this frontend. With no rows, it is the heartbeat."""
 
     rows: list[Row]
     submits: int  # how many of this link's submits the stats include
-    stats: Stats  # its counters hold only what no link has been told yet, so frontends can add them up
+    stats: Stats  # its `COUNTERS` hold only what no link has been told yet, so frontends can add them up
 
 
-class Accepted(NamedTuple):
+COUNTERS = ("preemptions", "prefix_query_tokens", "prefix_hit_tokens", "drafted_tokens", "accepted_tokens")
+
+
+@dataclass(frozen=True)
+class Accepted:
     """The engine has it. Sent only where that is in doubt: for a grammar, and for a solo run."""
 
     id: str
 
 
-class Refused(NamedTuple):
+@dataclass(frozen=True)
+class Refused:
     id: str
     reason: str
     param: str
 
 
-class Returned(NamedTuple):
-    """The worker has dropped these, to make way for a solo run. Submit them again."""
+@dataclass(frozen=True)
+class Returned:
+    """The worker has dropped these. Submit them again."""
 
     ids: list[str]
+    yielded: bool = False  # their slots went to requests whose turn it was. Otherwise they made way for a solo run
 
 
-class Goodbye(NamedTuple):
+@dataclass(frozen=True)
+class Goodbye:
     """The link is over, and the worker has not crashed."""
 
     reason: str
     draining: bool = False
 
 
-Message = Hello | Ping | Submit | Abort | Proceed | Welcome | Report | Accepted | Refused | Returned | Goodbye
-KINDS = {kind.__name__: kind for kind in get_args(Message)}
-
-
-class BadMessage(Exception):
-    """The text is safe to log: it never quotes the message."""
-
-
-def encode(message: Message) -> bytes:
-    return msgpack.packb((PROTOCOL, type(message).__name__, *message), default=_plain)
-
-
-def decode(frame: bytes) -> Message:
-    try:
-        protocol, kind, *fields = msgpack.unpackb(frame, strict_map_key=False)
-        if protocol != PROTOCOL:
-            raise BadMessage(f"it speaks protocol version {protocol:d}, not {PROTOCOL}: run one release on both sides")
-        return _checker(KINDS[kind]).validate_python(fields)
-    except (ValueError, TypeError, LookupError, msgpack.UnpackException):
-        raise BadMessage("it sent a malformed message") from None
-
-
-def fingerprint(model_dir: Path) -> str:
-    """Equal for the same architecture and vocabulary, wherever the files lie. A frontend never sees the weights."""
-    config, tokenizer = read_optional(model_dir / "config.json"), model_dir / "tokenizer.json"
-    vocabulary = tokenizer.read_bytes().replace(b"\r", b"") if tokenizer.exists() else b""
-    return hashlib.sha256(json.dumps(config, sort_keys=True).encode() + vocabulary).hexdigest()[:16]
-
-
-@cache
-def _checker(kind: type[Message]) -> TypeAdapter[Message]:
-    return TypeAdapter(kind)
-
-
-def _plain(value: Any) -> dict[str, Any]:
-    return value.model_dump(exclude_defaults=True) if isinstance(value, Sampling) else asdict(value)
+LinkMessage = Hello | Ping | Submit | Abort | Proceed | Welcome | Report | Accepted | Refused | Returned | Goodbye

@@ -1,23 +1,29 @@
 """What /metrics reports. Counters live in the frontend, so they outlast any worker.
 
 Frontend processes that share a port add up their counters through PROMETHEUS_MULTIPROC_DIR, which the supervisor
-sets. Gauges need no sharing: every process hears from every worker.
+sets. So do their queues. The workers' gauges need no sharing: every process hears from every worker.
 """
 
 import os
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from paged_inference_engine.api import Stats
-
-if TYPE_CHECKING:
-    from .pool import Pool
 
 Outcome = Literal["completed", "cancelled", "invalid", "rejected", "unavailable", "failed"]
 
@@ -37,6 +43,13 @@ ENGINE_COUNTERS = {
 }
 
 
+class WorkerState(NamedTuple):
+    address: str
+    state: str
+    pid: int | None  # while it is ready
+    stats: Stats
+
+
 class _Seconds(Histogram):
     def observe_many(self, seconds: float, times: int) -> None:
         self._sum.inc(seconds * times)
@@ -44,15 +57,14 @@ class _Seconds(Histogram):
 
 
 class Metrics:
-    def __init__(self, pool: "Pool") -> None:
+    def __init__(self, workers: Callable[[], list[WorkerState]]) -> None:
         disable_created_metrics()
-        self._pool = pool
+        self._workers = workers
         self._registry = CollectorRegistry()
-        shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ
-        if shared:
+        self._shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+        if self._shared:
             MultiProcessCollector(self._registry)
-        self._registry.register(self)
-        registry = None if shared else self._registry
+        registry = None if self._shared else self._registry
 
         def counter(name: str, help: str, *labels: str) -> Counter:
             return Counter(f"paged_{name}_total", help, labels, registry=registry)
@@ -66,6 +78,10 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that have started.")
         self._generated_tokens = counter("generated_tokens", "Tokens generated.")
         self.resumes = counter("resumes", "Times that a request had to be sent to a worker again.")
+        self.yields = counter("yields", "Times that a choice gave its slot to a request whose turn it was.")
+        self.parked = Gauge(
+            "paged_parked_requests", "Requests that no worker has yet.", registry=registry, multiprocess_mode="livesum"
+        )
         self.queue_time = seconds("queue_time", "From arrival until a worker starts on the request.")
         self.time_to_first_token = seconds("time_to_first_token", "From arrival until the first token.")
         self._time_between_tokens = seconds("time_between_tokens", "Gaps in a reply, pauses to resume included.")
@@ -82,6 +98,12 @@ class Metrics:
             if (gained := getattr(stats, name, 0)) > 0 or stats is None:
                 counter.labels(worker).inc(gained)
 
+    def forget(self, worker: str) -> None:
+        """Shared counters cannot be removed, so `collect` leaves them out."""
+        for counter in () if self._shared else self._engine.values():
+            with suppress(KeyError):
+                counter.remove(worker)
+
     def tally(self, tokens: int, gap: float | None) -> None:
         """Runs for every token, so it only keeps count until `flush`. All the gaps of one step are the same number."""
         self._tokens += tokens
@@ -96,27 +118,30 @@ class Metrics:
         self._gaps.clear()
 
     def collect(self) -> Iterator[Metric]:
-        """The gauges, for the registry."""
-        remotes = self._pool.remotes.values()
-        yield GaugeMetricFamily("paged_ready_workers", "Workers that are ready.", len(self._pool.ready))
-        yield GaugeMetricFamily("paged_parked_requests", "Requests waiting for any worker.", len(self._pool.parked))
+        workers = self._workers()
+        known = {None, *(worker.address for worker in workers)}
+        for metric in self._registry.collect():
+            metric.samples = [sample for sample in metric.samples if sample.labels.get("worker") in known]
+            yield metric
+        count = sum(worker.state == "ready" for worker in workers)
+        yield GaugeMetricFamily("paged_ready_workers", "Workers that are ready.", count)
         ready = GaugeMetricFamily("paged_worker_ready", "1 while the worker is ready.", labels=["worker"])
-        for remote in remotes:
-            ready.add_metric([remote.address], remote.state == "ready")
+        for worker in workers:
+            ready.add_metric([worker.address], worker.state == "ready")
         yield ready
         for field, (name, help) in ENGINE_GAUGES.items():
             gauge = GaugeMetricFamily(name, help, labels=["worker"])
-            for remote in remotes:
-                gauge.add_metric([remote.address], getattr(remote.stats, field))
+            for worker in workers:
+                gauge.add_metric([worker.address], getattr(worker.stats, field))
             yield gauge
 
     def text(self) -> bytes:
         self.flush()
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
     def json(self) -> dict[str, Any]:
         self.flush()
-        samples = [sample for metric in self._registry.collect() for sample in metric.samples]
+        samples = [sample for metric in self.collect() for sample in metric.samples]
 
         def total(name: str, **labels: str) -> int:
             return int(sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items()))
@@ -128,12 +153,12 @@ class Metrics:
             **{name: total(f"paged_{name}_total") for name in ("preemptions", "generated_tokens", "resumes")},
             "workers": [
                 {
-                    "endpoint": remote.address,
-                    "state": remote.state,
-                    "pid": remote.welcome.pid if remote.welcome else None,
-                    **{field: getattr(remote.stats, field) for field in ENGINE_GAUGES},
-                    "preemptions": total("paged_preemptions_total", worker=remote.address),
+                    "endpoint": worker.address,
+                    "state": worker.state,
+                    "pid": worker.pid,
+                    **{field: getattr(worker.stats, field) for field in ENGINE_GAUGES},
+                    "preemptions": total("paged_preemptions_total", worker=worker.address),
                 }
-                for remote in self._pool.remotes.values()
+                for worker in self._workers()
             ],
         }

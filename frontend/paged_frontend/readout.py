@@ -15,7 +15,7 @@ from paged_common.chat.form import Chat, thinking_switch
 from paged_common.chat_template import Message
 from paged_inference_engine.api import Sampling
 
-from .generation import Job
+from .choice import Job
 from .service import Service
 
 WAVE = 128  # options in flight for one request. Each carries the state's tokens

@@ -1,7 +1,6 @@
 """The served model as routes see it: text and chats in, generations out. Slow work runs off the event loop."""
 
 import asyncio
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -24,9 +23,10 @@ from paged_inference_engine.api import Limits, RequestError, Sampling
 
 from .chat.grammar import chat_grammar, may_think, output_grammar
 from .chat.reply import Syntax
-from .generation import Generation, Job, Unavailable
+from .choice import Job
+from .generation import Generation, Terms, Unavailable
 from .http.errors import ApiError
-from .pool import Pool
+from .workers.pool import Pool
 
 MAX_TOKENIZED = 2**18  # tokens that /tokenize and count_tokens will count, if the context is shorter
 MAX_PROMPT_TOKENS = 2**22  # in one request, counted once for each choice
@@ -139,18 +139,7 @@ class Service:
 
     async def start(self, request: Request, jobs: list[Job]) -> Generation:
         """The generation ends with the request's task, which the gate cancels when the client hangs up."""
-        generation = self.pool.start(request.scope["request_id"], jobs)
-        task = asyncio.current_task()
-        assert task
-        weak = weakref.ref(generation)  # one request may run hundreds in turn, and must not keep them
-
-        def cancel(_: object) -> None:
-            if alive := weak():
-                alive.cancel()
-
-        task.add_done_callback(cancel)
-        await generation.accepted(self.pool.parked)
-        return generation
+        return await self.pool.start(request.scope["request_id"], jobs, Terms())
 
     def _stopping_at(self, token: str, controls: Controls) -> Controls:
         """If the vocabulary has it as a special token, it ends a reply as the model's own end tokens do."""

@@ -1,7 +1,8 @@
 """An engine whose every token can be checked: each is a letter, drawn from a hash of all that a resume must carry.
 
 A prompt that starts with one of the words in `MISHAPS` makes the step that would compute its first token go wrong.
-FAKE_STEP_SECONDS and FAKE_LOAD_SECONDS set how long a step and the load take.
+FAKE_STEP_SECONDS and FAKE_LOAD_SECONDS set how long a step and the load take. Its weights are one byte, the first
+letter of its alphabet: `a`, unless the folder says otherwise.
 """
 
 import ctypes
@@ -28,27 +29,27 @@ MISHAPS = {
 }
 
 
-def letters(tokens, prompt_len, seed):
+def letters(tokens, prompt_len, seed, alphabet="a"):
     """The tokens that follow `tokens`, without end."""
     state = prompt_len * SEEDS + seed % SEEDS
     for position in count():
-        token = tokens[position] if position < len(tokens) else 97 + (state >> 16) % 26
+        token = tokens[position] if position < len(tokens) else ord(alphabet) + (state >> 16) % 26
         if position >= len(tokens):
             yield token
         state = (state * 1103515245 + token + 12345) % 2**31
 
 
-def expected_text(prompt, length, seed=0):
-    return bytes(islice(letters(prompt.encode(), len(prompt.encode()), seed), length)).decode()
+def expected_text(prompt, length, seed=0, alphabet="a"):
+    return bytes(islice(letters(prompt.encode(), len(prompt.encode()), seed, alphabet), length)).decode()
 
 
 class Sequence:
-    def __init__(self, request, context):
+    def __init__(self, request, context, alphabet):
         self.request, self.length, sampling = request, len(request.tokens), request.sampling
         prompt_len = request.prompt_len or self.length
         self.limit = context if sampling.max_tokens is None else min(context, prompt_len + sampling.max_tokens)
         self.blocks = -(-self.limit // BLOCK)
-        self.letters = letters(request.tokens, prompt_len, sampling.seed if sampling.temperature else 0)
+        self.letters = letters(request.tokens, prompt_len, sampling.seed if sampling.temperature else 0, alphabet)
         self.scored = request.score_from or self.length  # the next position to score
         self.mishap = MISHAPS.get(bytes(token % 256 for token in request.tokens[:8]).split(b" ")[0])
 
@@ -71,7 +72,8 @@ class Sequence:
 
 
 class Engine:
-    def __init__(self, config):
+    def __init__(self, config, alphabet):
+        self.alphabet = alphabet
         context, slots = config.max_model_len or 4096, config.max_num_seqs or 256
         self.free = self.total = config.num_blocks or int(4 * config.cpu_kv_share * slots * context // BLOCK)
         self.info = Info("cpu", "float32", Limits(300, context, self.total * BLOCK), slots, (2,))
@@ -85,7 +87,8 @@ class Engine:
     @classmethod
     def load(cls, model_dir, config):
         time.sleep(float(os.environ.get("FAKE_LOAD_SECONDS", 0)))
-        return cls(config)
+        weights = b"" if config.load_format == "dummy" else (model_dir / "model.safetensors").read_bytes()
+        return cls(config, weights[-1:].decode() or "a")
 
     @property
     def busy(self):
@@ -93,12 +96,16 @@ class Engine:
 
     def add(self, request):
         self.info.limits.check(request.tokens, request.sampling)
-        self.waiting[request.id] = Sequence(request, self.info.limits.context)
+        self.waiting[request.id] = Sequence(request, self.info.limits.context, self.alphabet)
 
     def abort(self, id):
         self.waiting.pop(id, None)
         if seq := self.running.pop(id, None):
             self.free += seq.blocks
+
+    def reorder(self, ids):
+        for id in ids:
+            self.waiting[id] = self.waiting.pop(id)
 
     def step(self):
         time.sleep(max(0.0, self.due - time.monotonic()))

@@ -28,7 +28,7 @@ from paged_common.chat.formats import (
 from paged_common.chat.schema import type_of
 from paged_common.chat.thoughts import ThoughtSplitter
 from paged_frontend.chat.reply import Reply, Syntax
-from paged_frontend.generation import Event
+from paged_frontend.choice import Event
 from tests.frontend.families import blocks_of
 
 TOOLS = {"ping": None, "move": {"properties": {"to": {"type": "object"}, "note": {"type": "string"}}}}

@@ -4,30 +4,21 @@ import asyncio
 import shutil
 import socket
 from contextlib import ExitStack
+from dataclasses import replace
 
 import msgpack
 import pytest
 import zmq
 
-from paged_common.messages import (
-    PROTOCOL,
-    Accepted,
-    Goodbye,
-    Hello,
-    Proceed,
-    Report,
-    Submit,
-    Welcome,
-    decode,
-    encode,
-    fingerprint,
-)
+from paged_common.identity import fingerprint
+from paged_common.messages import Accepted, Goodbye, Hello, Proceed, Report, Submit, Welcome
 from paged_common.settings import FrontendSettings
 from paged_common.tokenizer import Tokenizer
-from paged_frontend import pool
+from paged_common.wire import PROTOCOL, decode, encode
+from paged_frontend.workers import pool
 from paged_inference_engine.api import Info, Limits, Stats
 from tests.proxy import Proxy
-from tests.servers import Paged, Server, byte_model, free_endpoint, free_port
+from tests.servers import Paged, Server, free_endpoint, free_port
 from tests.system.streams import Stream
 
 STATS = Stats(1, 1, 0, 0)
@@ -68,13 +59,13 @@ class Scripted:
     def __init__(self, socket, model):
         self.socket, self.endpoint = socket, f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}"
         info = Info("cpu", "float32", Limits(300, 100, 100), 4, ())
-        self.welcome = Welcome("boot", 1, "scripted", fingerprint(model), info, STATS)
+        self.welcome = Welcome("boot", 1, "scripted", fingerprint(model), info, STATS, PROTOCOL)
         socket.rcvtimeo, socket.linger = 30_000, 0
 
     def expect(self, kind):
         while True:
             self.peer, frame = self.socket.recv_multipart()
-            if isinstance(message := decode(frame), kind):
+            if isinstance(message := decode(frame)[0], kind):
                 return message
             if isinstance(message, Hello):
                 self.say(encode(self.welcome))
@@ -92,7 +83,7 @@ def test_a_frontend_survives_a_worker_that_talks_nonsense(model):
         with Server("frontend", model, "--workers", worker.endpoint) as server:
             worker.expect(Hello)
             worker.say(msgpack.packb([PROTOCOL + 1, "Welcome"]))
-            server.wait_for_log(f"it speaks protocol version {PROTOCOL + 1}, not {PROTOCOL}")
+            server.wait_for_log(f"it speaks protocol version {PROTOCOL + 1}, not 1 or {PROTOCOL}")
             worker.expect(Hello)
             worker.say(encode(worker.welcome))
             stream = Stream(server.wait_ready(), prompt="ab", max_tokens=50)
@@ -118,7 +109,7 @@ def test_a_frontend_survives_a_worker_that_talks_nonsense(model):
 def test_only_crashes_count_against_a_request(model):
     def come_back(boot, last_words=b"garbage ends a link as a crash does"):
         worker.say(last_words)
-        worker.welcome = worker.welcome._replace(boot=boot)
+        worker.welcome = replace(worker.welcome, boot=boot)
         return worker.expect(Submit)
 
     with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
@@ -158,7 +149,7 @@ def test_a_name_is_resolved_again_as_workers_come_and_go(model, monkeypatch):
 
     async def states_become(*wanted):
         async with asyncio.timeout(30):
-            while sorted((remote.address, remote.state) for remote in workers.remotes.values()) != list(wanted):
+            while sorted((worker.address, worker.state) for worker in workers.workers()) != list(wanted):
                 await asyncio.sleep(0.02)
 
     async def scenario():
@@ -170,8 +161,10 @@ def test_a_name_is_resolved_again_as_workers_come_and_go(model, monkeypatch):
             answer[:] = ["127.0.0.3"]
             await asyncio.sleep(2 * pool.FORGET_SECONDS)
             await states_become((old, "ready"), (new, "ready"))  # one that answers is kept, whatever DNS says
+            assert old.encode() in workers.metrics.text()
             leaving.process.terminate()
             await states_become((new, "ready"))
+            assert old.encode() not in workers.metrics.text() and new.encode() in workers.metrics.text()
 
     monkeypatch.setattr(socket, "getaddrinfo", dns)
     monkeypatch.setattr(pool, "RESOLVE_SECONDS", 0.05)
@@ -180,12 +173,3 @@ def test_a_name_is_resolved_again_as_workers_come_and_go(model, monkeypatch):
     workers = pool.Pool(FrontendSettings(workers=f"workers.localhost:{port}"), model, Tokenizer(model))
     with Paged("worker", model, "--bind", old, fake=True) as leaving, Paged("worker", model, "--bind", new, fake=True):
         asyncio.run(scenario())
-
-
-def test_the_fingerprint_follows_the_vocabulary_but_not_the_path_or_line_ends(model, tmp_path):
-    copy = byte_model(tmp_path / "copy")
-    tokenizer = copy / "tokenizer.json"
-    tokenizer.write_bytes(tokenizer.read_bytes().replace(b"\n", b"\r\n"))
-    assert fingerprint(copy) == fingerprint(model)
-    tokenizer.write_bytes(tokenizer.read_bytes().replace(b"w299", b"other"))
-    assert fingerprint(copy) != fingerprint(model)

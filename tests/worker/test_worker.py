@@ -11,7 +11,6 @@ from zmq.utils.monitor import recv_monitor_message
 
 from paged_common import sockets
 from paged_common.messages import (
-    PROTOCOL,
     WORKER_SILENCE_SECONDS,
     Abort,
     Accepted,
@@ -24,9 +23,8 @@ from paged_common.messages import (
     Returned,
     Submit,
     Welcome,
-    decode,
-    encode,
 )
+from paged_common.wire import PROTOCOL, decode, encode
 from paged_inference_engine.api import Sampling
 from tests.fake_engine.fake_engine import expected_text
 from tests.servers import Paged, byte_model, free_endpoint
@@ -57,7 +55,7 @@ class Frontend:
 
     def expect(self, kind, condition=lambda message: True):
         for _ in range(10_000):
-            if isinstance(message := decode(self.socket.recv()), kind) and condition(message):
+            if isinstance(message := decode(self.socket.recv())[0], kind) and condition(message):
                 return message
             assert not isinstance(message, Goodbye)
             with suppress(zmq.Again):
@@ -111,9 +109,11 @@ def test_a_bad_request_is_refused_alone(worker):
 def test_a_malformed_message_ends_only_its_own_link(worker):
     good, chance = encode(Submit("id", [1, 2], 2, Sampling(logit_bias={3: 1}, max_tokens=1))), random.Random(0)
     fields = [[], ["id", "text", 1, {}], ["id", [-1], 1, {}], ["id", [1], 1, {"temperature": float("nan")}]]
+    names = "id", "tokens", "prompt_len", "sampling"
     frames = [b"", b"\xc1", b"\x91" * 2000, b"\xdd\xff\xff\xff\xff", b"\x81\x90\x01", good[:-1], good + b"\0"]
-    frames += [encode(Goodbye("no")), msgpack.packb([PROTOCOL, "Nope"]), msgpack.packb([PROTOCOL + 1, "Hello"])]
-    frames += [msgpack.packb([PROTOCOL, "Submit", *each]) for each in fields]
+    frames += [encode(Goodbye("no")), msgpack.packb([PROTOCOL, "Nope", {}]), msgpack.packb([PROTOCOL + 1, "Hello"])]
+    frames += [msgpack.packb([PROTOCOL, "Submit", dict(zip(names, each, strict=False))]) for each in fields]
+    frames += [msgpack.packb([1, "Submit", *each, None, None, False]) for each in fields]
     with Frontend(worker.endpoint) as bystander:
         for parts in [[frame] for frame in frames] + [[good, good]]:
             with Frontend(worker.endpoint) as frontend:

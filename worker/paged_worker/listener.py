@@ -12,7 +12,7 @@ from zmq.utils import z85
 
 from paged_common import sockets
 from paged_common.endpoints import Endpoint
-from paged_common.messages import MAX_BYTES
+from paged_common.wire import MAX_BYTES
 from paged_inference_engine.api import SetupError
 
 log = logging.getLogger("paged.link")

@@ -8,9 +8,11 @@ import signal
 from collections.abc import Callable
 
 from paged_common.endpoints import Endpoint
-from paged_common.messages import Welcome, fingerprint
+from paged_common.identity import fingerprint, traits, weights_identity
+from paged_common.messages import Welcome
 from paged_common.model_files import fetch_model, model_name
 from paged_common.settings import WorkerSettings
+from paged_common.wire import PROTOCOL
 
 from .grammar import Grammars
 from .listener import listen
@@ -40,7 +42,18 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None
     gc.freeze()  # or a full collection would stall a step
 
     info = engine.info
-    port = Port(socket, Welcome(secrets.token_hex(8), os.getpid(), name, fingerprint(folder), info, engine.stats()))
+    welcome = Welcome(
+        boot=secrets.token_hex(8),
+        pid=os.getpid(),
+        model=name,
+        fingerprint=fingerprint(folder),
+        info=info,
+        stats=engine.stats(),
+        protocol=PROTOCOL,
+        traits=traits(folder),
+        weights=weights_identity(folder, settings.engine_config),
+    )
+    port = Port(socket, welcome)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: setattr(port, "draining", True))
     log.info("Worker is warm on %s, listening on %s", info.device, settings.bind)

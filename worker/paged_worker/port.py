@@ -8,42 +8,42 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
-from operator import sub
+from dataclasses import dataclass, field, replace
 
 import zmq
 
 from paged_common import sockets
 from paged_common.messages import (
     BEAT_SECONDS,
+    COUNTERS,
     FRONTEND_SILENCE_SECONDS,
     Abort,
-    BadMessage,
     Goodbye,
     Hello,
-    Message,
+    LinkMessage,
     Ping,
     Proceed,
     Report,
     Row,
     Submit,
     Welcome,
-    decode,
-    encode,
 )
+from paged_common.wire import FIRST_PROTOCOL, BadMessage, decode, encode
 from paged_inference_engine.api import Stats
 
 from .listener import warn_seldom
 
 READ_SECONDS = 0.05  # in one turn, so that a flood holds up neither the engine nor the heartbeat
 GOODBYE_SECONDS = 1.0
-GAUGES = Stats._fields.index("preemptions")  # the fields from here on are counters
 
 
 @dataclass(eq=False, slots=True)
-class Link:
+class Peer:
+    """A frontend, for as long as one link to it lasts."""
+
     routing_id: bytes
     heard_at: float
+    protocol: int  # that it last spoke
     taken: int = 0  # submits that the step loop has taken
     counted: int = 0  # how many of them the published stats include
     rows: list[Row] = field(default_factory=list)  # of the present step
@@ -51,11 +51,11 @@ class Link:
 
 class Port:
     def __init__(self, socket: zmq.Socket, welcome: Welcome) -> None:
-        self.inbox: deque[tuple[Link, Submit | Abort | Proceed | None]] = deque()  # None: the link has ended
+        self.inbox: deque[tuple[Peer, Submit | Abort | Proceed | None]] = deque()  # None: the link has ended
         self.draining = False  # set by a signal handler, which must not touch the socket
         self._socket, self._welcome = socket, welcome
         self._lock = threading.Lock()  # guards the socket and all below; free during a step
-        self._links: dict[bytes, Link] = {}
+        self._peers: dict[bytes, Peer] = {}
         self._stats = self._told = welcome.stats
         self._beat_at = 0.0
         threading.Thread(target=self._stand_in, name="heartbeat", daemon=True).start()
@@ -69,34 +69,34 @@ class Port:
             while sockets.readable(self._socket) and time.monotonic() - now < READ_SECONDS:
                 self._receive(*self._socket.recv_multipart())
             if self.draining:
-                for link in list(self._links.values()):
-                    self._send(link, Goodbye("it is draining", draining=True))
+                for peer in list(self._peers.values()):
+                    self._send(peer, Goodbye("it is draining", draining=True))
             elif now - self._beat_at >= BEAT_SECONDS:
                 self._beat_at = now
-                for link in list(self._links.values()):
-                    if now - link.heard_at > FRONTEND_SILENCE_SECONDS and not sockets.readable(self._socket):
-                        self._drop(link.routing_id, Goodbye("it heard nothing from this frontend for too long"))
+                for peer in list(self._peers.values()):
+                    if now - peer.heard_at > FRONTEND_SILENCE_SECONDS and not sockets.readable(self._socket):
+                        self._drop(peer.routing_id, Goodbye("it heard nothing from this frontend for too long"))
                     else:
-                        self._report(link, [])
+                        self._report(peer, [])
 
     def publish(self, stats: Stats) -> None:
         """After a step: send each link its `rows`, if it has any, in one message."""
         with self._lock:
             self._stats = stats
-            for link in list(self._links.values()):
-                link.counted = link.taken
-                if link.rows:
-                    self._report(link, link.rows)
-                    link.rows = []
+            for peer in list(self._peers.values()):
+                peer.counted = peer.taken
+                if peer.rows:
+                    self._report(peer, peer.rows)
+                    peer.rows = []
 
-    def send(self, link: Link, message: Message) -> None:
+    def send(self, peer: Peer, message: LinkMessage) -> None:
         with self._lock:
-            self._send(link, message)
+            self._send(peer, message)
 
     def see_off(self) -> None:
         """Wait for every frontend to hang up. If we went first, it could miss the goodbye and suspect a crash."""
         deadline = time.monotonic() + GOODBYE_SECONDS
-        while self._links and time.monotonic() < deadline:
+        while self._peers and time.monotonic() < deadline:
             self.pump(0)
             time.sleep(0.01)
 
@@ -107,44 +107,44 @@ class Port:
                 self.pump(0)
 
     def _receive(self, routing_id: bytes, frame: bytes = b"", *more: bytes) -> None:
-        link = self._links.get(routing_id)
+        peer = self._peers.get(routing_id)
         try:
-            message = decode(b"" if more else frame)
-            if isinstance(message, Hello) and not link:
+            message, protocol = decode(b"" if more else frame)
+            if isinstance(message, Hello) and not peer:
                 if not self.draining:
-                    link = self._links[routing_id] = Link(routing_id, time.monotonic())
-                    self._send(link, self._welcome._replace(stats=self._stats))
+                    peer = self._peers[routing_id] = Peer(routing_id, time.monotonic(), protocol)
+                    self._send(peer, replace(self._welcome, stats=self._stats))
             elif not isinstance(message, Submit | Abort | Proceed | Ping):
                 raise BadMessage(f"it sent a {type(message).__name__} out of turn")
-            elif link:
-                link.heard_at = time.monotonic()
+            elif peer:
+                peer.heard_at, peer.protocol = time.monotonic(), protocol
                 if not isinstance(message, Ping):
-                    self.inbox.append((link, message))
+                    self.inbox.append((peer, message))
             else:
                 self._drop(routing_id, Goodbye("it no longer knows this link"))
         except BadMessage as error:
             warn_seldom(f"Dropped a frontend: {error}")
             self._drop(routing_id, Goodbye("it could not read our message"))
 
-    def _report(self, link: Link, rows: list[Row]) -> None:
-        news = Stats(*self._stats[:GAUGES], *map(sub, self._stats[GAUGES:], self._told[GAUGES:]))
-        if self._send(link, Report(rows, link.counted, news)):
+    def _report(self, peer: Peer, rows: list[Row]) -> None:
+        gained = {name: getattr(self._stats, name) - getattr(self._told, name) for name in COUNTERS}
+        if self._send(peer, Report(rows, peer.counted, self._stats._replace(**gained))):
             self._told = self._stats
 
-    def _send(self, link: Link, message: Message) -> bool:
-        if self._links.get(link.routing_id) is not link:
+    def _send(self, peer: Peer, message: LinkMessage) -> bool:
+        if self._peers.get(peer.routing_id) is not peer:
             return False
         try:
-            self._socket.send(link.routing_id, zmq.SNDMORE | zmq.NOBLOCK)
-            self._socket.send(encode(message), zmq.NOBLOCK)
+            self._socket.send(peer.routing_id, zmq.SNDMORE | zmq.NOBLOCK)
+            self._socket.send(encode(message, peer.protocol), zmq.NOBLOCK)
         except zmq.ZMQError:
-            self._drop(link.routing_id, None)
+            self._drop(peer.routing_id, None)
             return False
         return True
 
     def _drop(self, routing_id: bytes, goodbye: Goodbye | None) -> None:
         if goodbye:
             with suppress(zmq.ZMQError):
-                self._socket.send_multipart((routing_id, encode(goodbye)), zmq.NOBLOCK)
-        if link := self._links.pop(routing_id, None):
-            self.inbox.append((link, None))
+                self._socket.send_multipart((routing_id, encode(goodbye, FIRST_PROTOCOL)), zmq.NOBLOCK)
+        if peer := self._peers.pop(routing_id, None):
+            self.inbox.append((peer, None))

@@ -4,11 +4,12 @@ import logging
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from paged_common.messages import Abort, Accepted, Proceed, Refused, Returned, Submit
+from paged_common.messages import Abort, Accepted, Proceed, Refused, Returned, Submit, row_of
 from paged_inference_engine.api import Constraint, Request, RequestError
 
 from .grammar import Grammars
-from .port import Link, Port
+from .port import Peer, Port
+from .seating import Seating
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -22,8 +23,9 @@ IDLE_WAIT, COMPILE_WAIT = 0.05, 0.001  # seconds; neither a signal nor a finishe
 class Server:
     def __init__(self, engine: "Engine", port: Port, grammars: Grammars) -> None:
         self._engine, self._port, self._grammars = engine, port, grammars
-        self._owners: dict[str, Link] = {}  # every open request
+        self._owners: dict[str, Peer] = {}  # every open request
         self._held: dict[str, tuple[Submit, Future[Constraint] | None]] = {}  # those that the engine does not have yet
+        self._seating = Seating(engine.info.max_num_seqs)  # those that it has
         self._solo: str | None = None  # has the engine to itself, until it gains a token
         self._solo_may_run = False  # until its frontend says `Proceed`
 
@@ -47,30 +49,38 @@ class Server:
         return self._engine.busy and (self._solo_may_run or self._solo not in self._owners)
 
     def _step(self) -> None:
-        for update in self._engine.step():
-            if link := self._owners.get(update.id):
-                link.rows.append(update)
+        order, yielded = self._seating.arrange()
+        if yielded:
+            self._hand_back(yielded, yielded=True)
+        if order:
+            self._engine.reorder(order)
+        updates = self._engine.step()
+        self._seating.note_step(updates)
+        for update in updates:
+            if peer := self._owners.get(update.id):
+                peer.rows.append(row_of(update))
                 if update.finish:
                     del self._owners[update.id]
+                    self._seating.remove(update.id)
                 if update.id == self._solo and update.tokens:
                     self._solo = None
 
-    def _take(self, link: Link, message: Submit | Abort | Proceed | None) -> None:
+    def _take(self, peer: Peer, message: Submit | Abort | Proceed | None) -> None:
         if isinstance(message, Submit):
-            link.taken += 1
+            peer.taken += 1
             if message.id in self._owners:
-                self._port.send(link, Refused(message.id, "this id is in use", "id"))
+                self._port.send(peer, Refused(message.id, "this id is in use", "id"))
                 return
-            self._owners[message.id] = link
+            self._owners[message.id] = peer
             output = message.tokens[message.prompt_len :]
             compiling = self._grammars.compile(message.grammar, output) if message.grammar else None
             self._held[message.id] = message, compiling
         elif isinstance(message, Abort):
-            if self._owners.get(message.id) is link:
+            if self._owners.get(message.id) is peer:
                 self._drop(message.id)
         elif isinstance(message, Proceed):
             self._solo_may_run |= message.id == self._solo
-        elif ids := [id for id, owner in self._owners.items() if owner is link]:
+        elif ids := [id for id, owner in self._owners.items() if owner is peer]:
             log.info("A frontend is gone; requests dropped: %d", len(ids))
             for id in ids:
                 self._drop(id)
@@ -80,6 +90,7 @@ class Server:
         _, compiling = self._held.pop(id, (None, None))
         if compiling:
             compiling.cancel()
+        self._seating.remove(id)
         self._engine.abort(id)
 
     def _admit(self) -> None:
@@ -91,7 +102,7 @@ class Server:
             self._add(submit)
 
     def _add(self, submit: Submit) -> None:
-        id, link, compiling = submit.id, self._owners[submit.id], self._held.pop(submit.id)[1]
+        id, peer, compiling = submit.id, self._owners[submit.id], self._held.pop(submit.id)[1]
         try:
             constraint = compiling.result() if compiling else None
             self._engine.add(
@@ -99,18 +110,22 @@ class Server:
             )
         except RequestError as error:
             del self._owners[id]
-            self._port.send(link, Refused(id, str(error), error.param))
+            self._port.send(peer, Refused(id, str(error), error.param))
         else:
+            self._seating.add(submit)
             if submit.grammar or submit.solo:
-                self._port.send(link, Accepted(id))
+                self._port.send(peer, Accepted(id))
 
     def _clear_engine(self) -> None:
-        """Hand every running request back to its frontend, which sends it here again or to another worker."""
-        returned: dict[Link, list[str]] = {}
-        for id in [id for id in self._owners if id not in self._held]:
-            returned.setdefault(self._owners[id], []).append(id)
-            self._drop(id)
-        for link, ids in returned.items():
-            self._port.send(link, Returned(ids))
+        self._hand_back([id for id in self._owners if id not in self._held], yielded=False)
         while self._engine.busy:  # a step in flight could still crash, and the suspect would get the blame
             self._engine.step()
+
+    def _hand_back(self, ids: list[str], yielded: bool) -> None:
+        """To their frontends, which send them here again or to another worker."""
+        returned: dict[Peer, list[str]] = {}
+        for id in ids:
+            returned.setdefault(self._owners[id], []).append(id)
+            self._drop(id)
+        for peer, theirs in returned.items():
+            self._port.send(peer, Returned(theirs, yielded))

@@ -12,7 +12,7 @@ from paged_common.chat.calls import Calling, CallReader, Found
 from paged_common.chat.formats import THINK, Place, Thinking
 from paged_common.chat.thoughts import ThoughtSplitter
 
-from ..generation import Event
+from ..choice import Event
 
 Kind = Literal["reasoning", "text", "call"]
 

@@ -12,7 +12,7 @@ from paged_common.chat_template import Message
 from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
 
 from ..chat.reply import Delta, Reply
-from ..generation import Event
+from ..choice import Event
 from ..http.output import STREAMS, EventStream, json_response
 from ..service import service_for
 from .content import HostedTool, Text, by_type, text_of

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import Count, Logprob, RequestError
 
-from ..generation import Event
+from ..choice import Event
 from ..http.output import STREAMS, EventStream, json_response
 from ..service import service_for
 from .fields import GenerationFields, Items, TokenIds

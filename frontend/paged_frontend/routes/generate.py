@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from paged_inference_engine.api import Count
 
-from ..generation import Event
+from ..choice import Event
 from ..http.output import DONE, STREAMS, EventStream, data, json_response
 from ..service import service_for
 from .fields import GenerationFields, TokenIds

@@ -9,7 +9,8 @@ from typing_extensions import TypedDict
 
 from paged_common.tokenizer import Tokenizer
 
-from ..generation import Event, Generation
+from ..choice import Event
+from ..generation import Generation
 from ..http.output import DONE, data
 from .fields import MAX_CHOICES, Body
 

@@ -12,7 +12,8 @@ from paged_common.json_text import json_object
 from paged_common.tokenizer import Tokenizer
 
 from ..chat.reply import Block, Delta, Reply
-from ..generation import Event, Generation
+from ..choice import Event
+from ..generation import Generation
 from ..http.errors import ErrorObject
 from ..http.output import named
 from .openai import TokenLogprob, token_logprobs

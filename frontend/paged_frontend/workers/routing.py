@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import islice, takewhile
 
-from .generation import Choice, Job
+from ..choice import Choice, Job
 from .remote import Remote
 
 PIECE_TOKENS = 32
@@ -14,11 +14,12 @@ REMEMBERED_PIECES = 2**15  # for each worker: a million tokens, in about 3 MB
 def choose(remotes: Sequence[Remote], choice: Choice) -> Remote:
     if len(remotes) == 1:
         return remotes[0]
-    prefixes = _prefix_hashes(choice.job)
+    prefixes, most_slots = _prefix_hashes(choice.job), max(remote.slots for remote in remotes)
 
     def cost(remote: Remote) -> tuple[float, int]:
         seen = sum(1 for _ in takewhile(remote.prefixes.__contains__, prefixes))
-        return remote.load - PREFIX_WORTH * seen * PIECE_TOKENS / choice.prompt_tokens, remote.sent
+        load = remote.load * most_slots / remote.slots  # as if all were of one size
+        return load - PREFIX_WORTH * seen * PIECE_TOKENS / choice.prompt_tokens, remote.sent
 
     best = min(remotes, key=cost)
     for prefix in reversed(prefixes):  # so that a prompt is forgotten from its end

@@ -4,47 +4,57 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from paged_common import sockets
-from paged_common.messages import (
-    BEAT_SECONDS,
-    WORKER_SILENCE_SECONDS,
-    BadMessage,
-    Hello,
-    Message,
-    Ping,
-    decode,
-    encode,
-)
+from paged_common.messages import BEAT_SECONDS, WORKER_SILENCE_SECONDS, Hello, LinkMessage, Ping, Welcome
+from paged_common.wire import FIRST_PROTOCOL, PROTOCOL, BadMessage, decode, encode
 
 # A turn reads all that has queued up, and only then do routes write: so a busy frontend sends fewer, larger events.
 # The limit keeps a flood from starving them.
 MESSAGES_PER_TURN = 256
-NO_ANSWER = "not answering yet"
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """How a link ended."""
+
+    reason: str
+    crashed: bool = True  # only a suspicion, which is lifted if the worker returns under the same boot id
+    draining: bool = False
+
+
+NO_ANSWER = Loss("not answering yet")
+WRONG_SECRET = Loss(sockets.WRONG_SECRET)
 
 
 class Link:
     """`on_message` may raise `BadMessage`, which ends the link. `on_end` is not called after `close`."""
 
     def __init__(
-        self, address: str, secret: str | None, on_message: Callable[[Message], None], on_end: Callable[[str], None]
+        self,
+        address: str,
+        secret: str | None,
+        on_message: Callable[[LinkMessage], None],
+        on_end: Callable[[Loss], None],
     ) -> None:
         self._on_message, self._on_end = on_message, on_end
         self._socket, self._monitor = sockets.dial(address, secret)
         self._loop = asyncio.get_running_loop()
         self._heard_at = self._pinged_at = time.monotonic()
         self._answered = self._read_due = False
+        self._protocol = FIRST_PROTOCOL
         self._loop.add_reader(self._socket.FD, self._read)
         self._loop.add_reader(self._monitor.FD, self._check_monitor)
         self._loop.call_soon(self._check_monitor)
         self.send(Hello())
 
-    def send(self, message: Message) -> None:
+    def send(self, message: LinkMessage) -> None:
         with suppress(zmq.Again):  # there is no queue limit, so the connection is gone, as the monitor will say
-            self._socket.send(encode(message), zmq.NOBLOCK)
+            self._socket.send(encode(message, self._protocol), zmq.NOBLOCK)
         self._read_soon()  # ZeroMQ's descriptor signals only changes, and a send may have swallowed one
 
     def tick(self, now: float) -> None:
@@ -52,7 +62,7 @@ class Link:
         if self._socket.closed:
             return
         if now - self._heard_at > WORKER_SILENCE_SECONDS:
-            self._end(f"silent for {WORKER_SILENCE_SECONDS:g} s" if self._answered else NO_ANSWER)
+            self._end(Loss(f"silent for {WORKER_SILENCE_SECONDS:g} s") if self._answered else NO_ANSWER)
         elif self._answered and now - self._pinged_at >= BEAT_SECONDS:
             self._pinged_at = now
             self.send(Ping())
@@ -75,9 +85,12 @@ class Link:
                 return
             self._heard_at, self._answered = time.monotonic(), True
             try:
-                self._on_message(decode(self._socket.recv()))
+                message, _ = decode(self._socket.recv())
+                if isinstance(message, Welcome):
+                    self._protocol = min(message.protocol, PROTOCOL)
+                self._on_message(message)
             except BadMessage as error:
-                self._end(str(error))
+                self._end(Loss(str(error)))
         self._read_soon()
 
     def _check_monitor(self) -> None:
@@ -85,11 +98,11 @@ class Link:
             event = recv_monitor_message(self._monitor)["event"]
             self._read()  # whatever ZeroMQ has not yet thrown away
             if event & sockets.HANDSHAKE_FAILED:
-                self._end(sockets.WRONG_SECRET)
+                self._end(WRONG_SECRET)
             else:
-                self._end("the connection was lost" if self._answered else NO_ANSWER)
+                self._end(Loss("the connection was lost") if self._answered else NO_ANSWER)
 
-    def _end(self, reason: str) -> None:
+    def _end(self, loss: Loss) -> None:
         if not self._socket.closed:
             self.close()
-            self._on_end(reason)
+            self._on_end(loss)

@@ -1,0 +1,74 @@
+"""Which model a folder holds: whether a frontend can use a worker at all, and whether two workers answer alike."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from paged_inference_engine.api import EngineConfig
+from paged_inference_engine.files.json_files import Json, read_optional
+from paged_inference_engine.files.shards import INDEX, shard_names
+
+# Keys of config.json. Any other may differ between a frontend and its workers.
+ARCHITECTURE = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "n_embd", "n_layer", "n_head"),
+)
+POSITIONS = ("rope_theta", "rope_scaling", "rope_parameters", "sliding_window")  # the same tensors, other answers
+SAMPLE_BYTES = 512  # from the middle of each tensor. Training changes nearly every value of a tensor that it touches
+
+
+def traits(folder: Path) -> dict[str, str]:
+    """The vocabulary and the architecture, wherever the files lie and whichever library saved them."""
+    config = _language_config(folder)
+    stated = {key: str(config[key]).removesuffix(".0") for key in ARCHITECTURE if config.get(key) is not None}
+    return {"tokenizer.json": _digest(_vocabulary(folder))} | stated
+
+
+def differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
+    """A key that only one side states is a default that a later library has spelt out."""
+    return [name for name, value in ours.items() if theirs.get(name, value) != value]
+
+
+def fingerprint(folder: Path) -> str:
+    """What release 0.1.0 compares instead of `traits`."""
+    return _digest(json.dumps(read_optional(folder / "config.json"), sort_keys=True).encode() + _vocabulary(folder))
+
+
+def weights_identity(folder: Path, engine: EngineConfig) -> str:
+    """From a sample of every tensor, however they are split into files. Call it once the engine has loaded them."""
+    config = _language_config(folder)
+    usage = json.dumps([engine.quantization, *(config.get(key) for key in POSITIONS)], sort_keys=True).encode()
+    if engine.load_format == "dummy":
+        return f"fp_{_digest(usage)}"
+    shards = shard_names(folder / INDEX if (folder / INDEX).exists() else None)
+    return f"fp_{_digest(usage + b''.join(sorted(sample for name in shards for sample in _samples(folder / name))))}"
+
+
+def _samples(path: Path) -> Iterator[bytes]:
+    """A safetensors file is the length of a JSON header, that header, and the data that its offsets point into."""
+    with path.open("rb", buffering=0) as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes) or "{}")
+        header.pop("__metadata__", None)
+        data_at = file.tell()
+        for name, tensor in header.items():
+            start, end = tensor["data_offsets"]
+            size = min(end - start, SAMPLE_BYTES)
+            file.seek(data_at + (start + end - size) // 2)
+            yield name.encode() + file.read(size)
+
+
+def _language_config(folder: Path) -> Json:
+    """A multimodal model keeps its language model's keys in `text_config`."""
+    config = read_optional(folder / "config.json")
+    return config | inner if isinstance(inner := config.get("text_config"), dict) else config
+
+
+def _vocabulary(folder: Path) -> bytes:
+    path = folder / "tokenizer.json"
+    return path.read_bytes().replace(b"\r", b"") if path.exists() else b""
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

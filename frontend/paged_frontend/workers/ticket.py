@@ -1,0 +1,143 @@
+"""A request as the queue sees it. Each of its open choices is an `Entry`, either queued here or placed with a worker."""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from paged_common.messages import Submit
+from paged_common.turns import Turn, turn
+from paged_inference_engine.api import RequestError
+
+from ..choice import Choice
+from ..generation import Generation, Unavailable
+
+CRASHES_BEFORE_SOLO = 2
+SOLO_CRASHES = 3
+COINCIDENCES = 4  # crashes that a choice may wait through. After these, our guess that it had not started is doubted
+START_OVERS = 3  # on other weights, after which a request waits for the ones that it has
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    ticket: "Ticket"
+    choice: Choice
+    interrupted: bool = False  # a stream that lost its worker, until it runs again
+    # By boot id, the workers lost since it last gained a token, and whether it may have been running there.
+    crashes: dict[str, bool] = field(default_factory=dict)
+
+    # While it is placed:
+    address: str = ""
+    id: str = ""
+    number: int = 0  # of its submit on that link
+    sent_at: float = 0.0
+    solo: bool = False
+    accepted: bool = False
+
+    @property
+    def turn(self) -> Turn:
+        """While it is placed."""
+        return self.ticket.turn_of(self, held=len(self.ticket.placed) - 1)
+
+    def submit(self, id: str) -> Submit:
+        """What a worker needs to start, or to carry on from where the last one stopped."""
+        choice, generation = self.choice, self.ticket.generation
+        self.id, self.solo, self.accepted = id, sum(self.crashes.values()) >= CRASHES_BEFORE_SOLO, False
+        return Submit(
+            id=id,
+            tokens=choice.job.tokens + choice.output.tolist(),
+            prompt_len=choice.prompt_tokens,
+            sampling=choice.sampling,
+            score_from=choice.position if choice.position < choice.prompt_tokens else None,
+            grammar=choice.job.grammar,
+            solo=self.solo,
+            group=generation.request_id,
+            priority=generation.terms.priority,
+            streamed=generation.terms.streamed,
+            interrupted=self.interrupted,
+        )
+
+    def blame(self, boot: str, running: bool) -> None:
+        """Its worker may have crashed. A solo run is to blame only if its turn had come."""
+        self.crashes[boot] = self.accepted if self.solo else running or len(self.crashes) >= COINCIDENCES
+        if sum(self.crashes.values()) >= CRASHES_BEFORE_SOLO + SOLO_CRASHES:
+            reason = f"this request crashed {SOLO_CRASHES} workers while running alone"
+            self.ticket.generation.fail(Unavailable(500, reason))
+
+    def refuse(self, reason: str, param: str) -> None:
+        """A worker cannot serve it, and says why in the engine's terms."""
+        if param == "grammar":
+            param = self.choice.job.grammar_param
+            reason = f"{param}: {reason}"
+        self.ticket.generation.fail(RequestError(reason, param))
+
+
+class Ticket:
+    def __init__(self, generation: Generation, arrival: int) -> None:
+        self.generation, self.arrival = generation, arrival
+        self.entries: list[Entry] = []
+        self.placed: set[Entry] = set()
+        self.accepted = False  # some worker has compiled its grammar
+        self._queue: list[tuple[bool, int, Entry]] = []  # a heap: the interrupted first, then by index
+        self._least = 0  # the context that its longest choice needs for one more token
+        self._whole: int | None = None  # and for all of its reply, if that has a limit
+        self._start_overs = 0
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    @property
+    def first(self) -> Entry:
+        return self._queue[0][-1]
+
+    @property
+    def turn(self) -> Turn:
+        """Of its first queued entry."""
+        return self.turn_of(self.first, held=len(self.placed))
+
+    @property
+    def may_change_weights(self) -> bool:
+        return self._start_overs < START_OVERS
+
+    def turn_of(self, entry: Entry, held: int) -> Turn:
+        priority = self.generation.terms.priority
+        return turn(interrupted=entry.interrupted, priority=priority, held=held, arrival=self.arrival)
+
+    def need(self, longest_context: int) -> int:
+        """The context that a worker must have. A reply that could outgrow them all starts on any, and moves on."""
+        return self._whole if self._whole and self._whole <= longest_context else self._least
+
+    def take_on_choices(self) -> None:
+        """Queue the generation's present wave."""
+        choices = self.generation.choices
+        self.entries = [Entry(self, choice) for choice in choices]
+        wholes = [c.prompt_tokens + c.sampling.max_tokens for c in choices if c.sampling.max_tokens is not None]
+        self._least, self._whole = 0, max(wholes) if len(wholes) == len(choices) else None
+        self.enqueue(self.entries)
+
+    def enqueue(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            choice = entry.choice
+            self.placed.discard(entry)
+            self._least = max(self._least, choice.length + (choice.sampling.max_tokens != 0))
+            heapq.heappush(self._queue, (not entry.interrupted, choice.index, entry))
+        if not (self.placed or self.generation.started_at):
+            self.generation.weights = None
+
+    def place_first(self) -> Entry:
+        entry = heapq.heappop(self._queue)[-1]
+        self.placed.add(entry)
+        return entry
+
+    def change_weights(self, weights: str) -> None:
+        """With nothing placed. A reply that is not streamed starts over, if the two are known to differ."""
+        generation = self.generation
+        if generation.weights and weights and not generation.terms.streamed:
+            self._start_overs += 1
+            self._queue, self._least = [], 0
+            generation.start_over()
+            self.enqueue(self.entries)
+        generation.weights = weights
+
+    def close(self) -> None:
+        self.entries, self.placed, self._queue = [], set(), []
