@@ -16,5 +16,5 @@ class Turn(NamedTuple):
     arrival: int
 
 
-def turn(*, interrupted: bool, priority: int, held: int, arrival: int) -> Turn:
+def turn(interrupted: bool, priority: int, *, held: int, arrival: int) -> Turn:
     return Turn(not interrupted or held >= SMALL_SHARE, priority, held, arrival)

@@ -66,9 +66,7 @@ class Seating:
         for arrival, submit in enumerate(self._waiting.values()):
             group = _group(submit)
             held = self._held[group] + ahead[group]
-            turns[submit.id] = turn(
-                interrupted=submit.interrupted, priority=submit.priority, held=held, arrival=arrival
-            )
+            turns[submit.id] = turn(submit.interrupted, submit.priority, held=held, arrival=arrival)
             ahead[group] += 1
         return sorted(self._waiting.values(), key=lambda submit: turns[submit.id])
 

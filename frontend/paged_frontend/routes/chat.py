@@ -231,7 +231,7 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
             for i in range(body.n)
         ]
         return EventStream(stream_choices(generation, head, body.stream_options, opening, choice_of, usage))
-    events = await generation.collect()
+    events = list(await generation.collect())
     return await asyncio.to_thread(whole, events) if body.logprobs else whole(events)
 
 

@@ -89,7 +89,7 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
 
     if body.stream:
         return EventStream(stream_choices(generation, head, body.stream_options, (), choice_of, usage))
-    events = await generation.collect()
+    events = list(await generation.collect())
     return whole(events) if body.logprobs is None else await asyncio.to_thread(whole, events)
 
 

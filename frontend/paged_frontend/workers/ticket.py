@@ -1,4 +1,4 @@
-"""A request as the queue sees it. Each of its open choices is an `Entry`, either queued here or placed with a worker."""
+"""A request as the queue sees it. Each of its open choices is an `Entry`, queued here or placed with a worker."""
 
 import heapq
 from collections.abc import Iterable
@@ -100,8 +100,7 @@ class Ticket:
         return self._start_overs < START_OVERS
 
     def turn_of(self, entry: Entry, held: int) -> Turn:
-        priority = self.generation.terms.priority
-        return turn(interrupted=entry.interrupted, priority=priority, held=held, arrival=self.arrival)
+        return turn(entry.interrupted, self.generation.terms.priority, held=held, arrival=self.arrival)
 
     def need(self, longest_context: int) -> int:
         """The context that a worker must have. A reply that could outgrow them all starts on any, and moves on."""
