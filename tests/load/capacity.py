@@ -7,7 +7,6 @@ python -m tests.load.capacity [--streams 1000] [--rate 35000] [--tokens 700] [MO
 
 import argparse
 import asyncio
-import resource
 import time
 from itertools import islice
 
@@ -16,7 +15,7 @@ import uvloop
 from paged_common.model_files import fetch_model
 from paged_common.tokenizer import Tokenizer
 from tests.fake_engine.fake_engine import letters
-from tests.load.client import Reply, complete
+from tests.load.client import Reply, allow_connections, complete
 from tests.servers import Paged, Server, free_endpoint
 
 
@@ -50,7 +49,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=700, help="in each reply")
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (options.streams + 256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    allow_connections()
     endpoint, pace = free_endpoint(), {"FAKE_STEP_SECONDS": str(options.streams / options.rate)}
     model = fetch_model(options.model, weights=False)
     flags = "--bind", endpoint, "--max-num-seqs", options.streams, "--load-format", "dummy"

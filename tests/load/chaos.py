@@ -1,8 +1,8 @@
-"""Streams requests through a real frontend and real workers while killing, freezing, cutting off and draining them.
+"""Sends requests through real frontends and real workers while killing, freezing, cutting off and draining the workers.
 
 The engine is the fake one, so every token is checked. The seed fixes the requests and the faults, but not their timing.
 
-python -m tests.load.chaos [--requests 10000] [--faults 120] [--seed 0]
+python -m tests.load.chaos [--requests 10000] [--faults 120] [--clients 1200] [--largest-batch 1024] [--seed 0]
 """
 
 import argparse
@@ -18,30 +18,40 @@ from pathlib import Path
 
 import psutil
 
-from tests.fake_engine.fake_engine import expected_text
-from tests.load.client import Reply, complete
+from paged_common.identity import weights_identity
+from paged_inference_engine import EngineConfig
+from tests.load.client import Reply, allow_connections, complete
+from tests.load.orders import Order
 from tests.proxy import Proxy
 from tests.servers import Paged, Server, byte_model, free_endpoint
 
-WORKERS, CLIENTS = 3, 192
+FRONTENDS = 2
+WORKERS = [  # the alphabet that its weights write, and its flags
+    ("a", ("--max-num-seqs", 64)),
+    ("a", ("--max-num-seqs", 32, "--num-blocks", 160)),  # runs out of blocks before slots
+    ("a", ("--max-num-seqs", 16, "--max-model-len", 128)),  # too small for about half of the requests
+    ("A", ("--max-num-seqs", 48)),
+]
 FAULTS = ("kill", "freeze", "reset", "drain")
 OUTCOMES = ("right", "wrong", "stuck", "failed")
-STUCK_SECONDS = 120
+STUCK_SECONDS = 120  # and two more for each prompt, since a batch takes turns with everyone else
 SECRET = ("--link-secret", "chaos")
 
 
 class Place:
     """A worker behind a proxy, replaced whenever it ends."""
 
-    def __init__(self, model, stack):
-        self._endpoint, self._model, self._stack = free_endpoint(), model, stack
-        self.proxy = stack.enter_context(Proxy(self._endpoint))
+    def __init__(self, model, flags, stack):
+        endpoint = free_endpoint()
+        self._command = "worker", model, "--bind", endpoint, *flags, *SECRET
+        self.proxy = stack.enter_context(Proxy(endpoint))
         self.struck = False
+        self._life = stack.enter_context(ExitStack())
         self._start()
 
     def _start(self):
-        flags = "--bind", self._endpoint, "--max-num-seqs", 64, *SECRET  # fewer slots than clients, so some queue
-        self.worker = self._stack.enter_context(Paged("worker", self._model, *flags, fake=True))
+        self._life.close()
+        self.worker = self._life.enter_context(Paged(*self._command, fake=True))
 
     async def strike(self, fault, freeze_seconds):
         process = self.worker.process
@@ -61,14 +71,15 @@ class Place:
 
 
 class Chaos:
-    def __init__(self, server, places, requests, faults, seed):
-        self.server, self.places, self.requests, self.seed = server, places, requests, seed
+    def __init__(self, servers, places, alphabets, requests, faults, largest_batch, seed):
+        self.servers, self.places, self.alphabets = servers, places, alphabets
+        self.requests, self.largest_batch, self.seed = requests, largest_batch, seed
         self.plan = [FAULTS[i % len(FAULTS)] for i in range(faults)]
-        self.counts = Counter(dict.fromkeys([*OUTCOMES, "hung up", *FAULTS], 0))
-        self.sent, self.memory, self.struck_all = 0, [], False
+        self.counts = Counter(dict.fromkeys([*OUTCOMES, "hung up", "batches", *FAULTS], 0))
+        self.sent, self.memory, self.waiting, self.struck_all = 0, [], [], False
 
-    async def run(self):
-        await asyncio.gather(self._strike_all(), *(self._client() for _ in range(CLIENTS)))
+    async def run(self, clients):
+        await asyncio.gather(self._strike_all(), *(self._client() for _ in range(clients)))
 
     async def _strike_all(self):
         """Each fault hits a worker that is ready, spread over the run. Several can be out at once, even all."""
@@ -76,19 +87,24 @@ class Chaos:
         chance.shuffle(self.plan)
         for i, fault in enumerate(self.plan):
             while True:
-                ready = {worker["endpoint"] for worker in await asyncio.to_thread(self.server.ready_workers)}
+                ready = {worker["endpoint"] for worker in await asyncio.to_thread(self.servers[0].ready_workers)}
                 targets = [place for place in self.places if place.proxy.endpoint in ready and not place.struck]
                 if targets and self.sent >= self.requests * i / len(self.plan):
                     break
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(0.1)
             place = targets[int(chance.random() * len(targets))]
             place.struck = True
             strikes.append(asyncio.create_task(place.strike(fault, chance.uniform(1, 5))))  # noticed after 3 s
             self.counts[fault] += 1
-            self.memory.append(self.server.process.memory_info().rss / 1e6)
+            self.memory.append(max(server.process.memory_info().rss for server in self.servers) / 1e6)
+            self.waiting.append(await asyncio.to_thread(self._waiting))
             await asyncio.sleep(chance.uniform(0, 0.3))
         await asyncio.gather(*strikes)
         self.struck_all = True
+
+    def _waiting(self):
+        first, *others = self.servers
+        return first.metrics()["waiting"] + sum(server.series("paged_parked_requests")[0] for server in others)
 
     async def _client(self):
         while sum(self.counts[outcome] for outcome in OUTCOMES) < self.requests or not self.struck_all:
@@ -96,52 +112,54 @@ class Chaos:
             self.counts[await self._request(random.Random(f"{self.seed} {self.sent}"))] += 1
 
     async def _request(self, chance):
-        prompt = "".join(chance.choices("01", k=chance.randint(1, 200)))
-        length, n, seed = chance.randint(1, 200), chance.choice([1, 1, 1, 3]), chance.randrange(1000)
-        wanted = [expected_text(prompt, length, seed + i) for i in range(n)]
-        body, tokens = {"prompt": prompt, "max_tokens": length, "n": n, "seed": seed, "temperature": 1}, n * length
-        if n == 1 and length > 3 and chance.random() < 0.2:
-            body["stop"] = stop = wanted[0][length // 2 :][:3]
-            wanted = [wanted[0].partition(stop)[0]]
-            tokens = len(wanted[0] + stop)
-        hang_up = chance.random() < 0.05
+        order, hang_up = Order.draw(chance, self.largest_batch), chance.random() < 0.05
         try:
-            async with asyncio.timeout(chance.uniform(0, 0.5) if hang_up else STUCK_SECONDS):
-                reply = await complete(self.server.port, Reply(), **body)
+            async with asyncio.timeout(chance.uniform(0, 2) if hang_up else STUCK_SECONDS + 2 * len(order.prompts)):
+                reply = await complete(chance.choice(self.servers).port, Reply(), **order.body())
         except TimeoutError:
             return "hung up" if hang_up else "stuck"
+        self.counts["batches"] += len(order.prompts) > 1
         if reply.error:
             print(reply.error, file=sys.stderr)
             return "failed"
-        usage = reply.usage["prompt_tokens"], reply.usage["completion_tokens"]
-        return "right" if reply.texts == dict(enumerate(wanted)) and usage == (len(prompt), tokens) else "wrong"
+        return "right" if order.is_answered_by(reply, self.alphabets) else "wrong"
 
 
-def run(requests, faults, seed):
+def run(requests, faults, clients, largest_batch, seed):
     """The counts of each outcome and fault, and what the run left behind."""
+    allow_connections()
     with ExitStack() as stack:
-        model = byte_model(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        places = [Place(model, stack) for _ in range(WORKERS)]
-        endpoints = ",".join(place.proxy.endpoint for place in places)
-        server = stack.enter_context(Server("frontend", model, "--workers", endpoints, *SECRET)).wait_ready(WORKERS)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        models = {alphabet: byte_model(folder / str(ord(alphabet)), alphabet) for alphabet in "aA"}
+        alphabets = {weights_identity(model, EngineConfig()): alphabet for alphabet, model in models.items()}
+        places = [Place(models[alphabet], flags, stack) for alphabet, flags in WORKERS]
+        command = "frontend", models["a"], "--workers", ",".join(place.proxy.endpoint for place in places), *SECRET
+        servers = [stack.enter_context(Server(*command, "--max-queued-requests", 2**20)) for _ in range(FRONTENDS)]
 
         def descriptors():
             """The least of a few looks, since one may catch a connection that is closing."""
-            processes = [server.process, *(place.worker.process for place in places)]
+            processes = [each.process for each in (*servers, *(place.worker for place in places))]
             return min(time.sleep(0.05) or sum(map(psutil.Process.num_fds, processes)) for _ in range(5))
 
-        server.post("/generate", prompt="libuv keeps a spare descriptor after its first connection", max_tokens=1)
-        before, chaos = descriptors(), Chaos(server, places, requests, faults, seed)
-        asyncio.run(chaos.run())
+        for server in servers:  # libuv keeps a spare descriptor after its first connection
+            server.wait_ready(len(WORKERS)).post("/generate", prompt="first", max_tokens=1)
+        before, started = descriptors(), time.monotonic()
+        chaos = Chaos(servers, places, alphabets, requests, faults, largest_batch, seed)
+        asyncio.run(chaos.run(clients))
         with suppress(AssertionError):  # the report says what is left
-            server.wait_ready(WORKERS).wait_idle()
-        metrics, quarter = server.metrics(), len(chaos.memory) // 4
+            for server in servers:
+                server.wait_ready(len(WORKERS)).wait_idle()
+        metrics, quarter = servers[0].metrics(), len(chaos.memory) // 4
         return dict(chaos.counts) | {
-            "tokens": metrics["generated_tokens"],
-            "resumes": metrics["resumes"],
+            "seconds": round(time.monotonic() - started),
+            "waiting at a fault, median": round(statistics.median(chaos.waiting)),
+            **{
+                name: round(sum(server.series(f"paged_{name}_total")[0] for server in servers))
+                for name in ("generated_tokens", "resumes", "yields")
+            },
             "leaked blocks": metrics["total_blocks"] - metrics["free_blocks"],
             "leaked descriptors": max(descriptors() - before, 0),
-            "tracebacks": server.log.count("Traceback"),
+            "tracebacks": sum(server.log.count("Traceback") for server in servers),
             "MB by quarter": [round(statistics.median(chaos.memory[i * quarter :][:quarter])) for i in range(4)],
         }
 
@@ -157,6 +175,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10000, help="at least this many are checked")
     parser.add_argument("--faults", type=int, default=120)
+    parser.add_argument("--clients", type=int, default=1200, help="the workers have 160 slots, so the rest wait")
+    parser.add_argument("--largest-batch", type=int, default=1024, help="prompts in one request")
     parser.add_argument("--seed", type=int, default=0)
     report = run(**vars(parser.parse_args()))
     print(*(f"{name}: {value}" for name, value in report.items()), sep="\n")

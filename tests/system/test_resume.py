@@ -169,6 +169,6 @@ def test_a_request_that_keeps_gaining_tokens_outlives_any_number_of_crashes(mode
 
 
 def test_a_short_chaos_run():
-    report = chaos.run(requests=300, faults=8, seed=1)
+    report = chaos.run(requests=300, faults=8, clients=300, largest_batch=128, seed=1)
     assert report["right"] >= 300 and report["resumes"] > 0
     assert chaos.problems(report) == [], report

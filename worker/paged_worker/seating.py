@@ -39,14 +39,18 @@ class Seating:
             return
         could_start = self._waiting and not self._reading and len(self._running) < self._slots
         self._short_of_blocks = self._order[0] if could_start else None
+        served: set[Group] = set()
         for update in updates:
             if submit := self._waiting.pop(update.id, None):
                 self._running[update.id] = submit
                 self._reading.add(update.id)
                 self._held[_group(submit)] += 1
-                self._changed, self._short_of_blocks = True, None
+                served.add(_group(submit))
             elif update.id in self._reading and update.index >= len(self._running[update.id].tokens):
                 self._reading.remove(update.id)
+        if served:  # they have had a turn, so their other choices go to the back
+            self._waiting = dict(sorted(self._waiting.items(), key=lambda item: _group(item[1]) in served))
+            self._changed, self._short_of_blocks = True, None
 
     def arrange(self) -> tuple[list[str], list[str]]:
         """Before a step: the waiting in a new order, if there is one, and the running that have yielded to them."""

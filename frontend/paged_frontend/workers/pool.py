@@ -106,7 +106,7 @@ class Pool:
             log.info("Request %s", outcome_of(error), extra={"request_id": request_id})
             raise
         generation = Generation(request_id, terms, self._tokenizer, self.metrics)
-        ticket = self._tickets[generation] = Ticket(generation, next(self._arrivals))
+        ticket = self._tickets[generation] = Ticket(generation, self._arrivals)
         generation.on_end = partial(self._withdraw, ticket)
         task = asyncio.current_task()
         assert task

@@ -1,11 +1,11 @@
 """A request as the queue sees it. Each of its open choices is an `Entry`, queued here or placed with a worker."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from paged_common.messages import Submit
-from paged_common.turns import Turn, turn
+from paged_common.turns import SMALL_SHARE, Turn, turn
 from paged_inference_engine.api import RequestError
 
 from ..choice import Choice
@@ -21,6 +21,7 @@ START_OVERS = 3  # on other weights, after which a request waits for the ones th
 class Entry:
     ticket: "Ticket"
     choice: Choice
+    arrival: int | None = None  # that of its request when it was first placed, which it keeps if it comes back
     interrupted: bool = False  # a stream that lost its worker, until it runs again
     # By boot id, the workers lost since it last gained a token, and whether it may have been running there.
     crashes: dict[str, bool] = field(default_factory=dict)
@@ -72,8 +73,8 @@ class Entry:
 
 
 class Ticket:
-    def __init__(self, generation: Generation, arrival: int) -> None:
-        self.generation, self.arrival = generation, arrival
+    def __init__(self, generation: Generation, arrivals: Iterator[int]) -> None:
+        self.generation = generation
         self.entries: list[Entry] = []
         self.placed: set[Entry] = set()
         self.accepted = False  # some worker has compiled its grammar
@@ -81,6 +82,8 @@ class Ticket:
         self._least = 0  # the context that its longest choice needs for one more token
         self._whole: int | None = None  # and for all of its reply, if that has a limit
         self._start_overs = 0
+        self._arrivals, self._arrival = arrivals, next(arrivals)
+        self._ever_placed = 0
 
     @property
     def queued(self) -> int:
@@ -100,7 +103,8 @@ class Ticket:
         return self._start_overs < START_OVERS
 
     def turn_of(self, entry: Entry, held: int) -> Turn:
-        return turn(entry.interrupted, self.generation.terms.priority, held=held, arrival=self.arrival)
+        arrival = self._arrival if entry.arrival is None else entry.arrival
+        return turn(entry.interrupted, self.generation.terms.priority, held=held, arrival=arrival)
 
     def need(self, longest_context: int) -> int:
         """The context that a worker must have. A reply that could outgrow them all starts on any, and moves on."""
@@ -124,8 +128,14 @@ class Ticket:
             self.generation.weights = None
 
     def place_first(self) -> Entry:
+        """After each small share of its choices, a batch goes to the back of the line."""
         entry = heapq.heappop(self._queue)[-1]
         self.placed.add(entry)
+        if entry.arrival is None:
+            entry.arrival = self._arrival
+            self._ever_placed += 1
+            if self._ever_placed % SMALL_SHARE == 0:
+                self._arrival = next(self._arrivals)
         return entry
 
     def change_weights(self, weights: str) -> None:

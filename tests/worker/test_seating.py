@@ -1,0 +1,135 @@
+"""A worker's loop around the real scheduler, on a fake device: who starts, and who yields."""
+
+import random
+from collections import Counter, deque
+from itertools import count
+
+import pytest
+
+from paged_common.messages import Returned, Submit
+from paged_inference_engine import Engine, Sampling
+from paged_worker.port import Peer
+from paged_worker.server import Server
+from tests.engine.test_scheduler import FakeRunner, plain_loop
+
+
+class Room:
+    """Stands in for the port and the watchdog, and for a frontend that sends again whatever is returned."""
+
+    def __init__(self, **sizes):
+        self.inbox, self.peer = deque(), Peer(b"", 0.0, 2)
+        self.engine = Engine(FakeRunner(**sizes))
+        self.open, self.outputs, self.started, self.yielded = {}, {}, [], []
+        self._server, self._ids, self._steps = Server(self.engine, self, None), count(), 0
+
+    def submit(self, group, choices=1, prompt=(1, 2), tokens=1000, **terms):
+        for index in range(choices):
+            self.outputs[group, index] = []
+            self._send((group, index), list(prompt), Sampling(max_tokens=tokens, ignore_eos=True), terms)
+
+    def run(self, steps):
+        self._steps = steps
+        self._server.run(watchdog=self)
+
+    def running(self):
+        return Counter(self.open[id][0][0] for id in self.started if id in self.open)
+
+    def _send(self, name, prompt, sampling, terms):
+        id = f"{name[0]} {name[1]} {next(self._ids)}"
+        self.open[id] = name, prompt, sampling, terms
+        submit = Submit(id, prompt + self.outputs[name], len(prompt), sampling, group=name[0], **terms)
+        self.inbox.append((self.peer, submit))
+
+    @property
+    def draining(self):
+        return not self._steps
+
+    def feed(self):
+        self._steps -= 1
+
+    def pump(self, wait_seconds):
+        pass
+
+    def send(self, peer, message):
+        assert isinstance(message, Returned) and message.yielded
+        for id in message.ids:
+            name, prompt, sampling, terms = self.open.pop(id)
+            self.yielded.append(name)
+            self._send(name, prompt, sampling, terms | {"interrupted": False})
+
+    def publish(self, stats):
+        for id, _, tokens, _, finish, _, _ in self.peer.rows:
+            self.outputs[self.open[id][0]] += tokens
+            self.started += [] if tokens else [id]
+            if finish:
+                del self.open[id]
+        self.peer.rows = []
+
+
+def test_interrupted_streams_start_first_then_by_priority_then_in_turns():
+    room = Room(seqs=1, blocks=100)
+    room.submit("late", priority=1, tokens=2)
+    room.submit("batch", choices=3, tokens=2)
+    room.submit("chat", tokens=2)
+    room.submit("urgent", priority=-1, tokens=2)
+    room.submit("resumed", priority=5, interrupted=True, tokens=2)
+    room.run(5)
+    room.submit("more urgent", priority=-2, tokens=2)
+    room.run(30)
+    order = [id.rsplit(" ", 2)[0] for id in room.started]
+    assert order == ["resumed", "urgent", "more urgent", "batch", "chat", "batch", "batch", "late"]
+
+
+@pytest.mark.parametrize("sizes", [{"seqs": 20, "blocks": 1000}, {"seqs": 64, "blocks": 25}])
+def test_a_batch_gives_its_youngest_slots_or_blocks_to_a_chat(sizes):
+    room = Room(**sizes, budget=1000)
+    room.submit("batch", choices=30, prompt=[1] * 17, tokens=14)
+    room.run(3)
+    holds = room.running()["batch"]
+    room.submit("chat", prompt=[2] * 20, tokens=2)
+    room.run(8)
+    assert len(room.outputs["chat", 0]) == 2
+    assert room.yielded and room.yielded == [("batch", holds - 1 - i) for i in range(len(room.yielded))]
+
+
+def test_batches_come_to_equal_shares_and_each_yields_to_a_chat():
+    room = Room(seqs=40, blocks=1000, budget=1000)
+    for name in "abcd":
+        room.submit(name, choices=40)
+        room.run(3)
+    assert room.running() == dict.fromkeys("abcd", 10)
+    room.submit("chat")
+    room.run(1)
+    assert room.running()["chat"] == 1
+
+
+def test_who_does_not_yield():
+    room = Room(seqs=24, blocks=1000, budget=1000)
+    room.submit("urgent batch", choices=14, priority=-1)
+    room.submit("small", choices=8)
+    room.submit("unwatched", streamed=False)
+    room.submit("watched")
+    room.run(3)
+    room.submit("chat")
+    room.run(10)
+    assert not room.yielded and not room.running()["chat"]
+
+    room.submit("resumed", choices=7, interrupted=True, priority=9)
+    room.run(1)
+    assert room.yielded == [*(("urgent batch", i) for i in range(13, 7, -1)), ("unwatched", 0)]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_crowd_is_served_whole_with_few_yields(seed):
+    chance, wanted = random.Random(seed), {}
+    room = Room(seqs=chance.choice([1, 4, 24]), blocks=chance.choice([5, 12, 200]), budget=chance.choice([7, 200]))
+    for group in map(str, range(12)):
+        prompt, tokens = chance.choices(range(3, 9), k=chance.randint(1, 40)), chance.randint(1, 30)
+        terms = {"priority": chance.randint(0, 1), "streamed": chance.random() < 0.5}
+        terms["interrupted"] = terms["streamed"] and chance.random() < 0.3
+        room.submit(group, chance.choice([1, 1, 3, 20]), prompt, tokens, **terms)
+        wanted[group] = plain_loop(prompt, Sampling(max_tokens=tokens, ignore_eos=True), 80)[0][len(prompt) :]
+        room.run(chance.randrange(6))
+    room.run(10_000)
+    assert not room.open and all(output == wanted[group] for (group, _), output in room.outputs.items())
+    assert len(room.yielded) <= len(room.outputs)  # or some would be taking a slot from each other
