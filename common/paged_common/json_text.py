@@ -1,6 +1,7 @@
 """JSON from outside, made into values that everything after can trust: bounded in depth, finite and encodable."""
 
 import json
+import json.scanner
 import math
 from typing import Any
 
@@ -9,16 +10,26 @@ from pydantic_core import from_json
 from paged_inference_engine.api import RequestError
 
 MAX_DEPTH = 64
+QUICK_VALUES = 100_000  # that the C parser reads in one go, holding the GIL throughout
 
 
 def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def parse(text: str) -> Any:
+    """As `json.loads`, but other threads can run meanwhile if it will take long."""
+    if text.count(",") + text.count("[") <= QUICK_VALUES:
+        return json.loads(text)
+    decoder: Any = json.JSONDecoder()
+    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    return decoder.decode(text)
+
+
 def json_value(text: str, unfinished: bool = False) -> Any:
     """Raises ValueError unless it is sound."""
     try:
-        value = from_json(text, allow_partial=True) if unfinished else json.loads(text)
+        value = from_json(text, allow_partial=True) if unfinished else parse(text)
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
     check_json(value)

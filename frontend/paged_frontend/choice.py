@@ -80,10 +80,9 @@ class Choice:
         return self.prompt_tokens + len(self.output)
 
     @property
-    def unread_values(self) -> int:
-        """Tokens and logprobs."""
-        logprobs = (self._scores.values if self._scores else 0) + (self._logprobs.values if self._logprobs else 0)
-        return self.position - self._read_to + logprobs
+    def unread_bytes(self) -> int:
+        logprobs = (self._scores.size if self._scores else 0) + (self._logprobs.size if self._logprobs else 0)
+        return self.output.itemsize * (self.position - self._read_to) + len(self._text) + logprobs
 
     def receive(self, tokens: list[int], logprobs: list[Logprob] | None, finish: Ending | None) -> int:
         """Take the update that starts at `position`. Returns how many tokens the reply has gained."""

@@ -17,8 +17,9 @@ from .metrics import Metrics, Outcome
 
 log = logging.getLogger("paged.request")
 
-MAX_HELD_VALUES = 2**25  # tokens and logprobs that one request may have waiting to be written, at about 8 bytes each
-VALUES_PER_TURN = 2**12  # a stream that has fallen behind catches up in turns of about this size
+# What one request may have waiting to be written. A token with its text, or a logprob, takes about 8 bytes.
+MAX_HELD_VALUES, MAX_HELD_BYTES = 24 * 2**20, 240 * 2**20
+BYTES_PER_TURN = 2**15  # a stream that has fallen behind catches up in turns of about this size
 
 
 class Unavailable(Exception):
@@ -64,10 +65,10 @@ class Generation:
         """What has arrived since the last turn. While nothing does, the pool wakes it for an empty turn."""
         while self.open or self._unread:
             await (asyncio.sleep(0) if self._unread else self.news())
-            events, values = [], 0
-            while self._unread and values < VALUES_PER_TURN:
+            events, size = [], 0
+            while self._unread and size < BYTES_PER_TURN:
                 del self._unread[choice := next(iter(self._unread))]
-                values += choice.unread_values
+                size += choice.unread_bytes
                 events += choice.read()
             yield events
         self.check()
@@ -146,8 +147,9 @@ class Generation:
 
     def tend(self) -> None:
         """Twice a second. A stream gets a turn even with no news, and ends if its client has fallen too far behind."""
-        if self.terms.streamed and sum(choice.unread_values for choice in self._unread) > MAX_HELD_VALUES:
-            self.fail(RequestError(f"the client has left over {MAX_HELD_VALUES} tokens and logprobs unread", "stream"))
+        if sum(choice.unread_bytes for choice in self._unread) > MAX_HELD_BYTES:
+            problem = f"more than {MAX_HELD_BYTES >> 20} MiB of the reply is waiting to be sent"
+            self.fail(RequestError(f"{problem}: stream it and read it as it comes, or ask for less", "stream"))
         self.wake()
 
     def wake(self) -> None:

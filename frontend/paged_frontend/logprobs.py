@@ -24,9 +24,11 @@ class Logprobs:
             self._rival_values.extend([value for _, value in top])
 
     @property
-    def values(self) -> int:
-        """How many there are with their alternatives."""
-        return len(self._own) + len(self._rivals)
+    def size(self) -> int:
+        """In bytes."""
+        return sum(
+            len(part) * part.itemsize for part in (self._own, self._rival_counts, self._rivals, self._rival_values)
+        )
 
     def __len__(self) -> int:
         return len(self._own)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
+import sys
 from collections.abc import Callable
 
 import uvicorn
@@ -18,6 +19,7 @@ from .service import Service
 log = logging.getLogger("paged.frontend")
 
 KEEP_ALIVE_SECONDS = 620  # above a load balancer's idle timeout, or it reuses connections that we have just closed
+SWITCH_SECONDS = 0.0005  # that the event loop waits for the GIL, after each system call, while a thread is busy
 
 
 def run_frontend(
@@ -25,6 +27,7 @@ def run_frontend(
 ) -> None:
     """Returns after SIGTERM or SIGINT. Of the processes that share a port, only one should `announce`."""
     app = create_app(settings)
+    sys.setswitchinterval(SWITCH_SECONDS)
 
     class Protocol(Connection):
         seconds = settings.client_timeout

@@ -13,12 +13,13 @@ from starlette.requests import Request
 
 from paged_common.chat.form import Chat, thinking_switch
 from paged_common.chat_template import Message
-from paged_inference_engine.api import Sampling
+from paged_inference_engine.api import RequestError, Sampling
 
 from .choice import Job
+from .generation import Generation, Terms
 from .service import Service
 
-WAVE = 128  # options in flight for one request. Each carries the state's tokens
+WAVE, WAVE_TOKENS = 128, 2**21  # options in flight for one request. Each carries the state's tokens
 CACHED_PRIORS = 16_384  # options
 
 YES_OR_NO = "Answer Yes or No."
@@ -32,6 +33,8 @@ _EXAMPLES = [
 ]
 _SCORE_ONLY = Sampling(max_tokens=0, logprobs=0)
 
+Pair = tuple[str, str]  # a question and an option
+
 
 @dataclass(frozen=True, slots=True)
 class Question:
@@ -43,55 +46,91 @@ class Question:
 class Readout:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._priors: dict[int, float] = {}  # by the hash of question and option, oldest first
+        self._priors: dict[int, float] = {}  # by the hash of weights, question and option, oldest first
 
-    async def ask(self, request: Request, state: str, questions: list[Question]) -> tuple[list[list[float]], int]:
+    async def ask(
+        self, request: Request, state: str, questions: list[Question], priority: int
+    ) -> tuple[list[list[float]], int]:
         """Each question's probabilities, and the tokens read, with the start that all prompts share counted once."""
+        scorer = _Scorer(self._service, request, Terms(priority=priority, streamed=False, in_waves=True))
         pairs = [(question.text, option) for question in questions for option in question.options]
-        scores, tokens = await self._score(request, state, pairs)
-
         wanted = [(q.text, option) for q in questions if q.discount_prior for option in q.options]
-        priors = {pair: self._priors[hash(pair)] for pair in wanted if hash(pair) in self._priors}
-        fresh, _ = await self._score(request, _NO_STATE, [pair for pair in wanted if pair not in priors])
+        while True:
+            scores, tokens = await scorer.score(state, pairs)
+            weights = scorer.generation.weights
+            priors = {pair: prior for pair in wanted if (prior := self._priors.get(hash((weights, pair)))) is not None}
+            fresh, _ = await scorer.score(_NO_STATE, [pair for pair in wanted if pair not in priors])
+            if len(scorer.weights) <= 1:
+                break
+            scorer.weights.clear()  # it has moved to other weights, whose scores do not compare with the earlier ones
+        scorer.generation.complete()
+
         priors |= fresh
-        self._priors |= {hash(pair): score for pair, score in fresh.items()}
+        self._priors |= {hash((weights, pair)): score for pair, score in fresh.items()}
         for key in list(self._priors)[:-CACHED_PRIORS]:
             del self._priors[key]
-
         return [
             _softmax([scores[q.text, o] - (priors[q.text, o] if q.discount_prior else 0) for o in q.options])
             for q in questions
         ], tokens
 
-    async def _score(
-        self, request: Request, state: str, pairs: list[tuple[str, str]]
-    ) -> tuple[dict[tuple[str, str], float], int]:
-        """The summed logprobs of each (question, option)."""
+
+class _Scorer:
+    """One request's scoring. It is admitted with its first wave."""
+
+    def __init__(self, service: Service, request: Request, terms: Terms) -> None:
+        self.generation: Generation
+        self.weights: set[str] = set()  # the identities of those that have scored a wave
+        self._service, self._request, self._terms = service, request, terms
+        self._admitted = False
+
+    async def score(self, state: str, pairs: list[Pair]) -> tuple[dict[Pair, float], int]:
+        """The summed logprobs of each pair, and the tokens read."""
         pairs = list(dict.fromkeys(pairs))
-        scores, read = dict.fromkeys(pairs, 0.0), 0
-        previous: list[int] = []
-        for start in range(0, len(pairs), WAVE):
-            wave = pairs[start : start + WAVE]
-            jobs = await asyncio.to_thread(self._jobs, state, wave)
-            generation = await self._service.start(request, jobs)
-            for event in await generation.collect():
-                scores[wave[event.index]] += sum(logprob.value for logprob in event.logprobs or ())
-            for job in jobs:
-                read += len(job.tokens) - _shared(previous, job.tokens)
-                previous = job.tokens
+        scores: dict[Pair, float] = {}
+        read, previous = 0, list[int]()
+        while wave := pairs[len(scores) : len(scores) + WAVE]:
+            jobs, unshared = await self._prepare(state, wave, previous)
+            sums = await self._run(jobs)
+            scores.update(zip(wave, sums, strict=False))
+            read, previous = read + unshared, jobs[-1].tokens
         return scores, read
 
-    def _jobs(self, state: str, pairs: list[tuple[str, str]]) -> list[Job]:
-        prompts = {question: self._prompt(state, question) for question in {question for question, _ in pairs}}
+    async def _prepare(self, state: str, wave: list[Pair], previous: list[int]) -> tuple[list[Job], int]:
+        try:
+            return await asyncio.to_thread(self._jobs, state, wave, previous)
+        except RequestError as error:
+            if self._admitted:
+                self.generation.fail(error)
+            raise
+
+    async def _run(self, jobs: list[Job]) -> list[float]:
+        if self._admitted:
+            await self._service.pool.start_wave(self.generation, jobs)
+        else:
+            self.generation, self._admitted = await self._service.start(self._request, jobs, self._terms), True
+        sums = [0.0] * len(jobs)
+        for event in await self.generation.collect():
+            sums[event.index] += sum(logprob.value for logprob in event.logprobs or ())
+        if self.generation.weights:
+            self.weights.add(self.generation.weights)
+        return sums
+
+    def _jobs(self, state: str, pairs: list[Pair], previous: list[int]) -> tuple[list[Job], int]:
+        """For as many of the pairs as a wave holds. Also counts the tokens that each does not share with the last."""
+        jobs, total, unshared = [], 0, 0
+        prompts: dict[str, list[int]] = {}
         lead = len(self._service.encode(_LEAD, False))
-        return [
-            Job(
-                prompts[question] + self._service.encode(f"{_LEAD} {option}", False)[lead:],
-                _SCORE_ONLY,
-                score_from=len(prompts[question]),
-            )
-            for question, option in pairs
-        ]
+        for question, option in pairs:
+            if question not in prompts:
+                prompts[question] = self._prompt(state, question)
+            tokens = prompts[question] + self._service.encode(f"{_LEAD} {option}", False)[lead:]
+            jobs.append(Job(tokens, _SCORE_ONLY, score_from=len(prompts[question])))
+            unshared += len(tokens) - _shared(previous, tokens)
+            previous, total = tokens, total + len(tokens)
+            if total >= WAVE_TOKENS:
+                break
+        return jobs, unshared
 
     def _prompt(self, state: str, question: str) -> list[int]:
         messages: list[Message] = []

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -24,14 +24,14 @@ from paged_inference_engine.api import Limits, RequestError, Sampling
 from .chat.grammar import chat_grammar, may_think, output_grammar
 from .chat.reply import Syntax
 from .choice import Job
-from .generation import Generation, Terms, Unavailable
+from .generation import MAX_HELD_VALUES, Generation, Terms, Unavailable
 from .http.errors import ApiError
+from .long_text import encode_within
 from .workers.pool import Pool
 
 MAX_TOKENIZED = 2**18  # tokens that /tokenize and count_tokens will count, if the context is shorter
 MAX_PROMPT_TOKENS = 2**22  # in one request, counted once for each choice
 MAX_PROMPT_LOGPROBS = 2**21  # in one request, alternatives included. All are held in memory
-_SLICE = 2**16  # characters. Tokenizing takes up to 300 bytes of memory for each
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,7 @@ class Controls:
     stop: Sequence[str] = ()
     skip_special_tokens: bool = True
     n: int = 1
+    terms: Terms = field(default_factory=Terms)
 
 
 class Service:
@@ -51,6 +52,7 @@ class Service:
         self.tokenizer = Tokenizer(model_dir)
         self.prompter = Prompter.load(model_dir, self.tokenizer, settings.chat_template)
         self.pool = Pool(settings, model_dir, self.tokenizer)
+        self._ids = list(range(self.tokenizer.vocab_size))  # prompts share these, at a fifth of the memory
         self._defaults = sampling_defaults(model_dir)
         self._compilers = ThreadPoolExecutor(8, "grammar")  # their own threads, so that tokenizing never waits for them
 
@@ -69,14 +71,8 @@ class Service:
 
     def encode(self, text: str, add_special_tokens: bool = True, most: int = 0) -> list[int]:
         """Blocks, so call it in a thread. Text far beyond `most` tokens (the context) is refused after a few slices."""
-        most = most or self.pool.limits.context
-        if len(text) > max(_SLICE, 4 * most):
-            count = 0
-            for start in range(0, len(text), _SLICE):
-                count += len(self.tokenizer.encode(text[start : start + _SLICE], False))
-                if count > 1.1 * most:  # cutting adds a few tokens
-                    raise RequestError(f"prompt is too long: far more than the limit of {most} tokens", "prompt")
-        return self.tokenizer.encode(text, add_special_tokens)
+        tokens = encode_within(self.tokenizer, text, add_special_tokens, most or self.pool.limits.context)
+        return [self._ids[token] if token < len(self._ids) else token for token in tokens]
 
     def prompt(self, chat: Chat) -> Prompt:
         """Blocks too."""
@@ -104,7 +100,7 @@ class Service:
         grammar = await self._compile(output_grammar, output, self.tokenizer) if output else None
         decoding = Decoding(opens_text=bool(output))  # a format describes a whole text
         jobs = self._jobs(tokens, controls, decoding, grammar, output, exact=bool(output), score_from=score_from)
-        return await self.start(request, jobs), tokens
+        return await self.start(request, jobs, controls.terms), tokens
 
     async def converse(self, request: Request, chat: Chat, controls: Controls) -> tuple[Generation, Syntax, list[int]]:
         """Answer a chat `controls.n` times. Also returns how to read the replies, and the prompt as tokens."""
@@ -135,11 +131,11 @@ class Service:
         syntax = Syntax(calling, prompt.thinking, prompt.place, end_of_thought=added.get(prompt.thinking.end))
         decoding = prompt.decoding(self.tokenizer, calls=bool(tools))
         jobs = self._jobs([tokens], controls, decoding, grammar, chat.output, chat.is_exact)
-        return await self.start(request, jobs), syntax, tokens
+        return await self.start(request, jobs, controls.terms), syntax, tokens
 
-    async def start(self, request: Request, jobs: list[Job]) -> Generation:
+    async def start(self, request: Request, jobs: list[Job], terms: Terms) -> Generation:
         """The generation ends with the request's task, which the gate cancels when the client hangs up."""
-        return await self.pool.start(request.scope["request_id"], jobs, Terms())
+        return await self.pool.start(request.scope["request_id"], jobs, terms)
 
     def _stopping_at(self, token: str, controls: Controls) -> Controls:
         """If the vocabulary has it as a special token, it ends a reply as the model's own end tokens do."""
@@ -184,6 +180,8 @@ class Service:
             raise RequestError("stop_token_ids would cut the output format short", "stop_token_ids")
         if score_from and sum(map(len, prompts)) * controls.n * (1 + (sampling.logprobs or 0)) > MAX_PROMPT_LOGPROBS:
             raise RequestError(f"echo with logprobs would return more than {MAX_PROMPT_LOGPROBS} values", "logprobs")
+        if not controls.terms.streamed:
+            sampling = self._holdable(sampling, prompts, controls.n)
         samplings = [sampling] * controls.n
         if sampling.seed is not None:
             seeds = ((sampling.seed + i + 2**63) % 2**64 - 2**63 for i in range(controls.n))
@@ -199,6 +197,18 @@ class Service:
             score_from=score_from,
         )
         return [job(tokens, sampling) for tokens in prompts for sampling in samplings]
+
+    def _holdable(self, sampling: Sampling, prompts: list[list[int]], n: int) -> Sampling:
+        """A reply that is not streamed is kept until it is whole. With no limit of its own, it gets what fits."""
+        values_per_token = 1 if sampling.logprobs is None else 2 + sampling.logprobs
+        most = MAX_HELD_VALUES // (len(prompts) * n * values_per_token)
+        longest = self.pool.limits.context - min(map(len, prompts))
+        if longest <= most or (sampling.max_tokens is not None and sampling.max_tokens <= most):
+            return sampling
+        if sampling.max_tokens is None and sampling.min_tokens <= most:
+            return sampling.model_copy(update={"max_tokens": most})
+        problem = f"the reply could hold more than {MAX_HELD_VALUES} tokens and logprobs"
+        raise RequestError(f"{problem}: stream it, or set max_tokens to {most} or less", "max_tokens")
 
 
 def service_for(request: Request, model: str | None = None) -> Service:

@@ -212,7 +212,7 @@ def test_text_and_stopping_streamed_or_not(scripted, fields, text, tokens, finis
     assert (whole["text"], whole["finish_reason"], whole["usage"]["completion_tokens"]) == (text, finish, tokens)
     *pieces, ending, done = events(scripted.post("/generate", **fields, stream=True))
     assert "".join(piece["text"] for piece in pieces) == text and done == "[DONE]"
-    assert ending.keys() == {"finish_reason", "usage", "timings", "request_id"}
+    assert ending.keys() == {"finish_reason", "usage", "timings", "request_id", "system_fingerprint"}
 
 
 def test_default_lengths(scripted):

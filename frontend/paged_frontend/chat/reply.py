@@ -81,6 +81,12 @@ class Reply:
             deltas += self._feed_answer("", last=True)
         return _merged(deltas) if len(deltas) > 1 else deltas
 
+    def forget_text(self) -> None:
+        """For a caller that has all it needs from the deltas."""
+        del self.blocks[:-1]
+        for block in self.blocks:
+            block.pieces.clear()
+
     def _feed_answer(self, text: str, last: bool = False) -> list[Delta]:
         if self._call_reader:
             return list(map(self._add_found, self._call_reader.feed(text, last)))

@@ -4,15 +4,16 @@ import gzip
 import io
 import json
 import zlib
+from typing import Any
 
 import zstandard
 
-from paged_common.json_text import MAX_DEPTH, check_json
+from paged_common.json_text import MAX_DEPTH, check_json, parse
 
 from .errors import ApiError
 
 MAX_BODY = 32 * 2**20
-# Validating runs on the event loop, and 32 MiB of tiny values would hold it for seconds.
+# 32 MiB of tiny values would take gigabytes of memory.
 MAX_VALUES, MAX_OBJECTS = 2_000_000, 100_000
 MAX_ZSTD_WINDOW = 8 * 2**20
 
@@ -22,14 +23,13 @@ def check_size(size: int) -> None:
         raise ApiError(413, f"the body is larger than {MAX_BODY >> 20} MiB")
 
 
-def check_body(data: bytes, encoding: str) -> bytes:
-    """Returns it decompressed."""
+def read_body(data: bytes, encoding: str) -> dict[str, Any]:
     data = _decompress(data, encoding)
     check_size(len(data))
     if data.count(b"{") > MAX_OBJECTS or data.count(b",") + data.count(b"[") > MAX_VALUES:
         raise ApiError(413, f"the body has more than {MAX_OBJECTS} JSON objects or {MAX_VALUES} values")
     try:
-        value = json.loads(data)
+        value = parse(data.decode(json.detect_encoding(data), "surrogatepass"))
     except RecursionError:
         raise ApiError(400, f"the body is nested more than {MAX_DEPTH} levels deep") from None
     except ValueError as error:
@@ -37,7 +37,7 @@ def check_body(data: bytes, encoding: str) -> bytes:
     if not isinstance(value, dict):
         raise ApiError(400, "the body must be a JSON object")
     check_json(value)
-    return data
+    return value
 
 
 def _decompress(data: bytes, encoding: str) -> bytes:

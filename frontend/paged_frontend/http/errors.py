@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from typing_extensions import TypedDict
 
-from paged_inference_engine.api import RequestError
+from paged_inference_engine.api import PromptTooLong, RequestError
 
 from ..generation import Unavailable
 
@@ -60,9 +60,10 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case PromptTooLong():
+            return ApiError(400, str(error), error.param, "context_length_exceeded")
         case RequestError():
-            code = "context_length_exceeded" if str(error).startswith("prompt is too long") else None
-            return ApiError(400, str(error), error.param, code)
+            return ApiError(400, str(error), error.param)
         case Unavailable():
             headers = {"retry-after": str(error.retry_after)} if error.retry_after else _DO_NOT_RETRY
             return ApiError(error.status, str(error), headers=headers)
@@ -79,7 +80,7 @@ def as_api_error(error: Exception) -> ApiError:
 def error_response(path: str, cause: Exception) -> JSONResponse:
     error = as_api_error(cause)
     status, body = error.status, ErrorBody(error=error.spelt())
-    if too_long := error.code == "context_length_exceeded":
+    if too_long := isinstance(cause, PromptTooLong):
         body["error"]["param"] = _PROMPT_FIELDS.get(path, "prompt")
     if path.startswith("/v1/messages"):
         body["type"] = "error"

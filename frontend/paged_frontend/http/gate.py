@@ -6,11 +6,12 @@ It is plain ASGI, because anything more would be paid for on every token.
 import asyncio
 import hmac
 import secrets
+from functools import partial
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .body import check_body, check_size
+from .body import check_size, read_body
 from .errors import ApiError, error_response
 
 OPEN_PATHS = {"/", "/health", "/live", "/metrics"}  # and /static/*. Everything else needs the key
@@ -46,17 +47,17 @@ class Gate:
                 _check_key(Headers(scope=scope), self._key)
             if scope["method"] != "POST":
                 await self._app(scope, receive, send_with_id)
-            elif (body := await _read_json(scope, receive, self._arrivals)) is not None:
-                await self._run_until_hang_up(scope, body, receive, send_with_id)
+            elif await _read_json(scope, receive, self._arrivals):
+                await self._run_until_hang_up(scope, receive, send_with_id)
         except Exception as error:
             if started:
                 raise
             await error_response(path, error)(scope, receive, send_with_id)
 
-    async def _run_until_hang_up(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """The route runs in a task of its own, and `Service.start` ends a generation when that task ends."""
+    async def _run_until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The route runs in a task of its own, and `Pool.start` ends a generation when that task ends."""
         inbox: asyncio.Queue[Message] = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": body})
+        inbox.put_nowait({"type": "http.request", "body": b"{}"})  # a `JsonRoute` takes the real one from the scope
         route = asyncio.ensure_future(self._app(scope, inbox.get, send))
         hang_up = asyncio.ensure_future(receive())  # with the body read, all that can come is the disconnect
         try:
@@ -75,8 +76,8 @@ def _check_key(headers: Headers, key: bytes) -> None:
         raise ApiError(401, "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `X-Api-Key`")
 
 
-async def _read_json(scope: Scope, receive: Receive, arrivals: asyncio.Semaphore) -> bytes | None:
-    """The body, checked and decompressed. None if the client left before sending it all."""
+async def _read_json(scope: Scope, receive: Receive, arrivals: asyncio.Semaphore) -> bool:
+    """Puts the body in the scope, parsed and checked. False if the client left before sending it all."""
     headers = MutableHeaders(scope=scope)
     media = headers.get("content-type", "").lower()
     if media.startswith("multipart/"):
@@ -90,13 +91,15 @@ async def _read_json(scope: Scope, receive: Receive, arrivals: asyncio.Semaphore
     while more:
         message = await receive()
         if message["type"] == "http.disconnect":
-            return None
+            return False
         body += message.get("body", b"")
         check_size(len(body))
         more = message.get("more_body", False)
     await arrivals.acquire()
     asyncio.get_running_loop().call_soon(arrivals.release)
     encoding = headers.get("content-encoding", "").lower()
-    if encoding or len(body) > SMALL_BODY:
-        return await asyncio.to_thread(check_body, bytes(body), encoding)
-    return check_body(bytes(body), encoding)
+    scope["is_large"] = bool(encoding) or len(body) > SMALL_BODY
+    read = partial(read_body, bytes(body), encoding)
+    del body
+    scope["json"] = await asyncio.to_thread(read) if scope["is_large"] else read()
+    return True

@@ -1,6 +1,5 @@
 """OpenAI's `POST /v1/chat/completions`."""
 
-import asyncio
 from typing import Annotated, Any, Literal, NotRequired, Self
 
 from fastapi import APIRouter, Request, Response
@@ -14,12 +13,14 @@ from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
 from ..chat.reply import Delta, Reply
 from ..choice import Event
 from ..http.output import STREAMS, EventStream, json_response
+from ..http.pieces import later, lazy
+from ..http.route import JsonRoute, over_body
 from ..service import service_for
 from .content import HostedTool, Text, by_type, text_of
 from .fields import Body, ChatFields, Effort, Items, JsonObject, ToolName
-from .openai import ChoiceFields, Envelope, TokenLogprob, Usage, envelope, stream_choices, token_logprobs, usage_of
+from .openai import ChoiceFields, Envelope, TokenLogprob, Usage, envelopes, stream_choices, token_logprobs, usage_of
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class Function(Body):
@@ -192,15 +193,16 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     controls = body.controls(body.n, max_tokens=limit, logprobs=body.top_logprobs if body.logprobs else None)
-    generation, syntax, prompt = await service.converse(request, body.chat(), controls)
+    generation, syntax, prompt = await service.converse(request, await over_body(request, body.chat), controls)
     replies = [Reply(syntax) for _ in range(body.n)]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    head = envelope(f"chatcmpl-{request.scope['request_id']}", kind, service.name)
+    envelope = envelopes(f"chatcmpl-{request.scope['request_id']}", kind, service.name, generation)
     prompt_ids = {"prompt_token_ids": prompt} if body.return_token_ids else {}
 
     def choice_of(event: Event) -> ChatChoice | None:
         reply = replies[event.index]
         message = _message(reply.take(event), body.stream)
+        reply.forget_text()
         choice = ChatChoice(index=event.index, logprobs=None, finish_reason=reply.finish)
         if body.stream:
             choice["delta"] = message
@@ -212,7 +214,7 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
                 **message,
             }
         if body.logprobs:
-            choice["logprobs"] = {"content": token_logprobs(service.tokenizer, event)}
+            choice["logprobs"] = {"content": token_logprobs(service.tokenizer, event.tokens, event.logprobs)}
         if body.return_token_ids:
             choice["token_ids"] = event.tokens
         return choice if message or reply.finish or body.logprobs or body.return_token_ids else None
@@ -221,18 +223,15 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
         details = {"reasoning_tokens": sum(reply.reasoning_tokens for reply in replies)}
         return {**usage_of(generation, body.n), "completion_tokens_details": details}
 
-    def whole(events: list[Event]) -> Response:
-        return json_response({**head, "choices": list(map(choice_of, events)), "usage": usage(), **prompt_ids})
-
     if body.stream:
         start = AssistantMessage(role="assistant", content="")
         opening = [
-            {**head, "choices": [ChatChoice(index=i, delta=start, logprobs=None, finish_reason=None)], **prompt_ids}
+            {"choices": [ChatChoice(index=i, delta=start, logprobs=None, finish_reason=None)], **prompt_ids}
             for i in range(body.n)
         ]
-        return EventStream(stream_choices(generation, head, body.stream_options, opening, choice_of, usage))
-    events = list(await generation.collect())
-    return await asyncio.to_thread(whole, events) if body.logprobs else whole(events)
+        return EventStream(stream_choices(generation, envelope, body.stream_options, opening, choice_of, usage))
+    choices = lazy(map(choice_of, await generation.collect()), at_once=1)
+    return json_response({**envelope(), "choices": choices, "usage": later(usage), **prompt_ids})
 
 
 def _message(deltas: list[Delta], stream: bool) -> AssistantMessage:

@@ -1,7 +1,10 @@
 """OpenAI's `POST /v1/completions`."""
 
 import asyncio
-from typing import Annotated, Literal, NotRequired
+from collections.abc import Iterator
+from functools import cache
+from itertools import accumulate, chain
+from typing import Annotated, Literal, NamedTuple, NotRequired
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
@@ -12,13 +15,16 @@ from paged_inference_engine.api import Count, Logprob, RequestError
 
 from ..choice import Event
 from ..http.output import STREAMS, EventStream, json_response
+from ..http.pieces import lazy
+from ..http.route import JsonRoute
+from ..logprobs import Logprobs
 from ..service import service_for
 from .fields import GenerationFields, Items, TokenIds
-from .openai import ChoiceFields, Envelope, Usage, envelope, stream_choices, token_text, usage_of
+from .openai import ChoiceFields, Envelope, Usage, envelopes, stream_choices, token_text, usage_of
 
 MAX_COMPLETIONS = 1024  # prompts times n
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class CompletionRequest(GenerationFields, ChoiceFields):
@@ -67,16 +73,17 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
     score_from = 1 if body.echo and body.logprobs is not None else None
     generation, tokens = await service.complete(request, prompts, controls, body.output(), score_from)
 
-    echoes = [""] * len(prompts)
+    echoes = [_Echo("", 0)] * len(prompts)
     if body.echo:
-        decode = service.tokenizer.decode
-        echoes = await asyncio.to_thread(lambda: [p if isinstance(p, str) else decode(p) for p in prompts])
+        echoes = await asyncio.to_thread(
+            lambda: [_echo(service.tokenizer, *both) for both in zip(prompts, tokens, strict=True)]
+        )
     writers = [
         _Writer(body, service.tokenizer, prompt, echo)
         for prompt, echo in zip(tokens, echoes, strict=True)
         for _ in range(body.n)
     ]
-    head = envelope(f"cmpl-{request.scope['request_id']}", "text_completion", service.name)
+    envelope = envelopes(f"cmpl-{request.scope['request_id']}", "text_completion", service.name, generation)
 
     def choice_of(event: Event) -> CompletionChoice | None:
         return writers[event.index].write(event)
@@ -84,31 +91,37 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
     def usage() -> Usage:
         return usage_of(generation, body.n)
 
-    def whole(events: list[Event]) -> Response:
-        return json_response({**head, "choices": list(filter(None, map(choice_of, events))), "usage": usage()})
-
     if body.stream:
-        return EventStream(stream_choices(generation, head, body.stream_options, (), choice_of, usage))
-    events = list(await generation.collect())
-    return whole(events) if body.logprobs is None else await asyncio.to_thread(whole, events)
+        return EventStream(stream_choices(generation, envelope, body.stream_options, (), choice_of, usage))
+    choices = lazy(filter(None, map(choice_of, await generation.collect())), at_once=1)
+    return json_response({**envelope(), "choices": choices, "usage": usage()})
+
+
+class _Echo(NamedTuple):
+    text: str
+    start: int  # the offset of its first token: a BOS lies before the text
+
+
+def _echo(tokenizer: Tokenizer, prompt: str | list[int], tokens: list[int]) -> _Echo:
+    text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+    return _Echo(text, len(text) - sum(_width(tokenizer.token_bytes(token)) for token in tokens))
 
 
 class _Writer:
     """One choice's events as chunks. The echoed prompt and its scores go out with the first new token."""
 
-    def __init__(self, body: CompletionRequest, tokenizer: Tokenizer, prompt: list[int], echo: str) -> None:
-        self._body, self._tokenizer, self._prompt, self._echo = body, tokenizer, prompt, echo
-        self._scores: list[Logprob | None] = [None]  # nothing predicts the first token
+    def __init__(self, body: CompletionRequest, tokenizer: Tokenizer, prompt: list[int], echo: _Echo) -> None:
+        self._body, self._tokenizer, self._prompt, self._echo = body, tokenizer, prompt, echo.text
+        self._unwritten: list[Logprobs] = []
         self._opened = False
-        self._offset = 0  # of the next token, in characters of this choice's text
+        self._offset = echo.start  # of the next token, in characters of this choice's text
 
     def write(self, event: Event) -> CompletionChoice | None:
         body, first = self._body, not self._opened
-        tokens, logprobs = event.tokens, [*(event.logprobs or ())]
-        if event.scored:
-            self._scores += logprobs
-            tokens, logprobs = [], []
-        if not (event.text or event.finish or logprobs or (tokens and body.return_token_ids)):
+        tokens = [] if event.scored else event.tokens
+        if event.logprobs:
+            self._unwritten.append(event.logprobs)
+        if not (event.text or event.finish or (tokens and (event.logprobs or body.return_token_ids))):
             return None
         self._opened = True
         text = self._echo + event.text if first else event.text
@@ -117,29 +130,40 @@ class _Writer:
             choice["token_ids"] = tokens
             if first:
                 choice["prompt_token_ids"] = self._prompt
-        if body.logprobs is not None and body.echo and first:
-            self._offset = len(self._echo) - sum(map(self._width, self._prompt))  # a BOS lies before the text
-            choice["logprobs"] = self._logprobs(self._prompt + tokens, [*self._scores, *logprobs], len(self._prompt))
-        elif body.logprobs is not None:
-            choice["logprobs"] = self._logprobs(tokens, [*logprobs])
+        if body.logprobs is not None:
+            choice["logprobs"] = self._table(self._prompt if body.echo and first else [], tokens)
         return choice
 
-    def _logprobs(self, tokens: list[int], logprobs: list[Logprob | None], echoed: int = 0) -> CompletionLogprobs:
-        """The first `echoed` tokens are the prompt's, whose text keeps its special tokens."""
-        skipped = self._tokenizer.special_ids if self._body.skip_special_tokens else frozenset()
-        table = CompletionLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
-        for index, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True)):
-            top: dict[str, float] = {}
-            for rival, value in (*logprob.top, (token, logprob.value)) if logprob else ():
-                top.setdefault(token_text(self._tokenizer, rival), value)  # of two spelt alike, keep the likelier
-            table["tokens"].append(token_text(self._tokenizer, token))
-            table["token_logprobs"].append(logprob.value if logprob else None)
-            table["top_logprobs"].append(top or None)
-            table["text_offset"].append(max(self._offset, 0))
-            if index < echoed or token not in skipped:
-                self._offset += self._width(token)
-        return table
+    def _table(self, echoed: list[int], new: list[int]) -> CompletionLogprobs:
+        """Its columns are `lazy`."""
+        tokens, parts, self._unwritten = echoed + new, self._unwritten, []
 
-    def _width(self, token: int) -> int:
-        """The characters that start in a token."""
-        return sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))
+        def logprobs() -> Iterator[Logprob | None]:
+            return chain([None] if echoed else [], *parts)  # nothing predicts a prompt's first token
+
+        return CompletionLogprobs(
+            tokens=lazy(token_text(self._tokenizer, token) for token in tokens),
+            token_logprobs=lazy(logprob.value if logprob else None for logprob in logprobs()),
+            top_logprobs=lazy(map(self._top, tokens, logprobs())),
+            text_offset=lazy(max(offset, 0) for offset in self._offsets(echoed, new)),
+        )
+
+    def _top(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
+        top: dict[str, float] = {}
+        for rival, value in (*logprob.top, (token, logprob.value)) if logprob else ():
+            top.setdefault(token_text(self._tokenizer, rival), value)  # of two spelt alike, keep the likelier
+        return top or None
+
+    def _offsets(self, echoed: list[int], new: list[int]) -> list[int]:
+        """An echoed prompt's text keeps its special tokens."""
+        skipped = self._tokenizer.special_ids if self._body.skip_special_tokens else frozenset()
+        spell = self._tokenizer.token_bytes
+        written = chain(map(spell, echoed), (b"" if token in skipped else spell(token) for token in new))
+        *offsets, self._offset = accumulate(map(_width, written), initial=self._offset)
+        return offsets
+
+
+@cache
+def _width(token: bytes) -> int:
+    """The characters that start in it."""
+    return sum(byte & 0xC0 != 0x80 for byte in token)

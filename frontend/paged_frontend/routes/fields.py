@@ -9,6 +9,7 @@ from paged_common.chat.form import OutputFormat
 from paged_common.json_text import json_object
 from paged_inference_engine.api import MAX_LISTED_TOKENS, RequestError, Sampling
 
+from ..generation import Terms
 from ..service import Controls
 
 MAX_CHOICES = 128
@@ -21,6 +22,7 @@ Stop = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
 ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63, description="Among requests that wait, lower is sooner.")]
 JsonObject = dict[str, Any]
 
 
@@ -94,6 +96,7 @@ class GenerationFields(Body, Sampling):
 
     model: str | None = None
     stream: bool = False
+    priority: Priority = 0
     stop: Stop | Stops = []
     skip_special_tokens: bool = True
     response_format: ResponseFormat | None = None
@@ -117,7 +120,8 @@ class GenerationFields(Body, Sampling):
         """The arguments are what an API spells its own way."""
         given = {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return Controls(given | sampling, [*stops, *stop], self.skip_special_tokens, n)
+        terms = Terms(priority=self.priority, streamed=self.stream)
+        return Controls(given | sampling, [*stops, *stop], self.skip_special_tokens, n, terms)
 
     def output(self) -> OutputFormat | None:
         output = self.response_format.output("response_format") if self.response_format else None

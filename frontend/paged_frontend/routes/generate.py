@@ -1,6 +1,7 @@
 """`POST /generate`: a prompt in, text out."""
 
 from collections.abc import AsyncIterator
+from itertools import chain
 from typing import Literal, NotRequired
 
 from fastapi import APIRouter, Request, Response
@@ -10,11 +11,13 @@ from paged_inference_engine.api import Count
 
 from ..choice import Event
 from ..http.output import DONE, STREAMS, EventStream, data, json_response
+from ..http.pieces import Pieces
+from ..http.route import JsonRoute
 from ..service import service_for
 from .fields import GenerationFields, TokenIds
 from .openai import TokenLogprob, Usage, token_logprobs, usage_of
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class GenerateRequest(GenerationFields):
@@ -32,6 +35,7 @@ class Ending(TypedDict):
     usage: Usage
     timings: dict[str, float]
     request_id: str
+    system_fingerprint: str | None
 
 
 class Generated(Piece, Ending):
@@ -48,16 +52,21 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
     def piece(event: Event) -> Piece:
         if body.logprobs is None:
             return {"text": event.text}
-        return {"text": event.text, "logprobs": token_logprobs(service.tokenizer, event)}
+        return {"text": event.text, "logprobs": token_logprobs(service.tokenizer, event.tokens, event.logprobs)}
 
     def ending(event: Event) -> Ending:
-        id, timings = request.scope["request_id"], generation.timings()
-        return {"finish_reason": event.finish, "usage": usage_of(generation), "timings": timings, "request_id": id}
+        return Ending(
+            finish_reason=event.finish,
+            usage=usage_of(generation),
+            timings=generation.timings(),
+            request_id=generation.request_id,
+            system_fingerprint=generation.weights or None,
+        )
 
-    async def stream() -> AsyncIterator[bytes]:
+    async def stream() -> AsyncIterator[Pieces]:
         async for events in generation:
-            pieces = [data(piece(event)) for event in events if event.text or event.logprobs]
-            yield b"".join(pieces + [data(ending(event)) + DONE for event in events if event.finish])
+            texts = [data(piece(event)) for event in events if event.text or event.logprobs]
+            yield chain(*texts, *([*data(ending(event)), DONE] for event in events if event.finish))
 
     if body.stream:
         return EventStream(stream())

@@ -1,6 +1,7 @@
 """Anthropic's `POST /v1/messages` and `/v1/messages/count_tokens`."""
 
 from collections.abc import AsyncIterator
+from itertools import chain
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -14,12 +15,14 @@ from paged_inference_engine.api import Count, RequestError
 from ..chat.reply import Block, Reply
 from ..generation import Generation
 from ..http.output import STREAMS, EventStream, json_response, named
+from ..http.pieces import Pieces
+from ..http.route import JsonRoute, over_body
 from ..service import service_for
 from .content import Text
 from .fields import Body, ChatFields, Items, ResponseFormat, Stops, ToolName
 from .messages_input import AnyTool, Turn, conversation, shown_tools
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -103,7 +106,8 @@ class TokenCount(TypedDict):
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountTokensRequest, request: Request) -> TokenCount:
-    return {"input_tokens": len(await service_for(request, body.model).tokenize(body.chat()))}
+    service = service_for(request, body.model)
+    return {"input_tokens": len(await service.tokenize(await over_body(request, body.chat)))}
 
 
 @router.post("/v1/messages", response_model=AnthropicMessage, responses=STREAMS)
@@ -111,7 +115,7 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
     """Anthropic's messages. A last message from the assistant is continued."""
     service = service_for(request, body.model)
     controls = body.controls(stop=body.stop_sequences, logprobs=None)
-    generation, syntax, _ = await service.converse(request, body.chat(), controls)
+    generation, syntax, _ = await service.converse(request, await over_body(request, body.chat), controls)
     reply = Reply(syntax)
 
     def message() -> AnthropicMessage:
@@ -127,10 +131,10 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
             "usage": _usage(generation),
         }
 
-    async def stream() -> AsyncIterator[bytes]:
+    async def stream() -> AsyncIterator[Pieces]:
         index, started = -1, False
         async for events in generation:
-            out = []
+            out: list[Pieces] = []
             if events and not started:  # only now is it known how much of the prompt was cached
                 out.append(named("message_start", message=message()))
                 started = True
@@ -141,11 +145,11 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
                     out.append(named("content_block_start", index=index, content_block=_block(block, "")))
                 kind, key = _DELTAS[block.kind]
                 out.append(named("content_block_delta", index=index, delta={"type": kind, key: text}))
-            yield b"".join(out)
+            yield chain(*out)
         last = message()
         ending = {"stop_reason": last["stop_reason"], "stop_sequence": last["stop_sequence"]}
-        closing = named("content_block_stop", index=index) if index >= 0 else b""
-        yield closing + named("message_delta", delta=ending, usage=last["usage"]) + named("message_stop")
+        closing = named("content_block_stop", index=index) if index >= 0 else ()
+        yield chain(closing, named("message_delta", delta=ending, usage=last["usage"]), named("message_stop"))
 
     if body.stream:
         return EventStream(stream(), lambda error: named("error", error=error))

@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
+from itertools import chain
 from typing import Any, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from paged_common.tokenizer import Tokenizer
+from paged_inference_engine.api import Logprob
 
 from ..choice import Event
 from ..generation import Generation
 from ..http.output import DONE, data
+from ..http.pieces import Pieces, lazy
 from .fields import MAX_CHOICES, Body
 
 
@@ -39,6 +42,7 @@ class Envelope(TypedDict):
     object: str
     created: int
     model: str
+    system_fingerprint: str | None
 
 
 class TokenLogprob(TypedDict):
@@ -48,8 +52,16 @@ class TokenLogprob(TypedDict):
     top_logprobs: NotRequired[list["TokenLogprob"]]
 
 
-def envelope(id: str, object: str, model: str) -> Envelope:
-    return {"id": id, "object": object, "created": int(time.time()), "model": model}
+def envelopes(id: str, object: str, model: str, generation: Generation) -> Callable[[], Envelope]:
+    """The weights are not known while a request is queued, and a stream may resume on others."""
+    created = int(time.time())
+    return lambda: {
+        "id": id,
+        "object": object,
+        "created": created,
+        "model": model,
+        "system_fingerprint": generation.weights or None,
+    }
 
 
 def usage_of(generation: Generation, n: int = 1) -> Usage:
@@ -67,22 +79,22 @@ def usage_of(generation: Generation, n: int = 1) -> Usage:
 
 async def stream_choices(
     generation: Generation,
-    head: Envelope,
+    envelope: Callable[[], Envelope],
     options: StreamOptions,
     opening: Iterable[dict[str, Any]],
     choice_of: Callable[[Event], object | None],
     usage: Callable[[], Usage],
-) -> AsyncIterator[bytes]:
+) -> AsyncIterator[Pieces]:
     """The `opening` chunks, then one for each choice that has news. All that are ready go out in one write."""
 
     def running_usage() -> dict[str, Usage | None]:
         return {"usage": usage() if options.continuous_usage_stats else None} if options.include_usage else {}
 
-    yield b"".join([data(chunk | running_usage()) for chunk in opening])
+    yield chain.from_iterable(data({**envelope(), **chunk, **running_usage()}) for chunk in opening)
     async for events in generation:
-        choices, tail = [choice for event in events if (choice := choice_of(event))], running_usage()
-        yield b"".join([data({**head, "choices": [choice], **tail}) for choice in choices])
-    yield data({**head, "choices": [], "usage": usage()}) + DONE if options.include_usage else DONE
+        choices, head, tail = [choice for event in events if (choice := choice_of(event))], envelope(), running_usage()
+        yield chain.from_iterable(data({**head, "choices": [choice], **tail}) for choice in choices)
+    yield [*data({**envelope(), "choices": [], "usage": usage()}), DONE] if options.include_usage else [DONE]
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
@@ -94,13 +106,15 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-def token_logprobs(tokenizer: Tokenizer, event: Event) -> list[TokenLogprob]:
-    """The shape that chat and the Responses API use."""
+def token_logprobs(
+    tokenizer: Tokenizer, tokens: Iterable[int], logprobs: Iterable[Logprob] | None
+) -> list[TokenLogprob]:
+    """The shape that chat and the Responses API use. The list is `lazy`."""
 
     def entry(token: int, value: float) -> TokenLogprob:
         return {"token": token_text(tokenizer, token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
 
-    return [
-        {**entry(token, logprob.value), "top_logprobs": [entry(*rival) for rival in logprob.top]}
-        for token, logprob in zip(event.tokens, event.logprobs or (), strict=False)
-    ]
+    def with_rivals(token: int, logprob: Logprob) -> TokenLogprob:
+        return {**entry(token, logprob.value), "top_logprobs": [entry(*rival) for rival in logprob.top]}
+
+    return lazy(map(with_rivals, tokens, logprobs or ()))

@@ -14,6 +14,7 @@ from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
 
 from ..chat.reply import Reply
 from ..http.output import STREAMS, EventStream, json_response
+from ..http.route import JsonRoute, over_body
 from ..service import service_for
 from .content import HostedTool, by_type
 from .fields import Body, ChatFields, Items, JsonObject, ResponseFormat, ToolName
@@ -21,7 +22,7 @@ from .responses_input import Item, MessageItem, Reasoning, SettingsItem, ToolsIt
 from .responses_output import ModelResponse, ResponseWriter
 from .responses_tools import AnyTool, Offered, flat_name, offered
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class NamedTool(Body):
@@ -133,8 +134,8 @@ async def responses(body: ResponsesRequest, request: Request) -> Response:
     scored = body.top_logprobs or "message.output_text.logprobs" in body.include
     limit = body.max_tokens if body.max_output_tokens is None else body.max_output_tokens
     controls = body.controls(max_tokens=limit, logprobs=body.top_logprobs if scored else None)
-    generation, syntax, _ = await service.converse(request, body.chat(), controls)
-    settings = {"id": f"resp_{request.scope['request_id']}", "model": service.name, **body.repeated()}
+    generation, syntax, _ = await service.converse(request, await over_body(request, body.chat), controls)
+    settings = {"id": f"resp_{generation.request_id}", "model": service.name, **await over_body(request, body.repeated)}
     writer = ResponseWriter(generation, Reply(syntax), service.tokenizer, body.offered, settings)
     if body.stream:
         return EventStream(writer.stream(), writer.failed)

@@ -1,9 +1,9 @@
 """OpenAI's `POST /v1/responses`: the response and its events. Each block of the reply is one output item."""
 
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
+from itertools import chain, count
 from typing import Any, Literal
 
 from typing_extensions import TypedDict
@@ -16,11 +16,15 @@ from ..choice import Event
 from ..generation import Generation
 from ..http.errors import ErrorObject
 from ..http.output import named
+from ..http.pieces import Pieces
+from ..logprobs import Logprobs
 from .openai import TokenLogprob, token_logprobs
 from .responses_tools import CUSTOM_INPUT, Offered
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+
+Scored = tuple[list[int], Logprobs]
 
 
 class ResponseUsage(TypedDict):
@@ -56,46 +60,52 @@ class ResponseWriter:
         self._generation, self._reply, self._tokenizer, self._settings = generation, reply, tokenizer, settings
         self._tools = {each.tool.name: each for each in tools}
         self._created = int(time.time())
-        self._sequence = itertools.count()
+        self._sequence = count()
         self._open = -1  # the output index of the item being streamed
-        self._logprobs: dict[str, list[TokenLogprob]] = defaultdict(list)  # by block id
-        self._unplaced: list[TokenLogprob] = []  # of tokens whose text is still held back
+        self._scored: dict[str, list[Scored]] = defaultdict(list)  # by block id
+        self._unplaced: list[Scored] = []  # tokens whose text is still held back
 
     async def whole(self) -> dict[str, Any]:
-        async for events in self._generation:
-            for event in events:
-                self._take(event)
+        for event in await self._generation.collect():
+            self._take(event)
         return self._response()
 
-    async def stream(self) -> AsyncIterator[bytes]:
-        yield self._event("created", response=self._response()) + self._event("in_progress", response=self._response())
+    async def stream(self) -> AsyncIterator[Pieces]:
+        yield chain(*(self._event(name, response=self._response()) for name in ("created", "in_progress")))
         async for events in self._generation:
-            out = [chunk for event in events for delta in self._take(event) for chunk in self._advance(*delta)]
-            yield b"".join(out)
+            placed = [each for event in events for each in self._take(event)]
+            yield chain.from_iterable(pieces for delta, scored in placed for pieces in self._advance(delta, scored))
         response = self._response()
-        yield b"".join([*self._close(), self._event(response["status"], response=response)])
+        yield chain(*self._close(), self._event(response["status"], response=response))
 
-    def failed(self, error: ErrorObject) -> bytes:
+    def failed(self, error: ErrorObject) -> Pieces:
         """The API puts the fields at the top; the SDK raises only if they are under `error`."""
         flat = {"message": error["message"], "param": error["param"], "code": error["code"]}
         return named("error", sequence_number=next(self._sequence), error=error, **flat)
 
-    def _take(self, event: Event) -> list[tuple[Delta, list[TokenLogprob]]]:
-        self._unplaced += token_logprobs(self._tokenizer, event) if event.logprobs else ()
+    def _take(self, event: Event) -> list[tuple[Delta, list[Scored]]]:
+        if event.logprobs:
+            self._unplaced.append((event.tokens, event.logprobs))
         placed = [(delta, self._place_logprobs(delta.block)) for delta in self._reply.take(event)]
         if event.finish and self._reply.blocks:
             self._place_logprobs(self._reply.blocks[-1])
         return placed
 
-    def _place_logprobs(self, block: Block) -> list[TokenLogprob]:
+    def _place_logprobs(self, block: Block) -> list[Scored]:
         """Only text carries them."""
         if block.kind != "text":
             return []
-        logprobs, self._unplaced = self._unplaced, []
-        self._logprobs[block.id] += logprobs
-        return logprobs
+        scored, self._unplaced = self._unplaced, []
+        self._scored[block.id] += scored
+        return scored
 
-    def _advance(self, delta: Delta, logprobs: list[TokenLogprob]) -> Iterator[bytes]:
+    def _logprobs(self, scored: list[Scored]) -> list[TokenLogprob]:
+        if not scored:
+            return []
+        tokens, logprobs = zip(*scored, strict=True)
+        return token_logprobs(self._tokenizer, chain(*tokens), chain(*logprobs))
+
+    def _advance(self, delta: Delta, scored: list[Scored]) -> Iterator[Pieces]:
         block = delta.block
         if delta.opens:
             yield from self._close()
@@ -105,10 +115,10 @@ class ResponseWriter:
                 yield self._event("content_part.added", **self._place(block), part=self._part(block, done=False))
         if block.kind == "call" and self._tools[block.name].item_type != "function_call":
             return  # what it carries is inside its arguments, and goes out when they are complete
-        extra = {"logprobs": logprobs} if block.kind == "text" else {}
+        extra = {"logprobs": self._logprobs(scored)} if block.kind == "text" else {}
         yield self._event(f"{_STREAMS[block.kind]}.delta", **self._place(block), delta=delta.text, **extra)
 
-    def _close(self) -> Iterator[bytes]:
+    def _close(self) -> Iterator[Pieces]:
         if self._open < 0:
             return
         block = self._reply.blocks[self._open]
@@ -119,12 +129,12 @@ class ResponseWriter:
             yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
             yield self._event("custom_tool_call_input.done", **place, input=item["input"])
         elif block.kind != "call":
-            extra = {"logprobs": self._logprobs[block.id]} if block.kind == "text" else {}
+            extra = {"logprobs": self._logprobs(self._scored[block.id])} if block.kind == "text" else {}
             yield self._event(f"{_STREAMS[block.kind]}.done", **place, text=block.text, **extra)
             yield self._event("content_part.done", **place, part=self._part(block))
         yield self._event("output_item.done", output_index=self._open, item=item)
 
-    def _event(self, name: str, /, **fields: object) -> bytes:
+    def _event(self, name: str, /, **fields: object) -> Pieces:
         return named(f"response.{name}", sequence_number=next(self._sequence), **fields)
 
     def _place(self, block: Block) -> dict[str, Any]:
@@ -133,7 +143,7 @@ class ResponseWriter:
 
     def _part(self, block: Block, done: bool = True) -> dict[str, Any]:
         part = {"type": _STREAMS[block.kind], "text": block.text if done else ""}
-        logprobs = self._logprobs[block.id] if done else []
+        logprobs = self._logprobs(self._scored[block.id]) if done else []
         return {**part, "annotations": [], "logprobs": logprobs} if block.kind == "text" else part
 
     def _item(self, block: Block, done: bool = True) -> dict[str, Any]:

@@ -10,14 +10,15 @@ from typing_extensions import TypedDict
 from paged_inference_engine.api import RequestError
 
 from ..http.errors import ApiError
+from ..http.route import JsonRoute, over_body
 from ..readout import YES_OR_NO, Question
 from ..service import service_for
-from .fields import Body, JsonObject
+from .fields import Body, JsonObject, Priority
 
 MAX_QUESTIONS, MAX_OPTIONS, MAX_LEVELS = 256, 255, 10
 ALIASES = ("jev-latest", "jev-preview")  # the SDK's names for "whatever is served"
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 Content = str | JsonObject | list[Any]
 
@@ -64,7 +65,7 @@ class Noul(Body):
         return {"type": "noul", "noul": p[0]}
 
 
-class Choice(Body):
+class Selection(Body):
     type: Literal["choice"]
     instructions: Content = ""
     criteria: dict[str, Content | None] = Field(min_length=1, fail_fast=True)
@@ -117,7 +118,8 @@ class SystemOneRequest(Body):
 
     model: str
     state: Content
-    questions: dict[str, Annotated[Noul | Choice | Score | Box, Field(discriminator="type")]] = Field(
+    priority: Priority = 0
+    questions: dict[str, Annotated[Noul | Selection | Score | Box, Field(discriminator="type")]] = Field(
         min_length=1, fail_fast=True
     )
 
@@ -139,8 +141,12 @@ async def systemone(body: SystemOneRequest, request: Request) -> Answers:
     asked = {id: question for id, question in body.questions.items() if not isinstance(question, Box)}
     if len(asked) < len(body.questions):
         raise RequestError("box questions are not supported: this server takes only text", "questions")
-    questions = [question.question(f"questions.{id[:200]}") for id, question in asked.items()]
-    results, tokens = await request.app.state.readout.ask(request, _text(body.state), questions)
+
+    def worded() -> tuple[str, list[Question]]:
+        return _text(body.state), [question.question(f"questions.{id[:200]}") for id, question in asked.items()]
+
+    state, questions = await over_body(request, worded)
+    results, tokens = await request.app.state.readout.ask(request, state, questions, body.priority)
     answers = {id: question.answer(p) for (id, question), p in zip(asked.items(), results, strict=True)}
     return {"model": service.name, "usage": {"input_tokens": tokens, "output_tokens": 0}, "answers": answers}
 

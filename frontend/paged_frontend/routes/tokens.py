@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
@@ -11,11 +11,14 @@ from paged_common.chat.form import MAX_TOOLS, Chat
 from paged_common.tokenizer import SPECIAL_NAMES
 from paged_inference_engine.api import RequestError
 
+from ..http.output import json_response
+from ..http.pieces import lazy
+from ..http.route import JsonRoute, over_body
 from ..service import MAX_TOKENIZED, service_for
 from .chat import AnyTool, ChatMessage, functions
 from .fields import Body, Items, JsonObject, TokenIds
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class TokenizeRequest(Body):
@@ -57,15 +60,16 @@ class Detokenized(TypedDict):
     prompt: str
 
 
-@router.post("/tokenize")
-async def tokenize(body: TokenizeRequest, request: Request) -> Tokenized:
+@router.post("/tokenize", response_model=Tokenized)
+async def tokenize(body: TokenizeRequest, request: Request) -> Response:
     service = service_for(request, body.model)
     if (body.prompt is None) == (not body.messages):
         raise RequestError("give either prompt or messages", "prompt")
-    tokens = await service.tokenize(body.chat() if body.prompt is None else body.prompt, body.add_special_tokens)
-    pieces = list(map(service.tokenizer.piece, tokens)) if body.return_token_strs else None
+    prompt = await over_body(request, body.chat) if body.prompt is None else body.prompt
+    tokens = await service.tokenize(prompt, body.add_special_tokens)
+    pieces = lazy(map(service.tokenizer.piece, tokens)) if body.return_token_strs else None
     longest = service.limits.max_model_len if service.limits else None
-    return {"count": len(tokens), "max_model_len": longest, "tokens": tokens, "token_strs": pieces}
+    return json_response(Tokenized(count=len(tokens), max_model_len=longest, tokens=tokens, token_strs=pieces))
 
 
 @router.post("/detokenize")

@@ -15,7 +15,7 @@ from paged_common.wire import FIRST_PROTOCOL, PROTOCOL, BadMessage, decode, enco
 
 # A turn reads all that has queued up, and only then do routes write: so a busy frontend sends fewer, larger events.
 # The limit keeps a flood from starving them.
-MESSAGES_PER_TURN = 256
+READ_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,8 @@ class Link:
 
     def _read(self) -> None:
         self._read_due = False
-        for _ in range(MESSAGES_PER_TURN):
+        deadline = time.monotonic() + READ_SECONDS
+        while time.monotonic() < deadline:
             if self._socket.closed or not sockets.readable(self._socket):
                 return
             self._heard_at, self._answered = time.monotonic(), True

@@ -1,0 +1,47 @@
+"""Tokenizes a long text in slices. Whole, it would take up to 300 bytes of memory for each character."""
+
+import re
+from itertools import islice
+
+from paged_common.tokenizer import Tokenizer
+from paged_inference_engine.api import PromptTooLong
+
+SLICE, LONGEST_SLICE = 2**16, 2**19  # characters
+_CONTEXT = 256  # characters before a cut, which are tokenized again with the slice after it
+_WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
+_TRIES = 64
+
+
+def encode_within(tokenizer: Tokenizer, text: str, add_special_tokens: bool, most: int) -> list[int]:
+    """Text that is far beyond `most` tokens is refused after a few slices."""
+    if len(text) <= min(max(SLICE, 4 * most), LONGEST_SLICE):
+        return tokenizer.encode(text, add_special_tokens)
+    tokens: list[int] = []
+    start = 0
+    while start < len(text):
+        end = _next_cut(tokenizer, text, start)
+        context = text[max(start - _CONTEXT, 0) : start]
+        tokens += tokenizer.encode(context + text[start:end], False)[len(tokenizer.encode(context, False)) :]
+        if len(tokens) > 1.1 * most:
+            raise PromptTooLong(f"far more than the limit of {most} tokens")
+        start = end
+    return _with_special_tokens(tokenizer, tokens) if add_special_tokens else tokens
+
+
+def _next_cut(tokenizer: Tokenizer, text: str, start: int) -> int:
+    """The end of a word, where what follows changes none of the tokens before."""
+    for match in islice(_WORD_END.finditer(text, start + SLICE, start + LONGEST_SLICE), _TRIES):
+        cut = match.start()
+        before = tokenizer.encode(text[cut - _CONTEXT : cut], False)
+        if tokenizer.encode(text[cut - _CONTEXT : cut + _CONTEXT], False)[: len(before)] == before:
+            return cut
+    if len(text) - start > LONGEST_SLICE:
+        raise PromptTooLong(f"it runs for over {LONGEST_SLICE - SLICE} characters without a break between words")
+    return len(text)
+
+
+def _with_special_tokens(tokenizer: Tokenizer, tokens: list[int]) -> list[int]:
+    """Those that the tokenizer puts around any text."""
+    bare, framed = tokenizer.encode("a", False), tokenizer.encode("a")
+    at = framed.index(bare[0])
+    return framed[:at] + tokens + framed[at + len(bare) :]
