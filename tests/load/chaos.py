@@ -34,7 +34,8 @@ WORKERS = [  # the alphabet that its weights write, and its flags
 ]
 FAULTS = ("kill", "freeze", "reset", "drain")
 OUTCOMES = ("right", "wrong", "stuck", "failed")
-STUCK_SECONDS = 120  # and two more for each prompt, since a batch takes turns with everyone else
+STUCK_SECONDS = 120  # for a batch, which takes turns with everyone else, counted from when the clients stop
+PACE = {"FAKE_STEP_SECONDS": "0.02"}  # slower than the frontends, so that the queue forms behind them
 SECRET = ("--link-secret", "chaos")
 
 
@@ -51,7 +52,7 @@ class Place:
 
     def _start(self):
         self._life.close()
-        self.worker = self._life.enter_context(Paged(*self._command, fake=True))
+        self.worker = self._life.enter_context(Paged(*self._command, fake=True, env=PACE))
 
     async def strike(self, fault, freeze_seconds):
         process = self.worker.process
@@ -76,10 +77,14 @@ class Chaos:
         self.requests, self.largest_batch, self.seed = requests, largest_batch, seed
         self.plan = [FAULTS[i % len(FAULTS)] for i in range(faults)]
         self.counts = Counter(dict.fromkeys([*OUTCOMES, "hung up", "batches", *FAULTS], 0))
+        self.batch_deadlines = set()
         self.sent, self.memory, self.waiting, self.struck_all = 0, [], [], False
 
     async def run(self, clients):
-        await asyncio.gather(self._strike_all(), *(self._client() for _ in range(clients)))
+        """Each frontend has its share of the clients, and one more that sends only the largest batches."""
+        usual = [self._client(self.servers[i % FRONTENDS]) for i in range(clients)]
+        large = [self._client(server, prompts=self.largest_batch) for server in self.servers]
+        await asyncio.gather(self._strike_all(), *usual, *large)
 
     async def _strike_all(self):
         """Each fault hits a worker that is ready, spread over the run. Several can be out at once, even all."""
@@ -106,16 +111,22 @@ class Chaos:
         first, *others = self.servers
         return first.metrics()["waiting"] + sum(server.series("paged_parked_requests")[0] for server in others)
 
-    async def _client(self):
+    async def _client(self, server, prompts=None):
         while sum(self.counts[outcome] for outcome in OUTCOMES) < self.requests or not self.struck_all:
             self.sent += 1
-            self.counts[await self._request(random.Random(f"{self.seed} {self.sent}"))] += 1
+            self.counts[await self._request(server, random.Random(f"{self.seed} {self.sent}"), prompts)] += 1
+        while self.batch_deadlines:
+            self.batch_deadlines.pop().reschedule(asyncio.get_running_loop().time() + STUCK_SECONDS)
 
-    async def _request(self, chance):
-        order, hang_up = Order.draw(chance, self.largest_batch), chance.random() < 0.05
+    async def _request(self, server, chance, prompts):
+        order, hang_up = Order.draw(chance, prompts), chance.random() < 0.05
+        seconds = chance.uniform(0, 2) if hang_up else STUCK_SECONDS if len(order.prompts) == 1 else None
         try:
-            async with asyncio.timeout(chance.uniform(0, 2) if hang_up else STUCK_SECONDS + 2 * len(order.prompts)):
-                reply = await complete(chance.choice(self.servers).port, Reply(), **order.body())
+            async with asyncio.timeout(seconds) as deadline:
+                if seconds is None:
+                    self.batch_deadlines.add(deadline)
+                reply = await complete(server.port, Reply(), **order.body())
+                self.batch_deadlines.discard(deadline)
         except TimeoutError:
             return "hung up" if hang_up else "stuck"
         self.counts["batches"] += len(order.prompts) > 1

@@ -23,11 +23,10 @@ class Order:
     stream: bool
 
     @classmethod
-    def draw(cls, chance, largest_batch):
-        """One in 100 is a batch, and one in 50 of those has the largest size."""
-        count, length = 1, chance.randint(1, LONGEST_REPLY)
-        if chance.random() < 0.01:
-            count, length = largest_batch if chance.random() < 0.02 else chance.randint(9, 64), chance.randint(1, 8)
+    def draw(cls, chance, count=None):
+        """Of `count` prompts. Without that, one in 100 is a batch of up to 64."""
+        count = count or (chance.randint(9, 64) if chance.random() < 0.01 else 1)
+        length = chance.randint(1, LONGEST_REPLY if count == 1 else 8)
         stop = chance.choices(ascii_lowercase[:4], k=chance.randint(1, 2)) if chance.random() < 0.2 else []
         return cls(
             prompts=["".join(chance.choices("01", k=chance.randint(1, LONGEST_PROMPT))) for _ in range(count)],

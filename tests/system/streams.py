@@ -1,6 +1,7 @@
 """A streamed request that runs in the background while a test does things to the server."""
 
 import json
+import socket
 import threading
 
 from tests.fake_engine.fake_engine import expected_text
@@ -29,6 +30,9 @@ class Stream:
     def text(self, index=0):
         return "".join(piece.get("text") or piece.get("delta", {}).get("content") or "" for piece in self.pieces(index))
 
+    def has_more_than(self, characters):
+        return len(self.text()) > characters
+
     def started(self):
         """Once it has some text."""
         wait_until(lambda: self.text() or not self._thread.is_alive())
@@ -53,6 +57,15 @@ class Stream:
         prompt, length = self.body["prompt"], self.body["max_tokens"]
         assert self.ended().text() == expected_text(prompt, length), self.lines[-3:]
         assert (self.usage["prompt_tokens"], self.usage["completion_tokens"]) == (len(prompt), length)
+
+
+def raw_request(server, **body):
+    """The socket of a request whose reply nobody reads."""
+    client, data = socket.socket(), json.dumps(body).encode()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.connect(("127.0.0.1", server.port))
+    client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
+    return client
 
 
 def start_streams(server, count, max_tokens=200):

@@ -15,16 +15,7 @@ import pytest
 
 from tests.fake_engine.fake_engine import expected_text
 from tests.servers import HTTP, Paged, Server, free_endpoint, free_port, serve, wait_until
-from tests.system.streams import Stream, busiest, check_all, start_streams
-
-
-def raw_request(server, **body):
-    """The socket of a request whose reply nobody reads."""
-    client, data = socket.socket(), json.dumps(body).encode()
-    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    client.connect(("127.0.0.1", server.port))
-    client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
-    return client
+from tests.system.streams import Stream, busiest, check_all, raw_request, start_streams
 
 
 @pytest.fixture(scope="module")

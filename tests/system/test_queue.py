@@ -1,0 +1,205 @@
+"""A long queue: who waits where, who goes first, and which workers may serve a request."""
+
+import json
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import pytest
+
+from tests.fake_engine.fake_engine import expected_text
+from tests.servers import Paged, Server, byte_model, free_endpoint, serve
+from tests.system.streams import Stream, busiest, check_all, raw_request, start_streams
+
+ENDLESS = 90_000  # tokens: it outlasts the test, so whatever has to wait for it fails
+ROOMY = "--max-model-len", 100_000
+
+
+class Cluster:
+    """A frontend with two endpoints, at which a test starts the workers that it needs."""
+
+    def __init__(self, stack, model, *flags):
+        self._stack, self._model, self._endpoints = stack, model, [free_endpoint(), free_endpoint()]
+        self.server = self.frontend(*flags)
+
+    def frontend(self, *flags):
+        return self._stack.enter_context(
+            Server("frontend", self._model, "--workers", ",".join(self._endpoints), *flags)
+        )
+
+    def worker(self, place, *flags, model=None):
+        command = "worker", model or self._model, "--bind", self._endpoints[place], *flags
+        worker = self._stack.enter_context(Paged(*command, fake=True))
+        self.server.wait_for(lambda: worker.process.pid in [each["pid"] for each in self.server.ready_workers()])
+        return worker
+
+
+@pytest.fixture
+def cluster(model):
+    with ExitStack() as stack:
+        yield Cluster(stack, model)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """The same model with other weights, which write capitals."""
+    return byte_model(tmp_path_factory.mktemp("tuned"), alphabet="A")
+
+
+@contextmanager
+def endless(server, prompts, **fields):
+    """One request, once it is all queued or running."""
+    total = sum(counts(server)) + prompts
+    with raw_request(server, prompt=[f"endless {i}" for i in range(prompts)], max_tokens=ENDLESS, **fields) as client:
+        server.wait_for(lambda: sum(counts(server)) == total)
+        yield client
+
+
+def counts(server):
+    now = server.metrics()
+    return now["running"], now["waiting"]
+
+
+def test_a_worker_gets_a_few_spares_and_a_new_one_takes_work_at_once(cluster):
+    server = cluster.server
+    cluster.worker(0, "--max-num-seqs", 16, *ROOMY)
+    with endless(server, 100):
+        server.wait_for(lambda: server.series("paged_waiting_requests") == [4, 0])
+        assert server.series("paged_parked_requests") == [80]
+        cluster.worker(1, "--max-num-seqs", 128, *ROOMY)
+        server.wait_for(lambda: server.series("paged_running_requests") == [16, 84])  # the spares too
+
+
+def test_a_batch_neither_blocks_a_chat_nor_fills_the_queue_against_it(model):
+    """Each request may reach either of two frontend processes, so the worker must see to it."""
+    flags = "--max-num-seqs", 16, "--max-queued-requests", 50, "--api-server-count", 2, *ROOMY
+    with serve(model, *flags, fake=True) as server:
+        server.wait_for(lambda: server.log.count("is ready") == 2)
+        with endless(server, 1024):
+            for _ in range(6):
+                Stream(server, prompt="a chat", max_tokens=5).check()
+            assert server.series("paged_yields_total") == [6] and server.series("paged_resumes_total") == [0]
+            others = [server.post("/v1/completions", prompt="a batch", n=50, max_tokens=1) for _ in range(20)]
+            assert 429 in [reply.status_code for reply in others]
+
+
+def test_more_batches_than_slots_take_turns_with_a_chat(model):
+    with serve(model, "--max-num-seqs", 1, fake=True) as server, ExitStack() as stack:
+        for _ in range(5):
+            stack.enter_context(raw_request(server, prompt=["batch"] * 1024, max_tokens=2))
+        server.wait_for(lambda: server.metrics()["waiting"] > 4096)
+        server.wait_for(lambda: server.post("/generate", prompt="a chat", max_tokens=1).is_success)
+        assert server.metrics()["requests_served"] == 1
+
+
+def test_requests_start_by_priority_and_then_by_arrival(model):
+    priorities = [3, 0, 5, -1, 0, 2, -7, 2]
+    with serve(model, "--max-num-seqs", 1, "--log-format", "json", *ROOMY, fake=True) as server:
+        with endless(server, 1):
+            streams = []
+            for priority in priorities:
+                streams.append(Stream(server, prompt="wait", max_tokens=20, priority=priority))
+                server.wait_for(lambda: server.metrics()["waiting"] == len(streams))
+        check_all(streams)
+        ids = [stream.response.headers["x-request-id"] for stream in streams]
+        ended = [record.get("request_id") for record in map(json.loads, server.log.splitlines())]
+        assert [ids.index(id) for id in ended if id in ids] == [6, 3, 1, 4, 5, 7, 0, 2]
+
+
+@pytest.mark.parametrize("crowd", [[200], [1] * 40], ids=["one batch", "single requests"])
+def test_interrupted_streams_go_first_and_only_what_ran_is_suspected(model, crowd):
+    with Server("serve", model, "--dp", 2, "--max-num-seqs", 8, *ROOMY, fake=True) as server, ExitStack() as stack:
+        streams = start_streams(server.wait_ready(2), 2, max_tokens=1500)
+        for prompts in crowd:
+            stack.enter_context(endless(server, prompts, priority=-1))
+        for worker in server.ready_workers():
+            server.wait_ready(2).wait_for(lambda: counts(server)[0] == 16)
+            os.kill(worker["pid"], signal.SIGKILL)
+            server.wait_for(lambda gone=worker["pid"]: gone not in [each["pid"] for each in server.ready_workers()])
+            for stream in streams:
+                server.wait_for(partial(stream.has_more_than, len(stream.text()) + 50))
+        check_all(streams)
+        assert server.metrics()["resumes"] <= 2 * (8 + 2 + 4)  # slots, spares, and a few more. A solo run adds eight
+
+
+def test_a_reply_is_as_long_as_the_largest_worker_allows(cluster):
+    server = cluster.server
+    large = cluster.worker(0, "--max-model-len", 200)
+    cluster.worker(1, "--max-model-len", 64)
+    check_all([Stream(server, prompt=f"fits {i}", max_tokens=100) for i in range(6)])
+    assert server.series("paged_prefix_query_tokens_total")[1] == 0
+
+    open_ended = [Stream(server, prompt=f"grow {i}", max_tokens=1000) for i in range(6)]
+    assert [stream.ended().text() for stream in open_ended] == [expected_text(f"grow {i}", 194) for i in range(6)]
+    assert server.series("paged_prefix_query_tokens_total")[1] > 0  # some started on the small one
+
+    large.kill()
+    server.wait_for(lambda: len(server.ready_workers()) == 1)
+    meanwhile = Stream(server, prompt="fits", max_tokens=100)
+    Stream(server, prompt="a short one passes it", max_tokens=10).check()
+    cluster.worker(0, "--max-model-len", 200)
+    meanwhile.check()
+
+
+def test_choices_never_mix_weights_and_a_config_may_differ_harmlessly(cluster, tuned, tmp_path):
+    resaved = shutil.copytree(tuned, tmp_path / "resaved")
+    (resaved / "config.json").write_text('{"model_type": "llama", "transformers_version": "9.0", "use_cache": false}')
+    cluster.worker(0)
+    cluster.worker(1, model=resaved)
+    seen = {}
+    for i in range(6):
+        reply = cluster.server.post("/v1/completions", prompt=f"mix {i}", n=4, temperature=0).json()
+        (alphabet,) = {"a" if choice["text"].islower() else "A" for choice in reply["choices"]}
+        assert seen.setdefault(reply["system_fingerprint"], alphabet) == alphabet
+    assert sorted(seen.values()) == ["A", "a"]
+
+
+def test_a_resume_prefers_the_same_weights(model, tuned):
+    endpoints = [free_endpoint() for _ in range(3)]
+    with ExitStack() as stack:
+        server = stack.enter_context(Server("frontend", model, "--workers", ",".join(endpoints)))
+        for endpoint in endpoints[:2]:
+            stack.enter_context(Paged("worker", model, "--bind", endpoint, fake=True))
+        streams = start_streams(server.wait_ready(2), 6, max_tokens=800)
+        stack.enter_context(Paged("worker", tuned, "--bind", endpoints[2], fake=True))  # idle, so it would be chosen
+        os.kill(busiest(server.wait_ready(3)), signal.SIGKILL)
+        check_all(streams)
+        assert server.metrics()["resumes"] == 3
+
+
+def test_with_only_other_weights_left_a_stream_carries_on_and_a_whole_reply_starts_over(cluster, tuned):
+    server, first = cluster.server, cluster.worker(0)
+    with ThreadPoolExecutor() as threads:
+        body = {"prompt": ["x" * 4090, "long"], "max_tokens": 700, "temperature": 0}  # the first ends after six tokens
+        whole = threads.submit(server.post, "/v1/completions", **body)
+        (stream,) = start_streams(server, 1, max_tokens=700)
+        cluster.worker(1, model=tuned)
+        first.kill()
+    reply = whole.result().json()
+    texts = [expected_text("x" * 4090, 6, alphabet="A"), expected_text("long", 700, alphabet="A")]
+    assert [choice["text"] for choice in reply["choices"]] == texts and reply["usage"]["completion_tokens"] == 706
+    text, events = stream.ended().text(), stream.events
+    assert len(text) == 700 and text[0].islower() and text[-1].isupper()
+    assert events[0]["system_fingerprint"] != events[-1]["system_fingerprint"] == reply["system_fingerprint"]
+
+
+def test_a_request_in_waves_is_admitted_and_logged_once(model):
+    choice = {"type": "choice", "criteria": dict.fromkeys(map(str, range(128)))}
+    body = {
+        "model": "jev-latest",
+        "state": "x",
+        "questions": {f"q{i}": choice | {"instructions": i * "?"} for i in (1, 2)},
+    }
+    flags = "--max-num-seqs", 4, "--max-queued-requests", 1, *ROOMY
+    with serve(model, *flags, fake=True) as server, ThreadPoolExecutor() as threads:
+        asked = threads.submit(server.post, "/v1/systemone", **body, priority=-1)
+        server.wait_for(lambda: server.metrics()["waiting"])
+        with ExitStack() as stack:
+            while not asked.done():  # these get in between two waves, and would keep the next one out
+                stack.enter_context(raw_request(server, prompt="crowd", n=8, max_tokens=40))
+                server.metrics()
+        assert asked.result().status_code == 200
+        assert server.log.count(asked.result().headers["x-request-id"]) == 1
