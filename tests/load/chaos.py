@@ -36,6 +36,7 @@ FAULTS = ("kill", "freeze", "reset", "drain")
 OUTCOMES = ("right", "wrong", "stuck", "failed")
 STUCK_SECONDS = 120  # for a batch, which takes turns with everyone else, counted from when the clients stop
 PACE = {"FAKE_STEP_SECONDS": "0.02"}  # slower than the frontends, so that the queue forms behind them
+PROGRESS_FAULTS = 50  # between two lines of progress
 SECRET = ("--link-secret", "chaos")
 
 
@@ -103,6 +104,9 @@ class Chaos:
             self.counts[fault] += 1
             self.memory.append(max(server.process.memory_info().rss for server in self.servers) / 1e6)
             self.waiting.append(await asyncio.to_thread(self._waiting))
+            if (i + 1) % PROGRESS_FAULTS == 0:
+                outcomes = ", ".join(f"{self.counts[outcome]} {outcome}" for outcome in OUTCOMES)
+                print(f"after {i + 1} faults: {outcomes}; {self.memory[-1]:.0f} MB", file=sys.stderr)
             await asyncio.sleep(chance.uniform(0, 0.3))
         await asyncio.gather(*strikes)
         self.struck_all = True
