@@ -35,6 +35,23 @@ MINISTRAL3 = LLAMA_LIKE | {
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
 }
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
+QWEN3_5 = LLAMA_LIKE | {
+    "head_dim": 64,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [3, 3, 2]},
+}
+QWEN3_5_MOE = QWEN3_5 | {
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
 FAMILIES = {
     "llama": LLAMA_LIKE | {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 10000.0}},
     "mistral": LLAMA_LIKE | {"sliding_window": 24},
@@ -48,13 +65,18 @@ FAMILIES = {
     "qwen3_moe": LLAMA_LIKE
     | {"head_dim": 32, "moe_intermediate_size": 64}
     | {"num_experts": 10, "num_experts_per_tok": 3, "norm_topk_prob": True},
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_text": QWEN3_5 | {"layer_types": ["linear_attention"] * 2 + ["full_attention"], "attention_bias": True},
+    "qwen3_5_moe": QWEN3_5_MOE,
+    "qwen3_5_moe_text": QWEN3_5_MOE | {"tie_word_embeddings": True},
     "granite": GRANITE,
     "granitemoe": GRANITE | {"intermediate_size": 64, "num_local_experts": 8, "num_experts_per_tok": 4},
     "phi3": LLAMA_LIKE
     | {"hidden_size": 192, "num_attention_heads": 4, "partial_rotary_factor": 0.75, "pad_token_id": 0},
     "gpt2": {"n_embd": 64, "n_head": 4},
 }
-WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe")
+WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe", "qwen3_5_moe")
+MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def download(model):
@@ -66,7 +88,11 @@ def download(model):
 def model_class(family):
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForImageTextToText if family == "mistral3" else AutoModelForCausalLM
+    return AutoModelForImageTextToText if family in MULTIMODAL else AutoModelForCausalLM
+
+
+def _counts_from_zero(family, name):
+    return family.startswith("qwen3_5") and not name.endswith("linear_attn.norm.weight")
 
 
 def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, **overrides) -> Path:
@@ -81,10 +107,16 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, **overrides) 
     if family == "mistral3":
         text = keys | {"model_type": "ministral3"}
         keys = {"text_config": text, "vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}
+    elif family in MULTIMODAL:
+        keys = {"text_config": keys, "vision_config": QWEN_VISION | {"out_hidden_size": keys["hidden_size"]}}
     model = model_class(family).from_config(AutoConfig.for_model(family, **keys))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and name.endswith("weight")
-        parameter.data.normal_(float(is_gain), 0.15, generator=generator)
+        parameter.data.normal_(float(is_gain and not _counts_from_zero(family, name)), 0.15, generator=generator)
+        if name.endswith("A_log"):  # from heads that forget at once to those that remember a whole prompt
+            parameter.data += torch.linspace(-5, 1, len(parameter))
+        if name.endswith("conv1d.weight"):
+            parameter.data *= 4
     model.save_pretrained(folder, save_original_format=not as_in_memory)
     return Path(folder)

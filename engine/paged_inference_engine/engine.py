@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -23,9 +22,9 @@ class Engine:
     """Turns requests into updates, in tokens. Use it from one thread."""
 
     def __init__(self, runner: Runner) -> None:
-        self.info: Info = replace(runner.info, max_num_batched_tokens=runner.config.max_num_batched_tokens)
+        self.info: Info = runner.info
         self._runner = runner
-        self._scheduler = Scheduler(runner.config, self.info.limits, self.info.eos_token_ids)
+        self._scheduler = Scheduler(runner.config, self.info.limits, self.info.eos_token_ids, runner.state_pages)
         self._in_flight = Plan()
         self._in_step = False
 

@@ -36,7 +36,7 @@ def engine(
 
     Parameters
     ----------
-    model: qwen3-0.6b, llama-3.2-1b, llama-3.1-8b or qwen3-30b-a3b for that shape with random weights, or any model.
+    model: Any model, or a shape with random weights: qwen3-0.6b, llama-3.2-1b, llama-3.1-8b, qwen3-30b-a3b, qwen3.5-9b.
     workload: Default: the first four on a GPU, the last two on a CPU.
     peer: Another engine to time in the same run, with its own defaults. It shares the dtype, sampling and
         context; vLLM also the quantization and --tensor-parallel-size.

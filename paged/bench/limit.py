@@ -9,7 +9,7 @@ import torch
 
 from paged_inference_engine.model.spec import ModelSpec
 from paged_inference_engine.ops.cpu.packing import native_bfloat16
-from paged_inference_engine.run.arena import block_bytes
+from paged_inference_engine.run.arena import one_page
 from paged_inference_engine.settled import Settled
 
 from .workloads import Workload
@@ -48,15 +48,17 @@ def measure(config: Settled) -> Hardware:
 
 
 def limit(workload: Workload, spec: ModelSpec, config: Settled, hardware: Hardware) -> float:
-    """Tokens per second, if all requests ran together and each step read the KV and the weights that it needs once."""
+    """Tokens per second, if all requests ran together and each step read the memory and weights that it needs once."""
     stored = 2 if config.device == "cpu" and spec.dtype in ("bfloat16", "float16") else config.itemsize
     head_bytes = spec.vocab_size * spec.hidden * (1 if config.quantization == "int8" else stored)
     outputs = [output for _, output in workload.sizes]
     steps = Counter(sum(output > step for output in outputs) for step in range(1, max(outputs)))  # by their rows
     weight_bytes = 1 if config.quantization else stored
     read = sum(count * (spec.weights_read(rows) * weight_bytes + head_bytes) for rows, count in steps.items())
-    token_bytes = block_bytes(spec, config) * config.tensor_parallel_size / config.block_size
+    token_bytes = one_page(spec, config).page_bytes * config.tensor_parallel_size / config.block_size
     read += token_bytes * sum((output - 1) * (prompt + output / 2) for prompt, output in workload.sizes)
+    state_bytes = sum(4 * delta.heads * delta.dim**2 for delta in spec.deltas)
+    read += 2 * state_bytes * sum(output - 1 for output in outputs)  # each is read, and written back
 
     product = spec.weights_read(1) * (1 if config.quantization == "fp8" else 2)  # fp8 arithmetic is twice as fast
     channels = sum(attention.heads * attention.dim for attention in spec.attentions)

@@ -42,6 +42,14 @@ _EXPERTS = {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+_HYBRID = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 262144,
+    "rope_theta": 1e7,
+}
 
 # Each is a config.json, run with random weights. Speed does not depend on what a model has learned, once its routing
 # is even.
@@ -50,6 +58,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": _LLAMA | dict(zip(_SIZES, (2048, 8192, 16, 64, True), strict=True)),
     "llama-3.1-8b": _LLAMA | dict(zip(_SIZES, (4096, 14336, 32, 128, False), strict=True)),
     "qwen3-30b-a3b": _QWEN | dict(zip(_SIZES, (2048, 6144, 48, 128, False), strict=True)) | _EXPERTS,
+    "qwen3.5-9b": _QWEN | dict(zip(_SIZES, (4096, 12288, 32, 256, False), strict=True)) | _HYBRID,
 }
 
 

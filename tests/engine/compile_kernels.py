@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from paged_inference_engine.ops import cuda
 from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
 from paged_inference_engine.ops.records import Linear, Tips
-from tests.engine.kernel_cases import attention_case, experts_case, ints, norm, pick_case, prepared
+from tests.engine.kernel_cases import attention_case, delta_case, experts_case, ints, norm, pick_case, prepared
 
 BF16 = torch.bfloat16
 
@@ -48,6 +48,7 @@ def main(arch):
     )
     triton.JITFunction.run = compile_only
     attention()
+    deltas()
     products(arch)
     tokens()
     experts(arch)
@@ -63,6 +64,11 @@ def attention():
     for dim in (64, 128):  # a batch of decodes alone, where serving spends most of its time
         cuda.attend(*attention_case(cuda, BF16, 32, 8, dim, 64, [9] * 8))
     cuda.attend(*attention_case(cuda, BF16, 4, 4, 96, 64, [9], [(0, 9)], extras="scales"))
+
+
+def deltas():
+    cuda.recall(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)]))
+    cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9], [(0, 9)], turned=64, extras="norm gates"))
 
 
 def products(arch):

@@ -6,7 +6,19 @@ import numpy as np
 import torch
 
 from paged_inference_engine.ops import records
-from paged_inference_engine.ops.records import KV, Attention, Batch, Experts, Linear, Norm, Rotation, Table, Tips
+from paged_inference_engine.ops.records import (
+    KV,
+    Attention,
+    Batch,
+    Delta,
+    Experts,
+    Linear,
+    Norm,
+    Rotation,
+    States,
+    Table,
+    Tips,
+)
 
 
 def moved(value, device):
@@ -36,17 +48,17 @@ def prepared(layer, ops, code="float"):
     return dataclasses.replace(layer, **{name: ops.prepare(getattr(layer, name), code) for name in names})
 
 
-def experts_case(dtype, rows, count, chosen, hidden, width, renormalize=True, scale=1.0):
+def experts_case(dtype, rows, count, chosen, hidden, width, renormalize=True, scale=1.0, shared=False):
     """The input and the experts. Each row leans towards its own choices, so that rounding never changes them."""
     router = torch.linalg.qr(torch.randn(hidden, count)).Q.T.contiguous()
-    leanings = torch.stack([torch.randperm(count) for _ in range(rows)]).float()
+    leanings = torch.stack([torch.randperm(count - shared) for _ in range(rows)]).float()
     leanings[::2, 0] = count  # a popular expert, which fills several tiles
     favoured = torch.zeros(rows, count).scatter_(1, leanings.topk(chosen).indices, 1.0)
     x = (favoured * 6 + torch.rand(rows, count)) @ router + torch.randn(rows, hidden) / 4
     up = torch.randn(count, 2 * width, hidden) / hidden**0.5
     down = torch.randn(count, hidden, width) / width**0.5
     weights = {"router": (router / 4).to(dtype), "up": up.to(dtype), "down": down.to(dtype)}
-    return x.to(dtype), Experts(**weights, chosen=chosen, renormalize=renormalize, scale=scale)
+    return x.to(dtype), Experts(**weights, chosen=chosen, renormalize=renormalize, scale=scale, shared=shared)
 
 
 def attention_case(
@@ -67,32 +79,70 @@ def attention_case(
         window=window,
         q_norm=norm(dim, dtype) if "norm" in extras else None,
         k_norm=norm(dim, dtype) if "norm" in extras else None,
+        gated="gates" in extras,
     )
     data = torch.randn(2, len(spans) * blocks, kv_heads, block, dim)
     scales = (data.abs().amax(4) / 127).half() if int8 else None
     kv = KV((data / scales[..., None]).round().clamp(-127, 127).char() if int8 else data.to(dtype), scales)
+    batch = batch_of(spans[: len(decodes)], chunks, blocks, ops.tile_rows(attention))
+    width = (heads * (1 + attention.gated) + 2 * kv_heads) * dim
+    return torch.randn(len(batch.slots), width).to(dtype), attention, kv, batch
+
+
+def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0):
+    """`decodes` are (positions in the state, position, rows). A layer's rows start and end in the middle of slabs."""
+    net = Delta(
+        key_heads=key_heads,
+        heads=heads,
+        dim=dim,
+        conv=torch.randn(4, (2 * key_heads + heads) * dim) / 2,
+        decay_rates=torch.logspace(-2.5, 1, heads),
+        decay_biases=torch.randn(heads),
+        norm=norm(dim, dtype),
+    )
+    recent, slabs, slab_rows = records.CONV_HISTORY + drafts, 3, 20
+    pages = (7 + heads * (dim + recent * records.INPUT_ROWS)) // (slabs * slab_rows) + 1
+    batch = batch_of([span[1:] for span in decodes], chunks, pages, 16, [span[0] for span in decodes])
+    values = torch.randn(slabs, batch.state_pages.numel(), slab_rows, dim) / 4
+    width = -(-(2 * (key_heads + heads) * dim + 2 * heads) // 16) * 16
+    projected = torch.randn(len(batch.slots), width).to(dtype)
+    projected[-1] = torch.nan
+    return projected, net, States(values=values, first_row=7, recent=recent), batch
+
+
+def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
+    """Spans are (start, rows), and have shuffled pages. One row of padding follows them."""
+    spans = [*decodes, *chunks]
     slots = [slot for slot, (_, rows) in enumerate(spans) for _ in range(rows)]
     positions = [start + row for start, rows in spans for row in range(rows)]
-    tiles, row, most = [], len(decodes), ops.tile_rows(attention)
+    decoding = row = sum(rows for _, rows in decodes)
+    tiles, whole = [], []
     for _, rows in chunks:
-        tiles += [(row + first, min(most, rows - first)) for first in range(0, rows, most)]
+        tiles += [(row + first, min(tile_rows, rows - first)) for first in range(0, rows, tile_rows)]
+        whole.append((row, rows))
         row += rows
-    batch = Batch(
-        blocks=torch.randperm(len(spans) * blocks).int().view(len(spans), blocks),
+    pages = torch.randperm(len(spans) * pages_each).int().view(len(spans), pages_each)
+    lengths = torch.zeros_like(pages)[:, 0]  # strided as the pages are
+    lengths[: len(state_lengths)] = ints(state_lengths)
+    return Batch(
+        blocks=pages,
+        state_pages=pages,
+        state_lengths=lengths,
         slots=ints([*slots, -1]),
         positions=ints([*positions, 0]),
         tokens=ints([0] * (row + 1)),
-        decodes=ints([*range(len(decodes)), -1]),
+        decodes=ints([*slots[:decoding], -1]),
         tiles=ints([*tiles, (0, 0)] if tiles else []).view(-1, 2),
+        chunks=ints([*whole, (0, 0)] if whole else []).view(-1, 2),
         outputs=None,
         independent=not chunks,
     )
-    return torch.randn(row + 1, (heads + 2 * kv_heads) * dim).to(dtype), attention, kv, batch
 
 
 def table_of(histories, width=64):
     cells = torch.zeros(len(histories), 16 + width, dtype=torch.int32)
-    table = Table(*cells.tensor_split([records.HEADER, 16], 1))
+    header, blocks, states, tokens = cells.tensor_split([records.HEADER, 12, 16], 1)
+    table = Table(header=header, blocks=blocks, states=states, tokens=tokens)
     for slot, history in enumerate(histories):
         table.header[slot, records.LENGTH] = len(history)
         table.tokens[slot, : len(history)] = ints(history)

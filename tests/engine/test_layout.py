@@ -35,6 +35,7 @@ def test_the_contents_of_a_mixed_step(padded):
     assert fields.positions[4:12].tolist() == [0, 1, 2, 16, 17, 18, 19, 20]
     assert fields.decode_slots.tolist() == [7, 7, 7, 2] + [-1] * padded
     assert fields.tiles.tolist() == [[11, 1], [7, 4], [4, 3]] + [[0, 0]] * padded  # the latest position first
+    assert fields.chunks.tolist() == [[4, 3], [7, 5], [0, 0]] + [[0, 0]] * padded
     assert fields.outputs.tolist() == [0, 1, 2, 3, 11, 5, 6] + [0] * padded
     assert fields.sample_slots[:5].tolist() == [7, 7, 7, 2, 1]
     assert fields.ahead.tolist() == [0, 1, 2, 0, 0, 0, 0] + [0] * padded

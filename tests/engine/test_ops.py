@@ -10,7 +10,17 @@ import torch
 from paged_inference_engine.ops import cpu, reference
 from paged_inference_engine.ops.records import LARGEST_KV, Linear, Norm, Tips
 from paged_inference_engine.ops.reference.products import normalize
-from tests.engine.kernel_cases import attention_case, experts_case, ints, moved, norm, pick_case, prepared, table_of
+from tests.engine.kernel_cases import (
+    attention_case,
+    delta_case,
+    experts_case,
+    ints,
+    moved,
+    norm,
+    pick_case,
+    prepared,
+    table_of,
+)
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 launching, products, mixing = (import_module(f"{kernels.__name__}.{name}") for name in ("launch", "linear", "experts"))
@@ -121,7 +131,9 @@ def check_mix(ops, device, x, experts, *, code="float", padding=0, add=True):
     """Padding rows hold NaN, and so does every expert that no real row chooses."""
     rows, before = len(x) - padding, Norm((1 + torch.randn(x.shape[1]) / 20).to(x.dtype), None, 1e-5)
     unchosen = torch.ones(len(experts.router), dtype=torch.bool)
-    unchosen[(normalize(x[:rows], before) @ experts.router.float().T).topk(experts.chosen).indices] = False
+    rivals = len(experts.router) - experts.shared
+    unchosen[(normalize(x[:rows], before) @ experts.router[:rivals].float().T).topk(experts.chosen).indices] = False
+    unchosen[rivals:] = False
     x[rows:] = experts.up[unchosen] = experts.down[unchosen] = torch.nan
     options = {"norm": before, "slots": ints([0] * rows + [-1] * padding), "add_to": x / 8 if add else None}
     ours = moved(experts, device)
@@ -138,8 +150,9 @@ def check_mix(ops, device, x, experts, *, code="float", padding=0, add=True):
     [
         {"count": 10, "chosen": 3, "hidden": 80, "width": 48, "renormalize": False},
         {"count": 32, "chosen": 2, "hidden": 272, "width": 16, "scale": 0.22},
+        {"count": 17, "chosen": 4, "hidden": 48, "width": 32, "shared": True},
     ],
-    ids=["odd-sizes", "scaled"],
+    ids=["odd-sizes", "scaled", "shared"],
 )
 def test_mix(tuned, half, rows, model):
     check_mix(*tuned, *experts_case(getattr(torch, half), rows, **model), add=rows != 2)
@@ -203,8 +216,9 @@ def test_only_values_in_range_are_stored(tuned, int8):
         {"heads": 6, "kv_heads": 2, "dim": 64, "block": 64, "int8": True},
         {"heads": 2, "kv_heads": 2, "dim": 96, "block": 64, "extras": "norm"},
         {"heads": 2, "kv_heads": 1, "dim": 80, "block": 32, "turned": 20, "int8": True},
+        {"heads": 4, "kv_heads": 1, "dim": 256, "block": 64, "turned": 64, "extras": "norm gates"},
     ],
-    ids=["qk-norm", "window-partial-rope", "no-rope", "int8", "head-of-96", "head-of-80-int8"],
+    ids=["qk-norm", "window-partial-rope", "no-rope", "int8", "head-of-96", "head-of-80-int8", "gated-256"],
 )
 def test_attend(tuned, half, model, spans):
     ops, device = tuned
@@ -230,6 +244,57 @@ def check_attend(device, args, ops=kernels):
     assert_near(theirs[2].data, kv.data, tolerance)
     if kv.scales is not None:
         assert_near(theirs[2].scales, kv.scales, tolerance)
+
+
+def check_recall(ops, device, args):
+    projected, _, states, _ = args
+    theirs, tolerance = moved(args, device), TOLERANCE[projected.dtype] * 2
+    assert_near(ops.recall(*theirs)[:-1], reference.recall(*args)[:-1], tolerance)  # the last row is padding
+    # By slab, since a row of a state that forgets fast can be all but zero.
+    assert_near(theirs[2].values.flatten(2), states.values.flatten(2), tolerance)
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        {"decodes": [(70, 70, 1), (1, 1, 1), (2, 2, 1), (8, 8, 1), (9, 9, 1)]},
+        {"decodes": [(70, 72, 3), (1, 1, 4), (1, 4, 1), (9, 9, 1)], "drafts": 3},
+        {"decodes": [(5, 5, 1)], "chunks": [(0, 70), (150, 2), (1, 1), (2, 9), (31, 50)]},
+        {"chunks": [(9, 5), (0, 1)], "drafts": 2},
+    ],
+    ids=["decodes", "drafts", "mixed", "chunks-beside-drafts"],
+)
+@pytest.mark.parametrize("exact", [False, True])
+def test_recall(tuned, half, spans, exact):
+    dtype, sizes = (torch.float32, (2, 4, 16)) if exact else (getattr(torch, half), (1, 2, 128))
+    check_recall(*tuned, delta_case(dtype, *sizes, **spans))
+
+
+def test_recall_with_more_chunks_than_programs(device, monkeypatch):
+    monkeypatch.setattr(import_module(f"{kernels.__name__}.delta"), "SCANS", 2)
+    check_recall(kernels, device, delta_case(torch.float32, 1, 1, 16, chunks=[(start, 7) for start in range(5)]))
+
+
+def test_recall_of_one_token_repeated(tuned, half):
+    """Equal keys at full strength are the hardest triangular system."""
+    projected, net, states, batch = delta_case(getattr(torch, half), 1, 1, 32, chunks=[(0, 64)])
+    projected[:64] = projected[0]
+    projected[:64, 4 * 32] = 8
+    check_recall(*tuned, (projected, net, states, batch))
+
+
+def test_recall_at_full_size(gpu_only):
+    decodes = [(100 + 7 * row, 100 + 7 * row, 1) for row in range(20)]
+    check_recall(kernels, "cuda", delta_case(torch.bfloat16, 16, 32, 128, decodes, [(0, 300), (777, 100)]))
+
+
+def test_neither_a_neighbour_nor_an_earlier_owner_of_its_pages_reaches_a_chunk(tuned, half):
+    ops, device = tuned
+    projected, net, states, batch = delta_case(getattr(torch, half), 1, 2, 16, chunks=[(0, 5), (0, 6), (0, 4)])
+    expected = reference.recall(*moved((projected, net, states, batch), "cpu"))
+    states.values[:] = projected[:5] = torch.nan
+    projected[11:] = torch.inf
+    assert_near(ops.recall(*moved((projected, net, states, batch), device))[5:11], expected[5:11], 0.04)
 
 
 @pytest.mark.parametrize(("vocab", "spread"), [(300, 3.0), (9001, 3.0), (9001, 0.3)])

@@ -34,6 +34,7 @@ def on_one_device(folder, device, ranks, backend, **settings):
         pytest.param("phi3", 2, "gloo", marks=pytest.mark.slow),  # one matrix with pieces of unequal size
         ("qwen3_moe", 2, "gloo"),  # a tensor for each expert
         ("granitemoe", 2, "gloo"),  # one for all
+        ("qwen3_5_moe", 2, "gloo"),  # states, and their snapshots
         ("qwen3_moe", 1, "nccl"),
     ],
 )

@@ -1,6 +1,7 @@
 """The real scheduler and step loop over a fake device, whose next token depends on all the KV that it can reach.
 
 A wrong block table, a block shared too early or too late, or a stale step landing on a new owner changes the output.
+So does a recurrent state that has taken a token twice, missed one, or been copied at the wrong time.
 """
 
 import random
@@ -30,25 +31,48 @@ def plain_loop(prompt, sampling, context):
 
 
 class FakeRunner:
-    """A position's KV is its token and a digest of the KV before it. All stores of a step precede all of its reads."""
+    """A position's KV is its token and a digest of the KV before it. All stores of a step precede all of its reads.
 
-    def __init__(self, rng=None, blocks=8, context=2048, seqs=4, budget=64, **settings):
+    With `state_pages`, each page of a state holds its own number and a digest of every token that was applied. A page
+    is poison to its other use: KV destroys a state, and a state left under KV fails the read.
+    """
+
+    def __init__(self, rng=None, blocks=8, context=2048, seqs=4, budget=64, state_pages=0, **settings):
         sizes = {"max_model_len": context, "max_num_seqs": seqs, "max_num_batched_tokens": budget}
         self.config = Settled(device="cpu", dtype="float32", block_size=BLOCK, **sizes, **settings)
         self.info = Info("cpu", "float32", Limits(VOCAB, context, blocks * BLOCK), seqs, (EOS,))
         self.rng, self.kv, self.tokens, self.tables = rng, {}, {}, defaultdict(list)
         self.result, self.rows = StepResult([], {}), 0
+        self.state_pages, self.states, self.state_tables, self.previous_lengths = state_pages, {}, {}, {}
 
     def place(self, slot, position):
         return self.tables[slot][position // BLOCK], position % BLOCK
 
     def read(self, slot, last):
+        assert not self.states.keys() & self.tables[slot][: last // BLOCK + 1]
         entries = [self.kv[self.place(slot, position)] for position in range(last + 1)]
         tokens = [token for token, _ in entries]
         assert [digest for _, digest in entries] == [hash(tuple(tokens[:n])) for n in range(last + 1)]
         return tokens
 
+    def write_page(self, page, state):
+        for offset in range(BLOCK):
+            self.kv.pop((page, offset), None)
+        self.states.pop(page, None)
+        if state:
+            self.states[page] = state
+
+    def advance_state(self, slot, tokens, known, kept):
+        for index, page in enumerate(self.state_tables[slot]):
+            assert known == 0 or self.states[page] == (index, hash(tuple(tokens[:known])))
+            self.write_page(page, (index, hash(tuple(tokens[:kept]))))
+
     def forward(self, plan):
+        for move in plan.moves:
+            contents = [self.states[page] for page in move.source] if move.source else [None] * len(move.target)
+            for page, state in zip(move.target, contents, strict=True):
+                self.write_page(page, state)
+        self.state_tables |= {seq.slot: seq.state for seq in plan.loads}
         self.rows += sum(span.rows for span in plan.spans)
         assert sum(span.rows for span in plan.spans) <= self.config.max_num_batched_tokens
         self.tokens |= {seq.slot: list(seq.tokens) for seq in plan.loads}
@@ -61,6 +85,9 @@ class FakeRunner:
                 start = len(tokens) - 1
                 for _ in range(span.rows - 1):
                     tokens.append(next_token(tokens) if self.rng.random() < 0.7 else self.rng.randrange(VOCAB))
+                self.advance_state(span.slot, tokens, self.previous_lengths[span.slot], start + 1)
+            else:
+                self.advance_state(span.slot, tokens, start, start + span.rows)
             for position in range(start, start + span.rows):
                 self.kv[self.place(span.slot, position)] = tokens[position], hash(tuple(tokens[:position]))
             self.inputs.append(start + span.rows - 1)
@@ -69,6 +96,7 @@ class FakeRunner:
         sampled, scores = [], []
         for span, last in zip(plan.spans, self.inputs, strict=True):
             seen, tokens = self.read(span.slot, last), self.tokens[span.slot]
+            self.previous_lengths[span.slot] = len(tokens)
             scores += [next_token(seen[:position]) for position in span.scored]
             for end in range(last + 2 - span.samples, last + 2):
                 sampled.append(next_token(seen[:end]) if seen[:end] == tokens else -1)
@@ -112,15 +140,16 @@ class Client:
             assert (self.tokens[: self.position], update.finish) == self.expected
 
 
-def simulate(seed):
+def simulate(seed, state_pages):
     rng = random.Random(seed)
     settings = {
-        "blocks": rng.choice([2, 4, 5, 9, 30]),
+        "blocks": rng.choice([2, 4, 5, 9, 30]) + state_pages * rng.choice([0, 1, 2]),
         "context": rng.choice([48, 70, 2048]),
         "seqs": rng.choice([1, 3, 8]),
         "budget": rng.choice([1, 5, 16, 17, 200]),
         "speculative_tokens": rng.choice([0, 0, 1, 4, 15]),
         "enable_prefix_caching": rng.random() < 0.8,
+        "state_pages": state_pages,
     }
     engine = Engine(FakeRunner(rng, **settings))
     stems = [rng.choices(range(VOCAB), k=60) for _ in range(2)]
@@ -153,11 +182,12 @@ def simulate(seed):
     return stats
 
 
-def test_random_schedules_equal_a_plain_loop():
+@pytest.mark.parametrize("most_state_pages", [0, 3])
+def test_random_schedules_equal_a_plain_loop(most_state_pages):
     totals = Counter()
     for seed in range(300):
         try:
-            totals.update(simulate(seed)._asdict())
+            totals.update(simulate(seed, min(most_state_pages, 1 + seed % 3))._asdict())
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
@@ -175,6 +205,38 @@ def test_choices_in_one_batch_share_their_prompt():
     runner = FakeRunner(blocks=20, budget=200)
     assert [update.cached for update in finish(Engine(runner), [[1] * 40] * 3)] == [0, 32, 32]
     assert runner.rows == 40 + 8 + 8
+
+
+def test_choices_wait_one_step_for_a_snapshot_of_their_prompt():
+    runner = FakeRunner(blocks=30, budget=200, state_pages=2)
+    assert [update.cached for update in finish(Engine(runner), [[1] * 45] * 3)] == [0, 32, 32]
+    assert runner.rows == 45 + 13 + 13
+
+
+def test_each_turn_of_a_chat_goes_on_from_the_state_near_the_end_of_the_last_prompt():
+    """Though the history drops what opened each reply."""
+    engine, history, cached = Engine(FakeRunner(blocks=60, state_pages=2)), [], []
+    for turn in range(1, 4):
+        history += [turn] * 47
+        (reply,) = finish(engine, [[*history, 30, 31]], max_tokens=17)
+        history += reply.tokens
+        cached.append(reply.cached)
+    assert cached == [0, 32, 96]
+
+
+def test_prompts_that_part_ways_share_a_state_from_the_third_on():
+    """Only the second shows where they part."""
+    engine = Engine(FakeRunner(blocks=60, budget=500, state_pages=2))
+    prompts = [[1] * 70 + [ending] * 40 for ending in range(2, 6)]
+    assert [update.cached for update in finish(engine, prompts)] == [0, 0, 64, 64]
+
+
+def test_a_snapshot_outlasts_those_made_while_its_reply_was_written():
+    engine = Engine(FakeRunner(blocks=18, state_pages=2))
+    engine.add(Request("long", [1] * 30, Sampling(max_tokens=90, ignore_eos=True)))
+    finish(engine, [[2] * 30])
+    finish(engine, [[3] * 200])
+    assert [finish(engine, [[token] * 30], max_tokens=0)[0].cached for token in (1, 2)] == [16, 0]
 
 
 def test_the_cache_is_shared_only_within_a_salt_and_by_those_who_use_it():

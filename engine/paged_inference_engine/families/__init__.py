@@ -17,6 +17,7 @@ from .mistral import ministral3, mistral, mistral3
 from .mixtral import mixtral
 from .phi3 import phi3
 from .qwen import qwen2, qwen3
+from .qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from .qwen3_moe import qwen3_moe
 
 # By `model_type`, which is how Transformers chooses. Trainers rename the class, as in FSDPLlamaForCausalLM.
@@ -33,6 +34,10 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_moe": qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5_moe_text,
+    "qwen3_5_text": qwen3_5_text,
     "qwen3_moe": qwen3_moe,
 }
 ANOTHER_TASK = re.compile(r"For(?!(CausalLM|ConditionalGeneration)$)[A-Z]")  # in the name of an architecture

@@ -1,7 +1,7 @@
 """The keys that Llama and its many descendants share."""
 
 from functools import cached_property
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
@@ -14,6 +14,7 @@ LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class LlamaLike(Stored):
+    gains_from_zero: ClassVar[bool] = False  # its norms multiply by 1 + what is stored
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..model.spec import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
-from ..weights.spec import ExpertLayout, LinearSpec, NormSpec, StackedExperts, fused, separate
+from ..weights.spec import ExpertLayout, LinearSpec, NormSpec, SharedExpert, StackedExperts, fused, separate
 from .llama_like import LlamaLike, Routed
 
 
@@ -15,7 +15,7 @@ def language_model(c: LlamaLike, layer: Callable[[int, str], tuple[PartSpec, ...
         dtype=c.stored_dtype,
         embedding="embed_tokens.weight",
         layers=tuple(layer(index, f"layers.{index}") for index in range(c.num_hidden_layers)),
-        norm=NormSpec("norm", c.hidden_size, c.rms_norm_eps),
+        norm=rms_norm(c, "norm"),
         tied_head=c.tie_word_embeddings,
         prefixes=("model.",),
         ignored=(r"(.*\.)?rotary_emb\.",),  # older versions of Transformers saved RoPE's tables
@@ -28,6 +28,7 @@ def attention(
     *,
     window: int | None = None,
     qk_norm: bool = False,
+    gated: bool = False,
     qkv_bias: bool = False,
     out_bias: bool = False,
     fused_qkv: bool = False,
@@ -35,12 +36,13 @@ def attention(
     out_scale: float = 1.0,
 ) -> AttentionSpec:
     name, q_size, kv_size = f"{at}.self_attn", c.num_attention_heads * c.dim, c.kv_heads * c.dim
+    q_rows = 2 * q_size if gated else q_size
     if fused_qkv:
-        qkv = fused(f"{name}.qkv_proj", q_size, kv_size, kv_size)
+        qkv = fused(f"{name}.qkv_proj", q_rows, kv_size, kv_size)
     else:
-        qkv = separate({f"{name}.q_proj": q_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size})
+        qkv = separate({f"{name}.q_proj": q_rows, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size})
     return AttentionSpec(
-        norm=NormSpec(f"{at}.input_layernorm", c.hidden_size, c.rms_norm_eps),
+        norm=rms_norm(c, f"{at}.input_layernorm"),
         qkv=LinearSpec(pieces=qkv, inputs=c.hidden_size, bias=qkv_bias),
         out=LinearSpec(
             pieces=separate({f"{name}.o_proj": c.hidden_size}), inputs=q_size, bias=out_bias, scale=out_scale
@@ -51,8 +53,9 @@ def attention(
         scale=c.dim**-0.5 if score_scale is None else score_scale,
         rope=c.rope,
         window=window if window and 0 < window < c.context else 0,
-        q_norm=NormSpec(f"{name}.q_norm", c.dim, c.rms_norm_eps) if qk_norm else None,
-        k_norm=NormSpec(f"{name}.k_norm", c.dim, c.rms_norm_eps) if qk_norm else None,
+        q_norm=rms_norm(c, f"{name}.q_norm", width=c.dim) if qk_norm else None,
+        k_norm=rms_norm(c, f"{name}.k_norm", width=c.dim) if qk_norm else None,
+        gated=gated,
     )
 
 
@@ -79,6 +82,7 @@ def experts(
     layouts: tuple[ExpertLayout, ...],
     width: int,
     renormalize: bool = True,
+    shared: SharedExpert | None = None,
     out_scale: float = 1.0,
 ) -> ExpertsSpec:
     return ExpertsSpec(
@@ -88,6 +92,7 @@ def experts(
         chosen=c.num_experts_per_tok,
         width=width,
         renormalize=renormalize,
+        shared=shared,
         scale=out_scale,
     )
 
@@ -99,5 +104,9 @@ def as_in_memory(name: str, *, router: str) -> StackedExperts:
     )
 
 
+def rms_norm(c: LlamaLike, name: str, *, width: int | None = None) -> NormSpec:
+    return NormSpec(name, width or c.hidden_size, c.rms_norm_eps, gains_from_zero=c.gains_from_zero)
+
+
 def _second_norm(c: LlamaLike, at: str) -> NormSpec:
-    return NormSpec(f"{at}.post_attention_layernorm", c.hidden_size, c.rms_norm_eps)
+    return rms_norm(c, f"{at}.post_attention_layernorm")

@@ -2,7 +2,7 @@
 
 from ..files.json_files import Json
 from ..model.spec import ModelSpec, PartSpec
-from ..weights.spec import SeparateExperts
+from ..weights.spec import ExpertLayout, SeparateExperts
 from .config import Count, Size
 from .llama_like import Routed
 from .parts import as_in_memory, attention, experts, language_model, mlp
@@ -28,13 +28,17 @@ def qwen3_moe(config: Json) -> ModelSpec:
         attends = attention(c, at, window=window, qk_norm=True, qkv_bias=bias, out_bias=bias)
         if index in c.mlp_only_layers or (index + 1) % c.decoder_sparse_step:
             return attends, mlp(c, at)
-        published = SeparateExperts(
-            router=f"{at}.mlp.gate.weight",
-            gate=f"{at}.mlp.experts.{{}}.gate_proj.weight",
-            up=f"{at}.mlp.experts.{{}}.up_proj.weight",
-            down=f"{at}.mlp.experts.{{}}.down_proj.weight",
-        )
-        layouts = as_in_memory(f"{at}.mlp", router="gate"), published
+        layouts = expert_layouts(at)
         return attends, experts(c, at, layouts=layouts, width=c.moe_intermediate_size, renormalize=c.norm_topk_prob)
 
     return language_model(c, layer)
+
+
+def expert_layouts(at: str) -> tuple[ExpertLayout, ...]:
+    apart = SeparateExperts(
+        router=f"{at}.mlp.gate.weight",
+        gate=f"{at}.mlp.experts.{{}}.gate_proj.weight",
+        up=f"{at}.mlp.experts.{{}}.up_proj.weight",
+        down=f"{at}.mlp.experts.{{}}.down_proj.weight",
+    )
+    return as_in_memory(f"{at}.mlp", router="gate"), apart

@@ -7,7 +7,7 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from ..ops.records import KV, Attention, Batch, Linear, Norm, Packed, Rotation
+from ..ops.records import Attention, Batch, Linear, Norm, Packed, Rotation, Stores
 from ..weights.reader import Reader
 from .balance import balance
 from .part import Site
@@ -26,13 +26,11 @@ class AttentionPart(Generic[Packed]):
     out: Linear[Packed]
     cache_index: int
 
-    def __call__(self, x: Tensor, batch: Batch, cache: list[KV]) -> Tensor:
-        site, ops = self.site, self.site.ops
+    def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
+        ops = self.site.ops
         qkv = ops.linear(x, self.qkv, norm=self.norm)
-        attended = ops.attend(qkv, self.attention, cache[self.cache_index], batch)
-        if (kept := site.kept_rows(batch)) is not None:
-            x, attended = x.index_select(0, kept), attended.index_select(0, kept)
-        return site.group.sum(ops.linear(attended, self.out, add_to=site.residual(x)))
+        attended = ops.attend(qkv, self.attention, stores.kv[self.cache_index], batch)
+        return self.site.add_mixed(x, attended, self.out, batch)
 
 
 def load_attention(
@@ -54,13 +52,23 @@ def load_attention(
         window=spec.window,
         q_norm=reader.norm(spec.q_norm) if spec.q_norm else None,
         k_norm=reader.norm(spec.k_norm) if spec.k_norm else None,
+        gated=spec.gated,
     )
+    if spec.gated:
+        qkv = _with_gates_last(qkv, attention)
     if int8_cache:
         attention = balance(qkv, norm, attention)
     out = reader.pack(reader.split_inputs(spec.out))
     return AttentionPart(
         site=site, norm=norm, qkv=reader.pack(qkv), attention=attention, out=out, cache_index=cache_index
     )
+
+
+def _with_gates_last(qkv: Linear[Tensor], attention: Attention) -> Linear[Tensor]:
+    rows, stored = torch.arange(len(qkv.weight), device=qkv.weight.device), 2 * attention.heads * attention.dim
+    queries, gates = rows[:stored].view(attention.heads, 2, attention.dim).unbind(1)
+    order = torch.cat([queries.flatten(), rows[stored:], gates.flatten()])
+    return Linear(qkv.weight[order], None if qkv.bias is None else qkv.bias[order], qkv.scale)
 
 
 def make_rotation(rope: RopeSpec, context: int, device: torch.device) -> Rotation:

@@ -6,7 +6,7 @@ from typing import Generic
 from torch import Tensor
 
 from ..ops.interface import Ops
-from ..ops.records import KV, Batch, Linear, Norm, Packed
+from ..ops.records import Batch, Linear, Norm, Packed, Stores
 from .part import Part
 
 
@@ -20,15 +20,15 @@ class Decoder(Generic[Packed]):
     norm: Norm
     head: Linear[Packed] | None  # only the leading rank samples
 
-    def forward(self, batch: Batch, cache: list[KV]) -> Tensor:
-        """Store every row's K and V, and return the hidden states of the output rows."""
+    def forward(self, batch: Batch, stores: Stores) -> Tensor:
+        """Put every row into its sequence's memory, and return the hidden states of the output rows."""
         x = self.embedding.index_select(0, batch.tokens)
         if self.embedding_scale != 1:
             x *= self.embedding_scale
         if self.position_embedding is not None:
             x += self.position_embedding.index_select(0, batch.positions)
         for part in self.parts:
-            x = part(x, batch, cache)
+            x = part(x, batch, stores)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

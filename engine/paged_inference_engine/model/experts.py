@@ -5,7 +5,7 @@ from typing import Generic
 
 from torch import Tensor
 
-from ..ops.records import KV, Batch, Experts, Norm, Packed
+from ..ops.records import Batch, Experts, Norm, Packed, Stores
 from ..weights.reader import Reader
 from .part import Site
 from .spec import ExpertsSpec
@@ -17,7 +17,7 @@ class ExpertsPart(Generic[Packed]):
     norm: Norm
     experts: Experts[Packed]
 
-    def __call__(self, x: Tensor, batch: Batch, cache: list[KV]) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
         site = self.site
         # The batch's slots do not describe the kept rows. Those are padded with copies of a real one, which all route.
         slots = batch.slots if site.kept_rows(batch) is None else None
@@ -27,11 +27,12 @@ class ExpertsPart(Generic[Packed]):
 def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) -> ExpertsPart[Packed]:
     layout, hidden = reader.expert_layout(spec.layouts), spec.norm.width
     experts = Experts(
-        router=reader.small(layout.router, (spec.count, hidden)),
-        up=reader.experts_up(layout, count=spec.count, hidden=hidden, width=spec.width),
-        down=reader.experts_down(layout, count=spec.count, hidden=hidden, width=spec.width),
+        router=reader.router(layout, spec.shared, count=spec.count, hidden=hidden),
+        up=reader.experts_up(layout, spec.shared, count=spec.count, hidden=hidden, width=spec.width),
+        down=reader.experts_down(layout, spec.shared, count=spec.count, hidden=hidden, width=spec.width),
         chosen=spec.chosen,
         renormalize=spec.renormalize,
         scale=spec.scale,
+        shared=spec.shared is not None,
     )
     return ExpertsPart(site=site, norm=reader.norm(spec.norm), experts=experts)

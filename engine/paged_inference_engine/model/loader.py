@@ -17,10 +17,11 @@ from ..weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from ..weights.reader import Reader
 from .attention import load_attention, make_rotation
 from .decoder import Decoder
+from .delta import load_delta
 from .experts import load_experts
 from .mlp import load_mlp
 from .part import Part, Site
-from .spec import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
+from .spec import AttentionSpec, DeltaSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
 
 # Random layers soon make all rows alike, and they would all choose the same few experts. Embeddings that outweigh the
 # layers spread the rows evenly, which is what a trained router is pushed towards, and the most weights to read.
@@ -33,7 +34,7 @@ def load_decoder(folder: Path, spec: ModelSpec, config: Settled, ops: Ops[Packed
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
     near_logits = replace(reader, code="float") if reader.code == "fp8" else reader
     rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # layers share it
-    cache_indexes = count()
+    cache_indexes, state_indexes = count(), count()
 
     def load_part(part: PartSpec, last_layer: bool) -> Part:
         checkpoint.unmap()
@@ -48,6 +49,8 @@ def load_decoder(folder: Path, spec: ModelSpec, config: Settled, ops: Ops[Packed
                     cache_index=next(cache_indexes),
                     int8_cache=config.kv_cache_dtype == "int8",
                 )
+            case DeltaSpec():
+                return load_delta(part, source, site, state_index=next(state_indexes))
             case MlpSpec():
                 return load_mlp(part, source, site)
             case ExpertsSpec():

@@ -5,7 +5,7 @@ from typing import Generic
 
 from torch import Tensor
 
-from ..ops.records import KV, Activation, Batch, Linear, Norm, Packed
+from ..ops.records import Activation, Batch, Linear, Norm, Packed, Stores
 from ..weights.reader import Reader
 from .part import Site
 from .spec import MlpSpec
@@ -19,7 +19,7 @@ class MlpPart(Generic[Packed]):
     activation: Activation
     down: Linear[Packed]
 
-    def __call__(self, x: Tensor, batch: Batch, cache: list[KV]) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
         site = self.site
         wide = site.ops.linear(x, self.up, norm=self.norm, activation=self.activation)
         return site.group.sum(site.ops.linear(wide, self.down, add_to=site.residual(x)))

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..group import Group
 from ..ops.interface import Ops
-from ..ops.records import KV, Batch, Packed
+from ..ops.records import Batch, Linear, Packed, Stores
 
 
 class Part(Protocol):
-    def __call__(self, x: Tensor, batch: Batch, cache: list[KV]) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
         """The hidden states with this part's output added. It may overwrite `x`."""
 
 
@@ -21,7 +21,7 @@ class Site(Generic[Packed]):
 
     ops: Ops[Packed]
     group: Group
-    last_layer: bool  # once it has stored every row's KV, it goes on with only the rows that yield logits
+    last_layer: bool  # once every row is in its memory, it goes on with only the rows that yield logits
 
     def kept_rows(self, batch: Batch) -> Tensor | None:
         """None is all."""
@@ -30,3 +30,9 @@ class Site(Generic[Packed]):
     def residual(self, x: Tensor) -> Tensor | None:
         """The ranks' outputs are summed, so only one of them adds the part's input."""
         return x if self.group.leads else None
+
+    def add_mixed(self, x: Tensor, mixed: Tensor, out: Linear[Packed], batch: Batch) -> Tensor:
+        """x + out(mixed), for a part that mixes rows. No row needs another after it, so it drops those not kept."""
+        if (kept := self.kept_rows(batch)) is not None:
+            x, mixed = x.index_select(0, kept), mixed.index_select(0, kept)
+        return self.group.sum(self.ops.linear(mixed, out, add_to=self.residual(x)))

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..weights.spec import ExpertLayout, LinearSpec, NormSpec
+from ..weights.spec import ExpertLayout, LinearSpec, NormSpec, Piece, SharedExpert
 from .rope import RopeSpec
 
 
@@ -24,6 +24,7 @@ class AttentionSpec:
     window: int = 0  # positions seen; 0 is all
     q_norm: NormSpec | None = None
     k_norm: NormSpec | None = None
+    gated: bool = False  # as stored, each head of Q is followed by as many gates for its result
 
     @property
     def width(self) -> int:
@@ -43,6 +44,42 @@ class AttentionSpec:
     def weights_read(self, rows: float) -> float:
         """How many a step with that many rows reads."""
         return self.qkv.size + self.out.size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeltaSpec:
+    """A gated delta net. `ops.records.Delta` says what it computes."""
+
+    norm: NormSpec
+    projection: LinearSpec
+    out: LinearSpec
+    key_heads: int
+    heads: int
+    dim: int
+    conv: str = field(compare=False)
+    log_decay_rates: str = field(compare=False)
+    decay_biases: str = field(compare=False)
+    head_norm: NormSpec
+
+    @property
+    def convolved(self) -> tuple[Piece, ...]:
+        """Q, K and V."""
+        return self.projection.pieces[:3]
+
+    @property
+    def width(self) -> int:
+        return self.out.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"delta-net key heads": self.key_heads}
+
+    @property
+    def working_values(self) -> int:
+        return self.norm.width + self.projection.outputs + 6 * self.width  # its result, and a prompt's tiles
+
+    def weights_read(self, rows: float) -> float:
+        return self.projection.size + self.out.size
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,6 +114,7 @@ class ExpertsSpec:
     width: int  # of each expert
     renormalize: bool
     scale: float = 1.0  # of the result
+    shared: SharedExpert | None = None  # beside `count` and `chosen`
 
     @property
     def divided(self) -> dict[str, int]:
@@ -84,15 +122,16 @@ class ExpertsSpec:
 
     @property
     def working_values(self) -> int:
-        return self.norm.width + self.chosen * (self.width + self.norm.width) + 2 * self.count  # the last, for routing
+        taken = self.chosen + (1 if self.shared else 0)
+        return self.norm.width + taken * (self.width + self.norm.width) + 2 * self.count  # the last, for routing
 
     def weights_read(self, rows: float) -> float:
         """On average, if the rows choose evenly."""
-        used = self.count * (1 - (1 - self.chosen / self.count) ** rows)
+        used = self.count * (1 - (1 - self.chosen / self.count) ** rows) + (1 if self.shared else 0)
         return self.norm.width * (self.count + used * 3 * self.width)
 
 
-PartSpec = AttentionSpec | MlpSpec | ExpertsSpec
+PartSpec = AttentionSpec | DeltaSpec | MlpSpec | ExpertsSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -123,6 +162,11 @@ class ModelSpec:
     def attentions(self) -> list[AttentionSpec]:
         """The parts that keep KV, in order."""
         return [part for part in self.parts if isinstance(part, AttentionSpec)]
+
+    @property
+    def deltas(self) -> list[DeltaSpec]:
+        """The parts that keep a recurrent state, in order."""
+        return [part for part in self.parts if isinstance(part, DeltaSpec)]
 
     @property
     def has_experts(self) -> bool:

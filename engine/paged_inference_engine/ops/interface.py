@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
-from .records import KV, Activation, Attention, Batch, Code, Experts, Linear, Norm, Packed, Table, Tips
+from .records import KV, Activation, Attention, Batch, Code, Delta, Experts, Linear, Norm, Packed, States, Table, Tips
 
 
 class Ops(Protocol[Packed]):
@@ -39,6 +39,13 @@ class Ops(Protocol[Packed]):
         It may overwrite `qkv`. Padding rows store nothing, and their results mean nothing.
         """
 
+    def recall(self, projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
+        """Advance each span's state by its rows, and return what they recall, normed and gated: [rows, heads * dim].
+
+        A draft may be rejected, so the stored state takes in only the first row of a decode. The drafts' inputs are
+        kept, and the next step starts with those that were accepted. Padding rows store nothing.
+        """
+
     def propose(self, table: Table, decodes: Tips) -> None:
         """Write the drafts: what followed the longest, then latest, earlier match of the slot's last tokens."""
 
@@ -53,7 +60,10 @@ class Ops(Protocol[Packed]):
         """
 
     def append(self, table: Table, rows: Tips, tokens: Tensor) -> Tensor:
-        """Add sampled tokens to their slots, for as long as the drafts foresaw them. Returns them, -1 if rejected."""
+        """Add sampled tokens to their slots, for as long as the drafts foresaw them. Returns them, -1 if rejected.
+
+        A slot's length before them stays as its PREVIOUS_LENGTH.
+        """
 
 
 def ops_for(device_type: str) -> Ops[Any]:

@@ -9,11 +9,13 @@ Activation = Literal["swiglu", "gelu"]  # swiglu reads a gate from the first hal
 Code = Literal["float", "fp8", "int8"]  # how a weight's values are kept
 Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only they look inside
 
-# The leading int32 columns of a slot's row. The last three hold float32 bits.
-LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P = range(7)
+# The leading int32 columns of a slot's row. TEMPERATURE, TOP_P and MIN_P hold float32 bits.
+LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P, PREVIOUS_LENGTH = range(8)
 HEADER = 8
 LONGEST_NGRAM = 8
 LARGEST_KV = 65504.0  # float16's limit
+CONV_HISTORY = 3  # earlier tokens that a delta net's convolution reads
+INPUT_ROWS = 4  # one token's inputs to one head of a delta net: Q, K, V, and a row that starts with strength and decay
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,7 @@ class Experts(Generic[Packed]):
     chosen: int
     renormalize: bool  # the softmax is over the chosen, not over all
     scale: float = 1.0  # of the result
+    shared: bool = False  # every row also takes the last expert, which is no rival: its share is a sigmoid
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -62,6 +65,24 @@ class Attention:
     window: int = 0  # positions seen, its own included; 0 is all
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    gated: bool = False  # a gate for each channel of Q follows V, and its sigmoid multiplies the result
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Delta:
+    """A gated delta net. A row of its input is Q, K, V, an output gate like V, then each head's strength, and its decay.
+
+    Q, K and V pass a causal convolution and SiLU, and Q and K get unit length. A head's state is a matrix from keys to
+    values. For each token it decays, moves by that strength towards giving V for K, and is then asked for Q.
+    """
+
+    key_heads: int  # of Q and K. Each serves consecutive heads
+    heads: int
+    dim: int
+    conv: Tensor  # float32 [CONV_HISTORY + 1, channels of Q K V], the oldest token's first
+    decay_rates: Tensor  # float32 [head]: the decay is exp(-rate * softplus(input + bias))
+    decay_biases: Tensor
+    norm: Norm  # of each head's result, before SiLU of the output gate multiplies it
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,12 +96,34 @@ class KV:
     scales: Tensor | None  # float16 [K or V, block, kv head, token], when `data` is int8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class States:
+    """One delta net's memory. A sequence's rows are numbered through the slabs of its first page, then of the next.
+
+    Each head has `dim` rows of state, one for each channel of V. Then come the inputs of recent tokens, each at its
+    position modulo `recent`: the last CONV_HISTORY that the state holds, and the drafts after them.
+    """
+
+    values: Tensor  # float32 [slab, page, row, dim]
+    first_row: int
+    recent: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stores:
+    """Views of the same pages, with an entry for each part of that kind."""
+
+    kv: list[KV]
+    states: list[States]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Table:
-    """Views of one int32 matrix with a row for each slot, so that all three have the same row stride."""
+    """Views of one int32 matrix with a row for each slot, so that all have the same row stride."""
 
     header: Tensor
     blocks: Tensor
+    states: Tensor  # the pages of the slot's recurrent state
     tokens: Tensor
 
 
@@ -97,10 +140,13 @@ class Batch:
     """One step's rows: the decodes, then the chunks, then padding. All tensors are int32."""
 
     blocks: Tensor  # Table.blocks
+    state_pages: Tensor  # Table.states
+    state_lengths: Tensor  # [slot], strided like them: the positions that a decoding slot's state holds
     slots: Tensor  # [rows], -1 for padding
     positions: Tensor  # [rows]
     tokens: Tensor  # [rows]
     decodes: Tensor  # the leading `slots`, with -1 where the row is no decode
     tiles: Tensor  # [tiles, 2]: first row and row count of each piece of a chunk; padding has no rows
+    chunks: Tensor  # likewise for whole chunks, with the padding last
     outputs: Tensor | None  # the rows that need logits; None is all
     independent: bool  # no row reads K or V that another row stores in this step

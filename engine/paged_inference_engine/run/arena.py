@@ -1,4 +1,8 @@
-"""The KV cache on the device: the one place that knows its layout, and so its size."""
+"""The pool's pages on the device: the one place that knows their layout, and so their size.
+
+A page is the KV of one block. It has a *slab* for the K and for the V of each layer that attends, and the arena is
+ordered by slab, so that a layer's KV is one tensor. A recurrent state reads several pages' slabs as rows of float32.
+"""
 
 import math
 
@@ -7,24 +11,53 @@ import torch
 from torch import Tensor
 
 from ..model.spec import ModelSpec
-from ..ops.records import KV
+from ..ops.records import CONV_HISTORY, INPUT_ROWS, KV, States, Stores
+from ..schedule.plan import Move
 from ..settled import Settled
+from .slots import upload
 
 
-def allocate_cache(spec: ModelSpec, config: Settled, blocks: int, device: torch.device) -> list[KV]:
-    """This rank's, with an entry for each part that attends."""
-    int8, cache = config.kv_cache_dtype == "int8", []
-    for attention in spec.attentions:
-        heads = 2, blocks, attention.kv_heads // config.tensor_parallel_size, config.block_size
-        data = _zeros((*heads, attention.dim), torch.int8 if int8 else getattr(torch, config.dtype), device)
-        cache.append(KV(data, scales=_zeros(heads, torch.float16, device) if int8 else None))
-    return cache
+class Arena:
+    """This rank's."""
+
+    def __init__(self, spec: ModelSpec, config: Settled, pages: int, device: torch.device) -> None:
+        (kv_heads, dim), *others = {(attention.kv_heads, attention.dim) for attention in spec.attentions}
+        assert not others, "slabs have one size"
+        heads = len(spec.attentions), 2, pages, kv_heads // config.tensor_parallel_size, config.block_size
+        int8 = config.kv_cache_dtype == "int8"
+        data = _zeros((*heads, dim), torch.int8 if int8 else getattr(torch, config.dtype), device)
+        scales = _zeros(heads, torch.float16, device) if int8 else None
+        self._slabs = data.flatten(0, 1).flatten(2)  # [slab, page, value]
+        self.page_bytes = (data.nbytes + (0 if scales is None else scales.nbytes)) // pages
+        states, self.state_pages = self._place_states(spec, config)
+        kv = [KV(data[layer], None if scales is None else scales[layer]) for layer in range(len(data))]
+        self.stores = Stores(kv=kv, states=states)
+
+    def move(self, moves: list[Move]) -> None:
+        """In order. A copy reads all its pages before it writes any, since the two lists may overlap."""
+        lists = [pages for move in moves for pages in (move.source or [], move.target)]
+        on_device = upload(np.array([page for pages in lists for page in pages], np.int64), self._slabs.device)
+        indexes, words = on_device.split(list(map(len, lists))), self._slabs.view(torch.int64)  # wide copies are faster
+        for source, target in zip(indexes[::2], indexes[1::2], strict=True):
+            if len(source):
+                words.index_copy_(1, target, words.index_select(1, source))
+            else:
+                words.index_fill_(1, target, 0)
+
+    def _place_states(self, spec: ModelSpec, config: Settled) -> tuple[list[States], int]:
+        """Each delta net's rows, and how many pages hold them all."""
+        states, rows, page_rows, recent = [], 0, 1, CONV_HISTORY + config.speculative_tokens
+        for delta in spec.deltas:
+            values = self._slabs.view(torch.float32).unflatten(2, (-1, delta.dim))
+            states.append(States(values=values, first_row=rows, recent=recent))
+            rows += delta.heads // config.tensor_parallel_size * (delta.dim + recent * INPUT_ROWS)
+            page_rows = values.shape[0] * values.shape[2]
+        return states, math.ceil(rows / page_rows)
 
 
-def block_bytes(spec: ModelSpec, config: Settled) -> int:
-    """On one rank."""
-    cache = allocate_cache(spec, config, 1, torch.device("meta"))
-    return sum(tensor.nbytes for kv in cache for tensor in (kv.data, kv.scales) if tensor is not None)
+def one_page(spec: ModelSpec, config: Settled) -> Arena:
+    """For its sizes. It takes no memory."""
+    return Arena(spec, config, 1, torch.device("meta"))
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ from ..api import SetupError
 from ..host_memory import GIB, free_memory
 from ..model.spec import ModelSpec
 from ..settled import Settled
-from .arena import block_bytes
+from .arena import one_page
 from .sampler import PENALIZED_TOKENS, SCORED_ROWS
 
 # Torch's allocator counts neither of these.
@@ -17,21 +17,25 @@ MOST_BLOCKS = 2**17  # only toy models get here
 
 
 def count_blocks(spec: ModelSpec, config: Settled, device: torch.device) -> int:
+    sizes = one_page(spec, config)
+    each, fewest = sizes.page_bytes, sizes.state_pages + 1
     if config.num_blocks:
+        if config.num_blocks < fewest:
+            raise SetupError(f"--num-blocks must be at least {fewest}: a sequence's state takes {sizes.state_pages}")
         return config.num_blocks
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         allowed = total * config.gpu_memory_utilization - torch.cuda.memory_reserved(device) - CUDA_CONTEXT
         room = min(free, allowed) - KERNELS_AND_GRAPHS - _working_bytes(spec, config)
+        room -= sizes.state_pages * each  # a state on its way to or from a snapshot
         remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens"
     else:
         room = min(free_memory(), CPU_FREE_MOST) * config.cpu_kv_share / config.tensor_parallel_size
         remedy = "raise --cpu-kv-share"
-    each = block_bytes(spec, config)
-    if room < each:
+    if room < fewest * each:
         raise SetupError(
-            f"too little memory: the KV cache is {(each - room) / GIB:.1f} GiB short of its first block; "
+            f"too little memory: the KV cache is {(fewest * each - room) / GIB:.1f} GiB short of its first block; "
             f"{remedy}, or use --quantization or a smaller model"
         )
     return min(int(room // each), MOST_BLOCKS)

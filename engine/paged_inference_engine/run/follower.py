@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..api import SetupError
+from .layout import Layout
 from .rank import Rank
 
 
@@ -32,10 +33,13 @@ def _follow(messages: SimpleQueue[Any], meeting: Path) -> None:
     group.join(meeting)
     rank = Rank(folder, spec, config, group)
     while True:
-        changes, layout = messages.get()
-        _, tips = rank.forward(changes, layout)
-        if layout.samples:
-            rank.append(tips, torch.empty_like(tips.slots))
+        match messages.get():
+            case (changes, Layout() as layout):
+                _, tips = rank.forward(changes, layout)
+                if layout.samples:
+                    rank.append(tips, torch.empty_like(tips.slots))
+            case moves:
+                rank.arena.move(moves)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,6 @@ class Graphs:
     def run(self, shape: Shape, data: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the data on the device and the hidden states, both valid until the next call."""
         if shape not in self._captured:
-            self._data[: shape.size].copy_(data)
             self._capture(shape)
         graph, inputs, hidden = self._captured[shape]
         inputs.copy_(data, non_blocking=True)
@@ -71,6 +70,7 @@ class Graphs:
 
     def _capture(self, shape: Shape) -> None:
         graph, inputs = torch.cuda.CUDAGraph(), self._data[: shape.size]
+        inputs.copy_(torch.from_numpy(shape.blank().data))  # a real step must not run twice: it would advance states
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             if not self._captured:  # cuBLAS and NCCL set themselves up on first use, which cannot be captured

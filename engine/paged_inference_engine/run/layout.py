@@ -22,6 +22,7 @@ class Fields(Generic[Array]):
     positions: Array  # [rows], of chunks only
     decode_slots: Array  # [decodes], -1 for padding
     tiles: Array  # [tiles, 2]: first row, and row count
+    chunks: Array  # [tiles, 2]: likewise for whole chunks, of which there are no more than tiles
     outputs: Array  # [outputs]: the rows that sample, of which decodes are the first, then those that score
     sample_slots: Array  # [outputs], for those that sample
     ahead: Array  # [outputs], likewise: see `Tips`
@@ -48,7 +49,8 @@ class Shape(NamedTuple):
         for name, length in self._lengths().items():
             views[name] = data[start : start + length]
             start += _aligned(length)
-        views["tiles"] = views["tiles"].reshape(self.tiles, 2)
+        for name in ("tiles", "chunks"):
+            views[name] = views[name].reshape(self.tiles, 2)
         return Fields(**views)
 
     def blank(self) -> "Layout":
@@ -64,6 +66,7 @@ class Shape(NamedTuple):
             "positions": self.rows,
             "decode_slots": self.decodes,
             "tiles": 2 * self.tiles,
+            "chunks": 2 * self.tiles,
             "outputs": self.outputs,
             "sample_slots": self.outputs,
             "ahead": self.outputs,
@@ -111,7 +114,8 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
     if drafts:
         fields.ahead[:decodes] = [ahead for span in plan.decodes for ahead in range(span.rows)]
     row = decodes
-    for span in plan.chunks:
+    for index, span in enumerate(plan.chunks):
+        fields.chunks[index] = row, span.rows
         fields.slots[row : row + span.rows] = span.slot
         fields.positions[row : row + span.rows] = np.arange(span.start, span.start + span.rows)
         row += span.rows

@@ -1,4 +1,4 @@
-"""One process's share of the model, with its KV cache and slot table. Every rank gets the same calls in order."""
+"""One process's share of the model, with its pages and slot table. Every rank gets the same calls in order."""
 
 import logging
 from dataclasses import replace
@@ -15,9 +15,9 @@ from ..model.decoder import Decoder
 from ..model.loader import load_decoder
 from ..model.spec import ModelSpec
 from ..ops.interface import ops_for
-from ..ops.records import Batch, Tips
+from ..ops.records import PREVIOUS_LENGTH, Batch, Tips
 from ..settled import Settled
-from .arena import allocate_cache
+from .arena import Arena
 from .budget import count_blocks
 from .graphs import Graphs, compiled_shapes, graph_shapes
 from .layout import Layout, Shape
@@ -33,10 +33,11 @@ class Rank:
         log.info("Loading weights: %d layers, %s on %s", len(spec.layers), config.dtype, device)
         self.model = load_decoder(folder, spec, config, self._ops, group)
         group.connect()
-        blocks = group.least(count_blocks(spec, config, device))
-        self.limits = Limits(spec.vocab_size, config.max_model_len, pool_tokens=blocks * config.block_size)
-        self.slots = SlotTable(config, self.limits, device)
-        self._cache = allocate_cache(spec, config, blocks, device)
+        pages = group.least(count_blocks(spec, config, device))
+        self.arena = Arena(spec, config, pages, device)
+        pool_tokens = (pages - self.arena.state_pages) * config.block_size  # for a sequence that runs alone
+        self.limits = Limits(spec.vocab_size, config.max_model_len, pool_tokens=pool_tokens)
+        self.slots = SlotTable(config, self.limits, self.arena.state_pages, device)
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
         self.tile_rows = min(map(self._ops.tile_rows, attentions))
         self.shapes = graph_shapes(config, self.tile_rows) if group.capturable else []
@@ -69,15 +70,18 @@ class Rank:
         positions, tokens = self._ops.locate(table, fields.slots, fields.positions, decodes)
         batch = Batch(
             blocks=table.blocks,
+            state_pages=table.states,
+            state_lengths=table.header[:, PREVIOUS_LENGTH],
             slots=fields.slots,
             positions=positions,
             tokens=tokens,
             decodes=decodes.slots,
             tiles=fields.tiles,
+            chunks=fields.chunks,
             outputs=fields.outputs if shape.tiles else None,
             independent=not (shape.tiles or shape.drafts),
         )
-        return model.forward(batch, self._cache)
+        return model.forward(batch, self.arena.stores)
 
     def _compile(self, spec: ModelSpec) -> None:
         """Compile side by side what warming up would meet one at a time. Results mean nothing here."""

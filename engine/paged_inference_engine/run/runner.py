@@ -13,7 +13,7 @@ from ..files.end_tokens import read_end_tokens
 from ..group import Group, place_ranks
 from ..model.spec import ModelSpec
 from ..ops.records import Tips
-from ..schedule.plan import Plan, StepResult
+from ..schedule.plan import Move, Plan, StepResult
 from ..settled import Settled
 from .followers import Followers
 from .layout import Layout, lay_out
@@ -40,7 +40,9 @@ class Runner:
             limits=self._rank.limits,
             max_num_seqs=config.max_num_seqs,
             eos_token_ids=end_tokens,
+            max_num_batched_tokens=config.max_num_batched_tokens,
         )
+        self.state_pages = self._rank.arena.state_pages
         # A CPU cannot work in the background. It saves each step for the next `wait`, which would otherwise
         # hold one step's tokens back while the following step ran.
         self._saved: list[Callable[[], None]] = []
@@ -62,6 +64,8 @@ class Runner:
             raise SetupError(f"too little memory on {config.device} for this model; {remedy}") from error
 
     def forward(self, plan: Plan) -> None:
+        if plan.moves:
+            self._queue(partial(self._move, plan.moves))
         if plan.decodes or plan.chunks:
             changes, layout = self._rank.slots.changes(plan), lay_out(plan, self._rank.tile_rows, self._rank.shapes)
             self._queue(partial(self._forward, changes, layout))
@@ -103,6 +107,11 @@ class Runner:
                 work()
         else:
             self._next.append(work)
+
+    def _move(self, moves: list[Move]) -> None:
+        if self._followers:
+            self._followers.send(moves)
+        self._rank.arena.move(moves)
 
     def _forward(self, changes: Changes | None, layout: Layout) -> None:
         if self._followers:

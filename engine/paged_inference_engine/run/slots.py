@@ -1,4 +1,4 @@
-"""Each running sequence's row on the device: length, sampling settings, block table and tokens.
+"""Each running sequence's row on the device: length, sampling settings, pages and tokens.
 
 The sampler appends here and the next step reads from here, so a token never has to visit the host in between.
 """
@@ -29,17 +29,21 @@ def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
 
 
 class SlotTable:
-    def __init__(self, config: Settled, limits: Limits, device: torch.device) -> None:
+    def __init__(self, config: Settled, limits: Limits, state_pages: int, device: torch.device) -> None:
         self._vocab_size = limits.vocab_size
-        self._tokens_at = HEADER + (limits.context // config.block_size // 4 + 1) * 4
+        self._states_at = HEADER + (limits.context // config.block_size // 4 + 1) * 4
+        self._tokens_at = self._states_at + -(-state_pages // 4) * 4
         self._width = self._tokens_at + (limits.context // 4 + 1) * 4
         self._cells = torch.zeros(config.max_num_seqs, self._width, dtype=torch.int32, device=device)
-        self.table = Table(*self._cells.tensor_split([HEADER, self._tokens_at], 1))
+        header, blocks, states, tokens = self._cells.tensor_split([HEADER, self._states_at, self._tokens_at], 1)
+        self.table = Table(header=header, blocks=blocks, states=states, tokens=tokens)
 
     def changes(self, plan: Plan) -> Changes | None:
         runs = [(write.slot, HEADER + write.index, write.blocks) for write in plan.table_writes]
         for seq in plan.loads:
             runs += [(seq.slot, 0, self._header(seq)), (seq.slot, self._tokens_at, seq.tokens)]
+            if seq.state:
+                runs.append((seq.slot, self._states_at, seq.state))
         if not runs:
             return None
         cells = [np.arange(len(values)) + (slot * self._width + column) for slot, column, values in runs]

@@ -32,9 +32,18 @@ class TableWrite:
     blocks: list[int]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Move:
+    """Overwrite whole pages with others, or with zeros."""
+
+    source: list[int] | None
+    target: list[int]
+
+
 @dataclass(slots=True)
 class Plan:
-    loads: list[Sequence] = field(default_factory=list)  # admitted now: tokens and sampling go to their slots
+    moves: list[Move] = field(default_factory=list)  # done first, in this order
+    loads: list[Sequence] = field(default_factory=list)  # admitted now: what they bring goes to their slots
     table_writes: list[TableWrite] = field(default_factory=list)
     decodes: list[Span] = field(default_factory=list)  # the slot's newest token, then drafts; longest first
     chunks: list[Span] = field(default_factory=list)  # tokens that the host loaded

@@ -5,6 +5,7 @@ A block is either held (its count is above zero) or in `_idle`. An idle block ke
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 from hashlib import blake2s, sha256
 
 
@@ -30,7 +31,7 @@ class BlockPool:
     def free(self) -> int:
         return len(self._idle)
 
-    def find(self, hashes: list[bytes]) -> list[int]:
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
         found = []
         for digest in hashes:
@@ -52,6 +53,11 @@ class BlockPool:
         for block in shared + fresh:
             self._holders[block] += 1
         return shared + fresh
+
+    def touch(self, idle: list[int]) -> None:
+        """Make these the last to be handed out."""
+        for block in idle:
+            self._idle.move_to_end(block)
 
     def publish(self, block: int, digest: bytes) -> None:
         if digest not in self._by_hash:

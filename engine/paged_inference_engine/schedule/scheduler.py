@@ -20,9 +20,9 @@ LONGEST_DRAFT_PAUSE = 24  # a drafting step costs up to 1.5 plain ones, so futil
 
 
 class Scheduler:
-    def __init__(self, config: Settled, limits: Limits, eos_token_ids: tuple[int, ...]) -> None:
+    def __init__(self, config: Settled, limits: Limits, eos_token_ids: tuple[int, ...], state_pages: int) -> None:
         self._config, self._limits, self._eos = config, limits, eos_token_ids
-        self._memory = Memory(config, limits)
+        self._memory = Memory(config, limits, state_pages)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_id: dict[str, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
@@ -70,6 +70,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         plan, budget, preemptions = Plan(), self._config.max_num_batched_tokens, self._preemptions
+        self._memory.begin(plan)
         drafts = min(self._config.speculative_tokens, min(DRAFT_ROWS, budget) // max(1, len(self._running)) - 1)
         for seq in self._running:  # preemption shortens this list from its unplanned end
             if not budget:
@@ -131,7 +132,7 @@ class Scheduler:
         return True
 
     def _plan_chunk(self, plan: Plan, seq: Sequence, budget: int) -> int:
-        start, end = seq.planned, min(seq.loaded, seq.planned + budget)
+        start, end = seq.planned, min(seq.loaded, seq.planned + budget, *seq.cuts)
         scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
         samples = 1 if end == seq.loaded and end < seq.limit else 0  # after the last chunk, if a token may follow
         plan.chunks.append(

@@ -5,6 +5,8 @@ import random
 from ..api import Request
 from .pool import chain, root
 
+REPLY_OPENING = 8  # tokens. A template ends a prompt with a few, such as <think>, that the next turn's history lacks
+
 
 class Sequence:
     def __init__(self, request: Request, context: int, eos_token_ids: tuple[int, ...]) -> None:
@@ -14,6 +16,7 @@ class Sequence:
         self.logprobs = sampling.logprobs  # read every step, and a pydantic field is slow to read
         self.tokens = list(request.tokens)  # confirmed; the device may already be ahead
         self.prompt_len = request.prompt_len or len(self.tokens)
+        self.lasting = max(0, self.prompt_len - REPLY_OPENING)  # leading tokens that a later prompt is likely to repeat
         self.limit = context if sampling.max_tokens is None else min(context, self.prompt_len + sampling.max_tokens)
         self.stop_ids = frozenset(sampling.stop_token_ids + (() if sampling.ignore_eos else eos_token_ids))
         self.seed = random.getrandbits(64) if sampling.seed is None else sampling.seed % 2**64
@@ -31,6 +34,8 @@ class Sequence:
         self.slot = -1
         self.epoch = 0  # rises at each release, which voids the spans still in flight
         self.blocks: list[int] = []
+        self.state: list[int] = []  # the pages of its recurrent state, if the model has one
+        self.cuts: list[int] = []  # positions ahead at which a chunk must end, for a snapshot of that state
         self.loaded = 0  # tokens that the host put in the slot; later ones are sampled there
         self.planned = 0  # positions with KV, counting the step in flight as if all its drafts were accepted
         self.published = 0  # leading blocks offered to the prefix cache

@@ -1,5 +1,6 @@
 """Tensors by name, from safetensors files or at random. Only the part that a rank asks for is read."""
 
+import logging
 import re
 import zlib
 from pathlib import Path
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from ..api import SetupError
 from ..files.shards import INDEX, shard_names
+
+log = logging.getLogger("paged.engine")
 
 Slices = tuple[slice, ...]
 # Tools leave these in checkpoints of any family, and none changes a logit: heads for training, and scales for fp8 KV.
@@ -74,6 +77,9 @@ class Safetensors:
                 "use: it is a variant that is not supported, or the files belong to different models. To serve it "
                 "without them, load and save it with Transformers"
             )
+        if self._unread:
+            owners = ", ".join(sorted({name.partition(".")[0] for name in self._unread}))
+            log.info("Skipped %d tensors that are not needed for text, under: %s", len(self._unread), owners)
 
     def _file(self, path: Path) -> Any:
         if path not in self._mapped:

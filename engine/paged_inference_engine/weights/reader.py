@@ -10,7 +10,7 @@ from ..group import Group
 from ..ops.interface import Ops
 from ..ops.records import Code, Linear, Norm, Packed
 from .checkpoint import Checkpoint, Slices
-from .spec import ExpertLayout, LinearSpec, NormSpec, StackedExperts
+from .spec import ExpertLayout, LinearSpec, NormSpec, SharedExpert, StackedExperts
 
 ALL = slice(None)
 
@@ -26,12 +26,18 @@ class Reader(Generic[Packed]):
     def tensor(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
         return self.checkpoint.read(name, shape, part).to(self.dtype)
 
+    def exact(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
+        """In float32, whatever the engine's precision."""
+        return self.checkpoint.read(name, shape, part).float()
+
     def small(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Whole, and never packed. A CPU gets float32, or it would widen the tensor again in every step."""
         values = self.tensor(name, shape)
         return values.float() if values.is_cpu else values
 
     def norm(self, spec: NormSpec) -> Norm:
+        if spec.gains_from_zero:  # the sum needs more bits than the stored gains have
+            return Norm(gain=1 + self.exact(f"{spec.name}.weight", (spec.width,)), bias=None, eps=spec.eps)
         bias = self.small(f"{spec.name}.bias", (spec.width,)) if spec.layer_norm else None
         return Norm(gain=self.small(f"{spec.name}.weight", (spec.width,)), bias=bias, eps=spec.eps)
 
@@ -54,21 +60,35 @@ class Reader(Generic[Packed]):
                 return layout
         return layouts[0]
 
-    def experts_up(self, layout: ExpertLayout, *, count: int, hidden: int, width: int) -> Packed:
+    def router(self, layout: ExpertLayout, shared: SharedExpert | None, *, count: int, hidden: int) -> Tensor:
+        routed = self.small(layout.router, (count, hidden))
+        return torch.cat([routed, self.small(shared.share, (1, hidden))]) if shared else routed
+
+    def experts_up(
+        self, layout: ExpertLayout, shared: SharedExpert | None, *, count: int, hidden: int, width: int
+    ) -> Packed:
         """Ranks split each expert's width."""
         gates, gated = self.group.share(width), self.group.share(width, first=width)
         if isinstance(layout, StackedExperts):
             halves = [self.tensor(layout.gate_up, (count, 2 * width, hidden), (ALL, rows)) for rows in (gates, gated)]
         else:
             halves = [self._stack(name, count, (width, hidden), (gates,)) for name in (layout.gate, layout.up)]
-        return self.ops.prepare(torch.cat(halves, 1), self.code)
+        stack = torch.cat(halves, 1)
+        if shared:
+            halves = [self.tensor(name, (width, hidden), (gates,)) for name in (shared.gate, shared.up)]
+            stack = torch.cat([stack, torch.cat(halves)[None]])
+        return self.ops.prepare(stack, self.code)
 
-    def experts_down(self, layout: ExpertLayout, *, count: int, hidden: int, width: int) -> Packed:
+    def experts_down(
+        self, layout: ExpertLayout, shared: SharedExpert | None, *, count: int, hidden: int, width: int
+    ) -> Packed:
         inputs = self.group.share(width)
         if isinstance(layout, StackedExperts):
             stack = self.tensor(layout.down, (count, hidden, width), (ALL, ALL, inputs))
         else:
             stack = self._stack(layout.down, count, (hidden, width), (ALL, inputs))
+        if shared:
+            stack = torch.cat([stack, self.tensor(shared.down, (hidden, width), (ALL, inputs))[None]])
         return self.ops.prepare(stack.contiguous(), self.code)
 
     def _stack(self, pattern: str, count: int, shape: tuple[int, int], part: Slices) -> Tensor:

@@ -9,6 +9,7 @@ class NormSpec:
     width: int
     eps: float
     layer_norm: bool = False  # otherwise RMSNorm
+    gains_from_zero: bool = False  # it multiplies by 1 + what is stored
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,3 +72,13 @@ class SeparateExperts:
 
 
 ExpertLayout = StackedExperts | SeparateExperts
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SharedExpert:
+    """One more expert of the same width, which every row takes."""
+
+    share: str = field(compare=False)  # one more row for the router
+    gate: str = field(compare=False)
+    up: str = field(compare=False)
+    down: str = field(compare=False)

@@ -2,9 +2,10 @@
 
 from ..reference import append, locate, propose
 from .attention import attend, tile_rows
+from .delta import recall
 from .experts import mix
 from .linear import linear
 from .packing import prepare
 from .sampling import pick
 
-__all__ = ["append", "attend", "linear", "locate", "mix", "pick", "prepare", "propose", "tile_rows"]
+__all__ = ["append", "attend", "linear", "locate", "mix", "pick", "prepare", "propose", "recall", "tile_rows"]

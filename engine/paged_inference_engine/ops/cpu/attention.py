@@ -22,7 +22,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
     heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
     dtype = kv.data.dtype if kv.scales is None else qkv.dtype  # to attend in
     step = _step(batch, kv.data.shape, dtype, attention.rotation, attention.window)
-    rows = qkv.view(-1, heads + 2 * kv_heads, dim)[: step.rows]
+    rows = qkv.view(len(qkv), -1, dim)[: step.rows, : heads + 2 * kv_heads]
     qk = rows[:, : heads + kv_heads]
     if attention.q_norm and attention.k_norm:
         qk.copy_(torch.cat([normalize(qk[:, :heads], attention.q_norm), normalize(qk[:, heads:], attention.k_norm)], 1))
@@ -59,7 +59,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         results.append(result.reshape(-1, heads * dim))
     if step.rows < qkv.shape[0]:
         results.append(q.new_zeros(len(qkv) - step.rows, heads * dim))
-    return torch.cat(results) if len(results) > 1 else results[0]
+    attended = torch.cat(results) if len(results) > 1 else results[0]
+    return attended * qkv[:, -heads * dim :].sigmoid() if attention.gated else attended
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,16 +12,23 @@ from .packing import Products
 def mix(x: Tensor, experts: Experts[Products], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
     """`slots` is not needed: only a CUDA graph pads a step."""
     x = normalize(x, norm)
-    shares, chosen = F.linear(x, experts.router).softmax(1).topk(experts.chosen)
-    if experts.renormalize:
-        shares /= shares.sum(1, keepdim=True)
+    shares, chosen = _choose(F.linear(x, experts.router), experts)
     expert_of_pair, pairs = chosen.flatten().sort(stable=True)  # a pair is a row and one of its experts
     used, counts = (each.tolist() for each in expert_of_pair.unique_consecutive(return_counts=True))
 
     def multiply(inputs: Tensor, products: Products) -> Tensor:
         return torch.cat([products[expert](rows) for expert, rows in zip(used, inputs.split(counts), strict=True)])
 
-    rows = pairs // experts.chosen
+    rows = pairs // chosen.shape[1]
     results = multiply(swiglu(multiply(x[rows], experts.up)), experts.down) * shares.view(-1, 1)[pairs]
     y = torch.zeros_like(x) if add_to is None else add_to.float()
     return y.index_add_(0, rows, results, alpha=experts.scale)
+
+
+def _choose(scores: Tensor, experts: Experts[Products]) -> tuple[Tensor, Tensor]:
+    shares, chosen = (scores[:, :-1] if experts.shared else scores).softmax(1).topk(experts.chosen)
+    if experts.renormalize:
+        shares /= shares.sum(1, keepdim=True)
+    if experts.shared:
+        return torch.cat([shares, scores[:, -1:].sigmoid()], 1), F.pad(chosen, (0, 1), value=scores.shape[1] - 1)
+    return shares, chosen

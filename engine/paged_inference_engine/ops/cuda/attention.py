@@ -81,6 +81,8 @@ def _heads(attention: Attention) -> Heads:
         TURNED=constexpr(attention.rotation.table.shape[1] if attention.rotation else attention.dim),
         WINDOW=constexpr(attention.window),
         SCALE=constexpr(attention.scale),
+        GATED=constexpr(attention.gated),
+        IN_ROW=constexpr(attention.heads * (2 if attention.gated else 1) + 2 * attention.kv_heads),
     )
 
 

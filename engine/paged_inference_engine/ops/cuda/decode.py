@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .attention_loop import accumulate, empty_softmax, first_seen
-from .kv import block_table, load_heads, store_heads, unpadded
+from .kv import block_table, gated, load_heads, store_heads, unpadded
 from .launch import await_inputs
 
 SPLIT_ROWS = tl.constexpr(64)  # only these first rows can be split
@@ -64,7 +64,7 @@ def decode(
     start += split * share
     stop = tl.minimum(start + share, position + 1)
 
-    qkv += row * (heads.QUERIES + 2 * heads.KV) * heads.DIM
+    qkv += row * heads.IN_ROW * heads.DIM
     place, channel = tl.arange(0, QUERIES)[:, None], tl.arange(0, heads.PADDED_DIM)[None, :]
     q_head, live = kv_head * GROUP + place, place < GROUP
     query = load_heads(qkv + q_head * heads.DIM, live, position, q_turn, heads).to(qkv.dtype.element_ty)
@@ -78,7 +78,7 @@ def decode(
         cache=cache, blocks=blocks, descriptor=None, heads=heads, KEYS=KEYS, MASKED=True, TRIM=TRIM,
     )  # fmt: skip
     total = tl.maximum(total, 1e-30)  # a split may be empty
-    result = weighted * (1 / total)[:, None]
+    result = gated(weighted * (1 / total)[:, None], qkv + q_head * heads.DIM, live, heads)
     if splits == 1:
         tl.store(out + (row * heads.QUERIES + q_head) * heads.DIM + channel, result, unpadded(live, heads))
     else:

@@ -34,11 +34,11 @@ def mix(x: Tensor, experts: Experts[Weight], *, norm: Norm, slots: Tensor | None
 
 def _mix_one_row(x: Tensor, experts: Experts[Weight], norm: Norm, y: Tensor, add_to: Tensor | None) -> None:
     (count, hidden, width), routing = experts.down.codes.shape, _routing(experts)
-    logits, wide = x.new_empty(1, count, dtype=torch.float32), x.new_empty(experts.chosen, width)
+    logits, wide = x.new_empty(1, count, dtype=torch.float32), x.new_empty(routing.CHOSEN.value, width)
     multiply_one_row(x, Weight(experts.router), norm, result_in(logits), ONE_ROW_ROUTER)
     tiling = ONE_ROW_UP
     launch(
-        one_row_up, grid=(cdiv(2 * width, tiling.outputs), experts.chosen), num_warps=tiling.warps,
+        one_row_up, grid=(cdiv(2 * width, tiling.outputs), len(wide)), num_warps=tiling.warps,
         x=x, logits=logits, weight=experts.up.codes, row_scales=experts.up.row_scales, gain=norm.gain, eps=norm.eps,
         result=result_in(wide, activation="swiglu"), routing=routing,
         INPUTS=hidden, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
@@ -53,7 +53,8 @@ def _mix_one_row(x: Tensor, experts: Experts[Weight], norm: Norm, y: Tensor, add
 
 
 def _mix_batch(x: Tensor, experts: Experts[Weight], slots: Tensor | None, y: Tensor, add_to: Tensor | None) -> None:
-    (count, hidden, width), routing, pairs = experts.down.codes.shape, _routing(experts), len(x) * experts.chosen
+    (count, hidden, width), routing = experts.down.codes.shape, _routing(experts)
+    pairs = len(x) * routing.CHOSEN.value
     tiling = _grouped_tiling(pairs / count, x.itemsize)
     choices, groups = _route(x, experts.router, slots, routing, tiling.rows)
     wide, by_pair = x.new_empty(groups.pairs.numel(), width), x.new_empty(pairs, hidden)
@@ -125,11 +126,13 @@ def _router_tiling(tile_rows: int, itemsize: int) -> Tiling:
 
 
 def _routing(experts: Experts[Weight]) -> Routing:
+    shared = 1 if experts.shared else 0
     return Routing(
         EXPERTS=constexpr(len(experts.router)),
         PADDED_EXPERTS=constexpr(max(16, next_power_of_2(len(experts.router)))),
-        CHOSEN=constexpr(experts.chosen),
-        PADDED_CHOSEN=constexpr(next_power_of_2(experts.chosen)),
+        CHOSEN=constexpr(experts.chosen + shared),
+        PADDED_CHOSEN=constexpr(next_power_of_2(experts.chosen + shared)),
         RENORMALIZE=constexpr(experts.renormalize),
         SCALE=constexpr(experts.scale),
+        SHARED=constexpr(shared),
     )

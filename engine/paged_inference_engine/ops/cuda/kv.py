@@ -22,6 +22,8 @@ class Heads(NamedTuple):
     TURNED: tl.constexpr  # channels that RoPE turns
     WINDOW: tl.constexpr
     SCALE: tl.constexpr
+    GATED: tl.constexpr
+    IN_ROW: tl.constexpr  # heads in a row of the QKV product, gates included
 
 
 class Turn(NamedTuple):
@@ -84,6 +86,15 @@ def load_heads(starts, live, positions, turn, heads):
 
 
 @triton.jit
+def gated(result, query_starts, live, heads):
+    """The results of the [n, 1] query heads at those pointers, times their gates if they have any."""
+    if heads.GATED:
+        gates = query_starts + (heads.QUERIES + 2 * heads.KV) * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
+        result *= tl.sigmoid(tl.load(gates, unpadded(live, heads), 0.0).to(tl.float32))
+    return result
+
+
+@triton.jit
 def store_heads(qkv_row, kv_head, live, position, turn, cache, blocks, heads):
     """Store one token's K and V for the [n, 1] heads `kv_head`."""
     rows = cache_row(cache, blocks, position, kv_head, heads).to(tl.int64)
@@ -112,5 +123,5 @@ def store(qkv, slots, positions, k_turn, cache, heads, PADDED_KV: tl.constexpr, 
     slot, position = tl.load(slots + row), tl.load(positions + row)
     await_inputs(OVERLAP)
     if slot >= 0:
-        qkv_row = qkv + row * (heads.QUERIES + 2 * heads.KV) * heads.DIM
+        qkv_row = qkv + row * heads.IN_ROW * heads.DIM
         store_heads(qkv_row, kv_head, kv_head < heads.KV, position, k_turn, cache, block_table(cache, slot), heads)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .attention_loop import accumulate, empty_softmax, first_seen
-from .kv import block_table, load_heads, unpadded
+from .kv import block_table, gated, load_heads, unpadded
 from .launch import await_inputs
 
 
@@ -22,7 +22,7 @@ def prefill(
         return
     place = tl.arange(0, QUERIES)[:, None]
     token, q_head, live = tl.minimum(place // GROUP, count - 1), kv_head * GROUP + place % GROUP, place < count * GROUP
-    starts = qkv + ((row + token).to(tl.int64) * (heads.QUERIES + 2 * heads.KV) + q_head) * heads.DIM
+    starts = qkv + ((row + token).to(tl.int64) * heads.IN_ROW + q_head) * heads.DIM
     query = load_heads(starts, live, position + token, q_turn, heads).to(qkv.dtype.element_ty)
     softmax = empty_softmax(QUERIES, heads)
     start = first_seen(position, heads, KEYS)
@@ -37,4 +37,5 @@ def prefill(
         cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=True, TRIM=False,
     )  # fmt: skip
     results = out + ((row + token).to(tl.int64) * heads.QUERIES + q_head) * heads.DIM
-    tl.store(results + tl.arange(0, heads.PADDED_DIM)[None, :], weighted * (1 / total)[:, None], unpadded(live, heads))
+    results += tl.arange(0, heads.PADDED_DIM)[None, :]
+    tl.store(results, gated(weighted * (1 / total)[:, None], starts, live, heads), unpadded(live, heads))

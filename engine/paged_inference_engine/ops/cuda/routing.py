@@ -24,6 +24,7 @@ class Routing(NamedTuple):
     PADDED_CHOSEN: tl.constexpr
     RENORMALIZE: tl.constexpr
     SCALE: tl.constexpr
+    SHARED: tl.constexpr  # 1 if the last expert is every row's last choice. The counts above include it
 
 
 class Choices(NamedTuple):
@@ -69,21 +70,28 @@ def choose(logits, row, routing):
     A logit gives up its last few bits to its expert's number, so that one maximum finds both. Even NaN chooses.
     """
     LAST: tl.constexpr = routing.PADDED_EXPERTS - 1
+    RIVALS: tl.constexpr = routing.EXPERTS - routing.SHARED
+    WINNERS: tl.constexpr = routing.CHOSEN - routing.SHARED
     expert, choice = tl.arange(0, routing.PADDED_EXPERTS)[None, :], tl.arange(0, routing.PADDED_CHOSEN)[None, :]
-    exists = expert < routing.EXPERTS
+    exists, rival = expert < routing.EXPERTS, expert < RIVALS
     scores = tl.load(logits + row * routing.EXPERTS + expert, exists, 0.0, cache_modifier=".cg")  # past the L1 cache
-    keys = tl.where(exists, (to_key(scores) | LAST) - expert, LOWEST_KEY)  # the first wins a tie
+    keys = tl.where(rival, (to_key(scores) | LAST) - expert, LOWEST_KEY)  # the first wins a tie
     best_keys, left = tl.zeros([row.shape[0], routing.PADDED_CHOSEN], tl.int32), keys
-    for turn in tl.static_range(routing.CHOSEN):
+    for turn in tl.static_range(WINNERS):
         best = tl.max(left, 1, keep_dims=True)
         if turn == 0:
             top = from_key(best)
         best_keys = tl.where(choice == turn, best, best_keys)
         left = tl.where(left == best, LOWEST_KEY, left)
-    taken, real = exists & (keys >= best), choice < routing.CHOSEN
-    total = tl.sum(tl.where(taken if routing.RENORMALIZE else exists, tl.exp(scores - top), 0.0), 1, keep_dims=True)
+    taken, real = rival & (keys >= best), choice < WINNERS
+    total = tl.sum(tl.where(taken if routing.RENORMALIZE else rival, tl.exp(scores - top), 0.0), 1, keep_dims=True)
     shares = tl.where(real, tl.exp(from_key(best_keys) - top) * (routing.SCALE / total), 0.0)
-    return tl.where(real, LAST - (best_keys & LAST), 0), shares, taken
+    experts = tl.where(real, LAST - (best_keys & LAST), 0)
+    if routing.SHARED:
+        share = tl.sigmoid(tl.sum(tl.where(expert == RIVALS, scores, 0.0), 1, keep_dims=True)) * routing.SCALE
+        experts, shares = tl.where(choice == WINNERS, RIVALS, experts), tl.where(choice == WINNERS, share, shares)
+        taken |= expert == RIVALS
+    return experts, shares, taken
 
 
 @triton.jit(do_not_specialize=["rows"])

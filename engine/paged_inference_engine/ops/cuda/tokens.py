@@ -12,6 +12,7 @@ from ..records import Table, Tips
 from .launch import await_inputs, launch
 
 LENGTH, LONGEST_NGRAM = tl.constexpr(records.LENGTH), tl.constexpr(records.LONGEST_NGRAM)
+PREVIOUS_LENGTH = tl.constexpr(records.PREVIOUS_LENGTH)
 LOCATED = tl.constexpr(128)  # rows for each program
 MATCHED = tl.constexpr(1024)  # earlier positions at a time
 
@@ -67,7 +68,8 @@ def _append(cells, slots, ahead, tokens, kept, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
     if tl.load(ahead + row) == 0:
         at = tl.load(slots + row).to(tl.int64) * cells.stride
-        length = tl.load(cells.header + at + LENGTH)
+        previous_length = tl.load(cells.header + at + LENGTH)
+        length = previous_length
         foreseen = row >= 0  # true, as a value that the loop can carry
         more = foreseen
         while more:
@@ -79,6 +81,7 @@ def _append(cells, slots, ahead, tokens, kept, OVERLAP: tl.constexpr):
             row += 1
             more = tl.load(ahead + row, row < rows, 0) > 0
         tl.store(cells.header + at + LENGTH, length)
+        tl.store(cells.header + at + PREVIOUS_LENGTH, previous_length)
 
 
 def propose(table: Table, decodes: Tips) -> None:

@@ -1,8 +1,9 @@
 """The oracle: each operation as its definition, in float32, a row at a time. Keep it obvious, and never tune it."""
 
 from .attention import attend, tile_rows
+from .delta import recall
 from .products import linear, mix, prepare
 from .sampling import pick
 from .tokens import append, locate, propose
 
-__all__ = ["append", "attend", "linear", "locate", "mix", "pick", "prepare", "propose", "tile_rows"]
+__all__ = ["append", "attend", "linear", "locate", "mix", "pick", "prepare", "propose", "recall", "tile_rows"]

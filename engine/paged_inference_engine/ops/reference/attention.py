@@ -13,7 +13,8 @@ def tile_rows(attention: Attention) -> int:
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
     heads, kv_heads, rotation = attention.heads, attention.kv_heads, attention.rotation
-    queries, keys, values = qkv.float().view(len(qkv), -1, attention.dim).split([heads, kv_heads, kv_heads], 1)
+    sizes = [heads, kv_heads, kv_heads, heads if attention.gated else 0]
+    queries, keys, values, gates = qkv.float().view(len(qkv), -1, attention.dim).split(sizes, 1)
     queries = _rotate(normalize(queries, attention.q_norm), rotation, batch.positions)
     keys = _rotate(normalize(keys, attention.k_norm), rotation, batch.positions)
     if rotation and rotation.query_scales is not None:
@@ -30,7 +31,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         grouped = queries[row].view(kv_heads, heads // kv_heads, attention.dim)
         weights = (torch.einsum("kgd,pkd->kgp", grouped, seen_keys) * attention.scale).softmax(2)
         results[row] = torch.einsum("kgp,pkd->kgd", weights, seen_values).flatten(0, 1)
-    return results.flatten(1)
+    return (results * gates.sigmoid() if attention.gated else results).flatten(1)
 
 
 def _rotate(heads: Tensor, rotation: Rotation | None, positions: Tensor) -> Tensor:

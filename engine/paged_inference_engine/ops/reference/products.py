@@ -38,10 +38,12 @@ def mix(x: Tensor, experts: Experts[Tensor], *, norm: Norm, slots: Tensor | None
     y = torch.zeros_like(x)
     for row in range(len(x)):
         if slots is None or slots[row] >= 0:
-            shares, chosen = linear(x[row], Linear(experts.router)).softmax(0).topk(experts.chosen)
+            scores = linear(x[row], Linear(experts.router))
+            shares, chosen = (scores[:-1] if experts.shared else scores).softmax(0).topk(experts.chosen)
             if experts.renormalize:
                 shares = shares / shares.sum()
-            for share, expert in zip(shares, chosen, strict=True):
+            always = [(scores[-1].sigmoid(), -1)] if experts.shared else []
+            for share, expert in [*zip(shares, chosen, strict=True), *always]:
                 wide = linear(x[row], Linear(experts.up[expert]), activation="swiglu")
                 y[row] += experts.scale * share * linear(wide, Linear(experts.down[expert]))
     return y if add_to is None else y + add_to

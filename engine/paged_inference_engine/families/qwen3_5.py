@@ -1,0 +1,132 @@
+"""The text part of Qwen3.5, 3.6 and 3.8, dense or with experts. Three layers in four are gated delta nets."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from ..files.json_files import Json
+from ..model.spec import DeltaSpec, ModelSpec, PartSpec
+from ..weights.spec import LinearSpec, NormSpec, SharedExpert, fused, separate
+from .config import Size, Stored
+from .llama_like import LlamaLike, Routed
+from .parts import attention, experts, language_model, mlp, rms_norm
+from .qwen3_moe import expert_layouts
+
+
+class Qwen35Config(LlamaLike):
+    gains_from_zero = True
+    num_key_value_heads: Size | None = 4
+    head_dim: Size = 256
+    partial_rotary_factor: float = 0.25
+    attention_bias: bool = False
+    attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] = "silu"  # of the delta net
+    full_attention_interval: Size = 4
+    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
+    linear_conv_kernel_dim: Literal[4] = 4
+    linear_key_head_dim: Literal[16, 32, 64, 128] = 128
+    linear_value_head_dim: Size = 128
+    linear_num_key_heads: Size = 16
+    linear_num_value_heads: Size = 32
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError(f"has {len(self.layer_types)} layer_types for {self.num_hidden_layers} layers")
+        if not any(map(self.attends, range(self.num_hidden_layers))):
+            raise ValueError("has no layer with full_attention, which is not supported")
+        if self.linear_value_head_dim != self.linear_key_head_dim:
+            raise ValueError("has a linear_value_head_dim unlike its linear_key_head_dim, which is not supported")
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("has a linear_num_key_heads that does not divide its linear_num_value_heads")
+        return self
+
+    def attends(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return (layer + 1) % self.full_attention_interval == 0
+        return self.layer_types[layer] == "full_attention"
+
+
+class Qwen35MoeConfig(Qwen35Config, Routed):
+    intermediate_size: Size = 1  # no layer is dense
+    num_key_value_heads: Size | None = 2
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 512
+    shared_expert_intermediate_size: Size = 512
+
+    @model_validator(mode="after")
+    def _experts_alike(self) -> Self:
+        if self.shared_expert_intermediate_size != self.moe_intermediate_size:
+            raise ValueError("has a shared_expert_intermediate_size unlike its experts', which is not supported")
+        return self
+
+
+class MultimodalConfig(Stored):
+    text_config: Json
+    tie_word_embeddings: bool = False
+
+
+def qwen3_5_text(config: Json) -> ModelSpec:
+    c = Qwen35Config.model_validate(config)
+    return _model(c, lambda at: mlp(c, at))
+
+
+def qwen3_5_moe_text(config: Json) -> ModelSpec:
+    c = Qwen35MoeConfig.model_validate(config)
+
+    def mixture(at: str) -> PartSpec:
+        shared = SharedExpert(
+            share=f"{at}.mlp.shared_expert_gate.weight",
+            gate=f"{at}.mlp.shared_expert.gate_proj.weight",
+            up=f"{at}.mlp.shared_expert.up_proj.weight",
+            down=f"{at}.mlp.shared_expert.down_proj.weight",
+        )
+        return experts(c, at, layouts=expert_layouts(at), width=c.moe_intermediate_size, shared=shared)
+
+    return _model(c, mixture)
+
+
+def qwen3_5(config: Json) -> ModelSpec:
+    return _text_of(config, qwen3_5_text)
+
+
+def qwen3_5_moe(config: Json) -> ModelSpec:
+    return _text_of(config, qwen3_5_moe_text)
+
+
+def _text_of(config: Json, family: Callable[[Json], ModelSpec]) -> ModelSpec:
+    c = MultimodalConfig.model_validate(config)
+    text = family(c.text_config)
+    return replace(text, dtype=c.stored_dtype or text.dtype, tied_head=c.tie_word_embeddings or text.tied_head)
+
+
+def _model(c: Qwen35Config, second_part: Callable[[str], PartSpec]) -> ModelSpec:
+    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
+        if not c.attends(index):
+            return _delta(c, at), second_part(at)
+        bias = c.attention_bias
+        return attention(c, at, qk_norm=True, gated=True, qkv_bias=bias, out_bias=bias), second_part(at)
+
+    model = language_model(c, layer)
+    prefixes = "model.language_model.", "language_model.", "model."
+    return replace(model, prefixes=prefixes, ignored=(*model.ignored, r"visual\.", r"mtp\."))
+
+
+def _delta(c: Qwen35Config, at: str) -> DeltaSpec:
+    name, heads, dim = f"{at}.linear_attn", c.linear_num_value_heads, c.linear_key_head_dim
+    keys, values = c.linear_num_key_heads * dim, heads * dim
+    gates = separate({f"{name}.in_proj_z": values, f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads})
+    return DeltaSpec(
+        norm=rms_norm(c, f"{at}.input_layernorm"),
+        projection=LinearSpec(pieces=fused(f"{name}.in_proj_qkv", keys, keys, values) + gates, inputs=c.hidden_size),
+        out=LinearSpec(pieces=separate({f"{name}.out_proj": c.hidden_size}), inputs=values),
+        key_heads=c.linear_num_key_heads,
+        heads=heads,
+        dim=dim,
+        conv=f"{name}.conv1d.weight",
+        log_decay_rates=f"{name}.A_log",
+        decay_biases=f"{name}.dt_bias",
+        head_norm=NormSpec(f"{name}.norm", dim, c.rms_norm_eps),  # the one whose gains are stored as they are
+    )

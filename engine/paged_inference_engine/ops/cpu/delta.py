@@ -1,0 +1,153 @@
+"""The gated delta net: plain decodes all together, and longer spans in tiles of tokens, by matrix products."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..records import CONV_HISTORY, INPUT_ROWS, Batch, Delta, States
+from .linear import normalize
+
+TILE = 64  # tokens
+TOGETHER = 4  # decodes, so that their states stay in the cache between the passes over them
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Group:
+    """Spans in consecutive rows, each with the same counts."""
+
+    slots: Tensor
+    rows: slice
+    known: Tensor  # [span]: positions that its state holds
+    pending: int  # accepted drafts, which come between those and its rows
+    kept: int  # of the pending tokens and the rows, how many go into the stored state
+
+
+class _Tokens(NamedTuple):
+    """Each is [span, head, token, dim or 1]."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    strengths: Tensor
+    log_decays: Tensor
+
+    def part(self, start: int, stop: int) -> "_Tokens":
+        return _Tokens(*(each[:, :, start:stop] for each in self))
+
+
+def recall(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
+    heads, dim = net.heads, net.dim
+    sizes = [(2 * net.key_heads + heads) * dim, heads * dim, 2 * heads]
+    qkv, output_gates, gates = projected.float()[:, : sum(sizes)].split(sizes, 1)
+    gates = F.pad(gates.unflatten(1, (2, heads)).mT, (0, dim - 2))
+    inputs = torch.cat([_by_head(qkv, net), gates[:, :, None]], 2)  # [row, head, INPUT_ROWS, dim]
+    recalled = inputs.new_zeros(len(projected), heads, dim)
+    for group in _groups(batch):
+        by_span = inputs[group.rows].unflatten(0, (len(group.slots), -1)).transpose(1, 2)
+        pages = batch.state_pages[group.slots].long()
+        recalled[group.rows] = _run(group, by_span, net, states, pages).transpose(1, 2).flatten(0, 1)
+    return normalize(recalled, net.norm).flatten(1).mul_(F.silu(output_gates))
+
+
+def _run(group: _Group, inputs: Tensor, net: Delta, states: States, pages: Tensor) -> Tensor:
+    """[span, head, row, INPUT_ROWS, dim] gives [span, head, row, dim]."""
+    dim, stored, count = net.dim, states.values.view(-1, net.dim), group.pending + inputs.shape[2]
+
+    def places_of_inputs(start: int, stop: int) -> Tensor:
+        """Counted from the first token that the state lacks."""
+        entries = (group.known[:, None] + torch.arange(start, stop)) % states.recent
+        return _places(net, states, pages, (dim + entries[:, :, None] * INPUT_ROWS + torch.arange(INPUT_ROWS)))
+
+    state_places = _places(net, states, pages, torch.arange(dim)[None])
+    state = stored.index_select(0, state_places).view(len(pages), net.heads, dim, dim)
+    earlier = stored.index_select(0, places_of_inputs(-CONV_HISTORY, group.pending))
+    earlier = earlier.view(len(pages), net.heads, -1, INPUT_ROWS, dim)
+    for span, known in enumerate(group.known.tolist()):
+        if known < CONV_HISTORY:
+            earlier[span, :, : CONV_HISTORY - known] = 0
+        if known == 0:
+            state[span] = 0
+    tokens = _tokens(torch.cat([earlier, inputs], 2), net)
+
+    results = [
+        _advance(state, tokens.part(start, min(start + TILE, group.kept))) for start in range(0, group.kept, TILE)
+    ]
+    stored.index_copy_(0, state_places, state.view(-1, dim))
+    if group.kept < count:
+        results.append(_advance(state, tokens.part(group.kept, count)))
+    first_saved = max(group.pending, group.kept - CONV_HISTORY)
+    saved = inputs[:, :, first_saved - group.pending :]
+    stored.index_copy_(0, places_of_inputs(first_saved, count), saved.reshape(-1, dim))
+    return torch.cat(results, 2)[:, :, group.pending :]
+
+
+def _tokens(inputs: Tensor, net: Delta) -> _Tokens:
+    """The first CONV_HISTORY of `inputs` are there only for the convolution."""
+    count, taps = inputs.shape[2] - CONV_HISTORY, _by_head(net.conv, net)[:, :, None]
+    convolved = inputs[:, :, :count, :3] * taps[0]
+    for tap in range(1, len(taps)):
+        convolved.addcmul_(inputs[:, :, tap : tap + count, :3], taps[tap])
+    both, values = F.silu(convolved, inplace=True).split([2, 1], 3)
+    queries, keys = (both * both.square().sum(4, keepdim=True).add_(1e-6).rsqrt_()).unbind(3)
+    strengths, decays = inputs[:, :, CONV_HISTORY:, 3, :2].split(1, 3)
+    log_decays = F.softplus(decays + net.decay_biases[:, None, None]) * -net.decay_rates[:, None, None]
+    return _Tokens(queries * net.dim**-0.5, keys, values[:, :, :, 0], strengths.sigmoid(), log_decays)
+
+
+def _advance(state: Tensor, tokens: _Tokens) -> Tensor:
+    """Take one tile into `state`, and return what its queries recall.
+
+    Each token's correction depends on those of the tokens before it, which is a triangular system.
+    """
+    queries, keys, values, strengths, log_decays = tokens
+    since_start = log_decays.cumsum(2)
+    between = (since_start - since_start.mT).clamp_(max=0).exp_().tril_()  # the decay from one token to a later one
+    from_state = torch.cat([keys, queries], 2) @ state.mT
+    expected, recalled = (each * since_start.exp() for each in from_state.chunk(2, 2))
+    corrections = (values - expected) * strengths
+    if keys.shape[2] > 1:
+        overlaps = (keys @ keys.mT) * between * strengths
+        corrections = torch.linalg.solve_triangular(overlaps, corrections, upper=False, unitriangular=True)
+    state *= since_start[:, :, -1:].exp()
+    state.flatten(0, 1).baddbmm_(corrections.flatten(0, 1).mT, (keys * between[:, :, -1:].mT).flatten(0, 1))
+    return recalled + ((queries @ keys.mT) * between) @ corrections
+
+
+def _by_head(channels: Tensor, net: Delta) -> Tensor:
+    """[n, channels of Q K V] gives [n, head, Q K or V, dim]."""
+    key_head = torch.arange(net.heads) // (net.heads // net.key_heads)
+    order = torch.stack([key_head, net.key_heads + key_head, 2 * net.key_heads + torch.arange(net.heads)], 1)
+    return channels.unflatten(1, (-1, net.dim))[:, order]
+
+
+def _places(net: Delta, states: States, pages: Tensor, head_rows: Tensor) -> Tensor:
+    """Where these [span or 1, ...] rows of every head lie among all the arena's rows, in the order [span, head, row]."""
+    slabs, page_count, slab_rows, dim = states.values.shape
+    head_starts = states.first_row + torch.arange(net.heads)[:, None] * (dim + states.recent * INPUT_ROWS)
+    rows = (head_starts + head_rows.flatten(1)[:, None]).flatten(1).expand(len(pages), -1)
+    page = pages.gather(1, rows // (slab_rows * slabs))
+    return ((rows // slab_rows % slabs * page_count + page) * slab_rows + rows % slab_rows).flatten()
+
+
+@lru_cache(maxsize=1)
+def _groups(batch: Batch) -> list[_Group]:
+    """All layers share them."""
+    slots, positions, lengths = batch.slots.tolist(), batch.positions.tolist(), batch.state_lengths.tolist()
+    decodes, spans = int((batch.decodes >= 0).sum()), []
+    for slot, span in groupby(range(len(slots)), slots.__getitem__):
+        first, *others = span
+        if slot >= 0:
+            pending = positions[first] - lengths[slot] if first < decodes else 0
+            kept = pending + 1 if first < decodes else 1 + len(others)
+            spans.append((first, (1 + len(others), pending, kept)))
+    groups = []
+    for (rows, pending, kept), alike in groupby(spans, lambda span: span[1]):
+        for firsts in torch.tensor([first for first, _ in alike]).split(TOGETHER):
+            covered, known = slice(int(firsts[0]), int(firsts[-1]) + rows), batch.positions[firsts].long() - pending
+            groups.append(_Group(slots=batch.slots[firsts], rows=covered, known=known, pending=pending, kept=kept))
+    return groups

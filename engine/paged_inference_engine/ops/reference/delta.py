@@ -1,0 +1,77 @@
+"""The gated delta net, a token at a time."""
+
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..records import CONV_HISTORY, INPUT_ROWS, Batch, Delta, States
+from .products import normalize
+
+
+def recall(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
+    projected, slots, dim = projected.float(), batch.slots.tolist(), net.dim
+    results = torch.zeros(len(projected), net.heads, dim)
+    for slot, span in groupby(range(len(slots)), slots.__getitem__):
+        if slot < 0:
+            continue
+        rows = {int(batch.positions[row]): row for row in span}
+        first, decoding = min(rows), slot in batch.decodes.tolist()
+        known = int(batch.state_lengths[slot]) if decoding else first  # positions that the state holds
+        kept = first + 1 if decoding else max(rows) + 1  # and that it will hold
+        places = _places(net, states, batch.state_pages[slot])
+        memory = states.values[places]
+        recent = memory[:, dim:].view(net.heads, states.recent, INPUT_ROWS, dim)
+        inputs = {at: recent[:, at % states.recent].clone() for at in range(max(0, known - CONV_HISTORY), first)}
+        inputs |= {at: _inputs(projected[row], net) for at, row in rows.items()}
+        state = memory[:, :dim].clone() if known else torch.zeros(net.heads, dim, dim)
+        for at in range(known, max(rows) + 1):
+            window = [inputs.get(each, torch.zeros_like(inputs[at])) for each in range(at - CONV_HISTORY, at + 1)]
+            state, recalled = _advance(state, window, net)
+            if at + 1 == kept:
+                memory[:, :dim] = state
+            if at in rows:
+                results[rows[at]] = normalize(recalled, net.norm) * F.silu(_output_gates(projected[rows[at]], net))
+            if at in rows and at >= kept - CONV_HISTORY:
+                recent[:, at % states.recent] = inputs[at]
+        states.values[places] = memory
+    return results.flatten(1)
+
+
+def _advance(state: Tensor, window: list[Tensor], net: Delta) -> tuple[Tensor, Tensor]:
+    """`window` has the inputs of a token, after those of the tokens just before it."""
+    convolved = sum(_by_head(taps, net) * inputs[:, :3] for taps, inputs in zip(net.conv, window, strict=True))
+    query, key, value = F.silu(torch.as_tensor(convolved)).unbind(1)
+    query, key = (each * (each.square().sum(1, keepdim=True) + 1e-6).rsqrt() for each in (query, key))
+    strength = window[-1][:, 3, 0].sigmoid()
+    decay = (-net.decay_rates * F.softplus(window[-1][:, 3, 1] + net.decay_biases)).exp()
+    state = state * decay[:, None, None]
+    correction = strength[:, None] * (value - torch.einsum("hvk,hk->hv", state, key))
+    state = state + torch.einsum("hv,hk->hvk", correction, key)
+    return state, torch.einsum("hvk,hk->hv", state, query) / net.dim**0.5
+
+
+def _by_head(channels: Tensor, net: Delta) -> Tensor:
+    """[head, Q K or V, dim], from the leading channels of a row."""
+    heads = channels[: (2 * net.key_heads + net.heads) * net.dim].view(-1, net.dim)
+    queries, keys, values = heads.split([net.key_heads, net.key_heads, net.heads])
+    key_head = torch.arange(net.heads) // (net.heads // net.key_heads)
+    return torch.stack([queries[key_head], keys[key_head], values], 1)
+
+
+def _output_gates(row: Tensor, net: Delta) -> Tensor:
+    return row[(2 * net.key_heads + net.heads) * net.dim :][: net.heads * net.dim].view(net.heads, net.dim)
+
+
+def _inputs(row: Tensor, net: Delta) -> Tensor:
+    """[head, INPUT_ROWS, dim]"""
+    strengths_and_decays = row[2 * (net.key_heads + net.heads) * net.dim :][: 2 * net.heads].view(2, net.heads).T
+    return torch.cat([_by_head(row, net), F.pad(strengths_and_decays, (0, net.dim - 2))[:, None]], 1)
+
+
+def _places(net: Delta, states: States, pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The slab, page and row of each [head, row of that head]."""
+    slabs, _, slab_rows, dim = states.values.shape
+    rows = states.first_row + torch.arange(net.heads * (dim + states.recent * INPUT_ROWS)).view(net.heads, -1)
+    return rows // slab_rows % slabs, pages[rows // (slab_rows * slabs)].long(), rows % slab_rows
