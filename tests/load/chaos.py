@@ -35,7 +35,7 @@ WORKERS = [  # the alphabet that its weights write, and its flags
 FAULTS = ("kill", "freeze", "reset", "drain")
 OUTCOMES = ("right", "wrong", "stuck", "failed")
 STUCK_SECONDS = 120  # for a batch, which takes turns with everyone else, counted from when the clients stop
-PACE = {"FAKE_STEP_SECONDS": "0.02"}  # slower than the frontends, so that the queue forms behind them
+PACE = {"FAKE_STEP_SECONDS": "0.03"}  # slower than the frontends, so that the queue forms behind them
 PROGRESS_FAULTS = 50  # between two lines of progress
 SECRET = ("--link-secret", "chaos")
 
@@ -103,7 +103,7 @@ class Chaos:
             strikes.append(asyncio.create_task(place.strike(fault, chance.uniform(1, 5))))  # noticed after 3 s
             self.counts[fault] += 1
             self.memory.append(max(server.process.memory_info().rss for server in self.servers) / 1e6)
-            self.waiting.append(await asyncio.to_thread(self._waiting))
+            strikes.append(asyncio.create_task(asyncio.to_thread(self._note_waiting)))
             if (i + 1) % PROGRESS_FAULTS == 0:
                 outcomes = ", ".join(f"{self.counts[outcome]} {outcome}" for outcome in OUTCOMES)
                 print(f"after {i + 1} faults: {outcomes}; {self.memory[-1]:.0f} MB", file=sys.stderr)
@@ -111,9 +111,10 @@ class Chaos:
         await asyncio.gather(*strikes)
         self.struck_all = True
 
-    def _waiting(self):
+    def _note_waiting(self):
         first, *others = self.servers
-        return first.metrics()["waiting"] + sum(server.series("paged_parked_requests")[0] for server in others)
+        queued_elsewhere = sum(server.series("paged_parked_requests")[0] for server in others)
+        self.waiting.append(first.metrics()["waiting"] + queued_elsewhere)
 
     async def _client(self, server, prompts=None):
         while sum(self.counts[outcome] for outcome in OUTCOMES) < self.requests or not self.struck_all:

@@ -47,7 +47,7 @@ class Link:
         self._heard_at = self._pinged_at = time.monotonic()
         self._answered = self._read_due = False
         self._protocol = FIRST_PROTOCOL
-        self._loop.add_reader(self._socket.FD, self._read)
+        self._loop.add_reader(self._socket.FD, self._read_unless_due)
         self._loop.add_reader(self._monitor.FD, self._check_monitor)
         self._loop.call_soon(self._check_monitor)
         self.send(Hello())
@@ -58,9 +58,9 @@ class Link:
         self._read_soon()  # ZeroMQ's descriptor signals only changes, and a send may have swallowed one
 
     def tick(self, now: float) -> None:
-        self._read()  # first, or a frontend that was itself held up would blame the worker
-        if self._socket.closed:
-            return
+        if sockets.readable(self._socket):  # a frontend that was itself held up must not blame the worker
+            self._heard_at = now
+            self._read_soon()
         if now - self._heard_at > WORKER_SILENCE_SECONDS:
             self._end(Loss(f"silent for {WORKER_SILENCE_SECONDS:g} s") if self._answered else NO_ANSWER)
         elif self._answered and now - self._pinged_at >= BEAT_SECONDS:
@@ -76,10 +76,18 @@ class Link:
     def _read_soon(self) -> None:
         if not self._read_due:
             self._read_due = True
-            self._loop.call_soon(self._read)
+            self._loop.call_soon(self._read_as_due)
+
+    def _read_as_due(self) -> None:
+        self._read_due = False
+        self._read()
+
+    def _read_unless_due(self) -> None:
+        """Each read that runs out of time asks for another, so under a flood two at once would become ever more."""
+        if not self._read_due:
+            self._read()
 
     def _read(self) -> None:
-        self._read_due = False
         deadline = time.monotonic() + READ_SECONDS
         while time.monotonic() < deadline:
             if self._socket.closed or not sockets.readable(self._socket):
