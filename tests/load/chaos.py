@@ -34,8 +34,9 @@ WORKERS = [  # the alphabet that its weights write, and its flags
 ]
 FAULTS = ("kill", "freeze", "reset", "drain")
 OUTCOMES = ("right", "wrong", "stuck", "failed")
-STUCK_SECONDS = 120  # for a batch, which takes turns with everyone else, counted from when the clients stop
-PACE = {"FAKE_STEP_SECONDS": "0.03"}  # slower than the frontends, so that the queue forms behind them
+# A batch or a low priority may wait for minutes while others are served. Once the clients have stopped, nothing may.
+STUCK_SECONDS = 60  # without any request ending
+PACE = {"FAKE_STEP_SECONDS": "0.015"}  # slower than the frontends, so that the queue forms behind them
 PROGRESS_FAULTS = 50  # between two lines of progress
 SECRET = ("--link-secret", "chaos")
 
@@ -78,14 +79,23 @@ class Chaos:
         self.requests, self.largest_batch, self.seed = requests, largest_batch, seed
         self.plan = [FAULTS[i % len(FAULTS)] for i in range(faults)]
         self.counts = Counter(dict.fromkeys([*OUTCOMES, "hung up", "batches", *FAULTS], 0))
-        self.batch_deadlines = set()
+        self.deadlines, self.ended_at = set(), time.monotonic()
+        self.longest_by_priority = Counter()  # seconds, of a request with one choice
         self.sent, self.memory, self.waiting, self.struck_all = 0, [], [], False
 
     async def run(self, clients):
         """Each frontend has its share of the clients, and one more that sends only the largest batches."""
         usual = [self._client(self.servers[i % FRONTENDS]) for i in range(clients)]
         large = [self._client(server, prompts=self.largest_batch) for server in self.servers]
+        watchdog = asyncio.create_task(self._end_the_stuck())
         await asyncio.gather(self._strike_all(), *usual, *large)
+        watchdog.cancel()
+
+    async def _end_the_stuck(self):
+        while True:
+            await asyncio.sleep(1)
+            while self.deadlines and time.monotonic() - self.ended_at > STUCK_SECONDS:
+                self.deadlines.pop().reschedule(0)
 
     async def _strike_all(self):
         """Each fault hits a worker that is ready, spread over the run. Several can be out at once, even all."""
@@ -120,20 +130,21 @@ class Chaos:
         while sum(self.counts[outcome] for outcome in OUTCOMES) < self.requests or not self.struck_all:
             self.sent += 1
             self.counts[await self._request(server, random.Random(f"{self.seed} {self.sent}"), prompts)] += 1
-        while self.batch_deadlines:
-            self.batch_deadlines.pop().reschedule(asyncio.get_running_loop().time() + STUCK_SECONDS)
 
     async def _request(self, server, chance, prompts):
         order, hang_up = Order.draw(chance, prompts), chance.random() < 0.05
-        seconds = chance.uniform(0, 2) if hang_up else STUCK_SECONDS if len(order.prompts) == 1 else None
+        sent_at = time.monotonic()
         try:
-            async with asyncio.timeout(seconds) as deadline:
-                if seconds is None:
-                    self.batch_deadlines.add(deadline)
+            async with asyncio.timeout(chance.uniform(0, 2) if hang_up else None) as deadline:
+                if not hang_up:
+                    self.deadlines.add(deadline)
                 reply = await complete(server.port, Reply(), **order.body())
-                self.batch_deadlines.discard(deadline)
+                self.deadlines.discard(deadline)
         except TimeoutError:
             return "hung up" if hang_up else "stuck"
+        self.ended_at = time.monotonic()
+        if len(order.prompts) == order.n == 1:
+            self.longest_by_priority |= {order.priority: round(self.ended_at - sent_at)}
         self.counts["batches"] += len(order.prompts) > 1
         if reply.error:
             print(reply.error, file=sys.stderr)
@@ -168,6 +179,7 @@ def run(requests, faults, clients, largest_batch, seed):
         metrics, quarter = servers[0].metrics(), len(chaos.memory) // 4
         return dict(chaos.counts) | {
             "seconds": round(time.monotonic() - started),
+            "longest request by priority, seconds": dict(sorted(chaos.longest_by_priority.items())),
             "waiting at a fault, median": round(statistics.median(chaos.waiting)),
             **{
                 name: round(sum(server.series(f"paged_{name}_total")[0] for server in servers))
