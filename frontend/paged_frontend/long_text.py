@@ -1,15 +1,33 @@
-"""Tokenizes a long text in slices. Whole, it would take up to 300 bytes of memory for each character."""
+"""Keeps a long text from filling the memory: a template copies it several times, and a tokenizer that is given it
+whole takes up to 300 bytes for each character."""
 
 import re
 from itertools import islice
+from typing import Any
 
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import PromptTooLong
 
+MAX_WRITTEN = 2**23  # characters in one chat: twice what a context of a million tokens holds
 SLICE, LONGEST_SLICE = 2**16, 2**19  # characters
 _CONTEXT = 256  # characters before a cut, which are tokenized again with the slice after it
 _WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
 _TRIES = 64
+
+
+def check_written_size(data: Any) -> None:
+    """Call it before JSON data is written into a prompt."""
+    if _written_size(data, depth=0) > MAX_WRITTEN:
+        raise PromptTooLong(f"it has more than {MAX_WRITTEN} characters")
+
+
+def _written_size(data: Any, depth: int) -> int:
+    """In characters, if each value is on a line of its own and indented, as some templates write a tool."""
+    if isinstance(data, dict):
+        return 4 * depth + sum(len(key) + _written_size(value, depth + 1) for key, value in data.items())
+    if isinstance(data, list):
+        return 4 * depth + sum(_written_size(value, depth + 1) for value in data)
+    return 4 * depth + len(str(data))
 
 
 def encode_within(tokenizer: Tokenizer, text: str, add_special_tokens: bool, most: int) -> list[int]:

@@ -26,7 +26,7 @@ from .chat.reply import Syntax
 from .choice import Job
 from .generation import MAX_HELD_VALUES, Generation, Terms, Unavailable
 from .http.errors import ApiError
-from .long_text import encode_within
+from .long_text import check_written_size, encode_within
 from .workers.pool import Pool
 
 MAX_TOKENIZED = 2**18  # tokens that /tokenize and count_tokens will count, if the context is shorter
@@ -78,6 +78,7 @@ class Service:
         """Blocks too."""
         if not self.prompter:
             raise RequestError("this model has no chat template: use /v1/completions, or --chat-template", "messages")
+        check_written_size([*chat.messages, *(tool.shown for tool in chat.tools), chat.variables])
         return self.prompter.prompt(chat)
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:

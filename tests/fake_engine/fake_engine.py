@@ -1,8 +1,8 @@
 """An engine whose every token can be checked: each is a letter, drawn from a hash of all that a resume must carry.
 
 A prompt that starts with one of the words in `MISHAPS` makes the step that would compute its first token go wrong.
-FAKE_STEP_SECONDS and FAKE_LOAD_SECONDS set how long a step and the load take. Its weights are one byte, the first
-letter of its alphabet: `a`, unless the folder says otherwise.
+FAKE_STEP_SECONDS and FAKE_LOAD_SECONDS set how long a step and the load take, and FAKE_VOCAB_SIZE which tokens it
+accepts. Its weights are one byte, the first letter of its alphabet: `a`, unless the folder says otherwise.
 """
 
 import ctypes
@@ -43,6 +43,11 @@ def expected_text(prompt, length, seed=0, alphabet="a"):
     return bytes(islice(letters(prompt.encode(), len(prompt.encode()), seed, alphabet), length)).decode()
 
 
+def _logprob(token, index, rivals):
+    """Minus its position. Its rivals are itself and the next ids, each less likely by one."""
+    return Logprob(-float(index), [(token + rank, -float(index + rank)) for rank in range(rivals)])
+
+
 class Sequence:
     def __init__(self, request, context, alphabet):
         self.request, self.length, sampling = request, len(request.tokens), request.sampling
@@ -60,13 +65,13 @@ class Sequence:
         if self.scored < len(self.request.tokens):
             index, tokens = self.scored, self.request.tokens[self.scored : self.scored + BLOCK]
             self.scored += len(tokens)
-            logprobs = [Logprob(-float(index + i), []) for i in range(len(tokens))]
+            logprobs = [_logprob(token, index + i, sampling.logprobs or 0) for i, token in enumerate(tokens)]
             return Update(id, index, tokens, logprobs, "length" if self.scored == self.limit else None)
         if self.length >= self.limit:
             return Update(id, self.length, [], None, "length")
         token, index = next(self.letters), self.length
         self.length += 1
-        logprobs = None if sampling.logprobs is None else [Logprob(-float(index), [(token, -float(index))])]
+        logprobs = None if sampling.logprobs is None else [_logprob(token, index, sampling.logprobs)]
         finish = "stop" if token in sampling.stop_token_ids else "length" if self.length == self.limit else None
         return Update(id, index, [token], logprobs, finish)
 
@@ -76,7 +81,8 @@ class Engine:
         self.alphabet = alphabet
         context, slots = config.max_model_len or 4096, config.max_num_seqs or 256
         self.free = self.total = config.num_blocks or int(4 * config.cpu_kv_share * slots * context // BLOCK)
-        self.info = Info("cpu", "float32", Limits(300, context, self.total * BLOCK), slots, (2,))
+        limits = Limits(int(os.environ.get("FAKE_VOCAB_SIZE", 300)), context, self.total * BLOCK)
+        self.info = Info("cpu", "float32", limits, slots, (2,))
         self.waiting, self.running, self.queried = {}, {}, 0
         self.seconds, self.due = float(os.environ.get("FAKE_STEP_SECONDS", 0.005)), 0.0
 

@@ -169,6 +169,7 @@ def test_a_prompt_that_is_too_long(scripted, words):
         (lambda: b"[" * 100_000, "", 400),
         (lambda: b'{"x": [' + b"[]," * 3 * MIB + b"0]}", "", 413),
         (lambda: b'{"x": [' + b"{}," * 100_000 + b"0]}", "", 413),
+        (lambda: b'{"x": [' + b'"",' * 500_000 + b"0]}", "", 413),
         (lambda: b" " * (32 * MIB + 1), "", 413),
         (lambda: iter([b" " * MIB] * 33), "", 413),
         (lambda: gzip.compress(b" " * MIB) * 2000, "gzip", 413),

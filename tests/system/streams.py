@@ -11,7 +11,7 @@ from tests.servers import HTTP, wait_until
 class Stream:
     def __init__(self, server, path="/v1/completions", **body):
         self.body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}} | body
-        self.lines, self.response = [], None
+        self.lines, self.response, self._wanted = [], None, True
         self._thread = threading.Thread(target=self._read, args=(server.url + path,), daemon=True)
         self._thread.start()
 
@@ -19,6 +19,12 @@ class Stream:
         with HTTP.stream("POST", url, json=self.body) as self.response:
             for line in self.response.iter_lines():
                 self.lines.append(line)
+                if not self._wanted:
+                    return
+
+    def hang_up(self):
+        self._wanted = False
+        return self.ended()
 
     @property
     def events(self):
@@ -30,8 +36,12 @@ class Stream:
     def text(self, index=0):
         return "".join(piece.get("text") or piece.get("delta", {}).get("content") or "" for piece in self.pieces(index))
 
-    def has_more_than(self, characters):
-        return len(self.text()) > characters
+    def wait_for_more(self, events):
+        def count():
+            return sum(line.startswith("data: {") for line in self.lines)
+
+        wanted = count() + events
+        wait_until(lambda: count() >= wanted)
 
     def started(self):
         """Once it has some text."""

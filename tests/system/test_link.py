@@ -19,7 +19,7 @@ from paged_frontend.workers import pool
 from paged_inference_engine.api import Info, Limits, Stats
 from tests.proxy import Proxy
 from tests.servers import Paged, Server, free_endpoint, free_port
-from tests.system.streams import Stream
+from tests.system.streams import Stream, raw_request
 
 STATS = Stats(1, 1, 0, 0)
 
@@ -135,6 +135,23 @@ def test_only_crashes_count_against_a_request(model):
                 worker.expect(Proceed)
             worker.say(b"the third crash alone")
             assert stream.error == "this request crashed 3 workers while running alone"
+
+
+def test_a_request_that_had_no_slot_is_not_suspected_until_it_has_met_many_crashes(model):
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+        worker = Scripted(router, model)
+        worker.welcome = replace(worker.welcome, info=replace(worker.welcome.info, max_num_seqs=1))
+        worker.welcome = replace(worker.welcome, stats=STATS._replace(running=1))  # another frontend's
+        with Server("frontend", model, "--workers", worker.endpoint) as server:
+            worker.expect(Hello)
+            worker.say(encode(worker.welcome))
+            with raw_request(server.wait_ready(), prompt="ab"):
+                alone = []
+                for crash in range(7):
+                    alone.append(worker.expect(Submit).solo)
+                    worker.say(b"garbage ends a link as a crash does")
+                    worker.welcome = replace(worker.welcome, boot=f"after crash {crash}")
+    assert alone == [False] * 6 + [True]
 
 
 @pytest.mark.skipif(not hasattr(socket, "SO_DOMAIN"), reason="only Linux answers on all of 127.0.0.0/8")

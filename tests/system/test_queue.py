@@ -6,7 +6,6 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import pytest
 
@@ -14,21 +13,19 @@ from tests.fake_engine.fake_engine import expected_text
 from tests.servers import Paged, Server, byte_model, free_endpoint, serve
 from tests.system.streams import Stream, busiest, check_all, raw_request, start_streams
 
-ENDLESS = 90_000  # tokens: it outlasts the test, so whatever has to wait for it fails
+ENDLESS = 24_000  # tokens: it outlasts the test, so whatever has to wait for it fails
 ROOMY = "--max-model-len", 100_000
 
 
 class Cluster:
     """A frontend with two endpoints, at which a test starts the workers that it needs."""
 
-    def __init__(self, stack, model, *flags):
+    def __init__(self, stack, model):
         self._stack, self._model, self._endpoints = stack, model, [free_endpoint(), free_endpoint()]
-        self.server = self.frontend(*flags)
+        self.server = stack.enter_context(Server("frontend", model, "--workers", ",".join(self._endpoints)))
 
-    def frontend(self, *flags):
-        return self._stack.enter_context(
-            Server("frontend", self._model, "--workers", ",".join(self._endpoints), *flags)
-        )
+    def by_worker(self, name):
+        return [sum(self.server.series(name, worker=endpoint)) for endpoint in self._endpoints]
 
     def worker(self, place, *flags, model=None):
         command = "worker", model or self._model, "--bind", self._endpoints[place], *flags
@@ -67,10 +64,10 @@ def test_a_worker_gets_a_few_spares_and_a_new_one_takes_work_at_once(cluster):
     server = cluster.server
     cluster.worker(0, "--max-num-seqs", 16, *ROOMY)
     with endless(server, 100):
-        server.wait_for(lambda: server.series("paged_waiting_requests") == [4, 0])
-        assert server.series("paged_parked_requests") == [80]
+        server.wait_for(lambda: cluster.by_worker("paged_waiting_requests") == [4, 0])
+        server.wait_for(lambda: server.series("paged_parked_requests") == [80])
         cluster.worker(1, "--max-num-seqs", 128, *ROOMY)
-        server.wait_for(lambda: server.series("paged_running_requests") == [16, 84])  # the spares too
+        server.wait_for(lambda: cluster.by_worker("paged_running_requests") == [16, 84])  # the spares too
 
 
 def test_a_batch_neither_blocks_a_chat_nor_fills_the_queue_against_it(model):
@@ -86,12 +83,25 @@ def test_a_batch_neither_blocks_a_chat_nor_fills_the_queue_against_it(model):
             assert 429 in [reply.status_code for reply in others]
 
 
+def test_the_batches_of_two_frontends_get_equal_shares(model):
+    endpoint, body = free_endpoint(), {"prompt": ["endless"] * 100, "max_tokens": ENDLESS}
+    with ExitStack() as stack:
+        stack.enter_context(Paged("worker", model, "--bind", endpoint, "--max-num-seqs", 32, *ROOMY, fake=True))
+        first, second = (stack.enter_context(Server("frontend", model, "--workers", endpoint)) for _ in range(2))
+        stack.enter_context(raw_request(first.wait_ready(), **body))
+        first.wait_for(lambda: first.metrics()["running"] == 32)
+        stack.enter_context(raw_request(second.wait_ready(), **body))
+        for server in first, second:  # 16 run, and 8 are spares
+            server.wait_for(lambda server=server: server.series("paged_parked_requests") == [76])
+        assert first.series("paged_yields_total") == [16] and second.series("paged_yields_total") == [0]
+
+
 def test_more_batches_than_slots_take_turns_with_a_chat(model):
     with serve(model, "--max-num-seqs", 1, fake=True) as server, ExitStack() as stack:
         for _ in range(5):
             stack.enter_context(raw_request(server, prompt=["batch"] * 1024, max_tokens=2))
         server.wait_for(lambda: server.metrics()["waiting"] > 4096)
-        server.wait_for(lambda: server.post("/generate", prompt="a chat", max_tokens=1).is_success)
+        assert server.post("/generate", prompt="a chat", max_tokens=1).status_code == 200
         assert server.metrics()["requests_served"] == 1
 
 
@@ -109,20 +119,23 @@ def test_requests_start_by_priority_and_then_by_arrival(model):
         assert [ids.index(id) for id in ended if id in ids] == [6, 3, 1, 4, 5, 7, 0, 2]
 
 
-@pytest.mark.parametrize("crowd", [[200], [1] * 40], ids=["one batch", "single requests"])
-def test_interrupted_streams_go_first_and_only_what_ran_is_suspected(model, crowd):
-    with Server("serve", model, "--dp", 2, "--max-num-seqs", 8, *ROOMY, fake=True) as server, ExitStack() as stack:
-        streams = start_streams(server.wait_ready(2), 2, max_tokens=1500)
+@pytest.mark.parametrize("crowd", [[200], [1] * 24], ids=["one batch", "single requests"])
+def test_interrupted_streams_go_first_after_each_of_two_crashes(cluster, crowd):
+    server, flags = cluster.server, ("--max-num-seqs", 8, *ROOMY)
+    workers = [cluster.worker(0, *flags)]
+    streams = start_streams(server, 2, max_tokens=ENDLESS)
+    with ExitStack() as stack:
         for prompts in crowd:
             stack.enter_context(endless(server, prompts, priority=-1))
-        for worker in server.ready_workers():
-            server.wait_ready(2).wait_for(lambda: counts(server)[0] == 16)
-            os.kill(worker["pid"], signal.SIGKILL)
-            server.wait_for(lambda gone=worker["pid"]: gone not in [each["pid"] for each in server.ready_workers()])
+        for place in 1, 0:
+            workers.append(cluster.worker(place, *flags))
+            server.wait_for(lambda: counts(server)[0] == 16)
+            workers.pop(0).kill()
             for stream in streams:
-                server.wait_for(partial(stream.has_more_than, len(stream.text()) + 50))
-        check_all(streams)
-        assert server.metrics()["resumes"] <= 2 * (8 + 2 + 4)  # slots, spares, and a few more. A solo run adds eight
+                stream.wait_for_more(50)
+        for stream in streams:
+            text = stream.hang_up().text()
+            assert text == expected_text(stream.body["prompt"], len(text))
 
 
 def test_a_reply_is_as_long_as_the_largest_worker_allows(cluster):
@@ -130,11 +143,11 @@ def test_a_reply_is_as_long_as_the_largest_worker_allows(cluster):
     large = cluster.worker(0, "--max-model-len", 200)
     cluster.worker(1, "--max-model-len", 64)
     check_all([Stream(server, prompt=f"fits {i}", max_tokens=100) for i in range(6)])
-    assert server.series("paged_prefix_query_tokens_total")[1] == 0
+    assert cluster.by_worker("paged_prefix_query_tokens_total")[1] == 0
 
     open_ended = [Stream(server, prompt=f"grow {i}", max_tokens=1000) for i in range(6)]
     assert [stream.ended().text() for stream in open_ended] == [expected_text(f"grow {i}", 194) for i in range(6)]
-    assert server.series("paged_prefix_query_tokens_total")[1] > 0  # some started on the small one
+    assert cluster.by_worker("paged_prefix_query_tokens_total")[1] > 0  # some started on the small one
 
     large.kill()
     server.wait_for(lambda: len(server.ready_workers()) == 1)

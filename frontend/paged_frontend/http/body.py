@@ -14,7 +14,7 @@ from .errors import ApiError
 
 MAX_BODY = 32 * 2**20
 # 32 MiB of tiny values would take gigabytes of memory.
-MAX_VALUES, MAX_OBJECTS = 2_000_000, 100_000
+MAX_OBJECTS, MAX_STRINGS, MAX_VALUES = 100_000, 500_000, 2_000_000
 MAX_ZSTD_WINDOW = 8 * 2**20
 
 
@@ -26,8 +26,7 @@ def check_size(size: int) -> None:
 def read_body(data: bytes, encoding: str) -> dict[str, Any]:
     data = _decompress(data, encoding)
     check_size(len(data))
-    if data.count(b"{") > MAX_OBJECTS or data.count(b",") + data.count(b"[") > MAX_VALUES:
-        raise ApiError(413, f"the body has more than {MAX_OBJECTS} JSON objects or {MAX_VALUES} values")
+    _check_counts(data)
     try:
         value = parse(data.decode(json.detect_encoding(data), "surrogatepass"))
     except RecursionError:
@@ -38,6 +37,15 @@ def read_body(data: bytes, encoding: str) -> dict[str, Any]:
         raise ApiError(400, "the body must be a JSON object")
     check_json(value)
     return value
+
+
+def _check_counts(data: bytes) -> None:
+    """By punctuation, since parsing is the work that is to be spared. A key is a string too."""
+    objects, values = data.count(b"{"), data.count(b",") + data.count(b"[")
+    strings = (data.count(b'"') - data.count(b'\\"')) // 2
+    if objects > MAX_OBJECTS or strings > MAX_STRINGS or values > MAX_VALUES:
+        limits = f"{MAX_OBJECTS} JSON objects, {MAX_STRINGS} strings or {MAX_VALUES} values"
+        raise ApiError(413, f"the body has more than {limits}")
 
 
 def _decompress(data: bytes, encoding: str) -> bytes:

@@ -119,12 +119,12 @@ class ResponsesRequest(ChatFields):
 
     def repeated(self) -> dict[str, Any]:
         """The settings that a response repeats. Hosted tools were left out, so they are not among them."""
-        names = {"instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls", "metadata"}
+        names = {"instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls", "reasoning", "top_logprobs"}
         given = {
             name: getattr(self, name) if name in self.model_fields_set else None for name in ("temperature", "top_p")
         }
         tools = [tool.model_dump() for tool in self.tools if not isinstance(tool, HostedTool)]
-        return self.model_dump(include=names | {"reasoning", "top_logprobs"}) | given | {"tools": tools}
+        return self.model_dump(include=names) | given | {"tools": tools, "metadata": self.metadata}
 
 
 @router.post("/v1/responses", response_model=ModelResponse, responses=STREAMS)

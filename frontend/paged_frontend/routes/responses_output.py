@@ -71,7 +71,8 @@ class ResponseWriter:
         return self._response()
 
     async def stream(self) -> AsyncIterator[Pieces]:
-        yield chain(*(self._event(name, response=self._response()) for name in ("created", "in_progress")))
+        for name in "created", "in_progress":
+            yield self._event(name, response=self._response())
         async for events in self._generation:
             placed = [each for event in events for each in self._take(event)]
             yield chain.from_iterable(pieces for delta, scored in placed for pieces in self._advance(delta, scored))

@@ -11,6 +11,7 @@ from paged_inference_engine.api import RequestError
 
 from ..http.errors import ApiError
 from ..http.route import JsonRoute, over_body
+from ..long_text import check_written_size
 from ..readout import YES_OR_NO, Question
 from ..service import service_for
 from .fields import Body, JsonObject, Priority
@@ -152,4 +153,5 @@ async def systemone(body: SystemOneRequest, request: Request) -> Answers:
 
 
 def _text(content: Content) -> str:
+    check_written_size(content)
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
