@@ -1,7 +1,7 @@
 """Everything that crosses the engine's boundary, with its bounds. Importing this never loads torch."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple, Protocol, Self
+from typing import Annotated, Literal, NamedTuple, Protocol, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -12,6 +12,8 @@ MAX_DRAFTS = 15
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TokenId = Count
 Finish = Literal["stop", "length", "error"]
+QuestionKind = Literal["noul", "choice", "score"]
+QUESTION_KINDS = get_args(QuestionKind)  # in the order in which Clef's head knows them
 
 
 class SetupError(Exception):
@@ -124,6 +126,31 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Question:
+    """Where its words are in a prompt. Each place is the first position, and the one after the last."""
+
+    kind: QuestionKind
+    wording: tuple[Count, Count]
+    options: list[tuple[Count, Count]]
+
+
+@dataclass(frozen=True, slots=True)
+class Questions:
+    """Asks a decision model for a logit for each option of each question, in order."""
+
+    questions: list[Question]
+    state_end: Count  # the tokens before this are worth caching for other questions
+
+    def check(self, prompt_len: int) -> None:
+        places = [place for question in self.questions for place in (question.wording, *question.options)]
+        if not (self.questions and all(question.options for question in self.questions)):
+            raise RequestError("there must be a question, and each must have an option", "pooling")
+        ends = [self.state_end, *(end for _, end in places)]
+        if not all(before <= start < end <= prompt_len for before, (start, end) in zip(ends, places, strict=False)):
+            raise RequestError("questions and options must follow the state in order, and none be empty", "pooling")
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """Immutable input. To continue an interrupted request, put its output so far after the prompt in `tokens`."""
 
@@ -133,6 +160,7 @@ class Request:
     prompt_len: int | None = None  # None: all of `tokens` is prompt
     score_from: int | None = None  # also report logprobs of tokens[score_from:]; at least 1
     constraint: Constraint | None = None  # already advanced over tokens[prompt_len:]
+    pooling: Questions | None = None  # with max_tokens=0. A decision model takes no request without it
 
 
 class Logprob(NamedTuple):
@@ -156,6 +184,13 @@ class Update(NamedTuple):
     finish: Finish | None = None
     cached: int = 0  # on the first update: prompt tokens taken from the prefix cache
     error: str | None = None  # with finish "error"
+
+
+class Pooled(NamedTuple):
+    """The result of a request's `pooling`."""
+
+    id: str
+    values: list[float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,6 +231,7 @@ class Info:
     max_num_seqs: int
     eos_token_ids: tuple[int, ...]  # from config.json, generation_config.json and the tokenizer
     max_num_batched_tokens: int = 8192
+    decides: bool = False  # it is a decision model: it answers `Questions`, and generates nothing
 
 
 class Stats(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from .api import EngineConfig, Info, Request, Stats, Update
+from .api import EngineConfig, Info, Pooled, Request, Stats, Update
 from .families import read_spec
 from .files.end_tokens import read_end_tokens
 from .interrupts import holding_ctrl_c
@@ -24,7 +24,7 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.info: Info = runner.info
         self._runner = runner
-        self._scheduler = Scheduler(runner.config, self.info.limits, self.info.eos_token_ids, runner.state_pages)
+        self._scheduler = Scheduler(runner.config, self.info, runner.state_pages)
         self._in_flight = Plan()
         self._in_step = False
 
@@ -82,6 +82,10 @@ class Engine:
         self._in_flight, self._in_step = plan, False
         return updates
 
+    def take_pooled(self) -> list[Pooled]:
+        """The results of the requests with `pooling` that have finished since the last call."""
+        return self._scheduler.take_pooled()
+
     def run_until_done(self) -> dict[str, Update]:
         """Step until idle. Returns each request's updates joined into one. Ctrl-C stops it between steps."""
         joined: dict[str, Update] = {}
@@ -98,7 +102,7 @@ class Engine:
     def _warm_up(self) -> None:
         log.info("Warming up")
         self._runner.capture()
-        for requests in rehearsals(self.info.limits):
+        for requests in rehearsals(self.info):
             for request in requests:
                 self.add(request)
             self.run_until_done()

@@ -19,6 +19,7 @@ from paged_inference_engine.ops.records import (
     Table,
     Tips,
 )
+from paged_inference_engine.ops.reference.delta import _places
 
 
 def moved(value, device):
@@ -89,8 +90,8 @@ def attention_case(
     return torch.randn(len(batch.slots), width).to(dtype), attention, kv, batch
 
 
-def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0):
-    """`decodes` are (positions in the state, position, rows). A layer's rows start and end in the middle of slabs."""
+def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0, slab_rows=20):
+    """`decodes` are (positions in the state, position, rows). Other layers' rows lie before and between this one's."""
     net = Delta(
         key_heads=key_heads,
         heads=heads,
@@ -100,14 +101,20 @@ def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0):
         decay_biases=torch.randn(heads),
         norm=norm(dim, dtype),
     )
-    recent, slabs, slab_rows = records.CONV_HISTORY + drafts, 3, 20
-    pages = (7 + heads * (dim + recent * records.INPUT_ROWS)) // (slabs * slab_rows) + 1
+    recent, slabs, inputs_at = records.CONV_HISTORY + drafts, 3, (1 + heads) * dim + 7
+    pages = (inputs_at + heads * recent * records.INPUT_ROWS) // (slabs * slab_rows) + 1
     batch = batch_of([span[1:] for span in decodes], chunks, pages, 16, [span[0] for span in decodes])
     values = torch.randn(slabs, batch.state_pages.numel(), slab_rows, dim) / 4
     width = -(-(2 * (key_heads + heads) * dim + 2 * heads) // 16) * 16
     projected = torch.randn(len(batch.slots), width).to(dtype)
     projected[-1] = torch.nan
-    return projected, net, States(values=values, first_row=7, recent=recent), batch
+    states = States(values=values, states_at=dim, inputs_at=inputs_at, recent=recent)
+    for own_pages in batch.state_pages:  # heads that share Q and K have seen the same ones
+        places = _places(states, own_pages, inputs_at, key_heads, heads // key_heads, recent, records.INPUT_ROWS)
+        kept = values[places]
+        kept[:, 1:, :, :2] = kept[:, :1, :, :2].clone()
+        values[places] = kept
+    return projected, net, states, batch
 
 
 def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):

@@ -267,7 +267,7 @@ def check_recall(ops, device, args):
 @pytest.mark.parametrize("exact", [False, True])
 def test_recall(tuned, half, spans, exact):
     dtype, sizes = (torch.float32, (2, 4, 16)) if exact else (getattr(torch, half), (1, 2, 128))
-    check_recall(*tuned, delta_case(dtype, *sizes, **spans))
+    check_recall(*tuned, delta_case(dtype, *sizes, **spans, slab_rows=20 if exact else 256))
 
 
 def test_recall_with_more_chunks_than_programs(device, monkeypatch):
@@ -285,7 +285,9 @@ def test_recall_of_one_token_repeated(tuned, half):
 
 def test_recall_at_full_size(gpu_only):
     decodes = [(100 + 7 * row, 100 + 7 * row, 1) for row in range(20)]
-    check_recall(kernels, "cuda", delta_case(torch.bfloat16, 16, 32, 128, decodes, [(0, 300), (777, 100)]))
+    check_recall(
+        kernels, "cuda", delta_case(torch.bfloat16, 16, 32, 128, decodes, [(0, 300), (777, 100)], slab_rows=256)
+    )
 
 
 def test_neither_a_neighbour_nor_an_earlier_owner_of_its_pages_reaches_a_chunk(tuned, half):

@@ -143,7 +143,7 @@ class Client:
 def simulate(seed, state_pages):
     rng = random.Random(seed)
     settings = {
-        "blocks": rng.choice([2, 4, 5, 9, 30]) + state_pages * rng.choice([0, 1, 2]),
+        "blocks": rng.choice([2, 4, 5, 9, 30]) + state_pages * rng.choice([0, 1, 2, 2, 3]),
         "context": rng.choice([48, 70, 2048]),
         "seqs": rng.choice([1, 3, 8]),
         "budget": rng.choice([1, 5, 16, 17, 200]),

@@ -7,8 +7,10 @@ from pathlib import Path
 from pydantic import AliasChoices, AliasPath, Field, ValidationError
 
 from ..api import SetupError
+from ..files.decision_head import find_head
 from ..files.json_files import Json, read_json
 from ..model.spec import ModelSpec
+from .clef import with_decision_head
 from .config import Config, problem_in
 from .gpt2 import gpt2
 from .granite import granite, granite_moe
@@ -56,9 +58,11 @@ def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
     config = read_json(path)
     try:
-        return _family(_Identity.model_validate(config))(config)
+        spec = _family(_Identity.model_validate(config))(config)
     except ValidationError as errors:
         raise SetupError(f"{path} {problem_in(errors)}") from None
+    head = find_head(folder)
+    return with_decision_head(spec, *head) if head else spec
 
 
 def _family(model: _Identity) -> Callable[[Json], ModelSpec]:

@@ -20,3 +20,7 @@ def shard_names(index: Path | None) -> list[str]:
     if not all(Path(name).name == name and name.endswith(".safetensors") for name in names):
         raise SetupError(f"{index} may name only .safetensors files that lie beside it: save the model again")
     return names
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in shard_names(folder / INDEX if (folder / INDEX).exists() else None)]

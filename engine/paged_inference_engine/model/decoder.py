@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..ops.interface import Ops
 from ..ops.records import Batch, Linear, Norm, Packed, Stores
+from .decision_head import DecisionHead
 from .part import Part
 
 
@@ -18,7 +19,8 @@ class Decoder(Generic[Packed]):
     position_embedding: Tensor | None
     parts: list[Part]
     norm: Norm
-    head: Linear[Packed] | None  # only the leading rank samples
+    head: Linear[Packed] | None  # only the leading rank has a head, and only one of the two
+    decision_head: DecisionHead | None
 
     def forward(self, batch: Batch, stores: Stores) -> Tensor:
         """Put every row into its sequence's memory, and return the hidden states of the output rows."""
@@ -29,6 +31,10 @@ class Decoder(Generic[Packed]):
             x += self.position_embedding.index_select(0, batch.positions)
         for part in self.parts:
             x = part(x, batch, stores)
+        if stores.hidden is not None:
+            block_size = stores.hidden.shape[1]
+            blocks = batch.blocks[batch.slots, batch.positions // block_size].where(batch.slots >= 0, -1)
+            stores.hidden[blocks, batch.positions % block_size] = x.to(stores.hidden.dtype)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import assert_never
 import torch
 from torch import Tensor
 
+from ..files.shards import shard_paths
 from ..group import Group
 from ..ops.interface import Ops
 from ..ops.records import Linear, Packed
@@ -16,6 +17,7 @@ from ..settled import Settled
 from ..weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from ..weights.reader import Reader
 from .attention import load_attention, make_rotation
+from .decision_head import DecisionHead
 from .decoder import Decoder
 from .delta import load_delta
 from .experts import load_experts
@@ -29,7 +31,7 @@ ROUTED_EMBEDDING_SPREAD = 64.0
 
 
 def load_decoder(folder: Path, spec: ModelSpec, config: Settled, ops: Ops[Packed], group: Group) -> Decoder[Packed]:
-    checkpoint, dtype = _open(folder, spec, config, group.device), getattr(torch, config.dtype)
+    checkpoint, dtype = _open(shard_paths(folder), spec, config, group.device), getattr(torch, config.dtype)
     reader = Reader(checkpoint=checkpoint, ops=ops, group=group, dtype=dtype, code=config.quantization or "float")
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
     near_logits = replace(reader, code="float") if reader.code == "fp8" else reader
@@ -38,7 +40,8 @@ def load_decoder(folder: Path, spec: ModelSpec, config: Settled, ops: Ops[Packed
 
     def load_part(part: PartSpec, last_layer: bool) -> Part:
         checkpoint.unmap()
-        site, source = Site(ops=ops, group=group, last_layer=last_layer), near_logits if last_layer else reader
+        site = Site(ops=ops, group=group, drops_rows=last_layer and not spec.decision_head)
+        source = near_logits if last_layer else reader
         match part:
             case AttentionSpec():
                 return load_attention(
@@ -58,24 +61,28 @@ def load_decoder(folder: Path, spec: ModelSpec, config: Settled, ops: Ops[Packed
         assert_never(part)
 
     embedding, head = _embedding_and_head(spec, reader)
-    positions = spec.position_embedding
+    positions, norm, decision_head = spec.position_embedding, reader.norm(spec.norm), None
+    if spec.decision_head and head is not None:
+        weights = _open([spec.decision_head.file], spec, config, group.device)
+        decision_head, head = DecisionHead(spec.decision_head, weights, final_norm=norm, vocabulary=head), None
     decoder = Decoder(
         ops=ops,
         embedding=embedding,
         embedding_scale=spec.embedding_scale,
         position_embedding=reader.tensor(positions, (spec.max_positions, spec.hidden)) if positions else None,
         parts=[load_part(part, n == len(spec.layers)) for n, layer in enumerate(spec.layers, 1) for part in layer],
-        norm=reader.norm(spec.norm),
+        norm=norm,
         head=None if head is None else near_logits.pack(Linear(head, scale=spec.logit_scale)),
+        decision_head=decision_head,
     )
     if group.leads:  # the others skip the head and some biases
         checkpoint.check_all_read(spec.ignored)
     return decoder
 
 
-def _open(folder: Path, spec: ModelSpec, config: Settled, device: torch.device) -> Checkpoint:
+def _open(files: list[Path], spec: ModelSpec, config: Settled, device: torch.device) -> Checkpoint:
     if config.load_format == "auto":
-        return Safetensors(folder, spec.prefixes, device)
+        return Safetensors(files, spec.prefixes, device)
     return RandomWeights(device, {spec.embedding: ROUTED_EMBEDDING_SPREAD} if spec.has_experts else {})
 
 

@@ -21,11 +21,11 @@ class Site(Generic[Packed]):
 
     ops: Ops[Packed]
     group: Group
-    last_layer: bool  # once every row is in its memory, it goes on with only the rows that yield logits
+    drops_rows: bool  # the last layer, once every row is in its memory, goes on with only those that yield logits
 
     def kept_rows(self, batch: Batch) -> Tensor | None:
         """None is all."""
-        return batch.outputs if self.last_layer else None
+        return batch.outputs if self.drops_rows else None
 
     def residual(self, x: Tensor) -> Tensor | None:
         """The ranks' outputs are summed, so only one of them adds the part's input."""

@@ -5,6 +5,7 @@ A *part* is half a layer: a norm, some products, and their sum with the part's i
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from ..weights.spec import ExpertLayout, LinearSpec, NormSpec, Piece, SharedExpert
@@ -76,7 +77,7 @@ class DeltaSpec:
 
     @property
     def working_values(self) -> int:
-        return self.norm.width + self.projection.outputs + 6 * self.width  # its result, and a prompt's tiles
+        return self.norm.width + 2 * self.projection.outputs + self.width  # a prompt's scratch is no larger than that
 
     def weights_read(self, rows: float) -> float:
         return self.projection.size + self.out.size
@@ -135,6 +136,16 @@ PartSpec = AttentionSpec | DeltaSpec | MlpSpec | ExpertsSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class DecisionHeadSpec:
+    file: Path
+    width: int
+    heads: int
+    feedforward: int
+    option_layers: int
+    question_layers: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSpec:
     vocab_size: int
     max_positions: int
@@ -147,6 +158,7 @@ class ModelSpec:
     head: str = "lm_head.weight"
     tied_head: bool
     logit_scale: float = 1.0
+    decision_head: DecisionHeadSpec | None = None  # it takes the place of `head`
     prefixes: tuple[str, ...]  # that may come before these names in a checkpoint, longest first
     ignored: tuple[str, ...]  # patterns for the start of a name: tensors that may be left unread
 

@@ -70,7 +70,7 @@ class Attention:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Delta:
-    """A gated delta net. A row of its input is Q, K, V, an output gate like V, then each head's strength, and its decay.
+    """A gated delta net. An input row is Q, K, V, an output gate like V, then each head's strength, and its decay.
 
     Q, K and V pass a causal convolution and SiLU, and Q and K get unit length. A head's state is a matrix from keys to
     values. For each token it decays, moves by that strength towards giving V for K, and is then asked for Q.
@@ -100,12 +100,13 @@ class KV:
 class States:
     """One delta net's memory. A sequence's rows are numbered through the slabs of its first page, then of the next.
 
-    Each head has `dim` rows of state, one for each channel of V. Then come the inputs of recent tokens, each at its
-    position modulo `recent`: the last CONV_HISTORY that the state holds, and the drafts after them.
+    Besides its state, a head keeps the inputs of recent tokens, each at its position modulo `recent`: the last
+    CONV_HISTORY that the state holds, and the drafts after them. Heads that share Q and K have a copy each.
     """
 
     values: Tensor  # float32 [slab, page, row, dim]
-    first_row: int
+    states_at: int  # the first row of [head, channel of K], a multiple of `dim`
+    inputs_at: int  # and of [head, recent, INPUT_ROWS]
     recent: int
 
 
@@ -115,6 +116,8 @@ class Stores:
 
     kv: list[KV]
     states: list[States]
+    # For a head that reads a whole prompt, the last layer's output: [page, token, hidden]. Padding has one more page.
+    hidden: Tensor | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

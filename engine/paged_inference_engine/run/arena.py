@@ -25,13 +25,16 @@ class Arena:
         assert not others, "slabs have one size"
         heads = len(spec.attentions), 2, pages, kv_heads // config.tensor_parallel_size, config.block_size
         int8 = config.kv_cache_dtype == "int8"
-        data = _zeros((*heads, dim), torch.int8 if int8 else getattr(torch, config.dtype), device)
+        dtype = getattr(torch, config.dtype)
+        data = _zeros((*heads, dim), torch.int8 if int8 else dtype, device)
         scales = _zeros(heads, torch.float16, device) if int8 else None
         self._slabs = data.flatten(0, 1).flatten(2)  # [slab, page, value]
-        self.page_bytes = (data.nbytes + (0 if scales is None else scales.nbytes)) // pages
+        hidden = _zeros((pages + 1, config.block_size, spec.hidden), dtype, device) if spec.decision_head else None
+        self.page_bytes = data.nbytes // pages + (0 if scales is None else scales.nbytes // pages)
+        self.page_bytes += 0 if hidden is None else hidden[0].nbytes
         states, self.state_pages = self._place_states(spec, config)
         kv = [KV(data[layer], None if scales is None else scales[layer]) for layer in range(len(data))]
-        self.stores = Stores(kv=kv, states=states)
+        self.stores = Stores(kv=kv, states=states, hidden=hidden)
 
     def move(self, moves: list[Move]) -> None:
         """In order. A copy reads all its pages before it writes any, since the two lists may overlap."""
@@ -46,13 +49,21 @@ class Arena:
 
     def _place_states(self, spec: ModelSpec, config: Settled) -> tuple[list[States], int]:
         """Each delta net's rows, and how many pages hold them all."""
-        states, rows, page_rows, recent = [], 0, 1, CONV_HISTORY + config.speculative_tokens
-        for delta in spec.deltas:
-            values = self._slabs.view(torch.float32).unflatten(2, (-1, delta.dim))
-            states.append(States(values=values, first_row=rows, recent=recent))
-            rows += delta.heads // config.tensor_parallel_size * (delta.dim + recent * INPUT_ROWS)
-            page_rows = values.shape[0] * values.shape[2]
-        return states, math.ceil(rows / page_rows)
+        if not spec.deltas:
+            return [], 0
+        (heads, dim), *others = {(delta.heads // config.tensor_parallel_size, delta.dim) for delta in spec.deltas}
+        assert not others, "rows have one size"
+        values = self._slabs.view(torch.float32).unflatten(2, (-1, dim))
+        layers, recent = len(spec.deltas), CONV_HISTORY + config.speculative_tokens
+        state_rows, input_rows = heads * dim, heads * recent * INPUT_ROWS
+        states = [
+            States(
+                values=values, states_at=n * state_rows, inputs_at=layers * state_rows + n * input_rows, recent=recent
+            )
+            for n in range(layers)
+        ]
+        slabs, _, slab_rows, _ = values.shape
+        return states, math.ceil(layers * (state_rows + input_rows) / (slabs * slab_rows))
 
 
 def one_page(spec: ModelSpec, config: Settled) -> Arena:

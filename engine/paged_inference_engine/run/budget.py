@@ -47,4 +47,5 @@ def _working_bytes(spec: ModelSpec, config: Settled) -> int:
     forward = 2 * config.max_num_batched_tokens * row * config.itemsize  # once for the graphs, once without
     sampler = 6 * max(config.max_num_seqs, SCORED_ROWS) * spec.vocab_size * 4 + 64 * PENALIZED_TOKENS
     slot_table = 5 * config.max_num_seqs * config.max_model_len
-    return forward + sampler + slot_table
+    decision = 16 * config.max_model_len * spec.hidden if spec.decision_head else 0  # a prompt, normed in float32
+    return forward + sampler + slot_table + decision

@@ -95,7 +95,7 @@ class Rank:
             for shape in compiled_shapes(self.shapes):
                 data = upload(shape.blank().data, self.device)
                 hidden, fields = self._forward(abridged, shape, data), shape.fields(data)
-                if self._group.leads and shape.rows <= 2:  # the head has a kernel for one row, and one for a few
+                if self.model.head and shape.rows <= 2:  # the head has a kernel for one row, and one for a few
                     logits, tips = self.model.logits(hidden), Tips(slots=fields.sample_slots, ahead=fields.ahead)
                     for scores in (logits, logits.float()):
                         self._ops.append(table, tips, self._ops.pick(scores, table, tips, filtered=True))

@@ -17,6 +17,7 @@ from ..schedule.plan import Move, Plan, StepResult
 from ..settled import Settled
 from .followers import Followers
 from .layout import Layout, lay_out
+from .pooler import Pooler
 from .rank import Rank
 from .sampler import PendingLogprobs, Sampler, read
 from .slots import Changes
@@ -33,6 +34,8 @@ class Runner:
             self._end_followers()
             raise
         self._sampler = Sampler(self._rank.model, self._rank.slots.table)
+        head, hidden = self._rank.model.decision_head, self._rank.arena.stores.hidden
+        self._pooler = Pooler(head, self._rank.slots.table, hidden) if head and hidden is not None else None
         self._done = torch.cuda.Event() if config.device == "cuda" else None
         self.info = Info(
             device=config.device,
@@ -41,6 +44,7 @@ class Runner:
             max_num_seqs=config.max_num_seqs,
             eos_token_ids=end_tokens,
             max_num_batched_tokens=config.max_num_batched_tokens,
+            decides=bool(head),
         )
         self.state_pages = self._rank.arena.state_pages
         # A CPU cannot work in the background. It saves each step for the next `wait`, which would otherwise
@@ -51,6 +55,7 @@ class Runner:
         self._tips = Tips(slots=torch.empty(0), ahead=torch.empty(0))
         self._tokens: Tensor | None = None
         self._logprobs: list[PendingLogprobs] = []
+        self._pooled: dict[int, Tensor] = {}
 
     @classmethod
     def start(cls, folder: Path, spec: ModelSpec, config: Settled) -> Self:
@@ -83,7 +88,8 @@ class Runner:
         if self._done:
             self._done.synchronize()  # not the stream, which already holds the next forward pass
         result = read(self._tokens, self._logprobs)
-        self._tokens, self._logprobs = None, []
+        result.pooled = {slot: values.tolist() for slot, values in self._pooled.items()}
+        self._tokens, self._logprobs, self._pooled = None, [], {}
         return result
 
     def capture(self) -> None:
@@ -123,5 +129,7 @@ class Runner:
             tokens, self._logprobs = self._sampler.sample(plan, self._hidden[:samples], self._tips, masks)
             self._tokens = self._rank.append(self._tips, tokens).to("cpu", non_blocking=True)
         self._logprobs += self._sampler.score(plan, self._hidden, samples)
+        if self._pooler:
+            self._pooled = self._pooler.pool(plan)
         if self._done:
             self._done.record()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..api import MAX_TOP_LOGPROBS, Limits, Request, Sampling
+from ..api import MAX_TOP_LOGPROBS, Info, Question, Questions, Request, Sampling
 
 
 class _Anything:
@@ -13,10 +13,15 @@ class _Anything:
         return False
 
 
-def rehearsals(limits: Limits) -> Iterator[list[Request]]:
+def rehearsals(info: Info) -> Iterator[list[Request]]:
     """Batches to run one after another. Steering changes the type of the logits, so it gets batches of its own."""
+    if info.decides:
+        if info.limits.context >= 3:
+            asked = Questions([Question("noul", wording=(0, 1), options=[(1, 2), (2, 3)])], state_end=0)
+            yield [Request("decide", [0] * 3, Sampling(max_tokens=0), pooling=asked)]
+        return
     plain = Sampling(max_tokens=3, top_k=2, logprobs=MAX_TOP_LOGPROBS)
     steered = plain.model_copy(update={"repetition_penalty": 2.0, "logit_bias": {0: 1.0}})
     for length in (8, 32):  # scored by the fused kernel, and by cuBLAS
-        yield [Request("plain", [0] * min(length, limits.context - 1), plain, score_from=1)]
+        yield [Request("plain", [0] * min(length, info.limits.context - 1), plain, score_from=1)]
     yield [Request(f"steered {n}", [0], steered, constraint=_Anything()) for n in range(2)]

@@ -1,4 +1,4 @@
-"""All that the scheduler knows about memory. It adds to a plan the table entries and the moves that its choices need."""
+"""All that the scheduler knows about memory. It adds to a plan the table entries and moves that its choices need."""
 
 from ..api import Limits
 from ..settled import Settled

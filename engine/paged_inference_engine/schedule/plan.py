@@ -59,3 +59,4 @@ class StepResult:
 
     tokens: list[int]  # sampling rows only; -1 after a rejected draft
     logprobs: dict[int, Logprob]  # the rows that asked
+    pooled: dict[int, list[float]] = field(default_factory=dict)  # by slot

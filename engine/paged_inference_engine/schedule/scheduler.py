@@ -6,11 +6,11 @@ sequences released since. Plans run in order on the device, which makes a releas
 
 from collections import deque
 from collections.abc import Iterable
-from numbers import Integral
 from operator import attrgetter
 
-from ..api import Finish, Limits, Request, RequestError, Stats, Update
+from ..api import Finish, Info, Pooled, Request, RequestError, Stats, Update
 from ..settled import Settled
+from .checks import check_request
 from .memory import Memory
 from .plan import Plan, Span, StepResult
 from .sequence import Sequence
@@ -20,14 +20,15 @@ LONGEST_DRAFT_PAUSE = 24  # a drafting step costs up to 1.5 plain ones, so futil
 
 
 class Scheduler:
-    def __init__(self, config: Settled, limits: Limits, eos_token_ids: tuple[int, ...], state_pages: int) -> None:
-        self._config, self._limits, self._eos = config, limits, eos_token_ids
-        self._memory = Memory(config, limits, state_pages)
+    def __init__(self, config: Settled, info: Info, state_pages: int) -> None:
+        self._config, self._info = config, info
+        self._memory = Memory(config, info.limits, state_pages)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_id: dict[str, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
         self._updates: list[Update] = []
+        self._pooled: list[Pooled] = []
         self._preemptions = self._queried = self._hits = self._drafted = self._accepted = 0
 
     @property
@@ -48,15 +49,10 @@ class Scheduler:
         )
 
     def add(self, request: Request) -> None:
-        if not _are_integers(request.tokens):
-            raise RequestError("tokens must be a list of integers", "tokens")
-        self._limits.check(request.tokens, request.sampling)
+        check_request(request, self._info)
         if request.id in self._by_id:
             raise RequestError(f"a request with id {request.id!r} is already open", "id")
-        for name, value in (("prompt_len", request.prompt_len), ("score_from", request.score_from)):
-            if value is not None and not 1 <= value <= len(request.tokens):
-                raise RequestError(f"{name} must be from 1 to the number of tokens, {len(request.tokens)}", name)
-        seq = self._by_id[request.id] = Sequence(request, self._limits.context, self._eos)
+        seq = self._by_id[request.id] = Sequence(request, self._info.limits.context, self._info.eos_token_ids)
         self._waiting.append(seq)
 
     def abort(self, request_id: str) -> None:
@@ -109,6 +105,10 @@ class Scheduler:
             row += span.samples
         updates, self._updates = self._updates, []
         return updates
+
+    def take_pooled(self) -> list[Pooled]:
+        pooled, self._pooled = self._pooled, []
+        return pooled
 
     def _admit(self, plan: Plan) -> bool:
         """Start the first waiting sequence, be it new, preempted or resumed, if all of its tokens and one more fit."""
@@ -167,6 +167,8 @@ class Scheduler:
             self._updates.append(Update(seq.request.id, seq.score_from, tokens, logprobs, "length" if done else None))
             seq.score_from += len(scored)
         if done:
+            if seq.request.pooling:
+                self._pooled.append(Pooled(seq.request.id, result.pooled[span.slot]))
             self._close(seq)
 
     def _commit_tokens(self, span: Span, result: StepResult, row: int) -> None:
@@ -221,11 +223,3 @@ class Scheduler:
     def _fail(self, seq: Sequence, error: RequestError) -> None:
         self._updates.append(Update(seq.request.id, len(seq.tokens), [], finish="error", error=str(error)))
         self._close(seq)
-
-
-def _are_integers(tokens: object) -> bool:
-    """By their sum, which is far quicker than a look at each."""
-    try:
-        return isinstance(tokens, list | tuple | range) and isinstance(sum(tokens), Integral)
-    except TypeError:
-        return False

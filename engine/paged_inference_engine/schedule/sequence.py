@@ -16,7 +16,8 @@ class Sequence:
         self.logprobs = sampling.logprobs  # read every step, and a pydantic field is slow to read
         self.tokens = list(request.tokens)  # confirmed; the device may already be ahead
         self.prompt_len = request.prompt_len or len(self.tokens)
-        self.lasting = max(0, self.prompt_len - REPLY_OPENING)  # leading tokens that a later prompt is likely to repeat
+        # Leading tokens that a later prompt is likely to repeat.
+        self.lasting = request.pooling.state_end if request.pooling else max(0, self.prompt_len - REPLY_OPENING)
         self.limit = context if sampling.max_tokens is None else min(context, self.prompt_len + sampling.max_tokens)
         self.stop_ids = frozenset(sampling.stop_token_ids + (() if sampling.ignore_eos else eos_token_ids))
         self.seed = random.getrandbits(64) if sampling.seed is None else sampling.seed % 2**64

@@ -11,7 +11,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..api import SetupError
-from ..files.shards import INDEX, shard_names
 
 log = logging.getLogger("paged.engine")
 
@@ -39,16 +38,16 @@ class _Place(NamedTuple):
 
 
 class Safetensors:
-    def __init__(self, folder: Path, prefixes: tuple[str, ...], device: torch.device) -> None:
+    def __init__(self, files: list[Path], prefixes: tuple[str, ...], device: torch.device) -> None:
         """A name is a key without the first of `prefixes` that it has. A bare model's keys have none."""
         self._device = device
         self._mapped: dict[Path, Any] = {}
         self._places: dict[str, _Place] = {}
-        for shard in shard_names(folder / INDEX if (folder / INDEX).exists() else None):
-            keys = self._file(folder / shard).keys()
+        for path in files:
+            keys = self._file(path).keys()
             for key in keys:
                 prefix = next(filter(key.startswith, prefixes), "")
-                self._places[key.removeprefix(prefix)] = _Place(folder / shard, key)
+                self._places[key.removeprefix(prefix)] = _Place(path, key)
         self._unread = set(self._places)
 
     def has(self, name: str) -> bool:

@@ -61,9 +61,11 @@ def _run(group: _Group, inputs: Tensor, net: Delta, states: States, pages: Tenso
     def places_of_inputs(start: int, stop: int) -> Tensor:
         """Counted from the first token that the state lacks."""
         entries = (group.known[:, None] + torch.arange(start, stop)) % states.recent
-        return _places(net, states, pages, (dim + entries[:, :, None] * INPUT_ROWS + torch.arange(INPUT_ROWS)))
+        by_head = torch.arange(net.heads)[:, None] * states.recent + entries[:, None]
+        rows = states.inputs_at + by_head[..., None] * INPUT_ROWS + torch.arange(INPUT_ROWS)
+        return _places(states, pages, rows.flatten(1))
 
-    state_places = _places(net, states, pages, torch.arange(dim)[None])
+    state_places = _places(states, pages, states.states_at + torch.arange(net.heads * dim).expand(len(pages), -1))
     state = stored.index_select(0, state_places).view(len(pages), net.heads, dim, dim)
     earlier = stored.index_select(0, places_of_inputs(-CONV_HISTORY, group.pending))
     earlier = earlier.view(len(pages), net.heads, -1, INPUT_ROWS, dim)
@@ -107,14 +109,14 @@ def _advance(state: Tensor, tokens: _Tokens) -> Tensor:
     queries, keys, values, strengths, log_decays = tokens
     since_start = log_decays.cumsum(2)
     between = (since_start - since_start.mT).clamp_(max=0).exp_().tril_()  # the decay from one token to a later one
-    from_state = torch.cat([keys, queries], 2) @ state.mT
+    from_state = torch.cat([keys, queries], 2) @ state
     expected, recalled = (each * since_start.exp() for each in from_state.chunk(2, 2))
     corrections = (values - expected) * strengths
     if keys.shape[2] > 1:
         overlaps = (keys @ keys.mT) * between * strengths
         corrections = torch.linalg.solve_triangular(overlaps, corrections, upper=False, unitriangular=True)
     state *= since_start[:, :, -1:].exp()
-    state.flatten(0, 1).baddbmm_(corrections.flatten(0, 1).mT, (keys * between[:, :, -1:].mT).flatten(0, 1))
+    state.flatten(0, 1).baddbmm_((keys.mT * between[:, :, -1:]).flatten(0, 1), corrections.flatten(0, 1))
     return recalled + ((queries @ keys.mT) * between) @ corrections
 
 
@@ -125,11 +127,9 @@ def _by_head(channels: Tensor, net: Delta) -> Tensor:
     return channels.unflatten(1, (-1, net.dim))[:, order]
 
 
-def _places(net: Delta, states: States, pages: Tensor, head_rows: Tensor) -> Tensor:
-    """Where these [span or 1, ...] rows of every head lie among all the arena's rows, in the order [span, head, row]."""
-    slabs, page_count, slab_rows, dim = states.values.shape
-    head_starts = states.first_row + torch.arange(net.heads)[:, None] * (dim + states.recent * INPUT_ROWS)
-    rows = (head_starts + head_rows.flatten(1)[:, None]).flatten(1).expand(len(pages), -1)
+def _places(states: States, pages: Tensor, rows: Tensor) -> Tensor:
+    """Where these [span, n] rows of each span's memory lie among all the arena's rows."""
+    slabs, page_count, slab_rows, _ = states.values.shape
     page = pages.gather(1, rows // (slab_rows * slabs))
     return ((rows // slab_rows % slabs * page_count + page) * slab_rows + rows % slab_rows).flatten()
 

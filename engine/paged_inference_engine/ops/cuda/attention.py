@@ -1,4 +1,6 @@
-"""Chooses and launches the attention kernels for a batch. The tilings are the fastest found on an H100."""
+"""Chooses and launches the attention kernels for a batch. The tilings are the fastest found on an H100,
+except that those for heads of 256 are only scaled from them.
+"""
 
 from typing import NamedTuple
 
@@ -34,7 +36,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
     rope, query_scales = (rotation.table, rotation.query_scales) if rotation else (None, None)
     q_turn, k_turn = _turn(attention.q_norm, rope, query_scales), _turn(attention.k_norm, rope, None)
     group, padded_dim = next_power_of_2(attention.heads // attention.kv_heads), next_power_of_2(attention.dim)
-    head_bytes, block_size, int8 = padded_dim * qkv.itemsize, kv.data.shape[3], kv.scales is not None
+    block_size, int8 = kv.data.shape[3], kv.scales is not None
     out = qkv.new_empty(len(qkv), attention.heads * attention.dim)
 
     if not batch.independent:
@@ -44,7 +46,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
             PADDED_KV=next_power_of_2(attention.kv_heads),
         )  # fmt: skip
     if tiles := len(batch.tiles):
-        tiling = _prefill_tiling(head_bytes, int8)
+        tiling = _prefill_tiling(padded_dim, qkv.itemsize, int8)
         keys, cache_rows = min(tiling.keys, block_size), kv.data.view(-1, attention.dim)
         launch(
             prefill, grid=(attention.kv_heads, tiles), num_warps=tiling.warps, num_stages=tiling.stages,
@@ -53,7 +55,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
             heads=heads, QUERIES=max(group, PREFILL_TILE), KEYS=keys,
         )  # fmt: skip
     if rows := len(batch.decodes):
-        tiling = _decode_tiling(head_bytes, int8, few=batch.independent and rows <= 4)
+        tiling = _decode_tiling(padded_dim, qkv.itemsize, int8, few=batch.independent and rows <= 4)
         keys, pieces = min(tiling.keys, block_size), cdiv(tiling.programs, attention.kv_heads)
         split_rows, all_pieces = min(rows, SPLIT_ROWS.value), min(rows + pieces, rows * MOST_SPLITS.value)
         part_size = padded_dim + PART_TAIL.value
@@ -103,13 +105,19 @@ def _turn(norm: Norm | None, rope: Tensor | None, position_scales: Tensor | None
     return Turn(gain=gain, eps=eps, rope=rope, position_scales=position_scales)
 
 
-def _prefill_tiling(head_bytes: int, int8: bool) -> Tiling:
+def _prefill_tiling(dim: int, itemsize: int, int8: bool) -> Tiling:
+    head_bytes = dim * itemsize
+    if (dim, itemsize) == (256, 2) and hopper() and not int8:
+        return Tiling(keys=32, warps=4, stages=5)
     if head_bytes > 256:
         return Tiling(keys=16, warps=4, stages=1)
     return Tiling(keys=64, warps=4, stages=5 if head_bytes == 256 and hopper() and not int8 else 2)
 
 
-def _decode_tiling(head_bytes: int, int8: bool, few: bool) -> Tiling:
+def _decode_tiling(dim: int, itemsize: int, int8: bool, few: bool) -> Tiling:
+    head_bytes = dim * itemsize
+    if (dim, itemsize) == (256, 2) and not (few or int8):
+        return Tiling(keys=32, warps=2, stages=5, programs=128, trim=True)
     if head_bytes > 256:
         return Tiling(keys=16, warps=4, stages=2, programs=256)
     if few:  # latency counts, not bandwidth

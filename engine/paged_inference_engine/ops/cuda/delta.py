@@ -8,50 +8,52 @@ from triton.language import constexpr
 from ..records import Batch, Delta, States
 from .delta_heads import Memory, Net
 from .delta_step import delta_step
-from .delta_tiles import Solved, delta_scan, delta_solve
+from .delta_tiles import Rows, Solved, delta_convolve, delta_scan, delta_solve
 from .launch import architecture, launch
 
+CONVOLVED_ROWS = 16  # for each program
 SCANS = 16  # programs for each head
 
 
 def recall(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
-    rows, decodes, chunks = len(projected), len(batch.decodes), len(batch.chunks)
-    compiled, memory, warps = _net(net, projected), _memory(states, batch), 8 if net.dim == 128 else 4
-    out = projected.new_empty(rows, net.heads * net.dim)
-    if decodes:
+    out = projected.new_empty(len(projected), net.heads * net.dim)
+    if decodes := len(batch.decodes):
         launch(
-            delta_step, grid=(net.heads, decodes), num_warps=warps,
+            delta_step, grid=(net.heads, decodes), num_warps=4,  # with more, Triton keeps the state in two layouts
             projected=projected, out=out, slots=batch.decodes, positions=batch.positions, rows=decodes,
-            state_lengths=batch.state_lengths, first_row=states.first_row, memory=memory, net=compiled,
+            state_lengths=batch.state_lengths, states_at=states.states_at, inputs_at=states.inputs_at,
+            memory=_memory(states, batch), net=_net(net, projected),
         )  # fmt: skip
-    if chunks:
-        tile = 64 if projected.itemsize == 2 and architecture() in (0, 80, 90) else 16  # as shared memory allows
-        solved = _solved(projected, net, tile)
-        launch(
-            delta_solve, grid=(net.heads, cdiv(rows, tile)), num_warps=warps,
-            projected=projected, solved=solved, slots=batch.slots, positions=batch.positions, rows=rows,
-            decode_slots=batch.decodes, decodes=decodes, first_row=states.first_row, memory=memory, net=compiled,
-            TILE=tile,
-        )  # fmt: skip
-        launch(
-            delta_scan, grid=(net.heads, min(chunks, SCANS)), num_warps=warps, num_stages=2,
-            projected=projected, out=out, solved=solved, chunks=batch.chunks, most_chunks=chunks, slots=batch.slots,
-            positions=batch.positions, first_row=states.first_row, memory=memory, net=compiled, TILE=tile,
-        )  # fmt: skip
+    if len(batch.chunks):
+        _recall_chunks(projected, out, net, states, batch)
     return out
 
 
-def _solved(projected: Tensor, net: Delta, tile: int) -> Solved:
-    by_head = len(projected), net.heads
-    values, probes, queries, keys = projected.new_empty(4, *by_head, net.dim)
-    return Solved(
-        values=values,
-        probes=probes,
-        queries=queries,
-        keys=keys,
-        scores=projected.new_empty(*by_head, tile),
-        log_decays=projected.new_empty(by_head, dtype=torch.float32),
-    )
+def _recall_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, batch: Batch) -> None:
+    rows, decodes, chunks = len(projected), len(batch.decodes), len(batch.chunks)
+    tile = 64 if projected.itemsize == 2 and architecture() in (0, 80, 90) else 16  # as shared memory allows
+    tiles, compiled, memory = cdiv(rows, tile), _net(net, projected), _memory(states, batch)
+    batch_rows = Rows(slots=batch.slots, positions=batch.positions, decode_slots=batch.decodes)
+    convolved = projected.new_empty(rows, net.conv.shape[1])
+    mixing, scores = projected.new_empty(2, net.heads, tiles * tile, tile)
+    since_start, to_end = projected.new_empty(2, net.heads, tiles * tile, dtype=torch.float32)
+    solved = Solved(mixing=mixing, scores=scores, since_start=since_start, to_end=to_end)
+    launch(
+        delta_convolve, grid=(2 * net.key_heads + net.heads, cdiv(rows, CONVOLVED_ROWS)), num_warps=4,
+        projected=projected, convolved=convolved, batch=batch_rows, rows=rows, decodes=decodes,
+        inputs_at=states.inputs_at, memory=memory, net=compiled, TILE=CONVOLVED_ROWS,
+    )  # fmt: skip
+    launch(
+        delta_solve, grid=(net.heads, tiles), num_warps=4,
+        projected=projected, convolved=convolved, solved=solved, batch=batch_rows, rows=rows, decodes=decodes,
+        net=compiled, TILE=tile,
+    )  # fmt: skip
+    launch(
+        delta_scan, grid=(net.heads, min(chunks, SCANS)), num_warps=8 if net.dim == 128 else 4, num_stages=2,
+        projected=projected, convolved=convolved, solved=solved, out=out, batch=batch_rows, chunks=batch.chunks,
+        most_chunks=chunks, tiles=tiles, states_at=states.states_at, inputs_at=states.inputs_at, memory=memory,
+        net=compiled, TILE=tile,
+    )  # fmt: skip
 
 
 def _net(net: Delta, projected: Tensor) -> Net:
@@ -71,7 +73,7 @@ def _net(net: Delta, projected: Tensor) -> Net:
 def _memory(states: States, batch: Batch) -> Memory:
     slabs, pages, slab_rows, _ = states.values.shape
     return Memory(
-        values=states.values,
+        data=states.values,
         pages=pages,
         page_tables=batch.state_pages,
         table_stride=batch.state_pages.stride(0),

@@ -30,7 +30,7 @@ class Net(NamedTuple):
 class Memory(NamedTuple):
     """`States`, with the slots' tables of pages."""
 
-    values: Tensor
+    data: Tensor
     pages: int
     page_tables: Tensor
     table_stride: int
@@ -40,24 +40,29 @@ class Memory(NamedTuple):
 
 
 @triton.jit
-def head_row(first_row, head, memory, net):
-    """The first of that head's rows of memory."""
-    return first_row + head * (net.DIM + memory.RECENT * INPUT_ROWS)
+def state_of(memory, slot, states_at, head, net):
+    """Pointers to that head's [channel of K, channel of V]."""
+    first, channel = states_at + head * net.DIM, tl.arange(0, net.DIM)
+    if memory.SLAB_ROWS % net.DIM == 0:  # it lies in one slab, and one address saves many registers
+        starts = _row_start(memory, slot, first, first >= 0, net) + channel[:, None] * net.DIM
+    else:
+        starts = _row_start(memory, slot, first + channel[:, None], channel[:, None] >= 0, net)
+    return starts + channel[None, :]
 
 
 @triton.jit
-def memory_rows(memory, slot, row, live, net):
-    """Pointers to the [n, 1] rows of a slot's memory, as [n, DIM]."""
+def kept_inputs(memory, slot, inputs_at, head, position, kind, live, net):
+    """Pointers to where a head keeps that kind of row for that position, as [n, DIM]."""
+    row = inputs_at + (head * memory.RECENT + position % memory.RECENT) * INPUT_ROWS + kind
+    return _row_start(memory, slot, row, live, net) + tl.arange(0, net.DIM)[None, :]
+
+
+@triton.jit
+def _row_start(memory, slot, row, live, net):
     table = memory.page_tables + slot.to(tl.int64) * memory.table_stride
     page = tl.load(table + row // (memory.SLABS * memory.SLAB_ROWS), live, 0)
     slab = (row // memory.SLAB_ROWS % memory.SLABS * memory.pages + page).to(tl.int64)
-    return memory.values + (slab * memory.SLAB_ROWS + row % memory.SLAB_ROWS) * net.DIM + tl.arange(0, net.DIM)[None, :]
-
-
-@triton.jit
-def input_row(start, position, kind, memory, net):
-    """Where the head whose memory begins at `start` keeps that row of that position's inputs."""
-    return start + net.DIM + position % memory.RECENT * INPUT_ROWS + kind
+    return memory.data + (slab * memory.SLAB_ROWS + row % memory.SLAB_ROWS) * net.DIM
 
 
 @triton.jit
@@ -68,8 +73,13 @@ def column_of(kind, head, net):
 
 
 @triton.jit
+def conv_width(net):
+    return (2 * net.KEY_HEADS + net.HEADS) * net.DIM
+
+
+@triton.jit
 def output_gate_column(head, net):
-    return (2 * net.KEY_HEADS + net.HEADS + head) * net.DIM
+    return conv_width(net) + head * net.DIM
 
 
 @triton.jit
@@ -83,13 +93,15 @@ def load_inputs(projected_row, head, net):
     """One token's, as float32 [INPUT_ROWS, DIM]."""
     kind, channel = tl.arange(0, INPUT_ROWS)[:, None], tl.arange(0, net.DIM)[None, :]
     qkv = tl.load(projected_row + column_of(kind, head, net) + channel, kind < GATES, 0.0)
-    gates = tl.load(projected_row + strength_column(head, net) + channel * net.HEADS, channel < 2, 0.0)
-    return tl.where(kind < GATES, qkv, gates).to(tl.float32)
+    gates = projected_row + strength_column(head, net)
+    strength, decay = tl.load(gates).to(tl.float32), tl.load(gates + net.HEADS).to(tl.float32)
+    last_row = tl.where(channel == 0, strength, tl.where(channel == 1, decay, 0.0))
+    return tl.where(kind < GATES, qkv.to(tl.float32), last_row)
 
 
 @triton.jit
 def conv_weights(tap, columns, live, net):
-    return tl.load(net.conv + tap * (2 * net.KEY_HEADS + net.HEADS) * net.DIM + columns, live, 0.0)
+    return tl.load(net.conv + tap * conv_width(net) + columns, live, 0.0)
 
 
 @triton.jit
@@ -104,7 +116,7 @@ def log_decay(given, rate, bias):
 
 
 @triton.jit
-def finished(recalled, gain, output_gates, net):
-    """Norm and gate [DIM, n] results."""
-    scale = tl.rsqrt(tl.sum(recalled * recalled, 0, keep_dims=True) / net.DIM + net.eps)
-    return recalled * scale * gain * silu(output_gates.to(tl.float32))
+def finished(recalled, output_gates, net):
+    """Norm and gate [n, DIM] results."""
+    scale = tl.rsqrt(tl.sum(recalled * recalled, 1, keep_dims=True) / net.DIM + net.eps)
+    return recalled * scale * tl.load(net.gain + tl.arange(0, net.DIM)[None, :]) * silu(output_gates.to(tl.float32))

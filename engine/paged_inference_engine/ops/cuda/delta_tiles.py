@@ -1,8 +1,8 @@
-"""The delta net for prompts, a tile of the batch's rows at a time.
+"""The delta net for prompts, in three kernels that each take the batch's rows in tiles.
 
 A token's correction to the state depends on the corrections before it. Within a tile that is a triangular system, which
-`delta_solve` solves for all tiles at once, as far as it can without the state. `delta_scan` then carries each chunk's
-state through its tiles with four products each. A tile may hold the ends of several chunks, which never see each other.
+does not involve the state, so `delta_solve` inverts it for all tiles at once. `delta_scan` then carries each chunk's
+state through its tiles with five products each. A tile may hold parts of several chunks, which never see each other.
 """
 
 from typing import NamedTuple
@@ -19,13 +19,13 @@ from .delta_heads import (
     VALUE,
     column_of,
     conv_weights,
+    conv_width,
     finished,
-    head_row,
-    input_row,
+    kept_inputs,
     load_inputs,
     log_decay,
-    memory_rows,
     output_gate_column,
+    state_of,
     strength_column,
     unit,
 )
@@ -34,71 +34,28 @@ from .launch import await_inputs
 from .pointwise import silu
 
 
+class Rows(NamedTuple):
+    """A batch's, of which the first few may be decodes."""
+
+    slots: Tensor
+    positions: Tensor
+    decode_slots: Tensor
+
+
 class Solved(NamedTuple):
-    """By [row, head]. With S the state where a row's tile starts, its correction is `values` - S `probes`."""
+    """By [head, row]. A row's *surprise* is its V, less what the state at its tile's start gives for its K."""
 
-    values: Tensor
-    probes: Tensor
-    queries: Tensor  # decayed from the tile's start
-    keys: Tensor  # decayed to its end
-    scores: Tensor  # of the row's query against each key of the tile, decayed between them
-    log_decays: Tensor  # float32, from the tile's start to its end
-
-
-@triton.jit(do_not_specialize=["rows", "decodes", "first_row"])
-def delta_solve(
-    projected, solved, slots, positions, rows, decode_slots, decodes, first_row, memory, net,
-    TILE: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    head, row = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
-    slot = tl.where(tl.load(decode_slots + row, row < decodes, -1) < 0, tl.load(slots + row, row < rows, -1), -1)
-    live, position = slot >= 0, tl.load(positions + row, row < rows, 0)
-    await_inputs(OVERLAP)
-    if tl.max(slot) < 0:
-        return
-    DTYPE: tl.constexpr = projected.dtype.element_ty
-    starts, start = projected + row.to(tl.int64) * net.WIDTH, head_row(first_row, head, memory, net)
-    strengths = tl.sigmoid(_finite(tl.load(starts + strength_column(head, net), live, 0.0)))
-    decays = _finite(tl.load(starts + strength_column(head, net) + net.HEADS, live, 0.0))
-    decays = log_decay(decays, tl.load(net.decay_rates + head), tl.load(net.decay_biases + head))
-    together = slot == slot.T
-    sees = together & (row >= row.T)
-    since_start = tl.sum(tl.where(sees, decays.T, 0.0), 1, keep_dims=True)
-    to_end = tl.sum(tl.where(together & ~sees, decays.T, 0.0), 1, keep_dims=True)
-    between = tl.where(sees, tl.exp(tl.minimum(since_start - since_start.T, 0.0)), 0.0)
-    place = row.to(tl.int64) * net.HEADS + head
-    at = place * net.DIM + tl.arange(0, net.DIM)[None, :]
-    tl.store(solved.log_decays + place, since_start + to_end, live)
-
-    keys = unit(_convolved(KEY, starts, slots + row, slot, position, row, head, start, memory, net))
-    tl.store(solved.keys + at, keys * tl.exp(to_end), live)
-    keys = keys.to(DTYPE)
-    queries = unit(_convolved(QUERY, starts, slots + row, slot, position, row, head, start, memory, net))
-    queries *= net.DIM**-0.5
-    tl.store(solved.queries + at, queries * tl.exp(since_start), live)
-    scores = _product(queries.to(DTYPE), keys.T) * between
-    tl.store(solved.scores + place * TILE + tl.arange(0, TILE)[None, :], scores, live)
-
-    mixing = _inverse(_product(keys, keys.T) * between * strengths, DTYPE == tl.float32) * strengths.T
-    tl.store(solved.probes + at, _product((mixing * tl.exp(since_start.T)).to(DTYPE), keys), live)
-    values = _convolved(VALUE, starts, slots + row, slot, position, row, head, start, memory, net)
-    tl.store(solved.values + at, _product(mixing.to(DTYPE), values.to(DTYPE)), live)
+    mixing: Tensor  # [..., row of the tile]: the row's correction is this mix of the surprises
+    scores: Tensor  # likewise: its query against each key, decayed between them
+    since_start: Tensor  # float32: the decay from the tile's start, or the chunk's, up to and with this row
+    to_end: Tensor  # and from there to the end of either
 
 
 @triton.jit
-def _convolved(KIND: tl.constexpr, starts, its_slot, slot, position, row, head, start, memory, net):
-    """[TILE, DIM]. The tokens before a chunk's first row come from its memory."""
-    columns, live = column_of(KIND, head, net) + tl.arange(0, net.DIM)[None, :], slot >= 0
-    total = tl.load(starts + columns, live, 0.0) * conv_weights(CONV_HISTORY, columns, columns >= 0, net)
-    for back in tl.static_range(1, CONV_HISTORY + 1):
-        in_batch = live & (tl.load(its_slot - back, live & (row >= back), -1) == slot)
-        in_memory = live & ~in_batch & (position >= back)
-        inputs = tl.load(starts - back * net.WIDTH + columns, in_batch, 0.0).to(tl.float32)
-        if tl.max(in_memory.to(tl.int32)):
-            kept = memory_rows(memory, slot, input_row(start, position - back, KIND, memory, net), in_memory, net)
-            inputs += tl.load(kept, in_memory, 0.0)
-        total += inputs * conv_weights(CONV_HISTORY - back, columns, columns >= 0, net)
-    return _finite(silu(total))
+def _chunk_slots(batch, row, rows, decodes):
+    """-1 for a decode, and for padding."""
+    decoding = tl.load(batch.decode_slots + row, row < decodes, -1) >= 0
+    return tl.where(decoding, -1, tl.load(batch.slots + row, row < rows, -1))
 
 
 @triton.jit
@@ -108,8 +65,66 @@ def _finite(x):
 
 
 @triton.jit
+def _product(left, right, add_to=None):
+    return tl.dot(left, right, add_to, input_precision="ieee")
+
+
+@triton.jit(do_not_specialize=["rows", "decodes", "inputs_at"])
+def delta_convolve(
+    projected, convolved, batch, rows, decodes, inputs_at, memory, net, TILE: tl.constexpr, OVERLAP: tl.constexpr
+):
+    """A program makes one head of Q, K or V. The tokens before a chunk's first row come from its memory."""
+    index, row = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    kind = tl.minimum(index // net.KEY_HEADS, VALUE)
+    head = (index - kind * net.KEY_HEADS) * tl.where(kind < VALUE, net.HEADS // net.KEY_HEADS, 1)  # one that keeps it
+    slot, position = _chunk_slots(batch, row, rows, decodes), tl.load(batch.positions + row, row < rows, 0)
+    live, columns = slot >= 0, index * net.DIM + tl.arange(0, net.DIM)[None, :]
+    given, total = projected + row.to(tl.int64) * net.WIDTH + columns, tl.zeros([TILE, net.DIM], tl.float32)
+    await_inputs(OVERLAP)
+    for back in tl.static_range(CONV_HISTORY + 1):
+        in_batch = live & (tl.load(batch.slots + row - back, live & (row >= back), -1) == slot)
+        inputs = tl.load(given - back * net.WIDTH, in_batch, 0.0).to(tl.float32)
+        if back:
+            kept = live & ~in_batch & (position >= back)
+            inputs += tl.load(kept_inputs(memory, slot, inputs_at, head, position - back, kind, kept, net), kept, 0.0)
+        total += inputs * conv_weights(CONV_HISTORY - back, columns, columns >= 0, net)
+    heads = _finite(silu(total))
+    if kind < VALUE:
+        heads = unit(heads) * tl.where(kind == QUERY, net.DIM**-0.5, 1.0)
+    tl.store(convolved + row.to(tl.int64) * conv_width(net) + columns, heads, live)
+
+
+@triton.jit(do_not_specialize=["rows", "decodes"])
+def delta_solve(projected, convolved, solved, batch, rows, decodes, net, TILE: tl.constexpr, OVERLAP: tl.constexpr):
+    head, row = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    slot = _chunk_slots(batch, row, rows, decodes)
+    await_inputs(OVERLAP)
+    if tl.max(slot) < 0:
+        return
+    live, gates = slot >= 0, projected + row.to(tl.int64) * net.WIDTH + strength_column(head, net)
+    strengths = tl.sigmoid(_finite(tl.load(gates, live, 0.0)))
+    decays = _finite(tl.load(gates + net.HEADS, live, 0.0))
+    decays = log_decay(decays, tl.load(net.decay_rates + head), tl.load(net.decay_biases + head))[None, :]
+    together = slot[:, None] == slot[None, :]
+    sees = together & (row[:, None] >= row[None, :])
+    since_start = tl.sum(tl.where(sees, decays, 0.0), 1)
+    place = (head * tl.num_programs(1) * TILE + row).to(tl.int64)
+    tl.store(solved.since_start + place, tl.exp(since_start))
+    tl.store(solved.to_end + place, tl.exp(tl.sum(tl.where(together & ~sees, decays, 0.0), 1)))
+    between = tl.where(sees, tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0)), 0.0)
+
+    heads = convolved + row[:, None].to(tl.int64) * conv_width(net) + tl.arange(0, net.DIM)[None, :]
+    queries = tl.load(heads + column_of(QUERY, head, net), live[:, None], 0.0)
+    keys = tl.load(heads + column_of(KEY, head, net), live[:, None], 0.0)
+    square = place[:, None] * TILE + tl.arange(0, TILE)[None, :]
+    tl.store(solved.scores + square, _product(queries, keys.T) * between)
+    overlaps = _product(keys, keys.T) * between * strengths[:, None]
+    tl.store(solved.mixing + square, _inverse(overlaps, keys.dtype.is_fp32()) * strengths[None, :])
+
+
+@triton.jit
 def _inverse(matrix, EXACT: tl.constexpr):
-    """Of the identity plus what lies below the diagonal of `matrix`. Each round doubles the blocks that are inverted."""
+    """Of the identity plus what lies below the diagonal of `matrix`. Each round doubles the inverted blocks."""
     SIDE: tl.constexpr = matrix.shape[0]
     PRECISION: tl.constexpr = "ieee" if EXACT else "tf32"
     down, across = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
@@ -123,14 +138,9 @@ def _inverse(matrix, EXACT: tl.constexpr):
     return inverse
 
 
-@triton.jit
-def _product(left, right):
-    return tl.dot(left, right, input_precision="ieee")
-
-
-@triton.jit(do_not_specialize=["most_chunks", "first_row"])
+@triton.jit(do_not_specialize=["most_chunks", "tiles", "states_at", "inputs_at"])
 def delta_scan(
-    projected, out, solved, chunks, most_chunks, slots, positions, first_row, memory, net,
+    projected, convolved, solved, out, batch, chunks, most_chunks, tiles, states_at, inputs_at, memory, net,
     TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The programs of one head share out the chunks."""
@@ -138,36 +148,43 @@ def delta_scan(
     count = tl.load(chunks + 2 * index + 1)
     await_inputs(OVERLAP)
     while count > 0:
-        row = tl.load(chunks + 2 * index)
-        slot, position, start = tl.load(slots + row), tl.load(positions + row), head_row(first_row, head, memory, net)
-        channel, kind = tl.arange(0, net.DIM)[:, None], tl.arange(0, INPUT_ROWS)[:, None]
-        state = tl.load(memory_rows(memory, slot, start + channel, channel >= 0, net), position > 0, 0.0)
-        state = _through_tiles(state, projected, out, solved, row, row + count, head, net, TILE)
-        tl.store(memory_rows(memory, slot, start + channel, channel >= 0, net), state)
+        first = tl.load(chunks + 2 * index)
+        slot, position = tl.load(batch.slots + first), tl.load(batch.positions + first)
+        stored = state_of(memory, slot, states_at, head, net)
+        state = tl.load(stored, position > 0, 0.0).T
+        for tile in range(first // TILE, tl.cdiv(first + count, TILE)):
+            row = tile * TILE + tl.arange(0, TILE)
+            live, place = (row >= first) & (row < first + count), (head * tiles * TILE + row).to(tl.int64)
+            state, recalled = _take_tile(state, convolved, solved, row, live, place, head, net)
+            row, channel = row[:, None].to(tl.int64), tl.arange(0, net.DIM)[None, :]
+            gates = tl.load(projected + row * net.WIDTH + output_gate_column(head, net) + channel, live[:, None], 0.0)
+            tl.store(
+                out + (row * net.HEADS + head) * net.DIM + channel, finished(recalled.T, gates, net), live[:, None]
+            )
+        tl.store(stored, state.T)
         for last in range(tl.maximum(count - CONV_HISTORY, 0), count):
-            inputs = load_inputs(projected + (row + last).to(tl.int64) * net.WIDTH, head, net)
-            place = input_row(start, position + last, kind, memory, net)
-            tl.store(memory_rows(memory, slot, place, kind >= 0, net), inputs)
+            kind = tl.arange(0, INPUT_ROWS)[:, None]
+            inputs = load_inputs(projected + (first + last).to(tl.int64) * net.WIDTH, head, net)
+            tl.store(kept_inputs(memory, slot, inputs_at, head, position + last, kind, kind >= 0, net), inputs)
         index += tl.num_programs(1)
         count = tl.load(chunks + 2 * index + 1, index < most_chunks, 0)
 
 
 @triton.jit
-def _through_tiles(state, projected, out, solved, first, stop, head, net, TILE: tl.constexpr):
-    """Results have a column for each token, so that the state is on the left of its products and stays in registers."""
-    DTYPE: tl.constexpr = projected.dtype.element_ty
-    channel, gain = tl.arange(0, net.DIM)[None, :], tl.load(net.gain + tl.arange(0, net.DIM)[:, None])
-    for tile in range(first // TILE, tl.cdiv(stop, TILE)):
-        row = tile * TILE + tl.arange(0, TILE)[:, None]
-        live, place = (row >= first) & (row < stop), row.to(tl.int64) * net.HEADS + head
-        at, before = place * net.DIM + channel, state.to(DTYPE)
-        expected = _product(before, tl.load(solved.probes + at, live, 0.0).T)
-        corrections = (tl.load(solved.values + at, live, 0.0).T - expected).to(DTYPE)
-        scores = tl.load(solved.scores + place * TILE + tl.arange(0, TILE)[None, :], live, 0.0)
-        recalled = _product(before, tl.load(solved.queries + at, live, 0.0).T)
-        recalled = tl.dot(corrections, scores.T, recalled, input_precision="ieee")
-        decay = tl.exp(tl.load(solved.log_decays + tl.maximum(tile * TILE, first).to(tl.int64) * net.HEADS + head))
-        state = tl.dot(corrections, tl.load(solved.keys + at, live, 0.0), state * decay, input_precision="ieee")
-        output_gates = projected + row.to(tl.int64) * net.WIDTH + output_gate_column(head, net) + channel
-        tl.store(out + at, finished(recalled, gain, tl.load(output_gates, live, 0.0).T, net).T, live)
-    return state
+def _take_tile(state, convolved, solved, row, live, place, head, net):
+    """All is transposed here, so that the state is on the left of its products and can stay in registers."""
+    DTYPE: tl.constexpr = convolved.dtype.element_ty
+    heads = convolved + row[:, None].to(tl.int64) * conv_width(net) + tl.arange(0, net.DIM)[None, :]
+    square = place[:, None] * row.shape[0] + tl.arange(0, row.shape[0])[None, :]
+    keys = tl.load(heads + column_of(KEY, head, net), live[:, None], 0.0)
+    values = tl.load(heads + column_of(VALUE, head, net), live[:, None], 0.0)
+    queries = tl.load(heads + column_of(QUERY, head, net), live[:, None], 0.0)
+    since_start, before = tl.load(solved.since_start + place), state.to(DTYPE)
+
+    surprises = values.T - _product(before, keys.T) * since_start[None, :]
+    corrections = _product(surprises.to(DTYPE), tl.load(solved.mixing + square).T)
+    recalled = _product(before, queries.T) * since_start[None, :]
+    recalled = _product(corrections.to(DTYPE), tl.load(solved.scores + square).T, recalled)
+    whole_decay = tl.min(tl.where(live, since_start, 1.0))
+    lasting = corrections * tl.load(solved.to_end + place)[None, :]
+    return _product(lasting.to(DTYPE), keys, state * whole_decay), recalled

@@ -1,5 +1,6 @@
 """The gated delta net, a token at a time."""
 
+import math
 from itertools import groupby
 
 import torch
@@ -20,22 +21,22 @@ def recall(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tenso
         first, decoding = min(rows), slot in batch.decodes.tolist()
         known = int(batch.state_lengths[slot]) if decoding else first  # positions that the state holds
         kept = first + 1 if decoding else max(rows) + 1  # and that it will hold
-        places = _places(net, states, batch.state_pages[slot])
-        memory = states.values[places]
-        recent = memory[:, dim:].view(net.heads, states.recent, INPUT_ROWS, dim)
+        state_places = _places(states, batch.state_pages[slot], states.states_at, net.heads, dim)
+        input_places = _places(states, batch.state_pages[slot], states.inputs_at, net.heads, states.recent, INPUT_ROWS)
+        recent = states.values[input_places]
         inputs = {at: recent[:, at % states.recent].clone() for at in range(max(0, known - CONV_HISTORY), first)}
         inputs |= {at: _inputs(projected[row], net) for at, row in rows.items()}
-        state = memory[:, :dim].clone() if known else torch.zeros(net.heads, dim, dim)
+        state = states.values[state_places] if known else torch.zeros(net.heads, dim, dim)
         for at in range(known, max(rows) + 1):
             window = [inputs.get(each, torch.zeros_like(inputs[at])) for each in range(at - CONV_HISTORY, at + 1)]
             state, recalled = _advance(state, window, net)
             if at + 1 == kept:
-                memory[:, :dim] = state
+                states.values[state_places] = state
             if at in rows:
                 results[rows[at]] = normalize(recalled, net.norm) * F.silu(_output_gates(projected[rows[at]], net))
             if at in rows and at >= kept - CONV_HISTORY:
                 recent[:, at % states.recent] = inputs[at]
-        states.values[places] = memory
+        states.values[input_places] = recent
     return results.flatten(1)
 
 
@@ -47,9 +48,9 @@ def _advance(state: Tensor, window: list[Tensor], net: Delta) -> tuple[Tensor, T
     strength = window[-1][:, 3, 0].sigmoid()
     decay = (-net.decay_rates * F.softplus(window[-1][:, 3, 1] + net.decay_biases)).exp()
     state = state * decay[:, None, None]
-    correction = strength[:, None] * (value - torch.einsum("hvk,hk->hv", state, key))
-    state = state + torch.einsum("hv,hk->hvk", correction, key)
-    return state, torch.einsum("hvk,hk->hv", state, query) / net.dim**0.5
+    correction = strength[:, None] * (value - torch.einsum("hkv,hk->hv", state, key))
+    state = state + torch.einsum("hk,hv->hkv", key, correction)
+    return state, torch.einsum("hkv,hk->hv", state, query) / net.dim**0.5
 
 
 def _by_head(channels: Tensor, net: Delta) -> Tensor:
@@ -70,8 +71,8 @@ def _inputs(row: Tensor, net: Delta) -> Tensor:
     return torch.cat([_by_head(row, net), F.pad(strengths_and_decays, (0, net.dim - 2))[:, None]], 1)
 
 
-def _places(net: Delta, states: States, pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The slab, page and row of each [head, row of that head]."""
-    slabs, _, slab_rows, dim = states.values.shape
-    rows = states.first_row + torch.arange(net.heads * (dim + states.recent * INPUT_ROWS)).view(net.heads, -1)
+def _places(states: States, pages: Tensor, first: int, *shape: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The slab, page and row of consecutive rows of a sequence's memory, arranged in `shape`."""
+    slabs, _, slab_rows, _ = states.values.shape
+    rows = first + torch.arange(math.prod(shape)).view(shape)
     return rows // slab_rows % slabs, pages[rows // (slab_rows * slabs)].long(), rows % slab_rows

@@ -1,0 +1,17 @@
+"""Clef's two files. Its config.json is that of a plain Qwen3.5, so only they tell the two apart."""
+
+from pathlib import Path
+
+# Each config with its weights: as Cloudflare publishes them, and as the `clef_vllm` plugin's conversions do.
+HEAD_FILES = {
+    "joint_head_config.json": "joint_head.safetensors",
+    "clef_head/joint_head_config.json": "clef_head/joint_head.safetensors",
+}
+
+
+def find_head(folder: Path) -> tuple[Path, Path] | None:
+    """The head's config, and where its weights belong."""
+    for config, weights in HEAD_FILES.items():
+        if (folder / config).exists():
+            return folder / config, folder / weights
+    return None

@@ -1,0 +1,28 @@
+"""Refuses a request that an engine could never serve."""
+
+from numbers import Integral
+
+from ..api import Info, Request, RequestError
+
+
+def check_request(request: Request, info: Info) -> None:
+    if not _are_integers(request.tokens):
+        raise RequestError("tokens must be a list of integers", "tokens")
+    info.limits.check(request.tokens, request.sampling)
+    for name, value in (("prompt_len", request.prompt_len), ("score_from", request.score_from)):
+        if value is not None and not 1 <= value <= len(request.tokens):
+            raise RequestError(f"{name} must be from 1 to the number of tokens, {len(request.tokens)}", name)
+    if request.pooling and not info.decides:
+        raise RequestError("this model has no head that decides questions", "pooling")
+    if info.decides:
+        if request.sampling.max_tokens != 0 or request.score_from or not request.pooling:
+            raise RequestError("this is a decision model, which neither writes nor scores text", "model")
+        request.pooling.check(len(request.tokens))
+
+
+def _are_integers(tokens: object) -> bool:
+    """By their sum, which is far quicker than a look at each."""
+    try:
+        return isinstance(tokens, list | tuple | range) and isinstance(sum(tokens), Integral)
+    except TypeError:
+        return False
