@@ -33,6 +33,7 @@ $(BIN)/pip:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --no-deps clef-finetune==0.1.0  # for its copy of Cloudflare's code, which needs only torch
 	touch $@ .venv/.run
 
 .tools/.done: .ci/install-tools

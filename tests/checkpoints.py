@@ -91,7 +91,7 @@ def model_class(family):
     return AutoModelForImageTextToText if family in MULTIMODAL else AutoModelForCausalLM
 
 
-def _counts_from_zero(family, name):
+def counts_from_zero(family, name):
     return family.startswith("qwen3_5") and not name.endswith("linear_attn.norm.weight")
 
 
@@ -113,7 +113,7 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, **overrides) 
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and name.endswith("weight")
-        parameter.data.normal_(float(is_gain and not _counts_from_zero(family, name)), 0.15, generator=generator)
+        parameter.data.normal_(float(is_gain and not counts_from_zero(family, name)), 0.15, generator=generator)
         if name.endswith("A_log"):  # from heads that forget at once to those that remember a whole prompt
             parameter.data += torch.linspace(-5, 1, len(parameter))
         if name.endswith("conv1d.weight"):

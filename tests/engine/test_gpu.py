@@ -21,11 +21,11 @@ def shaped(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.2-1b", "qwen3-30b-a3b"])
+@pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.2-1b", "qwen3-30b-a3b", "qwen3.5-9b"])
 @pytest.mark.parametrize("streams", [1, 5, 40])
 def test_fused_decodes_equal_the_same_tokens_run_as_a_prompt(shaped, shape, streams):
     """The prompt takes none of the small-batch path: cuBLAS, the chunk kernel and a separate KV store."""
-    layers = {"num_hidden_layers": 4} if shape == "qwen3-30b-a3b" else {}
+    layers = {"num_hidden_layers": 4} if shape in ("qwen3-30b-a3b", "qwen3.5-9b") else {}
     engine = shaped(shape, layers, enable_prefix_caching=False, warmup=False)
     prompts = [prompt(100, seed) for seed in range(streams)]
     sampling = {"max_tokens": 200, "logprobs": 0, "temperature": 1.0, "seed": 0}
@@ -40,11 +40,12 @@ def test_fused_decodes_equal_the_same_tokens_run_as_a_prompt(shaped, shape, stre
 @pytest.mark.parametrize(
     "settings", [{}, {"kv_cache_dtype": "int8", "quantization": "fp8", "speculative_tokens": 4, "max_num_seqs": 16}]
 )
-@pytest.mark.parametrize("shape", ["qwen3-0.6b", "qwen3-30b-a3b"])
+@pytest.mark.parametrize("shape", ["qwen3-0.6b", "qwen3-30b-a3b", "qwen3.5-9b"])
 def test_nothing_compiles_after_warm_up(shaped, monkeypatch, shape, settings):
     import triton
 
-    engine = shaped(shape, {"num_hidden_layers": 2, "vocab_size": 5003, "hidden_size": 768}, **settings)
+    small = {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 5003, "hidden_size": 768}
+    engine = shaped(shape, small, **settings)
     compiled, rng = [], random.Random(0)
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
@@ -60,7 +61,13 @@ def test_nothing_compiles_after_warm_up(shaped, monkeypatch, shape, settings):
 
 
 @pytest.mark.parametrize(
-    ("shape", "config"), [("qwen3-0.6b", {}), ("qwen3-30b-a3b", {"num_hidden_layers": 4})], ids=["dense", "experts"]
+    ("shape", "config"),
+    [
+        ("qwen3-0.6b", {}),
+        ("qwen3-30b-a3b", {"num_hidden_layers": 4}),
+        ("qwen3.5-9b", {"num_hidden_layers": 4, "max_position_embeddings": 8192}),
+    ],
+    ids=["dense", "experts", "states"],
 )
 def test_the_largest_batch_stays_inside_the_memory_share(shaped, shape, config):
     engine = shaped(shape, config, num_blocks=None, gpu_memory_utilization=0.2)

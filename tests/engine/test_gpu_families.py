@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.checkpoints import COMMON, FAMILIES
+from tests.checkpoints import COMMON, FAMILIES, counts_from_zero
 from tests.engine.driving import expected_logprobs, prompt, run, values
 
 pytestmark = pytest.mark.usefixtures("gpu_only", "memory_returned")
@@ -22,7 +22,20 @@ def widths(hidden, mlp, heads, kv_heads):
 
 
 QWEN3_EXPERTS = {"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+DELTA_NETS = {
+    "head_dim": 256,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "attention_bias": False,
+}
+SHARED_EXPERT = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "num_experts_per_tok": 8}
 PUBLISHED = {
+    "qwen3.5-9b": ("qwen3_5_text", widths(4096, 12288, 16, 4) | DELTA_NETS),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", widths(2048, 1, 16, 2) | DELTA_NETS | SHARED_EXPERT | {"num_experts": 256}),
     "qwen3-30b-a3b": ("qwen3_moe", widths(2048, 6144, 32, 4) | QWEN3_EXPERTS),
     "mixtral-8x7b": ("mixtral", widths(4096, 14336, 32, 8) | {"num_local_experts": 8}),
     "granite-3b-a800m": ("granitemoe", widths(1536, 512, 24, 8) | {"num_local_experts": 40, "num_experts_per_tok": 8}),
@@ -41,9 +54,11 @@ def random_model(family, sizes):
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **keys), dtype=torch.bfloat16)
     torch.manual_seed(0)
-    for parameter in model.requires_grad_(False).parameters():
+    for name, parameter in model.requires_grad_(False).named_parameters():
         mean, spread = (1, 0.15) if parameter.dim() == 1 else (0, parameter.shape[-1] ** -0.5)
-        parameter.normal_(mean, spread)
+        if counts_from_zero(family, name):
+            mean = 0
+        parameter.normal_(*((-3, 2) if name.endswith("A_log") else (mean, spread)))
     return model.eval()
 
 
@@ -59,7 +74,7 @@ def test_bfloat16_is_as_near_to_float32_as_transformers_own(load, tmp_path, name
     """Quantiles, since rounding makes a few rows choose another expert on either side."""
     model = random_model(*PUBLISHED[name])
     model.save_pretrained(tmp_path)
-    engine = load(tmp_path, dtype="bfloat16", block_size=64, enable_prefix_caching=False)
+    engine = load(tmp_path, dtype="bfloat16", block_size=64, num_blocks=256, enable_prefix_caching=False)
     for weights in tmp_path.glob("*.safetensors"):
         weights.unlink()
 

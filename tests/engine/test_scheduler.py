@@ -182,10 +182,10 @@ def simulate(seed, state_pages):
     return stats
 
 
-@pytest.mark.parametrize("most_state_pages", [0, 3])
-def test_random_schedules_equal_a_plain_loop(most_state_pages):
+@pytest.mark.parametrize(("most_state_pages", "seeds"), [(0, 300), (3, 500)])
+def test_random_schedules_equal_a_plain_loop(most_state_pages, seeds):
     totals = Counter()
-    for seed in range(300):
+    for seed in range(seeds):
         try:
             totals.update(simulate(seed, min(most_state_pages, 1 + seed % 3))._asdict())
         except Exception as error:

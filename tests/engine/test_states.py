@@ -1,0 +1,83 @@
+"""Recurrent states beside each feature that they could break, on a tiny Qwen3.5 against Transformers."""
+
+import pytest
+import torch
+
+from paged_inference_engine import SetupError
+from tests.checkpoints import tiny_checkpoint
+from tests.engine.driving import (
+    assert_update_matches,
+    expected_logprobs,
+    generate,
+    oracle,
+    prompt,
+    run,
+    typical_error,
+    values,
+)
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return oracle(tiny("qwen3_5"))
+
+
+def cached_by_each(engine, model, prompts, **sampling):
+    updates = run(engine, prompts, logprobs=20, **sampling)
+    for tokens, update in zip(prompts, updates, strict=True):
+        assert_update_matches(tokens, update, model)
+    return [update.cached for update in updates]
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_choices_turns_and_a_shared_start_go_on_from_snapshots(load, tiny, model, drafts):
+    engine, start = load(tiny("qwen3_5"), speculative_tokens=drafts), prompt(150)
+    assert cached_by_each(engine, model, [start] * 3) == [0, 128, 128]
+    assert cached_by_each(engine, model, [start[:145] + prompt(40, 1)]) == [128]
+    assert cached_by_each(engine, model, [start[:70] + prompt(30, seed) for seed in (2, 3, 4)]) == [0, 64, 64]
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_chunks_shorter_than_the_convolution(load, tiny, model, rows):
+    assert cached_by_each(load(tiny("qwen3_5"), max_num_batched_tokens=rows), model, [prompt(9), prompt(2)]) == [0, 0]
+
+
+def test_accepted_drafts_reach_the_state_and_rejected_ones_do_not(load, tmp_path):
+    """With three tokens to choose from, many drafts are right by chance."""
+    folder, prompts = tiny_checkpoint(tmp_path, "qwen3_5_text", vocab_size=3), [[0] * 30, [0, 1] * 20, [2]]
+    engine, model = load(folder, speculative_tokens=4, num_blocks=24), oracle(folder)
+    updates = run(engine, prompts, temperature=1.0, seed=3, max_tokens=90, logprobs=0)
+    for tokens, update in zip(prompts, updates, strict=True):
+        expected = expected_logprobs(tokens, update, model)[range(90), update.tokens]
+        torch.testing.assert_close(values(update), expected, atol=2e-4, rtol=0)
+    stats = engine.stats()
+    assert 30 < stats.accepted_tokens < stats.drafted_tokens
+    assert stats.preemptions
+
+
+def test_a_prompt_is_scored_from_a_snapshot_on(load, tiny, model):
+    engine, tokens = load(tiny("qwen3_5")), prompt(60)
+    generate(engine, [tokens[:45]])
+    (update,) = run(engine, [tokens], score_from=40, logprobs=20)
+    assert update.cached == 32
+    assert_update_matches(tokens[:40], update, model)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_pages_pass_between_states_and_narrower_kv(load, tiny, half, family, kv_cache_dtype):
+    """A state's bits are often NaN in 16 bits."""
+    engine = load(tiny(family), dtype=half, kv_cache_dtype=kv_cache_dtype, num_blocks=48)
+    assert typical_error(engine, oracle(tiny(family)), streams=8) < (0.1 if half == "bfloat16" else 0.03)
+
+
+def test_a_pool_that_a_state_would_fill_is_refused(load, tiny):
+    with pytest.raises(SetupError, match="--num-blocks must be at least 3: a sequence's state takes 2"):
+        load(tiny("qwen3_5"), num_blocks=2)
+    assert load(tiny("qwen3_5"), num_blocks=3).info.limits.context == 16
+
+
+def test_start_up_names_the_tensors_that_it_skips(load, tiny, caplog):
+    caplog.set_level("INFO")
+    load(tiny("qwen3_5"))
+    assert "not needed for text, under: visual" in caplog.text
