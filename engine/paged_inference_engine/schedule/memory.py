@@ -37,7 +37,7 @@ class Memory:
         plan.table_writes.append(TableWrite(slot=slot, index=0, blocks=seq.blocks[:]))
         if states:
             states.start(seq, pages[needed:], snapshot, plan)
-            states.clear_for_kv(seq.blocks, plan)  # after the copy: its own snapshot may have been evicted for them
+            states.clear_for_kv(seq.blocks, plan)
             if self._caches(seq):
                 states.choose_cuts(seq, len(cached))
         return len(shared) * size
