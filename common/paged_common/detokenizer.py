@@ -19,6 +19,7 @@ class Decoding:
     kept: frozenset[int] = frozenset()  # special tokens that mark thoughts and calls, and are never skipped
     thinking: Thinking | None = None  # with this, stop strings apply only to the answer
     place: Place = "start"
+    keep_stop: bool = False  # the stop string or token that ends it is part of the text
 
 
 class Detokenizer:
@@ -35,7 +36,7 @@ class Detokenizer:
         self.stopped: str | None = None  # the stop string that ended the text
         self._bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        self._kept = decoding.kept
+        self._kept, self._keep_stop = decoding.kept, decoding.keep_stop
         self._drop_space = decoding.opens_text and tokenizer.adds_space
         self._stops = [string for string in stop if string]
         self._initials = {string[0] for string in self._stops}
@@ -44,10 +45,10 @@ class Detokenizer:
         self._utf8 = _Utf8Decoder("replace")
         self._held = ""  # the longest tail that could still grow into a stop string
 
-    def feed(self, tokens: Sequence[int]) -> str:
+    def feed(self, tokens: Sequence[int], last_stops: bool = False) -> str:
         """The text that these tokens settle. Tokens after a stop string are not taken."""
         text = ""
-        for token in tokens:
+        for token in tokens[:-1] if last_stops and not self._keep_stop else tokens:
             if self.stopped:
                 break
             self.count += 1
@@ -85,7 +86,7 @@ class Detokenizer:
             return text
         if self.count > self._min_tokens and (found := [(text.find(s), s) for s in self._stops if s in text]):
             start, self.stopped = min(found)
-            return text[:start]
+            return text[:start] + (self.stopped if self._keep_stop else "")
         for start, char in enumerate(text):
             if char in self._initials and any(s.startswith(text[start:]) and s != text[start:] for s in self._stops):
                 self._held = text[start:]

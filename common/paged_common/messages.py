@@ -6,6 +6,9 @@ build ignores it. What an older worker must not ignore, such as a new field of `
 """
 
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
 
 from paged_inference_engine.api import Count, Finish, Info, Logprob, Sampling, Stats, TokenId, Update
 
@@ -28,6 +31,14 @@ class Ping:
 
 
 @dataclass(frozen=True)
+class TokenFilter:
+    """Tokens to keep out of a reply."""
+
+    allowed: bytes  # as a `Constraint`'s mask. Empty allows all
+    banned: list[Annotated[list[TokenId], Field(min_length=1)]]  # the last of each may not follow the rest of it
+
+
+@dataclass(frozen=True)
 class Submit:
     """New and resumed requests look alike: `tokens` is the prompt, then whatever was generated so far."""
 
@@ -42,6 +53,7 @@ class Submit:
     priority: int = 0
     streamed: bool = True  # someone would see it pause
     interrupted: bool = False  # a stream that was running when it lost its worker
+    token_filter: TokenFilter | None = None  # only for a worker that `filters_tokens`
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,7 @@ class Welcome:
     protocol: int = 1  # the newest that it speaks
     traits: dict[str, str] = field(default_factory=dict)  # what a frontend's model must have in common with its own
     weights: str = ""  # their identity, if it can tell
+    filters_tokens: bool = False
 
 
 # A plain tuple is checked without calling Python, which counts at one row per token.

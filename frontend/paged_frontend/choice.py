@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from paged_common.detokenizer import Decoding, Detokenizer
+from paged_common.messages import TokenFilter
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import Logprob, Sampling
 
@@ -29,7 +30,8 @@ class Job:
     skip_special_tokens: bool = True
     decoding: Decoding | None = None
     grammar: str | None = None  # for llguidance
-    grammar_param: str = "grammar"  # the request's field that it was made from, for errors
+    token_filter: TokenFilter | None = None
+    grammar_param: str = "grammar"  # the request's field that one of those two was made from, for errors
     score_from: int | None = None  # also report the logprobs of tokens[score_from:]
 
 
@@ -91,7 +93,7 @@ class Choice:
             self.position += len(tokens)
             self.finish = finish
             return 0
-        text = self._detokenizer.feed(tokens[:-1] if finish == "stop" else tokens)
+        text = self._detokenizer.feed(tokens, last_stops=finish == "stop")
         if self._detokenizer.stopped:
             finish, tokens = self.job.stop_finish, tokens[: self._detokenizer.count - len(self.output)]
         if finish:

@@ -37,3 +37,8 @@ class Logprobs:
         rivals = zip(self._rivals, self._rival_values, strict=True)
         for value, count in zip(self._own, self._rival_counts, strict=True):
             yield Logprob(value, list(islice(rivals, count)))
+
+
+def with_alternatives(logprobs: Iterable[Logprob] | None, most: int) -> Iterator[Logprob]:
+    """The engine may have given more, for the sake of another field."""
+    return (each if len(each.top) <= most else Logprob(each.value, each.top[:most]) for each in logprobs or ())

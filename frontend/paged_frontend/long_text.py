@@ -25,7 +25,8 @@ def encode_within(tokenizer: Tokenizer, text: str, add_special_tokens: bool, mos
         if len(tokens) > 1.1 * most:
             raise PromptTooLong(f"far more than the limit of {most} tokens")
         start = end
-    return _with_special_tokens(tokenizer, tokens) if add_special_tokens else tokens
+    before, after = special_tokens_around(tokenizer) if add_special_tokens else ([], [])
+    return before + tokens + after
 
 
 def _next_cut(tokenizer: Tokenizer, text: str, start: int) -> int:
@@ -40,8 +41,8 @@ def _next_cut(tokenizer: Tokenizer, text: str, start: int) -> int:
     return len(text)
 
 
-def _with_special_tokens(tokenizer: Tokenizer, tokens: list[int]) -> list[int]:
-    """Those that the tokenizer puts around any text."""
+def special_tokens_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Those that the tokenizer puts before and after any text."""
     bare, framed = tokenizer.encode("a", False), tokenizer.encode("a")
     at = framed.index(bare[0])
-    return framed[:at] + tokens + framed[at + len(bare) :]
+    return framed[:at], framed[at + len(bare) :]

@@ -120,11 +120,11 @@ class _Scorer:
         """For as many of the pairs as a wave holds. Also counts the tokens that each does not share with the last."""
         jobs, total, unshared = [], 0, 0
         prompts: dict[str, list[int]] = {}
-        lead = len(self._service.encode(_LEAD, False))
+        lead = len(self._service.jobs.encode(_LEAD, False))
         for question, option in pairs:
             if question not in prompts:
                 prompts[question] = self._prompt(state, question)
-            tokens = prompts[question] + self._service.encode(f"{_LEAD} {option}", False)[lead:]
+            tokens = prompts[question] + self._service.jobs.encode(f"{_LEAD} {option}", False)[lead:]
             jobs.append(Job(tokens, _SCORE_ONLY, score_from=len(prompts[question])))
             unshared += len(tokens) - _shared(previous, tokens)
             previous, total = tokens, total + len(tokens)
@@ -138,9 +138,9 @@ class _Scorer:
             messages.append({"role": "user", "content": f"Text: {text}\n\nQuestion: {asked}"})
             messages.append({"role": "assistant", "content": f"{_LEAD} {answer}".rstrip()})
         if not self._service.prompter:
-            return self._service.encode("\n\n".join(message["content"] for message in messages))
+            return self._service.jobs.encode("\n\n".join(message["content"] for message in messages))
         chat = Chat(messages, variables=thinking_switch(False), prefill=True)
-        return self._service.encode(self._service.prompt(chat).text, False)
+        return self._service.jobs.encode(self._service.jobs.prompt(chat).text, False)
 
 
 def _shared(a: list[int], b: list[int]) -> int:

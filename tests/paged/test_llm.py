@@ -85,7 +85,7 @@ def test_ctrl_c_in_one_call_leaves_the_others_whole(llm, ctrl_c):
 @pytest.mark.parametrize(
     ("prompt", "sampling", "message"),
     [
-        (["fits", "word " * 600], {}, "prompt is too long"),
+        (["fits", "word " * 600], {}, r"prompt\[1\]: prompt is too long"),
         ([{"role": "user", "content": "Hi"}], {}, "use chat"),
         ({"role": "user", "content": "Hi"}, {}, "use chat"),
         (None, {}, "not NoneType"),
@@ -93,6 +93,8 @@ def test_ctrl_c_in_one_call_leaves_the_others_whole(llm, ctrl_c):
         ("Hi", {"stop": [2]}, "not int"),
         ("Hi", {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ("Hi", {"temprature": 0}, "temprature"),
+        ("Hi", {"n": 2}, "use generate"),
+        ("Hi", {"stream": True}, "only a server"),
     ],
 )
 def test_bad_input_names_its_cause(llm, prompt, sampling, message):

@@ -96,10 +96,30 @@ def test_a_rolling_upgrade_fails_no_request(builds, model, first):
         else:
             new = upgrade_frontend(old)
             assert fingerprint(new) is None  # a worker of the release cannot tell
+            refused = new.post("/generate", prompt="x", bad_words=["y"])
+            assert refused.status_code == 503 and "later release" in refused.text
             upgrade_workers(new)
         assert fingerprint(new)
         for server in old, new:
             assert "Traceback" not in server.log and "malformed" not in server.log
+
+
+def test_a_filtered_request_never_goes_to_a_worker_that_would_ignore_the_filter(builds, model):
+    endpoints = {"old": free_endpoint(), "new": free_endpoint()}
+    flags = "--workers", ",".join(endpoints.values()), "--resume-timeout", 1
+    with (
+        Paged("worker", model, "--bind", endpoints["old"], **builds["old"]),
+        Paged("worker", model, "--bind", endpoints["new"], **builds["new"]) as new,
+        Server(
+            "frontend", model, *flags, fake=True
+        ) as server,
+    ):
+        server.wait_ready(2)
+        streams = [Stream(server, prompt=f"{i}", max_tokens=2000, bad_words=["?"]).started() for i in range(4)]
+        server.wait_for(lambda: server.metrics()["running"] == 4)
+        assert [worker["pid"] for worker in server.ready_workers() if worker["running"]] == [new.process.pid]
+        new.process.terminate()
+        assert all("no worker became ready" in stream.error for stream in streams)
 
 
 @pytest.mark.slow

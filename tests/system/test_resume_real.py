@@ -12,6 +12,7 @@ from tests.system.streams import Stream, busiest
 
 LONG = {"max_tokens": 400, "ignore_eos": True, "return_token_ids": True}
 LETTERS = {"type": "string", "pattern": "^[a-z]{400}$"}
+PAIRS = ["aa", "bb", "cc", "aba"]
 KINDS = {
     "greedy": {"prompt": "Once upon a time", **LONG},
     "seeded choices": {"prompt": "Three ways", "n": 3, "temperature": 1, "top_p": 0.9, "seed": -7, **LONG},
@@ -24,6 +25,15 @@ KINDS = {
     },
     "logprobs": {"prompt": "Score this prompt too", "logprobs": 2, "echo": True, **LONG},
     "min_tokens": {"prompt": "Not yet", "max_tokens": 450, "min_tokens": 400, "logit_bias": {"2": 100}},
+    "filtered": {"prompt": "No pairs", "allowed_token_ids": [97, 98, 99], "bad_words": PAIRS, **LONG},
+    "grammar": {
+        "prompt": "Left out, and then kept",
+        "truncate_prompt_tokens": 4,
+        "guided_grammar": 'root ::= [a-z]{400} "." [a-z]{9}',
+        "stop": ".",
+        "include_stop_str_in_output": True,
+        "max_tokens": 450,
+    },
     "schema": {
         "path": "/v1/chat/completions",
         "messages": [{"role": "user", "content": "Letters, please"}],
@@ -52,6 +62,8 @@ def test_every_kind_of_request_continues_on_the_replacement(tiny):
         wanted = {kind: outcome(stream) for kind, stream in calm.items()}
         assert len(json.loads(calm["schema"].text())) == 400
         assert calm["min_tokens"].usage["completion_tokens"] == 401
+        assert set(filtered := calm["filtered"].text()) <= set("abc") and not any(p in filtered for p in PAIRS)
+        assert calm["grammar"].text()[400:] == "." and calm["grammar"].usage["prompt_tokens"] == 4
 
         streams = {kind: Stream(server, **body) for kind, body in KINDS.items()}
         for stream in streams.values():
@@ -59,7 +71,7 @@ def test_every_kind_of_request_continues_on_the_replacement(tiny):
         os.kill(busiest(server), signal.SIGKILL)
         assert {kind: outcome(stream) for kind, stream in streams.items()} == wanted
         assert logprobs(streams["logprobs"])[1:] == pytest.approx(logprobs(calm["logprobs"])[1:], abs=1e-3)
-        assert server.metrics()["resumes"] == 8
+        assert server.metrics()["resumes"] == 10
         assert ": waiting" in streams["greedy"].lines
         server.wait_idle()
 

@@ -52,6 +52,7 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None
         protocol=PROTOCOL,
         traits=traits(folder),
         weights=weights_identity(folder, settings.engine_config),
+        filters_tokens=True,
     )
     port = Port(socket, welcome)
     for number in (signal.SIGTERM, signal.SIGINT):

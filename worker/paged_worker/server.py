@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from paged_common.messages import Abort, Accepted, Proceed, Refused, Returned, Submit, row_of
 from paged_inference_engine.api import Constraint, Request, RequestError
 
+from .filtering import Filtered
 from .grammar import Grammars
 from .port import Peer, Port
 from .seating import Seating
@@ -105,6 +106,9 @@ class Server:
         id, peer, compiling = submit.id, self._owners[submit.id], self._held.pop(submit.id)[1]
         try:
             constraint = compiling.result() if compiling else None
+            if submit.token_filter:
+                output, vocab_size = submit.tokens[submit.prompt_len :], self._engine.info.limits.vocab_size
+                constraint = Filtered(submit.token_filter, vocab_size, constraint, output)
             self._engine.add(
                 Request(id, submit.tokens, submit.sampling, submit.prompt_len, submit.score_from, constraint)
             )

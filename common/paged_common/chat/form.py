@@ -31,8 +31,8 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class OutputFormat:
-    kind: Literal["json", "regex", "choice"]
-    value: Any  # a JSON Schema, a pattern, or a list of strings
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # a JSON Schema, a pattern, a list of strings, or GBNF or Lark
     param: str  # the request's field, for errors
 
 
@@ -62,6 +62,10 @@ class Chat:
     def is_exact(self) -> bool:
         """The whole answer has a set form, with no room for prose."""
         return bool(self.output) or self.tool_choice == "required"
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.is_exact or any(tool.strict for tool in self.callable_tools())
 
     def callable_tools(self) -> list[Tool]:
         names = [tool.name for tool in self.tools]

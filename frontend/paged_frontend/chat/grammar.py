@@ -15,6 +15,7 @@ from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import RequestError
 
 from .arguments import arguments_rule
+from .client_grammar import client_rule
 from .lark import ANY_TEXT, Rules, checked, json_rule, quoted
 from .schemas import check_cost, within_doubles
 
@@ -141,6 +142,10 @@ def _output(rules: Rules, output: OutputFormat, spaced: bool) -> str:
     if output.kind == "json":
         check_cost(output.value, param)
         rule = checked(json_rule(within_doubles(output.value, param)), param)
+        return f'" "? {rule}' if spaced else rule
+    if output.kind == "grammar":
+        rules.may_force = False  # forty rules can force a trillion characters
+        rule = rules.rule(client_rule(output.value, param))
         return f'" "? {rule}' if spaced else rule
     if output.kind == "choice":
         pattern = " | ".join(map(quoted, output.value))

@@ -19,6 +19,7 @@ MAX_RULE = 256 * 1024  # characters of one schema or list of choices
 MAX_FORCED = 50_000  # characters. Looking through 200,000 took 80 ms for each token
 
 ANY_TEXT = "/(?s:.*)/"
+NO_FORCING = '%llguidance {"no_forcing": true}'
 
 _JSON_LEXEMES = r'"[^"]*"|[:,] |[\[\]{}]'
 # Free whitespace would let a model write nothing else until its tokens run out.
@@ -32,6 +33,7 @@ class Rules:
         """`added` has the ids of the tokens that the tokenizer never splits."""
         self.added = added
         self.size = 0  # characters so far
+        self.may_force = True
         self._bodies: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
 
@@ -73,8 +75,8 @@ class Rules:
         And if the client's `source` spells out `<think>`, forcing would write that token, which the grammar refuses.
         """
         text = "\n".join(f"{name}: {body}" for name, body in {"start": start, **self._bodies}.items())
-        forcing = _forces_little(text) and not self._spells_a_token(source)
-        return text if forcing else f'%llguidance {{"no_forcing": true}}\n{text}'
+        forcing = self.may_force and _forces_little(text) and not self._spells_a_token(source)
+        return text if forcing else f"{NO_FORCING}\n{text}"
 
     def _spells_a_token(self, source: Any) -> bool:
         spelt = json.dumps(source, ensure_ascii=False).replace("\\", "")  # a regex escapes some characters of a token
@@ -112,8 +114,12 @@ def checked(rule: str, param: str, as_lexeme: bool = False) -> str:
 @lru_cache(maxsize=256)
 def problem(rule: str, as_lexeme: bool = False) -> str:
     """Why llguidance refuses it, or ""."""
-    rules, limits = Rules({}), LLParserLimits(verbose_errors=False)
-    grammar = rules.grammar(rules.lexeme(rule) if as_lexeme else rule)
+    rules = Rules({})
+    return grammar_problem(rules.grammar(rules.lexeme(rule) if as_lexeme else rule))
+
+
+def grammar_problem(grammar: str) -> str:
+    limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(_bytes_vocabulary(), grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # a schema that only refers to itself compiles, and then allows no first byte
     error = matcher.get_error()

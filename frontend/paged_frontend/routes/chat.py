@@ -15,10 +15,23 @@ from ..choice import Event
 from ..http.output import STREAMS, EventStream, json_response
 from ..http.pieces import later, lazy
 from ..http.route import JsonRoute, over_body
+from ..logprobs import Logprobs, with_alternatives
 from ..service import service_for
+from .body import Body, Items, JsonObject
 from .content import HostedTool, Text, by_type, text_of
-from .fields import Body, ChatFields, Effort, Items, JsonObject, ToolName
-from .openai import ChoiceFields, Envelope, TokenLogprob, Usage, envelopes, stream_choices, token_logprobs, usage_of
+from .fields import ChatFields, Effort, ToolName
+from .openai import (
+    ChoiceFields,
+    Envelope,
+    PromptLogprobs,
+    TokenLogprob,
+    Usage,
+    envelopes,
+    prompt_logprobs,
+    stream_choices,
+    token_logprobs,
+    usage_of,
+)
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -118,30 +131,17 @@ class ChatMessage(Body):
         }
 
 
-class ChatRequest(ChatFields, ChoiceFields):
-    REFUSED = {
-        "functions": "use tools",
-        "function_call": "use tool_choice",
-        "audio": "this server writes only text",
-        "web_search_options": "search in a tool of your own",
-        "moderation": "this server has no moderation model",
-        "chat_template": "start the server with --chat-template",
-    }
+class ConversationFields(ChatFields):
+    """All that goes into a `Chat` but its messages."""
 
-    messages: Items[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: Items[AnyTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ChatTool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    modalities: Items[Literal["text"]] = []
-    verbosity: Literal["medium"] = "medium"
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def chat(self) -> Chat:
+    def chat_of(self, messages: list[Message]) -> Chat:
         choice, allowed = self.tool_choice, None
         named = isinstance(choice, ChatTool)
         if isinstance(choice, ChatTool):
@@ -149,7 +149,7 @@ class ChatRequest(ChatFields, ChoiceFields):
         elif isinstance(choice, AllowedToolsChoice):
             allowed, choice = [tool.name for tool in functions(choice.allowed_tools.tools)], choice.allowed_tools.mode
         return Chat(
-            messages=[message.message() for message in self.messages],
+            messages=messages,
             tools=functions(self.tools),
             tool_choice=choice,
             allowed_tools=allowed,
@@ -159,6 +159,27 @@ class ChatRequest(ChatFields, ChoiceFields):
             add_generation_prompt=self.add_generation_prompt,
             prefill=self.continue_final_message,
         )
+
+
+class ChatRequest(ConversationFields, ChoiceFields):
+    REFUSED = {
+        "functions": "use tools",
+        "function_call": "use tool_choice",
+        "audio": "this server writes only text",
+        "web_search_options": "search in a tool of your own",
+        "moderation": "this server has no moderation model",
+        "echo": "join the last message and the reply yourself",
+    }
+
+    messages: Items[ChatMessage] = Field(min_length=1)
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    modalities: Items[Literal["text"]] = []
+    verbosity: Literal["medium"] = "medium"
+
+    def chat(self) -> Chat:
+        return self.chat_of([message.message() for message in self.messages])
 
 
 class AssistantMessage(TypedDict, total=False):
@@ -183,6 +204,7 @@ class ChatCompletion(Envelope):
     choices: list[ChatChoice]
     usage: Usage
     prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 @router.post("/v1/chat/completions", response_model=ChatCompletion, responses=STREAMS)
@@ -192,14 +214,22 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    controls = body.controls(body.n, max_tokens=limit, logprobs=body.top_logprobs if body.logprobs else None)
+    alternatives = body.top_logprobs if body.logprobs else None
+    controls = body.controls(body.n, prompt_logprobs=body.prompt_logprobs, max_tokens=limit, logprobs=alternatives)
     generation, syntax, prompt = await service.converse(request, await over_body(request, body.chat), controls)
     replies = [Reply(syntax) for _ in range(body.n)]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     envelope = envelopes(f"chatcmpl-{request.scope['request_id']}", kind, service.name, generation)
     prompt_ids = {"prompt_token_ids": prompt} if body.return_token_ids else {}
+    scores: Logprobs | None = None  # of the prompt
 
     def choice_of(event: Event) -> ChatChoice | None:
+        nonlocal scores
+        if event.scored:
+            scores = event.logprobs
+            if not event.finish:
+                return None
+            event = Event(event.index, finish=event.finish)
         reply = replies[event.index]
         message = _message(reply.take(event), body.stream)
         reply.forget_text()
@@ -214,7 +244,8 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
                 **message,
             }
         if body.logprobs:
-            choice["logprobs"] = {"content": token_logprobs(service.tokenizer, event.tokens, event.logprobs)}
+            logprobs = with_alternatives(event.logprobs, body.top_logprobs)
+            choice["logprobs"] = {"content": token_logprobs(service.tokenizer, event.tokens, logprobs)}
         if body.return_token_ids:
             choice["token_ids"] = event.tokens
         return choice if message or reply.finish or body.logprobs or body.return_token_ids else None
@@ -230,8 +261,11 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
             for i in range(body.n)
         ]
         return EventStream(stream_choices(generation, envelope, body.stream_options, opening, choice_of, usage))
-    choices = lazy(map(choice_of, await generation.collect()), at_once=1)
-    return json_response({**envelope(), "choices": choices, "usage": later(usage), **prompt_ids})
+    choices = lazy(filter(None, map(choice_of, await generation.collect())), at_once=1)
+    whole = {**envelope(), "choices": choices, "usage": later(usage), **prompt_ids}
+    if (most := body.prompt_logprobs) is not None:
+        whole["prompt_logprobs"] = later(lambda: prompt_logprobs(service.tokenizer, prompt, scores, most))
+    return json_response(whole)
 
 
 def _message(deltas: list[Delta], stream: bool) -> AssistantMessage:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, chain
 from typing import Annotated, Literal, NamedTuple, NotRequired
 
@@ -17,10 +17,21 @@ from ..choice import Event
 from ..http.output import STREAMS, EventStream, json_response
 from ..http.pieces import lazy
 from ..http.route import JsonRoute
-from ..logprobs import Logprobs
+from ..logprobs import Logprobs, with_alternatives
 from ..service import service_for
-from .fields import GenerationFields, Items, TokenIds
-from .openai import ChoiceFields, Envelope, Usage, envelopes, stream_choices, token_text, usage_of
+from .body import Items
+from .fields import GenerationFields, TokenIds
+from .openai import (
+    ChoiceFields,
+    Envelope,
+    PromptLogprobs,
+    Usage,
+    envelopes,
+    prompt_logprobs,
+    stream_choices,
+    token_text,
+    usage_of,
+)
 
 MAX_COMPLETIONS = 1024  # prompts times n
 
@@ -54,6 +65,7 @@ class CompletionChoice(TypedDict):
     finish_reason: Literal["stop", "length"] | None
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class Completion(Envelope):
@@ -69,15 +81,18 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
         raise RequestError("best_of above n is not supported: ask for n choices with logprobs, and pick", "best_of")
     if len(prompts) * body.n > MAX_COMPLETIONS:
         raise RequestError(f"n times the number of prompts is above {MAX_COMPLETIONS}", "n")
-    controls = body.controls(body.n, max_tokens=body.max_tokens)
-    score_from = 1 if body.echo and body.logprobs is not None else None
-    generation, tokens = await service.complete(request, prompts, controls, body.output(), score_from)
+    controls = body.controls(
+        body.n,
+        echo_logprobs=body.echo and body.logprobs is not None,
+        prompt_logprobs=body.prompt_logprobs,
+        max_tokens=body.max_tokens,
+    )
+    generation, tokens = await service.complete(request, prompts, controls, body.output())
 
     echoes = [_Echo("", 0)] * len(prompts)
     if body.echo:
-        echoes = await asyncio.to_thread(
-            lambda: [_echo(service.tokenizer, *both) for both in zip(prompts, tokens, strict=True)]
-        )
+        echo_of = partial(_echo, service.tokenizer, truncated=bool(body.truncate_prompt_tokens))
+        echoes = await asyncio.to_thread(lambda: list(map(echo_of, prompts, tokens)))
     writers = [
         _Writer(body, service.tokenizer, prompt, echo)
         for prompt, echo in zip(tokens, echoes, strict=True)
@@ -102,8 +117,11 @@ class _Echo(NamedTuple):
     start: int  # the offset of its first token: a BOS lies before the text
 
 
-def _echo(tokenizer: Tokenizer, prompt: str | list[int], tokens: list[int]) -> _Echo:
-    text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+def _echo(tokenizer: Tokenizer, prompt: str | list[int], tokens: list[int], truncated: bool) -> _Echo:
+    if isinstance(prompt, str):
+        text = tokenizer.decode(tokens, skip_special_tokens=True) if truncated else prompt
+    else:
+        text = tokenizer.decode(tokens)
     return _Echo(text, len(text) - sum(_width(tokenizer.token_bytes(token)) for token in tokens))
 
 
@@ -113,13 +131,16 @@ class _Writer:
     def __init__(self, body: CompletionRequest, tokenizer: Tokenizer, prompt: list[int], echo: _Echo) -> None:
         self._body, self._tokenizer, self._prompt, self._echo = body, tokenizer, prompt, echo.text
         self._unwritten: list[Logprobs] = []
+        self._scores: Logprobs | None = None  # of the prompt
         self._opened = False
         self._offset = echo.start  # of the next token, in characters of this choice's text
 
     def write(self, event: Event) -> CompletionChoice | None:
         body, first = self._body, not self._opened
         tokens = [] if event.scored else event.tokens
-        if event.logprobs:
+        if event.scored:
+            self._scores = event.logprobs
+        if event.logprobs and body.logprobs is not None and (body.echo or not event.scored):
             self._unwritten.append(event.logprobs)
         if not (event.text or event.finish or (tokens and (event.logprobs or body.return_token_ids))):
             return None
@@ -132,6 +153,9 @@ class _Writer:
                 choice["prompt_token_ids"] = self._prompt
         if body.logprobs is not None:
             choice["logprobs"] = self._table(self._prompt if body.echo and first else [], tokens)
+        if body.prompt_logprobs is not None:
+            scores = prompt_logprobs(self._tokenizer, self._prompt, self._scores, body.prompt_logprobs)
+            choice["prompt_logprobs"] = scores
         return choice
 
     def _table(self, echoed: list[int], new: list[int]) -> CompletionLogprobs:
@@ -139,7 +163,8 @@ class _Writer:
         tokens, parts, self._unwritten = echoed + new, self._unwritten, []
 
         def logprobs() -> Iterator[Logprob | None]:
-            return chain([None] if echoed else [], *parts)  # nothing predicts a prompt's first token
+            known = with_alternatives(chain(*parts), self._body.logprobs or 0)
+            return chain([None] if echoed else [], known)  # nothing predicts a prompt's first token
 
         return CompletionLogprobs(
             tokens=lazy(token_text(self._tokenizer, token) for token in tokens),

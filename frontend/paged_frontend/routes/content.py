@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Discriminator, Tag, field_validator, model_vali
 
 from paged_common.json_text import to_json
 
-from .fields import Body, Items
+from .body import Body, Items
 
 TextType = Literal["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
 

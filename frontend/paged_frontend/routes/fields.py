@@ -1,106 +1,73 @@
 """The request fields that several APIs share."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import Field, StrictInt, field_validator
 
-from paged_common.chat.form import OutputFormat
-from paged_common.json_text import json_object
-from paged_inference_engine.api import MAX_LISTED_TOKENS, RequestError, Sampling
+from paged_inference_engine.api import MAX_LISTED_TOKENS, Sampling
 
 from ..generation import Terms
-from ..service import Controls
+from ..jobs import Controls
+from .body import Body, Items, JsonObject
+from .formats import FormatFields
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
+MAX_BAD_WORDS = 1024
 
-T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong items would make a million errors
 TokenIds = Items[Annotated[StrictInt, Field(ge=0, lt=2**31)]]
 Stop = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
 ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63, description="Among requests that wait, lower is sooner.")]
-JsonObject = dict[str, Any]
+
+TEMPLATE_FIELDS = {
+    "chat_template": "start the server with --chat-template",
+    "documents": "put them in a message, or in chat_template_kwargs if the template reads them",
+}
 
 
-class Body(BaseModel):
-    """Unknown fields are ignored, and null means absent."""
-
-    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
-    REFUSED: ClassVar[dict[str, str]] = {}  # fields of the API that would change the answer, and what to do instead
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        for name, advice in cls.REFUSED.items():
-            if data.get(name) not in (None, False, "", []):
-                raise RequestError(f"{name} is not supported: {advice}", name)
-        return {name: value for name, value in data.items() if value is not None}
-
-
-class JsonSchema(Body):
-    schema_: JsonObject = Field({"type": "object"}, alias="schema")
-
-
-class ResponseFormat(JsonSchema):
-    """Chat and completions put the schema under `json_schema`; the other APIs put it beside `type`."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    def output(self, param: str) -> OutputFormat | None:
-        if self.type == "json_schema" and not self.json_schema and "schema_" not in self.model_fields_set:
-            raise RequestError(f"{param} has the type json_schema but no schema", param)
-        return None if self.type == "text" else OutputFormat("json", (self.json_schema or self).schema_, param)
-
-
-class StructuredOutputs(Body):
-    """Exactly one of these."""
-
-    REFUSED = dict.fromkeys(("grammar", "structural_tag"), "use json, regex or choice")
-
-    json_: JsonObject | None = Field(None, alias="json")
-    json_object: Literal[True] | None = None
-    regex: str | None = Field(None, min_length=1)
-    choice: Items[str] | None = Field(None, min_length=1)
-
-    @field_validator("json_", mode="before")
-    @classmethod
-    def _may_be_text(cls, schema: Any) -> Any:
-        parsed = json_object(schema) if isinstance(schema, str) else None
-        return schema if parsed is None else parsed
-
-    @model_validator(mode="after")
-    def _just_one(self) -> Self:
-        if len(self.model_fields_set) != 1:
-            raise ValueError("give exactly one of json, json_object, regex and choice")
-        return self
-
-    def output(self) -> OutputFormat:
-        if self.regex:
-            return OutputFormat("regex", self.regex, "structured_outputs")
-        if self.choice:
-            return OutputFormat("choice", self.choice, "structured_outputs")
-        return OutputFormat("json", {"type": "object"} if self.json_ is None else self.json_, "structured_outputs")
-
-
-class GenerationFields(Body, Sampling):
+class GenerationFields(FormatFields, Sampling):
     """The engine's sampling fields, and the rest of what any route that generates takes."""
 
     model_config = Body.model_config
+    REFUSED = {  # vLLM's
+        "use_beam_search": "ask for n choices with logprobs, and pick",
+        "best_of": "ask for n choices with logprobs, and pick",
+        "thinking_token_budget": "limit max_tokens, or switch thinking off",
+        "include_reasoning": "the thought comes apart from the answer, so leave it unread",
+        "repetition_detection": "use repetition_penalty and max_tokens",
+        "watermarking": "this server has no watermark",
+        "prompt_embeds": "send text or token ids",
+        "prompt_logprobs": "use /v1/completions or /v1/chat/completions",
+        "logprob_token_ids": "ask for logprobs with alternatives, or score each token with prompt_logprobs",
+        "return_tokens_as_token_ids": "use return_token_ids",
+        "return_prompt_text": "use return_token_ids and /detokenize",
+        "return_weight_versions": "system_fingerprint identifies the weights",
+        **dict.fromkeys(("logits_processors", "vllm_xargs"), "this server has no plug-ins"),
+        **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), "each worker computes its own prompts"),
+    }
+    HARMLESS = {
+        "best_of": (0, 1),
+        "thinking_token_budget": (-1,),
+        "include_reasoning": (True,),
+        "prompt_logprobs": (),
+        **dict.fromkeys(("repetition_detection", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"), ({},)),
+    }
 
     model: str | None = None
     stream: bool = False
     priority: Priority = 0
     stop: Stop | Stops = []
+    include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
+    add_special_tokens: bool | None = Field(None, description="Default: true for a text, and false for a chat.")
+    bad_words: Items[Stop] = Field([], max_length=MAX_BAD_WORDS)
+    allowed_token_ids: TokenIds | None = Field(None, min_length=1)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, lt=2**63, description="-1 keeps all that fits.")
+    truncation_side: Literal["left", "right"] = "left"
 
     @field_validator("logit_bias", "stop_token_ids", mode="before")
     @classmethod
@@ -116,19 +83,42 @@ class GenerationFields(Body, Sampling):
         """Where it is a count, 0 still asks for each token's own."""
         return None if value is False and cls.model_fields["logprobs"].annotation is not bool else value
 
-    def controls(self, n: int = 1, stop: Sequence[str] = (), **sampling: Any) -> Controls:
-        """The arguments are what an API spells its own way."""
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _leaves_a_prompt(cls, count: int | None) -> int | None:
+        if count == 0:
+            raise ValueError("0 would leave no prompt")
+        return count
+
+    def controls(
+        self,
+        n: int = 1,
+        stop: Sequence[str] = (),
+        echo_logprobs: bool = False,
+        prompt_logprobs: int | None = None,
+        **sampling: Any,
+    ) -> Controls:
+        """The arguments are what only some APIs have, or spell their own way."""
         given = {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        terms = Terms(priority=self.priority, streamed=self.stream)
-        return Controls(given | sampling, [*stops, *stop], self.skip_special_tokens, n, terms)
-
-    def output(self) -> OutputFormat | None:
-        output = self.response_format.output("response_format") if self.response_format else None
-        if output and self.structured_outputs:
-            raise RequestError("give response_format or structured_outputs, not both", "structured_outputs")
-        return self.structured_outputs.output() if self.structured_outputs else output
+        return Controls(
+            sampling=given | sampling,
+            stop=[*stops, *stop],
+            keep_stop=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            n=n,
+            terms=Terms(priority=self.priority, streamed=self.stream),
+            allowed_token_ids=self.allowed_token_ids,
+            bad_words=self.bad_words,
+            add_special_tokens=self.add_special_tokens,
+            truncate_to=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            echo_logprobs=echo_logprobs,
+            prompt_logprobs=prompt_logprobs,
+        )
 
 
 class ChatFields(GenerationFields):
+    REFUSED = TEMPLATE_FIELDS
+
     chat_template_kwargs: JsonObject = {}

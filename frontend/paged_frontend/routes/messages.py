@@ -18,8 +18,10 @@ from ..http.output import STREAMS, EventStream, json_response, named
 from ..http.pieces import Pieces
 from ..http.route import JsonRoute, over_body
 from ..service import service_for
+from .body import Body, Items
 from .content import Text
-from .fields import Body, ChatFields, Items, ResponseFormat, Stops, ToolName
+from .fields import ChatFields, Stops, ToolName
+from .formats import ResponseFormat
 from .messages_input import AnyTool, Turn, conversation, shown_tools
 
 router = APIRouter(route_class=JsonRoute)
@@ -71,7 +73,7 @@ class CountTokensRequest(ChatFields):
             tool_choice="required" if mode.type == "any" or mode.type == "tool" else mode.type,
             allowed_tools=[mode.name] if mode.type == "tool" and mode.name else None,
             parallel=not (mode.disable_parallel_tool_use or mode.type == "tool"),
-            output=format.output("output_config.format") if format else self.output(),
+            output=self.output(format.output("output_config.format") if format else None),
             variables=thinking(self.output_config.effort) | switch | self.chat_template_kwargs,
             prefill=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
         )

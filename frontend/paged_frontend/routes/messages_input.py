@@ -9,8 +9,9 @@ from pydantic import Discriminator, Tag, field_validator
 from paged_common.chat.form import Tool, tool_call, tools_loaded
 from paged_common.chat_template import Message
 
+from .body import Body, Items, JsonObject
 from .content import Foreign, HostedTool, Part, Text, TextPart, by_type
-from .fields import Body, Items, JsonObject, ToolName
+from .fields import ToolName
 
 _BILLING = "x-anthropic-billing-header:"
 _STATES = {"failed": "Error: ", "running": "Still running: "}  # of a tool's result, as the model is told

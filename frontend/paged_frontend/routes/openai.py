@@ -3,19 +3,21 @@
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from itertools import chain
-from typing import Any, NotRequired
+from typing import Any, NotRequired, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from paged_common.tokenizer import Tokenizer
-from paged_inference_engine.api import Logprob
+from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob
 
 from ..choice import Event
 from ..generation import Generation
 from ..http.output import DONE, data
 from ..http.pieces import Pieces, lazy
-from .fields import MAX_CHOICES, Body
+from ..logprobs import with_alternatives
+from .body import Body
+from .fields import MAX_CHOICES
 
 
 class StreamOptions(Body):
@@ -24,9 +26,17 @@ class StreamOptions(Body):
 
 
 class ChoiceFields(Body):
+    stream: bool = False
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS, description="Alternatives for each token.")
+
+    @model_validator(mode="after")
+    def _scores_are_not_streamed(self) -> Self:
+        if self.prompt_logprobs is not None and self.stream:
+            raise ValueError("prompt_logprobs cannot be streamed")
+        return self
 
 
 class Usage(TypedDict):
@@ -50,6 +60,15 @@ class TokenLogprob(TypedDict):
     logprob: float
     bytes: list[int]
     top_logprobs: NotRequired[list["TokenLogprob"]]
+
+
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int | None  # known only among the alternatives
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[int, RankedLogprob] | None]
 
 
 def envelopes(id: str, object: str, model: str, generation: Generation) -> Callable[[], Envelope]:
@@ -118,3 +137,18 @@ def token_logprobs(
         return {**entry(token, logprob.value), "top_logprobs": [entry(*rival) for rival in logprob.top]}
 
     return lazy(map(with_rivals, tokens, logprobs or ()))
+
+
+def prompt_logprobs(
+    tokenizer: Tokenizer, prompt: list[int], scores: Iterable[Logprob] | None, alternatives: int
+) -> PromptLogprobs:
+    """vLLM's shape: by id, each token and then its alternatives. Nothing predicts the first. The list is `lazy`."""
+
+    def entry(token: int, value: float, rank: int | None) -> RankedLogprob:
+        return {"logprob": value, "rank": rank, "decoded_token": token_text(tokenizer, token)}
+
+    def position(token: int, logprob: Logprob) -> dict[int, RankedLogprob]:
+        ranked = {rival: entry(rival, value, rank) for rank, (rival, value) in enumerate(logprob.top, 1)}
+        return {token: entry(token, logprob.value, None)} | ranked
+
+    return lazy(chain([None], map(position, prompt[1:], with_alternatives(scores, alternatives))))

@@ -16,8 +16,10 @@ from ..chat.reply import Reply
 from ..http.output import STREAMS, EventStream, json_response
 from ..http.route import JsonRoute, over_body
 from ..service import service_for
+from .body import Body, Items, JsonObject
 from .content import HostedTool, by_type
-from .fields import Body, ChatFields, Items, JsonObject, ResponseFormat, ToolName
+from .fields import ChatFields, ToolName
+from .formats import ResponseFormat
 from .responses_input import Item, MessageItem, Reasoning, SettingsItem, ToolsItem
 from .responses_output import ModelResponse, ResponseWriter
 from .responses_tools import AnyTool, Offered, flat_name, offered
@@ -61,6 +63,7 @@ class ResponsesRequest(ChatFields):
         "background": "nothing is stored, so wait for the reply or stream it",
         "context_management": "shorten the input yourself",
         "moderation": "this server has no moderation model",
+        **dict.fromkeys(("previous_input_messages", "enable_response_messages"), "use the items of input and output"),
     }
 
     input: str | Annotated[Items[Item], Field(min_length=1)]
@@ -94,7 +97,7 @@ class ResponsesRequest(ChatFields):
             tool_choice=choice if isinstance(choice, str) else choice.mode,
             allowed_tools=self._chosen(),
             parallel=self.parallel_tool_calls and not isinstance(choice, NamedTool),
-            output=self.text.format.output("text.format") if self.text.format else self.output(),
+            output=self.output(self.text.format.output("text.format") if self.text.format else None),
             variables=thinking(next(filter(None, updates), self.reasoning.effort)) | self.chat_template_kwargs,
         )
 

@@ -7,8 +7,9 @@ from pydantic import Discriminator, Tag, model_validator
 from paged_common.chat.form import tool_call, tools_loaded
 from paged_common.chat_template import Message
 
+from .body import Body, Items, JsonObject
 from .content import Foreign, Text, by_type, text_of
-from .fields import Body, Effort, Items, JsonObject
+from .fields import Effort
 from .responses_tools import CUSTOM_INPUT, SEARCH, AnyTool, flat_name, offered
 
 _STORED = "item_reference", "compaction", "compaction_trigger"

@@ -8,8 +8,9 @@ from pydantic import Discriminator, Tag
 
 from paged_common.chat.form import Tool
 
+from .body import Body, Items, JsonObject
 from .content import HostedTool, by_type
-from .fields import Body, Items, JsonObject, ToolName
+from .fields import ToolName
 
 CUSTOM_INPUT = "input"  # the one argument of a custom tool's function
 SEARCH = "tool_search"

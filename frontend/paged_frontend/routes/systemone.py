@@ -13,7 +13,8 @@ from ..http.errors import ApiError
 from ..http.route import JsonRoute, over_body
 from ..readout import YES_OR_NO, Question
 from ..service import service_for
-from .fields import Body, JsonObject, Priority
+from .body import Body, JsonObject
+from .fields import Priority
 
 MAX_QUESTIONS, MAX_OPTIONS, MAX_LEVELS = 256, 255, 10
 ALIASES = ("jev-latest", "jev-preview")  # the SDK's names for "whatever is served"

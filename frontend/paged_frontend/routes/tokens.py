@@ -7,16 +7,18 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from paged_common.chat.form import MAX_TOOLS, Chat
+from paged_common.chat.form import MAX_TOOLS, Chat, thinking
 from paged_common.tokenizer import SPECIAL_NAMES
 from paged_inference_engine.api import RequestError
 
 from ..http.output import json_response
 from ..http.pieces import lazy
 from ..http.route import JsonRoute, over_body
-from ..service import MAX_TOKENIZED, service_for
+from ..jobs import MAX_TOKENIZED
+from ..service import service_for
+from .body import Body, Items, JsonObject
 from .chat import AnyTool, ChatMessage, functions
-from .fields import Body, Items, JsonObject, TokenIds
+from .fields import TEMPLATE_FIELDS, Effort, TokenIds
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -24,21 +26,24 @@ router = APIRouter(route_class=JsonRoute)
 class TokenizeRequest(Body):
     """Give `prompt` or `messages`."""
 
+    REFUSED = TEMPLATE_FIELDS
+
     model: str | None = None
     prompt: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool = Field(True, description="For messages, the default is false.")
     messages: Items[ChatMessage] = []
     tools: Items[AnyTool] = Field([], max_length=MAX_TOOLS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject = {}
+    reasoning_effort: Effort | None = None
     return_token_strs: bool = False
 
     def chat(self) -> Chat:
         return Chat(
             [message.message() for message in self.messages],
             functions(self.tools),
-            variables=self.chat_template_kwargs,
+            variables=thinking(self.reasoning_effort) | self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             prefill=self.continue_final_message,
         )
@@ -66,7 +71,8 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Response:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("give either prompt or messages", "prompt")
     prompt = await over_body(request, body.chat) if body.prompt is None else body.prompt
-    tokens = await service.tokenize(prompt, body.add_special_tokens)
+    framed = body.add_special_tokens if "add_special_tokens" in body.model_fields_set else None
+    tokens = await service.tokenize(prompt, framed)
     pieces = lazy(map(service.tokenizer.piece, tokens)) if body.return_token_strs else None
     longest = service.limits.max_model_len if service.limits else None
     return json_response(Tokenized(count=len(tokens), max_model_len=longest, tokens=tokens, token_strs=pieces))

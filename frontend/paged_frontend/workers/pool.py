@@ -175,6 +175,8 @@ class Pool:
 
     async def _check_jobs(self, jobs: Sequence[Job]) -> None:
         limits, checked = self.limits, 0
+        if jobs[0].token_filter and self._roster.is_too_old_to_filter:
+            raise Unavailable(503, "bad_words and allowed_token_ids need a worker of a later release than 0.1.0")
         for job in jobs:
             limits.check(job.tokens, job.sampling)
             checked += len(job.tokens)

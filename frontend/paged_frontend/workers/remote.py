@@ -184,7 +184,7 @@ class Remote:
         if finish:
             self._release(id)
         if finish == "error":
-            if choice.job.grammar:
+            if choice.job.grammar or choice.job.token_filter:
                 return entry.refuse(str(error), "grammar")
             return generation.fail(Unavailable(500, str(error)))
         if entry.crashes:

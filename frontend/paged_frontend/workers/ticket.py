@@ -55,6 +55,7 @@ class Entry:
             priority=generation.terms.priority,
             streamed=generation.terms.streamed,
             interrupted=self.interrupted,
+            token_filter=choice.job.token_filter,
         )
 
     def blame(self, boot: str, running: bool) -> None:

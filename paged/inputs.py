@@ -1,0 +1,113 @@
+"""What a caller gives to `LLM`, checked, and put in the form that the server's routes give to their own."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from paged_common.chat.form import tool_call
+from paged_common.chat_template import Message
+from paged_frontend.generation import Terms
+from paged_frontend.jobs import Controls
+from paged_frontend.routes.chat import ConversationFields
+from paged_frontend.routes.fields import MAX_CHOICES
+from paged_inference_engine.api import MAX_TOP_LOGPROBS, RequestError
+
+
+class Options(ConversationFields):
+    """The keywords of a call: the fields of a chat completion, with `logprobs` as a count. No others."""
+
+    model_config = ConversationFields.model_config | {"extra": "forbid"}
+    REFUSED = {"chat_template": "give it to LLM()"}
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    stop: list[str] = []  # as many as the caller likes
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, stop: Any) -> list[str]:
+        return [checked_text(text, "stop") for text in (stop if is_batch(stop) else [stop])]
+
+    @field_validator("model", "stream", "priority")
+    @classmethod
+    def _is_for_a_server(cls, value: Any) -> Any:
+        raise ValueError("only a server takes this")
+
+    def all_controls(self) -> Controls:
+        """A server limits what it holds of a reply that is not streamed. Here, the memory is the caller's own."""
+        return replace(self.controls(self.n, prompt_logprobs=self.prompt_logprobs), terms=Terms(streamed=True))
+
+
+@contextmanager
+def naming_row(name: str, index: int | None) -> Iterator[None]:
+    """Bad input in a list is named by its place. The index is None for input that is not in a list."""
+    try:
+        yield
+    except ValueError as error:
+        if index is None:
+            raise
+        raise RequestError(f"{name}[{index}]: {error}", getattr(error, "param", name)) from None
+
+
+def is_batch(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def is_one_prompt(value: object) -> bool:
+    """A text, a conversation or token ids, as against a list of such."""
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], Mapping | Integral)
+    return not is_batch(value)
+
+
+def checked_text(text: object, param: str = "prompt") -> str:
+    if not isinstance(text, str):
+        advice = ": use chat for messages" if param == "prompt" else ""
+        raise RequestError(f"{param} must be a string, not {type(text).__name__}{advice}", param)
+    text.encode()  # a lone surrogate raises UnicodeEncodeError, which is a ValueError
+    return text
+
+
+def checked_prompt(prompt: Any) -> str | list[int] | list[Message]:
+    if isinstance(prompt, str):
+        return checked_text(prompt)
+    if not isinstance(prompt, list | tuple):
+        kinds = "a string, a list of messages or a list of token ids"
+        raise RequestError(f"a prompt is {kinds}, not {type(prompt).__name__}", "prompt")
+    if all(isinstance(token, Integral) for token in prompt):
+        return list(map(int, prompt))
+    return checked_messages(prompt)
+
+
+def checked_messages(messages: Any) -> list[Message]:
+    """In the form that the server's routes give them: text parts joined, and calls with their arguments as objects.
+
+    A tool's result may be any data, which some templates write as JSON.
+    """
+    if not isinstance(messages, list | tuple) or not all(isinstance(one, dict) and "role" in one for one in messages):
+        raise RequestError('a conversation is a list of dicts such as {"role": "user", "content": "Hello"}', "messages")
+
+    def joined(message: Message) -> Any:
+        content = message.get("content")
+        if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+            return "\n".join(checked_text(part.get("text"), "text") for part in content)
+        return content if content is None or message["role"] == "tool" else checked_text(content, "content")
+
+    def fields(message: Message) -> Message:
+        calls = [_call(call) for call in message.get("tool_calls") or []]
+        thought = message.get("reasoning_content") or message.get("reasoning")
+        return {"content": joined(message), "tool_calls": calls, "reasoning_content": thought}
+
+    return [message | fields(message) for message in messages]
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """Transformers also takes a call whose name and arguments are not under `function`."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RequestError('a call is a dict such as {"function": {"name": "add", "arguments": {}}}', "messages")
+    return tool_call(str(call.get("id") or ""), function["name"], function.get("arguments") or {})
