@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.fake_engine.fake_engine import expected_text
-from tests.servers import byte_model, serve
+from tests.servers import Paged, byte_model, free_port, serve
 
 pytestmark = pytest.mark.tools
 expect.set_options(timeout=30_000)
@@ -21,7 +21,9 @@ KEY = "sesame"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = byte_model(tmp_path_factory.mktemp("model"))
-    with serve(model, "--api-key", KEY, fake=True, env={"FAKE_STEP_SECONDS": "0.01"}) as server:
+    with serve(
+        model, "--api-key", KEY, fake=True, env={"FAKE_STEP_SECONDS": "0.01", "FAKE_LOAD_SECONDS": "2"}
+    ) as server:
         yield server
 
 
@@ -58,6 +60,18 @@ def ask(page, text, max_tokens=""):
     return reply.locator(".text"), reply.locator(".note")
 
 
+def says(page, *deltas, then="data: [DONE]\n\n"):
+    """Stands in for the model, to have it write just these."""
+    body = "".join(f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n" for delta in deltas) + then
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body))
+
+
+def sent_by(page, action):
+    with page.expect_request("**/v1/chat/completions") as request:
+        action()
+    return request.value.post_data_json
+
+
 def test_a_conversation_remembers_until_a_new_chat(page):
     first = expected_text("one", 20)
     for prompt, seen in ("one", "one"), ("two", f"one{first}two"):
@@ -73,19 +87,21 @@ def test_escape_stops_the_reply_on_the_server_too(page, server):
     expect(page.locator("figure", has_text="Running").locator("b")).to_have_text("1")
     expect(page.locator("figure", has_text="Tokens/s").locator("b")).to_have_text(re.compile("^[1-9]"))
     page.keyboard.press("Escape")
-    expect(note).to_contain_text("stopped")
+    expect(note).to_have_text(re.compile(r"\d+ tokens · [\d.]+ tokens/s\s*stopped"))
     server.wait_idle()
-    assert 'outcome="cancelled"} 1' in server.get("/metrics").text and text.text_content()
+    assert server.series("paged_requests_total", outcome="cancelled") == [1] and text.text_content()
 
 
 def test_a_reply_carries_on_when_its_worker_is_killed(page):
     workers = page.locator("#workers")
     expect(workers).to_contain_text("pid")
     pid = int(re.search(r"pid (\d+)", workers.text_content())[1])
-    text, _ = ask(page, "survive", 400)
+    text, note = ask(page, "survive", 400)
     expect(text).not_to_be_empty()
     os.kill(pid, signal.SIGKILL)
+    expect(note).to_contain_text("waiting for a worker")
     expect(text).to_have_text(expected_text("survive", 400))
+    expect(note).not_to_contain_text("waiting")
     expect(page.locator("#health")).to_have_text("1 ready · 1 resumed")
     expect(workers).not_to_contain_text(f"pid {pid} ")
 
@@ -98,30 +114,200 @@ def test_a_draining_worker_has_no_pid_to_show(page, server):
 
 
 def test_errors_are_shown_and_lose_nothing(page):
-    expect(ask(page, "x" * 5000)[1]).to_contain_text("prompt is too long")
+    expect(ask(page, "x" * 5000)[1]).to_contain_text("This message is too long")
     expect(page.get_by_label("Message")).to_have_value("x" * 5000)
     page.evaluate("sessionStorage.clear()")
     page.reload()
-    page.locator("#key").fill("wrong")
+    for key in "wrong", "пароль":
+        page.get_by_role("alert").evaluate("(alert) => alert.replaceChildren()")
+        page.locator("#key").fill(key)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("did not accept")
+
+
+def test_a_server_that_is_down_starting_or_changed(browser, tmp_path):
+    model, port, page = byte_model(tmp_path), free_port(), browser.new_page()
+
+    def start(name, **env):
+        flags = "--port", port, "--served-model-name", name, "--api-key", KEY
+        return Paged("serve", model, *flags, fake=True, env=env)
+
+    with start("first", FAKE_LOAD_SECONDS="600") as first:
+        first.wait_for_log("Listening")
+        page.goto(f"http://127.0.0.1:{port}")
+        page.locator("#key").fill(KEY)
+    expect(page.locator("#health")).to_contain_text("not answering")
     page.keyboard.press("Enter")
-    expect(page.get_by_role("alert")).to_contain_text("did not accept")
+    expect(page.get_by_role("alert")).to_contain_text("The server is not answering")
+    expect(ask(page, "down")[1]).to_contain_text("The server is not answering")
+
+    with start("second", FAKE_LOAD_SECONDS="600"):
+        expect(page.locator("#model")).to_have_text("second")
+        expect(ask(page, "loading")[1]).to_contain_text("The model may still be loading")
+    expect(page.locator("#health")).to_contain_text("not answering")
+    with start("third") as third:
+        third.wait_for_log("Ready at")
+        page.get_by_label("Temperature").fill("0")
+        expect(ask(page, "up", 10)[0]).to_have_text(expected_text("up", 10))
+        expect(page.locator("#model")).to_have_text("third")
+        text, note = ask(page, "cut")
+        expect(text).not_to_be_empty()
+    expect(note).to_contain_text("The connection to the server was lost")
+    page.close()
 
 
-def test_markup_stays_text(page):
-    markup = "<img src=x onerror=alert(1)> <b>größe</b>"
-    events = [{"choices": [{"delta": {"content": markup}}]}, {"error": {"message": markup}}]
-    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
-    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body))
-    text, note = ask(page, markup)
-    expect(text).to_have_text(markup)
+def test_a_full_chat_says_so_and_offers_a_new_one(page):
+    expect(ask(page, "short", 3)[1]).to_contain_text("reached the token limit")
+    expect(ask(page, "x" * 4070)[1]).to_contain_text("This chat is full")
+    expect(ask(page, "more")[1]).to_have_text(re.compile("^This chat is full"))
+    page.get_by_role("button", name="Start a new chat").last.click()
+    expect(page.locator("#log article")).to_have_count(0)
+    expect(page.get_by_label("Message")).to_have_value("more")
+
+
+def test_a_double_click_is_one_action(page):
+    page.get_by_label("Message").fill("go on")
+    page.get_by_role("button", name="Send").dblclick(delay=50)
+    expect(page.locator(".assistant .note")).to_have_text(re.compile(r"\d\d tokens"))
+    page.get_by_label("Message").fill("a draft")
+    page.get_by_role("button", name="Stop").dblclick(delay=50)
+    expect(page.locator(".assistant .note")).to_contain_text("stopped")
+    expect(page.get_by_label("Message")).to_have_value("a draft")
+
+
+def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
+    page.get_by_label("System prompt").fill("Be brief.")
+    text, _ = ask(page, "one")
+    expect(text).not_to_be_empty()
+    page.get_by_label("Message").fill("two")
+    page.reload()
+    expect(page.locator(".assistant .note")).to_contain_text("stopped")
+    said, sent = text.text_content(), sent_by(page, page.get_by_role("button", name="Send").click)
+    assert [message["content"] for message in sent["messages"]] == ["Be brief.", "one", said, "two"]
+    assert said and float(sent["temperature"]) == 0
+
+
+def test_what_version_1_stored_opens_and_a_later_version_is_left_alone(page):
+    def reload_with(stored):
+        page.goto(f"{page.url}live")  # so that the page has saved its own
+        page.evaluate("(text) => sessionStorage.setItem('chat', text)", stored)
+        page.goto(page.url.removesuffix("live"))
+
+    ending = {"kind": "note", "text": "stopped"}
+    turn = {"question": "Q", "thought": "T", "answer": "**A**", "figures": "2 tokens", "ending": ending}
+    reload_with(json.dumps({"version": 1, "draft": "D", "settings": {"seed": "7"}, "turns": [turn]}))
+    expect(page.locator("#log :is(.user, .thought, strong, .figures, .ending)")).to_have_text(
+        ["Q", "T", "A", "2 tokens", "stopped"]
+    )
+    expect(page.get_by_label("Message")).to_have_value("D")
+    expect(page.get_by_label("Seed")).to_have_value("7")
+    for stored in "{broken", '{"version": 2}':
+        reload_with(stored)
+        expect(ask(page, "new", 5)[0]).to_have_text(re.compile("^[a-z]{5}$"))
+    expect(page.locator("#unsaved")).to_be_visible()
+    assert page.evaluate("sessionStorage.chat") == '{"version": 2}'
+
+
+def test_numbers_arrive_as_they_were_typed(page):
+    seed = 2**63 - 3  # as a double it would be out of range
+    page.get_by_label("Temperature").fill("0,7")
+    page.get_by_label("Seed").fill(str(seed))
+    assert float(sent_by(page, lambda: ask(page, "noisy", 20))["temperature"]) == 0.7
+    expect(page.locator(".assistant .text")).to_have_text(expected_text("noisy", 20, seed))
+    ask(page, "never sent", "1,000")
+    expect(page.get_by_label("Max tokens")).to_be_focused()
+    expect(page.locator(".assistant")).to_have_count(1)
+
+
+def test_an_input_method_keeps_its_escape(page):
+    _, note = ask(page, "go on", 150)
+    page.get_by_label("Message").dispatch_event("keydown", {"key": "Escape", "isComposing": True})
+    expect(note).to_contain_text("reached the token limit")
+
+
+def test_resizing_follows_the_end_only_for_a_reader_who_is_there(page):
+    def after_resizing(height):
+        page.set_viewport_size({"width": 900, "height": height})
+        page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        return page.evaluate("[log.scrollTop, log.scrollHeight - log.scrollTop - log.clientHeight]")
+
+    says(page, {"content": "line\n\n" * 100})
+    expect(ask(page, "long")[0]).to_contain_text("line")
+    assert after_resizing(600)[1] < 2
+    page.evaluate("new Promise((done) => { log.addEventListener('scroll', done); log.scrollTop = 100 })")
+    assert after_resizing(500)[0] == 100
+
+
+def test_focus_and_placeholders_can_be_seen(page):
+    page.get_by_label("Message").press("Tab")
+    expect(page.locator("#send:focus-visible")).to_have_css("outline-offset", "2px")  # clear of its own colour
+    hint = page.get_by_label("Seed").evaluate("(box) => getComputedStyle(box, '::placeholder').color")
+    expect(page.locator("#health")).to_have_css("color", hint)
+
+
+def test_markup_stays_text_and_nothing_is_fetched(page):
+    markup = "<img src=x onerror=alert(1)> <b>größe</b> [click](javascript:alert(1))"
+    image = "![a chart](http://127.0.0.1:9/chart.png)"
+    error = f"data: {json.dumps({'error': {'message': markup}})}\n\n"
+    says(page, {"reasoning_content": markup}, {"content": f"{markup}\n\n```<b>\n{markup}\n```\n{image}"}, then=error)
+    text, note = ask(page, f"**{markup}**")
+    expect(text.locator("> *")).to_have_text([markup, markup, "a chart"])
+    expect(page.locator(".user")).to_have_text(f"**{markup}**")
     expect(note).to_contain_text(markup)
     expect(page.locator("#log img, #log b")).to_have_count(0)
+    expect(page.locator("#log a")).to_have_attribute("rel", "noopener noreferrer")
+
+
+MARKDOWN = {
+    "# Title\nText\n\n---": "<h3>Title</h3><p>Text</p><hr>",
+    "**b** *i* _j_ ~~s~~ `*c*` ***k***": (
+        "<p><strong>b</strong> <em>i</em> <em>j</em> <del>s</del> <code>*c*</code> <strong><em>k</em></strong></p>"
+    ),
+    r"2 * 3 * 4, a*b*c, snake_case_name, __init__, \*x\*": "<p>2 * 3 * 4, a*b*c, snake_case_name, __init__, *x*</p>",
+    "See (http://a.test/x_y_z). [B](http://b.test)": "<p>See (<a>http://a.test/x_y_z</a>). <a>B</a></p>",
+    "3. a\n\n4. b\n   - c\n   ```\n   d\n   ```\nend": (
+        "<ol><li><p>a</p></li><li><p>b</p><ul><li><p>c</p></li></ul><pre><code>d</code></pre></li></ol><p>end</p>"
+    ),
+    "````md\n```\n  # a\n```\n````\n```py\nopen": "<pre><code>```\n  # a\n```</code></pre><pre><code>open</code></pre>",
+    "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
+    "Text\n| a | b |\n|---|--:|\n| 1 \\| 2 | `3` |": (
+        "<p>Text</p><table><tr><th>a</th><th>b</th></tr><tr><td>1 | 2</td><td><code>3</code></td></tr></table>"
+    ),
+}
+GROW = """async ([text, step]) => {
+  const { showMarkdown } = await import("./static/markdown.js");
+  const box = document.createElement("div");
+  for (let end = step; end < text.length + step; end += step) showMarkdown(box, text.slice(0, end));
+  return box.innerHTML.replace(/<(\\w+) [^>]*>/g, "<$1>");
+}"""
+
+
+def test_markdown_is_the_same_however_it_arrives(page):
+    for source, html in MARKDOWN.items():
+        assert [page.evaluate(GROW, [source, step]) for step in (1, 1000)] == [html, html]
+
+
+def test_a_model_that_repeats_a_mark_does_not_hang_the_page(page):
+    for mark in "*", "**a ", "*a ", "_a ", "`", "` ``", "[", "[a](", "> ", "- ", "1. ", "|", " ", "~~a ", "http://(":
+        assert page.evaluate(GROW, [f"{mark * 20_000}end", 10**6]).count("end") == 1
+
+
+def test_a_thought_is_folded_and_stays_out_of_the_history(page):
+    says(page, {"reasoning_content": "Let me see."}, {"content": "Two."})
+    expect(ask(page, "One and one?")[0]).to_have_text("Two.")
+    expect(page.get_by_text("Let me see.")).to_be_hidden()
+    page.get_by_text("Reasoning").press("Enter")
+    expect(page.get_by_text("Let me see.")).to_be_visible()
+    assert sent_by(page, lambda: ask(page, "Sure?"))["messages"][1] == {"role": "assistant", "content": "Two."}
 
 
 def test_it_fits_a_phone_and_follows_dark_mode(page):
     page.set_viewport_size({"width": 340, "height": 640})
     expect(ask(page, "w" * 300, 100)[1]).to_contain_text("tokens/s")
-    assert page.evaluate("[document.documentElement, log].every((box) => box.scrollWidth <= 340)")
+    says(page, {"content": f"```\n{'code ' * 50}\n```\n{'|cell' * 20}|\n{'|-' * 20}|"})
+    expect(ask(page, "wide")[0].locator("table")).to_be_visible()
+    page.locator("#model").evaluate("(name) => name.textContent = 'an-organisation/A-Model-30B-A3B-Instruct-2507-FP8'")
+    assert page.evaluate("[document.documentElement, log, model].every((box) => box.scrollWidth <= box.clientWidth)")
     expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 22, 26)")

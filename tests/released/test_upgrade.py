@@ -110,9 +110,7 @@ def test_a_filtered_request_never_goes_to_a_worker_that_would_ignore_the_filter(
     with (
         Paged("worker", model, "--bind", endpoints["old"], **builds["old"]),
         Paged("worker", model, "--bind", endpoints["new"], **builds["new"]) as new,
-        Server(
-            "frontend", model, *flags, fake=True
-        ) as server,
+        Server("frontend", model, *flags, fake=True) as server,
     ):
         server.wait_ready(2)
         streams = [Stream(server, prompt=f"{i}", max_tokens=2000, bad_words=["?"]).started() for i in range(4)]

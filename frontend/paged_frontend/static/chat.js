@@ -1,161 +1,179 @@
-// The conversation. Whatever the user, the model or the server says is only ever set as text.
+// Asking and answering: the composer, the settings and the key.
+
+import { completion, modelName } from "./api.js";
+import { addTurn, clearLog } from "./log.js";
+import { onSample } from "./monitor.js";
+import { keep, kept } from "./store.js";
 
 const $ = (id) => document.getElementById(id);
+const FULL = { kind: "full", text: "This chat is full: the model's context has no room for more." };
+const note = (text) => ({ kind: "note", text });
+const WAITING = note("waiting for a worker");
 
-let messages = []; // the turns that the model is shown
-let model;
-let running = null; // the AbortController of the reply being written
+let turns = kept.turns;
+let running = null; // the reply being written: { turn, stopper, showSoon }
 
-async function call(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) {
-    $("login").hidden = false;
-    $("key").focus();
-  }
-  if (!response.ok) {
-    const body = await response.json().catch(() => null); // a proxy's errors are not JSON
-    throw new Error(body?.error?.message ?? `HTTP ${response.status}`);
-  }
-  return response;
+const settings = () => Object.fromEntries(new FormData($("settings")));
+const answered = () => turns.filter((turn) => turn.answer); // the model is shown no others
+
+function save() {
+  const ended = turns.map((turn) => (turn === running?.turn ? { ...turn, ending: note("stopped") } : turn));
+  const unanswered = running && !running.turn.answer ? running.turn.question : "";
+  $("unsaved").hidden = keep({ draft: $("prompt").value || unanswered, settings: settings(), turns: ended });
 }
 
-async function findModel() {
-  model = (await (await call("v1/models")).json()).data[0].id;
-  $("model").textContent = model;
+/** Numbers go as text, which the server reads exactly. A JavaScript number would round a large seed. */
+function requestFor(question) {
+  const { system, ...numbers } = settings();
+  const given = Object.entries(numbers).filter(([, text]) => text.trim());
+  const history = answered().flatMap((turn) => [
+    { role: "user", content: turn.question },
+    { role: "assistant", content: turn.answer },
+  ]);
+  return {
+    ...Object.fromEntries(given.map(([name, text]) => [name, text.trim().replace(",", ".")])),
+    messages: [...(system ? [{ role: "system", content: system }] : []), ...history, { role: "user", content: question }],
+  };
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let partial = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
-    const lines = (partial + chunk.value).split("\n");
-    partial = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const event = JSON.parse(line.slice(6));
-      if (event.error) throw new Error(event.error.message);
-      yield event;
+function figures({ start, first, last, tokens }) {
+  const rate = (1000 * (tokens - 1)) / Math.max(last - first, 1);
+  const speed = tokens > 1 ? ` · ${tokens} tokens · ${rate.toFixed(1)} tokens/s` : "";
+  return `first token in ${Math.round(first - start)} ms${speed}`;
+}
+
+async function write({ turn, stopper, showSoon }) {
+  const request = requestFor(turn.question);
+  const times = { start: performance.now() };
+  for await (const { choices: [choice], usage, model } of completion(request, stopper.signal)) {
+    if (model && model !== $("model").textContent) $("model").textContent = model;
+    turn.thought += choice?.delta.reasoning_content ?? "";
+    turn.answer += choice?.delta.content ?? "";
+    if (choice && usage?.completion_tokens) {
+      times.last = performance.now();
+      times.first ??= times.last;
+      turn.figures = figures({ ...times, tokens: usage.completion_tokens });
+      turn.ending = null;
     }
+    if (choice?.finish_reason === "length") {
+      turn.ending = usage.completion_tokens >= Number(request.max_tokens) ? note("reached the token limit") : FULL;
+    }
+    showSoon();
   }
-  throw new Error("The connection closed before the reply ended.");
 }
 
-function request(question) {
-  const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
-  const settings = [...new FormData($("settings"))].filter(([, value]) => value !== "");
-  return JSON.stringify({
-    ...Object.fromEntries(settings.map(([name, value]) => [name, Number(value)])),
-    model,
-    messages: [...system, ...messages, question],
-    stream: true,
-    stream_options: { include_usage: true },
-  });
+function endingFor(failure) {
+  if (failure.code !== "context_length_exceeded") return { kind: "error", text: failure.message };
+  return answered().length ? FULL : { kind: "error", text: "This message is too long for the model's context." };
 }
 
-function addMessage(role, content) {
-  const article = $("message").content.firstElementChild.cloneNode(true);
-  article.className = role;
-  article.firstElementChild.textContent = content;
-  $("log").append(article);
-  $("log").scrollTop = $("log").scrollHeight;
-  return article;
-}
-
-/** Keeps the end of the conversation in view, unless the reader has scrolled up. */
-function following(change) {
-  const log = $("log");
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
-}
-
-function setRunning(controller, article) {
+function setRunning(reply) {
   if (document.activeElement.matches("#send, #stop")) $("prompt").focus();
-  running = controller;
+  running = reply;
   $("send").hidden = Boolean(running);
   $("stop").hidden = !running;
-  article.setAttribute("aria-busy", Boolean(running));
+  save();
 }
 
-async function answer(content) {
-  const question = { role: "user", content };
-  const conversation = messages; // "New chat" may replace `messages` meanwhile
-  const asked = addMessage("user", content);
-  const article = addMessage("assistant", "");
-  const [text, note] = article.children;
-  const facts = [];
-  const start = performance.now();
-  let first;
-  setRunning(new AbortController(), article);
+async function ask(question) {
+  const turn = { question, thought: "", answer: "", figures: "", ending: null };
+  const show = addTurn(turn, newChat);
+  let frame;
+  const showSoon = () => {
+    cancelAnimationFrame(frame);
+    frame = requestAnimationFrame(() => show(true));
+  };
+  turns.push(turn);
+  setRunning({ turn, stopper: new AbortController(), showSoon });
+  show(true);
   try {
-    const options = { method: "POST", body: request(question), signal: running.signal };
-    for await (const { choices: [choice], usage } of events(await call("v1/chat/completions", options))) {
-      const piece = choice?.delta.content ?? choice?.delta.reasoning_content;
-      if (piece && !first) {
-        first = performance.now();
-        facts.push(`first token in ${Math.round(first - start)} ms`);
-      }
-      if (choice?.finish_reason === "length") facts.push("reached the token limit");
-      if (usage?.completion_tokens > 1 && first) {
-        const rate = (1000 * (usage.completion_tokens - 1)) / Math.max(performance.now() - first, 1);
-        facts.splice(1, 0, `${usage.completion_tokens} tokens`, `${rate.toFixed(1)} tokens/s`);
-      }
-      following(() => {
-        text.append(piece ?? "");
-        note.textContent = facts.join(" · ");
-      });
-    }
-  } catch (error) {
-    const stopped = running.signal.aborted;
-    following(() => (note.textContent = [...facts, stopped ? "stopped" : error.message].join(" · ")));
-    note.classList.toggle("error", !stopped);
-    if (!text.textContent && asked.isConnected) $("prompt").value ||= content; // so that it can be sent again
+    await write(running);
+  } catch (failure) {
+    turn.ending = running.stopper.signal.aborted ? note("stopped") : endingFor(failure);
+    askForKeyAfter(failure);
   }
-  if (text.textContent) conversation.push(question, { role: "assistant", content: text.textContent });
-  setRunning(null, article);
+  if (!turn.answer && turns.includes(turn)) $("prompt").value ||= question; // so that it can be sent again
+  cancelAnimationFrame(frame);
+  show(false);
+  setRunning(null);
+}
+
+function stop() {
+  running?.stopper.abort();
+}
+
+function newChat() {
+  stop();
+  turns = [];
+  clearLog();
+  save();
+  $("prompt").focus();
+}
+
+function askForKeyAfter(failure) {
+  if (failure.code !== "key" || !$("login").hidden) return;
+  $("login").hidden = false;
+  $("key").focus();
+}
+
+async function showModel() {
+  $("model").textContent = await modelName();
 }
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
-  const content = $("prompt").value;
-  if (running || !content.trim() || !$("settings").reportValidity()) return;
+  const question = $("prompt").value;
+  if (running || !question.trim() || !$("settings").reportValidity()) return;
   $("prompt").value = "";
-  answer(content);
+  ask(question);
 };
+
+// Send and Stop take each other's place, so the second click of a double click would land on the other.
+$("send").onclick = (event) => event.detail < 2;
+$("stop").onclick = (event) => {
+  if (event.detail < 2) stop();
+};
+$("clear").onclick = newChat;
+
+const isForInputMethod = (event) => event.isComposing || event.keyCode === 229; // Safari sets only the second
 
 $("prompt").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (event.key !== "Enter" || event.shiftKey || isForInputMethod(event)) return;
   event.preventDefault();
-  $("composer").requestSubmit();
+  if (!event.repeat) $("composer").requestSubmit();
 };
 
-new ResizeObserver(() => ($("log").scrollTop = $("log").scrollHeight)).observe($("log")); // a phone's keyboard
-
-$("stop").onclick = () => running?.abort();
 document.onkeydown = (event) => {
-  if (event.key === "Escape") running?.abort();
-};
-
-$("clear").onclick = () => {
-  running?.abort();
-  messages = [];
-  $("log").replaceChildren();
-  $("prompt").focus();
+  if (event.key === "Escape" && !isForInputMethod(event)) stop();
 };
 
 $("login").onsubmit = async (event) => {
   event.preventDefault();
-  sessionStorage.setItem("key", $("key").value.trim());
+  const key = $("key").value.trim();
+  const fitsHeader = /^[ -\xff]*$/.test(key);
+  sessionStorage.setItem("key", fitsHeader ? key : "");
   try {
-    await findModel();
+    await showModel();
     $("login").hidden = true;
+    $("key-error").textContent = "";
     $("prompt").focus();
-  } catch {
-    sessionStorage.removeItem("key");
-    $("key-error").textContent = "The server did not accept that key.";
+  } catch (failure) {
+    $("key-error").textContent = failure.code === "key" ? "The server did not accept that key." : failure.message;
   }
 };
 
-findModel().catch(() => {}); // a 401 opens the login form, and the monitor reports a server that is down
+onSample((now, before) => {
+  if (now && before === null) showModel().catch(askForKeyAfter); // a server that is back may have another model or key
+  if (running && now?.ready === 0) {
+    running.turn.ending ??= WAITING;
+    running.showSoon();
+  }
+});
+
+$("prompt").value = kept.draft;
+for (const field of $("settings").elements) field.value = kept.settings[field.name] ?? "";
+for (const turn of turns) addTurn(turn, newChat);
+showModel().catch(askForKeyAfter);
+addEventListener("beforeunload", stop); // or leaving would pass for a lost connection
+addEventListener("pagehide", save);
+document.onvisibilitychange = save; // a phone may discard a hidden tab without a word

@@ -58,16 +58,24 @@ async function sample() {
   const options = { headers: { Accept: "application/json" }, signal: AbortSignal.timeout(5000) };
   const response = await fetch("metrics", options);
   if (!response.ok) throw new Error(`HTTP ${response.status}`);
-  return { ...(await response.json()), time: performance.now() };
+  const metrics = await response.json();
+  const ready = metrics.workers.filter((worker) => worker.state === "ready").length;
+  return { ...metrics, ready, time: performance.now() };
+}
+
+const listeners = [...plots];
+
+/** It is called with each sample and the one before. A sample is null if the server did not answer. */
+export function onSample(listener) {
+  listeners.push(listener);
 }
 
 async function watch(before) {
   const now = await sample().catch(() => null);
   setTimeout(watch, 1000, now);
-  const ready = now?.workers.filter((worker) => worker.state === "ready").length;
-  setText($("health"), now ? `${ready} ready · ${now.resumes} resumed` : "the server is not answering");
+  setText($("health"), now ? `${now.ready} ready · ${now.resumes} resumed` : "the server is not answering");
   showWorkers(now?.workers ?? []);
-  for (const draw of plots) draw(now, before);
+  for (const listener of listeners) listener(now, before);
 }
 
 watch();
