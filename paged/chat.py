@@ -6,9 +6,10 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from http.client import HTTPException, HTTPResponse
 from typing import Any
-
-import httpx
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 from paged_common.settings import HttpSettings
 from paged_inference_engine.api import SetupError
@@ -18,6 +19,24 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must no
 
 class _Refused(Exception):
     """The server's own reason."""
+
+
+class _Server:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._api_key = api_key
+        is_local = re.match(r"https?://(127\.0\.0\.1|localhost|\[::1])(:|/|$)", self.url)  # no proxy could reach these
+        self._opener = build_opener(ProxyHandler({} if is_local else None))
+
+    def open(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> HTTPResponse:
+        data = json.dumps(body, allow_nan=False).encode() if body else None
+        request = Request(self.url + path, data, {"Content-Type": "application/json"})
+        if self._api_key:  # in UTF-8, since urllib sends Latin-1
+            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}".encode().decode("latin-1"))
+        try:
+            return self._opener.open(request, timeout=timeout)
+        except HTTPError as refusal:
+            raise _Refused(_reason(refusal)) from None
 
 
 def chat(
@@ -44,7 +63,8 @@ def chat(
         The longest reply.
     """
     local = HttpSettings()
-    client, model = _connect(url or f"http://127.0.0.1:{local.port}", api_key or local.api_key)
+    server = _Server(url or f"http://127.0.0.1:{local.port}", api_key or next(iter(local.api_keys), None))
+    model = _model_of(server)
     body = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
     opening = [{"role": "system", "content": system}] if system else []
     messages = list(opening)
@@ -57,26 +77,22 @@ def chat(
         elif line.strip():
             question = {"role": "user", "content": line.rstrip("\r\n")}
             try:
-                if reply := _show(_chunks(client, body | {"messages": [*messages, question]})):
+                if reply := _show(_chunks(server, body | {"messages": [*messages, question]})):
                     messages += [question, {"role": "assistant", "content": reply}]
-            except (_Refused, httpx.HTTPError, ValueError) as error:  # the last: what JSON cannot carry
+            except (_Refused, OSError, HTTPException, ValueError) as error:  # the last: what JSON cannot carry
                 if not interactive:
                     raise SetupError(str(error)) from error
                 _note(f"error: {error}")
 
 
-def _connect(url: str, api_key: str | None) -> tuple[httpx.Client, str]:
-    """A client of the server, and the name of its model."""
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
+def _model_of(server: _Server) -> str:
     try:
-        remote = not re.match(r"http://(127\.0\.0\.1|localhost|\[::1])(:|/|$)", url)  # no proxy could reach these
-        client = httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=5), trust_env=remote)
-        return client, _checked(client.get("/v1/models", timeout=10)).json()["data"][0]["id"]
+        with server.open("/v1/models", timeout=10) as reply:
+            return json.load(reply)["data"][0]["id"]
     except _Refused as error:
-        raise SetupError(f"{url} refused: {error}") from error
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, ImportError) as error:
-        raise SetupError(f"no server answers at {url} ({error}): start `paged serve`, or give --url") from error
+        raise SetupError(f"{server.url} refused: {error}") from error
+    except (OSError, HTTPException, ValueError, LookupError) as error:
+        raise SetupError(f"no server answers at {server.url} ({error}): start `paged serve`, or give --url") from error
 
 
 def _piped_text() -> str:
@@ -95,16 +111,17 @@ def _typed_lines() -> Iterator[str]:
     print()
 
 
-def _chunks(client: httpx.Client, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _chunks(server: _Server, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
-    with client.stream("POST", "/v1/chat/completions", json=body) as response:
-        rest = ""
-        for text in _checked(response).iter_text():  # iter_lines would also split at a U+2028 inside the JSON
-            *lines, rest = (rest + text).split("\n")
-            for chunk in (json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")):
-                if "error" in chunk:
+    with server.open("/v1/chat/completions", body) as lines:
+        for line in lines:
+            if line.startswith(b"data: [DONE]"):
+                return
+            if line.startswith(b"data: {"):
+                if "error" in (chunk := json.loads(line.removeprefix(b"data: "))):
                     raise _Refused(chunk["error"]["message"])
                 yield chunk
+    raise ConnectionError("the server closed the connection before the reply was complete")
 
 
 def _show(chunks: Iterator[dict[str, Any]]) -> str:
@@ -129,14 +146,12 @@ def _show(chunks: Iterator[dict[str, Any]]) -> str:
     return reply
 
 
-def _checked(response: httpx.Response) -> httpx.Response:
-    if response.status_code == 401:
-        raise _Refused("it needs its API key, in --api-key or PAGED_API_KEY")
-    if response.is_error:
-        with suppress(ValueError, LookupError, TypeError):  # a proxy's errors have another form
-            raise _Refused(json.loads(response.read())["error"]["message"])
-        raise _Refused(f"HTTP {response.status_code}")
-    return response
+def _reason(refusal: HTTPError) -> str:
+    if refusal.code == 401:
+        return "it needs its API key, in --api-key or PAGED_API_KEY"
+    with suppress(ValueError, LookupError, TypeError):  # a proxy's errors have another form
+        return json.load(refusal)["error"]["message"]
+    return f"HTTP {refusal.code}"
 
 
 def _note(text: str) -> None:

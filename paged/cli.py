@@ -13,7 +13,7 @@ def _version() -> str:
 
 
 app = App("paged", "An LLM server whose streams outlive their workers.", help_format="plaintext", version=_version)
-app.command("paged.commands:serve", help="Serve a model over HTTP: a frontend and its workers.", sort_key=0)
+app.command("paged.commands:serve", help="Serve a model over HTTP. It takes the flags of `vllm serve` too.", sort_key=0)
 app.command("paged.commands:frontend", help="Run only the HTTP side, for workers that run elsewhere.", sort_key=1)
 app.command("paged.commands:worker", help="Run only the engine, for frontends that run elsewhere.", sort_key=2)
 app.command("paged.commands:probe", help="Exit 0 if a worker is warm and stepping.", sort_key=3)
@@ -24,7 +24,13 @@ app.command("paged.bench.cli:app", name="bench", help="Benchmark the engine, or 
 def run() -> None:
     """A mistake that the user can mend is one line, with no traceback."""
     try:
-        app(print_error=False, exit_on_error=False)
+        match sys.argv[1:]:
+            case [("serve" | "frontend" | "worker") as name, *arguments]:
+                from .commands import launch
+
+                launch(app, name, arguments)
+            case _:
+                app(print_error=False, exit_on_error=False)
     except CycloptsError as error:
         from pydantic import ValidationError
 

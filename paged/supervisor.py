@@ -161,10 +161,11 @@ def _plan(settings: ServeSettings | FrontendSettings, folder: str, listener: int
         ]
         endpoints = {"workers": ",".join(binds)}
     counters = {"PROMETHEUS_MULTIPROC_DIR": folder}
-    frontends = [
-        Child(f"frontend {i}", ["frontend", str(listener), str(i)], orders(**endpoints), counters, (listener,))
-        for i in range(settings.api_server_count)
-    ]
+    frontends = []
+    for i in range(settings.api_server_count):
+        seed = None if settings.seed is None else settings.seed + i  # or they would all draw the same samples
+        arguments = ["frontend", str(listener), str(i)]
+        frontends.append(Child(f"frontend {i}", arguments, orders(**endpoints, seed=seed), counters, (listener,)))
     return workers, frontends
 
 

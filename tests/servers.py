@@ -22,6 +22,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 FAKE_ENGINE = Path(__file__).parent / "fake_engine"
+OURS = ("PAGED_", "S3_", "VLLM_", "OTEL_")  # variables that a server reads
 HTTP = httpx.Client(timeout=60, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0), trust_env=False)
 
 
@@ -69,7 +70,7 @@ class Paged:
     def __init__(self, *arguments, fake=False, env=None, cwd=None):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        variables = {name: value for name, value in os.environ.items() if not name.startswith(("PAGED_", "S3_"))}
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(OURS)}
         variables |= {"OMP_NUM_THREADS": "1"}
         variables |= ({"PYTHONPATH": str(FAKE_ENGINE)} if fake else {}) | (env or {})
         command = [sys.executable, "-m", "paged", *map(str, arguments)]

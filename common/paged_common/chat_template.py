@@ -14,7 +14,7 @@ from .tokenizer import SPECIAL_NAMES, Tokenizer
 Message = dict[str, Any]  # role, content (a string), and tool_calls, tool_call_id, name or reasoning_content
 
 _SANDBOX = Sandbox()
-_RESERVED = {"messages", "tools", "add_generation_prompt", *SPECIAL_NAMES, *_SANDBOX.globals}
+RESERVED = {"messages", "tools", "add_generation_prompt", *SPECIAL_NAMES, *_SANDBOX.globals}
 
 
 class ChatTemplate:
@@ -57,7 +57,7 @@ class ChatTemplate:
     ) -> str:
         """Encode the result with `add_special_tokens=False`."""
         variables = variables or {}
-        if taken := sorted(_RESERVED.intersection(variables)):
+        if taken := sorted(RESERVED.intersection(variables)):
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
         ours = {
             "messages": [_without_blanks(message) for message in messages],

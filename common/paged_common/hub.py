@@ -17,20 +17,22 @@ from paged_inference_engine.api import SetupError
 log = logging.getLogger("paged.files")
 
 
-def download(repo: str, names: list[str]) -> Path:
+def download(repo: str, revision: str | None, names: list[str]) -> Path:
     """The cache's folder for `repo`, holding those of `names` that the model has."""
     partial = None  # the folder, if it is known to lack some of them
     try:
         try:
-            get_cached_repo_tree(repo)  # without this listing, a partial snapshot would pass for a whole one
-            return Path(snapshot_download(repo, allow_patterns=names, local_files_only=True))
+            get_cached_repo_tree(repo, revision=revision)  # without it, a partial snapshot would pass for a whole one
+            return Path(snapshot_download(repo, allow_patterns=names, revision=revision, local_files_only=True))
         except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError) as miss:
             log.info("Downloading the %s of %s", "weights" if "safetensors" in names[0] else "config", repo)
             partial = Path(miss.snapshot_path) if isinstance(miss, errors.IncompleteSnapshotError) else None
-            revision = partial.name if partial else None
+            revision = partial.name if partial else revision
             return Path(snapshot_download(repo, allow_patterns=names, revision=revision, tqdm_class=_Progress))
     except errors.HFValidationError as error:
         raise SetupError(_not_found(repo)) from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"{repo} has no revision {revision}: give one of its branches, tags or commits") from error
     except UnicodeEncodeError as error:
         if not error.object.startswith("Bearer "):
             raise

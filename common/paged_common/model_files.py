@@ -6,15 +6,20 @@ Only files that the server reads are fetched. The hub's and S3's clients are slo
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from paged_inference_engine.api import SetupError
+from paged_inference_engine.files.json_files import Json, read_json
 from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names
+
+from .config_overrides import overridden
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG_FILES = ["config.json", "generation_config.json"]
@@ -24,6 +29,20 @@ TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_ma
 
 Files = dict[str, Path]  # a file's usual name -> where it is
 Source = Callable[[list[str]], Files]  # fetches those of the named files that it has
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """How the files that are served differ from the model's latest ones."""
+
+    revision: str | None = None  # only a model on Hugging Face has any
+    tokenizer: str | None = None  # another model, to take the tokenizer and the chat template from
+    tokenizer_revision: str | None = None
+    config_overrides: Json | None = None
+    generation_config: str | None = None  # another folder, to take generation_config.json from
+
+
+AS_PUBLISHED = Variant()
 
 
 class ModelVariables(BaseSettings):
@@ -51,22 +70,24 @@ def model_name(model: str | None) -> str:
     return named.url(named.s3_key_checkpoint) or named.checkpoint_path or DEFAULT_MODEL
 
 
-def fetch_model(model: str | None, *, weights: bool) -> Path:
+def fetch_model(model: str | None, *, weights: bool, variant: Variant = AS_PUBLISHED) -> Path:
     """A folder with the model's config and tokenizer, and its weights if asked. Several processes may call at once."""
     try:
-        return _one_folder(model_files(model, weights=weights))
+        return _one_folder(model_files(model, weights=weights, variant=variant))
     except OSError as error:
         remedy = "make room or grant access there, or move the caches with XDG_CACHE_HOME"
         raise SetupError(f"cannot read or store the files of {model_name(model)} ({error}): {remedy}") from error
 
 
-def model_files(model: str | None, *, weights: bool) -> Files:
+def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLISHED) -> Files:
     """Fetch the files, and say where each one is."""
     name = model_name(model)
     named = ModelVariables.model_construct() if model else ModelVariables()
-    checkpoint = _source(name, named.checkpoint_path, WEIGHTS)
-    if tokenizer_name := named.url(named.s3_key_tokenizer) or named.tokenizer_path:
-        tokenizer = _source(tokenizer_name, named.tokenizer_path, "tokenizer.json")
+    checkpoint = _source(name, named.checkpoint_path, WEIGHTS, variant.revision)
+    tokenizer_name = variant.tokenizer or named.url(named.s3_key_tokenizer) or named.tokenizer_path or name
+    if tokenizer_name != name or variant.tokenizer_revision:
+        target = "" if variant.tokenizer else named.tokenizer_path
+        tokenizer = _source(tokenizer_name, target, "tokenizer.json", variant.tokenizer_revision)
         files = checkpoint(CONFIG_FILES)
         files |= tokenizer([file for file in CONFIG_FILES + TOKENIZER_FILES if file not in files])
         if "tokenizer.json" not in files:
@@ -76,7 +97,29 @@ def model_files(model: str | None, *, weights: bool) -> Files:
     if "config.json" not in files:
         _refuse_adapter(checkpoint, name)
         raise SetupError(f"there is no config.json with {name}: name a model saved by Transformers' save_pretrained")
+    if variant.config_overrides:
+        files["config.json"] = _stored_config(overridden(read_json(files["config.json"]), variant.config_overrides))
+    if variant.generation_config:
+        files["generation_config.json"] = _generation_config_in(variant.generation_config)
     return files | _weights(checkpoint, name) if weights else files
+
+
+def _stored_config(config: Json) -> Path:
+    """In the cache. It appears whole or not at all, since other processes may be reading it."""
+    text = json.dumps(config, indent=2)
+    folder = _cache_folder("configs", text)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        draft = Path(scratch, "config.json")
+        draft.write_text(text)
+        return draft.replace(folder / "config.json")
+
+
+def _generation_config_in(folder: str) -> Path:
+    path = Path(folder, "generation_config.json").absolute()
+    if not path.is_file():
+        raise SetupError(f"there is no {path}: --generation-config takes auto, vllm or a folder with that file")
+    return path
 
 
 def _weights(source: Source, name: str) -> Files:
@@ -104,7 +147,7 @@ def _refuse_adapter(source: Source, name: str) -> None:
     raise SetupError(f"{name} is an adapter, and adapters are not served yet: {remedy}")
 
 
-def _source(name: str, target: str, main: str) -> Source:
+def _source(name: str, target: str, main: str, revision: str | None) -> Source:
     """`target` is where files from S3 go, if not to the cache."""
     if name.endswith((".bin", ".pt", ".pth", ".gguf")):
         raise SetupError(f"{name} is not a safetensors file: convert the weights to safetensors")
@@ -116,7 +159,10 @@ def _source(name: str, target: str, main: str) -> Source:
         return partial(_from_disk, path, main)
     if target or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise SetupError(f"{name} does not exist: check the path")
-    return partial(_from_hub, name)
+    repo, _, pinned = name.partition("@")
+    if pinned:
+        raise SetupError(f"a model's name cannot hold its revision: give {repo} --revision {pinned}")
+    return partial(_from_hub, name, revision)
 
 
 def _locate(location: str, main: str, names: list[str]) -> dict[str, str]:
@@ -140,10 +186,10 @@ def _from_s3(url: str, path: Path, main: str, names: list[str]) -> Files:
     return _from_disk(path, main, names)
 
 
-def _from_hub(repo: str, names: list[str]) -> Files:
+def _from_hub(repo: str, revision: str | None, names: list[str]) -> Files:
     from .hub import download
 
-    return _from_disk(download(repo, names), WEIGHTS, names)
+    return _from_disk(download(repo, revision, names), WEIGHTS, names)
 
 
 def _one_folder(files: Files) -> Path:

@@ -3,25 +3,41 @@
 A description is the flag's help text. Building any of these classes raises `SetupError` for a bad value.
 """
 
-import difflib
-import logging
-import os
+import json
 import re
-from typing import Any, Literal, Self
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
 
-from dotenv import dotenv_values
-from pydantic import Field, ValidationError, field_validator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from cyclopts import Parameter
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    InitSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
 
 from paged_inference_engine.api import EngineConfig, SetupError
 
 from .endpoints import Endpoint
+from .model_files import Variant, model_name
+from .variables import PREFIX, given_variables, is_service_link
 
-log = logging.getLogger("paged.settings")
-
-PREFIX = "PAGED_"
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5555"
-SHORT_FLAGS = {"tensor_parallel_size": "--tp", "data_parallel_size": "--dp"}
+SECRETS = ("api_key", "link_secret")
+RARE = Parameter(show=False)  # in the docs, but not in --help
+
+
+def _parse_json(value: object) -> object:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"it is not JSON ({error})") from None
+
+
+JsonObject = Annotated[dict[str, Any] | None, NoDecode, BeforeValidator(_parse_json), RARE]
 
 
 class Settings(BaseSettings):
@@ -30,7 +46,7 @@ class Settings(BaseSettings):
         env_file=".env",
         env_file_encoding="utf-8-sig",
         env_ignore_empty=True,
-        extra="ignore",  # a .env may hold other programs' lines; `check_variable_names` catches our own typos
+        extra="ignore",  # a .env may hold other programs' lines; `check_names` catches our own typos
         frozen=True,
         allow_inf_nan=False,
         defer_build=True,
@@ -48,6 +64,23 @@ class Settings(BaseSettings):
         except ValidationError as errors:
             raise SetupError(bad_value(errors, variable=True)) from None
 
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """In order of precedence. A server that was keyed for vLLM must never come up open."""
+        assert isinstance(env_settings, EnvSettingsSource)
+        variables = env_settings.env_vars.items()
+        env_settings.env_vars = {name: value for name, value in variables if not is_service_link(name, value)}
+        vllm_key = given_variables().get("VLLM_API_KEY")
+        from_vllm = InitSettingsSource(settings_cls, {"api_key": vllm_key} if vllm_key else {})
+        return init_settings, env_settings, dotenv_settings, from_vllm
+
     def _check_private(self, endpoint: Endpoint) -> None:
         if not endpoint.is_local and not self.link_secret:
             remedy = "give the frontend and the worker the same --link-secret (PAGED_LINK_SECRET)"
@@ -55,19 +88,44 @@ class Settings(BaseSettings):
 
 
 class ServerSettings(Settings):
-    model: str | None = Field(None, description="A Hugging Face id, a folder or s3://bucket/prefix.")
+    model: Annotated[str | None, Parameter(parse=False)] = None  # the commands take it as their first argument
+    revision: str | None = Field(None, description="A branch, tag or commit of a model on Hugging Face.")
+    tokenizer: Annotated[str | None, RARE] = None
+    tokenizer_revision: Annotated[str | None, RARE] = None
+    hf_overrides: JsonObject = None
+    generation_config: Annotated[str, RARE] = "auto"
     log_format: Literal["text", "json"] = Field("text", description="json writes one object a line.")
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(
+            revision=self.revision,
+            tokenizer=self.tokenizer,
+            tokenizer_revision=self.tokenizer_revision,
+            config_overrides=self.hf_overrides,
+            generation_config=None if self.generation_config in ("auto", "vllm") else self.generation_config,
+        )
 
 
 class HttpSettings(ServerSettings):
     host: str = Field("127.0.0.1", description="Address to listen on. 0.0.0.0 accepts other machines.")
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on. 0 takes a free one.")
-    served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
-    api_key: str | None = Field(None, min_length=1, repr=False, description="A key that clients must send.")
+    served_model_name: str | None = Field(None, description="The model's names in the API. Default: MODEL.")
+    api_key: str | None = Field(None, min_length=1, repr=False, description="Keys, of which a client must send one.")
+    ssl_certfile: str | None = Field(None, description="Serve HTTPS, with the certificates in this PEM file.")
+    ssl_keyfile: str | None = Field(None, description="Their private key, if it is in a file of its own.")
+    ssl_ca_certs: Annotated[str | None, RARE] = None
+    ssl_cert_reqs: Annotated[int, RARE] = Field(0, ge=0, le=2)
+    ssl_ciphers: Annotated[str | None, RARE] = None
+    root_path: Annotated[str | None, RARE] = None
+    disable_fastapi_docs: Annotated[bool, RARE] = False
     allowed_origins: str | None = Field(
         None, description="Sites whose pages may call the API (CORS), with commas between, or * for all."
     )
     chat_template: str | None = Field(None, description="A Jinja file, or its text, to use instead of the model's.")
+    default_chat_template_kwargs: JsonObject = None
+    override_generation_config: JsonObject = None
+    seed: int | None = Field(None, description="Seeds the requests that bring no seed, in order of arrival.")
     max_queued_requests: int = Field(
         4096, ge=0, description="With this many requests waiting (not running), new ones get 429."
     )
@@ -77,6 +135,24 @@ class HttpSettings(ServerSettings):
     )
     shutdown_timeout: float = Field(25, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
     api_server_count: int = Field(1, ge=1, le=64, description="Frontend processes that share the port.")
+    otlp_traces_endpoint: str | None = Field(None, description="An OpenTelemetry collector to send traces to.")
+
+    @property
+    def api_keys(self) -> list[str]:
+        return several(self.api_key)
+
+    @property
+    def model_names(self) -> list[str]:
+        """Replies and metrics carry the first."""
+        return several(self.served_model_name) or [model_name(self.model)]
+
+    @field_validator("api_key", "served_model_name")
+    @classmethod
+    def _none_is_empty(cls, text: str | None) -> str | None:
+        values = several(text)
+        if text and not (values and all(value and isinstance(value, str) for value in values)):
+            raise ValueError("a list needs one or more strings, none of them empty")
+        return text
 
     @field_validator("allowed_origins")
     @classmethod
@@ -114,7 +190,15 @@ class FrontendSettings(HttpSettings):
 class EngineSettings(EngineConfig, ServerSettings):
     model_config = Settings.model_config
 
+    tensor_parallel_size: Annotated[int, Parameter(alias="--tp")] = EngineConfig.model_fields["tensor_parallel_size"]  # type: ignore[assignment]
     step_timeout: float = Field(60, gt=0, description="Seconds after which a worker that is stuck in a step exits.")
+
+    @field_validator(
+        *(name for name, field in EngineConfig.model_fields.items() if field.default is None), mode="before"
+    )
+    @classmethod
+    def _none_leaves_it_open(cls, value: object) -> object:
+        return None if str(value).lower() in ("none", "null") else value
 
     @property
     def engine_config(self) -> EngineConfig:
@@ -138,13 +222,24 @@ class WorkerSettings(EngineSettings):
 class ServeSettings(EngineSettings, HttpSettings):
     model_config = Settings.model_config
 
-    data_parallel_size: int = Field(
+    data_parallel_size: Annotated[int, Parameter(alias="--dp")] = Field(
         1, ge=1, le=64, description="Workers to run, each with its own GPUs or its share of the CPU cores."
     )
 
 
+ALL_SETTINGS = {*ServeSettings.model_fields, *FrontendSettings.model_fields, *WorkerSettings.model_fields}
+
+
 def _parse_list(endpoints: str) -> list[Endpoint]:
     return [Endpoint.parse(endpoint.strip()) for endpoint in endpoints.strip(", ").split(",")]
+
+
+def several(text: str | None) -> list[str]:
+    """The strings of a JSON list. Any other text is one value, whatever commas or spaces it holds."""
+    with suppress(ValueError):
+        if isinstance(values := json.loads(text or "[]"), list):
+            return values
+    return [text] if text else []
 
 
 def bad_value(errors: ValidationError, variable: bool = False) -> str:
@@ -152,16 +247,5 @@ def bad_value(errors: ValidationError, variable: bool = False) -> str:
     error = errors.errors()[0]
     name, problem = str(error["loc"][0]), error["msg"].removeprefix("Value error, ")
     flag = f"--{name.replace('_', '-')}" + f" ({PREFIX}{name.upper()})" * variable
-    return f"{flag} cannot be {error['input']!r}: {problem[0].lower()}{problem[1:]}"
-
-
-def check_variable_names() -> None:
-    """A near miss is a typo. Anything else only gets a warning: Kubernetes makes such names for its services."""
-    known = {*ServeSettings.model_fields, *FrontendSettings.model_fields, *WorkerSettings.model_fields}
-    for variable in [*os.environ, *dotenv_values(".env", encoding="utf-8-sig")]:
-        name = variable.lower().removeprefix(PREFIX.lower())
-        if variable.upper().startswith(PREFIX) and name not in known:
-            spelt_out = [long for long, short in SHORT_FLAGS.items() if short == f"--{name}"]
-            if near := spelt_out or difflib.get_close_matches(name, known, n=1, cutoff=0.75):
-                raise SetupError(f"{variable} is not a setting: did you mean {PREFIX}{near[0].upper()}?")
-            log.warning("%s is not a setting, and is ignored", variable)
+    value = "that" if name in SECRETS else repr(error["input"])
+    return f"{flag} cannot be {value}: {problem[0].lower()}{problem[1:]}"

@@ -21,6 +21,7 @@ from .http.gate import ID_HEADERS, Gate
 from .readout import Readout
 from .routes import chat, completions, generate, messages, responses, status, systemone, tokens
 from .service import Service
+from .tracing import HTTP_SPANS, Collector
 
 STATIC = Path(__file__).parent / "static"
 DESCRIPTION = (
@@ -33,16 +34,27 @@ def create_app(settings: FrontendSettings | None = None) -> FastAPI:
     if settings is None:
         settings = FrontendSettings()
         setup_logging(settings.log_format)
-    service = Service(settings, fetch_model(settings.model, weights=False))
+    service = Service(settings, fetch_model(settings.model, weights=False, variant=settings.variant))
+    collector = Collector(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with service.pool:
             yield
+        if collector:
+            collector.close()
 
-    app = FastAPI(title="paged-serving", version=version("paged-serving"), description=DESCRIPTION, lifespan=lifespan)
+    app = FastAPI(
+        title="paged-serving",
+        version=version("paged-serving"),
+        description=DESCRIPTION,
+        lifespan=lifespan,
+        root_path=settings.root_path or "",
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+        telemetry=HTTP_SPANS,
+    )
     app.state.service, app.state.pool, app.state.readout = service, service.pool, Readout(service)
-    app.add_middleware(Gate, api_key=settings.api_key)
+    app.add_middleware(Gate, api_keys=settings.api_keys)
     if settings.allowed_origins:  # outside the gate, since a browser sends no key when it asks for leave
         origins, shown = settings.allowed_origins.split(","), [*ID_HEADERS, "retry-after"]
         app.add_middleware(

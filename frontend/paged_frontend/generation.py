@@ -14,6 +14,7 @@ from paged_inference_engine.api import Logprob, RequestError
 
 from .choice import Choice, Ending, Event, Job
 from .metrics import Metrics, Outcome
+from .tracing import Trace
 
 log = logging.getLogger("paged.request")
 
@@ -54,6 +55,7 @@ class Generation:
         self.created_at = time.monotonic()
         self.started_at = self._first_token_at = self._last_token_at = 0.0
         self._tokenizer, self._metrics = tokenizer, metrics
+        self._trace = Trace(request_id)
         self._prompt_tokens = self._completion_tokens = 0  # of all waves
         self._unread: dict[Choice, None] = {}  # those with news, oldest first
         self._error: Exception | None = None
@@ -122,24 +124,33 @@ class Generation:
 
     def note_start(self, choice: Choice, cached_tokens: int, now: float) -> None:
         choice.started, choice.cached_tokens = True, cached_tokens
-        self._metrics.prompt_tokens.inc(choice.prompt_tokens)
+        self._metrics.count_prompt(choice.prompt_tokens)
         if not self.started_at:
             self.started_at = now
             self._metrics.queue_time.observe(now - self.created_at)
+            self._trace.enter("prefill")
+
+    def note_resume(self, choice: Choice, lost_worker: str) -> None:
+        self.resumes += 1
+        self._trace.pause(choice, lost_worker, choice.completion_tokens)
 
     def receive(
         self, choice: Choice, tokens: list[int], logprobs: list[Logprob] | None, finish: Ending | None, now: float
     ) -> None:
+        if self._trace.pauses:
+            self._trace.carry_on(choice)
         if gained := choice.receive(tokens, logprobs, finish):
             self._completion_tokens += gained
             self._metrics.tally(gained, now - choice.last_token_at if choice.last_token_at else None)
             self._last_token_at = choice.last_token_at = now
             if not self._first_token_at:
                 self._first_token_at = now
-                self._metrics.time_to_first_token.observe(now - self.created_at)
+                self._metrics.time_first_token(now - self.created_at)
+                self._trace.enter("decode")
         self._unread[choice] = None
         if choice.finish:
             self.open.remove(choice)
+            self._metrics.vllm.count_choice(choice.finish, choice.prompt_tokens, choice.completion_tokens)
             if not (self.open or self.terms.in_waves):
                 self.complete()
         if self.terms.streamed or not self.open:
@@ -165,17 +176,33 @@ class Generation:
         if self.ended:
             return
         self.ended = True
+        self._report(outcome)
         self.open.clear()
         if self.on_end:
             self.on_end()
         self.on_end = None  # a cycle would keep long prompts until a collection
         self.wake()
+
+    def _report(self, outcome: Outcome) -> None:
+        """Its end, to the metrics, the trace and the log."""
+        now, vllm = time.monotonic(), self._metrics.vllm
         self._metrics.count_request(outcome)
+        for choice in self.open:
+            vllm.count_choice("error" if self._error else "abort", choice.prompt_tokens, choice.completion_tokens)
+        if outcome == "completed":
+            first_token_at = self._first_token_at or now  # one that only scores its prompt has none
+            vllm.time_request(
+                queue=self.started_at - self.created_at,
+                prefill=first_token_at - self.started_at,
+                decode=now - first_token_at,
+                longest_reply=max(choice.completion_tokens for choice in self.choices),
+            )
+        self._trace.end(outcome, self._prompt_tokens, self._completion_tokens, failed=self._error is not None)
         facts = {
             "request_id": self.request_id,
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
-            "seconds": round(time.monotonic() - self.created_at, 3),
+            "seconds": round(now - self.created_at, 3),
             "resumes": self.resumes,
         }
         if isinstance(self._error, Unavailable):  # the text of a RequestError may quote the request

@@ -14,6 +14,7 @@ from paged_common.settings import FrontendSettings
 
 from .app import create_app
 from .http.connection import Connection, entrances
+from .http.tls import tls_context
 from .service import Service
 
 log = logging.getLogger("paged.frontend")
@@ -26,6 +27,7 @@ def run_frontend(
     settings: FrontendSettings, listener: socket.socket, on_ready: Callable[[], object], announce: bool = True
 ) -> None:
     """Returns after SIGTERM or SIGINT. Of the processes that share a port, only one should `announce`."""
+    tls = tls_context(settings)
     app = create_app(settings)
     sys.setswitchinterval(SWITCH_SECONDS)
 
@@ -47,6 +49,7 @@ def run_frontend(
     config = uvicorn.Config(
         app,
         http=Protocol,
+        ssl_context_factory=(lambda *_: tls) if tls else None,
         ws="none",
         lifespan="on",
         log_config=None,
@@ -62,7 +65,7 @@ def run_frontend(
 
 async def _announce(service: Service, listener: socket.socket) -> None:
     pool, (host, port, *_) = service.pool, listener.getsockname()
-    url = f"http://{host_and_port(host, port)}"
+    url = f"{'https' if pool.settings.ssl_certfile else 'http'}://{host_and_port(host, port)}"
     if not service.prompter:
         log.warning("This model has no chat template, so it can only complete text: to chat, give --chat-template")
     if not pool.was_ready.is_set():

@@ -5,25 +5,19 @@ sets. So do their queues. The workers' gauges need no sharing: every process hea
 """
 
 import os
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, get_args
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    Metric,
-    disable_created_metrics,
-    generate_latest,
-)
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from paged_inference_engine.api import Stats
+
+from .histograms import PARTS, Histogram, Histograms
+from .vllm_metrics import VllmMetrics
 
 Outcome = Literal["completed", "cancelled", "invalid", "rejected", "unavailable", "failed"]
 
@@ -48,16 +42,11 @@ class WorkerState(NamedTuple):
     state: str
     pid: int | None  # while it is ready
     stats: Stats
-
-
-class _Seconds(Histogram):
-    def observe_many(self, seconds: float, times: int) -> None:
-        self._sum.inc(seconds * times)
-        self._buckets[bisect_left(self._upper_bounds, seconds)].inc(times)
+    block_size: int  # 0 unless it is ready
 
 
 class Metrics:
-    def __init__(self, workers: Callable[[], list[WorkerState]]) -> None:
+    def __init__(self, workers: Callable[[], list[WorkerState]], model_name: str) -> None:
         disable_created_metrics()
         self._workers = workers
         self._registry = CollectorRegistry()
@@ -65,25 +54,27 @@ class Metrics:
         if self._shared:
             MultiProcessCollector(self._registry)
         registry = None if self._shared else self._registry
+        self._histograms = Histograms(registry)
+        self.vllm = VllmMetrics(model_name, registry, self._histograms)
 
         def counter(name: str, help: str, *labels: str) -> Counter:
             return Counter(f"paged_{name}_total", help, labels, registry=registry)
 
-        def seconds(name: str, help: str) -> _Seconds:
-            return _Seconds(f"paged_{name}_seconds", help, buckets=SECONDS, registry=registry)
+        def seconds(name: str, help: str) -> Histogram:
+            return self._histograms.add(f"paged_{name}_seconds", help, SECONDS)
 
         requests = counter("requests", "Requests for the model, by how they ended.", "outcome")
         self._requests = {outcome: requests.labels(outcome) for outcome in get_args(Outcome)}
         self._engine = {name: counter(name, help, "worker") for name, help in ENGINE_COUNTERS.items()}
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that have started.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that have started.")
         self._generated_tokens = counter("generated_tokens", "Tokens generated.")
         self.resumes = counter("resumes", "Times that a request had to be sent to a worker again.")
         self.yields = counter("yields", "Times that a choice gave its slot to a request whose turn it was.")
-        self.parked = Gauge(
+        self._parked = Gauge(
             "paged_parked_requests", "Requests that no worker has yet.", registry=registry, multiprocess_mode="livesum"
         )
         self.queue_time = seconds("queue_time", "From arrival until a worker starts on the request.")
-        self.time_to_first_token = seconds("time_to_first_token", "From arrival until the first token.")
+        self._time_to_first_token = seconds("time_to_first_token", "From arrival until the first token.")
         self._time_between_tokens = seconds("time_between_tokens", "Gaps in a reply, pauses to resume included.")
         self._tokens = 0
         self._gaps: defaultdict[float, int] = defaultdict(int)
@@ -92,11 +83,27 @@ class Metrics:
         self._requests[outcome].inc()
         self.flush()
 
+    def count_prompt(self, tokens: int) -> None:
+        self._prompt_tokens.inc(tokens)
+        self.vllm.prompt_tokens.inc(tokens)
+
+    def time_first_token(self, seconds: float) -> None:
+        self._time_to_first_token.observe(seconds)
+        self.vllm.first_token.observe(seconds)
+
+    def set_load(self, *, parked: int, waiting_at_workers: int, running: int) -> None:
+        """This process's own choices."""
+        self._parked.set(parked)
+        self.vllm.waiting.set(parked + waiting_at_workers)
+        self.vllm.running.set(running)
+
     def count_engine(self, worker: str, stats: Stats | None) -> None:
         """With no stats, start the worker's series at zero."""
         for name, counter in self._engine.items():
             if (gained := getattr(stats, name, 0)) > 0 or stats is None:
                 counter.labels(worker).inc(gained)
+        if stats:
+            self.vllm.count_engine(stats)
 
     def forget(self, worker: str) -> None:
         """Shared counters cannot be removed, so `collect` leaves them out."""
@@ -112,8 +119,10 @@ class Metrics:
 
     def flush(self) -> None:
         self._generated_tokens.inc(self._tokens)
+        self.vllm.generated_tokens.inc(self._tokens)
         for gap, times in self._gaps.items():
-            self._time_between_tokens.observe_many(gap, times)
+            self._time_between_tokens.observe(gap, times)
+            self.vllm.gaps.observe(gap, times)
         self._tokens = 0
         self._gaps.clear()
 
@@ -122,9 +131,10 @@ class Metrics:
         known = {None, *(worker.address for worker in workers)}
         for metric in self._registry.collect():
             metric.samples = [sample for sample in metric.samples if sample.labels.get("worker") in known]
-            yield metric
-        count = sum(worker.state == "ready" for worker in workers)
-        yield GaugeMetricFamily("paged_ready_workers", "Workers that are ready.", count)
+            yield from self._histograms.families(metric) if metric.name == PARTS else [metric]
+        usable = [worker for worker in workers if worker.state == "ready"]
+        yield from self.vllm.cache([worker.stats for worker in usable], usable[0].block_size if usable else 0)
+        yield GaugeMetricFamily("paged_ready_workers", "Workers that are ready.", len(usable))
         ready = GaugeMetricFamily("paged_worker_ready", "1 while the worker is ready.", labels=["worker"])
         for worker in workers:
             ready.add_metric([worker.address], worker.state == "ready")

@@ -14,12 +14,11 @@ from starlette.requests import Request
 from paged_common.chat.calls import Calling
 from paged_common.chat.form import Chat, OutputFormat
 from paged_common.chat.prompt import Prompt, Prompter
+from paged_common.chat_template import RESERVED
 from paged_common.detokenizer import Decoding
-from paged_common.model_files import model_name
-from paged_common.sampling_defaults import sampling_defaults
 from paged_common.settings import FrontendSettings
 from paged_common.tokenizer import Tokenizer
-from paged_inference_engine.api import Limits, RequestError, Sampling
+from paged_inference_engine.api import Limits, RequestError, Sampling, SetupError
 
 from .chat.grammar import chat_grammar, may_think, output_grammar
 from .chat.reply import Syntax
@@ -27,6 +26,7 @@ from .choice import Job
 from .generation import MAX_HELD_VALUES, Generation, Terms, Unavailable
 from .http.errors import ApiError
 from .long_text import encode_within
+from .sampling_policy import SamplingPolicy
 from .workers.pool import Pool
 
 MAX_TOKENIZED = 2**18  # tokens that /tokenize and count_tokens will count, if the context is shorter
@@ -47,13 +47,17 @@ class Controls:
 
 class Service:
     def __init__(self, settings: FrontendSettings, model_dir: Path) -> None:
-        self.name = settings.served_model_name or model_name(settings.model)
+        self.names = settings.model_names
+        self.name = self.names[0]
         self.started = datetime.now(UTC)
         self.tokenizer = Tokenizer(model_dir)
         self.prompter = Prompter.load(model_dir, self.tokenizer, settings.chat_template)
         self.pool = Pool(settings, model_dir, self.tokenizer)
         self._ids = list(range(self.tokenizer.vocab_size))  # prompts share these, at a fifth of the memory
-        self._defaults = sampling_defaults(model_dir)
+        self._sampling = SamplingPolicy(settings, model_dir)
+        self._variables = settings.default_chat_template_kwargs or {}
+        if self.prompter and (taken := sorted(RESERVED.intersection(self._variables))):
+            raise SetupError(f"--default-chat-template-kwargs cannot set {taken[0]}")
         self._compilers = ThreadPoolExecutor(8, "grammar")  # their own threads, so that tokenizing never waits for them
 
     @property
@@ -65,7 +69,7 @@ class Service:
             return None
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name not in self.names:
             message = f"the model {name[:200]!r} is not served here: use {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
@@ -78,7 +82,7 @@ class Service:
         """Blocks too."""
         if not self.prompter:
             raise RequestError("this model has no chat template: use /v1/completions, or --chat-template", "messages")
-        return self.prompter.prompt(chat)
+        return self.prompter.prompt(replace(chat, variables=self._variables | chat.variables))
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
         """For counting, so the prompt may be longer than the context."""
@@ -173,7 +177,7 @@ class Service:
         score_from: int | None = None,
     ) -> list[Job]:
         """`exact`: the whole reply has a format, so one that ends with "stop" must be complete."""
-        sampling = Sampling(**self._defaults | controls.sampling)
+        sampling = self._sampling.settle(controls.sampling)
         if grammar and sampling.min_tokens:
             raise RequestError("min_tokens cannot be kept under an output format or enforced tool calls", "min_tokens")
         if exact and not self.tokenizer.special_ids.issuperset(sampling.stop_token_ids):

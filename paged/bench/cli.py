@@ -108,8 +108,11 @@ def http(
     """
     import uvloop
 
+    from paged_common.settings import several
+
     from .load import drive
 
+    api_key = next(iter(several(api_key)), None)
     chosen = WORKLOADS[workload]
     sizes = [chosen.sizes[n % len(chosen.sizes)] for n in range(requests or len(chosen.sizes))]
     with _progress() as progress:

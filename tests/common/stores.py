@@ -11,20 +11,22 @@ COMMIT = "c0" * 20
 
 
 @contextmanager
-def serving(answer):
-    """Yields the URL of a server whose every reply is `answer(path) -> (status, headers, text)`."""
+def serving(answer, token=None):
+    """Yields the URL of a server whose every reply is `answer(path) -> (status, headers, text)`, or else 401."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, headers, text = answer(urlsplit(self.path).path)
+            let_in = not token or self.headers["Authorization"] == f"Bearer {token}"
+            status, headers, text = answer(urlsplit(self.path).path) if let_in else (401, {}, "")
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(text.encode()), "X-Request-Id": "Root=1-2"}).items():
                 self.send_header(name, value)
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(text.encode())
 
-        do_HEAD = do_GET
+        do_HEAD = do_POST = do_GET
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -38,12 +40,14 @@ def md5(text):
     return hashlib.md5(text.encode()).hexdigest()
 
 
-def mock_hub(files=None, refusal=None, only=""):
+def mock_hub(files=None, refusal=None, only="", revision="main", token=None):
     """One model with `files`. `refusal` is the reply to every path that ends with `only`."""
 
     def answer(path):
         if refusal and path.endswith(only):
             return refusal
+        if "/revision/" in path and not path.endswith((f"/{revision}", COMMIT)):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, ""
         if "/resolve/" in path:
             text = files[path.rpartition("/")[2]]
             return 200, {"ETag": f'"{md5(text)}"', "X-Repo-Commit": COMMIT}, text
@@ -52,7 +56,7 @@ def mock_hub(files=None, refusal=None, only=""):
             return 200, {}, json.dumps(tree)
         return 200, {}, json.dumps({"id": "some/model", "sha": COMMIT})
 
-    return serving(answer)
+    return serving(answer, token)
 
 
 def mock_s3(objects):

@@ -29,13 +29,14 @@ def save(folder, *names):
     return folder
 
 
-def fetch_in_new_process(model, **env):
+def fetch_in_new_process(model, revision=None, **env):
     """The hub's client reads its variables once, on import."""
     code = f"""
 import sys
-from paged_common.model_files import SetupError, fetch_model
+from paged_common.model_files import SetupError, Variant, fetch_model
 try:
-    print(*sorted(file.name for file in fetch_model({model!r}, weights=False).iterdir()))
+    folder = fetch_model({model!r}, weights=False, variant=Variant(revision={revision!r}))
+    print(*sorted(file.name for file in folder.iterdir()))
 except SetupError as error:
     print(error)
 assert not {{"torch", "boto3"}} & sys.modules.keys()
@@ -93,7 +94,12 @@ def test_an_unusable_folder_says_why(tmp_path, files, index, message):
 
 @pytest.mark.parametrize(
     ("path", "message"),
-    [("./modle", "does not exist"), ("~no-such-user/m", "does not exist"), ("run/model.pt", "safetensors")],
+    [
+        ("org/model@v2", "give org/model --revision v2"),
+        ("./modle", "does not exist"),
+        ("~no-such-user/m", "does not exist"),
+        ("run/model.pt", "safetensors"),
+    ],
 )
 def test_a_wrong_path_is_not_looked_up_on_the_hub(path, message):
     with pytest.raises(SetupError, match=message):
@@ -171,6 +177,14 @@ def test_a_refusal_of_one_file_gives_the_reason_too(ask_hub, refusal):
     first, second = (ask_hub(TOKEN, files=files, refusal=refusal, only="tokenizer.json") for _ in range(2))
     assert re.search(f"{reason}.*HF_TOKEN", first)
     assert re.search(f"only partly cached.*{reason}.*HF_TOKEN.*give the folder", second)
+
+
+def test_a_revision_must_exist_and_then_needs_no_hub(tmp_path):
+    env = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
+    with mock_hub({"config.json": "{}"}, revision="v2") as url:
+        assert "some/model has no revision v3" in fetch_in_new_process("some/model", "v3", HF_ENDPOINT=url, **env)
+        assert fetch_in_new_process("some/model", "v2", HF_ENDPOINT=url, **env) == "config.json\n"
+    assert fetch_in_new_process("some/model", "v2", HF_ENDPOINT=url, **env) == "config.json\n"
 
 
 def write(folder, files):

@@ -8,7 +8,8 @@ import pytest
 
 from paged.devices import share_devices
 from paged_common.logs import setup_logging
-from paged_common.settings import FrontendSettings, ServeSettings, WorkerSettings, check_variable_names
+from paged_common.settings import ALL_SETTINGS, FrontendSettings, ServeSettings, WorkerSettings
+from paged_common.variables import check_names
 from paged_inference_engine.api import EngineConfig, SetupError
 
 PAGE = Path(__file__).parents[2] / "docs" / "configuration.md"
@@ -17,7 +18,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "configuration.md"
 @pytest.fixture(autouse=True)
 def dotenv(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in [name for name in os.environ if name.startswith("PAGED_")]:
+    for name in [name for name in os.environ if name.startswith(("PAGED_", "VLLM_"))]:
         monkeypatch.delenv(name)
     return tmp_path / ".env"
 
@@ -35,7 +36,7 @@ def test_a_flag_beats_a_variable_which_beats_a_line(dotenv, monkeypatch):
 def test_a_dotenv_from_windows(dotenv):
     text = "PAGED_PORT=9000\r\nOTHER_PROGRAM=1\r\nPAGED_API_KEY=clé\r\nPAGED_DEVICE=cpu\r\n"
     dotenv.write_bytes(text.encode("utf-8-sig"))
-    check_variable_names()
+    check_names(ALL_SETTINGS)
     assert (FrontendSettings().port, FrontendSettings().api_key) == (9000, "clé")
     dotenv.write_bytes(text.encode("utf-16"))
     with pytest.raises(SetupError, match="save it again as UTF-8"):
@@ -44,18 +45,43 @@ def test_a_dotenv_from_windows(dotenv):
 
 def test_a_virtual_environment_named_dotenv_is_no_obstacle(dotenv):
     dotenv.mkdir()
-    check_variable_names()
+    check_names(ALL_SETTINGS)
     assert ServeSettings().port == 8000
 
 
 def test_a_near_miss_is_an_error_and_another_programs_variable_is_not(dotenv, monkeypatch, caplog):
-    monkeypatch.setenv("PAGED_FRONTEND_SERVICE_HOST", "set by Kubernetes")
-    check_variable_names()
-    assert "PAGED_FRONTEND_SERVICE_HOST is not a setting" in caplog.text
+    monkeypatch.setenv("PAGED_OUTPUT_PAGER", "less")
+    check_names(ALL_SETTINGS)
+    assert "PAGED_OUTPUT_PAGER is not a setting" in caplog.text
     for typo, meant in ("PAGED_APIKEY", "PAGED_API_KEY"), ("PAGED_PROT", "PAGED_PORT"), ("PAGED_DP", "PAGED_DATA_PAR"):
         dotenv.write_text(f"{typo}=1")
         with pytest.raises(SetupError, match=f"{typo} is not a setting: did you mean {meant}"):
-            check_variable_names()
+            check_names(ALL_SETTINGS)
+
+
+def test_the_variables_of_a_kubernetes_service_are_passed_over(dotenv, monkeypatch, caplog):
+    url, links = "tcp://192.0.2.1:80", {"SERVICE_HOST": "192.0.2.1", "SERVICE_PORT": "80", "SERVICE_PORT_HTTP": "80"}
+    links |= {"PORT": url, "PORT_80_TCP": url, "PORT_80_TCP_PROTO": "tcp", "PORT_80_TCP_ADDR": "192.0.2.1"}
+    for service in "PAGED", "PAGED_API", "PAGED_WORKER":
+        for name, value in links.items():
+            monkeypatch.setenv(f"{service}_{name}", value)
+    check_names(ALL_SETTINGS)
+    assert ServeSettings().port == 8000 and not caplog.text
+    dotenv.write_text("PAGED_PORT=9000")
+    assert ServeSettings().port == 9000
+
+
+def test_keys_are_one_text_or_a_json_list_and_vllms_variable_comes_last(dotenv, monkeypatch):
+    dotenv.write_text("VLLM_API_KEY=line")
+    assert FrontendSettings().api_keys == ["line"]
+    for name, text, keys in [
+        ("VLLM_API_KEY", "", ["line"]),
+        ("VLLM_API_KEY", "123", ["123"]),
+        ("PAGED_API_KEY", "a,b [c]", ["a,b [c]"]),
+        ("PAGED_API_KEY", '["a", "b"]', ["a", "b"]),
+    ]:
+        monkeypatch.setenv(name, text)
+        assert FrontendSettings().api_keys == keys
 
 
 @pytest.mark.parametrize(
@@ -64,6 +90,8 @@ def test_a_near_miss_is_an_error_and_another_programs_variable_is_not(dotenv, mo
         (ServeSettings, {"resume_timeout": "nan"}),
         (ServeSettings, {"block_size": 17}),
         (ServeSettings, {"api_key": ""}),
+        (ServeSettings, {"api_key": "[]"}),
+        (ServeSettings, {"hf_overrides": "{"}),
         (ServeSettings, {"allowed_origins": "localhost:3000"}),
         (ServeSettings, {"allowed_origins": "http://localhost/chat"}),
         (WorkerSettings, {"bind": "tcp://127.0.0.1:99999"}),

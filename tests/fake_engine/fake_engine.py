@@ -2,7 +2,7 @@
 
 A prompt that starts with one of the words in `MISHAPS` makes the step that would compute its first token go wrong.
 FAKE_STEP_SECONDS and FAKE_LOAD_SECONDS set how long a step and the load take. Its weights are one byte, the first
-letter of its alphabet: `a`, unless the folder says otherwise.
+letter of its alphabet: `a`, unless the folder says otherwise. It writes its settings to FAKE_CONFIG_FILE.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import os
 import signal
 import time
 from itertools import count, islice
+from pathlib import Path
 
 from paged_inference_engine.api import Info, Limits, Logprob, Stats, Update
 
@@ -86,6 +87,8 @@ class Engine:
 
     @classmethod
     def load(cls, model_dir, config):
+        if record := os.environ.get("FAKE_CONFIG_FILE"):
+            Path(record).write_text(config.model_dump_json(exclude_unset=True))
         time.sleep(float(os.environ.get("FAKE_LOAD_SECONDS", 0)))
         weights = b"" if config.load_format == "dummy" else (model_dir / "model.safetensors").read_bytes()
         return cls(config, weights[-1:].decode() or "a")

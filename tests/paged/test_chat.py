@@ -5,10 +5,10 @@ import subprocess
 import sys
 from functools import partial
 
-import httpx
 import pytest
 
-from paged.chat import _chunks, _show
+from paged.chat import _chunks, _Server, _show
+from tests.common.stores import serving
 from tests.fake_engine.fake_engine import expected_text
 from tests.servers import byte_model, free_port, serve
 
@@ -29,7 +29,7 @@ def chat(server, tmp_path):
         command += [] if "--temperature" in flags else ["--temperature", "0"]
         pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits "ignore"
-        env = {"PYTHONUTF8": "1", "ALL_PROXY": f"http://127.0.0.1:{free_port()}"}  # which loopback must bypass
+        env = {"PYTHONUTF8": "1", "http_proxy": f"http://127.0.0.1:{free_port()}"}  # which loopback must bypass
         return subprocess.Popen(command, cwd=tmp_path, env=env, encoding="utf-8", preexec_fn=heed_ctrl_c, **pipes)
 
     return start
@@ -89,6 +89,10 @@ def test_a_reply_cannot_drive_the_terminal(capsys):
 
 def test_only_a_line_feed_ends_an_event():
     text = "größe\u2028\x85"
-    pieces = [bytes([byte]) for byte in f'data: {{"text": "{text}"}}\n\ndata: [DONE]\n\n'.encode()]
-    server = httpx.MockTransport(lambda _: httpx.Response(200, content=iter(pieces)))
-    assert list(_chunks(httpx.Client(base_url="http://127.0.0.1", transport=server), {})) == [{"text": text}]
+    with serving(lambda _: (200, {}, f'data: {{"text": "{text}"}}\n\ndata: [DONE]\n\n')) as url:
+        assert list(_chunks(_Server(url, None), {})) == [{"text": text}]
+
+
+def test_a_reply_that_is_cut_off_is_an_error():
+    with serving(lambda _: (200, {}, 'data: {"text": "a"}\n\n')) as url, pytest.raises(OSError, match="closed"):
+        list(_chunks(_Server(url, None), {}))

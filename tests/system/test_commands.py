@@ -52,8 +52,9 @@ def test_version():
     [
         (["serve", "--max-model-length", "9"], {}, "--max-model-len?"),
         (["serve"], {"PAGED_MAX_MODEL_LENGTH": "9"}, "did you mean PAGED_MAX_MODEL_LEN?"),
-        (["serve", "--tp", "0"], {}, "--tensor-parallel-size (PAGED_TENSOR_PARALLEL_SIZE) cannot be 0"),
+        (["serve", "--tp", "0"], {}, "--tensor-parallel-size (PAGED_TENSOR_PARALLEL_SIZE) cannot be '0'"),
         (["serve", "./no such model", "--port", "0"], {}, "no such model does not exist"),
+        (["serve", "org/model", "--enable-lora"], {}, "--enable-lora cannot be used: LoRA adapters are not served"),
         (["probe", "nowhere"], {}, "tcp://HOST:PORT"),
     ],
 )
@@ -150,6 +151,7 @@ def test_the_api_key_denies_by_default(model):
         assert [server.get(path).status_code for path in ("/health", "/v1/models", "/no/such/route")] == [200, 401, 401]
         assert server.get("/v1/models", headers={"Authorization": "Bearer sesame"}).is_success
         assert "sesame" not in server.log
+        assert server.get("/version").json() == {"version": version("paged-serving")}
 
 
 def test_workers_on_a_cpu_divide_the_memory(model):

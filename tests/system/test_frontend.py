@@ -77,6 +77,17 @@ def test_a_stop_string_ends_the_work_and_the_count(small):
     small.wait_idle()
 
 
+def test_a_clients_request_id_is_kept_if_it_is_one_word(small):
+    def reply_to(id):
+        return HTTP.post(f"{small.url}/generate", json={"prompt": "Hi", "max_tokens": 1}, headers={"X-Request-Id": id})
+
+    kept = reply_to("Root=1-a_b")
+    assert kept.headers["x-request-id"] == kept.json()["request_id"] == "Root=1-a_b"
+    assert '"request_id": "Root=1-a_b"' in small.log
+    for unusable in "a resumes=9", "x" * 201, "é".encode():
+        assert len(reply_to(unusable).headers["x-request-id"]) == 24
+
+
 def test_logs_carry_the_request_id_and_no_prompt_or_secret(small):
     replies = [small.post("/generate", prompt="my diary" * times, max_tokens=3) for times in (1, 13_000)]
     assert [reply.status_code for reply in replies] == [200, 400]

@@ -26,7 +26,7 @@ log = logging.getLogger("paged.worker")
 def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None:
     """Returns after SIGTERM or SIGINT, for the process to exit. A busy port is reported before the long load."""
     socket = listen(Endpoint.parse(settings.bind), settings.link_secret)
-    folder = fetch_model(settings.model, weights=False)
+    folder = fetch_model(settings.model, weights=False, variant=settings.variant)
     name = model_name(settings.model)
     log.info("Starting a worker for %s", name)
 
@@ -37,7 +37,7 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None
     gc.enable()
     if settings.load_format != "dummy":
         Engine.check(folder, settings.engine_config)
-        folder = fetch_model(settings.model, weights=True)
+        folder = fetch_model(settings.model, weights=True, variant=settings.variant)
     engine = Engine.load(folder, settings.engine_config)
     gc.freeze()  # or a full collection would stall a step
 

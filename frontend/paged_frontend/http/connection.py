@@ -1,4 +1,7 @@
-"""One client's connection: uvicorn's HTTP/1.1, with deadlines, and with offers of another protocol declined."""
+"""One client's connection: uvicorn's HTTP/1.1, with deadlines, and with offers of another protocol declined.
+
+uvicorn has no public hook for either, so pyproject.toml holds it to the minor release that this was tested with.
+"""
 
 import asyncio
 import socket

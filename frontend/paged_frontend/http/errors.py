@@ -103,8 +103,8 @@ def _violation(errors: list[Any], body: Any) -> ApiError:
     if isinstance(cause := error.get("ctx", {}).get("error"), RequestError):
         return ApiError(400, message, param or cause.param)
     violation = {"loc": ["body", *path], "msg": message, "type": error["type"]}
-    if not param:  # a rule over several fields, which starts with the name of the one at fault
-        return ApiError(400, message, message.split()[0], violation=violation)
+    if not param:  # a rule over several fields. Ours raise `RequestError`, which leaves the one in `Sampling`
+        return ApiError(400, message, "min_tokens", violation=violation)
     return ApiError(400, f"{param}: {message}", param, violation=violation)
 
 

@@ -5,6 +5,7 @@ It is plain ASGI, because anything more would be paid for on every token.
 
 import asyncio
 import hmac
+import re
 import secrets
 from functools import partial
 
@@ -14,8 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .body import check_size, read_body
 from .errors import ApiError, error_response
 
-OPEN_PATHS = {"/", "/health", "/live", "/metrics"}  # and /static/*. Everything else needs the key
+OPEN_PATHS = {"/", "/health", "/live", "/metrics", "/version"}  # and /static/*. Everything else needs the key
 ID_HEADERS = ("x-request-id", "request-id", "x-typesafe-request-id")  # one for each SDK
+USABLE_ID = re.compile(r"[\w.,:;=+/@|-]{1,200}", re.ASCII)  # one word in a log line, and safe in a header
 SMALL_BODY = 64 * 1024  # quicker to check at once than to hand to a thread
 # A request takes several turns of the event loop to reach a worker. If a whole burst took each turn together, the GPU
 # would idle until the last had been parsed. With much fewer, a frontend that is busy streaming would starve new ones.
@@ -23,15 +25,17 @@ ARRIVALS_PER_TURN = 64
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_keys: list[str]) -> None:
         self._app = app
-        self._key = api_key.encode() if api_key else None
+        self._keys = [key.encode() for key in api_keys]
         self._arrivals = asyncio.Semaphore(ARRIVALS_PER_TURN)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        scope["request_id"] = id = secrets.token_hex(12)
+        headers = Headers(scope=scope)
+        given_id = headers.get("x-request-id", "")
+        scope["request_id"] = id = given_id if USABLE_ID.fullmatch(given_id) else secrets.token_hex(12)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         started = False
 
@@ -43,8 +47,8 @@ class Gate:
             await send(message)
 
         try:
-            if self._key and path not in OPEN_PATHS and not path.startswith("/static/"):
-                _check_key(Headers(scope=scope), self._key)
+            if self._keys and path not in OPEN_PATHS and not path.startswith("/static/"):
+                _check_key(headers, self._keys)
             if scope["method"] != "POST":
                 await self._app(scope, receive, send_with_id)
             elif await _read_json(scope, receive, self._arrivals):
@@ -69,10 +73,10 @@ class Gate:
             hang_up.cancel()
 
 
-def _check_key(headers: Headers, key: bytes) -> None:
+def _check_key(headers: Headers, keys: list[bytes]) -> None:
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    if not any(hmac.compare_digest(candidate.encode("latin-1"), key) for candidate in offered):
+    if not any(hmac.compare_digest(candidate.encode("latin-1"), key) for candidate in offered for key in keys):
         raise ApiError(401, "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `X-Api-Key`")
 
 

@@ -1,4 +1,4 @@
-"""What is served and how it is doing: models, health and metrics."""
+"""What is served and how it is doing: models, health, version and metrics."""
 
 from datetime import datetime
 from typing import Literal
@@ -37,15 +37,16 @@ class Models(TypedDict):
 
 @router.get("/v1/models")
 async def models(request: Request) -> Models:
-    """The one model that is served."""
+    """The one model that is served, under each of its names."""
     service = service_for(request)
     summary = {"name": service.name, "description": "The served model.", "release_date": str(service.started.date())}
-    return {"object": "list", "data": [_describe(service)], "has_more": False, "models": [summary]}
+    described = [_describe(service, name) for name in service.names]
+    return {"object": "list", "data": described, "has_more": False, "models": [summary]}
 
 
 @router.get("/v1/models/{id:path}")
 async def model(id: str, request: Request) -> Model:
-    return _describe(service_for(request, id))
+    return _describe(service_for(request, id), id or service_for(request).name)
 
 
 @router.get("/health", responses={503: {"model": ErrorBody}})
@@ -64,6 +65,12 @@ async def live() -> dict[str, str]:
     return {"status": "ok"}
 
 
+@router.get("/version")
+async def version(request: Request) -> dict[str, str]:
+    """The server's own, not that of the vLLM which it stands in for."""
+    return {"version": request.app.version}
+
+
 @router.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
     """Prometheus text, or a summary with `Accept: application/json`."""
@@ -73,15 +80,15 @@ async def metrics(request: Request) -> Response:
     return Response(source.text(), media_type="text/plain; version=0.0.4")
 
 
-def _describe(service: Service) -> Model:
+def _describe(service: Service, name: str) -> Model:
     return {
-        "id": service.name,
+        "id": name,
         "object": "model",
         "created": int(service.started.timestamp()),
         "owned_by": "paged",
         "max_model_len": service.limits.max_model_len if service.limits else None,
         "type": "model",
-        "display_name": service.name,
+        "display_name": name,
         "created_at": service.started,
         "lifecycle": "active",
         "max_input_tokens": service.limits.context if service.limits else None,

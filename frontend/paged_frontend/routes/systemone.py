@@ -134,7 +134,7 @@ class Answers(TypedDict):
 async def systemone(body: SystemOneRequest, request: Request) -> Answers:
     """Answers read from the served model's likelihoods. They are not calibrated."""
     service = service_for(request)
-    if body.model not in (*ALIASES, service.name):
+    if body.model not in (*ALIASES, *service.names):
         raise ApiError(400, f"the model {body.model[:200]!r} is not served here: use {service.name!r}", "model")
     if len(body.questions) > MAX_QUESTIONS:
         raise RequestError(f"questions has more than {MAX_QUESTIONS} entries", "questions")

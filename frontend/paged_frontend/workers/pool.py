@@ -43,7 +43,7 @@ class Pool:
 
     def __init__(self, settings: FrontendSettings, model_dir: Path, tokenizer: Tokenizer) -> None:
         self.settings = settings
-        self.metrics = Metrics(self.workers)
+        self.metrics = Metrics(self.workers, settings.model_names[0])
         self.was_ready = asyncio.Event()
         self._tokenizer = tokenizer
         self._traits, self._fingerprint = identity.traits(model_dir), identity.fingerprint(model_dir)
@@ -85,8 +85,8 @@ class Pool:
 
     def workers(self) -> list[WorkerState]:
         return [
-            WorkerState(remote.address, remote.state, remote.welcome.pid if remote.ready else None, remote.stats)
-            for remote in self._roster.remotes.values()
+            WorkerState(each.address, each.state, each.welcome.pid if each.ready else None, each.stats, each.block_size)
+            for each in self._roster.remotes.values()
         ]
 
     def problem(self) -> str | None:
@@ -164,7 +164,8 @@ class Pool:
         for entry in entries:
             ticket = entry.ticket
             if not ticket.generation.ended:
-                ticket.generation.resumes += not yielded
+                if not yielded:
+                    ticket.generation.note_resume(entry.choice, entry.address)
                 (self.metrics.yields if yielded else self.metrics.resumes).inc()
                 ticket.enqueue([entry])
                 self._queue(ticket)
@@ -242,7 +243,11 @@ class Pool:
             while self._stranded and self._stranded[ticket := next(iter(self._stranded))] <= now:
                 reason = f"no worker became ready within {self.settings.resume_timeout:g} s"
                 ticket.generation.fail(Unavailable(503, reason))
-            self.metrics.parked.set(self._dispatcher.line.choices)
+            self.metrics.set_load(
+                parked=self._dispatcher.line.choices,
+                waiting_at_workers=sum(len(remote.waiting) for remote in self._roster.ready),
+                running=sum(remote.running for remote in self._roster.ready),
+            )
             if now - nudged_at >= NUDGE_SECONDS:
                 nudged_at = now
                 self.metrics.flush()

@@ -86,6 +86,15 @@ class Remote:
         return self.welcome.info.max_num_seqs
 
     @property
+    def block_size(self) -> int:
+        return self.welcome.info.limits.pool_tokens // self.stats.total_blocks if self.stats.total_blocks else 0
+
+    @property
+    def running(self) -> int:
+        """Those of ours that it has started."""
+        return len(self._running)
+
+    @property
     def spares(self) -> int:
         return max(self.slots // SLOTS_PER_SPARE, FEWEST_SPARES)
 

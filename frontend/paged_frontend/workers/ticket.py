@@ -1,6 +1,7 @@
 """A request as the queue sees it. Each of its open choices is an `Entry`, queued here or placed with a worker."""
 
 import heapq
+import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -51,7 +52,7 @@ class Entry:
             score_from=choice.position if choice.position < choice.prompt_tokens else None,
             grammar=choice.job.grammar,
             solo=self.solo,
-            group=generation.request_id,
+            group=self.ticket.group,
             priority=generation.terms.priority,
             streamed=generation.terms.streamed,
             interrupted=self.interrupted,
@@ -75,6 +76,7 @@ class Entry:
 class Ticket:
     def __init__(self, generation: Generation, arrivals: Iterator[int]) -> None:
         self.generation = generation
+        self.group = secrets.token_hex(8)  # not the request's id, which clients choose and may repeat
         self.entries: list[Entry] = []
         self.placed: set[Entry] = set()
         self.accepted = False  # some worker has compiled its grammar

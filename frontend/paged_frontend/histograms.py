@@ -1,0 +1,49 @@
+"""Histograms that can take one value many times at once, which prometheus-client's cannot.
+
+A step gives hundreds of streams the same gap. Each bucket is kept as a plain counter, so processes add them up as
+they do any other, and a scrape turns the counters into histograms.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Counter, Metric
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
+
+PARTS = "paged_histogram_parts"  # the counters' name, which no scrape shows
+
+
+class Histogram:
+    def __init__(self, name: str, help: str, bounds: Sequence[float], labels: dict[str, str], parts: Counter) -> None:
+        self._name, self._help, self._bounds, self._labels = name, help, bounds, labels
+        self._edges = [*map(floatToGoString, bounds), "+Inf"]
+        self._buckets = [parts.labels(name, edge) for edge in self._edges]
+        self._sum = parts.labels(name, "sum")
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._buckets[bisect_left(self._bounds, value)].inc(times)
+        self._sum.inc(value * times)
+
+    def family(self, totals: dict[tuple[str, str], float]) -> Metric:
+        counts = accumulate(totals[self._name, edge] for edge in self._edges)
+        family = HistogramMetricFamily(self._name, self._help, labels=list(self._labels))
+        buckets = list(zip(self._edges, counts, strict=True))
+        family.add_metric(list(self._labels.values()), buckets, totals[self._name, "sum"])
+        return family
+
+
+class Histograms:
+    def __init__(self, registry: CollectorRegistry | None) -> None:
+        self._parts = Counter(PARTS, "Buckets and sums.", ["histogram", "part"], registry=registry)
+        self._all: list[Histogram] = []
+
+    def add(self, name: str, help: str, bounds: Sequence[float], **labels: str) -> Histogram:
+        self._all.append(Histogram(name, help, bounds, labels, self._parts))
+        return self._all[-1]
+
+    def families(self, parts: Metric) -> Iterator[Metric]:
+        """From the counters as they were collected."""
+        totals = {(sample.labels["histogram"], sample.labels["part"]): sample.value for sample in parts.samples}
+        return (histogram.family(totals) for histogram in self._all)

@@ -1,0 +1,101 @@
+"""Values as vLLM spells them, read into ours. A reader raises `ValueError` with the reason if it refuses one."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from paged_inference_engine.api import MAX_DRAFTS
+
+UNSET = "none"  # leaves a setting to the engine, whatever a variable says
+NOT_QUANTIZED = "checkpoints that are already quantized are not served"
+MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+SAFETENSORS_LOADERS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
+
+
+class Reading(NamedTuple):
+    value: str | None  # None: as if the flag had not been given
+    notice: str = ""  # how that differs from what was asked for
+
+
+Reader = Callable[[str], Reading]
+
+
+def spelt(**ours: str) -> Reader:
+    """Any other value is passed on as it is, for the setting to judge."""
+    return lambda text: Reading(ours.get(text, text))
+
+
+def tokens(text: str) -> Reading:
+    """32k is 32,000, and 32K is 32,768."""
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kmgKMG])", text)
+    return Reading(str(round(float(match[1]) * MULTIPLES[match[2]])) if match else text)
+
+
+def context(text: str) -> Reading:
+    """With no limit of its own, the engine serves the longest context that the model and the KV pool allow."""
+    return Reading(UNSET) if text.lower() in ("auto", "-1") else tokens(text)
+
+
+def at_most(most: int) -> Reader:
+    def read(text: str) -> Reading:
+        count = str(tokens(text).value)
+        too_many = count.isdecimal() and int(count) > most
+        return Reading(str(most), f"{most} is the most here, and is used") if too_many else Reading(count)
+
+    return read
+
+
+def block_size(text: str) -> Reading:
+    too_small = text in ("1", "2", "4", "8")
+    return Reading(UNSET, "blocks hold 16 tokens or more here, so the default is used") if too_small else Reading(text)
+
+
+def kv_cache_dtype(text: str) -> Reading:
+    if text in ("bfloat16", "float16"):
+        return Reading("auto", "the cache has the precision of --dtype")
+    if text.startswith(("fp8", "int8_")):
+        return Reading("int8", "the 8-bit cache here is int8, which is used")
+    return Reading(text)
+
+
+def quantization(text: str) -> Reading:
+    if text.lower() not in ("fp8", "int8", "none", "null"):
+        raise ValueError(f"{NOT_QUANTIZED}: use the original, with fp8 on a GPU or int8 on a CPU")
+    return Reading(text)
+
+
+def load_format(text: str) -> Reading:
+    if text in SAFETENSORS_LOADERS:
+        return Reading("auto", "the model's Transformers safetensors are read by our own loader")
+    if text not in ("auto", "dummy"):
+        raise ValueError("only safetensors, as Transformers saves them, are read")
+    return Reading(text)
+
+
+def drafts(text: str) -> Reading:
+    """Drafts never change an answer, so a method that we lack only costs speed."""
+    config = json_object(text)
+    count = config.get("num_speculative_tokens")
+    if config.get("method", config.get("model")) not in ("ngram", "ngram_gpu"):
+        return Reading(None, "only n-gram drafts exist here (--speculative-tokens), so it is ignored")
+    if count is None:
+        raise ValueError("it needs num_speculative_tokens")
+    return at_most(MAX_DRAFTS)(str(count))
+
+
+def grammar_backend(text: str) -> Reading:
+    changes = [key for key, value in json_object(text).items() if value and key not in ("backend", "reasoning_parser")]
+    if changes:
+        raise ValueError(f"{changes[0]} would change what a format allows")
+    return Reading(None, "grammars always run on llguidance, so it is ignored")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"it is not JSON ({error})") from None
+    if not isinstance(parsed, dict):
+        raise ValueError("it must be a JSON object")
+    return parsed

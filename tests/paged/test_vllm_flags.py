@@ -1,0 +1,211 @@
+"""The table of vLLM's flags, and how a line is read by it. tests/system/test_vllm_lines.py starts servers from lines."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from paged.cli import app
+from paged.commands import SETTINGS
+from paged.from_vllm.line import ROWS, translate
+from paged.from_vllm.table import HONOURED, TABLE, Accepted, Refused, spellings
+from paged.from_vllm.variables import LIMITS, REFUSED, check_vllm_variables
+from paged_common.settings import ALL_SETTINGS, ServeSettings
+from paged_frontend import service
+from paged_frontend.http import body
+from paged_frontend.routes import completions, fields
+from paged_inference_engine.api import MAX_LISTED_TOKENS, SetupError
+from tests.servers import OURS
+
+PAGE = (Path(__file__).parents[2] / "docs/from-vllm.md").read_text(encoding="utf-8")
+LISTING = Path(__file__).with_name("vllm_flags.txt").read_text().partition("\n")[2]
+VALUED, SWITCHES = map(spellings, LISTING.split("\n\n"))
+
+
+@pytest.fixture(autouse=True)
+def no_variables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith(OURS)]:
+        monkeypatch.delenv(name)
+
+
+def translated(text, command="serve"):
+    return translate(shlex.split(text), SETTINGS[command].model_fields, ALL_SETTINGS)
+
+
+def given(text):
+    """The settings that `paged serve` takes from it."""
+    _, bound, _ = app.parse_args(["serve", *translated(text).arguments], exit_on_error=False, print_error=False)
+    settings = bound.arguments.get("flags", ServeSettings()).model_dump(exclude_unset=True)
+    return settings | {name: value for name, value in bound.arguments.items() if name == "model"}
+
+
+def test_every_flag_of_vllm_is_in_the_table_once_with_its_spellings():
+    for theirs, kind in (VALUED, "flags"), (SWITCHES, "switches"):
+        ours = {names[0]: names for row in TABLE for names in spellings(getattr(row, kind))}
+        assert [names for names in theirs if not set(names) <= set(ours.get(names[0], ()))] == []
+    every = [name for row in TABLE for names in spellings(f"{row.flags} {row.switches}") for name in names]
+    assert len(every) == len(set(every)) and len(VALUED + SWITCHES) > 300
+
+
+def test_every_flag_that_is_not_honoured_is_named_with_its_reason():
+    def line(kind):
+        flags = [flag for flag, row in ROWS.items() if isinstance(row, kind)]
+        return flags, " ".join(
+            flag if flag in re.split(r"[\s,]+", ROWS[flag].switches) else f"{flag} 7" for flag in flags
+        )
+
+    flags, text = line(Accepted)
+    read = translated(f"org/model {text}")
+    assert read.arguments == ["org/model"]
+    for flag in flags:
+        assert any(re.fullmatch(f"Ignoring .*{flag}(,.*)?: {re.escape(ROWS[flag].notice)}", n) for n in read.notices)
+    flags, text = line(Refused)
+    with pytest.raises(SetupError) as refusal:
+        translated(f"org/model {text}")
+    for flag in flags:
+        assert re.search(f"{flag}(, [-a-z0-9]+)* cannot be used: {re.escape(ROWS[flag].reason)}", str(refusal.value))
+
+
+def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
+    for row in [row for row in HONOURED if not row.variable]:
+        for flag, *_ in spellings(f"{row.flags} {row.switches}"):
+            assert (row.setting or flag[2:].replace("-", "_")) in ALL_SETTINGS or flag == "--structured-outputs-config"
+    ours = [f"--{name.replace('_', '-')}=1" for name in ALL_SETTINGS]
+    ours = [flag for flag in ours if flag.partition("=")[0] not in ROWS]
+    assert translate(ours, ALL_SETTINGS, ALL_SETTINGS).arguments == ours
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        ("-tp 2 -dp=3 -asc 4", {"tensor_parallel_size": 2, "data_parallel_size": 3, "api_server_count": 4}),
+        ("--tensor_parallel_size=2 --num_blocks 9", {"tensor_parallel_size": 2, "num_blocks": 9}),
+        ("--tensor-parallel 2 --port 1 --port 2", {"tensor_parallel_size": 2, "port": 2}),
+        ("--dtype half -q fp8", {"dtype": "float16", "quantization": "fp8"}),
+        ("--max-model-len 32k --max-num-batched-tokens 2K", {"max_model_len": 32000, "max_num_batched_tokens": 2048}),
+        ("--max-model-len 25.6k --seed -1", {"max_model_len": 25600, "seed": -1}),
+        ("--max-model-len -1 --quantization None", {"max_model_len": None, "quantization": None}),
+        ("--max-num-seqs 10240 --block-size 1", {"max_num_seqs": 1024, "block_size": None}),
+        ("--kv-cache-dtype fp8_e4m3 --load-format runai_streamer", {"kv_cache_dtype": "int8", "load_format": "auto"}),
+        ("--enable-prefix-caching --no-enable_prefix_caching", {"enable_prefix_caching": False}),
+        ("--enable-prefix-caching=false", {"enable_prefix_caching": False}),
+        ("-sc.method ngram --speculative-config.num_speculative_tokens=3", {"speculative_tokens": 3}),
+        ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'""", {}),
+        ("--hf_overrides.a_b.c=1k --hf-overrides.a_b.d+ x,y", {"hf_overrides": {"a_b": {"c": 1000, "d": ["x", "y"]}}}),
+        ("-O3 -cc.mode=3 -O 2 -pp 1 --runner generate --no-enable-lora --allowed-methods '[\"*\"]'", {}),
+        ("--chat-template '{{ a.b_c }}' --root-path=/a_b.c", {"chat_template": "{{ a.b_c }}", "root_path": "/a_b.c"}),
+        ("--trust-remote-code my_model.v2", {"model": "my_model.v2"}),
+        ("m --api-key a b", {"model": "m", "api_key": '["a", "b"]'}),
+        ("--served-model-name a b --model m", {"model": "m", "served_model_name": '["a", "b"]'}),
+        ("--api-key a,b m", {"model": "m", "api_key": "a,b"}),
+    ],
+)
+def test_spellings(text, settings):
+    assert given(text) == settings
+
+
+def test_auto_beats_a_variable(monkeypatch):
+    monkeypatch.setenv("PAGED_MAX_MODEL_LEN", "99")
+    assert (given("m")["max_model_len"], given("m --max-model-len auto")["max_model_len"]) == (99, None)
+
+
+def test_a_value_that_is_replaced_gets_a_notice():
+    assert translated("--kv-cache-dtype fp8 --no-async-scheduling --dtype half").notices == [
+        "--kv-cache-dtype fp8: the 8-bit cache here is int8, which is used",
+        f"Ignoring --no-async-scheduling: {ROWS['--async-scheduling'].notice}",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("m --enable-lora --lora-modules a=b c=d", "--enable-lora, --lora-modules cannot be used: LoRA adapters"),
+        ("m --runner pooling -pp 2", "--runner cannot be used: .* no embeddings.* --pipeline-parallel-size cannot"),
+        ("m -q awq", "--quantization awq cannot be used: checkpoints that are already quantized"),
+        ("m --load-format gguf", "--load-format gguf cannot be used: only safetensors"),
+        ("m --structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace would change"),
+        ("m -sc '{'", "--speculative-config { cannot be used: it is not JSON"),
+        ("m --hf-overrides.a", "--hf-overrides.a needs a value"),
+        ("m --seed", "--seed: expected one argument"),
+        ("m --enable-loras", r"did you mean --enable-lora\?"),
+        ("m --apikey=sesame", r"^--apikey is not a flag: did you mean --api-key\?$"),
+        ("m --speed 3 --colour", "--speed is not a flag"),
+        ("m --colour", "--colour is not a flag: see --help"),
+        ("m --bind tcp://127.0.0.1:1", "does not take --bind"),
+        ("m --api-key sesame ''", r"^--api-key \(PAGED_API_KEY\) cannot be that: [^']*$"),
+        ("m --config missing.yaml", "cannot read --config missing.yaml"),
+    ],
+)
+def test_a_refusal_names_the_flag_and_the_cause(text, words):
+    with pytest.raises(SetupError, match=words):
+        given(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_way_to_the_line(encoding):
+    lines = ["model: filed", "port: 1", "tensor_parallel_size: 4", "num-blocks: 5", "api-key: [clé, 7]", "seed:"]
+    lines += ["enable-prefix-caching: false", "enable-lora: false", "hf-overrides: {rope_theta: 5}"]
+    Path("c.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    filed = given("--config c.yaml")
+    assert ServeSettings(**filed).api_keys == ["clé", "7"]
+    assert filed == {"model": "filed", "port": 1, "tensor_parallel_size": 4, "num_blocks": 5} | {
+        "api_key": filed["api_key"],
+        "enable_prefix_caching": False,
+        "hf_overrides": {"rope_theta": 5},
+    }
+    typed = {"model": "typed", "tensor_parallel_size": 2, "num_blocks": 6}
+    assert given("typed --tp 2 --num-blocks 6 --config=c.yaml") == filed | typed
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("port: 1\napi-key: sesame: x", "^--config c.yaml is not YAML: see line 2$"),
+        ("- port", "must have lines such as"),
+        ("enable-lora: true", "--enable-lora cannot be used"),
+        ("config: c.yaml", "cannot name another"),
+    ],
+)
+def test_a_bad_config_file(text, words):
+    Path("c.yaml").write_text(text)
+    with pytest.raises(SetupError, match=words):
+        given("--config c.yaml")
+
+
+def test_a_token_alone_means_the_saved_one():
+    assert translated("m --hf-token --download-dir /d").variables == {"HF_HUB_CACHE": "/d"}
+
+
+def test_variables_are_refused_only_where_ignoring_them_would_matter(monkeypatch):
+    harmless = {"VLLM_USE_MODELSCOPE": "False", "VLLM_MAX_N_SEQUENCES": "500", "VLLM_PLUGINS": "", "VLLM_API_KEY": "k"}
+    for name, value in (harmless | {"VLLM_SERVICE_HOST": "192.0.2.1", "VLLM_PORT": "tcp://192.0.2.1:80"}).items():
+        monkeypatch.setenv(name, value)
+    [notice] = check_vllm_variables()
+    assert notice.startswith("Ignoring VLLM_MAX_N_SEQUENCES, VLLM_USE_MODELSCOPE: ")
+    for name in *REFUSED, *LIMITS:
+        with monkeypatch.context() as patch, pytest.raises(SetupError, match=f"unset {name}"):
+            patch.setenv(name, "1")
+            check_vllm_variables()
+
+
+def test_the_limits_that_are_quoted_are_ours():
+    ours = body.MAX_BODY, fields.MAX_CHOICES, completions.MAX_COMPLETIONS, fields.MAX_STOPS, MAX_LISTED_TOKENS
+    assert list(LIMITS.values()) == [*ours, service.MAX_TOKENIZED]
+
+
+def test_the_page_has_the_table():
+    """It lists every honoured flag, and each other row by its reason and the first of its flags."""
+    sections = dict(re.findall(r"^### (\w+)\n(.*?)(?=^#)", PAGE, re.M | re.S))
+    honoured = {flag for flag, row in ROWS.items() if row in HONOURED} | {"--config"}
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", sections["Honoured"], re.M))
+    assert set(re.findall(r"`(--[a-z-]+)`", first_cells)) == honoured
+    for kind, reason in (Accepted, "notice"), (Refused, "reason"):
+        rows = re.findall(r"^\| (`.*?) \| (.*) \|$", sections[kind.__name__], re.M)
+        written = {flag: text.replace("`", "").lower() for cell, text in rows for flag in re.findall("`(.*?)`", cell)}
+        assert all(isinstance(ROWS[flag], kind) for flag in written)
+        assert written == {flag: getattr(ROWS[flag], reason).replace("`", "").lower() for flag in written}
+        assert {ROWS[flag] for flag in written} == {row for row in TABLE if isinstance(row, kind)}
+    assert [name for name in (*REFUSED, *LIMITS) if f"`{name}`" not in PAGE] == []
