@@ -18,7 +18,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must no
 
 
 class _Refused(Exception):
-    """The server's own reason."""
+    """The server's own reason, or why its reply did not arrive."""
 
 
 class _Server:
@@ -79,7 +79,7 @@ def chat(
             try:
                 if reply := _show(_chunks(server, body | {"messages": [*messages, question]})):
                     messages += [question, {"role": "assistant", "content": reply}]
-            except (_Refused, OSError, HTTPException, ValueError) as error:  # the last: what JSON cannot carry
+            except (_Refused, ValueError) as error:  # the last: what JSON cannot carry
                 if not interactive:
                     raise SetupError(str(error)) from error
                 _note(f"error: {error}")
@@ -113,15 +113,18 @@ def _typed_lines() -> Iterator[str]:
 
 def _chunks(server: _Server, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
-    with server.open("/v1/chat/completions", body) as lines:
-        for line in lines:
-            if line.startswith(b"data: [DONE]"):
-                return
-            if line.startswith(b"data: {"):
-                if "error" in (chunk := json.loads(line.removeprefix(b"data: "))):
-                    raise _Refused(chunk["error"]["message"])
-                yield chunk
-    raise ConnectionError("the server closed the connection before the reply was complete")
+    try:
+        with server.open("/v1/chat/completions", body) as lines:
+            for line in lines:
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data: {"):
+                    if "error" in (chunk := json.loads(line.removeprefix(b"data: "))):
+                        raise _Refused(chunk["error"]["message"])
+                    yield chunk
+    except (OSError, HTTPException) as error:
+        raise _Refused(f"the connection to {server.url} failed ({error})") from error
+    raise _Refused("the server closed the connection before the reply was complete")
 
 
 def _show(chunks: Iterator[dict[str, Any]]) -> str:

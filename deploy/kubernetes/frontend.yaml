@@ -11,7 +11,7 @@ spec:
       labels: {app: paged-frontend}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
-      enableServiceLinks: false  # a Service named paged would set PAGED_PORT to a URL
+      enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 600  # lets open streams end
       securityContext: {runAsNonRoot: true, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}

@@ -49,7 +49,7 @@ def create_app(settings: FrontendSettings | None = None) -> FastAPI:
         version=version("paged-serving"),
         description=DESCRIPTION,
         lifespan=lifespan,
-        root_path=settings.root_path or "",
+        root_path=(settings.root_path or "").rstrip("/"),
         openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
         telemetry=HTTP_SPANS,
     )

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from paged.chat import _chunks, _Server, _show
+from paged.chat import _chunks, _Refused, _Server, _show
 from tests.common.stores import serving
 from tests.fake_engine.fake_engine import expected_text
 from tests.servers import byte_model, free_port, serve
@@ -94,5 +94,5 @@ def test_only_a_line_feed_ends_an_event():
 
 
 def test_a_reply_that_is_cut_off_is_an_error():
-    with serving(lambda _: (200, {}, 'data: {"text": "a"}\n\n')) as url, pytest.raises(OSError, match="closed"):
+    with serving(lambda _: (200, {}, 'data: {"text": "a"}\n\n')) as url, pytest.raises(_Refused, match="closed"):
         list(_chunks(_Server(url, None), {}))

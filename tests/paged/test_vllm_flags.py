@@ -1,4 +1,4 @@
-"""The table of vLLM's flags, and how a line is read by it. tests/system/test_vllm_lines.py starts servers from lines."""
+"""The table of vLLM's flags, and how a line is read by it. Servers start from lines in test_vllm_lines.py."""
 
 import os
 import re
@@ -92,7 +92,7 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
         ("--kv-cache-dtype fp8_e4m3 --load-format runai_streamer", {"kv_cache_dtype": "int8", "load_format": "auto"}),
         ("--enable-prefix-caching --no-enable_prefix_caching", {"enable_prefix_caching": False}),
         ("--enable-prefix-caching=false", {"enable_prefix_caching": False}),
-        ("-sc.method ngram --speculative-config.num_speculative_tokens=3", {"speculative_tokens": 3}),
+        ("-sc.method ngram -sc.num_speculative_tokens=3", {"speculative_tokens": 3}),
         ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'""", {}),
         ("--hf_overrides.a_b.c=1k --hf-overrides.a_b.d+ x,y", {"hf_overrides": {"a_b": {"c": 1000, "d": ["x", "y"]}}}),
         ("-O3 -cc.mode=3 -O 2 -pp 1 --runner generate --no-enable-lora --allowed-methods '[\"*\"]'", {}),

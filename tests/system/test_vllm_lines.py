@@ -178,6 +178,18 @@ def test_another_generation_config_with_overrides(launch, greedy):
 
 
 @pytest.mark.slow
+def test_a_default_that_cannot_be_kept_stops_start_up(model):
+    for flags, words in [
+        (["--override-generation-config.num_beams=4"], "cannot set num_beams"),
+        (["--override-generation-config.top_p=7"], "--override-generation-config: top_p"),
+        (["--override-generation-config.max_new_tokens=many"], "max_new_tokens must be a whole number"),
+        (["--generation-config=nowhere"], "takes auto, vllm or a folder"),
+        (["--default-chat-template-kwargs.messages=1"], "cannot set messages"),
+    ]:
+        assert words in complaint("frontend", model, "--port", 0, *flags)
+
+
+@pytest.mark.slow
 def test_data_parallel_with_ngram_drafts(launch, engine_settings):
     line = """vllm serve $MODEL -dp 2 --api-server-count=2 --max_num_batched_tokens 64k --block-size 32 -O3
         --speculative-config.method ngram --speculative-config.num_speculative_tokens 4 --num-gpu-blocks-override 64
@@ -197,9 +209,11 @@ def test_a_pinned_revision_with_a_token_and_a_download_folder(launch, model, tmp
     files = {name: (model / name).read_text(encoding="utf-8") for name in ("config.json", "tokenizer.json")}
     line = """vllm serve org/model --revision v2 --tokenizer $MODEL --hf-token hf_dummy --download-dir weights
         --load-format dummy --max-model-len auto"""
-    with mock_hub(files, revision="v2", token="hf_dummy") as hub:
-        with launch(line, HF_ENDPOINT=hub, HF_HOME=str(tmp_path / "home"), HF_HUB_OFFLINE="0") as server:
-            assert server.post("/v1/chat/completions", messages=HI, max_tokens=2).is_success  # the hub has no template
+    with (
+        mock_hub(files, revision="v2", token="hf_dummy") as hub,
+        launch(line, HF_ENDPOINT=hub, HF_HOME=str(tmp_path / "home"), HF_HUB_OFFLINE="0") as server,
+    ):
+        assert server.post("/v1/chat/completions", messages=HI, max_tokens=2).is_success  # the hub has no template
     assert (tmp_path / "weights/models--org--model/refs/v2").read_text() == COMMIT
 
 
