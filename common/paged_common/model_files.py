@@ -84,10 +84,13 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
     name = model_name(model)
     named = ModelVariables.model_construct() if model else ModelVariables()
     checkpoint = _source(name, named.checkpoint_path, WEIGHTS, variant.revision)
-    tokenizer_name = variant.tokenizer or named.url(named.s3_key_tokenizer) or named.tokenizer_path or name
-    if tokenizer_name != name or variant.tokenizer_revision:
-        target = "" if variant.tokenizer else named.tokenizer_path
-        tokenizer = _source(tokenizer_name, target, "tokenizer.json", variant.tokenizer_revision)
+    if variant.tokenizer or variant.tokenizer_revision:
+        tokenizer_name, target = variant.tokenizer or name, ""
+    else:
+        tokenizer_name, target = named.url(named.s3_key_tokenizer) or named.tokenizer_path, named.tokenizer_path
+    if tokenizer_name:
+        revision = variant.tokenizer_revision or (variant.revision if tokenizer_name == name else None)
+        tokenizer = _source(tokenizer_name, target, "tokenizer.json", revision)
         files = checkpoint(CONFIG_FILES)
         files |= tokenizer([file for file in CONFIG_FILES + TOKENIZER_FILES if file not in files])
         if "tokenizer.json" not in files:

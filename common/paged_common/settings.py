@@ -23,7 +23,7 @@ from paged_inference_engine.api import EngineConfig, SetupError
 
 from .endpoints import Endpoint
 from .model_files import Variant, model_name
-from .variables import PREFIX, given_variables, is_service_link
+from .variables import PREFIX, is_service_link
 
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5555"
 SECRETS = ("api_key", "link_secret")
@@ -74,10 +74,10 @@ class Settings(BaseSettings):
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         """In order of precedence. A server that was keyed for vLLM must never come up open."""
-        assert isinstance(env_settings, EnvSettingsSource)
+        assert isinstance(env_settings, EnvSettingsSource) and isinstance(dotenv_settings, EnvSettingsSource)
         variables = env_settings.env_vars.items()
         env_settings.env_vars = {name: value for name, value in variables if not is_service_link(name, value)}
-        vllm_key = given_variables().get("VLLM_API_KEY")
+        vllm_key = env_settings.env_vars.get("vllm_api_key") or dotenv_settings.env_vars.get("vllm_api_key")
         from_vllm = InitSettingsSource(settings_cls, {"api_key": vllm_key} if vllm_key else {})
         return init_settings, env_settings, dotenv_settings, from_vllm
 

@@ -226,7 +226,7 @@ REFUSED = [
         --checkpoint-prepare-on-startup""",
     ),
     Refused(
-        "plug-ins are not loaded, so what it checks or changes would be missing",
+        "plug-ins are not loaded, so what they check or change would be missing",
         """--middleware --logits-processors --tool-parser-plugin --reasoning-parser-plugin --io-processor-plugin
         --worker-cls --worker-extension-cls --scheduler-cls --model-class-overrides --endpoint-plugin-stop-timeout
         --tool-server""",

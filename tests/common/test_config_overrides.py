@@ -9,7 +9,8 @@ from paged_inference_engine import SetupError
 from paged_inference_engine.families import read_spec
 
 SIZES = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-LLAMA = SIZES | {"model_type": "llama", "num_attention_heads": 2, "max_position_embeddings": 64}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
+LLAMA = SIZES | HEADS | {"model_type": "llama", "max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 THETA = {"rope_theta": 500.0}

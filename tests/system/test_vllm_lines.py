@@ -70,7 +70,9 @@ def test_a_pod_with_a_key_in_vllms_variable_and_a_service_named_paged(launch):
         for path in "/v1/models", "/llm/v1/models":
             assert (server.get(path).status_code, server.get(path, headers=key).status_code) == (401, 200)
         assert [server.get(path, headers=key).status_code for path in ("/docs", "/openapi.json")] == [404, 404]
-        assert server.get("/llm/health").is_success
+        assert all(
+            server.get(path).is_success for path in ("/llm/health", "/static/style.css", "/llm/static/style.css")
+        )
         assert "sesame" not in server.log and "not a setting" not in server.log
 
 

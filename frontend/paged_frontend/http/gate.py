@@ -36,7 +36,9 @@ class Gate:
         headers = Headers(scope=scope)
         given_id = headers.get("x-request-id", "")
         scope["request_id"] = id = given_id if USABLE_ID.fullmatch(given_id) else secrets.token_hex(12)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        root = scope.get("root_path", "")
+        path = scope["path"][len(root) :] if scope["path"].startswith(f"{root}/") else scope["path"]
+        scope["path"] = root + path  # whether or not a proxy has taken the prefix off: static files need it
         started = False
 
         async def send_with_id(message: Message) -> None:
