@@ -14,11 +14,10 @@ from starlette.requests import Request
 from paged_common.chat.calls import Calling
 from paged_common.chat.form import Chat, OutputFormat
 from paged_common.chat.prompt import Prompt, Prompter
-from paged_common.chat_template import RESERVED
 from paged_common.detokenizer import Decoding
 from paged_common.settings import FrontendSettings
 from paged_common.tokenizer import Tokenizer
-from paged_inference_engine.api import Limits, RequestError, Sampling, SetupError
+from paged_inference_engine.api import Limits, RequestError, Sampling
 
 from .chat.grammar import chat_grammar, may_think, output_grammar
 from .chat.reply import Syntax
@@ -51,13 +50,11 @@ class Service:
         self.name = self.names[0]
         self.started = datetime.now(UTC)
         self.tokenizer = Tokenizer(model_dir)
-        self.prompter = Prompter.load(model_dir, self.tokenizer, settings.chat_template)
+        variables = settings.default_chat_template_kwargs
+        self.prompter = Prompter.load(model_dir, self.tokenizer, settings.chat_template, variables)
         self.pool = Pool(settings, model_dir, self.tokenizer)
         self._ids = list(range(self.tokenizer.vocab_size))  # prompts share these, at a fifth of the memory
         self._sampling = SamplingPolicy(settings, model_dir)
-        self._variables = settings.default_chat_template_kwargs or {}
-        if self.prompter and (taken := sorted(RESERVED.intersection(self._variables))):
-            raise SetupError(f"--default-chat-template-kwargs cannot set {taken[0]}")
         self._compilers = ThreadPoolExecutor(8, "grammar")  # their own threads, so that tokenizing never waits for them
 
     @property
@@ -82,7 +79,7 @@ class Service:
         """Blocks too."""
         if not self.prompter:
             raise RequestError("this model has no chat template: use /v1/completions, or --chat-template", "messages")
-        return self.prompter.prompt(replace(chat, variables=self._variables | chat.variables))
+        return self.prompter.prompt(chat)
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
         """For counting, so the prompt may be longer than the context."""

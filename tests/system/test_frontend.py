@@ -37,6 +37,7 @@ def test_a_full_queue_gives_429_and_hang_ups_empty_it(small):
         client.close()
     small.wait_idle()
     assert small.series("paged_requests_total", outcome="cancelled") == [4]
+    assert small.series("vllm:request_success_total", finished_reason="abort") == [4]
     assert small.post("/v1/completions", prompt="more than the queue holds", n=8).status_code == 200
 
 

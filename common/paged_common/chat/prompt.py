@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from paged_inference_engine.api import RequestError
+from paged_inference_engine.api import RequestError, SetupError
 
-from ..chat_template import ChatTemplate, Message
+from ..chat_template import RESERVED, ChatTemplate, Message
 from ..detokenizer import Decoding
 from ..json_text import to_json
 from ..sandbox import TooMuchWork
@@ -51,17 +51,27 @@ class _Attempt(NamedTuple):
 
 
 class Prompter:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self.template = template
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, variables: dict[str, Any] | None = None) -> None:
+        """`variables` are for the template, where a chat does not set them."""
+        self.template, self._variables = template, variables or {}
+        if taken := sorted(RESERVED.intersection(self._variables)):
+            raise SetupError(f"--default-chat-template-kwargs cannot set {taken[0]}")
         self._habits = {each: learn(each, tokenizer.added_ids) for each in {template, template.for_tools}}
 
     @classmethod
-    def load(cls, folder: Path, tokenizer: Tokenizer, override: str | Path | None = None) -> Self | None:
+    def load(
+        cls,
+        folder: Path,
+        tokenizer: Tokenizer,
+        override: str | Path | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> Self | None:
         """None if the model has no chat template."""
         template = ChatTemplate.load(folder, tokenizer, override)
-        return cls(template, tokenizer) if template else None
+        return cls(template, tokenizer, variables) if template else None
 
     def prompt(self, chat: Chat) -> Prompt:
+        chat = replace(chat, variables=self._variables | chat.variables)
         if not chat.prefill or chat.messages[-1]["role"] != "assistant":
             return self._mildest(chat)
         *earlier, last = chat.messages

@@ -70,7 +70,8 @@ def as_api_error(error: Exception) -> ApiError:
         case RequestValidationError():
             return _violation(list(error.errors()), error.body)
         case ValidationError():  # of `Sampling`, once the defaults are in
-            return _violation(list(error.errors()), {})
+            first = error.errors()[0]
+            return ApiError(400, _message(first), str(first["loc"][0]) if first["loc"] else "min_tokens")
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers or {})
     log.error("a request failed", exc_info=error)
@@ -98,14 +99,18 @@ def _violation(errors: list[Any], body: Any) -> ApiError:
     """Of a union's several errors, a list that is too long or else the deepest. The input is never echoed."""
     error = max(errors, key=lambda error: (error["type"] == "too_long", len(_path(error, body))))
     path = _path(error, body)
-    message = error["msg"].removeprefix("Value error, ")[:300]
+    message = _message(error)
     param = ".".join(map(str, path))[:200]
     if isinstance(cause := error.get("ctx", {}).get("error"), RequestError):
         return ApiError(400, message, param or cause.param)
     violation = {"loc": ["body", *path], "msg": message, "type": error["type"]}
-    if not param:  # a rule over several fields. Ours raise `RequestError`, which leaves the one in `Sampling`
-        return ApiError(400, message, "min_tokens", violation=violation)
+    if not param:  # a rule over several fields. Ours raise `RequestError`, and that of `Sampling` bounds min_tokens
+        return ApiError(400, message, "min_tokens" if "min_tokens" in body else None, violation=violation)
     return ApiError(400, f"{param}: {message}", param, violation=violation)
+
+
+def _message(error: Any) -> str:
+    return error["msg"].removeprefix("Value error, ")[:300]
 
 
 def _path(error: Any, node: Any) -> list[str | int]:
