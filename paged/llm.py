@@ -7,9 +7,10 @@ from typing import Any, Self, cast, overload
 from paged_common.chat.prompt import Prompter
 from paged_common.chat_template import Message
 from paged_common.model_files import fetch_model
+from paged_common.sampling_defaults import sampling_defaults
 from paged_common.tokenizer import Tokenizer
 from paged_frontend.jobs import JobMaker
-from paged_inference_engine import Engine, EngineConfig, RequestError
+from paged_inference_engine import Engine, EngineConfig, RequestError, Sampling
 
 from .inputs import Options, checked_messages, checked_prompt, checked_text, is_batch, is_one_prompt, naming_row
 from .progress import progress_bar
@@ -37,7 +38,13 @@ class LLM:
         folder = fetch_model(name, weights=False)
         tokenizer = Tokenizer(folder)
         self._prompter = Prompter.load(folder, tokenizer, chat_template)
-        self._jobs = JobMaker(folder, tokenizer, self._prompter, limits=lambda: self.engine.info.limits)
+        defaults = sampling_defaults(folder)
+        self._jobs = JobMaker(
+            tokenizer,
+            self._prompter,
+            settle=lambda asked: Sampling(**defaults | asked),
+            limits=lambda: self.engine.info.limits,
+        )
         if config.load_format != "dummy":
             Engine.check(folder, config)
             folder = fetch_model(name, weights=True)

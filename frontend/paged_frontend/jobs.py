@@ -3,14 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 from paged_common.chat.calls import Calling
 from paged_common.chat.form import Chat, OutputFormat
 from paged_common.chat.prompt import Prompt, Prompter
 from paged_common.detokenizer import Decoding
-from paged_common.sampling_defaults import sampling_defaults
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import Limits, RequestError, Sampling
 
@@ -47,11 +45,15 @@ class Controls:
 
 class JobMaker:
     def __init__(
-        self, model_dir: Path, tokenizer: Tokenizer, prompter: Prompter | None, limits: Callable[[], Limits]
+        self,
+        tokenizer: Tokenizer,
+        prompter: Prompter | None,
+        settle: Callable[[dict[str, Any]], Sampling],
+        limits: Callable[[], Limits],
     ) -> None:
-        self._tokenizer, self._prompter, self._limits = tokenizer, prompter, limits
+        """`settle` adds the defaults to the sampling fields that a request set."""
+        self._tokenizer, self._prompter, self._settle, self._limits = tokenizer, prompter, settle, limits
         self._ids = list(range(tokenizer.vocab_size))  # prompts share these, at a fifth of the memory
-        self._defaults = sampling_defaults(model_dir)
 
     def encode(self, text: str, add_special_tokens: bool = True, most: int = 0) -> list[int]:
         """Text far beyond `most` tokens (the context) is refused after a few slices."""
@@ -147,7 +149,7 @@ class JobMaker:
         exact: bool,
     ) -> list[Job]:
         """`exact`: the whole reply has a format, so one that ends with "stop" must be complete."""
-        sampling = Sampling(**self._defaults | controls.sampling)
+        sampling = self._settle(controls.sampling)
         if grammar and sampling.min_tokens:
             raise RequestError("min_tokens cannot be kept under an output format or enforced tool calls", "min_tokens")
         if exact and not self._tokenizer.special_ids.issuperset(sampling.stop_token_ids):

@@ -11,7 +11,6 @@ from starlette.requests import Request
 
 from paged_common.chat.form import Chat, OutputFormat
 from paged_common.chat.prompt import Prompter
-from paged_common.model_files import model_name
 from paged_common.settings import FrontendSettings
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import Limits
@@ -21,6 +20,7 @@ from .choice import Job
 from .generation import Generation, Terms, Unavailable
 from .http.errors import ApiError
 from .jobs import MAX_TOKENIZED, Controls, JobMaker
+from .sampling_policy import SamplingPolicy
 from .workers.pool import Pool
 
 T = TypeVar("T")
@@ -28,12 +28,15 @@ T = TypeVar("T")
 
 class Service:
     def __init__(self, settings: FrontendSettings, model_dir: Path) -> None:
-        self.name = settings.served_model_name or model_name(settings.model)
+        self.names = settings.model_names
+        self.name = self.names[0]
         self.started = datetime.now(UTC)
         self.tokenizer = Tokenizer(model_dir)
-        self.prompter = Prompter.load(model_dir, self.tokenizer, settings.chat_template)
+        variables = settings.default_chat_template_kwargs
+        self.prompter = Prompter.load(model_dir, self.tokenizer, settings.chat_template, variables)
         self.pool = Pool(settings, model_dir, self.tokenizer)
-        self.jobs = JobMaker(model_dir, self.tokenizer, self.prompter, limits=lambda: self.pool.limits)
+        settle = SamplingPolicy(settings, model_dir).settle
+        self.jobs = JobMaker(self.tokenizer, self.prompter, settle=settle, limits=lambda: self.pool.limits)
         self._compilers = ThreadPoolExecutor(8, "grammar")
 
     @property
@@ -45,7 +48,7 @@ class Service:
             return None
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name not in self.names:
             message = f"the model {name[:200]!r} is not served here: use {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
 

@@ -21,9 +21,8 @@ KEY = "sesame"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = byte_model(tmp_path_factory.mktemp("model"))
-    with serve(
-        model, "--api-key", KEY, fake=True, env={"FAKE_STEP_SECONDS": "0.01", "FAKE_LOAD_SECONDS": "2"}
-    ) as server:
+    pace = {"FAKE_STEP_SECONDS": "0.01", "FAKE_LOAD_SECONDS": "2"}
+    with serve(model, "--api-key", KEY, fake=True, env=pace) as server:
         yield server
 
 
@@ -53,6 +52,7 @@ def page(browser, server):
 
 
 def ask(page, text, max_tokens=""):
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
     page.get_by_label("Max tokens").fill(str(max_tokens))
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
@@ -289,7 +289,7 @@ def test_markdown_is_the_same_however_it_arrives(page):
 
 def test_a_model_that_repeats_a_mark_does_not_hang_the_page(page):
     for mark in "*", "**a ", "*a ", "_a ", "`", "` ``", "[", "[a](", "> ", "- ", "1. ", "|", " ", "~~a ", "http://(":
-        assert page.evaluate(GROW, [f"{mark * 20_000}end", 10**6]).count("end") == 1
+        assert page.evaluate(GROW, [f"{mark * 20_000}end`", 10**6]).count("end") == 1
 
 
 def test_a_thought_is_folded_and_stays_out_of_the_history(page):

@@ -37,6 +37,7 @@ def test_a_full_queue_gives_429_and_hang_ups_empty_it(small):
         client.close()
     small.wait_idle()
     assert small.series("paged_requests_total", outcome="cancelled") == [4]
+    assert small.series("vllm:request_success_total", finished_reason="abort") == [4]
     assert small.post("/v1/completions", prompt="more than the queue holds", n=8).status_code == 200
 
 
@@ -75,6 +76,17 @@ def test_a_stop_string_ends_the_work_and_the_count(small):
     assert (reply["text"], reply["finish_reason"], reply["usage"]["completion_tokens"]) == (text[:30], "stop", 40)
     assert 0 <= reply["timings"]["queued"] <= reply["timings"]["first_token"] and reply["timings"]["per_token"] > 0
     small.wait_idle()
+
+
+def test_a_clients_request_id_is_kept_if_it_is_one_word(small):
+    def reply_to(id):
+        return HTTP.post(f"{small.url}/generate", json={"prompt": "Hi", "max_tokens": 1}, headers={"X-Request-Id": id})
+
+    kept = reply_to("Root=1-a_b")
+    assert kept.headers["x-request-id"] == kept.json()["request_id"] == "Root=1-a_b"
+    assert '"request_id": "Root=1-a_b"' in small.log
+    for unusable in "a resumes=9", "x" * 201, "é".encode():
+        assert len(reply_to(unusable).headers["x-request-id"]) == 24
 
 
 def test_logs_carry_the_request_id_and_no_prompt_or_secret(small):

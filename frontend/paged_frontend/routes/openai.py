@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from paged_common.tokenizer import Tokenizer
-from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob
+from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, RequestError
 
 from ..choice import Event
 from ..generation import Generation
@@ -35,7 +35,7 @@ class ChoiceFields(Body):
     @model_validator(mode="after")
     def _scores_are_not_streamed(self) -> Self:
         if self.prompt_logprobs is not None and self.stream:
-            raise ValueError("prompt_logprobs cannot be streamed")
+            raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         return self
 
 
