@@ -18,14 +18,20 @@ app.command("paged.commands:frontend", help="Run only the HTTP side, for workers
 app.command("paged.commands:worker", help="Run only the engine, for frontends that run elsewhere.", sort_key=2)
 app.command("paged.commands:probe", help="Exit 0 if a worker is warm and stepping.", sort_key=3)
 app.command("paged.chat:chat", help="Chat with a running server in the terminal.", sort_key=4)
-app.command("paged.bench.cli:app", name="bench", help="Benchmark the engine, or a server over HTTP.", sort_key=5)
+app.command(
+    "paged.commands:run_batch",
+    name="run-batch",
+    help="Answer a file of requests, in OpenAI's batch format. It takes the flags of `paged serve` too.",
+    sort_key=5,
+)
+app.command("paged.bench.cli:app", name="bench", help="Benchmark the engine, or a server over HTTP.", sort_key=6)
 
 
 def run() -> None:
     """A mistake that the user can mend is one line, with no traceback."""
     try:
         match sys.argv[1:]:
-            case [("serve" | "frontend" | "worker") as name, *arguments]:
+            case [("serve" | "frontend" | "worker" | "run-batch") as name, *arguments]:
                 from .commands import launch
 
                 launch(app, name, arguments)

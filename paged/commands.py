@@ -2,9 +2,10 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Annotated, TypeVar
 
-from cyclopts import App, Parameter
+from cyclopts import App, Parameter, validators
 
 from paged_common.logs import setup_logging
 from paged_common.settings import (
@@ -32,12 +33,15 @@ SETTINGS: dict[str, type[ServerSettings]] = {
     "serve": ServeSettings,
     "frontend": FrontendSettings,
     "worker": WorkerSettings,
+    "run-batch": ServeSettings,
 }
+BATCH_FLAGS = {"input_file", "output_file", "max_inflight"}  # flags only, with no variables
 
 
 def launch(app: App, name: str, arguments: list[str]) -> None:
     """Run one of the commands in `SETTINGS`. Its arguments may have been written for vLLM."""
-    line = translate(arguments, SETTINGS[name].model_fields, ALL_SETTINGS)
+    own = {*SETTINGS[name].model_fields, *(BATCH_FLAGS if name == "run-batch" else ())}
+    line = translate(arguments, own, ALL_SETTINGS | BATCH_FLAGS)
     command, bound, left_to_us = app.parse_args([name, *line.arguments], print_error=False, exit_on_error=False)
     more = {"line": line} if "line" in left_to_us else {}  # with --help, the command is the one that prints it
     command(*bound.args, **bound.kwargs, **more)
@@ -68,6 +72,31 @@ def worker(model: Model = None, *, flags: Annotated[WorkerSettings | None, FLAGS
 
     settings = _begin(model, flags or WorkerSettings(), line)
     process.run_and_exit(lambda: run_worker(settings, on_ready=lambda: None))
+
+
+def run_batch(
+    model: Model = None,
+    *,
+    input_file: Annotated[Path, Parameter(alias="-i")],
+    output_file: Annotated[Path, Parameter(alias="-o")],
+    max_inflight: Annotated[int | None, Parameter(validator=validators.Number(gt=0))] = None,
+    flags: Annotated[ServeSettings | None, FLAGS, Parameter(show=False)] = None,
+    line: TypedLine,
+) -> None:
+    """
+    Parameters
+    ----------
+    input_file
+        JSONL: on each line, a custom_id, a url and a body.
+    output_file
+        Where the answers go. If a run was stopped, the same command carries on from what is there.
+    max_inflight
+        Most rows in work at once. Default: twice what the workers can run.
+    """
+    settings = _begin(model, flags or ServeSettings(), line)
+    from .batch.run import run_batch
+
+    run_batch(settings, input_file, output_file, max_inflight)
 
 
 def probe(endpoint: str = DEFAULT_ENDPOINT, *, link_secret: str | None = None) -> None:

@@ -121,10 +121,7 @@ def supervise(settings: ServeSettings | FrontendSettings, listener: socket.socke
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, _: signals.append(number))
 
-    parent = "/tmp" if len(tempfile.gettempdir()) > 60 else None  # a socket's path has to be short
-    with tempfile.TemporaryDirectory(
-        prefix="paged-", dir=parent
-    ) as folder:  # only this user can reach the sockets in it
+    with socket_folder() as folder:
         workers, frontends = _plan(settings, folder, listener.fileno())
         try:
             while not signals:
@@ -145,27 +142,40 @@ def supervise(settings: ServeSettings | FrontendSettings, listener: socket.socke
                 child.kill()
 
 
-def _plan(settings: ServeSettings | FrontendSettings, folder: str, listener: int) -> tuple[list[Child], list[Child]]:
-    def orders(**changes: object) -> dict[str, Any]:
-        given = settings.model_dump(exclude_unset=True)  # the engine tells a default from the same value given
-        return {"folder": folder, "log_format": settings.log_format, "settings": given | changes}
+def socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """Only this user can reach the sockets in it."""
+    parent = "/tmp" if len(tempfile.gettempdir()) > 60 else None  # a socket's path has to be short
+    return tempfile.TemporaryDirectory(prefix="paged-", dir=parent)
 
-    workers, endpoints = [], {}
-    if isinstance(settings, ServeSettings):
-        shares = share_devices(settings)
-        binds = [f"ipc://{folder}/worker-{i}" for i in range(len(shares))]
-        each = partial(orders, cpu_kv_share=settings.cpu_kv_share / len(shares))
-        workers = [
-            Child(f"worker {i}", ["worker"], each(bind=binds[i]), share, frozen_seconds=settings.step_timeout)
-            for i, share in enumerate(shares)
-        ]
-        endpoints = {"workers": ",".join(binds)}
+
+def plan_workers(settings: ServeSettings, folder: str) -> tuple[list[Child], str]:
+    """Also returns their endpoints, as a frontend's setting."""
+    shares = share_devices(settings)
+    binds = [f"ipc://{folder}/worker-{i}" for i in range(len(shares))]
+    each = partial(_orders, settings, folder, cpu_kv_share=settings.cpu_kv_share / len(shares))
+    workers = [
+        Child(f"worker {i}", ["worker"], each(bind=binds[i]), share, frozen_seconds=settings.step_timeout)
+        for i, share in enumerate(shares)
+    ]
+    return workers, ",".join(binds)
+
+
+def _orders(settings: ServeSettings | FrontendSettings, folder: str, **changes: object) -> dict[str, Any]:
+    given = settings.model_dump(exclude_unset=True)  # the engine tells a default from the same value given
+    return {"folder": folder, "log_format": settings.log_format, "settings": given | changes}
+
+
+def _plan(settings: ServeSettings | FrontendSettings, folder: str, listener: int) -> tuple[list[Child], list[Child]]:
+    workers, endpoints = (
+        plan_workers(settings, folder) if isinstance(settings, ServeSettings) else ([], settings.workers)
+    )
+    orders = partial(_orders, settings, folder, workers=endpoints)
     counters = {"PROMETHEUS_MULTIPROC_DIR": folder}
     frontends = []
     for i in range(settings.api_server_count):
         seed = None if settings.seed is None else settings.seed + i  # or they would all draw the same samples
         arguments = ["frontend", str(listener), str(i)]
-        frontends.append(Child(f"frontend {i}", arguments, orders(**endpoints, seed=seed), counters, (listener,)))
+        frontends.append(Child(f"frontend {i}", arguments, orders(seed=seed), counters, (listener,)))
     return workers, frontends
 
 
