@@ -11,6 +11,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from paged_common.logs import setup_logging
 from paged_common.model_files import fetch_model
@@ -24,10 +25,18 @@ from .service import Service
 from .tracing import HTTP_SPANS, Collector
 
 STATIC = Path(__file__).parent / "static"
+ASK_EACH_TIME = {"cache-control": "no-cache"}  # or, after an upgrade, a browser would mix the files of two releases
 DESCRIPTION = (
     "Unknown fields are ignored, and null means absent. A sampling field that is left out comes from the model's "
     "`generation_config.json` if it is set there, and otherwise from the default shown here."
 )
+
+
+class PageFiles(StaticFiles):
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update(ASK_EACH_TIME)
+        return response
 
 
 def create_app(settings: FrontendSettings | None = None) -> FastAPI:
@@ -72,9 +81,9 @@ def create_app(settings: FrontendSettings | None = None) -> FastAPI:
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
-        return FileResponse(STATIC / "index.html")
+        return FileResponse(STATIC / "index.html", headers=ASK_EACH_TIME)
 
-    app.mount("/static", StaticFiles(directory=STATIC))
+    app.mount("/static", PageFiles(directory=STATIC))
     return app
 
 

@@ -113,6 +113,10 @@ def test_a_draining_worker_has_no_pid_to_show(page, server):
     expect(page.locator("#workers .detail")).to_have_text("handing over its requests")
 
 
+def test_a_browser_must_ask_before_it_uses_a_cached_file(server):
+    assert {server.get(path).headers["cache-control"] for path in ("/", "/static/log.js")} == {"no-cache"}
+
+
 def test_errors_are_shown_and_lose_nothing(page):
     expect(ask(page, "x" * 5000)[1]).to_contain_text("This message is too long")
     expect(page.get_by_label("Message")).to_have_value("x" * 5000)

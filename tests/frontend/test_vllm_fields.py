@@ -148,10 +148,16 @@ def test_a_stop_token_can_be_kept_too_and_in_a_stream(scripted):
         ({"guided_grammar": SUMS_GBNF}, SUM),
         ({"structured_outputs": {"grammar": SUMS_GBNF, "disable_any_whitespace": True}}, SUM),
         ({"structured_outputs": {"grammar": SUMS_LARK}}, SUM),
+        ({"guided_grammar": 'root ::= "[" root "]" | "a red fox"'}, r"\[*a red fox\]*"),
     ],
 )
 def test_guided_fields_and_grammars_shape_the_reply(scripted, path, fields, pattern):
     assert re.fullmatch(pattern, text(scripted, path, max_tokens=40, **fields))
+
+
+def test_a_gbnf_rule_gives_way_to_what_follows_it(scripted):
+    (choice,) = answer(scripted, guided_grammar='root ::= words "fox"\nwords ::= [a-z ]+')["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("a red fox", "stop")
 
 
 def chain(rules, link='"a" r%d'):

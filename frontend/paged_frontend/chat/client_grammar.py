@@ -38,9 +38,19 @@ def _from_gbnf(text: str, param: str) -> str:
     if text.count("::=") > MAX_PARTS:
         raise RequestError(f"{param} has more than {MAX_PARTS} rules and groups", param)
     try:
-        return gbnf_to_lark(text)
+        return _as_one_lexeme(gbnf_to_lark(text))
     except Exception as error:  # the library raises plain Exception
         raise RequestError(f"{param} is not valid GBNF: {str(error)[:500]}", param) from None
+
+
+def _as_one_lexeme(lark: str) -> str:
+    """If no rule recurs, the converter has made a lexeme (in capitals) of each but the start.
+
+    GBNF has no lexer, and ours never goes back: after the lexeme `[a-z]+`, an "s" could never come. Within one it can.
+    """
+    if re.findall(r"(?<![\w%])_*[a-z]\w*", _LITERAL.sub(" ", lark)) != ["start"]:
+        return lark
+    return re.sub("^start:", "start: START\nSTART:", lark, count=1, flags=re.MULTILINE)
 
 
 def _excess(lark: str) -> str:
