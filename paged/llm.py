@@ -39,16 +39,12 @@ class LLM:
         tokenizer = Tokenizer(folder)
         self._prompter = Prompter.load(folder, tokenizer, chat_template)
         defaults = sampling_defaults(folder)
-        self._jobs = JobMaker(
-            tokenizer,
-            self._prompter,
-            settle=lambda asked: Sampling(**defaults | asked),
-            limits=lambda: self.engine.info.limits,
-        )
         if config.load_format != "dummy":
             Engine.check(folder, config)
             folder = fetch_model(name, weights=True)
-        self.engine: Engine = Engine.load(folder, config)
+        self.engine = Engine.load(folder, config)
+        limits = self.engine.info.limits
+        self._jobs = JobMaker(tokenizer, self._prompter, lambda asked: Sampling(**defaults | asked), lambda: limits)
         self._runner = Runner(self.engine, folder, tokenizer)
 
     def generate(

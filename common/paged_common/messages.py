@@ -16,6 +16,8 @@ BEAT_SECONDS = 0.25  # each side speaks at least this often
 WORKER_SILENCE_SECONDS = 3.0  # a frontend gives up on a worker
 FRONTEND_SILENCE_SECONDS = 4.0  # a worker gives up on a frontend
 
+TokenRun = Annotated[tuple[TokenId, ...], Field(min_length=1)]
+
 
 # From a frontend.
 
@@ -35,7 +37,7 @@ class TokenFilter:
     """Tokens to keep out of a reply."""
 
     allowed: bytes  # as a `Constraint`'s mask. Empty allows all
-    banned: list[Annotated[list[TokenId], Field(min_length=1)]]  # the last of each may not follow the rest of it
+    banned: tuple[TokenRun, ...]  # the last token of each may not follow the rest of it
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from paged_inference_engine.api import Sampling, Stats
 
-from .messages import LinkMessage, Welcome
+from .messages import LinkMessage, TokenFilter, Welcome
 
 FIRST_PROTOCOL, PROTOCOL = 1, 2
 MAX_BYTES = 256 * 2**20  # above the largest `Submit`: 2**24 tokens, and the grammar for a whole HTTP body
@@ -76,4 +76,6 @@ def _checker(kind: type[LinkMessage]) -> TypeAdapter[LinkMessage]:
 
 
 def _plain(value: Any) -> dict[str, Any]:
-    return value.model_dump(exclude_defaults=True) if isinstance(value, Sampling) else asdict(value)
+    if isinstance(value, Sampling):
+        return value.model_dump(exclude_defaults=True)
+    return vars(value) if isinstance(value, TokenFilter) else asdict(value)  # which would copy it token by token

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from paged_common.messages import TokenFilter
+from paged_common.messages import TokenFilter, TokenRun
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import RequestError
 
-MAX_BANNED_TOKENS = 2**14  # in all spellings. A worker's step loop sorts them for each choice
+MAX_BANNED_TOKENS = 2**14  # in all spellings. A worker indexes them between two steps
 
 
 def token_filter(
@@ -26,23 +26,23 @@ def _as_mask(tokens: Sequence[int], vocab_size: int) -> bytes:
     return bytes(mask)
 
 
-def _banned(words: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
-    banned: list[list[int]] = []
+def _banned(words: Sequence[str], tokenizer: Tokenizer) -> tuple[TokenRun, ...]:
+    banned: list[TokenRun] = []
     count = 0
     for word in words:
         if not (spellings := _spellings(word, tokenizer)):
             raise RequestError("bad_words has an entry with no tokens", "bad_words")
-        banned += map(list, spellings)
+        banned += spellings
         count += sum(map(len, spellings))
         if count > MAX_BANNED_TOKENS:
             raise RequestError(f"bad_words comes to more than {MAX_BANNED_TOKENS} tokens", "bad_words")
-    return banned
+    return tuple(banned)
 
 
-def _spellings(word: str, tokenizer: Tokenizer) -> set[tuple[int, ...]]:
+def _spellings(word: str, tokenizer: Tokenizer) -> set[TokenRun]:
     """With a space before it, and without. SentencePiece gives the second only inside a text, as after a line break."""
 
-    def encode(text: str) -> tuple[int, ...]:
+    def encode(text: str) -> TokenRun:
         return tuple(tokenizer.encode(text, add_special_tokens=False))
 
     word = word.lstrip(" ") or word

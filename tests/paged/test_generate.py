@@ -2,6 +2,7 @@
 
 import json
 import math
+import weakref
 from dataclasses import asdict
 
 import pytest
@@ -101,3 +102,11 @@ def test_a_bad_row_is_named_before_any_runs(llm, prompt, own, message):
 def test_sampling_must_match_the_prompts(llm):
     with pytest.raises(RequestError, match="each of the 2 prompts"):
         llm.generate(["a", "b"], [{}])
+
+
+def test_dropping_an_llm_lets_go_of_its_engine_at_once(tmp_path):
+    llm = LLM(scripted_checkpoint(tmp_path), device="cpu", num_blocks=16, warmup=False)
+    llm.generate("@fox", guided_choice=["a"])
+    engine = weakref.ref(llm.engine)
+    del llm
+    assert engine() is None

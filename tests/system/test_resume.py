@@ -47,10 +47,13 @@ def test_a_seed_that_the_client_left_open_is_kept(linked):
 def test_scoring_a_prompt_carries_on_from_where_it_was(linked):
     server, proxy, _ = linked
     with ThreadPoolExecutor() as threads:
-        reply = threads.submit(server.post, "/v1/completions", prompt="x" * 4000, max_tokens=3, echo=True, logprobs=0)
+        scored = {"echo": True, "logprobs": 0, "prompt_logprobs": 0}
+        reply = threads.submit(server.post, "/v1/completions", prompt="x" * 4000, max_tokens=3, **scored)
         reset(server, proxy)
     scores = reply.result().json()["choices"][0]["logprobs"]["token_logprobs"]
     assert scores == [None, *range(-1, -4003, -1)]  # the fake engine's logprob is minus the position
+    by_id = reply.result().json()["choices"][0]["prompt_logprobs"]
+    assert [entry[str(ord("x"))]["logprob"] for entry in by_id[1:]] == scores[1:4000]
 
 
 def test_a_long_step_is_not_taken_for_a_death(linked):

@@ -20,7 +20,7 @@ def allowed(constraint):
 def test_a_mask_bans_just_the_endings_however_the_reply_was_resumed(seed):
     rng = random.Random(seed)
     banned = [rng.choices(range(3), k=rng.randint(2, 5)) for _ in range(6)] + [[9], [0, VOCAB + 9]]
-    rules, output = TokenFilter(b"", banned), []
+    rules, output = TokenFilter(b"", tuple(map(tuple, banned))), []
     undisturbed = Filtered(rules, VOCAB, None)
     for token in rng.choices(range(3), k=60):
         endings = {last for *start, last in banned if output[len(output) - len(start) :] == start}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -22,16 +23,8 @@ class Filtered:
         self, rules: TokenFilter, vocab_size: int, grammar: Constraint | None, output: Sequence[int] = ()
     ) -> None:
         """`grammar` has already accepted `output`."""
-        self._grammar, self._size = grammar, -(-vocab_size // 8)
-        self._root = _Beginning()
-        for *beginning, last in rules.banned:
-            node = self._root
-            for token in beginning:
-                node = node.longer.setdefault(token, _Beginning())
-            if last < vocab_size:
-                node.endings.append(last)
-        allowed = self._bits(rules.allowed) if rules.allowed else _everything(vocab_size)
-        self._allowed = _without(allowed, self._root.endings)
+        self._grammar = grammar
+        self._allowed, self._root = _indexed(rules, vocab_size)
         self._begun: list[_Beginning] = []  # those that the output ends with
         for token in output[-max(map(len, rules.banned), default=1) :]:
             self._follow(token)
@@ -39,7 +32,7 @@ class Filtered:
     def mask(self) -> bytes:
         bits = _without(self._allowed, (token for node in self._begun for token in node.endings))
         if self._grammar:
-            bits &= self._bits(self._grammar.mask())
+            bits &= _bits(self._grammar.mask(), len(bits))
         if not bits.any():
             raise RequestError("bad_words or allowed_token_ids leave no token that could come next", "grammar")
         return bits.tobytes()
@@ -51,8 +44,24 @@ class Filtered:
     def _follow(self, token: int) -> None:
         self._begun = [node.longer[token] for node in (self._root, *self._begun) if token in node.longer]
 
-    def _bits(self, mask: bytes) -> np.ndarray:
-        return np.frombuffer(mask[: self._size].ljust(self._size, b"\0"), np.uint8)
+
+@lru_cache(maxsize=16)
+def _indexed(rules: TokenFilter, vocab_size: int) -> tuple[np.ndarray, _Beginning]:
+    """The tokens that are ever allowed, and the banned sequences as a tree. A request's choices share them."""
+    root = _Beginning()
+    for *beginning, last in rules.banned:
+        node = root
+        for token in beginning:
+            node = node.longer.setdefault(token, _Beginning())
+        if last < vocab_size:
+            node.endings.append(last)
+    everything = np.packbits(np.ones(vocab_size, bool), bitorder="little")
+    allowed = _bits(rules.allowed, len(everything)) if rules.allowed else everything
+    return _without(allowed, root.endings), root
+
+
+def _bits(mask: bytes, size: int) -> np.ndarray:
+    return np.frombuffer(mask[:size].ljust(size, b"\0"), np.uint8)
 
 
 def _without(bits: np.ndarray, tokens: Iterable[int]) -> np.ndarray:
@@ -60,7 +69,3 @@ def _without(bits: np.ndarray, tokens: Iterable[int]) -> np.ndarray:
     for token in tokens:
         left[token // 8] &= ~(1 << token % 8)
     return np.frombuffer(left, np.uint8)
-
-
-def _everything(vocab_size: int) -> np.ndarray:
-    return np.packbits(np.ones(vocab_size, bool), bitorder="little")
