@@ -1,10 +1,12 @@
 """Histograms that can take one value many times at once, which prometheus-client's cannot.
 
 A step gives hundreds of streams the same gap. Each bucket is kept as a plain counter, so processes add them up as
-they do any other, and a scrape turns the counters into histograms.
+they do any other, and a scrape turns the counters into histograms. Counters are slow to write, so values gather
+until `flush`.
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
@@ -21,10 +23,19 @@ class Histogram:
         self._edges = [*map(floatToGoString, bounds), "+Inf"]
         self._buckets = [parts.labels(name, edge) for edge in self._edges]
         self._sum = parts.labels(name, "sum")
+        self._new_counts: defaultdict[int, int] = defaultdict(int)  # by bucket
+        self._new_sum = 0.0
 
     def observe(self, value: float, times: int = 1) -> None:
-        self._buckets[bisect_left(self._bounds, value)].inc(times)
-        self._sum.inc(value * times)
+        self._new_counts[bisect_left(self._bounds, value)] += times
+        self._new_sum += value * times
+
+    def flush(self) -> None:
+        for bucket, count in self._new_counts.items():
+            self._buckets[bucket].inc(count)
+        self._sum.inc(self._new_sum)
+        self._new_counts.clear()
+        self._new_sum = 0.0
 
     def family(self, totals: dict[tuple[str, str], float]) -> Metric:
         counts = accumulate(totals[self._name, edge] for edge in self._edges)
@@ -42,6 +53,10 @@ class Histograms:
     def add(self, name: str, help: str, bounds: Sequence[float], **labels: str) -> Histogram:
         self._all.append(Histogram(name, help, bounds, labels, self._parts))
         return self._all[-1]
+
+    def flush(self) -> None:
+        for histogram in self._all:
+            histogram.flush()
 
     def families(self, parts: Metric) -> Iterator[Metric]:
         """From the counters as they were collected."""

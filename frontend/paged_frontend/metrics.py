@@ -81,7 +81,9 @@ class Metrics:
 
     def count_request(self, outcome: Outcome) -> None:
         self._requests[outcome].inc()
-        self.flush()
+        self._flush_tally()
+        for histogram in self.queue_time, self._time_to_first_token, self._time_between_tokens:
+            histogram.flush()  # so that any process reports a reply as soon as it has ended
 
     def count_prompt(self, tokens: int) -> None:
         self._prompt_tokens.inc(tokens)
@@ -118,6 +120,11 @@ class Metrics:
             self._gaps[gap / tokens if tokens > 1 else gap] += tokens
 
     def flush(self) -> None:
+        """Before a scrape, and twice a second for the scrapes that other processes answer."""
+        self._flush_tally()
+        self._histograms.flush()
+
+    def _flush_tally(self) -> None:
         self._generated_tokens.inc(self._tokens)
         self.vllm.generated_tokens.inc(self._tokens)
         for gap, times in self._gaps.items():

@@ -53,17 +53,16 @@ class Trace:
 
     def __init__(self, request_id: str) -> None:
         self._whole = _tracer.start_span("llm_request", attributes={"gen_ai.request.id": request_id})
-        self._within = trace.set_span_in_context(self._whole)
-        self._phase = _tracer.start_span("queue", self._within)
+        self._phase = self._start("queue")
         self.pauses: dict[Hashable, trace.Span] = {}  # by the choice that has lost its worker
 
     def enter(self, phase: str) -> None:
         self._phase.end()
-        self._phase = _tracer.start_span(phase, self._within)
+        self._phase = self._start(phase)
 
     def pause(self, choice: Hashable, worker: str, tokens: int) -> None:
         self.carry_on(choice)
-        span = self.pauses[choice] = _tracer.start_span("resume", self._within)
+        span = self.pauses[choice] = self._start("resume")
         span.set_attributes({"paged.lost_worker": worker, "paged.tokens_kept": tokens})
 
     def carry_on(self, choice: Hashable) -> None:
@@ -79,3 +78,8 @@ class Trace:
         for span in *self.pauses.values(), self._phase, self._whole:
             span.end()
         self.pauses.clear()
+
+    def _start(self, name: str) -> trace.Span:
+        if not self._whole.is_recording():
+            return trace.INVALID_SPAN
+        return _tracer.start_span(name, trace.set_span_in_context(self._whole))

@@ -64,7 +64,7 @@ def translate(arguments: list[str], settings: Collection[str], all_settings: Col
     line.arguments += others
     for name in filter(None, map(_setting_in, line.arguments)):
         if name in all_settings and name not in settings:
-            remedy = "docs/configuration.md says which does"
+            remedy = "see `paged serve`, `paged frontend` and `paged worker` in docs/configuration.md"
             raise SetupError(f"this command does not take --{name.replace('_', '-')}: {remedy}")
     return line
 
