@@ -82,7 +82,7 @@ def row_of(update: Update) -> Row:
 
 @dataclass(frozen=True)
 class Report:
-    """One step's news for this frontend. With no rows, it is the heartbeat."""
+    """One step's news for this frontend, or a part if it has many logprobs. With no rows, it is the heartbeat."""
 
     rows: list[Row]
     submits: int  # how many of this link's submits the stats include

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -49,7 +50,7 @@ def test_a_long_reply_is_made_as_it_is_sent_and_others_get_turns(streamed):
 
     asyncio.run(watch())
     assert json.loads(b"".join(sent).removeprefix(b"data: ")) == {"items": ["x" * 97] * 20_000}
-    assert max(after - before for before, after in zip(made_by_turn, made_by_turn[1:], strict=False)) < WRITE_BYTES / 40
+    assert max(after - before for before, after in pairwise(made_by_turn)) < WRITE_BYTES / 40
 
 
 @pytest.mark.parametrize("special", [False, True])

@@ -8,6 +8,7 @@ import pytest
 
 from paged_common.messages import Returned, Submit
 from paged_inference_engine import Engine, Sampling
+from paged_worker import server
 from paged_worker.port import Peer
 from paged_worker.server import Server
 from tests.engine.test_scheduler import FakeRunner, plain_loop
@@ -133,3 +134,22 @@ def test_any_crowd_is_served_whole_with_few_yields(seed):
     room.run(10_000)
     assert not room.open and all(output == wanted[group] for (group, _), output in room.outputs.items())
     assert len(room.yielded) <= len(room.outputs)  # or some would be taking a slot from each other
+
+
+def test_a_step_with_many_logprobs_is_reported_in_parts(monkeypatch):
+    class Recorded(Room):
+        def flush(self, peer):
+            reports.append(peer.rows)
+            peer.rows, peer.logprobs = [], 0
+
+        def publish(self, stats):
+            self.flush(self.peer)
+
+    monkeypatch.setattr(server, "LOGPROBS_PER_REPORT", 10)
+    room, reports, prompt = Recorded(budget=1000), [], list(range(1, 27))
+    for id in "ab":
+        room.inbox.append((room.peer, Submit(id, prompt, 26, Sampling(max_tokens=0, logprobs=0), score_from=1)))
+    room.run(3)
+    assert max(sum(len(logprobs or ()) for _, _, _, logprobs, *_ in rows) for rows in reports) == 10
+    parts = [(index, tokens, finish) for rows in reports for id, index, tokens, _, finish, *_ in rows if id == "b"]
+    assert parts == [(1, [], None), (1, prompt[1:11], None), (11, prompt[11:21], None), (21, prompt[21:], "length")]

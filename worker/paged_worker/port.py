@@ -47,6 +47,7 @@ class Peer:
     taken: int = 0  # submits that the step loop has taken
     counted: int = 0  # how many of them the published stats include
     rows: list[Row] = field(default_factory=list)  # of the present step
+    logprobs: int = 0  # in those rows
 
 
 class Port:
@@ -85,9 +86,12 @@ class Port:
             self._stats = stats
             for peer in list(self._peers.values()):
                 peer.counted = peer.taken
-                if peer.rows:
-                    self._report(peer, peer.rows)
-                    peer.rows = []
+                self._send_rows(peer)
+
+    def flush(self, peer: Peer) -> None:
+        """Send its `rows` ahead of the rest of the step's."""
+        with self._lock:
+            self._send_rows(peer)
 
     def send(self, peer: Peer, message: LinkMessage) -> None:
         with self._lock:
@@ -125,6 +129,11 @@ class Port:
         except BadMessage as error:
             warn_seldom(f"Dropped a frontend: {error}")
             self._drop(routing_id, Goodbye("it could not read our message"))
+
+    def _send_rows(self, peer: Peer) -> None:
+        if peer.rows:
+            self._report(peer, peer.rows)
+            peer.rows, peer.logprobs = [], 0
 
     def _report(self, peer: Peer, rows: list[Row]) -> None:
         gained = {name: getattr(self._stats, name) - getattr(self._told, name) for name in COUNTERS}

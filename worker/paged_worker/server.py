@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from paged_common.messages import Abort, Accepted, Proceed, Refused, Returned, Submit, row_of
-from paged_inference_engine.api import Constraint, Request, RequestError
+from paged_inference_engine.api import Constraint, Logprob, Request, RequestError, Update
 
 from .grammar import Grammars
 from .port import Peer, Port
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("paged.worker")
 
 IDLE_WAIT, COMPILE_WAIT = 0.05, 0.001  # seconds; neither a signal nor a finished grammar ends a wait
+LOGPROBS_PER_REPORT = 1024  # a frontend reads a message in one go, and these take it 30 ms with 20 alternatives each
 
 
 class Server:
@@ -58,12 +59,30 @@ class Server:
         self._seating.note_step(updates)
         for update in updates:
             if peer := self._owners.get(update.id):
-                peer.rows.append(row_of(update))
+                if update.logprobs:
+                    self._add_in_parts(peer, update, update.logprobs)
+                else:
+                    peer.rows.append(row_of(update))
                 if update.finish:
                     del self._owners[update.id]
                     self._seating.remove(update.id)
                 if update.id == self._solo and update.tokens:
                     self._solo = None
+
+    def _add_in_parts(self, peer: Peer, update: Update, logprobs: list[Logprob]) -> None:
+        """One step can score thousands of a prompt's tokens."""
+        for start in range(0, len(logprobs), LOGPROBS_PER_REPORT):
+            end = min(start + LOGPROBS_PER_REPORT, len(logprobs))
+            if peer.logprobs + end - start > LOGPROBS_PER_REPORT:
+                self._port.flush(peer)
+            part = update._replace(
+                index=update.index + start,
+                tokens=update.tokens[start:end],
+                logprobs=logprobs[start:end],
+                finish=update.finish if end == len(logprobs) else None,
+            )
+            peer.rows.append(row_of(part))
+            peer.logprobs += end - start
 
     def _take(self, peer: Peer, message: Submit | Abort | Proceed | None) -> None:
         if isinstance(message, Submit):
