@@ -16,7 +16,7 @@ from .chat.grammar import chat_grammar, may_think, output_grammar
 from .chat.reply import Syntax
 from .choice import Job
 from .generation import MAX_HELD_VALUES, Terms
-from .long_text import encode_within, special_tokens_around
+from .long_text import check_written_size, encode_within, special_tokens_around
 from .token_filter import token_filter
 
 MAX_TOKENIZED = 2**18  # tokens in a text that is counted or truncated, if the context is shorter
@@ -64,6 +64,7 @@ class JobMaker:
     def prompt(self, chat: Chat) -> Prompt:
         if not self._prompter:
             raise RequestError("this model has no chat template: use /v1/completions, or --chat-template", "messages")
+        check_written_size([*chat.messages, *(tool.shown for tool in chat.tools), chat.variables])
         return self._prompter.prompt(chat)
 
     def for_texts(

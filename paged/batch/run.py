@@ -7,9 +7,9 @@ import sqlite3
 import sys
 import time
 from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
 
-import httpx
 import uvloop
 
 from paged_common.settings import ServeSettings
@@ -18,7 +18,7 @@ from paged_inference_engine.api import SetupError
 from ..progress import progress_bar
 from .output import Output, open_output
 from .rows import Row, read_rows
-from .server import private_server
+from .server import PrivateServer, private_server
 
 log = logging.getLogger("paged.batch")
 
@@ -52,30 +52,29 @@ def run_batch(settings: ServeSettings, input: Path, output_path: Path, max_infli
 
 
 async def _answer_all(settings: ServeSettings, rows: Iterator[Row], output: Output, max_inflight: int | None) -> None:
-    async def answer_rows(client: httpx.AsyncClient) -> None:
+    async def answer_rows(server: PrivateServer) -> None:
         for row in rows:
-            await _answer(row, client, output)
+            await _answer(row, server, output)
 
     try:
-        async with asyncio.TaskGroup() as tasks, private_server(settings, tasks) as (client, slots):
+        async with asyncio.TaskGroup() as tasks, private_server(settings, tasks) as server:
             reporting = tasks.create_task(_report_progress(output))
             async with asyncio.TaskGroup() as lanes:
-                for _ in range(min(max_inflight or ROWS_PER_SLOT * slots, output.total)):
-                    lanes.create_task(answer_rows(client))
+                for _ in range(min(max_inflight or ROWS_PER_SLOT * server.slots, output.total)):
+                    lanes.create_task(answer_rows(server))
             reporting.cancel()
     except ExceptionGroup as errors:
         raise _first_of(errors) from None
 
 
-async def _answer(row: Row, client: httpx.AsyncClient, output: Output) -> None:
+async def _answer(row: Row, server: PrivateServer, output: Output) -> None:
     response, error = None, {"code": "invalid_row", "message": row.problem, "param": None}
     if not row.problem:
-        reply = await client.post(row.url, content=row.body)
-        body = reply.json()
-        if reply.status_code == httpx.codes.SERVICE_UNAVAILABLE:  # no fault of this row, and the rest would follow
+        status, request_id, body = await server.post(row.url, row.body)
+        if status == HTTPStatus.SERVICE_UNAVAILABLE:  # no fault of this row, and the rest would follow
             raise SetupError(f"{body['error']['message']}: {CARRY_ON}")
-        response = {"status_code": reply.status_code, "request_id": reply.headers["x-request-id"], "body": body}
-        if reply.is_success:
+        response = {"status_code": status, "request_id": request_id, "body": body}
+        if status == HTTPStatus.OK:
             return output.append(row, response, None)
         cause = body["error"]
         error = {"code": cause["code"] or cause["type"], "message": cause["message"], "param": cause["param"]}

@@ -1,11 +1,14 @@
 """A server with no port: the frontend's app in this process, and workers that are restarted as under `paged serve`."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
-import httpx
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message
 
 from paged_common.settings import FrontendSettings, ServeSettings
 from paged_frontend.app import create_app
@@ -16,23 +19,38 @@ from ..supervisor import POLL_SECONDS, Child, plan_workers, socket_folder
 _PRIVATE: dict[str, Any] = {"api_key": None, "root_path": None, "max_queued_requests": 2**31}
 
 
-@asynccontextmanager
-async def private_server(
-    settings: ServeSettings, tasks: asyncio.TaskGroup
-) -> AsyncIterator[tuple[httpx.AsyncClient, int]]:
-    """Once a worker is ready: a client, and how many sequences can run at once.
+@dataclass(frozen=True, slots=True)
+class PrivateServer:
+    app: ASGIApp
+    slots: int  # sequences that its workers can run at once
 
-    A worker that fails to start raises its `SetupError` in `tasks`.
-    """
+    async def post(self, path: str, body: bytes) -> tuple[int, str, dict[str, Any]]:
+        """The reply's status, request id and JSON."""
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
+        sent: list[Message] = []
+
+        async def send(message: Message) -> None:
+            sent.append(message)
+
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+        await self.app(scope, inbox.get, send)
+        head, *pieces = sent
+        reply = json.loads(b"".join(piece["body"] for piece in pieces))
+        return head["status"], Headers(raw=head["headers"])["x-request-id"], reply
+
+
+@asynccontextmanager
+async def private_server(settings: ServeSettings, tasks: asyncio.TaskGroup) -> AsyncIterator[PrivateServer]:
+    """Once a worker is ready. One that fails to start raises its `SetupError` in `tasks`."""
     with socket_folder() as folder:
         workers, endpoints = plan_workers(settings, folder)
         app = create_app(FrontendSettings(**settings.model_dump(exclude_unset=True) | _PRIVATE, workers=endpoints))
-        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://batch", trust_env=False)
         tending = tasks.create_task(_tend(workers))
         try:
-            async with app.router.lifespan_context(app), client:
+            async with app.router.lifespan_context(app):
                 await app.state.pool.was_ready.wait()
-                yield client, app.state.pool.info.max_num_seqs * len(workers)
+                yield PrivateServer(app, slots=app.state.pool.info.max_num_seqs * len(workers))
         finally:
             tending.cancel()
             for worker in workers:

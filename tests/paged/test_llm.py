@@ -54,8 +54,8 @@ def test_its_prompts_are_the_server_s(llm, monkeypatch):
     llm.chat(messages, max_tokens=1)
     server = Model("smollm2", fetch_model(MODEL, weights=False))
     assert sent == [server.tokens(*messages)] and '{"of": "France"}' in server.text(*messages)
-    llm.chat([*messages[:3], {"role": "tool", "content": {"city": "Paris"}}], max_tokens=1)
-    assert '{"city": "Paris"}' in server.tokenizer.decode(sent[-1])
+    llm.chat([*messages[:3], {"role": "tool", "content": {"city": "Paris", 1: 2}}], max_tokens=1)
+    assert '{"city": "Paris", "1": 2}' in server.tokenizer.decode(sent[-1])
 
 
 def test_a_list_keeps_its_order_and_shows_progress_on_a_terminal(llm, capsys, monkeypatch):

@@ -13,7 +13,7 @@ from paged.from_vllm.line import ROWS, translate
 from paged.from_vllm.table import HONOURED, TABLE, Accepted, Refused, spellings
 from paged.from_vllm.variables import LIMITS, REFUSED, check_vllm_variables
 from paged_common.settings import ALL_SETTINGS, ServeSettings
-from paged_frontend import service
+from paged_frontend import jobs
 from paged_frontend.http import body
 from paged_frontend.routes import completions, fields
 from paged_inference_engine.api import MAX_LISTED_TOKENS, SetupError
@@ -193,7 +193,7 @@ def test_variables_are_refused_only_where_ignoring_them_would_matter(monkeypatch
 
 def test_the_limits_that_are_quoted_are_ours():
     ours = body.MAX_BODY, fields.MAX_CHOICES, completions.MAX_COMPLETIONS, fields.MAX_STOPS, MAX_LISTED_TOKENS
-    assert list(LIMITS.values()) == [*ours, service.MAX_TOKENIZED]
+    assert list(LIMITS.values()) == [*ours, jobs.MAX_TOKENIZED]
 
 
 def test_the_page_has_the_table():
