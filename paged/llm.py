@@ -12,11 +12,11 @@ from paged_common.tokenizer import Tokenizer
 from paged_frontend.jobs import JobMaker
 from paged_inference_engine import Engine, EngineConfig, RequestError, Sampling
 
-from .inputs import Options, checked_messages, checked_prompt, checked_text, is_batch, is_one_prompt, naming_row
+from .library.inputs import Options, checked_messages, checked_prompt, checked_text, is_batch, is_one_prompt, naming_row
+from .library.results import Result
+from .library.row import Row
+from .library.running import Runner
 from .progress import progress_bar
-from .results import Result
-from .row import Row
-from .running import Runner
 
 TEXT_MAX_TOKENS = 256  # as /generate: a bare prompt may never lead to an end token
 
@@ -56,7 +56,9 @@ class LLM:
         """
         listed = not is_one_prompt(prompts)
         each: list[Any] = list(prompts) if listed else [prompts]
-        owns = [sampling or {}] * len(each) if sampling is None or isinstance(sampling, Mapping) else list(sampling)
+        owns: list[Any] = (
+            list(sampling) if sampling is not None and is_batch(sampling) else [sampling or {}] * len(each)
+        )
         if len(owns) != len(each) or not all(isinstance(own, Mapping) for own in owns):
             raise RequestError(f"sampling must be a dict, or one for each of the {len(each)} prompts", "sampling")
         rows = []

@@ -166,9 +166,10 @@ def _orders(settings: ServeSettings | FrontendSettings, folder: str, **changes: 
 
 
 def _plan(settings: ServeSettings | FrontendSettings, folder: str, listener: int) -> tuple[list[Child], list[Child]]:
-    workers, endpoints = (
-        plan_workers(settings, folder) if isinstance(settings, ServeSettings) else ([], settings.workers)
-    )
+    if isinstance(settings, ServeSettings):
+        workers, endpoints = plan_workers(settings, folder)
+    else:
+        workers, endpoints = [], settings.workers
     orders = partial(_orders, settings, folder, workers=endpoints)
     counters = {"PROMETHEUS_MULTIPROC_DIR": folder}
     frontends = []

@@ -39,9 +39,8 @@ class Output:
         for row in rows:
             self.total += 1
             if not row.problem:
-                self._index.execute(
-                    "INSERT OR IGNORE INTO requests VALUES (?, ?, ?)", (row.custom_id, row.id, row.line)
-                )
+                request = row.custom_id, row.id, row.line
+                self._index.execute("INSERT OR IGNORE INTO requests VALUES (?, ?, ?)", request)
         self._file.seek(0)
         start = 0
         for number, text in enumerate(self._file, 1):

@@ -100,8 +100,9 @@ def test_a_bad_row_is_named_before_any_runs(llm, prompt, own, message):
 
 
 def test_sampling_must_match_the_prompts(llm):
-    with pytest.raises(RequestError, match="each of the 2 prompts"):
-        llm.generate(["a", "b"], [{}])
+    for sampling in [{}], object():
+        with pytest.raises(RequestError, match="each of the 2 prompts"):
+            llm.generate(["a", "b"], sampling)
 
 
 def test_dropping_an_llm_lets_go_of_its_engine_at_once(tmp_path):
