@@ -56,9 +56,8 @@ class LLM:
         """
         listed = not is_one_prompt(prompts)
         each: list[Any] = list(prompts) if listed else [prompts]
-        owns: list[Any] = (
-            list(sampling) if sampling is not None and is_batch(sampling) else [sampling or {}] * len(each)
-        )
+        given: Any = {} if sampling is None else sampling
+        owns = list(given) if is_batch(given) else [given] * len(each)
         if len(owns) != len(each) or not all(isinstance(own, Mapping) for own in owns):
             raise RequestError(f"sampling must be a dict, or one for each of the {len(each)} prompts", "sampling")
         rows = []
