@@ -6,12 +6,17 @@ build ignores it. What an older worker must not ignore, such as a new field of `
 """
 
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
 
 from paged_inference_engine.api import Count, Finish, Info, Logprob, Sampling, Stats, TokenId, Update
 
 BEAT_SECONDS = 0.25  # each side speaks at least this often
 WORKER_SILENCE_SECONDS = 3.0  # a frontend gives up on a worker
 FRONTEND_SILENCE_SECONDS = 4.0  # a worker gives up on a frontend
+
+TokenRun = Annotated[tuple[TokenId, ...], Field(min_length=1)]
 
 
 # From a frontend.
@@ -25,6 +30,14 @@ class Hello:
 @dataclass(frozen=True)
 class Ping:
     pass
+
+
+@dataclass(frozen=True)
+class TokenFilter:
+    """Tokens to keep out of a reply."""
+
+    allowed: bytes  # as a `Constraint`'s mask. Empty allows all
+    banned: tuple[TokenRun, ...]  # the last token of each may not follow the rest of it
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,7 @@ class Submit:
     priority: int = 0
     streamed: bool = True  # someone would see it pause
     interrupted: bool = False  # a stream that was running when it lost its worker
+    token_filter: TokenFilter | None = None  # only for a worker that `filters_tokens`
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,7 @@ class Welcome:
     protocol: int = 1  # the newest that it speaks
     traits: dict[str, str] = field(default_factory=dict)  # what a frontend's model must have in common with its own
     weights: str = ""  # their identity, if it can tell
+    filters_tokens: bool = False
 
 
 # A plain tuple is checked without calling Python, which counts at one row per token.
@@ -82,7 +97,7 @@ def row_of(update: Update) -> Row:
 
 @dataclass(frozen=True)
 class Report:
-    """One step's news for this frontend. With no rows, it is the heartbeat."""
+    """One step's news for this frontend, or a part if it has many logprobs. With no rows, it is the heartbeat."""
 
     rows: list[Row]
     submits: int  # how many of this link's submits the stats include

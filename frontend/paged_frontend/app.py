@@ -11,6 +11,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from paged_common.logs import setup_logging
 from paged_common.model_files import fetch_model
@@ -21,28 +22,48 @@ from .http.gate import ID_HEADERS, Gate
 from .readout import Readout
 from .routes import chat, completions, generate, messages, responses, status, systemone, tokens
 from .service import Service
+from .tracing import HTTP_SPANS, Collector
 
 STATIC = Path(__file__).parent / "static"
+ASK_EACH_TIME = {"cache-control": "no-cache"}  # or, after an upgrade, a browser would mix the files of two releases
 DESCRIPTION = (
     "Unknown fields are ignored, and null means absent. A sampling field that is left out comes from the model's "
     "`generation_config.json` if it is set there, and otherwise from the default shown here."
 )
 
 
+class PageFiles(StaticFiles):
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update(ASK_EACH_TIME)
+        return response
+
+
 def create_app(settings: FrontendSettings | None = None) -> FastAPI:
     if settings is None:
         settings = FrontendSettings()
         setup_logging(settings.log_format)
-    service = Service(settings, fetch_model(settings.model, weights=False))
+    service = Service(settings, fetch_model(settings.model, weights=False, variant=settings.variant))
+    collector = Collector(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with service.pool:
             yield
+        if collector:
+            collector.close()
 
-    app = FastAPI(title="paged-serving", version=version("paged-serving"), description=DESCRIPTION, lifespan=lifespan)
+    app = FastAPI(
+        title="paged-serving",
+        version=version("paged-serving"),
+        description=DESCRIPTION,
+        lifespan=lifespan,
+        root_path=(settings.root_path or "").rstrip("/"),
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+        telemetry=HTTP_SPANS,
+    )
     app.state.service, app.state.pool, app.state.readout = service, service.pool, Readout(service)
-    app.add_middleware(Gate, api_key=settings.api_key)
+    app.add_middleware(Gate, api_keys=settings.api_keys)
     if settings.allowed_origins:  # outside the gate, since a browser sends no key when it asks for leave
         origins, shown = settings.allowed_origins.split(","), [*ID_HEADERS, "retry-after"]
         app.add_middleware(
@@ -60,9 +81,9 @@ def create_app(settings: FrontendSettings | None = None) -> FastAPI:
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
-        return FileResponse(STATIC / "index.html")
+        return FileResponse(STATIC / "index.html", headers=ASK_EACH_TIME)
 
-    app.mount("/static", StaticFiles(directory=STATIC))
+    app.mount("/static", PageFiles(directory=STATIC))
     return app
 
 

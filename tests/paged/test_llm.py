@@ -54,8 +54,8 @@ def test_its_prompts_are_the_server_s(llm, monkeypatch):
     llm.chat(messages, max_tokens=1)
     server = Model("smollm2", fetch_model(MODEL, weights=False))
     assert sent == [server.tokens(*messages)] and '{"of": "France"}' in server.text(*messages)
-    llm.chat([*messages[:3], {"role": "tool", "content": {"city": "Paris"}}], max_tokens=1)
-    assert '{"city": "Paris"}' in server.tokenizer.decode(sent[-1])
+    llm.chat([*messages[:3], {"role": "tool", "content": {"city": "Paris", 1: 2}}], max_tokens=1)
+    assert '{"city": "Paris", "1": 2}' in server.tokenizer.decode(sent[-1])
 
 
 def test_a_list_keeps_its_order_and_shows_progress_on_a_terminal(llm, capsys, monkeypatch):
@@ -85,7 +85,7 @@ def test_ctrl_c_in_one_call_leaves_the_others_whole(llm, ctrl_c):
 @pytest.mark.parametrize(
     ("prompt", "sampling", "message"),
     [
-        (["fits", "word " * 600], {}, "prompt is too long"),
+        (["fits", "word " * 600], {}, r"prompt\[1\]: prompt is too long"),
         ([{"role": "user", "content": "Hi"}], {}, "use chat"),
         ({"role": "user", "content": "Hi"}, {}, "use chat"),
         (None, {}, "not NoneType"),
@@ -93,6 +93,8 @@ def test_ctrl_c_in_one_call_leaves_the_others_whole(llm, ctrl_c):
         ("Hi", {"stop": [2]}, "not int"),
         ("Hi", {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ("Hi", {"temprature": 0}, "temprature"),
+        ("Hi", {"n": 2}, "use generate"),
+        ("Hi", {"stream": True}, "only a server"),
     ],
 )
 def test_bad_input_names_its_cause(llm, prompt, sampling, message):

@@ -14,7 +14,8 @@ from ..http.route import JsonRoute, over_body
 from ..long_text import check_written_size
 from ..readout import YES_OR_NO, Question
 from ..service import service_for
-from .fields import Body, JsonObject, Priority
+from .body import Body, JsonObject
+from .fields import Priority
 
 MAX_QUESTIONS, MAX_OPTIONS, MAX_LEVELS = 256, 255, 10
 ALIASES = ("jev-latest", "jev-preview")  # the SDK's names for "whatever is served"
@@ -135,7 +136,7 @@ class Answers(TypedDict):
 async def systemone(body: SystemOneRequest, request: Request) -> Answers:
     """Answers read from the served model's likelihoods. They are not calibrated."""
     service = service_for(request)
-    if body.model not in (*ALIASES, service.name):
+    if body.model not in (*ALIASES, *service.names):
         raise ApiError(400, f"the model {body.model[:200]!r} is not served here: use {service.name!r}", "model")
     if len(body.questions) > MAX_QUESTIONS:
         raise RequestError(f"questions has more than {MAX_QUESTIONS} entries", "questions")
