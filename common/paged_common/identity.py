@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from paged_inference_engine.api import EngineConfig
+from paged_inference_engine.files.decision_head import find_head
 from paged_inference_engine.files.json_files import Json, read_optional
-from paged_inference_engine.files.shards import INDEX, shard_names
+from paged_inference_engine.files.shards import shard_paths
 
 # Keys of config.json. Any other may differ between a frontend and its workers.
 ARCHITECTURE = (
@@ -22,7 +23,8 @@ def traits(folder: Path) -> dict[str, str]:
     """The vocabulary and the architecture, wherever the files lie and whichever library saved them."""
     config = _language_config(folder)
     stated = {key: str(config[key]).removesuffix(".0") for key in ARCHITECTURE if config.get(key) is not None}
-    return {"tokenizer.json": _digest(_vocabulary(folder))} | stated
+    head = "Clef" if find_head(folder) else "none"
+    return {"tokenizer.json": _digest(_vocabulary(folder)), "decision head": head} | stated
 
 
 def differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
@@ -41,8 +43,9 @@ def weights_identity(folder: Path, engine: EngineConfig) -> str:
     usage = json.dumps([engine.quantization, *(config.get(key) for key in POSITIONS)], sort_keys=True).encode()
     if engine.load_format == "dummy":
         return f"fp_{_digest(usage)}"
-    shards = shard_names(folder / INDEX if (folder / INDEX).exists() else None)
-    return f"fp_{_digest(usage + b''.join(sorted(sample for name in shards for sample in _samples(folder / name))))}"
+    head = find_head(folder)
+    files = [*shard_paths(folder), *([head.weights] if head else [])]
+    return f"fp_{_digest(usage + b''.join(sorted(sample for path in files for sample in _samples(path))))}"
 
 
 def _samples(path: Path) -> Iterator[bytes]:

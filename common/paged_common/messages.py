@@ -10,7 +10,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from paged_inference_engine.api import Count, Finish, Info, Logprob, Sampling, Stats, TokenId, Update
+from paged_inference_engine.api import Count, Finish, Info, Logprob, Questions, Sampling, Stats, TokenId, Update
 
 BEAT_SECONDS = 0.25  # each side speaks at least this often
 WORKER_SILENCE_SECONDS = 3.0  # a frontend gives up on a worker
@@ -56,6 +56,7 @@ class Submit:
     streamed: bool = True  # someone would see it pause
     interrupted: bool = False  # a stream that was running when it lost its worker
     token_filter: TokenFilter | None = None  # only for a worker that `filters_tokens`
+    pooling: Questions | None = None  # only for a decision model, which no worker that ignores this can load
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,14 @@ class Accepted:
 
 
 @dataclass(frozen=True)
+class Result:
+    """Of a request's `pooling`. It comes before the row that finishes the request."""
+
+    id: str
+    values: list[float]
+
+
+@dataclass(frozen=True)
 class Refused:
     id: str
     reason: str
@@ -137,4 +146,6 @@ class Goodbye:
     draining: bool = False
 
 
-LinkMessage = Hello | Ping | Submit | Abort | Proceed | Welcome | Report | Accepted | Refused | Returned | Goodbye
+LinkMessage = (
+    Hello | Ping | Submit | Abort | Proceed | Welcome | Report | Accepted | Result | Refused | Returned | Goodbye
+)

@@ -16,13 +16,14 @@ from pathlib import Path
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from paged_inference_engine.api import SetupError
+from paged_inference_engine.files.decision_head import HEAD_FILES
 from paged_inference_engine.files.json_files import Json, read_json
 from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names
 
 from .config_overrides import overridden
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-CONFIG_FILES = ["config.json", "generation_config.json"]
+CONFIG_FILES = ["config.json", "generation_config.json", *HEAD_FILES]
 ADAPTER_CONFIG = "adapter_config.json"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values()]
@@ -104,7 +105,7 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
         files["config.json"] = _stored_config(overridden(read_json(files["config.json"]), variant.config_overrides))
     if variant.generation_config:
         files["generation_config.json"] = _generation_config_in(variant.generation_config)
-    return files | _weights(checkpoint, name) if weights else files
+    return files | _weights(checkpoint, name) | _head_weights(checkpoint, name, files) if weights else files
 
 
 def _stored_config(config: Json) -> Path:
@@ -134,6 +135,14 @@ def _weights(source: Source, name: str) -> Files:
             _refuse_adapter(source, name)  # some come with their base model's config.json
         remedy = "copy the whole model" if INDEX in files else "check the name, or convert the weights to safetensors"
         raise SetupError(f"found no {missing[0]} at {name}: {remedy}")
+    return files
+
+
+def _head_weights(source: Source, name: str, configs: Files) -> Files:
+    wanted = [weights for config, weights in HEAD_FILES.items() if config in configs][:1]
+    files = source(wanted) if wanted else {}
+    if len(files) < len(wanted):
+        raise SetupError(f"found no {wanted[0]} at {name}: copy the whole model")
     return files
 
 

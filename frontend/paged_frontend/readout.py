@@ -70,7 +70,7 @@ class Readout:
         for key in list(self._priors)[:-CACHED_PRIORS]:
             del self._priors[key]
         return [
-            _softmax([scores[q.text, o] - (priors[q.text, o] if q.discount_prior else 0) for o in q.options])
+            softmax([scores[q.text, o] - (priors[q.text, o] if q.discount_prior else 0) for o in q.options])
             for q in questions
         ], tokens
 
@@ -148,6 +148,6 @@ def _shared(a: list[int], b: list[int]) -> int:
     return bisect.bisect(range(1, min(len(a), len(b)) + 1), False, key=lambda n: a[:n] != b[:n])
 
 
-def _softmax(scores: list[float]) -> list[float]:
+def softmax(scores: list[float]) -> list[float]:
     weights = [math.exp(score - max(scores)) for score in scores]
     return [weight / sum(weights) for weight in weights]

@@ -135,6 +135,9 @@ class Engine:
                 self.abort(update.id)
         return updates
 
+    def take_pooled(self):
+        return []
+
     def stats(self):
         return Stats(self.free, self.total, len(self.waiting), len(self.running), prefix_query_tokens=self.queried)
 

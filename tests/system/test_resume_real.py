@@ -7,7 +7,8 @@ import signal
 import psutil
 import pytest
 
-from tests.servers import Server, serve
+from tests.checkpoints import tiny_checkpoint
+from tests.servers import Server, byte_model, serve
 from tests.system.streams import Stream, busiest
 
 LONG = {"max_tokens": 400, "ignore_eos": True, "return_token_ids": True}
@@ -90,6 +91,16 @@ def test_speculating_streams_move_to_the_other_worker(tiny):
             if fault == signal.SIGSTOP:
                 victim.resume()
         assert sum(server.series("paged_drafted_tokens_total")) > 0
+
+
+def test_a_recurrent_state_is_rebuilt_on_the_replacement(tmp_path):
+    with serve(byte_model(tiny_checkpoint(tmp_path, "qwen3_5")), "--dtype", "float32") as server:
+        body = KINDS["seeded choices"] | {"prompt": "A prompt that is long enough for a snapshot", "max_tokens": 200}
+        wanted = outcome(Stream(server, **body))
+        stream = Stream(server, **body).started()
+        os.kill(busiest(server), signal.SIGKILL)
+        assert outcome(stream) == wanted
+        assert server.metrics()["resumes"] > 0
 
 
 def test_a_stream_outlives_a_tensor_parallel_rank(tiny):

@@ -4,7 +4,7 @@ import logging
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from paged_common.messages import Abort, Accepted, Proceed, Refused, Returned, Submit, row_of
+from paged_common.messages import Abort, Accepted, Proceed, Refused, Result, Returned, Submit, row_of
 from paged_inference_engine.api import Constraint, Logprob, Request, RequestError, Update
 
 from .filtering import Filtered
@@ -58,6 +58,8 @@ class Server:
             self._engine.reorder(order)
         updates = self._engine.step()
         self._seating.note_step(updates)
+        for pooled in self._engine.take_pooled():
+            self._port.send(self._owners[pooled.id], Result(pooled.id, pooled.values))
         for update in updates:
             if peer := self._owners.get(update.id):
                 if update.logprobs:
@@ -129,7 +131,15 @@ class Server:
                 output, vocab_size = submit.tokens[submit.prompt_len :], self._engine.info.limits.vocab_size
                 constraint = Filtered(submit.token_filter, vocab_size, constraint, output)
             self._engine.add(
-                Request(id, submit.tokens, submit.sampling, submit.prompt_len, submit.score_from, constraint)
+                Request(
+                    id=id,
+                    tokens=submit.tokens,
+                    sampling=submit.sampling,
+                    prompt_len=submit.prompt_len,
+                    score_from=submit.score_from,
+                    constraint=constraint,
+                    pooling=submit.pooling,
+                )
             )
         except RequestError as error:
             del self._owners[id]

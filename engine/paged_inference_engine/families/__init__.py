@@ -62,7 +62,7 @@ def read_spec(folder: Path) -> ModelSpec:
     except ValidationError as errors:
         raise SetupError(f"{path} {problem_in(errors)}") from None
     head = find_head(folder)
-    return with_decision_head(spec, *head) if head else spec
+    return with_decision_head(spec, head) if head else spec
 
 
 def _family(model: _Identity) -> Callable[[Json], ModelSpec]:

@@ -1,11 +1,11 @@
 """Cloudflare's Clef: a head that decides questions, in place of the backbone's own."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from pydantic import ValidationError
 
 from ..api import SetupError
+from ..files.decision_head import HeadFiles
 from ..files.json_files import read_json
 from ..model.spec import DecisionHeadSpec, ModelSpec
 from .config import Config, Count, Size, problem_in
@@ -22,17 +22,19 @@ class HeadConfig(Config):
     feedforward: Size
 
 
-def with_decision_head(backbone: ModelSpec, config: Path, weights: Path) -> ModelSpec:
+def with_decision_head(backbone: ModelSpec, files: HeadFiles) -> ModelSpec:
     try:
-        c = HeadConfig.model_validate(read_json(config))
+        c = HeadConfig.model_validate(read_json(files.config))
     except ValidationError as errors:
-        raise SetupError(f"{config} {problem_in(errors)}") from None
+        raise SetupError(f"{files.config} {problem_in(errors)}") from None
     if c.hidden_size != backbone.hidden:
-        raise SetupError(f"{config} has hidden_size {c.hidden_size}, but the model beside it has {backbone.hidden}")
+        raise SetupError(
+            f"{files.config} has hidden_size {c.hidden_size}, but the model beside it has {backbone.hidden}"
+        )
     if c.width % c.heads:
-        raise SetupError(f"{config} has width {c.width}, which heads {c.heads} does not divide")
+        raise SetupError(f"{files.config} has width {c.width}, which heads {c.heads} does not divide")
     head = DecisionHeadSpec(
-        file=weights,
+        file=files.weights,
         width=c.width,
         heads=c.heads,
         feedforward=c.feedforward,

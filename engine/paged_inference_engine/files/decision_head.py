@@ -1,6 +1,7 @@
 """Clef's two files. Its config.json is that of a plain Qwen3.5, so only they tell the two apart."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 # Each config with its weights: as Cloudflare publishes them, and as the `clef_vllm` plugin's conversions do.
 HEAD_FILES = {
@@ -9,9 +10,13 @@ HEAD_FILES = {
 }
 
 
-def find_head(folder: Path) -> tuple[Path, Path] | None:
-    """The head's config, and where its weights belong."""
+class HeadFiles(NamedTuple):
+    config: Path
+    weights: Path  # which may not have been fetched
+
+
+def find_head(folder: Path) -> HeadFiles | None:
     for config, weights in HEAD_FILES.items():
         if (folder / config).exists():
-            return folder / config, folder / weights
+            return HeadFiles(config=folder / config, weights=folder / weights)
     return None

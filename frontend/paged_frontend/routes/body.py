@@ -21,6 +21,7 @@ class Body(BaseModel):
     # unless it has such a field itself.
     REFUSED: ClassVar[dict[str, str]] = {}
     HARMLESS: ClassVar[dict[str, tuple[object, ...]]] = {}  # their values that change nothing, if not those in `_OFF`
+    NULLABLE: ClassVar[frozenset[str]] = frozenset()  # fields for which null is a value
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
@@ -32,7 +33,7 @@ class Body(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        given = {name: value for name, value in data.items() if value is not None}
+        given = {name: value for name, value in data.items() if value is not None or name in cls.NULLABLE}
         for name, advice in cls.REFUSED.items():
             if name in given and given[name] not in cls.HARMLESS.get(name, _OFF):
                 raise RequestError(f"{name} is not supported: {advice}", name)

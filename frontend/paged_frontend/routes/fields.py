@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictInt, field_validator
+from pydantic import AfterValidator, Field, StrictInt, field_validator
 
 from paged_inference_engine.api import MAX_LISTED_TOKENS, Sampling
 
@@ -27,6 +27,17 @@ TEMPLATE_FIELDS = {
     "chat_template": "start the server with --chat-template",
     "documents": "put them in a message, or in chat_template_kwargs if the template reads them",
 }
+
+
+def _leaves_a_prompt(count: int | None) -> int | None:
+    if count == 0:
+        raise ValueError("0 would leave no prompt")
+    return count
+
+
+TruncateTo = Annotated[
+    int | None, Field(ge=-1, lt=2**63, description="-1 keeps all that fits."), AfterValidator(_leaves_a_prompt)
+]
 
 
 class GenerationFields(FormatFields, Sampling):
@@ -66,7 +77,7 @@ class GenerationFields(FormatFields, Sampling):
     add_special_tokens: bool | None = Field(None, description="Default: true for a text, and false for a chat.")
     bad_words: Items[Stop] = Field([], max_length=MAX_BAD_WORDS)
     allowed_token_ids: TokenIds | None = Field(None, min_length=1)
-    truncate_prompt_tokens: int | None = Field(None, ge=-1, lt=2**63, description="-1 keeps all that fits.")
+    truncate_prompt_tokens: TruncateTo = None
     truncation_side: Literal["left", "right"] = "left"
 
     @field_validator("logit_bias", "stop_token_ids", mode="before")
@@ -82,13 +93,6 @@ class GenerationFields(FormatFields, Sampling):
     def _false_is_not_zero(cls, value: Any) -> Any:
         """Where it is a count, 0 still asks for each token's own."""
         return None if value is False and cls.model_fields["logprobs"].annotation is not bool else value
-
-    @field_validator("truncate_prompt_tokens")
-    @classmethod
-    def _leaves_a_prompt(cls, count: int | None) -> int | None:
-        if count == 0:
-            raise ValueError("0 would leave no prompt")
-        return count
 
     def controls(
         self,

@@ -1,7 +1,8 @@
 """TypeSafe's `POST /v1/systemone`: typed questions about one state, answered with probabilities."""
 
 import json
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Request
 from pydantic import Field
@@ -22,6 +23,7 @@ ALIASES = ("jev-latest", "jev-preview")  # the SDK's names for "whatever is serv
 
 router = APIRouter(route_class=JsonRoute)
 
+T = TypeVar("T")
 Content = str | JsonObject | list[Any]
 
 
@@ -42,7 +44,7 @@ class ScoreAnswer(TypedDict):
     score: float
     confidence: float
     probabilities: dict[str, float]
-    legend: dict[str, Content]
+    legend: JsonObject
 
 
 class NoulCriteria(Body):
@@ -140,9 +142,7 @@ async def systemone(body: SystemOneRequest, request: Request) -> Answers:
         raise ApiError(400, f"the model {body.model[:200]!r} is not served here: use {service.name!r}", "model")
     if len(body.questions) > MAX_QUESTIONS:
         raise RequestError(f"questions has more than {MAX_QUESTIONS} entries", "questions")
-    asked = {id: question for id, question in body.questions.items() if not isinstance(question, Box)}
-    if len(asked) < len(body.questions):
-        raise RequestError("box questions are not supported: this server takes only text", "questions")
+    asked = without_boxes(body.questions)
 
     def worded() -> tuple[str, list[Question]]:
         return _text(body.state), [question.question(f"questions.{id[:200]}") for id, question in asked.items()]
@@ -151,6 +151,13 @@ async def systemone(body: SystemOneRequest, request: Request) -> Answers:
     results, tokens = await request.app.state.readout.ask(request, state, questions, body.priority)
     answers = {id: question.answer(p) for (id, question), p in zip(asked.items(), results, strict=True)}
     return {"model": service.name, "usage": {"input_tokens": tokens, "output_tokens": 0}, "answers": answers}
+
+
+def without_boxes(questions: Mapping[str, T | Box]) -> dict[str, T]:
+    asked = {id: question for id, question in questions.items() if not isinstance(question, Box)}
+    if len(asked) < len(questions):
+        raise RequestError("box questions are not supported: this server takes only text", "questions")
+    return asked
 
 
 def _text(content: Content) -> str:

@@ -13,6 +13,7 @@ from paged_common.messages import (
     Proceed,
     Refused,
     Report,
+    Result,
     Returned,
     Row,
     Welcome,
@@ -167,6 +168,9 @@ class Remote:
                     entry.ticket.generation.wake()
                     if entry.solo:
                         self._link.send(Proceed(id))
+            case Result(id=id, values=values):
+                if entry := self._running.get(id) or self.waiting.get(id):
+                    entry.choice.pooled = values
             case Refused(id=id, reason=reason, param=param):
                 if entry := self._release(id):
                     entry.refuse(reason, param)

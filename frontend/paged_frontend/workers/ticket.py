@@ -57,6 +57,7 @@ class Entry:
             streamed=generation.terms.streamed,
             interrupted=self.interrupted,
             token_filter=choice.job.token_filter,
+            pooling=choice.job.pooling,
         )
 
     def blame(self, boot: str, running: bool) -> None:
