@@ -8,6 +8,7 @@ python -m tests.load.crowd [--crowd batch requests streams] [--rounds 3] [--toke
 import argparse
 import asyncio
 import os
+import random
 import signal
 import statistics
 import tempfile
@@ -19,7 +20,7 @@ from tests.load.client import Reply, allow_connections, complete
 from tests.servers import Server, byte_model
 
 WAITING, BATCH, STREAMS = 1000, 1024, 4
-PROMPTS = WAITING + 300  # for those that run, and those that end before the fault
+PROMPTS = WAITING + 300  # for those that run, and those that are being sent again
 FAULTS = {"kill": [signal.SIGKILL], "drain": [signal.SIGTERM], "two kills": [signal.SIGKILL] * 2}
 STEADY = {"ignore_eos": True, "temperature": 0}
 
@@ -33,35 +34,45 @@ async def in_background(calls):
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
+        for task in tasks:
+            if not task.cancelled():
+                task.result()  # a failure must not pass for a quiet client
 
 
-def crowd_of(server, kind, tokens):
-    """As two large batches, as a request for each prompt, or as a stream for each."""
+def crowd_of(server, kind, tokens, replies):
+    """As two large batches, as a request for each prompt, or as a stream for each. Each is sent again when it ends."""
+
+    async def client(prompt, chance):
+        while True:
+            body = {"stream": kind == "streams", "max_tokens": chance.randint(tokens // 2, tokens * 3 // 2), **STEADY}
+            replies.append(reply := Reply())
+            await complete(server.port, reply, prompt=prompt, **body)
+            assert not reply.error, reply.error
+
     prompts = [f"{i} is a number" for i in range(PROMPTS)]
     groups = [prompts[:BATCH], prompts[BATCH:]] if kind == "batch" else prompts
-    body = {"stream": kind == "streams", "max_tokens": tokens, **STEADY}
-    return [complete(server.port, Reply(), prompt=group, **body) for group in groups]
+    return [client(group, random.Random(seed)) for seed, group in enumerate(groups)]
 
 
 async def pause(server, kind, tokens, signals):
-    """The longest that any of a few streams sees, and the fewest prompts that were waiting at a fault."""
-    replies, waiting = [Reply() for _ in range(STREAMS)], []
+    """The longest pause of a few older streams, that of any, and the fewest prompts that were waiting at a fault."""
+    replies, others, waiting = [Reply() for _ in range(STREAMS)], [], []
     body = {"max_tokens": 2**30, "logprobs": 0, **STEADY}  # an event for every token
 
     async def until(condition):
-        await asyncio.to_thread(server.wait_for, condition, 300)
+        await asyncio.to_thread(server.wait_for, condition, 120)
 
     async def all_speak():
-        moment = time.monotonic()
-        await until(lambda: all(reply.last_at > moment for reply in replies))
+        moment, begun = time.monotonic(), [*replies, *(reply for reply in others if reply.last_at)]
+        await until(lambda: all(reply.last_at > moment or not reply.error for reply in begun))
 
     streams = [complete(server.port, reply, prompt=f"Chapter {i}", **body) for i, reply in enumerate(replies)]
     async with in_background(streams):
-        await all_speak()
-        async with in_background(crowd_of(server, kind, tokens)):
+        await until(lambda: all(reply.last_at for reply in replies))
+        async with in_background(crowd_of(server, kind, tokens, others)):
             await until(lambda: server.metrics()["waiting"] >= WAITING)
             await asyncio.sleep(0.5)
-            for reply in replies:
+            for reply in replies + others:
                 reply.longest_pause = 0.0
             # The first holds half of the streams, and the second then holds them all.
             for number, victim in zip(signals, await asyncio.to_thread(server.ready_workers), strict=False):
@@ -69,7 +80,7 @@ async def pause(server, kind, tokens, signals):
                 os.kill(victim["pid"], number)
                 await until(lambda gone=victim["pid"]: len({w["pid"] for w in server.ready_workers()} - {gone}) == 2)
                 await all_speak()
-    return max(reply.longest_pause for reply in replies), min(waiting)
+    return *(max(reply.longest_pause for reply in group) for group in (replies, replies + others)), min(waiting)
 
 
 async def beside_a_batch(server, tokens):
@@ -93,8 +104,10 @@ def measure(server, options):
             for _ in range(options.rounds):
                 server.wait_ready(2).wait_idle()
                 rounds.append(asyncio.run(pause(server, kind, options.tokens, signals)))
-            pauses, waiting = zip(*rounds, strict=True)
-            figures = f"median {statistics.median(pauses):.2f} s, longest {max(pauses):.2f} s"
+            pauses, of_any, waiting = zip(*rounds, strict=True)
+            figures = (
+                f"median {statistics.median(pauses):.2f} s, longest {max(pauses):.2f} s, of any {max(of_any):.2f} s"
+            )
             print(f"{kind}, {fault}: {figures}, with {min(waiting)} or more waiting", flush=True)
     server.wait_ready(2).wait_idle()
     seconds, waits = asyncio.run(beside_a_batch(server, options.tokens))
@@ -107,7 +120,7 @@ def main():
     kinds = ["batch", "requests", "streams"]
     parser.add_argument("--crowd", nargs="*", choices=kinds, default=kinds, help="how the waiting prompts are sent")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=200, help="in the reply to each waiting prompt")
+    parser.add_argument("--tokens", type=int, default=200, help="in the reply to a waiting prompt, on average")
     options, flags = parser.parse_known_args()
     allow_connections()
     with tempfile.TemporaryDirectory() as folder:
