@@ -83,6 +83,7 @@ def test_a_bad_row_fails_alone_with_its_line_in_a_file_from_windows(model, tmp_p
     assert (answers[-1]["custom_id"], answers[-1]["response"]["status_code"]) == ("model", 404)
 
 
+@pytest.mark.slow
 def test_a_killed_run_carries_on_and_outlives_its_worker(model, tmp_path):
     write_rows(tmp_path / "in.jsonl", 120)
     with run_batch(model, tmp_path, "--max-inflight", 8) as run:

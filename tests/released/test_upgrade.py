@@ -104,6 +104,7 @@ def test_a_rolling_upgrade_fails_no_request(builds, model, first):
             assert "Traceback" not in server.log and "malformed" not in server.log
 
 
+@pytest.mark.slow
 def test_a_filtered_request_never_goes_to_a_worker_that_would_ignore_the_filter(builds, model):
     endpoints = {"old": free_endpoint(), "new": free_endpoint()}
     flags = "--workers", ",".join(endpoints.values()), "--resume-timeout", 1
