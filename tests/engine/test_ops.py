@@ -246,12 +246,12 @@ def check_attend(device, args, ops=kernels):
         assert_near(theirs[2].scales, kv.scales, tolerance)
 
 
-def check_recall(ops, device, args):
+def check_recall(ops, device, args, *, together=2):
+    """States are compared by slab, or by more dimensions `together`: a row of one can be all but zero."""
     projected, _, states, _ = args
     theirs, tolerance = moved(args, device), TOLERANCE[projected.dtype] * 2
     assert_near(ops.recall(*theirs)[:-1], reference.recall(*args)[:-1], tolerance)  # the last row is padding
-    # By slab, since a row of a state that forgets fast can be all but zero.
-    assert_near(theirs[2].values.flatten(2), states.values.flatten(2), tolerance)
+    assert_near(theirs[2].values.flatten(-together), states.values.flatten(-together), tolerance)
 
 
 @pytest.mark.parametrize(
@@ -276,11 +276,11 @@ def test_recall_with_more_chunks_than_programs(device, monkeypatch):
 
 
 def test_recall_of_one_token_repeated(tuned, half):
-    """Equal keys at full strength are the hardest triangular system."""
+    """Equal keys at full strength are the hardest triangular system. The state ends up in a few of its rows."""
     projected, net, states, batch = delta_case(getattr(torch, half), 1, 1, 32, chunks=[(0, 64)])
     projected[:64] = projected[0]
     projected[:64, 4 * 32] = 8
-    check_recall(*tuned, (projected, net, states, batch))
+    check_recall(*tuned, (projected, net, states, batch), together=4)
 
 
 def test_recall_at_full_size(gpu_only):
