@@ -18,7 +18,7 @@ EXAMPLES = [
     *(messages.Hello(), messages.Ping(), SUBMIT, messages.Abort("id"), messages.Proceed("id"), WELCOME),
     messages.Report([("id", 2, [5], [Logprob(-1.0, [(5, -1.0)])], "stop", 0, None)], 1, STATS),
     *(messages.Accepted("id"), messages.Refused("id", "why", "prompt"), messages.Returned(["id"], yielded=True)),
-    messages.Goodbye("why", draining=True),
+    *(messages.Result("id", [0.5]), messages.Goodbye("why", draining=True)),
 ]
 
 

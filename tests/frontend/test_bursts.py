@@ -46,7 +46,7 @@ def test_the_first_of_a_burst_is_served_before_the_last_is_parsed():
         await gate({"type": "http", "method": "POST", "path": "/generate", "headers": []}, inbox.get, None)
 
     async def burst():
-        gate = Gate(route, None)
+        gate = Gate(route, api_keys=[])
         await asyncio.gather(*(request(gate) for _ in range(256)))
 
     uvloop.run(burst())
