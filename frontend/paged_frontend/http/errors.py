@@ -71,7 +71,8 @@ def as_api_error(error: Exception) -> ApiError:
             return _violation(list(error.errors()), error.body)
         case ValidationError():  # of `Sampling`, once the defaults are in
             first = error.errors()[0]
-            return ApiError(400, _message(first), str(first["loc"][0]) if first["loc"] else "min_tokens")
+            cause = _request_error(first)
+            return ApiError(400, _message(first), cause.param if cause else str(first["loc"][0]))
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers or {})
     log.error("a request failed", exc_info=error)
@@ -101,12 +102,16 @@ def _violation(errors: list[Any], body: Any) -> ApiError:
     path = _path(error, body)
     message = _message(error)
     param = ".".join(map(str, path))[:200]
-    if isinstance(cause := error.get("ctx", {}).get("error"), RequestError):
+    if cause := _request_error(error):
         return ApiError(400, message, param or cause.param)
     violation = {"loc": ["body", *path], "msg": message, "type": error["type"]}
-    if not param:  # a rule over several fields. Ours raise `RequestError`, and that of `Sampling` bounds min_tokens
-        return ApiError(400, message, "min_tokens" if "min_tokens" in body else None, violation=violation)
-    return ApiError(400, f"{param}: {message}", param, violation=violation)
+    return ApiError(400, f"{param}: {message}" if param else message, param or None, violation=violation)
+
+
+def _request_error(error: Any) -> RequestError | None:
+    """What a rule over several fields raised. Pydantic gives those no location, so it names the field itself."""
+    cause = error.get("ctx", {}).get("error")
+    return cause if isinstance(cause, RequestError) else None
 
 
 def _message(error: Any) -> str:
