@@ -164,6 +164,7 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize(("token", "refusal", "expected"), REFUSALS.values(), ids=REFUSALS)
+@pytest.mark.slow
 def test_a_refusal_by_the_hub_is_one_line_with_its_reason_and_the_cure(ask_hub, token, refusal, expected):
     line = ask_hub(token, refusal=refusal)
     assert re.match(f"some/model .*{expected}", line) and "network" not in line

@@ -22,6 +22,7 @@ def test_prompts_of_whole_blocks(load, tiny, alone, length):
 
 
 @pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.slow
 def test_preemption_around_a_block_edge(load, tiny, alone, drafts):
     engine = load(tiny(), num_blocks=8, speculative_tokens=drafts)
     for lengths in ([14, 15, 16, 17], [17, 16, 15, 14], [15] * 4):

@@ -81,6 +81,7 @@ def test_linear(tuned, half, rows, inputs, norm_kind, activation, bias, add, sca
     ids=lambda tiling: f"{tiling.rows}x{tiling.outputs}",
 )
 @pytest.mark.parametrize("activation", ["swiglu", "gelu", None])
+@pytest.mark.slow
 def test_each_tiling_of_many_rows(device, half, monkeypatch, tiling, activation):
     """No size is a multiple of its tile's. One case has a second group of bands, and more tiles than programs."""
     if device == "cuda" and launching.architecture() != 90:
@@ -160,6 +161,7 @@ def test_mix(tuned, half, rows, model):
 
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("code", ["float", "fp8"])
+@pytest.mark.slow
 def test_mix_with_several_tiles_of_inputs_in_float32_and_fp8(device, half, monkeypatch, rows, code):
     for name in "ONE_ROW_UP", "ONE_ROW_DOWN":
         monkeypatch.setattr(mixing, name, getattr(mixing, name)._replace(depth=64))
@@ -169,6 +171,7 @@ def test_mix_with_several_tiles_of_inputs_in_float32_and_fp8(device, half, monke
 
 
 @pytest.mark.parametrize("rows_each", [3, 15, 40, 150])
+@pytest.mark.slow
 def test_each_tiling_of_experts_with_padding(device, half, rows_each):
     case = experts_case(getattr(torch, half), 2 * rows_each + 5, count=4, chosen=2, hidden=272, width=144)
     check_mix(kernels, device, *case, padding=5)
@@ -225,6 +228,7 @@ def test_attend(tuned, half, model, spans):
     check_attend(device, attention_case(ops, **{"dtype": getattr(torch, half)} | model | spans), ops)
 
 
+@pytest.mark.slow
 def test_attend_splits_only_the_long_context_of_a_large_batch(device, half):
     check_attend(device, attention_case(kernels, getattr(torch, half), 2, 1, 16, 64, [200] + [3] * 64))
 
@@ -309,6 +313,7 @@ def test_pick(tuned, vocab, spread):
     assert ops.pick(*moved(args, device), filtered=True).tolist() == reference.pick(*args, filtered=True).tolist()
 
 
+@pytest.mark.slow
 def test_pick_finds_likely_tokens_that_share_a_lane_or_tie(device):
     logits, table, tips = pick_case(13000, [(5, 4, 1, 0), (5, 3, 0.7, 0), (1, 0, 0.9, 0)] * 6)
     logits[:, 7::4096] = torch.tensor([40.0, 40.5, 41.0, 39.5])

@@ -30,11 +30,11 @@ def on_one_device(folder, device, ranks, backend, **settings):
     ("family", "ranks", "backend"),
     [
         ("qwen2", 2, "gloo"),
-        ("gpt2", 2, "gloo"),
+        pytest.param("gpt2", 2, "gloo", marks=pytest.mark.slow),
         pytest.param("phi3", 2, "gloo", marks=pytest.mark.slow),  # one matrix with pieces of unequal size
         ("qwen3_moe", 2, "gloo"),  # a tensor for each expert
-        ("granitemoe", 2, "gloo"),  # one for all
-        ("qwen3_5_moe", 2, "gloo"),  # states, and their snapshots
+        pytest.param("granitemoe", 2, "gloo", marks=pytest.mark.slow),  # one for all
+        pytest.param("qwen3_5_moe", 2, "gloo", marks=pytest.mark.slow),  # states, and their snapshots
         ("qwen3_moe", 1, "nccl"),
     ],
 )
@@ -72,6 +72,7 @@ def test_ranks_sum_int8_products_whose_rows_are_padded(tiny, dtype):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.slow
 def test_the_death_of_any_rank_ends_all(tiny, victim, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     program = (

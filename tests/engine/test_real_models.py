@@ -22,7 +22,7 @@ def fetch(model):
     return folder, Tokenizer.from_file(f"{folder}/tokenizer.json")
 
 
-@pytest.mark.parametrize("model", [SMOL, GPT2, pytest.param(GRANITE_MOE, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model", [SMOL, *(pytest.param(name, marks=pytest.mark.slow) for name in (GPT2, GRANITE_MOE))])
 def test_greedy_text_matches_transformers(load, model):
     folder, tokenizer = fetch(model)
     prompts, reference, expected = [tokenizer.encode(text).ids for text in PROMPTS], oracle(folder), []
@@ -49,6 +49,7 @@ def test_a_real_mixture_of_experts_is_served_on_a_cpu():
     assert reply["choices"][0]["finish_reason"] == "stop"
 
 
+@pytest.mark.slow
 def test_eight_bit_modes_keep_perplexity(load, device):
     folder, tokenizer = fetch(SMOL)
     text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())

@@ -118,6 +118,7 @@ def test_a_last_assistant_message_is_continued(scripted):
         assert message.content[0].text == " very blue"
 
 
+@pytest.mark.slow
 def test_structured_output_and_a_forced_call(smol):
     request = {"model": "org/smol", "messages": say(CAPITAL), "max_tokens": 40, "extra_body": {"temperature": 0}}
     assert isinstance(smol.anthropic.messages.parse(**request, output_format=Answer).parsed_output, Answer)

@@ -232,6 +232,7 @@ def test_the_key_is_needed_everywhere_but_the_open_paths(scripted):
     assert refusal(scripted.http.get("/unknown"))[0] == 404 and refusal(scripted.http.get(CHAT))[0] == 405
 
 
+@pytest.mark.slow
 def test_pages_of_the_allowed_origins_may_call_and_read_errors(scripted, smol):
     def may_call(clients, origin):
         asks = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}

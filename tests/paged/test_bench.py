@@ -20,6 +20,7 @@ def bench(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_engine_times_a_peer_in_the_same_run(tmp_path):
     result = bench("engine", tiny_checkpoint(tmp_path), "--peer", "transformers", "--runs", 1, "--device", "cpu")
     assert result.returncode == 0, result.stderr
@@ -48,6 +49,7 @@ raise RuntimeError("see above")
 """
 
 
+@pytest.mark.slow
 def test_a_peer_that_fails_leaves_our_figures_and_its_log(tmp_path, monkeypatch):
     (tmp_path / "vllm.py").write_text(FAILING_PEER)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -65,6 +67,7 @@ def test_a_peer_that_fails_leaves_our_figures_and_its_log(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("python", [sys.executable, "no-such-python"])
+@pytest.mark.slow
 def test_a_missing_peer_is_refused_before_anything_is_timed(python):
     result = bench("engine", "--peer", "vllm", "--peer-python", python, "--device", "cpu")
     assert (result.returncode, result.stdout) == (1, "")

@@ -72,12 +72,14 @@ def test_commands_and_flags():
     assert_kept(then, observe.commands(list(then)))
 
 
+@pytest.mark.slow
 def test_variables_that_refuse_a_bad_value():
     cases = [(command, name) for command, names in released("variables").items() for name in names]
     said = observe.outputs([([command.split()[1], "./no-model"], {name: NONSENSE}) for command, name in cases])
     assert [case for case, text in zip(cases, said, strict=True) if NONSENSE not in text] == []
 
 
+@pytest.mark.slow
 def test_variables_that_name_the_model(model):
     """Each names something that is refused at once, so the refusal shows what was read."""
     cases = {

@@ -49,6 +49,7 @@ def check_features(server):
 
 
 @pytest.mark.parametrize("first", ["workers", "frontends"])
+@pytest.mark.slow
 def test_a_rolling_upgrade_fails_no_request(builds, model, first):
     endpoints = [free_endpoint(), free_endpoint()]
     with ExitStack() as stack, ThreadPoolExecutor() as threads:

@@ -134,6 +134,7 @@ def test_text_is_refused(server, path):
     assert (reply.status_code, "use /v1/systemone" in reply.json()["error"]["message"]) == (400, True)
 
 
+@pytest.mark.slow
 def test_concurrent_requests_outlive_a_worker(server, theirs):
     bodies = [{"model": "clef", "state": f"{n} " * 700, "questions": {"q": NOUL}} for n in range(12)]
     with ThreadPoolExecutor(len(bodies)) as pool:

@@ -52,7 +52,7 @@ def test_version():
     [
         (["serve", "--max-model-length", "9"], {}, "--max-model-len?"),
         (["serve"], {"PAGED_MAX_MODEL_LENGTH": "9"}, "did you mean PAGED_MAX_MODEL_LEN?"),
-        (["serve", "--tp", "0"], {}, "--tensor-parallel-size (PAGED_TENSOR_PARALLEL_SIZE) cannot be '0'"),
+        (["serve", "--tp", "0"], {}, "--tensor-parallel-size (PAGED_TENSOR_PARALLEL_SIZE) cannot be 0"),
         (["serve", "./no such model", "--port", "0"], {}, "no such model does not exist"),
         (["serve", "org/model", "--enable-lora"], {}, "--enable-lora cannot be used: LoRA adapters are not served"),
         (["probe", "nowhere"], {}, "tcp://HOST:PORT"),
@@ -74,6 +74,7 @@ def test_a_busy_ipc_path(model):
         assert "choose another --bind" in complaint("worker", model, "--bind", f"ipc://{folder}/s", fake=True)
 
 
+@pytest.mark.slow
 def test_a_first_load_that_fails_ends_the_server_with_its_cause(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     assert "too little memory" in complaint("serve", folder, "--port", 0, "--num-blocks", 2**34)
@@ -97,6 +98,7 @@ def test_start_up_ends_with_a_summary_and_a_command_that_works(model, tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["importing", "loading", "serving"])
+@pytest.mark.slow
 def test_ctrl_c_exits_cleanly(model, stage):
     with Server("serve", model, fake=True, env={"FAKE_LOAD_SECONDS": "60" if stage != "serving" else "0"}) as server:
         children = server.wait_for(lambda: len(found := server.process.children()) == 2 and found)
@@ -119,6 +121,7 @@ def test_children_do_not_outlive_a_killed_supervisor(model):
         assert not Path(worker["endpoint"].removeprefix("ipc://")).parent.exists()
 
 
+@pytest.mark.slow
 def test_probe_passes_only_a_worker_that_is_warm_and_awake(model):
     def probe():
         with Paged("probe", endpoint) as command:
@@ -154,6 +157,7 @@ def test_the_api_key_denies_by_default(model):
         assert server.get("/version").json() == {"version": version("paged-serving")}
 
 
+@pytest.mark.slow
 def test_workers_on_a_cpu_divide_the_memory(model):
     with serve(model, fake=True) as one:
         alone = one.metrics()["total_blocks"]

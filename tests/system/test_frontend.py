@@ -59,6 +59,7 @@ def test_half_a_request_is_dropped(small, part):
                 pass
 
 
+@pytest.mark.slow
 def test_a_client_that_never_reads_is_dropped(model):
     flags = "--client-timeout", 0.5, "--max-model-len", 1_000_000, "--max-num-seqs", 8
     with (
@@ -103,6 +104,7 @@ def test_logs_carry_the_request_id_and_no_prompt_or_secret(small):
     assert not any("hush-hush" in " ".join(child.cmdline()) for child in small.process.children())
 
 
+@pytest.mark.slow
 def test_only_workers_load_torch(tiny):
     with serve(tiny) as server:
         assert server.post(
@@ -126,6 +128,7 @@ def test_routing_follows_load_and_shared_prefixes(model):
             assert [worker["running"] for worker in server.ready_workers()] == [8, 8]  # a popular prefix spreads
 
 
+@pytest.mark.slow
 def test_counters_add_up_over_frontend_processes_and_outlive_all_processes(model):
     with serve(model, "--api-server-count", 2, fake=True) as server:
         frontends = [child for child in server.process.children() if "frontend" in child.cmdline()]
@@ -149,6 +152,7 @@ def test_counters_add_up_over_frontend_processes_and_outlive_all_processes(model
         assert server.series("paged_time_between_tokens_seconds_sum")[0] > 0
 
 
+@pytest.mark.slow
 def test_frontends_share_a_worker_and_stop_gracefully(model):
     endpoint = free_endpoint()
     command = "frontend", model, "--workers", endpoint
@@ -189,6 +193,7 @@ def test_a_stream_that_holds_text_back_is_kept_alive(small):
     assert stream.text() == text and ": waiting" in stream.lines
 
 
+@pytest.mark.slow
 def test_system_one_keeps_only_a_few_waves_of_its_prompts(model):
     choice = {"type": "choice", "criteria": dict.fromkeys(map(str, range(128)))}
     questions = {f"q{i}": choice | {"instructions": f"Which {i}?"} for i in range(30)}

@@ -120,6 +120,7 @@ def test_requests_start_by_priority_and_then_by_arrival(model):
 
 
 @pytest.mark.parametrize("crowd", [[200], [1] * 24], ids=["one batch", "single requests"])
+@pytest.mark.slow
 def test_interrupted_streams_go_first_after_each_of_two_crashes(cluster, crowd):
     server, flags = cluster.server, ("--max-num-seqs", 8, *ROOMY)
     workers = [cluster.worker(0, *flags)]
@@ -138,6 +139,7 @@ def test_interrupted_streams_go_first_after_each_of_two_crashes(cluster, crowd):
             assert text == expected_text(stream.body["prompt"], len(text))
 
 
+@pytest.mark.slow
 def test_a_reply_is_as_long_as_the_largest_worker_allows(cluster):
     server = cluster.server
     large = cluster.worker(0, "--max-model-len", 200)
@@ -170,27 +172,35 @@ def test_choices_never_mix_weights_and_a_config_may_differ_harmlessly(cluster, t
     assert sorted(seen.values()) == ["A", "a"]
 
 
+@pytest.mark.slow
 def test_a_resume_prefers_the_same_weights(model, tuned):
     endpoints = [free_endpoint() for _ in range(3)]
     with ExitStack() as stack:
         server = stack.enter_context(Server("frontend", model, "--workers", ",".join(endpoints)))
-        for endpoint in endpoints[:2]:
-            stack.enter_context(Paged("worker", model, "--bind", endpoint, fake=True))
-        streams = start_streams(server.wait_ready(2), 6, max_tokens=800)
-        stack.enter_context(Paged("worker", tuned, "--bind", endpoints[2], fake=True))  # idle, so it would be chosen
+        *_, other = (
+            stack.enter_context(Paged("worker", weights, "--bind", endpoint, fake=True))
+            for weights, endpoint in zip((model, model, tuned), endpoints, strict=True)
+        )
+        server.wait_ready(3)
+        other.process.suspend()  # so that it starts none of the streams, and then is the idle one
+        server.wait_for(lambda: len(server.ready_workers()) == 2)
+        streams = start_streams(server, 6, max_tokens=1200)
+        other.process.resume()
         os.kill(busiest(server.wait_ready(3)), signal.SIGKILL)
         check_all(streams)
         assert server.metrics()["resumes"] == 3
 
 
+@pytest.mark.slow
 def test_with_only_other_weights_left_a_stream_carries_on_and_a_whole_reply_starts_over(cluster, tuned):
     server, first = cluster.server, cluster.worker(0)
     with ThreadPoolExecutor() as threads:
         body = {"prompt": ["x" * 4090, "long"], "max_tokens": 700, "temperature": 0}  # the first ends after six tokens
         whole = threads.submit(server.post, "/v1/completions", **body)
+        server.wait_for(lambda: sum(server.series("paged_generated_tokens_total")) > 20)
         (stream,) = start_streams(server, 1, max_tokens=700)
-        cluster.worker(1, model=tuned)
         first.kill()
+        cluster.worker(1, model=tuned)
     reply = whole.result().json()
     texts = [expected_text("x" * 4090, 6, alphabet="A"), expected_text("long", 700, alphabet="A")]
     assert [choice["text"] for choice in reply["choices"]] == texts and reply["usage"]["completion_tokens"] == 706
@@ -199,6 +209,7 @@ def test_with_only_other_weights_left_a_stream_carries_on_and_a_whole_reply_star
     assert events[0]["system_fingerprint"] != events[-1]["system_fingerprint"] == reply["system_fingerprint"]
 
 
+@pytest.mark.slow
 def test_a_request_in_waves_is_admitted_and_logged_once(model):
     choice = {"type": "choice", "criteria": dict.fromkeys(map(str, range(128)))}
     body = {

@@ -56,6 +56,7 @@ def test_scoring_a_prompt_carries_on_from_where_it_was(linked):
     assert [entry[str(ord("x"))]["logprob"] for entry in by_id[1:]] == scores[1:4000]
 
 
+@pytest.mark.slow
 def test_a_long_step_is_not_taken_for_a_death(linked):
     server, _, _ = linked
     resumes = server.metrics()["resumes"]
@@ -63,6 +64,7 @@ def test_a_long_step_is_not_taken_for_a_death(linked):
     assert server.metrics()["resumes"] == resumes
 
 
+@pytest.mark.slow
 def test_both_sides_notice_a_silent_network(linked):
     server, proxy, worker = linked
     streams = start_streams(server, 3, max_tokens=1200)
@@ -76,6 +78,7 @@ def test_both_sides_notice_a_silent_network(linked):
     server.wait_idle()
 
 
+@pytest.mark.slow
 def test_requests_wait_for_a_worker_only_so_long(model):
     endpoint = free_endpoint()
     with Server("frontend", model, "--workers", endpoint, "--resume-timeout", 1.6) as server:
@@ -97,6 +100,7 @@ def test_requests_wait_for_a_worker_only_so_long(model):
         assert server.series("paged_requests_total", outcome="unavailable") == [3]
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_fails_nothing(model):
     endpoints = free_endpoint(), free_endpoint()
     with (
@@ -116,6 +120,7 @@ def test_a_rolling_restart_fails_nothing(model):
         assert server.log.count("is gone (it is draining)") == 2 and "secret" not in server.log
 
 
+@pytest.mark.slow
 def test_a_stream_waits_for_a_worker_that_it_fits(model):
     large, small = free_endpoint(), free_endpoint()
     with (
@@ -130,6 +135,7 @@ def test_a_stream_waits_for_a_worker_that_it_fits(model):
             stream.check()
 
 
+@pytest.mark.slow
 def test_a_lone_worker_is_replaced_when_frozen_and_while_the_server_stops(model):
     with serve(model, "--step-timeout", 1, fake=True) as server:
         (stream,) = start_streams(server, 1, max_tokens=600)
@@ -144,6 +150,7 @@ def test_a_lone_worker_is_replaced_when_frozen_and_while_the_server_stops(model)
         assert server.wait() == 0
 
 
+@pytest.mark.slow
 def test_poison_fails_alone(model):
     """Its mates, running and queued, come from two frontend processes, so only the worker can keep it apart."""
     with serve(model, "--max-num-seqs", 4, "--api-server-count", 2, fake=True) as server:
@@ -161,6 +168,7 @@ def test_poison_fails_alone(model):
         assert server.series("paged_requests_total", outcome="failed") == [1]
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_gaining_tokens_outlives_any_number_of_crashes(model):
     with Server("serve", model, "--dp", 3, fake=True).wait_ready(3) as server:
         (stream,) = start_streams(server, 1, max_tokens=600)

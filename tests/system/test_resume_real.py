@@ -77,6 +77,7 @@ def test_every_kind_of_request_continues_on_the_replacement(tiny):
         server.wait_idle()
 
 
+@pytest.mark.slow
 def test_speculating_streams_move_to_the_other_worker(tiny):
     with Server("serve", tiny, "--dtype", "float32", "--dp", 2, "--speculative-tokens", 3).wait_ready(2) as server:
         bodies = [{"prompt": f"{i} abcabcabcabc", **LONG} for i in range(4)]
@@ -93,6 +94,7 @@ def test_speculating_streams_move_to_the_other_worker(tiny):
         assert sum(server.series("paged_drafted_tokens_total")) > 0
 
 
+@pytest.mark.slow
 def test_a_recurrent_state_is_rebuilt_on_the_replacement(tmp_path):
     with serve(byte_model(tiny_checkpoint(tmp_path, "qwen3_5")), "--dtype", "float32") as server:
         body = KINDS["seeded choices"] | {"prompt": "A prompt that is long enough for a snapshot", "max_tokens": 200}
@@ -103,6 +105,7 @@ def test_a_recurrent_state_is_rebuilt_on_the_replacement(tmp_path):
         assert server.metrics()["resumes"] > 0
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_a_tensor_parallel_rank(tiny):
     with serve(tiny, "--dtype", "float32", "--tp", 2) as server:
         body = KINDS["greedy"] | {"max_tokens": 150}
