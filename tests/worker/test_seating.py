@@ -93,6 +93,16 @@ def test_a_batch_gives_its_youngest_slots_or_blocks_to_a_chat(sizes):
     assert room.yielded and room.yielded == [("batch", holds - 1 - i) for i in range(len(room.yielded))]
 
 
+@pytest.mark.parametrize("budget", [7, 16, 200])
+def test_nobody_yields_to_a_choice_that_only_waits_for_a_snapshot(budget):
+    room = Room(seqs=64, blocks=1000, budget=budget, state_pages=3)
+    for name in "abc":
+        room.submit(name, choices=20, prompt=[1] * 40 + [ord(name) % 10] * 20, tokens=10)
+        room.run(12)
+    room.run(1000)
+    assert not room.open and not room.yielded
+
+
 def test_batches_come_to_equal_shares_and_each_yields_to_a_chat():
     room = Room(seqs=40, blocks=1000, budget=1000)
     for name in "abcd":
