@@ -199,7 +199,8 @@ class Limits:
 
     vocab_size: int
     max_model_len: int
-    pool_tokens: int
+    pool_tokens: int  # for a sequence that runs alone, so without one state's pages
+    state_tokens: int = 0  # the KV that would fit in the pages of each running sequence's recurrent state
 
     @property
     def context(self) -> int:

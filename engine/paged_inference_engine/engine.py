@@ -24,7 +24,7 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.info: Info = runner.info
         self._runner = runner
-        self._scheduler = Scheduler(runner.config, self.info, runner.state_pages)
+        self._scheduler = Scheduler(runner.config, self.info)
         self._in_flight = Plan()
         self._in_step = False
 

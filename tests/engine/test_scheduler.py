@@ -40,10 +40,10 @@ class FakeRunner:
     def __init__(self, rng=None, blocks=8, context=2048, seqs=4, budget=64, state_pages=0, **settings):
         sizes = {"max_model_len": context, "max_num_seqs": seqs, "max_num_batched_tokens": budget}
         self.config = Settled(device="cpu", dtype="float32", block_size=BLOCK, **sizes, **settings)
-        self.info = Info("cpu", "float32", Limits(VOCAB, context, blocks * BLOCK), seqs, (EOS,))
+        self.info = Info("cpu", "float32", Limits(VOCAB, context, blocks * BLOCK, state_pages * BLOCK), seqs, (EOS,))
         self.rng, self.kv, self.tokens, self.tables = rng, {}, {}, defaultdict(list)
         self.result, self.rows = StepResult([], {}), 0
-        self.state_pages, self.states, self.state_tables, self.previous_lengths = state_pages, {}, {}, {}
+        self.states, self.state_tables, self.previous_lengths = {}, {}, {}
 
     def place(self, slot, position):
         return self.tables[slot][position // BLOCK], position % BLOCK

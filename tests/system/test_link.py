@@ -154,6 +154,23 @@ def test_a_request_that_had_no_slot_is_not_suspected_until_it_has_met_many_crash
     assert alone == [False] * 6 + [True]
 
 
+def test_a_worker_gets_no_more_choices_than_it_has_pages_for_their_states(model):
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+        worker = Scripted(router, model)
+        info = Info("cpu", "float32", Limits(300, 100, pool_tokens=45 * 16, state_tokens=10 * 16), 8, ())
+        worker.welcome = replace(worker.welcome, info=info, stats=Stats(55, 55, 0, 0))
+        with Server("frontend", model, "--workers", worker.endpoint) as server:
+            worker.expect(Hello)
+            worker.say(encode(worker.welcome))
+            assert server.wait_ready().series("vllm:cache_config_info", block_size="16", num_gpu_blocks="55")
+            with raw_request(server, prompt="ab", n=8):
+                for _ in range(5):
+                    worker.expect(Submit)
+                worker.say(encode(Goodbye("it is draining", draining=True)))
+                server.wait_for_log("requests to resume")
+            assert "requests to resume: 5" in server.log
+
+
 @pytest.mark.skipif(not hasattr(socket, "SO_DOMAIN"), reason="only Linux answers on all of 127.0.0.0/8")
 def test_a_name_is_resolved_again_as_workers_come_and_go(model, monkeypatch):
     port, answer = free_port(), []

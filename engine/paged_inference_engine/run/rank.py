@@ -35,8 +35,9 @@ class Rank:
         group.connect()
         pages = group.least(count_blocks(spec, config, device))
         self.arena = Arena(spec, config, pages, device)
-        pool_tokens = (pages - self.arena.state_pages) * config.block_size  # for a sequence that runs alone
-        self.limits = Limits(spec.vocab_size, config.max_model_len, pool_tokens=pool_tokens)
+        state_tokens = self.arena.state_pages * config.block_size
+        pool_tokens = pages * config.block_size - state_tokens
+        self.limits = Limits(spec.vocab_size, config.max_model_len, pool_tokens=pool_tokens, state_tokens=state_tokens)
         self.slots = SlotTable(config, self.limits, self.arena.state_pages, device)
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
         self.tile_rows = min(map(self._ops.tile_rows, attentions))

@@ -46,7 +46,6 @@ class Runner:
             max_num_batched_tokens=config.max_num_batched_tokens,
             decides=bool(head),
         )
-        self.state_pages = self._rank.arena.state_pages
         # A CPU cannot work in the background. It saves each step for the next `wait`, which would otherwise
         # hold one step's tokens back while the following step ran.
         self._saved: list[Callable[[], None]] = []

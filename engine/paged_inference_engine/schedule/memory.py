@@ -9,8 +9,9 @@ from .states import States
 
 
 class Memory:
-    def __init__(self, config: Settled, limits: Limits, state_pages: int) -> None:
+    def __init__(self, config: Settled, limits: Limits) -> None:
         self._block_size, self._caching, self._context = config.block_size, config.enable_prefix_caching, limits.context
+        state_pages = limits.state_tokens // config.block_size
         self.pool = BlockPool(limits.pool_tokens // config.block_size + state_pages)
         self._states = States(self.pool, pages=state_pages, block_size=config.block_size) if state_pages else None
 

@@ -20,9 +20,9 @@ LONGEST_DRAFT_PAUSE = 24  # a drafting step costs up to 1.5 plain ones, so futil
 
 
 class Scheduler:
-    def __init__(self, config: Settled, info: Info, state_pages: int) -> None:
+    def __init__(self, config: Settled, info: Info) -> None:
         self._config, self._info = config, info
-        self._memory = Memory(config, info.limits, state_pages)
+        self._memory = Memory(config, info.limits)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_id: dict[str, Sequence] = {}
         self._waiting: deque[Sequence] = deque()

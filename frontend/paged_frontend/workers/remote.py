@@ -88,7 +88,10 @@ class Remote:
 
     @property
     def block_size(self) -> int:
-        return self.welcome.info.limits.pool_tokens // self.stats.total_blocks if self.stats.total_blocks else 0
+        if not self.stats.total_blocks:
+            return 0
+        limits = self.welcome.info.limits
+        return (limits.pool_tokens + limits.state_tokens) // self.stats.total_blocks
 
     @property
     def running(self) -> int:
@@ -112,16 +115,15 @@ class Remote:
     @property
     def free_tokens(self) -> int:
         """In its KV pool, by its last report."""
-        return self.welcome.info.limits.pool_tokens * self.stats.free_blocks // max(self.stats.total_blocks, 1)
+        return self.stats.free_blocks * self.block_size
 
     def could_start(self, entry: Entry) -> bool:
         """Whether there is a slot and there are blocks for it, after all that is waiting there."""
-        return self.load < self.slots and self._waiting_tokens + entry.choice.length < self.free_tokens
+        return self.load < self.slots and self._has_blocks(entry)
 
     def has_room(self, entry: Entry) -> bool:
         """For what it can start now, and the spares."""
-        has_blocks = self._waiting_tokens + entry.choice.length < self.free_tokens
-        return len(self.waiting) < self.spares or (has_blocks and self.load < self.slots + self.spares)
+        return len(self.waiting) < self.spares or (self._has_blocks(entry) and self.load < self.slots + self.spares)
 
     def submit(self, entry: Entry) -> None:
         assert self._link
@@ -129,7 +131,7 @@ class Remote:
         self.sent += 1
         entry.address, entry.number, entry.sent_at = self.address, self.sent, time.monotonic()
         self.waiting[entry.id] = entry
-        self._waiting_tokens += entry.choice.length
+        self._waiting_tokens += self._pool_tokens_for(entry)
 
     def recall(self, entry: Entry) -> None:
         """It is ours again at once. Whatever the worker still says of it is ignored."""
@@ -149,9 +151,15 @@ class Remote:
             self._link.close()
             self._link = None
 
+    def _pool_tokens_for(self, entry: Entry) -> int:
+        return entry.choice.length + self.welcome.info.limits.state_tokens
+
+    def _has_blocks(self, entry: Entry) -> bool:
+        return self._waiting_tokens + self._pool_tokens_for(entry) < self.free_tokens
+
     def _release(self, id: str) -> Entry | None:
         if entry := self.waiting.pop(id, None):
-            self._waiting_tokens -= entry.choice.length
+            self._waiting_tokens -= self._pool_tokens_for(entry)
         return entry or self._running.pop(id, None)
 
     def _receive(self, message: LinkMessage) -> None:
@@ -262,11 +270,12 @@ class Remote:
 
     def _next_to_start(self) -> list[Entry]:
         """Those that the step after its last report had room for. A crash in that step leaves their start untold."""
-        free_slots, tokens, starting = self.slots - self.stats.running, 0, []
+        free_slots, free_tokens, tokens, starting = self.slots - self.stats.running, self.free_tokens, 0, []
         for entry in sorted(self.waiting.values(), key=lambda entry: entry.turn)[: max(free_slots, 0)]:
             step_is_full = tokens >= self.welcome.info.max_num_batched_tokens
             tokens += entry.choice.length
-            if step_is_full or tokens > self.free_tokens:
+            free_tokens -= self._pool_tokens_for(entry)
+            if step_is_full or free_tokens < 0:
                 break
             starting.append(entry)
         return starting
