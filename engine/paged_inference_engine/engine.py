@@ -10,10 +10,13 @@ from .families import read_spec
 from .files.end_tokens import read_end_tokens
 from .interrupts import holding_ctrl_c
 from .machine import settle
+from .model.spec import ModelSpec
+from .run.budget import check_num_blocks
 from .run.runner import Runner
 from .run.warmup import rehearsals
 from .schedule.plan import Plan
 from .schedule.scheduler import Scheduler
+from .settled import Settled
 
 log = logging.getLogger("paged.engine")
 
@@ -32,14 +35,14 @@ class Engine:
     def check(model_dir: str | Path, config: EngineConfig | None = None) -> None:
         """Raise the `SetupError` that config.json and the settings already imply. Call it before fetching weights."""
         spec = read_spec(Path(model_dir))
-        settle(config or EngineConfig(), spec)
+        _checked_settings(config, spec)
         read_end_tokens(Path(model_dir), spec.vocab_size)
 
     @classmethod
     def load(cls, model_dir: str | Path, config: EngineConfig | None = None) -> Self:
         """Read a Hugging Face model folder and warm up. Raises `SetupError` with the remedy if that cannot be done."""
         spec = read_spec(Path(model_dir))
-        runner = Runner.start(Path(model_dir), spec, settle(config or EngineConfig(), spec))
+        runner = Runner.start(Path(model_dir), spec, _checked_settings(config, spec))
         try:
             if runner.config.warmup:
                 cls(runner)._warm_up()  # then thrown away, with its counters and cached blocks
@@ -106,6 +109,12 @@ class Engine:
             for request in requests:
                 self.add(request)
             self.run_until_done()
+
+
+def _checked_settings(config: EngineConfig | None, spec: ModelSpec) -> Settled:
+    settled = settle(config or EngineConfig(), spec)
+    check_num_blocks(spec, settled)
+    return settled
 
 
 def _join(whole: Update | None, update: Update) -> Update:

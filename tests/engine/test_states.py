@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from paged_inference_engine import SetupError
+from paged_inference_engine import Engine, EngineConfig, SetupError
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.driving import (
     assert_update_matches,
@@ -74,6 +74,8 @@ def test_pages_pass_between_states_and_narrower_kv(load, tiny, half, family, kv_
 def test_a_pool_that_a_state_would_fill_is_refused(load, tiny):
     with pytest.raises(SetupError, match="--num-blocks must be at least 3: a sequence's state takes 2"):
         load(tiny("qwen3_5"), num_blocks=2)
+    with pytest.raises(SetupError, match="--num-blocks must be at least"):  # so before any download
+        Engine.check(tiny("qwen3_5"), EngineConfig(num_blocks=1))
     assert load(tiny("qwen3_5"), num_blocks=3).info.limits.context == 16
 
 

@@ -16,13 +16,16 @@ CPU_FREE_MOST = 32 * GIB  # of which the pool takes its share. Pages are only ta
 MOST_BLOCKS = 2**17  # only toy models get here
 
 
+def check_num_blocks(spec: ModelSpec, config: Settled) -> None:
+    if config.num_blocks and config.num_blocks <= (state_pages := one_page(spec, config).state_pages):
+        raise SetupError(f"--num-blocks must be at least {state_pages + 1}: a sequence's state takes {state_pages}")
+
+
 def count_blocks(spec: ModelSpec, config: Settled, device: torch.device) -> int:
+    if config.num_blocks:
+        return config.num_blocks
     sizes = one_page(spec, config)
     each, fewest = sizes.page_bytes, sizes.state_pages + 1
-    if config.num_blocks:
-        if config.num_blocks < fewest:
-            raise SetupError(f"--num-blocks must be at least {fewest}: a sequence's state takes {sizes.state_pages}")
-        return config.num_blocks
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
