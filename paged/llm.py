@@ -10,7 +10,8 @@ from paged_common.model_files import fetch_model
 from paged_common.sampling_defaults import sampling_defaults
 from paged_common.tokenizer import Tokenizer
 from paged_frontend.jobs import JobMaker
-from paged_inference_engine import Engine, EngineConfig, RequestError, Sampling
+from paged_inference_engine import Engine, EngineConfig, RequestError, Sampling, SetupError
+from paged_inference_engine.files.decision_head import find_head
 
 from .library.inputs import Options, checked_messages, checked_prompt, checked_text, is_batch, is_one_prompt, naming_row
 from .library.results import Result
@@ -36,6 +37,9 @@ class LLM:
         config = EngineConfig(**settings)
         name = str(model) if model else None
         folder = fetch_model(name, weights=False)
+        if find_head(folder):
+            remedy = "send /v1/systemone requests to `paged serve` or `paged run-batch`"
+            raise SetupError(f"{name} is a Clef decision model, which writes no text: {remedy}")
         tokenizer = Tokenizer(folder)
         self._prompter = Prompter.load(folder, tokenizer, chat_template)
         defaults = sampling_defaults(folder)

@@ -122,3 +122,9 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_looked_for(tmp_p
         LLM(tmp_path)
     with Server("serve", tmp_path) as server:
         assert server.wait(120) == 1 and "'mamba' is not supported" in server.log
+
+
+def test_a_decision_model_is_refused_before_its_weights_are_looked_for(tmp_path):
+    (byte_model(tmp_path) / "joint_head_config.json").write_text("{}")
+    with pytest.raises(SetupError, match=r"writes no text.*/v1/systemone"):
+        LLM(tmp_path)
