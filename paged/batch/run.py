@@ -75,6 +75,7 @@ async def _answer(row: Row, server: PrivateServer, output: Output) -> None:
             raise SetupError(f"{body['error']['message']}: {CARRY_ON}")
         response = {"status_code": status, "request_id": request_id, "body": body}
         if status == HTTPStatus.OK:
+            body["model"] = server.model  # which a later run checks. Clef's route repeats whatever name it was given
             return output.append(row, response, None)
         cause = body["error"]
         error = {"code": cause["code"] or cause["type"], "message": cause["message"], "param": cause["param"]}

@@ -22,6 +22,7 @@ _PRIVATE: dict[str, Any] = {"api_key": None, "root_path": None, "max_queued_requ
 @dataclass(frozen=True, slots=True)
 class PrivateServer:
     app: ASGIApp
+    model: str  # its name
     slots: int  # sequences that its workers can run at once
 
     async def post(self, path: str, body: bytes) -> tuple[int, str, dict[str, Any]]:
@@ -50,7 +51,8 @@ async def private_server(settings: ServeSettings, tasks: asyncio.TaskGroup) -> A
         try:
             async with app.router.lifespan_context(app):
                 await app.state.pool.was_ready.wait()
-                yield PrivateServer(app, slots=app.state.pool.info.max_num_seqs * len(workers))
+                slots = app.state.pool.info.max_num_seqs * len(workers)
+                yield PrivateServer(app, model=settings.model_names[0], slots=slots)
         finally:
             tending.cancel()
             for worker in workers:

@@ -1,5 +1,6 @@
 """A tiny Clef behind `paged serve`, against Cloudflare's own code."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from typesafe_sdk import Choice, Noul, Score, TypeSafeBadRequestError, TypeSafeC
 from paged_common.model_files import fetch_model
 from paged_inference_engine import SetupError
 from tests.clef import clef_oracle, cloudflare, tiny_clef
-from tests.servers import Server, byte_model
+from tests.servers import Paged, Server, byte_model
 from tests.system.streams import busiest
 
 NOUL = {"type": "noul", "instructions": "Is it late?"}
@@ -144,6 +145,19 @@ def test_concurrent_requests_outlive_a_worker(server, theirs):
     for body, reply in zip(bodies, replies, strict=True):
         assert_same(reply.result().json(), theirs(body))
     assert server.metrics()["resumes"] > 0
+
+
+@pytest.mark.slow
+def test_a_batch_is_answered_and_carried_on(clef, theirs, tmp_path):
+    bodies = [{"model": "any name", "state": state, "questions": {"q": NOUL}} for state in ("late", "early")]
+    rows = [json.dumps({"custom_id": body["state"], "url": "/v1/systemone", "body": body}) for body in bodies]
+    flags = "-i", "in.jsonl", "-o", "out.jsonl", "--model", clef, "--dtype", "float32", "--device", "cpu"
+    for count in 1, 2:
+        (tmp_path / "in.jsonl").write_text("\n".join(rows[:count]))
+        with Paged("run-batch", *flags, "--served-model-name", "flash", cwd=tmp_path) as run:
+            assert run.wait(120) == 0 and f"{count} rows answered, 0 failed" in run.log
+    for body, line in zip(bodies, (tmp_path / "out.jsonl").read_text().splitlines(), strict=True):
+        assert_same(json.loads(line)["response"]["body"], theirs(body) | {"model": "flash"})
 
 
 def test_a_head_without_its_weights_is_named(tmp_path):
