@@ -21,6 +21,8 @@ log = logging.getLogger("paged.frontend")
 
 KEEP_ALIVE_SECONDS = 620  # above a load balancer's idle timeout, or it reuses connections that we have just closed
 SWITCH_SECONDS = 0.0005  # that the event loop waits for the GIL, after each system call, while a thread is busy
+TEXT_EXAMPLE = "/generate", '{"prompt": "Once upon a time", "max_tokens": 32}'
+DECISION_EXAMPLE = "/v1/systemone", '{"model": "clef", "state": "It rains.", "questions": {"wet": {"type": "noul"}}}'
 
 
 def run_frontend(
@@ -75,4 +77,5 @@ async def _announce(service: Service, listener: socket.socket) -> None:
     sizes = f"context {info.limits.context:,} tokens, KV cache {info.limits.pool_tokens:,} tokens"
     log.info("Ready at %s: %s on %s, %s, %s", url, service.name, info.device, info.dtype, sizes)
     key = ' -H "Authorization: Bearer $PAGED_API_KEY"' if pool.settings.api_key else ""
-    log.info("""Try: curl %s/generate%s -d '{"prompt": "Once upon a time", "max_tokens": 32}'""", url, key)
+    path, body = DECISION_EXAMPLE if info.decides else TEXT_EXAMPLE
+    log.info("Try: curl %s%s%s -d '%s'", url, path, key, body)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -158,6 +159,12 @@ def test_a_batch_is_answered_and_carried_on(clef, theirs, tmp_path):
             assert run.wait(120) == 0 and f"{count} rows answered, 0 failed" in run.log
     for body, line in zip(bodies, (tmp_path / "out.jsonl").read_text().splitlines(), strict=True):
         assert_same(json.loads(line)["response"]["body"], theirs(body) | {"model": "flash"})
+
+
+def test_start_up_suggests_a_command_that_works(server):
+    server.wait_for_log("Try: ")
+    command = server.log.partition("Try: ")[2].splitlines()[0]
+    assert "answers" in json.loads(subprocess.check_output(command, shell=True))
 
 
 def test_a_head_without_its_weights_is_named(tmp_path):
