@@ -142,12 +142,15 @@ ACCEPTED = [
         --disable-mm-preprocessor-cache""",
     ),
     Accepted(
+        "recurrent states are always float32, with the engine's own kernels and snapshots",
+        """--mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-cache-mode --mamba-block-size --mamba-cache-philox-rounds
+        --mamba-backend --mamba-prefill-backend --mamba-ssu-algorithm --replayssm-buffer-len --gdn-prefill-backend""",
+        switches="--enable-mamba-cache-stochastic-rounding --enable-mamba-shared-prefix-checkpoint --use-replayssm",
+    ),
+    Accepted(
         "no model that is served here uses it",
-        """--mamba-backend --mamba-prefill-backend --mamba-ssu-algorithm --mamba-cache-dtype --mamba-ssm-cache-dtype
-        --mamba-cache-philox-rounds --mamba-block-size --mamba-cache-mode --replayssm-buffer-len --gdn-prefill-backend
-        --kda-prefill-backend --kda-decode-backend --engram-config --diffusion-config,-dc --cohere-format""",
-        switches="""--enable-mamba-cache-stochastic-rounding --enable-mamba-shared-prefix-checkpoint --use-replayssm
-        --cohere-is-reasoning-model --enable-flash-late-interaction""",
+        "--kda-prefill-backend --kda-decode-backend --engram-config --diffusion-config,-dc --cohere-format",
+        switches="--cohere-is-reasoning-model --enable-flash-late-interaction",
     ),
     Accepted(
         "each request gets one line in the log, which never holds a prompt or a reply",

@@ -119,6 +119,11 @@ def test_a_value_that_is_replaced_gets_a_notice():
     ]
 
 
+def test_flags_for_qwens_states_are_not_said_to_be_for_other_models():
+    [notice] = translated("m --mamba-ssm-cache-dtype float16 --gdn-prefill-backend triton").notices
+    assert "recurrent states are always float32" in notice
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
