@@ -60,6 +60,7 @@ HONOURED = [
     Honoured("--load-format", read=values.load_format),
     Honoured("--speculative-config,-sc", read=values.drafts, setting="speculative_tokens"),
     Honoured("--structured-outputs-config", read=values.grammar_backend),
+    Honoured("--max-logprobs", read=values.logprobs_limit),
     Honoured("--num-gpu-blocks-override", setting="num_blocks"),
     Honoured("--max-num-queued-reqs", read=values.tokens, setting="max_queued_requests"),
     Honoured("--download-dir", variable="HF_HUB_CACHE"),
@@ -174,7 +175,6 @@ ACCEPTED = [
         --exclude-tools-when-tool-choice-none""",
     ),
     Accepted("system_fingerprint always names the weights", "--fingerprint-mode --fingerprint-value"),
-    Accepted("a request may ask for up to 20 logprobs", "--max-logprobs"),
     Accepted("the page at /docs loads its scripts from the internet", switches="--enable-offline-docs"),
     Accepted("browsers may send a key in a header, but no cookies", switches="--allow-credentials"),
 ]

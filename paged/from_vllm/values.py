@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from paged_inference_engine.api import MAX_DRAFTS
+from paged_inference_engine.api import MAX_DRAFTS, MAX_TOP_LOGPROBS
 
 UNSET = "none"  # leaves a setting to the engine, whatever a variable says
 NOT_QUANTIZED = "checkpoints that are already quantized are not served"
@@ -89,6 +89,13 @@ def grammar_backend(text: str) -> Reading:
     if changes:
         raise ValueError(f"{changes[0]} would change what a format allows")
     return Reading(None, "grammars always run on llguidance, so it is ignored")
+
+
+def logprobs_limit(text: str) -> Reading:
+    """A lower one keeps a model's distribution from its clients, so it cannot be ignored. -1 means no limit."""
+    if text != "-1" and not (text.isdecimal() and int(text) >= MAX_TOP_LOGPROBS):
+        raise ValueError(f"that limit is fixed at {MAX_TOP_LOGPROBS}: keep a lower one in a proxy")
+    return Reading(None, f"a request may ask for up to {MAX_TOP_LOGPROBS} logprobs")
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -70,9 +70,10 @@ def test_every_flag_that_is_not_honoured_is_named_with_its_reason():
 
 
 def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
+    only_checked = "--structured-outputs-config", "--max-logprobs"
     for row in [row for row in HONOURED if not row.variable]:
         for flag, *_ in spellings(f"{row.flags} {row.switches}"):
-            assert (row.setting or flag[2:].replace("-", "_")) in ALL_SETTINGS or flag == "--structured-outputs-config"
+            assert (row.setting or flag[2:].replace("-", "_")) in ALL_SETTINGS or flag in only_checked
     ours = [f"--{name.replace('_', '-')}=1" for name in ALL_SETTINGS]
     ours = [flag for flag in ours if flag.partition("=")[0] not in ROWS]
     assert translate(ours, ALL_SETTINGS, ALL_SETTINGS).arguments == ours
@@ -96,6 +97,8 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
         ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'""", {}),
         ("--hf_overrides.a_b.c=1k --hf-overrides.a_b.d+ x,y", {"hf_overrides": {"a_b": {"c": 1000, "d": ["x", "y"]}}}),
         ("-O3 -cc.mode=3 -O 2 -pp 1 --runner generate --no-enable-lora --allowed-methods '[\"*\"]'", {}),
+        ("--max-logprobs 20", {}),
+        ("--max-logprobs -1", {}),
         ("--chat-template '{{ a.b_c }}' --root-path=/a_b.c", {"chat_template": "{{ a.b_c }}", "root_path": "/a_b.c"}),
         ("--trust-remote-code my_model.v2", {"model": "my_model.v2"}),
         ("m --api-key a b", {"model": "m", "api_key": '["a", "b"]'}),
@@ -132,6 +135,7 @@ def test_flags_for_qwens_states_are_not_said_to_be_for_other_models():
         ("m -q awq", "--quantization awq cannot be used: checkpoints that are already quantized"),
         ("m --load-format gguf", "--load-format gguf cannot be used: only safetensors"),
         ("m --structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace would change"),
+        ("m --max-logprobs 0", "--max-logprobs 0 cannot be used: that limit is fixed at 20"),
         ("m -sc '{'", "--speculative-config { cannot be used: it is not JSON"),
         ("m --hf-overrides.a", "--hf-overrides.a needs a value"),
         ("m --seed", "--seed: expected one argument"),
