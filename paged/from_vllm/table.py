@@ -60,6 +60,7 @@ HONOURED = [
     Honoured("--load-format", read=values.load_format),
     Honoured("--speculative-config,-sc", read=values.drafts, setting="speculative_tokens"),
     Honoured("--structured-outputs-config", read=values.grammar_backend),
+    Honoured("--max-logprobs", read=values.logprobs_limit),
     Honoured("--num-gpu-blocks-override", setting="num_blocks"),
     Honoured("--max-num-queued-reqs", read=values.tokens, setting="max_queued_requests"),
     Honoured("--download-dir", variable="HF_HUB_CACHE"),
@@ -142,12 +143,15 @@ ACCEPTED = [
         --disable-mm-preprocessor-cache""",
     ),
     Accepted(
+        "recurrent states are always float32, with the engine's own kernels and snapshots",
+        """--mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-cache-mode --mamba-block-size --mamba-cache-philox-rounds
+        --mamba-backend --mamba-prefill-backend --mamba-ssu-algorithm --replayssm-buffer-len --gdn-prefill-backend""",
+        switches="--enable-mamba-cache-stochastic-rounding --enable-mamba-shared-prefix-checkpoint --use-replayssm",
+    ),
+    Accepted(
         "no model that is served here uses it",
-        """--mamba-backend --mamba-prefill-backend --mamba-ssu-algorithm --mamba-cache-dtype --mamba-ssm-cache-dtype
-        --mamba-cache-philox-rounds --mamba-block-size --mamba-cache-mode --replayssm-buffer-len --gdn-prefill-backend
-        --kda-prefill-backend --kda-decode-backend --engram-config --diffusion-config,-dc --cohere-format""",
-        switches="""--enable-mamba-cache-stochastic-rounding --enable-mamba-shared-prefix-checkpoint --use-replayssm
-        --cohere-is-reasoning-model --enable-flash-late-interaction""",
+        "--kda-prefill-backend --kda-decode-backend --engram-config --diffusion-config,-dc --cohere-format",
+        switches="--cohere-is-reasoning-model --enable-flash-late-interaction",
     ),
     Accepted(
         "each request gets one line in the log, which never holds a prompt or a reply",
@@ -171,7 +175,6 @@ ACCEPTED = [
         --exclude-tools-when-tool-choice-none""",
     ),
     Accepted("system_fingerprint always names the weights", "--fingerprint-mode --fingerprint-value"),
-    Accepted("a request may ask for up to 20 logprobs", "--max-logprobs"),
     Accepted("the page at /docs loads its scripts from the internet", switches="--enable-offline-docs"),
     Accepted("browsers may send a key in a header, but no cookies", switches="--allow-credentials"),
 ]
