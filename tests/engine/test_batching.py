@@ -32,6 +32,7 @@ def test_preemption_around_a_block_edge(load, tiny, alone, drafts):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.3, "top_k": 3, "seed": 5, "logprobs": 1}])
+@pytest.mark.slow
 def test_drafts_change_nothing(load, tiny, sampling):
     engine, prompts = load(tiny("qwen2"), speculative_tokens=4), [[7] * 30, prompt(5) * 9, prompt(100)]
     assert generate(engine, prompts, max_tokens=150, **sampling) == generate(

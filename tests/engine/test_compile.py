@@ -14,6 +14,7 @@ kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton 
 
 @pytest.mark.parametrize(("arch", "kilobytes"), [(80, 163), (89, 99), (90, 227)])
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_kernels_compile(arch, kilobytes):
     command = [sys.executable, "-m", "tests.engine.compile_kernels", str(arch)]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)

@@ -55,6 +55,7 @@ def test_batched_chunked_and_cached_requests_match_cloudflare(load, clef):
         torch.testing.assert_close(actual, expected_logits(model, request), atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_bfloat16_is_as_near_to_float32_as_cloudflares_own(load, clef):
     requests, model = [asking(str(seed), prompt(100, seed), 3 * seed) for seed in range(12)], clef_oracle(clef)
     ours = torch.cat(decide(load(clef, dtype="bfloat16"), requests)[0])

@@ -121,6 +121,7 @@ def test_partial_rope_works_for_a_family_in_which_transformers_lacks_it(load, ti
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+@pytest.mark.slow
 def test_drafts_change_nothing_with_experts(load, tiny, kv_cache_dtype):
     prompts, settings = [[7] * 30, prompt(5) * 9], {"kv_cache_dtype": kv_cache_dtype}
     engine, plain = load(tiny("granitemoe"), speculative_tokens=4, **settings), load(tiny("granitemoe"), **settings)

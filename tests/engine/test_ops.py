@@ -40,7 +40,7 @@ def assert_near(actual, expected, tolerance):
     assert ((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all()
 
 
-@pytest.fixture(params=["kernels", "cpu"])
+@pytest.fixture(params=[pytest.param("kernels", marks=pytest.mark.slow), "cpu"])
 def tuned(request, device):
     """A set of operations, and the device that it runs on."""
     return (kernels, device) if request.param == "kernels" else (cpu, "cpu")

@@ -23,6 +23,7 @@ def fetch(model):
 
 
 @pytest.mark.parametrize("model", [SMOL, *(pytest.param(name, marks=pytest.mark.slow) for name in (GPT2, GRANITE_MOE))])
+@pytest.mark.timeout(900)
 def test_greedy_text_matches_transformers(load, model):
     folder, tokenizer = fetch(model)
     prompts, reference, expected = [tokenizer.encode(text).ids for text in PROMPTS], oracle(folder), []
