@@ -89,8 +89,9 @@ def test_the_batches_of_two_frontends_get_equal_shares(model):
         stack.enter_context(Paged("worker", model, "--bind", endpoint, "--max-num-seqs", 32, *ROOMY, fake=True))
         first, second = (stack.enter_context(Server("frontend", model, "--workers", endpoint)) for _ in range(2))
         stack.enter_context(raw_request(first.wait_ready(), **body))
-        first.wait_for(lambda: first.metrics()["running"] == 32)
-        stack.enter_context(raw_request(second.wait_ready(), **body))
+        # It hears of that only in a heartbeat. Until then it takes the worker for empty, and would send more spares.
+        second.wait_for(lambda: counts(second) == (32, 8))
+        stack.enter_context(raw_request(second, **body))
         for server in first, second:  # 16 run, and 8 are spares
             server.wait_for(lambda server=server: server.series("paged_parked_requests") == [76])
         assert first.series("paged_yields_total") == [16] and second.series("paged_yields_total") == [0]
