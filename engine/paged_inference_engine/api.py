@@ -151,6 +151,23 @@ class Questions:
 
 
 @dataclass(frozen=True, slots=True)
+class Summary:
+    """Asks an embedding model for a prompt's vector, before it is normalised, or a scoring model for its logits."""
+
+    skipped: Count = 0  # leading tokens that are read but not pooled
+    second_text: Count | None = None  # the position at which a pair's second text starts. BERT marks its tokens
+
+    def check(self, prompt_len: int) -> None:
+        if not 0 <= self.skipped < prompt_len:
+            raise RequestError(f"no token is left to pool: {self.skipped} of {prompt_len} are skipped", "pooling")
+        if self.second_text is not None and not 0 <= self.second_text <= prompt_len:
+            raise RequestError("the second text must start inside the prompt", "pooling")
+
+
+Pooling = Questions | Summary
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """Immutable input. To continue an interrupted request, put its output so far after the prompt in `tokens`."""
 
@@ -160,7 +177,8 @@ class Request:
     prompt_len: int | None = None  # None: all of `tokens` is prompt
     score_from: int | None = None  # also report logprobs of tokens[score_from:]; at least 1
     constraint: Constraint | None = None  # already advanced over tokens[prompt_len:]
-    pooling: Questions | None = None  # with max_tokens=0. A decision model takes no request without it
+    pooling: Pooling | None = None  # with max_tokens=0. A model that generates nothing takes no request without it
+    adapter: str | None = None  # the name of one that the engine was loaded with
 
 
 class Logprob(NamedTuple):
@@ -233,6 +251,8 @@ class Info:
     eos_token_ids: tuple[int, ...]  # from config.json, generation_config.json and the tokenizer
     max_num_batched_tokens: int = 8192
     decides: bool = False  # it is a decision model: it answers `Questions`, and generates nothing
+    summarizes: bool = False  # it embeds or scores: it answers a `Summary`, and generates nothing
+    adapters: tuple[str, ...] = ()  # their names
 
 
 class Stats(NamedTuple):

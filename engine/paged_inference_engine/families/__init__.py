@@ -8,10 +8,10 @@ from pydantic import AliasChoices, AliasPath, Field, ValidationError
 
 from ..api import SetupError
 from ..files.decision_head import find_head
-from ..files.json_files import Json, read_json
+from ..files.json_files import Json, problem_in, read_json
 from ..model.spec import ModelSpec
 from .clef import with_decision_head
-from .config import Config, problem_in
+from .config import Config
 from .gpt2 import gpt2
 from .granite import granite, granite_moe
 from .llama import llama

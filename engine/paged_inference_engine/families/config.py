@@ -3,7 +3,7 @@
 from types import NoneType
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _not_text(value: object) -> object:
@@ -39,16 +39,3 @@ class Stored(Config):
     @property
     def stored_dtype(self) -> str | None:
         return self.dtype or self.torch_dtype
-
-
-def problem_in(errors: ValidationError) -> str:
-    """The first of them, naming its key, in words that follow the file's name."""
-    error = errors.errors()[0]
-    key, reason = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
-    if error["type"] == "missing":
-        return f"lacks {key!r}"
-    if error["type"] == "literal_error":
-        return f"has {key} {error['input']!r}, which is not supported; supported: {error['ctx']['expected']}"
-    if not key:  # a check of several keys, which names them itself
-        return reason
-    return f"has a bad {key}, {error['input']!r}: {reason[0].lower()}{reason[1:]}"

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from ..api import SetupError
 
 Json = dict[str, Any]
@@ -21,3 +23,16 @@ def read_json(path: Path) -> Json:
 
 def read_optional(path: Path) -> Json:
     return read_json(path) if path.exists() else {}
+
+
+def problem_in(errors: ValidationError) -> str:
+    """The first of them, naming its key, in words that follow the file's name."""
+    error = errors.errors()[0]
+    key, reason = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        return f"lacks {key!r}"
+    if error["type"] == "literal_error":
+        return f"has {key} {error['input']!r}, which is not supported; supported: {error['ctx']['expected']}"
+    if not key:  # a check of several keys, which names them itself
+        return reason
+    return f"has a bad {key}, {error['input']!r}: {reason[0].lower()}{reason[1:]}"

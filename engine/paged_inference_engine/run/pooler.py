@@ -22,7 +22,7 @@ class Pooler:
         results = {}
         for span in plan.chunks:
             request, length = span.seq.request, span.start + span.rows
-            if request.pooling and span.live and length == len(request.tokens):
+            if isinstance(request.pooling, Questions) and span.live and length == len(request.tokens):
                 blocks = self._table.blocks[span.slot, : -(-length // self._hidden.shape[1])]
                 hidden = self._hidden.index_select(0, blocks).flatten(0, 1)[:length]
                 asked = _asked(request.pooling, hidden.device)

@@ -2,7 +2,7 @@
 
 import random
 
-from ..api import Request
+from ..api import Questions, Request
 from .pool import chain, root
 
 REPLY_OPENING = 8  # tokens. A template ends a prompt with a few, such as <think>, that the next turn's history lacks
@@ -17,7 +17,9 @@ class Sequence:
         self.tokens = list(request.tokens)  # confirmed; the device may already be ahead
         self.prompt_len = request.prompt_len or len(self.tokens)
         # Leading tokens that a later prompt is likely to repeat.
-        self.lasting = request.pooling.state_end if request.pooling else max(0, self.prompt_len - REPLY_OPENING)
+        self.lasting = max(0, self.prompt_len - REPLY_OPENING)
+        if isinstance(request.pooling, Questions):
+            self.lasting = request.pooling.state_end
         self.limit = context if sampling.max_tokens is None else min(context, self.prompt_len + sampling.max_tokens)
         self.stop_ids = frozenset(sampling.stop_token_ids + (() if sampling.ignore_eos else eos_token_ids))
         self.seed = random.getrandbits(64) if sampling.seed is None else sampling.seed % 2**64
