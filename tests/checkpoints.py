@@ -75,6 +75,12 @@ FAMILIES = {
     | {"hidden_size": 192, "num_attention_heads": 4, "partial_rotary_factor": 0.75, "pad_token_id": 0},
     "gpt2": {"n_embd": 64, "n_head": 4},
 }
+ENCODER = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "max_position_embeddings": 130}
+ENCODERS = {
+    "bert": ENCODER,
+    "roberta": ENCODER | {"type_vocab_size": 1, "hidden_act": "gelu_new"},
+    "xlm-roberta": ENCODER | {"type_vocab_size": 1},
+}
 WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe", "qwen3_5_moe")
 MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe")
 
@@ -95,21 +101,23 @@ def counts_from_zero(family, name):
     return family.startswith("qwen3_5") and not name.endswith("linear_attn.norm.weight")
 
 
-def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, **overrides) -> Path:
+def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **overrides) -> Path:
     """Every parameter is random, gains, biases and routers too, and large enough that attention is far from uniform.
 
-    Transformers saves the published layout, unless `as_in_memory`.
+    Transformers saves the published layout, unless `as_in_memory`. `kind` is one of its Auto classes.
     """
     import torch
     from transformers import AutoConfig
 
-    keys = json.loads(json.dumps(COMMON | FAMILIES[family] | overrides))  # a copy: Transformers edits what it is given
+    keys = json.loads(
+        json.dumps(COMMON | (FAMILIES | ENCODERS)[family] | overrides)
+    )  # Transformers edits what it is given
     if family == "mistral3":
         text = keys | {"model_type": "ministral3"}
         keys = {"text_config": text, "vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}
     elif family in MULTIMODAL:
         keys = {"text_config": keys, "vision_config": QWEN_VISION | {"out_hidden_size": keys["hidden_size"]}}
-    model = model_class(family).from_config(AutoConfig.for_model(family, **keys))
+    model = (kind or model_class(family)).from_config(AutoConfig.for_model(family, **keys))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and name.endswith("weight")

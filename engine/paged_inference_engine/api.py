@@ -80,7 +80,10 @@ class EngineConfig(BaseModel):
         None, ge=1, le=1024, description="Most requests running at once. Default: 256 on a GPU, 64 on a CPU."
     )
     max_num_batched_tokens: int | None = Field(
-        None, ge=1, le=2**15, description="Most tokens in one step. Default: 8192 on a GPU, 256 on a CPU."
+        None,
+        ge=1,
+        le=2**15,
+        description="Most tokens in one step. Default: 8192 on a GPU; 256 on a CPU, or 1024 to embed or score.",
     )
     gpu_memory_utilization: float = Field(
         0.9,

@@ -1,15 +1,17 @@
 """The step loop, which joins the scheduler (host) to the runner (device)."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
 from .api import EngineConfig, Info, Pooled, Request, Stats, Update
 from .families import read_spec
+from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
 from .interrupts import holding_ctrl_c
 from .machine import settle
+from .model.loader import Setup
 from .model.spec import ModelSpec
 from .run.budget import check_num_blocks
 from .run.runner import Runner
@@ -20,6 +22,8 @@ from .settled import Settled
 
 log = logging.getLogger("paged.engine")
 
+Adapters = Mapping[str, str | Path]  # PEFT folders, by the names that requests use
+
 
 class Engine:
     """Turns requests into updates, in tokens. Use it from one thread."""
@@ -27,22 +31,25 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.info: Info = runner.info
         self._runner = runner
-        self._scheduler = Scheduler(runner.config, self.info)
+        self._scheduler = Scheduler(runner.config, self.info, runner.reading)
         self._in_flight = Plan()
         self._in_step = False
 
     @staticmethod
-    def check(model_dir: str | Path, config: EngineConfig | None = None) -> None:
+    def check(model_dir: str | Path, config: EngineConfig | None = None, adapters: Adapters | None = None) -> None:
         """Raise the `SetupError` that config.json and the settings already imply. Call it before fetching weights."""
         spec = read_spec(Path(model_dir))
         _checked_settings(config, spec)
         read_end_tokens(Path(model_dir), spec.vocab_size)
+        for folder in (adapters or {}).values():
+            read_adapter_config(Path(folder))
 
     @classmethod
-    def load(cls, model_dir: str | Path, config: EngineConfig | None = None) -> Self:
+    def load(cls, model_dir: str | Path, config: EngineConfig | None = None, adapters: Adapters | None = None) -> Self:
         """Read a Hugging Face model folder and warm up. Raises `SetupError` with the remedy if that cannot be done."""
         spec = read_spec(Path(model_dir))
-        runner = Runner.start(Path(model_dir), spec, _checked_settings(config, spec))
+        folders = {name: Path(folder) for name, folder in (adapters or {}).items()}
+        runner = Runner.start(Setup(Path(model_dir), folders, spec, _checked_settings(config, spec)))
         try:
             if runner.config.warmup:
                 cls(runner)._warm_up()  # then thrown away, with its counters and cached blocks

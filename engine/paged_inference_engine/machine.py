@@ -21,14 +21,19 @@ def settle(config: EngineConfig, spec: ModelSpec) -> Settled:
         _check_gpu(config)
         _check_kernels(config, spec)
     _check_weights_fit(config, spec, gpu)
+    context = config.max_model_len or spec.max_positions
+    # On a CPU a long step holds up every stream. A model that does not generate has none.
+    budget = config.max_num_batched_tokens or (8192 if gpu else 1024 if spec.summary else 256)
     chosen: dict[str, object] = {
         "device": "cuda" if gpu else "cpu",
         "dtype": _precision(config, spec, gpu),
-        "max_model_len": config.max_model_len or spec.max_positions,
+        "max_model_len": context,
         "max_num_seqs": config.max_num_seqs or (256 if gpu else 64),
-        "max_num_batched_tokens": config.max_num_batched_tokens or (8192 if gpu else 256),
+        "max_num_batched_tokens": budget,
         "block_size": config.block_size or (64 if gpu else 16),
     }
+    if not spec.causal:  # a prompt is one span, and its KV is of no use afterwards
+        chosen |= {"max_num_batched_tokens": max(budget, context), "enable_prefix_caching": False}
     # A step reads every expert however few its rows, so the rate follows the size of the KV pool, which the weights
     # leave small. On an H100, the last tenth gives Qwen3-30B-A3B two thirds more KV.
     if spec.has_experts and "gpu_memory_utilization" not in config.model_fields_set:
@@ -44,7 +49,10 @@ def _precision(config: EngineConfig, spec: ModelSpec, gpu: bool) -> Precision:
     if config.dtype != "auto":
         return config.dtype
     if gpu:
-        return "float16" if spec.dtype == "float16" else "bfloat16"
+        bits_matter = (
+            not spec.causal and spec.dtype != "bfloat16"
+        )  # and an encoder's values are small: it norms them all
+        return "float16" if spec.dtype == "float16" or bits_matter else "bfloat16"
     return "bfloat16" if native_bfloat16() and spec.dtype == "bfloat16" else "float32"
 
 

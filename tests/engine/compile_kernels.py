@@ -14,7 +14,16 @@ from triton.backends.compiler import GPUTarget
 from paged_inference_engine.ops import cuda
 from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
 from paged_inference_engine.ops.records import Linear, Tips
-from tests.engine.kernel_cases import attention_case, delta_case, experts_case, ints, norm, pick_case, prepared
+from tests.engine.kernel_cases import (
+    adapt_case,
+    attention_case,
+    delta_case,
+    experts_case,
+    ints,
+    norm,
+    pick_case,
+    prepared,
+)
 
 BF16 = torch.bfloat16
 
@@ -50,6 +59,7 @@ def main(arch):
     attention()
     deltas()
     products(arch)
+    adapters()
     tokens()
     experts(arch)
 
@@ -84,6 +94,12 @@ def products(arch):
     if arch >= 89:
         normalize_to_fp8(wide[:64], before)
         cuda.linear(wide[:1], prepared(Linear(wide[:64]), cuda, "fp8"), norm=before, activation="swiglu")
+
+
+def adapters():
+    for rows, rank in (16, 16), (512, 16), (16, 512), (512, 512):
+        cuda.adapt(*adapt_case(BF16, rows, 4096, [1024, 1024], count=8, rank=rank), "swiglu")
+    cuda.attend(*attention_case(cuda, torch.float16, 12, 12, 32, 64, [], [(0, 9)], turned=0, extras="encoder"))
 
 
 def tokens():

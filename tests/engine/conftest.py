@@ -56,4 +56,4 @@ def load(device):
     from paged_inference_engine import Engine, EngineConfig
 
     defaults = {"device": device, "dtype": "float32", "block_size": 16, "num_blocks": 128, "warmup": False}
-    return lambda folder, **settings: Engine.load(folder, EngineConfig(**defaults | settings))
+    return lambda folder, adapters=None, **settings: Engine.load(folder, EngineConfig(**defaults | settings), adapters)

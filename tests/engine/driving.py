@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig
 
 from paged_inference_engine import Request, Sampling
+from paged_inference_engine.api import Summary
 from tests.checkpoints import model_class
 
 
@@ -25,6 +26,14 @@ def run(engine, prompts, score_from=None, **sampling):
 
 def generate(engine, prompts, **sampling):
     return [update.tokens for update in run(engine, prompts, **sampling)]
+
+
+def summarize(engine, prompts, adapter=None, **summary):
+    for index, tokens in enumerate(prompts):
+        engine.add(Request(str(index), tokens, Sampling(max_tokens=0), pooling=Summary(**summary), adapter=adapter))
+    engine.run_until_done()
+    pooled = dict(engine.take_pooled())
+    return torch.tensor([pooled[str(index)] for index in range(len(prompts))])
 
 
 def values(update):

@@ -13,6 +13,7 @@ from paged_inference_engine.ops.records import (
     Delta,
     Experts,
     Linear,
+    LowRank,
     Norm,
     Rotation,
     States,
@@ -49,6 +50,18 @@ def prepared(layer, ops, code="float"):
     return dataclasses.replace(layer, **{name: ops.prepare(getattr(layer, name), code) for name in names})
 
 
+def adapt_case(dtype, rows, inputs, outputs, count=11, rank=16):
+    """`outputs` are each fused matrix's. Rows take adapters in runs, and some take none."""
+    low_rank = LowRank(
+        down=(torch.randn(len(outputs), count, rank, inputs) / inputs**0.5).to(dtype),
+        up=(torch.randn(sum(outputs), count, rank) / rank**0.5).to(dtype),
+        matrices=torch.arange(len(outputs)).repeat_interleave(torch.tensor(outputs)).int(),
+    )
+    adapters = torch.randint(-1, count, [rows]).repeat_interleave(1 + rows // 20)[:rows].int()
+    adapters[0] = count - 1
+    return torch.randn(rows, sum(outputs)).to(dtype), torch.randn(rows, inputs).to(dtype), low_rank, adapters
+
+
 def experts_case(dtype, rows, count, chosen, hidden, width, renormalize=True, scale=1.0, shared=False):
     """The input and the experts. Each row leans towards its own choices, so that rounding never changes them."""
     router = torch.linalg.qr(torch.randn(hidden, count)).Q.T.contiguous()
@@ -81,6 +94,7 @@ def attention_case(
         q_norm=norm(dim, dtype) if "norm" in extras else None,
         k_norm=norm(dim, dtype) if "norm" in extras else None,
         gated="gates" in extras,
+        causal="encoder" not in extras,
     )
     data = torch.randn(2, len(spans) * blocks, kv_heads, block, dim)
     scales = (data.abs().amax(4) / 127).half() if int8 else None
@@ -131,10 +145,13 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
     pages = torch.randperm(len(spans) * pages_each).int().view(len(spans), pages_each)
     lengths = torch.zeros_like(pages)[:, 0]  # strided as the pages are
     lengths[: len(state_lengths)] = ints(state_lengths)
+    ends = torch.zeros_like(pages)[:, 0].copy_(ints([start + rows for start, rows in spans]))
     return Batch(
         blocks=pages,
         state_pages=pages,
         state_lengths=lengths,
+        lengths=ends,
+        second_texts=ends,
         slots=ints([*slots, -1]),
         positions=ints([*positions, 0]),
         tokens=ints([0] * (row + 1)),
@@ -147,8 +164,8 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
 
 
 def table_of(histories, width=64):
-    cells = torch.zeros(len(histories), 16 + width, dtype=torch.int32)
-    header, blocks, states, tokens = cells.tensor_split([records.HEADER, 12, 16], 1)
+    cells = torch.zeros(len(histories), records.HEADER + 8 + width, dtype=torch.int32)
+    header, blocks, states, tokens = cells.tensor_split([records.HEADER, records.HEADER + 4, records.HEADER + 8], 1)
     table = Table(header=header, blocks=blocks, states=states, tokens=tokens)
     for slot, history in enumerate(histories):
         table.header[slot, records.LENGTH] = len(history)

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from paged_inference_engine import families
-from tests.checkpoints import FAMILIES, WITH_EXPERTS, YARN, tiny_checkpoint
+from tests.checkpoints import ENCODERS, FAMILIES, WITH_EXPERTS, YARN, tiny_checkpoint
 from tests.engine.driving import assert_logprobs_match, assert_update_matches, generate, oracle, prompt, run
 
 LONGROPE = {
@@ -19,7 +19,7 @@ LONGROPE = {
 
 
 def test_every_family_is_tested():
-    assert set(FAMILIES) == set(families.FAMILIES)
+    assert {*FAMILIES, *ENCODERS} == set(families.FAMILIES)
 
 
 def test_nothing_else_in_the_engine_tells_one_family_from_another():
@@ -28,7 +28,7 @@ def test_nothing_else_in_the_engine_tells_one_family_from_another():
     nodes = [node for path in others for node in ast.walk(ast.parse(path.read_text("utf-8")))]
     constants = {node.value for node in nodes if isinstance(node, ast.Constant)}
     assert "swiglu" in constants
-    assert not constants & {*FAMILIES, "model_type", "architectures"}
+    assert not constants & {*FAMILIES, *ENCODERS, "model_type", "architectures"}
 
 
 def test_the_guide_shows_a_whole_family_as_it_is():

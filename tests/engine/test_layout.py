@@ -4,13 +4,16 @@ from importlib import import_module
 
 import pytest
 
+from paged.bench.workloads import SHAPES as MODELS
+from paged_inference_engine.families import FAMILIES
 from paged_inference_engine.run.graphs import compiled_shapes, graph_shapes
 from paged_inference_engine.run.layout import Shape, lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
 from paged_inference_engine.settled import Settled
 
 SIZES = {"max_model_len": 8192, "max_num_seqs": 256, "max_num_batched_tokens": 8192, "block_size": 64}
-SHAPES = graph_shapes(Settled(device="cuda", dtype="bfloat16", **SIZES), 32)
+CONFIG, SPEC = Settled(device="cuda", dtype="bfloat16", **SIZES), FAMILIES["qwen3"](MODELS["qwen3-0.6b"])
+SHAPES = graph_shapes(SPEC, CONFIG, 32, adapters=False)
 
 
 def span(**fields):
@@ -49,6 +52,19 @@ def test_prompts_get_a_graph_unless_its_padding_would_cost_more(prompts, padded)
     chunks = [span(slot=slot, start=0, rows=rows, samples=1) for slot, rows in enumerate(prompts)]
     shape = lay_out(Plan(chunks=chunks), 32, SHAPES).shape
     assert (shape in SHAPES, shape.rows) == (bool(padded), padded or sum(prompts))
+
+
+def test_only_a_step_with_an_adapter_takes_a_graph_with_their_kernels():
+    def layout(adapter):
+        decodes = [span(slot=7, start=90, rows=1, samples=1)]
+        chunks = [span(slot=5, start=0, rows=3, samples=1, adapter=adapter), span(slot=1, start=0, rows=2, samples=1)]
+        return lay_out(Plan(decodes=decodes, chunks=chunks), 32, graph_shapes(SPEC, CONFIG, 32, adapters=True))
+
+    plain, adapted = layout(-1), layout(3)
+    assert plain.shape in SHAPES and adapted.shape == plain.shape._replace(adapted=True)
+    fields = adapted.shape.fields(adapted.data)
+    assert fields.adapters[:7].tolist() == [-1, 3, 3, 3, -1, -1, -1]
+    assert fields.output_adapters[:4].tolist() == [-1, 3, -1, -1]
 
 
 def test_the_compiled_shapes_reach_every_tiling_that_a_step_can_need():

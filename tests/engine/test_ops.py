@@ -11,6 +11,7 @@ from paged_inference_engine.ops import cpu, reference
 from paged_inference_engine.ops.records import LARGEST_KV, Linear, Norm, Tips
 from paged_inference_engine.ops.reference.products import normalize
 from tests.engine.kernel_cases import (
+    adapt_case,
     attention_case,
     delta_case,
     experts_case,
@@ -61,6 +62,7 @@ def check_linear(ops, device, x, layer, tolerance, **options):
         (960, None, None, False, True, 0.22),
         (96, "layer", "gelu", True, False, 1.0),
         (96, None, None, True, True, 1.0),
+        (96, None, "exact_gelu", True, False, 1.0),
     ],
 )
 def test_linear(tuned, half, rows, inputs, norm_kind, activation, bias, add, scale):
@@ -99,6 +101,21 @@ def test_each_tiling_of_many_rows(device, half, monkeypatch, tiling, activation)
 def test_an_outlier_does_not_overflow_float16(device, rows):
     x, layer = torch.full((rows, 64), 8000.0).half(), Linear(torch.randn(16, 64).half())
     check_linear(kernels, device, x, layer, 3e-3, norm=Norm(torch.full((64,), 10.0).half(), None, 1e-5))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "rank", "activation"),
+    [
+        (1, 96, [40, 24, 24], 16, None),
+        (19, 4200, [40, 40], 16, "swiglu"),
+        (5, 200, [70], 256, "exact_gelu"),
+        (270, 300, [72, 72], 32, "swiglu"),
+    ],
+)
+def test_adapt(tuned, half, rows, inputs, outputs, rank, activation):
+    (ops, device), dtype = tuned, getattr(torch, half)
+    args = adapt_case(torch.float32 if ops is cpu else dtype, rows, inputs, outputs, 11 if rows < 20 else 3, rank)
+    assert_near(ops.adapt(*moved(args, device), activation), reference.adapt(*args, activation), TOLERANCE[dtype])
 
 
 def widened(weight):
@@ -226,6 +243,12 @@ def test_only_values_in_range_are_stored(tuned, int8):
 def test_attend(tuned, half, model, spans):
     ops, device = tuned
     check_attend(device, attention_case(ops, **{"dtype": getattr(torch, half)} | model | spans), ops)
+
+
+def test_attend_as_an_encoder(tuned, half):
+    (ops, device), chunks = tuned, [(0, 70), (0, 1), (0, 64), (0, 9)]
+    args = attention_case(ops, getattr(torch, half), 3, 3, 32, 16, [], chunks, turned=0, extras="encoder")
+    assert_near(ops.attend(*moved(args, device))[:-1], reference.attend(*args)[:-1], TOLERANCE[args[0].dtype])
 
 
 @pytest.mark.slow

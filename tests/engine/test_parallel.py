@@ -12,6 +12,7 @@ from paged_inference_engine import Engine, EngineConfig, SetupError
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.group import Group
 from paged_inference_engine.machine import settle
+from paged_inference_engine.model.loader import Setup
 from paged_inference_engine.run.runner import Runner
 from tests.engine.driving import assert_logprobs_match, generate, oracle, prompt
 
@@ -23,7 +24,7 @@ def on_one_device(folder, device, ranks, backend, **settings):
     config = settle(EngineConfig(device=device, **SETTINGS | settings), spec)
     config = config.model_copy(update={"tensor_parallel_size": ranks})
     groups = [Group(torch.device(device, 0), rank, ranks, backend) for rank in range(ranks)]
-    return closing(Engine(Runner(folder, spec, config, groups)))
+    return closing(Engine(Runner(Setup(folder, {}, spec, config), groups)))
 
 
 @pytest.mark.parametrize(

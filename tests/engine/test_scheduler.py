@@ -41,6 +41,7 @@ class FakeRunner:
         sizes = {"max_model_len": context, "max_num_seqs": seqs, "max_num_batched_tokens": budget}
         self.config = Settled(device="cpu", dtype="float32", block_size=BLOCK, **sizes, **settings)
         self.info = Info("cpu", "float32", Limits(VOCAB, context, blocks * BLOCK, state_pages * BLOCK), seqs, (EOS,))
+        self.reading = None
         self.rng, self.kv, self.tokens, self.tables = rng, {}, {}, defaultdict(list)
         self.result, self.rows = StepResult([], {}), 0
         self.states, self.state_tables, self.previous_lengths = {}, {}, {}

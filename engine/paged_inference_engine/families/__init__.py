@@ -9,7 +9,9 @@ from pydantic import AliasChoices, AliasPath, Field, ValidationError
 from ..api import SetupError
 from ..files.decision_head import find_head
 from ..files.json_files import Json, problem_in, read_json
+from ..files.task import read_task
 from ..model.spec import ModelSpec
+from .bert import bert, roberta
 from .clef import with_decision_head
 from .config import Config
 from .gpt2 import gpt2
@@ -21,9 +23,11 @@ from .phi3 import phi3
 from .qwen import qwen2, qwen3
 from .qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from .qwen3_moe import qwen3_moe
+from .summaries import with_summary
 
 # By `model_type`, which is how Transformers chooses. Trainers rename the class, as in FSDPLlamaForCausalLM.
 FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
+    "bert": bert,
     "gpt2": gpt2,
     "granite": granite,
     "granitemoe": granite_moe,
@@ -41,8 +45,11 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "qwen3_5_moe_text": qwen3_5_moe_text,
     "qwen3_5_text": qwen3_5_text,
     "qwen3_moe": qwen3_moe,
+    "roberta": roberta,
+    "xlm-roberta": roberta,
 }
-ANOTHER_TASK = re.compile(r"For(?!(CausalLM|ConditionalGeneration)$)[A-Z]")  # in the name of an architecture
+TASKS = "CausalLM", "ConditionalGeneration", "SequenceClassification", "MaskedLM", "PreTraining"
+ANOTHER_TASK = re.compile(rf"For(?!({'|'.join(TASKS)})$)[A-Z]")  # in the name of an architecture
 NESTED_QUANTIZATION, MLX_QUANTIZATION = AliasPath("text_config", "quantization_config"), "quantization"
 
 
@@ -59,8 +66,12 @@ def read_spec(folder: Path) -> ModelSpec:
     config = read_json(path)
     try:
         spec = _family(_Identity.model_validate(config))(config)
+        if task := read_task(folder):
+            return with_summary(spec, task, config)
     except ValidationError as errors:
         raise SetupError(f"{path} {problem_in(errors)}") from None
+    if not spec.causal:
+        raise SetupError(f"{path} is an encoder's, but its architectures name none: save the model again")
     head = find_head(folder)
     return with_decision_head(spec, head) if head else spec
 
@@ -69,7 +80,10 @@ def _family(model: _Identity) -> Callable[[Json], ModelSpec]:
     if model.model_type not in FAMILIES:
         raise SetupError(f"model_type {model.model_type!r} is not supported; supported: {', '.join(FAMILIES)}")
     if model.architectures and all(map(ANOTHER_TASK.search, model.architectures)):
-        raise SetupError(f"{model.architectures[0]} is not supported: only models that generate text (ForCausalLM) are")
+        supported = (
+            "only models that generate text (ForCausalLM), embed it, or score it (ForSequenceClassification) are"
+        )
+        raise SetupError(f"{model.architectures[0]} is not supported: {supported}")
     if model.quantization_config is not None:
         method = model.quantization_config.get("quant_method", "quantization_config")
         raise SetupError(

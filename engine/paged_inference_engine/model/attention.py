@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops.records import Attention, Batch, Linear, Norm, Packed, Rotation, Stores
-from ..weights.reader import Reader
+from ..weights.reader import Reader, with_outputs
 from .balance import balance
 from .part import Site
 from .rope import RopeSpec
@@ -27,9 +27,9 @@ class AttentionPart(Generic[Packed]):
     cache_index: int
 
     def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
-        ops = self.site.ops
-        qkv = ops.linear(x, self.qkv, norm=self.norm)
-        attended = ops.attend(qkv, self.attention, stores.kv[self.cache_index], batch)
+        x, norm = self.site.enter(x, self.norm)
+        qkv = self.site.linear(x, self.qkv, batch.adapters, norm=norm)
+        attended = self.site.ops.attend(qkv, self.attention, stores.kv[self.cache_index], batch)
         return self.site.add_mixed(x, attended, self.out, batch)
 
 
@@ -53,6 +53,7 @@ def load_attention(
         q_norm=reader.norm(spec.q_norm) if spec.q_norm else None,
         k_norm=reader.norm(spec.k_norm) if spec.k_norm else None,
         gated=spec.gated,
+        causal=spec.causal,
     )
     if spec.gated:
         qkv = _with_gates_last(qkv, attention)
@@ -68,7 +69,7 @@ def _with_gates_last(qkv: Linear[Tensor], attention: Attention) -> Linear[Tensor
     rows, stored = torch.arange(len(qkv.weight), device=qkv.weight.device), 2 * attention.heads * attention.dim
     queries, gates = rows[:stored].view(attention.heads, 2, attention.dim).unbind(1)
     order = torch.cat([queries.flatten(), rows[stored:], gates.flatten()])
-    return Linear(qkv.weight[order], None if qkv.bias is None else qkv.bias[order], qkv.scale)
+    return with_outputs(qkv, order)
 
 
 def make_rotation(rope: RopeSpec, context: int, device: torch.device) -> Rotation:

@@ -28,6 +28,8 @@ def balance(qkv: Linear[Tensor], norm: Norm, attention: Attention) -> Attention:
         factors = torch.cat([excess.repeat_interleave(heads // kv_heads, 0), 1 / excess]).flatten()
         qkv.weight[: keys.stop] *= factors[:, None]
         qkv.bias[: keys.stop] *= factors
+        if qkv.low_rank:
+            qkv.low_rank.up[: keys.stop] *= factors[:, None, None]
     return attention
 
 

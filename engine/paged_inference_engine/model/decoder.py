@@ -9,6 +9,7 @@ from ..ops.interface import Ops
 from ..ops.records import Batch, Linear, Norm, Packed, Stores
 from .decision_head import DecisionHead
 from .part import Part
+from .summary_head import Dense
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,10 +18,12 @@ class Decoder(Generic[Packed]):
     embedding: Tensor
     embedding_scale: float
     position_embedding: Tensor | None
+    segment_embedding: Tensor | None  # for the first text of a pair, and the second
     parts: list[Part]
     norm: Norm
-    head: Linear[Packed] | None  # only the leading rank has a head, and only one of the two
+    head: Linear[Packed] | None  # only the leading rank has a head, and only one of the three
     decision_head: DecisionHead | None
+    summary_head: list[Dense]
 
     def forward(self, batch: Batch, stores: Stores) -> Tensor:
         """Put every row into its sequence's memory, and return the hidden states of the output rows."""
@@ -29,6 +32,8 @@ class Decoder(Generic[Packed]):
             x *= self.embedding_scale
         if self.position_embedding is not None:
             x += self.position_embedding.index_select(0, batch.positions)
+        if self.segment_embedding is not None:
+            x += self.segment_embedding.index_select(0, (batch.positions >= batch.second_texts[batch.slots]).int())
         for part in self.parts:
             x = part(x, batch, stores)
         if stores.hidden is not None:

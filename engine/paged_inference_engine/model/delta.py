@@ -1,18 +1,18 @@
 """The part that is a gated delta net. Instead of KV it keeps a state, whose size does not grow with the sequence."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.records import CONV_HISTORY, Batch, Delta, Linear, Norm, Packed, Stores
-from ..weights.reader import ALL, Reader
+from ..weights.checkpoint import ALL
+from ..weights.reader import Reader, with_outputs
 from .part import Site
 from .spec import DeltaSpec
 
-ROW_MULTIPLE = 16  # a few heads' gates would leave the projected rows unaligned
+ROW_MULTIPLE = 16  # a few heads' gates would leave the projected rows unaligned, so the last output is repeated
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,15 +25,15 @@ class DeltaPart(Generic[Packed]):
     state_index: int
 
     def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
-        ops = self.site.ops
-        projected = ops.linear(x, self.projection, norm=self.norm)
-        recalled = ops.recall(projected, self.net, stores.states[self.state_index], batch)
+        projected = self.site.linear(x, self.projection, batch.adapters, norm=self.norm)
+        recalled = self.site.ops.recall(projected, self.net, stores.states[self.state_index], batch)
         return self.site.add_mixed(x, recalled, self.out, batch)
 
 
 def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, state_index: int) -> DeltaPart[Packed]:
     group, projection = site.group, reader.split_outputs(spec.projection)
-    padded = F.pad(projection.weight, (0, 0, 0, -len(projection.weight) % ROW_MULTIPLE))
+    outputs = len(projection.weight)
+    padded = torch.arange(outputs + -outputs % ROW_MULTIPLE, device=group.device).clamp(max=outputs - 1)
     taps = [
         reader.exact(spec.conv, (piece.stored, 1, CONV_HISTORY + 1), (group.share(piece.count, piece.first), ALL, ALL))
         for piece in spec.convolved
@@ -51,7 +51,7 @@ def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, s
     return DeltaPart(
         site=site,
         norm=reader.norm(spec.norm),
-        projection=reader.pack(replace(projection, weight=padded)),
+        projection=reader.pack(with_outputs(projection, padded)),
         net=net,
         out=reader.pack(reader.split_inputs(spec.out)),
         state_index=state_index,

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ..group import Group
 from ..ops.interface import Ops
 from ..ops.records import Linear, Packed
 from ..settled import Settled
+from ..weights.adapters import open_adapters
 from ..weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from ..weights.reader import Reader
 from .attention import load_attention, make_rotation
@@ -24,15 +25,27 @@ from .experts import load_experts
 from .mlp import load_mlp
 from .part import Part, Site
 from .spec import AttentionSpec, DeltaSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
+from .summary_head import Dense, answer_logit, load_dense
 
 # Random layers soon make all rows alike, and they would all choose the same few experts. Embeddings that outweigh the
 # layers spread the rows evenly, which is what a trained router is pushed towards, and the most weights to read.
 ROUTED_EMBEDDING_SPREAD = 64.0
 
 
-def load_decoder(folder: Path, spec: ModelSpec, config: Settled, ops: Ops[Packed], group: Group) -> Decoder[Packed]:
-    checkpoint, dtype = _open(shard_paths(folder), spec, config, group.device), getattr(torch, config.dtype)
-    reader = Reader(checkpoint=checkpoint, ops=ops, group=group, dtype=dtype, code=config.quantization or "float")
+class Setup(NamedTuple):
+    """All that a rank needs to load its share."""
+
+    folder: Path
+    adapters: dict[str, Path]
+    spec: ModelSpec
+    config: Settled
+
+
+def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed]:
+    spec, config = setup.spec, setup.config
+    checkpoint, dtype = _open(shard_paths(setup.folder), spec, config, group.device), getattr(torch, config.dtype)
+    adapters, code = open_adapters(setup.adapters, spec.prefixes, group.device), config.quantization
+    reader = Reader(checkpoint=checkpoint, ops=ops, group=group, dtype=dtype, code=code or "float", adapters=adapters)
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
     near_logits = replace(reader, code="float") if reader.code == "fp8" else reader
     rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # layers share it
@@ -61,7 +74,7 @@ def load_decoder(folder: Path, spec: ModelSpec, config: Settled, ops: Ops[Packed
         assert_never(part)
 
     embedding, head = _embedding_and_head(spec, reader)
-    positions, norm, decision_head = spec.position_embedding, reader.norm(spec.norm), None
+    norm, decision_head = reader.norm(spec.norm), None
     if spec.decision_head and head is not None:
         weights = _open([spec.decision_head.file], spec, config, group.device)
         decision_head, head = DecisionHead(spec.decision_head, weights, final_norm=norm, vocabulary=head), None
@@ -69,12 +82,16 @@ def load_decoder(folder: Path, spec: ModelSpec, config: Settled, ops: Ops[Packed
         ops=ops,
         embedding=embedding,
         embedding_scale=spec.embedding_scale,
-        position_embedding=reader.tensor(positions, (spec.max_positions, spec.hidden)) if positions else None,
+        position_embedding=_position_embedding(spec, reader),
+        segment_embedding=_segment_embedding(spec, reader),
         parts=[load_part(part, n == len(spec.layers)) for n, layer in enumerate(spec.layers, 1) for part in layer],
         norm=norm,
-        head=None if head is None else near_logits.pack(Linear(head, scale=spec.logit_scale)),
+        head=None if head is None or spec.summary else near_logits.pack(Linear(head, scale=spec.logit_scale)),
         decision_head=decision_head,
+        summary_head=_summary_head(spec, config, reader, head) if group.leads else [],
     )
+    for adapter in adapters:
+        adapter.check_all_read(spec.ignored)
     if group.leads:  # the others skip the head and some biases
         checkpoint.check_all_read(spec.ignored)
     return decoder
@@ -91,7 +108,33 @@ def _embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Tensor
     has, shape = reader.checkpoint.has, (spec.vocab_size, spec.hidden)
     only_head = spec.tied_head and has(spec.head) and not has(spec.embedding)
     embedding = reader.tensor(spec.head if only_head else spec.embedding, shape)
-    if not reader.group.leads:
+    if not reader.group.leads or (spec.summary and not spec.summary.answers):
         return embedding, None
     head = reader.tensor(spec.head, shape) if has(spec.head) or not spec.tied_head else embedding
     return embedding, embedding if spec.tied_head and torch.equal(head, embedding) else head
+
+
+def _position_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor | None:
+    if not spec.position_embedding:
+        return None
+    shape = spec.first_position + spec.max_positions, spec.hidden
+    return reader.tensor(spec.position_embedding, shape)[spec.first_position :]
+
+
+def _segment_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor | None:
+    """A model that does not tell the texts of a pair apart has one row for both."""
+    if not spec.segments:
+        return None
+    return reader.tensor(spec.segments.name, (spec.segments.rows, spec.hidden))[[0, min(1, spec.segments.rows - 1)]]
+
+
+def _summary_head(spec: ModelSpec, config: Settled, reader: Reader[Packed], head: Tensor | None) -> list[Dense]:
+    if not spec.summary:
+        return []
+    if spec.summary.answers and head is not None:
+        return [answer_logit(head, spec.summary.answers, spec.logit_scale)]
+    steps = []
+    for step in spec.summary.steps:
+        checkpoint = _open([step.file], spec, config, reader.group.device) if step.file else reader.checkpoint
+        steps.append(load_dense(step, replace(reader, checkpoint=checkpoint)))
+    return steps

@@ -20,9 +20,10 @@ class MlpPart(Generic[Packed]):
     down: Linear[Packed]
 
     def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
-        site = self.site
-        wide = site.ops.linear(x, self.up, norm=self.norm, activation=self.activation)
-        return site.group.sum(site.ops.linear(wide, self.down, add_to=site.residual(x)))
+        site, adapters = self.site, self.site.kept_adapters(batch)
+        x, norm = site.enter(x, self.norm)
+        wide = site.linear(x, self.up, adapters, norm=norm, activation=self.activation)
+        return site.group.sum(site.linear(wide, self.down, adapters, add_to=site.residual(x)))
 
 
 def load_mlp(spec: MlpSpec, reader: Reader[Packed], site: Site[Packed]) -> MlpPart[Packed]:

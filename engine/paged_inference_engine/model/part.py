@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..group import Group
 from ..ops.interface import Ops
-from ..ops.records import Batch, Linear, Packed, Stores
+from ..ops.records import Activation, Batch, Linear, Norm, Packed, Stores
 
 
 class Part(Protocol):
@@ -27,6 +27,30 @@ class Site(Generic[Packed]):
         """None is all."""
         return batch.outputs if self.drops_rows else None
 
+    def kept_adapters(self, batch: Batch) -> Tensor | None:
+        return batch.adapters if self.kept_rows(batch) is None else batch.output_adapters
+
+    def enter(self, x: Tensor, norm: Norm) -> tuple[Tensor, Norm | None]:
+        """What a part adds its output to, and the norm that its first product must still apply."""
+        return (self.ops.normalize(x, norm), None) if norm.replaces_input else (x, norm)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear[Packed],
+        adapters: Tensor | None,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """`Ops.linear`, with each row's adapter. No product has both an activation and something to add to."""
+        ops = self.ops
+        if adapters is None or layer.low_rank is None:
+            return ops.linear(x, layer, norm=norm, activation=activation, add_to=add_to)
+        x = ops.normalize(x, norm) if norm else x
+        return ops.adapt(ops.linear(x, layer, add_to=add_to), x, layer.low_rank, adapters, activation)
+
     def residual(self, x: Tensor) -> Tensor | None:
         """The ranks' outputs are summed, so only one of them adds the part's input."""
         return x if self.group.leads else None
@@ -35,4 +59,4 @@ class Site(Generic[Packed]):
         """x + out(mixed), for a part that mixes rows. No row needs another after it, so it drops those not kept."""
         if (kept := self.kept_rows(batch)) is not None:
             x, mixed = x.index_select(0, kept), mixed.index_select(0, kept)
-        return self.group.sum(self.ops.linear(mixed, out, add_to=self.residual(x)))
+        return self.group.sum(self.linear(mixed, out, self.kept_adapters(batch), add_to=self.residual(x)))

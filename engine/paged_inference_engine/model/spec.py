@@ -6,8 +6,10 @@ A *part* is half a layer: a norm, some products, and their sum with the part's i
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from ..files.task import Squash, TokenScorer
+from ..reading import Reading
 from ..weights.spec import ExpertLayout, LinearSpec, NormSpec, Piece, SharedExpert
 from .rope import RopeSpec
 
@@ -26,6 +28,7 @@ class AttentionSpec:
     q_norm: NormSpec | None = None
     k_norm: NormSpec | None = None
     gated: bool = False  # as stored, each head of Q is followed by as many gates for its result
+    causal: bool = True  # otherwise each position sees the whole prompt
 
     @property
     def width(self) -> int:
@@ -88,7 +91,7 @@ class MlpSpec:
     norm: NormSpec
     up: LinearSpec
     down: LinearSpec
-    activation: Literal["swiglu", "gelu"]
+    activation: Literal["swiglu", "gelu", "exact_gelu"]
 
     @property
     def width(self) -> int:
@@ -146,6 +149,32 @@ class DecisionHeadSpec:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class DenseSpec:
+    name: str
+    inputs: int
+    outputs: int
+    bias: bool
+    squash: Squash | None = None
+    file: Path | None = None  # if it is not in the checkpoint
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SummarySpec:
+    """The mean of some positions' normed hidden states, then small products."""
+
+    reading: Reading
+    steps: tuple[DenseSpec, ...] = ()
+    answers: TokenScorer | None = None  # instead of steps: these rows of the language model's head
+
+
+class SegmentsSpec(NamedTuple):
+    """An embedding that says which text of a pair a token is in."""
+
+    name: str
+    rows: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSpec:
     vocab_size: int
     max_positions: int
@@ -153,12 +182,16 @@ class ModelSpec:
     embedding: str
     embedding_scale: float = 1.0
     position_embedding: str | None = None
+    first_position: int = 0  # its row for position 0
+    segments: SegmentsSpec | None = None
     layers: tuple[tuple[PartSpec, ...], ...]
     norm: NormSpec
     head: str = "lm_head.weight"
     tied_head: bool
     logit_scale: float = 1.0
     decision_head: DecisionHeadSpec | None = None  # it takes the place of `head`
+    summary: SummarySpec | None = None  # and so does this
+    classifier: tuple[str, ...] = ("score",)  # the layers of its head, where it is saved ForSequenceClassification
     prefixes: tuple[str, ...]  # that may come before these names in a checkpoint, longest first
     ignored: tuple[str, ...]  # patterns for the start of a name: tensors that may be left unread
 
@@ -179,6 +212,14 @@ class ModelSpec:
     def deltas(self) -> list[DeltaSpec]:
         """The parts that keep a recurrent state, in order."""
         return [part for part in self.parts if isinstance(part, DeltaSpec)]
+
+    @property
+    def causal(self) -> bool:
+        return all(attention.causal for attention in self.attentions)
+
+    @property
+    def generates(self) -> bool:
+        return not (self.decision_head or self.summary)
 
     @property
     def has_experts(self) -> bool:

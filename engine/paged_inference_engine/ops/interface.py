@@ -4,12 +4,30 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
-from .records import KV, Activation, Attention, Batch, Code, Delta, Experts, Linear, Norm, Packed, States, Table, Tips
+from .records import (
+    KV,
+    Activation,
+    Attention,
+    Batch,
+    Code,
+    Delta,
+    Experts,
+    Linear,
+    LowRank,
+    Norm,
+    Packed,
+    States,
+    Table,
+    Tips,
+)
 
 
 class Ops(Protocol[Packed]):
     def prepare(self, weight: Tensor, code: Code) -> Packed:
         """Put a matrix, or a stack of experts' matrices, in the form that is fastest to multiply by."""
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        """On its own, for values that are needed twice. `linear` and `mix` do it on the way."""
 
     def linear(
         self,
@@ -21,6 +39,9 @@ class Ops(Protocol[Packed]):
         add_to: Tensor | None = None,
     ) -> Tensor:
         """activation(layer(norm(x))) + add_to. It may overwrite `add_to`."""
+
+    def adapt(self, y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor, activation: Activation | None) -> Tensor:
+        """activation(y + what each row's adapter makes of x), where -1 is no adapter. It may overwrite `y`."""
 
     def mix(
         self, x: Tensor, experts: Experts[Packed], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None
@@ -34,7 +55,7 @@ class Ops(Protocol[Packed]):
         """The most rows in one of `Batch.tiles`."""
 
     def attend(self, qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
-        """Norm and rotate Q and K, store K and V, then attend causally. [rows, Q K V] gives [rows, heads * dim].
+        """Norm and rotate Q and K, store K and V, then attend. [rows, Q K V] gives [rows, heads * dim].
 
         It may overwrite `qkv`. Padding rows store nothing, and their results mean nothing.
         """

@@ -5,17 +5,29 @@ from typing import Generic, Literal, TypeVar
 
 from torch import Tensor
 
-Activation = Literal["swiglu", "gelu"]  # swiglu reads a gate from the first half of its input
+Activation = Literal["swiglu", "gelu", "exact_gelu"]  # swiglu's gates are the first half of its input; gelu uses tanh
 Code = Literal["float", "fp8", "int8"]  # how a weight's values are kept
 Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only they look inside
 
 # The leading int32 columns of a slot's row. TEMPERATURE, TOP_P and MIN_P hold float32 bits.
-LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P, PREVIOUS_LENGTH = range(8)
-HEADER = 8
+LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P, PREVIOUS_LENGTH, SECOND_TEXT = range(9)
+HEADER = 12  # a multiple of 16 bytes
 LONGEST_NGRAM = 8
 LARGEST_KV = 65504.0  # float16's limit
 CONV_HISTORY = 3  # earlier tokens that a delta net's convolution reads
 INPUT_ROWS = 4  # one token's inputs to one head of a delta net: Q, K, V, and a row that starts with strength and decay
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LowRank:
+    """What each adapter adds to a product: up @ down @ x. Zeros pad the ranks, and stand for an adapter that has none.
+
+    A product may fuse several matrices, and each has a `down` of its own.
+    """
+
+    down: Tensor  # [matrix, adapter, rank, inputs]
+    up: Tensor  # [outputs, adapter, rank], with every scale
+    matrices: Tensor  # int32 [outputs]: which matrix each is from
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +37,7 @@ class Linear(Generic[Packed]):
     weight: Packed  # [outputs, inputs]
     bias: Tensor | None = None
     scale: float = 1.0
+    low_rank: LowRank | None = None  # for `Ops.adapt`
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +45,7 @@ class Norm:
     gain: Tensor
     bias: Tensor | None  # with one it is LayerNorm, without it RMSNorm
     eps: float
+    replaces_input: bool = False  # see `Site.enter`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,6 +80,7 @@ class Attention:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     gated: bool = False  # a gate for each channel of Q follows V, and its sigmoid multiplies the result
+    causal: bool = True  # otherwise each chunk is a whole prompt, all of which its rows see, and no KV need be kept
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,6 +160,8 @@ class Batch:
     blocks: Tensor  # Table.blocks
     state_pages: Tensor  # Table.states
     state_lengths: Tensor  # [slot], strided like them: the positions that a decoding slot's state holds
+    lengths: Tensor  # [slot], likewise
+    second_texts: Tensor  # [slot], likewise: the position at which a pair's second text starts
     slots: Tensor  # [rows], -1 for padding
     positions: Tensor  # [rows]
     tokens: Tensor  # [rows]
@@ -152,4 +169,6 @@ class Batch:
     tiles: Tensor  # [tiles, 2]: first row and row count of each piece of a chunk; padding has no rows
     chunks: Tensor  # likewise for whole chunks, with the padding last
     outputs: Tensor | None  # the rows that need logits; None is all
+    adapters: Tensor | None = None  # [rows], -1 for none. None if no row has one
+    output_adapters: Tensor | None = None  # likewise for `outputs`
     independent: bool  # no row reads K or V that another row stores in this step

@@ -41,7 +41,8 @@ def count_blocks(spec: ModelSpec, config: Settled, device: torch.device) -> int:
             f"too little memory: the KV cache is {(fewest * each - room) / GIB:.1f} GiB short of its first block; "
             f"{remedy}, or use --quantization or a smaller model"
         )
-    return min(int(room // each), MOST_BLOCKS)
+    two_steps = 2 * config.max_num_batched_tokens // config.block_size + config.max_num_seqs
+    return min(int(room // each), MOST_BLOCKS if spec.causal else 2 * two_steps)  # an encoder caches nothing
 
 
 def _working_bytes(spec: ModelSpec, config: Settled) -> int:

@@ -29,9 +29,9 @@ def _listen(messages: SimpleQueue[Any], meeting: Path) -> None:
 
 @torch.inference_mode()
 def _follow(messages: SimpleQueue[Any], meeting: Path) -> None:
-    group, folder, spec, config = messages.get()
+    group, setup = messages.get()
     group.join(meeting)
-    rank = Rank(folder, spec, config, group)
+    rank = Rank(setup, group)
     while True:
         match messages.get():
             case (changes, Layout() as layout):

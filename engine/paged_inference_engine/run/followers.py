@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from ..api import SetupError
 from ..group import Group
+from ..model.loader import Setup
 from ..spinning import brief_spinning
 
 log = logging.getLogger("paged.engine")
@@ -26,7 +27,7 @@ log = logging.getLogger("paged.engine")
 class Followers:
     """The leader's handle on the other ranks. Each runs `follower.py`, and ends when its input does."""
 
-    def __init__(self, groups: list[Group], setup: tuple[object, ...]) -> None:
+    def __init__(self, groups: list[Group], setup: Setup) -> None:
         if dist.is_initialized():
             raise SetupError("this process already leads tensor-parallel ranks: close the other engine first")
         self._closing, self._threads = False, torch.get_num_threads()
@@ -39,7 +40,7 @@ class Followers:
             ]
         for group, process in zip(groups[1:], self._processes, strict=True):
             threading.Thread(target=self._watch, args=(group.rank, process), daemon=True).start()
-            _send(process, (group, *setup))
+            _send(process, (group, setup))
         groups[0].join(meeting)
 
     def send(self, message: object) -> None:

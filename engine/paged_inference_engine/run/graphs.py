@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..model.spec import ModelSpec
 from ..schedule.scheduler import DRAFT_ROWS
 from ..settled import Settled
 from .layout import PADDED_ROWS, Shape
@@ -15,8 +16,17 @@ MIXED_ROWS = (32, 64, 96, 128, *range(192, 512, 64), *range(512, PADDED_ROWS + 1
 SPARE_TILES = 24  # for every PADDED_ROWS: each chunk ends in a partial tile
 
 
-def graph_shapes(config: Settled, tile_rows: int) -> list[Shape]:
-    """The shapes to capture, cheapest first."""
+def graph_shapes(spec: ModelSpec, config: Settled, tile_rows: int, *, adapters: bool) -> list[Shape]:
+    """The shapes to capture, cheapest first. Only a step with an adapter pays for their kernels."""
+    shapes = _generating(config, tile_rows)
+    if not spec.generates:
+        shapes = [shape._replace(decodes=0, drafts=False) for shape in shapes if shape.tiles]
+    if spec.summary and spec.summary.reading.positions == "all":
+        shapes = [shape._replace(outputs=shape.rows) for shape in shapes]
+    return shapes + [shape._replace(adapted=True) for shape in shapes if adapters]
+
+
+def _generating(config: Settled, tile_rows: int) -> list[Shape]:
     budget = config.max_num_batched_tokens
     drafted = min(DRAFT_ROWS, budget) if config.speculative_tokens else 0
     most_decodes = max(min(config.max_num_seqs, budget), drafted)
@@ -39,7 +49,8 @@ def compiled_shapes(shapes: list[Shape]) -> list[Shape]:
     that fits no graph.
     """
     sizes = sorted({*FEW_ROWS, *(shape.rows for shape in shapes)})
-    return shapes + [Shape(rows=rows, decodes=0, tiles=1, outputs=rows, drafts=False) for rows in sizes]
+    exact = [Shape(rows=rows, decodes=0, tiles=1, outputs=rows, drafts=False) for rows in sizes]
+    return shapes + exact + [shape._replace(adapted=True) for shape in exact if shapes[-1].adapted]
 
 
 def _decoding(rows: int, *, drafts: bool) -> Shape:

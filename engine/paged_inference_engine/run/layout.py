@@ -23,9 +23,11 @@ class Fields(Generic[Array]):
     decode_slots: Array  # [decodes], -1 for padding
     tiles: Array  # [tiles, 2]: first row, and row count
     chunks: Array  # [tiles, 2]: likewise for whole chunks, of which there are no more than tiles
-    outputs: Array  # [outputs]: the rows that sample, of which decodes are the first, then those that score
+    outputs: Array  # [outputs]: the rows that sample, of which decodes are the first, then those that score or pool
     sample_slots: Array  # [outputs], for those that sample
     ahead: Array  # [outputs], likewise: see `Tips`
+    adapters: Array  # [rows] if any has one, -1 for none
+    output_adapters: Array  # [outputs], likewise
 
 
 class Shape(NamedTuple):
@@ -36,6 +38,7 @@ class Shape(NamedTuple):
     tiles: int
     outputs: int
     drafts: bool
+    adapted: bool = False
 
     def fits(self, other: "Shape") -> bool:
         return bool(self.tiles) == bool(other.tiles) and all(a <= b for a, b in zip(self, other, strict=True))
@@ -57,7 +60,7 @@ class Shape(NamedTuple):
         """All padding: a step that launches every kernel and changes nothing."""
         data = np.zeros(self.size, np.int32)
         fields = self.fields(data)
-        fields.slots[:] = fields.decode_slots[:] = -1
+        fields.slots[:] = fields.decode_slots[:] = fields.adapters[:] = fields.output_adapters[:] = -1
         return Layout(shape=self, data=data, samples=0)
 
     def _lengths(self) -> dict[str, int]:
@@ -70,6 +73,8 @@ class Shape(NamedTuple):
             "outputs": self.outputs,
             "sample_slots": self.outputs,
             "ahead": self.outputs,
+            "adapters": self.rows if self.adapted else 0,
+            "output_adapters": self.outputs if self.adapted else 0,
         }
 
 
@@ -98,12 +103,16 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
             tiles.append(_Tile(position=span.start + done, row=rows + done, rows=min(tile_rows, span.rows - done)))
         # A token's score is in the row before it.
         scoring += (rows + position - 1 - span.start for position in span.scored)
+        scoring += range(rows + span.pooled.start - span.start, rows + span.pooled.stop - span.start)
         rows += span.rows
         if span.samples:
             sampling.append(rows - 1)
             sample_slots.append(span.slot)
     outputs, drafts = sampling + scoring, decodes > len(plan.decodes)
-    exact = Shape(rows=rows, decodes=decodes, tiles=len(tiles), outputs=max(1, len(outputs)), drafts=drafts)
+    adapted = any(span.adapter >= 0 for span in plan.spans)
+    exact = Shape(
+        rows=rows, decodes=decodes, tiles=len(tiles), outputs=max(1, len(outputs)), drafts=drafts, adapted=adapted
+    )
     most = max(PADDED_ROWS, rows + LITTLE_PADDING)
     shape = next((shape for shape in shapes if rows <= shape.rows <= most and exact.fits(shape)), exact)
 
@@ -123,6 +132,9 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
         tiles.sort(reverse=True)  # the latest positions have the most to read, so they start first
         fields.tiles[: len(tiles)] = [(tile.row, tile.rows) for tile in tiles]
         fields.outputs[: len(outputs)] = outputs
+    if adapted:
+        fields.adapters[:rows] = np.repeat([span.adapter for span in plan.spans], [span.rows for span in plan.spans])
+        fields.output_adapters[: len(outputs)] = fields.adapters[outputs]
     return Layout(shape=shape, data=data, samples=len(sampling))
 
 

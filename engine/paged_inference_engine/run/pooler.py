@@ -1,24 +1,67 @@
 """Takes the sampler's place for requests that want numbers about a whole prompt. Nothing here waits for the device."""
 
 from itertools import accumulate
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..api import QUESTION_KINDS, Questions
 from ..model.decision_head import Asked, DecisionHead, Spans
+from ..model.decoder import Decoder
 from ..ops.records import Table
-from ..schedule.plan import Plan
+from ..schedule.plan import Plan, Span
 from .slots import upload
 
 
-class Pooler:
+class Pooler(Protocol):
+    def pool(self, plan: Plan, outputs: Tensor) -> dict[int, Tensor]:
+        """By slot, for each prompt that ends in this step. The values are on their way to the host."""
+
+
+class SummaryPooler:
+    """A prompt may take several steps, so each slot has a running sum of its pooled rows."""
+
+    def __init__(self, model: Decoder[Any], slots: int) -> None:
+        self._model = model
+        self._sums = model.embedding.new_zeros(slots, model.embedding.shape[1], dtype=torch.float32)
+
+    def pool(self, plan: Plan, outputs: Tensor) -> dict[int, Tensor]:
+        if spans := [span for span in plan.chunks if span.pooled]:
+            self._add(spans, outputs)
+        ended = [span for span in plan.chunks if span.start + span.rows == len(span.seq.tokens)]
+        if not ended:
+            return {}
+        slots, counts = self._columns([(span.slot, len(span.seq.pooled)) for span in ended])
+        values = self._sums[slots] / counts[:, None]
+        for step in self._model.summary_head:
+            values = step(values)
+        on_host = values.nan_to_num_().to("cpu", non_blocking=True)
+        return {span.slot: row for span, row in zip(ended, on_host, strict=True)}
+
+    def _add(self, spans: list[Span], outputs: Tensor) -> None:
+        *starts, rows = accumulate((len(span.pooled) for span in spans), initial=0)
+        slots, first_rows, earlier_rows = self._columns(
+            [
+                (span.slot, start, span.pooled.start - span.seq.pooled.start)
+                for span, start in zip(spans, starts, strict=True)
+            ]
+        )
+        normed = self._model.ops.normalize(outputs[:rows], self._model.norm).float()
+        sums = F.embedding_bag(torch.arange(rows, device=normed.device), normed, first_rows, mode="sum")  # no atomics
+        self._sums[slots] = sums + self._sums[slots].where(earlier_rows[:, None] > 0, 0)
+
+    def _columns(self, rows: list[tuple[int, ...]]) -> Tensor:
+        return upload(np.array(rows, np.int64).T.copy(), self._sums.device)
+
+
+class DecisionPooler:
     def __init__(self, head: DecisionHead, table: Table, hidden: Tensor) -> None:
         self._head, self._table, self._hidden = head, table, hidden
 
-    def pool(self, plan: Plan) -> dict[int, Tensor]:
-        """By slot, for each prompt that ends in this step. The values are on their way to the host."""
+    def pool(self, plan: Plan, outputs: Tensor) -> dict[int, Tensor]:
         results = {}
         for span in plan.chunks:
             request, length = span.seq.request, span.start + span.rows

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -12,11 +11,10 @@ from ..api import Limits
 from ..group import Group
 from ..model.attention import AttentionPart
 from ..model.decoder import Decoder
-from ..model.loader import load_decoder
+from ..model.loader import Setup, load_decoder
 from ..model.spec import ModelSpec
 from ..ops.interface import ops_for
-from ..ops.records import PREVIOUS_LENGTH, Batch, Tips
-from ..settled import Settled
+from ..ops.records import LENGTH, PREVIOUS_LENGTH, SECOND_TEXT, Batch, Tips
 from .arena import Arena
 from .budget import count_blocks
 from .graphs import Graphs, compiled_shapes, graph_shapes
@@ -27,11 +25,12 @@ log = logging.getLogger("paged.engine")
 
 
 class Rank:
-    def __init__(self, folder: Path, spec: ModelSpec, config: Settled, group: Group) -> None:
+    def __init__(self, setup: Setup, group: Group) -> None:
+        spec, config = setup.spec, setup.config
         self.device = device = group.device
         self._group, self._ops = group, ops_for(device.type)
         log.info("Loading weights: %d layers, %s on %s", len(spec.layers), config.dtype, device)
-        self.model = load_decoder(folder, spec, config, self._ops, group)
+        self.model = load_decoder(setup, self._ops, group)
         group.connect()
         pages = group.least(count_blocks(spec, config, device))
         self.arena = Arena(spec, config, pages, device)
@@ -41,7 +40,9 @@ class Rank:
         self.slots = SlotTable(config, self.limits, self.arena.state_pages, device)
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
         self.tile_rows = min(map(self._ops.tile_rows, attentions))
-        self.shapes = graph_shapes(config, self.tile_rows) if group.capturable else []
+        self.shapes = (
+            graph_shapes(spec, config, self.tile_rows, adapters=bool(setup.adapters)) if group.capturable else []
+        )
         self.graphs = Graphs(partial(self._forward, self.model), self.shapes, device) if self.shapes else None
         if self.shapes and config.warmup:
             self._compile(spec)
@@ -73,6 +74,8 @@ class Rank:
             blocks=table.blocks,
             state_pages=table.states,
             state_lengths=table.header[:, PREVIOUS_LENGTH],
+            lengths=table.header[:, LENGTH],
+            second_texts=table.header[:, SECOND_TEXT],
             slots=fields.slots,
             positions=positions,
             tokens=tokens,
@@ -80,6 +83,8 @@ class Rank:
             tiles=fields.tiles,
             chunks=fields.chunks,
             outputs=fields.outputs if shape.tiles else None,
+            adapters=fields.adapters if shape.adapted else None,
+            output_adapters=fields.output_adapters if shape.adapted else None,
             independent=not (shape.tiles or shape.drafts),
         )
         return model.forward(batch, self.arena.stores)

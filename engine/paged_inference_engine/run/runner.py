@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -11,31 +10,35 @@ from torch import Tensor
 from ..api import Info, SetupError
 from ..files.end_tokens import read_end_tokens
 from ..group import Group, place_ranks
-from ..model.spec import ModelSpec
+from ..model.loader import Setup
 from ..ops.records import Tips
 from ..schedule.plan import Move, Plan, StepResult
-from ..settled import Settled
 from .followers import Followers
 from .layout import Layout, lay_out
-from .pooler import Pooler
+from .pooler import DecisionPooler, Pooler, SummaryPooler
 from .rank import Rank
 from .sampler import PendingLogprobs, Sampler, read
 from .slots import Changes
 
 
 class Runner:
-    def __init__(self, folder: Path, spec: ModelSpec, config: Settled, groups: list[Group]) -> None:
-        self.config = config
-        end_tokens = read_end_tokens(folder, spec.vocab_size)
-        self._followers = Followers(groups, (folder, spec, config)) if groups[0].backend else None
+    def __init__(self, setup: Setup, groups: list[Group]) -> None:
+        spec, config = setup.spec, setup.config
+        self.config, self.reading = config, spec.summary.reading if spec.summary else None
+        end_tokens = read_end_tokens(setup.folder, spec.vocab_size)
+        self._followers = Followers(groups, setup) if groups[0].backend else None
         try:
-            self._rank = Rank(folder, spec, config, groups[0])
+            self._rank = Rank(setup, groups[0])
         except BaseException:
             self._end_followers()
             raise
         self._sampler = Sampler(self._rank.model, self._rank.slots.table)
         head, hidden = self._rank.model.decision_head, self._rank.arena.stores.hidden
-        self._pooler = Pooler(head, self._rank.slots.table, hidden) if head and hidden is not None else None
+        self._pooler: Pooler | None = None
+        if head and hidden is not None:
+            self._pooler = DecisionPooler(head, self._rank.slots.table, hidden)
+        elif spec.summary:
+            self._pooler = SummaryPooler(self._rank.model, config.max_num_seqs)
         self._done = torch.cuda.Event() if config.device == "cuda" else None
         self.info = Info(
             device=config.device,
@@ -45,6 +48,8 @@ class Runner:
             eos_token_ids=end_tokens,
             max_num_batched_tokens=config.max_num_batched_tokens,
             decides=bool(head),
+            summarizes=bool(spec.summary),
+            adapters=tuple(setup.adapters),
         )
         # A CPU cannot work in the background. It saves each step for the next `wait`, which would otherwise
         # hold one step's tokens back while the following step ran.
@@ -57,10 +62,11 @@ class Runner:
         self._pooled: dict[int, Tensor] = {}
 
     @classmethod
-    def start(cls, folder: Path, spec: ModelSpec, config: Settled) -> Self:
+    def start(cls, setup: Setup) -> Self:
+        config = setup.config
         try:
             with torch.inference_mode():
-                return cls(folder, spec, config, place_ranks(config.device, config.tensor_parallel_size))
+                return cls(setup, place_ranks(config.device, config.tensor_parallel_size))
         except (RuntimeError, MemoryError) as error:
             if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
                 raise
@@ -129,6 +135,6 @@ class Runner:
             self._tokens = self._rank.append(self._tips, tokens).to("cpu", non_blocking=True)
         self._logprobs += self._sampler.score(plan, self._hidden, samples)
         if self._pooler:
-            self._pooled = self._pooler.pool(plan)
+            self._pooled = self._pooler.pool(plan, self._hidden)
         if self._done:
             self._done.record()

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..api import Limits
-from ..ops.records import HEADER, LENGTH, MIN_P, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P, Table
+from ..api import Limits, Summary
+from ..ops.records import HEADER, LENGTH, MIN_P, SECOND_TEXT, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P, Table
 from ..schedule.plan import Plan
 from ..schedule.sequence import Sequence
 from ..settled import Settled
@@ -56,7 +56,9 @@ class SlotTable:
     def _header(self, seq: Sequence) -> list[int]:
         sampling, header = seq.sampling, np.zeros(HEADER, np.int32)
         greedy = sampling.temperature < COLDEST or sampling.top_k == 1 or sampling.top_p == 0
-        header[LENGTH] = len(seq.tokens)
+        header[LENGTH] = header[SECOND_TEXT] = len(seq.tokens)
+        if isinstance(summary := seq.request.pooling, Summary) and summary.second_text is not None:
+            header[SECOND_TEXT] = summary.second_text
         header[TOP_K] = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
         header.view(np.uint32)[[SEED_HIGH, SEED_LOW]] = divmod(seq.seed, 2**32)
         temperature = 0 if greedy else sampling.temperature

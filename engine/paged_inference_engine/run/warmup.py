@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..api import MAX_TOP_LOGPROBS, Info, Question, Questions, Request, Sampling
+from ..api import MAX_TOP_LOGPROBS, Info, Question, Questions, Request, Sampling, Summary
 
 
 class _Anything:
@@ -19,6 +19,9 @@ def rehearsals(info: Info) -> Iterator[list[Request]]:
         if info.limits.context >= 3:
             asked = Questions([Question("noul", wording=(0, 1), options=[(1, 2), (2, 3)])], state_end=0)
             yield [Request("decide", [0] * 3, Sampling(max_tokens=0), pooling=asked)]
+        return
+    if info.summarizes:
+        yield [Request(f"summarize {n}", [0, 0], Sampling(max_tokens=0), pooling=Summary()) for n in range(2)]
         return
     plain = Sampling(max_tokens=3, top_k=2, logprobs=MAX_TOP_LOGPROBS)
     steered = plain.model_copy(update={"repetition_penalty": 2.0, "logit_bias": {0: 1.0}})

@@ -2,7 +2,7 @@
 
 from numbers import Integral
 
-from ..api import Info, Request, RequestError
+from ..api import Info, Questions, Request, RequestError, Summary
 
 
 def check_request(request: Request, info: Info) -> None:
@@ -12,11 +12,16 @@ def check_request(request: Request, info: Info) -> None:
     for name, value in (("prompt_len", request.prompt_len), ("score_from", request.score_from)):
         if value is not None and not 1 <= value <= len(request.tokens):
             raise RequestError(f"{name} must be from 1 to the number of tokens, {len(request.tokens)}", name)
-    if request.pooling and not info.decides:
+    if request.adapter is not None and request.adapter not in info.adapters:
+        raise RequestError(f"there is no adapter {request.adapter!r}; loaded: {list(info.adapters)}", "adapter")
+    if isinstance(request.pooling, Questions) and not info.decides:
         raise RequestError("this model has no head that decides questions", "pooling")
-    if info.decides:
+    if isinstance(request.pooling, Summary) and not info.summarizes:
+        raise RequestError("this is not an embedding or scoring model", "pooling")
+    if info.decides or info.summarizes:
         if request.sampling.max_tokens != 0 or request.score_from or not request.pooling:
-            raise RequestError("this is a decision model, which neither writes nor scores text", "model")
+            kind = "a decision" if info.decides else "an embedding or scoring"
+            raise RequestError(f"this is {kind} model, which gives neither text nor logprobs", "model")
         request.pooling.check(len(request.tokens))
 
 

@@ -17,6 +17,8 @@ class Span:
     rows: int
     samples: int  # its last rows, which each sample a token: 0 or 1 for a chunk, all for a decode
     scored: range = range(0)  # positions whose given token gets a logprob, each from the row before it
+    pooled: range = range(0)  # positions whose rows go into the sequence's summary
+    adapter: int = -1
 
     @property
     def live(self) -> bool:
@@ -55,7 +57,7 @@ class Plan:
 
 @dataclass(slots=True)
 class StepResult:
-    """Indexed by output row: the sampling rows of `Plan.spans` in order, then the scoring rows likewise."""
+    """Indexed by output row: the sampling rows of `Plan.spans` in order, then the scoring or pooled rows likewise."""
 
     tokens: list[int]  # sampling rows only; -1 after a rejected draft
     logprobs: dict[int, Logprob]  # the rows that asked

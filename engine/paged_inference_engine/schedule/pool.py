@@ -14,9 +14,9 @@ def chain(parent: bytes, tokens: list[int]) -> bytes:
     return sha256(parent + array("i", tokens).tobytes()).digest()
 
 
-def root(salt: str) -> bytes:
+def root(salt: str, adapter: str | None) -> bytes:
     """The parent of a first block. Another hash function, so that no salt can spell out a `chain`."""
-    return blake2s(salt.encode()).digest()
+    return blake2s(repr((salt, adapter)).encode()).digest()
 
 
 class BlockPool:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from ..api import Finish, Info, Pooled, Request, RequestError, Stats, Update
+from ..reading import Reading
 from ..settled import Settled
 from .checks import check_request
 from .memory import Memory
@@ -20,8 +21,8 @@ LONGEST_DRAFT_PAUSE = 24  # a drafting step costs up to 1.5 plain ones, so futil
 
 
 class Scheduler:
-    def __init__(self, config: Settled, info: Info) -> None:
-        self._config, self._info = config, info
+    def __init__(self, config: Settled, info: Info, reading: Reading | None) -> None:
+        self._config, self._info, self._reading = config, info, reading
         self._memory = Memory(config, info.limits)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_id: dict[str, Sequence] = {}
@@ -52,7 +53,7 @@ class Scheduler:
         check_request(request, self._info)
         if request.id in self._by_id:
             raise RequestError(f"a request with id {request.id!r} is already open", "id")
-        seq = self._by_id[request.id] = Sequence(request, self._info.limits.context, self._info.eos_token_ids)
+        seq = self._by_id[request.id] = Sequence(request, self._info, self._reading)
         self._waiting.append(seq)
 
     def abort(self, request_id: str) -> None:
@@ -75,7 +76,7 @@ class Scheduler:
                 budget -= self._plan_chunk(plan, seq, budget)
             elif seq.planned + 1 < seq.limit:
                 budget -= self._plan_decode(plan, seq, min(drafts, budget - 1))
-        while budget and self._waiting and preemptions == self._preemptions and self._admit(plan):
+        while budget and self._waiting and preemptions == self._preemptions and self._admit(plan, budget):
             budget -= self._plan_chunk(plan, self._running[-1], budget)
         plan.decodes.sort(key=attrgetter("start"), reverse=True)  # attention balances best with the long ones first
         return plan
@@ -110,14 +111,16 @@ class Scheduler:
         pooled, self._pooled = self._pooled, []
         return pooled
 
-    def _admit(self, plan: Plan) -> bool:
+    def _admit(self, plan: Plan, budget: int) -> bool:
         """Start the first waiting sequence, be it new, preempted or resumed, if all of its tokens and one more fit."""
-        if not self._free_slots:
-            return False
         seq = self._waiting[0]
         length = len(seq.tokens)
+        if not self._free_slots or (self._reading and self._reading.at_once and length > budget):
+            return False
         # A cached position has no logits, so the row before the first sampled or scored token must be computed.
         reusable = (seq.score_from if seq.score_from < len(seq.request.tokens) else length) - 1
+        if seq.pooled:  # nor has it a hidden state
+            reusable = seq.pooled.start
         reused = self._memory.admit(seq, self._free_slots[-1], reusable, plan)
         if reused is None:
             return False
@@ -135,9 +138,9 @@ class Scheduler:
         start, end = seq.planned, min(seq.loaded, seq.planned + budget, *seq.cuts)
         scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
         samples = 1 if end == seq.loaded and end < seq.limit else 0  # after the last chunk, if a token may follow
-        plan.chunks.append(
-            Span(seq=seq, epoch=seq.epoch, slot=seq.slot, start=start, rows=end - start, samples=samples, scored=scored)
-        )
+        span = _span(seq, rows=end - start, samples=samples)
+        span.scored, span.pooled = scored, range(max(start, seq.pooled.start), min(end, seq.pooled.stop))
+        plan.chunks.append(span)
         seq.planned = end
         self._memory.confirm(seq, end)  # already, so that a sequence admitted in this very step can share them
         return end - start
@@ -154,7 +157,7 @@ class Scheduler:
             self._preemptions += 1
             if youngest is seq:
                 return 0
-        plan.decodes.append(Span(seq=seq, epoch=seq.epoch, slot=seq.slot, start=seq.planned, rows=rows, samples=rows))
+        plan.decodes.append(_span(seq, rows=rows, samples=rows))
         seq.planned += rows
         return rows
 
@@ -223,3 +226,10 @@ class Scheduler:
     def _fail(self, seq: Sequence, error: RequestError) -> None:
         self._updates.append(Update(seq.request.id, len(seq.tokens), [], finish="error", error=str(error)))
         self._close(seq)
+
+
+def _span(seq: Sequence, *, rows: int, samples: int) -> Span:
+    """Its next positions."""
+    return Span(
+        seq=seq, epoch=seq.epoch, slot=seq.slot, adapter=seq.adapter, start=seq.planned, rows=rows, samples=samples
+    )

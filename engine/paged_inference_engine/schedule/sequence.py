@@ -2,15 +2,16 @@
 
 import random
 
-from ..api import Questions, Request
+from ..api import Info, Questions, Request, Summary
+from ..reading import Reading
 from .pool import chain, root
 
 REPLY_OPENING = 8  # tokens. A template ends a prompt with a few, such as <think>, that the next turn's history lacks
 
 
 class Sequence:
-    def __init__(self, request: Request, context: int, eos_token_ids: tuple[int, ...]) -> None:
-        sampling = request.sampling
+    def __init__(self, request: Request, info: Info, reading: Reading | None) -> None:
+        sampling, context, eos_token_ids = request.sampling, info.limits.context, info.eos_token_ids
         self.request = request
         self.sampling = sampling
         self.logprobs = sampling.logprobs  # read every step, and a pydantic field is slow to read
@@ -20,6 +21,10 @@ class Sequence:
         self.lasting = max(0, self.prompt_len - REPLY_OPENING)
         if isinstance(request.pooling, Questions):
             self.lasting = request.pooling.state_end
+        self.pooled = range(0)  # positions whose hidden states make its summary
+        if reading and isinstance(request.pooling, Summary):
+            self.pooled = reading.pooled(self.tokens, request.pooling.skipped)
+        self.adapter = -1 if request.adapter is None else info.adapters.index(request.adapter)
         self.limit = context if sampling.max_tokens is None else min(context, self.prompt_len + sampling.max_tokens)
         self.stop_ids = frozenset(sampling.stop_token_ids + (() if sampling.ignore_eos else eos_token_ids))
         self.seed = random.getrandbits(64) if sampling.seed is None else sampling.seed % 2**64
@@ -58,6 +63,6 @@ class Sequence:
     def hashes(self, count: int, block_size: int) -> list[bytes]:
         """The identities of the first `count` blocks."""
         for index in range(len(self._hashes), count):
-            parent = self._hashes[-1] if index else root(self.sampling.cache_salt)
+            parent = self._hashes[-1] if index else root(self.sampling.cache_salt, self.request.adapter)
             self._hashes.append(chain(parent, self.tokens[index * block_size : (index + 1) * block_size]))
         return self._hashes[:count]

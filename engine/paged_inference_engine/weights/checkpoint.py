@@ -15,8 +15,10 @@ from ..api import SetupError
 log = logging.getLogger("paged.engine")
 
 Slices = tuple[slice, ...]
+ALL = slice(None)
 # Tools leave these in checkpoints of any family, and none changes a logit: heads for training, and scales for fp8 KV.
 LEFT_BY_TOOLS = (r"v_head\.", r"multiple_choice_head\.", r".*\.(k|v|kv)_scale$")
+OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # from TensorFlow's BERT
 
 
 class Checkpoint(Protocol):
@@ -46,12 +48,21 @@ class Safetensors:
         for path in files:
             keys = self._file(path).keys()
             for key in keys:
-                prefix = next(filter(key.startswith, prefixes), "")
-                self._places[key.removeprefix(prefix)] = _Place(path, key)
+                name = key.removeprefix(next(filter(key.startswith, prefixes), ""))
+                for old, new in OLD_ENDINGS.items():
+                    name = name.replace(old, new)
+                self._places[name] = _Place(path, key)
         self._unread = set(self._places)
 
     def has(self, name: str) -> bool:
         return name in self._places
+
+    def key(self, name: str) -> str:
+        return self._places[name].key
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        path, key = self._places[name]
+        return tuple(self._file(path).get_slice(key).get_shape())
 
     def read(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
         if name not in self._places:
@@ -66,13 +77,16 @@ class Safetensors:
     def unmap(self) -> None:
         self._mapped.clear()
 
-    def check_all_read(self, ignored: tuple[str, ...]) -> None:
+    def left_over(self, ignored: tuple[str, ...]) -> list[str]:
+        """The keys that nothing has read, and that are not known to be harmless."""
         harmless = re.compile("|".join([*ignored, *LEFT_BY_TOOLS]))
-        left = [name for name in sorted(self._unread) if not harmless.match(name)]
-        if left:
+        return [self.key(name) for name in sorted(self._unread) if not harmless.match(name)]
+
+    def check_all_read(self, ignored: tuple[str, ...]) -> None:
+        if left := self.left_over(ignored):
             others = f" and {len(left) - 1} more tensors" if len(left) > 1 else ""
             raise SetupError(
-                f"the checkpoint holds {self._places[left[0]].key}{others}, which the model in config.json does not "
+                f"the checkpoint holds {left[0]}{others}, which the model in config.json does not "
                 "use: it is a variant that is not supported, or the files belong to different models. To serve it "
                 "without them, load and save it with Transformers"
             )

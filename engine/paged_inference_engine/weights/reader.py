@@ -1,6 +1,6 @@
 """Reads this rank's share of each weight, in the engine's precision, and fuses the matrices that run as one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Generic
 
 import torch
@@ -9,10 +9,9 @@ from torch import Tensor
 from ..group import Group
 from ..ops.interface import Ops
 from ..ops.records import Code, Linear, Norm, Packed
-from .checkpoint import Checkpoint, Slices
+from .adapters import Adapter, low_rank_of
+from .checkpoint import ALL, Checkpoint, Slices
 from .spec import ExpertLayout, LinearSpec, NormSpec, SharedExpert, StackedExperts
-
-ALL = slice(None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,6 +21,7 @@ class Reader(Generic[Packed]):
     group: Group
     dtype: torch.dtype
     code: Code  # what `pack` makes
+    adapters: list[Adapter] = field(default_factory=list)
 
     def tensor(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
         return self.checkpoint.read(name, shape, part).to(self.dtype)
@@ -39,7 +39,8 @@ class Reader(Generic[Packed]):
         if spec.gains_from_zero:  # the sum needs more bits than the stored gains have
             return Norm(gain=1 + self.exact(f"{spec.name}.weight", (spec.width,)), bias=None, eps=spec.eps)
         bias = self.small(f"{spec.name}.bias", (spec.width,)) if spec.layer_norm else None
-        return Norm(gain=self.small(f"{spec.name}.weight", (spec.width,)), bias=bias, eps=spec.eps)
+        gain = self.small(f"{spec.name}.weight", (spec.width,))
+        return Norm(gain=gain, bias=bias, eps=spec.eps, replaces_input=spec.replaces_input)
 
     def split_outputs(self, spec: LinearSpec) -> Linear[Tensor]:
         """This rank's share of each piece's outputs."""
@@ -51,7 +52,7 @@ class Reader(Generic[Packed]):
         return self._linear(spec, outputs, self.group.share(spec.inputs), spec.bias and self.group.leads)
 
     def pack(self, layer: Linear[Tensor]) -> Linear[Packed]:
-        return Linear(self.ops.prepare(layer.weight, self.code), layer.bias, layer.scale)
+        return Linear(self.ops.prepare(layer.weight, self.code), layer.bias, layer.scale, layer.low_rank)
 
     def expert_layout(self, layouts: tuple[ExpertLayout, ...]) -> ExpertLayout:
         """The one that this checkpoint has, or else the first."""
@@ -103,4 +104,14 @@ class Reader(Generic[Packed]):
                 weights.append(self.tensor(f"{piece.name}.weight", (piece.stored, spec.inputs), (rows, inputs)))
             if bias:
                 biases.append(self.tensor(f"{piece.name}.bias", (piece.stored,), (rows,)))
-        return Linear(torch.cat(weights).contiguous(), torch.cat(biases) if bias else None, spec.scale)
+        weight = torch.cat(weights).contiguous()
+        low_rank = low_rank_of(self.adapters, spec, outputs, inputs, like=weight)
+        return Linear(weight, torch.cat(biases) if bias else None, spec.scale, low_rank)
+
+
+def with_outputs(layer: Linear[Tensor], outputs: Tensor) -> Linear[Tensor]:
+    """These of its outputs, in this order."""
+    bias, low_rank = None if layer.bias is None else layer.bias[outputs], layer.low_rank
+    if low_rank:
+        low_rank = replace(low_rank, up=low_rank.up[outputs], matrices=low_rank.matrices[outputs])
+    return Linear(layer.weight[outputs], bias, layer.scale, low_rank)

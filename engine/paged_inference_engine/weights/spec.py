@@ -10,6 +10,7 @@ class NormSpec:
     eps: float
     layer_norm: bool = False  # otherwise RMSNorm
     gains_from_zero: bool = False  # it multiplies by 1 + what is stored
+    replaces_input: bool = False  # a part adds its output to the normed values, not to those that it was given
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

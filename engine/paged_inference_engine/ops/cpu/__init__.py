@@ -4,8 +4,21 @@ from ..reference import append, locate, propose
 from .attention import attend, tile_rows
 from .delta import recall
 from .experts import mix
-from .linear import linear
+from .linear import adapt, linear, normalize
 from .packing import prepare
 from .sampling import pick
 
-__all__ = ["append", "attend", "linear", "locate", "mix", "pick", "prepare", "propose", "recall", "tile_rows"]
+__all__ = [
+    "adapt",
+    "append",
+    "attend",
+    "linear",
+    "locate",
+    "mix",
+    "normalize",
+    "pick",
+    "prepare",
+    "propose",
+    "recall",
+    "tile_rows",
+]

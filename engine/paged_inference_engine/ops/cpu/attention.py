@@ -19,6 +19,8 @@ def tile_rows(attention: Attention) -> int:
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
+    if not attention.causal:
+        return _attend_within_chunks(qkv, attention, batch)
     heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
     dtype = kv.data.dtype if kv.scales is None else qkv.dtype  # to attend in
     step = _step(batch, kv.data.shape, dtype, attention.rotation, attention.window)
@@ -61,6 +63,20 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         results.append(q.new_zeros(len(qkv) - step.rows, heads * dim))
     attended = torch.cat(results) if len(results) > 1 else results[0]
     return attended * qkv[:, -heads * dim :].sigmoid() if attention.gated else attended
+
+
+def _attend_within_chunks(qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+    """An encoder's rows need nothing from the cache. Its heads are plain: no rotation, norms, groups or gates."""
+    queries, keys, values = qkv.view(1, len(qkv), 3, attention.heads, attention.dim).permute(2, 0, 3, 1, 4)
+    attended = qkv.new_zeros(len(qkv), attention.heads, attention.dim)
+    for first, count in batch.chunks.tolist():
+        if count:
+            own = slice(first, first + count)
+            result = F.scaled_dot_product_attention(
+                queries[:, :, own], keys[:, :, own], values[:, :, own], scale=attention.scale
+            )
+            attended[own] = result[0].transpose(0, 1)
+    return attended.flatten(1)
 
 
 @dataclass(frozen=True, slots=True)

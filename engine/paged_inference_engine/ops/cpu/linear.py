@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import Activation, Linear, Norm
+from ..records import Activation, Linear, LowRank, Norm
 from .packing import Products
 
 
@@ -24,11 +24,25 @@ def linear(
         y += layer.bias
     if layer.scale != 1:
         y *= layer.scale
-    if activation == "swiglu":
-        y = swiglu(y)
-    elif activation == "gelu":
-        y = F.gelu(y, approximate="tanh")
+    y = _activate(y, activation)
     return y if add_to is None else y.add_(add_to)
+
+
+def adapt(y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor, activation: Activation | None) -> Tensor:
+    matrices = low_rank.matrices.long()
+    for adapter in set(adapters.tolist()) - {-1}:
+        (rows,) = (adapters == adapter).nonzero(as_tuple=True)
+        by_matrix = x[rows].float() @ low_rank.down[:, adapter].mT @ low_rank.up[:, adapter].T
+        y.index_add_(0, rows, by_matrix.gather(0, matrices.expand(1, len(rows), -1))[0].to(y.dtype))
+    return _activate(y, activation)
+
+
+def _activate(y: Tensor, activation: Activation | None) -> Tensor:
+    if activation == "swiglu":
+        return swiglu(y)
+    if activation:
+        return torch.ops.aten.gelu_(y, approximate="tanh" if activation == "gelu" else "none")
+    return y
 
 
 def swiglu(x: Tensor) -> Tensor:

@@ -1,11 +1,26 @@
 """The operations in Triton. In a kernel, a name in capitals is fixed when it is compiled."""
 
+from .adapters import adapt
 from .attention import attend, tile_rows
 from .delta import recall
 from .experts import mix
 from .linear import linear
+from .pointwise import normalize
 from .sample import pick
 from .tokens import append, locate, propose
 from .weight import prepare
 
-__all__ = ["append", "attend", "linear", "locate", "mix", "pick", "prepare", "propose", "recall", "tile_rows"]
+__all__ = [
+    "adapt",
+    "append",
+    "attend",
+    "linear",
+    "locate",
+    "mix",
+    "normalize",
+    "pick",
+    "prepare",
+    "propose",
+    "recall",
+    "tile_rows",
+]

@@ -52,7 +52,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
             prefill, grid=(attention.kv_heads, tiles), num_warps=tiling.warps, num_stages=tiling.stages,
             qkv=qkv, out=out, tiles=batch.tiles, slots=batch.slots, positions=batch.positions, q_turn=q_turn,
             cache=cache, descriptor=TensorDescriptor.from_tensor(cache_rows, [keys, padded_dim]) if hopper() else None,
-            heads=heads, QUERIES=max(group, PREFILL_TILE), KEYS=keys,
+            lengths=batch.lengths, heads=heads, QUERIES=max(group, PREFILL_TILE), KEYS=keys,
         )  # fmt: skip
     if rows := len(batch.decodes):
         tiling = _decode_tiling(padded_dim, qkv.itemsize, int8, few=batch.independent and rows <= 4)
@@ -84,6 +84,7 @@ def _heads(attention: Attention) -> Heads:
         WINDOW=constexpr(attention.window),
         SCALE=constexpr(attention.scale),
         GATED=constexpr(attention.gated),
+        CAUSAL=constexpr(attention.causal),
         IN_ROW=constexpr(attention.heads * (2 if attention.gated else 1) + 2 * attention.kv_heads),
     )
 

@@ -23,6 +23,7 @@ class Heads(NamedTuple):
     WINDOW: tl.constexpr
     SCALE: tl.constexpr
     GATED: tl.constexpr
+    CAUSAL: tl.constexpr
     IN_ROW: tl.constexpr  # heads in a row of the QKV product, gates included
 
 

@@ -61,8 +61,11 @@ def silu(x):
 
 
 @triton.jit
-def gelu(x):
-    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # the tanh form
+def gelu(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "exact_gelu":
+        return x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
+    else:
+        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
 
 
 @triton.jit
@@ -75,8 +78,8 @@ def _finish(x, add_to, y, WIDTH: tl.constexpr, SCALE: tl.constexpr, ACTIVATION: 
         values = silu(tl.load(gates, inside).to(tl.float32) * SCALE) * tl.load(gates + WIDTH, inside) * SCALE
     else:
         values = tl.load(x + row * WIDTH + columns, inside).to(tl.float32) * SCALE
-    if ACTIVATION == "gelu":
-        values = gelu(values)
+        if ACTIVATION is not None:
+            values = gelu(values, ACTIVATION)
     if add_to is not None:
         values += tl.load(add_to + row * WIDTH + columns, inside)
     tl.store(y + row * WIDTH + columns, values, inside)

@@ -10,13 +10,14 @@ from .launch import await_inputs
 
 @triton.jit
 def prefill(
-    qkv, out, tiles, slots, positions, q_turn, cache, descriptor, heads,
+    qkv, out, tiles, slots, positions, lengths, q_turn, cache, descriptor, heads,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
     kv_head, tile = tl.program_id(0), tiles + 2 * tl.program_id(1)
     row, count = tl.load(tile), tl.load(tile + 1)
-    blocks, position = block_table(cache, tl.load(slots + row)), tl.load(positions + row)
+    slot, position = tl.load(slots + row), tl.load(positions + row)
+    blocks = block_table(cache, slot)
     await_inputs(OVERLAP)
     if count == 0:
         return
@@ -24,16 +25,21 @@ def prefill(
     token, q_head, live = tl.minimum(place // GROUP, count - 1), kv_head * GROUP + place % GROUP, place < count * GROUP
     starts = qkv + ((row + token).to(tl.int64) * heads.IN_ROW + q_head) * heads.DIM
     query = load_heads(starts, live, position + token, q_turn, heads).to(qkv.dtype.element_ty)
+    last_seen, stop = position + token, position + count
+    if not heads.CAUSAL:  # every row sees what the prompt's last one does
+        stop = tl.load(lengths + slot.to(tl.int64) * cache.table_stride)
+        position = stop - 1
+        last_seen = position + tl.zeros_like(token)
     softmax = empty_softmax(QUERIES, heads)
     start = first_seen(position, heads, KEYS)
     if not heads.WINDOW:  # every row sees all of these keys
         start = position // KEYS * KEYS
         softmax = accumulate(
-            softmax, query, positions=position + token, start=0, stop=start, kv_head=kv_head,
+            softmax, query, positions=last_seen, start=0, stop=start, kv_head=kv_head,
             cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=False, TRIM=False,
         )  # fmt: skip
     weighted, _, total = accumulate(
-        softmax, query, positions=position + token, start=start, stop=position + count, kv_head=kv_head,
+        softmax, query, positions=last_seen, start=start, stop=stop, kv_head=kv_head,
         cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=True, TRIM=False,
     )  # fmt: skip
     results = out + ((row + token).to(tl.int64) * heads.QUERIES + q_head) * heads.DIM

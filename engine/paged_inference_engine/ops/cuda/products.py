@@ -143,8 +143,8 @@ def store_tile(out, result, row, live, first_column, weight_rows):
     if result.ACTIVATION == "swiglu":
         gate, up = out.reshape(out.shape[0], 2, out.shape[1] // 2).permute(0, 2, 1).split()
         out = silu(gate) * up
-    elif result.ACTIVATION == "gelu":
-        out = gelu(out)
+    elif result.ACTIVATION == "gelu" or result.ACTIVATION == "exact_gelu":
+        out = gelu(out, result.ACTIVATION)
     columns = first_column + tl.arange(0, out.shape[1])[None, :]
     inside, at = (columns < result.COLUMNS) & live, tl.cast(row, tl.int64) * result.COLUMNS + columns
     if result.add_to is not None:

@@ -2,8 +2,21 @@
 
 from .attention import attend, tile_rows
 from .delta import recall
-from .products import linear, mix, prepare
+from .products import adapt, linear, mix, normalize, prepare
 from .sampling import pick
 from .tokens import append, locate, propose
 
-__all__ = ["append", "attend", "linear", "locate", "mix", "pick", "prepare", "propose", "recall", "tile_rows"]
+__all__ = [
+    "adapt",
+    "append",
+    "attend",
+    "linear",
+    "locate",
+    "mix",
+    "normalize",
+    "pick",
+    "prepare",
+    "propose",
+    "recall",
+    "tile_rows",
+]

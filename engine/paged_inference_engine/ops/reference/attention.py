@@ -27,7 +27,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
     results = torch.zeros_like(queries)
     for row, blocks, position in rows:
         first = max(0, position + 1 - attention.window) if attention.window else 0
-        seen_keys, seen_values = _read(kv, blocks, torch.arange(first, position + 1)).unbind(1)
+        end = position + 1 if attention.causal else int(batch.lengths[batch.slots[row]])
+        seen_keys, seen_values = _read(kv, blocks, torch.arange(first, end)).unbind(1)
         grouped = queries[row].view(kv_heads, heads // kv_heads, attention.dim)
         weights = (torch.einsum("kgd,pkd->kgp", grouped, seen_keys) * attention.scale).softmax(2)
         results[row] = torch.einsum("kgp,pkd->kgd", weights, seen_values).flatten(0, 1)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import Activation, Code, Experts, Linear, Norm
+from ..records import Activation, Code, Experts, Linear, LowRank, Norm
 
 
 def prepare(weight: Tensor, code: Code) -> Tensor:
@@ -24,13 +24,17 @@ def linear(
     y = normalize(x, norm) @ layer.weight.float().T
     if layer.bias is not None:
         y = y + layer.bias
-    y = y * layer.scale
-    if activation == "swiglu":
-        gate, up = y.chunk(2, -1)
-        y = F.silu(gate) * up
-    elif activation == "gelu":
-        y = F.gelu(y, approximate="tanh")
+    y = _activate(y * layer.scale, activation)
     return y if add_to is None else y + add_to
+
+
+def adapt(y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor, activation: Activation | None) -> Tensor:
+    y = y.float().clone()
+    for row, adapter in enumerate(adapters.tolist()):
+        if adapter >= 0:
+            narrow = low_rank.down[:, adapter].float() @ x[row].float()  # [matrix, rank]
+            y[row] += (low_rank.up[:, adapter] * narrow[low_rank.matrices]).sum(1)
+    return _activate(y, activation)
 
 
 def mix(x: Tensor, experts: Experts[Tensor], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
@@ -56,3 +60,12 @@ def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     if norm.bias is None:
         return F.rms_norm(x, norm.gain.shape, norm.gain.float(), norm.eps)
     return F.layer_norm(x, norm.gain.shape, norm.gain.float(), norm.bias.float(), norm.eps)
+
+
+def _activate(y: Tensor, activation: Activation | None) -> Tensor:
+    if activation == "swiglu":
+        gate, up = y.chunk(2, -1)
+        return F.silu(gate) * up
+    if activation:
+        return F.gelu(y, approximate="tanh" if activation == "gelu" else "none")
+    return y

@@ -1,0 +1,59 @@
+"""Any family as a model that embeds or scores: a summary of the prompt, in place of the next token's logits."""
+
+from dataclasses import replace
+from typing import assert_never
+
+from ..api import SetupError
+from ..files.json_files import Json
+from ..files.task import Classifier, Embedder, Task, TokenScorer
+from ..model.spec import DenseSpec, ModelSpec, SummarySpec
+from ..reading import Reading
+from .config import Config
+
+
+class _Padding(Config):
+    pad_token_id: int | None = None
+
+
+def with_summary(model: ModelSpec, task: Task, config: Json) -> ModelSpec:
+    match task:
+        case Embedder():
+            summary = _embedding(model, task)
+        case Classifier():
+            summary = _classes(model, len(task.labels), _Padding.model_validate(config.get("text_config", config)))
+        case TokenScorer():
+            summary = _answer(model, task)
+        case _:
+            assert_never(task)
+    return replace(model, summary=summary, ignored=(*model.ignored, r"lm_head\."))
+
+
+def _embedding(model: ModelSpec, task: Embedder) -> SummarySpec:
+    steps, width = [], model.hidden
+    for module in task.dense:
+        if module.inputs != width:
+            raise SetupError(f"{module.weights.parent} takes {module.inputs} values, but would be given {width}")
+        sizes, width = {"inputs": module.inputs, "outputs": module.outputs}, module.outputs
+        steps.append(DenseSpec(name="linear", file=module.weights, bias=module.bias, squash=module.squash, **sizes))
+    return SummarySpec(reading=Reading(positions=task.positions, at_once=not model.causal), steps=tuple(steps))
+
+
+def _classes(model: ModelSpec, labels: int, padding: _Padding) -> SummarySpec:
+    *inner, last = model.classifier
+    steps = [
+        DenseSpec(name=name, inputs=model.hidden, outputs=model.hidden, bias=True, squash="tanh") for name in inner
+    ]
+    steps.append(DenseSpec(name=last, inputs=model.hidden, outputs=labels, bias=not model.causal))
+    if model.causal:
+        reading = Reading(positions="last", at_once=False, pad_token=padding.pad_token_id)
+    else:
+        reading = Reading(positions="first", at_once=True)
+    return SummarySpec(reading=reading, steps=tuple(steps))
+
+
+def _answer(model: ModelSpec, task: TokenScorer) -> SummarySpec:
+    if not model.causal:
+        raise SetupError("an encoder cannot score by the logits of a next token: it needs a classifier")
+    if max(task.yes, task.no or 0) >= model.vocab_size:
+        raise SetupError(f"the tokens that give the score must be below {model.vocab_size}, the vocabulary's size")
+    return SummarySpec(reading=Reading(positions="last", at_once=False), answers=task)

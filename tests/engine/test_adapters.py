@@ -1,0 +1,152 @@
+"""LoRA adapters that PEFT made, against the models that it merges them into."""
+
+import json
+from contextlib import closing
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModel
+
+from paged_inference_engine import Engine, Request, RequestError, Sampling, SetupError
+from tests.checkpoints import tiny_checkpoint
+from tests.engine.driving import assert_update_matches, expected_logprobs, oracle, prompt, summarize, values
+
+SOME = {"gpt2": ["c_attn"], "phi3": ["qkv_proj", "down_proj"], "qwen3_5": ["in_proj_a", "q_proj", "up_proj"]}
+
+
+def adapt(model, folder, **options):
+    """Saves a random adapter, and returns the merged model."""
+    torch.manual_seed(len(str(options)))
+    wrapped = get_peft_model(model, LoraConfig(**{"target_modules": "all-linear"} | options))
+    for name, parameter in wrapped.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.1)
+    wrapped.save_pretrained(folder)
+    return wrapped.merge_and_unload().eval().requires_grad_(False)
+
+
+def two_adapters(base, folder, family):
+    """Their folders, and the model for each name. They differ in rank, scale and targets."""
+    some = SOME.get(family, ["k_proj", "v_proj", "o_proj"])
+    patterns = {"rank_pattern": {some[0]: 3}, "alpha_pattern": {rf"0\..*{some[0]}": 2}}
+    whole = {"target_modules": ["q_proj", "o_proj"]} if family == "qwen3_moe" else {}
+    models = {
+        None: oracle(base),
+        "whole": adapt(oracle(base), folder / "whole", r=4, lora_alpha=6, **whole),
+        "some": adapt(oracle(base), folder / "some", r=20, use_rslora=True, target_modules=some, **patterns),
+    }
+    return {name: folder / name for name in models if name}, models
+
+
+def run_each(engine, names, tokens, **options):
+    """The same prompt under each name, all in one batch."""
+    sampling = Sampling(temperature=0, max_tokens=8, ignore_eos=True, logprobs=20)
+    for name in names:
+        engine.add(Request(str(name), tokens, sampling, adapter=name, **options))
+    done = engine.run_until_done()
+    return {name: done[str(name)] for name in names}
+
+
+def assert_each_matches(engine, models, tolerance=3e-4):
+    tokens = prompt(45)
+    for cached in 0, 32:  # so none used another's blocks
+        for name, update in run_each(engine, models, tokens).items():
+            assert_update_matches(tokens, update, models[name], tolerance)
+            assert update.cached == cached
+    scored = run_each(engine, models, tokens, score_from=1)
+    for name, update in scored.items():
+        assert_update_matches(tokens[:1], update, models[name], tolerance)
+        assert not name or (values(update) - values(scored[None])).abs().max() > 0.3
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "granite", "qwen3_5", "qwen3_moe"])
+def test_two_adapters_and_the_base_in_one_batch_match_the_merged_models(load, tiny, tmp_path, family):
+    folders, models = two_adapters(tiny(family), tmp_path, family)
+    engine = load(tiny(family), folders, max_num_batched_tokens=64, speculative_tokens=2 * (family == "llama"))
+    assert engine.info.adapters == ("whole", "some")
+    assert_each_matches(engine, models)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
+def test_across_ranks(load, tiny, tmp_path, family):
+    folders, models = two_adapters(tiny(family), tmp_path, family)
+    with closing(load(tiny(family), folders, device="cpu", tensor_parallel_size=2)) as engine:
+        assert_each_matches(engine, models)
+
+
+@pytest.mark.parametrize("lossy", ["weights", "kv"])
+def test_on_quantised_weights_or_kv(load, device, tmp_path, lossy):
+    """The error is that of 8 bits, and far below what an adapter changes. Qwen2's K is rescaled for an int8 cache."""
+    from safetensors.torch import load_file, save_file
+
+    base = tiny_checkpoint(tmp_path / "base", "qwen2")
+    weights = load_file(base / "model.safetensors")
+    weights["model.layers.0.self_attn.k_proj.bias"][[7, 23]] = 40 if lossy == "kv" else 0
+    weights["model.layers.0.self_attn.q_proj.weight"][7::8] /= 40
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    folders, models = two_adapters(base, tmp_path, "qwen2")
+    settings = {"kv_cache_dtype": "int8"}
+    if lossy == "weights":
+        settings = {"quantization": "fp8", "dtype": "bfloat16"} if device == "cuda" else {"quantization": "int8"}
+    tokens = prompt(100)
+    for name, update in run_each(load(base, folders, **settings), folders, tokens, score_from=1).items():
+        own, plain = (expected_logprobs(tokens[:1], update, models[each]) for each in (name, None))
+        errors = [(values(update) - each[range(len(each)), update.tokens]).abs().mean() for each in (own, plain)]
+        assert 1e-4 < errors[0] < errors[1] / (3 if device == "cuda" and lossy == "weights" else 10)
+
+
+def test_on_an_encoder(load, tmp_path):
+    base, tokens = tiny_checkpoint(tmp_path / "base", "bert", kind=AutoModel), prompt(30)
+    merged = adapt(AutoModel.from_pretrained(base), tmp_path / "tuned")
+    (vector,) = summarize(load(base, {"tuned": tmp_path / "tuned"}), [tokens], adapter="tuned")
+    torch.testing.assert_close(vector, merged(torch.tensor([tokens])).last_hidden_state[0].mean(0), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"use_dora": True},
+        {"modules_to_save": ["lm_head"]},
+        {"bias": "all"},
+        {"lora_bias": True},
+        {"trainable_token_indices": [0]},
+        {"layer_replication": [[0, 1]]},
+        {"alora_invocation_tokens": [3]},
+        {"target_parameters": ["mlp.experts.down_proj"]},
+        {"init_lora_weights": "pissa"},
+        {"peft_type": "IA3"},
+        {"use_something_new": True},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_an_option_that_is_not_built_is_refused_by_name(tiny, tmp_path, option):
+    LoraConfig(target_modules=["q_proj"]).save_pretrained(tmp_path)
+    Engine.check(tiny(), adapters={"tuned": tmp_path})
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | option))
+    with pytest.raises(SetupError, match=rf"adapter_config\.json (sets|has) {next(iter(option))}"):
+        Engine.check(tiny(), adapters={"tuned": tmp_path})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("family", "targets", "message"),
+    [
+        ("qwen3", ["q_proj"], r"is for another model: it has \[8, 96\] and \[192, 8\] for layers.0.self_attn.q_proj"),
+        ("gpt2", ["c_attn"], "holds base_model.model.transformer.h.0.attn.c_attn.lora_A.weight: it is for another"),
+        ("llama", ["q_proj", "embed_tokens"], "holds base_model.model.model.embed_tokens"),
+        ("llama", ["q_proj", "lm_head"], "holds base_model.model.lm_head"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_refused(load, tiny, tmp_path, family, targets, message):
+    adapt(oracle(tiny(family)), tmp_path, target_modules=targets)
+    with pytest.raises(SetupError, match=f"the adapter 'tuned' {message}"):
+        load(tiny(), {"tuned": tmp_path})
+
+
+def test_an_unknown_adapter_is_refused(load, tiny):
+    with pytest.raises(RequestError, match="no adapter 'tuned'"):
+        run_each(load(tiny()), ["tuned"], [5])
