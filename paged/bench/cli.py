@@ -14,7 +14,8 @@ from paged_inference_engine import EngineConfig, SetupError
 
 from .workloads import SHAPES, WORKLOADS, Workload, write_shape
 
-Name = Literal["single", "batch16", "mixed", "prefill", "long", "short", "short16"]
+Uncached = Literal["single", "batch16", "mixed", "prefill", "long", "short", "short16", "long32k"]
+Name = Literal[Uncached, "deep", "agents", "embed"]
 POSITIVE = Parameter(validator=validators.Number(gt=0))
 app = App(name="bench")
 
@@ -36,8 +37,9 @@ def engine(
 
     Parameters
     ----------
-    model: Any model, or a shape with random weights: qwen3-0.6b, llama-3.2-1b, llama-3.1-8b, qwen3-30b-a3b, qwen3.5-9b.
-    workload: Default: the first four on a GPU, the last two on a CPU.
+    model: Any model, or a shape with random weights: qwen3-0.6b, llama-3.2-1b, llama-3.1-8b, qwen3-30b-a3b, qwen3.5-9b,
+        qwen3-embedding-0.6b.
+    workload: Default: the first four on a GPU, short and short16 on a CPU, and embed for a model that embeds.
     peer: Another engine to time in the same run, with its own defaults. It shares the dtype, sampling and
         context; vLLM also the quantization and --tensor-parallel-size.
     peer_python: The Python that has the peers installed.
@@ -83,7 +85,7 @@ def _print_engines(model: str, report: dict[str, Any]) -> None:
 def http(
     url: str = "http://127.0.0.1:8000",
     *,
-    workload: Name = "short16",
+    workload: Uncached = "short16",
     requests: Annotated[int, POSITIVE] | None = None,
     concurrency: Annotated[int, POSITIVE] | None = None,
     rate: Annotated[float, POSITIVE] | None = None,

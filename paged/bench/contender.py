@@ -13,20 +13,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]  # returns the output lengths
+Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]  # returns the output lengths: 0 to embed
 ROUTER = re.compile(r"\.(mlp|block_sparse_moe)\.gate\.weight$")  # as vLLM names it
 
 
 def paged(folder: str, config: dict[str, Any]) -> Generate:
     from paged_inference_engine import Engine, EngineConfig, Request, Sampling
+    from paged_inference_engine.api import Summary
 
     engine = Engine.load(folder, EngineConfig(**config))
     gc.freeze()  # as a worker does
 
     def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
         for index, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
-            engine.add(Request(str(index), prompt, Sampling(max_tokens=length, ignore_eos=True, **sampling)))
+            options = Sampling(max_tokens=length, ignore_eos=True, **sampling)
+            engine.add(Request(str(index), prompt, options, pooling=None if length else Summary()))
         done = engine.run_until_done()
+        engine.take_pooled()
         return [len(done[str(index)].tokens) for index in range(len(prompts))]
 
     return generate
@@ -64,8 +67,11 @@ def vllm(folder: str, config: dict[str, Any]) -> Generate:
         llm.collective_rpc("spread_tokens_over_experts")
 
     def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        if not any(lengths):
+            return [0 for _ in llm.embed(inputs, use_tqdm=False)]
         params = [SamplingParams(max_tokens=n, ignore_eos=True, detokenize=False, **sampling) for n in lengths]
-        done = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        done = llm.generate(inputs, params, use_tqdm=False)
         return [len(result.outputs[0].token_ids) for result in done]
 
     return generate

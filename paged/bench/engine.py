@@ -38,10 +38,13 @@ def compare(
     if config.speculative_tokens:
         raise SetupError("--speculative-tokens would be flattered by random prompts: use benchmarks/drafts.py")
     spec, changed = read_spec(folder), config.model_dump(exclude_defaults=True) | filters
-    needed = [sum(size) for name in names for size in WORKLOADS[name].sizes]
+    needed = [WORKLOADS[name].context for name in names]
     context = config.max_model_len or min(max([CONTEXT, *needed]), spec.max_positions)
     config = settle(config.model_copy(update={"max_model_len": context}), spec)
-    workloads = {name: WORKLOADS[name] for name in names or DEFAULTS[config.device]}
+    workloads = {name: WORKLOADS[name] for name in names or (["embed"] if spec.summary else DEFAULTS[config.device])}
+    for name, workload in workloads.items():
+        if workload.embeds != bool(spec.summary):
+            raise SetupError(f"the workload {name} needs a model that {'embeds' if workload.embeds else 'generates'}")
     for peer, python in peers.items():
         _check_installed(peer, python)
     pythons = {"paged": sys.executable} | peers
@@ -52,7 +55,7 @@ def compare(
         started = time.perf_counter()
         try:
             with _Contender(python, engine, folder, config) as contender:
-                contender.seconds([[11, 12, 13]], [1], {"temperature": 0})
+                contender.seconds([[11, 12, 13]], [0 if spec.summary else 1], {"temperature": 0})
                 rates: dict[str, Any] = {"first_token_seconds": round(time.perf_counter() - started, 1)}
                 for index, (name, workload) in enumerate(workloads.items()):
                     progress(f"{engine}: {name}", (place + index / len(workloads)) / len(pythons))
@@ -89,8 +92,12 @@ def _rates(
 ) -> dict[str, float]:
     sampling, lengths = {"temperature": workload.temperature} | filters, [n for _, n in workload.sizes]
     contender.seconds(workload.prompts("warm", vocab_size)[:32], [min(n, 8) for n in lengths[:32]], sampling)
-    seconds = [contender.seconds(workload.prompts(run, vocab_size), lengths, sampling) for run in range(runs)]
-    each = [round(workload.counted / taken, 1) for taken in seconds]
+    each = []
+    for run in range(runs):
+        prompts = workload.prompts(run, vocab_size)
+        if prefixes := workload.prefixes(prompts):
+            contender.seconds(prefixes, [1] * len(prefixes), sampling)
+        each.append(round(workload.counted / contender.seconds(prompts, lengths, sampling), 1))
     return {"median": statistics.median(each), "min": min(each), "max": max(each)}
 
 

@@ -51,17 +51,21 @@ def limit(workload: Workload, spec: ModelSpec, config: Settled, hardware: Hardwa
     """Tokens per second, if all requests ran together and each step read the memory and weights that it needs once."""
     stored = 2 if config.device == "cpu" and spec.dtype in ("bfloat16", "float16") else config.itemsize
     head_bytes = spec.vocab_size * spec.hidden * (1 if config.quantization == "int8" else stored)
-    outputs = [output for _, output in workload.sizes]
-    steps = Counter(sum(output > step for output in outputs) for step in range(1, max(outputs)))  # by their rows
+    decoded = [(prompt, output) for prompt, output in workload.sizes if output]
+    outputs = [output for _, output in decoded]
+    steps = Counter(
+        sum(output > step for output in outputs) for step in range(1, max(outputs, default=0))
+    )  # by their rows
     weight_bytes = 1 if config.quantization else stored
     read = sum(count * (spec.weights_read(rows) * weight_bytes + head_bytes) for rows, count in steps.items())
     token_bytes = one_page(spec, config).page_bytes * config.tensor_parallel_size / config.block_size
-    read += token_bytes * sum((output - 1) * (prompt + output / 2) for prompt, output in workload.sizes)
+    read += token_bytes * sum((output - 1) * (prompt + output / 2) for prompt, output in decoded)
+    read += token_bytes * workload.prefix * (steps.total() if workload.shared else sum(steps.elements()))
     state_bytes = sum(4 * delta.heads * delta.dim**2 for delta in spec.deltas)
     read += 2 * state_bytes * sum(output - 1 for output in outputs)  # each is read, and written back
 
     product = spec.weights_read(1) * (1 if config.quantization == "fp8" else 2)  # fp8 arithmetic is twice as fast
     channels = sum(attention.heads * attention.dim for attention in spec.attentions)
-    flops = sum(prompt * (product + 2 * prompt * channels) for prompt, _ in workload.sizes)
+    flops = sum(prompt * (product + (2 * prompt + 4 * workload.prefix) * channels) for prompt, _ in workload.sizes)
     seconds = read / hardware.bytes_per_second + flops / hardware.flops
     return workload.counted * config.tensor_parallel_size / seconds

@@ -42,6 +42,14 @@ _EXPERTS = {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+_LONG = {"max_position_embeddings": 131072}
+_LAST_TOKEN = {
+    "modules.json": [
+        {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"},
+        {"idx": 1, "name": "1", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ],
+    "1_Pooling/config.json": {"word_embedding_dimension": 1024, "pooling_mode_lasttoken": True},
+}
 _HYBRID = {
     "architectures": ["Qwen3_5ForCausalLM"],
     "model_type": "qwen3_5_text",
@@ -56,17 +64,20 @@ _HYBRID = {
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _QWEN | dict(zip(_SIZES, (1024, 3072, 28, 128, True), strict=True)),
     "llama-3.2-1b": _LLAMA | dict(zip(_SIZES, (2048, 8192, 16, 64, True), strict=True)),
-    "llama-3.1-8b": _LLAMA | dict(zip(_SIZES, (4096, 14336, 32, 128, False), strict=True)),
+    "llama-3.1-8b": _LLAMA | dict(zip(_SIZES, (4096, 14336, 32, 128, False), strict=True)) | _LONG,
     "qwen3-30b-a3b": _QWEN | dict(zip(_SIZES, (2048, 6144, 48, 128, False), strict=True)) | _EXPERTS,
     "qwen3.5-9b": _QWEN | dict(zip(_SIZES, (4096, 12288, 32, 256, False), strict=True)) | _HYBRID,
 }
+SHAPES["qwen3-embedding-0.6b"] = SHAPES["qwen3-0.6b"]
+_OTHER_FILES = {"qwen3-embedding-0.6b": _LAST_TOKEN}
 
 
 def write_shape(name: str, folder: Path | None = None, **changes: Any) -> Path:
     """The default folder is always the same, because vLLM's compile cache is keyed by the path."""
     folder = folder or Path(tempfile.gettempdir(), "paged-shapes", name)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(SHAPES[name] | changes))
+    for file, content in ({"config.json": SHAPES[name] | changes} | _OTHER_FILES.get(name, {})).items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_text(json.dumps(content))
     return folder
 
 
@@ -75,17 +86,32 @@ class Workload:
     """Requests that are all submitted at once and ignore end tokens."""
 
     temperature: float
-    sizes: list[tuple[int, int]]  # (prompt tokens, output tokens)
+    sizes: list[tuple[int, int]]  # (new prompt tokens, output tokens). With no output, a request is for an embedding
+    prefix: int = 0  # tokens before each prompt, which are cached before the clock starts
+    shared: bool = False  # all have the same prefix
+
+    @property
+    def context(self) -> int:
+        return self.prefix + max(map(sum, self.sizes))
+
+    @property
+    def embeds(self) -> bool:
+        return not any(output for _, output in self.sizes)
 
     @property
     def counted(self) -> int:
-        """Output tokens, or prompt tokens where each request stops at its first."""
-        return sum(prompt if output == 1 else output for prompt, output in self.sizes)
+        """Output tokens, or prompt tokens where each request has one at most."""
+        return sum(prompt if output <= 1 else output for prompt, output in self.sizes)
 
     def prompts(self, seed: object, vocab_size: int) -> list[list[int]]:
         """Use a new seed for each run, or the prefix cache answers it."""
-        rng = random.Random(f"{seed} {self.sizes}")
-        return [rng.choices(range(10, min(30000, vocab_size)), k=length) for length, _ in self.sizes]
+        rng, ids = random.Random(f"{seed} {self.sizes}"), range(10, min(30000, vocab_size))
+        common = rng.choices(ids, k=self.prefix if self.shared else 0)
+        return [common + rng.choices(ids, k=self.prefix - len(common) + length) for length, _ in self.sizes]
+
+    def prefixes(self, prompts: list[list[int]]) -> list[list[int]]:
+        """What to run first. Each has a token more, since a prompt's last is never taken from the cache."""
+        return [prompt[: self.prefix + 1] for prompt in prompts[: 1 if self.shared else None] if self.prefix]
 
 
 WORKLOADS = {
@@ -94,6 +120,10 @@ WORKLOADS = {
     "mixed": Workload(0.6, [(100 + n * 397 % 925, 100 + n * 613 % 925) for n in range(256)]),
     "prefill": Workload(0.0, [(2048, 1)] * 64),
     "long": Workload(0.0, [(8000, 1)] * 8),
+    "long32k": Workload(0.0, [(32000, 1)] * 2),
+    "deep": Workload(0.6, [(64, 256)] * 4, prefix=30720),
+    "agents": Workload(0.6, [(192, 256)] * 64, prefix=12288, shared=True),
+    "embed": Workload(0.0, [(32 + n * 397 % 481, 0) for n in range(2048)]),
     "short": Workload(0.0, [(64, 64)]),
     "short16": Workload(0.0, [(64, 64)] * 16),
 }

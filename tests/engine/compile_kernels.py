@@ -97,7 +97,7 @@ def products(arch):
 
 
 def adapters():
-    for rows, rank in (16, 16), (512, 16), (16, 512), (512, 512):
+    for rows, rank in (16, 16), (512, 16), (512, 64), (512, 512):
         cuda.adapt(*adapt_case(BF16, rows, 4096, [1024, 1024], count=8, rank=rank), "swiglu")
     cuda.attend(*attention_case(cuda, torch.float16, 12, 12, 32, 64, [], [(0, 9)], turned=0, extras="encoder"))
 

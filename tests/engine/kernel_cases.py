@@ -16,6 +16,7 @@ from paged_inference_engine.ops.records import (
     LowRank,
     Norm,
     Rotation,
+    Shared,
     States,
     Table,
     Tips,
@@ -160,6 +161,7 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
         chunks=ints([*whole, (0, 0)] if whole else []).view(-1, 2),
         outputs=None,
         independent=not chunks,
+        shared=Shared(tiles=ints([[0] * 4]), decodes=ints([[0] * 3] * (decoding + 1))) if chunks else None,
     )
 
 

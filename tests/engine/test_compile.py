@@ -23,8 +23,10 @@ def test_kernels_compile(arch, kilobytes):
     # A Triton that cannot prove a tile aligned gives the right results, slowly. Biases and scales may be narrow.
     assert [kernel for kernel in compiled if kernel["narrow_loads"] > 32] == []
     assert [kernel for kernel in compiled if kernel["wants_prefetch"] and not kernel["prefetches"]] == []
-    if arch == 90:  # where they were tuned. Prefill spills with heads of 512 bytes
-        assert {kernel["name"] for kernel in compiled if kernel["spilled"]} <= {"prefill"}
+    if arch == 90:  # where they were tuned. Some spill with heads of 512 bytes, or rank 512
+        assert {kernel["name"] for kernel in compiled if kernel["spilled"]} <= {"prefill", "shared_prefix", "expand"}
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    missed = set(re.findall(r"  launch\(\s*(\w+),", source)) ^ {kernel["name"] for kernel in compiled}
+    missed = set(re.findall(r"  (?:launch|_launch_tiles)\(\s*(?!kernel,)(\w+),", source)) ^ {
+        kernel["name"] for kernel in compiled
+    }
     assert missed == (set() if arch == 90 else {"many_rows"})

@@ -68,9 +68,9 @@ def test_fp8_runs_only_in_bfloat16(edited):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported; supported: gpt2, granite"),
+        ({"model_type": "mamba"}, "'mamba' is not supported; supported: bert, gpt2, granite"),
         ({"model_type": ...}, "lacks 'model_type'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification is not supported"),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3 is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type 'dynamic', which is not supported; supported: 'de"),
         ({"rope_parameters": {"rope_type": "linear"}}, "lacks 'factor', which rope_type 'linear' needs"),

@@ -153,6 +153,18 @@ class Tips:
     ahead: Tensor  # int32: 0 at the slot's newest token, 1 at its first draft, and so on
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Shared:
+    """Prefixes that several decodes hold. Reading each once for all of them is optional, and changes no result.
+
+    A tile leaves a *part* for each of its rows, numbered tile * `Ops.tile_rows` + row. A run of rows has consecutive
+    tiles, which divide its prefix.
+    """
+
+    tiles: Tensor  # [tiles, 4]: first row, row count, first position, and the position after the last
+    decodes: Tensor  # [decodes, 3]: the positions that tiles cover for it, its first part, and how many it has
+
+
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Batch:
     """One step's rows: the decodes, then the chunks, then padding. All tensors are int32."""
@@ -169,6 +181,7 @@ class Batch:
     tiles: Tensor  # [tiles, 2]: first row and row count of each piece of a chunk; padding has no rows
     chunks: Tensor  # likewise for whole chunks, with the padding last
     outputs: Tensor | None  # the rows that need logits; None is all
+    shared: Shared | None = None
     adapters: Tensor | None = None  # [rows], -1 for none. None if no row has one
     output_adapters: Tensor | None = None  # likewise for `outputs`
     independent: bool  # no row reads K or V that another row stores in this step

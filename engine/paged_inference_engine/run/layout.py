@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..schedule.plan import Plan
+from .shared_tiles import SHARED_TILES, fill_shared
 
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
 PADDED_ROWS = 2048  # above it, padding costs more than launching kernels one by one, so a step gets little
 LITTLE_PADDING = 128
+COLUMNS = {"tiles": 2, "chunks": 2, "shared_tiles": 4, "shared_decodes": 3}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +28,8 @@ class Fields(Generic[Array]):
     outputs: Array  # [outputs]: the rows that sample, of which decodes are the first, then those that score or pool
     sample_slots: Array  # [outputs], for those that sample
     ahead: Array  # [outputs], likewise: see `Tips`
+    shared_tiles: Array  # see `Shared`. Like `tiles`, they need a shape that has some
+    shared_decodes: Array
     adapters: Array  # [rows] if any has one, -1 for none
     output_adapters: Array  # [outputs], likewise
 
@@ -44,6 +48,11 @@ class Shape(NamedTuple):
         return bool(self.tiles) == bool(other.tiles) and all(a <= b for a, b in zip(self, other, strict=True))
 
     @property
+    def shares(self) -> bool:
+        """Steps with shared prefixes borrow the graphs for prompts, so that plain decodes pay nothing for them."""
+        return bool(self.tiles and self.decodes)
+
+    @property
     def size(self) -> int:
         return sum(map(_aligned, self._lengths().values()))
 
@@ -52,8 +61,8 @@ class Shape(NamedTuple):
         for name, length in self._lengths().items():
             views[name] = data[start : start + length]
             start += _aligned(length)
-        for name in ("tiles", "chunks"):
-            views[name] = views[name].reshape(self.tiles, 2)
+        for name, columns in COLUMNS.items():
+            views[name] = views[name].reshape(len(views[name]) // columns, columns)
         return Fields(**views)
 
     def blank(self) -> "Layout":
@@ -73,6 +82,8 @@ class Shape(NamedTuple):
             "outputs": self.outputs,
             "sample_slots": self.outputs,
             "ahead": self.outputs,
+            "shared_tiles": 4 * SHARED_TILES if self.shares else 0,
+            "shared_decodes": 3 * self.decodes if self.shares else 0,
             "adapters": self.rows if self.adapted else 0,
             "output_adapters": self.outputs if self.adapted else 0,
         }
@@ -111,7 +122,12 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
     outputs, drafts = sampling + scoring, decodes > len(plan.decodes)
     adapted = any(span.adapter >= 0 for span in plan.spans)
     exact = Shape(
-        rows=rows, decodes=decodes, tiles=len(tiles), outputs=max(1, len(outputs)), drafts=drafts, adapted=adapted
+        rows=rows,
+        decodes=decodes,
+        tiles=len(tiles) or min(1, len(plan.shared)),
+        outputs=max(1, len(outputs)),
+        drafts=drafts,
+        adapted=adapted,
     )
     most = max(PADDED_ROWS, rows + LITTLE_PADDING)
     shape = next((shape for shape in shapes if rows <= shape.rows <= most and exact.fits(shape)), exact)
@@ -128,10 +144,13 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
         fields.slots[row : row + span.rows] = span.slot
         fields.positions[row : row + span.rows] = np.arange(span.start, span.start + span.rows)
         row += span.rows
-    if tiles:  # without any, every row is an output
+    if shape.tiles:  # without any, every row is an output
+        fields.outputs[: len(outputs)] = outputs
+    if plan.shared:
+        fill_shared(plan, tile_rows, fields.shared_tiles, fields.shared_decodes)
+    if tiles:
         tiles.sort(reverse=True)  # the latest positions have the most to read, so they start first
         fields.tiles[: len(tiles)] = [(tile.row, tile.rows) for tile in tiles]
-        fields.outputs[: len(outputs)] = outputs
     if adapted:
         fields.adapters[:rows] = np.repeat([span.adapter for span in plan.spans], [span.rows for span in plan.spans])
         fields.output_adapters[: len(outputs)] = fields.adapters[outputs]

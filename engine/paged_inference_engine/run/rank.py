@@ -14,7 +14,7 @@ from ..model.decoder import Decoder
 from ..model.loader import Setup, load_decoder
 from ..model.spec import ModelSpec
 from ..ops.interface import ops_for
-from ..ops.records import LENGTH, PREVIOUS_LENGTH, SECOND_TEXT, Batch, Tips
+from ..ops.records import LENGTH, PREVIOUS_LENGTH, SECOND_TEXT, Batch, Shared, Tips
 from .arena import Arena
 from .budget import count_blocks
 from .graphs import Graphs, compiled_shapes, graph_shapes
@@ -83,6 +83,7 @@ class Rank:
             tiles=fields.tiles,
             chunks=fields.chunks,
             outputs=fields.outputs if shape.tiles else None,
+            shared=Shared(tiles=fields.shared_tiles, decodes=fields.shared_decodes) if shape.shares else None,
             adapters=fields.adapters if shape.adapted else None,
             output_adapters=fields.output_adapters if shape.adapted else None,
             independent=not (shape.tiles or shape.drafts),

@@ -1,6 +1,7 @@
 """What the scheduler asks of a runner for one step, and what comes back."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..api import Logprob
 from .sequence import Sequence
@@ -23,6 +24,11 @@ class Span:
     @property
     def live(self) -> bool:
         return self.epoch == self.seq.epoch
+
+
+class SharedPrefix(NamedTuple):
+    spans: list[Span]  # consecutive decodes
+    positions: int  # whole blocks, which all of them hold
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,6 +55,7 @@ class Plan:
     table_writes: list[TableWrite] = field(default_factory=list)
     decodes: list[Span] = field(default_factory=list)  # the slot's newest token, then drafts; longest first
     chunks: list[Span] = field(default_factory=list)  # tokens that the host loaded
+    shared: list[SharedPrefix] = field(default_factory=list)  # a runner may read each just once
 
     @property
     def spans(self) -> list[Span]:

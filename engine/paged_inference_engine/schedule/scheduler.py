@@ -15,6 +15,7 @@ from .checks import check_request
 from .memory import Memory
 from .plan import Plan, Span, StepResult
 from .sequence import Sequence
+from .sharing import arrange
 
 DRAFT_ROWS = 64  # drafts stop where decodes would pass this many rows: beyond it, extra rows are no longer nearly free
 LONGEST_DRAFT_PAUSE = 24  # a drafting step costs up to 1.5 plain ones, so futile tries cost about 2%
@@ -79,6 +80,8 @@ class Scheduler:
         while budget and self._waiting and preemptions == self._preemptions and self._admit(plan, budget):
             budget -= self._plan_chunk(plan, self._running[-1], budget)
         plan.decodes.sort(key=attrgetter("start"), reverse=True)  # attention balances best with the long ones first
+        if self._config.device == "cuda" and len(plan.decodes) > 1:
+            plan.decodes, plan.shared = arrange(plan.decodes, self._config.block_size)
         return plan
 
     def masks(self, plan: Plan) -> dict[int, bytes]:

@@ -42,7 +42,7 @@ MANY = Tiling(rows=64, splits=2, down_bytes=2**12, outputs=128, ranks=16)
 
 def adapt(y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor, activation: Activation | None) -> Tensor:
     (rows, outputs), (matrices, count, rank, inputs) = y.shape, low_rank.down.shape
-    tiling = FEW if rows <= FEW_ROWS else MANY
+    tiling = FEW if rows <= FEW_ROWS or rank > 64 else MANY  # high ranks leave no room for many rows
     sizes = Sizes(*map(constexpr, (matrices, count, rank, tiling.splits)))
     narrow, row_tiles = x.new_empty(rows, matrices, tiling.splits, rank, dtype=torch.float32), cdiv(rows, tiling.rows)
     launch(

@@ -10,11 +10,13 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..records import KV, Attention, Batch, Norm
-from .decode import MOST_SPLITS, PART_TAIL, SPLIT_ROWS, decode, merge
+from ..records import KV, Attention, Batch, Norm, Shared
+from .attention_loop import PART_TAIL
+from .decode import MOST_SPLITS, SPLIT_ROWS, decode, merge
 from .kv import Cache, Heads, Turn, store
 from .launch import hopper, launch
 from .prefill import prefill
+from .shared import Prefixes, shared_prefix
 
 PREFILL_TILE = 64  # queries; 128 is 10% slower
 
@@ -25,6 +27,30 @@ class Tiling(NamedTuple):
     stages: int  # looking up the block takes half of them
     programs: int = 0  # how many decoding programs it takes to saturate memory
     trim: bool = False  # read nothing past a context's end: 3% faster for 256 sequences, 1.5% slower for 16
+    registers: int | None = None
+
+
+class _Layer(NamedTuple):
+    """What each of a layer's kernels needs."""
+
+    qkv: Tensor
+    out: Tensor
+    attention: Attention
+    heads: Heads
+    cache: Cache
+    q_turn: Turn
+    k_turn: Turn
+
+    @property
+    def padded_dim(self) -> int:
+        return self.heads.PADDED_DIM.value
+
+    @property
+    def padded_group(self) -> int:
+        return next_power_of_2(self.attention.heads // self.attention.kv_heads)
+
+    def new_parts(self, *shape: int) -> Tensor:
+        return self.qkv.new_empty(*shape, self.padded_dim + PART_TAIL.value, dtype=torch.float32)
 
 
 def tile_rows(attention: Attention) -> int:
@@ -32,46 +58,69 @@ def tile_rows(attention: Attention) -> int:
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
-    heads, cache, rotation = _heads(attention), _cache(kv, batch), attention.rotation
+    rotation = attention.rotation
     rope, query_scales = (rotation.table, rotation.query_scales) if rotation else (None, None)
-    q_turn, k_turn = _turn(attention.q_norm, rope, query_scales), _turn(attention.k_norm, rope, None)
-    group, padded_dim = next_power_of_2(attention.heads // attention.kv_heads), next_power_of_2(attention.dim)
-    block_size, int8 = kv.data.shape[3], kv.scales is not None
-    out = qkv.new_empty(len(qkv), attention.heads * attention.dim)
-
+    layer = _Layer(
+        qkv=qkv,
+        out=qkv.new_empty(len(qkv), attention.heads * attention.dim),
+        attention=attention,
+        heads=_heads(attention),
+        cache=_cache(kv, batch),
+        q_turn=_turn(attention.q_norm, rope, query_scales),
+        k_turn=_turn(attention.k_norm, rope, None),
+    )
     if not batch.independent:
         launch(
             store, grid=(len(qkv),), num_warps=2,
-            qkv=qkv, slots=batch.slots, positions=batch.positions, k_turn=k_turn, cache=cache, heads=heads,
-            PADDED_KV=next_power_of_2(attention.kv_heads),
+            qkv=qkv, slots=batch.slots, positions=batch.positions, k_turn=layer.k_turn, cache=layer.cache,
+            heads=layer.heads, PADDED_KV=next_power_of_2(attention.kv_heads),
         )  # fmt: skip
     if tiles := len(batch.tiles):
-        tiling = _prefill_tiling(padded_dim, qkv.itemsize, int8)
-        keys, cache_rows = min(tiling.keys, block_size), kv.data.view(-1, attention.dim)
-        launch(
-            prefill, grid=(attention.kv_heads, tiles), num_warps=tiling.warps, num_stages=tiling.stages,
-            qkv=qkv, out=out, tiles=batch.tiles, slots=batch.slots, positions=batch.positions, q_turn=q_turn,
-            cache=cache, descriptor=TensorDescriptor.from_tensor(cache_rows, [keys, padded_dim]) if hopper() else None,
-            lengths=batch.lengths, heads=heads, QUERIES=max(group, PREFILL_TILE), KEYS=keys,
-        )  # fmt: skip
-    if rows := len(batch.decodes):
-        tiling = _decode_tiling(padded_dim, qkv.itemsize, int8, few=batch.independent and rows <= 4)
-        keys, pieces = min(tiling.keys, block_size), cdiv(tiling.programs, attention.kv_heads)
-        split_rows, all_pieces = min(rows, SPLIT_ROWS.value), min(rows + pieces, rows * MOST_SPLITS.value)
-        part_size = padded_dim + PART_TAIL.value
-        parts = qkv.new_empty(split_rows, attention.heads, MOST_SPLITS.value, part_size, dtype=torch.float32)
-        launch(
-            decode, grid=(attention.kv_heads, all_pieces), num_warps=tiling.warps, num_stages=tiling.stages,
-            qkv=qkv, out=out, parts=parts, slots=batch.decodes, positions=batch.positions, rows=rows,
-            q_turn=q_turn, k_turn=k_turn, cache=cache, heads=heads,
-            QUERIES=max(16, group), KEYS=keys, PIECES=pieces, TRIM=tiling.trim, STORE=batch.independent,
-        )  # fmt: skip
-        launch(
-            merge, grid=(attention.heads, split_rows), num_warps=1,
-            parts=parts, out=out, slots=batch.decodes, positions=batch.positions, rows=rows, heads=heads,
-            KEYS=keys, PIECES=pieces,
-        )  # fmt: skip
-    return out
+        _launch_tiles(prefill, layer, batch, tiles, out=layer.out, tiles=batch.tiles, lengths=batch.lengths)
+    if len(batch.decodes):
+        shared = None if attention.window else batch.shared
+        _attend_decodes(layer, batch, _attend_shared(layer, batch, shared) if shared else None)
+    return layer.out
+
+
+def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **arguments: object) -> None:
+    """A kernel whose programs each take several rows, for one KV head."""
+    tiling, cache_rows = _prefill_tiling(layer), layer.cache.data.view(-1, layer.attention.dim)
+    keys = min(tiling.keys, layer.cache.BLOCK_SIZE.value)
+    launch(
+        kernel, grid=(layer.attention.kv_heads, count), num_warps=tiling.warps, num_stages=tiling.stages,
+        maxnreg=tiling.registers,
+        qkv=layer.qkv, slots=batch.slots, positions=batch.positions, q_turn=layer.q_turn, cache=layer.cache,
+        descriptor=TensorDescriptor.from_tensor(cache_rows, [keys, layer.padded_dim]) if hopper() else None,
+        heads=layer.heads, QUERIES=max(layer.padded_group, PREFILL_TILE), KEYS=keys, **arguments,
+    )  # fmt: skip
+
+
+def _attend_shared(layer: _Layer, batch: Batch, shared: Shared) -> Prefixes:
+    rows = tile_rows(layer.attention)
+    parts = layer.new_parts(len(shared.tiles) * rows, layer.attention.heads)
+    prefixes = Prefixes(tiles=shared.tiles, decodes=shared.decodes, parts=parts, TILE_ROWS=constexpr(rows))
+    _launch_tiles(shared_prefix, layer, batch, len(shared.tiles), prefixes=prefixes)
+    return prefixes
+
+
+def _attend_decodes(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> None:
+    rows, attention = len(batch.decodes), layer.attention
+    tiling = _decode_tiling(layer, few=batch.independent and rows <= 4)
+    keys, pieces = min(tiling.keys, layer.cache.BLOCK_SIZE.value), cdiv(tiling.programs, attention.kv_heads)
+    split_rows, all_pieces = min(rows, SPLIT_ROWS.value), min(rows + pieces, rows * MOST_SPLITS.value)
+    parts = layer.new_parts(split_rows, attention.heads, MOST_SPLITS.value)
+    launch(
+        decode, grid=(attention.kv_heads, all_pieces), num_warps=tiling.warps, num_stages=tiling.stages,
+        qkv=layer.qkv, out=layer.out, parts=parts, slots=batch.decodes, positions=batch.positions, prefixes=prefixes,
+        rows=rows, q_turn=layer.q_turn, k_turn=layer.k_turn, cache=layer.cache, heads=layer.heads,
+        QUERIES=max(16, layer.padded_group), KEYS=keys, PIECES=pieces, TRIM=tiling.trim, STORE=batch.independent,
+    )  # fmt: skip
+    launch(
+        merge, grid=(attention.heads, split_rows), num_warps=1,
+        parts=parts, out=layer.out, slots=batch.decodes, positions=batch.positions, prefixes=prefixes, rows=rows,
+        heads=layer.heads, KEYS=keys, PIECES=pieces,
+    )  # fmt: skip
 
 
 def _heads(attention: Attention) -> Heads:
@@ -106,7 +155,8 @@ def _turn(norm: Norm | None, rope: Tensor | None, position_scales: Tensor | None
     return Turn(gain=gain, eps=eps, rope=rope, position_scales=position_scales)
 
 
-def _prefill_tiling(dim: int, itemsize: int, int8: bool) -> Tiling:
+def _prefill_tiling(layer: _Layer) -> Tiling:
+    dim, itemsize, int8 = layer.padded_dim, layer.qkv.itemsize, layer.cache.scales is not None
     head_bytes = dim * itemsize
     if (dim, itemsize) == (256, 2) and hopper() and not int8:
         return Tiling(keys=32, warps=4, stages=5)
@@ -115,7 +165,8 @@ def _prefill_tiling(dim: int, itemsize: int, int8: bool) -> Tiling:
     return Tiling(keys=64, warps=4, stages=5 if head_bytes == 256 and hopper() and not int8 else 2)
 
 
-def _decode_tiling(dim: int, itemsize: int, int8: bool, few: bool) -> Tiling:
+def _decode_tiling(layer: _Layer, few: bool) -> Tiling:
+    dim, itemsize, int8 = layer.padded_dim, layer.qkv.itemsize, layer.cache.scales is not None
     head_bytes = dim * itemsize
     if (dim, itemsize) == (256, 2) and not (few or int8):
         return Tiling(keys=32, warps=2, stages=5, programs=128, trim=True)

@@ -6,6 +6,7 @@ import triton.language as tl
 from .kv import cache_row, unpadded
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+PART_TAIL = tl.constexpr(4)  # after the result of part of a context: the log of its weight, padded to 16 bytes
 
 
 @triton.jit
@@ -61,6 +62,12 @@ def _tile(cache, descriptor, row, used, heads, KEYS: tl.constexpr, TRIM: tl.cons
             return tl.load(tile, unpadded(key < used, heads), 0.0)
         else:
             return tl.load(tile)
+
+
+@triton.jit
+def store_part(part, result, top, total, live, heads):
+    tl.store(part + tl.arange(0, heads.PADDED_DIM)[None, :], result, live)
+    tl.store(part + heads.PADDED_DIM, (top + tl.log2(total))[:, None], live)
 
 
 @triton.jit

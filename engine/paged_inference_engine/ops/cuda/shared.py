@@ -1,0 +1,73 @@
+"""Attention to a prefix that several decodes share. It is read once for a tile of them, as a prompt's rows read it.
+
+Each decode then attends to the rest of its context, and joins these parts to its own softmax.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .attention_loop import PART_TAIL, accumulate, empty_softmax, store_part
+from .kv import block_table, load_heads
+from .launch import await_inputs
+
+
+class Prefixes(NamedTuple):
+    """`records.Shared`, with the parts."""
+
+    tiles: Tensor
+    decodes: Tensor
+    parts: Tensor  # float32 [part, query head, padded dim + PART_TAIL]
+    TILE_ROWS: tl.constexpr
+
+
+@triton.jit
+def shared_prefix(
+    qkv, slots, positions, prefixes, q_turn, cache, descriptor, heads,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    GROUP: tl.constexpr = heads.QUERIES // heads.KV
+    kv_head, tile = tl.program_id(0), prefixes.tiles + 4 * tl.program_id(1)
+    first_row, count, start, stop = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    blocks = block_table(cache, tl.load(slots + first_row))
+    await_inputs(OVERLAP)
+    if count == 0:
+        return
+    place = tl.arange(0, QUERIES)[:, None]
+    token, q_head, live = tl.minimum(place // GROUP, count - 1), kv_head * GROUP + place % GROUP, place < count * GROUP
+    starts = qkv + ((first_row + token) * heads.IN_ROW + q_head) * heads.DIM
+    query = load_heads(starts, live, tl.load(positions + first_row + token), q_turn, heads).to(qkv.dtype.element_ty)
+    softmax = accumulate(
+        empty_softmax(QUERIES, heads), query, positions=None, start=start, stop=stop, kv_head=kv_head,
+        cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=False, TRIM=False,
+    )  # fmt: skip
+    weighted, top, total = softmax
+    part = _part(prefixes, tl.program_id(1) * prefixes.TILE_ROWS + token, q_head, heads)
+    store_part(part, weighted * (1 / total)[:, None], top, total, live, heads)
+
+
+@triton.jit
+def shared_positions(prefixes, row, rows):
+    return tl.load(prefixes.decodes + 3 * row, row < rows, 0)
+
+
+@triton.jit
+def join_parts(softmax, prefixes, row, split, splits, q_head, live, heads):
+    """Fold a row's parts into its running softmax. The splits of its own context take turns."""
+    weighted, top, total = softmax
+    first, count = tl.load(prefixes.decodes + 3 * row + 1), tl.load(prefixes.decodes + 3 * row + 2)
+    for index in range(split, count, splits):
+        part = _part(prefixes, first + index * prefixes.TILE_ROWS, q_head, heads)
+        result = tl.load(part + tl.arange(0, heads.PADDED_DIM)[None, :], live, 0.0)
+        log_weight = tl.load(part + heads.PADDED_DIM, live, 0.0).reshape(top.shape)
+        new_top = tl.maximum(top, log_weight)
+        weight, decay = tl.exp2(log_weight - new_top), tl.exp2(top - new_top)
+        weighted, top, total = weighted * decay[:, None] + result * weight[:, None], new_top, total * decay + weight
+    return weighted, top, total
+
+
+@triton.jit
+def _part(prefixes, part, q_head, heads):
+    return prefixes.parts + (part * heads.QUERIES + q_head) * (heads.PADDED_DIM + PART_TAIL)
