@@ -14,6 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from paged_common.settings import HttpSettings
 from paged_inference_engine.api import SetupError
 
+CHAT = "/v1/chat/completions"
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
 
 
@@ -88,11 +89,15 @@ def chat(
 def _model_of(server: _Server) -> str:
     try:
         with server.open("/v1/models", timeout=10) as reply:
-            return json.load(reply)["data"][0]["id"]
+            model = json.load(reply)["data"][0]
+            name, routes = model["id"], model.get("routes", [CHAT])
     except _Refused as error:
         raise SetupError(f"{server.url} refused: {error}") from error
     except (OSError, HTTPException, ValueError, LookupError) as error:
         raise SetupError(f"no server answers at {server.url} ({error}): start `paged serve`, or give --url") from error
+    if CHAT not in routes:
+        raise SetupError(CONTROL.sub("", f"{name} cannot chat: it answers {', '.join(routes)}"))
+    return name
 
 
 def _piped_text() -> str:
@@ -114,7 +119,7 @@ def _typed_lines() -> Iterator[str]:
 def _chunks(server: _Server, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
     try:
-        with server.open("/v1/chat/completions", body) as lines:
+        with server.open(CHAT, body) as lines:
             for line in lines:
                 if line.startswith(b"data: [DONE]"):
                     return

@@ -2,25 +2,43 @@
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, cast, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 from paged_common.chat.prompt import Prompter
 from paged_common.chat_template import Message
-from paged_common.model_files import fetch_model
+from paged_common.model_files import Variant, fetch_model
 from paged_common.sampling_defaults import sampling_defaults
+from paged_common.summaries.recipe import Recipe, read_recipe
+from paged_common.summaries.values import best_first
 from paged_common.tokenizer import Tokenizer
+from paged_frontend.generation import Unavailable
 from paged_frontend.jobs import JobMaker
+from paged_frontend.summaries.jobs import SummaryMaker
+from paged_frontend.summaries.work import Work
 from paged_inference_engine import Engine, EngineConfig, RequestError, Sampling, SetupError
 from paged_inference_engine.files.decision_head import find_head
+from paged_inference_engine.files.task import Embedder
 
-from .library.inputs import Options, checked_messages, checked_prompt, checked_text, is_batch, is_one_prompt, naming_row
-from .library.results import Result
+from .library.inputs import (
+    EmbeddingOptions,
+    Options,
+    RerankOptions,
+    checked_messages,
+    checked_prompt,
+    checked_text,
+    checked_texts,
+    is_batch,
+    is_one_prompt,
+    naming_row,
+)
+from .library.results import Ranked, Result
 from .library.row import Row
-from .library.running import Runner
+from .library.running import Run, Runner
 from .progress import progress_bar
 
 TEXT_MAX_TOKENS = 256  # as /generate: a bare prompt may never lead to an end token
 
+T = TypeVar("T")
 Prompt = str | list[int] | list[Message]
 PerPrompt = Mapping[str, Any] | Iterable[Mapping[str, Any]] | None
 
@@ -31,21 +49,32 @@ class LLM:
     Each method takes the fields of a chat completion as keywords, with `logprobs` as a count. None means the default.
     """
 
-    def __init__(self, model: str | Path | None = None, *, chat_template: str | Path | None = None, **settings: Any):
+    def __init__(
+        self,
+        model: str | Path | None = None,
+        *,
+        chat_template: str | Path | None = None,
+        hf_overrides: dict[str, Any] | None = None,
+        **settings: Any,
+    ):
         if "tp" in settings:
             settings["tensor_parallel_size"] = settings.pop("tp")
         config = EngineConfig(**settings)
-        name = str(model) if model else None
-        folder = fetch_model(name, weights=False)
+        name, variant = str(model) if model else None, Variant(config_overrides=hf_overrides)
+        folder = fetch_model(name, weights=False, variant=variant)
         if find_head(folder):
             remedy = "send /v1/systemone requests to `paged serve` or `paged run-batch`"
             raise SetupError(f"{name} is a Clef decision model, which writes no text: {remedy}")
-        tokenizer = Tokenizer(folder)
-        self._prompter = Prompter.load(folder, tokenizer, chat_template)
+        tokenizer, recipe = Tokenizer(folder), read_recipe(folder)
+        self._prompter = None if recipe else Prompter.load(folder, tokenizer, chat_template)
+        self._summaries = (
+            SummaryMaker(folder, recipe, tokenizer, chat_template, lambda: limits, most_tokens=None) if recipe else None
+        )
+        self._calls = _calls_for(recipe)
         defaults = sampling_defaults(folder)
         if config.load_format != "dummy":
             Engine.check(folder, config)
-            folder = fetch_model(name, weights=True)
+            folder = fetch_model(name, weights=True, variant=variant)
         self.engine = Engine.load(folder, config)
         limits = self.engine.info.limits
         self._jobs = JobMaker(tokenizer, self._prompter, lambda asked: Sampling(**defaults | asked), lambda: limits)
@@ -68,7 +97,7 @@ class LLM:
         for index, (prompt, own) in enumerate(zip(each, owns, strict=True)):
             with naming_row("prompts", index if listed else None):
                 rows.append(self._row(checked_prompt(prompt), Options.model_validate({**shared, **own}), raw))
-        self._finish(rows)
+        self._finish([row.runs for row in rows])
         return [row.result() for row in rows]
 
     @overload
@@ -117,6 +146,23 @@ class LLM:
         if run.error:
             raise RuntimeError(run.error)
 
+    @overload
+    def embed(self, texts: str, **options: Any) -> list[float]: ...
+    @overload
+    def embed(self, texts: Iterable[str], **options: Any) -> list[list[float]]: ...
+    def embed(self, texts: str | Iterable[str], **options: Any) -> list[float] | list[list[float]]:
+        """A text's vector, or a list of them as one batch. `options` are the fields of /v1/embeddings."""
+        maker, fields = self._maker_for("embed"), EmbeddingOptions.model_validate(options)
+        vectors = list(self._summarize(fields.embed(maker, checked_texts(texts, "texts"), "texts")))
+        return vectors if is_batch(texts) else vectors[0]
+
+    def rerank(self, query: str, documents: Iterable[str], **options: Any) -> list[Ranked]:
+        """The documents, best first. `options` are the fields of /v1/rerank, such as `top_n`."""
+        maker, fields = self._maker_for("rerank"), RerankOptions.model_validate(options)
+        texts = checked_texts(documents, "documents")
+        scores = self._summarize(fields.score(maker, [checked_text(query, "query")], texts))
+        return [Ranked(index=i, score=scores[i], document=texts[i]) for i in best_first(scores, fields.top_n)]
+
     def close(self) -> None:
         self.engine.close()
 
@@ -126,7 +172,27 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_can(self, call: str) -> None:
+        if call not in self._calls:
+            remedy = " or ".join(self._calls) or "/classify, with `paged serve` or `paged run-batch`"
+            raise RequestError(f"this model cannot {call}: use {remedy}", "model")
+
+    def _maker_for(self, call: str) -> SummaryMaker:
+        self._check_can(call)
+        assert self._summaries
+        return self._summaries
+
+    def _summarize(self, work: Work[T]) -> T:
+        runs = list(map(self._runner.prepare, work.jobs))
+        self._finish([[run] for run in runs], "Reading")
+        _raise_any_error(runs)
+        try:
+            return work.finish([run.choice.pooled for run in runs])
+        except Unavailable as error:
+            raise RuntimeError(str(error)) from None
+
     def _row(self, prompt: Prompt, options: Options, raw: bool) -> Row:
+        self._check_can("generate")
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
             return self._chat_row(cast(list[Message], prompt), options)
         if options.max_tokens is None:
@@ -139,23 +205,36 @@ class LLM:
         return Row(options, list(map(self._runner.prepare, jobs)), None)
 
     def _chat_row(self, messages: list[Message], options: Options) -> Row:
+        self._check_can("generate")
         if not self._prompter:
             raise RequestError("this model has no chat template: pass chat_template, or use generate_text", "messages")
         jobs, syntax = self._jobs.for_chat(options.chat_of(messages), options.all_controls())
         return Row(options, list(map(self._runner.prepare, jobs)), syntax)
 
-    def _finish(self, rows: Sequence[Row]) -> None:
-        with self._runner.submitted([run for row in rows for run in row.runs]), progress_bar(len(rows) < 2) as bar:
-            for row in bar.track(rows, description="Generating"):
-                while not all(run.done for run in row.runs):
+    def _finish(self, rows: Sequence[list[Run]], doing: str = "Generating") -> None:
+        with self._runner.submitted([run for runs in rows for run in runs]), progress_bar(len(rows) < 2) as bar:
+            for runs in bar.track(rows, description=doing):
+                while not all(run.done for run in runs):
                     self._runner.step()
 
     def _texts(self, rows: Sequence[Row]) -> list[str]:
-        self._finish(rows)
+        self._finish([row.runs for row in rows])
         runs = [row.runs[0] for row in rows]
-        if error := next((run.error for run in runs if run.error), None):
-            raise RuntimeError(error)
+        _raise_any_error(runs)
         return [run.choice.read()[-1].text for run in runs]
+
+
+def _calls_for(recipe: Recipe | None) -> tuple[str, ...]:
+    if recipe is None:
+        return ("generate",)
+    if isinstance(recipe.task, Embedder):
+        return "embed", "rerank"
+    return ("rerank",) if len(recipe.labels) == 1 else ()
+
+
+def _raise_any_error(runs: Sequence[Run]) -> None:
+    if error := next((run.error for run in runs if run.error), None):
+        raise RuntimeError(error)
 
 
 def _for_text(keywords: dict[str, Any]) -> Options:

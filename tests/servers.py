@@ -72,7 +72,9 @@ class Paged:
         self._log = Path(self._folder.name, "log")
         variables = {name: value for name, value in os.environ.items() if not name.startswith(OURS)}
         variables |= {"OMP_NUM_THREADS": "1"}
-        variables |= ({"PYTHONPATH": str(FAKE_ENGINE)} if fake else {}) | (env or {})
+        if fake:
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(FAKE_ENGINE), variables.get("PYTHONPATH")]))
+        variables |= env or {}
         command = [sys.executable, "-m", "paged", *map(str, arguments)]
         with self._log.open("ab") as log:
             self.process = psutil.Popen(

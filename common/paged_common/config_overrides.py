@@ -18,6 +18,11 @@ def overridden(config: Json, overrides: Json) -> Json:
     return changed | overrides
 
 
+def language_config(config: Json) -> Json:
+    """A multimodal model keeps its language model's keys in `text_config`."""
+    return config | inner if isinstance(inner := config.get("text_config"), dict) else config
+
+
 def _merged(values: Json, changes: Json) -> Json:
     both = [key for key in changes if isinstance(values.get(key), dict) and isinstance(changes[key], dict)]
     return values | changes | {key: _merged(values[key], changes[key]) for key in both}

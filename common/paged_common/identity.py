@@ -9,6 +9,9 @@ from paged_inference_engine.api import EngineConfig
 from paged_inference_engine.files.decision_head import find_head
 from paged_inference_engine.files.json_files import Json, read_optional
 from paged_inference_engine.files.shards import shard_paths
+from paged_inference_engine.files.task import Classifier, Embedder, Task, TokenScorer, read_task
+
+from .config_overrides import language_config
 
 # Keys of config.json. Any other may differ between a frontend and its workers.
 ARCHITECTURE = (
@@ -23,8 +26,8 @@ def traits(folder: Path) -> dict[str, str]:
     """The vocabulary and the architecture, wherever the files lie and whichever library saved them."""
     config = _language_config(folder)
     stated = {key: str(config[key]).removesuffix(".0") for key in ARCHITECTURE if config.get(key) is not None}
-    head = "Clef" if find_head(folder) else "none"
-    return {"tokenizer.json": _digest(_vocabulary(folder)), "decision head": head} | stated
+    head, pooling = "Clef" if find_head(folder) else "none", _describe(read_task(folder))
+    return {"tokenizer.json": _digest(_vocabulary(folder)), "decision head": head, "pooling": pooling} | stated
 
 
 def differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
@@ -43,8 +46,9 @@ def weights_identity(folder: Path, engine: EngineConfig) -> str:
     usage = json.dumps([engine.quantization, *(config.get(key) for key in POSITIONS)], sort_keys=True).encode()
     if engine.load_format == "dummy":
         return f"fp_{_digest(usage)}"
-    head = find_head(folder)
-    files = [*shard_paths(folder), *([head.weights] if head else [])]
+    head, task = find_head(folder), read_task(folder)
+    dense = [step.weights for step in task.dense] if isinstance(task, Embedder) else []
+    files = [*shard_paths(folder), *([head.weights] if head else []), *dense]
     return f"fp_{_digest(usage + b''.join(sorted(sample for path in files for sample in _samples(path))))}"
 
 
@@ -63,9 +67,19 @@ def _samples(path: Path) -> Iterator[bytes]:
 
 
 def _language_config(folder: Path) -> Json:
-    """A multimodal model keeps its language model's keys in `text_config`."""
-    config = read_optional(folder / "config.json")
-    return config | inner if isinstance(inner := config.get("text_config"), dict) else config
+    return language_config(read_optional(folder / "config.json"))
+
+
+def _describe(task: Task | None) -> str:
+    """What the engine's values mean. What a frontend then does with them is its own affair."""
+    match task:
+        case Embedder(positions=positions, dense=dense):
+            return " ".join(["embeds", positions, *(f"{step.outputs} {step.squash}" for step in dense)])
+        case Classifier(labels=labels):
+            return f"classifies {len(labels)}"
+        case TokenScorer(yes=yes, no=no):
+            return f"scores {yes} {no}"
+    return "none"
 
 
 def _vocabulary(folder: Path) -> bytes:

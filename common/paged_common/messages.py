@@ -10,7 +10,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from paged_inference_engine.api import Count, Finish, Info, Logprob, Questions, Sampling, Stats, TokenId, Update
+from paged_inference_engine.api import Count, Finish, Info, Logprob, Pooling, Sampling, Stats, TokenId, Update
 
 BEAT_SECONDS = 0.25  # each side speaks at least this often
 WORKER_SILENCE_SECONDS = 3.0  # a frontend gives up on a worker
@@ -56,7 +56,7 @@ class Submit:
     streamed: bool = True  # someone would see it pause
     interrupted: bool = False  # a stream that was running when it lost its worker
     token_filter: TokenFilter | None = None  # only for a worker that `filters_tokens`
-    pooling: Questions | None = None  # only for a decision model, which no worker that ignores this can load
+    pooling: Pooling | None = None  # only for a worker whose `Info` says that it decides or summarizes
 
 
 @dataclass(frozen=True)

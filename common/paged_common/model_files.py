@@ -19,11 +19,13 @@ from paged_inference_engine.api import SetupError
 from paged_inference_engine.files.decision_head import HEAD_FILES
 from paged_inference_engine.files.json_files import Json, read_json
 from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names
+from paged_inference_engine.files.task import MODULES, list_modules
 
 from .config_overrides import overridden
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG_FILES = ["config.json", "generation_config.json", *HEAD_FILES]
+MODEL_SETTINGS, TRANSFORMER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values()]
@@ -93,14 +95,16 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
         revision = variant.tokenizer_revision or (variant.revision if tokenizer_name == name else None)
         tokenizer = _source(tokenizer_name, target, "tokenizer.json", revision)
         files = checkpoint(CONFIG_FILES)
+        describer = checkpoint if "config.json" in files else tokenizer
         files |= tokenizer([file for file in CONFIG_FILES + TOKENIZER_FILES if file not in files])
         if "tokenizer.json" not in files:
             raise SetupError(f"there is no tokenizer.json at {tokenizer_name}: name that file or its folder")
     else:
-        files = checkpoint(CONFIG_FILES + TOKENIZER_FILES)
+        files, describer = checkpoint(CONFIG_FILES + TOKENIZER_FILES), checkpoint
     if "config.json" not in files:
         _refuse_adapter(checkpoint, name)
         raise SetupError(f"there is no config.json with {name}: name a model saved by Transformers' save_pretrained")
+    files |= _sentence_transformers_files(describer, name, weights)
     if variant.config_overrides:
         files["config.json"] = _stored_config(overridden(read_json(files["config.json"]), variant.config_overrides))
     if variant.generation_config:
@@ -143,6 +147,19 @@ def _head_weights(source: Source, name: str, configs: Files) -> Files:
     files = source(wanted) if wanted else {}
     if len(files) < len(wanted):
         raise SetupError(f"found no {wanted[0]} at {name}: copy the whole model")
+    return files
+
+
+def _sentence_transformers_files(source: Source, name: str, weights: bool) -> Files:
+    """Its settings, and those of each step after the transformer, which has a folder of its own."""
+    files = source([MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS])
+    modules = list_modules(files[MODULES].parent) if MODULES in files else []
+    wanted = [f"{folder}/config.json" for kind, folder in modules if kind != "Normalize"]
+    wanted += [f"{folder}/{WEIGHTS}" for kind, folder in modules if kind == "Dense" and weights]
+    if wanted:
+        files |= source([MODULES, *wanted])  # a source looks beside and below the first
+    if missing := [file for file in wanted if file not in files]:
+        raise SetupError(f"found no {missing[0]} at {name}: copy the whole model, with its weights as safetensors")
     return files
 
 

@@ -104,17 +104,30 @@ class ServerSettings(Settings):
     tokenizer_revision: Annotated[str | None, RARE] = None
     hf_overrides: JsonObject = None
     generation_config: Annotated[str, RARE] = "auto"
+    runner: Annotated[Literal["auto", "generate", "pooling"], RARE] = "auto"
+    convert: Annotated[Literal["auto", "none", "embed", "classify"], RARE] = "auto"
+    pooler_config: JsonObject = None
     log_format: Literal["text", "json"] = Field("text", description="json writes one object a line.")
 
     @property
     def variant(self) -> Variant:
+        task = self.model_dump(include={"runner", "convert", "pooler_config"}, exclude_defaults=True)
         return Variant(
             revision=self.revision,
             tokenizer=self.tokenizer,
             tokenizer_revision=self.tokenizer_revision,
-            config_overrides=self.hf_overrides,
+            config_overrides=(self.hf_overrides or {}) | task or None,
             generation_config=None if self.generation_config in ("auto", "vllm") else self.generation_config,
         )
+
+    @field_validator("pooler_config")
+    @classmethod
+    def _known_keys(cls, config: dict[str, Any] | None) -> dict[str, Any] | None:
+        """A key that is null or false, and unknown, asks for nothing."""
+        known = ("pooling_type", "seq_pooling_type", "use_activation", "normalize", "activation", "softmax")
+        if unknown := [key for key, value in (config or {}).items() if value and key not in known]:
+            raise ValueError(f"{unknown[0]} is not supported, only pooling_type and use_activation")
+        return config
 
 
 class HttpSettings(ServerSettings):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,16 @@ SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token"
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PairFrame:
+    """The special tokens that a tokenizer puts around two texts."""
+
+    opening: list[int]
+    between: list[int]
+    ending: list[int]
+    marks_second: bool  # as of another type
 
 
 class Tokenizer:
@@ -57,6 +68,22 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A rendered chat already has its special tokens. The batch call is the one that releases the GIL."""
         return self._rust.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """On all cores, and with no special tokens."""
+        return [encoding.ids for encoding in self._rust.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def pair_frame(self) -> PairFrame:
+        pair = self._rust.encode("a", "a")
+        ids, added = pair.ids, pair.special_tokens_mask
+        own = [position for position, is_added in enumerate(added) if not is_added]
+        half, inputs = len(self._anchor), self.config.get("model_input_names")
+        return PairFrame(
+            opening=ids[: own[0]],
+            between=ids[own[half - 1] + 1 : own[half]],
+            ending=ids[own[-1] + 1 :],
+            marks_second=pair.type_ids[-1] == 1 and (inputs is None or "token_type_ids" in inputs),
+        )
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         """A whole text. To continue one, use `Detokenizer`: this drops a SentencePiece token's first space."""

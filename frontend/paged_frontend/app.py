@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
@@ -16,12 +16,12 @@ from starlette.types import Scope
 from paged_common.logs import setup_logging
 from paged_common.model_files import fetch_model
 from paged_common.settings import FrontendSettings
-from paged_inference_engine.files.decision_head import find_head
 
 from .http.errors import ErrorBody
 from .http.gate import ID_HEADERS, Gate
 from .readout import Readout
-from .routes import chat, clef, completions, generate, messages, responses, status, systemone, tokens
+from .routes import status, tokens
+from .routes.offer import offer_of
 from .service import Service
 from .tracing import HTTP_SPANS, Collector
 
@@ -45,7 +45,8 @@ def create_app(settings: FrontendSettings | None = None) -> FastAPI:
         settings = FrontendSettings()
         setup_logging(settings.log_format)
     folder = fetch_model(settings.model, weights=False, variant=settings.variant)
-    service, is_clef = Service(settings, folder), find_head(folder) is not None
+    service = Service(settings, folder)
+    offer = offer_of(folder, service.recipe)
     collector = Collector(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 
     @asynccontextmanager
@@ -65,6 +66,7 @@ def create_app(settings: FrontendSettings | None = None) -> FastAPI:
         telemetry=HTTP_SPANS,
     )
     app.state.service, app.state.pool, app.state.readout = service, service.pool, Readout(service)
+    app.state.offer = offer
     app.add_middleware(Gate, api_keys=settings.api_keys)
     if settings.allowed_origins:  # outside the gate, since a browser sends no key when it asks for leave
         origins, shown = settings.allowed_origins.split(","), [*ID_HEADERS, "retry-after"]
@@ -76,10 +78,8 @@ def create_app(settings: FrontendSettings | None = None) -> FastAPI:
 
     refused = {"model": ErrorBody, "description": "Bad input, a wrong key, an unknown model or a full queue."}
     unavailable = {"model": ErrorBody, "description": "No worker is ready."}
-    guards = [Depends(clef.refuse_text)] if is_clef else []
-    for api in generate, completions, chat, responses, messages:
-        app.include_router(api.router, dependencies=guards, responses={"4XX": refused, 503: unavailable})
-    app.include_router((clef if is_clef else systemone).router, responses={"4XX": refused, 503: unavailable})
+    for router in *offer.routers, offer.refusals():
+        app.include_router(router, responses={"4XX": refused, 503: unavailable})
     for api in tokens, status:
         app.include_router(api.router, responses={"4XX": refused})
 

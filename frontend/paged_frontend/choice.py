@@ -12,7 +12,7 @@ from typing import Literal
 from paged_common.detokenizer import Decoding, Detokenizer
 from paged_common.messages import TokenFilter
 from paged_common.tokenizer import Tokenizer
-from paged_inference_engine.api import Logprob, Questions, Sampling
+from paged_inference_engine.api import Logprob, Pooling, Sampling
 
 from .logprobs import Logprobs
 
@@ -33,7 +33,7 @@ class Job:
     token_filter: TokenFilter | None = None
     grammar_param: str = "grammar"  # the request's field that one of those two was made from, for errors
     score_from: int | None = None  # also report the logprobs of tokens[score_from:]
-    pooling: Questions | None = None
+    pooling: Pooling | None = None
 
 
 @dataclass(slots=True)
@@ -64,7 +64,7 @@ class Choice:
         self.output = array("i")
         self.position = job.score_from or self.prompt_tokens  # of the next token that a worker must send
         self.finish: Ending | None = None
-        self.pooled: list[float] = []  # the result of its job's `pooling`
+        self.pooled = array("f")  # the result of its job's `pooling`
         self.last_token_at = 0.0
         self._detokenizer = Detokenizer(
             self._tokenizer, job.stop, job.sampling.min_tokens, job.skip_special_tokens, job.decoding

@@ -2,6 +2,7 @@
 whole takes up to 300 bytes for each character."""
 
 import re
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -45,6 +46,22 @@ def encode_within(tokenizer: Tokenizer, text: str, add_special_tokens: bool, mos
         start = end
     before, after = special_tokens_around(tokenizer) if add_special_tokens else ([], [])
     return before + tokens + after
+
+
+def encode_each(tokenizer: Tokenizer, texts: Iterable[str], most: int) -> Iterator[list[int]]:
+    """With no special tokens. Short texts are tokenized side by side, and a refusal comes in its text's turn."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if len(text) > SLICE or size > LONGEST_SLICE:
+            yield from tokenizer.encode_all(batch)
+            batch, size = [], 0
+        if len(text) > SLICE:
+            yield encode_within(tokenizer, text, False, most)
+        else:
+            batch.append(text)
+            size += len(text)
+    yield from tokenizer.encode_all(batch)
 
 
 def _next_cut(tokenizer: Tokenizer, text: str, start: int) -> int:

@@ -15,14 +15,13 @@ from paged_common.settings import FrontendSettings
 from .app import create_app
 from .http.connection import Connection, entrances
 from .http.tls import tls_context
+from .routes.offer import GENERATOR, Offer
 from .service import Service
 
 log = logging.getLogger("paged.frontend")
 
 KEEP_ALIVE_SECONDS = 620  # above a load balancer's idle timeout, or it reuses connections that we have just closed
 SWITCH_SECONDS = 0.0005  # that the event loop waits for the GIL, after each system call, while a thread is busy
-TEXT_EXAMPLE = "/generate", '{"prompt": "Once upon a time", "max_tokens": 32}'
-DECISION_EXAMPLE = "/v1/systemone", '{"model": "clef", "state": "It rains.", "questions": {"wet": {"type": "noul"}}}'
 
 
 def run_frontend(
@@ -40,7 +39,7 @@ def run_frontend(
         async def main_loop(self) -> None:
             gc.freeze()
             on_ready()
-            summary = asyncio.create_task(_announce(app.state.service, listener)) if announce else None
+            summary = asyncio.create_task(_announce(app.state.service, app.state.offer, listener)) if announce else None
             await super().main_loop()
             if summary:
                 summary.cancel()
@@ -65,17 +64,19 @@ def run_frontend(
     Server(config).run(entrances(listener) if settings.api_server_count == 1 else [listener])
 
 
-async def _announce(service: Service, listener: socket.socket) -> None:
+async def _announce(service: Service, offer: Offer, listener: socket.socket) -> None:
     pool, (host, port, *_) = service.pool, listener.getsockname()
     url = f"{'https' if pool.settings.ssl_certfile else 'http'}://{host_and_port(host, port)}"
-    if not service.prompter:
+    if offer is GENERATOR and not service.prompter:
         log.warning("This model has no chat template, so it can only complete text: to chat, give --chat-template")
     if not pool.was_ready.is_set():
         log.info("Listening on %s, and waiting for a worker", url)
     await pool.was_ready.wait()
     info = pool.info
     sizes = f"context {info.limits.context:,} tokens, KV cache {info.limits.pool_tokens:,} tokens"
+    if service.recipe and service.limits:
+        sizes = f"inputs of up to {service.limits.context:,} tokens"
     log.info("Ready at %s: %s on %s, %s, %s", url, service.name, info.device, info.dtype, sizes)
     key = ' -H "Authorization: Bearer $PAGED_API_KEY"' if pool.settings.api_key else ""
-    path, body = DECISION_EXAMPLE if info.decides else TEXT_EXAMPLE
+    path, body = offer.example
     log.info("Try: curl %s%s%s -d '%s'", url, path, key, body)

@@ -6,13 +6,13 @@ its continuation. Options are not listed, since small models then pick by positi
 
 import asyncio
 import bisect
-import math
 from dataclasses import dataclass
 
 from starlette.requests import Request
 
 from paged_common.chat.form import Chat, thinking_switch
 from paged_common.chat_template import Message
+from paged_common.summaries.values import softmax
 from paged_inference_engine.api import RequestError, Sampling
 
 from .choice import Job
@@ -146,8 +146,3 @@ class _Scorer:
 def _shared(a: list[int], b: list[int]) -> int:
     """The length of the common start, by bisection: comparing slices is far quicker than a loop over a long state."""
     return bisect.bisect(range(1, min(len(a), len(b)) + 1), False, key=lambda n: a[:n] != b[:n])
-
-
-def softmax(scores: list[float]) -> list[float]:
-    weights = [math.exp(score - max(scores)) for score in scores]
-    return [weight / sum(weights) for weight in weights]

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +13,8 @@ from starlette.requests import Request
 from paged_common.chat.form import Chat, OutputFormat
 from paged_common.chat.prompt import Prompter
 from paged_common.settings import FrontendSettings
+from paged_common.summaries.recipe import read_recipe
+from paged_common.summaries.values import Values
 from paged_common.tokenizer import Tokenizer
 from paged_inference_engine.api import Limits
 
@@ -21,6 +24,8 @@ from .generation import Generation, Terms, Unavailable
 from .http.errors import ApiError
 from .jobs import MAX_TOKENIZED, Controls, JobMaker
 from .sampling_policy import SamplingPolicy
+from .summaries.jobs import SummaryMaker
+from .summaries.work import Work
 from .workers.pool import Pool
 
 T = TypeVar("T")
@@ -32,8 +37,14 @@ class Service:
         self.name = self.names[0]
         self.started = datetime.now(UTC)
         self.tokenizer = Tokenizer(model_dir)
-        variables = settings.default_chat_template_kwargs
-        self.prompter = Prompter.load(model_dir, self.tokenizer, settings.chat_template, variables)
+        self.recipe = read_recipe(model_dir)
+        self.prompter: Prompter | None = None
+        self._summaries: SummaryMaker | None = None
+        template, variables = settings.chat_template, settings.default_chat_template_kwargs
+        if self.recipe:
+            self._summaries = SummaryMaker(model_dir, self.recipe, self.tokenizer, template, lambda: self.pool.limits)
+        else:
+            self.prompter = Prompter.load(model_dir, self.tokenizer, template, variables)
         self.pool = Pool(settings, model_dir, self.tokenizer)
         settle = SamplingPolicy(settings, model_dir).settle
         self.jobs = JobMaker(self.tokenizer, self.prompter, settle=settle, limits=lambda: self.pool.limits)
@@ -43,9 +54,10 @@ class Service:
     def limits(self) -> Limits | None:
         """None until a worker has told them."""
         try:
-            return self.pool.limits
+            limits = self.pool.limits
         except Unavailable:
             return None
+        return replace(limits, max_model_len=self._summaries.longest) if self._summaries else limits
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -74,6 +86,15 @@ class Service:
         """Answer a chat `controls.n` times. Also returns how to read the replies, and the prompt as tokens."""
         jobs, syntax = await self._in_thread(lambda: self.jobs.for_chat(chat, controls), compiles=chat.needs_grammar)
         return await self.start(request, jobs, controls.terms), syntax, jobs[0].tokens
+
+    async def summarize(self, request: Request, plan: Callable[[SummaryMaker], Work[T]], terms: Terms) -> tuple[T, int]:
+        """Do the work that `plan` gives. Also returns the tokens read."""
+        assert self._summaries
+        work = await asyncio.to_thread(plan, self._summaries)
+        generation = await self.start(request, work.jobs, terms)
+        await generation.collect()
+        rows: list[Values] = [choice.pooled for choice in generation.choices]
+        return await asyncio.to_thread(work.finish, rows), work.tokens
 
     async def start(self, request: Request, jobs: list[Job], terms: Terms) -> Generation:
         """The generation ends with the request's task, which the gate cancels when the client hangs up."""

@@ -11,7 +11,10 @@ from typing import Any
 from paged_frontend.http.body import MAX_BODY
 from paged_inference_engine.api import SetupError
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/systemone")
+URLS = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/systemone"),
+    *("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank", "/score", "/v1/score", "/classify"),
+)
 ID_PREFIX = "batch_req_"
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # which is also what bytes that are not text are read as

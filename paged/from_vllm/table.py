@@ -50,6 +50,9 @@ HONOURED = [
         switches="--enable-prefix-caching --disable-fastapi-docs",
     ),
     Honoured("--served-model-name --api-key", several=True),
+    Honoured("--runner --convert --pooler-config"),
+    Honoured("--override-pooler-config", setting="pooler_config"),
+    Honoured("--task", read=values.task, setting="convert"),
     Honoured("--dtype", read=values.spelt(half="float16", float="float32")),
     Honoured("--max-model-len", read=values.context),
     Honoured("--max-num-seqs", read=values.at_most(1024)),
@@ -186,11 +189,6 @@ REFUSED = [
         --max-expert-lora-rank --lora-split-k-reduction --default-mm-loras --max-lora-cls-labels""",
         switches="""--enable-lora --fully-sharded-loras --enable-tower-connector-lora --enable-lora-embedding-modules
         --specialize-active-lora --enable-mixed-moe-lora-format --enable-moe-shared-loras""",
-    ),
-    Refused(
-        "only text generation is served: there are no embeddings, scores or classes",
-        "--runner --convert --task --pooler-config --override-pooler-config",
-        unless=("auto", "generate", "none"),
     ),
     Refused(
         f"{NOT_QUANTIZED}: use the original, with --quantization",

@@ -73,6 +73,14 @@ def load_format(text: str) -> Reading:
     return Reading(text)
 
 
+def task(text: str) -> Reading:
+    """As a value of --convert. A model's own files say whether it generates or scores."""
+    conversions = {"auto": None, "generate": None, "score": None, "embed": "embed", "embedding": "embed"}
+    if text not in (*conversions, "classify"):
+        raise ValueError("a model here generates, embeds, scores or classifies")
+    return Reading(conversions.get(text, text))
+
+
 def drafts(text: str) -> Reading:
     """Drafts never change an answer, so a method that we lack only costs speed."""
     config = json_object(text)

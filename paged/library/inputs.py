@@ -14,6 +14,7 @@ from paged_frontend.generation import Terms
 from paged_frontend.jobs import Controls
 from paged_frontend.routes.chat import ConversationFields
 from paged_frontend.routes.fields import MAX_CHOICES
+from paged_frontend.routes.summary_fields import EmbeddingFields, PairFields
 from paged_inference_engine.api import MAX_TOP_LOGPROBS, RequestError
 
 
@@ -40,6 +41,16 @@ class Options(ConversationFields):
     def all_controls(self) -> Controls:
         """A server limits what it holds of a reply that is not streamed. Here, the memory is the caller's own."""
         return replace(self.controls(self.n, prompt_logprobs=self.prompt_logprobs), terms=Terms(streamed=True))
+
+
+class EmbeddingOptions(EmbeddingFields):
+    model_config = Options.model_config
+
+
+class RerankOptions(PairFields):
+    model_config = Options.model_config
+
+    top_n: int = Field(0, ge=0)
 
 
 @contextmanager
@@ -70,6 +81,15 @@ def checked_text(text: object, param: str = "prompt") -> str:
         raise RequestError(f"{param} must be a string, not {type(text).__name__}{advice}", param)
     text.encode()  # a lone surrogate raises UnicodeEncodeError, which is a ValueError
     return text
+
+
+def checked_texts(texts: Any, param: str) -> list[str]:
+    """One text is a list of one."""
+    checked = []
+    for index, text in enumerate(texts if is_batch(texts) else [texts]):
+        with naming_row(param, index if is_batch(texts) else None):
+            checked.append(checked_text(text, "a text"))
+    return checked
 
 
 def checked_prompt(prompt: Any) -> str | list[int] | list[Message]:

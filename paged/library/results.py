@@ -1,4 +1,4 @@
-"""What `LLM.generate` returns."""
+"""What `LLM.generate` and `LLM.rerank` return."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -48,3 +48,10 @@ class Result:
     def text(self) -> str:
         """Of the first choice."""
         return self.choices[0].text
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ranked:
+    index: int  # among the documents that were given
+    score: float
+    document: str

@@ -1,6 +1,7 @@
 """The server's jobs on an engine in this process: what the pool, the link and the worker do for a server."""
 
 import itertools
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -40,7 +41,14 @@ class Runner:
         constraint = self._grammars.compile(job.grammar).result() if job.grammar else None
         if job.token_filter:
             constraint = Filtered(job.token_filter, self._limits.vocab_size, constraint)
-        request = Request(next(self._ids), job.tokens, job.sampling, score_from=job.score_from, constraint=constraint)
+        request = Request(
+            id=next(self._ids),
+            tokens=job.tokens,
+            sampling=job.sampling,
+            score_from=job.score_from,
+            constraint=constraint,
+            pooling=job.pooling,
+        )
         return Run(request, Choice(0, job, self._tokenizer))
 
     @contextmanager
@@ -60,7 +68,11 @@ class Runner:
 
     def step(self) -> None:
         with holding_ctrl_c():
-            for update in self._engine.step():
+            updates = self._engine.step()
+            for pooled in self._engine.take_pooled():
+                if run := self._open.get(pooled.id):
+                    run.choice.pooled = array("f", pooled.values)
+            for update in updates:
                 run = self._open.get(update.id)
                 if run is None or run.done:
                     continue

@@ -1,10 +1,13 @@
-"""What a model is for, if not to generate. sentence-transformers' files say so, or else the class in config.json."""
+"""What a model is for, if not to generate. sentence-transformers' files say so, or else the class in config.json.
 
-from dataclasses import dataclass
+The keys `runner`, `convert` and `pooler_config` of config.json stand for vLLM's flags, and go before both.
+"""
+
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from ..api import SetupError
 from .json_files import Json, problem_in, read_json
@@ -15,6 +18,7 @@ Positions = Literal["first", "all", "last"]  # whose hidden states are averaged
 Squash = Literal["tanh", "gelu", "relu", "sigmoid"]
 
 POOLING_MODES: dict[str, Positions] = {"cls": "first", "mean": "all", "lasttoken": "last"}
+POOLING_TYPES: dict[str, Positions] = {"CLS": "first", "MEAN": "all", "LAST": "last"}  # as vLLM calls them
 OLD_POOLING_FLAGS = {"cls_token": "cls", "mean_tokens": "mean"}  # after "pooling_mode_"
 SQUASHES: dict[str, Squash | None] = {
     "Tanh": "tanh",
@@ -64,7 +68,19 @@ class _Keys(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
+class PoolerConfig(_Keys):
+    pooling_type: Literal["CLS", "MEAN", "LAST"] | None = Field(
+        None, validation_alias=AliasChoices("pooling_type", "seq_pooling_type")
+    )
+    use_activation: bool | None = Field(  # for an embedding, that is to normalise it
+        None, validation_alias=AliasChoices("use_activation", "normalize", "activation", "softmax")
+    )
+
+
 class _Model(_Keys):
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    convert: Literal["auto", "none", "embed", "classify"] = "auto"
+    pooler_config: PoolerConfig = Field(default_factory=PoolerConfig)
     architectures: list[str] | None = None
     id2label: dict[int, str] | None = None
     num_labels: int = Field(2, gt=0)
@@ -97,6 +113,34 @@ Keys = TypeVar("Keys", bound=_Keys)
 def read_task(folder: Path) -> Task | None:
     """None is a model that generates."""
     model = _read(_Model, folder / "config.json")
+    if model.runner == "generate":
+        return None
+    task = _published_task(folder, model)
+    if model.convert == "classify" and not isinstance(task, Classifier | TokenScorer):
+        remedy = "name the tokens that it answers with, as in --hf-overrides.classifier_from_token+ no,yes"
+        raise SetupError(f"this model has no head to classify with: {remedy}")
+    if model.convert == "embed" and isinstance(task, Classifier | TokenScorer):
+        raise SetupError("this model scores or classifies, so it cannot be converted to embed")
+    if task is None and (model.runner == "pooling" or model.convert == "embed"):
+        task = Embedder(positions="last", normalizes=True)
+    return _as_configured(task, model.pooler_config)
+
+
+def read_pooler_config(folder: Path) -> PoolerConfig:
+    return _read(_Model, folder / "config.json").pooler_config
+
+
+def _as_configured(task: Task | None, pooler: PoolerConfig) -> Task | None:
+    if not isinstance(task, Embedder):
+        if task and pooler.pooling_type == "MEAN":
+            raise SetupError("a classifier's head reads one position, so its pooling_type cannot be MEAN")
+        return task
+    positions = POOLING_TYPES[pooler.pooling_type] if pooler.pooling_type else task.positions
+    normalizes = task.normalizes if pooler.use_activation is None else pooler.use_activation
+    return replace(task, positions=positions, normalizes=normalizes)
+
+
+def _published_task(folder: Path, model: _Model) -> Task | None:
     classes, modules = model.architectures or [], list_modules(folder)
     if model.classifier_from_token:
         no, yes = (_token_id(folder, text) for text in model.classifier_from_token)

@@ -82,7 +82,8 @@ def as_api_error(error: Exception) -> ApiError:
 def error_response(path: str, cause: Exception) -> JSONResponse:
     error = as_api_error(cause)
     status, body = error.status, ErrorBody(error=error.spelt())
-    if too_long := isinstance(cause, PromptTooLong):
+    too_long = isinstance(cause, PromptTooLong)
+    if too_long and error.param == "prompt":
         body["error"]["param"] = _PROMPT_FIELDS.get(path, "prompt")
     if path.startswith("/v1/messages"):
         body["type"] = "error"

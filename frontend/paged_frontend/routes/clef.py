@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from paged_common.summaries.values import softmax
 from paged_inference_engine.api import RequestError, Sampling
 
 from ..choice import Job
@@ -15,7 +16,6 @@ from ..clef_prompt import SchemaField, clef_prompt
 from ..generation import Terms
 from ..http.route import JsonRoute
 from ..jobs import MAX_TOKENIZED
-from ..readout import softmax
 from ..service import service_for
 from .body import Body, JsonObject
 from .fields import Priority, TruncateTo
@@ -120,8 +120,3 @@ async def systemone(body: ClefRequest, request: Request) -> Answers:
         probabilities = softmax(list(islice(logits, len(field.options))))
         answers[field.id] = questions[field.id].answer(dict(zip(field.options, probabilities, strict=True)))
     return {"model": body.model, "usage": {"input_tokens": len(job.tokens), "output_tokens": 0}, "answers": answers}
-
-
-async def refuse_text() -> None:
-    """In front of every route that would generate."""
-    raise RequestError("this is a Clef decision model, which writes no text: use /v1/systemone", "model")

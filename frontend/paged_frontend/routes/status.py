@@ -8,13 +8,13 @@ from typing_extensions import TypedDict
 
 from ..http.errors import ApiError, ErrorBody
 from ..http.output import json_response
-from ..service import Service, service_for
+from ..service import service_for
 
 router = APIRouter()
 
 
 class Model(TypedDict):
-    """OpenAI's fields, then Anthropic's."""
+    """OpenAI's fields, then Anthropic's, then ours."""
 
     id: str
     object: Literal["model"]
@@ -26,6 +26,7 @@ class Model(TypedDict):
     created_at: datetime
     lifecycle: Literal["active"]
     max_input_tokens: int | None
+    routes: list[str]  # that it answers
 
 
 class Models(TypedDict):
@@ -40,13 +41,13 @@ async def models(request: Request) -> Models:
     """The one model that is served, under each of its names."""
     service = service_for(request)
     summary = {"name": service.name, "description": "The served model.", "release_date": str(service.started.date())}
-    described = [_describe(service, name) for name in service.names]
+    described = [_describe(request, name) for name in service.names]
     return {"object": "list", "data": described, "has_more": False, "models": [summary]}
 
 
 @router.get("/v1/models/{id:path}")
 async def model(id: str, request: Request) -> Model:
-    return _describe(service_for(request, id), id or service_for(request).name)
+    return _describe(request, id or service_for(request).name)
 
 
 @router.get("/health", responses={503: {"model": ErrorBody}})
@@ -80,7 +81,8 @@ async def metrics(request: Request) -> Response:
     return Response(source.text(), media_type="text/plain; version=0.0.4")
 
 
-def _describe(service: Service, name: str) -> Model:
+def _describe(request: Request, name: str) -> Model:
+    service = service_for(request, name)
     return {
         "id": name,
         "object": "model",
@@ -92,4 +94,5 @@ def _describe(service: Service, name: str) -> Model:
         "created_at": service.started,
         "lifecycle": "active",
         "max_input_tokens": service.limits.context if service.limits else None,
+        "routes": request.app.state.offer.paths,
     }

@@ -30,8 +30,8 @@ async function call(path, options = {}) {
   throw new Failure(message, error?.code);
 }
 
-export async function modelName() {
-  return (await (await call("v1/models")).json()).data[0].id;
+export async function servedModel() {
+  return (await (await call("v1/models")).json()).data[0];
 }
 
 /** The chunks of a chat completion. It names no model, so it suits whichever is served by then. */

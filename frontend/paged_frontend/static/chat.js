@@ -1,6 +1,6 @@
 // Asking and answering: the composer, the settings and the key.
 
-import { completion, modelName } from "./api.js";
+import { completion, servedModel } from "./api.js";
 import { addTurn, clearLog } from "./log.js";
 import { onSample } from "./monitor.js?2";
 import { keep, kept } from "./store.js";
@@ -117,7 +117,12 @@ function askForKeyAfter(failure) {
 }
 
 async function showModel() {
-  $("model").textContent = await modelName();
+  const { id, routes } = await servedModel();
+  const chats = routes?.includes("/v1/chat/completions") ?? true;
+  $("model").textContent = id;
+  $("composer").hidden = !chats;
+  $("no-chat").hidden = chats;
+  $("no-chat").textContent = chats ? "" : `This model does not chat. It answers ${routes.join(", ")}.`;
 }
 
 $("composer").onsubmit = (event) => {

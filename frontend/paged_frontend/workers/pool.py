@@ -136,6 +136,8 @@ class Pool:
             differences = ", ".join(identity.differing(self._traits, welcome.traits))
         else:
             differences = "" if welcome.fingerprint == self._fingerprint else "config.json or tokenizer.json"
+        if self._traits["pooling"] != "none" and not welcome.info.summarizes:  # an earlier release would generate
+            differences = differences or "pooling"
         if differences:
             problem = f"it serves {welcome.model}, whose config or vocabulary differs from ours ({differences})"
             raise BadMessage(f"{problem}: give the frontend and the worker the same model")

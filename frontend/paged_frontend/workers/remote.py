@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from array import array
 from typing import Literal, Protocol
 
 from paged_common.messages import (
@@ -178,7 +179,7 @@ class Remote:
                         self._link.send(Proceed(id))
             case Result(id=id, values=values):
                 if entry := self._running.get(id) or self.waiting.get(id):
-                    entry.choice.pooled = values
+                    entry.choice.pooled = array("f", values)
             case Refused(id=id, reason=reason, param=param):
                 if entry := self._release(id):
                     entry.refuse(reason, param)
