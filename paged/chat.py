@@ -44,6 +44,7 @@ def chat(
     *,
     url: str | None = None,
     api_key: str | None = None,
+    model: str | None = None,
     system: str | None = None,
     temperature: float | None = None,
     max_tokens: int | None = None,
@@ -56,6 +57,8 @@ def chat(
         The server. Default: this machine, on PAGED_PORT or 8000.
     api_key
         The server's key, if it has one. Default: PAGED_API_KEY.
+    model
+        One of the server's LoRA adapters. Default: the model itself.
     system
         A system prompt.
     temperature
@@ -65,7 +68,8 @@ def chat(
     """
     local = HttpSettings()
     server = _Server(url or f"http://127.0.0.1:{local.port}", api_key or next(iter(local.api_keys), None))
-    model = _model_of(server)
+    served = _model_of(server)
+    model = model or served
     body = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
     opening = [{"role": "system", "content": system}] if system else []
     messages = list(opening)

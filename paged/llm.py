@@ -4,9 +4,10 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast, overload
 
+from paged_common.adapters import Adapter, check_bases, fetch_adapters
 from paged_common.chat.prompt import Prompter
 from paged_common.chat_template import Message
-from paged_common.model_files import Variant, fetch_model
+from paged_common.model_files import Variant, fetch_model, model_name
 from paged_common.sampling_defaults import sampling_defaults
 from paged_common.summaries.recipe import Recipe, read_recipe
 from paged_common.summaries.values import best_first
@@ -47,6 +48,7 @@ class LLM:
     """A loaded model, for use from one thread. `settings` are the worker's, such as `dtype` or `max_model_len`.
 
     Each method takes the fields of a chat completion as keywords, with `logprobs` as a count. None means the default.
+    `model` picks one of `lora_modules`, which are sources by name.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class LLM:
         model: str | Path | None = None,
         *,
         chat_template: str | Path | None = None,
+        lora_modules: Mapping[str, str | Path] | None = None,
         hf_overrides: dict[str, Any] | None = None,
         **settings: Any,
     ):
@@ -72,10 +75,13 @@ class LLM:
         )
         self._calls = _calls_for(recipe)
         defaults = sampling_defaults(folder)
+        adapters = [Adapter(name, str(source)) for name, source in (lora_modules or {}).items()]
+        adapter_configs = fetch_adapters(adapters, weights=False)
+        check_bases(adapters, adapter_configs, model_name(name))
         if config.load_format != "dummy":
-            Engine.check(folder, config)
+            Engine.check(folder, config, adapter_configs)
             folder = fetch_model(name, weights=True, variant=variant)
-        self.engine = Engine.load(folder, config)
+        self.engine = Engine.load(folder, config, fetch_adapters(adapters, weights=True))
         limits = self.engine.info.limits
         self._jobs = JobMaker(tokenizer, self._prompter, lambda asked: Sampling(**defaults | asked), lambda: limits)
         self._runner = Runner(self.engine, folder, tokenizer)
@@ -153,14 +159,14 @@ class LLM:
     def embed(self, texts: str | Iterable[str], **options: Any) -> list[float] | list[list[float]]:
         """A text's vector, or a list of them as one batch. `options` are the fields of /v1/embeddings."""
         maker, fields = self._maker_for("embed"), EmbeddingOptions.model_validate(options)
-        vectors = list(self._summarize(fields.embed(maker, checked_texts(texts, "texts"), "texts")))
+        vectors = list(self._summarize(fields.embed(maker, checked_texts(texts, "texts"), "texts"), fields.model))
         return vectors if is_batch(texts) else vectors[0]
 
     def rerank(self, query: str, documents: Iterable[str], **options: Any) -> list[Ranked]:
         """The documents, best first. `options` are the fields of /v1/rerank, such as `top_n`."""
         maker, fields = self._maker_for("rerank"), RerankOptions.model_validate(options)
         texts = checked_texts(documents, "documents")
-        scores = self._summarize(fields.score(maker, [checked_text(query, "query")], texts))
+        scores = self._summarize(fields.score(maker, [checked_text(query, "query")], texts), fields.model)
         return [Ranked(index=i, score=scores[i], document=texts[i]) for i in best_first(scores, fields.top_n)]
 
     def close(self) -> None:
@@ -182,8 +188,8 @@ class LLM:
         assert self._summaries
         return self._summaries
 
-    def _summarize(self, work: Work[T]) -> T:
-        runs = list(map(self._runner.prepare, work.jobs))
+    def _summarize(self, work: Work[T], adapter: str | None) -> T:
+        runs = [self._runner.prepare(job, adapter) for job in work.jobs]
         self._finish([[run] for run in runs], "Reading")
         _raise_any_error(runs)
         try:
@@ -202,14 +208,14 @@ class LLM:
         if options.tools:
             raise RequestError("tools need a chat template, so they cannot go with a raw prompt", "tools")
         jobs = self._jobs.for_texts([cast(str | list[int], prompt)], options.all_controls(), options.output())
-        return Row(options, list(map(self._runner.prepare, jobs)), None)
+        return Row(options, [self._runner.prepare(job, options.model) for job in jobs], None)
 
     def _chat_row(self, messages: list[Message], options: Options) -> Row:
         self._check_can("generate")
         if not self._prompter:
             raise RequestError("this model has no chat template: pass chat_template, or use generate_text", "messages")
         jobs, syntax = self._jobs.for_chat(options.chat_of(messages), options.all_controls())
-        return Row(options, list(map(self._runner.prepare, jobs)), syntax)
+        return Row(options, [self._runner.prepare(job, options.model) for job in jobs], syntax)
 
     def _finish(self, rows: Sequence[list[Run]], doing: str = "Generating") -> None:
         with self._runner.submitted([run for runs in rows for run in runs]), progress_bar(len(rows) < 2) as bar:

@@ -12,6 +12,7 @@ from paged_inference_engine.files.shards import shard_paths
 from paged_inference_engine.files.task import Classifier, Embedder, Task, TokenScorer, read_task
 
 from .config_overrides import language_config
+from .model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 # Keys of config.json. Any other may differ between a frontend and its workers.
 ARCHITECTURE = (
@@ -19,6 +20,7 @@ ARCHITECTURE = (
     *("num_attention_heads", "num_key_value_heads", "n_embd", "n_layer", "n_head"),
 )
 POSITIONS = ("rope_theta", "rope_scaling", "rope_parameters", "sliding_window")  # the same tensors, other answers
+SCALING = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")  # likewise, of adapter_config.json
 SAMPLE_BYTES = 512  # from the middle of each tensor. Training changes nearly every value of a tensor that it touches
 
 
@@ -50,6 +52,13 @@ def weights_identity(folder: Path, engine: EngineConfig) -> str:
     dense = [step.weights for step in task.dense] if isinstance(task, Embedder) else []
     files = [*shard_paths(folder), *([head.weights] if head else []), *dense]
     return f"fp_{_digest(usage + b''.join(sorted(sample for path in files for sample in _samples(path))))}"
+
+
+def adapter_identity(folder: Path) -> str:
+    """As `weights_identity`, for a LoRA adapter."""
+    config = read_optional(folder / ADAPTER_CONFIG)
+    scaling = json.dumps([config.get(key) or None for key in SCALING], sort_keys=True).encode()
+    return _digest(scaling + b"".join(sorted(_samples(folder / ADAPTER_WEIGHTS))))
 
 
 def _samples(path: Path) -> Iterator[bytes]:

@@ -57,6 +57,7 @@ class Submit:
     interrupted: bool = False  # a stream that was running when it lost its worker
     token_filter: TokenFilter | None = None  # only for a worker that `filters_tokens`
     pooling: Pooling | None = None  # only for a worker whose `Info` says that it decides or summarizes
+    adapter: str | None = None  # only for a worker that has it among its `adapters`
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,11 @@ class Welcome:
     traits: dict[str, str] = field(default_factory=dict)  # what a frontend's model must have in common with its own
     weights: str = ""  # their identity, if it can tell
     filters_tokens: bool = False
+    adapters: dict[str, str] = field(default_factory=dict)  # the identity of each, by name
+
+    def weights_with(self, adapter: str | None) -> str:
+        """The identity of all that would answer."""
+        return f"{self.weights}_{self.adapters[adapter]}" if adapter else self.weights
 
 
 # A plain tuple is checked without calling Python, which counts at one row per token.

@@ -7,8 +7,8 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from .config_overrides import overridden
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG_FILES = ["config.json", "generation_config.json", *HEAD_FILES]
 MODEL_SETTINGS, TRANSFORMER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values()]
 
@@ -75,11 +75,18 @@ def model_name(model: str | None) -> str:
 
 def fetch_model(model: str | None, *, weights: bool, variant: Variant = AS_PUBLISHED) -> Path:
     """A folder with the model's config and tokenizer, and its weights if asked. Several processes may call at once."""
-    try:
-        return _one_folder(model_files(model, weights=weights, variant=variant))
-    except OSError as error:
-        remedy = "make room or grant access there, or move the caches with XDG_CACHE_HOME"
-        raise SetupError(f"cannot read or store the files of {model_name(model)} ({error}): {remedy}") from error
+    with _storing(model_name(model)):
+        return _one_folder(model_files(model, weights=weights, variant=variant), "config.json")
+
+
+def fetch_adapter(name: str, *, weights: bool) -> Path:
+    """A folder with a PEFT adapter's config, and its weights if asked."""
+    wanted = [ADAPTER_CONFIG, ADAPTER_WEIGHTS] if weights else [ADAPTER_CONFIG]
+    with _storing(name):
+        files = _source(name, "", ADAPTER_WEIGHTS, None)(wanted)
+        if missing := [file for file in wanted if file not in files]:
+            raise SetupError(f"found no {missing[0]} at {name}: name an adapter that PEFT has saved as safetensors")
+        return _one_folder(files, ADAPTER_CONFIG)
 
 
 def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLISHED) -> Files:
@@ -110,6 +117,15 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
     if variant.generation_config:
         files["generation_config.json"] = _generation_config_in(variant.generation_config)
     return files | _weights(checkpoint, name) | _head_weights(checkpoint, name, files) if weights else files
+
+
+@contextmanager
+def _storing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "make room or grant access there, or move the caches with XDG_CACHE_HOME"
+        raise SetupError(f"cannot read or store the files of {name} ({error}): {remedy}") from error
 
 
 def _stored_config(config: Json) -> Path:
@@ -172,8 +188,7 @@ def _refuse_adapter(source: Source, name: str) -> None:
     except (ValueError, LookupError, TypeError, AttributeError):
         base = ""
     target = f"its base model, {base}," if base else "its base model"
-    remedy = f"merge it into {target} with PEFT's merge_and_unload, save that with the tokenizer, and serve the result"
-    raise SetupError(f"{name} is an adapter, and adapters are not served yet: {remedy}")
+    raise SetupError(f"{name} is an adapter, not a whole model: serve {target} with --lora-modules NAME={name}")
 
 
 def _source(name: str, target: str, main: str, revision: str | None) -> Source:
@@ -221,9 +236,9 @@ def _from_hub(repo: str, revision: str | None, names: list[str]) -> Files:
     return _from_disk(download(repo, revision, names), WEIGHTS, names)
 
 
-def _one_folder(files: Files) -> Path:
+def _one_folder(files: Files, config: str) -> Path:
     """Their own folder if the files lie together under their usual names; otherwise a folder of links to them."""
-    folder = files["config.json"].parent
+    folder = files[config].parent
     together = all(path == folder / name for name, path in files.items())
     shadowed = WEIGHTS in files and INDEX not in files and (folder / INDEX).exists()  # the engine prefers an index
     if together and not shadowed:

@@ -21,6 +21,7 @@ from pydantic_settings import (
 
 from paged_inference_engine.api import EngineConfig, SetupError
 
+from .adapters import Adapter, parse_adapters
 from .endpoints import Endpoint
 from .model_files import Variant, model_name
 from .variables import PREFIX, is_service_link
@@ -107,6 +108,8 @@ class ServerSettings(Settings):
     runner: Annotated[Literal["auto", "generate", "pooling"], RARE] = "auto"
     convert: Annotated[Literal["auto", "none", "embed", "classify"], RARE] = "auto"
     pooler_config: JsonObject = None
+    lora_modules: str | None = Field(None, description="LoRA adapters to serve too, each as NAME=SOURCE.")
+    enable_lora: Annotated[bool, RARE] = True
     log_format: Literal["text", "json"] = Field("text", description="json writes one object a line.")
 
     @property
@@ -119,6 +122,16 @@ class ServerSettings(Settings):
             config_overrides=(self.hf_overrides or {}) | task or None,
             generation_config=None if self.generation_config in ("auto", "vllm") else self.generation_config,
         )
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        return parse_adapters(several(self.lora_modules)) if self.enable_lora else []
+
+    @field_validator("lora_modules")
+    @classmethod
+    def _are_adapters(cls, text: str | None) -> str | None:
+        parse_adapters(several(text))
+        return text
 
     @field_validator("pooler_config")
     @classmethod
@@ -167,7 +180,10 @@ class HttpSettings(ServerSettings):
     @property
     def model_names(self) -> list[str]:
         """Replies and metrics carry the first."""
-        return several(self.served_model_name) or [model_name(self.model)]
+        names = several(self.served_model_name) or [model_name(self.model)]
+        if shared := [adapter.name for adapter in self.adapters if adapter.name in names]:
+            raise SetupError(f"the model and an adapter are both named {shared[0]}: rename one in --lora-modules")
+        return names
 
     @field_validator("api_key", "served_model_name")
     @classmethod

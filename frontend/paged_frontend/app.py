@@ -65,7 +65,7 @@ def create_app(settings: FrontendSettings | None = None) -> FastAPI:
         openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
         telemetry=HTTP_SPANS,
     )
-    app.state.service, app.state.pool, app.state.readout = service, service.pool, Readout(service)
+    app.state.service, app.state.pool, app.state.readout = service, service.pool, Readout()
     app.state.offer = offer
     app.add_middleware(Gate, api_keys=settings.api_keys)
     if settings.allowed_origins:  # outside the gate, since a browser sends no key when it asks for leave

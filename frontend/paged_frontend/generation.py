@@ -38,6 +38,7 @@ class Terms:
 
     priority: int = 0  # lower is sooner
     streamed: bool = True
+    adapter: str | None = None  # its name
     in_waves: bool = False  # more jobs follow when these are done, until the route calls `Generation.complete`
 
 

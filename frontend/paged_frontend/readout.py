@@ -44,15 +44,14 @@ class Question:
 
 
 class Readout:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self) -> None:
         self._priors: dict[int, float] = {}  # by the hash of weights, question and option, oldest first
 
     async def ask(
-        self, request: Request, state: str, questions: list[Question], priority: int
+        self, service: Service, request: Request, state: str, questions: list[Question], priority: int
     ) -> tuple[list[list[float]], int]:
         """Each question's probabilities, and the tokens read, with the start that all prompts share counted once."""
-        scorer = _Scorer(self._service, request, Terms(priority=priority, streamed=False, in_waves=True))
+        scorer = _Scorer(service, request, Terms(priority=priority, streamed=False, in_waves=True))
         pairs = [(question.text, option) for question in questions for option in question.options]
         wanted = [(q.text, option) for q in questions if q.discount_prior for option in q.options]
         while True:

@@ -1,12 +1,13 @@
 """The served model as routes see it: text and chats in, generations out. Slow work runs off the event loop."""
 
 import asyncio
+import copy
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from starlette.requests import Request
 
@@ -34,7 +35,9 @@ T = TypeVar("T")
 class Service:
     def __init__(self, settings: FrontendSettings, model_dir: Path) -> None:
         self.names = settings.model_names
-        self.name = self.names[0]
+        self.name = self.names[0]  # that replies carry
+        self.adapter: str | None = None
+        self._named_adapters = [adapter.name for adapter in settings.adapters]
         self.started = datetime.now(UTC)
         self.tokenizer = Tokenizer(model_dir)
         self.recipe = read_recipe(model_dir)
@@ -59,10 +62,22 @@ class Service:
             return None
         return replace(limits, max_model_len=self._summaries.longest) if self._summaries else limits
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            message = f"the model {name[:200]!r} is not served here: use {self.name!r}"
+    @property
+    def adapters(self) -> list[str]:
+        """Those in the settings, and any more that a worker has."""
+        return [name for name in dict.fromkeys(self._named_adapters + self.pool.adapters) if name not in self.names]
+
+    def serving(self, model: str | None) -> Self:
+        """For an adapter, a view of the same service that answers with it and under its name."""
+        if not model or model in self.names:
+            return self
+        if model not in self.adapters:
+            others = ", or an adapter that /v1/models lists" if self.adapters else ""
+            message = f"the model {model[:200]!r} is not served here: use {self.name!r}{others}"
             raise ApiError(404, message, "model", "model_not_found")
+        view = copy.copy(self)
+        view.name = view.adapter = model
+        return view
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
         """For counting, so the prompt may be longer than the context."""
@@ -98,6 +113,7 @@ class Service:
 
     async def start(self, request: Request, jobs: list[Job], terms: Terms) -> Generation:
         """The generation ends with the request's task, which the gate cancels when the client hangs up."""
+        terms = replace(terms, adapter=self.adapter) if self.adapter else terms
         return await self.pool.start(request.scope["request_id"], jobs, terms)
 
     async def _in_thread(self, work: Callable[[], T], compiles: bool) -> T:
@@ -107,5 +123,4 @@ class Service:
 
 def service_for(request: Request, model: str | None = None) -> Service:
     service: Service = request.app.state.service
-    service.check_model(model)
-    return service
+    return service.serving(model)

@@ -34,7 +34,7 @@ class Output:
         self.total = self.written = self.failed = 0  # rows
         self._path, self._file, self._index = path, file, index
 
-    def resume(self, rows: Iterable[Row], model: str) -> None:
+    def resume(self, rows: Iterable[Row], models: list[str]) -> None:
         """Keep the answers that an earlier run got to these rows. A file with anything else in it is left as it is."""
         for row in rows:
             self.total += 1
@@ -44,7 +44,7 @@ class Output:
         self._file.seek(0)
         start = 0
         for number, text in enumerate(self._file, 1):
-            if not _is_torn(text) and (line := self._line_answered(text, model, number)):
+            if not _is_torn(text) and (line := self._line_answered(text, models, number)):
                 self._index.execute("INSERT OR IGNORE INTO answers VALUES (?, ?)", (line, start))
             start += len(text)
         self.rewrite()
@@ -86,7 +86,7 @@ class Output:
     def close(self) -> None:
         self._file.close()
 
-    def _line_answered(self, text: bytes, model: str, number: int) -> int | None:
+    def _line_answered(self, text: bytes, models: list[str], number: int) -> int | None:
         """In the input. None for a failure, which is tried again."""
 
         def foreign(what: str) -> SetupError:
@@ -95,15 +95,15 @@ class Output:
         try:
             answer = json.loads(text.decode("utf-8-sig"))
             id, failed = str(answer["id"]), answer["error"]
-            answered_by = model if failed else answer["response"]["body"]["model"]
+            answered_by = None if failed else answer["response"]["body"]["model"]
         except (ValueError, LookupError, TypeError):
             id = ""
         if not id.startswith(ID_PREFIX):
             raise foreign("was not written by `paged run-batch`")
         if failed:
             return None
-        if answered_by != model:
-            raise foreign(f"was answered by {answered_by}, not {model}")
+        if answered_by not in models:
+            raise foreign(f"was answered by {answered_by}, not {' or '.join(models)}")
         if not (line := self._find("SELECT line FROM requests WHERE id = ?", id)):
             raise foreign(f"answers a request ({answer.get('custom_id')!r}) that the input does not have")
         return line

@@ -18,7 +18,7 @@ from paged_inference_engine.api import SetupError
 from ..progress import progress_bar
 from .output import Output, open_output
 from .rows import Row, read_rows
-from .server import PrivateServer, private_server
+from .server import PrivateServer, answering_names, private_server
 
 log = logging.getLogger("paged.batch")
 
@@ -37,7 +37,7 @@ def run_batch(settings: ServeSettings, input: Path, output_path: Path, max_infli
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         with open_output(output_path.resolve()) as output:
-            output.resume(read_rows(input), settings.model_names[0])
+            output.resume(read_rows(input), answering_names(settings))
             if output.written:
                 log.info("Carrying on: %d of %d rows are answered", output.written, output.total)
             if output.written < output.total:
@@ -75,7 +75,8 @@ async def _answer(row: Row, server: PrivateServer, output: Output) -> None:
             raise SetupError(f"{body['error']['message']}: {CARRY_ON}")
         response = {"status_code": status, "request_id": request_id, "body": body}
         if status == HTTPStatus.OK:
-            body["model"] = server.model  # which a later run checks. Clef's route repeats whatever name it was given
+            if body["model"] not in server.models:  # which a later run checks. Clef's route repeats any name
+                body["model"] = server.models[0]
             return output.append(row, response, None)
         cause = body["error"]
         error = {"code": cause["code"] or cause["type"], "message": cause["message"], "param": cause["param"]}

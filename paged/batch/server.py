@@ -22,7 +22,7 @@ _PRIVATE: dict[str, Any] = {"api_key": None, "root_path": None, "max_queued_requ
 @dataclass(frozen=True, slots=True)
 class PrivateServer:
     app: ASGIApp
-    model: str  # its name
+    models: list[str]  # the names that its replies carry
     slots: int  # sequences that its workers can run at once
 
     async def post(self, path: str, body: bytes) -> tuple[int, str, dict[str, Any]]:
@@ -41,6 +41,10 @@ class PrivateServer:
         return head["status"], Headers(raw=head["headers"])["x-request-id"], reply
 
 
+def answering_names(settings: ServeSettings) -> list[str]:
+    return [settings.model_names[0], *(adapter.name for adapter in settings.adapters)]
+
+
 @asynccontextmanager
 async def private_server(settings: ServeSettings, tasks: asyncio.TaskGroup) -> AsyncIterator[PrivateServer]:
     """Once a worker is ready. One that fails to start raises its `SetupError` in `tasks`."""
@@ -52,7 +56,7 @@ async def private_server(settings: ServeSettings, tasks: asyncio.TaskGroup) -> A
             async with app.router.lifespan_context(app):
                 await app.state.pool.was_ready.wait()
                 slots = app.state.pool.info.max_num_seqs * len(workers)
-                yield PrivateServer(app, model=settings.model_names[0], slots=slots)
+                yield PrivateServer(app, models=answering_names(settings), slots=slots)
         finally:
             tending.cancel()
             for worker in workers:

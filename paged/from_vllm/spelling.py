@@ -65,5 +65,5 @@ def _flag(name: str, value: object) -> str:
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
     if isinstance(value, list):
-        value = [str(each) for each in value]
+        value = [each if isinstance(each, dict) else str(each) for each in value]
     return f"--{name}={json.dumps(value, default=str) if isinstance(value, dict | list) else value}"

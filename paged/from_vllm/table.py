@@ -47,9 +47,9 @@ HONOURED = [
         --ssl-certfile --ssl-keyfile --ssl-ca-certs --ssl-cert-reqs --ssl-ciphers
         --device --tensor-parallel-size,-tp,--tp --data-parallel-size,-dp,--dp
         --gpu-memory-utilization,--device-memory-utilization""",
-        switches="--enable-prefix-caching --disable-fastapi-docs",
+        switches="--enable-prefix-caching --disable-fastapi-docs --enable-lora",
     ),
-    Honoured("--served-model-name --api-key", several=True),
+    Honoured("--served-model-name --api-key --lora-modules", several=True),
     Honoured("--runner --convert --pooler-config"),
     Honoured("--override-pooler-config", setting="pooler_config"),
     Honoured("--task", read=values.task, setting="convert"),
@@ -116,6 +116,13 @@ ACCEPTED = [
         """--cpu-offload-gb --cpu-offload-params --offload-backend --offload-group-size --offload-num-in-group
         --offload-prefetch-step --offload-params""",
     ),
+    Accepted(
+        "every adapter stays on the device, at its own rank, and one that cannot be served stops start-up",
+        """--max-loras --max-lora-rank --max-cpu-loras --lora-dtype --max-expert-lora-rank --lora-split-k-reduction
+        --max-lora-cls-labels --lora-extra-vocab-size""",
+        switches="""--fully-sharded-loras --enable-lora-embedding-modules --specialize-active-lora
+        --enable-mixed-moe-lora-format --enable-moe-shared-loras""",
+    ),
     Accepted("only n-gram drafts exist here (--speculative-tokens)", "--spec-method --spec-model --spec-tokens"),
     Accepted(
         "a model is split only by --tensor-parallel-size, which slices every expert too",
@@ -140,10 +147,10 @@ ACCEPTED = [
         --mm-hasher-algorithm --mm-shm-cache-max-object-size-mb --mm-shm-cache-buffer-name --mm-encoder-tp-mode
         --mm-encoder-attn-backend --mm-encoder-attn-dtype --mm-encoder-fp8-scale-path --mm-encoder-fp8-scale-save-path
         --mm-encoder-fp8-scale-save-margin --mm-tensor-ipc --mm-ipc-gpu-memory-gb --video-pruning-rate
-        --video-pruning-method --encoder-cache-size""",
+        --video-pruning-method --encoder-cache-size --default-mm-loras""",
         switches="""--language-model-only --skip-mm-profiling --interleave-mm-strings --disable-chunked-mm-input
         --mm-encoder-fp8-scale-save-every-wrap --mm-device-do-normalize --trust-request-mm-kwargs
-        --disable-mm-preprocessor-cache""",
+        --disable-mm-preprocessor-cache --enable-tower-connector-lora""",
     ),
     Accepted(
         "recurrent states are always float32, with the engine's own kernels and snapshots",
@@ -183,13 +190,7 @@ ACCEPTED = [
 ]
 
 REFUSED = [
-    Refused(
-        "LoRA adapters are not served: merge the adapter into its base model, and serve that",
-        """--lora-modules --max-loras --max-lora-rank --max-cpu-loras --lora-dtype --lora-target-modules
-        --max-expert-lora-rank --lora-split-k-reduction --default-mm-loras --max-lora-cls-labels""",
-        switches="""--enable-lora --fully-sharded-loras --enable-tower-connector-lora --enable-lora-embedding-modules
-        --specialize-active-lora --enable-mixed-moe-lora-format --enable-moe-shared-loras""",
-    ),
+    Refused("an adapter is always applied whole: save a copy with only those modules", "--lora-target-modules"),
     Refused(
         f"{NOT_QUANTIZED}: use the original, with --quantization",
         "--quantization-config",

@@ -33,7 +33,7 @@ class Options(ConversationFields):
     def _one_or_several(cls, stop: Any) -> list[str]:
         return [checked_text(text, "stop") for text in (stop if is_batch(stop) else [stop])]
 
-    @field_validator("model", "stream", "priority")
+    @field_validator("stream", "priority")
     @classmethod
     def _is_for_a_server(cls, value: Any) -> Any:
         raise ValueError("only a server takes this")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paged_common.tokenizer import Tokenizer
 from paged_frontend.choice import Choice, Job
-from paged_inference_engine import Engine, Request
+from paged_inference_engine import Engine, Request, RequestError
 from paged_inference_engine.interrupts import holding_ctrl_c
 from paged_worker.filtering import Filtered
 from paged_worker.grammar import Grammars
@@ -35,8 +35,10 @@ class Runner:
         self._ids = map(str, itertools.count())
         self._open: dict[str, Run] = {}  # every stream's, since one step advances them all
 
-    def prepare(self, job: Job) -> Run:
+    def prepare(self, job: Job, adapter: str | None) -> Run:
         """Raises `RequestError` if the engine would not take it."""
+        if adapter is not None and adapter not in (known := self._engine.info.adapters):
+            raise RequestError(f"model must name one of lora_modules ({', '.join(known) or 'none was given'})", "model")
         self._limits.check(job.tokens, job.sampling)
         constraint = self._grammars.compile(job.grammar).result() if job.grammar else None
         if job.token_filter:
@@ -48,6 +50,7 @@ class Runner:
             score_from=job.score_from,
             constraint=constraint,
             pooling=job.pooling,
+            adapter=adapter,
         )
         return Run(request, Choice(0, job, self._tokenizer))
 

@@ -12,7 +12,7 @@ from tests.common.stores import mock_hub, mock_s3
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTER = {"adapter_config.json": '{"base_model_name_or_path": "org/base"}', "adapter_model.safetensors": "weights"}
-SAYS_ADAPTER = "is an adapter.* merge it into its base model, org/base, with PEFT's merge_and_unload"
+SAYS_ADAPTER = "is an adapter.* serve its base model, org/base, with --lora-modules NAME="
 
 
 @pytest.fixture(autouse=True)
@@ -203,7 +203,7 @@ def test_an_adapter_is_called_one_and_its_base_is_named(tmp_path, beside):
 @pytest.mark.parametrize("config", ["{", "[]", "{}", '{"base_model_name_or_path": null}'])
 def test_an_adapter_that_names_no_base_is_still_called_one(tmp_path, config):
     write(tmp_path, ADAPTER | {"adapter_config.json": config})
-    with pytest.raises(SetupError, match=r"is an adapter.* its base model with PEFT's"):
+    with pytest.raises(SetupError, match=r"is an adapter.* its base model with --lora-modules"):
         fetch_model(str(tmp_path), weights=False)
 
 

@@ -3,7 +3,8 @@
 A prompt that starts with one of the words in `MISHAPS` makes the step that would compute its first token go wrong.
 FAKE_STEP_SECONDS and FAKE_LOAD_SECONDS set how long a step and the load take, and FAKE_VOCAB_SIZE which tokens it
 accepts. Its weights are one byte, the first letter of its alphabet: `a`, unless the folder says otherwise.
-It writes its settings to FAKE_CONFIG_FILE.
+An adapter is another such byte. It writes its settings to FAKE_CONFIG_FILE.
+If the folder is of a model that embeds or scores, its values are those of `summary`.
 """
 
 import ctypes
@@ -13,7 +14,8 @@ import time
 from itertools import count, islice
 from pathlib import Path
 
-from paged_inference_engine.api import Info, Limits, Logprob, Stats, Update
+from paged_inference_engine.api import Info, Limits, Logprob, Pooled, Stats, Update
+from paged_inference_engine.files.task import read_task
 
 BLOCK = 16
 SEEDS = 8  # few enough that a test can try them all, when the frontend chose the seed
@@ -43,6 +45,10 @@ def letters(tokens, prompt_len, seed, alphabet="a"):
 
 def expected_text(prompt, length, seed=0, alphabet="a"):
     return bytes(islice(letters(prompt.encode(), len(prompt.encode()), seed, alphabet), length)).decode()
+
+
+def summary(tokens, alphabet="a"):
+    return [len(tokens), sum(tokens), tokens[-1], ord(alphabet)]
 
 
 def _logprob(token, index, rivals):
@@ -79,26 +85,29 @@ class Sequence:
 
 
 class Engine:
-    def __init__(self, config, alphabet):
-        self.alphabet = alphabet
+    def __init__(self, config, alphabets, summarizes):
+        self.alphabets, self.pooled = alphabets, []
         context, slots = config.max_model_len or 4096, config.max_num_seqs or 256
         self.free = self.total = config.num_blocks or int(4 * config.cpu_kv_share * slots * context // BLOCK)
         limits = Limits(int(os.environ.get("FAKE_VOCAB_SIZE", 300)), context, self.total * BLOCK)
-        self.info = Info("cpu", "float32", limits, slots, (2,))
+        self.info = Info("cpu", "float32", limits, slots, (2,), summarizes=summarizes, adapters=tuple(alphabets)[1:])
         self.waiting, self.running, self.queried = {}, {}, 0
         self.seconds, self.due = float(os.environ.get("FAKE_STEP_SECONDS", 0.005)), 0.0
 
     @staticmethod
-    def check(model_dir, config):
+    def check(model_dir, config, adapters):
         pass
 
     @classmethod
-    def load(cls, model_dir, config):
+    def load(cls, model_dir, config, adapters):
         if record := os.environ.get("FAKE_CONFIG_FILE"):
             Path(record).write_text(config.model_dump_json(exclude_unset=True))
         time.sleep(float(os.environ.get("FAKE_LOAD_SECONDS", 0)))
         weights = b"" if config.load_format == "dummy" else (model_dir / "model.safetensors").read_bytes()
-        return cls(config, weights[-1:].decode() or "a")
+        adapted = {
+            name: chr((folder / "adapter_model.safetensors").read_bytes()[-1]) for name, folder in adapters.items()
+        }
+        return cls(config, {None: weights[-1:].decode() or "a"} | adapted, read_task(model_dir) is not None)
 
     @property
     def busy(self):
@@ -106,7 +115,7 @@ class Engine:
 
     def add(self, request):
         self.info.limits.check(request.tokens, request.sampling)
-        self.waiting[request.id] = Sequence(request, self.info.limits.context, self.alphabet)
+        self.waiting[request.id] = Sequence(request, self.info.limits.context, self.alphabets[request.adapter])
 
     def abort(self, id):
         self.waiting.pop(id, None)
@@ -132,11 +141,14 @@ class Engine:
         updates += [seq.step() for seq in self.running.values()]
         for update in updates:
             if update.finish:
+                if (request := self.running[update.id].request).pooling:
+                    self.pooled.append(Pooled(update.id, summary(request.tokens, self.alphabets[request.adapter])))
                 self.abort(update.id)
         return updates
 
     def take_pooled(self):
-        return []
+        pooled, self.pooled = self.pooled, []
+        return pooled
 
     def stats(self):
         return Stats(self.free, self.total, len(self.waiting), len(self.running), prefix_query_tokens=self.queried)

@@ -96,9 +96,10 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
         ("-sc.method ngram -sc.num_speculative_tokens=3", {"speculative_tokens": 3}),
         ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'""", {}),
         ("--hf_overrides.a_b.c=1k --hf-overrides.a_b.d+ x,y", {"hf_overrides": {"a_b": {"c": 1000, "d": ["x", "y"]}}}),
-        ("-O3 -cc.mode=3 -O 2 -pp 1 --task generate --no-enable-lora --allowed-methods '[\"*\"]'", {}),
+        ("-O3 -cc.mode=3 -O 2 -pp 1 --task generate --no-enable-sleep-mode --allowed-methods '[\"*\"]'", {}),
         ("--runner pooling --task embedding", {"runner": "pooling", "convert": "embed"}),
         ("--override-pooler-config.pooling_type MEAN", {"pooler_config": {"pooling_type": "MEAN"}}),
+        ("m --lora-modules a=b c=d --max-loras 2", {"model": "m", "lora_modules": '["a=b", "c=d"]'}),
         ("--max-logprobs 20", {}),
         ("--max-logprobs -1", {}),
         ("--chat-template '{{ a.b_c }}' --root-path=/a_b.c", {"chat_template": "{{ a.b_c }}", "root_path": "/a_b.c"}),
@@ -132,7 +133,8 @@ def test_flags_for_qwens_states_are_not_said_to_be_for_other_models():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("m --enable-lora --lora-modules a=b c=d", "--enable-lora, --lora-modules cannot be used: LoRA adapters"),
+        ("m --lora-modules a=b c", "--lora-modules .* write each as NAME=SOURCE"),
+        ("m --lora-modules a=b a=c", "two adapters are named 'a'"),
         ("m --uds x -pp 2", "--uds cannot be used: only HTTP.* --pipeline-parallel-size cannot"),
         ("m --task reward", "--task reward cannot be used: a model here generates, embeds"),
         ("m --pooler-config.enable_chunked_processing true", "enable_chunked_processing is not supported"),

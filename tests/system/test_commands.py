@@ -54,7 +54,7 @@ def test_version():
         (["serve"], {"PAGED_MAX_MODEL_LENGTH": "9"}, "did you mean PAGED_MAX_MODEL_LEN?"),
         (["serve", "--tp", "0"], {}, "--tensor-parallel-size (PAGED_TENSOR_PARALLEL_SIZE) cannot be 0"),
         (["serve", "./no such model", "--port", "0"], {}, "no such model does not exist"),
-        (["serve", "org/model", "--enable-lora"], {}, "--enable-lora cannot be used: LoRA adapters are not served"),
+        (["serve", "org/model", "--grpc"], {}, "--grpc cannot be used: only HTTP on a TCP port is served"),
         (["probe", "nowhere"], {}, "tcp://HOST:PORT"),
     ],
 )

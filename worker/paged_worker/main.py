@@ -7,8 +7,9 @@ import secrets
 import signal
 from collections.abc import Callable
 
+from paged_common.adapters import check_bases, fetch_adapters
 from paged_common.endpoints import Endpoint
-from paged_common.identity import fingerprint, traits, weights_identity
+from paged_common.identity import adapter_identity, fingerprint, traits, weights_identity
 from paged_common.messages import Welcome
 from paged_common.model_files import fetch_model, model_name
 from paged_common.settings import WorkerSettings
@@ -28,6 +29,8 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None
     socket = listen(Endpoint.parse(settings.bind), settings.link_secret)
     folder = fetch_model(settings.model, weights=False, variant=settings.variant)
     name = model_name(settings.model)
+    adapters = fetch_adapters(settings.adapters, weights=False)
+    check_bases(settings.adapters, adapters, name)
     log.info("Starting a worker for %s", name)
 
     gc.disable()  # torch's import makes a million objects and next to no garbage
@@ -36,9 +39,10 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None
     gc.freeze()
     gc.enable()
     if settings.load_format != "dummy":
-        Engine.check(folder, settings.engine_config)
+        Engine.check(folder, settings.engine_config, adapters)
         folder = fetch_model(settings.model, weights=True, variant=settings.variant)
-    engine = Engine.load(folder, settings.engine_config)
+    adapters = fetch_adapters(settings.adapters, weights=True)
+    engine = Engine.load(folder, settings.engine_config, adapters)
     gc.freeze()  # or a full collection would stall a step
 
     info = engine.info
@@ -53,6 +57,7 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None
         traits=traits(folder),
         weights=weights_identity(folder, settings.engine_config),
         filters_tokens=True,
+        adapters={name: adapter_identity(adapters[name]) for name in info.adapters},
     )
     port = Port(socket, welcome)
     for number in (signal.SIGTERM, signal.SIGINT):

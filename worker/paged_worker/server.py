@@ -139,6 +139,7 @@ class Server:
                     score_from=submit.score_from,
                     constraint=constraint,
                     pooling=submit.pooling,
+                    adapter=submit.adapter,
                 )
             )
         except RequestError as error:

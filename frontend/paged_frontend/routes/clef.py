@@ -98,6 +98,8 @@ class ClefRequest(Body):
 async def systemone(body: ClefRequest, request: Request) -> Answers:
     """Answers from the model's own head, which sees all the questions and options at once."""
     service, questions = service_for(request), without_boxes(body.questions)
+    if body.model in service.adapters:  # any other name is the model's own
+        service = service.serving(body.model)
     if "" in questions:
         raise RequestError("a question's id is empty, and this model reads the ids", "questions")
     longest, most = service.pool.limits.context, body.truncate_prompt_tokens

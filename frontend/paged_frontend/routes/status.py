@@ -14,7 +14,7 @@ router = APIRouter()
 
 
 class Model(TypedDict):
-    """OpenAI's fields, then Anthropic's, then ours."""
+    """OpenAI's fields, then Anthropic's, then vLLM's, then ours."""
 
     id: str
     object: Literal["model"]
@@ -26,6 +26,7 @@ class Model(TypedDict):
     created_at: datetime
     lifecycle: Literal["active"]
     max_input_tokens: int | None
+    parent: str | None  # an adapter's model
     routes: list[str]  # that it answers
 
 
@@ -38,10 +39,10 @@ class Models(TypedDict):
 
 @router.get("/v1/models")
 async def models(request: Request) -> Models:
-    """The one model that is served, under each of its names."""
+    """The one model that is served, under each of its names, and then its adapters."""
     service = service_for(request)
     summary = {"name": service.name, "description": "The served model.", "release_date": str(service.started.date())}
-    described = [_describe(request, name) for name in service.names]
+    described = [_describe(request, name) for name in (*service.names, *service.adapters)]
     return {"object": "list", "data": described, "has_more": False, "models": [summary]}
 
 
@@ -94,5 +95,6 @@ def _describe(request: Request, name: str) -> Model:
         "created_at": service.started,
         "lifecycle": "active",
         "max_input_tokens": service.limits.context if service.limits else None,
+        "parent": service.names[0] if service.adapter else None,
         "routes": request.app.state.offer.paths,
     }

@@ -138,8 +138,10 @@ class Answers(TypedDict):
 async def systemone(body: SystemOneRequest, request: Request) -> Answers:
     """Answers read from the served model's likelihoods. They are not calibrated."""
     service = service_for(request)
-    if body.model not in (*ALIASES, *service.names):
+    if body.model not in (*ALIASES, *service.names, *service.adapters):
         raise ApiError(400, f"the model {body.model[:200]!r} is not served here: use {service.name!r}", "model")
+    if body.model in service.adapters:
+        service = service.serving(body.model)
     if len(body.questions) > MAX_QUESTIONS:
         raise RequestError(f"questions has more than {MAX_QUESTIONS} entries", "questions")
     asked = without_boxes(body.questions)
@@ -148,7 +150,7 @@ async def systemone(body: SystemOneRequest, request: Request) -> Answers:
         return _text(body.state), [question.question(f"questions.{id[:200]}") for id, question in asked.items()]
 
     state, questions = await over_body(request, worded)
-    results, tokens = await request.app.state.readout.ask(request, state, questions, body.priority)
+    results, tokens = await request.app.state.readout.ask(service, request, state, questions, body.priority)
     answers = {id: question.answer(p) for (id, question), p in zip(asked.items(), results, strict=True)}
     return {"model": service.name, "usage": {"input_tokens": tokens, "output_tokens": 0}, "answers": answers}
 

@@ -52,10 +52,11 @@ class Dispatcher:
                 if now - entry.sent_at < PATIENCE_SECONDS or entry.number > remote.counted or not _is_movable(entry):
                     continue
                 others = [other for other in self._roster.eligible(entry.ticket) if not other.stats.waiting]
-                same = [other for other in others if other.welcome.weights == remote.welcome.weights]
+                adapter, weights = entry.ticket.adapter, entry.ticket.generation.weights
+                same = [other for other in others if other.welcome.weights_with(adapter) == weights]
                 if free := [other for other in same if other is not remote and other.could_start(entry)]:
                     remote.recall(entry)
-                    choose(free, entry.choice).submit(entry)
+                    choose(free, entry).submit(entry)
                 if time.monotonic() > now + TURN_SECONDS:
                     return
 
@@ -72,21 +73,21 @@ class Dispatcher:
         if any(remote.has_room(first) for remote in remotes):
             # One that is just full may be worth the wait for its cache.
             near = [r for r in remotes if r.has_room(first) or len(r.waiting) < r.spares + PREFIX_WORTH]
-            self._send(ticket, choose(near, first.choice))
+            self._send(ticket, choose(near, first))
             return True
         turn = ticket.turn
         later = {remote: last for remote in remotes if (last := _last_in_turn(remote)) and turn < last.turn}
         if later:
-            remote = choose(list(later), first.choice)
+            remote = choose(list(later), first)
             self._recall(later[remote])
             self._send(ticket, remote)
         return bool(later)
 
     def _send(self, ticket: Ticket, remote: Remote) -> None:
-        if ticket.generation.weights != remote.welcome.weights:
+        if ticket.generation.weights != remote.welcome.weights_with(ticket.adapter):
             for entry in list(ticket.placed):
                 self._recall(entry)
-            ticket.change_weights(remote.welcome.weights)
+            ticket.change_weights(remote.welcome)
         remote.submit(ticket.place_first())
         self.line.update(ticket)
 

@@ -83,6 +83,11 @@ class Pool:
     def limits(self) -> Limits:
         return self.info.limits
 
+    @property
+    def adapters(self) -> list[str]:
+        """Those that some worker has, which may be down for the moment."""
+        return self._roster.adapters
+
     def workers(self) -> list[WorkerState]:
         return [
             WorkerState(each.address, each.state, each.welcome.pid if each.ready else None, each.stats, each.block_size)
@@ -100,6 +105,8 @@ class Pool:
         """Admit all of the jobs or none. The generation ends with the calling task, if not before."""
         try:
             await self._check_jobs(jobs)
+            if terms.adapter and terms.adapter not in self.adapters:
+                raise Unavailable(503, f"no worker has the adapter {terms.adapter}: give it in their --lora-modules")
             self._check_queue(len(jobs))
         except (RequestError, Unavailable) as error:
             self.metrics.count_request(outcome_of(error))
@@ -173,8 +180,8 @@ class Pool:
                 self._queue(ticket)
         self._dispatcher.run_soon()
 
-    def has_larger(self, remote: Remote) -> bool:
-        return self._roster.has_larger(remote)
+    def has_larger(self, remote: Remote, entry: Entry) -> bool:
+        return self._roster.has_larger(remote, entry.ticket)
 
     async def _check_jobs(self, jobs: Sequence[Job]) -> None:
         limits, checked = self.limits, 0

@@ -52,8 +52,8 @@ class Owner(Protocol):
     def returned(self, entries: list[Entry], yielded: bool = False) -> None:
         """They are open, and no worker has them any more."""
 
-    def has_larger(self, remote: "Remote") -> bool:
-        """Whether a worker with the same weights has a longer context."""
+    def has_larger(self, remote: "Remote", entry: Entry) -> bool:
+        """Whether a worker with the same weights for it has a longer context."""
 
 
 class Remote:
@@ -230,7 +230,8 @@ class Remote:
     def _has_outgrown_us(self, entry: Entry, gained: int) -> bool:
         """Whether it was only this worker's context that ended the reply."""
         wanted = entry.choice.sampling.max_tokens
-        return (wanted is None or entry.choice.completion_tokens + gained < wanted) and self._owner.has_larger(self)
+        wants_more = wanted is None or entry.choice.completion_tokens + gained < wanted
+        return wants_more and self._owner.has_larger(self, entry)
 
     def _interrupt(self, entries: list[Entry]) -> None:
         for entry in entries:

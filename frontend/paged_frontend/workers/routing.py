@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 from itertools import islice, takewhile
 
-from ..choice import Choice, Job
+from ..choice import Job
 from .remote import Remote
+from .ticket import Entry
 
 PIECE_TOKENS = 32
 PREFIX_WORTH = 4  # a worker that has seen the whole prompt may have this many more requests and still be chosen
 REMEMBERED_PIECES = 2**15  # for each worker: a million tokens, in about 3 MB
 
 
-def choose(remotes: Sequence[Remote], choice: Choice) -> Remote:
+def choose(remotes: Sequence[Remote], entry: Entry) -> Remote:
     if len(remotes) == 1:
         return remotes[0]
-    prefixes, most_slots = _prefix_hashes(choice.job), max(remote.slots for remote in remotes)
+    choice, most_slots = entry.choice, max(remote.slots for remote in remotes)
+    prefixes = _prefix_hashes(choice.job, entry.ticket.adapter)
 
     def cost(remote: Remote) -> tuple[float, int]:
         seen = sum(1 for _ in takewhile(remote.prefixes.__contains__, prefixes))
@@ -29,10 +31,10 @@ def choose(remotes: Sequence[Remote], choice: Choice) -> Remote:
     return best
 
 
-def _prefix_hashes(job: Job) -> list[int]:
+def _prefix_hashes(job: Job, adapter: str | None) -> list[int]:
     """A collision costs only a cache miss, so Python's own hash will do."""
     if not job.sampling.use_prefix_cache:
         return []
-    chain = hash(job.sampling.cache_salt)
+    chain = hash((job.sampling.cache_salt, adapter))
     ends = range(PIECE_TOKENS, len(job.tokens) + 1, PIECE_TOKENS)
     return [chain := hash((chain, *job.tokens[end - PIECE_TOKENS : end])) for end in ends]

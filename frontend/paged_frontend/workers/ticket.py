@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from paged_common.messages import Submit
+from paged_common.messages import Submit, Welcome
 from paged_common.turns import SMALL_SHARE, Turn, turn
 from paged_inference_engine.api import RequestError
 
@@ -58,6 +58,7 @@ class Entry:
             interrupted=self.interrupted,
             token_filter=choice.job.token_filter,
             pooling=choice.job.pooling,
+            adapter=generation.terms.adapter,
         )
 
     def blame(self, boot: str, running: bool) -> None:
@@ -82,6 +83,8 @@ class Ticket:
         self.entries: list[Entry] = []
         self.placed: set[Entry] = set()
         self.accepted = False  # some worker has compiled its grammar
+        self.adapter = generation.terms.adapter
+        self._adapter_identity = ""  # at the worker whose weights its generation has
         self._queue: list[tuple[bool, int, Entry]] = []  # a heap: the interrupted first, then by index
         self._least = 0  # the context that its longest choice needs for one more token
         self._whole: int | None = None  # and for all of its reply, if that has a limit
@@ -105,6 +108,14 @@ class Ticket:
     @property
     def may_change_weights(self) -> bool:
         return self._start_overs < START_OVERS
+
+    def suits(self, worker: Welcome) -> bool:
+        """Whether that has its adapter. A stream cannot start over, so it keeps to the content that it began with."""
+        if self.adapter is None:
+            return True
+        is_bound = self.generation.terms.streamed and self.generation.weights is not None
+        identity = worker.adapters.get(self.adapter)
+        return identity == self._adapter_identity if is_bound else identity is not None
 
     def turn_of(self, entry: Entry, held: int) -> Turn:
         arrival = self._arrival if entry.arrival is None else entry.arrival
@@ -142,9 +153,10 @@ class Ticket:
                 self._arrival = next(self._arrivals)
         return entry
 
-    def change_weights(self, weights: str) -> None:
+    def change_weights(self, worker: Welcome) -> None:
         """With nothing placed. A reply that is not streamed starts over, if the two are known to differ."""
-        generation = self.generation
+        generation, weights = self.generation, worker.weights_with(self.adapter)
+        self._adapter_identity = worker.adapters[self.adapter] if self.adapter else ""
         if generation.weights and weights and not generation.terms.streamed:
             self._start_overs += 1
             self._queue, self._least = [], 0
