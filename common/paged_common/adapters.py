@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paged_inference_engine.api import SetupError
+from paged_inference_engine.files.adapter import ADAPTER_CONFIG
 from paged_inference_engine.files.json_files import read_json
 
-from .model_files import ADAPTER_CONFIG, fetch_adapter
+from .model_files import fetch_adapter
 
 log = logging.getLogger("paged.files")
 

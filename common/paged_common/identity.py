@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from paged_inference_engine.api import EngineConfig
+from paged_inference_engine.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paged_inference_engine.files.decision_head import find_head
 from paged_inference_engine.files.json_files import Json, read_optional
 from paged_inference_engine.files.shards import shard_paths
 from paged_inference_engine.files.task import Classifier, Embedder, Task, TokenScorer, read_task
 
 from .config_overrides import language_config
-from .model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 # Keys of config.json. Any other may differ between a frontend and its workers.
 ARCHITECTURE = (

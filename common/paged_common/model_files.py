@@ -16,6 +16,7 @@ from pathlib import Path
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from paged_inference_engine.api import SetupError
+from paged_inference_engine.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paged_inference_engine.files.decision_head import HEAD_FILES
 from paged_inference_engine.files.json_files import Json, read_json
 from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names
@@ -26,7 +27,6 @@ from .config_overrides import overridden
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG_FILES = ["config.json", "generation_config.json", *HEAD_FILES]
 MODEL_SETTINGS, TRANSFORMER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values()]
 

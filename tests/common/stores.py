@@ -49,7 +49,7 @@ def mock_hub(files=None, refusal=None, only="", revision="main", token=None):
         if "/revision/" in path and not path.endswith((f"/{revision}", COMMIT)):
             return 404, {"X-Error-Code": "RevisionNotFound"}, ""
         if "/resolve/" in path:
-            text = files[path.rpartition("/")[2]]
+            text = files[path.partition("/resolve/")[2].partition("/")[2]]
             return 200, {"ETag": f'"{md5(text)}"', "X-Repo-Commit": COMMIT}, text
         if "/tree/" in path:
             tree = [{"type": "file", "path": name, "size": len(text), "oid": md5(text)} for name, text in files.items()]

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.fake_engine.fake_engine import expected_text
+from tests.retrievers import fake_model
 from tests.servers import Paged, byte_model, free_port, serve
 
 pytestmark = pytest.mark.tools
@@ -315,3 +316,10 @@ def test_it_fits_a_phone_and_follows_dark_mode(page):
     expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 22, 26)")
+
+
+def test_a_model_that_cannot_chat_says_what_it_answers(browser, tmp_path):
+    with serve(fake_model(tmp_path, "Pooling"), fake=True) as server, browser.new_page() as page:
+        page.goto(server.url)
+        expect(page.get_by_text("This model does not chat. It answers /v1/embeddings")).to_be_visible()
+        expect(page.get_by_label("Message")).to_be_hidden()

@@ -1,0 +1,88 @@
+"""Real retrieval models through real clients, with sentence-transformers as the oracle."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import cohere
+import numpy as np
+import openai
+import pytest
+
+from tests.retrievers import MINILM, MS_MARCO
+from tests.servers import HTTP, Server
+
+FLAGS = "--device", "cpu", "--dtype", "float32"
+QUERY = "How many people live in Berlin?"
+TEXTS = [
+    "Berlin is well known for its museums.",
+    "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometres.",
+    "  Ça va? 東京 is large 🙂\n",
+    "",
+    "The river runs past the old mill, and on to the sea. " * 15,  # more than its tokenizer.json would keep
+]
+TOO_LONG = "Many people live in the cities of Germany, and some in the country. " * 60
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with Server("serve", MINILM, *FLAGS) as embedder, Server("serve", MS_MARCO, *FLAGS) as reranker:
+        yield embedder.wait_ready(), reranker.wait_ready()
+
+
+def assert_close(ours, theirs):
+    difference = np.abs(np.array(ours) - theirs).max()
+    print(f"largest difference: {difference:.1e}")
+    assert np.shape(ours) == np.shape(theirs) and difference < 1e-4
+
+
+def test_minilm_through_openais_sdk(servers):
+    from sentence_transformers import SentenceTransformer
+
+    theirs = SentenceTransformer(MINILM, device="cpu")
+    client = openai.OpenAI(base_url=f"{servers[0].url}/v1", api_key="dummy", http_client=HTTP)
+
+    def ours(input, **options):
+        return [each.embedding for each in client.embeddings.create(model=MINILM, input=input, **options).data]
+
+    assert_close(ours(TEXTS), theirs.encode(TEXTS))  # which the SDK asks for as base64
+    assert_close(ours(theirs.tokenizer(TEXTS)["input_ids"], encoding_format="float"), theirs.encode(TEXTS))
+    assert_close(ours(QUERY, dimensions=64), theirs.encode([QUERY], truncate_dim=64, normalize_embeddings=True))
+    assert_close(ours(TOO_LONG, extra_body={"truncate_prompt_tokens": -1}), theirs.encode([TOO_LONG]))
+    with pytest.raises(openai.BadRequestError, match=r"input\[1\]: prompt is too long.* takes 256") as refusal:
+        ours([QUERY, TOO_LONG])
+    assert refusal.value.code == "context_length_exceeded"
+
+
+def test_ms_marco_through_coheres_sdk(servers):
+    from sentence_transformers import CrossEncoder
+
+    theirs, server = CrossEncoder(MS_MARCO, device="cpu"), servers[1]
+    connection = {"api_key": "dummy", "base_url": server.url, "httpx_client": HTTP}
+    first, second = cohere.Client(**connection), cohere.ClientV2(**connection)
+
+    def check(reply, texts, top_k=None):
+        expected = theirs.rank(QUERY, texts, top_k=top_k)
+        assert [each.index for each in reply.results] == [each["corpus_id"] for each in expected]
+        assert_close([each.relevance_score for each in reply.results], [each["score"] for each in expected])
+
+    check(second.rerank(model=MS_MARCO, query=QUERY, documents=TEXTS), TEXTS)
+    longer = [*TEXTS, TOO_LONG]
+    check(second.rerank(model=MS_MARCO, query=QUERY, documents=longer, max_tokens_per_doc=4096), longer)
+    reply = first.rerank(query=QUERY, documents=[{"text": text} for text in TEXTS], top_n=2, return_documents=True)
+    check(reply, TEXTS, top_k=2)
+    assert reply.results[0].document.text == TEXTS[1]
+    with pytest.raises(cohere.BadRequestError, match=r"documents\[5\]: prompt is too long"):
+        second.rerank(model=MS_MARCO, query=QUERY, documents=longer)
+    scored = server.post("/score", text_1=[QUERY, TEXTS[0]], text_2=TEXTS[:2]).json()["data"]
+    assert_close([each["score"] for each in scored], theirs.predict([(QUERY, TEXTS[0]), (TEXTS[0], TEXTS[1])]))
+
+
+def test_the_example_in_the_docs_prints_what_they_say(servers):
+    page = (Path(__file__).parents[2] / "docs/retrieval.md").read_text(encoding="utf-8")
+    program, printed = re.search(r"```python\n(.*?)```\s+```\n(.*?)```", page, re.S).groups()
+    program = program.replace("http://127.0.0.1:8000", servers[0].url).replace("http://127.0.0.1:8001", servers[1].url)
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == printed
