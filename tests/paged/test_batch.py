@@ -32,7 +32,7 @@ def model(tmp_path_factory):
 def answer_all(source, target, model="m"):
     """What a run does to the files, with no engine. Returns the lines that it had to answer."""
     with open_output(target) as output:
-        output.resume(read_rows(source), model)
+        output.resume(read_rows(source), [model])
         lines = []
         for row in output.unanswered(read_rows(source)):
             output.append(row, {"body": {"model": model, "text": "é"}}, {"line": row.line} if row.problem else None)
@@ -62,7 +62,7 @@ def test_a_bad_row_fails_alone_with_its_line_in_a_file_from_windows(model, tmp_p
         (request("größe", "again"), "line 1 has the same custom_id"),
         (request("id") | {"custom_id": 7}, "custom_id"),
         (request("get") | {"method": "GET"}, "POST"),
-        (request("url") | {"url": "/v1/embeddings"}, "url must be"),
+        (request("url") | {"url": "/v1/moderations"}, "url must be"),
         (request("stream", stream=True), "cannot stream"),
         (request("nan", temperature=float("nan")), "temperature"),
         (request("surrogate", "\ud800"), "surrogate"),

@@ -180,7 +180,7 @@ def test_a_config_file_gives_way_to_the_line(encoding):
     [
         ("port: 1\napi-key: sesame: x", "^--config c.yaml is not YAML: see line 2$"),
         ("- port", "must have lines such as"),
-        ("enable-lora: true", "--enable-lora cannot be used"),
+        ("grpc: true", "--grpc cannot be used"),
         ("config: c.yaml", "cannot name another"),
     ],
 )
