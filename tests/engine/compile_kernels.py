@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from paged_inference_engine.ops import cuda
+from paged_inference_engine.ops.cuda import far
 from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
 from paged_inference_engine.ops.records import Linear, Tips
 from tests.engine.kernel_cases import (
@@ -19,6 +20,7 @@ from tests.engine.kernel_cases import (
     attention_case,
     delta_case,
     experts_case,
+    far_case,
     ints,
     norm,
     pick_case,
@@ -57,6 +59,8 @@ def main(arch):
     )
     triton.JITFunction.run = compile_only
     attention()
+    if arch == 90:
+        far_past()
     deltas()
     products(arch)
     adapters()
@@ -74,6 +78,12 @@ def attention():
     for dim in (64, 128):  # a batch of decodes alone, where serving spends most of its time
         cuda.attend(*attention_case(cuda, BF16, 32, 8, dim, 64, [9] * 8))
     cuda.attend(*attention_case(cuda, BF16, 4, 4, 96, 64, [9], [(0, 9)], extras="scales"))
+
+
+def far_past():
+    far.library_attention = lambda queries, *_: (queries, queries[:, :, 0])  # it needs a GPU
+    for sizes in (32, 8, 128), (16, 4, 256):
+        cuda.attend(*far_case(cuda, BF16, *sizes, [(2048, 1024)]))
 
 
 def deltas():
@@ -98,7 +108,8 @@ def products(arch):
 
 def adapters():
     for rows, rank in (16, 16), (512, 16), (512, 64), (512, 512):
-        cuda.adapt(*adapt_case(BF16, rows, 4096, [1024, 1024], count=8, rank=rank), "swiglu")
+        x, layer, each = adapt_case(BF16, rows, 4096, [1024, 1024], count=8, rank=rank)
+        cuda.adapted(x, prepared(layer, cuda), each, activation="swiglu", add_to=None)
     cuda.attend(*attention_case(cuda, torch.float16, 12, 12, 32, 64, [], [(0, 9)], turned=0, extras="encoder"))
 
 

@@ -12,6 +12,7 @@ from paged_inference_engine.ops.records import (
     Batch,
     Delta,
     Experts,
+    Far,
     Linear,
     LowRank,
     Norm,
@@ -22,6 +23,8 @@ from paged_inference_engine.ops.records import (
     Tips,
 )
 from paged_inference_engine.ops.reference.delta import _places
+from paged_inference_engine.run.layout import lay_out
+from paged_inference_engine.schedule.plan import Plan, Span
 
 
 def moved(value, device):
@@ -34,7 +37,7 @@ def moved(value, device):
         return type(value)(**moved(fields, device))
     if isinstance(value, dict):
         return {name: moved(item, device) for name, item in value.items()}
-    return [moved(item, device) for item in value] if isinstance(value, list | tuple) else value
+    return [moved(item, device) for item in value] if type(value) in (list, tuple) else value
 
 
 def ints(values):
@@ -60,7 +63,8 @@ def adapt_case(dtype, rows, inputs, outputs, count=11, rank=16):
     )
     adapters = torch.randint(-1, count, [rows]).repeat_interleave(1 + rows // 20)[:rows].int()
     adapters[0] = count - 1
-    return torch.randn(rows, sum(outputs)).to(dtype), torch.randn(rows, inputs).to(dtype), low_rank, adapters
+    weight = (torch.randn(sum(outputs), inputs) / inputs**0.5).to(dtype)
+    return torch.randn(rows, inputs).to(dtype), Linear(weight, low_rank=low_rank), adapters
 
 
 def experts_case(dtype, rows, count, chosen, hidden, width, renormalize=True, scale=1.0, shared=False):
@@ -103,6 +107,20 @@ def attention_case(
     batch = batch_of(spans[: len(decodes)], chunks, blocks, ops.tile_rows(attention))
     width = (heads * (1 + attention.gated) + 2 * kv_heads) * dim
     return torch.randn(len(batch.slots), width).to(dtype), attention, kv, batch
+
+
+def far_case(ops, dtype, heads, kv_heads, dim, chunks, **model):
+    """A decode and `chunks`, with the tiles and the runs that a step would have."""
+    qkv, attention, kv, batch = attention_case(ops, dtype, heads, kv_heads, dim, 64, [70], chunks, **model)
+    decode, *spans = (
+        Span(seq=None, epoch=0, slot=slot, start=start, rows=rows, samples=1)
+        for slot, (start, rows) in enumerate([(70, 1), *chunks])
+    )
+    layout = lay_out(Plan(decodes=[decode], chunks=spans), ops.tile_rows(attention), [], least_far_pairs=1)
+    fields = layout.shape.fields(torch.from_numpy(layout.data))
+    space = torch.zeros(2, max(start + rows for start, rows in chunks), kv_heads, dim, dtype=dtype)
+    far = Far(runs=layout.far_runs, positions=fields.far_positions, space=space)
+    return qkv, attention, kv, dataclasses.replace(batch, decodes=batch.decodes[:1], tiles=fields.tiles, far=far)
 
 
 def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0, slab_rows=20):

@@ -29,4 +29,4 @@ def test_kernels_compile(arch, kilobytes):
     missed = set(re.findall(r"  (?:launch|_launch_tiles)\(\s*(?!kernel,)(\w+),", source)) ^ {
         kernel["name"] for kernel in compiled
     }
-    assert missed == (set() if arch == 90 else {"many_rows"})
+    assert missed == (set() if arch == 90 else {"many_rows", "turn_queries", "gather"})

@@ -15,6 +15,7 @@ from tests.engine.kernel_cases import (
     attention_case,
     delta_case,
     experts_case,
+    far_case,
     ints,
     moved,
     norm,
@@ -108,14 +109,21 @@ def test_an_outlier_does_not_overflow_float16(device, rows):
     [
         (1, 96, [40, 24, 24], 16, None),
         (19, 4200, [40, 40], 16, "swiglu"),
+        (16, 4200, [80], 16, None),
         (5, 200, [70], 256, "exact_gelu"),
         (270, 300, [72, 72], 32, "swiglu"),
     ],
 )
 def test_adapt(tuned, half, rows, inputs, outputs, rank, activation):
     (ops, device), dtype = tuned, getattr(torch, half)
-    args = adapt_case(torch.float32 if ops is cpu else dtype, rows, inputs, outputs, 11 if rows < 20 else 3, rank)
-    assert_near(ops.adapt(*moved(args, device), activation), reference.adapt(*args, activation), TOLERANCE[dtype])
+    x, layer, adapters = adapt_case(
+        torch.float32 if ops is cpu else dtype, rows, inputs, outputs, 11 if rows < 20 else 3, rank
+    )
+    options = {"activation": activation, "add_to": None if activation else torch.randn(rows, sum(outputs)).to(x.dtype)}
+    actual = ops.adapted(
+        x.to(device), prepared(moved(layer, device), ops), adapters.to(device), **moved(options, device)
+    )
+    assert_near(actual, reference.adapted(x, layer, adapters, **options), TOLERANCE[dtype])
 
 
 def widened(weight):
@@ -261,6 +269,36 @@ def test_attend_at_full_size(gpu_only, int8):
     decodes = sorted(random.Random(0).sample(range(1500), 70), reverse=True)
     for chunks in ([], [(0, 1100), (777, 500)]):
         check_attend("cuda", attention_case(kernels, torch.bfloat16, 32, 8, 128, 64, decodes, chunks, int8=int8))
+
+
+@pytest.mark.slow
+def test_attend_joins_a_far_past_that_was_attended_to_apart(device, half, monkeypatch):
+    """Short runs, and without a GPU a plain softmax for the library's. Tiles of 21 rows do not divide a run."""
+
+    def plain(queries, keys, values, scale):
+        scores = torch.einsum("rhd,pd->rhp", queries.float(), keys[:, 0].float()) * scale
+        return scores.softmax(2) @ values[:, 0].float(), scores.logsumexp(2)
+
+    for name in "run.far_runs", "run.layout", "ops.cuda.far":
+        monkeypatch.setattr(f"paged_inference_engine.{name}.FAR_ROWS", 32)
+    monkeypatch.setattr("paged_inference_engine.run.far_runs.FAR_MULTIPLE", 64)
+    if device == "cpu":
+        monkeypatch.setattr(f"{kernels.__name__}.far.library_attention", plain)
+    args = far_case(kernels, getattr(torch, half), 3, 1, 64, [(40, 84), (70, 9), (130, 40)], extras="norm gates")
+    assert [(run.slot, len(run.rows), run.positions) for run in args[3].far.runs] == [
+        (1, 32, 64),
+        (1, 20, 64),
+        (3, 32, 128),
+    ]
+    check_attend(device, args)
+
+
+@pytest.mark.parametrize("sizes", [(14, 2, 64), (4, 1, 128), (4, 2, 256)])
+def test_attend_to_a_far_past_at_full_size(gpu_only, sizes):
+    args = far_case(kernels, torch.bfloat16, *sizes, [(3500, 1600)], turned=32, extras="norm gates scales")
+    assert [run.positions for run in args[3].far.runs] == [2048, 4096]
+    near = (*args[:3], dataclasses.replace(args[3], far=None))  # the oracle would take minutes
+    assert_near(kernels.attend(*moved(args, "cuda"))[:-1], kernels.attend(*moved(near, "cuda"))[:-1].cpu(), 0.01)
 
 
 def check_attend(device, args, ops=kernels):

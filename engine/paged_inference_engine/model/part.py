@@ -49,7 +49,7 @@ class Site(Generic[Packed]):
         if adapters is None or layer.low_rank is None:
             return ops.linear(x, layer, norm=norm, activation=activation, add_to=add_to)
         x = ops.normalize(x, norm) if norm else x
-        return ops.adapt(ops.linear(x, layer, add_to=add_to), x, layer.low_rank, adapters, activation)
+        return ops.adapted(x, layer, adapters, activation=activation, add_to=add_to)
 
     def residual(self, x: Tensor) -> Tensor | None:
         """The ranks' outputs are summed, so only one of them adds the part's input."""

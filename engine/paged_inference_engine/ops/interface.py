@@ -13,7 +13,6 @@ from .records import (
     Delta,
     Experts,
     Linear,
-    LowRank,
     Norm,
     Packed,
     States,
@@ -40,8 +39,16 @@ class Ops(Protocol[Packed]):
     ) -> Tensor:
         """activation(layer(norm(x))) + add_to. It may overwrite `add_to`."""
 
-    def adapt(self, y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor, activation: Activation | None) -> Tensor:
-        """activation(y + what each row's adapter makes of x), where -1 is no adapter. It may overwrite `y`."""
+    def adapted(
+        self,
+        x: Tensor,
+        layer: Linear[Packed],
+        adapters: Tensor,
+        *,
+        activation: Activation | None,
+        add_to: Tensor | None,
+    ) -> Tensor:
+        """As `linear`, for a layer with a `low_rank`. Each row has its adapter, or -1. It takes one option at most."""
 
     def mix(
         self, x: Tensor, experts: Experts[Packed], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None

@@ -1,7 +1,7 @@
 """The arguments of the operations."""
 
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only t
 LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P, PREVIOUS_LENGTH, SECOND_TEXT = range(9)
 HEADER = 12  # a multiple of 16 bytes
 LONGEST_NGRAM = 8
+FAR_ROWS = 1024  # see `Far`
 LARGEST_KV = 65504.0  # float16's limit
 CONV_HISTORY = 3  # earlier tokens that a delta net's convolution reads
 INPUT_ROWS = 4  # one token's inputs to one head of a delta net: Q, K, V, and a row that starts with strength and decay
@@ -37,7 +38,7 @@ class Linear(Generic[Packed]):
     weight: Packed  # [outputs, inputs]
     bias: Tensor | None = None
     scale: float = 1.0
-    low_rank: LowRank | None = None  # for `Ops.adapt`
+    low_rank: LowRank | None = None  # for `Ops.adapted`
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +166,24 @@ class Shared:
     decodes: Tensor  # [decodes, 3]: the positions that tiles cover for it, its first part, and how many it has
 
 
+class FarRun(NamedTuple):
+    slot: int
+    rows: range  # at most FAR_ROWS, and with at least that many of the batch's rows up to their end
+    positions: int  # whole blocks, all before its first row
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Far:
+    """Runs of a long chunk's rows, each with leading positions that it sees whole. No tile straddles two runs.
+
+    Attending to those apart is optional, and changes no result.
+    """
+
+    runs: list[FarRun]  # a slot's are consecutive, and reach further and further
+    positions: Tensor  # [rows]: those of the row's run, or 0
+    space: Tensor  # [K or V, position, kv head, dim]: for one sequence's KV, out of its blocks
+
+
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Batch:
     """One step's rows: the decodes, then the chunks, then padding. All tensors are int32."""
@@ -182,6 +201,7 @@ class Batch:
     chunks: Tensor  # likewise for whole chunks, with the padding last
     outputs: Tensor | None  # the rows that need logits; None is all
     shared: Shared | None = None
+    far: Far | None = None
     adapters: Tensor | None = None  # [rows], -1 for none. None if no row has one
     output_adapters: Tensor | None = None  # likewise for `outputs`
     independent: bool  # no row reads K or V that another row stores in this step

@@ -1,5 +1,7 @@
 """How much memory the KV cache can have, once the weights are loaded."""
 
+import math
+
 import torch
 
 from ..api import SetupError
@@ -7,6 +9,7 @@ from ..host_memory import GIB, free_memory
 from ..model.spec import ModelSpec
 from ..settled import Settled
 from .arena import one_page
+from .far_runs import far_attention, space_shape
 from .sampler import PENALIZED_TOKENS, SCORED_ROWS
 
 # Torch's allocator counts neither of these.
@@ -52,4 +55,6 @@ def _working_bytes(spec: ModelSpec, config: Settled) -> int:
     sampler = 6 * max(config.max_num_seqs, SCORED_ROWS) * spec.vocab_size * 4 + 64 * PENALIZED_TOKENS
     slot_table = 5 * config.max_num_seqs * config.max_model_len
     decision = 16 * config.max_model_len * spec.hidden if spec.decision_head else 0  # a prompt, normed in float32
-    return forward + sampler + slot_table + decision
+    far = far_attention(spec, config)
+    gathered = math.prod(space_shape(far, config)) * config.itemsize if far else 0
+    return forward + sampler + slot_table + decision + gathered

@@ -1,13 +1,17 @@
 """Turns a plan into the integers that the device needs. They are all that a tensor-parallel rank is told."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..ops.records import FAR_ROWS, FarRun
 from ..schedule.plan import Plan
+from .far_runs import far_runs
 from .shared_tiles import SHARED_TILES, fill_shared
 
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
@@ -30,6 +34,7 @@ class Fields(Generic[Array]):
     ahead: Array  # [outputs], likewise: see `Tips`
     shared_tiles: Array  # see `Shared`. Like `tiles`, they need a shape that has some
     shared_decodes: Array
+    far_positions: Array  # see `Far`
     adapters: Array  # [rows] if any has one, -1 for none
     output_adapters: Array  # [outputs], likewise
 
@@ -43,6 +48,7 @@ class Shape(NamedTuple):
     outputs: int
     drafts: bool
     adapted: bool = False
+    far: bool = False
 
     def fits(self, other: "Shape") -> bool:
         return bool(self.tiles) == bool(other.tiles) and all(a <= b for a, b in zip(self, other, strict=True))
@@ -84,6 +90,7 @@ class Shape(NamedTuple):
             "ahead": self.outputs,
             "shared_tiles": 4 * SHARED_TILES if self.shares else 0,
             "shared_decodes": 3 * self.decodes if self.shares else 0,
+            "far_positions": self.rows if self.far else 0,
             "adapters": self.rows if self.adapted else 0,
             "output_adapters": self.outputs if self.adapted else 0,
         }
@@ -93,7 +100,8 @@ class Shape(NamedTuple):
 class Layout:
     shape: Shape
     data: NDArray[np.int32]
-    samples: int  # the leading output rows; the others score
+    samples: int  # the leading output rows; the others score or pool
+    far_runs: list[FarRun] = field(default_factory=list)
 
 
 class _Tile(NamedTuple):
@@ -102,16 +110,17 @@ class _Tile(NamedTuple):
     rows: int
 
 
-def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
+def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_far_pairs: float = math.inf) -> Layout:
     """Pad the plan to the first of `shapes` that it fits, if any."""
     decode_slots = [span.slot for span in plan.decodes for _ in range(span.rows)]
     decodes = rows = len(decode_slots)
     sampling, sample_slots = list(range(decodes)), decode_slots[:]
     scoring: list[int] = []
     tiles: list[_Tile] = []
+    far = far_runs(plan.chunks, decodes, least_far_pairs)
     for span in plan.chunks:
-        for done in range(0, span.rows, tile_rows):
-            tiles.append(_Tile(position=span.start + done, row=rows + done, rows=min(tile_rows, span.rows - done)))
+        cuts = sorted({*range(0, span.rows, tile_rows), *range(0, span.rows if far else 0, FAR_ROWS), span.rows})
+        tiles += (_Tile(position=span.start + done, row=rows + done, rows=end - done) for done, end in pairwise(cuts))
         # A token's score is in the row before it.
         scoring += (rows + position - 1 - span.start for position in span.scored)
         scoring += range(rows + span.pooled.start - span.start, rows + span.pooled.stop - span.start)
@@ -128,6 +137,7 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
         outputs=max(1, len(outputs)),
         drafts=drafts,
         adapted=adapted,
+        far=bool(far),
     )
     most = max(PADDED_ROWS, rows + LITTLE_PADDING)
     shape = next((shape for shape in shapes if rows <= shape.rows <= most and exact.fits(shape)), exact)
@@ -154,7 +164,9 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape]) -> Layout:
     if adapted:
         fields.adapters[:rows] = np.repeat([span.adapter for span in plan.spans], [span.rows for span in plan.spans])
         fields.output_adapters[: len(outputs)] = fields.adapters[outputs]
-    return Layout(shape=shape, data=data, samples=len(sampling))
+    for run in far:
+        fields.far_positions[run.rows.start : run.rows.stop] = run.positions
+    return Layout(shape=shape, data=data, samples=len(sampling), far_runs=far)
 
 
 def _aligned(length: int) -> int:

@@ -1,10 +1,12 @@
 """One process's share of the model, with its pages and slot table. Every rank gets the same calls in order."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..api import Limits
@@ -14,9 +16,10 @@ from ..model.decoder import Decoder
 from ..model.loader import Setup, load_decoder
 from ..model.spec import ModelSpec
 from ..ops.interface import ops_for
-from ..ops.records import LENGTH, PREVIOUS_LENGTH, SECOND_TEXT, Batch, Shared, Tips
+from ..ops.records import FAR_ROWS, LENGTH, PREVIOUS_LENGTH, SECOND_TEXT, Batch, Far, FarRun, Shared, Tips
 from .arena import Arena
 from .budget import count_blocks
+from .far_runs import FAR_MULTIPLE, far_attention, least_pairs, space_shape
 from .graphs import Graphs, compiled_shapes, graph_shapes
 from .layout import Layout, Shape
 from .slots import Changes, SlotTable, staged, upload
@@ -40,6 +43,11 @@ class Rank:
         self.slots = SlotTable(config, self.limits, self.arena.state_pages, device)
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
         self.tile_rows = min(map(self._ops.tile_rows, attentions))
+        far = far_attention(spec, config)
+        if far and torch.cuda.get_device_capability(device) != (9, 0):  # the one on which the library has been timed
+            far = None
+        self.least_far_pairs = least_pairs(far, config)
+        self._far_space = self.model.embedding.new_zeros(space_shape(far, config) if far else 0)
         self.shapes = (
             graph_shapes(spec, config, self.tile_rows, adapters=bool(setup.adapters)) if group.capturable else []
         )
@@ -56,7 +64,7 @@ class Rank:
             data, hidden = self.graphs.run(shape, staged(layout.data, self.device))
         else:
             data = upload(layout.data, self.device)
-            hidden = self._forward(self.model, shape, data)
+            hidden = self._forward(self.model, shape, data, layout.far_runs)
         fields = shape.fields(data)
         return hidden, Tips(slots=fields.sample_slots[: layout.samples], ahead=fields.ahead[: layout.samples])
 
@@ -64,7 +72,7 @@ class Rank:
         """Give the leader's tokens to every rank's slots."""
         return self._ops.append(self.slots.table, tips, self._group.broadcast(tokens))
 
-    def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor) -> Tensor:
+    def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor, far: Sequence[FarRun] = ()) -> Tensor:
         table, fields = self.slots.table, shape.fields(data)
         decodes = Tips(slots=fields.decode_slots, ahead=fields.ahead[: shape.decodes])
         if shape.drafts:
@@ -84,6 +92,7 @@ class Rank:
             chunks=fields.chunks,
             outputs=fields.outputs if shape.tiles else None,
             shared=Shared(tiles=fields.shared_tiles, decodes=fields.shared_decodes) if shape.shares else None,
+            far=Far(runs=list(far), positions=fields.far_positions, space=self._far_space) if shape.far else None,
             adapters=fields.adapters if shape.adapted else None,
             output_adapters=fields.output_adapters if shape.adapted else None,
             independent=not (shape.tiles or shape.drafts),
@@ -106,3 +115,7 @@ class Rank:
                     logits, tips = self.model.logits(hidden), Tips(slots=fields.sample_slots, ahead=fields.ahead)
                     for scores in (logits, logits.float()):
                         self._ops.append(table, tips, self._ops.pick(scores, table, tips, filtered=True))
+            if self._far_space.numel():  # meanwhile, since the library's first plan takes a second
+                shape = Shape(rows=FAR_ROWS, decodes=0, tiles=1, outputs=1, drafts=False, far=True)
+                run = FarRun(slot=0, rows=range(FAR_ROWS), positions=FAR_MULTIPLE)
+                self._forward(abridged, shape, upload(shape.blank().data, self.device), [run])

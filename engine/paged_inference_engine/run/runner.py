@@ -77,8 +77,9 @@ class Runner:
         if plan.moves:
             self._queue(partial(self._move, plan.moves))
         if plan.decodes or plan.chunks:
-            changes, layout = self._rank.slots.changes(plan), lay_out(plan, self._rank.tile_rows, self._rank.shapes)
-            self._queue(partial(self._forward, changes, layout))
+            rank = self._rank
+            layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_far_pairs)
+            self._queue(partial(self._forward, rank.slots.changes(plan), layout))
 
     def sample(self, plan: Plan, masks: dict[int, bytes]) -> None:
         if plan.decodes or plan.chunks:

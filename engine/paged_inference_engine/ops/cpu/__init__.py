@@ -4,12 +4,12 @@ from ..reference import append, locate, propose
 from .attention import attend, tile_rows
 from .delta import recall
 from .experts import mix
-from .linear import adapt, linear, normalize
+from .linear import adapted, linear, normalize
 from .packing import prepare
 from .sampling import pick
 
 __all__ = [
-    "adapt",
+    "adapted",
     "append",
     "attend",
     "linear",

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import Activation, Linear, LowRank, Norm
+from ..records import Activation, Linear, Norm
 from .packing import Products
 
 
@@ -28,7 +28,11 @@ def linear(
     return y if add_to is None else y.add_(add_to)
 
 
-def adapt(y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor, activation: Activation | None) -> Tensor:
+def adapted(
+    x: Tensor, layer: Linear[Products], adapters: Tensor, *, activation: Activation | None, add_to: Tensor | None
+) -> Tensor:
+    y, low_rank = linear(x, layer, add_to=add_to), layer.low_rank
+    assert low_rank
     matrices = low_rank.matrices.long()
     for adapter in set(adapters.tolist()) - {-1}:
         (rows,) = (adapters == adapter).nonzero(as_tuple=True)

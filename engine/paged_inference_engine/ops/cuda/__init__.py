@@ -1,6 +1,6 @@
 """The operations in Triton. In a kernel, a name in capitals is fixed when it is compiled."""
 
-from .adapters import adapt
+from .adapters import adapted
 from .attention import attend, tile_rows
 from .delta import recall
 from .experts import mix
@@ -11,7 +11,7 @@ from .tokens import append, locate, propose
 from .weight import prepare
 
 __all__ = [
-    "adapt",
+    "adapted",
     "append",
     "attend",
     "linear",

@@ -13,10 +13,11 @@ from torch import Tensor
 from triton import cdiv
 from triton.language import constexpr
 
-from ..records import Activation, LowRank
+from ..records import Activation, Linear
 from .launch import await_inputs, launch
-from .linear import result_in
+from .linear import linear, result_in, takes_many_rows
 from .products import store_tile
+from .weight import Weight
 
 FEW_ROWS = 256  # up to here rows are mostly decodes, each with an adapter of its own. Beyond, neighbours share one
 
@@ -34,13 +35,18 @@ class Tiling(NamedTuple):
     down_bytes: int  # of `down` at a time
     outputs: int
     ranks: int  # of `up` at a time, from as many adapters as it takes
+    warps: int = 4
 
 
 FEW = Tiling(rows=16, splits=8, down_bytes=2**14, outputs=64, ranks=128)
 MANY = Tiling(rows=64, splits=2, down_bytes=2**12, outputs=128, ranks=16)
 
 
-def adapt(y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor, activation: Activation | None) -> Tensor:
+def adapted(
+    x: Tensor, layer: Linear[Weight], adapters: Tensor, *, activation: Activation | None, add_to: Tensor | None
+) -> Tensor:
+    y, low_rank = linear(x, layer, add_to=add_to), layer.low_rank
+    assert low_rank
     (rows, outputs), (matrices, count, rank, inputs) = y.shape, low_rank.down.shape
     tiling = FEW if rows <= FEW_ROWS or rank > 64 else MANY  # high ranks leave no room for many rows
     sizes = Sizes(*map(constexpr, (matrices, count, rank, tiling.splits)))
@@ -49,11 +55,12 @@ def adapt(y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor, activation:
         shrink, grid=(matrices * tiling.splits, count, row_tiles),
         x=x, down=low_rank.down, adapters=adapters, narrow=narrow, rows=rows, sizes=sizes,
         INPUTS=inputs, ROWS=tiling.rows, DEPTH=max(16, tiling.down_bytes // (rank * x.itemsize)),
+        EARLY=takes_many_rows(x, layer),
     )  # fmt: skip
     result = y.new_empty(rows, outputs // 2) if activation == "swiglu" else y
     tile_outputs = tiling.outputs if rank <= 128 else 32
     launch(
-        expand, grid=(cdiv(outputs, tile_outputs), row_tiles),
+        expand, grid=(cdiv(outputs, tile_outputs), row_tiles), num_warps=tiling.warps,
         y=y, narrow=narrow, up=low_rank.up, matrices=low_rank.matrices, adapters=adapters, rows=rows,
         result=result_in(result, activation=activation), sizes=sizes,
         ROWS=tiling.rows, OUTPUTS=tile_outputs, TOGETHER=max(1, tiling.ranks // rank),
@@ -64,9 +71,9 @@ def adapt(y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor, activation:
 @triton.jit(do_not_specialize=["rows"])
 def shrink(
     x, down, adapters, narrow, rows, sizes,
-    INPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    INPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """One adapter's rows in a tile, times one split of one matrix."""
+    """One adapter's rows in a tile, times one split of one matrix. If EARLY, `x` is ready while the product runs."""
     SHARE: tl.constexpr = (INPUTS + sizes.SPLITS * DEPTH - 1) // (sizes.SPLITS * DEPTH) * DEPTH
     matrix, split, adapter = tl.program_id(0) // sizes.SPLITS, tl.program_id(0) % sizes.SPLITS, tl.program_id(1)
     row, rank = tl.program_id(2) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, sizes.RANK)
@@ -76,14 +83,19 @@ def shrink(
     x += row.to(tl.int64) * INPUTS + inputs
     down += ((matrix * sizes.ADAPTERS + adapter) * sizes.RANK + rank[:, None]).to(tl.int64) * INPUTS + inputs
     weights = tl.load(down, wanted & (inputs < INPUTS), 0.0)
-    await_inputs(OVERLAP)
+    if not EARLY:
+        await_inputs(OVERLAP)
+    sums = tl.zeros([ROWS, sizes.RANK], tl.float32)
     if wanted:
-        sums = tl.dot(tl.load(x, own & (inputs < INPUTS), 0.0), weights.T, input_precision="ieee")
+        values = tl.load(x, own & (inputs < INPUTS), 0.0, cache_modifier=".cg")  # past the L1 cache
+        sums = tl.dot(values, weights.T, input_precision="ieee")
         for done in range(DEPTH, SHARE, DEPTH):
             inside = done + inputs < INPUTS
-            values = tl.load(x + done, own & inside, 0.0)
+            values = tl.load(x + done, own & inside, 0.0, cache_modifier=".cg")
             sums = tl.dot(values, tl.load(down + done, inside, 0.0).T, sums, input_precision="ieee")
-        tl.store(_narrow_at(narrow, row, matrix, split, sizes) + rank[None, :], sums, own)
+    if EARLY:
+        await_inputs(OVERLAP)
+    tl.store(_narrow_at(narrow, row, matrix, split, sizes) + rank[None, :], sums, own)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -101,18 +113,21 @@ def expand(
     adapter, matrix_of = tl.load(adapters + row, row < rows, -1), tl.load(matrices + output, exists, 0)
     first = _next_adapter(adapter, 0, sizes)
     weights = _load_up(up, output, exists, first, sizes, TOGETHER)
+    first_matrix, last_matrix = tl.min(tl.where(exists, matrix_of, sizes.MATRICES)), tl.max(matrix_of)
     await_inputs(OVERLAP)
     products = y + row.to(tl.int64) * HALVES * result.COLUMNS + output[None, :]
-    out = tl.load(products, (row < rows) & exists[None, :], 0.0).to(tl.float32)
+    base, sums = tl.load(products, (row < rows) & exists[None, :], 0.0), tl.zeros([ROWS, OUTPUTS], tl.float32)
     while first < sizes.ADAPTERS:
         own = (adapter - first)[:, :, None] == tl.arange(0, TOGETHER)[None, :, None]
-        for matrix in tl.static_range(sizes.MATRICES):
+        for matrix in tl.range(first_matrix, last_matrix + 1, num_stages=1):
             values = _load_narrow(narrow, row, adapter >= 0, matrix, sizes).to(weights.dtype)
             spread = tl.where(own, values[:, None, :], 0.0).reshape(ROWS, TOGETHER * sizes.RANK)
-            out += tl.where(matrix_of[None, :] == matrix, tl.dot(spread, weights.T, input_precision="ieee"), 0.0)
+            own_weights = tl.where(matrix_of[:, None] == matrix, weights, 0.0) if sizes.MATRICES > 1 else weights
+            sums = tl.dot(spread, own_weights.T, sums, input_precision="ieee")
         first = _next_adapter(adapter, first + TOGETHER, sizes)
-        weights = _load_up(up, output, exists, first, sizes, TOGETHER)
-    store_tile(out, result, row, row < rows, first_column, None)
+        if first < sizes.ADAPTERS:
+            weights = _load_up(up, output, exists, first, sizes, TOGETHER)
+    store_tile(base + sums, result, row, row < rows, first_column, None)
 
 
 @triton.jit

@@ -1,6 +1,4 @@
-"""Chooses and launches the attention kernels for a batch. The tilings are the fastest found on an H100,
-except that those for heads of 256 are only scaled from them.
-"""
+"""Chooses and launches the attention kernels for a batch. The tilings are the fastest found on an H100."""
 
 from typing import NamedTuple
 
@@ -13,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..records import KV, Attention, Batch, Norm, Shared
 from .attention_loop import PART_TAIL
 from .decode import MOST_SPLITS, SPLIT_ROWS, decode, merge
+from .far import attend_far
 from .kv import Cache, Heads, Turn, store
 from .launch import hopper, launch
 from .prefill import prefill
@@ -27,7 +26,6 @@ class Tiling(NamedTuple):
     stages: int  # looking up the block takes half of them
     programs: int = 0  # how many decoding programs it takes to saturate memory
     trim: bool = False  # read nothing past a context's end: 3% faster for 256 sequences, 1.5% slower for 16
-    registers: int | None = None
 
 
 class _Layer(NamedTuple):
@@ -75,8 +73,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
             qkv=qkv, slots=batch.slots, positions=batch.positions, k_turn=layer.k_turn, cache=layer.cache,
             heads=layer.heads, PADDED_KV=next_power_of_2(attention.kv_heads),
         )  # fmt: skip
-    if tiles := len(batch.tiles):
-        _launch_tiles(prefill, layer, batch, tiles, out=layer.out, tiles=batch.tiles, lengths=batch.lengths)
+    if len(batch.tiles):
+        _attend_chunks(layer, batch)
     if len(batch.decodes):
         shared = None if attention.window else batch.shared
         _attend_decodes(layer, batch, _attend_shared(layer, batch, shared) if shared else None)
@@ -89,11 +87,21 @@ def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **
     keys = min(tiling.keys, layer.cache.BLOCK_SIZE.value)
     launch(
         kernel, grid=(layer.attention.kv_heads, count), num_warps=tiling.warps, num_stages=tiling.stages,
-        maxnreg=tiling.registers,
         qkv=layer.qkv, slots=batch.slots, positions=batch.positions, q_turn=layer.q_turn, cache=layer.cache,
         descriptor=TensorDescriptor.from_tensor(cache_rows, [keys, layer.padded_dim]) if hopper() else None,
         heads=layer.heads, QUERIES=max(layer.padded_group, PREFILL_TILE), KEYS=keys, **arguments,
     )  # fmt: skip
+
+
+def _attend_chunks(layer: _Layer, batch: Batch) -> None:
+    far = None
+    if batch.far and not layer.attention.window:
+        far = attend_far(
+            layer.qkv, layer.out, batch, batch.far, heads=layer.heads, cache=layer.cache, q_turn=layer.q_turn
+        )
+        layer = layer._replace(q_turn=_turn(None, None, None))
+    tiles = batch.tiles
+    _launch_tiles(prefill, layer, batch, len(tiles), out=layer.out, tiles=tiles, lengths=batch.lengths, far=far)
 
 
 def _attend_shared(layer: _Layer, batch: Batch, shared: Shared) -> Prefixes:
@@ -159,7 +167,7 @@ def _prefill_tiling(layer: _Layer) -> Tiling:
     dim, itemsize, int8 = layer.padded_dim, layer.qkv.itemsize, layer.cache.scales is not None
     head_bytes = dim * itemsize
     if (dim, itemsize) == (256, 2) and hopper() and not int8:
-        return Tiling(keys=32, warps=4, stages=5)
+        return Tiling(keys=32, warps=4, stages=3)
     if head_bytes > 256:
         return Tiling(keys=16, warps=4, stages=1)
     return Tiling(keys=64, warps=4, stages=5 if head_bytes == 256 and hopper() and not int8 else 2)
@@ -168,6 +176,8 @@ def _prefill_tiling(layer: _Layer) -> Tiling:
 def _decode_tiling(layer: _Layer, few: bool) -> Tiling:
     dim, itemsize, int8 = layer.padded_dim, layer.qkv.itemsize, layer.cache.scales is not None
     head_bytes = dim * itemsize
+    if (dim, itemsize) == (256, 2) and few and hopper() and not int8:
+        return Tiling(keys=64, warps=4, stages=5, programs=128)
     if (dim, itemsize) == (256, 2) and not (few or int8):
         return Tiling(keys=32, warps=2, stages=5, programs=128, trim=True)
     if head_bytes > 256:

@@ -65,6 +65,15 @@ def _tile(cache, descriptor, row, used, heads, KEYS: tl.constexpr, TRIM: tl.cons
 
 
 @triton.jit
+def join(softmax, result, log_weight):
+    """Fold in the finished result of other positions."""
+    weighted, top, total = softmax
+    new_top = tl.maximum(top, log_weight)
+    weight, decay = tl.exp2(log_weight - new_top), tl.exp2(top - new_top)
+    return weighted * decay[:, None] + result * weight[:, None], new_top, total * decay + weight
+
+
+@triton.jit
 def store_part(part, result, top, total, live, heads):
     tl.store(part + tl.arange(0, heads.PADDED_DIM)[None, :], result, live)
     tl.store(part + heads.PADDED_DIM, (top + tl.log2(total))[:, None], live)

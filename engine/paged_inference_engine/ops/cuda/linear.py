@@ -63,6 +63,11 @@ def linear(
     return y
 
 
+def takes_many_rows(x: Tensor, layer: Linear[Weight]) -> bool:
+    """Whether `linear`, with no activation, ends in that kernel. The one after it may then read `x` early."""
+    return len(x) > 1 and _many_rows_tiling(len(x), layer.weight.codes, None) is not None
+
+
 def result_in(
     y: Tensor,
     *,

@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from .attention_loop import accumulate, empty_softmax, first_seen
+from .attention_loop import LOG2_E, accumulate, empty_softmax, first_seen, join
 from .kv import block_table, gated, load_heads, unpadded
 from .launch import await_inputs
 
 
 @triton.jit
 def prefill(
-    qkv, out, tiles, slots, positions, lengths, q_turn, cache, descriptor, heads,
+    qkv, out, tiles, slots, positions, lengths, far, q_turn, cache, descriptor, heads,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
@@ -31,17 +31,21 @@ def prefill(
         position = stop - 1
         last_seen = position + tl.zeros_like(token)
     softmax = empty_softmax(QUERIES, heads)
-    start = first_seen(position, heads, KEYS)
+    start, near = first_seen(position, heads, KEYS), 0 if far is None else tl.load(far.positions + row)
     if not heads.WINDOW:  # every row sees all of these keys
         start = position // KEYS * KEYS
         softmax = accumulate(
-            softmax, query, positions=last_seen, start=0, stop=start, kv_head=kv_head,
+            softmax, query, positions=last_seen, start=near, stop=start, kv_head=kv_head,
             cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=False, TRIM=False,
         )  # fmt: skip
-    weighted, _, total = accumulate(
+    softmax = accumulate(
         softmax, query, positions=last_seen, start=start, stop=stop, kv_head=kv_head,
         cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=True, TRIM=False,
     )  # fmt: skip
-    results = out + ((row + token).to(tl.int64) * heads.QUERIES + q_head) * heads.DIM
-    results += tl.arange(0, heads.PADDED_DIM)[None, :]
+    out_head = (row + token).to(tl.int64) * heads.QUERIES + q_head
+    results = out + out_head * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
+    if far is not None:
+        log_weight = tl.load(far.log_weights + out_head, live & (near > 0), -float("inf")).reshape(QUERIES)
+        softmax = join(softmax, tl.load(results, live & (near > 0), 0.0), log_weight * LOG2_E)
+    weighted, _, total = softmax
     tl.store(results, gated(weighted * (1 / total)[:, None], starts, live, heads), unpadded(live, heads))

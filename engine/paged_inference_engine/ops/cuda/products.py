@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import await_inputs
+from .launch import await_inputs, await_inputs_first
 from .pointwise import gelu, silu
 
 BANDS = tl.constexpr(16)  # of tiles that run together, so that their rows of x stay in the L2 cache
@@ -79,7 +79,7 @@ def many_rows(
     DEPTH: tl.constexpr, PERSISTENT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`x` and `weight` are TMA descriptors. A persistent program loads its next tile while it stores the last."""
-    await_inputs(OVERLAP)
+    await_inputs_first(OVERLAP)
     if PERSISTENT:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
             _multiply_tile(tile, x, weight, rows, result, INPUTS, ROWS, OUTPUTS, DEPTH)

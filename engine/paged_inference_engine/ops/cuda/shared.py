@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .attention_loop import PART_TAIL, accumulate, empty_softmax, store_part
+from .attention_loop import PART_TAIL, accumulate, empty_softmax, join, store_part
 from .kv import block_table, load_heads
 from .launch import await_inputs
 
@@ -56,16 +56,12 @@ def shared_positions(prefixes, row, rows):
 @triton.jit
 def join_parts(softmax, prefixes, row, split, splits, q_head, live, heads):
     """Fold a row's parts into its running softmax. The splits of its own context take turns."""
-    weighted, top, total = softmax
     first, count = tl.load(prefixes.decodes + 3 * row + 1), tl.load(prefixes.decodes + 3 * row + 2)
     for index in range(split, count, splits):
         part = _part(prefixes, first + index * prefixes.TILE_ROWS, q_head, heads)
         result = tl.load(part + tl.arange(0, heads.PADDED_DIM)[None, :], live, 0.0)
-        log_weight = tl.load(part + heads.PADDED_DIM, live, 0.0).reshape(top.shape)
-        new_top = tl.maximum(top, log_weight)
-        weight, decay = tl.exp2(log_weight - new_top), tl.exp2(top - new_top)
-        weighted, top, total = weighted * decay[:, None] + result * weight[:, None], new_top, total * decay + weight
-    return weighted, top, total
+        softmax = join(softmax, result, tl.load(part + heads.PADDED_DIM, live, 0.0).reshape(live.shape[0]))
+    return softmax
 
 
 @triton.jit

@@ -2,12 +2,12 @@
 
 from .attention import attend, tile_rows
 from .delta import recall
-from .products import adapt, linear, mix, normalize, prepare
+from .products import adapted, linear, mix, normalize, prepare
 from .sampling import pick
 from .tokens import append, locate, propose
 
 __all__ = [
-    "adapt",
+    "adapted",
     "append",
     "attend",
     "linear",

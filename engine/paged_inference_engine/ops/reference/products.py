@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import Activation, Code, Experts, Linear, LowRank, Norm
+from ..records import Activation, Code, Experts, Linear, Norm
 
 
 def prepare(weight: Tensor, code: Code) -> Tensor:
@@ -28,8 +28,11 @@ def linear(
     return y if add_to is None else y + add_to
 
 
-def adapt(y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor, activation: Activation | None) -> Tensor:
-    y = y.float().clone()
+def adapted(
+    x: Tensor, layer: Linear[Tensor], adapters: Tensor, *, activation: Activation | None, add_to: Tensor | None
+) -> Tensor:
+    y, low_rank = linear(x, layer, add_to=add_to), layer.low_rank
+    assert low_rank
     for row, adapter in enumerate(adapters.tolist()):
         if adapter >= 0:
             narrow = low_rank.down[:, adapter].float() @ x[row].float()  # [matrix, rank]

@@ -1,0 +1,49 @@
+"""Chooses the rows of long chunks that leave their far past to the library's attention, which is faster than ours.
+
+The library takes 50 ms to plan for each new shape and cannot be replayed with other lengths, so the shapes are few,
+and such a step has no graph.
+"""
+
+import math
+
+from ..model.spec import AttentionSpec, ModelSpec
+from ..ops.records import FAR_ROWS, FarRun
+from ..schedule.plan import Span
+from ..settled import Settled
+
+FAR_MULTIPLE = 2048  # positions
+FARTHEST = 2**17  # bounds the shapes, and the space for gathering KV. Our kernel reads what lies beyond
+LEAST_FLOPS = 4e11  # in a layer. With fewer, the GPU would finish it before the host had launched the next
+
+
+def far_attention(spec: ModelSpec, config: Settled) -> AttentionSpec | None:
+    """A layer that the library can serve on an sm_90, if any step can be long enough."""
+    if config.device != "cuda" or config.itemsize != 2 or config.kv_cache_dtype != "auto":
+        return None
+    for attention in spec.attentions:
+        if attention.causal and not attention.window and attention.dim in (64, 128, 256):
+            most_pairs = min(config.max_num_batched_tokens, config.max_model_len) * config.max_model_len
+            return attention if most_pairs >= least_pairs(attention, config) else None
+    return None
+
+
+def least_pairs(attention: AttentionSpec | None, config: Settled) -> float:
+    """Of a row and a far position, in a step."""
+    return LEAST_FLOPS * config.tensor_parallel_size / (4 * attention.heads * attention.dim) if attention else math.inf
+
+
+def space_shape(attention: AttentionSpec, config: Settled) -> tuple[int, ...]:
+    return 2, min(config.max_model_len, FARTHEST), attention.kv_heads // config.tensor_parallel_size, attention.dim
+
+
+def far_runs(chunks: list[Span], first_row: int, least: float) -> list[FarRun]:
+    """None, unless they come to `least` pairs. A run costs as much as a full one, so it is at least half full."""
+    runs, row = [], first_row
+    for span in chunks:
+        for done in range(0, span.rows if span.rows >= FAR_ROWS else 0, FAR_ROWS):
+            rows = range(row + done, row + min(done + FAR_ROWS, span.rows))
+            positions = min((span.start + done) // FAR_MULTIPLE * FAR_MULTIPLE, FARTHEST)
+            if positions and len(rows) >= FAR_ROWS // 2:
+                runs.append(FarRun(slot=span.slot, rows=rows, positions=positions))
+        row += span.rows
+    return runs if sum(len(run.rows) * run.positions for run in runs) >= least else []
