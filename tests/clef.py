@@ -3,6 +3,9 @@
 import hashlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
+
+from tokenizers import Tokenizer
 
 from tests.checkpoints import tiny_checkpoint
 
@@ -43,3 +46,14 @@ def clef_oracle(folder, head_folder="."):
     head.load_state_dict(load_file(folder / head_folder / "joint_head.safetensors"))
     backbone = Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
     return cloudflare().ClefModel(backbone, head).requires_grad_(False).eval()
+
+
+def answering(folder, head_folder=".", dtype=None):
+    """Cloudflare's function from a request's body to its reply."""
+    model, tokenizer = clef_oracle(folder, head_folder).to(dtype), Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def encode(text, add_special_tokens):
+        return SimpleNamespace(input_ids=tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    encode.pad_token_id = 0
+    return lambda body, **options: cloudflare().systemone(model, SimpleNamespace(tokenizer=encode), body, **options)

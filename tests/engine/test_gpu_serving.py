@@ -1,12 +1,14 @@
-"""The whole server on a GPU, with real weights."""
+"""The whole server on a GPU, with real weights where some can be had."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from tests.checkpoints import GRANITE_MOE, SMOL, download
-from tests.servers import HTTP, serve
+from tests.clef import answering, tiny_clef
+from tests.servers import HTTP, byte_model, serve
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
 
@@ -36,3 +38,30 @@ def test_64_streams_get_sensible_text_and_compile_nothing(gpu_only, tmp_path, mo
         assert [text for capital, text in answers if capital not in text] == []
         assert set(tmp_path.rglob("*.cubin")) == compiled != set()
         server.wait_idle()
+
+
+def test_clef_through_its_sdk_is_as_near_to_float32_as_cloudflares_own_bfloat16(gpu_only, tmp_path):
+    from typesafe_sdk import Choice, TypeSafeClient
+
+    folder, criteria = byte_model(tiny_clef(tmp_path)), {"freight": "Deliveries", "accounts": "Bills", "desk": "Else"}
+    states = [f"Parcel {n} came {n * n} days late. " * (1 + 3 * n) for n in range(24)]
+    question = {"type": "choice", "instructions": "Who takes this?", "criteria": criteria}
+
+    def probabilities(replies):
+        return torch.tensor([list(reply["answers"]["q"]["probabilities"].values()) for reply in replies])
+
+    def by_cloudflare(dtype):
+        answer = answering(folder, dtype=dtype)
+        return probabilities(
+            answer({"model": "clef", "state": state, "questions": {"q": question}}) for state in states
+        )
+
+    flags = "--device", "cuda", "--dtype", "bfloat16", "--num-blocks", 1000
+    with serve(folder, *flags) as server, ThreadPoolExecutor(8) as pool:
+        client = TypeSafeClient(base_url=server.url, api_key="none", timeout=60)
+        asked = {"q": Choice(instructions=question["instructions"], criteria=criteria)}
+        ours = probabilities(pool.map(lambda state: client.system_one(state, asked).model_dump(mode="json"), states))
+    exact = by_cloudflare(torch.float32)
+    our_error, their_error = ((each - exact).abs().mean().item() for each in (ours, by_cloudflare(torch.bfloat16)))
+    print("mean errors", our_error, their_error, "spread", exact.std().item())
+    assert our_error < 1.5 * their_error < exact.std() / 5

@@ -10,11 +10,13 @@ from collections import Counter, defaultdict
 import pytest
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling
-from paged_inference_engine.api import Info, Limits, Logprob
+from paged_inference_engine.api import Info, Limits, Logprob, Summary
+from paged_inference_engine.reading import Reading
 from paged_inference_engine.schedule.plan import StepResult
 from paged_inference_engine.settled import Settled
 
 BLOCK, VOCAB, EOS = 16, 40, 0
+ADAPTERS = "a", "b"
 
 
 def next_token(history):
@@ -31,17 +33,18 @@ def plain_loop(prompt, sampling, context):
 
 
 class FakeRunner:
-    """A position's KV is its token and a digest of the KV before it. All stores of a step precede all of its reads.
+    """A position's KV is its token and a digest of its adapter and the KV before it. All stores of a step precede all of its reads.
 
     With `state_pages`, each page of a state holds its own number and a digest of every token that was applied. A page
     is poison to its other use: KV destroys a state, and a state left under KV fails the read.
     """
 
-    def __init__(self, rng=None, blocks=8, context=2048, seqs=4, budget=64, state_pages=0, **settings):
+    def __init__(self, rng=None, blocks=8, context=2048, seqs=4, budget=64, state_pages=0, reading=None, **settings):
         sizes = {"max_model_len": context, "max_num_seqs": seqs, "max_num_batched_tokens": budget}
         self.config = Settled(device="cpu", dtype="float32", block_size=BLOCK, **sizes, **settings)
-        self.info = Info("cpu", "float32", Limits(VOCAB, context, blocks * BLOCK, state_pages * BLOCK), seqs, (EOS,))
-        self.reading = None
+        limits = Limits(VOCAB, context, blocks * BLOCK, state_pages * BLOCK)
+        self.info = Info("cpu", "float32", limits, seqs, (EOS,), summarizes=bool(reading), adapters=ADAPTERS)
+        self.reading, self.adapters, self.sums = reading, {}, {}
         self.rng, self.kv, self.tokens, self.tables = rng, {}, {}, defaultdict(list)
         self.result, self.rows = StepResult([], {}), 0
         self.states, self.state_tables, self.previous_lengths = {}, {}, {}
@@ -53,7 +56,7 @@ class FakeRunner:
         assert not self.states.keys() & self.tables[slot][: last // BLOCK + 1]
         entries = [self.kv[self.place(slot, position)] for position in range(last + 1)]
         tokens = [token for token, _ in entries]
-        assert [digest for _, digest in entries] == [hash(tuple(tokens[:n])) for n in range(last + 1)]
+        assert [digest for _, digest in entries] == [hash((self.adapters[slot], *tokens[:n])) for n in range(last + 1)]
         return tokens
 
     def write_page(self, page, state):
@@ -65,8 +68,8 @@ class FakeRunner:
 
     def advance_state(self, slot, tokens, known, kept):
         for index, page in enumerate(self.state_tables[slot]):
-            assert known == 0 or self.states[page] == (index, hash(tuple(tokens[:known])))
-            self.write_page(page, (index, hash(tuple(tokens[:kept]))))
+            assert known == 0 or self.states[page] == (index, hash((self.adapters[slot], *tokens[:known])))
+            self.write_page(page, (index, hash((self.adapters[slot], *tokens[:kept]))))
 
     def forward(self, plan):
         for move in plan.moves:
@@ -82,6 +85,8 @@ class FakeRunner:
         self.inputs = []
         for span in plan.spans:
             tokens, start = list(self.tokens[span.slot]), span.start
+            self.adapters[span.slot] = span.adapter
+            assert [*ADAPTERS, None][span.adapter] == span.seq.request.adapter
             if span in plan.decodes:
                 start = len(tokens) - 1
                 for _ in range(span.rows - 1):
@@ -90,19 +95,28 @@ class FakeRunner:
             else:
                 self.advance_state(span.slot, tokens, start, start + span.rows)
             for position in range(start, start + span.rows):
-                self.kv[self.place(span.slot, position)] = tokens[position], hash(tuple(tokens[:position]))
+                self.kv[self.place(span.slot, position)] = tokens[position], hash((span.adapter, *tokens[:position]))
             self.inputs.append(start + span.rows - 1)
 
     def sample(self, plan, masks):
-        sampled, scores = [], []
+        sampled, scores, pooled = [], [], {}
         for span, last in zip(plan.spans, self.inputs, strict=True):
             seen, tokens = self.read(span.slot, last), self.tokens[span.slot]
             self.previous_lengths[span.slot] = len(tokens)
             scores += [next_token(seen[:position]) for position in span.scored]
+            if span.pooled:
+                earlier = self.sums[span.slot] if span.pooled.start > span.seq.pooled.start else []
+                self.sums[span.slot] = earlier + [next_token(seen[: position + 1]) for position in span.pooled]
+                assert span.start <= span.pooled.start and span.pooled.stop <= span.start + span.rows
+            if self.reading:
+                assert span.rows == len(tokens) or not self.reading.at_once
+                pooled[span.slot] = self.sums.get(span.slot)
             for end in range(last + 2 - span.samples, last + 2):
                 sampled.append(next_token(seen[:end]) if seen[:end] == tokens else -1)
                 tokens += sampled[-1:] if sampled[-1] >= 0 else []
-        self.result = StepResult(sampled, {row: Logprob(value, []) for row, value in enumerate(sampled + scores)})
+        self.result = StepResult(
+            sampled, {row: Logprob(value, []) for row, value in enumerate(sampled + scores)}, pooled
+        )
 
     def wait(self):
         return self.result
@@ -123,11 +137,14 @@ class Client:
             use_prefix_cache=rng.random() < 0.9,
             logprobs=rng.choice([None, 0]),
         )
+        self.adapter = rng.choice([None, None, None, *ADAPTERS])
         self.expected = plain_loop(self.prompt, self.sampling, context)
         self.position = rng.randint(1, len(self.prompt)) if rng.random() < 0.3 else len(self.prompt)
 
     def request(self):
-        return Request(self.name, list(self.tokens), self.sampling, len(self.prompt), self.position)
+        return Request(
+            self.name, list(self.tokens), self.sampling, len(self.prompt), self.position, adapter=self.adapter
+        )
 
     def take(self, update):
         assert update.index == self.position
@@ -194,6 +211,35 @@ def test_random_schedules_equal_a_plain_loop(most_state_pages, seeds):
             raise
     assert min(totals["preemptions"], totals["prefix_hit_tokens"], totals["accepted_tokens"]) > 100
     assert totals["drafted_tokens"] > totals["accepted_tokens"]
+
+
+@pytest.mark.parametrize("positions", ["first", "all", "last"])
+def test_random_schedules_pool_each_position_of_a_summary_once(positions):
+    hits = 0
+    for seed in range(60):
+        rng, at_once = random.Random(seed), seed % 3 == 0
+        settings = {"budget": 64, "enable_prefix_caching": False} if at_once else {"budget": rng.choice([5, 17, 200])}
+        reading, stem = Reading(positions=positions, at_once=at_once), rng.choices(range(VOCAB), k=64)
+        engine = Engine(
+            FakeRunner(rng, blocks=rng.choice([4, 30]), state_pages=seed % 3 // 2, reading=reading, **settings)
+        )
+        expected, pooled = {}, {}
+        for name in map(str, range(12)):
+            tokens = stem[: rng.randint(1, 64)]
+            skipped = rng.randrange(len(tokens))
+            engine.add(Request(name, tokens, Sampling(max_tokens=0), pooling=Summary(skipped=skipped)))
+            rows = [next_token(tokens[:end]) for end in range(skipped + 1, len(tokens) + 1)]
+            expected[name] = {"first": rows[:1], "all": rows, "last": rows[-1:]}[positions]
+            while rng.random() < 0.5:
+                engine.step()
+            pooled |= dict(engine.take_pooled())
+            if name not in pooled and rng.random() < 0.2:
+                engine.abort(name)
+                del expected[name]
+        engine.run_until_done()
+        assert pooled | dict(engine.take_pooled()) == expected, seed
+        hits += engine.stats().prefix_hit_tokens
+    assert hits > 1000
 
 
 def finish(engine, prompts, **sampling):

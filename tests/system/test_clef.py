@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer
@@ -13,7 +12,7 @@ from typesafe_sdk import Choice, Noul, Score, TypeSafeBadRequestError, TypeSafeC
 
 from paged_common.model_files import fetch_model
 from paged_inference_engine import SetupError
-from tests.clef import clef_oracle, cloudflare, tiny_clef
+from tests.clef import answering, tiny_clef
 from tests.servers import Paged, Server, byte_model
 from tests.system.streams import busiest
 
@@ -45,13 +44,7 @@ def server(clef):
 
 @pytest.fixture(scope="module")
 def theirs(clef):
-    model, tokenizer = clef_oracle(clef, "clef_head"), Tokenizer.from_file(str(clef / "tokenizer.json"))
-
-    def encode(text, add_special_tokens):
-        return SimpleNamespace(input_ids=tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
-
-    encode.pad_token_id = 0
-    return lambda body, **options: cloudflare().systemone(model, SimpleNamespace(tokenizer=encode), body, **options)
+    return answering(clef, "clef_head")
 
 
 def assert_same(ours, expected):
