@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast, overload
 
-from paged_common.adapters import Adapter, check_bases, fetch_adapters
+from paged_common.adapters import Adapter, check_bases, fetch_adapters, parse_adapters
 from paged_common.chat.prompt import Prompter
 from paged_common.chat_template import Message
 from paged_common.model_files import Variant, fetch_model, model_name
@@ -48,7 +48,7 @@ class LLM:
     """A loaded model, for use from one thread. `settings` are the worker's, such as `dtype` or `max_model_len`.
 
     Each method takes the fields of a chat completion as keywords, with `logprobs` as a count. None means the default.
-    `model` picks one of `lora_modules`, which are sources by name.
+    `model` picks one of `lora_modules`, which are sources by name, or the values of that flag.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class LLM:
         model: str | Path | None = None,
         *,
         chat_template: str | Path | None = None,
-        lora_modules: Mapping[str, str | Path] | None = None,
+        lora_modules: Mapping[str, str | Path] | Sequence[str] = (),
         hf_overrides: dict[str, Any] | None = None,
         **settings: Any,
     ):
@@ -75,7 +75,7 @@ class LLM:
         )
         self._calls = _calls_for(recipe)
         defaults = sampling_defaults(folder)
-        adapters = [Adapter(name, str(source)) for name, source in (lora_modules or {}).items()]
+        adapters = _adapters_in(lora_modules)
         adapter_configs = fetch_adapters(adapters, weights=False)
         check_bases(adapters, adapter_configs, model_name(name))
         if config.load_format != "dummy":
@@ -228,6 +228,12 @@ class LLM:
         runs = [row.runs[0] for row in rows]
         _raise_any_error(runs)
         return [run.choice.read()[-1].text for run in runs]
+
+
+def _adapters_in(given: Mapping[str, str | Path] | Sequence[str]) -> list[Adapter]:
+    if isinstance(given, Mapping):
+        return parse_adapters({"name": name, "path": str(source)} for name, source in given.items())
+    return parse_adapters(given if is_batch(given) else [given])
 
 
 def _calls_for(recipe: Recipe | None) -> tuple[str, ...]:

@@ -111,7 +111,8 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
     if "config.json" not in files:
         _refuse_adapter(checkpoint, name)
         raise SetupError(f"there is no config.json with {name}: name a model saved by Transformers' save_pretrained")
-    files |= _sentence_transformers_files(describer, name, weights)
+    if (variant.config_overrides or {}).get("runner") != "generate":
+        files |= _sentence_transformers_files(describer, name, weights)
     if variant.config_overrides:
         files["config.json"] = _stored_config(overridden(read_json(files["config.json"]), variant.config_overrides))
     if variant.generation_config:

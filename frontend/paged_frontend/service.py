@@ -45,7 +45,8 @@ class Service:
         self._summaries: SummaryMaker | None = None
         template, variables = settings.chat_template, settings.default_chat_template_kwargs
         if self.recipe:
-            self._summaries = SummaryMaker(model_dir, self.recipe, self.tokenizer, template, lambda: self.pool.limits)
+            recipe = replace(self.recipe, template_variables=self.recipe.template_variables | (variables or {}))
+            self._summaries = SummaryMaker(model_dir, recipe, self.tokenizer, template, lambda: self.pool.limits)
         else:
             self.prompter = Prompter.load(model_dir, self.tokenizer, template, variables)
         self.pool = Pool(settings, model_dir, self.tokenizer)

@@ -63,5 +63,5 @@ def wordings(
     if template and (recipe.templated or override or re.search("""["']document["']""", template.source)):
         return None, own
     if isinstance(recipe.task, TokenScorer) and recipe.model_type.startswith("qwen3"):
-        return None, Wording(ChatTemplate(QWEN3_RERANKER, {}), {})
+        return None, Wording(ChatTemplate(QWEN3_RERANKER, {}), recipe.template_variables)
     return None, None
