@@ -83,6 +83,7 @@ def test_an_embedding_model_scores_by_cosine(server):
         ("/v1/embeddings", {"input": "x", "embed_dtype": "float16"}, "embed_dtype", "float32"),
         ("/v2/rerank", {"query": "x", "documents": ["ok", "x" * 33]}, "documents.1", "documents[1]: prompt is too"),
         ("/v1/rerank", {"query": "x", "documents": [{"title": "x"}]}, "documents.0.text", "required"),
+        ("/v1/rerank", {"query": "x", "documents": []}, "documents", "at least 1 item"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["a"]}, "queries", "one for each of the 1 documents"),
         (
             "/v1/chat/completions",

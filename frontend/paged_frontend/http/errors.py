@@ -98,8 +98,8 @@ def error_response(path: str, cause: Exception) -> JSONResponse:
 
 
 def _violation(errors: list[Any], body: Any) -> ApiError:
-    """Of a union's several errors, a list that is too long or else the deepest. The input is never echoed."""
-    error = max(errors, key=lambda error: (error["type"] == "too_long", len(_path(error, body))))
+    """Of a union's several errors, a list of the wrong length or else the deepest. The input is never echoed."""
+    error = max(errors, key=lambda error: (error["type"] in ("too_long", "too_short"), len(_path(error, body))))
     path = _path(error, body)
     message = _message(error)
     param = ".".join(map(str, path))[:200]
