@@ -77,6 +77,8 @@ def attention():
     cuda.attend(*attention_case(cuda, torch.float32, 2, 2, 128, 256, [9], [(0, 9)], turned=0))
     for dim in (64, 128):  # a batch of decodes alone, where serving spends most of its time
         cuda.attend(*attention_case(cuda, BF16, 32, 8, dim, 64, [9] * 8))
+    cuda.attend(*attention_case(cuda, BF16, 32, 8, 128, 64, [9] * 40))
+    cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9]))
     cuda.attend(*attention_case(cuda, BF16, 4, 4, 96, 64, [9], [(0, 9)], extras="scales"))
 
 

@@ -120,7 +120,9 @@ def far_case(ops, dtype, heads, kv_heads, dim, chunks, **model):
     fields = layout.shape.fields(torch.from_numpy(layout.data))
     space = torch.zeros(2, max(start + rows for start, rows in chunks), kv_heads, dim, dtype=dtype)
     far = Far(runs=layout.far_runs, positions=fields.far_positions, space=space)
-    return qkv, attention, kv, dataclasses.replace(batch, decodes=batch.decodes[:1], tiles=fields.tiles, far=far)
+    shared = Shared(tiles=fields.shared_tiles, rows=fields.shared_rows)
+    batch = dataclasses.replace(batch, decodes=batch.decodes[:1], tiles=fields.tiles, far=far, shared=shared)
+    return qkv, attention, kv, batch
 
 
 def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0, slab_rows=20):
@@ -179,7 +181,7 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
         chunks=ints([*whole, (0, 0)] if whole else []).view(-1, 2),
         outputs=None,
         independent=not chunks,
-        shared=Shared(tiles=ints([[0] * 4]), decodes=ints([[0] * 3] * (decoding + 1))) if chunks else None,
+        shared=Shared(tiles=ints([[0] * 4]), rows=ints([[0] * 3] * (row + 1))) if chunks else None,
     )
 
 

@@ -272,32 +272,34 @@ def test_attend_at_full_size(gpu_only, int8):
 
 
 @pytest.mark.slow
-def test_attend_joins_a_far_past_that_was_attended_to_apart(device, half, monkeypatch):
-    """Short runs, and without a GPU a plain softmax for the library's. Tiles of 21 rows do not divide a run."""
+def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
+    """Far runs, which tiles of 21 rows do not divide, and a short chunk's past. A CPU needs a plain softmax."""
 
     def plain(queries, keys, values, scale):
         scores = torch.einsum("rhd,pd->rhp", queries.float(), keys[:, 0].float()) * scale
         return scores.softmax(2) @ values[:, 0].float(), scores.logsumexp(2)
 
-    for name in "run.far_runs", "run.layout", "ops.cuda.far":
+    for name in "run.far_runs", "run.layout", "run.shared_tiles", "ops.cuda.far":
         monkeypatch.setattr(f"paged_inference_engine.{name}.FAR_ROWS", 32)
     monkeypatch.setattr("paged_inference_engine.run.far_runs.FAR_MULTIPLE", 64)
+    monkeypatch.setattr("paged_inference_engine.run.shared_tiles.DEEP", 256)
     if device == "cpu":
         monkeypatch.setattr(f"{kernels.__name__}.far.library_attention", plain)
-    args = far_case(kernels, getattr(torch, half), 3, 1, 64, [(40, 84), (70, 9), (130, 40)], extras="norm gates")
+    args = far_case(kernels, getattr(torch, half), 3, 1, 64, [(40, 84), (530, 25), (130, 35)], extras="norm gates")
     assert [(run.slot, len(run.rows), run.positions) for run in args[3].far.runs] == [
         (1, 32, 64),
         (1, 20, 64),
         (3, 32, 128),
     ]
+    assert args[3].shared.tiles[:5, 1:].tolist() == [[21, 0, 256], [21, 256, 512], [4, 0, 256], [4, 256, 512], [0] * 3]
     check_attend(device, args)
 
 
 @pytest.mark.parametrize("sizes", [(14, 2, 64), (4, 1, 128), (4, 2, 256)])
 def test_attend_to_a_far_past_at_full_size(gpu_only, sizes):
-    args = far_case(kernels, torch.bfloat16, *sizes, [(3500, 1600)], turned=32, extras="norm gates scales")
+    args = far_case(kernels, torch.bfloat16, *sizes, [(3500, 1600), (4000, 40)], turned=32, extras="norm gates scales")
     assert [run.positions for run in args[3].far.runs] == [2048, 4096]
-    near = (*args[:3], dataclasses.replace(args[3], far=None))  # the oracle would take minutes
+    near = (*args[:3], dataclasses.replace(args[3], far=None, shared=None))  # the oracle would take minutes
     assert_near(kernels.attend(*moved(args, "cuda"))[:-1], kernels.attend(*moved(near, "cuda"))[:-1].cpu(), 0.01)
 
 

@@ -33,7 +33,7 @@ def plain_loop(prompt, sampling, context):
 
 
 class FakeRunner:
-    """A position's KV is its token and a digest of its adapter and the KV before it. All stores of a step precede all of its reads.
+    """A position's KV is its token and a digest of its adapter and the KV before it. A step stores, and then reads.
 
     With `state_pages`, each page of a state holds its own number and a digest of every token that was applied. A page
     is poison to its other use: KV destroys a state, and a state left under KV fails the read.

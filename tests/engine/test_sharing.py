@@ -72,7 +72,7 @@ def test_each_rows_tiles_cover_just_the_blocks_that_it_shares():
         assert sorted(span.slot for span in plan.decodes) == list(range(len(tables)))
         layout = lay_out(plan, tile_rows, [])
         fields = layout.shape.fields(layout.data)
-        for row, (positions, first_part, parts) in enumerate(fields.shared_decodes.tolist()):
+        for row, (positions, first_part, parts) in enumerate(fields.shared_rows.tolist()):
             tile, place = divmod(first_part, tile_rows)
             reached, blocks = 0, slice(positions // BLOCK)
             for first_row, count, start, stop in fields.shared_tiles[tile : tile + parts].tolist():
@@ -108,15 +108,15 @@ def test_the_kernels_read_a_shared_prefix_through_the_first_rows_table_alone(dev
     batch = batch_of([(span.start, span.rows) for span in plan.decodes], [], 15, 1)
     for slot, span in enumerate(plan.decodes):
         batch.blocks[slot, : len(span.seq.blocks)] = torch.tensor(span.seq.blocks)
-    shared = Shared(tiles=fields.shared_tiles, decodes=torch.nn.functional.pad(fields.shared_decodes, (0, 0, 0, 1)))
+    shared = Shared(tiles=fields.shared_tiles, rows=torch.nn.functional.pad(fields.shared_rows, (0, 0, 0, 1)))
     batch = dataclasses.replace(batch, shared=shared, independent=False)
     expected = reference.attend(*moved((qkv, attention, kv, batch), "cpu"))[:-1]
     if not attention.window:
         leading = {int(batch.slots[row]) for row, count, _, _ in shared.tiles.tolist() if count}
-        others = [row for row in range(12) if int(batch.slots[row]) not in leading and shared.decodes[row, 0]]
+        others = [row for row in range(12) if int(batch.slots[row]) not in leading and shared.rows[row, 0]]
         assert others
         for row in others:
-            batch.blocks[batch.slots[row], : shared.decodes[row, 0] // BLOCK] = 0
+            batch.blocks[batch.slots[row], : shared.rows[row, 0] // BLOCK] = 0
     actual = kernels.attend(*moved((qkv, attention, kv, batch), device))[:-1].cpu().float()
     assert ((actual - expected).norm(dim=1) < 0.02 * expected.norm(dim=1)).all()
 

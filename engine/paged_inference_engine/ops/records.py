@@ -156,14 +156,14 @@ class Tips:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Shared:
-    """Prefixes that several decodes hold. Reading each once for all of them is optional, and changes no result.
+    """Prefixes that several rows see whole. Attending to those apart is optional, and changes no result.
 
     A tile leaves a *part* for each of its rows, numbered tile * `Ops.tile_rows` + row. A run of rows has consecutive
     tiles, which divide its prefix.
     """
 
     tiles: Tensor  # [tiles, 4]: first row, row count, first position, and the position after the last
-    decodes: Tensor  # [decodes, 3]: the positions that tiles cover for it, its first part, and how many it has
+    rows: Tensor  # [rows, 3]: the positions that tiles cover for it, its first part, and how many it has
 
 
 class FarRun(NamedTuple):

@@ -37,13 +37,13 @@ def space_shape(attention: AttentionSpec, config: Settled) -> tuple[int, ...]:
 
 
 def far_runs(chunks: list[Span], first_row: int, least: float) -> list[FarRun]:
-    """None, unless they come to `least` pairs. A run costs as much as a full one, so it is at least half full."""
+    """None, unless they come to `least` pairs. A run costs as much as a full one, so it is not very short."""
     runs, row = [], first_row
     for span in chunks:
         for done in range(0, span.rows if span.rows >= FAR_ROWS else 0, FAR_ROWS):
             rows = range(row + done, row + min(done + FAR_ROWS, span.rows))
             positions = min((span.start + done) // FAR_MULTIPLE * FAR_MULTIPLE, FARTHEST)
-            if positions and len(rows) >= FAR_ROWS // 2:
+            if positions and len(rows) >= FAR_ROWS // 8:
                 runs.append(FarRun(slot=span.slot, rows=rows, positions=positions))
         row += span.rows
     return runs if sum(len(run.rows) * run.positions for run in runs) >= least else []

@@ -17,7 +17,7 @@ from .shared_tiles import SHARED_TILES, fill_shared
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
 PADDED_ROWS = 2048  # above it, padding costs more than launching kernels one by one, so a step gets little
 LITTLE_PADDING = 128
-COLUMNS = {"tiles": 2, "chunks": 2, "shared_tiles": 4, "shared_decodes": 3}
+COLUMNS = {"tiles": 2, "chunks": 2, "shared_tiles": 4, "shared_rows": 3}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,8 +32,8 @@ class Fields(Generic[Array]):
     outputs: Array  # [outputs]: the rows that sample, of which decodes are the first, then those that score or pool
     sample_slots: Array  # [outputs], for those that sample
     ahead: Array  # [outputs], likewise: see `Tips`
-    shared_tiles: Array  # see `Shared`. Like `tiles`, they need a shape that has some
-    shared_decodes: Array
+    shared_tiles: Array  # see `Shared`. Only shapes for prompts have them, so plain decodes pay nothing
+    shared_rows: Array
     far_positions: Array  # see `Far`
     adapters: Array  # [rows] if any has one, -1 for none
     output_adapters: Array  # [outputs], likewise
@@ -52,11 +52,6 @@ class Shape(NamedTuple):
 
     def fits(self, other: "Shape") -> bool:
         return bool(self.tiles) == bool(other.tiles) and all(a <= b for a, b in zip(self, other, strict=True))
-
-    @property
-    def shares(self) -> bool:
-        """Steps with shared prefixes borrow the graphs for prompts, so that plain decodes pay nothing for them."""
-        return bool(self.tiles and self.decodes)
 
     @property
     def size(self) -> int:
@@ -88,8 +83,8 @@ class Shape(NamedTuple):
             "outputs": self.outputs,
             "sample_slots": self.outputs,
             "ahead": self.outputs,
-            "shared_tiles": 4 * SHARED_TILES if self.shares else 0,
-            "shared_decodes": 3 * self.decodes if self.shares else 0,
+            "shared_tiles": 4 * SHARED_TILES if self.tiles else 0,
+            "shared_rows": 3 * self.rows if self.tiles else 0,
             "far_positions": self.rows if self.far else 0,
             "adapters": self.rows if self.adapted else 0,
             "output_adapters": self.outputs if self.adapted else 0,
@@ -156,8 +151,7 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_far_pairs: fl
         row += span.rows
     if shape.tiles:  # without any, every row is an output
         fields.outputs[: len(outputs)] = outputs
-    if plan.shared:
-        fill_shared(plan, tile_rows, fields.shared_tiles, fields.shared_decodes)
+        fill_shared(plan, tile_rows, fields.shared_tiles, fields.shared_rows)
     if tiles:
         tiles.sort(reverse=True)  # the latest positions have the most to read, so they start first
         fields.tiles[: len(tiles)] = [(tile.row, tile.rows) for tile in tiles]

@@ -35,11 +35,10 @@ class Tiling(NamedTuple):
     down_bytes: int  # of `down` at a time
     outputs: int
     ranks: int  # of `up` at a time, from as many adapters as it takes
-    warps: int = 4
 
 
-FEW = Tiling(rows=16, splits=8, down_bytes=2**14, outputs=64, ranks=128)
-MANY = Tiling(rows=64, splits=2, down_bytes=2**12, outputs=128, ranks=16)
+FEW = Tiling(rows=16, splits=4, down_bytes=2**13, outputs=128, ranks=128)
+MANY = Tiling(rows=32, splits=2, down_bytes=2**12, outputs=128, ranks=16)
 
 
 def adapted(
@@ -60,7 +59,7 @@ def adapted(
     result = y.new_empty(rows, outputs // 2) if activation == "swiglu" else y
     tile_outputs = tiling.outputs if rank <= 128 else 32
     launch(
-        expand, grid=(cdiv(outputs, tile_outputs), row_tiles), num_warps=tiling.warps,
+        expand, grid=(cdiv(outputs, tile_outputs), row_tiles),
         y=y, narrow=narrow, up=low_rank.up, matrices=low_rank.matrices, adapters=adapters, rows=rows,
         result=result_in(result, activation=activation), sizes=sizes,
         ROWS=tiling.rows, OUTPUTS=tile_outputs, TOGETHER=max(1, tiling.ranks // rank),

@@ -73,11 +73,13 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
             qkv=qkv, slots=batch.slots, positions=batch.positions, k_turn=layer.k_turn, cache=layer.cache,
             heads=layer.heads, PADDED_KV=next_power_of_2(attention.kv_heads),
         )  # fmt: skip
+    prefixes = None
+    if batch.shared and attention.causal and not attention.window:
+        prefixes = _attend_shared(layer, batch, batch.shared)
     if len(batch.tiles):
-        _attend_chunks(layer, batch)
+        _attend_chunks(layer, batch, prefixes)
     if len(batch.decodes):
-        shared = None if attention.window else batch.shared
-        _attend_decodes(layer, batch, _attend_shared(layer, batch, shared) if shared else None)
+        _attend_decodes(layer, batch, prefixes)
     return layer.out
 
 
@@ -93,28 +95,30 @@ def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **
     )  # fmt: skip
 
 
-def _attend_chunks(layer: _Layer, batch: Batch) -> None:
+def _attend_chunks(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> None:
     far = None
     if batch.far and not layer.attention.window:
         far = attend_far(
             layer.qkv, layer.out, batch, batch.far, heads=layer.heads, cache=layer.cache, q_turn=layer.q_turn
         )
         layer = layer._replace(q_turn=_turn(None, None, None))
-    tiles = batch.tiles
-    _launch_tiles(prefill, layer, batch, len(tiles), out=layer.out, tiles=tiles, lengths=batch.lengths, far=far)
+    _launch_tiles(
+        prefill, layer, batch, len(batch.tiles),
+        out=layer.out, tiles=batch.tiles, lengths=batch.lengths, prefixes=prefixes, far=far,
+    )  # fmt: skip
 
 
 def _attend_shared(layer: _Layer, batch: Batch, shared: Shared) -> Prefixes:
     rows = tile_rows(layer.attention)
     parts = layer.new_parts(len(shared.tiles) * rows, layer.attention.heads)
-    prefixes = Prefixes(tiles=shared.tiles, decodes=shared.decodes, parts=parts, TILE_ROWS=constexpr(rows))
+    prefixes = Prefixes(tiles=shared.tiles, rows=shared.rows, parts=parts, TILE_ROWS=constexpr(rows))
     _launch_tiles(shared_prefix, layer, batch, len(shared.tiles), prefixes=prefixes)
     return prefixes
 
 
 def _attend_decodes(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> None:
     rows, attention = len(batch.decodes), layer.attention
-    tiling = _decode_tiling(layer, few=batch.independent and rows <= 4)
+    tiling = _decode_tiling(layer, rows, batch.independent)
     keys, pieces = min(tiling.keys, layer.cache.BLOCK_SIZE.value), cdiv(tiling.programs, attention.kv_heads)
     split_rows, all_pieces = min(rows, SPLIT_ROWS.value), min(rows + pieces, rows * MOST_SPLITS.value)
     parts = layer.new_parts(split_rows, attention.heads, MOST_SPLITS.value)
@@ -173,11 +177,16 @@ def _prefill_tiling(layer: _Layer) -> Tiling:
     return Tiling(keys=64, warps=4, stages=5 if head_bytes == 256 and hopper() and not int8 else 2)
 
 
-def _decode_tiling(layer: _Layer, few: bool) -> Tiling:
+def _decode_tiling(layer: _Layer, rows: int, independent: bool) -> Tiling:
     dim, itemsize, int8 = layer.padded_dim, layer.qkv.itemsize, layer.cache.scales is not None
     head_bytes = dim * itemsize
-    if (dim, itemsize) == (256, 2) and few and hopper() and not int8:
-        return Tiling(keys=64, warps=4, stages=5, programs=128)
+    few = independent and rows <= 4
+    # One large program for each multiprocessor. Smaller ones crowd onto those that the product before has left idle.
+    if hopper() and itemsize == 2 and not int8 and independent and rows * layer.attention.kv_heads <= 128:
+        if dim == 256:
+            return Tiling(keys=64, warps=4, stages=5, programs=128)
+        if dim == 128 and rows > 1:
+            return Tiling(keys=64, warps=4, stages=9, programs=128)
     if (dim, itemsize) == (256, 2) and not (few or int8):
         return Tiling(keys=32, warps=2, stages=5, programs=128, trim=True)
     if head_bytes > 256:

@@ -21,7 +21,7 @@ def _lengths(slots, positions, prefixes, row, rows, heads, KEYS: tl.constexpr):
     """In tiles of keys."""
     lengths = tl.where(tl.load(slots + row, row < rows, -1) < 0, 0, tl.load(positions + row, row < rows, 0) + 1)
     if prefixes is not None:
-        lengths -= shared_positions(prefixes, row, rows)
+        lengths -= shared_positions(prefixes, row, row < rows)
     return ((tl.minimum(lengths, heads.WINDOW) if heads.WINDOW else lengths) + KEYS - 1) // KEYS
 
 
@@ -61,7 +61,7 @@ def decode(
     if slot < 0:
         return
     blocks = block_table(cache, slot)
-    start = first_seen(position, heads, KEYS) if prefixes is None else shared_positions(prefixes, row, rows)
+    start = first_seen(position, heads, KEYS) if prefixes is None else shared_positions(prefixes, row, row < rows)
     share = tl.cdiv(position + 1 - start, splits * KEYS) * KEYS
     start += split * share
     stop = tl.minimum(start + share, position + 1)
@@ -80,7 +80,7 @@ def decode(
         cache=cache, blocks=blocks, descriptor=None, heads=heads, KEYS=KEYS, MASKED=True, TRIM=TRIM,
     )  # fmt: skip
     if prefixes is not None:
-        softmax = join_parts(softmax, prefixes, row, split, splits, q_head, live, heads)
+        softmax = join_parts(softmax, prefixes, row, 0, split, splits, q_head, live, heads)
     weighted, top, total = softmax
     total = tl.maximum(total, 1e-30)  # a split may be empty
     result = gated(weighted * (1 / total)[:, None], qkv + q_head * heads.DIM, live, heads)

@@ -8,11 +8,13 @@ from triton.language import constexpr
 from ..records import Batch, Delta, States
 from .delta_heads import Memory, Net
 from .delta_step import delta_step
-from .delta_tiles import Rows, Solved, delta_convolve, delta_scan, delta_solve
+from .delta_tiles import Rows, Solved, delta_convolve, delta_finish, delta_scan, delta_solve
 from .launch import architecture, launch
 
 CONVOLVED_ROWS = 16  # for each program
-SCANS = 16  # programs for each head
+SCAN_STAGES = 2
+SCANS = 16  # chunks that are scanned at once
+SCANNED_CHANNELS = 64  # of V, for each program: the fewest that the fastest instructions take
 
 
 def recall(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
@@ -48,11 +50,16 @@ def _recall_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, b
         projected=projected, convolved=convolved, solved=solved, batch=batch_rows, rows=rows, decodes=decodes,
         net=compiled, TILE=tile,
     )  # fmt: skip
+    channels = min(net.dim, SCANNED_CHANNELS)
     launch(
-        delta_scan, grid=(net.heads, min(chunks, SCANS)), num_warps=8 if net.dim == 128 else 4, num_stages=2,
+        delta_scan, grid=(net.heads * net.dim // channels, min(chunks, SCANS)), num_warps=4, num_stages=SCAN_STAGES,
         projected=projected, convolved=convolved, solved=solved, out=out, batch=batch_rows, chunks=batch.chunks,
         most_chunks=chunks, tiles=tiles, states_at=states.states_at, inputs_at=states.inputs_at, memory=memory,
-        net=compiled, TILE=tile,
+        net=compiled, TILE=tile, CHANNELS=channels,
+    )  # fmt: skip
+    launch(
+        delta_finish, grid=(net.heads, cdiv(rows, CONVOLVED_ROWS)), num_warps=4,
+        projected=projected, out=out, batch=batch_rows, rows=rows, decodes=decodes, net=compiled, TILE=CONVOLVED_ROWS,
     )  # fmt: skip
 
 

@@ -40,14 +40,14 @@ class Memory(NamedTuple):
 
 
 @triton.jit
-def state_of(memory, slot, states_at, head, net):
-    """Pointers to that head's [channel of K, channel of V]."""
+def state_of(memory, slot, states_at, head, value_channels, net):
+    """Pointers to that head's [channel of K, those channels of V]."""
     first, channel = states_at + head * net.DIM, tl.arange(0, net.DIM)
     if memory.SLAB_ROWS % net.DIM == 0:  # it lies in one slab, and one address saves many registers
         starts = _row_start(memory, slot, first, first >= 0, net) + channel[:, None] * net.DIM
     else:
         starts = _row_start(memory, slot, first + channel[:, None], channel[:, None] >= 0, net)
-    return starts + channel[None, :]
+    return starts + value_channels[None, :]
 
 
 @triton.jit

@@ -39,7 +39,7 @@ def delta_step(
     later = row + tl.arange(0, LONGEST_SPAN)
     span = tl.sum((tl.load(slots + later, later < rows, -1) == slot).to(tl.int32))
     known = tl.load(state_lengths + slot.to(tl.int64) * memory.table_stride)
-    stored = state_of(memory, slot, states_at, head, net)
+    stored = state_of(memory, slot, states_at, head, tl.arange(0, net.DIM), net)
     state = tl.load(stored)
     oldest = _earlier(memory, slot, inputs_at, head, known - 3, net)
     older = _earlier(memory, slot, inputs_at, head, known - 2, net)

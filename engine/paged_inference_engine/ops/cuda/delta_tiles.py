@@ -1,8 +1,9 @@
-"""The delta net for prompts, in three kernels that each take the batch's rows in tiles.
+"""The delta net for prompts, in four kernels that each take the batch's rows in tiles.
 
 A token's correction to the state depends on the corrections before it. Within a tile that is a triangular system, which
 does not involve the state, so `delta_solve` inverts it for all tiles at once. `delta_scan` then carries each chunk's
-state through its tiles with five products each. A tile may hold parts of several chunks, which never see each other.
+state through its tiles with five products each. That is the one serial part, so it is split by V's channels, and leaves
+the norm to `delta_finish`. A tile may hold parts of several chunks, which never see each other.
 """
 
 from typing import NamedTuple
@@ -141,28 +142,27 @@ def _inverse(matrix, EXACT: tl.constexpr):
 @triton.jit(do_not_specialize=["most_chunks", "tiles", "states_at", "inputs_at"])
 def delta_scan(
     projected, convolved, solved, out, batch, chunks, most_chunks, tiles, states_at, inputs_at, memory, net,
-    TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    TILE: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """The programs of one head share out the chunks."""
-    head, index = tl.program_id(0), tl.program_id(1)
+    """A program has some channels of one head's V. Those that have the same share out the chunks."""
+    SPLITS: tl.constexpr = net.DIM // CHANNELS
+    head, first_channel = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS * CHANNELS
+    index, channel = tl.program_id(1), first_channel + tl.arange(0, CHANNELS)
     count = tl.load(chunks + 2 * index + 1)
     await_inputs(OVERLAP)
     while count > 0:
         first = tl.load(chunks + 2 * index)
         slot, position = tl.load(batch.slots + first), tl.load(batch.positions + first)
-        stored = state_of(memory, slot, states_at, head, net)
+        stored = state_of(memory, slot, states_at, head, channel, net)
         state = tl.load(stored, position > 0, 0.0).T
         for tile in range(first // TILE, tl.cdiv(first + count, TILE)):
             row = tile * TILE + tl.arange(0, TILE)
             live, place = (row >= first) & (row < first + count), (head * tiles * TILE + row).to(tl.int64)
-            state, recalled = _take_tile(state, convolved, solved, row, live, place, head, net)
-            row, channel = row[:, None].to(tl.int64), tl.arange(0, net.DIM)[None, :]
-            gates = tl.load(projected + row * net.WIDTH + output_gate_column(head, net) + channel, live[:, None], 0.0)
-            tl.store(
-                out + (row * net.HEADS + head) * net.DIM + channel, finished(recalled.T, gates, net), live[:, None]
-            )
+            state, recalled = _take_tile(state, convolved, solved, row, live, place, head, channel, net)
+            results = out + (row[:, None].to(tl.int64) * net.HEADS + head) * net.DIM + channel[None, :]
+            tl.store(results, recalled.T, live[:, None])
         tl.store(stored, state.T)
-        for last in range(tl.maximum(count - CONV_HISTORY, 0), count):
+        for last in range(tl.maximum(count - CONV_HISTORY, 0), tl.where(first_channel == 0, count, 0)):
             kind = tl.arange(0, INPUT_ROWS)[:, None]
             inputs = load_inputs(projected + (first + last).to(tl.int64) * net.WIDTH, head, net)
             tl.store(kept_inputs(memory, slot, inputs_at, head, position + last, kind, kind >= 0, net), inputs)
@@ -170,14 +170,25 @@ def delta_scan(
         count = tl.load(chunks + 2 * index + 1, index < most_chunks, 0)
 
 
+@triton.jit(do_not_specialize=["rows", "decodes"])
+def delta_finish(projected, out, batch, rows, decodes, net, TILE: tl.constexpr, OVERLAP: tl.constexpr):
+    head, row = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    live, channel = _chunk_slots(batch, row, rows, decodes) >= 0, tl.arange(0, net.DIM)[None, :]
+    await_inputs(OVERLAP)
+    results = out + (row.to(tl.int64) * net.HEADS + head) * net.DIM + channel
+    gates = tl.load(projected + row.to(tl.int64) * net.WIDTH + output_gate_column(head, net) + channel, live, 0.0)
+    tl.store(results, finished(tl.load(results, live, 0.0).to(tl.float32), gates, net), live)
+
+
 @triton.jit
-def _take_tile(state, convolved, solved, row, live, place, head, net):
+def _take_tile(state, convolved, solved, row, live, place, head, channel, net):
     """All is transposed here, so that the state is on the left of its products and can stay in registers."""
     DTYPE: tl.constexpr = convolved.dtype.element_ty
-    heads = convolved + row[:, None].to(tl.int64) * conv_width(net) + tl.arange(0, net.DIM)[None, :]
+    starts = convolved + row[:, None].to(tl.int64) * conv_width(net)
+    heads = starts + tl.arange(0, net.DIM)[None, :]
     square = place[:, None] * row.shape[0] + tl.arange(0, row.shape[0])[None, :]
     keys = tl.load(heads + column_of(KEY, head, net), live[:, None], 0.0)
-    values = tl.load(heads + column_of(VALUE, head, net), live[:, None], 0.0)
+    values = tl.load(starts + column_of(VALUE, head, net) + channel[None, :], live[:, None], 0.0)
     queries = tl.load(heads + column_of(QUERY, head, net), live[:, None], 0.0)
     since_start, before = tl.load(solved.since_start + place), state.to(DTYPE)
 

@@ -6,11 +6,12 @@ import triton.language as tl
 from .attention_loop import LOG2_E, accumulate, empty_softmax, first_seen, join
 from .kv import block_table, gated, load_heads, unpadded
 from .launch import await_inputs
+from .shared import join_parts, shared_positions
 
 
 @triton.jit
 def prefill(
-    qkv, out, tiles, slots, positions, lengths, far, q_turn, cache, descriptor, heads,
+    qkv, out, tiles, slots, positions, lengths, prefixes, far, q_turn, cache, descriptor, heads,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
@@ -31,7 +32,11 @@ def prefill(
         position = stop - 1
         last_seen = position + tl.zeros_like(token)
     softmax = empty_softmax(QUERIES, heads)
-    start, near = first_seen(position, heads, KEYS), 0 if far is None else tl.load(far.positions + row)
+    start = first_seen(position, heads, KEYS)
+    near = 0 if prefixes is None else shared_positions(prefixes, row, count > 0)  # the first that is left to us
+    if far is not None:
+        far_positions = tl.load(far.positions + row)
+        near += far_positions
     if not heads.WINDOW:  # every row sees all of these keys
         start = position // KEYS * KEYS
         softmax = accumulate(
@@ -44,8 +49,10 @@ def prefill(
     )  # fmt: skip
     out_head = (row + token).to(tl.int64) * heads.QUERIES + q_head
     results = out + out_head * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
+    if prefixes is not None:
+        softmax = join_parts(softmax, prefixes, row, token, 0, 1, q_head, live, heads)
     if far is not None:
-        log_weight = tl.load(far.log_weights + out_head, live & (near > 0), -float("inf")).reshape(QUERIES)
-        softmax = join(softmax, tl.load(results, live & (near > 0), 0.0), log_weight * LOG2_E)
+        log_weight = tl.load(far.log_weights + out_head, live & (far_positions > 0), -float("inf")).reshape(QUERIES)
+        softmax = join(softmax, tl.load(results, live & (far_positions > 0), 0.0), log_weight * LOG2_E)
     weighted, _, total = softmax
     tl.store(results, gated(weighted * (1 / total)[:, None], starts, live, heads), unpadded(live, heads))

@@ -1,6 +1,7 @@
-"""Attention to a prefix that several decodes share. It is read once for a tile of them, as a prompt's rows read it.
+"""Attention to a prefix that several rows share: decodes that hold the same blocks, or a short chunk's. It is read
+once for a tile of them, in pieces that fill the GPU.
 
-Each decode then attends to the rest of its context, and joins these parts to its own softmax.
+Each row then attends to the rest of its context, and joins these parts to its own softmax.
 """
 
 from typing import NamedTuple
@@ -18,7 +19,7 @@ class Prefixes(NamedTuple):
     """`records.Shared`, with the parts."""
 
     tiles: Tensor
-    decodes: Tensor
+    rows: Tensor
     parts: Tensor  # float32 [part, query head, padded dim + PART_TAIL]
     TILE_ROWS: tl.constexpr
 
@@ -49,15 +50,15 @@ def shared_prefix(
 
 
 @triton.jit
-def shared_positions(prefixes, row, rows):
-    return tl.load(prefixes.decodes + 3 * row, row < rows, 0)
+def shared_positions(prefixes, row, live):
+    return tl.load(prefixes.rows + 3 * row, live, 0)
 
 
 @triton.jit
-def join_parts(softmax, prefixes, row, split, splits, q_head, live, heads):
-    """Fold a row's parts into its running softmax. The splits of its own context take turns."""
-    first, count = tl.load(prefixes.decodes + 3 * row + 1), tl.load(prefixes.decodes + 3 * row + 2)
-    for index in range(split, count, splits):
+def join_parts(softmax, prefixes, row, token, split, splits, q_head, live, heads):
+    """Fold the parts of `row + token` into a running softmax. The splits of the rest of its context take turns."""
+    first, count = tl.load(prefixes.rows + 3 * row + 1) + token, tl.load(prefixes.rows + 3 * row + 2)
+    for index in tl.range(split, count, splits, num_stages=1):
         part = _part(prefixes, first + index * prefixes.TILE_ROWS, q_head, heads)
         result = tl.load(part + tl.arange(0, heads.PADDED_DIM)[None, :], live, 0.0)
         softmax = join(softmax, result, tl.load(part + heads.PADDED_DIM, live, 0.0).reshape(live.shape[0]))
