@@ -32,7 +32,7 @@ class Fields(Generic[Array]):
     outputs: Array  # [outputs]: the rows that sample, of which decodes are the first, then those that score or pool
     sample_slots: Array  # [outputs], for those that sample
     ahead: Array  # [outputs], likewise: see `Tips`
-    shared_tiles: Array  # see `Shared`. Only shapes for prompts have them, so plain decodes pay nothing
+    shared_tiles: Array  # see `Shared`
     shared_rows: Array
     far_positions: Array  # see `Far`
     adapters: Array  # [rows] if any has one, -1 for none
@@ -52,6 +52,11 @@ class Shape(NamedTuple):
 
     def fits(self, other: "Shape") -> bool:
         return bool(self.tiles) == bool(other.tiles) and all(a <= b for a, b in zip(self, other, strict=True))
+
+    @property
+    def shares(self) -> bool:
+        """Whether it has `Shared` tiles. Plain decodes and full steps of prompts would only pay for them."""
+        return bool(self.tiles) and (self.rows <= PADDED_ROWS or self.far)
 
     @property
     def size(self) -> int:
@@ -83,8 +88,8 @@ class Shape(NamedTuple):
             "outputs": self.outputs,
             "sample_slots": self.outputs,
             "ahead": self.outputs,
-            "shared_tiles": 4 * SHARED_TILES if self.tiles else 0,
-            "shared_rows": 3 * self.rows if self.tiles else 0,
+            "shared_tiles": 4 * SHARED_TILES if self.shares else 0,
+            "shared_rows": 3 * self.rows if self.shares else 0,
             "far_positions": self.rows if self.far else 0,
             "adapters": self.rows if self.adapted else 0,
             "output_adapters": self.outputs if self.adapted else 0,
@@ -151,6 +156,7 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_far_pairs: fl
         row += span.rows
     if shape.tiles:  # without any, every row is an output
         fields.outputs[: len(outputs)] = outputs
+    if shape.shares:
         fill_shared(plan, tile_rows, fields.shared_tiles, fields.shared_rows)
     if tiles:
         tiles.sort(reverse=True)  # the latest positions have the most to read, so they start first

@@ -91,7 +91,7 @@ class Rank:
             tiles=fields.tiles,
             chunks=fields.chunks,
             outputs=fields.outputs if shape.tiles else None,
-            shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.tiles else None,
+            shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.shares else None,
             far=Far(runs=list(far), positions=fields.far_positions, space=self._far_space) if shape.far else None,
             adapters=fields.adapters if shape.adapted else None,
             output_adapters=fields.output_adapters if shape.adapted else None,

@@ -182,10 +182,10 @@ def _decode_tiling(layer: _Layer, rows: int, independent: bool) -> Tiling:
     head_bytes = dim * itemsize
     few = independent and rows <= 4
     # One large program for each multiprocessor. Smaller ones crowd onto those that the product before has left idle.
-    if hopper() and itemsize == 2 and not int8 and independent and rows * layer.attention.kv_heads <= 128:
-        if dim == 256:
+    if hopper() and itemsize == 2 and not int8:
+        if dim == 256 and few:
             return Tiling(keys=64, warps=4, stages=5, programs=128)
-        if dim == 128 and rows > 1:
+        if dim == 128 and independent and 1 < rows <= 128 // layer.attention.kv_heads:
             return Tiling(keys=64, warps=4, stages=9, programs=128)
     if (dim, itemsize) == (256, 2) and not (few or int8):
         return Tiling(keys=32, warps=2, stages=5, programs=128, trim=True)

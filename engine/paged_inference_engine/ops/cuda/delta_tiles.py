@@ -60,6 +60,12 @@ def _chunk_slots(batch, row, rows, decodes):
 
 
 @triton.jit
+def _in_batch(batch, row, slot, back):
+    """Whether the row that far back is of the same chunk."""
+    return (slot >= 0) & (tl.load(batch.slots + row - back, (slot >= 0) & (row >= back), -1) == slot)
+
+
+@triton.jit
 def _finite(x):
     """Chunks that share a tile are kept apart by factors of zero, which would not stop a NaN."""
     return tl.where(tl.abs(x) <= LARGEST_KV, x, 0.0).to(tl.float32)
@@ -81,14 +87,16 @@ def delta_convolve(
     slot, position = _chunk_slots(batch, row, rows, decodes), tl.load(batch.positions + row, row < rows, 0)
     live, columns = slot >= 0, index * net.DIM + tl.arange(0, net.DIM)[None, :]
     given, total = projected + row.to(tl.int64) * net.WIDTH + columns, tl.zeros([TILE, net.DIM], tl.float32)
+    opens_chunk = tl.max((live & ~_in_batch(batch, row, slot, CONV_HISTORY)).to(tl.int32)) > 0
     await_inputs(OVERLAP)
     for back in tl.static_range(CONV_HISTORY + 1):
-        in_batch = live & (tl.load(batch.slots + row - back, live & (row >= back), -1) == slot)
-        inputs = tl.load(given - back * net.WIDTH, in_batch, 0.0).to(tl.float32)
-        if back:
-            kept = live & ~in_batch & (position >= back)
-            inputs += tl.load(kept_inputs(memory, slot, inputs_at, head, position - back, kind, kept, net), kept, 0.0)
+        inputs = tl.load(given - back * net.WIDTH, _in_batch(batch, row, slot, back), 0.0).to(tl.float32)
         total += inputs * conv_weights(CONV_HISTORY - back, columns, columns >= 0, net)
+    if opens_chunk:
+        for back in tl.static_range(1, CONV_HISTORY + 1):
+            kept = live & ~_in_batch(batch, row, slot, back) & (position >= back)
+            inputs = tl.load(kept_inputs(memory, slot, inputs_at, head, position - back, kind, kept, net), kept, 0.0)
+            total += inputs * conv_weights(CONV_HISTORY - back, columns, columns >= 0, net)
     heads = _finite(silu(total))
     if kind < VALUE:
         heads = unit(heads) * tl.where(kind == QUERY, net.DIM**-0.5, 1.0)
