@@ -98,6 +98,20 @@ def test_on_quantised_weights_or_kv(load, device, tmp_path, lossy):
         assert 1e-4 < errors[0] < errors[1] / (3 if device == "cuda" and lossy == "weights" else 10)
 
 
+def test_in_graphs_in_bfloat16_and_nothing_compiles_after_warm_up(gpu_only, load, tiny, tmp_path, monkeypatch):
+    import triton
+
+    folders, models = two_adapters(tiny("qwen3"), tmp_path, "qwen3")
+    engine, compiled = load(tiny("qwen3"), folders, dtype="bfloat16", warmup=True, max_num_seqs=16), []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **made: compiled.append(made["repr"]))
+    for names, tokens in (["some"], prompt(9)), (models, prompt(200, 1)):
+        for name, update in run_each(engine, names, tokens, score_from=1).items():
+            own, plain = (expected_logprobs(tokens[:1], update, models[each]) for each in (name, None))
+            errors = [(values(update) - each[range(len(each)), update.tokens]).abs().mean() for each in (own, plain)]
+            assert errors[0] < (errors[1] / 8 if name else 0.05)
+    assert compiled == []
+
+
 def test_on_an_encoder(load, tmp_path):
     base, tokens = tiny_checkpoint(tmp_path / "base", "bert", kind=AutoModel), prompt(30)
     merged = adapt(AutoModel.from_pretrained(base), tmp_path / "tuned")

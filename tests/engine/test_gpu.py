@@ -100,6 +100,33 @@ def test_random_weights_route_evenly_in_every_layer(shaped, monkeypatch):
     assert distinct.mean() > 0.97 * even
 
 
+@pytest.mark.parametrize("shape", ["llama-3.2-1b", "qwen3-0.6b", "qwen3.5-9b"])
+def test_the_library_and_shared_tiles_change_no_result_and_compile_nothing(shaped, monkeypatch, shape):
+    """Long prompts beside decodes that share one, then a short turn. For comparison our kernels read it all."""
+    import triton
+
+    from paged_inference_engine.run import layout
+
+    config = {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 5003, "hidden_size": 768}
+    engine, used = shaped(shape, config | {"max_position_embeddings": 32000}, num_blocks=2000), set()
+    prompts = [prompt(9000) + prompt(20, seed) for seed in range(6)] + [prompt(30000, 7), prompt(30000, 7) + prompt(70)]
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: used.add(details["repr"]))
+    attend = engine._runner._rank.forward
+
+    def noting(changes, step):
+        used.update(["far"] * bool(step.far_runs), ["shared"] * bool(step.shape.fields(step.data).shared_tiles.any()))
+        return attend(changes, step)
+
+    monkeypatch.setattr(engine._runner._rank, "forward", noting)
+    replies = run(engine, prompts, max_tokens=30, logprobs=0, temperature=1.0)
+    assert used == {"far", "shared"}
+    monkeypatch.setattr(layout, "far_runs", lambda *_: [])
+    monkeypatch.setattr(layout, "fill_shared", lambda *_: None)
+    for tokens, reply in zip(prompts, replies, strict=True):
+        (plain,) = run(engine, [tokens + reply.tokens], score_from=len(tokens), max_tokens=0, use_prefix_cache=False)
+        assert (values(plain) - values(reply)).abs().mean() < 0.02
+
+
 def test_a_32k_prompt_decodes_as_it_scores(shaped):
     config, tokens = {"max_position_embeddings": 33000}, prompt(32768)
     engine = shaped("llama-3.1-8b", config, num_blocks=520, warmup=False)

@@ -9,7 +9,7 @@ from ..records import Batch, Delta, States
 from .delta_heads import Memory, Net
 from .delta_step import delta_step
 from .delta_tiles import Rows, Solved, delta_convolve, delta_finish, delta_scan, delta_solve
-from .launch import architecture, hopper, launch
+from .launch import architecture, launch
 
 CONVOLVED_ROWS = 16  # for each program
 SCANS = 16  # chunks that are scanned at once
@@ -51,7 +51,7 @@ def _recall_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, b
     )  # fmt: skip
     channels = min(net.dim, SCANNED_CHANNELS)
     launch(
-        delta_scan, grid=(net.heads * net.dim // channels, min(chunks, SCANS)), num_warps=4, num_stages=3 if hopper() else 2,
+        delta_scan, grid=(net.heads * net.dim // channels, min(chunks, SCANS)), num_warps=4, num_stages=2,
         projected=projected, convolved=convolved, solved=solved, out=out, batch=batch_rows, chunks=batch.chunks,
         most_chunks=chunks, tiles=tiles, states_at=states.states_at, inputs_at=states.inputs_at, memory=memory,
         net=compiled, TILE=tile, CHANNELS=channels,
