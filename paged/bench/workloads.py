@@ -57,6 +57,21 @@ _HYBRID = {
     "num_key_value_heads": 4,
     "max_position_embeddings": 262144,
     "rope_theta": 1e7,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+    "attn_output_gate": True,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "mamba_ssm_dtype": "float32",
 }
 
 # Each is a config.json, run with random weights. Speed does not depend on what a model has learned, once its routing

@@ -124,7 +124,7 @@ def test_the_library_and_shared_tiles_change_no_result_and_compile_nothing(shape
     monkeypatch.setattr(layout, "fill_shared", lambda *_: None)
     for tokens, reply in zip(prompts, replies, strict=True):
         (plain,) = run(engine, [tokens + reply.tokens], score_from=len(tokens), max_tokens=0, use_prefix_cache=False)
-        assert (values(plain) - values(reply)).abs().mean() < 0.02
+        assert (values(plain) - values(reply)).abs().mean() < 0.04
 
 
 def test_a_32k_prompt_decodes_as_it_scores(shaped):

@@ -41,8 +41,9 @@ def test_int8_weights_stay_near(load, tiny, family):
 def test_experts_stay_near(load, tiny, device, family, setting):
     eight_bits = {"quantization": "fp8", "dtype": "auto"} if device == "cuda" else {"quantization": "int8"}
     settings = {"dtype": {"dtype": "bfloat16"}, "kv_cache_dtype": {"kv_cache_dtype": "int8"}}.get(setting, eight_bits)
-    usual = 0.12 if family == "qwen3_5_moe" else 0.05  # with its weights rounded to int8, Transformers errs by 0.09
-    most = 0.3 if settings.get("quantization") == "fp8" else usual
+    # On Qwen3.5, Transformers itself errs by 0.09 with weights rounded to int8, and by 0.33 with products in fp8.
+    usual, in_fp8 = (0.12, 0.45) if family == "qwen3_5_moe" else (0.05, 0.3)
+    most = in_fp8 if settings.get("quantization") == "fp8" else usual
     assert ROUNDING < typical_error(load(tiny(family), **settings), oracle(tiny(family))) < most
 
 

@@ -135,14 +135,14 @@ def delta_solve(projected, convolved, solved, batch, rows, decodes, net, TILE: t
 def _inverse(matrix, EXACT: tl.constexpr):
     """Of the identity plus what lies below the diagonal of `matrix`. Each round doubles the inverted blocks."""
     SIDE: tl.constexpr = matrix.shape[0]
-    PRECISION: tl.constexpr = "ieee" if EXACT else "tf32"
+    DTYPE: tl.constexpr = tl.float32 if EXACT else tl.float16  # the entries are near 1, and bfloat16 has too few bits
     down, across = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
     apart = tl.where(down > across, down ^ across, 0)  # its top bit is the size of the two blocks that an entry joins
     inverse = tl.where(down == across, 1.0, tl.where(apart == 1, -matrix, 0.0))
     size = 2
     while size < SIDE:
-        joining = tl.where((apart >= size) & (apart < 2 * size), matrix, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, joining, input_precision=PRECISION), inverse, input_precision=PRECISION)
+        joining, rounded = tl.where((apart >= size) & (apart < 2 * size), matrix, 0.0).to(DTYPE), inverse.to(DTYPE)
+        inverse -= _product(_product(rounded, joining).to(DTYPE), rounded)
         size *= 2
     return inverse
 
