@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
@@ -12,7 +13,7 @@ from rich.table import Table
 
 from paged_inference_engine import EngineConfig, SetupError
 
-from .workloads import SHAPES, WORKLOADS, Workload, write_shape
+from .workloads import SHAPES, WORKLOADS, write_shape
 
 Uncached = Literal["single", "batch16", "mixed", "prefill", "long", "short", "short16", "long32k"]
 Name = Literal[Uncached, "deep", "agents", "embed"]
@@ -85,7 +86,7 @@ def _print_engines(model: str, report: dict[str, Any]) -> None:
 def http(
     url: str = "http://127.0.0.1:8000",
     *,
-    workload: Uncached = "short16",
+    workload: Literal[Uncached, "chats"] = "short16",
     requests: Annotated[int, POSITIVE] | None = None,
     concurrency: Annotated[int, POSITIVE] | None = None,
     rate: Annotated[float, POSITIVE] | None = None,
@@ -99,10 +100,10 @@ def http(
     Parameters
     ----------
     url: The server, with or without /v1.
-    workload: The sizes of the prompts and replies.
+    workload: The sizes of the prompts and replies. In chats, each request adds a turn to the three before it at most.
     requests: How many to send. Default: as many as the workload has.
     concurrency: The most that are open at once. Default: all.
-    rate: Mean arrivals per second, at random times. Default: all at once.
+    rate: Mean requests per second, which arrive at random times. Default: all at once.
     token_ids: Prompts are random token ids below this. Lower it for a smaller vocabulary.
     model: Default: the first that the server lists.
     api_key: Sent as a bearer token.
@@ -119,7 +120,7 @@ def http(
     sizes = [chosen.sizes[n % len(chosen.sizes)] for n in range(requests or len(chosen.sizes))]
     with _progress() as progress:
         report = uvloop.run(
-            drive(url, model, api_key, Workload(chosen.temperature, sizes), token_ids, concurrency, rate, progress)
+            drive(url, model, api_key, replace(chosen, sizes=sizes), token_ids, concurrency, rate, progress)
         )
     if json:
         return Console().print_json(data=report, indent=None)

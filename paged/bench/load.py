@@ -20,6 +20,7 @@ from .workloads import Workload
 class _Stream:
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of each event with a choice in it
+    prompt_tokens: int = 0
     tokens: int = 0  # from `usage`, since an event may carry several
 
 
@@ -38,9 +39,16 @@ async def drive(
     streams: list[_Stream] = []
     errors: list[str] = []
 
-    async def one(prompt: list[int], length: int, delay: float) -> None:
-        body = {"model": model, "prompt": prompt, "max_tokens": length, "temperature": workload.temperature}
+    async def chat(turns: list[tuple[list[int], int]], delay: float) -> None:
+        """Other tokens stand in for each reply, as when a template drops the thoughts. So a server reads it again."""
+        history: list[int] = []
         await asyncio.sleep(delay)
+        for prompt, length in turns:
+            await one(history + prompt, length)
+            history += prompt + rng.choices(prompt, k=length)
+
+    async def one(prompt: list[int], length: int) -> None:
+        body = {"model": model, "prompt": prompt, "max_tokens": length, "temperature": workload.temperature}
         arrived = time.perf_counter()
         async with gate:
             sent = arrived if rate else time.perf_counter()  # at a set rate, waiting for the gate is latency
@@ -60,12 +68,13 @@ async def drive(
                 model = model or (await reply.json())["data"][0]["id"]
         except (aiohttp.ClientError, LookupError) as error:
             raise SetupError(f"cannot list the models at {base}: {error}") from error
-        delay, requests, rng = 0.0, [], random.Random(0)
-        for prompt, (_, length) in zip(prompts, workload.sizes, strict=True):
-            requests.append(one(prompt, length, delay))
-            delay += rng.expovariate(rate) if rate else 0
+        delay, chats, rng = 0.0, [], random.Random(0)
+        requests = [(prompt, length) for prompt, (_, length) in zip(prompts, workload.sizes, strict=True)]
+        for first in range(0, len(requests), workload.turns):
+            chats.append(chat(requests[first : first + workload.turns], delay))
+            delay += rng.expovariate(rate / workload.turns) if rate else 0
         start = time.perf_counter()
-        await asyncio.gather(*requests)
+        await asyncio.gather(*chats)
         seconds = time.perf_counter() - start
     if not streams:
         raise SetupError(f"every request failed; the first with: {errors[0]}")
@@ -87,6 +96,7 @@ async def _stream(session: aiohttp.ClientSession, url: str, body: dict[str, Any]
                     stream.arrivals.append(time.perf_counter())
                 if event.get("usage"):
                     stream.tokens = event["usage"]["completion_tokens"]
+                    stream.prompt_tokens = event["usage"].get("prompt_tokens", 0)
     if not (stream.tokens and stream.arrivals):
         raise ValueError("the stream ended without text or usage")
     return stream
@@ -97,6 +107,7 @@ def _summary(streams: list[_Stream], seconds: float) -> dict[str, Any]:
     each = [(s.arrivals[-1] - s.arrivals[0]) / (s.tokens - 1) for s in streams if s.tokens > 1]
     gaps = [later - earlier for s in streams for earlier, later in zip(s.arrivals, s.arrivals[1:], strict=False)]
     return {
+        "prompt_tokens": sum(stream.prompt_tokens for stream in streams),
         "output_tokens": sum(stream.tokens for stream in streams),
         "output_tokens_per_second": round(sum(stream.tokens for stream in streams) / seconds, 1),
         "requests_per_second": round(len(streams) / seconds, 2),

@@ -104,6 +104,9 @@ class Workload:
     sizes: list[tuple[int, int]]  # (new prompt tokens, output tokens). With no output, a request is for an embedding
     prefix: int = 0  # tokens before each prompt, which are cached before the clock starts
     shared: bool = False  # all have the same prefix
+    turns: int = (
+        1  # over HTTP, so many requests in a row are one chat: each waits for the last, and repeats its history
+    )
 
     @property
     def context(self) -> int:
@@ -138,6 +141,9 @@ WORKLOADS = {
     "long32k": Workload(0.0, [(32000, 1)] * 2),
     "deep": Workload(0.6, [(64, 256)] * 4, prefix=30720),
     "agents": Workload(0.6, [(192, 256)] * 64, prefix=12288, shared=True),
+    "chats": Workload(
+        0.6, [(8000 if n % 10 == 9 else 50 + n * 397 % 451, 100 + n * 613 % 301) for n in range(400)], turns=4
+    ),
     "embed": Workload(0.0, [(32 + n * 397 % 481, 0) for n in range(2048)]),
     "short": Workload(0.0, [(64, 64)]),
     "short16": Workload(0.0, [(64, 64)] * 16),

@@ -40,11 +40,11 @@ def test_64_streams_get_sensible_text_and_compile_nothing(gpu_only, tmp_path, mo
         server.wait_idle()
 
 
-def test_clef_through_its_sdk_is_as_near_to_float32_as_cloudflares_own_bfloat16(gpu_only, tmp_path):
+def test_clef_through_its_sdk_is_within_bfloat16_rounding_of_cloudflares_code(gpu_only, tmp_path):
     from typesafe_sdk import Choice, TypeSafeClient
 
     folder, criteria = byte_model(tiny_clef(tmp_path)), {"freight": "Deliveries", "accounts": "Bills", "desk": "Else"}
-    states = [f"Parcel {n} came {n * n} days late. " * (1 + 3 * n) for n in range(24)]
+    states = [f"Parcel {n} came {n * n} days late. " * (1 + 3 * n % 50) for n in range(72)]
     question = {"type": "choice", "instructions": "Who takes this?", "criteria": criteria}
 
     def probabilities(replies):
@@ -64,4 +64,5 @@ def test_clef_through_its_sdk_is_as_near_to_float32_as_cloudflares_own_bfloat16(
     exact = by_cloudflare(torch.float32)
     our_error, their_error = ((each - exact).abs().mean().item() for each in (ours, by_cloudflare(torch.bfloat16)))
     print("mean errors", our_error, their_error, "spread", exact.std().item())
-    assert our_error < 1.5 * their_error < exact.std() / 5
+    assert our_error < 2 * their_error  # on a CPU their delta nets stay in float32, and ours multiply in bfloat16
+    assert their_error < exact.std() / 8, "the bound is too loose to catch anything"

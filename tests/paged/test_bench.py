@@ -87,6 +87,14 @@ def test_the_limit_of_one_stream_is_reading_the_weights_that_a_token_uses(tmp_pa
     assert rate == pytest.approx(3.13e12 / (2 * weights), 0.01)
 
 
+@pytest.mark.parametrize(("name", "rate"), [("long32k", 35_000), ("deep", 385), ("agents", 8_200)])
+def test_the_limit_counts_attention_and_reads_a_shared_prefix_once(tmp_path, name, rate):
+    sizes = {"max_model_len": 32001, "max_num_seqs": 64, "max_num_batched_tokens": 8192, "block_size": 64}
+    config, hardware = Settled(device="cuda", dtype="bfloat16", **sizes), Hardware("H100", 3e12, 790e12)
+    spec = read_spec(write_shape("llama-3.1-8b", tmp_path))
+    assert limit(WORKLOADS[name], spec, config, hardware) == pytest.approx(rate, 0.02)
+
+
 def test_http_counts_tokens_from_usage(tmp_path):
     with serve(byte_model(tmp_path), fake=True) as server:
         result = bench(
@@ -95,5 +103,8 @@ def test_http_counts_tokens_from_usage(tmp_path):
         report = json.loads(result.stdout or pytest.fail(result.stderr))
         assert (report["requests"], report["failed"], report["output_tokens"]) == (5, 0, 5 * 64)
         assert 0 < report["to_first_token_ms"]["p50"] <= report["to_first_token_ms"]["p99"]
+        chats = bench("http", server.url, "--workload", "chats", "--requests", 2, "--token-ids", 256, "--json")
+        (first, reply), (second, _) = WORKLOADS["chats"].sizes[:2]
+        assert json.loads(chats.stdout)["prompt_tokens"] == first + (first + reply + second)
         assert "every request failed; the first with: 404" in bench("http", server.url, "--model", "other").stderr
     assert bench("http", f"http://127.0.0.1:{free_port()}").stderr.strip().startswith("error: cannot list the models")

@@ -44,7 +44,7 @@ class Rank:
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
         self.tile_rows = min(map(self._ops.tile_rows, attentions))
         far = far_attention(spec, config)
-        if far and torch.cuda.get_device_capability(device) != (9, 0):  # the one on which the library has been timed
+        if far and not (torch.backends.cudnn.is_available() and torch.cuda.get_device_capability(device) == (9, 0)):
             far = None
         self.least_far_pairs = least_pairs(far, config)
         self._far_space = self.model.embedding.new_zeros(space_shape(far, config) if far else 0)
