@@ -128,3 +128,15 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **
             parameter.data *= 4
     model.save_pretrained(folder, save_original_format=not as_in_memory)
     return Path(folder)
+
+
+def add_modules(folder, **modules):
+    """Each is a class's name, and its config."""
+    listed = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    for name, config in modules.items():
+        listed.append({"path": name, "type": f"sentence_transformers.models.{name}"})
+        (folder / name).mkdir(exist_ok=True)
+        if config is not None:
+            (folder / name / "config.json").write_text(json.dumps(config))
+    (folder / "modules.json").write_text(json.dumps(listed))
+    return folder

@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling, SetupError
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import add_modules, tiny_checkpoint
 from tests.engine.driving import assert_update_matches, expected_logprobs, oracle, prompt, summarize, values
 
 SOME = {"gpt2": ["c_attn"], "phi3": ["qkv_proj", "down_proj"], "qwen3_5": ["in_proj_a", "q_proj", "up_proj"]}
@@ -159,6 +159,19 @@ def test_tensors_that_do_not_fit_are_refused(load, tiny, tmp_path, family, targe
     adapt(oracle(tiny(family)), tmp_path, target_modules=targets)
     with pytest.raises(SetupError, match=f"the adapter 'tuned' {message}"):
         load(tiny(), {"tuned": tmp_path})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_change_to_a_head_that_scores_is_refused(load, tmp_path):
+    """Though the same tensors are harmless to a model that embeds."""
+    classifier = tiny_checkpoint(tmp_path / "bert", "bert", kind=AutoModelForSequenceClassification)
+    adapt(AutoModelForSequenceClassification.from_pretrained(classifier), tmp_path / "a", target_modules=["dense"])
+    with pytest.raises(SetupError, match=r"holds .*pooler\.dense"):
+        load(classifier, {"tuned": tmp_path / "a"})
+    scorer = add_modules(tiny_checkpoint(tmp_path / "llama"), LogitScore={"true_token_id": 7})
+    adapt(oracle(scorer), tmp_path / "b", target_modules=["q_proj", "lm_head"])
+    with pytest.raises(SetupError, match=r"holds .*lm_head"):
+        load(scorer, {"tuned": tmp_path / "b"})
 
 
 def test_an_unknown_adapter_is_refused(load, tiny):

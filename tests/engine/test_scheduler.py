@@ -11,7 +11,7 @@ import pytest
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling
 from paged_inference_engine.api import Info, Limits, Logprob, Summary
-from paged_inference_engine.reading import Reading
+from paged_inference_engine.pooling_rule import PoolingRule
 from paged_inference_engine.schedule.plan import StepResult
 from paged_inference_engine.settled import Settled
 
@@ -39,12 +39,13 @@ class FakeRunner:
     is poison to its other use: KV destroys a state, and a state left under KV fails the read.
     """
 
-    def __init__(self, rng=None, blocks=8, context=2048, seqs=4, budget=64, state_pages=0, reading=None, **settings):
+    def __init__(self, rng=None, blocks=8, context=2048, seqs=4, budget=64, state_pages=0, rule=None, **settings):
         sizes = {"max_model_len": context, "max_num_seqs": seqs, "max_num_batched_tokens": budget}
         self.config = Settled(device="cpu", dtype="float32", block_size=BLOCK, **sizes, **settings)
         limits = Limits(VOCAB, context, blocks * BLOCK, state_pages * BLOCK)
-        self.info = Info("cpu", "float32", limits, seqs, (EOS,), summarizes=bool(reading), adapters=ADAPTERS)
-        self.reading, self.adapters, self.sums = reading, {}, {}
+        self.info = Info("cpu", "float32", limits, seqs, (EOS,), summarizes=bool(rule), adapters=ADAPTERS)
+        self.rule, self.adapters, self.sums = rule, {}, {}
+        self.reads_shared = False
         self.rng, self.kv, self.tokens, self.tables = rng, {}, {}, defaultdict(list)
         self.result, self.rows = StepResult([], {}), 0
         self.states, self.state_tables, self.previous_lengths = {}, {}, {}
@@ -108,8 +109,8 @@ class FakeRunner:
                 earlier = self.sums[span.slot] if span.pooled.start > span.seq.pooled.start else []
                 self.sums[span.slot] = earlier + [next_token(seen[: position + 1]) for position in span.pooled]
                 assert span.start <= span.pooled.start and span.pooled.stop <= span.start + span.rows
-            if self.reading:
-                assert span.rows == len(tokens) or not self.reading.at_once
+            if self.rule:
+                assert span.rows == len(tokens) or not self.rule.at_once
                 pooled[span.slot] = self.sums.get(span.slot)
             for end in range(last + 2 - span.samples, last + 2):
                 sampled.append(next_token(seen[:end]) if seen[:end] == tokens else -1)
@@ -219,10 +220,8 @@ def test_random_schedules_pool_each_position_of_a_summary_once(positions):
     for seed in range(60):
         rng, at_once = random.Random(seed), seed % 3 == 0
         settings = {"budget": 64, "enable_prefix_caching": False} if at_once else {"budget": rng.choice([5, 17, 200])}
-        reading, stem = Reading(positions=positions, at_once=at_once), rng.choices(range(VOCAB), k=64)
-        engine = Engine(
-            FakeRunner(rng, blocks=rng.choice([4, 30]), state_pages=seed % 3 // 2, reading=reading, **settings)
-        )
+        rule, stem = PoolingRule(positions=positions, at_once=at_once), rng.choices(range(VOCAB), k=64)
+        engine = Engine(FakeRunner(rng, blocks=rng.choice([4, 30]), state_pages=seed % 3 // 2, rule=rule, **settings))
         expected, pooled = {}, {}
         for name in map(str, range(12)):
             tokens = stem[: rng.randint(1, 64)]

@@ -1,30 +1,16 @@
 """Models that embed or score, against sentence-transformers and Transformers on tiny random checkpoints."""
 
-import json
-
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling, SetupError
 from paged_inference_engine.api import Summary
-from tests.checkpoints import ENCODERS, tiny_checkpoint
+from tests.checkpoints import ENCODERS, add_modules, tiny_checkpoint
 from tests.engine.driving import oracle, prompt, summarize
 
 PROMPTS = [prompt(length, length) for length in (1, 19, 83, 128, 7)]
-KINDS = "sentence_transformers.models"
-
-
-def add_modules(folder, **modules):
-    """Each is a class's name, and its config."""
-    listed = [{"path": "", "type": f"{KINDS}.Transformer"}]
-    for name, config in modules.items():
-        listed.append({"path": name, "type": f"{KINDS}.{name}"})
-        (folder / name).mkdir(exist_ok=True)
-        if config is not None:
-            (folder / name / "config.json").write_text(json.dumps(config))
-    (folder / "modules.json").write_text(json.dumps(listed))
-    return folder
 
 
 def hidden_states(folder, tokens):
@@ -81,6 +67,16 @@ def test_a_language_model_scores_by_two_tokens(load, tmp_path, family):
     folder = add_modules(tiny_checkpoint(tmp_path, family), LogitScore={"true_token_id": 7, "false_token_id": 200})
     logits = [oracle(folder)(torch.tensor([tokens])).logits[0, -1] for tokens in PROMPTS]
     assert_close(summarize(load(folder), PROMPTS), [each[7:8] - each[200] for each in logits])
+
+
+def test_an_overflow_shows_in_its_own_result_alone(load, tmp_path):
+    path = tiny_checkpoint(tmp_path, "bert", kind=AutoModel) / "model.safetensors"
+    weights = load_file(path)
+    weights["embeddings.word_embeddings.weight"][2] = torch.inf
+    save_file(weights, path)
+    spoilt, beside, after = summarize(load(tmp_path, max_num_seqs=2), [[5, 2, 6], [5, 6], [5, 6]])
+    assert spoilt.isnan().all() and beside.isfinite().all()
+    torch.testing.assert_close(after, beside)
 
 
 def test_the_default_precision_and_pool_serve_an_encoder(load, tmp_path):

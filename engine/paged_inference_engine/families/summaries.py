@@ -1,5 +1,6 @@
 """Any family as a model that embeds or scores: a summary of the prompt, in place of the next token's logits."""
 
+import re
 from dataclasses import replace
 from typing import assert_never
 
@@ -7,7 +8,7 @@ from ..api import SetupError
 from ..files.json_files import Json
 from ..files.task import Classifier, Embedder, Task, TokenScorer
 from ..model.spec import DenseSpec, ModelSpec, SummarySpec
-from ..reading import Reading
+from ..pooling_rule import PoolingRule
 from .config import Config
 
 
@@ -25,7 +26,10 @@ def with_summary(model: ModelSpec, task: Task, config: Json) -> ModelSpec:
             summary = _answer(model, task)
         case _:
             assert_never(task)
-    return replace(model, summary=summary, ignored=(*model.ignored, r"lm_head\."))
+    # What the head reads is not to be ignored, or an adapter's change to it would be.
+    used = [f"{step.name}.weight" for step in summary.steps] + ([model.head] if summary.answers else [])
+    ignored = [start for start in (*model.ignored, r"lm_head\.") if not any(re.match(start, name) for name in used)]
+    return replace(model, summary=summary, ignored=tuple(ignored))
 
 
 def _embedding(model: ModelSpec, task: Embedder) -> SummarySpec:
@@ -35,7 +39,7 @@ def _embedding(model: ModelSpec, task: Embedder) -> SummarySpec:
             raise SetupError(f"{module.weights.parent} takes {module.inputs} values, but would be given {width}")
         sizes, width = {"inputs": module.inputs, "outputs": module.outputs}, module.outputs
         steps.append(DenseSpec(name="linear", file=module.weights, bias=module.bias, squash=module.squash, **sizes))
-    return SummarySpec(reading=Reading(positions=task.positions, at_once=not model.causal), steps=tuple(steps))
+    return SummarySpec(rule=PoolingRule(positions=task.positions, at_once=not model.causal), steps=tuple(steps))
 
 
 def _classes(model: ModelSpec, labels: int, padding: _Padding) -> SummarySpec:
@@ -45,10 +49,10 @@ def _classes(model: ModelSpec, labels: int, padding: _Padding) -> SummarySpec:
     ]
     steps.append(DenseSpec(name=last, inputs=model.hidden, outputs=labels, bias=not model.causal))
     if model.causal:
-        reading = Reading(positions="last", at_once=False, pad_token=padding.pad_token_id)
+        rule = PoolingRule(positions="last", at_once=False, pad_token=padding.pad_token_id)
     else:
-        reading = Reading(positions="first", at_once=True)
-    return SummarySpec(reading=reading, steps=tuple(steps))
+        rule = PoolingRule(positions="first", at_once=True)
+    return SummarySpec(rule=rule, steps=tuple(steps))
 
 
 def _answer(model: ModelSpec, task: TokenScorer) -> SummarySpec:
@@ -56,4 +60,4 @@ def _answer(model: ModelSpec, task: TokenScorer) -> SummarySpec:
         raise SetupError("an encoder cannot score by the logits of a next token: it needs a classifier")
     if max(task.yes, task.no or 0) >= model.vocab_size:
         raise SetupError(f"the tokens that give the score must be below {model.vocab_size}, the vocabulary's size")
-    return SummarySpec(reading=Reading(positions="last", at_once=False), answers=task)
+    return SummarySpec(rule=PoolingRule(positions="last", at_once=False), answers=task)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..files.task import Squash, TokenScorer
-from ..reading import Reading
+from ..pooling_rule import PoolingRule
 from ..weights.spec import ExpertLayout, LinearSpec, NormSpec, Piece, SharedExpert
 from .rope import RopeSpec
 
@@ -162,7 +162,7 @@ class DenseSpec:
 class SummarySpec:
     """The mean of some positions' normed hidden states, then small products."""
 
-    reading: Reading
+    rule: PoolingRule
     steps: tuple[DenseSpec, ...] = ()
     answers: TokenScorer | None = None  # instead of steps: these rows of the language model's head
 

@@ -20,6 +20,8 @@ def far_attention(spec: ModelSpec, config: Settled) -> AttentionSpec | None:
     """A layer that the library can serve on an sm_90, if any step can be long enough."""
     if config.device != "cuda" or config.itemsize != 2 or config.kv_cache_dtype != "auto":
         return None
+    if config.max_num_batched_tokens < FAR_ROWS:
+        return None
     for attention in spec.attentions:
         if attention.causal and not attention.window and attention.dim in (64, 128, 256):
             most_pairs = min(config.max_num_batched_tokens, config.max_model_len) * config.max_model_len

@@ -21,7 +21,7 @@ def graph_shapes(spec: ModelSpec, config: Settled, tile_rows: int, *, adapters: 
     shapes = _generating(config, tile_rows)
     if not spec.generates:
         shapes = [shape._replace(decodes=0, drafts=False) for shape in shapes if shape.tiles]
-    if spec.summary and spec.summary.reading.positions == "all":
+    if spec.summary and spec.summary.rule.positions == "all":
         shapes = [shape._replace(outputs=shape.rows) for shape in shapes]
     return shapes + [shape._replace(adapted=True) for shape in shapes if adapters]
 

@@ -38,7 +38,7 @@ class SummaryPooler:
         values = self._sums[slots] / counts[:, None]
         for step in self._model.summary_head:
             values = step(values)
-        on_host = values.nan_to_num_().to("cpu", non_blocking=True)
+        on_host = values.to("cpu", non_blocking=True)  # an overflow stays NaN: zeros would pass for a result
         return {span.slot: row for span, row in zip(ended, on_host, strict=True)}
 
     def _add(self, spans: list[Span], outputs: Tensor) -> None:

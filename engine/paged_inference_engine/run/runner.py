@@ -24,7 +24,8 @@ from .slots import Changes
 class Runner:
     def __init__(self, setup: Setup, groups: list[Group]) -> None:
         spec, config = setup.spec, setup.config
-        self.config, self.reading = config, spec.summary.reading if spec.summary else None
+        self.config, self.rule = config, spec.summary.rule if spec.summary else None
+        self.reads_shared = config.device == "cuda" and not all(attention.window for attention in spec.attentions)
         end_tokens = read_end_tokens(setup.folder, spec.vocab_size)
         self._followers = Followers(groups, setup) if groups[0].backend else None
         try:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from ..api import Finish, Info, Pooled, Request, RequestError, Stats, Update
-from ..reading import Reading
+from ..pooling_rule import PoolingRule
 from ..settled import Settled
 from .checks import check_request
 from .memory import Memory
@@ -22,8 +22,9 @@ LONGEST_DRAFT_PAUSE = 24  # a drafting step costs up to 1.5 plain ones, so futil
 
 
 class Scheduler:
-    def __init__(self, config: Settled, info: Info, reading: Reading | None) -> None:
-        self._config, self._info, self._reading = config, info, reading
+    def __init__(self, config: Settled, info: Info, *, rule: PoolingRule | None, finds_shared: bool) -> None:
+        self._config, self._info, self._rule = config, info, rule
+        self._finds_shared = finds_shared
         self._memory = Memory(config, info.limits)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_id: dict[str, Sequence] = {}
@@ -54,7 +55,7 @@ class Scheduler:
         check_request(request, self._info)
         if request.id in self._by_id:
             raise RequestError(f"a request with id {request.id!r} is already open", "id")
-        seq = self._by_id[request.id] = Sequence(request, self._info, self._reading)
+        seq = self._by_id[request.id] = Sequence(request, self._info, self._rule)
         self._waiting.append(seq)
 
     def abort(self, request_id: str) -> None:
@@ -80,7 +81,7 @@ class Scheduler:
         while budget and self._waiting and preemptions == self._preemptions and self._admit(plan, budget):
             budget -= self._plan_chunk(plan, self._running[-1], budget)
         plan.decodes.sort(key=attrgetter("start"), reverse=True)  # attention balances best with the long ones first
-        if self._config.device == "cuda" and len(plan.decodes) > 1:
+        if self._finds_shared and len(plan.decodes) > 1:
             plan.decodes, plan.shared = arrange(plan.decodes, self._config.block_size)
         return plan
 
@@ -118,7 +119,7 @@ class Scheduler:
         """Start the first waiting sequence, be it new, preempted or resumed, if all of its tokens and one more fit."""
         seq = self._waiting[0]
         length = len(seq.tokens)
-        if not self._free_slots or (self._reading and self._reading.at_once and length > budget):
+        if not self._free_slots or (self._rule and self._rule.at_once and length > budget):
             return False
         # A cached position has no logits, so the row before the first sampled or scored token must be computed.
         reusable = (seq.score_from if seq.score_from < len(seq.request.tokens) else length) - 1

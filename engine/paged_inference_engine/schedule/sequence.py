@@ -3,14 +3,14 @@
 import random
 
 from ..api import Info, Questions, Request, Summary
-from ..reading import Reading
+from ..pooling_rule import PoolingRule
 from .pool import chain, root
 
 REPLY_OPENING = 8  # tokens. A template ends a prompt with a few, such as <think>, that the next turn's history lacks
 
 
 class Sequence:
-    def __init__(self, request: Request, info: Info, reading: Reading | None) -> None:
+    def __init__(self, request: Request, info: Info, rule: PoolingRule | None) -> None:
         sampling, context, eos_token_ids = request.sampling, info.limits.context, info.eos_token_ids
         self.request = request
         self.sampling = sampling
@@ -22,8 +22,8 @@ class Sequence:
         if isinstance(request.pooling, Questions):
             self.lasting = request.pooling.state_end
         self.pooled = range(0)  # positions whose hidden states make its summary
-        if reading and isinstance(request.pooling, Summary):
-            self.pooled = reading.pooled(self.tokens, request.pooling.skipped)
+        if rule and isinstance(request.pooling, Summary):
+            self.pooled = rule.pooled(self.tokens, request.pooling.skipped)
         self.adapter = -1 if request.adapter is None else info.adapters.index(request.adapter)
         self.limit = context if sampling.max_tokens is None else min(context, self.prompt_len + sampling.max_tokens)
         self.stop_ids = frozenset(sampling.stop_token_ids + (() if sampling.ignore_eos else eos_token_ids))

@@ -16,7 +16,7 @@ WRAPPER = "base_model.model."  # what PEFT puts before a module's name
 LEAST_RANK, MOST_RANK = 16, 512  # ranks are padded to a power of two, and a kernel's tile is never smaller
 
 
-class Adapter:
+class AdapterFile:
     def __init__(self, name: str, folder: Path, prefixes: tuple[str, ...], device: torch.device) -> None:
         self._name, self._config = name, read_adapter_config(folder)
         wrapped = tuple(WRAPPER + prefix for prefix in (*prefixes, ""))
@@ -54,12 +54,12 @@ class Adapter:
         return SetupError(f"the adapter {self._name!r} {reason}")
 
 
-def open_adapters(folders: Mapping[str, Path], prefixes: tuple[str, ...], device: torch.device) -> list[Adapter]:
-    return [Adapter(name, folder, prefixes, device) for name, folder in folders.items()]
+def open_adapters(folders: Mapping[str, Path], prefixes: tuple[str, ...], device: torch.device) -> list[AdapterFile]:
+    return [AdapterFile(name, folder, prefixes, device) for name, folder in folders.items()]
 
 
 def low_rank_of(
-    adapters: list[Adapter], spec: LinearSpec, outputs: list[slice], inputs: slice, like: Tensor
+    adapters: list[AdapterFile], spec: LinearSpec, outputs: list[slice], inputs: slice, like: Tensor
 ) -> LowRank | None:
     """For these `outputs` of each piece and these `inputs`, which together have the shape of the weight `like`."""
     stored = {piece.name: piece.stored for piece in spec.pieces}

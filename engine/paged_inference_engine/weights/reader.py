@@ -9,7 +9,7 @@ from torch import Tensor
 from ..group import Group
 from ..ops.interface import Ops
 from ..ops.records import Code, Linear, Norm, Packed
-from .adapters import Adapter, low_rank_of
+from .adapters import AdapterFile, low_rank_of
 from .checkpoint import ALL, Checkpoint, Slices
 from .spec import ExpertLayout, LinearSpec, NormSpec, SharedExpert, StackedExperts
 
@@ -21,7 +21,7 @@ class Reader(Generic[Packed]):
     group: Group
     dtype: torch.dtype
     code: Code  # what `pack` makes
-    adapters: list[Adapter] = field(default_factory=list)
+    adapters: list[AdapterFile] = field(default_factory=list)
 
     def tensor(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
         return self.checkpoint.read(name, shape, part).to(self.dtype)

@@ -6,7 +6,7 @@ from .files.task import Positions
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
+class PoolingRule:
     positions: Positions
     at_once: bool  # an encoder looks ahead, so its prompt is never cut and none of it can be cached
     pad_token: int | None = None  # a classifier's last position is the last that does not hold this
