@@ -14,6 +14,8 @@ GPU_ALIGNMENT = 16  # values: in 8 bits, a row must still start at a multiple of
 
 def settle(config: EngineConfig, spec: ModelSpec) -> Settled:
     gpu = config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available())
+    if spec.quantization:  # the checkpoint has chosen for each matrix
+        config = config.model_copy(update={"quantization": None})
     if config.quantization not in (None, "fp8" if gpu else "int8"):
         raise SetupError(f"--quantization {config.quantization} cannot run here: a GPU takes fp8, a CPU takes int8")
     _check_model(config, spec)
@@ -89,12 +91,21 @@ def _check_kernels(config: EngineConfig, spec: ModelSpec) -> None:
                 raise SetupError(f"--quantization fp8 needs widths that are multiples of {GPU_ALIGNMENT}, not {width}")
 
 
+def least_bytes(config: EngineConfig, spec: ModelSpec) -> float:
+    """For each weight of the layers."""
+    if spec.quantization:
+        return min(scheme.bytes_each for scheme in spec.quantization.schemes)
+    return 1 if config.quantization else 2
+
+
 def _check_weights_fit(config: EngineConfig, spec: ModelSpec, gpu: bool) -> None:
     """Before the download. And on a CPU, Linux would hand out the memory, then kill the process with no word of why."""
     sharing = config.tensor_parallel_size if gpu else 1
-    least = spec.weights_read() * (1 if config.quantization else 2) / sharing + 2 * spec.vocab_size * spec.hidden
+    least = spec.weights_read() * least_bytes(config, spec) / sharing + 2 * spec.vocab_size * spec.hidden
     there_is = torch.cuda.get_device_properties().total_memory if gpu else total_memory()
     if least > there_is:
         sizes = f"the weights need at least {least / GIB:.1f} GiB, and there is {there_is / GIB:.1f} GiB"
         remedy = "--quantization fp8, more GPUs with --tp" if gpu else "--quantization int8"
+        if spec.quantization:
+            remedy = "more GPUs with --tp" if gpu else "a machine with more"
         raise SetupError(f"too little memory: {sizes}; use {remedy} or a smaller model")

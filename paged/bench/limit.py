@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from paged_inference_engine.machine import least_bytes
 from paged_inference_engine.model.spec import ModelSpec
 from paged_inference_engine.ops.cpu.packing import native_bfloat16
 from paged_inference_engine.run.arena import one_page
@@ -56,7 +57,7 @@ def limit(workload: Workload, spec: ModelSpec, config: Settled, hardware: Hardwa
     steps = Counter(
         sum(output > step for output in outputs) for step in range(1, max(outputs, default=0))
     )  # by their rows
-    weight_bytes = 1 if config.quantization else stored
+    weight_bytes = least_bytes(config, spec) if config.quantization or spec.quantization else stored
     read = sum(count * (spec.weights_read(rows) * weight_bytes + head_bytes) for rows, count in steps.items())
     token_bytes = one_page(spec, config).page_bytes * config.tensor_parallel_size / config.block_size
     read += token_bytes * sum((output - 1) * (prompt + output / 2) for prompt, output in decoded)

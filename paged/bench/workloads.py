@@ -73,6 +73,32 @@ _HYBRID = {
     "linear_num_value_heads": 32,
     "mamba_ssm_dtype": "float32",
 }
+_HYBRID_EXPERTS = {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_INT4_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head"],
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4_WEIGHTS}},
+}
+_LEFT_PLAIN = "linear_attn.in_proj_a", "linear_attn.in_proj_b", "mlp.gate", "mlp.shared_expert_gate"
+_FP8_BLOCKS = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+    "modules_to_not_convert": ["lm_head", *(f"model.layers.{n}.{name}" for n in range(40) for name in _LEFT_PLAIN)],
+}
 
 # Each is a config.json, run with random weights. Speed does not depend on what a model has learned, once its routing
 # is even.
@@ -83,6 +109,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-30b-a3b": _QWEN | dict(zip(_SIZES, (2048, 6144, 48, 128, False), strict=True)) | _EXPERTS,
     "qwen3.5-9b": _QWEN | dict(zip(_SIZES, (4096, 12288, 32, 256, False), strict=True)) | _HYBRID,
 }
+SHAPES["llama-3.1-8b-int4"] = SHAPES["llama-3.1-8b"] | {"quantization_config": _INT4}
+SHAPES["qwen3.5-35b-a3b-fp8"] = SHAPES["qwen3.5-9b"] | _HYBRID_EXPERTS | {"quantization_config": _FP8_BLOCKS}
 SHAPES["qwen3-embedding-0.6b"] = SHAPES["qwen3-0.6b"]
 _OTHER_FILES = {"qwen3-embedding-0.6b": _LAST_TOKEN}
 

@@ -7,7 +7,7 @@ answers or weaken security, it is refused. In the lists, commas join the spellin
 from dataclasses import dataclass
 
 from . import values
-from .values import NOT_QUANTIZED, Reader, Reading
+from .values import Reader, Reading
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ ACCEPTED = [
 REFUSED = [
     Refused("an adapter is always applied whole: save a copy with only those modules", "--lora-target-modules"),
     Refused(
-        f"{NOT_QUANTIZED}: use the original, with --quantization",
+        "a checkpoint is served in its own format, and a plain one takes --quantization",
         "--quantization-config",
         switches="--allow-deprecated-quantization",
     ),

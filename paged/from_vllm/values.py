@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from paged_inference_engine.api import MAX_DRAFTS, MAX_TOP_LOGPROBS
 
 UNSET = "none"  # leaves a setting to the engine, whatever a variable says
-NOT_QUANTIZED = "checkpoints that are already quantized are not served"
+STORED_METHODS = ("awq", "gptq", "compressed-tensors", "compressed_tensors", "modelopt", "mxfp4", "moe_wna16", "marlin")
 MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 SAFETENSORS_LOADERS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
 
@@ -60,8 +60,10 @@ def kv_cache_dtype(text: str) -> Reading:
 
 
 def quantization(text: str) -> Reading:
+    if text.lower().startswith(STORED_METHODS) and text.lower() != "gptq_marlin_24":
+        return Reading(None, "a quantised checkpoint's format is found from its own files")
     if text.lower() not in ("fp8", "int8", "none", "null"):
-        raise ValueError(f"{NOT_QUANTIZED}: use the original, with fp8 on a GPU or int8 on a CPU")
+        raise ValueError("that method is not supported: use an FP8, int4, NVFP4 or MXFP4 checkpoint, or the original")
     return Reading(text)
 
 

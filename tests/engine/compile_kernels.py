@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -25,6 +26,7 @@ from tests.engine.kernel_cases import (
     norm,
     pick_case,
     prepared,
+    quantized,
 )
 
 BF16 = torch.bfloat16
@@ -63,6 +65,7 @@ def main(arch):
         far_past()
     deltas()
     products(arch)
+    formats()
     adapters()
     tokens()
     experts(arch)
@@ -106,6 +109,18 @@ def products(arch):
     if arch >= 89:
         normalize_to_fp8(wide[:64], before)
         cuda.linear(wide[:1], prepared(Linear(wide[:64]), cuda, "fp8"), norm=before, activation="swiglu")
+
+
+def formats():
+    x, mixture = experts_case(BF16, 1, count=8, chosen=2, hidden=512, width=256)
+    for kind, sizes in ("int4", (1, 16, 64, 128, 1024)), ("nvfp4", (1, 16)), ("fp8-blocks", (1, 16)):
+        layer = prepared(Linear(quantized(kind, 256, 4096)), cuda)
+        for rows in sizes:
+            cuda.linear(torch.zeros(rows, 4096, dtype=BF16), layer, activation="swiglu")
+    for kind in "mxfp4", "fp8-blocks":
+        packed = replace(mixture, up=quantized(kind, 8, 512, 512), down=quantized(kind, 8, 512, 256))
+        for rows in 1, 16, 512:
+            cuda.mix(x.repeat(rows, 1), prepared(packed, cuda), norm=norm(512, BF16), slots=None, add_to=None)
 
 
 def adapters():

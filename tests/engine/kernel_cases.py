@@ -23,8 +23,11 @@ from paged_inference_engine.ops.records import (
     Tips,
 )
 from paged_inference_engine.ops.reference.delta import _places
+from paged_inference_engine.ops.weight import Weight
 from paged_inference_engine.run.layout import lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
+
+QUANTIZED = "fp8", "fp8-bytes", "fp8-blocks", "int4", "int4-zeros", "nvfp4", "mxfp4"
 
 
 def moved(value, device):
@@ -51,7 +54,29 @@ def norm(width, dtype, layer_norm=False):
 def prepared(layer, ops, code="float"):
     """A `Linear` or `Experts` of plain tensors, as `ops` keeps it."""
     names = ["weight"] if isinstance(layer, Linear) else ["up", "down"]
-    return dataclasses.replace(layer, **{name: ops.prepare(getattr(layer, name), code) for name in names})
+    return dataclasses.replace(layer, **{name: ops.prepare(as_weight(getattr(layer, name)), code) for name in names})
+
+
+def as_weight(value):
+    return value if isinstance(value, Weight) else Weight(value)
+
+
+def quantized(kind, *shape):
+    """Random codes and scales, of each kind that a checkpoint can give. The values are near those of a plain case."""
+    (*rows, inputs), spread = shape, shape[-1] ** -0.5
+    group = {"nvfp4": 16, "mxfp4": 32, "int4-zeros": 32}.get(kind, 128)
+    sizes = torch.rand(*rows, -(-inputs // group)) + 0.5
+    row_scales, pairs = (torch.rand(rows) + 0.5) * spread, torch.randint(256, [*rows, inputs // 2], dtype=torch.uint8)
+    eight_bits = (torch.randn(shape) * 10 ** -torch.randint(3, shape).float() * 2).to(torch.float8_e4m3fn)
+    return {
+        "fp8": Weight(eight_bits, "fp8", row_scales=row_scales),
+        "fp8-bytes": Weight(eight_bits.view(torch.uint8), "fp8", row_scales=row_scales),
+        "fp8-blocks": Weight(eight_bits, "fp8", group, sizes * spread),
+        "int4": Weight(pairs, "int4", group, (sizes * spread / 4).half()),
+        "int4-zeros": Weight(pairs, "int4", group, (sizes * spread / 4).half(), (sizes * 11).to(torch.uint8)),
+        "nvfp4": Weight(pairs, "nvfp4", group, (sizes / 3).to(torch.float8_e4m3fn).view(torch.uint8), None, row_scales),
+        "mxfp4": Weight(pairs, "mxfp4", group, (sizes * 2 + 120).to(torch.uint8)),
+    }[kind]
 
 
 def adapt_case(dtype, rows, inputs, outputs, count=11, rank=16):

@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from paged_inference_engine import Engine, Request, RequestError, Sampling, SetupError
 from tests.checkpoints import add_modules, tiny_checkpoint
 from tests.engine.driving import assert_update_matches, expected_logprobs, oracle, prompt, summarize, values
+from tests.quantizing import PRODUCTS, compress
 
 SOME = {"gpt2": ["c_attn"], "phi3": ["qkv_proj", "down_proj"], "qwen3_5": ["in_proj_a", "q_proj", "up_proj"]}
 
@@ -110,6 +111,12 @@ def test_in_graphs_in_bfloat16_and_nothing_compiles_after_warm_up(gpu_only, load
             errors = [(values(update) - each[range(len(each)), update.tokens]).abs().mean() for each in (own, plain)]
             assert errors[0] < (errors[1] / 8 if name else 0.05)
     assert compiled == []
+
+
+def test_on_a_checkpoint_that_is_quantised(load, tiny, tmp_path):
+    packed, twin = compress(tiny(), tmp_path, {r".*k_proj": "fp8-blocks", PRODUCTS: "int4"})
+    folders, models = two_adapters(twin, tmp_path, "llama")
+    assert_each_matches(load(packed, folders), models)
 
 
 def test_on_an_encoder(load, tmp_path):

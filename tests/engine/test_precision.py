@@ -52,7 +52,9 @@ def test_quantization_reaches_the_experts(load, tiny, device, monkeypatch):
 
     ops, code, stacks = ops_for(device), "fp8" if device == "cuda" else "int8", []
     prepare = ops.prepare
-    monkeypatch.setattr(ops, "prepare", lambda *args: (stacks.append((args[0].dim(), args[1])), prepare(*args))[1])
+    monkeypatch.setattr(
+        ops, "prepare", lambda *args: (stacks.append((args[0].codes.dim(), args[1])), prepare(*args))[1]
+    )
     load(tiny("mixtral"), quantization=code, dtype="auto")
     last_layer = "float" if code == "fp8" else code
     assert [code for dims, code in stacks if dims == 3] == [code, code, last_layer, last_layer]

@@ -13,6 +13,7 @@ from typesafe_sdk import Choice, Noul, Score, TypeSafeBadRequestError, TypeSafeC
 from paged_common.model_files import fetch_model
 from paged_inference_engine import SetupError
 from tests.clef import answering, tiny_clef
+from tests.quantizing import PRODUCTS, compress
 from tests.servers import Paged, Server, byte_model
 from tests.system.streams import busiest
 
@@ -152,6 +153,14 @@ def test_a_batch_is_answered_and_carried_on(clef, theirs, tmp_path):
             assert run.wait(120) == 0 and f"{count} rows answered, 0 failed" in run.log
     for body, line in zip(bodies, (tmp_path / "out.jsonl").read_text().splitlines(), strict=True):
         assert_same(json.loads(line)["response"]["body"], theirs(body) | {"model": "flash"})
+
+
+@pytest.mark.slow
+def test_formats_mixed_by_layer_answer_as_their_plain_twin(clef, tmp_path):
+    packed, twin = compress(clef, tmp_path, {r".*layers\.0.*(proj|qkv|_z)": "fp8-channel", PRODUCTS: "nvfp4"})
+    body = {"model": "clef", "state": "nine days late", "questions": ODD_QUESTIONS}
+    with Server("serve", "--model", packed, "--dtype", "float32", "--device", "cpu").wait_ready() as server:
+        assert_same(ask(server, **body).json(), answering(twin, "clef_head")(body))
 
 
 def test_start_up_suggests_a_command_that_works(server):

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from pydantic import AliasChoices, AliasPath, Field, ValidationError
+from pydantic import ValidationError
 
 from ..api import SetupError
 from ..files.decision_head import find_head
 from ..files.json_files import Json, problem_in, read_json
+from ..files.quantization import read_quantization
 from ..files.task import read_task
 from ..model.spec import ModelSpec
 from .bert import bert, roberta
@@ -50,15 +52,11 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
 }
 TASKS = "CausalLM", "ConditionalGeneration", "SequenceClassification", "MaskedLM", "PreTraining"
 ANOTHER_TASK = re.compile(rf"For(?!({'|'.join(TASKS)})$)[A-Z]")  # in the name of an architecture
-NESTED_QUANTIZATION, MLX_QUANTIZATION = AliasPath("text_config", "quantization_config"), "quantization"
 
 
 class _Identity(Config):
     model_type: str
     architectures: list[str] = []
-    quantization_config: Json | None = Field(
-        None, validation_alias=AliasChoices("quantization_config", NESTED_QUANTIZATION, MLX_QUANTIZATION)
-    )
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -66,6 +64,7 @@ def read_spec(folder: Path) -> ModelSpec:
     config = read_json(path)
     try:
         spec = _family(_Identity.model_validate(config))(config)
+        spec = replace(spec, quantization=read_quantization(folder, config))
         if task := read_task(folder):
             return with_summary(spec, task, config)
     except ValidationError as errors:
@@ -84,9 +83,4 @@ def _family(model: _Identity) -> Callable[[Json], ModelSpec]:
             "only models that generate text (ForCausalLM), embed it, or score it (ForSequenceClassification) are"
         )
         raise SetupError(f"{model.architectures[0]} is not supported: {supported}")
-    if model.quantization_config is not None:
-        method = model.quantization_config.get("quant_method", "quantization_config")
-        raise SetupError(
-            f"quantized checkpoints ({method}) are not supported: use the original one, with --quantization"
-        )
     return FAMILIES[model.model_type]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops.records import Attention, Batch, Linear, Norm, Packed, Rotation, Stores
+from ..ops.weight import Weight
 from ..weights.reader import Reader, with_outputs
 from .balance import balance
 from .part import Site
@@ -58,15 +59,16 @@ def load_attention(
     if spec.gated:
         qkv = _with_gates_last(qkv, attention)
     if int8_cache:
-        attention = balance(qkv, norm, attention)
+        qkv, attention = balance(qkv, norm, attention)
     out = reader.pack(reader.split_inputs(spec.out))
     return AttentionPart(
         site=site, norm=norm, qkv=reader.pack(qkv), attention=attention, out=out, cache_index=cache_index
     )
 
 
-def _with_gates_last(qkv: Linear[Tensor], attention: Attention) -> Linear[Tensor]:
-    rows, stored = torch.arange(len(qkv.weight), device=qkv.weight.device), 2 * attention.heads * attention.dim
+def _with_gates_last(qkv: Linear[Weight], attention: Attention) -> Linear[Weight]:
+    rows = torch.arange(sum(weight.outputs for weight in qkv.weights), device=qkv.weight.codes.device)
+    stored = 2 * attention.heads * attention.dim
     queries, gates = rows[:stored].view(attention.heads, 2, attention.dim).unbind(1)
     order = torch.cat([queries.flatten(), rows[stored:], gates.flatten()])
     return with_outputs(qkv, order)

@@ -10,27 +10,31 @@ import torch
 from torch import Tensor
 
 from ..ops.records import Attention, Linear, Norm
+from ..ops.weight import Weight
 
 
-def balance(qkv: Linear[Tensor], norm: Norm, attention: Attention) -> Attention:
-    """Edits `qkv`, whose input comes through `norm`, in place."""
+def balance(qkv: Linear[Weight], norm: Norm, attention: Attention) -> tuple[Linear[Weight], Attention]:
+    """The input of `qkv` comes through `norm`. Its bias and adapters are edited in place."""
     turned = attention.rotation.table.shape[1] if attention.rotation else attention.dim
     if attention.q_norm and attention.k_norm:
         q_norm, k_norm = attention.q_norm, attention.k_norm
         excess = _excess(k_norm.gain.float().abs(), turned).to(k_norm.gain.dtype)
         q_norm, k_norm = replace(q_norm, gain=q_norm.gain * excess), replace(k_norm, gain=k_norm.gain / excess)
-        return replace(attention, q_norm=q_norm, k_norm=k_norm)
+        return qkv, replace(attention, q_norm=q_norm, k_norm=k_norm)
     if qkv.bias is not None:
         heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
         keys = slice(heads * dim, (heads + kv_heads) * dim)
-        spread = (qkv.weight[keys].float() * norm.gain).norm(dim=1)
+        spread = (torch.cat([weight.widen().float() for weight in qkv.weights])[keys] * norm.gain).norm(dim=1)
         excess = _excess((qkv.bias[keys].abs() + 3 * spread).view(kv_heads, dim), turned)
-        factors = torch.cat([excess.repeat_interleave(heads // kv_heads, 0), 1 / excess]).flatten()
-        qkv.weight[: keys.stop] *= factors[:, None]
-        qkv.bias[: keys.stop] *= factors
+        factors = torch.ones_like(qkv.bias, dtype=torch.float32)
+        factors[: keys.stop] = torch.cat([excess.repeat_interleave(heads // kv_heads, 0), 1 / excess]).flatten()
+        each = factors.split([weight.outputs for weight in qkv.weights])
+        first, *more = map(Weight.times, qkv.weights, each)
+        qkv.bias.mul_(factors)
         if qkv.low_rank:
-            qkv.low_rank.up[: keys.stop] *= factors[:, None, None]
-    return attention
+            qkv.low_rank.up.mul_(factors[:, None, None])
+        qkv = replace(qkv, weight=first, more=tuple(more))
+    return qkv, attention
 
 
 def _excess(sizes: Tensor, turned: int) -> Tensor:

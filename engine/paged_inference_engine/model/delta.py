@@ -32,7 +32,7 @@ class DeltaPart(Generic[Packed]):
 
 def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, state_index: int) -> DeltaPart[Packed]:
     group, projection = site.group, reader.split_outputs(spec.projection)
-    outputs = len(projection.weight)
+    outputs = sum(weight.outputs for weight in projection.weights)
     padded = torch.arange(outputs + -outputs % ROW_MULTIPLE, device=group.device).clamp(max=outputs - 1)
     taps = [
         reader.exact(spec.conv, (piece.stored, 1, CONV_HISTORY + 1), (group.share(piece.count, piece.first), ALL, ALL))

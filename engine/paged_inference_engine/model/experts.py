@@ -1,14 +1,27 @@
 """The part that is a mixture of experts. Each rank has a slice of every expert, and routes for itself."""
 
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Generic
 
+import torch
 from torch import Tensor
 
-from ..ops.records import Batch, Experts, Norm, Packed, Stores
+from ..ops.records import Batch, Experts, Linear, Norm, Packed, Stores
+from ..ops.weight import Weight
+from ..weights.experts import read_routed, read_router, read_shared, stacked, stored_layout
 from ..weights.reader import Reader
 from .part import Site
 from .spec import ExpertsSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SharedApart(Generic[Packed]):
+    """A shared expert that cannot join the others' stacks, because its format is another."""
+
+    share: Linear[Packed]
+    up: Linear[Packed]
+    down: Linear[Packed]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,23 +29,42 @@ class ExpertsPart(Generic[Packed]):
     site: Site[Packed]
     norm: Norm
     experts: Experts[Packed]
+    apart: SharedApart[Packed] | None
 
     def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
-        site = self.site
+        site, ops, add_to = self.site, self.site.ops, self.site.residual(x)
+        if apart := self.apart:
+            wide = ops.linear(x, apart.up, norm=self.norm, activation="swiglu")
+            share = ops.linear(x, apart.share, norm=self.norm).sigmoid()
+            add_to = ops.linear(wide * share, apart.down, add_to=None if add_to is None else add_to.clone())
         # The batch's slots do not describe the kept rows. Those are padded with copies of a real one, which all route.
         slots = batch.slots if site.kept_rows(batch) is None else None
-        return site.group.sum(site.ops.mix(x, self.experts, norm=self.norm, slots=slots, add_to=site.residual(x)))
+        return site.group.sum(ops.mix(x, self.experts, norm=self.norm, slots=slots, add_to=add_to))
 
 
 def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) -> ExpertsPart[Packed]:
-    layout, hidden = reader.expert_layout(spec.layouts), spec.norm.width
+    layout, hidden, apart = stored_layout(reader, spec.layouts), spec.norm.width, None
+    router = read_router(reader, layout.router, rows=spec.count, hidden=hidden)
+    stacks = read_routed(reader, layout, count=spec.count, hidden=hidden, width=spec.width)
+    if spec.shared:
+        share = read_router(reader, spec.shared.share, rows=1, hidden=hidden)
+        shared = read_shared(reader, spec.shared, hidden=hidden, width=spec.width)
+        if shared.form == stacks.form:
+            router, stacks = torch.cat([router, share]), stacked([stacks, shared], spec.shared.down)
+        else:
+            up, down = (weight.change(itemgetter(0)) for weight in shared)
+            apart = SharedApart(
+                share=reader.pack(Linear(Weight(share.to(reader.dtype)))),
+                up=reader.pack(Linear(up)),
+                down=reader.pack(Linear(down, scale=spec.scale)),
+            )
     experts = Experts(
-        router=reader.router(layout, spec.shared, count=spec.count, hidden=hidden),
-        up=reader.experts_up(layout, spec.shared, count=spec.count, hidden=hidden, width=spec.width),
-        down=reader.experts_down(layout, spec.shared, count=spec.count, hidden=hidden, width=spec.width),
+        router=router,
+        up=reader.prepare(stacks.up),
+        down=reader.prepare(stacks.down),
         chosen=spec.chosen,
         renormalize=spec.renormalize,
         scale=spec.scale,
-        shared=spec.shared is not None,
+        shared=bool(spec.shared and not apart),
     )
-    return ExpertsPart(site=site, norm=reader.norm(spec.norm), experts=experts)
+    return ExpertsPart(site=site, norm=reader.norm(spec.norm), experts=experts, apart=apart)

@@ -13,9 +13,12 @@ from ..files.shards import shard_paths
 from ..group import Group
 from ..ops.interface import Ops
 from ..ops.records import Linear, Packed
+from ..ops.weight import Weight
 from ..settled import Settled
 from ..weights.adapters import open_adapters
 from ..weights.checkpoint import Checkpoint, RandomWeights, Safetensors
+from ..weights.formats import FOR_ACTIVATIONS
+from ..weights.matrices import Matrices
 from ..weights.reader import Reader
 from .attention import load_attention, make_rotation
 from .decision_head import DecisionHead
@@ -45,7 +48,8 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     spec, config = setup.spec, setup.config
     checkpoint, dtype = _open(shard_paths(setup.folder), spec, config, group.device), getattr(torch, config.dtype)
     adapters, code = open_adapters(setup.adapters, spec.prefixes, group.device), config.quantization
-    reader = Reader(checkpoint=checkpoint, ops=ops, group=group, dtype=dtype, code=code or "float", adapters=adapters)
+    matrices = Matrices(checkpoint=checkpoint, quantization=spec.quantization, prefixes=spec.prefixes, dtype=dtype)
+    reader = Reader(matrices=matrices, ops=ops, group=group, code=code or "float", adapters=adapters)
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
     near_logits = replace(reader, code="float") if reader.code == "fp8" else reader
     rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # layers share it
@@ -77,7 +81,8 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     norm, decision_head = reader.norm(spec.norm), None
     if spec.decision_head and head is not None:
         weights = _open([spec.decision_head.file], spec, config, group.device)
-        decision_head, head = DecisionHead(spec.decision_head, weights, final_norm=norm, vocabulary=head), None
+        vocabulary = head.widen().to(dtype)
+        decision_head, head = DecisionHead(spec.decision_head, weights, final_norm=norm, vocabulary=vocabulary), None
     decoder = Decoder(
         ops=ops,
         embedding=embedding,
@@ -93,7 +98,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     for adapter in adapters:
         adapter.check_all_read(spec.ignored)
     if group.leads:  # the others skip the head and some biases
-        checkpoint.check_all_read(spec.ignored)
+        checkpoint.check_all_read((*spec.ignored, FOR_ACTIVATIONS) if spec.quantization else spec.ignored)
     return decoder
 
 
@@ -103,15 +108,16 @@ def _open(files: list[Path], spec: ModelSpec, config: Settled, device: torch.dev
     return RandomWeights(device, {spec.embedding: ROUTED_EMBEDDING_SPREAD} if spec.has_experts else {})
 
 
-def _embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Tensor, Tensor | None]:
+def _embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Tensor, Weight | None]:
     """Of a tied pair, the file may hold either or both. Where it holds two that differ, both are used."""
-    has, shape = reader.checkpoint.has, (spec.vocab_size, spec.hidden)
+    has, shape = reader.matrices.has, (spec.vocab_size, spec.hidden)
     only_head = spec.tied_head and has(spec.head) and not has(spec.embedding)
     embedding = reader.tensor(spec.head if only_head else spec.embedding, shape)
     if not reader.group.leads or (spec.summary and not spec.summary.answers):
         return embedding, None
-    head = reader.tensor(spec.head, shape) if has(spec.head) or not spec.tied_head else embedding
-    return embedding, embedding if spec.tied_head and torch.equal(head, embedding) else head
+    head = reader.matrices.read(spec.head, shape) if has(spec.head) or not spec.tied_head else Weight(embedding)
+    same = spec.tied_head and head.format == "float" and torch.equal(head.codes, embedding)
+    return embedding, Weight(embedding) if same else head
 
 
 def _position_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor | None:
@@ -128,7 +134,7 @@ def _segment_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor | None
     return reader.tensor(spec.segments.name, (spec.segments.rows, spec.hidden))[[0, min(1, spec.segments.rows - 1)]]
 
 
-def _summary_head(spec: ModelSpec, config: Settled, reader: Reader[Packed], head: Tensor | None) -> list[Dense]:
+def _summary_head(spec: ModelSpec, config: Settled, reader: Reader[Packed], head: Weight | None) -> list[Dense]:
     if not spec.summary:
         return []
     if spec.summary.answers and head is not None:
@@ -136,5 +142,5 @@ def _summary_head(spec: ModelSpec, config: Settled, reader: Reader[Packed], head
     steps = []
     for step in spec.summary.steps:
         checkpoint = _open([step.file], spec, config, reader.group.device) if step.file else reader.checkpoint
-        steps.append(load_dense(step, replace(reader, checkpoint=checkpoint)))
+        steps.append(load_dense(step, replace(reader, matrices=replace(reader.matrices, checkpoint=checkpoint))))
     return steps

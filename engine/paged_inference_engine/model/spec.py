@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ..files.quantization import Quantization
 from ..files.task import Squash, TokenScorer
 from ..pooling_rule import PoolingRule
 from ..weights.spec import ExpertLayout, LinearSpec, NormSpec, Piece, SharedExpert
@@ -179,6 +180,7 @@ class ModelSpec:
     vocab_size: int
     max_positions: int
     dtype: str | None  # of the stored weights
+    quantization: Quantization | None = None
     embedding: str
     embedding_scale: float = 1.0
     position_embedding: str | None = None
@@ -220,6 +222,11 @@ class ModelSpec:
     @property
     def generates(self) -> bool:
         return not (self.decision_head or self.summary)
+
+    @property
+    def largest_matrix(self) -> int:
+        """A bound on the values in one product of the layers, experts apart."""
+        return int(max(part.weights_read(1) for part in self.parts if not isinstance(part, ExpertsSpec)))
 
     @property
     def has_experts(self) -> bool:

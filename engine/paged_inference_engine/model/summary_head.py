@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..files.task import Squash, TokenScorer
+from ..ops.weight import Weight
 from ..weights.reader import Reader
 from .spec import DenseSpec
 
@@ -36,7 +37,10 @@ def load_dense(spec: DenseSpec, reader: Reader[Any]) -> Dense:
     return Dense(reader.exact(f"{spec.name}.weight", (spec.outputs, spec.inputs)), bias, spec.squash)
 
 
-def answer_logit(head: Tensor, answers: TokenScorer, scale: float) -> Dense:
+def answer_logit(head: Weight, answers: TokenScorer, scale: float) -> Dense:
     """The one row that is left of a language model's head."""
-    against = 0 if answers.no is None else head[answers.no].float()
-    return Dense((head[answers.yes].float() - against)[None] * scale)
+
+    def row(token: int) -> Tensor:
+        return head.rows(slice(token, token + 1)).widen().float()
+
+    return Dense((row(answers.yes) - (0 if answers.no is None else row(answers.no))) * scale)

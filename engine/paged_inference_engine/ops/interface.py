@@ -19,11 +19,15 @@ from .records import (
     Table,
     Tips,
 )
+from .weight import Weight
 
 
 class Ops(Protocol[Packed]):
-    def prepare(self, weight: Tensor, code: Code) -> Packed:
-        """Put a matrix, or a stack of experts' matrices, in the form that is fastest to multiply by."""
+    def prepare(self, weight: Weight, code: Code) -> Packed:
+        """Put a matrix, or a stack of experts' matrices, in the form that is fastest to multiply by.
+
+        A quantised one stays as small as it is.
+        """
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         """On its own, for values that are needed twice. `linear` and `mix` do it on the way."""

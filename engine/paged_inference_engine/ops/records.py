@@ -6,7 +6,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from torch import Tensor
 
 Activation = Literal["swiglu", "gelu", "exact_gelu"]  # swiglu's gates are the first half of its input; gelu uses tanh
-Code = Literal["float", "fp8", "int8"]  # how a weight's values are kept
+Code = Literal["float", "fp8", "int8"]  # what a plain weight is to become
 Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only they look inside
 
 # The leading int32 columns of a slot's row. TEMPERATURE, TOP_P and MIN_P hold float32 bits.
@@ -39,6 +39,11 @@ class Linear(Generic[Packed]):
     bias: Tensor | None = None
     scale: float = 1.0
     low_rank: LowRank | None = None  # for `Ops.adapted`
+    more: tuple[Packed, ...] = ()  # further outputs, where the matrices that it fuses differ in format
+
+    @property
+    def weights(self) -> tuple[Packed, ...]:
+        return self.weight, *self.more
 
 
 @dataclass(frozen=True, slots=True)

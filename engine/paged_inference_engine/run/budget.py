@@ -57,4 +57,5 @@ def _working_bytes(spec: ModelSpec, config: Settled) -> int:
     decision = 16 * config.max_model_len * spec.hidden if spec.decision_head else 0  # a prompt, normed in float32
     far = far_attention(spec, config)
     gathered = math.prod(space_shape(far, config)) * config.itemsize if far else 0
-    return forward + sampler + slot_table + decision + gathered
+    widened = 2 * config.itemsize * spec.largest_matrix if spec.quantization else 0
+    return forward + sampler + slot_table + decision + gathered + widened

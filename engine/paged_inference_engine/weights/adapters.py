@@ -61,7 +61,7 @@ def open_adapters(folders: Mapping[str, Path], prefixes: tuple[str, ...], device
 def low_rank_of(
     adapters: list[AdapterFile], spec: LinearSpec, outputs: list[slice], inputs: slice, like: Tensor
 ) -> LowRank | None:
-    """For these `outputs` of each piece and these `inputs`, which together have the shape of the weight `like`."""
+    """For these `outputs` of each piece and these `inputs`, with the type and device of `like`."""
     stored = {piece.name: piece.stored for piece in spec.pieces}
     found = {
         (name, index): pair
@@ -73,11 +73,9 @@ def low_rank_of(
         return None
     rank = max(LEAST_RANK, *(1 << (len(down) - 1).bit_length() for down, _ in found.values()))
     adapted = list(dict.fromkeys(name for name, _ in found))
-    dtype = torch.float32 if like.is_cpu else like.dtype
-    downs = like.new_zeros(len(adapted), len(adapters), rank, like.shape[1], dtype=dtype)
-    ups = like.new_zeros(len(like), len(adapters), rank, dtype=dtype)
-    matrices = like.new_zeros(len(like), dtype=torch.int32)
     sizes = [rows.stop - rows.start for rows in outputs]
+    downs = like.new_zeros(len(adapted), len(adapters), rank, len(range(spec.inputs)[inputs]))
+    ups, matrices = like.new_zeros(sum(sizes), len(adapters), rank), like.new_zeros(sum(sizes), dtype=torch.int32)
     for piece, rows, own_ups, own_matrices in zip(
         spec.pieces, outputs, ups.split(sizes), matrices.split(sizes), strict=True
     ):

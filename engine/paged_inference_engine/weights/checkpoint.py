@@ -61,18 +61,23 @@ class Safetensors:
         return self._places[name].key
 
     def shape(self, name: str) -> tuple[int, ...]:
-        path, key = self._places[name]
-        return tuple(self._file(path).get_slice(key).get_shape())
+        return tuple(self._stored(name).get_shape())
+
+    def dtype(self, name: str) -> str:
+        """As safetensors spells it."""
+        return self._stored(name).get_dtype()
 
     def read(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
-        if name not in self._places:
-            raise SetupError(f"the checkpoint lacks the weight {name}")
-        path, key = self._places[name]
-        stored = self._file(path).get_slice(key)
+        stored = self._stored(name)
         if tuple(stored.get_shape()) != shape:
-            raise SetupError(f"{key} has shape {stored.get_shape()}, but config.json implies {list(shape)}")
+            raise SetupError(f"{self.key(name)} has shape {stored.get_shape()}, but config.json implies {list(shape)}")
         self._unread.discard(name)
-        return stored[part].to(self._device, copy=True)
+        return stored[part or ...].to(self._device, copy=True)
+
+    def excuse_zeros(self, name: str) -> None:
+        """A tensor that would be added may be left unread, if it is all zeros."""
+        if self.has(name) and not self._stored(name)[...].float().any():
+            self._unread.discard(name)
 
     def unmap(self) -> None:
         self._mapped.clear()
@@ -94,6 +99,12 @@ class Safetensors:
             owners = ", ".join(sorted({name.partition(".")[0] for name in self._unread}))
             log.info("Skipped %d tensors that are not needed for text, under: %s", len(self._unread), owners)
 
+    def _stored(self, name: str) -> Any:
+        if name not in self._places:
+            raise SetupError(f"the checkpoint lacks the weight {name}")
+        path, key = self._places[name]
+        return self._file(path).get_slice(key)
+
     def _file(self, path: Path) -> Any:
         if path not in self._mapped:
             try:
@@ -107,7 +118,7 @@ class RandomWeights:
     """The same in every process, and scaled so that activations stay near 1. `spreads` overrides that by name."""
 
     def __init__(self, device: torch.device, spreads: dict[str, float]) -> None:
-        self._generator, self._spreads = torch.Generator(device), spreads
+        self.device, self._generator, self._spreads = device, torch.Generator(device), spreads
 
     def has(self, name: str) -> bool:
         return False
@@ -120,6 +131,10 @@ class RandomWeights:
             mean, spread = 1.0 if name.endswith("weight") else 0.0, 0.02  # a gain, or a bias
         weight = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
         return weight.normal_(mean, spread, generator=generator)[part]
+
+    def bytes(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        generator = self._generator.manual_seed(zlib.crc32(name.encode()))
+        return torch.randint(256, shape, dtype=torch.uint8, device=self.device, generator=generator)
 
     def unmap(self) -> None:
         pass

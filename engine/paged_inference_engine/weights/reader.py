@@ -1,38 +1,53 @@
 """Reads this rank's share of each weight, in the engine's precision, and fuses the matrices that run as one."""
 
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby
 from typing import Generic
 
 import torch
 from torch import Tensor
 
+from ..api import SetupError
 from ..group import Group
 from ..ops.interface import Ops
 from ..ops.records import Code, Linear, Norm, Packed
+from ..ops.weight import Weight
 from .adapters import AdapterFile, low_rank_of
 from .checkpoint import ALL, Checkpoint, Slices
-from .spec import ExpertLayout, LinearSpec, NormSpec, SharedExpert, StackedExperts
+from .matrices import Matrices
+from .spec import LinearSpec, NormSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reader(Generic[Packed]):
-    checkpoint: Checkpoint
+    matrices: Matrices
     ops: Ops[Packed]
     group: Group
-    dtype: torch.dtype
-    code: Code  # what `pack` makes
+    code: Code  # what `pack` makes of a plain matrix
     adapters: list[AdapterFile] = field(default_factory=list)
 
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.matrices.checkpoint
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.matrices.dtype
+
     def tensor(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
-        return self.checkpoint.read(name, shape, part).to(self.dtype)
+        return self._plain(name, shape, part).to(self.dtype)
 
     def exact(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
         """In float32, whatever the engine's precision."""
-        return self.checkpoint.read(name, shape, part).float()
+        return self._plain(name, shape, part).float()
 
     def small(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """Whole, and never packed. A CPU gets float32, or it would widen the tensor again in every step."""
-        values = self.tensor(name, shape)
+        """Whole, and never packed."""
+        return self.as_small(self.tensor(name, shape))
+
+    def as_small(self, values: Tensor) -> Tensor:
+        """A CPU gets float32, or it would widen the tensor again in every step."""
+        values = values.to(self.dtype)
         return values.float() if values.is_cpu else values
 
     def norm(self, spec: NormSpec) -> Norm:
@@ -42,76 +57,55 @@ class Reader(Generic[Packed]):
         gain = self.small(f"{spec.name}.weight", (spec.width,))
         return Norm(gain=gain, bias=bias, eps=spec.eps, replaces_input=spec.replaces_input)
 
-    def split_outputs(self, spec: LinearSpec) -> Linear[Tensor]:
+    def split_outputs(self, spec: LinearSpec) -> Linear[Weight]:
         """This rank's share of each piece's outputs."""
         return self._linear(spec, [self.group.share(piece.count, piece.first) for piece in spec.pieces], ALL, spec.bias)
 
-    def split_inputs(self, spec: LinearSpec) -> Linear[Tensor]:
+    def split_inputs(self, spec: LinearSpec) -> Linear[Weight]:
         """This rank's share of the inputs. The ranks' results are summed, so only one of them adds the bias."""
         outputs = [slice(piece.first, piece.first + piece.count) for piece in spec.pieces]
         return self._linear(spec, outputs, self.group.share(spec.inputs), spec.bias and self.group.leads)
 
-    def pack(self, layer: Linear[Tensor]) -> Linear[Packed]:
-        return Linear(self.ops.prepare(layer.weight, self.code), layer.bias, layer.scale, layer.low_rank)
+    def prepare(self, weight: Weight) -> Packed:
+        return self.ops.prepare(weight.change(Tensor.contiguous), self.code)
 
-    def expert_layout(self, layouts: tuple[ExpertLayout, ...]) -> ExpertLayout:
-        """The one that this checkpoint has, or else the first."""
-        for layout in layouts:
-            if self.checkpoint.has(layout.down.format(0)):
-                return layout
-        return layouts[0]
+    def pack(self, layer: Linear[Weight]) -> Linear[Packed]:
+        more = tuple(map(self.prepare, layer.more))
+        return Linear(self.prepare(layer.weight), layer.bias, layer.scale, layer.low_rank, more)
 
-    def router(self, layout: ExpertLayout, shared: SharedExpert | None, *, count: int, hidden: int) -> Tensor:
-        routed = self.small(layout.router, (count, hidden))
-        return torch.cat([routed, self.small(shared.share, (1, hidden))]) if shared else routed
+    def _plain(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
+        if self.matrices.is_quantized(name):
+            raise SetupError(f"{name} is quantised, which is supported only for the layers' products and the head")
+        return self.checkpoint.read(name, shape, part)
 
-    def experts_up(
-        self, layout: ExpertLayout, shared: SharedExpert | None, *, count: int, hidden: int, width: int
-    ) -> Packed:
-        """Ranks split each expert's width."""
-        gates, gated = self.group.share(width), self.group.share(width, first=width)
-        if isinstance(layout, StackedExperts):
-            halves = [self.tensor(layout.gate_up, (count, 2 * width, hidden), (ALL, rows)) for rows in (gates, gated)]
-        else:
-            halves = [self._stack(name, count, (width, hidden), (gates,)) for name in (layout.gate, layout.up)]
-        stack = torch.cat(halves, 1)
-        if shared:
-            halves = [self.tensor(name, (width, hidden), (gates,)) for name in (shared.gate, shared.up)]
-            stack = torch.cat([stack, torch.cat(halves)[None]])
-        return self.ops.prepare(stack, self.code)
-
-    def experts_down(
-        self, layout: ExpertLayout, shared: SharedExpert | None, *, count: int, hidden: int, width: int
-    ) -> Packed:
-        inputs = self.group.share(width)
-        if isinstance(layout, StackedExperts):
-            stack = self.tensor(layout.down, (count, hidden, width), (ALL, ALL, inputs))
-        else:
-            stack = self._stack(layout.down, count, (hidden, width), (ALL, inputs))
-        if shared:
-            stack = torch.cat([stack, self.tensor(shared.down, (hidden, width), (ALL, inputs))[None]])
-        return self.ops.prepare(stack.contiguous(), self.code)
-
-    def _stack(self, pattern: str, count: int, shape: tuple[int, int], part: Slices) -> Tensor:
-        return torch.stack([self.tensor(pattern.format(expert), shape, part) for expert in range(count)])
-
-    def _linear(self, spec: LinearSpec, outputs: list[slice], inputs: slice, bias: bool) -> Linear[Tensor]:
+    def _linear(self, spec: LinearSpec, outputs: list[slice], inputs: slice, bias: bool) -> Linear[Weight]:
         weights, biases = [], []
         for piece, rows in zip(spec.pieces, outputs, strict=True):
-            if spec.transposed:
-                weights.append(self.tensor(f"{piece.name}.weight", (spec.inputs, piece.stored), (inputs, rows)).T)
+            name = f"{piece.name}.weight"
+            if spec.transposed and self.checkpoint.has(name):  # quantising turns it the usual way round
+                weights.append(Weight(self.tensor(name, (spec.inputs, piece.stored), (inputs, rows)).T))
             else:
-                weights.append(self.tensor(f"{piece.name}.weight", (piece.stored, spec.inputs), (rows, inputs)))
+                weights.append(self.matrices.read(name, (piece.stored, spec.inputs), rows, inputs))
             if bias:
                 biases.append(self.tensor(f"{piece.name}.bias", (piece.stored,), (rows,)))
-        weight = torch.cat(weights).contiguous()
-        low_rank = low_rank_of(self.adapters, spec, outputs, inputs, like=weight)
-        return Linear(weight, torch.cat(biases) if bias else None, spec.scale, low_rank)
+        first, *more = _fused(weights)
+        like = self.as_small(first.codes.new_empty(0, dtype=self.dtype))
+        low_rank = low_rank_of(self.adapters, spec, outputs, inputs, like=like)
+        return Linear(first, torch.cat(biases) if bias else None, spec.scale, low_rank, tuple(more))
 
 
-def with_outputs(layer: Linear[Tensor], outputs: Tensor) -> Linear[Tensor]:
+def with_outputs(layer: Linear[Weight], outputs: Tensor) -> Linear[Weight]:
     """These of its outputs, in this order."""
     bias, low_rank = None if layer.bias is None else layer.bias[outputs], layer.low_rank
     if low_rank:
         low_rank = replace(low_rank, up=low_rank.up[outputs], matrices=low_rank.matrices[outputs])
-    return Linear(layer.weight[outputs], bias, layer.scale, low_rank)
+    starts = outputs.new_tensor(list(accumulate((weight.outputs for weight in layer.weights), initial=0)))
+    owners, counts = (torch.bucketize(outputs, starts, right=True) - 1).unique_consecutive(return_counts=True)
+    runs = zip(owners.tolist(), outputs.split(counts.tolist()), strict=True)
+    first, *more = _fused([layer.weights[owner].rows(rows - starts[owner]) for owner, rows in runs])
+    return Linear(first, bias, layer.scale, low_rank, tuple(more))
+
+
+def _fused(weights: list[Weight]) -> list[Weight]:
+    """Neighbours of one form run as one matrix."""
+    return [Weight.joined(list(alike), torch.cat) for _, alike in groupby(weights, lambda weight: weight.form)]

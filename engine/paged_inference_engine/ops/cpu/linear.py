@@ -18,8 +18,10 @@ def linear(
     activation: Activation | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    (product,) = layer.weight
-    y = product(normalize(x, norm) if norm else x)
+    (product,), x = layer.weight, normalize(x, norm) if norm else x
+    y = product(x)
+    if layer.more:
+        y = torch.cat([y, *(other(x) for (other,) in layer.more)], 1)
     if layer.bias is not None:
         y += layer.bias
     if layer.scale != 1:

@@ -11,12 +11,14 @@ import ctypes
 import platform
 from collections.abc import Callable
 from functools import cache
+from operator import itemgetter
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..records import Code
+from ..weight import Weight
 
 Product = Callable[[Tensor], Tensor]
 Products = tuple[Product, ...]  # one for each expert, or just the one
@@ -30,13 +32,23 @@ def native_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def prepare(weight: Tensor, code: Code) -> Products:
+def prepare(weight: Weight, code: Code) -> Products:
     if code not in ("float", "int8"):
         raise ValueError(f"a CPU has no {code} weights")
     pack = _pack_int8 if code == "int8" else _pack_float
     if platform.libc_ver()[0] == "glibc":  # it keeps the space of earlier full-size weights: 0.8 GB for a 1.7B model
         ctypes.CDLL(None).malloc_trim(0)
-    return tuple(map(pack, weight.view(-1, *weight.shape[-2:])))
+    stack = weight.change(lambda each: each.view(-1, *each.shape[-2:]))
+    if weight.format == "float":
+        return tuple(map(pack, stack.codes))
+    return tuple(_widening(stack.change(itemgetter(expert))) for expert in range(len(stack.codes)))
+
+
+def _widening(weight: Weight) -> Product:
+    """A checkpoint's own codes, widened a piece at a time. That costs more than the product: it only saves memory."""
+    step = max(1, PIECE // weight.inputs)
+    pieces = [weight.rows(slice(first, first + step)) for first in range(0, weight.outputs, step)]
+    return lambda x: torch.cat([F.linear(x.float(), piece.widen()) for piece in pieces], 1)
 
 
 def _pack_float(weight: Tensor) -> Product:

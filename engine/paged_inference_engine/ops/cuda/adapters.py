@@ -14,10 +14,10 @@ from triton import cdiv
 from triton.language import constexpr
 
 from ..records import Activation, Linear
+from ..weight import Weight
 from .launch import await_inputs, launch
 from .linear import linear, result_in, takes_many_rows
 from .products import store_tile
-from .weight import Weight
 
 FEW_ROWS = 256  # up to here rows are mostly decodes, each with an adapter of its own. Beyond, neighbours share one
 

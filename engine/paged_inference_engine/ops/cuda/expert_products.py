@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 
 from .launch import await_inputs, await_inputs_first
-from .products import add_product, by_rows, empty_sums, load_tile, multiply_row, store_tile, tile_outputs
+from .products import add_product, by_rows, empty_sums, multiply_row, store_tile, tile_outputs, with_row_scales
 from .routing import choose
+from .weight import load_weights
 
 
 @triton.jit
 def one_row_up(
-    x, logits, weight, row_scales, gain, eps, result, routing,
+    x, logits, weight, gain, eps, result, routing,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The result has a row for each choice. Every program routes for itself, in less time than a kernel takes."""
@@ -20,16 +21,14 @@ def one_row_up(
     experts, _, _ = choose(logits, tl.zeros([1, 1], tl.int32), routing)
     expert = tl.sum(tl.where(tl.arange(0, routing.PADDED_CHOSEN)[None, :] == choice, experts, 0))
     stack_rows = expert * 2 * result.COLUMNS + weight_rows
-    starts = weight + stack_rows.to(tl.int64)[:, None] * INPUTS
-    out = multiply_row(x, starts, load_tile(starts, 0, INPUTS, DEPTH), gain, eps, INPUTS)
-    if row_scales is not None:
-        out *= tl.load(row_scales + stack_rows)[None, :]
-    store_tile(out, result, choice, True, first_column, weight_rows)
+    rows = stack_rows.to(tl.int64)[:, None]
+    out = multiply_row(x, weight, rows, load_weights(weight, rows, 0, INPUTS, DEPTH), gain, eps, INPUTS)
+    store_tile(with_row_scales(out, weight, stack_rows), result, choice, True, first_column, weight_rows)
 
 
 @triton.jit
 def one_row_down(
-    wide, logits, weight, row_scales, result, routing,
+    wide, logits, weight, result, routing,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Sums over the choices too. It starts reading while `one_row_up` runs, which has waited for the logits."""
@@ -38,25 +37,38 @@ def one_row_down(
     experts, shares, _ = choose(logits, tl.zeros([1, 1], tl.int32), routing)
     stack_rows = experts.reshape(CHOICES, 1) * result.COLUMNS + weight_rows[None, :]
     factors = shares.reshape(CHOICES, 1)
-    if row_scales is not None:
-        factors = factors * tl.load(row_scales + stack_rows)
-    starts = weight + stack_rows.to(tl.int64)[:, :, None] * INPUTS
+    if weight.row_scales is not None:
+        factors = factors * tl.load(weight.row_scales + stack_rows)
     choice, inputs = tl.arange(0, CHOICES)[:, None, None], tl.arange(0, DEPTH)[None, None, :]
-    tile = tl.load(starts + inputs, (choice < routing.CHOSEN) & (inputs < INPUTS), 0.0)
+    tile = _load_chosen(weight, stack_rows, 0, (choice < routing.CHOSEN) & (inputs < INPUTS), INPUTS)
     await_inputs(OVERLAP)
     sums = tl.zeros(tile.shape, tl.float32)
     for done in tl.static_range(0, INPUTS, DEPTH):
         inside = (choice < routing.CHOSEN) & (done + inputs < INPUTS)
         if done:
-            tile = tl.load(starts + done + inputs, inside, 0.0)
+            tile = _load_chosen(weight, stack_rows, done, inside, INPUTS)
         sums += tile.to(tl.float32) * tl.load(wide + choice * INPUTS + done + inputs, inside, 0.0)
     out = tl.sum(tl.sum(sums, 2) * factors, 0)[None, :]
     store_tile(out, result, 0, True, first_column, weight_rows)
 
 
 @triton.jit
+def _load_chosen(weight, stack_rows, done, inside, INPUTS: tl.constexpr):
+    """[choice, output, input]. A quantised weight's padding is read too, and counts for nothing."""
+    CHOICES: tl.constexpr = stack_rows.shape[0]
+    OUTPUTS: tl.constexpr = stack_rows.shape[1]
+    DEPTH: tl.constexpr = inside.shape[2]
+    rows = stack_rows.to(tl.int64)[:, :, None]
+    if weight.scales is None and not weight.codes.dtype.element_ty.is_uint8():
+        return tl.load(weight.codes + rows * INPUTS + done + tl.arange(0, DEPTH)[None, None, :], inside, 0.0)
+    else:
+        tile = load_weights(weight, rows.reshape(CHOICES * OUTPUTS, 1), done, INPUTS, DEPTH)
+        return tile.reshape(CHOICES, OUTPUTS, DEPTH)
+
+
+@triton.jit
 def grouped(
-    x, weight, descriptor, row_scales, groups, result, routing, UP: tl.constexpr,
+    x, weight, descriptor, groups, result, routing, UP: tl.constexpr,
     INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One tile of pairs times some outputs of its expert. With a TMA `descriptor` of the weight, that reads it.
@@ -76,7 +88,6 @@ def grouped(
     pair = tl.load(groups.pairs + place, live, 0)
     stack_rows = expert * HALVES * result.COLUMNS + weight_rows
     x_starts = x + (pair // routing.CHOSEN if UP else place).to(tl.int64) * INPUTS
-    weight_starts = weight + stack_rows.to(tl.int64)[:, None] * INPUTS
     sums = empty_sums(ROWS, OUTPUTS)
     for done in range(0, INPUTS, DEPTH):
         inputs = done + tl.arange(0, DEPTH)[None, :]
@@ -84,11 +95,9 @@ def grouped(
         if descriptor is not None:
             weights = descriptor.load([expert * HALVES, first_column, done]).reshape(OUTPUTS, DEPTH)
         else:
-            weights = load_tile(weight_starts, done, INPUTS, DEPTH)
+            weights = load_weights(weight, stack_rows.to(tl.int64)[:, None], done, INPUTS, DEPTH)
         sums = add_product(sums, values, weights)
-    out = by_rows(sums, ROWS)
-    if row_scales is not None:
-        out *= tl.load(row_scales + stack_rows)[None, :]
+    out = with_row_scales(by_rows(sums, ROWS), weight, stack_rows)
     store_tile(out, result, place if UP else pair, live, first_column, weight_rows)
 
 

@@ -9,13 +9,14 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
 from ..records import Experts, Norm
+from ..weight import Weight
 from .expert_products import combine, grouped, one_row_down, one_row_up
 from .launch import architecture, launch
 from .linear import Tiling, describe_weight, multiply_one_row, result_in, suits_tma
 from .pointwise import normalize
 from .products import Result
 from .routing import Choices, Groups, Routing, group, route, score
-from .weight import Weight
+from .weight import matrix_of
 
 ONE_ROW_ROUTER = Tiling(rows=1, outputs=1, depth=2048, warps=4)
 ONE_ROW_UP = Tiling(rows=1, outputs=4, depth=1024, warps=1)
@@ -33,29 +34,31 @@ def mix(x: Tensor, experts: Experts[Weight], *, norm: Norm, slots: Tensor | None
 
 
 def _mix_one_row(x: Tensor, experts: Experts[Weight], norm: Norm, y: Tensor, add_to: Tensor | None) -> None:
-    (count, hidden, width), routing = experts.down.codes.shape, _routing(experts)
+    (count, hidden), width, routing = experts.router.shape, experts.down.inputs, _routing(experts)
     logits, wide = x.new_empty(1, count, dtype=torch.float32), x.new_empty(routing.CHOSEN.value, width)
     multiply_one_row(x, Weight(experts.router), norm, result_in(logits), ONE_ROW_ROUTER)
     tiling = ONE_ROW_UP
     launch(
         one_row_up, grid=(cdiv(2 * width, tiling.outputs), len(wide)), num_warps=tiling.warps,
-        x=x, logits=logits, weight=experts.up.codes, row_scales=experts.up.row_scales, gain=norm.gain, eps=norm.eps,
+        x=x, logits=logits, weight=matrix_of(experts.up), gain=norm.gain, eps=norm.eps,
         result=result_in(wide, activation="swiglu"), routing=routing,
         INPUTS=hidden, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
     tiling = ONE_ROW_DOWN._replace(depth=ONE_ROW_DOWN.depth // routing.PADDED_CHOSEN.value)
     launch(
         one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
-        wide=wide, logits=logits, weight=experts.down.codes, row_scales=experts.down.row_scales,
+        wide=wide, logits=logits, weight=matrix_of(experts.down),
         result=result_in(y, add_to=add_to), routing=routing,
         INPUTS=width, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
 
 
 def _mix_batch(x: Tensor, experts: Experts[Weight], slots: Tensor | None, y: Tensor, add_to: Tensor | None) -> None:
-    (count, hidden, width), routing = experts.down.codes.shape, _routing(experts)
+    (count, hidden), width, routing = experts.router.shape, experts.down.inputs, _routing(experts)
     pairs = len(x) * routing.CHOSEN.value
     tiling = _grouped_tiling(pairs / count, x.itemsize)
+    if tiling.rows > 64 and (experts.up.group or experts.down.group):  # decoding takes registers too
+        tiling = tiling._replace(outputs=128)
     choices, groups = _route(x, experts.router, slots, routing, tiling.rows)
     wide, by_pair = x.new_empty(groups.pairs.numel(), width), x.new_empty(pairs, hidden)
     _multiply(x, experts.up, result_in(wide, activation="swiglu"), groups, routing, tiling, up=True)
@@ -94,13 +97,13 @@ def _route(x: Tensor, router: Tensor, slots: Tensor | None, routing: Routing, ti
 def _multiply(
     x: Tensor, weight: Weight, result: Result, groups: Groups, routing: Routing, tiling: Tiling, *, up: bool
 ) -> None:
-    _, outputs, inputs = weight.codes.shape
-    by_tma = tiling.rows >= 64 and suits_tma(weight.codes)  # smaller tiles are no faster with it
+    outputs, inputs = weight.outputs, weight.inputs
+    by_tma = tiling.rows >= 64 and weight.scales is None and suits_tma(weight.codes)  # no faster for smaller tiles
     launch(
         grouped, grid=(len(groups.experts) * cdiv(outputs, tiling.outputs),),
         num_warps=tiling.warps, num_stages=tiling.stages,
-        x=x, weight=weight.codes, descriptor=describe_weight(weight.codes, result, tiling) if by_tma else None,
-        row_scales=weight.row_scales, groups=groups, result=result, routing=routing, UP=up,
+        descriptor=describe_weight(weight.codes, result, tiling) if by_tma else None,
+        x=x, weight=matrix_of(weight), groups=groups, result=result, routing=routing, UP=up,
         INPUTS=inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
 

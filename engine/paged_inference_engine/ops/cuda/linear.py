@@ -13,10 +13,11 @@ from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..records import Activation, Linear, Norm
+from ..weight import Weight
 from .launch import architecture, launch, multiprocessors
 from .pointwise import finish, normalize, normalize_to_fp8
-from .products import Result, many_rows, one_row
-from .weight import Weight
+from .products import Result, decoding_rows, many_rows, one_row, widen
+from .weight import matrix_of
 
 
 class Tiling(NamedTuple):
@@ -37,6 +38,14 @@ LARGEST_FIRST = (
     Tiling(rows=64, outputs=128, depth=64, warps=4, stages=4),
     Tiling(rows=64, outputs=64, depth=128, warps=4, stages=4),
 )
+# For `decoding_rows`. They fit every GPU, and have not been tuned.
+DECODING = (
+    Tiling(rows=16, outputs=64, depth=128, warps=4, stages=4),
+    Tiling(rows=64, outputs=64, depth=128, warps=4, stages=3),
+    Tiling(rows=128, outputs=128, depth=64, warps=8, stages=3),
+)
+WIDENING = Tiling(rows=0, outputs=8, depth=512, warps=4)
+MOST_DECODING_ROWS = 512  # for more, the weight is widened for cuBLAS
 WARMED_ROWS = 2048  # more rows are tiled as these are, so that nothing compiles after start-up
 
 
@@ -48,8 +57,11 @@ def linear(
     activation: Activation | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    codes = layer.weight.codes
-    tiling = _one_row_tiling(codes) if len(x) == 1 else _many_rows_tiling(len(x), codes, activation)
+    if layer.more:
+        y = torch.cat([linear(x, Linear(weight), norm=norm) for weight in layer.weights], 1)
+        return _finished(y if layer.bias is None else y.add_(layer.bias), layer, activation, add_to)
+    weight, codes = layer.weight, layer.weight.codes
+    tiling = _tiling(x, weight, activation)
     if tiling is None:
         return _by_cublas(x, layer, norm, activation, add_to)
     if norm and (norm.bias is not None or len(x) > 1):  # only `one_row` does a norm itself, and only RMSNorm
@@ -57,15 +69,22 @@ def linear(
     y = x.new_empty(len(x), len(codes) // _halves(activation)) if add_to is None else add_to
     result = result_in(y, bias=layer.bias, scale=layer.scale, activation=activation, add_to=add_to)
     if len(x) == 1:
-        multiply_one_row(x, layer.weight, norm, result, tiling)
-    else:
+        multiply_one_row(x, weight, norm, result, tiling)
+    elif weight.format == "float":
         _multiply_many_rows(x, codes, result, tiling)
+    else:
+        launch(
+            decoding_rows, grid=(cdiv(len(x), tiling.rows), cdiv(weight.outputs, tiling.outputs)),
+            num_warps=tiling.warps, num_stages=tiling.stages,
+            x=x, weight=matrix_of(weight), rows=len(x), result=result,
+            INPUTS=weight.inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+        )  # fmt: skip
     return y
 
 
 def takes_many_rows(x: Tensor, layer: Linear[Weight]) -> bool:
     """Whether `linear`, with no activation, ends in that kernel. The one after it may then read `x` early."""
-    return len(x) > 1 and _many_rows_tiling(len(x), layer.weight.codes, None) is not None
+    return len(x) > 1 and not layer.more and _many_rows_tiling(len(x), layer.weight.codes, None) is not None
 
 
 def result_in(
@@ -87,11 +106,11 @@ def result_in(
 
 
 def multiply_one_row(x: Tensor, weight: Weight, norm: Norm | None, result: Result, tiling: Tiling) -> None:
-    outputs, inputs = weight.codes.shape
+    outputs, inputs = weight.outputs, weight.inputs
     gain, eps = (norm.gain, norm.eps) if norm else (None, 0.0)
     launch(
         one_row, grid=(cdiv(outputs, tiling.outputs),), num_warps=tiling.warps, num_stages=tiling.stages,
-        x=x, weight=weight.codes, row_scales=weight.row_scales, gain=gain, eps=eps, result=result,
+        x=x, weight=matrix_of(weight), gain=gain, eps=eps, result=result,
         INPUTS=inputs, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
 
@@ -123,18 +142,55 @@ def _multiply_many_rows(x: Tensor, codes: Tensor, result: Result, tiling: Tiling
 def _by_cublas(
     x: Tensor, layer: Linear[Weight], norm: Norm | None, activation: Activation | None, add_to: Tensor | None
 ) -> Tensor:
-    weight, bias = layer.weight.codes.T, layer.bias
-    if (weight_scales := layer.weight.row_scales) is not None:
+    stored, bias = layer.weight, layer.bias
+    if stored.row_scales is not None and _multiplies_in_fp8(x, stored):
         codes, scales = normalize_to_fp8(x, norm)
-        y = torch._scaled_mm(codes, weight, scales, weight_scales[None], bias, out_dtype=x.dtype, use_fast_accum=True)
+        y = torch._scaled_mm(
+            codes, stored.codes.T, scales, stored.row_scales[None], bias, out_dtype=x.dtype, use_fast_accum=True
+        )
     else:
-        x = normalize(x, norm) if norm else x
+        x, weight = normalize(x, norm) if norm else x, _widened(stored, x.dtype).T
         if add_to is not None and bias is None and not activation:
             return add_to.addmm_(x, weight, alpha=layer.scale)
         y = x @ weight if bias is None else torch.addmm(bias, x, weight)
+    return _finished(y, layer, activation, add_to)
+
+
+def _finished(y: Tensor, layer: Linear[Weight], activation: Activation | None, add_to: Tensor | None) -> Tensor:
     if activation or add_to is not None or layer.scale != 1:
         return finish(y, scale=layer.scale, activation=activation, add_to=add_to)
     return y
+
+
+def _multiplies_in_fp8(x: Tensor, weight: Weight) -> bool:
+    """With each row's activations in fp8 too. In float16, torch's product can write bfloat16 bits."""
+    aligned = weight.outputs % 16 == weight.inputs % 16 == 0
+    return weight.codes.dtype == torch.float8_e4m3fn and not weight.group and x.dtype == torch.bfloat16 and aligned
+
+
+def _widened(weight: Weight, dtype: torch.dtype) -> Tensor:
+    if weight.format == "float":
+        return weight.codes
+    wide, tiling = weight.codes.new_empty(weight.outputs, weight.inputs, dtype=dtype), WIDENING
+    launch(
+        widen, grid=(cdiv(weight.outputs, tiling.outputs), cdiv(weight.inputs, tiling.depth)), num_warps=tiling.warps,
+        weight=matrix_of(weight), wide=wide, outputs=weight.outputs,
+        INPUTS=weight.inputs, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+    )  # fmt: skip
+    return wide
+
+
+def _tiling(x: Tensor, weight: Weight, activation: Activation | None) -> Tiling | None:
+    """None leaves it to cuBLAS."""
+    if len(x) == 1:
+        return _one_row_tiling(weight.codes)
+    if weight.format == "float":
+        return _many_rows_tiling(len(x), weight.codes, activation)
+    if len(x) > MOST_DECODING_ROWS or _multiplies_in_fp8(x, weight):
+        return None
+    if x.itemsize == 4:
+        return DECODING[0]._replace(depth=32, stages=2)
+    return next((tiling for tiling in DECODING if len(x) <= tiling.rows), DECODING[-1])
 
 
 def _one_row_tiling(codes: Tensor) -> Tiling:
@@ -151,7 +207,6 @@ def _one_row_tiling(codes: Tensor) -> Tiling:
 
 
 def _many_rows_tiling(rows: int, codes: Tensor, activation: Activation | None) -> Tiling | None:
-    """None leaves it to cuBLAS."""
     if codes.itemsize != 2 or not suits_tma(codes):
         return None
     if rows <= 16:

@@ -1,4 +1,4 @@
-"""The two kernels for x @ weight.T. Each also applies the bias, scale, activation and residual.
+"""The kernels for x @ weight.T. Each also applies the bias, scale, activation and residual.
 
 For swiglu the weight has twice as many rows as the result has columns, and a program takes some gates and what they
 gate. A tile is ROWS of x by OUTPUTS rows of the weight, summed DEPTH inputs at a time.
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .launch import await_inputs, await_inputs_first
 from .pointwise import gelu, silu
+from .weight import load_tile, load_weights
 
 BANDS = tl.constexpr(16)  # of tiles that run together, so that their rows of x stay in the L2 cache
 
@@ -29,39 +30,34 @@ class Result(NamedTuple):
 
 @triton.jit
 def one_row(
-    x, weight, row_scales, gain, eps, result,
+    x, weight, gain, eps, result,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """It starts reading while earlier kernels run."""
     first_column, weight_rows = tile_outputs(tl.program_id(0), result, OUTPUTS)
-    starts = weight + weight_rows.to(tl.int64)[:, None] * INPUTS
-    first_tile = load_tile(starts, 0, INPUTS, DEPTH)
+    rows = weight_rows.to(tl.int64)[:, None]
+    first_tile = load_weights(weight, rows, 0, INPUTS, DEPTH)
     await_inputs(OVERLAP)
-    out = multiply_row(x, starts, first_tile, gain, eps, INPUTS)
-    if row_scales is not None:
-        out *= tl.load(row_scales + weight_rows)[None, :]
-    store_tile(out, result, 0, True, first_column, weight_rows)
+    out = multiply_row(x, weight, rows, first_tile, gain, eps, INPUTS)
+    store_tile(with_row_scales(out, weight, weight_rows), result, 0, True, first_column, weight_rows)
 
 
 @triton.jit
-def load_tile(starts, done, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
-    """DEPTH inputs of each of the [n, 1] rows that `starts` points at.
-
-    With `done` added last, the tiles of an unrolled loop share their address registers. Otherwise long rows spill.
-    """
-    inputs = tl.arange(0, DEPTH)[None, :]
-    return tl.load(starts + inputs + done, done + inputs < INPUTS, 0.0)
+def with_row_scales(out, weight, weight_rows):
+    if weight.row_scales is not None:
+        out *= tl.load(weight.row_scales + weight_rows)[None, :]
+    return out
 
 
 @triton.jit
-def multiply_row(x, starts, tile, gain, eps, INPUTS: tl.constexpr):
+def multiply_row(x, weight, rows, tile, gain, eps, INPUTS: tl.constexpr):
     """[1, outputs], given the weight's first `tile`. With a `gain` it also does RMSNorm, whose factor can come last."""
     DEPTH: tl.constexpr = tile.shape[1]
     sums, squares = tl.zeros(tile.shape, tl.float32), tl.zeros([1, DEPTH], tl.float32)
     for done in tl.static_range(0, INPUTS, DEPTH):
         inputs = tl.arange(0, DEPTH)[None, :]
         if done:
-            tile = load_tile(starts, done, INPUTS, DEPTH)
+            tile = load_weights(weight, rows, done, INPUTS, DEPTH)
         values = tl.load(x + done + inputs, done + inputs < INPUTS, 0.0).to(tl.float32)
         if gain is not None:
             squares += values * values
@@ -103,6 +99,34 @@ def _multiply_tile(
         sums = add_product(sums, values, weights.reshape(OUTPUTS, DEPTH))
     row = first_row + tl.arange(0, ROWS)[:, None]
     store_tile(by_rows(sums, ROWS), result, row, row < rows, first_column, weight_rows)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def decoding_rows(
+    x, weight, rows, result, INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """For a quantised weight. It goes on the left of the product, where it can stay in registers once decoded."""
+    first_column, weight_rows = tile_outputs(tl.program_id(1), result, OUTPUTS)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    starts, sums = x + tl.minimum(row, rows - 1).to(tl.int64) * INPUTS, tl.zeros([OUTPUTS, ROWS], tl.float32)
+    await_inputs(OVERLAP)
+    for done in range(0, INPUTS, DEPTH):
+        values = load_tile(starts, done, INPUTS, DEPTH)
+        weights = load_weights(weight, weight_rows.to(tl.int64)[:, None], done, INPUTS, DEPTH)
+        sums = tl.dot(weights.to(values.dtype), values.T, sums, input_precision="ieee")
+    store_tile(with_row_scales(sums.T, weight, weight_rows), result, row, row < rows, first_column, weight_rows)
+
+
+@triton.jit
+def widen(weight, wide, outputs, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr):
+    """For cuBLAS, when there are so many rows that decoding once costs less."""
+    rows = tl.minimum(tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), outputs - 1).to(tl.int64)[:, None]
+    done = tl.program_id(1) * DEPTH
+    values, inputs = load_weights(weight, rows, done, INPUTS, DEPTH).to(tl.float32), done + tl.arange(0, DEPTH)[None, :]
+    if weight.row_scales is not None:
+        values *= tl.load(weight.row_scales + rows)
+    tl.store(wide + rows * INPUTS + inputs, values, inputs < INPUTS)
 
 
 @triton.jit

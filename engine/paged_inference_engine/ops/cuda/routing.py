@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .keys import LOWEST_KEY, from_key, to_key
 from .launch import await_inputs
-from .products import add_product, by_rows, empty_sums, load_tile
+from .products import add_product, by_rows, empty_sums
+from .weight import load_tile
 
 
 class Routing(NamedTuple):

@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..records import Activation, Code, Experts, Linear, Norm
+from ..weight import Weight
 
 
-def prepare(weight: Tensor, code: Code) -> Tensor:
+def prepare(weight: Weight, code: Code) -> Tensor:
     if code != "float":
         raise ValueError(f"the oracle has no {code}: give it the values that the codes stand for")
-    return weight
+    return weight.widen()
 
 
 def linear(
@@ -21,7 +22,7 @@ def linear(
     activation: Activation | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    y = normalize(x, norm) @ layer.weight.float().T
+    y = normalize(x, norm) @ torch.cat(layer.weights).float().T
     if layer.bias is not None:
         y = y + layer.bias
     y = _activate(y * layer.scale, activation)

@@ -1,0 +1,117 @@
+"""A matrix in any format, as every set of operations is given it. Checkpoints' many layouts all become one of these."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+Format = Literal["float", "fp8", "int4", "nvfp4", "mxfp4"]
+LARGEST_GROUP = 128
+FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # and bit 3 is the sign
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A value is (code - zero) * scale * row scale. A stack of experts' matrices has one more dimension, in front."""
+
+    codes: Tensor  # [outputs, inputs]. In 4 bits, uint8 with two inputs each, the first in the low bits
+    format: Format = "float"
+    group: int = 0  # inputs that share a scale and a zero: a power of two. The last group may be short
+    scales: Tensor | None = None  # [outputs, groups]. uint8 for FP4: e4m3 bits in NVFP4, and an exponent in MXFP4
+    zeros: Tensor | None = None  # uint8, like the scales. int4 without them has 8
+    row_scales: Tensor | None = None  # float32 [outputs]
+
+    @property
+    def outputs(self) -> int:
+        return self.codes.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        return self.codes.shape[-1] * self.inputs_per_code
+
+    @property
+    def inputs_per_code(self) -> int:
+        return 1 if self.format in ("float", "fp8") else 2
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Weights of one form can be joined."""
+        return self.format, self.group, *(None if each is None else each.dtype for each in self._by_row())
+
+    def change(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Do the same to each tensor. All are given as [..., outputs, columns]."""
+        return self._with([None if each is None else function(each) for each in self._by_row()])
+
+    def rows(self, outputs: slice | Tensor) -> Self:
+        return self.change(lambda each: each[..., outputs, :])
+
+    def columns(self, inputs: slice) -> Self:
+        """A slice that starts inside a group gets smaller groups."""
+        start, stop, _ = inputs.indices(self.inputs)
+        codes = self.codes[..., start // self.inputs_per_code : stop // self.inputs_per_code]
+        if self.scales is None:
+            return replace(self, codes=codes)
+        group = math.gcd(self.group, start, LARGEST_GROUP)
+        own = torch.arange(start, stop, group, device=codes.device) // self.group
+        zeros = None if self.zeros is None else self.zeros[..., own]
+        return replace(self, codes=codes, group=group, scales=self.scales[..., own], zeros=zeros)
+
+    def times(self, factors: Tensor) -> Self:
+        """One for each output."""
+        if self.format == "float":
+            return replace(self, codes=(self.codes * factors[:, None]).to(self.codes.dtype))
+        return replace(self, row_scales=factors.float() * (1 if self.row_scales is None else self.row_scales))
+
+    def widen(self) -> Tensor:
+        """Its values, in float32 unless they are stored plain."""
+        if self.format == "float":
+            return self.codes
+        values = _look_up(self.codes.view(torch.uint8), self.format)
+        if self.scales is not None:
+            if short := -self.inputs % self.group:
+                values = torch.nn.functional.pad(values, (0, short))
+            grouped = values.unflatten(-1, (-1, self.group))
+            if self.format == "int4":
+                grouped -= 8 if self.zeros is None else self.zeros[..., None].float()
+            grouped *= self._group_scales(self.scales)[..., None]
+            values = values[..., : self.inputs]
+        return values if self.row_scales is None else values.mul_(self.row_scales[..., None])
+
+    @classmethod
+    def joined(cls, weights: Sequence[Self], join: Callable[[list[Tensor]], Tensor]) -> Self:
+        """`join` is given each kind of tensor, as for `change`."""
+        kinds = zip(*(weight._by_row() for weight in weights), strict=True)
+        return weights[0]._with([None if kind[0] is None else join(list(kind)) for kind in kinds])
+
+    def _group_scales(self, scales: Tensor) -> Tensor:
+        if self.format == "nvfp4":
+            return _look_up(scales, "fp8")
+        return (scales.float() - 127).exp2() if self.format == "mxfp4" else scales.float()
+
+    def _by_row(self) -> list[Tensor | None]:
+        return [self.codes, self.scales, self.zeros, None if self.row_scales is None else self.row_scales[..., None]]
+
+    def _with(self, by_row: list[Tensor | None]) -> Self:
+        codes, scales, zeros, row_scales = by_row
+        assert codes is not None
+        row_scales = None if row_scales is None else row_scales[..., 0]
+        return replace(self, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales)
+
+
+def _look_up(codes: Tensor, format: Format) -> Tensor:
+    values = _byte_table(format, codes.device).index_select(0, codes.flatten().int())
+    return values.view(torch.float32).view(*codes.shape[:-1], -1)
+
+
+@cache
+def _byte_table(format: Format, device: torch.device) -> Tensor:
+    """What each byte stands for. Two float32 go as one int64, since a CPU looks single values up far faster."""
+    byte = torch.arange(256)
+    if format == "fp8":
+        return byte.to(torch.uint8).view(torch.float8_e4m3fn).float().to(device)
+    nibbles = torch.tensor(range(16) if format == "int4" else [*FP4_VALUES, *(-each for each in FP4_VALUES)]).float()
+    return torch.stack([nibbles[byte % 16], nibbles[byte // 16]], 1).view(torch.int64)[:, 0].to(device)

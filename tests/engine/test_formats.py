@@ -1,0 +1,177 @@
+"""Quantised checkpoints, against Transformers on the values that compressed-tensors decodes from them."""
+
+import json
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from paged.bench.workloads import write_shape
+from paged_inference_engine import Engine, SetupError
+from paged_inference_engine.ops.interface import ops_for
+from tests.checkpoints import SMOL, download, tiny_checkpoint
+from tests.engine.driving import assert_logprobs_match, generate, oracle, typical_error
+from tests.quantizing import PRODUCTS, WEIGHTS, as_awq, as_fp8, as_gptq, as_modelopt, compress, rewrite
+
+TOLERANCE = 3e-4
+MIXED = {
+    r".*layers\.0.*(proj|proj_qkv|proj_z)$": "fp8-channel",
+    r".*(k_proj|shared_expert\..*)": "int4",
+    r".*mlp\.gate": "fp8-channel",
+    PRODUCTS: "nvfp4",
+}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False}
+OTHER_TOOLS = {
+    "awq": ("int4-zeros", {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}, as_awq),
+    "gptq": ("int4-zeros", GPTQ | {"sym": False}, as_gptq),
+    "gptq-v2": ("int4-zeros", GPTQ | {"sym": False, "checkpoint_format": "gptq_v2"}, partial(as_gptq, offset=0)),
+    "gptq-symmetric": ("int4", GPTQ | {"sym": True}, partial(as_gptq, offset=0)),
+    "modelopt-nvfp4": ("nvfp4", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, as_modelopt),
+    "modelopt-fp8": ("fp8-tensor", {"quant_method": "modelopt", "quant_algo": "FP8"}, as_modelopt),
+    "fp8": ("fp8-blocks", {"quant_method": "fp8", "weight_block_size": [128, 128]}, as_fp8),
+}
+
+
+@pytest.fixture
+def prepared(device, monkeypatch):
+    """Each matrix that the engine was given to multiply by."""
+    ops, weights = ops_for(device), []
+    prepare = ops.prepare
+    monkeypatch.setattr(ops, "prepare", lambda weight, code: (weights.append(weight), prepare(weight, code))[1])
+    return weights
+
+
+def formats_of(weights):
+    return {weight.format for weight in weights}
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_compressed_tensors(load, tiny, tmp_path, prepared, kind):
+    packed, twin = compress(tiny(), tmp_path, {PRODUCTS: kind})
+    assert_logprobs_match(load(packed), oracle(twin), TOLERANCE)
+    assert formats_of(prepared) == {kind.partition("-")[0]}
+    assert {weight.codes.itemsize for weight in prepared} == {1}
+
+
+@pytest.mark.parametrize("tool", OTHER_TOOLS)
+def test_other_tools_layouts(load, tiny, tmp_path, tool):
+    kind, config, change = OTHER_TOOLS[tool]
+    packed, twin = compress(tiny(), tmp_path, {r".*_proj": kind})
+    rewrite(packed, config, change)
+    assert_logprobs_match(load(packed, quantization="fp8"), oracle(twin), TOLERANCE)  # the flag gives way
+
+
+def test_the_awq_layout_here_is_the_one_that_compressed_tensors_reads(tiny, tmp_path):
+    from compressed_tensors.entrypoints.convert import AutoAWQConverter
+
+    packed, _ = compress(tiny(), tmp_path, {r".*_proj": "int4-zeros"})
+    before = load_file(packed / "model.safetensors")
+    rewrite(packed, {}, as_awq)
+    after = AutoAWQConverter(group_size=32).process(load_file(packed / "model.safetensors"))
+    assert after.keys() == before.keys()
+    assert [name for name in before if not torch.equal(before[name], after[name])] == []
+
+
+def test_modelopt_described_in_a_file_of_its_own(load, tiny, tmp_path):
+    packed, twin = compress(tiny(), tmp_path, {r".*_proj": "nvfp4"})
+    rewrite(packed, None, as_modelopt)
+    with pytest.raises(SetupError, match="no quantization_config"):
+        load(packed)
+    (packed / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}')
+    assert_logprobs_match(load(packed), oracle(twin), TOLERANCE)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_formats_mixed_by_matrix_in_a_hybrid_with_experts(load, tmp_path, prepared, ranks):
+    """The ranks' shares of a delta net's and an expert's inputs end inside groups."""
+    packed, twin = compress(tiny_checkpoint(tmp_path / "plain", "qwen3_5_moe_text"), tmp_path, MIXED)
+    with closing(load(packed, **{"device": "cpu", "tensor_parallel_size": 2} if ranks > 1 else {})) as engine:
+        assert_logprobs_match(engine, oracle(twin), TOLERANCE * 3)
+    if ranks == 1:
+        assert formats_of(weight for weight in prepared if weight.codes.dim() == 3) == {"fp8", "nvfp4"}
+        assert formats_of(prepared) == {"float", "fp8", "int4", "nvfp4"}
+
+
+@pytest.mark.parametrize("kind", ["fp8-channel", "fp8-blocks", "int4", "mxfp4"])
+def test_in_16_bits_with_an_int8_cache(load, tiny, tmp_path, kind):
+    """Qwen2's K is rescaled for that cache. On a GPU, fp8 by channel rounds a batch's activations too."""
+    packed, twin = compress(tiny("qwen2"), tmp_path, {r".*_proj": kind})
+    engine = load(packed, dtype="bfloat16", kv_cache_dtype="int8")
+    assert typical_error(engine, oracle(twin)) < (0.25 if kind == "fp8-channel" else 0.06)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["int4-zeros", "fp8-blocks", "nvfp4", "mxfp4"])
+def test_real_weights(load, tmp_path, kind):
+    """Its width of 576 leaves the last block of fp8 short."""
+    packed, twin = compress(Path(download(SMOL)), tmp_path, {r".*_proj": kind})
+    assert_logprobs_match(load(packed), oracle(twin), 2e-3, lengths=(1, 19))
+
+
+@pytest.mark.parametrize(
+    ("shape", "formats"), [("llama-3.1-8b-int4", {"int4", "float"}), ("qwen3.5-35b-a3b-fp8", {"fp8", "float"})]
+)
+def test_random_weights_have_the_formats_of_their_config(load, tmp_path, prepared, shape, formats):
+    small = {"num_hidden_layers": 2, "full_attention_interval": 2, "hidden_size": 128, "vocab_size": 300}
+    folder = write_shape(shape, tmp_path, **small, intermediate_size=256, num_experts=8, linear_num_value_heads=16)
+    engine = load(folder, load_format="dummy", dtype="bfloat16", max_model_len=256)
+    assert len(generate(engine, [[5, 6, 7]], max_tokens=3)[0]) == 3
+    assert formats_of(prepared) == formats
+    assert {weight.outputs for weight in prepared if weight.format == "float"} <= {300, 32}  # the head, and the gates
+    assert all(0.5 < weight.widen().float().std() * weight.inputs**0.5 < 2 for weight in prepared)
+
+
+def scheme(**weights):
+    groups = {"group_0": {"weights": {"num_bits": 4, "group_size": 128} | weights}}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (GPTQ | {"desc_act": True}, "has desc_act with groups"),
+        (GPTQ | {"bits": 8}, "has bits 8"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "has checkpoint_format 'marlin'"),
+        (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "other settings for some modules"),
+        ({"quant_method": "awq", "version": "gemv"}, "has version 'gemv'"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "has fmt 'e5m2'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "has quant_algo 'NVFP4_AWQ'"),
+        (scheme(num_bits=8), "has int8 weights in groups of 128"),
+        (scheme(actorder="group"), "actorder 'group'"),
+        (scheme() | {"format": "marlin-24"}, "has format 'marlin-24'"),
+        (scheme() | {"transform_config": {"config_groups": {"u": {}}}}, "has a transform_config"),
+        (scheme() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+    ],
+)
+def test_a_variant_is_refused_by_name_before_the_download(edited, config, message):
+    folder = edited(quantization_config=config)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(SetupError, match=message):
+        Engine.check(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("g_idx", lambda groups: groups.flip(0), "reorders the groups"),
+        ("bias", lambda zeros: zeros + 1, r"holds .*up_proj\.bias"),
+        ("scales", lambda scales: scales[:2].clone(), "does not explain"),
+    ],
+)
+def test_tensors_that_belie_the_config_are_refused(load, tiny, tmp_path, name, change, message):
+    packed, _ = compress(tiny(), tmp_path, {r".*_proj": "int4"})
+    rewrite(packed, GPTQ, as_gptq)
+    tensors, key = load_file(packed / "model.safetensors"), f"model.layers.1.mlp.up_proj.{name}"
+    save_file(tensors | {key: change(tensors[key])}, packed / "model.safetensors")
+    with pytest.raises(SetupError, match=message):
+        load(packed)
+
+
+def test_a_quantised_embedding_is_refused(load, tiny, tmp_path):
+    packed, _ = compress(tiny(), tmp_path, {r".*embed_tokens": "fp8-channel"})
+    assert json.loads((packed / "config.json").read_text())["quantization_config"]["config_groups"]
+    with pytest.raises(SetupError, match=r"embed_tokens\.weight is quantised"):
+        load(packed)

@@ -1,0 +1,72 @@
+"""Products with quantised weights, against the oracle on their widened values."""
+
+import dataclasses
+from importlib import import_module
+
+import pytest
+import torch
+
+from paged_inference_engine.ops import cpu, reference
+from paged_inference_engine.ops.records import Linear
+from paged_inference_engine.ops.weight import Weight
+from tests.engine.kernel_cases import QUANTIZED, experts_case, moved, norm, prepared, quantized
+
+kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
+
+
+@pytest.fixture(params=[pytest.param("kernels", marks=pytest.mark.slow), "cpu"])
+def tuned(request, device):
+    torch.manual_seed(0)
+    return (kernels, device) if request.param == "kernels" else (cpu, "cpu")
+
+
+def assert_near(actual, expected, tolerance=0.02):
+    assert ((actual.cpu().float() - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_linear_by_each_kernel(tuned, half, monkeypatch, kind):
+    """No size is a multiple of its tile's, and the last group is short."""
+    (ops, device), dtype = tuned, getattr(torch, half)
+    monkeypatch.setattr(import_module(f"{kernels.__name__}.linear"), "MOST_DECODING_ROWS", 80)
+    for rows, inputs, activation in (
+        (1, 2208, "swiglu"),
+        (3, 160, None),
+        (40, 160, "swiglu"),
+        (70, 96, None),
+        (90, 544, None),
+    ):
+        layer = Linear(quantized(kind, 76, inputs), torch.randn(76).to(dtype), 0.5)
+        x, options = torch.randn(rows, inputs).to(dtype), {"norm": norm(inputs, dtype), "activation": activation}
+        actual = ops.linear(x.to(device), prepared(moved(layer, device), ops), **moved(options, device))
+        assert_near(actual, reference.linear(x, prepared(layer, reference), **options))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_product_that_fuses_matrices_of_different_formats(tuned, half, rows):
+    (ops, device), dtype = tuned, getattr(torch, half)
+    weights = quantized("nvfp4", 40, 64), Weight((torch.randn(24, 64) / 8).to(dtype)), quantized("int4", 16, 64)
+    x, bias = torch.randn(rows, 64).to(dtype), torch.randn(80).to(dtype)
+    first, *more = (ops.prepare(moved(weight, device), "float") for weight in weights)
+    actual = ops.linear(x.to(device), Linear(first, bias.to(device), more=tuple(more)), activation="swiglu")
+    whole = torch.cat([weight.widen().float() for weight in weights])
+    assert_near(actual, reference.linear(x, Linear(whole, bias), activation="swiglu"))
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_mix(tuned, half, kind):
+    (ops, device), dtype = tuned, getattr(torch, half)
+    for rows in (1, 9, 200) if device == "cuda" or kind == "mxfp4" else (1, 9):
+        x, experts = experts_case(dtype, rows, count=4, chosen=3, hidden=160, width=32)
+        experts = dataclasses.replace(experts, up=quantized(kind, 4, 64, 160), down=quantized(kind, 4, 160, 32))
+        options, ours = {"norm": norm(160, dtype), "slots": None, "add_to": None}, moved(experts, device)
+        ours = prepared(dataclasses.replace(ours, router=ours.router.float()) if ops is cpu else ours, ops)
+        actual = ops.mix(x.to(device), ours, **moved(options, device))
+        assert_near(actual, reference.mix(x, prepared(experts, reference), **options), 0.04)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_a_share_of_the_inputs_may_start_inside_a_group(kind):
+    weight = quantized(kind, 5, 288)
+    for inputs in slice(144, 288), slice(0, 144), slice(24, 48):
+        assert torch.equal(weight.columns(inputs).widen(), weight.widen()[:, inputs])
