@@ -52,7 +52,41 @@ QWEN3_5_MOE = QWEN3_5 | {
     "num_experts_per_tok": 2,
 }
 QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA3 = LLAMA_LIKE | {
+    "head_dim": 32,
+    "num_hidden_layers": 4,
+    "layer_types": [SLIDING, SLIDING, FULL, SLIDING],
+    "sliding_window": 20,
+    "query_pre_attn_scalar": 20,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GEMMA4 = LLAMA_LIKE | {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "sliding_window": 20,
+    "final_logit_softcapping": 8.0,
+}
+WIDE_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
+GEMMA4_MOE = GEMMA4 | WIDE_KEYS | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+GEMMA4_MOE |= {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
+GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 300}
+GEMMA4_SMALL |= {"num_hidden_layers": 5, "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL]}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 FAMILIES = {
+    "gemma3": GEMMA3,
+    "gemma3_text": GEMMA3 | {"tie_word_embeddings": False},
+    "gemma4": GEMMA4_SMALL,
+    "gemma4_text": GEMMA4_MOE,
+    "gemma4_unified": GEMMA4 | WIDE_KEYS,
+    "gemma4_unified_text": GEMMA4,
+    "gpt_oss": LLAMA_LIKE
+    | {"head_dim": 16, "intermediate_size": 64, "sliding_window": 20, "num_local_experts": 8, "num_experts_per_tok": 3}
+    | {"rope_parameters": YARN | {"truncate": False}},
     "llama": LLAMA_LIKE | {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 10000.0}},
     "mistral": LLAMA_LIKE | {"sliding_window": 24},
     "ministral": LLAMA_LIKE
@@ -82,7 +116,7 @@ ENCODERS = {
     "xlm-roberta": ENCODER | {"type_vocab_size": 1},
 }
 WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe", "qwen3_5_moe")
-MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")
 
 
 def download(model):
@@ -98,7 +132,7 @@ def model_class(family):
 
 
 def counts_from_zero(family, name):
-    return family.startswith("qwen3_5") and not name.endswith("linear_attn.norm.weight")
+    return family.startswith(("qwen3_5", "gemma3")) and not name.endswith("linear_attn.norm.weight")
 
 
 def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **overrides) -> Path:
@@ -115,17 +149,22 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **
     if family == "mistral3":
         text = keys | {"model_type": "ministral3"}
         keys = {"text_config": text, "vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}
+    elif family.startswith("gemma") and family in MULTIMODAL:
+        keys = {"text_config": keys} | ({"vision_config": VISION} if family == "gemma3" else {})
     elif family in MULTIMODAL:
         keys = {"text_config": keys, "vision_config": QWEN_VISION | {"out_hidden_size": keys["hidden_size"]}}
     model = (kind or model_class(family)).from_config(AutoConfig.for_model(family, **keys))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        is_gain = parameter.dim() == 1 and name.endswith("weight")
+        is_gain = parameter.dim() == 1 and name.endswith(("weight", "scale"))
         parameter.data.normal_(float(is_gain and not counts_from_zero(family, name)), 0.15, generator=generator)
         if name.endswith("A_log"):  # from heads that forget at once to those that remember a whole prompt
             parameter.data += torch.linspace(-5, 1, len(parameter))
-        if name.endswith("conv1d.weight"):
-            parameter.data *= 4
+        if name.endswith(("conv1d.weight", "sinks", "gate_up_proj_bias")):
+            parameter.data *= 4 if "conv" in name else 25  # past gpt-oss's clamps
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
     model.save_pretrained(folder, save_original_format=not as_in_memory)
     return Path(folder)
 

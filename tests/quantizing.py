@@ -90,7 +90,7 @@ def _save(tensors, folder):
 
 
 def rewrite(folder, quantization_config, change):
-    """Into another tool's layout. `change` gets a quantised module's tensors by their last names, and gives new ones."""
+    """Into another tool's layout. `change` maps a quantised module's tensors, by their last names, to new ones."""
     tensors = load_file(folder / "model.safetensors")
     for module in [key.removesuffix(".weight_scale") for key in tensors if key.endswith(".weight_scale")]:
         own = {

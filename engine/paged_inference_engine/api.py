@@ -214,6 +214,36 @@ class Pooled(NamedTuple):
     values: list[float]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WindowPages:
+    """How layers that see only a window keep their KV. A block of theirs is an *entry* of several pages."""
+
+    positions: int  # in the window
+    pages: int  # in an entry
+    full_pages: int  # in a block of the other layers: 1, or 0 if there are none
+    block_size: int
+    total: int  # pages in the pool
+
+    @property
+    def entries(self) -> int:
+        """The most that a decoding sequence holds. Two steps' drafts may be ahead of its known tokens."""
+        return -(-(self.positions + 2 * (1 + MAX_DRAFTS)) // self.block_size) + 1
+
+    def held(self, length: int) -> int:
+        """The pages that a sequence of that length needs, to go on."""
+        blocks = -(-length // self.block_size)
+        return blocks * self.full_pages + min(blocks, self.entries) * self.pages
+
+    def longest(self, context: int) -> int:
+        """The sequence that fits alone. If every layer has a window, that may be any."""
+        beyond_window = self.total - self.entries * (self.full_pages + self.pages)
+        if beyond_window < 0:
+            return self.total // (self.full_pages + self.pages) * self.block_size
+        if not self.full_pages:
+            return max(context, self.total * self.block_size)
+        return (self.entries + beyond_window) * self.block_size
+
+
 @dataclass(frozen=True, slots=True)
 class Limits:
     """What a request must fit in. A frontend makes the same check before it sends anything."""
@@ -222,11 +252,16 @@ class Limits:
     max_model_len: int
     pool_tokens: int  # for a sequence that runs alone, so without one state's pages
     state_tokens: int = 0  # the KV that would fit in the pages of each running sequence's recurrent state
+    windows: WindowPages | None = None
 
     @property
     def context(self) -> int:
         """The longest that prompt plus reply can get."""
         return min(self.max_model_len, self.pool_tokens)
+
+    def held_tokens(self, length: int) -> int:
+        """The room that a sequence takes, as the tokens that fill as many pages."""
+        return self.windows.held(length) * self.windows.block_size if self.windows else length + self.state_tokens
 
     def fits(self, length: int, sampling: Sampling) -> bool:
         return length + (sampling.max_tokens != 0) <= self.context

@@ -8,7 +8,7 @@ from .model.spec import ModelSpec
 from .ops.cpu.packing import native_bfloat16
 from .settled import Precision, Settled
 
-WIDEST_GPU_HEAD = 256
+WIDEST_GPU_HEAD = 512
 GPU_ALIGNMENT = 16  # values: in 8 bits, a row must still start at a multiple of 16 bytes
 
 
@@ -48,13 +48,15 @@ def _precision(config: EngineConfig, spec: ModelSpec, gpu: bool) -> Precision:
         if config.dtype not in ("auto", "bfloat16"):
             raise SetupError(f"--quantization fp8 cannot run in {config.dtype}: use --dtype bfloat16")
         return "bfloat16"
+    if spec.outgrows_float16 and config.dtype == "float16":
+        raise SetupError("this model's values overflow float16: use --dtype bfloat16")
     if config.dtype != "auto":
         return config.dtype
     if gpu:
         bits_matter = (
             not spec.causal and spec.dtype != "bfloat16"
         )  # and an encoder's values are small: it norms them all
-        return "float16" if spec.dtype == "float16" or bits_matter else "bfloat16"
+        return "float16" if (spec.dtype == "float16" or bits_matter) and not spec.outgrows_float16 else "bfloat16"
     return "bfloat16" if native_bfloat16() and spec.dtype == "bfloat16" else "float32"
 
 
@@ -66,6 +68,9 @@ def _check_model(config: EngineConfig, spec: ModelSpec) -> None:
         for name, count in part.divided.items():
             if count % ranks:
                 raise SetupError(f"--tp {ranks} does not divide the model's {count} {name}; choose a number that does")
+    for full in (attention for attention in spec.keepers if not attention.window):
+        if any(full.kv_heads // ranks * full.dim % other.dim for other in spec.keepers):
+            raise SetupError("the KV of this model's layers with a window cannot share pages with the others'")
 
 
 def _check_gpu(config: EngineConfig) -> None:
@@ -91,7 +96,7 @@ def _check_kernels(config: EngineConfig, spec: ModelSpec) -> None:
                 raise SetupError(f"--quantization fp8 needs widths that are multiples of {GPU_ALIGNMENT}, not {width}")
 
 
-def least_bytes(config: EngineConfig, spec: ModelSpec) -> float:
+def _least_bytes(config: EngineConfig, spec: ModelSpec) -> float:
     """For each weight of the layers."""
     if spec.quantization:
         return min(scheme.bytes_each for scheme in spec.quantization.schemes)
@@ -101,7 +106,7 @@ def least_bytes(config: EngineConfig, spec: ModelSpec) -> float:
 def _check_weights_fit(config: EngineConfig, spec: ModelSpec, gpu: bool) -> None:
     """Before the download. And on a CPU, Linux would hand out the memory, then kill the process with no word of why."""
     sharing = config.tensor_parallel_size if gpu else 1
-    least = spec.weights_read() * least_bytes(config, spec) / sharing + 2 * spec.vocab_size * spec.hidden
+    least = spec.weights_read() * _least_bytes(config, spec) / sharing + 2 * spec.vocab_size * spec.hidden
     there_is = torch.cuda.get_device_properties().total_memory if gpu else total_memory()
     if least > there_is:
         sizes = f"the weights need at least {least / GIB:.1f} GiB, and there is {there_is / GIB:.1f} GiB"

@@ -39,7 +39,7 @@ def engine(
     Parameters
     ----------
     model: Any model, or a shape with random weights: qwen3-0.6b, llama-3.2-1b, llama-3.1-8b, qwen3-30b-a3b, qwen3.5-9b,
-        llama-3.1-8b-int4, qwen3.5-35b-a3b-fp8, qwen3-embedding-0.6b.
+        llama-3.1-8b-int4, qwen3.5-35b-a3b-fp8, gpt-oss-20b, gemma-4-26b-a4b, qwen3-embedding-0.6b.
     workload: Default: the first four on a GPU, short and short16 on a CPU, and embed for a model that embeds.
     peer: Another engine to time in the same run, with its own defaults. It shares the dtype, sampling and
         context; vLLM also the quantization and --tensor-parallel-size.

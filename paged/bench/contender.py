@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]  # returns the output lengths: 0 to embed
-ROUTER = re.compile(r"\.(mlp|block_sparse_moe)\.gate\.weight$")  # as vLLM names it
+ROUTER = re.compile(r"\.((mlp|block_sparse_moe)\.gate|router|router\.proj)\.weight$")  # as vLLM names it
 
 
 def paged(folder: str, config: dict[str, Any]) -> Generate:
@@ -49,7 +49,7 @@ class EvenRouting:
         for router in routers:
             router.data.normal_(std=router.shape[1] ** -0.5)
         for name, weight in weights.items():
-            if name.endswith("embed_tokens.weight"):
+            if name.endswith(("embed_tokens.weight", ".embedding.weight")):
                 weight.data.normal_()
             elif name.endswith("layernorm.weight"):
                 weight.data.fill_(1)

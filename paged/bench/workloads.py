@@ -84,6 +84,41 @@ _HYBRID_EXPERTS = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_GPT_OSS = _COMMON | dict(zip(_SIZES, (2880, 2880, 24, 64, False), strict=True)) | _LONG
+_GPT_OSS |= {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "num_attention_heads": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "layer_types": [_SLIDING, _FULL] * 12,
+    "sliding_window": 128,
+    "swiglu_limit": 7.0,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+    },
+}
+_GEMMA4 = _COMMON | dict(zip(_SIZES, (2816, 2112, 30, 256, True), strict=True)) | _LONG
+_GEMMA4 |= {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "num_attention_heads": 16,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "layer_types": ([_SLIDING] * 5 + [_FULL]) * 5,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "final_logit_softcapping": 30.0,
+}
 _INT4_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 _INT4 = {
     "quant_method": "compressed-tensors",
@@ -111,6 +146,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 SHAPES["llama-3.1-8b-int4"] = SHAPES["llama-3.1-8b"] | {"quantization_config": _INT4}
 SHAPES["qwen3.5-35b-a3b-fp8"] = SHAPES["qwen3.5-9b"] | _HYBRID_EXPERTS | {"quantization_config": _FP8_BLOCKS}
+SHAPES["gpt-oss-20b"], SHAPES["gemma-4-26b-a4b"] = _GPT_OSS, _GEMMA4
 SHAPES["qwen3-embedding-0.6b"] = SHAPES["qwen3-0.6b"]
 _OTHER_FILES = {"qwen3-embedding-0.6b": _LAST_TOKEN}
 

@@ -63,6 +63,7 @@ def main(arch):
     attention()
     if arch == 90:
         far_past()
+    windows()
     deltas()
     products(arch)
     formats()
@@ -83,6 +84,11 @@ def attention():
     cuda.attend(*attention_case(cuda, BF16, 32, 8, 128, 64, [9] * 40))
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9]))
     cuda.attend(*attention_case(cuda, BF16, 4, 4, 96, 64, [9], [(0, 9)], extras="scales"))
+
+
+def windows():
+    cuda.attend(*attention_case(cuda, BF16, 16, 2, 512, 64, [9], [(0, 9)], extras="norm values long-tiles"))
+    cuda.attend(*attention_case(cuda, BF16, 64, 8, 64, 64, [9], [(0, 9)], window=128, extras="spread sinks"))
 
 
 def far_past():

@@ -18,6 +18,7 @@ from paged_inference_engine.ops.records import (
     Norm,
     Rotation,
     Shared,
+    Spread,
     States,
     Table,
     Tips,
@@ -122,15 +123,24 @@ def attention_case(
         rotation=Rotation(torch.cat([angles.cos(), angles.sin()], 1), query_scales) if turned else None,
         window=window,
         q_norm=norm(dim, dtype) if "norm" in extras else None,
-        k_norm=norm(dim, dtype) if "norm" in extras else None,
+        k_norm=norm(dim, dtype) if "norm" in extras and "borrows" not in extras else None,
         gated="gates" in extras,
         causal="encoder" not in extras,
+        norms_values="values" in extras,
+        sinks=torch.randn(heads) * 3 if "sinks" in extras else None,
+        borrows="borrows" in extras,
     )
+    entry_pages, spread = 1, None
     data = torch.randn(2, len(spans) * blocks, kv_heads, block, dim)
+    if "spread" in extras:  # over three pages, which each have two slabs of two heads
+        entry_pages, pages, head = 3, 3 * len(spans) * blocks, torch.arange(kv_heads) + 3
+        data = torch.randn(4, pages, 2, block, dim)
+        spread = Spread(torch.stack([head // 4, head // 2 % 2 * 4 * pages + head % 2], 1).int(), entry_pages)
     scales = (data.abs().amax(4) / 127).half() if int8 else None
-    kv = KV((data / scales[..., None]).round().clamp(-127, 127).char() if int8 else data.to(dtype), scales)
-    batch = batch_of(spans[: len(decodes)], chunks, blocks, ops.tile_rows(attention))
-    width = (heads * (1 + attention.gated) + 2 * kv_heads) * dim
+    kv = KV((data / scales[..., None]).round().clamp(-127, 127).char() if int8 else data.to(dtype), scales, spread)
+    tile_rows = ops.tile_rows(attention) * (3 if "long-tiles" in extras else 1)
+    batch = batch_of(spans[: len(decodes)], chunks, blocks * entry_pages, tile_rows)
+    width = (heads * (1 + attention.gated) + (0 if attention.borrows else 2 * kv_heads)) * dim
     return torch.randn(len(batch.slots), width).to(dtype), attention, kv, batch
 
 
@@ -194,6 +204,7 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
     ends = torch.zeros_like(pages)[:, 0].copy_(ints([start + rows for start, rows in spans]))
     return Batch(
         blocks=pages,
+        window_pages=pages,
         state_pages=pages,
         state_lengths=lengths,
         lengths=ends,
@@ -203,6 +214,7 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
         tokens=ints([0] * (row + 1)),
         decodes=ints([*slots[:decoding], -1]),
         tiles=ints([*tiles, (0, 0)] if tiles else []).view(-1, 2),
+        tile_rows=tile_rows,
         chunks=ints([*whole, (0, 0)] if whole else []).view(-1, 2),
         outputs=None,
         independent=not chunks,
@@ -213,7 +225,7 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
 def table_of(histories, width=64):
     cells = torch.zeros(len(histories), records.HEADER + 8 + width, dtype=torch.int32)
     header, blocks, states, tokens = cells.tensor_split([records.HEADER, records.HEADER + 4, records.HEADER + 8], 1)
-    table = Table(header=header, blocks=blocks, states=states, tokens=tokens)
+    table = Table(header=header, blocks=blocks, windows=blocks, states=states, tokens=tokens)
     for slot, history in enumerate(histories):
         table.header[slot, records.LENGTH] = len(history)
         table.tokens[slot, : len(history)] = ints(history)

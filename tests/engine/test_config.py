@@ -68,7 +68,7 @@ def test_fp8_runs_only_in_bfloat16(edited):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported; supported: bert, gpt2, granite"),
+        ({"model_type": "mamba"}, "'mamba' is not supported; supported: bert, gemma3, "),
         ({"model_type": ...}, "lacks 'model_type'"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification is not supported"),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3 is not supported"),

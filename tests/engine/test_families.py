@@ -9,7 +9,15 @@ from safetensors.torch import load_file, save_file
 
 from paged_inference_engine import families
 from tests.checkpoints import ENCODERS, FAMILIES, WITH_EXPERTS, YARN, tiny_checkpoint
-from tests.engine.driving import assert_logprobs_match, assert_update_matches, generate, oracle, prompt, run
+from tests.engine.driving import (
+    assert_logprobs_match,
+    assert_update_matches,
+    generate,
+    oracle,
+    prompt,
+    run,
+    typical_error,
+)
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -39,7 +47,7 @@ def test_the_guide_shows_a_whole_family_as_it_is():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_match_transformers_however_a_request_is_scheduled(load, tiny, family):
     model = oracle(tiny(family))
-    engine = load(tiny(family), max_num_batched_tokens=48, num_blocks=12)
+    engine = load(tiny(family), max_num_batched_tokens=48, num_blocks=8 if family == "mistral" else 12)
 
     def check(prompts, max_tokens):
         updates = run(engine, prompts, logprobs=20, max_tokens=max_tokens)
@@ -68,6 +76,7 @@ def test_logits_match_transformers_however_a_request_is_scheduled(load, tiny, fa
         ("qwen3_moe", {"norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 10}),
         ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
         ("mixtral", {"sliding_window": 10}),
+        ("gemma3_text", {"attention_bias": True, "final_logit_softcapping": 5.0, "layer_types": None}),
         ("granite", {"attention_bias": True, "mlp_bias": True}),
         ("phi3", {"partial_rotary_factor": 1.0, "sliding_window": 10}),
     ],
@@ -82,6 +91,24 @@ def test_the_layout_that_transformers_holds_in_memory_loads_too(load, tiny, tmp_
     folder = tiny_checkpoint(tmp_path, family, as_in_memory=True)
     assert load_file(folder / "model.safetensors").keys() != load_file(tiny(family) / "model.safetensors").keys()
     assert_logprobs_match(load(folder), oracle(tiny(family)))
+
+
+def test_gemma_as_google_spells_its_config(load, tiny, edited):
+    """Transformers saves other keys than those that it was published with."""
+    old = {"rope_parameters": ..., "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 1e4}
+    assert_logprobs_match(load(edited("gemma3_text", **old)), oracle(tiny("gemma3_text")))
+    old = {"per_layer_config": ..., "global_head_dim": 32, "num_global_key_value_heads": 2}
+    assert_logprobs_match(load(edited("gemma4_text", **old)), oracle(tiny("gemma4_text")))
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
+def test_windows_with_drafts_and_an_int8_cache(load, tiny, family):
+    model, tokens = oracle(tiny(family)), [7] * 50 + prompt(5) * 9
+    engine = load(tiny(family), speculative_tokens=4, max_num_batched_tokens=40)
+    (update,) = run(engine, [tokens], logprobs=20, max_tokens=60)
+    assert_update_matches(tokens, update, model)
+    assert engine.stats().drafted_tokens > 0
+    assert 1e-4 < typical_error(load(tiny(family), kv_cache_dtype="int8"), model) < 0.1
 
 
 def test_mistral3_under_the_names_that_mistral_publishes(load, tiny, edited):

@@ -1,6 +1,7 @@
 """Quantised checkpoints, against Transformers on the values that compressed-tensors decodes from them."""
 
 import json
+import shutil
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -93,6 +94,26 @@ def test_formats_mixed_by_matrix_in_a_hybrid_with_experts(load, tmp_path, prepar
     if ranks == 1:
         assert formats_of(weight for weight in prepared if weight.codes.dim() == 3) == {"fp8", "nvfp4"}
         assert formats_of(prepared) == {"float", "fp8", "int4", "nvfp4"}
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_gpt_oss_in_mxfp4_as_transformers_decodes_it(load, tiny, edited, tmp_path, prepared, ranks):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    torch.manual_seed(0)
+    twin = shutil.copytree(tiny("gpt_oss"), tmp_path / "twin")
+    packed = edited("gpt_oss", quantization_config={"quant_method": "mxfp4"})
+    plain, stored = (load_file(twin / "model.safetensors") for _ in range(2))
+    for name in [name for name in plain if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = stored[f"{name}_blocks"] = torch.randint(256, [experts, outputs, inputs // 32, 16], dtype=torch.uint8)
+        scales = stored[f"{name}_scales"] = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
+        plain[name] = convert_moe_packed_tensors(blocks, scales).float().cpu().contiguous()
+    save_file(plain, twin / "model.safetensors", {"format": "pt"})
+    save_file(stored, packed / "model.safetensors")
+    with closing(load(packed, **{"device": "cpu", "tensor_parallel_size": 2} if ranks > 1 else {})) as engine:
+        assert_logprobs_match(engine, oracle(twin), TOLERANCE)
+    assert ranks > 1 or formats_of(weight for weight in prepared if weight.codes.dim() == 3) == {"mxfp4"}
 
 
 @pytest.mark.parametrize("kind", ["fp8-channel", "fp8-blocks", "int4", "mxfp4"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.checkpoints import COMMON, FAMILIES, counts_from_zero
+from tests.checkpoints import COMMON, FAMILIES, FULL, SLIDING, counts_from_zero
 from tests.engine.driving import expected_logprobs, prompt, run, values
 
 pytestmark = pytest.mark.usefixtures("gpu_only", "memory_returned")
@@ -33,7 +33,11 @@ DELTA_NETS = {
     "attention_bias": False,
 }
 SHARED_EXPERT = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "num_experts_per_tok": 8}
+GEMMA4_WIDTHS = {"head_dim": 256, "global_head_dim": 512, "num_experts": 128, "top_k_experts": 8}
+GEMMA4_WIDTHS |= {"moe_intermediate_size": 704, "num_hidden_layers": 2, "layer_types": [SLIDING, FULL]}
 PUBLISHED = {
+    "gemma-4-26b-a4b": ("gemma4_text", widths(2816, 2112, 16, 8) | GEMMA4_WIDTHS | {"sliding_window": 128}),
+    "gpt-oss-20b": ("gpt_oss", widths(2880, 2880, 64, 8) | {"head_dim": 64, "num_local_experts": 32}),
     "qwen3.5-9b": ("qwen3_5_text", widths(4096, 12288, 16, 4) | DELTA_NETS),
     "qwen3.5-35b-a3b": ("qwen3_5_moe_text", widths(2048, 1, 16, 2) | DELTA_NETS | SHARED_EXPERT | {"num_experts": 256}),
     "qwen3-30b-a3b": ("qwen3_moe", widths(2048, 6144, 32, 4) | QWEN3_EXPERTS),
@@ -56,6 +60,8 @@ def random_model(family, sizes):
     torch.manual_seed(0)
     for name, parameter in model.requires_grad_(False).named_parameters():
         mean, spread = (1, 0.15) if parameter.dim() == 1 else (0, parameter.shape[-1] ** -0.5)
+        if name.endswith(("q_norm.weight", "k_norm.weight")) and family == "gemma4_text":  # its scores are not scaled
+            mean, spread = 0.25, 0.03
         if counts_from_zero(family, name):
             mean = 0
         parameter.normal_(*((-3, 2) if name.endswith("A_log") else (mean, spread)))

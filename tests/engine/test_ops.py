@@ -64,6 +64,8 @@ def check_linear(ops, device, x, layer, tolerance, **options):
         (96, "layer", "gelu", True, False, 1.0),
         (96, None, None, True, True, 1.0),
         (96, None, "exact_gelu", True, False, 1.0),
+        (96, "rms", "geglu", False, False, 1.0),
+        (96, None, "clamped_swiglu", True, False, 6.0),
     ],
 )
 def test_linear(tuned, half, rows, inputs, norm_kind, activation, bias, add, scale):
@@ -184,6 +186,32 @@ def test_mix(tuned, half, rows, model):
     check_mix(*tuned, *experts_case(getattr(torch, half), rows, **model), add=rows != 2)
 
 
+@pytest.mark.parametrize("rows", [1, 21])
+def test_mix_with_biases_and_a_router_of_its_own(tuned, half, rows):
+    (ops, device), dtype = tuned, getattr(torch, half)
+    x, experts = experts_case(dtype, rows, count=6, chosen=3, hidden=48, width=32)
+    small = torch.float32 if ops is cpu else dtype
+    experts = dataclasses.replace(
+        experts,
+        router=experts.router.to(small),
+        activation="clamped_swiglu",
+        router_norm=Norm(torch.full([48], 1.5), None, 1e-5),
+        router_bias=(torch.rand(6) / 10).to(small),
+        up_bias=(torch.randn(6, 64) * 4).to(small),
+        down_bias=torch.randn(6, 48).to(small),
+        share_scales=torch.rand(6) + 0.5,
+    )
+    options = {"norm": norm(48, dtype), "slots": None, "add_to": None}
+    actual = ops.mix(x.to(device), prepared(moved(experts, device), ops), **moved(options, device))
+    assert_near(actual, reference.mix(x, experts, **options), TOLERANCE[dtype] * 2)
+
+
+def test_add_normed(tuned, half):
+    (ops, device), dtype = tuned, getattr(torch, half)
+    args = *torch.randn(2, 5, 72).to(dtype), norm(72, dtype), 0.3
+    assert_near(ops.add_normed(*moved(args, device)), reference.add_normed(*args), TOLERANCE[dtype])
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("code", ["float", "fp8"])
 @pytest.mark.slow
@@ -245,8 +273,30 @@ def test_only_values_in_range_are_stored(tuned, int8):
         {"heads": 2, "kv_heads": 2, "dim": 96, "block": 64, "extras": "norm"},
         {"heads": 2, "kv_heads": 1, "dim": 80, "block": 32, "turned": 20, "int8": True},
         {"heads": 4, "kv_heads": 1, "dim": 256, "block": 64, "turned": 64, "extras": "norm gates"},
+        {"heads": 6, "kv_heads": 3, "dim": 64, "block": 32, "window": 50, "extras": "spread sinks"},
+        {"heads": 8, "kv_heads": 1, "dim": 512, "block": 64, "extras": "norm values long-tiles"},
+        {
+            "heads": 2,
+            "kv_heads": 2,
+            "dim": 32,
+            "block": 16,
+            "window": 40,
+            "int8": True,
+            "extras": "norm borrows spread",
+        },
     ],
-    ids=["qk-norm", "window-partial-rope", "no-rope", "int8", "head-of-96", "head-of-80-int8", "gated-256"],
+    ids=[
+        "qk-norm",
+        "window-partial-rope",
+        "no-rope",
+        "int8",
+        "head-of-96",
+        "head-of-80-int8",
+        "gated-256",
+        "spread-sinks",
+        "head-of-512",
+        "borrowed",
+    ],
 )
 def test_attend(tuned, half, model, spans):
     ops, device = tuned

@@ -36,6 +36,9 @@ def on_one_device(folder, device, ranks, backend, **settings):
         ("qwen3_moe", 2, "gloo"),  # a tensor for each expert
         pytest.param("granitemoe", 2, "gloo", marks=pytest.mark.slow),  # one for all
         pytest.param("qwen3_5_moe", 2, "gloo", marks=pytest.mark.slow),  # states, and their snapshots
+        pytest.param("gpt_oss", 2, "gloo", marks=pytest.mark.slow),  # sinks, biases and windows
+        pytest.param("gemma4_text", 2, "gloo", marks=pytest.mark.slow),  # norms of summed outputs
+        pytest.param("gemma4", 2, "gloo", marks=pytest.mark.slow),
         ("qwen3_moe", 1, "nccl"),
     ],
 )
@@ -49,7 +52,8 @@ def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
             on_one_device(tiny(family), device, ranks, backend)
         assert_logprobs_match(engine, oracle(tiny(family)))
         assert generate(engine, prompts, **sampling) == generate(load(tiny(family)), prompts, **sampling)
-        assert min(engine.stats().preemptions, engine.stats().drafted_tokens) > 0
+        assert engine.stats().drafted_tokens > 0
+        assert engine.stats().preemptions > 0 or engine.info.limits.windows
     assert torch.get_num_threads() == threads
 
 

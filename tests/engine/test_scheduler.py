@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling
-from paged_inference_engine.api import Info, Limits, Logprob, Summary
+from paged_inference_engine.api import Info, Limits, Logprob, Summary, WindowPages
 from paged_inference_engine.pooling_rule import PoolingRule
 from paged_inference_engine.schedule.plan import StepResult
 from paged_inference_engine.settled import Settled
@@ -39,10 +39,16 @@ class FakeRunner:
     is poison to its other use: KV destroys a state, and a state left under KV fails the read.
     """
 
-    def __init__(self, rng=None, blocks=8, context=2048, seqs=4, budget=64, state_pages=0, rule=None, **settings):
+    def __init__(
+        self, rng=None, blocks=8, context=2048, seqs=4, budget=64, state_pages=0, rule=None, windows=None, **settings
+    ):
         sizes = {"max_model_len": context, "max_num_seqs": seqs, "max_num_batched_tokens": budget}
         self.config = Settled(device="cpu", dtype="float32", block_size=BLOCK, **sizes, **settings)
         limits = Limits(VOCAB, context, blocks * BLOCK, state_pages * BLOCK)
+        if windows:
+            windows = WindowPages(**windows, block_size=BLOCK, total=blocks)
+            limits = Limits(VOCAB, context, windows.longest(context), windows=windows)
+        self.windows, self.window_tables = windows, defaultdict(dict)
         self.info = Info("cpu", "float32", limits, seqs, (EOS,), summarizes=bool(rule), adapters=ADAPTERS)
         self.rule, self.adapters, self.sums = rule, {}, {}
         self.reads_shared = False
@@ -52,6 +58,26 @@ class FakeRunner:
 
     def place(self, slot, position):
         return self.tables[slot][position // BLOCK], position % BLOCK
+
+    def window_places(self, slot, position):
+        first, table = position // BLOCK * self.windows.pages, self.window_tables[slot]
+        return [(table[first + index], position % BLOCK) for index in range(self.windows.pages)]
+
+    def store(self, span, tokens, position):
+        entry = tokens[position], hash((span.adapter, *tokens[:position]))
+        if not self.windows or self.windows.full_pages:
+            self.kv[self.place(span.slot, position)] = entry
+        for index, place in enumerate(self.window_places(span.slot, position) if self.windows else ()):
+            self.kv[place] = index, entry
+
+    def read_window(self, span, last, tokens):
+        """All that the span's first row sees, and its own."""
+        for position in range(max(0, last + 2 - span.rows - self.windows.positions), last + 1):
+            entry = tokens[position], hash((span.adapter, *tokens[:position]))
+            assert [self.kv[place] for place in self.window_places(span.slot, position)] == [
+                (index, entry) for index in range(self.windows.pages)
+            ]
+        return self.read(span.slot, last) if self.windows.full_pages else tokens[: last + 1]
 
     def read(self, slot, last):
         assert not self.states.keys() & self.tables[slot][: last // BLOCK + 1]
@@ -82,7 +108,10 @@ class FakeRunner:
         assert sum(span.rows for span in plan.spans) <= self.config.max_num_batched_tokens
         self.tokens |= {seq.slot: list(seq.tokens) for seq in plan.loads}
         for write in plan.table_writes:
-            self.tables[write.slot][write.index :] = write.blocks
+            if write.windowed:
+                self.window_tables[write.slot] |= enumerate(write.blocks, write.index)
+            else:
+                self.tables[write.slot][write.index :] = write.blocks
         self.inputs = []
         for span in plan.spans:
             tokens, start = list(self.tokens[span.slot]), span.start
@@ -96,13 +125,14 @@ class FakeRunner:
             else:
                 self.advance_state(span.slot, tokens, start, start + span.rows)
             for position in range(start, start + span.rows):
-                self.kv[self.place(span.slot, position)] = tokens[position], hash((span.adapter, *tokens[:position]))
-            self.inputs.append(start + span.rows - 1)
+                self.store(span, tokens, position)
+            self.inputs.append((start + span.rows - 1, tokens))
 
     def sample(self, plan, masks):
         sampled, scores, pooled = [], [], {}
-        for span, last in zip(plan.spans, self.inputs, strict=True):
-            seen, tokens = self.read(span.slot, last), self.tokens[span.slot]
+        for span, (last, given) in zip(plan.spans, self.inputs, strict=True):
+            seen = self.read_window(span, last, given) if self.windows else self.read(span.slot, last)
+            tokens = self.tokens[span.slot]
             self.previous_lengths[span.slot] = len(tokens)
             scores += [next_token(seen[:position]) for position in span.scored]
             if span.pooled:
@@ -159,7 +189,7 @@ class Client:
             assert (self.tokens[: self.position], update.finish) == self.expected
 
 
-def simulate(seed, state_pages):
+def simulate(seed, state_pages, windowed):
     rng = random.Random(seed)
     settings = {
         "blocks": rng.choice([2, 4, 5, 9, 30]) + state_pages * rng.choice([0, 1, 2, 2, 3]),
@@ -170,6 +200,13 @@ def simulate(seed, state_pages):
         "enable_prefix_caching": rng.random() < 0.8,
         "state_pages": state_pages,
     }
+    if windowed:
+        shape = {
+            "positions": rng.choice([1, 7, 16, 17, 40]),
+            "pages": rng.choice([1, 3]),
+            "full_pages": rng.randrange(2),
+        }
+        settings |= {"windows": shape, "blocks": settings["blocks"] * (shape["pages"] + shape["full_pages"])}
     engine = Engine(FakeRunner(rng, **settings))
     stems = [rng.choices(range(VOCAB), k=60) for _ in range(2)]
     unsent = [Client(rng, str(name), stems, min(100, engine.info.limits.context)) for name in range(12)]
@@ -201,12 +238,12 @@ def simulate(seed, state_pages):
     return stats
 
 
-@pytest.mark.parametrize(("most_state_pages", "seeds"), [(0, 300), (3, 500)])
-def test_random_schedules_equal_a_plain_loop(most_state_pages, seeds):
+@pytest.mark.parametrize(("most_state_pages", "windowed", "seeds"), [(0, False, 300), (3, False, 500), (0, True, 600)])
+def test_random_schedules_equal_a_plain_loop(most_state_pages, windowed, seeds):
     totals = Counter()
     for seed in range(seeds):
         try:
-            totals.update(simulate(seed, min(most_state_pages, 1 + seed % 3))._asdict())
+            totals.update(simulate(seed, min(most_state_pages, 1 + seed % 3), windowed)._asdict())
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
@@ -283,6 +320,20 @@ def test_a_snapshot_outlasts_those_made_while_its_reply_was_written():
     finish(engine, [[2] * 30])
     finish(engine, [[3] * 200])
     assert [finish(engine, [[token] * 30], max_tokens=0)[0].cached for token in (1, 2)] == [16, 0]
+
+
+@pytest.mark.parametrize("full_pages", [0, 1])
+def test_a_long_sequence_holds_one_window_and_a_chats_next_turn_finds_it(full_pages):
+    """All of its 40 blocks would take 200 pages or more."""
+    windows = {"positions": 32, "pages": 5, "full_pages": full_pages}
+    engine, history, held = Engine(FakeRunner(blocks=75, windows=windows)), list(range(40)) * 15, []
+    engine.add(Request("first", history, Sampling(max_tokens=40, ignore_eos=True)))
+    while engine.busy:
+        history = history + [token for update in engine.step() for token in update.tokens]
+        held.append(75 - engine.stats().free_blocks)
+    assert max(held[-20:]) == 40 * full_pages + 3 * 5
+    assert finish(engine, [[*history, 1, 2]])[0].cached == 624
+    assert engine.stats().preemptions == 0
 
 
 def test_the_cache_is_shared_only_within_a_salt_and_by_those_who_use_it():

@@ -88,7 +88,7 @@ def test_each_rows_tiles_cover_just_the_blocks_that_it_shares():
 @pytest.mark.parametrize(
     "model",
     [
-        {"heads": 16, "kv_heads": 1, "dim": 64, "turned": 32, "extras": "norm gates"},
+        {"heads": 16, "kv_heads": 1, "dim": 64, "turned": 32, "extras": "norm gates sinks"},
         {"heads": 6, "kv_heads": 2, "dim": 48, "int8": True},
         {"heads": 2, "kv_heads": 1, "dim": 16, "window": 100},
     ],
@@ -103,9 +103,10 @@ def test_the_kernels_read_a_shared_prefix_through_the_first_rows_table_alone(dev
     tables = [[numbers.setdefault(block, len(numbers) + 1) for block in table] for table in tables_of(*paths)]
     plan.decodes, plan.shared = sharing.arrange(decodes_of(tables, rows=2), BLOCK)
     qkv, attention, kv, _ = attention_case(kernels, getattr(torch, half), block=BLOCK, decodes=[900] * 12, **model)
-    layout = lay_out(plan, kernels.tile_rows(attention), [])
+    tile_rows = kernels.tile_rows(attention) * (2 if attention.gated else 1)
+    layout = lay_out(plan, tile_rows, [])
     fields = layout.shape.fields(torch.from_numpy(layout.data))
-    batch = batch_of([(span.start, span.rows) for span in plan.decodes], [], 15, 1)
+    batch = batch_of([(span.start, span.rows) for span in plan.decodes], [], 15, tile_rows)
     for slot, span in enumerate(plan.decodes):
         batch.blocks[slot, : len(span.seq.blocks)] = torch.tensor(span.seq.blocks)
     shared = Shared(tiles=fields.shared_tiles, rows=torch.nn.functional.pad(fields.shared_rows, (0, 0, 0, 1)))

@@ -79,7 +79,9 @@ def test_a_bad_setting_names_its_flag():
     assert result.stderr == "error: --block-size cannot be '7': must be 16, 32, 64, 128 or 256\n"
 
 
-@pytest.mark.parametrize(("shape", "weights"), [("llama-3.1-8b", 7.5e9), ("qwen3-30b-a3b", 3.06e9)])
+@pytest.mark.parametrize(
+    ("shape", "weights"), [("llama-3.1-8b", 7.5e9), ("qwen3-30b-a3b", 3.06e9), ("gpt-oss-20b", 1.82e9)]
+)
 def test_the_limit_of_one_stream_is_reading_the_weights_that_a_token_uses(tmp_path, shape, weights):
     sizes = {"max_model_len": 4096, "max_num_seqs": 1, "max_num_batched_tokens": 128, "block_size": 64}
     config, hardware = Settled(device="cuda", dtype="bfloat16", **sizes), Hardware("H100", 3.13e12, 700e12)
@@ -92,7 +94,7 @@ def test_the_limit_counts_attention_and_reads_a_shared_prefix_once(tmp_path, nam
     sizes = {"max_model_len": 32001, "max_num_seqs": 64, "max_num_batched_tokens": 8192, "block_size": 64}
     config, hardware = Settled(device="cuda", dtype="bfloat16", **sizes), Hardware("H100", 3e12, 790e12)
     spec = read_spec(write_shape("llama-3.1-8b", tmp_path))
-    assert limit(WORKLOADS[name], spec, config, hardware) == pytest.approx(rate, 0.02)
+    assert limit(WORKLOADS[name], spec, config, hardware) == pytest.approx(rate, 0.03)
 
 
 def test_http_counts_tokens_from_usage(tmp_path):

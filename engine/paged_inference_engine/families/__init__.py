@@ -16,7 +16,10 @@ from ..model.spec import ModelSpec
 from .bert import bert, roberta
 from .clef import with_decision_head
 from .config import Config
+from .gemma3 import gemma3, gemma3_text
+from .gemma4 import gemma4, gemma4_text, gemma4_unified, gemma4_unified_text
 from .gpt2 import gpt2
+from .gpt_oss import gpt_oss
 from .granite import granite, granite_moe
 from .llama import llama
 from .mistral import ministral3, mistral, mistral3
@@ -30,7 +33,14 @@ from .summaries import with_summary
 # By `model_type`, which is how Transformers chooses. Trainers rename the class, as in FSDPLlamaForCausalLM.
 FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "bert": bert,
+    "gemma3": gemma3,
+    "gemma3_text": gemma3_text,
+    "gemma4": gemma4,
+    "gemma4_text": gemma4_text,
+    "gemma4_unified": gemma4_unified,
+    "gemma4_unified_text": gemma4_unified_text,
     "gpt2": gpt2,
+    "gpt_oss": gpt_oss,
     "granite": granite,
     "granitemoe": granite_moe,
     "llama": llama,

@@ -16,7 +16,7 @@ NEEDED = {
 
 
 class RopeConfig(Config):
-    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = Field(
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: Annotated[float, Field(gt=1)]
@@ -61,6 +61,11 @@ class RopeConfig(Config):
         turned = int(head_dim * self.partial_rotary_factor)
         if turned < 2 or turned % 2:
             raise ValueError(f"has RoPE turn {turned} of a head's {head_dim} channels, and it turns them in pairs")
+        if self.rope_type == "proportional":  # pairs span the whole head, and the slowest stand still
+            turning = [each / (self.factor or 1) for each in plain(self.rope_theta, head_dim)[: turned // 2]]
+            return RopeSpec(
+                frequencies=(*turning, *[0.0] * ((head_dim - turned) // 2)), original_positions=self.original
+            )
         frequencies, long_frequencies, amplitude = plain(self.rope_theta, turned), None, 1.0
         if self.rope_type == "longrope":
             long_frequencies = _divided(frequencies, self.long_factor, "long_factor")

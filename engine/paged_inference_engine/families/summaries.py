@@ -58,6 +58,8 @@ def _classes(model: ModelSpec, labels: int, padding: _Padding) -> SummarySpec:
 def _answer(model: ModelSpec, task: TokenScorer) -> SummarySpec:
     if not model.causal:
         raise SetupError("an encoder cannot score by the logits of a next token: it needs a classifier")
+    if model.logit_cap:
+        raise SetupError("scoring by two tokens is not supported for a model that caps its logits")
     if max(task.yes, task.no or 0) >= model.vocab_size:
         raise SetupError(f"the tokens that give the score must be below {model.vocab_size}, the vocabulary's size")
     return SummarySpec(rule=PoolingRule(positions="last", at_once=False), answers=task)

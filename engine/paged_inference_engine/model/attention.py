@@ -41,7 +41,7 @@ def load_attention(
     *,
     rotation: Rotation | None,
     cache_index: int,
-    int8_cache: bool,
+    balanced: bool,  # for an int8 cache
 ) -> AttentionPart[Packed]:
     norm, qkv = reader.norm(spec.norm), reader.split_outputs(spec.qkv)
     attention = Attention(
@@ -55,10 +55,13 @@ def load_attention(
         k_norm=reader.norm(spec.k_norm) if spec.k_norm else None,
         gated=spec.gated,
         causal=spec.causal,
+        norms_values=spec.norms_values,
+        sinks=reader.exact(spec.sinks, (spec.heads,), (site.group.share(spec.heads),)) if spec.sinks else None,
+        borrows=spec.borrows is not None,
     )
     if spec.gated:
         qkv = _with_gates_last(qkv, attention)
-    if int8_cache:
+    if balanced:
         qkv, attention = balance(qkv, norm, attention)
     out = reader.pack(reader.split_inputs(spec.out))
     return AttentionPart(

@@ -1,6 +1,6 @@
 """The one forward pass. Families differ only in their parts, and devices only in `ops`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic
 
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from ..ops.interface import Ops
 from ..ops.records import Batch, Linear, Norm, Packed, Stores
 from .decision_head import DecisionHead
+from .layer_inputs import LayerInputs
 from .part import Part
 from .summary_head import Dense
 
@@ -19,11 +20,13 @@ class Decoder(Generic[Packed]):
     embedding_scale: float
     position_embedding: Tensor | None
     segment_embedding: Tensor | None  # for the first text of a pair, and the second
+    layer_inputs: LayerInputs[Packed] | None
     parts: list[Part]
     norm: Norm
     head: Linear[Packed] | None  # only the leading rank has a head, and only one of the three
     decision_head: DecisionHead | None
     summary_head: list[Dense]
+    logit_cap: float | None  # `head` divides by it
 
     def forward(self, batch: Batch, stores: Stores) -> Tensor:
         """Put every row into its sequence's memory, and return the hidden states of the output rows."""
@@ -34,6 +37,8 @@ class Decoder(Generic[Packed]):
             x += self.position_embedding.index_select(0, batch.positions)
         if self.segment_embedding is not None:
             x += self.segment_embedding.index_select(0, (batch.positions >= batch.second_texts[batch.slots]).int())
+        if self.layer_inputs:
+            batch = replace(batch, layer_inputs=self.layer_inputs(x, batch.tokens))
         for part in self.parts:
             x = part(x, batch, stores)
         if stores.hidden is not None:
@@ -44,4 +49,5 @@ class Decoder(Generic[Packed]):
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head
-        return self.ops.linear(hidden, self.head, norm=self.norm)
+        logits = self.ops.linear(hidden, self.head, norm=self.norm)
+        return logits.tanh_().mul_(self.logit_cap) if self.logit_cap else logits

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ops.records import Batch, Experts, Linear, Norm, Packed, Stores
 from ..ops.weight import Weight
-from ..weights.experts import read_routed, read_router, read_shared, stacked, stored_layout
+from ..weights.experts import read_biases, read_routed, read_router, read_shared, stacked, stored_layout
 from ..weights.reader import Reader
 from .part import Site
 from .spec import ExpertsSpec
@@ -58,6 +58,9 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
                 up=reader.pack(Linear(up)),
                 down=reader.pack(Linear(down, scale=spec.scale)),
             )
+    biases, router_norm = read_biases(reader, layout, count=spec.count, hidden=hidden, width=spec.width), None
+    if spec.router_gains:
+        router_norm = Norm(reader.exact(spec.router_gains, (hidden,)) * hidden**-0.5, None, spec.norm.eps)
     experts = Experts(
         router=router,
         up=reader.prepare(stacks.up),
@@ -66,5 +69,11 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
         renormalize=spec.renormalize,
         scale=spec.scale,
         shared=bool(spec.shared and not apart),
+        activation=spec.activation,
+        router_norm=router_norm,
+        router_bias=biases.router,
+        up_bias=biases.up,
+        down_bias=biases.down,
+        share_scales=reader.exact(spec.share_scales, (spec.count,)) if spec.share_scales else None,
     )
     return ExpertsPart(site=site, norm=reader.norm(spec.norm), experts=experts, apart=apart)

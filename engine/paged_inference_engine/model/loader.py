@@ -25,9 +25,10 @@ from .decision_head import DecisionHead
 from .decoder import Decoder
 from .delta import load_delta
 from .experts import load_experts
+from .layer_inputs import load_layer_input, load_layer_inputs
 from .mlp import load_mlp
-from .part import Part, Site
-from .spec import AttentionSpec, DeltaSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
+from .part import Ending, Part, Site
+from .spec import AttentionSpec, DeltaSpec, ExpertsSpec, LayerInputSpec, MlpSpec, ModelSpec, PartSpec
 from .summary_head import Dense, answer_logit, load_dense
 
 # Random layers soon make all rows alike, and they would all choose the same few experts. Embeddings that outweigh the
@@ -53,11 +54,15 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
     near_logits = replace(reader, code="float") if reader.code == "fp8" else reader
     rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # layers share it
+    # A layer that borrows K could not follow a change to it.
+    balanced = config.kv_cache_dtype == "int8" and spec.keepers == spec.attentions
     cache_indexes, state_indexes = count(), count()
 
     def load_part(part: PartSpec, last_layer: bool) -> Part:
         checkpoint.unmap()
-        site = Site(ops=ops, group=group, drops_rows=last_layer and not spec.decision_head)
+        site = Site(
+            ops=ops, group=group, drops_rows=last_layer and not spec.decision_head, ending=_ending(part, reader)
+        )
         source = near_logits if last_layer else reader
         match part:
             case AttentionSpec():
@@ -66,8 +71,8 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
                     source,
                     site,
                     rotation=rotation(part.rope) if part.rope else None,
-                    cache_index=next(cache_indexes),
-                    int8_cache=config.kv_cache_dtype == "int8",
+                    cache_index=next(cache_indexes) if part.borrows is None else part.borrows,
+                    balanced=balanced,
                 )
             case DeltaSpec():
                 return load_delta(part, source, site, state_index=next(state_indexes))
@@ -75,6 +80,8 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
                 return load_mlp(part, source, site)
             case ExpertsSpec():
                 return load_experts(part, source, site)
+            case LayerInputSpec():
+                return load_layer_input(part, source, site)
         assert_never(part)
 
     embedding, head = _embedding_and_head(spec, reader)
@@ -83,15 +90,18 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         weights = _open([spec.decision_head.file], spec, config, group.device)
         vocabulary = head.widen().to(dtype)
         decision_head, head = DecisionHead(spec.decision_head, weights, final_norm=norm, vocabulary=vocabulary), None
+    head_scale = spec.logit_scale / (spec.logit_cap or 1)
     decoder = Decoder(
         ops=ops,
         embedding=embedding,
-        embedding_scale=spec.embedding_scale,
+        embedding_scale=torch.tensor(spec.embedding_scale, dtype=dtype).item(),  # rounded, as Gemma was trained
+        layer_inputs=load_layer_inputs(spec.layer_inputs, near_logits, spec.vocab_size) if spec.layer_inputs else None,
         position_embedding=_position_embedding(spec, reader),
         segment_embedding=_segment_embedding(spec, reader),
         parts=[load_part(part, n == len(spec.layers)) for n, layer in enumerate(spec.layers, 1) for part in layer],
         norm=norm,
-        head=None if head is None or spec.summary else near_logits.pack(Linear(head, scale=spec.logit_scale)),
+        head=None if head is None or spec.summary else near_logits.pack(Linear(head, scale=head_scale)),
+        logit_cap=spec.logit_cap,
         decision_head=decision_head,
         summary_head=_summary_head(spec, config, reader, head) if group.leads else [],
     )
@@ -100,6 +110,14 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     if group.leads:  # the others skip the head and some biases
         checkpoint.check_all_read((*spec.ignored, FOR_ACTIVATIONS) if spec.quantization else spec.ignored)
     return decoder
+
+
+def _ending(part: PartSpec, reader: Reader[Packed]) -> Ending | None:
+    if isinstance(part, DeltaSpec | ExpertsSpec) or not part.ending:
+        return None
+    return Ending(
+        reader.norm(part.ending.norm), reader.exact(part.ending.scale, (1,)).item() if part.ending.scale else 1.0
+    )
 
 
 def _open(files: list[Path], spec: ModelSpec, config: Settled, device: torch.device) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""The part that is one MLP."""
+"""The part that is one MLP, perhaps with experts beside it."""
 
 from dataclasses import dataclass
 from typing import Generic
@@ -7,8 +7,18 @@ from torch import Tensor
 
 from ..ops.records import Activation, Batch, Linear, Norm, Packed, Stores
 from ..weights.reader import Reader
+from .experts import ExpertsPart, load_experts
 from .part import Site
 from .spec import MlpSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Beside(Generic[Packed]):
+    """See `BesideSpec`. The part has an ending, so these experts add to nothing."""
+
+    experts: ExpertsPart[Packed]
+    mlp_norm: Norm
+    experts_norm: Norm
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,19 +28,32 @@ class MlpPart(Generic[Packed]):
     up: Linear[Packed]
     activation: Activation
     down: Linear[Packed]
+    beside: Beside[Packed] | None
 
     def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
         site, adapters = self.site, self.site.kept_adapters(batch)
         x, norm = site.enter(x, self.norm)
         wide = site.linear(x, self.up, adapters, norm=norm, activation=self.activation)
-        return site.group.sum(site.linear(wide, self.down, adapters, add_to=site.residual(x)))
+        y = site.group.sum(site.linear(wide, self.down, adapters, add_to=site.residual(x)))
+        if beside := self.beside:
+            routed = beside.experts(x, batch, stores)
+            y = site.ops.add_normed(site.ops.normalize(y, beside.mlp_norm), routed, beside.experts_norm, 1.0)
+        return site.end(x, y)
 
 
 def load_mlp(spec: MlpSpec, reader: Reader[Packed], site: Site[Packed]) -> MlpPart[Packed]:
+    beside = None
+    if spec.beside:
+        beside = Beside(
+            experts=load_experts(spec.beside.experts, reader, site),
+            mlp_norm=reader.norm(spec.beside.mlp_norm),
+            experts_norm=reader.norm(spec.beside.experts_norm),
+        )
     return MlpPart(
         site=site,
         norm=reader.norm(spec.norm),
         up=reader.pack(reader.split_outputs(spec.up)),
         activation=spec.activation,
         down=reader.pack(reader.split_inputs(spec.down)),
+        beside=beside,
     )

@@ -15,6 +15,14 @@ class Part(Protocol):
         """The hidden states with this part's output added. It may overwrite `x`."""
 
 
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """See `EndingSpec`."""
+
+    norm: Norm
+    scale: float
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Site(Generic[Packed]):
     """Where a part runs."""
@@ -22,6 +30,7 @@ class Site(Generic[Packed]):
     ops: Ops[Packed]
     group: Group
     drops_rows: bool  # the last layer, once every row is in its memory, goes on with only those that yield logits
+    ending: Ending | None = None
 
     def kept_rows(self, batch: Batch) -> Tensor | None:
         """None is all."""
@@ -52,11 +61,15 @@ class Site(Generic[Packed]):
         return ops.adapted(x, layer, adapters, activation=activation, add_to=add_to)
 
     def residual(self, x: Tensor) -> Tensor | None:
-        """The ranks' outputs are summed, so only one of them adds the part's input."""
-        return x if self.group.leads else None
+        """What a part's last product adds to. The ranks' outputs are summed, so only one of them has its input."""
+        return x if self.group.leads and not self.ending else None
+
+    def end(self, x: Tensor, y: Tensor) -> Tensor:
+        """The part's result, from its input and the sum of the ranks' last products."""
+        return self.ops.add_normed(x, y, self.ending.norm, self.ending.scale) if self.ending else y
 
     def add_mixed(self, x: Tensor, mixed: Tensor, out: Linear[Packed], batch: Batch) -> Tensor:
         """x + out(mixed), for a part that mixes rows. No row needs another after it, so it drops those not kept."""
         if (kept := self.kept_rows(batch)) is not None:
             x, mixed = x.index_select(0, kept), mixed.index_select(0, kept)
-        return self.group.sum(self.linear(mixed, out, self.kept_adapters(batch), add_to=self.residual(x)))
+        return self.end(x, self.group.sum(self.linear(mixed, out, self.kept_adapters(batch), add_to=self.residual(x))))

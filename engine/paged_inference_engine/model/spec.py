@@ -14,6 +14,16 @@ from ..pooling_rule import PoolingRule
 from ..weights.spec import ExpertLayout, LinearSpec, NormSpec, Piece, SharedExpert
 from .rope import RopeSpec
 
+Activation = Literal["gelu", "exact_gelu", "swiglu", "geglu", "clamped_swiglu"]
+
+
+@dataclass(frozen=True, slots=True)
+class EndingSpec:
+    """A norm of a part's output, before that is added to its input."""
+
+    norm: NormSpec
+    scale: str | None = field(default=None, compare=False)  # one stored number, which multiplies the sum
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AttentionSpec:
@@ -30,6 +40,10 @@ class AttentionSpec:
     k_norm: NormSpec | None = None
     gated: bool = False  # as stored, each head of Q is followed by as many gates for its result
     causal: bool = True  # otherwise each position sees the whole prompt
+    norms_values: bool = False
+    sinks: str | None = field(default=None, compare=False)
+    borrows: int | None = None  # it has only Q, and reads the KV of this one of `ModelSpec.keepers`
+    ending: EndingSpec | None = None
 
     @property
     def width(self) -> int:
@@ -92,7 +106,9 @@ class MlpSpec:
     norm: NormSpec
     up: LinearSpec
     down: LinearSpec
-    activation: Literal["swiglu", "gelu", "exact_gelu"]
+    activation: Activation
+    beside: "BesideSpec | None" = None
+    ending: EndingSpec | None = None
 
     @property
     def width(self) -> int:
@@ -100,14 +116,14 @@ class MlpSpec:
 
     @property
     def divided(self) -> dict[str, int]:
-        return {"MLP units": self.width}
+        return {"MLP units": self.width} | (self.beside.experts.divided if self.beside else {})
 
     @property
     def working_values(self) -> int:
-        return self.norm.width + 4 * self.width
+        return self.norm.width + 4 * self.width + (self.beside.experts.working_values if self.beside else 0)
 
     def weights_read(self, rows: float) -> float:
-        return self.up.size + self.down.size
+        return self.up.size + self.down.size + (self.beside.experts.weights_read(rows) if self.beside else 0)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -120,6 +136,11 @@ class ExpertsSpec:
     renormalize: bool
     scale: float = 1.0  # of the result
     shared: SharedExpert | None = None  # beside `count` and `chosen`
+    activation: Activation = "swiglu"
+    router_gains: str | None = field(
+        default=None, compare=False
+    )  # of the router's own norm, over the root of its width
+    share_scales: str | None = field(default=None, compare=False)
 
     @property
     def divided(self) -> dict[str, int]:
@@ -136,7 +157,50 @@ class ExpertsSpec:
         return self.norm.width * (self.count + used * 3 * self.width)
 
 
-PartSpec = AttentionSpec | DeltaSpec | MlpSpec | ExpertsSpec
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BesideSpec:
+    """Experts that read the same input as an MLP. The two results are each normed, and then summed."""
+
+    experts: ExpertsSpec
+    mlp_norm: NormSpec
+    experts_norm: NormSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerInputSpec:
+    """Adds this layer's own embedding of the token, gated by the hidden state. Every rank does all of it."""
+
+    layer: int = field(compare=False)
+    gate: LinearSpec
+    out: LinearSpec
+    ending: EndingSpec
+
+    @property
+    def width(self) -> int:
+        return self.out.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {}
+
+    @property
+    def working_values(self) -> int:
+        return 2 * (self.width + self.gate.inputs)
+
+    def weights_read(self, rows: float) -> float:
+        return self.gate.size + self.out.size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerInputsSpec:
+    """Makes those embeddings: a table's row, plus a normed product with the token's usual embedding."""
+
+    table: str
+    projection: LinearSpec
+    norm: NormSpec
+
+
+PartSpec = AttentionSpec | DeltaSpec | MlpSpec | ExpertsSpec | LayerInputSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -186,11 +250,14 @@ class ModelSpec:
     position_embedding: str | None = None
     first_position: int = 0  # its row for position 0
     segments: SegmentsSpec | None = None
+    layer_inputs: LayerInputsSpec | None = None
     layers: tuple[tuple[PartSpec, ...], ...]
     norm: NormSpec
     head: str = "lm_head.weight"
     tied_head: bool
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits are this times tanh(logit / this)
+    outgrows_float16: bool = False
     decision_head: DecisionHeadSpec | None = None  # it takes the place of `head`
     summary: SummarySpec | None = None  # and so does this
     classifier: tuple[str, ...] = ("score",)  # the layers of its head, where it is saved ForSequenceClassification
@@ -207,8 +274,12 @@ class ModelSpec:
 
     @property
     def attentions(self) -> list[AttentionSpec]:
-        """The parts that keep KV, in order."""
         return [part for part in self.parts if isinstance(part, AttentionSpec)]
+
+    @property
+    def keepers(self) -> list[AttentionSpec]:
+        """The parts that keep KV, in order."""
+        return [attention for attention in self.attentions if attention.borrows is None]
 
     @property
     def deltas(self) -> list[DeltaSpec]:
@@ -230,7 +301,7 @@ class ModelSpec:
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(part, ExpertsSpec) for part in self.parts)
+        return any(isinstance(part, ExpertsSpec) or (isinstance(part, MlpSpec) and part.beside) for part in self.parts)
 
     def weights_read(self, rows: float = math.inf) -> float:
         """In all the layers. By default, all that they hold."""

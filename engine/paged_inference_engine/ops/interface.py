@@ -32,6 +32,9 @@ class Ops(Protocol[Packed]):
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         """On its own, for values that are needed twice. `linear` and `mix` do it on the way."""
 
+    def add_normed(self, x: Tensor, y: Tensor, norm: Norm, scale: float) -> Tensor:
+        """(x + norm(y)) * scale"""
+
     def linear(
         self,
         x: Tensor,
@@ -63,7 +66,7 @@ class Ops(Protocol[Packed]):
         """
 
     def tile_rows(self, attention: Attention) -> int:
-        """The most rows in one of `Batch.tiles`."""
+        """The rows that it takes at a time. Longer `Batch.tiles` are divided."""
 
     def attend(self, qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         """Norm and rotate Q and K, store K and V, then attend. [rows, Q K V] gives [rows, heads * dim].

@@ -5,7 +5,9 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
-Activation = Literal["swiglu", "gelu", "exact_gelu"]  # swiglu's gates are the first half of its input; gelu uses tanh
+# The gated ones take the first half of their input as gates. gelu and geglu use tanh. The last is gpt-oss's.
+Activation = Literal["gelu", "exact_gelu", "swiglu", "geglu", "clamped_swiglu"]
+CLAMP, CLAMPED_SLOPE = 7.0, 1.702
 Code = Literal["float", "fp8", "int8"]  # what a plain weight is to become
 Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only they look inside
 
@@ -17,6 +19,11 @@ FAR_ROWS = 1024  # see `Far`
 LARGEST_KV = 65504.0  # float16's limit
 CONV_HISTORY = 3  # earlier tokens that a delta net's convolution reads
 INPUT_ROWS = 4  # one token's inputs to one head of a delta net: Q, K, V, and a row that starts with strength and decay
+
+
+def halves(activation: Activation | None) -> int:
+    """Inputs for each of its outputs."""
+    return 2 if activation in ("swiglu", "geglu", "clamped_swiglu") else 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,7 +63,7 @@ class Norm:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Experts(Generic[Packed]):
-    """SwiGLU MLPs. A row goes to the `chosen` that its router scores highest, and each has its share of a softmax."""
+    """Gated MLPs. A row goes to the `chosen` that its router scores highest, and each has its share of a softmax."""
 
     router: Tensor  # [expert, hidden]
     up: Packed  # [expert, gates then what they gate, hidden]
@@ -65,6 +72,12 @@ class Experts(Generic[Packed]):
     renormalize: bool  # the softmax is over the chosen, not over all
     scale: float = 1.0  # of the result
     shared: bool = False  # every row also takes the last expert, which is no rival: its share is a sigmoid
+    activation: Activation = "swiglu"
+    router_norm: Norm | None = None  # if the router has its own
+    router_bias: Tensor | None = None
+    up_bias: Tensor | None = None  # [expert, outputs]
+    down_bias: Tensor | None = None
+    share_scales: Tensor | None = None  # float32 [expert]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -87,6 +100,9 @@ class Attention:
     k_norm: Norm | None = None
     gated: bool = False  # a gate for each channel of Q follows V, and its sigmoid multiplies the result
     causal: bool = True  # otherwise each chunk is a whole prompt, all of which its rows see, and no KV need be kept
+    norms_values: bool = False  # with no gain, and the epsilon of `k_norm`
+    sinks: Tensor | None = None  # float32 [head]: one more score in each softmax, which has no value
+    borrows: bool = False  # its input is Q alone, and an earlier layer has stored the KV
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -106,6 +122,14 @@ class Delta:
     norm: Norm  # of each head's result, before SiLU of the output gate multiplies it
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Spread:
+    """Where the heads of a layer with a window lie. Its table lists an entry of `pages` pages for each block."""
+
+    places: Tensor  # int32 [kv head, 2]: which of those, and its K in page 0, counting the heads of `KV.data`
+    pages: int
+
+
 @dataclass(frozen=True, slots=True)
 class KV:
     """One layer's cache. A value beyond LARGEST_KV, or NaN, is stored as 0.
@@ -115,6 +139,7 @@ class KV:
 
     data: Tensor  # [K or V, block, kv head, token, dim]
     scales: Tensor | None  # float16 [K or V, block, kv head, token], when `data` is int8
+    spread: Spread | None = None  # with one, `data` is the whole arena, and its first dimension is (slab, K or V)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -147,6 +172,7 @@ class Table:
 
     header: Tensor
     blocks: Tensor
+    windows: Tensor  # see `Spread`
     states: Tensor  # the pages of the slot's recurrent state
     tokens: Tensor
 
@@ -163,7 +189,7 @@ class Tips:
 class Shared:
     """Prefixes that several rows see whole. Attending to those apart is optional, and changes no result.
 
-    A tile leaves a *part* for each of its rows, numbered tile * `Ops.tile_rows` + row. A run of rows has consecutive
+    A tile leaves a *part* for each of its rows, numbered tile * `Batch.tile_rows` + row. A run of rows has consecutive
     tiles, which divide its prefix.
     """
 
@@ -194,6 +220,7 @@ class Batch:
     """One step's rows: the decodes, then the chunks, then padding. All tensors are int32."""
 
     blocks: Tensor  # Table.blocks
+    window_pages: Tensor  # Table.windows
     state_pages: Tensor  # Table.states
     state_lengths: Tensor  # [slot], strided like them: the positions that a decoding slot's state holds
     lengths: Tensor  # [slot], likewise
@@ -203,8 +230,10 @@ class Batch:
     tokens: Tensor  # [rows]
     decodes: Tensor  # the leading `slots`, with -1 where the row is no decode
     tiles: Tensor  # [tiles, 2]: first row and row count of each piece of a chunk; padding has no rows
+    tile_rows: int  # the most in one
     chunks: Tensor  # likewise for whole chunks, with the padding last
     outputs: Tensor | None  # the rows that need logits; None is all
+    layer_inputs: Tensor | None = None  # [rows, layer, width], in a model that has them
     shared: Shared | None = None
     far: Far | None = None
     adapters: Tensor | None = None  # [rows], -1 for none. None if no row has one

@@ -1,7 +1,8 @@
 """The pool's pages on the device: the one place that knows their layout, and so their size.
 
-A page is the KV of one block. It has a *slab* for the K and for the V of each layer that attends, and the arena is
-ordered by slab, so that a layer's KV is one tensor. A recurrent state reads several pages' slabs as rows of float32.
+A page is the KV of one block. It has a *slab* for the K and for the V of each layer that sees every position, and
+the arena is ordered by slab, so that a layer's KV is one tensor. Layers with a window lay their heads side by side in
+the slabs of several pages. A recurrent state reads several pages' slabs as rows of float32.
 """
 
 import math
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.spec import ModelSpec
-from ..ops.records import CONV_HISTORY, INPUT_ROWS, KV, States, Stores
+from ..model.spec import AttentionSpec, ModelSpec
+from ..ops.records import CONV_HISTORY, INPUT_ROWS, KV, Spread, States, Stores
 from ..schedule.plan import Move
 from ..settled import Settled
 from .slots import upload
@@ -21,9 +22,11 @@ class Arena:
     """This rank's."""
 
     def __init__(self, spec: ModelSpec, config: Settled, pages: int, device: torch.device) -> None:
-        (kv_heads, dim), *others = {(attention.kv_heads, attention.dim) for attention in spec.attentions}
+        windowed = [attention for attention in spec.keepers if attention.window]
+        full = [attention for attention in spec.keepers if not attention.window]
+        (kv_heads, dim), *others = {(attention.kv_heads, attention.dim) for attention in full or windowed}
         assert not others, "slabs have one size"
-        heads = len(spec.attentions), 2, pages, kv_heads // config.tensor_parallel_size, config.block_size
+        heads = len(full or windowed), 2, pages, kv_heads // config.tensor_parallel_size, config.block_size
         int8 = config.kv_cache_dtype == "int8"
         dtype = getattr(torch, config.dtype)
         data = _zeros((*heads, dim), torch.int8 if int8 else dtype, device)
@@ -33,8 +36,19 @@ class Arena:
         self.page_bytes = data.nbytes // pages + (0 if scales is None else scales.nbytes // pages)
         self.page_bytes += 0 if hidden is None else hidden[0].nbytes
         states, self.state_pages = self._place_states(spec, config)
-        kv = [KV(data[layer], None if scales is None else scales[layer]) for layer in range(len(data))]
+        whole = (KV(data[layer], None if scales is None else scales[layer]) for layer in range(len(data)))
+        spread = self._place_windows(windowed, config, data, scales)
+        self.full_pages, self.window_pages = (
+            min(1, len(full)),
+            spread[0].spread.pages if spread and spread[0].spread else 0,
+        )
+        kv = [spread.pop(0) if attention.window else next(whole) for attention in spec.keepers]
         self.stores = Stores(kv=kv, states=states, hidden=hidden)
+
+    @property
+    def block_pages(self) -> int:
+        """That hold one block of every layer."""
+        return self.full_pages + self.window_pages
 
     def move(self, moves: list[Move]) -> None:
         """In order. A copy reads all its pages before it writes any, since the two lists may overlap."""
@@ -46,6 +60,24 @@ class Arena:
                 words.index_copy_(1, target, words.index_select(1, source))
             else:
                 words.index_fill_(1, target, 0)
+
+    def _place_windows(
+        self, layers: list[AttentionSpec], config: Settled, data: Tensor, scales: Tensor | None
+    ) -> list[KV]:
+        if not layers:
+            return []
+        (kv_heads, dim), *others = {(layer.kv_heads // config.tensor_parallel_size, layer.dim) for layer in layers}
+        assert not others, "heads have one size"
+        slabs, _, pages, _, block_size, _ = data.shape
+        view = data.view(2 * slabs, pages, -1, block_size, dim)
+        if scales is not None and dim != data.shape[-1]:
+            scales = _zeros(view.shape[:-1], scales.dtype, data.device)
+            self.page_bytes += scales.nbytes // pages
+        slab_heads, heads = view.shape[2], torch.arange(len(layers) * kv_heads, dtype=torch.int32)
+        slab = heads // slab_heads
+        places = torch.stack([slab // slabs, slab % slabs * 2 * pages * slab_heads + heads % slab_heads], 1)
+        entry_pages, scales = int(places[-1, 0]) + 1, None if scales is None else scales.view(view.shape[:-1])
+        return [KV(view, scales, Spread(own.to(data.device, copy=True), entry_pages)) for own in places.split(kv_heads)]
 
     def _place_states(self, spec: ModelSpec, config: Settled) -> tuple[list[States], int]:
         """Each delta net's rows, and how many pages hold them all."""

@@ -25,10 +25,11 @@ def check_num_blocks(spec: ModelSpec, config: Settled) -> None:
 
 
 def count_blocks(spec: ModelSpec, config: Settled, device: torch.device) -> int:
-    if config.num_blocks:
-        return config.num_blocks
+    """In pages."""
     sizes = one_page(spec, config)
-    each, fewest = sizes.page_bytes, sizes.state_pages + 1
+    if config.num_blocks:
+        return config.num_blocks * sizes.block_pages
+    each, fewest = sizes.page_bytes, sizes.state_pages + sizes.block_pages
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
@@ -51,11 +52,15 @@ def count_blocks(spec: ModelSpec, config: Settled, device: torch.device) -> int:
 def _working_bytes(spec: ModelSpec, config: Settled) -> int:
     """A bound on all that steps allocate, which the GPU tests check at the largest batch."""
     row = 2 * spec.hidden + max(sum(part.working_values for part in layer) for layer in spec.layers)
+    row += 3 * spec.layer_inputs.projection.outputs if spec.layer_inputs else 0
     forward = 2 * config.max_num_batched_tokens * row * config.itemsize  # once for the graphs, once without
     sampler = 6 * max(config.max_num_seqs, SCORED_ROWS) * spec.vocab_size * 4 + 64 * PENALIZED_TOKENS
     slot_table = 5 * config.max_num_seqs * config.max_model_len
     decision = 16 * config.max_model_len * spec.hidden if spec.decision_head else 0  # a prompt, normed in float32
     far = far_attention(spec, config)
     gathered = math.prod(space_shape(far, config)) * config.itemsize if far else 0
+    slot_table += (
+        4 * config.max_num_seqs * config.max_model_len // config.block_size * one_page(spec, config).window_pages
+    )
     widened = 2 * config.itemsize * spec.largest_matrix if spec.quantization else 0
     return forward + sampler + slot_table + decision + gathered + widened

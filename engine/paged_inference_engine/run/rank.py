@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api import Limits
+from ..api import Limits, WindowPages
 from ..group import Group
 from ..model.attention import AttentionPart
 from ..model.decoder import Decoder
@@ -17,6 +17,7 @@ from ..model.loader import Setup, load_decoder
 from ..model.spec import ModelSpec
 from ..ops.interface import ops_for
 from ..ops.records import FAR_ROWS, LENGTH, PREVIOUS_LENGTH, SECOND_TEXT, Batch, Far, FarRun, Shared, Tips
+from ..settled import Settled
 from .arena import Arena
 from .budget import count_blocks
 from .far_runs import FAR_MULTIPLE, far_attention, least_pairs, space_shape
@@ -37,12 +38,10 @@ class Rank:
         group.connect()
         pages = group.least(count_blocks(spec, config, device))
         self.arena = Arena(spec, config, pages, device)
-        state_tokens = self.arena.state_pages * config.block_size
-        pool_tokens = pages * config.block_size - state_tokens
-        self.limits = Limits(spec.vocab_size, config.max_model_len, pool_tokens=pool_tokens, state_tokens=state_tokens)
+        self.limits = _limits(spec, config, self.arena, pages)
         self.slots = SlotTable(config, self.limits, self.arena.state_pages, device)
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
-        self.tile_rows = min(map(self._ops.tile_rows, attentions))
+        self.tile_rows = max(map(self._ops.tile_rows, attentions))
         far = far_attention(spec, config)
         if far and not (torch.backends.cudnn.is_available() and torch.cuda.get_device_capability(device) == (9, 0)):
             far = None
@@ -80,6 +79,7 @@ class Rank:
         positions, tokens = self._ops.locate(table, fields.slots, fields.positions, decodes)
         batch = Batch(
             blocks=table.blocks,
+            window_pages=table.windows,
             state_pages=table.states,
             state_lengths=table.header[:, PREVIOUS_LENGTH],
             lengths=table.header[:, LENGTH],
@@ -89,6 +89,7 @@ class Rank:
             tokens=tokens,
             decodes=decodes.slots,
             tiles=fields.tiles,
+            tile_rows=self.tile_rows,
             chunks=fields.chunks,
             outputs=fields.outputs if shape.tiles else None,
             shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.shares else None,
@@ -119,3 +120,14 @@ class Rank:
                 shape = Shape(rows=FAR_ROWS, decodes=0, tiles=1, outputs=1, drafts=False, far=True)
                 run = FarRun(slot=0, rows=range(FAR_ROWS), positions=FAR_MULTIPLE)
                 self._forward(abridged, shape, upload(shape.blank().data, self.device), [run])
+
+
+def _limits(spec: ModelSpec, config: Settled, arena: Arena, pages: int) -> Limits:
+    size, context = config.block_size, config.max_model_len
+    if window := max(attention.window for attention in spec.attentions):
+        windows = WindowPages(
+            positions=window, pages=arena.window_pages, full_pages=arena.full_pages, block_size=size, total=pages
+        )
+        return Limits(spec.vocab_size, context, pool_tokens=windows.longest(context), windows=windows)
+    state_tokens = arena.state_pages * size
+    return Limits(spec.vocab_size, context, pool_tokens=pages * size - state_tokens, state_tokens=state_tokens)

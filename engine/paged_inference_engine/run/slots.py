@@ -31,15 +31,21 @@ def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
 class SlotTable:
     def __init__(self, config: Settled, limits: Limits, state_pages: int, device: torch.device) -> None:
         self._vocab_size = limits.vocab_size
-        self._states_at = HEADER + (limits.context // config.block_size // 4 + 1) * 4
+        blocks = (limits.context // config.block_size // 4 + 1) * 4
+        self._windows_at = HEADER + blocks
+        self._states_at = self._windows_at + (blocks * limits.windows.pages if limits.windows else 0)
         self._tokens_at = self._states_at + -(-state_pages // 4) * 4
         self._width = self._tokens_at + (limits.context // 4 + 1) * 4
         self._cells = torch.zeros(config.max_num_seqs, self._width, dtype=torch.int32, device=device)
-        header, blocks, states, tokens = self._cells.tensor_split([HEADER, self._states_at, self._tokens_at], 1)
-        self.table = Table(header=header, blocks=blocks, states=states, tokens=tokens)
+        edges = [HEADER, self._windows_at, self._states_at, self._tokens_at]
+        header, full, windows, states, tokens = self._cells.tensor_split(edges, 1)
+        self.table = Table(header=header, blocks=full, windows=windows, states=states, tokens=tokens)
 
     def changes(self, plan: Plan) -> Changes | None:
-        runs = [(write.slot, HEADER + write.index, write.blocks) for write in plan.table_writes]
+        runs = [
+            (write.slot, (self._windows_at if write.windowed else HEADER) + write.index, write.blocks)
+            for write in plan.table_writes
+        ]
         for seq in plan.loads:
             runs += [(seq.slot, 0, self._header(seq)), (seq.slot, self._tokens_at, seq.tokens)]
             if seq.state:

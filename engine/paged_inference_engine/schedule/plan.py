@@ -38,6 +38,7 @@ class TableWrite:
     slot: int
     index: int
     blocks: list[int]
+    windowed: bool = False  # for the table of the layers that have a window
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

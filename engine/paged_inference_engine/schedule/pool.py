@@ -19,6 +19,11 @@ def root(salt: str, adapter: str | None) -> bytes:
     return blake2s(repr((salt, adapter)).encode()).digest()
 
 
+def page_identity(block: bytes, index: int) -> bytes:
+    """For one of several pages that belong to a block. It is longer than any block's."""
+    return block + index.to_bytes(4)
+
+
 class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
@@ -39,6 +44,11 @@ class BlockPool:
                 break
             found.append(block)
         return found
+
+    def find_whole(self, block: bytes, pages: int) -> list[int]:
+        """Pages are evicted one at a time, and a set that lacks one is gone."""
+        found = self.find(page_identity(block, index) for index in range(pages))
+        return found if len(found) == pages else []
 
     def take(self, count: int, shared: list[int]) -> list[int] | None:
         """Hold `shared` and `count` fresh blocks, or nothing if they do not all fit."""
@@ -62,6 +72,10 @@ class BlockPool:
     def publish(self, block: int, digest: bytes) -> None:
         if digest not in self._by_hash:
             self._by_hash[digest], self._hash_of[block] = block, digest
+
+    def publish_whole(self, pages: list[int], block: bytes) -> None:
+        for index, page in enumerate(pages):
+            self.publish(page, page_identity(block, index))
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # a prefix outlives its continuations

@@ -69,7 +69,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         plan, budget, preemptions = Plan(), self._config.max_num_batched_tokens, self._preemptions
-        self._memory.begin(plan)
+        self._memory.begin(self._running, plan)
         drafts = min(self._config.speculative_tokens, min(DRAFT_ROWS, budget) // max(1, len(self._running)) - 1)
         for seq in self._running:  # preemption shortens this list from its unplanned end
             if not budget:
@@ -129,7 +129,8 @@ class Scheduler:
         if reused is None:
             return False
         self._running.append(self._waiting.popleft())
-        seq.slot, seq.loaded, seq.planned = self._free_slots.pop(), length, reused
+        self._free_slots.pop()
+        seq.loaded, seq.planned = length, reused
         plan.loads.append(seq)
         if not seq.announced:
             seq.announced = True
@@ -139,7 +140,9 @@ class Scheduler:
         return True
 
     def _plan_chunk(self, plan: Plan, seq: Sequence, budget: int) -> int:
-        start, end = seq.planned, min(seq.loaded, seq.planned + budget, *seq.cuts)
+        if not self._make_room(plan, seq, 1):
+            return 0
+        start, end = seq.planned, self._memory.reach(seq, min(seq.loaded, seq.planned + budget, *seq.cuts), plan)
         scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
         samples = 1 if end == seq.loaded and end < seq.limit else 0  # after the last chunk, if a token may follow
         span = _span(seq, rows=end - start, samples=samples)
@@ -154,16 +157,22 @@ class Scheduler:
         if drafts > 0 and len(seq.tokens) >= seq.draft_at and not seq.steered:
             rows = min(1 + drafts, seq.limit - seq.planned - 1)
             seq.draft_at = len(seq.tokens) + seq.draft_pause
+        if not self._make_room(plan, seq, rows):
+            return 0
+        plan.decodes.append(_span(seq, rows=rows, samples=rows))
+        seq.planned += rows
+        return rows
+
+    def _make_room(self, plan: Plan, seq: Sequence, rows: int) -> bool:
+        """By preempting the youngest, if need be. False if that was `seq` itself."""
         while not self._memory.extend(seq, rows, plan):
             youngest = self._running[-1]
             self._release(youngest)
             self._waiting.appendleft(youngest)
             self._preemptions += 1
             if youngest is seq:
-                return 0
-        plan.decodes.append(_span(seq, rows=rows, samples=rows))
-        seq.planned += rows
-        return rows
+                return False
+        return True
 
     def _commit_scores(self, span: Span, result: StepResult, row: int) -> None:
         seq, scored = span.seq, span.scored

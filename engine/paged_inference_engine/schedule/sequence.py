@@ -42,6 +42,8 @@ class Sequence:
         self.slot = -1
         self.epoch = 0  # rises at each release, which voids the spans still in flight
         self.blocks: list[int] = []
+        self.window: list[int] = []  # the pages of its windowed layers' entries
+        self.window_from = 0  # the block of the first
         self.state: list[int] = []  # the pages of its recurrent state, if the model has one
         self.cuts: list[int] = []  # positions ahead at which a chunk must end, for a snapshot of that state
         self.loaded = 0  # tokens that the host put in the slot; later ones are sampled there

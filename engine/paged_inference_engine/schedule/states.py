@@ -54,8 +54,7 @@ class States:
             if pages := self._pool.take(self.pages, []):
                 plan.moves.append(Move(source=seq.state, target=pages))
                 self._spoiled.update(pages)
-                for index, page in enumerate(pages):
-                    self._pool.publish(page, _page_identity(block, index))
+                self._pool.publish_whole(pages, block)
                 self._pool.release(pages)
         self._due.clear()
 
@@ -73,14 +72,7 @@ class States:
             self.refresh(self._block_before(seq, seq.published * self._block_size))
 
     def _find(self, block: bytes) -> list[int]:
-        """Pages are evicted one at a time, and a snapshot that lacks one is gone."""
-        pages = self._pool.find(_page_identity(block, index) for index in range(self.pages))
-        return pages if len(pages) == self.pages else []
+        return self._pool.find_whole(block, self.pages)
 
     def _block_before(self, seq: Sequence, position: int) -> bytes:
         return seq.hashes(position // self._block_size, self._block_size)[-1]
-
-
-def _page_identity(block: bytes, index: int) -> bytes:
-    """Longer than any block's."""
-    return block + index.to_bytes(4)

@@ -128,7 +128,7 @@ class RandomWeights:
         if len(shape) > 1:
             mean, spread = 0.0, self._spreads.get(name, shape[-1] ** -0.5)
         else:
-            mean, spread = 1.0 if name.endswith("weight") else 0.0, 0.02  # a gain, or a bias
+            mean, spread = 1.0 if name.endswith(("weight", "scale", "scalar")) else 0.0, 0.02  # a gain, or a bias
         weight = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
         return weight.normal_(mean, spread, generator=generator)[part]
 

@@ -9,7 +9,7 @@ from ..api import SetupError
 from ..ops.weight import Weight
 from .checkpoint import ALL
 from .reader import Reader
-from .spec import ExpertLayout, SharedExpert, StackedExperts
+from .spec import ExpertLayout, InterleavedExperts, SharedExpert, StackedExperts
 
 
 class Stacks(NamedTuple):
@@ -19,6 +19,12 @@ class Stacks(NamedTuple):
     @property
     def form(self) -> tuple[object, ...]:
         return self.up.form, self.down.form
+
+
+class Biases(NamedTuple):
+    router: Tensor | None = None
+    up: Tensor | None = None
+    down: Tensor | None = None
 
 
 def stored_layout(reader: Reader[Any], layouts: tuple[ExpertLayout, ...]) -> ExpertLayout:
@@ -35,12 +41,25 @@ def read_router(reader: Reader[Any], name: str, *, rows: int, hidden: int) -> Te
 
 def read_routed(reader: Reader[Any], layout: ExpertLayout, *, count: int, hidden: int, width: int) -> Stacks:
     read, share = reader.matrices.read, reader.group.share
+    if isinstance(layout, InterleavedExperts):
+        pairs = read(layout.gate_up, (count, 2 * width, hidden), share(2 * width), transposed=True)
+        up = _join([pairs.rows(slice(first, None, 2)) for first in (0, 1)], layout.gate_up)
+        return Stacks(up, read(layout.down, (count, hidden, width), ALL, share(width), transposed=True))
     if isinstance(layout, StackedExperts):
         halves = [read(layout.gate_up, (count, 2 * width, hidden), share(width, first)) for first in (0, width)]
         return Stacks(_join(halves, layout.gate_up), read(layout.down, (count, hidden, width), ALL, share(width)))
     names = layout.gate, layout.up, layout.down
     each = [_read_one(reader, [name.format(expert) for name in names], hidden, width) for expert in range(count)]
     return stacked(each, layout.down)
+
+
+def read_biases(reader: Reader[Any], layout: ExpertLayout, *, count: int, hidden: int, width: int) -> Biases:
+    """The ranks' results are summed, so only one of them has the last."""
+    if not isinstance(layout, InterleavedExperts):
+        return Biases()
+    pairs = reader.small(f"{layout.gate_up}_bias", (count, 2 * width))[:, reader.group.share(2 * width)]
+    down = reader.small(f"{layout.down}_bias", (count, hidden)) if reader.group.leads else None
+    return Biases(reader.small(layout.router_bias, (count,)), torch.cat([pairs[:, ::2], pairs[:, 1::2]], 1), down)
 
 
 def read_shared(reader: Reader[Any], shared: SharedExpert, *, hidden: int, width: int) -> Stacks:

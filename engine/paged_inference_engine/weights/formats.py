@@ -21,7 +21,7 @@ AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in it
 def is_quantized(checkpoint: Safetensors, name: str) -> bool:
     if checkpoint.has(name):
         return checkpoint.dtype(name) not in ("BF16", "F16", "F32", "F64")
-    return checkpoint.has(f"{name}_packed") or checkpoint.has(_beside(name, "qweight"))
+    return any(map(checkpoint.has, (f"{name}_packed", f"{name}_blocks", _beside(name, "qweight"))))
 
 
 def read_quantized(checkpoint: Safetensors, quantization: Quantization, name: str, shape: Shape) -> Weight:
@@ -29,6 +29,8 @@ def read_quantized(checkpoint: Safetensors, quantization: Quantization, name: st
     matrix = _Matrix(checkpoint, quantization, name, shape)
     if checkpoint.has(_beside(name, "qweight")) and quantization.zeros:
         return matrix.awq() if quantization.zeros == "awq" else matrix.gptq()
+    if checkpoint.has(f"{name}_blocks"):
+        return matrix.mxfp4_blocks()
     stored = name if checkpoint.has(name) else f"{name}_packed"
     match stored.removeprefix(name), checkpoint.dtype(stored) if checkpoint.has(stored) else None:
         case "", "F8_E4M3":
@@ -90,6 +92,12 @@ class _Matrix:
     def mxfp4(self) -> Weight:
         scales = self._read(f"{self._name}_scale", *self._rows, self._inputs // 32, dtype=torch.uint8)
         return Weight(self._read(f"{self._name}_packed", *self._rows, self._inputs // 2), "mxfp4", 32, scales=scales)
+
+    def mxfp4_blocks(self) -> Weight:
+        """gpt-oss's."""
+        scales = self._read(f"{self._name}_scales", *self._rows, self._inputs // 32, dtype=torch.uint8)
+        blocks = self._read(f"{self._name}_blocks", *scales.shape, 16, dtype=torch.uint8)
+        return Weight(blocks.flatten(-2), "mxfp4", 32, scales=scales)
 
     def packed_int4(self) -> Weight:
         """compressed-tensors'."""

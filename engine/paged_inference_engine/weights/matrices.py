@@ -25,10 +25,19 @@ class Matrices:
         """As stored."""
         return isinstance(self.checkpoint, Safetensors) and is_quantized(self.checkpoint, name)
 
-    def read(self, name: str, shape: Shape, outputs: slice = ALL, inputs: slice = ALL) -> Weight:
+    def read(
+        self, name: str, shape: Shape, outputs: slice = ALL, inputs: slice = ALL, *, transposed: bool = False
+    ) -> Weight:
+        """`transposed` is how a plain one is stored. Quantising turns it the usual way round."""
+        experts = [ALL] * len(shape[:-2])
+        if transposed and self.checkpoint.has(name):
+            if self.is_quantized(name):
+                raise SetupError(f"{name} is quantised and transposed, which is not supported")
+            stored = self.checkpoint.read(name, (*shape[:-2], shape[-1], shape[-2]), (*experts, inputs, outputs))
+            return Weight(stored.mT.to(self.dtype))
         whole = self._quantized(name, shape)
         if whole is None:
-            return Weight(self.checkpoint.read(name, shape, (*[ALL] * len(shape[:-2]), outputs, inputs)).to(self.dtype))
+            return Weight(self.checkpoint.read(name, shape, (*experts, outputs, inputs)).to(self.dtype))
         if any((edge or 0) % whole.inputs_per_code for edge in (inputs.start, inputs.stop)):
             raise SetupError(f"--tp would split a byte of {name}: choose fewer ranks")
         return whole.rows(outputs).columns(inputs)

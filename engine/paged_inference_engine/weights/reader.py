@@ -35,11 +35,11 @@ class Reader(Generic[Packed]):
         return self.matrices.dtype
 
     def tensor(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
-        return self._plain(name, shape, part).to(self.dtype)
+        return self.plain(name, shape, part).to(self.dtype)
 
     def exact(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
         """In float32, whatever the engine's precision."""
-        return self._plain(name, shape, part).float()
+        return self.plain(name, shape, part).float()
 
     def small(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Whole, and never packed."""
@@ -73,7 +73,8 @@ class Reader(Generic[Packed]):
         more = tuple(map(self.prepare, layer.more))
         return Linear(self.prepare(layer.weight), layer.bias, layer.scale, layer.low_rank, more)
 
-    def _plain(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
+    def plain(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
+        """In the type that it is stored in."""
         if self.matrices.is_quantized(name):
             raise SetupError(f"{name} is quantised, which is supported only for the layers' products and the head")
         return self.checkpoint.read(name, shape, part)
@@ -81,11 +82,8 @@ class Reader(Generic[Packed]):
     def _linear(self, spec: LinearSpec, outputs: list[slice], inputs: slice, bias: bool) -> Linear[Weight]:
         weights, biases = [], []
         for piece, rows in zip(spec.pieces, outputs, strict=True):
-            name = f"{piece.name}.weight"
-            if spec.transposed and self.checkpoint.has(name):  # quantising turns it the usual way round
-                weights.append(Weight(self.tensor(name, (spec.inputs, piece.stored), (inputs, rows)).T))
-            else:
-                weights.append(self.matrices.read(name, (piece.stored, spec.inputs), rows, inputs))
+            name, shape = f"{piece.name}.weight", (piece.stored, spec.inputs)
+            weights.append(self.matrices.read(name, shape, rows, inputs, transposed=spec.transposed))
             if bias:
                 biases.append(self.tensor(f"{piece.name}.bias", (piece.stored,), (rows,)))
         first, *more = _fused(weights)

@@ -72,7 +72,17 @@ class SeparateExperts:
     down: str
 
 
-ExpertLayout = StackedExperts | SeparateExperts
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InterleavedExperts:
+    """Stacked, but each gate is followed by what it gates, plain matrices are transposed, and all have biases."""
+
+    router: str
+    router_bias: str
+    gate_up: str  # a bias's name ends in _bias
+    down: str
+
+
+ExpertLayout = StackedExperts | SeparateExperts | InterleavedExperts
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -92,6 +92,8 @@ class Remote:
         if not self.stats.total_blocks:
             return 0
         limits = self.welcome.info.limits
+        if limits.windows:
+            return limits.windows.block_size
         return (limits.pool_tokens + limits.state_tokens) // self.stats.total_blocks
 
     @property
@@ -153,7 +155,7 @@ class Remote:
             self._link = None
 
     def _pool_tokens_for(self, entry: Entry) -> int:
-        return entry.choice.length + self.welcome.info.limits.state_tokens
+        return self.welcome.info.limits.held_tokens(entry.choice.length)
 
     def _has_blocks(self, entry: Entry) -> bool:
         return self._waiting_tokens + self._pool_tokens_for(entry) < self.free_tokens

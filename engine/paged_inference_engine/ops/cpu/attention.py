@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import KV, LARGEST_KV, Attention, Batch, Rotation
+from ..records import KV, LARGEST_KV, Attention, Batch, Rotation, Spread
 from .linear import normalize
 
 GATHERED = 2**13  # positions to copy for one call; sequences that share a prefix could add up to far more than the pool
@@ -23,11 +23,16 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         return _attend_within_chunks(qkv, attention, batch)
     heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
     dtype = kv.data.dtype if kv.scales is None else qkv.dtype  # to attend in
-    step = _step(batch, kv.data.shape, dtype, attention.rotation, attention.window)
-    rows = qkv.view(len(qkv), -1, dim)[: step.rows, : heads + 2 * kv_heads]
-    qk = rows[:, : heads + kv_heads]
-    if attention.q_norm and attention.k_norm:
-        qk.copy_(torch.cat([normalize(qk[:, :heads], attention.q_norm), normalize(qk[:, heads:], attention.k_norm)], 1))
+    step = _step(batch, kv.data.shape, dtype, attention.rotation, attention.window, kv.spread)
+    given = 0 if attention.borrows else kv_heads
+    rows = qkv.view(len(qkv), -1, dim)[: step.rows, : heads + 2 * given]
+    qk = rows[:, : heads + given]
+    if attention.q_norm:
+        rows[:, :heads] = normalize(qk[:, :heads], attention.q_norm)
+    if attention.k_norm:
+        qk[:, heads:] = normalize(qk[:, heads:], attention.k_norm)
+        if attention.norms_values:
+            rows[:, heads + given :] = F.rms_norm(rows[:, heads + given :].float(), [dim], eps=attention.k_norm.eps)
     if step.turn:
         cos, sin = step.turn
         turned = qk if cos.shape[2] == dim else qk[:, :, : cos.shape[2]]
@@ -35,13 +40,9 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         turned.mul_(cos).addcmul_(swapped, sin)
     if step.query_scales is not None:
         rows[:, :heads].mul_(step.query_scales)
-    q, new = rows.to(dtype).split_with_sizes((heads, 2 * kv_heads), 1)
-    new = new.where(new.abs() < LARGEST_KV, 0).flatten(0, 1)
-    if kv.scales is not None:
-        scales = (new.abs().amax(1).float() / 127).clamp_(min=1e-6).half()
-        kv.scales.view(-1).index_copy_(0, step.places, scales)
-        new = (new.float() / scales[..., None]).round_().clamp_(-127, 127).to(torch.int8)
-    kv.data.view(-1, dim).index_copy_(0, step.places, new)
+    q, new = rows.to(dtype).split_with_sizes((heads, 2 * given), 1)
+    if given:
+        _store(new, kv, step.places)
 
     results = []
     for group in step.groups:
@@ -50,7 +51,9 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         if kv.scales is not None:
             seen = (seen * kv.scales.flatten(0, 2).index_select(0, group.heads)[..., None].float()).to(dtype)
         keys, values = seen.view(2, sequences, kv_heads, length, dim).unbind()
-        if count == 1:  # the heads that share K and V pose as rows, which reads them once
+        if attention.sinks is not None:
+            result = _attend_with_sinks(q[group.rows], keys, values, group.mask, attention.scale, attention.sinks)
+        elif count == 1:  # the heads that share K and V pose as rows, which reads them once
             queries = q[group.rows].view(sequences, kv_heads, -1, dim)
             result = F.scaled_dot_product_attention(queries, keys, values, group.mask, scale=attention.scale)
         else:
@@ -63,6 +66,24 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         results.append(q.new_zeros(len(qkv) - step.rows, heads * dim))
     attended = torch.cat(results) if len(results) > 1 else results[0]
     return attended * qkv[:, -heads * dim :].sigmoid() if attention.gated else attended
+
+
+def _store(new: Tensor, kv: KV, places: Tensor) -> None:
+    new = new.where(new.abs() < LARGEST_KV, 0).flatten(0, 1)
+    if kv.scales is not None:
+        scales = (new.abs().amax(1).float() / 127).clamp_(min=1e-6).half()
+        kv.scales.view(-1).index_copy_(0, places, scales)
+        new = (new.float() / scales[..., None]).round_().clamp_(-127, 127).to(torch.int8)
+    kv.data.view(-1, new.shape[1]).index_copy_(0, places, new)
+
+
+def _attend_with_sinks(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, sinks: Tensor) -> Tensor:
+    """The library's attention has no place for them."""
+    sequences, kv_heads, _, dim = keys.shape
+    queries = q.view(sequences, mask.shape[2], kv_heads, -1, dim)
+    scores = torch.einsum("srkgd,skpd->skgrp", queries, keys).float().mul_(scale).add_(mask[:, None])
+    totals = torch.logaddexp(scores.logsumexp(4, keepdim=True), sinks.view(kv_heads, -1, 1, 1))
+    return torch.einsum("skgrp,skpd->srkgd", scores.sub_(totals).exp_().to(values.dtype), values)
 
 
 def _attend_within_chunks(qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
@@ -98,13 +119,27 @@ class _Step:
 
 
 @lru_cache(maxsize=2)  # with and without a window
-def _step(batch: Batch, cache_shape: torch.Size, dtype: torch.dtype, rotation: Rotation | None, window: int) -> _Step:
-    """The indexes that all layers share."""
-    _, total, kv_heads, size, _ = cache_shape
+def _step(
+    batch: Batch,
+    cache_shape: torch.Size,
+    dtype: torch.dtype,
+    rotation: Rotation | None,
+    window: int,
+    spread: Spread | None,
+) -> _Step:
+    """The indexes that all layers without a window share."""
+    _, total, page_heads, size, _ = cache_shape
     rows = int((batch.slots >= 0).sum())
     slots, positions = batch.slots[:rows].long(), batch.positions[:rows].long()
-    first_heads = torch.arange(2)[:, None] * total * kv_heads + torch.arange(kv_heads)  # of block 0: [K or V, kv head]
-    heads = batch.blocks[slots, positions // size].long()[:, None] * kv_heads + first_heads.flatten()
+    in_entry, in_first_page = spread.places.long().unbind(1) if spread else (0, torch.arange(page_heads))
+    first_heads = torch.arange(2)[:, None] * total * page_heads + in_first_page  # [K or V, kv head]
+
+    def heads_of(slots: Tensor, blocks: Tensor) -> Tensor:
+        """With two more dimensions: K or V, and kv head."""
+        tables, columns = (batch.window_pages, blocks * spread.pages) if spread else (batch.blocks, blocks)
+        return tables[slots[..., None, None], columns[..., None, None] + in_entry] * page_heads + first_heads
+
+    heads = heads_of(slots, positions // size).flatten(1)
     turn = query_scales = None
     if rotation:
         cos, sin = rotation.table[positions, None].chunk(2, 2)
@@ -117,11 +152,11 @@ def _step(batch: Batch, cache_shape: torch.Size, dtype: torch.dtype, rotation: R
         at = positions[span].view(sequences, 1, count, 1)
         start = max(0, int(at.min()) + 1 - window) // size if window else 0
         stop = int(at.max()) // size + 1
-        blocks = batch.blocks[slots[span][::count], start:stop].long()
+        seen_heads = heads_of(slots[span][::count, None], torch.arange(start, stop)[None])
         behind = at - torch.arange(start * size, stop * size)
         seen = (behind >= 0) & (behind < window) if window else behind >= 0
         mask = torch.where(seen, 0.0, -torch.inf).to(dtype)
-        return _Group(span, (blocks[None, :, None] * kv_heads + first_heads[:, None, :, None]).flatten(), mask)
+        return _Group(span, seen_heads.permute(2, 0, 3, 1).flatten(), mask)
 
     groups, first = [], 0
     lengths = positions[: int((batch.decodes >= 0).sum())].tolist()

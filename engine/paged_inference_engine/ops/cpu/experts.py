@@ -5,22 +5,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..records import Experts, Norm
-from .linear import normalize, swiglu
+from .linear import activate, normalize
 from .packing import Products
 
 
 def mix(x: Tensor, experts: Experts[Products], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
     """`slots` is not needed: only a CUDA graph pads a step."""
-    x = normalize(x, norm)
-    shares, chosen = _choose(F.linear(x, experts.router), experts)
+    given, x = x, normalize(x, norm)
+    routed = normalize(given, experts.router_norm) if experts.router_norm else x
+    shares, chosen = _choose(F.linear(routed, experts.router, experts.router_bias), experts)
     expert_of_pair, pairs = chosen.flatten().sort(stable=True)  # a pair is a row and one of its experts
     used, counts = (each.tolist() for each in expert_of_pair.unique_consecutive(return_counts=True))
 
-    def multiply(inputs: Tensor, products: Products) -> Tensor:
-        return torch.cat([products[expert](rows) for expert, rows in zip(used, inputs.split(counts), strict=True)])
+    def multiply(inputs: Tensor, products: Products, biases: Tensor | None) -> Tensor:
+        y = torch.cat([products[expert](rows) for expert, rows in zip(used, inputs.split(counts), strict=True)])
+        return y if biases is None else y.add_(biases[expert_of_pair])
 
     rows = pairs // chosen.shape[1]
-    results = multiply(swiglu(multiply(x[rows], experts.up)), experts.down) * shares.view(-1, 1)[pairs]
+    wide = activate(multiply(x[rows], experts.up, experts.up_bias), experts.activation)
+    results = multiply(wide, experts.down, experts.down_bias) * shares.view(-1, 1)[pairs]
     y = torch.zeros_like(x) if add_to is None else add_to.float()
     return y.index_add_(0, rows, results, alpha=experts.scale)
 
@@ -29,6 +32,8 @@ def _choose(scores: Tensor, experts: Experts[Products]) -> tuple[Tensor, Tensor]
     shares, chosen = (scores[:, :-1] if experts.shared else scores).softmax(1).topk(experts.chosen)
     if experts.renormalize:
         shares /= shares.sum(1, keepdim=True)
+    if experts.share_scales is not None:
+        shares *= experts.share_scales[chosen]
     if experts.shared:
         return torch.cat([shares, scores[:, -1:].sigmoid()], 1), F.pad(chosen, (0, 1), value=scores.shape[1] - 1)
     return shares, chosen

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import Activation, Linear, Norm
+from ..records import CLAMP, CLAMPED_SLOPE, Activation, Linear, Norm, halves
 from .packing import Products
 
 
@@ -26,7 +26,7 @@ def linear(
         y += layer.bias
     if layer.scale != 1:
         y *= layer.scale
-    y = _activate(y, activation)
+    y = activate(y, activation)
     return y if add_to is None else y.add_(add_to)
 
 
@@ -40,20 +40,24 @@ def adapted(
         (rows,) = (adapters == adapter).nonzero(as_tuple=True)
         by_matrix = x[rows].float() @ low_rank.down[:, adapter].mT @ low_rank.up[:, adapter].T
         y.index_add_(0, rows, by_matrix.gather(0, matrices.expand(1, len(rows), -1))[0].to(y.dtype))
-    return _activate(y, activation)
+    return activate(y, activation)
 
 
-def _activate(y: Tensor, activation: Activation | None) -> Tensor:
-    if activation == "swiglu":
-        return swiglu(y)
-    if activation:
+def activate(y: Tensor, activation: Activation | None) -> Tensor:
+    """It may overwrite `y`."""
+    if activation is None:
+        return y
+    if halves(activation) == 1:
         return torch.ops.aten.gelu_(y, approximate="tanh" if activation == "gelu" else "none")
-    return y
+    gate, up = y.chunk(2, 1)
+    if activation == "clamped_swiglu":
+        gate = gate.clamp(max=CLAMP)
+        return (gate * CLAMPED_SLOPE).sigmoid_().mul_(gate).mul_(up.clamp_(-CLAMP, CLAMP).add_(1))
+    return (F.silu(gate) if activation == "swiglu" else F.gelu(gate, approximate="tanh")).mul_(up)
 
 
-def swiglu(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, 1)
-    return F.silu(gate).mul_(up)
+def add_normed(x: Tensor, y: Tensor, norm: Norm, scale: float) -> Tensor:
+    return normalize(y, norm).add_(x).mul_(scale)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from triton import cdiv
 from triton.language import constexpr
 
-from ..records import Activation, Linear
+from ..records import Activation, Linear, halves
 from ..weight import Weight
 from .launch import await_inputs, launch
 from .linear import linear, result_in, takes_many_rows
@@ -56,7 +56,7 @@ def adapted(
         INPUTS=inputs, ROWS=tiling.rows, DEPTH=max(16, tiling.down_bytes // (rank * x.itemsize)),
         EARLY=takes_many_rows(x, layer),
     )  # fmt: skip
-    result = y.new_empty(rows, outputs // 2) if activation == "swiglu" else y
+    result = y.new_empty(rows, outputs // 2) if halves(activation) == 2 else y
     tile_outputs = tiling.outputs if rank <= 128 else 32
     launch(
         expand, grid=(cdiv(outputs, tile_outputs), row_tiles),
@@ -102,8 +102,8 @@ def expand(
     y, narrow, up, matrices, adapters, rows, result, sizes,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, TOGETHER: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A tile of `y`, plus its rows' adapters, TOGETHER at a time. Under swiglu it has gates and what they gate."""
-    HALVES: tl.constexpr = 2 if result.ACTIVATION == "swiglu" else 1
+    """A tile of `y`, plus its rows' adapters, TOGETHER at a time. It has gates beside what they gate."""
+    HALVES: tl.constexpr = result.HALVES
     COLUMNS: tl.constexpr = OUTPUTS // HALVES
     first_column, place = tl.program_id(0) * COLUMNS, tl.arange(0, OUTPUTS)
     column = first_column + place % COLUMNS

@@ -52,7 +52,11 @@ class _Layer(NamedTuple):
 
 
 def tile_rows(attention: Attention) -> int:
-    return max(1, PREFILL_TILE // (attention.heads // attention.kv_heads))
+    return max(1, _tile_queries(attention) // (attention.heads // attention.kv_heads))
+
+
+def _tile_queries(attention: Attention) -> int:
+    return PREFILL_TILE if attention.dim <= 256 else PREFILL_TILE // 2  # as the registers allow
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
@@ -67,7 +71,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         q_turn=_turn(attention.q_norm, rope, query_scales),
         k_turn=_turn(attention.k_norm, rope, None),
     )
-    if not batch.independent:
+    if not (batch.independent or attention.borrows):
         launch(
             store, grid=(len(qkv),), num_warps=2,
             qkv=qkv, slots=batch.slots, positions=batch.positions, k_turn=layer.k_turn, cache=layer.cache,
@@ -86,12 +90,14 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
 def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **arguments: object) -> None:
     """A kernel whose programs each take several rows, for one KV head."""
     tiling, cache_rows = _prefill_tiling(layer), layer.cache.data.view(-1, layer.attention.dim)
-    keys = min(tiling.keys, layer.cache.BLOCK_SIZE.value)
+    keys, pieces = min(tiling.keys, layer.cache.BLOCK_SIZE.value), cdiv(batch.tile_rows, tile_rows(layer.attention))
+    by_tma = hopper() and layer.padded_dim <= 256
     launch(
-        kernel, grid=(layer.attention.kv_heads, count), num_warps=tiling.warps, num_stages=tiling.stages,
+        kernel, grid=(layer.attention.kv_heads, count, pieces), num_warps=tiling.warps, num_stages=tiling.stages,
         qkv=layer.qkv, slots=batch.slots, positions=batch.positions, q_turn=layer.q_turn, cache=layer.cache,
-        descriptor=TensorDescriptor.from_tensor(cache_rows, [keys, layer.padded_dim]) if hopper() else None,
-        heads=layer.heads, QUERIES=max(layer.padded_group, PREFILL_TILE), KEYS=keys, **arguments,
+        descriptor=TensorDescriptor.from_tensor(cache_rows, [keys, layer.padded_dim]) if by_tma else None,
+        heads=layer.heads, QUERIES=max(layer.padded_group, _tile_queries(layer.attention)), KEYS=keys, PIECES=pieces,
+        **arguments,
     )  # fmt: skip
 
 
@@ -105,11 +111,12 @@ def _attend_chunks(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> No
     _launch_tiles(
         prefill, layer, batch, len(batch.tiles),
         out=layer.out, tiles=batch.tiles, lengths=batch.lengths, prefixes=prefixes, far=far,
+        sinks=layer.attention.sinks,
     )  # fmt: skip
 
 
 def _attend_shared(layer: _Layer, batch: Batch, shared: Shared) -> Prefixes:
-    rows = tile_rows(layer.attention)
+    rows = batch.tile_rows
     parts = layer.new_parts(len(shared.tiles) * rows, layer.attention.heads)
     prefixes = Prefixes(tiles=shared.tiles, rows=shared.rows, parts=parts, TILE_ROWS=constexpr(rows))
     _launch_tiles(shared_prefix, layer, batch, len(shared.tiles), prefixes=prefixes)
@@ -125,8 +132,9 @@ def _attend_decodes(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> N
     launch(
         decode, grid=(attention.kv_heads, all_pieces), num_warps=tiling.warps, num_stages=tiling.stages,
         qkv=layer.qkv, out=layer.out, parts=parts, slots=batch.decodes, positions=batch.positions, prefixes=prefixes,
-        rows=rows, q_turn=layer.q_turn, k_turn=layer.k_turn, cache=layer.cache, heads=layer.heads,
-        QUERIES=max(16, layer.padded_group), KEYS=keys, PIECES=pieces, TRIM=tiling.trim, STORE=batch.independent,
+        rows=rows, sinks=attention.sinks, q_turn=layer.q_turn, k_turn=layer.k_turn, cache=layer.cache,
+        heads=layer.heads, QUERIES=max(16, layer.padded_group), KEYS=keys, PIECES=pieces, TRIM=tiling.trim,
+        STORE=batch.independent and not attention.borrows,
     )  # fmt: skip
     launch(
         merge, grid=(attention.heads, split_rows), num_warps=1,
@@ -146,18 +154,25 @@ def _heads(attention: Attention) -> Heads:
         SCALE=constexpr(attention.scale),
         GATED=constexpr(attention.gated),
         CAUSAL=constexpr(attention.causal),
-        IN_ROW=constexpr(attention.heads * (2 if attention.gated else 1) + 2 * attention.kv_heads),
+        NORMS_VALUES=constexpr(attention.norms_values),
+        IN_ROW=constexpr(
+            attention.heads * (2 if attention.gated else 1) + (0 if attention.borrows else 2 * attention.kv_heads)
+        ),
     )
 
 
 def _cache(kv: KV, batch: Batch) -> Cache:
-    *_, block_size, dim = kv.data.shape
+    *_, page_heads, block_size, dim = kv.data.shape
+    tables = batch.window_pages if kv.spread else batch.blocks
     return Cache(
         data=kv.data,
         scales=kv.scales,
         values_at=kv.data.stride(0) // dim,
-        block_tables=batch.blocks,
-        table_stride=batch.blocks.stride(0),
+        block_tables=tables,
+        table_stride=tables.stride(0),
+        places=kv.spread.places if kv.spread else None,
+        ENTRY_PAGES=constexpr(kv.spread.pages if kv.spread else 1),
+        PAGE_HEADS=constexpr(page_heads),
         BLOCK_SIZE=constexpr(block_size),
     )
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .kv import cache_row, unpadded
+from .kv import cache_row, head_place, unpadded
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 PART_TAIL = tl.constexpr(4)  # after the result of part of a context: the log of its weight, padded to 16 bytes
@@ -27,11 +27,11 @@ def accumulate(
     """
     SCALE: tl.constexpr = LOG2_E * heads.SCALE
     weighted, top, total = softmax
-    key = tl.arange(0, KEYS)
+    key, place = tl.arange(0, KEYS), head_place(cache, blocks, kv_head, heads)
     # From 0: in a loop from `start`, Triton 3.7 and 3.8 lose the tiles' alignment and load one value at a time.
     for done in range(0, stop - start, KEYS):
         first = start + done
-        row = tl.multiple_of(cache_row(cache, blocks, first, kv_head, heads), KEYS)
+        row = tl.multiple_of(cache_row(cache, place, first), KEYS)
         keys = _tile(cache, descriptor, row, stop - first, heads, KEYS, TRIM).to(query.dtype)
         scores = tl.dot(query, keys.T, input_precision="ieee")
         if cache.scales is not None:
@@ -71,6 +71,28 @@ def join(softmax, result, log_weight):
     new_top = tl.maximum(top, log_weight)
     weight, decay = tl.exp2(log_weight - new_top), tl.exp2(top - new_top)
     return weighted * decay[:, None] + result * weight[:, None], new_top, total * decay + weight
+
+
+@triton.jit
+def join_sinks(softmax, sinks, q_head, live):
+    """For [n, 1] heads. A sink takes its weight from the others, and has no value."""
+    scores = tl.load(sinks + q_head, live, -float("inf")).reshape(q_head.shape[0])
+    return join(softmax, 0.0, scores * LOG2_E)
+
+
+@triton.jit
+def own_rows(tile, heads, QUERIES: tl.constexpr, PIECES: tl.constexpr):
+    """A tile's first row and its row count, and how many of its rows are before them.
+
+    Tiles are cut for the layer that takes the most rows at a time, so another may have PIECES programs for each.
+    """
+    row, count = tl.load(tile), tl.load(tile + 1)
+    if PIECES == 1:
+        return row, count, 0
+    else:
+        ROWS: tl.constexpr = QUERIES // (heads.QUERIES // heads.KV)
+        before = tl.where(tl.program_id(2) * ROWS < count, tl.program_id(2) * ROWS, 0)
+        return row + before, tl.minimum(tl.maximum(count - tl.program_id(2) * ROWS, 0), ROWS), before
 
 
 @triton.jit

@@ -7,7 +7,7 @@ for one stream, and keeps one long context from holding up many short ones. Rows
 import triton
 import triton.language as tl
 
-from .attention_loop import PART_TAIL, accumulate, empty_softmax, first_seen, store_part
+from .attention_loop import PART_TAIL, accumulate, empty_softmax, first_seen, join_sinks, store_part
 from .kv import block_table, gated, load_heads, store_heads, unpadded
 from .launch import await_inputs
 from .shared import join_parts, shared_positions
@@ -43,7 +43,7 @@ def _part(parts, row, q_head, split, heads):
 
 @triton.jit(do_not_specialize=["rows"])
 def decode(
-    qkv, out, parts, slots, positions, prefixes, rows, q_turn, k_turn, cache, heads, QUERIES: tl.constexpr,
+    qkv, out, parts, slots, positions, prefixes, rows, sinks, q_turn, k_turn, cache, heads, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, PIECES: tl.constexpr, TRIM: tl.constexpr, STORE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With STORE, the program whose part of the context ends in the new token first stores that token's K and V."""
@@ -81,6 +81,8 @@ def decode(
     )  # fmt: skip
     if prefixes is not None:
         softmax = join_parts(softmax, prefixes, row, 0, split, splits, q_head, live, heads)
+    if sinks is not None:
+        softmax = join_sinks(softmax, sinks, q_head, live & (split == 0))
     weighted, top, total = softmax
     total = tl.maximum(total, 1e-30)  # a split may be empty
     result = gated(weighted * (1 / total)[:, None], qkv + q_head * heads.DIM, live, heads)

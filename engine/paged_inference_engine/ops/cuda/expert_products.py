@@ -23,12 +23,12 @@ def one_row_up(
     stack_rows = expert * 2 * result.COLUMNS + weight_rows
     rows = stack_rows.to(tl.int64)[:, None]
     out = multiply_row(x, weight, rows, load_weights(weight, rows, 0, INPUTS, DEPTH), gain, eps, INPUTS)
-    store_tile(with_row_scales(out, weight, stack_rows), result, choice, True, first_column, weight_rows)
+    store_tile(with_row_scales(out, weight, stack_rows), result, choice, True, first_column, stack_rows)
 
 
 @triton.jit
 def one_row_down(
-    wide, logits, weight, result, routing,
+    wide, logits, weight, bias, result, routing,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Sums over the choices too. It starts reading while `one_row_up` runs, which has waited for the logits."""
@@ -48,7 +48,10 @@ def one_row_down(
         if done:
             tile = _load_chosen(weight, stack_rows, done, inside, INPUTS)
         sums += tile.to(tl.float32) * tl.load(wide + choice * INPUTS + done + inputs, inside, 0.0)
-    out = tl.sum(tl.sum(sums, 2) * factors, 0)[None, :]
+    each = tl.sum(sums, 2) * factors
+    if bias is not None:
+        each += tl.load(bias + stack_rows) * shares.reshape(CHOICES, 1)
+    out = tl.sum(each, 0)[None, :]
     store_tile(out, result, 0, True, first_column, weight_rows)
 
 
@@ -98,7 +101,7 @@ def grouped(
             weights = load_weights(weight, stack_rows.to(tl.int64)[:, None], done, INPUTS, DEPTH)
         sums = add_product(sums, values, weights)
     out = with_row_scales(by_rows(sums, ROWS), weight, stack_rows)
-    store_tile(out, result, place if UP else pair, live, first_column, weight_rows)
+    store_tile(out, result, place if UP else pair, live, first_column, stack_rows)
 
 
 @triton.jit

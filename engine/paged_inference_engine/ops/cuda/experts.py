@@ -29,48 +29,61 @@ def mix(x: Tensor, experts: Experts[Weight], *, norm: Norm, slots: Tensor | None
     if len(x) == 1:
         _mix_one_row(x, experts, norm, y, add_to)
     else:
-        _mix_batch(normalize(x, norm), experts, slots, y, add_to)
+        _mix_batch(x, experts, norm, slots, y, add_to)
     return y
 
 
 def _mix_one_row(x: Tensor, experts: Experts[Weight], norm: Norm, y: Tensor, add_to: Tensor | None) -> None:
     (count, hidden), width, routing = experts.router.shape, experts.down.inputs, _routing(experts)
     logits, wide = x.new_empty(1, count, dtype=torch.float32), x.new_empty(routing.CHOSEN.value, width)
-    multiply_one_row(x, Weight(experts.router), norm, result_in(logits), ONE_ROW_ROUTER)
+    multiply_one_row(
+        x,
+        Weight(experts.router),
+        experts.router_norm or norm,
+        result_in(logits, bias=experts.router_bias),
+        ONE_ROW_ROUTER,
+    )
     tiling = ONE_ROW_UP
     launch(
         one_row_up, grid=(cdiv(2 * width, tiling.outputs), len(wide)), num_warps=tiling.warps,
         x=x, logits=logits, weight=matrix_of(experts.up), gain=norm.gain, eps=norm.eps,
-        result=result_in(wide, activation="swiglu"), routing=routing,
+        result=result_in(wide, bias=experts.up_bias, activation=experts.activation), routing=routing,
         INPUTS=hidden, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
     tiling = ONE_ROW_DOWN._replace(depth=ONE_ROW_DOWN.depth // routing.PADDED_CHOSEN.value)
     launch(
         one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
-        wide=wide, logits=logits, weight=matrix_of(experts.down),
+        wide=wide, logits=logits, weight=matrix_of(experts.down), bias=experts.down_bias,
         result=result_in(y, add_to=add_to), routing=routing,
         INPUTS=width, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
 
 
-def _mix_batch(x: Tensor, experts: Experts[Weight], slots: Tensor | None, y: Tensor, add_to: Tensor | None) -> None:
+def _mix_batch(
+    x: Tensor, experts: Experts[Weight], norm: Norm, slots: Tensor | None, y: Tensor, add_to: Tensor | None
+) -> None:
+    given, x = x, normalize(x, norm)
+    routed = normalize(given, experts.router_norm) if experts.router_norm else x
     (count, hidden), width, routing = experts.router.shape, experts.down.inputs, _routing(experts)
     pairs = len(x) * routing.CHOSEN.value
     tiling = _grouped_tiling(pairs / count, x.itemsize)
     if tiling.rows > 64 and (experts.up.group or experts.down.group):  # decoding takes registers too
         tiling = tiling._replace(outputs=128)
-    choices, groups = _route(x, experts.router, slots, routing, tiling.rows)
+    choices, groups = _route(routed, experts, slots, routing, tiling.rows)
     wide, by_pair = x.new_empty(groups.pairs.numel(), width), x.new_empty(pairs, hidden)
-    _multiply(x, experts.up, result_in(wide, activation="swiglu"), groups, routing, tiling, up=True)
-    _multiply(wide, experts.down, result_in(by_pair), groups, routing, tiling, up=False)
+    activated = result_in(wide, bias=experts.up_bias, activation=experts.activation)
+    _multiply(x, experts.up, activated, groups, routing, tiling, up=True)
+    _multiply(wide, experts.down, result_in(by_pair, bias=experts.down_bias), groups, routing, tiling, up=False)
     launch(
         combine, grid=(cdiv(hidden, COMBINED), len(x)), num_warps=2,
         by_pair=by_pair, choices=choices, result=result_in(y, add_to=add_to), routing=routing, COLUMNS=COMBINED,
     )  # fmt: skip
 
 
-def _route(x: Tensor, router: Tensor, slots: Tensor | None, routing: Routing, tile_rows: int) -> tuple[Choices, Groups]:
-    (rows, hidden), count = x.shape, len(router)
+def _route(
+    x: Tensor, experts: Experts[Weight], slots: Tensor | None, routing: Routing, tile_rows: int
+) -> tuple[Choices, Groups]:
+    (rows, hidden), count = x.shape, len(experts.router)
     tiling = _router_tiling(tile_rows, x.itemsize)
     run, pairs = tiling.rows, rows * routing.CHOSEN.value
     runs, tiles = cdiv(rows, run), pairs // tile_rows + min(count, pairs)  # each expert's last may be partly empty
@@ -83,7 +96,7 @@ def _route(x: Tensor, router: Tensor, slots: Tensor | None, routing: Routing, ti
     groups = Groups(used=integers(1), experts=integers(tiles), sizes=integers(tiles), pairs=integers(tiles, tile_rows))
     launch(
         score, grid=(runs, cdiv(count, tiling.outputs)), num_warps=tiling.warps, num_stages=tiling.stages,
-        x=x, router=router, logits=logits, rows=rows, routing=routing,
+        x=x, router=experts.router, bias=experts.router_bias, logits=logits, rows=rows, routing=routing,
         INPUTS=hidden, ROWS=run, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
     launch(
@@ -131,6 +144,7 @@ def _router_tiling(tile_rows: int, itemsize: int) -> Tiling:
 def _routing(experts: Experts[Weight]) -> Routing:
     shared = 1 if experts.shared else 0
     return Routing(
+        share_scales=experts.share_scales,
         EXPERTS=constexpr(len(experts.router)),
         PADDED_EXPERTS=constexpr(max(16, next_power_of_2(len(experts.router)))),
         CHOSEN=constexpr(experts.chosen + shared),

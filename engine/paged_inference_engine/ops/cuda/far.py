@@ -80,7 +80,7 @@ def turn_queries(qkv, positions, first_row, q_turn, heads, HEADS: tl.constexpr, 
 def gather(keys, values, slot, cache, heads, KEYS: tl.constexpr, OVERLAP: tl.constexpr):
     first, kv_head = tl.program_id(0) * KEYS, tl.program_id(1)
     key, channel = tl.arange(0, KEYS)[:, None], tl.arange(0, heads.DIM)[None, :]
-    rows = cache_row(cache, block_table(cache, slot), first, kv_head, heads).to(tl.int64) + key
+    rows = cache_row(cache, (block_table(cache, slot), kv_head), first).to(tl.int64) + key
     places = ((first + key).to(tl.int64) * heads.KV + kv_head) * heads.DIM + channel
     await_inputs(OVERLAP)
     tl.store(keys + places, tl.load(cache.data + rows * heads.DIM + channel))

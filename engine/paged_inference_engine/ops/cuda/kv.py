@@ -24,6 +24,7 @@ class Heads(NamedTuple):
     SCALE: tl.constexpr
     GATED: tl.constexpr
     CAUSAL: tl.constexpr
+    NORMS_VALUES: tl.constexpr
     IN_ROW: tl.constexpr  # heads in a row of the QKV product, gates included
 
 
@@ -44,6 +45,9 @@ class Cache(NamedTuple):
     values_at: int
     block_tables: Tensor
     table_stride: int
+    places: Tensor | None  # with ENTRY_PAGES, a `Spread`
+    ENTRY_PAGES: tl.constexpr
+    PAGE_HEADS: tl.constexpr
     BLOCK_SIZE: tl.constexpr
 
 
@@ -53,9 +57,20 @@ def block_table(cache, slot):
 
 
 @triton.jit
-def cache_row(cache, blocks, position, kv_head, heads):
-    block = tl.load(blocks + position // cache.BLOCK_SIZE)
-    return (block * heads.KV + kv_head) * cache.BLOCK_SIZE + position % cache.BLOCK_SIZE
+def head_place(cache, blocks, kv_head, heads):
+    """Where its pages are listed, and which head it is in page 0."""
+    if cache.places is None:
+        return blocks, kv_head
+    else:
+        place = cache.places + 2 * tl.minimum(kv_head, heads.KV - 1)
+        return blocks + tl.load(place), tl.load(place + 1)
+
+
+@triton.jit
+def cache_row(cache, place, position):
+    pages, head = place
+    page = tl.load(pages + position // cache.BLOCK_SIZE * cache.ENTRY_PAGES)
+    return (page * cache.PAGE_HEADS + head) * cache.BLOCK_SIZE + position % cache.BLOCK_SIZE
 
 
 @triton.jit
@@ -98,11 +113,13 @@ def gated(result, query_starts, live, heads):
 @triton.jit
 def store_heads(qkv_row, kv_head, live, position, turn, cache, blocks, heads):
     """Store one token's K and V for the [n, 1] heads `kv_head`."""
-    rows = cache_row(cache, blocks, position, kv_head, heads).to(tl.int64)
+    rows = cache_row(cache, head_place(cache, blocks, kv_head, heads), position).to(tl.int64)
     keys = qkv_row + (heads.QUERIES + kv_head) * heads.DIM
     values = keys + heads.KV * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
     key = load_heads(keys, live, position, turn, heads)
     value = tl.load(values, unpadded(live, heads), 0.0).to(tl.float32)
+    if heads.NORMS_VALUES:
+        value *= tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / heads.DIM + turn.eps)
     _put(key, live, cache, rows, heads)
     _put(value, live, cache, rows + cache.values_at, heads)
 

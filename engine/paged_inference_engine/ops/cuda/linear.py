@@ -12,7 +12,7 @@ from triton import cdiv
 from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..records import Activation, Linear, Norm
+from ..records import Activation, Linear, Norm, halves
 from ..weight import Weight
 from .launch import architecture, launch, multiprocessors
 from .pointwise import finish, normalize, normalize_to_fp8
@@ -66,7 +66,7 @@ def linear(
         return _by_cublas(x, layer, norm, activation, add_to)
     if norm and (norm.bias is not None or len(x) > 1):  # only `one_row` does a norm itself, and only RMSNorm
         x, norm = normalize(x, norm), None
-    y = x.new_empty(len(x), len(codes) // _halves(activation)) if add_to is None else add_to
+    y = x.new_empty(len(x), len(codes) // halves(activation)) if add_to is None else add_to
     result = result_in(y, bias=layer.bias, scale=layer.scale, activation=activation, add_to=add_to)
     if len(x) == 1:
         multiply_one_row(x, weight, norm, result, tiling)
@@ -102,6 +102,7 @@ def result_in(
         COLUMNS=constexpr(y.shape[1]),
         SCALE=constexpr(scale),
         ACTIVATION=constexpr(activation),
+        HALVES=constexpr(halves(activation)),
     )
 
 
@@ -121,10 +122,10 @@ def suits_tma(codes: Tensor) -> bool:
 
 
 def describe_weight(codes: Tensor, result: Result, tiling: Tiling) -> TensorDescriptor:
-    """For TMA. Under swiglu the gates and what they gate are two matrices, and a tile takes the same rows of both."""
-    halves, (outputs, inputs) = _halves(result.ACTIVATION.value), codes.shape[-2:]
-    tile = [halves, tiling.outputs // halves, tiling.depth]
-    return TensorDescriptor.from_tensor(codes.view(-1, outputs // halves, inputs), tile)
+    """For TMA. Gates and what they gate are two matrices, and a tile takes the same rows of both."""
+    matrices, (outputs, inputs) = result.HALVES.value, codes.shape[-2:]
+    tile = [matrices, tiling.outputs // matrices, tiling.depth]
+    return TensorDescriptor.from_tensor(codes.view(-1, outputs // matrices, inputs), tile)
 
 
 def _multiply_many_rows(x: Tensor, codes: Tensor, result: Result, tiling: Tiling) -> None:
@@ -223,7 +224,3 @@ def _filling(rows: int, outputs: int) -> Tiling | None:
         if rounds > 0.7 and tiling.rows < rows + 64:
             break
     return tiling if rows <= 128 or rounds <= 1 or rounds >= 0.9 * ceil(rounds) else None
-
-
-def _halves(activation: Activation | None) -> int:
-    return 2 if activation == "swiglu" else 1

@@ -5,16 +5,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..records import Activation, Norm
+from .. import records
+from ..records import Activation, Norm, halves
 from . import weight
 from .launch import await_inputs, launch
 
 FP8_MAX = tl.constexpr(weight.FP8_MAX)
+CLAMP, CLAMPED_SLOPE = tl.constexpr(records.CLAMP), tl.constexpr(records.CLAMPED_SLOPE)
 FINISHED = tl.constexpr(1024)  # columns for each program
 
 
 @triton.jit
-def _normalize(x, gain, bias, y, scales, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr):
+def _normalize(
+    x, gain, bias, y, scales, add_to, factor, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr
+):
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     inside = columns < WIDTH
     if gain is not None:
@@ -27,6 +31,8 @@ def _normalize(x, gain, bias, y, scales, eps, WIDTH: tl.constexpr, PADDED: tl.co
         values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
     if bias is not None:
         values += tl.load(bias + columns, inside, 0.0)
+    if add_to is not None:
+        values = (values + tl.load(add_to + row * WIDTH + columns, inside)) * factor
     if scales is not None:
         scale = tl.maximum(tl.max(tl.abs(values)), 1e-10) / FP8_MAX
         tl.store(scales + row, scale)
@@ -38,19 +44,26 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
     return _normalize_into(torch.empty_like(x), x, norm, scales=None)
 
 
+def add_normed(x: Tensor, y: Tensor, norm: Norm, scale: float) -> Tensor:
+    return _normalize_into(torch.empty_like(x), y, norm, scales=None, add_to=x, factor=scale)
+
+
 def normalize_to_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
     """The codes, and a scale for each row."""
     scales = x.new_empty(len(x), 1, dtype=torch.float32)
     return _normalize_into(torch.empty_like(x, dtype=torch.float8_e4m3fn), x, norm, scales), scales
 
 
-def _normalize_into(y: Tensor, x: Tensor, norm: Norm | None, scales: Tensor | None) -> Tensor:
+def _normalize_into(
+    y: Tensor, x: Tensor, norm: Norm | None, scales: Tensor | None, add_to: Tensor | None = None, factor: float = 1.0
+) -> Tensor:
     rows, width = x.shape
     gain, bias, eps = (norm.gain, norm.bias, norm.eps) if norm else (None, None, 0.0)
     padded = triton.next_power_of_2(width)
     launch(
         _normalize, grid=(rows,), num_warps=min(16, max(1, padded // 512)),
-        x=x, gain=gain, bias=bias, y=y, scales=scales, eps=eps, WIDTH=width, PADDED=padded,
+        x=x, gain=gain, bias=bias, y=y, scales=scales, add_to=add_to, factor=factor, eps=eps,
+        WIDTH=width, PADDED=padded,
     )  # fmt: skip
     return y
 
@@ -69,13 +82,28 @@ def gelu(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _finish(x, add_to, y, WIDTH: tl.constexpr, SCALE: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr):
+def apply_gate(gate, up, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "swiglu":
+        return silu(gate) * up
+    elif ACTIVATION == "geglu":
+        return gelu(gate, "gelu") * up
+    else:
+        gate = tl.minimum(gate, CLAMP)
+        return gate * tl.sigmoid(gate * CLAMPED_SLOPE) * (tl.clamp(up, -CLAMP, CLAMP) + 1)
+
+
+@triton.jit
+def _finish(
+    x, add_to, y, WIDTH: tl.constexpr, SCALE: tl.constexpr, ACTIVATION: tl.constexpr, HALVES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
     row, columns = tl.program_id(1).to(tl.int64), tl.program_id(0) * FINISHED + tl.arange(0, FINISHED)
     inside = columns < WIDTH
     await_inputs(OVERLAP)
-    if ACTIVATION == "swiglu":
+    if HALVES == 2:
         gates = x + row * 2 * WIDTH + columns
-        values = silu(tl.load(gates, inside).to(tl.float32) * SCALE) * tl.load(gates + WIDTH, inside) * SCALE
+        gate, up = tl.load(gates, inside).to(tl.float32), tl.load(gates + WIDTH, inside).to(tl.float32)
+        values = apply_gate(gate * SCALE, up * SCALE, ACTIVATION)
     else:
         values = tl.load(x + row * WIDTH + columns, inside).to(tl.float32) * SCALE
         if ACTIVATION is not None:
@@ -86,10 +114,10 @@ def _finish(x, add_to, y, WIDTH: tl.constexpr, SCALE: tl.constexpr, ACTIVATION: 
 
 
 def finish(x: Tensor, *, scale: float, activation: Activation | None, add_to: Tensor | None) -> Tensor:
-    rows, width = len(x), x.shape[1] // (2 if activation == "swiglu" else 1)
+    rows, width = len(x), x.shape[1] // halves(activation)
     y = x.new_empty(rows, width) if add_to is None else add_to
     launch(
         _finish, grid=(triton.cdiv(width, FINISHED.value), rows), num_warps=2,
-        x=x, add_to=add_to, y=y, WIDTH=width, SCALE=scale, ACTIVATION=activation,
+        x=x, add_to=add_to, y=y, WIDTH=width, SCALE=scale, ACTIVATION=activation, HALVES=halves(activation),
     )  # fmt: skip
     return y

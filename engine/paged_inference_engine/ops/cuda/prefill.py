@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .attention_loop import LOG2_E, accumulate, empty_softmax, first_seen, join
+from .attention_loop import LOG2_E, accumulate, empty_softmax, first_seen, join, join_sinks, own_rows
 from .kv import block_table, gated, load_heads, unpadded
 from .launch import await_inputs
 from .shared import join_parts, shared_positions
@@ -11,12 +11,12 @@ from .shared import join_parts, shared_positions
 
 @triton.jit
 def prefill(
-    qkv, out, tiles, slots, positions, lengths, prefixes, far, q_turn, cache, descriptor, heads,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    qkv, out, tiles, slots, positions, lengths, prefixes, far, sinks, q_turn, cache, descriptor, heads,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
     kv_head, tile = tl.program_id(0), tiles + 2 * tl.program_id(1)
-    row, count = tl.load(tile), tl.load(tile + 1)
+    row, count, _before = own_rows(tile, heads, QUERIES, PIECES)
     slot, position = tl.load(slots + row), tl.load(positions + row)
     blocks = block_table(cache, slot)
     await_inputs(OVERLAP)
@@ -54,5 +54,7 @@ def prefill(
     if far is not None:
         log_weight = tl.load(far.log_weights + out_head, live & (far_positions > 0), -float("inf")).reshape(QUERIES)
         softmax = join(softmax, tl.load(results, live & (far_positions > 0), 0.0), log_weight * LOG2_E)
+    if sinks is not None:
+        softmax = join_sinks(softmax, sinks, q_head, live)
     weighted, _, total = softmax
     tl.store(results, gated(weighted * (1 / total)[:, None], starts, live, heads), unpadded(live, heads))

@@ -1,6 +1,6 @@
 """The kernels for x @ weight.T. Each also applies the bias, scale, activation and residual.
 
-For swiglu the weight has twice as many rows as the result has columns, and a program takes some gates and what they
+With gates, the weight has twice as many rows as the result has columns, and a program takes some gates and what they
 gate. A tile is ROWS of x by OUTPUTS rows of the weight, summed DEPTH inputs at a time.
 """
 
@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import await_inputs, await_inputs_first
-from .pointwise import gelu, silu
+from .pointwise import apply_gate, gelu
 from .weight import load_tile, load_weights
 
 BANDS = tl.constexpr(16)  # of tiles that run together, so that their rows of x stay in the L2 cache
@@ -26,6 +26,7 @@ class Result(NamedTuple):
     COLUMNS: tl.constexpr
     SCALE: tl.constexpr
     ACTIVATION: tl.constexpr
+    HALVES: tl.constexpr  # 2 if it is gated
 
 
 @triton.jit
@@ -87,7 +88,7 @@ def many_rows(
 def _multiply_tile(
     tile, x, weight, rows, result, INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr
 ):
-    COLUMNS: tl.constexpr = OUTPUTS // 2 if result.ACTIVATION == "swiglu" else OUTPUTS
+    COLUMNS: tl.constexpr = OUTPUTS // result.HALVES
     together = BANDS * ((result.COLUMNS + COLUMNS - 1) // COLUMNS)
     band, place = tile // together * BANDS, tile % together
     bands = tl.minimum(tl.cdiv(rows, ROWS) - band, BANDS)
@@ -151,7 +152,7 @@ def by_rows(sums, ROWS: tl.constexpr):
 @triton.jit
 def tile_outputs(index, result, OUTPUTS: tl.constexpr):
     """The first column of the result in the `index`th tile across, and that tile's rows of the weight."""
-    COLUMNS: tl.constexpr = OUTPUTS // 2 if result.ACTIVATION == "swiglu" else OUTPUTS
+    COLUMNS: tl.constexpr = OUTPUTS // result.HALVES
     first_column, output = index * COLUMNS, tl.arange(0, OUTPUTS)
     column, half = tl.minimum(first_column + output % COLUMNS, result.COLUMNS - 1), output // COLUMNS
     return first_column, column + half * result.COLUMNS
@@ -164,9 +165,9 @@ def store_tile(out, result, row, live, first_column, weight_rows):
         out += tl.load(result.bias + weight_rows)[None, :]
     if result.SCALE != 1:
         out *= result.SCALE
-    if result.ACTIVATION == "swiglu":
+    if result.HALVES == 2:
         gate, up = out.reshape(out.shape[0], 2, out.shape[1] // 2).permute(0, 2, 1).split()
-        out = silu(gate) * up
+        out = apply_gate(gate, up, result.ACTIVATION)
     elif result.ACTIVATION == "gelu" or result.ACTIVATION == "exact_gelu":
         out = gelu(out, result.ACTIVATION)
     columns = first_column + tl.arange(0, out.shape[1])[None, :]

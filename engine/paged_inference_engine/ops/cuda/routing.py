@@ -19,6 +19,7 @@ from .weight import load_tile
 class Routing(NamedTuple):
     """What a routing kernel is compiled for. A tile's sides are padded to powers of two."""
 
+    share_scales: Tensor | None
     EXPERTS: tl.constexpr
     PADDED_EXPERTS: tl.constexpr
     CHOSEN: tl.constexpr
@@ -47,7 +48,7 @@ class Groups(NamedTuple):
 
 @triton.jit(do_not_specialize=["rows"])
 def score(
-    x, router, logits, rows, routing,
+    x, router, bias, logits, rows, routing,
     INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The router's product, in float32. Small tiles spread so small a matrix over enough multiprocessors."""
@@ -60,8 +61,10 @@ def score(
     for done in range(0, INPUTS, DEPTH):
         values, weights = load_tile(x_starts, done, INPUTS, DEPTH), load_tile(router_starts, done, INPUTS, DEPTH)
         sums = add_product(sums, values, weights)
-    inside = (row < rows) & (expert[None, :] < routing.EXPERTS)
-    tl.store(logits + row * routing.EXPERTS + expert[None, :], by_rows(sums, ROWS), inside)
+    inside, scores = (row < rows) & (expert[None, :] < routing.EXPERTS), by_rows(sums, ROWS)
+    if bias is not None:
+        scores += tl.load(bias + expert, expert < routing.EXPERTS, 0.0)[None, :]
+    tl.store(logits + row * routing.EXPERTS + expert[None, :], scores, inside)
 
 
 @triton.jit
@@ -88,6 +91,8 @@ def choose(logits, row, routing):
     total = tl.sum(tl.where(taken if routing.RENORMALIZE else rival, tl.exp(scores - top), 0.0), 1, keep_dims=True)
     shares = tl.where(real, tl.exp(from_key(best_keys) - top) * (routing.SCALE / total), 0.0)
     experts = tl.where(real, LAST - (best_keys & LAST), 0)
+    if routing.share_scales is not None:
+        shares *= tl.load(routing.share_scales + experts)
     if routing.SHARED:
         share = tl.sigmoid(tl.sum(tl.where(expert == RIVALS, scores, 0.0), 1, keep_dims=True)) * routing.SCALE
         experts, shares = tl.where(choice == WINNERS, RIVALS, experts), tl.where(choice == WINNERS, share, shares)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .attention_loop import PART_TAIL, accumulate, empty_softmax, join, store_part
+from .attention_loop import PART_TAIL, accumulate, empty_softmax, join, own_rows, store_part
 from .kv import block_table, load_heads
 from .launch import await_inputs
 
@@ -27,11 +27,12 @@ class Prefixes(NamedTuple):
 @triton.jit
 def shared_prefix(
     qkv, slots, positions, prefixes, q_turn, cache, descriptor, heads,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
     kv_head, tile = tl.program_id(0), prefixes.tiles + 4 * tl.program_id(1)
-    first_row, count, start, stop = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    first_row, count, before = own_rows(tile, heads, QUERIES, PIECES)
+    start, stop = tl.load(tile + 2), tl.load(tile + 3)
     blocks = block_table(cache, tl.load(slots + first_row))
     await_inputs(OVERLAP)
     if count == 0:
@@ -45,7 +46,7 @@ def shared_prefix(
         cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=False, TRIM=False,
     )  # fmt: skip
     weighted, top, total = softmax
-    part = _part(prefixes, tl.program_id(1) * prefixes.TILE_ROWS + token, q_head, heads)
+    part = _part(prefixes, tl.program_id(1) * prefixes.TILE_ROWS + before + token, q_head, heads)
     store_part(part, weighted * (1 / total)[:, None], top, total, live, heads)
 
 

@@ -13,16 +13,20 @@ def tile_rows(attention: Attention) -> int:
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
     heads, kv_heads, rotation = attention.heads, attention.kv_heads, attention.rotation
-    sizes = [heads, kv_heads, kv_heads, heads if attention.gated else 0]
+    given = 0 if attention.borrows else kv_heads
+    sizes = [heads, given, given, heads if attention.gated else 0]
     queries, keys, values, gates = qkv.float().view(len(qkv), -1, attention.dim).split(sizes, 1)
     queries = _rotate(normalize(queries, attention.q_norm), rotation, batch.positions)
     keys = _rotate(normalize(keys, attention.k_norm), rotation, batch.positions)
+    if attention.norms_values and attention.k_norm:
+        values = torch.nn.functional.rms_norm(values, [attention.dim], eps=attention.k_norm.eps)
     if rotation and rotation.query_scales is not None:
         queries = queries * rotation.query_scales[batch.positions, None, None]
 
     places = zip(batch.slots.tolist(), batch.positions.tolist(), strict=True)
-    rows = [(row, batch.blocks[slot], position) for row, (slot, position) in enumerate(places) if slot >= 0]
-    for row, blocks, position in rows:
+    tables = batch.window_pages if kv.spread else batch.blocks
+    rows = [(row, tables[slot], position) for row, (slot, position) in enumerate(places) if slot >= 0]
+    for row, blocks, position in [] if attention.borrows else rows:
         _store(kv, blocks, position, torch.stack([keys[row], values[row]]))
     results = torch.zeros_like(queries)
     for row, blocks, position in rows:
@@ -30,7 +34,10 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         end = position + 1 if attention.causal else int(batch.lengths[batch.slots[row]])
         seen_keys, seen_values = _read(kv, blocks, torch.arange(first, end)).unbind(1)
         grouped = queries[row].view(kv_heads, heads // kv_heads, attention.dim)
-        weights = (torch.einsum("kgd,pkd->kgp", grouped, seen_keys) * attention.scale).softmax(2)
+        scores = torch.einsum("kgd,pkd->kgp", grouped, seen_keys) * attention.scale
+        if attention.sinks is not None:
+            scores = torch.cat([scores, attention.sinks.view(kv_heads, -1, 1)], 2)
+        weights = scores.softmax(2)[:, :, : len(seen_keys)]
         results[row] = torch.einsum("kgp,pkd->kgd", weights, seen_values).flatten(0, 1)
     return (results * gates.sigmoid() if attention.gated else results).flatten(1)
 
@@ -46,19 +53,29 @@ def _rotate(heads: Tensor, rotation: Rotation | None, positions: Tensor) -> Tens
 
 def _store(kv: KV, blocks: Tensor, position: int, new: Tensor) -> None:
     """`new` is [K or V, kv head, dim]."""
-    block_size = kv.data.shape[3]
-    block, token = blocks[position // block_size], position % block_size
+    (places,) = _places(kv, blocks, torch.tensor([position]))
     new = torch.where(new.abs() <= LARGEST_KV, new, 0)
     if kv.scales is not None:
         scales = (new.abs().amax(2) / 127).clamp(min=1e-6).half()
-        kv.scales[:, block, :, token] = scales
+        kv.scales.view(-1)[places] = scales
         new = (new / scales[..., None]).round().clamp(-127, 127)
-    kv.data[:, block, :, token] = new.to(kv.data.dtype)
+    kv.data.flatten(0, 3)[places] = new.to(kv.data.dtype)
 
 
 def _read(kv: KV, blocks: Tensor, positions: Tensor) -> Tensor:
     """[position, K or V, kv head, dim]"""
-    block_size = kv.data.shape[3]
-    block, token = blocks[positions // block_size], positions % block_size
-    stored = kv.data[:, block, :, token].float()
-    return stored if kv.scales is None else stored * kv.scales[:, block, :, token, None]
+    places = _places(kv, blocks, positions)
+    stored = kv.data.flatten(0, 3)[places].float()
+    return stored if kv.scales is None else stored * kv.scales.view(-1)[places, None]
+
+
+def _places(kv: KV, blocks: Tensor, positions: Tensor) -> Tensor:
+    """[position, K or V, kv head]: rows of the cache."""
+    _, pages, page_heads, block_size, _ = kv.data.shape
+    block, token = positions[:, None] // block_size, positions[:, None, None] % block_size
+    if kv.spread:
+        in_entry, in_first_page = kv.spread.places.unbind(1)
+        heads = blocks[block * kv.spread.pages + in_entry] * page_heads + in_first_page
+    else:
+        heads = blocks[block] * page_heads + torch.arange(page_heads)
+    return torch.stack([heads, heads + pages * page_heads], 1) * block_size + token

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import Activation, Code, Experts, Linear, Norm
+from ..records import CLAMP, CLAMPED_SLOPE, Activation, Code, Experts, Linear, Norm
 from ..weight import Weight
 
 
@@ -42,18 +42,24 @@ def adapted(
 
 
 def mix(x: Tensor, experts: Experts[Tensor], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
-    x = normalize(x, norm)
+    def bias(stack: Tensor | None, expert: int) -> Tensor | None:
+        return None if stack is None else stack[expert]
+
+    x, routed = normalize(x, norm), normalize(x, experts.router_norm or norm)
     y = torch.zeros_like(x)
     for row in range(len(x)):
         if slots is None or slots[row] >= 0:
-            scores = linear(x[row], Linear(experts.router))
+            scores = linear(routed[row], Linear(experts.router, experts.router_bias))
             shares, chosen = (scores[:-1] if experts.shared else scores).softmax(0).topk(experts.chosen)
             if experts.renormalize:
                 shares = shares / shares.sum()
+            if experts.share_scales is not None:
+                shares = shares * experts.share_scales[chosen]
             always = [(scores[-1].sigmoid(), -1)] if experts.shared else []
-            for share, expert in [*zip(shares, chosen, strict=True), *always]:
-                wide = linear(x[row], Linear(experts.up[expert]), activation="swiglu")
-                y[row] += experts.scale * share * linear(wide, Linear(experts.down[expert]))
+            for share, expert in [*zip(shares, chosen.tolist(), strict=True), *always]:
+                up = Linear(experts.up[expert], bias(experts.up_bias, expert))
+                down = Linear(experts.down[expert], bias(experts.down_bias, expert))
+                y[row] += experts.scale * share * linear(linear(x[row], up, activation=experts.activation), down)
     return y if add_to is None else y + add_to
 
 
@@ -66,10 +72,17 @@ def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     return F.layer_norm(x, norm.gain.shape, norm.gain.float(), norm.bias.float(), norm.eps)
 
 
+def add_normed(x: Tensor, y: Tensor, norm: Norm, scale: float) -> Tensor:
+    return (x + normalize(y, norm)) * scale
+
+
 def _activate(y: Tensor, activation: Activation | None) -> Tensor:
-    if activation == "swiglu":
-        gate, up = y.chunk(2, -1)
-        return F.silu(gate) * up
-    if activation:
+    if activation in ("gelu", "exact_gelu"):
         return F.gelu(y, approximate="tanh" if activation == "gelu" else "none")
-    return y
+    if activation is None:
+        return y
+    gate, up = y.chunk(2, -1)
+    if activation == "clamped_swiglu":
+        gate = gate.clamp(max=CLAMP)
+        return gate * (gate * CLAMPED_SLOPE).sigmoid() * (up.clamp(-CLAMP, CLAMP) + 1)
+    return (F.silu(gate) if activation == "swiglu" else F.gelu(gate, approximate="tanh")) * up

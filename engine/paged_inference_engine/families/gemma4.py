@@ -1,0 +1,165 @@
+"""The text part of Gemma 4. Layers without a window have wider heads, and each size of model adds something:
+experts beside the MLP, or an embedding for each layer and layers that borrow an earlier one's KV.
+"""
+
+from dataclasses import replace
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from ..api import SetupError
+from ..files.json_files import Json
+from ..model.spec import (
+    AttentionSpec,
+    BesideSpec,
+    EndingSpec,
+    ExpertsSpec,
+    LayerInputSpec,
+    LayerInputsSpec,
+    MlpSpec,
+    ModelSpec,
+    PartSpec,
+)
+from ..weights.spec import LinearSpec, SeparateExperts, separate
+from .config import Config, Count, Size
+from .gemma3 import GemmaConfig, by_layer_type, gemma_attention, gemma_mlp, gemma_model, text_of
+from .parts import as_in_memory, rms_norm
+
+PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+
+
+class _Heads(Config):
+    model_config = Config.model_config | {"extra": "forbid"}
+
+    head_dim: Size | None = None
+    num_key_value_heads: Size | None = None
+
+
+class Gemma4Config(GemmaConfig):
+    vocab_size: Size = 262144
+    sliding_window: int | None = 512
+    use_bidirectional_attention: Literal["vision"] | None = None
+    attention_k_eq_v: bool = False  # in the layers without a window
+    global_head_dim: Size = 512
+    num_global_key_value_heads: Size | None = None
+    per_layer_config: dict[int, _Heads] | None = None  # how Transformers saves those two
+    num_kv_shared_layers: Count = 0
+    use_double_wide_mlp: bool = False  # in those layers
+    hidden_size_per_layer_input: Count = 256
+    vocab_size_per_layer_input: Size = 262144
+    enable_moe_block: bool = False
+    num_experts: Size = 1
+    top_k_experts: Size = 1
+    moe_intermediate_size: Size = 1
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input != self.vocab_size:
+            raise ValueError("has a vocab_size_per_layer_input unlike its vocab_size, which is not supported")
+        if self.top_k_experts > self.num_experts:
+            raise ValueError(f"has top_k_experts {self.top_k_experts}, of {self.num_experts} experts")
+        if any(map(self.slides, filter(self.num_hidden_layers.__gt__, self.per_layer_config or ()))):
+            raise ValueError("has a per_layer_config for a layer with a window, which is not supported")
+        return self
+
+    def slides(self, layer: int) -> bool:
+        return layer < self.num_hidden_layers - 1 and super().slides(layer)
+
+    @property
+    def global_heads(self) -> Json:
+        if self.per_layer_config is None:
+            kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
+            return {"head_dim": self.global_head_dim, "num_key_value_heads": kv_heads or self.kv_heads}
+        full = (layer for layer in range(self.num_hidden_layers) if not self.slides(layer))
+        heads, *others = {self.per_layer_config.get(layer, _Heads()) for layer in full}
+        if others:
+            raise SetupError("per_layer_config differs between the layers without a window, which is not supported")
+        return heads.model_dump(exclude_none=True)
+
+
+def gemma4_text(config: Json) -> ModelSpec:
+    sliding = Gemma4Config.model_validate(by_layer_type(config, slides=True))
+    full = Gemma4Config.model_validate(
+        by_layer_type(config, slides=False, default_rope=PROPORTIONAL) | sliding.global_heads
+    )
+    keepers = full.num_hidden_layers - full.num_kv_shared_layers
+
+    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
+        c = sliding if full.slides(index) else full
+        attends, feeds = _attention(c, index, at, keepers), _mlp(c, at, borrows=index >= keepers)
+        scalar = f"{at}.layer_scalar"
+        if c.hidden_size_per_layer_input:
+            return attends, feeds, _layer_input(c, index, at, scalar)
+        return attends, replace(feeds, ending=EndingSpec(rms_norm(c, f"{at}.post_feedforward_layernorm"), scalar))
+
+    model = gemma_model(full, layer)
+    unused = (rf"layers\.{index}\.self_attn\.[kv]_" for index in range(keepers, full.num_hidden_layers))
+    return replace(model, layer_inputs=_layer_inputs(full), ignored=(*model.ignored, *unused))
+
+
+def gemma4_unified_text(config: Json) -> ModelSpec:
+    return gemma4_text(
+        {"sliding_window": 1024, "max_position_embeddings": 262144} | config | {"hidden_size_per_layer_input": 0}
+    )
+
+
+def gemma4(config: Json) -> ModelSpec:
+    return text_of(config, gemma4_text)
+
+
+def gemma4_unified(config: Json) -> ModelSpec:
+    return text_of(config, gemma4_unified_text)
+
+
+def _attention(c: Gemma4Config, index: int, at: str, keepers: int) -> AttentionSpec:
+    attends = gemma_attention(c, index, at, score_scale=1.0)
+    q, k, v = attends.qkv.pieces
+    if index < keepers:
+        v = k if c.attention_k_eq_v and not c.slides(index) else v
+        return replace(attends, qkv=replace(attends.qkv, pieces=(q, k, v)), norms_values=True)
+    alike = [earlier for earlier in range(keepers) if c.slides(earlier) == c.slides(index)]
+    if not alike:
+        raise SetupError(f"num_kv_shared_layers leaves layer {index} no earlier layer of its type to take KV from")
+    return replace(attends, qkv=replace(attends.qkv, pieces=(q,)), k_norm=None, borrows=alike[-1])
+
+
+def _mlp(c: Gemma4Config, at: str, *, borrows: bool) -> MlpSpec:
+    if borrows and c.use_double_wide_mlp:
+        c = c.model_copy(update={"intermediate_size": 2 * c.intermediate_size})
+    if not c.enable_moe_block:
+        return gemma_mlp(c, at)
+    each = {name: f"{at}.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")}
+    experts = ExpertsSpec(
+        norm=rms_norm(c, f"{at}.pre_feedforward_layernorm_2"),
+        layouts=(as_in_memory(at, router="router.proj"), SeparateExperts(router=f"{at}.router.proj.weight", **each)),
+        count=c.num_experts,
+        chosen=c.top_k_experts,
+        width=c.moe_intermediate_size,
+        renormalize=True,
+        activation="geglu",
+        router_gains=f"{at}.router.scale",
+        share_scales=f"{at}.router.per_expert_scale",
+    )
+    mlp_norm, experts_norm = (rms_norm(c, f"{at}.post_feedforward_layernorm_{number}") for number in (1, 2))
+    return replace(gemma_mlp(c, at), beside=BesideSpec(experts=experts, mlp_norm=mlp_norm, experts_norm=experts_norm))
+
+
+def _layer_input(c: Gemma4Config, index: int, at: str, scalar: str) -> LayerInputSpec:
+    width = c.hidden_size_per_layer_input
+    return LayerInputSpec(
+        layer=index,
+        gate=LinearSpec(pieces=separate({f"{at}.per_layer_input_gate": width}), inputs=c.hidden_size),
+        out=LinearSpec(pieces=separate({f"{at}.per_layer_projection": c.hidden_size}), inputs=width),
+        ending=EndingSpec(rms_norm(c, f"{at}.post_per_layer_input_norm"), scalar),
+    )
+
+
+def _layer_inputs(c: Gemma4Config) -> LayerInputsSpec | None:
+    if not (width := c.hidden_size_per_layer_input):
+        return None
+    pieces = separate({"per_layer_model_projection": c.num_hidden_layers * width})
+    return LayerInputsSpec(
+        table="embed_tokens_per_layer.weight",
+        projection=LinearSpec(pieces=pieces, inputs=c.hidden_size, scale=c.hidden_size**-0.5),
+        norm=rms_norm(c, "per_layer_projection_norm", width=width),
+    )

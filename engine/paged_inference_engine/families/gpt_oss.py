@@ -1,0 +1,46 @@
+"""OpenAI's gpt-oss: experts with biases, sinks, and a short window in every other layer."""
+
+from dataclasses import replace
+
+from pydantic import Field
+
+from ..files.json_files import Json
+from ..model.spec import ModelSpec, PartSpec
+from ..weights.spec import InterleavedExperts
+from .config import Size
+from .llama_like import Routed, Windowed
+from .parts import attention, experts, language_model
+
+YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+class GptOssConfig(Windowed, Routed):
+    head_dim: Size = 64
+    num_key_value_heads: Size | None = 8
+    num_experts_per_tok: Size = 4
+    sliding_window: int | None = 128
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 150000.0
+    rope_parameters: Json = YARN
+    attention_bias: bool = True
+    swiglu_alpha: float = Field(1.702, ge=1.702, le=1.702)
+    swiglu_limit: float = Field(7.0, ge=7, le=7)
+
+
+def gpt_oss(config: Json) -> ModelSpec:
+    c = GptOssConfig.model_validate(config)
+
+    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
+        window, bias = c.window(index, by_default=index % 2 == 0), c.attention_bias
+        layout = InterleavedExperts(
+            router=f"{at}.mlp.router.weight",
+            router_bias=f"{at}.mlp.router.bias",
+            gate_up=f"{at}.mlp.experts.gate_up_proj",
+            down=f"{at}.mlp.experts.down_proj",
+        )
+        return (
+            replace(attention(c, at, window=window, qkv_bias=bias, out_bias=bias), sinks=f"{at}.self_attn.sinks"),
+            replace(experts(c, at, layouts=(layout,), width=c.intermediate_size), activation="clamped_swiglu"),
+        )
+
+    return language_model(c, layer)

@@ -1,0 +1,63 @@
+"""Small Gemmas give each layer an embedding of the token of its own."""
+
+from dataclasses import dataclass, replace
+from typing import Generic
+
+from torch import Tensor
+
+from ..group import Group
+from ..ops.interface import Ops
+from ..ops.records import Batch, Linear, Norm, Packed, Stores
+from ..weights.checkpoint import ALL
+from ..weights.reader import Reader
+from .part import Site
+from .spec import LayerInputSpec, LayerInputsSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerInputs(Generic[Packed]):
+    ops: Ops[Packed]
+    table: Tensor  # as stored: it is the model's largest tensor, and is only looked up
+    projection: Linear[Packed]
+    norm: Norm
+
+    def __call__(self, x: Tensor, tokens: Tensor) -> Tensor:
+        width = len(self.norm.gain)
+        projected = self.ops.linear(x, self.projection).reshape(-1, width)
+        looked_up = self.table.index_select(0, tokens).view(-1, width).to(projected.dtype) * width**0.5
+        return self.ops.add_normed(looked_up, projected, self.norm, 2**-0.5).view(len(x), -1, width)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerInputPart(Generic[Packed]):
+    site: Site[Packed]
+    layer: int
+    gate: Linear[Packed]
+    out: Linear[Packed]
+
+    def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
+        assert batch.layer_inputs is not None
+        site, given, adapters = self.site, batch.layer_inputs[:, self.layer], self.site.kept_adapters(batch)
+        if (kept := site.kept_rows(batch)) is not None:
+            given = given.index_select(0, kept)
+        gated = site.linear(x, self.gate, adapters, activation="gelu").mul_(given)
+        return site.end(x, site.linear(gated, self.out, adapters))
+
+
+def load_layer_inputs(spec: LayerInputsSpec, reader: Reader[Packed], vocab_size: int) -> LayerInputs[Packed]:
+    return LayerInputs(
+        ops=reader.ops,
+        table=reader.plain(spec.table, (vocab_size, spec.projection.outputs), (ALL,)),
+        projection=reader.pack(replace(_alone(reader), adapters=[]).split_outputs(spec.projection)),
+        norm=reader.norm(spec.norm),
+    )
+
+
+def load_layer_input(spec: LayerInputSpec, reader: Reader[Packed], site: Site[Packed]) -> LayerInputPart[Packed]:
+    gate, out = (reader.pack(_alone(reader).split_outputs(each)) for each in (spec.gate, spec.out))
+    return LayerInputPart(site=site, layer=spec.layer, gate=gate, out=out)
+
+
+def _alone(reader: Reader[Packed]) -> Reader[Packed]:
+    """Whose share is the whole."""
+    return replace(reader, group=Group(reader.group.device))
