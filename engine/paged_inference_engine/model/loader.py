@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple, assert_never
 
 import torch
-from torch import Tensor
 
 from ..files.shards import shard_paths
 from ..group import Group
@@ -24,6 +23,7 @@ from .attention import load_attention, make_rotation
 from .decision_head import DecisionHead
 from .decoder import Decoder
 from .delta import load_delta
+from .embeddings import read_embedding_and_head, read_position_embedding, read_segment_embedding
 from .experts import load_experts
 from .layer_inputs import load_layer_input, load_layer_inputs
 from .mlp import load_mlp
@@ -84,7 +84,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
                 return load_layer_input(part, source, site)
         assert_never(part)
 
-    embedding, head = _embedding_and_head(spec, reader)
+    embedding, head = read_embedding_and_head(spec, reader)
     norm, decision_head = reader.norm(spec.norm), None
     if spec.decision_head and head is not None:
         weights = _open([spec.decision_head.file], spec, config, group.device)
@@ -96,8 +96,8 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         embedding=embedding,
         embedding_scale=torch.tensor(spec.embedding_scale, dtype=dtype).item(),  # rounded, as Gemma was trained
         layer_inputs=load_layer_inputs(spec.layer_inputs, near_logits, spec.vocab_size) if spec.layer_inputs else None,
-        position_embedding=_position_embedding(spec, reader),
-        segment_embedding=_segment_embedding(spec, reader),
+        position_embedding=read_position_embedding(spec, reader),
+        segment_embedding=read_segment_embedding(spec, reader),
         parts=[load_part(part, n == len(spec.layers)) for n, layer in enumerate(spec.layers, 1) for part in layer],
         norm=norm,
         head=None if head is None or spec.summary else near_logits.pack(Linear(head, scale=head_scale)),
@@ -124,32 +124,6 @@ def _open(files: list[Path], spec: ModelSpec, config: Settled, device: torch.dev
     if config.load_format == "auto":
         return Safetensors(files, spec.prefixes, device)
     return RandomWeights(device, {spec.embedding: ROUTED_EMBEDDING_SPREAD} if spec.has_experts else {})
-
-
-def _embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Tensor, Weight | None]:
-    """Of a tied pair, the file may hold either or both. Where it holds two that differ, both are used."""
-    has, shape = reader.matrices.has, (spec.vocab_size, spec.hidden)
-    only_head = spec.tied_head and has(spec.head) and not has(spec.embedding)
-    embedding = reader.tensor(spec.head if only_head else spec.embedding, shape)
-    if not reader.group.leads or (spec.summary and not spec.summary.answers):
-        return embedding, None
-    head = reader.matrices.read(spec.head, shape) if has(spec.head) or not spec.tied_head else Weight(embedding)
-    same = spec.tied_head and head.format == "float" and torch.equal(head.codes, embedding)
-    return embedding, Weight(embedding) if same else head
-
-
-def _position_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor | None:
-    if not spec.position_embedding:
-        return None
-    shape = spec.first_position + spec.max_positions, spec.hidden
-    return reader.tensor(spec.position_embedding, shape)[spec.first_position :]
-
-
-def _segment_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor | None:
-    """A model that does not tell the texts of a pair apart has one row for both."""
-    if not spec.segments:
-        return None
-    return reader.tensor(spec.segments.name, (spec.segments.rows, spec.hidden))[[0, min(1, spec.segments.rows - 1)]]
 
 
 def _summary_head(spec: ModelSpec, config: Settled, reader: Reader[Packed], head: Weight | None) -> list[Dense]:

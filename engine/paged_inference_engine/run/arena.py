@@ -37,11 +37,8 @@ class Arena:
         self.page_bytes += 0 if hidden is None else hidden[0].nbytes
         states, self.state_pages = self._place_states(spec, config)
         whole = (KV(data[layer], None if scales is None else scales[layer]) for layer in range(len(data)))
-        spread = self._place_windows(windowed, config, data, scales)
-        self.full_pages, self.window_pages = (
-            min(1, len(full)),
-            spread[0].spread.pages if spread and spread[0].spread else 0,
-        )
+        spread, self.window_pages = self._place_windows(windowed, config, data, scales)
+        self.full_pages = 1 if full else 0
         kv = [spread.pop(0) if attention.window else next(whole) for attention in spec.keepers]
         self.stores = Stores(kv=kv, states=states, hidden=hidden)
 
@@ -63,9 +60,10 @@ class Arena:
 
     def _place_windows(
         self, layers: list[AttentionSpec], config: Settled, data: Tensor, scales: Tensor | None
-    ) -> list[KV]:
+    ) -> tuple[list[KV], int]:
+        """Each layer's KV, and the pages in an entry. The layers' heads fill one slab after another."""
         if not layers:
-            return []
+            return [], 0
         (kv_heads, dim), *others = {(layer.kv_heads // config.tensor_parallel_size, layer.dim) for layer in layers}
         assert not others, "heads have one size"
         slabs, _, pages, _, block_size, _ = data.shape
@@ -74,10 +72,11 @@ class Arena:
             scales = _zeros(view.shape[:-1], scales.dtype, data.device)
             self.page_bytes += scales.nbytes // pages
         slab_heads, heads = view.shape[2], torch.arange(len(layers) * kv_heads, dtype=torch.int32)
-        slab = heads // slab_heads
-        places = torch.stack([slab // slabs, slab % slabs * 2 * pages * slab_heads + heads % slab_heads], 1)
-        entry_pages, scales = int(places[-1, 0]) + 1, None if scales is None else scales.view(view.shape[:-1])
-        return [KV(view, scales, Spread(own.to(data.device, copy=True), entry_pages)) for own in places.split(kv_heads)]
+        page, slab, in_slab = heads // (slabs * slab_heads), heads // slab_heads % slabs, heads % slab_heads
+        places, entry_pages = torch.stack([page, slab * 2 * pages * slab_heads + in_slab], 1), int(page[-1]) + 1
+        spreads = [Spread(own.to(data.device, copy=True), entry_pages) for own in places.split(kv_heads)]
+        scales = None if scales is None else scales.view(view.shape[:-1])
+        return [KV(view, scales, spread) for spread in spreads], entry_pages
 
     def _place_states(self, spec: ModelSpec, config: Settled) -> tuple[list[States], int]:
         """Each delta net's rows, and how many pages hold them all."""

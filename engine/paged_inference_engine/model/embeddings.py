@@ -1,0 +1,35 @@
+"""Reads the tables that tokens, positions and segments are looked up in."""
+
+import torch
+from torch import Tensor
+
+from ..ops.records import Packed
+from ..ops.weight import Weight
+from ..weights.reader import Reader
+from .spec import ModelSpec
+
+
+def read_embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Tensor, Weight | None]:
+    """Of a tied pair, the file may hold either or both. Where it holds two that differ, both are used."""
+    has, shape = reader.matrices.has, (spec.vocab_size, spec.hidden)
+    only_head = spec.tied_head and has(spec.head) and not has(spec.embedding)
+    embedding = reader.tensor(spec.head if only_head else spec.embedding, shape)
+    if not reader.group.leads or (spec.summary and not spec.summary.answers):
+        return embedding, None
+    head = reader.matrices.read(spec.head, shape) if has(spec.head) or not spec.tied_head else Weight(embedding)
+    same = spec.tied_head and head.format == "float" and torch.equal(head.codes, embedding)
+    return embedding, Weight(embedding) if same else head
+
+
+def read_position_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor | None:
+    if not spec.position_embedding:
+        return None
+    shape = spec.first_position + spec.max_positions, spec.hidden
+    return reader.tensor(spec.position_embedding, shape)[spec.first_position :]
+
+
+def read_segment_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor | None:
+    """A model that does not tell the texts of a pair apart has one row for both."""
+    if not spec.segments:
+        return None
+    return reader.tensor(spec.segments.name, (spec.segments.rows, spec.hidden))[[0, min(1, spec.segments.rows - 1)]]
