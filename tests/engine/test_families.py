@@ -93,6 +93,14 @@ def test_the_layout_that_transformers_holds_in_memory_loads_too(load, tiny, tmp_
     assert_logprobs_match(load(folder), oracle(tiny(family)))
 
 
+def test_gemmas_tensors_for_images_and_sound_are_skipped(load, tiny, edited):
+    path = edited("gemma4_unified") / "model.safetensors"
+    owners = "vision_embedder", "vision_tower", "audio_tower", "embed_vision", "embed_audio"
+    weights = load_file(path)
+    save_file(weights | {f"model.{owner}.dense.weight": weights[min(weights)].clone() for owner in owners}, path)
+    assert generate(load(path.parent), [prompt(9)]) == generate(load(tiny("gemma4_unified")), [prompt(9)])
+
+
 def test_gemma_as_google_spells_its_config(load, tiny, edited):
     """Transformers saves other keys than those that it was published with."""
     old = {"rope_parameters": ..., "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 1e4}

@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import closing
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -29,9 +30,13 @@ OTHER_TOOLS = {
     "awq": ("int4-zeros", {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}, as_awq),
     "gptq": ("int4-zeros", GPTQ | {"sym": False}, as_gptq),
     "gptq-v2": ("int4-zeros", GPTQ | {"sym": False, "checkpoint_format": "gptq_v2"}, partial(as_gptq, offset=0)),
-    "gptq-symmetric": ("int4", GPTQ | {"sym": True}, partial(as_gptq, offset=0)),
-    "modelopt-nvfp4": ("nvfp4", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, as_modelopt),
-    "modelopt-fp8": ("fp8-tensor", {"quant_method": "modelopt", "quant_algo": "FP8"}, as_modelopt),
+    "gptq-symmetric": (
+        "int4",
+        GPTQ | {"sym": True, "dynamic": {"lm_head": {}, "-:.*visual.*": {}}},
+        partial(as_gptq, offset=0),
+    ),
+    "modelopt-nvfp4": ("nvfp4", {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}, as_modelopt),
+    "modelopt-fp8": ("fp8-tensor", {"quant_library": "modelopt", "quant_algo": "FP8"}, as_modelopt),
     "fp8": ("fp8-blocks", {"quant_method": "fp8", "weight_block_size": [128, 128]}, as_fp8),
 }
 
@@ -94,6 +99,17 @@ def test_formats_mixed_by_matrix_in_a_hybrid_with_experts(load, tmp_path, prepar
     if ranks == 1:
         assert formats_of(weight for weight in prepared if weight.codes.dim() == 3) == {"fp8", "nvfp4"}
         assert formats_of(prepared) == {"float", "fp8", "int4", "nvfp4"}
+
+
+def test_experts_in_int4_that_are_stored_stacked(load, tiny, tmp_path):
+    packed, twin = compress(tiny("qwen3_moe"), tmp_path, {r".*experts.*": "int4-zeros"})
+    tensors = load_file(packed / "model.safetensors")
+    for at, ending in product([f"model.layers.{n}.mlp.experts" for n in range(2)], ["packed", "scale", "zero_point"]):
+        for name, parts in {"gate_up": ["gate", "up"], "down": ["down"]}.items():
+            each = [[tensors.pop(f"{at}.{n}.{part}_proj.weight_{ending}") for part in parts] for n in range(10)]
+            tensors[f"{at}.{name}_proj_{ending}"] = torch.stack(list(map(torch.cat, each)))
+    save_file({name: each for name, each in tensors.items() if "_shape" not in name}, packed / "model.safetensors")
+    assert_logprobs_match(load(packed), oracle(twin), TOLERANCE)
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])

@@ -10,7 +10,9 @@ from .config import Factor, Size, Stored
 from .llama_like import Windowed
 from .parts import attention, language_model, mlp, rms_norm
 
-OTHER_MEDIA = r"(vision_tower|vision_model|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+OTHER_MEDIA = (
+    r"(vision_tower|vision_model|vision_embedder|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+)
 
 
 class GemmaConfig(Windowed):

@@ -128,10 +128,15 @@ def _mlp(c: Gemma4Config, at: str, *, borrows: bool) -> MlpSpec:
         c = c.model_copy(update={"intermediate_size": 2 * c.intermediate_size})
     if not c.enable_moe_block:
         return gemma_mlp(c, at)
-    each = {name: f"{at}.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")}
+
+    def apart(owner: str) -> SeparateExperts:
+        """As quantising tools leave them."""
+        each = {name: f"{owner}.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")}
+        return SeparateExperts(router=f"{at}.router.proj.weight", **each)
+
     experts = ExpertsSpec(
         norm=rms_norm(c, f"{at}.pre_feedforward_layernorm_2"),
-        layouts=(as_in_memory(at, router="router.proj"), SeparateExperts(router=f"{at}.router.proj.weight", **each)),
+        layouts=(as_in_memory(at, router="router.proj"), apart(f"{at}.experts"), apart(f"{at}.moe.experts")),
         count=c.num_experts,
         chosen=c.top_k_experts,
         width=c.moe_intermediate_size,

@@ -143,14 +143,15 @@ class _ModelOpt(_Keys):
 def read_quantization(folder: Path, config: Json) -> Quantization | None:
     path, text = folder / "config.json", config.get("text_config")
     keys = config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
-    if keys is None and read_optional(folder / MODELOPT_CONFIG):
+    if not (isinstance(keys, dict) and "quant_method" in keys) and read_optional(folder / MODELOPT_CONFIG):
         path = folder / MODELOPT_CONFIG
         keys = {"quant_method": "modelopt", "quantization": read_json(path).get("quantization")}
     if config.get("quantization") and not (isinstance(keys, dict) and "quant_method" in keys):
         raise SetupError(f"{path} is quantised for MLX, which is not supported: use the original checkpoint")
     if keys is None:
         return None
-    method = str(keys.get("quant_method") if isinstance(keys, dict) else keys).lower()
+    named = (keys.get("quant_method") or keys.get("quant_library")) if isinstance(keys, dict) else keys
+    method = re.sub(r"^modelopt_.*", "modelopt", str(named).lower())
     if method not in METHODS:
         raise SetupError(f"{path} has quant_method {method!r}, which is not supported; supported: {', '.join(METHODS)}")
     try:
@@ -180,11 +181,11 @@ def _gptq(keys: Json) -> Quantization:
     c, dynamic = _Gptq.model_validate(keys), keys.get("dynamic") or {}
     if c.desc_act and c.group_size > 0 and not c.static_groups:
         raise ValueError("desc_act with groups")
-    if changed := [pattern for pattern in dynamic if not pattern.startswith("-:")]:
+    if changed := [pattern for pattern, own in dynamic.items() if own and not pattern.startswith("-:")]:
         raise ValueError(f"other settings for some modules (dynamic: {changed[0]})")
     return Quantization(
         targets=((EVERY_MATRIX, Scheme("int4", max(0, c.group_size))),),
-        skipped=(*c.skipped, *(f"{pattern.removeprefix('-:')}.*" for pattern in dynamic)),
+        skipped=(*c.skipped, *(f"{pattern.removeprefix('-:')}.*" for pattern in dynamic if pattern.startswith("-:"))),
         zeros="symmetric" if c.sym else c.checkpoint_format,  # some symmetric ones store their 8 without the offset
     )
 

@@ -16,7 +16,7 @@ from .sampler import PENALIZED_TOKENS, SCORED_ROWS
 CUDA_CONTEXT = 3 * GIB // 4  # already taken when the pool is sized
 KERNELS_AND_GRAPHS = 3 * GIB // 4  # still to come
 CPU_FREE_MOST = 32 * GIB  # of which the pool takes its share. Pages are only taken as blocks are first used
-MOST_BLOCKS = 2**17  # only toy models get here
+MOST_BLOCKS = 2**17  # only the smallest models get here
 
 
 def check_num_blocks(spec: ModelSpec, config: Settled) -> None:
@@ -62,5 +62,6 @@ def _working_bytes(spec: ModelSpec, config: Settled) -> int:
     slot_table += (
         4 * config.max_num_seqs * config.max_model_len // config.block_size * one_page(spec, config).window_pages
     )
-    widened = 2 * config.itemsize * spec.largest_matrix if spec.quantization else 0
+    head = spec.vocab_size * spec.hidden if config.max_num_seqs > SCORED_ROWS else 0  # only many rows widen a matrix
+    widened = config.itemsize * (2 * spec.largest_matrix + head) if spec.quantization else 0
     return forward + sampler + slot_table + decision + gathered + widened

@@ -23,6 +23,7 @@ from .budget import count_blocks
 from .far_runs import FAR_MULTIPLE, far_attention, least_pairs, space_shape
 from .graphs import Graphs, compiled_shapes, graph_shapes
 from .layout import Layout, Shape
+from .sampler import SCORED_ROWS
 from .slots import Changes, SlotTable, staged, upload
 
 log = logging.getLogger("paged.engine")
@@ -108,10 +109,13 @@ class Rank:
         table, last_layer = self.slots.table, len(spec.parts) - len(spec.layers[-1])
         one_of_each = dict(zip(spec.parts[:last_layer], self.model.parts, strict=False))  # equal specs, equal kernels
         abridged = replace(self.model, parts=[*one_of_each.values(), *self.model.parts[last_layer:]])
+        most_logits = max(SCORED_ROWS, len(table.header))
         with compiling_together():
             for shape in compiled_shapes(self.shapes):
                 data = upload(shape.blank().data, self.device)
                 hidden, fields = self._forward(abridged, shape, data), shape.fields(data)
+                if self.model.head and spec.quantization and len(hidden) <= most_logits:  # not left to cuBLAS
+                    self.model.logits(hidden)
                 if self.model.head and shape.rows <= 2:  # the head has a kernel for one row, and one for a few
                     logits, tips = self.model.logits(hidden), Tips(slots=fields.sample_slots, ahead=fields.ahead)
                     for scores in (logits, logits.float()):

@@ -104,12 +104,12 @@ class _Matrix:
         name, zeros = self._name, None
         pairs = self._read(f"{name}_packed", *self._rows, math.ceil(self._inputs / 8)).view(torch.uint8)
         scales = self._whole(f"{name}_scale")
-        group = self._scheme("int4", f"{name}_scale", scales.shape).group or self._inputs
+        group = self._scheme("int4", f"{name}_scale", scales.shape[-2:]).group or self._inputs
         if self._checkpoint.has(f"{name}_shape"):
             self._whole(f"{name}_shape")
         if self._checkpoint.has(f"{name}_zero_point"):
-            words = self._read(f"{name}_zero_point", math.ceil(self._outputs / 8), scales.shape[-1], dtype=torch.int32)
-            zeros = _nibbles(words.T)[:, : self._outputs].T
+            shape = *self._rows[:-1], math.ceil(self._outputs / 8), scales.shape[-1]
+            zeros = _nibbles(self._read(f"{name}_zero_point", *shape, dtype=torch.int32).mT)[..., : self._outputs].mT
         return Weight(pairs[..., : self._inputs // 2], "int4", group, scales=scales, zeros=zeros)
 
     def awq(self) -> Weight:
@@ -171,6 +171,6 @@ def _beside(name: str, other: str) -> str:
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    """[n, m] of int32 gives [n, 8 * m] of uint8, the low bits first."""
-    pairs = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).view(len(words), -1)
-    return torch.stack([pairs & 15, pairs >> 4], 2).flatten(1)
+    """[..., n] of int32 gives [..., 8 * n] of uint8, the low bits first."""
+    pairs = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
