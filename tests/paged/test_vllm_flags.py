@@ -85,7 +85,7 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
         ("-tp 2 -dp=3 -asc 4", {"tensor_parallel_size": 2, "data_parallel_size": 3, "api_server_count": 4}),
         ("--tensor_parallel_size=2 --num_blocks 9", {"tensor_parallel_size": 2, "num_blocks": 9}),
         ("--tensor-parallel 2 --port 1 --port 2", {"tensor_parallel_size": 2, "port": 2}),
-        ("-q awq_marlin", {"quantization": None}),
+        ("-q awq_marlin", {}),
         ("--dtype half -q fp8", {"dtype": "float16", "quantization": "fp8"}),
         ("--max-model-len 32k --max-num-batched-tokens 2K", {"max_model_len": 32000, "max_num_batched_tokens": 2048}),
         ("--max-model-len 25.6k --seed -1", {"max_model_len": 25600, "seed": -1}),
