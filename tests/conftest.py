@@ -12,6 +12,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "0" if config.getoption("--gpu") else "1"
+    if hasattr(config, "workerinput"):  # each of `make test`'s processes has a core, and torch's threads would fight
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(tryfirst=True)
