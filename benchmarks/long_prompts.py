@@ -1,4 +1,4 @@
-"""Time to first token on the 8B shape: with and without a cached 2,000-token prefix, and for a 32k prompt.
+"""Time to first token on the 8B shape: with and without a cached 2,000-token prefix.
 
 python benchmarks/long_prompts.py
 """
@@ -17,25 +17,21 @@ def fresh(count: int) -> list[int]:
     return random.choices(range(10, 30000), k=count)
 
 
-def milliseconds(engine: Engine, prompt: list[int], output: int = 1) -> float:
+def milliseconds(engine: Engine, prompt: list[int]) -> float:
     start = time.perf_counter()
-    engine.add(Request("one", prompt, Sampling(max_tokens=output, ignore_eos=True)))
+    engine.add(Request("one", prompt, Sampling(max_tokens=1)))
     engine.run_until_done()
     return 1000 * (time.perf_counter() - start)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder = write_shape("llama-3.1-8b", Path(name), max_position_embeddings=33024)
+        folder = write_shape("llama-3.1-8b", Path(name))
         engine = Engine.load(folder, EngineConfig(load_format="dummy"))
     prefixes = [fresh(2000) for _ in range(5)]
     for label in ("new", "cached"):
         median = statistics.median(milliseconds(engine, prefix + fresh(32)) for prefix in prefixes)
         print(f"2,000-token prefix, {label}, and 32 more tokens: {median:.1f} ms")
-    long = fresh(32768)
-    print(f"32,768 tokens: {milliseconds(engine, long):.0f} ms")
-    each = (milliseconds(engine, long, 201) - milliseconds(engine, long)) / 200
-    print(f"then {1000 / each:.0f} tokens/s")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,38 @@
+"""Whole models on the GPU's kernels, in Triton's interpreter. It shows how parts and kernels fit, with no GPU."""
+
+import pytest
+
+from paged_inference_engine.run import rank
+from tests.checkpoints import tiny_checkpoint
+from tests.engine.driving import assert_update_matches, oracle, prompt, run
+from tests.quantizing import PRODUCTS, compress
+
+kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def interpreted(device, monkeypatch):
+    if device == "cuda":
+        pytest.skip("the other tests run the kernels themselves")
+    monkeypatch.setattr(rank, "ops_for", lambda _: kernels)
+
+
+def assert_matches(engine, model):
+    """A batch, whose longer prompt outgrows a window and takes two chunks. Then one row alone."""
+    for prompts, max_tokens in ([prompt(40), prompt(3)], 2), ([prompt(1)], 1):
+        for tokens, update in zip(prompts, run(engine, prompts, logprobs=20, max_tokens=max_tokens), strict=True):
+            assert_update_matches(tokens, update, model, 5e-4)
+
+
+def test_windows_sinks_and_experts(load, tiny):
+    assert_matches(load(tiny("gpt_oss"), max_num_batched_tokens=37), oracle(tiny("gpt_oss")))
+
+
+def test_formats_mixed_by_matrix(load, tmp_path):
+    plain = tiny_checkpoint(
+        tmp_path / "plain", "qwen3_5_moe_text", num_hidden_layers=2, layer_types=None, full_attention_interval=2
+    )
+    kinds = {r".*(k_proj|shared_expert\..*)": "int4-zeros", r".*proj_qkv": "fp8-blocks", PRODUCTS: "nvfp4"}
+    packed, twin = compress(plain, tmp_path, kinds)
+    assert_matches(load(packed, max_num_batched_tokens=37), oracle(twin))
