@@ -113,7 +113,8 @@ def test_the_kernels_read_a_shared_prefix_through_the_first_rows_table_alone(dev
     batch = dataclasses.replace(batch, shared=shared, independent=False)
     expected = reference.attend(*moved((qkv, attention, kv, batch), "cpu"))[:-1]
     if not attention.window:
-        leading = {int(batch.slots[row]) for row, count, _, _ in shared.tiles.tolist() if count}
+        at_a_time, tiles = kernels.tile_rows(attention), shared.tiles.tolist()
+        leading = {int(batch.slots[row + done]) for row, count, _, _ in tiles for done in range(0, count, at_a_time)}
         others = [row for row in range(12) if int(batch.slots[row]) not in leading and shared.rows[row, 0]]
         assert others
         for row in others:
