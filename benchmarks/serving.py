@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice, product
 from pathlib import Path
 
@@ -32,32 +34,39 @@ def write_tokenizer(folder: Path, size: int) -> None:
 
 
 def await_first_token(url: str, server: subprocess.Popen[bytes]) -> None:
+    request = {"model": "shape", "prompt": "Hi", "max_tokens": 1}
     with httpx.Client(timeout=60) as client:
         while server.poll() is None:
-            try:
-                if client.post(f"{url}/generate", json={"prompt": "Hi", "max_tokens": 1}).is_success:
+            with suppress(httpx.ConnectError):
+                if client.post(f"{url}/v1/completions", json=request).is_success:
                     return
-            except httpx.ConnectError:
-                pass
             time.sleep(0.05)
     sys.exit("the server did not start")
 
 
-def main(shape: str, *flags: str) -> None:
+@contextmanager
+def served(program: list[str], shape: str, *flags: str) -> Iterator[str]:
+    """The URL of a server that has answered. `program` is ours or vLLM, which take the same flags."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
+    url, address = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryDirectory() as name:
         write_tokenizer(write_shape(shape, Path(name)), SHAPES[shape]["vocab_size"])
+        command = [*program, "serve", name, "--load-format", "dummy", "--served-model-name", "shape", *address, *flags]
         started = time.perf_counter()
-        with subprocess.Popen([*PAGED, "serve", name, "--load-format", "dummy", "--port", str(port), *flags]) as server:
+        with subprocess.Popen(command, stdout=sys.stderr) as server:
             try:
                 await_first_token(url, server)
                 print(json.dumps({"first_token_seconds": round(time.perf_counter() - started, 1)}), flush=True)
-                for workload in ("single", "mixed") * 3:
-                    subprocess.run([*PAGED, "bench", "http", url, "--workload", workload, "--json"], check=True)
+                yield url
             finally:
                 server.terminate()
+
+
+def main(shape: str, *flags: str) -> None:
+    with served(PAGED, shape, *flags) as url:
+        for workload in ("single", "mixed") * 3:
+            subprocess.run([*PAGED, "bench", "http", url, "--workload", workload, "--json"], check=True)
 
 
 if __name__ == "__main__":
