@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 from triton.language import constexpr
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..records import Batch, Delta, States
 from .delta_heads import Memory, Net
@@ -36,8 +37,16 @@ def _recall_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, b
     tiles, compiled, memory = cdiv(rows, tile), _net(net, projected), _memory(states, batch)
     batch_rows = Rows(slots=batch.slots, positions=batch.positions, decode_slots=batch.decodes)
     convolved = projected.new_empty(rows, net.conv.shape[1])
-    mixing, scores = projected.new_empty(2, net.heads, tiles * tile, tile)
-    since_start, to_end = projected.new_empty(2, net.heads, tiles * tile, dtype=torch.float32)
+    channels = min(net.dim, SCANNED_CHANNELS)
+    heads, values = (TensorDescriptor.from_tensor(convolved, [tile, width]) for width in (net.dim, channels))
+    mixing, scores = (
+        TensorDescriptor.from_tensor(each, [tile, tile])
+        for each in projected.new_empty(2, net.heads * tiles * tile, tile)
+    )
+    since_start, to_end = (
+        TensorDescriptor.from_tensor(each, [tile])
+        for each in projected.new_empty(2, net.heads * tiles * tile, dtype=torch.float32)
+    )
     solved = Solved(mixing=mixing, scores=scores, since_start=since_start, to_end=to_end)
     launch(
         delta_convolve, grid=(2 * net.key_heads + net.heads, cdiv(rows, CONVOLVED_ROWS)), num_warps=4,
@@ -46,13 +55,12 @@ def _recall_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, b
     )  # fmt: skip
     launch(
         delta_solve, grid=(net.heads, tiles), num_warps=4,
-        projected=projected, convolved=convolved, solved=solved, batch=batch_rows, rows=rows, decodes=decodes,
+        projected=projected, heads=heads, solved=solved, batch=batch_rows, rows=rows, decodes=decodes,
         net=compiled, TILE=tile,
     )  # fmt: skip
-    channels = min(net.dim, SCANNED_CHANNELS)
     launch(
-        delta_scan, grid=(net.heads * net.dim // channels, min(chunks, SCANS)), num_warps=4, num_stages=2,
-        projected=projected, convolved=convolved, solved=solved, out=out, batch=batch_rows, chunks=batch.chunks,
+        delta_scan, grid=(net.heads * net.dim // channels, min(chunks, SCANS)), num_warps=4, num_stages=3,
+        projected=projected, heads=heads, values=values, solved=solved, out=out, batch=batch_rows, chunks=batch.chunks,
         most_chunks=chunks, tiles=tiles, states_at=states.states_at, inputs_at=states.inputs_at, memory=memory,
         net=compiled, TILE=tile, CHANNELS=channels,
     )  # fmt: skip

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .delta_heads import (
     CONV_HISTORY,
@@ -46,10 +47,10 @@ class Rows(NamedTuple):
 class Solved(NamedTuple):
     """By [head, row]. A row's *surprise* is its V, less what the state at its tile's start gives for its K."""
 
-    mixing: Tensor  # [..., row of the tile]: the row's correction is this mix of the surprises
-    scores: Tensor  # likewise: its query against each key, decayed between them
-    since_start: Tensor  # float32: the decay from the tile's start, or the chunk's, up to and with this row
-    to_end: Tensor  # and from there to the end of either
+    mixing: TensorDescriptor  # [..., row of the tile]: the row's correction is this mix of the surprises
+    scores: TensorDescriptor  # likewise: its query against each key, decayed between them
+    since_start: TensorDescriptor  # float32: the decay from the tile's start, or the chunk's, up to and with this row
+    to_end: TensorDescriptor  # and from there to the end of either
 
 
 @triton.jit
@@ -81,54 +82,61 @@ def delta_convolve(
     projected, convolved, batch, rows, decodes, inputs_at, memory, net, TILE: tl.constexpr, OVERLAP: tl.constexpr
 ):
     """A program makes one head of Q, K or V. The tokens before a chunk's first row come from its memory."""
-    index, row = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    index, first = tl.program_id(0), tl.program_id(1) * TILE
     kind = tl.minimum(index // net.KEY_HEADS, VALUE)
-    head = (index - kind * net.KEY_HEADS) * tl.where(kind < VALUE, net.HEADS // net.KEY_HEADS, 1)  # one that keeps it
-    slot, position = _chunk_slots(batch, row, rows, decodes), tl.load(batch.positions + row, row < rows, 0)
-    live, columns = slot >= 0, index * net.DIM + tl.arange(0, net.DIM)[None, :]
+    row, columns = first + tl.arange(0, TILE)[:, None], index * net.DIM + tl.arange(0, net.DIM)[None, :]
     given, total = projected + row.to(tl.int64) * net.WIDTH + columns, tl.zeros([TILE, net.DIM], tl.float32)
-    opens_chunk = tl.max((live & ~_in_batch(batch, row, slot, CONV_HISTORY)).to(tl.int32)) > 0
+    last = first + TILE - 1
+    inside_a_chunk = _in_batch(batch, last, _chunk_slots(batch, last, rows, decodes), TILE - 1 + CONV_HISTORY)
     await_inputs(OVERLAP)
-    for back in tl.static_range(CONV_HISTORY + 1):
-        inputs = tl.load(given - back * net.WIDTH, _in_batch(batch, row, slot, back), 0.0).to(tl.float32)
-        total += inputs * conv_weights(CONV_HISTORY - back, columns, columns >= 0, net)
-    if opens_chunk:
-        for back in tl.static_range(1, CONV_HISTORY + 1):
-            kept = live & ~_in_batch(batch, row, slot, back) & (position >= back)
+    if inside_a_chunk:  # as most are. Masks would cost more than the sums
+        for back in tl.static_range(CONV_HISTORY + 1):
+            total += tl.load(given - back * net.WIDTH) * conv_weights(CONV_HISTORY - back, columns, columns >= 0, net)
+    else:
+        head = (index - kind * net.KEY_HEADS) * tl.where(kind < VALUE, net.HEADS // net.KEY_HEADS, 1)  # that keeps it
+        slot, position = _chunk_slots(batch, row, rows, decodes), tl.load(batch.positions + row, row < rows, 0)
+        for back in range(CONV_HISTORY + 1):
+            in_batch = _in_batch(batch, row, slot, back)
+            kept = (slot >= 0) & ~in_batch & (position >= back)
             inputs = tl.load(kept_inputs(memory, slot, inputs_at, head, position - back, kind, kept, net), kept, 0.0)
+            inputs += tl.load(given - back * net.WIDTH, in_batch, 0.0)
             total += inputs * conv_weights(CONV_HISTORY - back, columns, columns >= 0, net)
     heads = _finite(silu(total))
     if kind < VALUE:
         heads = unit(heads) * tl.where(kind == QUERY, net.DIM**-0.5, 1.0)
-    tl.store(convolved + row.to(tl.int64) * conv_width(net) + columns, heads, live)
+    tl.store(convolved + row.to(tl.int64) * conv_width(net) + columns, heads, row < rows)
 
 
 @triton.jit(do_not_specialize=["rows", "decodes"])
-def delta_solve(projected, convolved, solved, batch, rows, decodes, net, TILE: tl.constexpr, OVERLAP: tl.constexpr):
-    head, row = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+def delta_solve(projected, heads, solved, batch, rows, decodes, net, TILE: tl.constexpr, OVERLAP: tl.constexpr):
+    """`heads` is a descriptor of the convolved rows."""
+    head, first = tl.program_id(0), tl.program_id(1) * TILE
+    row = first + tl.arange(0, TILE)
     slot = _chunk_slots(batch, row, rows, decodes)
     await_inputs(OVERLAP)
     if tl.max(slot) < 0:
         return
+    queries, keys = heads.load([first, column_of(QUERY, head, net)]), heads.load([first, column_of(KEY, head, net)])
     live, gates = slot >= 0, projected + row.to(tl.int64) * net.WIDTH + strength_column(head, net)
     strengths = tl.sigmoid(_finite(tl.load(gates, live, 0.0)))
     decays = _finite(tl.load(gates + net.HEADS, live, 0.0))
-    decays = log_decay(decays, tl.load(net.decay_rates + head), tl.load(net.decay_biases + head))[None, :]
-    together = slot[:, None] == slot[None, :]
-    sees = together & (row[:, None] >= row[None, :])
-    since_start = tl.sum(tl.where(sees, decays, 0.0), 1)
-    place = (head * tl.num_programs(1) * TILE + row).to(tl.int64)
-    tl.store(solved.since_start + place, tl.exp(since_start))
-    tl.store(solved.to_end + place, tl.exp(tl.sum(tl.where(together & ~sees, decays, 0.0), 1)))
-    between = tl.where(sees, tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0)), 0.0)
+    decays = log_decay(decays, tl.load(net.decay_rates + head), tl.load(net.decay_biases + head))
+    since_start, _ = tl.associative_scan((decays, slot), 0, _add_within_chunk)
+    from_here, _ = tl.associative_scan((decays, slot), 0, _add_within_chunk, reverse=True)
+    place = head * tl.num_programs(1) * TILE + first
+    solved.since_start.store([place], tl.exp(since_start))
+    solved.to_end.store([place], tl.exp(from_here - decays))
 
-    heads = convolved + row[:, None].to(tl.int64) * conv_width(net) + tl.arange(0, net.DIM)[None, :]
-    queries = tl.load(heads + column_of(QUERY, head, net), live[:, None], 0.0)
-    keys = tl.load(heads + column_of(KEY, head, net), live[:, None], 0.0)
-    square = place[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    tl.store(solved.scores + square, _product(queries, keys.T) * between)
+    sees = (slot[:, None] == slot[None, :]) & (row[:, None] >= row[None, :])
+    between = tl.where(sees, tl.exp(since_start[:, None] - since_start[None, :]), 0.0)
+    solved.scores.store([place, 0], (_product(queries, keys.T) * between).to(keys.dtype))
     overlaps = _product(keys, keys.T) * between * strengths[:, None]
-    tl.store(solved.mixing + square, _inverse(overlaps, keys.dtype.is_fp32()) * strengths[None, :])
+    solved.mixing.store([place, 0], (_inverse(overlaps, keys.dtype.is_fp32()) * strengths[None, :]).to(keys.dtype))
+
+
+@triton.jit
+def _add_within_chunk(total, its_slot, value, slot):
+    return tl.where(its_slot == slot, total + value, value), slot
 
 
 @triton.jit
@@ -149,7 +157,7 @@ def _inverse(matrix, EXACT: tl.constexpr):
 
 @triton.jit(do_not_specialize=["most_chunks", "tiles", "states_at", "inputs_at"])
 def delta_scan(
-    projected, convolved, solved, out, batch, chunks, most_chunks, tiles, states_at, inputs_at, memory, net,
+    projected, heads, values, solved, out, batch, chunks, most_chunks, tiles, states_at, inputs_at, memory, net,
     TILE: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program has some channels of one head's V. Those that have the same share out the chunks."""
@@ -165,15 +173,23 @@ def delta_scan(
         state = tl.load(stored, position > 0, 0.0).T
         for tile in range(first // TILE, tl.cdiv(first + count, TILE)):
             row = tile * TILE + tl.arange(0, TILE)
-            live, place = (row >= first) & (row < first + count), (head * tiles * TILE + row).to(tl.int64)
-            state, recalled = _take_tile(state, convolved, solved, row, live, place, head, channel, net)
+            live, place = (row >= first) & (row < first + count), (head * tiles + tile) * TILE
+            state, recalled = _take_tile(
+                state,
+                heads.load([tile * TILE, column_of(QUERY, head, net)]),
+                heads.load([tile * TILE, column_of(KEY, head, net)]),
+                values.load([tile * TILE, column_of(VALUE, head, net) + first_channel]),
+                solved,
+                place,
+                live,
+            )
             results = out + (row[:, None].to(tl.int64) * net.HEADS + head) * net.DIM + channel[None, :]
             tl.store(results, recalled.T, live[:, None])
         tl.store(stored, state.T)
-        for last in range(tl.maximum(count - CONV_HISTORY, 0), tl.where(first_channel == 0, count, 0)):
+        for own in range(tl.maximum(count - CONV_HISTORY, 0), tl.where(first_channel == 0, count, 0)):
             kind = tl.arange(0, INPUT_ROWS)[:, None]
-            inputs = load_inputs(projected + (first + last).to(tl.int64) * net.WIDTH, head, net)
-            tl.store(kept_inputs(memory, slot, inputs_at, head, position + last, kind, kind >= 0, net), inputs)
+            inputs = load_inputs(projected + (first + own).to(tl.int64) * net.WIDTH, head, net)
+            tl.store(kept_inputs(memory, slot, inputs_at, head, position + own, kind, kind >= 0, net), inputs)
         index += tl.num_programs(1)
         count = tl.load(chunks + 2 * index + 1, index < most_chunks, 0)
 
@@ -189,21 +205,14 @@ def delta_finish(projected, out, batch, rows, decodes, net, TILE: tl.constexpr, 
 
 
 @triton.jit
-def _take_tile(state, convolved, solved, row, live, place, head, channel, net):
+def _take_tile(state, queries, keys, values, solved, place, live):
     """All is transposed here, so that the state is on the left of its products and can stay in registers."""
-    DTYPE: tl.constexpr = convolved.dtype.element_ty
-    starts = convolved + row[:, None].to(tl.int64) * conv_width(net)
-    heads = starts + tl.arange(0, net.DIM)[None, :]
-    square = place[:, None] * row.shape[0] + tl.arange(0, row.shape[0])[None, :]
-    keys = tl.load(heads + column_of(KEY, head, net), live[:, None], 0.0)
-    values = tl.load(starts + column_of(VALUE, head, net) + channel[None, :], live[:, None], 0.0)
-    queries = tl.load(heads + column_of(QUERY, head, net), live[:, None], 0.0)
-    since_start, before = tl.load(solved.since_start + place), state.to(DTYPE)
-
-    surprises = values.T - _product(before, keys.T) * since_start[None, :]
-    corrections = _product(surprises.to(DTYPE), tl.load(solved.mixing + square).T)
-    recalled = _product(before, queries.T) * since_start[None, :]
-    recalled = _product(corrections.to(DTYPE), tl.load(solved.scores + square).T, recalled)
-    whole_decay = tl.min(tl.where(live, since_start, 1.0))
-    lasting = corrections * tl.load(solved.to_end + place)[None, :]
-    return _product(lasting.to(DTYPE), keys, state * whole_decay), recalled
+    DTYPE: tl.constexpr = keys.dtype
+    mixing, scores, before = solved.mixing.load([place, 0]), solved.scores.load([place, 0]), state.to(DTYPE)
+    since_start, to_end = solved.since_start.load([place])[None, :], solved.to_end.load([place])[None, :]
+    whole_decay = tl.min(tl.where(live[None, :], since_start, 1.0), 1, keep_dims=True)
+    expected, recalled = _product(before, keys.T), _product(before, queries.T)
+    corrections = _product((expected * -since_start).to(DTYPE), mixing.T, _product(values.T, mixing.T))
+    corrections = tl.where(live[None, :], corrections, 0.0)
+    recalled = _product(corrections.to(DTYPE), scores.T, recalled * since_start)
+    return _product((corrections * to_end).to(DTYPE), keys, state * whole_decay), recalled
