@@ -3,6 +3,7 @@
 from importlib import import_module
 
 import pytest
+import torch
 
 from paged.bench.workloads import SHAPES as MODELS
 from paged_inference_engine.families import FAMILIES
@@ -10,6 +11,7 @@ from paged_inference_engine.run.graphs import compiled_shapes, graph_shapes
 from paged_inference_engine.run.layout import Shape, lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
 from paged_inference_engine.settled import Settled
+from tests.engine.kernel_cases import experts_case, prepared
 
 SIZES = {"max_model_len": 8192, "max_num_seqs": 256, "max_num_batched_tokens": 8192, "block_size": 64}
 CONFIG, SPEC = Settled(device="cuda", dtype="bfloat16", **SIZES), FAMILIES["qwen3"](MODELS["qwen3-0.6b"])
@@ -70,11 +72,12 @@ def test_only_a_step_with_an_adapter_takes_a_graph_with_their_kernels():
 def test_the_compiled_shapes_reach_every_tiling_that_a_step_can_need():
     """So that none is left to compile while serving."""
     kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-    linear = import_module(f"{kernels.__name__}.linear")
-    grouped = import_module(f"{kernels.__name__}.experts")._grouped_tiling
+    tilings = import_module(f"{kernels.__name__}.tilings")
     compiled = {shape.outputs for shape in compiled_shapes(SHAPES)}
+    experts = prepared(experts_case(torch.float16, 1, count=2, chosen=1, hidden=16, width=16)[1], kernels)
     for share in 8 / 256, 8 / 128, 8 / 32, 2 / 8:  # of the experts, for each row
-        assert {grouped(rows * share, 2) for rows in range(2, 8193)} <= {grouped(rows * share, 2) for rows in compiled}
+        chosen = {rows: tilings.for_groups(rows * share, experts, 2) for rows in range(2, 8193)}
+        assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 1}
     for outputs in range(256, 60000, 704):
-        chosen = {rows: linear._filling(rows, outputs) for rows in (*range(33, 8192, 31), *compiled) if rows > 32}
+        chosen = {rows: tilings._filling(rows, outputs) for rows in (*range(33, 8192, 31), *compiled) if rows > 32}
         assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 32}

@@ -25,7 +25,7 @@ from tests.engine.kernel_cases import (
 )
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-launching, products, mixing = (import_module(f"{kernels.__name__}.{name}") for name in ("launch", "linear", "experts"))
+launching, products, tilings = (import_module(f"{kernels.__name__}.{name}") for name in ("launch", "linear", "tilings"))
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -82,7 +82,7 @@ def test_linear(tuned, half, rows, inputs, norm_kind, activation, bias, add, sca
 
 @pytest.mark.parametrize(
     "tiling",
-    [products.UP_TO_16_ROWS, products.UP_TO_32_ROWS, *products.LARGEST_FIRST],
+    [tilings.UP_TO_16_ROWS, tilings.UP_TO_32_ROWS, *tilings.LARGEST_FIRST],
     ids=lambda tiling: f"{tiling.rows}x{tiling.outputs}",
 )
 @pytest.mark.parametrize("activation", ["swiglu", "gelu", None])
@@ -92,7 +92,7 @@ def test_each_tiling_of_many_rows(device, half, monkeypatch, tiling, activation)
     if device == "cuda" and launching.architecture() != 90:
         pytest.skip("these tilings are for sm_90")
     monkeypatch.setattr(products, "multiprocessors", lambda: 5)
-    monkeypatch.setattr(products, "_many_rows_tiling", lambda *_: tiling)
+    monkeypatch.setattr(tilings, "for_many_rows", lambda *_: tiling)
     dtype, rows = getattr(torch, half), tiling.rows * (17 if activation == "swiglu" else 1) + 3
     layer = Linear((torch.randn(280, 328) / 18).to(dtype), torch.randn(280).to(dtype) if activation else None)
     options = {"activation": activation} if activation else {"add_to": torch.randn(rows, 280).to(dtype)}
@@ -216,8 +216,8 @@ def test_add_normed(tuned, half):
 @pytest.mark.parametrize("code", ["float", "fp8"])
 @pytest.mark.slow
 def test_mix_with_several_tiles_of_inputs_in_float32_and_fp8(device, half, monkeypatch, rows, code):
-    for name in "ONE_ROW_UP", "ONE_ROW_DOWN":
-        monkeypatch.setattr(mixing, name, getattr(mixing, name)._replace(depth=64))
+    for name in "for_one_row_up", "for_one_row_down":
+        monkeypatch.setattr(tilings, name, lambda *_: tilings.Tiling(rows=1, outputs=4, depth=32, warps=1))
     dtype = torch.float32 if code == "float" else getattr(torch, half)
     sizes = {"hidden": 80, "width": 48} if rows == 1 else {"hidden": 48, "width": 272}
     check_mix(kernels, device, *experts_case(dtype, rows, count=4, chosen=2, **sizes), code=code)

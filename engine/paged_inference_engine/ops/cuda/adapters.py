@@ -14,10 +14,10 @@ from triton import cdiv
 from triton.language import constexpr
 
 from ..records import Activation, Linear, halves
-from ..weight import Weight
 from .launch import await_inputs, launch
-from .linear import linear, result_in, takes_many_rows
-from .products import store_tile
+from .linear import linear, takes_many_rows
+from .result import result_in, store_tile
+from .weight import Matrix
 
 FEW_ROWS = 256  # up to here rows are mostly decodes, each with an adapter of its own. Beyond, neighbours share one
 
@@ -42,7 +42,7 @@ MANY = Tiling(rows=32, splits=2, down_bytes=2**12, outputs=128, ranks=16)
 
 
 def adapted(
-    x: Tensor, layer: Linear[Weight], adapters: Tensor, *, activation: Activation | None, add_to: Tensor | None
+    x: Tensor, layer: Linear[Matrix], adapters: Tensor, *, activation: Activation | None, add_to: Tensor | None
 ) -> Tensor:
     y, low_rank = linear(x, layer, add_to=add_to), layer.low_rank
     assert low_rank

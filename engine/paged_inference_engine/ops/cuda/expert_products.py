@@ -3,10 +3,13 @@
 import triton
 import triton.language as tl
 
+from .decoding import multiply_decoded
 from .launch import await_inputs, await_inputs_first
-from .products import add_product, by_rows, empty_sums, multiply_row, store_tile, tile_outputs, with_row_scales
+from .one_row import load_first, multiply_row, multiply_words
+from .products import add_product, by_rows, empty_sums
+from .result import store_tile, tile_outputs, with_row_scales
 from .routing import choose
-from .weight import load_weights
+from .weight import load_codes, load_weights
 
 
 @triton.jit
@@ -22,7 +25,7 @@ def one_row_up(
     expert = tl.sum(tl.where(tl.arange(0, routing.PADDED_CHOSEN)[None, :] == choice, experts, 0))
     stack_rows = expert * 2 * result.COLUMNS + weight_rows
     rows = stack_rows.to(tl.int64)[:, None]
-    out = multiply_row(x, weight, rows, load_weights(weight, rows, 0, INPUTS, DEPTH), gain, eps, INPUTS)
+    out = multiply_row(x, weight, rows, load_first(weight, rows, INPUTS, DEPTH), gain, eps, INPUTS)
     store_tile(with_row_scales(out, weight, stack_rows), result, choice, True, first_column, stack_rows)
 
 
@@ -39,7 +42,33 @@ def one_row_down(
     factors = shares.reshape(CHOICES, 1)
     if weight.row_scales is not None:
         factors = factors * tl.load(weight.row_scales + stack_rows)
-    choice, inputs = tl.arange(0, CHOICES)[:, None, None], tl.arange(0, DEPTH)[None, None, :]
+    if weight.codes.dtype.element_ty.is_int32():
+        each = _multiply_chosen_words(wide, weight, stack_rows, routing, INPUTS, DEPTH, OVERLAP) * factors
+    else:
+        each = _multiply_chosen(wide, weight, stack_rows, routing, INPUTS, DEPTH, OVERLAP) * factors
+    if bias is not None:
+        each += tl.load(bias + stack_rows) * shares.reshape(CHOICES, 1)
+    out = tl.sum(each, 0)[None, :]
+    store_tile(out, result, 0, True, first_column, weight_rows)
+
+
+@triton.jit
+def _multiply_chosen_words(
+    wide, weight, stack_rows, routing, INPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
+):
+    rows = stack_rows.T.reshape(stack_rows.numel, 1).to(tl.int64)
+    starts = wide + tl.minimum(tl.arange(0, routing.PADDED_CHOSEN), routing.CHOSEN - 1)[:, None] * INPUTS
+    words = load_codes(weight, rows, 0, INPUTS, DEPTH)
+    await_inputs(OVERLAP)
+    each, _ = multiply_words(starts, weight, rows, words, None, INPUTS)
+    return each
+
+
+@triton.jit
+def _multiply_chosen(
+    wide, weight, stack_rows, routing, INPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
+):
+    choice, inputs = tl.arange(0, routing.PADDED_CHOSEN)[:, None, None], tl.arange(0, DEPTH)[None, None, :]
     tile = _load_chosen(weight, stack_rows, 0, (choice < routing.CHOSEN) & (inputs < INPUTS), INPUTS)
     await_inputs(OVERLAP)
     sums = tl.zeros(tile.shape, tl.float32)
@@ -48,11 +77,7 @@ def one_row_down(
         if done:
             tile = _load_chosen(weight, stack_rows, done, inside, INPUTS)
         sums += tile.to(tl.float32) * tl.load(wide + choice * INPUTS + done + inputs, inside, 0.0)
-    each = tl.sum(sums, 2) * factors
-    if bias is not None:
-        each += tl.load(bias + stack_rows) * shares.reshape(CHOICES, 1)
-    out = tl.sum(each, 0)[None, :]
-    store_tile(out, result, 0, True, first_column, weight_rows)
+    return tl.sum(sums, 2)
 
 
 @triton.jit
@@ -65,13 +90,13 @@ def _load_chosen(weight, stack_rows, done, inside, INPUTS: tl.constexpr):
     if weight.scales is None and not weight.codes.dtype.element_ty.is_uint8():
         return tl.load(weight.codes + rows * INPUTS + done + tl.arange(0, DEPTH)[None, None, :], inside, 0.0)
     else:
-        tile = load_weights(weight, rows.reshape(CHOICES * OUTPUTS, 1), done, INPUTS, DEPTH)
+        tile = load_weights(weight, rows.reshape(CHOICES * OUTPUTS, 1), done, INPUTS, DEPTH, tl.float32)
         return tile.reshape(CHOICES, OUTPUTS, DEPTH)
 
 
 @triton.jit
 def grouped(
-    x, weight, descriptor, groups, result, routing, UP: tl.constexpr,
+    x, x_scales, weight, descriptor, groups, result, routing, UP: tl.constexpr,
     INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One tile of pairs times some outputs of its expert. With a TMA `descriptor` of the weight, that reads it.
@@ -90,17 +115,20 @@ def grouped(
     place, live = tile * ROWS + row, row < size
     pair = tl.load(groups.pairs + place, live, 0)
     stack_rows = expert * HALVES * result.COLUMNS + weight_rows
-    x_starts = x + (pair // routing.CHOSEN if UP else place).to(tl.int64) * INPUTS
-    sums = empty_sums(ROWS, OUTPUTS)
-    for done in range(0, INPUTS, DEPTH):
-        inputs = done + tl.arange(0, DEPTH)[None, :]
-        values = tl.load(x_starts + inputs, live & (inputs < INPUTS) if INPUTS % DEPTH else live, 0.0)
-        if descriptor is not None:
-            weights = descriptor.load([expert * HALVES, first_column, done]).reshape(OUTPUTS, DEPTH)
-        else:
-            weights = load_weights(weight, stack_rows.to(tl.int64)[:, None], done, INPUTS, DEPTH)
-        sums = add_product(sums, values, weights)
-    out = with_row_scales(by_rows(sums, ROWS), weight, stack_rows)
+    x_rows = pair // routing.CHOSEN if UP else place
+    if weight.FORMAT != "float":
+        out = multiply_decoded(x, x_scales, x_rows, live, weight, stack_rows, 0, INPUTS, INPUTS, DEPTH)
+    else:
+        x_starts, sums = x + x_rows.to(tl.int64) * INPUTS, empty_sums(ROWS, OUTPUTS)
+        for done in range(0, INPUTS, DEPTH):
+            inputs = done + tl.arange(0, DEPTH)[None, :]
+            values = tl.load(x_starts + inputs, live & (inputs < INPUTS) if INPUTS % DEPTH else live, 0.0)
+            if descriptor is not None:
+                weights = descriptor.load([expert * HALVES, first_column, done]).reshape(OUTPUTS, DEPTH)
+            else:
+                weights = load_codes(weight, stack_rows.to(tl.int64)[:, None], done, INPUTS, DEPTH)
+            sums = add_product(sums, values, weights)
+        out = by_rows(sums, ROWS)
     store_tile(out, result, place if UP else pair, live, first_column, stack_rows)
 
 

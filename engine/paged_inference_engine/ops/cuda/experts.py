@@ -10,65 +10,63 @@ from triton.language import constexpr
 
 from ..records import Experts, Norm
 from ..weight import Weight
+from . import tilings
 from .expert_products import combine, grouped, one_row_down, one_row_up
-from .launch import architecture, launch
-from .linear import Tiling, describe_weight, multiply_one_row, result_in, suits_tma
-from .pointwise import normalize
-from .products import Result
+from .launch import launch
+from .linear import describe_weight, multiplies_in_fp8, multiply_one_row
+from .pointwise import normalize, normalize_to_fp8
+from .result import Result, result_in
 from .routing import Choices, Groups, Routing, group, route, score
-from .weight import matrix_of
+from .tilings import Tiling, suits_tma
+from .weight import Matrix, prepare
 
 ONE_ROW_ROUTER = Tiling(rows=1, outputs=1, depth=2048, warps=4)
-ONE_ROW_UP = Tiling(rows=1, outputs=4, depth=1024, warps=1)
-ONE_ROW_DOWN = Tiling(rows=1, outputs=2, depth=2048, warps=2)  # the chosen experts share this depth
 COMBINED = 512  # columns for each program
 
 
-def mix(x: Tensor, experts: Experts[Weight], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
+def mix(x: Tensor, experts: Experts[Matrix], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
     y = torch.empty_like(x) if add_to is None else add_to
-    if len(x) == 1:
+    if len(x) == 1 and experts.up.suits_one_row and experts.down.suits_one_row:
         _mix_one_row(x, experts, norm, y, add_to)
     else:
         _mix_batch(x, experts, norm, slots, y, add_to)
     return y
 
 
-def _mix_one_row(x: Tensor, experts: Experts[Weight], norm: Norm, y: Tensor, add_to: Tensor | None) -> None:
-    (count, hidden), width, routing = experts.router.shape, experts.down.inputs, _routing(experts)
+def _mix_one_row(x: Tensor, experts: Experts[Matrix], norm: Norm, y: Tensor, add_to: Tensor | None) -> None:
+    (count, hidden), width, routing = experts.router.shape, experts.up.outputs // 2, _routing(experts)
     logits, wide = x.new_empty(1, count, dtype=torch.float32), x.new_empty(routing.CHOSEN.value, width)
     multiply_one_row(
         x,
-        Weight(experts.router),
+        prepare(Weight(experts.router), "float"),
         experts.router_norm or norm,
         result_in(logits, bias=experts.router_bias),
         ONE_ROW_ROUTER,
     )
-    tiling = ONE_ROW_UP
+    tiling = tilings.for_one_row_up(experts.up)
     launch(
         one_row_up, grid=(cdiv(2 * width, tiling.outputs), len(wide)), num_warps=tiling.warps,
-        x=x, logits=logits, weight=matrix_of(experts.up), gain=norm.gain, eps=norm.eps,
+        x=x, logits=logits, weight=experts.up, gain=norm.gain, eps=norm.eps,
         result=result_in(wide, bias=experts.up_bias, activation=experts.activation), routing=routing,
         INPUTS=hidden, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
-    tiling = ONE_ROW_DOWN._replace(depth=ONE_ROW_DOWN.depth // routing.PADDED_CHOSEN.value)
+    tiling = tilings.for_one_row_down(experts.down, routing.PADDED_CHOSEN.value)
     launch(
         one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
-        wide=wide, logits=logits, weight=matrix_of(experts.down), bias=experts.down_bias,
+        wide=wide, logits=logits, weight=experts.down, bias=experts.down_bias,
         result=result_in(y, add_to=add_to), routing=routing,
         INPUTS=width, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
 
 
 def _mix_batch(
-    x: Tensor, experts: Experts[Weight], norm: Norm, slots: Tensor | None, y: Tensor, add_to: Tensor | None
+    x: Tensor, experts: Experts[Matrix], norm: Norm, slots: Tensor | None, y: Tensor, add_to: Tensor | None
 ) -> None:
     given, x = x, normalize(x, norm)
     routed = normalize(given, experts.router_norm) if experts.router_norm else x
-    (count, hidden), width, routing = experts.router.shape, experts.down.inputs, _routing(experts)
+    (count, hidden), width, routing = experts.router.shape, experts.up.outputs // 2, _routing(experts)
     pairs = len(x) * routing.CHOSEN.value
-    tiling = _grouped_tiling(pairs / count, x.itemsize)
-    if tiling.rows > 64 and (experts.up.group or experts.down.group):  # decoding takes registers too
-        tiling = tiling._replace(outputs=128)
+    tiling = tilings.for_groups(pairs / count, experts, x.itemsize)
     choices, groups = _route(routed, experts, slots, routing, tiling.rows)
     wide, by_pair = x.new_empty(groups.pairs.numel(), width), x.new_empty(pairs, hidden)
     activated = result_in(wide, bias=experts.up_bias, activation=experts.activation)
@@ -81,10 +79,10 @@ def _mix_batch(
 
 
 def _route(
-    x: Tensor, experts: Experts[Weight], slots: Tensor | None, routing: Routing, tile_rows: int
+    x: Tensor, experts: Experts[Matrix], slots: Tensor | None, routing: Routing, tile_rows: int
 ) -> tuple[Choices, Groups]:
     (rows, hidden), count = x.shape, len(experts.router)
-    tiling = _router_tiling(tile_rows, x.itemsize)
+    tiling = tilings.for_router(tile_rows, x.itemsize)
     run, pairs = tiling.rows, rows * routing.CHOSEN.value
     runs, tiles = cdiv(rows, run), pairs // tile_rows + min(count, pairs)  # each expert's last may be partly empty
 
@@ -108,40 +106,22 @@ def _route(
 
 
 def _multiply(
-    x: Tensor, weight: Weight, result: Result, groups: Groups, routing: Routing, tiling: Tiling, *, up: bool
+    x: Tensor, weight: Matrix, result: Result, groups: Groups, routing: Routing, tiling: Tiling, *, up: bool
 ) -> None:
-    outputs, inputs = weight.outputs, weight.inputs
-    by_tma = tiling.rows >= 64 and weight.scales is None and suits_tma(weight.codes)  # no faster for smaller tiles
+    outputs, inputs, x_scales = weight.outputs, x.shape[1], None
+    by_tma = tiling.rows >= 64 and weight.FORMAT == "float" and suits_tma(weight.codes)  # no faster for smaller tiles
+    if tiling.in_fp8 and multiplies_in_fp8(x, weight):
+        x, x_scales = normalize_to_fp8(x, None)
     launch(
         grouped, grid=(len(groups.experts) * cdiv(outputs, tiling.outputs),),
         num_warps=tiling.warps, num_stages=tiling.stages,
         descriptor=describe_weight(weight.codes, result, tiling) if by_tma else None,
-        x=x, weight=matrix_of(weight), groups=groups, result=result, routing=routing, UP=up,
+        x=x, x_scales=x_scales, weight=weight, groups=groups, result=result, routing=routing, UP=up,
         INPUTS=inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
 
 
-def _grouped_tiling(rows_each: float, itemsize: int) -> Tiling:
-    """By the mean rows for each expert. While memory is the limit, nearly every expert's rows should fit one tile."""
-    if itemsize == 4:
-        return Tiling(rows=16, outputs=64, depth=32, warps=4, stages=2)
-    if rows_each <= 8:
-        return Tiling(rows=16, outputs=64, depth=128, warps=4, stages=4)
-    if rows_each <= 24:
-        return Tiling(rows=32, outputs=64, depth=128, warps=4, stages=4)
-    if rows_each <= 64 or architecture() not in (0, 90):  # other GPUs lack the shared memory for the largest
-        return Tiling(rows=64, outputs=128, depth=64, warps=4, stages=3)
-    return Tiling(rows=128, outputs=256, depth=64, warps=8, stages=4)
-
-
-def _router_tiling(tile_rows: int, itemsize: int) -> Tiling:
-    """Its rows are also the length of a run."""
-    if tile_rows <= 32:
-        return Tiling(rows=16, outputs=16, depth=512 // itemsize, warps=4, stages=4)
-    return Tiling(rows=64, outputs=64, depth=64, warps=4, stages=4)
-
-
-def _routing(experts: Experts[Weight]) -> Routing:
+def _routing(experts: Experts[Matrix]) -> Routing:
     shared = 1 if experts.shared else 0
     return Routing(
         share_scales=experts.share_scales,

@@ -1,4 +1,4 @@
-"""What comes before and after a library matrix product: the norm, and the activation or residual."""
+"""Norms and activations."""
 
 import torch
 import triton
@@ -6,13 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import records
-from ..records import Activation, Norm, halves
+from ..records import Norm
 from . import weight
 from .launch import await_inputs, launch
 
 FP8_MAX = tl.constexpr(weight.FP8_MAX)
 CLAMP, CLAMPED_SLOPE = tl.constexpr(records.CLAMP), tl.constexpr(records.CLAMPED_SLOPE)
-FINISHED = tl.constexpr(1024)  # columns for each program
 
 
 @triton.jit
@@ -90,34 +89,3 @@ def apply_gate(gate, up, ACTIVATION: tl.constexpr):
     else:
         gate = tl.minimum(gate, CLAMP)
         return gate * tl.sigmoid(gate * CLAMPED_SLOPE) * (tl.clamp(up, -CLAMP, CLAMP) + 1)
-
-
-@triton.jit
-def _finish(
-    x, add_to, y, WIDTH: tl.constexpr, SCALE: tl.constexpr, ACTIVATION: tl.constexpr, HALVES: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
-    row, columns = tl.program_id(1).to(tl.int64), tl.program_id(0) * FINISHED + tl.arange(0, FINISHED)
-    inside = columns < WIDTH
-    await_inputs(OVERLAP)
-    if HALVES == 2:
-        gates = x + row * 2 * WIDTH + columns
-        gate, up = tl.load(gates, inside).to(tl.float32), tl.load(gates + WIDTH, inside).to(tl.float32)
-        values = apply_gate(gate * SCALE, up * SCALE, ACTIVATION)
-    else:
-        values = tl.load(x + row * WIDTH + columns, inside).to(tl.float32) * SCALE
-        if ACTIVATION is not None:
-            values = gelu(values, ACTIVATION)
-    if add_to is not None:
-        values += tl.load(add_to + row * WIDTH + columns, inside)
-    tl.store(y + row * WIDTH + columns, values, inside)
-
-
-def finish(x: Tensor, *, scale: float, activation: Activation | None, add_to: Tensor | None) -> Tensor:
-    rows, width = len(x), x.shape[1] // halves(activation)
-    y = x.new_empty(rows, width) if add_to is None else add_to
-    launch(
-        _finish, grid=(triton.cdiv(width, FINISHED.value), rows), num_warps=2,
-        x=x, add_to=add_to, y=y, WIDTH=width, SCALE=scale, ACTIVATION=activation, HALVES=halves(activation),
-    )  # fmt: skip
-    return y

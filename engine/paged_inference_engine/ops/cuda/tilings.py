@@ -1,0 +1,124 @@
+"""How a product is cut into tiles. The choices are the fastest found on an H100, for the benchmark's shapes."""
+
+from math import ceil
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from ..records import Activation, Experts
+from .launch import architecture, multiprocessors
+from .weight import Matrix
+
+
+class Tiling(NamedTuple):
+    rows: int
+    outputs: int  # weight rows
+    depth: int  # inputs at a time
+    warps: int
+    stages: int = 1
+    persistent: bool = False
+    shares: int = 1  # programs that divide the inputs
+    ahead: int = 0
+    in_fp8: bool = False
+
+
+# For `many_rows`. They take up to 200 KB of shared memory.
+UP_TO_16_ROWS = Tiling(rows=16, outputs=64, depth=256, warps=4, stages=5)
+UP_TO_32_ROWS = Tiling(rows=32, outputs=64, depth=128, warps=4, stages=4)
+LARGEST_FIRST = (
+    Tiling(rows=128, outputs=256, depth=64, warps=8, stages=3, persistent=True),
+    Tiling(rows=128, outputs=128, depth=64, warps=8, stages=5, persistent=True),
+    Tiling(rows=64, outputs=128, depth=64, warps=4, stages=4),
+    Tiling(rows=64, outputs=64, depth=128, warps=4, stages=4),
+)
+# For `decoding_rows`.
+DECODING = (
+    Tiling(rows=16, outputs=64, depth=128, warps=4, stages=4),
+    Tiling(rows=64, outputs=64, depth=128, warps=4, stages=3),
+    Tiling(rows=128, outputs=128, depth=64, warps=8, stages=3),
+)
+WARMED_ROWS = 2048  # more rows are tiled as these are, so that nothing compiles after start-up
+
+
+def suits_tma(codes: Tensor) -> bool:
+    """It needs rows that start at multiples of 16 bytes, and our tilings for it need an sm_90's shared memory."""
+    return architecture() == 90 and codes.stride(-2) * codes.itemsize % 16 == 0
+
+
+def for_decoding(rows: int, weight: Matrix, x: Tensor) -> Tiling:
+    if x.itemsize == 4:
+        return DECODING[0]._replace(depth=32, stages=2)
+    tiling = next((tiling for tiling in DECODING if rows <= tiling.rows), DECODING[-1])
+    return tiling._replace(shares=2) if rows <= 64 else tiling
+
+
+def for_one_row(codes: Tensor) -> Tiling:
+    outputs, inputs = codes.shape
+    if codes.dtype == torch.int32:
+        return Tiling(rows=1, outputs=8, depth=4096, warps=4)
+    if codes.itemsize == 1:
+        return Tiling(rows=1, outputs=4, depth=2048, warps=4)
+    if 4096 <= inputs <= 8192:
+        return Tiling(rows=1, outputs=8, depth=2048, warps=8)
+    if outputs > 4096 or inputs > 8192:
+        return Tiling(rows=1, outputs=8, depth=1024, warps=4)
+    if inputs <= 1024:
+        return Tiling(rows=1, outputs=2, depth=1024, warps=4)
+    return Tiling(rows=1, outputs=4, depth=1024 if inputs % 2048 else 2048, warps=4)
+
+
+def for_many_rows(rows: int, codes: Tensor, activation: Activation | None) -> Tiling | None:
+    if codes.itemsize != 2 or not suits_tma(codes):
+        return None
+    if rows <= 16:
+        return UP_TO_16_ROWS
+    if not activation:  # from here on, we only win by not writing and reading the activation's input
+        return None
+    return UP_TO_32_ROWS if rows <= 32 else _filling(rows, outputs=len(codes))
+
+
+def _filling(rows: int, outputs: int) -> Tiling | None:
+    """The largest tiles that give most multiprocessors work, unless their last round would leave many idle."""
+    for tiling in LARGEST_FIRST:
+        rounds = cdiv(min(rows, WARMED_ROWS), tiling.rows) * cdiv(outputs, tiling.outputs) / multiprocessors()
+        if rounds > 0.7 and tiling.rows < rows + 64:
+            break
+    return tiling if rows <= 128 or rounds <= 1 or rounds >= 0.9 * ceil(rounds) else None
+
+
+def for_one_row_up(weight: Matrix) -> Tiling:
+    return Tiling(rows=1, outputs=8 if weight.codes.dtype == torch.int32 else 4, depth=1024, warps=1)
+
+
+def for_one_row_down(weight: Matrix, choices: int) -> Tiling:
+    if weight.codes.dtype == torch.int32:
+        return Tiling(rows=1, outputs=8, depth=1024, warps=min(choices, 8))
+    return Tiling(rows=1, outputs=2, depth=2048 // choices, warps=2)
+
+
+def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Tiling:
+    """By the mean rows for each expert. While memory is the limit, nearly every expert's rows should fit one tile."""
+    if itemsize == 4:
+        return Tiling(rows=16, outputs=64, depth=32, warps=4, stages=2)
+    if rows_each <= 8:
+        return Tiling(rows=16, outputs=64, depth=128, warps=4, stages=4)
+    if rows_each <= 24:
+        return Tiling(rows=32, outputs=64, depth=128, warps=4, stages=4)
+    if rows_each <= 64 or architecture() not in (0, 90):  # other GPUs lack the shared memory for the largest
+        return Tiling(rows=64, outputs=128, depth=64, warps=4, stages=3)
+    return Tiling(
+        rows=128,
+        outputs=256 if experts.up.FORMAT == experts.down.FORMAT == "float" else 128,
+        depth=64,
+        warps=8,
+        stages=4,
+    )
+
+
+def for_router(tile_rows: int, itemsize: int) -> Tiling:
+    """Its rows are also the length of a run."""
+    if tile_rows <= 32:
+        return Tiling(rows=16, outputs=16, depth=512 // itemsize, warps=4, stages=4)
+    return Tiling(rows=64, outputs=64, depth=64, warps=4, stages=4)
