@@ -37,7 +37,7 @@ def await_first_token(url: str, server: subprocess.Popen[bytes]) -> None:
     request = {"model": "shape", "prompt": "Hi", "max_tokens": 1}
     with httpx.Client(timeout=60) as client:
         while server.poll() is None:
-            with suppress(httpx.ConnectError):
+            with suppress(httpx.TransportError):
                 if client.post(f"{url}/v1/completions", json=request).is_success:
                     return
             time.sleep(0.05)

@@ -1,31 +1,36 @@
 """What only a GPU can show: graphs, dependent launch, warm-up and memory, on full-size shapes."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
 
-from paged.bench.workloads import write_shape
+from paged.bench.workloads import SHAPES, write_shape
 from paged_inference_engine import Engine, EngineConfig, Request, Sampling
 from tests.engine.driving import prompt, run, values
 
 pytestmark = pytest.mark.usefixtures("gpu_only", "memory_returned")
+PACKED_OR_WINDOWED = ["llama-3.1-8b-int4", "qwen3.5-35b-a3b-fp8", "gpt-oss-20b", "gemma-4-26b-a4b"]
 
 
 @pytest.fixture
 def shaped(tmp_path):
     def load(shape, config=(), **settings):
-        folder = write_shape(shape, tmp_path, **dict(config))
+        changes = dict(config)
+        if kinds := SHAPES[shape].get("layer_types"):  # they end in one of each kind
+            changes["layer_types"] = kinds[-changes.get("num_hidden_layers", 0) :]
+        folder = write_shape(shape, tmp_path, **changes)
         return Engine.load(folder, EngineConfig(**{"load_format": "dummy", "num_blocks": 1000} | settings))
 
     return load
 
 
-@pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.2-1b", "qwen3-30b-a3b", "qwen3.5-9b"])
+@pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.2-1b", "qwen3-30b-a3b", "qwen3.5-9b", *PACKED_OR_WINDOWED])
 @pytest.mark.parametrize("streams", [1, 5, 40])
 def test_fused_decodes_equal_the_same_tokens_run_as_a_prompt(shaped, shape, streams):
     """The prompt takes none of the small-batch path: cuBLAS, the chunk kernel and a separate KV store."""
-    layers = {"num_hidden_layers": 4} if shape in ("qwen3-30b-a3b", "qwen3.5-9b") else {}
+    layers = {} if shape in ("qwen3-0.6b", "llama-3.2-1b") else {"num_hidden_layers": 4}
     engine = shaped(shape, layers, enable_prefix_caching=False, warmup=False)
     prompts = [prompt(100, seed) for seed in range(streams)]
     sampling = {"max_tokens": 200, "logprobs": 0, "temperature": 1.0, "seed": 0}
@@ -37,10 +42,13 @@ def test_fused_decodes_equal_the_same_tokens_run_as_a_prompt(shaped, shape, stre
         assert (values(update) - values(scored)).abs().mean() < 0.04
 
 
+FEATURES = {"kv_cache_dtype": "int8", "quantization": "fp8", "speculative_tokens": 4, "max_num_seqs": 16}
+
+
 @pytest.mark.parametrize(
-    "settings", [{}, {"kv_cache_dtype": "int8", "quantization": "fp8", "speculative_tokens": 4, "max_num_seqs": 16}]
+    ("shape", "settings"),
+    [*product(["qwen3-0.6b", "qwen3-30b-a3b", "qwen3.5-9b"], [{}, FEATURES]), *product(PACKED_OR_WINDOWED, [{}])],
 )
-@pytest.mark.parametrize("shape", ["qwen3-0.6b", "qwen3-30b-a3b", "qwen3.5-9b"])
 def test_nothing_compiles_after_warm_up(shaped, monkeypatch, shape, settings):
     import triton
 
