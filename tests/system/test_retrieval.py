@@ -77,6 +77,8 @@ def test_an_embedding_model_scores_by_cosine(server):
         ("/v1/embeddings", {"input": ["ok", ""]}, "input.1", "input[1]: prompt is empty"),
         ("/v1/embeddings", {"input": []}, "input.0", "empty"),
         ("/v1/embeddings", {"input": [[1], [300]]}, "input.1", "token id outside 0 to 299"),
+        ("/v1/embeddings", {"input": [-1]}, "input.0", "greater than or equal to 0"),
+        ("/v1/rerank", {"query": "x" * 33, "documents": ["ok"]}, "query.0", "prompt is too long"),
         ("/v1/embeddings", {"input": ["x"] * 4097}, "input", "at most 4096"),
         ("/v1/embeddings", {"input": "x", "dimensions": 5}, "dimensions", "embeddings have 4"),
         ("/v1/embeddings", {"input": "x", "prompt_name": "other"}, "prompt_name", "it has 'query'"),

@@ -98,8 +98,14 @@ def error_response(path: str, cause: Exception) -> JSONResponse:
 
 
 def _violation(errors: list[Any], body: Any) -> ApiError:
-    """Of a union's several errors, a list of the wrong length or else the deepest. The input is never echoed."""
-    error = max(errors, key=lambda error: (error["type"] in ("too_long", "too_short"), len(_path(error, body))))
+    """The input is never echoed."""
+
+    def likeness(error: Any) -> tuple[bool, int, bool]:
+        """A union fails in every branch. The one meant has a wrong length, or got furthest, or has the type."""
+        kind = error["type"]
+        return kind in ("too_long", "too_short"), len(_path(error, body)), not kind.endswith("_type")
+
+    error = max(errors, key=likeness)
     path = _path(error, body)
     message = _message(error)
     param = ".".join(map(str, path))[:200]

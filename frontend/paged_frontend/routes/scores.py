@@ -96,7 +96,9 @@ async def rerank(body: RerankRequest, request: Request) -> Response:
 async def score(body: ScoreRequest, request: Request) -> Response:
     """A score for each document, in order. An embedding model gives the cosine. Also at `/v1/score`."""
     service, queries, documents = service_for(request, body.model), _several(body.queries), _several(body.documents)
-    scores, tokens = await service.summarize(request, lambda maker: body.score(maker, queries, documents), body.terms)
+    scores, tokens = await service.summarize(
+        request, lambda maker: body.score(maker, queries, documents, "queries"), body.terms
+    )
     return json_response(
         PairScores(
             id=f"score-{request.scope['request_id']}",

@@ -81,10 +81,13 @@ class PairFields(SummaryFields):
     max_tokens_per_query: int = Field(0, ge=0, description="Cuts each query to so many. 0 is no limit.")
     max_tokens_per_doc: int = Field(0, ge=0, description="Cuts each document to so many, or to fewer if it must.")
 
-    def score(self, maker: SummaryMaker, queries: Sequence[str], documents: Sequence[str]) -> work.Work[list[float]]:
+    def score(
+        self, maker: SummaryMaker, queries: Sequence[str], documents: Sequence[str], query_param: str = "query"
+    ) -> work.Work[list[float]]:
         usual_prompts = ["query"] if isinstance(maker.recipe.task, Embedder) else []
         reading = replace(
             self.reading(maker, "documents", usual_prompts),
+            query_param=query_param,
             most_in_query=self.max_tokens_per_query or None,
             most_in_text=self.max_tokens_per_doc or None,
         )

@@ -23,6 +23,7 @@ class Reading:
     """How a request wants its texts read, whatever its API calls that."""
 
     param: str  # the field that lists them, for errors
+    query_param: str = "query"  # likewise for the first texts of pairs
     prompt: str = ""
     truncate_to: int | None = None  # -1: all that the model takes
     truncation_side: Side = "right"

@@ -62,7 +62,7 @@ def score(
 ) -> Work[list[float]]:
     """Each document against the one query, or against its own."""
     if len(queries) not in (1, len(documents)):
-        raise RequestError(f"give one query, or one for each of the {len(documents)} documents", "queries")
+        raise RequestError(f"give one query, or one for each of the {len(documents)} documents", reading.query_param)
     if isinstance(maker.recipe.task, Embedder):
         return _by_cosine(maker, queries, documents, reading)
     pairs = [(queries[index % len(queries)], document) for index, document in enumerate(documents)]
@@ -74,7 +74,7 @@ def _by_cosine(
     maker: SummaryMaker, queries: Sequence[str], documents: Sequence[str], reading: Reading
 ) -> Work[list[float]]:
     """The reading's prompt is for the queries."""
-    for_queries = replace(reading, param="queries", most_in_text=reading.most_in_query)
+    for_queries = replace(reading, param=reading.query_param, most_in_text=reading.most_in_query)
     for_documents = replace(reading, prompt=maker.prompt(None, None, DOCUMENT_PROMPTS))
     count, size = len(queries), maker.recipe.dimensions
 
