@@ -23,7 +23,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         return _attend_within_chunks(qkv, attention, batch)
     heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
     dtype = kv.data.dtype if kv.scales is None else qkv.dtype  # to attend in
-    step = _step(batch, kv.data.shape, dtype, attention.rotation, attention.window, kv.spread)
+    step = _step(batch, kv.data.shape[3], dtype, attention.rotation, attention.window)
+    places = _places(batch, step, kv.data.shape, kv.spread)
     given = 0 if attention.borrows else kv_heads
     rows = qkv.view(len(qkv), -1, dim)[: step.rows, : heads + 2 * given]
     qk = rows[:, : heads + given]
@@ -42,14 +43,14 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
         rows[:, :heads].mul_(step.query_scales)
     q, new = rows.to(dtype).split_with_sizes((heads, 2 * given), 1)
     if given:
-        _store(new, kv, step.places)
+        _store(new, kv, places.stored)
 
     results = []
-    for group in step.groups:
+    for group, seen_heads in zip(step.groups, places.seen, strict=True):
         sequences, _, count, length = group.mask.shape
-        seen = kv.data.flatten(0, 2).index_select(0, group.heads)
+        seen = kv.data.flatten(0, 2).index_select(0, seen_heads)
         if kv.scales is not None:
-            seen = (seen * kv.scales.flatten(0, 2).index_select(0, group.heads)[..., None].float()).to(dtype)
+            seen = (seen * kv.scales.flatten(0, 2).index_select(0, seen_heads)[..., None].float()).to(dtype)
         keys, values = seen.view(2, sequences, kv_heads, length, dim).unbind()
         if attention.sinks is not None:
             result = _attend_with_sinks(q[group.rows], keys, values, group.mask, attention.scale, attention.sinks)
@@ -105,32 +106,34 @@ class _Group:
     """Rows that attend in one call: decodes of similar length, or one tile."""
 
     rows: slice
-    heads: Tensor  # indexes (K or V, block, kv head), in the order [K or V, sequence, kv head, block]
+    slots: Tensor  # [sequence, 1]
+    blocks: Tensor  # [1, block]: their numbers in a sequence
     mask: Tensor  # [sequence, 1, row, position]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class _Step:
+    """What layers with the same window share."""
+
     rows: int  # without padding
+    slots: Tensor
+    positions: Tensor
     turn: tuple[Tensor, Tensor] | None  # RoPE's factors for a head and for that head with its halves swapped
     query_scales: Tensor | None
-    places: Tensor  # of each row's K heads, then V heads: indexes (K or V, block, kv head, token)
     groups: list[_Group]
 
 
-@lru_cache(maxsize=2)  # with and without a window
-def _step(
-    batch: Batch,
-    cache_shape: torch.Size,
-    dtype: torch.dtype,
-    rotation: Rotation | None,
-    window: int,
-    spread: Spread | None,
-) -> _Step:
-    """The indexes that all layers without a window share."""
+@dataclass(frozen=True, slots=True)
+class _Places:
+    """In a layer's cache. Those without a window share them."""
+
+    stored: Tensor  # of each row's K heads, then V heads: indexes (K or V, block, kv head, token)
+    seen: list[Tensor]  # by each group: indexes (K or V, block, kv head), as [K or V, sequence, kv head, block]
+
+
+@lru_cache(maxsize=1)
+def _places(batch: Batch, step: _Step, cache_shape: torch.Size, spread: Spread | None) -> _Places:
     _, total, page_heads, size, _ = cache_shape
-    rows = int((batch.slots >= 0).sum())
-    slots, positions = batch.slots[:rows].long(), batch.positions[:rows].long()
     in_entry, in_first_page = spread.places.long().unbind(1) if spread else (0, torch.arange(page_heads))
     first_heads = torch.arange(2)[:, None] * total * page_heads + in_first_page  # [K or V, kv head]
 
@@ -139,7 +142,18 @@ def _step(
         tables, columns = (batch.window_pages, blocks * spread.pages) if spread else (batch.blocks, blocks)
         return tables[slots[..., None, None], columns[..., None, None] + in_entry] * page_heads + first_heads
 
-    heads = heads_of(slots, positions // size).flatten(1)
+    heads = heads_of(step.slots, step.positions // size).flatten(1)
+    return _Places(
+        stored=(heads * size + (step.positions % size)[:, None]).flatten(),
+        seen=[heads_of(group.slots, group.blocks).permute(2, 0, 3, 1).flatten() for group in step.groups],
+    )
+
+
+@lru_cache(maxsize=2)  # with and without a window
+def _step(batch: Batch, size: int, dtype: torch.dtype, rotation: Rotation | None, window: int) -> _Step:
+    """`size` is a block's."""
+    rows = int((batch.slots >= 0).sum())
+    slots, positions = batch.slots[:rows].long(), batch.positions[:rows].long()
     turn = query_scales = None
     if rotation:
         cos, sin = rotation.table[positions, None].chunk(2, 2)
@@ -152,11 +166,10 @@ def _step(
         at = positions[span].view(sequences, 1, count, 1)
         start = max(0, int(at.min()) + 1 - window) // size if window else 0
         stop = int(at.max()) // size + 1
-        seen_heads = heads_of(slots[span][::count, None], torch.arange(start, stop)[None])
         behind = at - torch.arange(start * size, stop * size)
         seen = (behind >= 0) & (behind < window) if window else behind >= 0
         mask = torch.where(seen, 0.0, -torch.inf).to(dtype)
-        return _Group(span, seen_heads.permute(2, 0, 3, 1).flatten(), mask)
+        return _Group(rows=span, slots=slots[span][::count, None], blocks=torch.arange(start, stop)[None], mask=mask)
 
     groups, first = [], 0
     lengths = positions[: int((batch.decodes >= 0).sum())].tolist()
@@ -166,5 +179,4 @@ def _step(
             groups.append(group(first, row - first, 1))
             first = row
     groups += [group(first, 1, count) for first, count in sorted(batch.tiles.tolist()) if count]
-    places = (heads * size + (positions % size)[:, None]).flatten()
-    return _Step(rows=rows, turn=turn, query_scales=query_scales, places=places, groups=groups)
+    return _Step(rows=rows, slots=slots, positions=positions, turn=turn, query_scales=query_scales, groups=groups)
