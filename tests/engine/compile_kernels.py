@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from paged_inference_engine.ops import cuda
 from paged_inference_engine.ops.cuda import far
 from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
-from paged_inference_engine.ops.records import Linear, Tips
+from paged_inference_engine.ops.records import Branch, Linear, Tips
 from tests.engine.kernel_cases import (
     adapt_case,
     attention_case,
@@ -112,6 +112,7 @@ def products(arch):
     cuda.linear(wide[:8], layer, add_to=wide.view(-1, 8192)[:8])  # these two take the most memory
     cuda.linear(wide[:256], biased, norm=before, activation="gelu")
     cuda.linear(wide[:640], prepared(Linear(wide[:1024], scale=0.5), cuda), norm=before)  # left to cuBLAS everywhere
+    cuda.add_branches(wide[:8], Branch(wide[:8], before), Branch(wide[:8], before), before, 0.5)
     if arch >= 89:
         normalize_to_fp8(wide[:64], before)
         cuda.linear(wide[:1], prepared(Linear(wide[:64]), cuda, "fp8"), norm=before, activation="swiglu")

@@ -29,6 +29,14 @@ from paged_inference_engine.run.layout import lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
 
 QUANTIZED = "fp8", "fp8-bytes", "fp8-blocks", "int4", "int4-zeros", "nvfp4", "mxfp4"
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def assert_near(actual, expected, tolerance):
+    """Row by row, so that one wrong row cannot hide among many."""
+    actual, expected = actual.cpu().float(), expected.float()
+    assert actual.shape == expected.shape
+    assert ((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all()
 
 
 def moved(value, device):
@@ -60,6 +68,11 @@ def prepared(layer, ops, code="float"):
 
 def as_weight(value):
     return value if isinstance(value, Weight) else Weight(value)
+
+
+def widened(weight):
+    assert weight.codes.element_size() == 1
+    return (weight.codes.float() * weight.row_scales[..., None]).cpu()
 
 
 def quantized(kind, *shape):

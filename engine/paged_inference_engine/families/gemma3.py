@@ -6,8 +6,9 @@ from typing import Literal
 
 from ..files.json_files import Json
 from ..model.spec import AttentionSpec, EndingSpec, MlpSpec, ModelSpec, PartSpec
-from .config import Factor, Size, Stored
+from .config import Factor, Size
 from .llama_like import Windowed
+from .multimodal import text_of
 from .parts import attention, language_model, mlp, rms_norm
 
 OTHER_MEDIA = (
@@ -42,10 +43,6 @@ class Gemma3Config(GemmaConfig):
     use_bidirectional_attention: Literal[False] = False
 
 
-class MultimodalConfig(Stored):
-    text_config: Json
-
-
 def by_layer_type(config: Json, *, slides: bool, default_rope: Json | None = None) -> Json:
     """config.json as if all layers were of one type. Only those without a window take the older keys of RoPE."""
     each = config.get("rope_parameters")
@@ -71,12 +68,6 @@ def gemma3_text(config: Json) -> ModelSpec:
 
 def gemma3(config: Json) -> ModelSpec:
     return text_of(config, gemma3_text)
-
-
-def text_of(config: Json, family: Callable[[Json], ModelSpec]) -> ModelSpec:
-    c = MultimodalConfig.model_validate(config)
-    text = family(c.text_config)
-    return replace(text, dtype=c.stored_dtype or text.dtype)
 
 
 def gemma_attention(c: GemmaConfig, index: int, at: str, *, score_scale: float) -> AttentionSpec:

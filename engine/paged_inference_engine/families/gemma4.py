@@ -22,7 +22,8 @@ from ..model.spec import (
 )
 from ..weights.spec import LinearSpec, SeparateExperts, separate
 from .config import Config, Count, Size
-from .gemma3 import GemmaConfig, by_layer_type, gemma_attention, gemma_mlp, gemma_model, text_of
+from .gemma3 import GemmaConfig, by_layer_type, gemma_attention, gemma_mlp, gemma_model
+from .multimodal import text_of
 from .parts import as_in_memory, rms_norm
 
 PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.25}

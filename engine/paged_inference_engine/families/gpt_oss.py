@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
+from ..activation import CLAMP
 from ..files.json_files import Json
 from ..model.spec import ModelSpec, PartSpec
 from ..weights.spec import InterleavedExperts
@@ -24,7 +25,7 @@ class GptOssConfig(Windowed, Routed):
     rope_parameters: Json = YARN
     attention_bias: bool = True
     swiglu_alpha: float = Field(1.702, ge=1.702, le=1.702)
-    swiglu_limit: float = Field(7.0, ge=7, le=7)
+    swiglu_limit: float = Field(CLAMP, ge=CLAMP, le=CLAMP)
 
 
 def gpt_oss(config: Json) -> ModelSpec:

@@ -5,8 +5,9 @@ from typing import Literal
 
 from ..files.json_files import Json
 from ..model.spec import ModelSpec, PartSpec
-from .config import Config, Count, Size, Stored
+from .config import Config, Count, Size
 from .llama_like import Windowed
+from .multimodal import text_of
 from .parts import attention, language_model, mlp
 
 
@@ -33,7 +34,7 @@ class TextConfig(Config):
     model_type: Literal["mistral", "ministral", "ministral3"] = "mistral"
 
 
-class Mistral3Config(Stored):
+class Mistral3Config(Config):
     text_config: TextConfig
     tie_word_embeddings: bool = True
 
@@ -48,11 +49,10 @@ def ministral3(config: Json) -> ModelSpec:
 
 def mistral3(config: Json) -> ModelSpec:
     c = Mistral3Config.model_validate(config)
-    text = (ministral3 if c.text_config.model_type == "ministral3" else mistral)(config["text_config"])
+    family = ministral3 if c.text_config.model_type == "ministral3" else mistral
+    text = text_of(config | {"tie_word_embeddings": c.tie_word_embeddings}, family)
     return replace(
         text,
-        dtype=c.stored_dtype or text.dtype,
-        tied_head=c.tie_word_embeddings or text.tied_head,
         prefixes=("model.language_model.", "language_model.model.", "language_model.", "model."),
         ignored=(*text.ignored, r"vision_tower\.", r"multi_modal_projector\."),
     )

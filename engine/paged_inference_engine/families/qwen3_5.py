@@ -9,8 +9,9 @@ from pydantic import model_validator
 from ..files.json_files import Json
 from ..model.spec import DeltaSpec, ModelSpec, PartSpec
 from ..weights.spec import LinearSpec, NormSpec, SharedExpert, fused, separate
-from .config import Size, Stored
+from .config import Size
 from .llama_like import LlamaLike, Routed
+from .multimodal import text_of
 from .parts import attention, experts, language_model, mlp, rms_norm
 from .qwen3_moe import expert_layouts
 
@@ -63,11 +64,6 @@ class Qwen35MoeConfig(Qwen35Config, Routed):
         return self
 
 
-class MultimodalConfig(Stored):
-    text_config: Json
-    tie_word_embeddings: bool = False
-
-
 def qwen3_5_text(config: Json) -> ModelSpec:
     c = Qwen35Config.model_validate(config)
     return _model(c, lambda at: mlp(c, at))
@@ -89,17 +85,11 @@ def qwen3_5_moe_text(config: Json) -> ModelSpec:
 
 
 def qwen3_5(config: Json) -> ModelSpec:
-    return _text_of(config, qwen3_5_text)
+    return text_of(config, qwen3_5_text)
 
 
 def qwen3_5_moe(config: Json) -> ModelSpec:
-    return _text_of(config, qwen3_5_moe_text)
-
-
-def _text_of(config: Json, family: Callable[[Json], ModelSpec]) -> ModelSpec:
-    c = MultimodalConfig.model_validate(config)
-    text = family(c.text_config)
-    return replace(text, dtype=c.stored_dtype or text.dtype, tied_head=c.tie_word_embeddings or text.tied_head)
+    return text_of(config, qwen3_5_moe_text)
 
 
 def _model(c: Qwen35Config, second_part: Callable[[str], PartSpec]) -> ModelSpec:

@@ -5,7 +5,8 @@ from typing import Generic
 
 from torch import Tensor
 
-from ..ops.records import Activation, Batch, Linear, Norm, Packed, Stores
+from ..activation import Activation
+from ..ops.records import Batch, Branch, Linear, Norm, Packed, Stores
 from ..weights.reader import Reader
 from .experts import ExpertsPart, load_experts
 from .part import Site
@@ -35,10 +36,11 @@ class MlpPart(Generic[Packed]):
         x, norm = site.enter(x, self.norm)
         wide = site.linear(x, self.up, adapters, norm=norm, activation=self.activation)
         y = site.group.sum(site.linear(wide, self.down, adapters, add_to=site.residual(x)))
-        if beside := self.beside:
-            routed = beside.experts(x, batch, stores)
-            y = site.ops.add_normed(site.ops.normalize(y, beside.mlp_norm), routed, beside.experts_norm, 1.0)
-        return site.end(x, y)
+        if not self.beside:
+            return site.end(x, y)
+        assert site.ending
+        routed = Branch(self.beside.experts(x, batch, stores), self.beside.experts_norm)
+        return site.ops.add_branches(x, Branch(y, self.beside.mlp_norm), routed, site.ending.norm, site.ending.scale)
 
 
 def load_mlp(spec: MlpSpec, reader: Reader[Packed], site: Site[Packed]) -> MlpPart[Packed]:

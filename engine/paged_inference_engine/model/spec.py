@@ -6,15 +6,14 @@ A *part* is half a layer: a norm, some products, and their sum with the part's i
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from ..activation import Activation
 from ..files.quantization import Quantization
 from ..files.task import Squash, TokenScorer
 from ..pooling_rule import PoolingRule
 from ..weights.spec import ExpertLayout, LinearSpec, NormSpec, Piece, SharedExpert
 from .rope import RopeSpec
-
-Activation = Literal["gelu", "exact_gelu", "swiglu", "geglu", "clamped_swiglu"]
 
 
 @dataclass(frozen=True, slots=True)

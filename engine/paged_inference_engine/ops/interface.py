@@ -4,21 +4,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
-from .records import (
-    KV,
-    Activation,
-    Attention,
-    Batch,
-    Code,
-    Delta,
-    Experts,
-    Linear,
-    Norm,
-    Packed,
-    States,
-    Table,
-    Tips,
-)
+from ..activation import Activation
+from .records import KV, Attention, Batch, Branch, Code, Delta, Experts, Linear, Norm, Packed, States, Table, Tips
 from .weight import Weight
 
 
@@ -34,6 +21,9 @@ class Ops(Protocol[Packed]):
 
     def add_normed(self, x: Tensor, y: Tensor, norm: Norm, scale: float) -> Tensor:
         """(x + norm(y)) * scale"""
+
+    def add_branches(self, x: Tensor, first: Branch, second: Branch, norm: Norm, scale: float) -> Tensor:
+        """As `add_normed`, where y is the sum of the two."""
 
     def linear(
         self,

@@ -5,9 +5,8 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
-# The gated ones take the first half of their input as gates. gelu and geglu use tanh. The last is gpt-oss's.
-Activation = Literal["gelu", "exact_gelu", "swiglu", "geglu", "clamped_swiglu"]
-CLAMP, CLAMPED_SLOPE = 7.0, 1.702
+from ..activation import Activation
+
 Code = Literal["float", "fp8", "int8"]  # what a plain weight is to become
 Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only they look inside
 
@@ -19,11 +18,6 @@ FAR_ROWS = 1024  # see `Far`
 LARGEST_KV = 65504.0  # float16's limit
 CONV_HISTORY = 3  # earlier tokens that a delta net's convolution reads
 INPUT_ROWS = 4  # one token's inputs to one head of a delta net: Q, K, V, and a row that starts with strength and decay
-
-
-def halves(activation: Activation | None) -> int:
-    """Inputs for each of its outputs."""
-    return 2 if activation in ("swiglu", "geglu", "clamped_swiglu") else 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,6 +53,14 @@ class Norm:
     bias: Tensor | None  # with one it is LayerNorm, without it RMSNorm
     eps: float
     replaces_input: bool = False  # see `Site.enter`
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """Stands for norm(values), where the norm is an RMSNorm."""
+
+    values: Tensor
+    norm: Norm
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

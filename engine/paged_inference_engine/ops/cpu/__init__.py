@@ -4,12 +4,13 @@ from ..reference import append, locate, propose
 from .attention import attend, tile_rows
 from .delta import recall
 from .experts import mix
-from .linear import adapted, add_normed, linear, normalize
+from .linear import adapted, add_branches, add_normed, linear, normalize
 from .packing import prepare
 from .sampling import pick
 
 __all__ = [
     "adapted",
+    "add_branches",
     "add_normed",
     "append",
     "attend",

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import CLAMP, CLAMPED_SLOPE, Activation, Linear, Norm, halves
+from ...activation import CLAMP, CLAMPED_SLOPE, Activation, halves
+from ..records import Branch, Linear, Norm
 from .packing import Products
 
 
@@ -58,6 +59,10 @@ def activate(y: Tensor, activation: Activation | None) -> Tensor:
 
 def add_normed(x: Tensor, y: Tensor, norm: Norm, scale: float) -> Tensor:
     return normalize(y, norm).add_(x).mul_(scale)
+
+
+def add_branches(x: Tensor, first: Branch, second: Branch, norm: Norm, scale: float) -> Tensor:
+    return add_normed(x, normalize(first.values, first.norm) + normalize(second.values, second.norm), norm, scale)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -5,13 +5,14 @@ from .attention import attend, tile_rows
 from .delta import recall
 from .experts import mix
 from .linear import linear
-from .pointwise import add_normed, normalize
+from .pointwise import add_branches, add_normed, normalize
 from .sample import pick
 from .tokens import append, locate, propose
 from .weight import prepare
 
 __all__ = [
     "adapted",
+    "add_branches",
     "add_normed",
     "append",
     "attend",

@@ -13,7 +13,8 @@ from torch import Tensor
 from triton import cdiv
 from triton.language import constexpr
 
-from ..records import Activation, Linear, halves
+from ...activation import Activation, halves
+from ..records import Linear
 from .launch import await_inputs, launch
 from .linear import linear, takes_many_rows
 from .result import result_in, store_tile

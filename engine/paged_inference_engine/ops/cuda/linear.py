@@ -5,7 +5,8 @@ from torch import Tensor
 from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..records import Activation, Linear, Norm, halves
+from ...activation import Activation, halves
+from ..records import Linear, Norm
 from . import tilings
 from .decoding import decoding_rows, widen
 from .launch import launch, multiprocessors

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import records
-from ..records import Norm
+from ... import activation
+from ..records import Branch, Norm
 from . import weight
 from .launch import await_inputs, launch
 
 FP8_MAX = tl.constexpr(weight.FP8_MAX)
-CLAMP, CLAMPED_SLOPE = tl.constexpr(records.CLAMP), tl.constexpr(records.CLAMPED_SLOPE)
+CLAMP, CLAMPED_SLOPE = tl.constexpr(activation.CLAMP), tl.constexpr(activation.CLAMPED_SLOPE)
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def _normalize(
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
     if gain is not None:
-        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
+        values = _rms_normed(values, gains, eps, WIDTH)
     if bias is not None:
         values += tl.load(bias + columns, inside, 0.0)
     if add_to is not None:
@@ -58,13 +58,46 @@ def _normalize_into(
 ) -> Tensor:
     rows, width = x.shape
     gain, bias, eps = (norm.gain, norm.bias, norm.eps) if norm else (None, None, 0.0)
-    padded = triton.next_power_of_2(width)
     launch(
-        _normalize, grid=(rows,), num_warps=min(16, max(1, padded // 512)),
+        _normalize, grid=(rows,), num_warps=_warps(width),
         x=x, gain=gain, bias=bias, y=y, scales=scales, add_to=add_to, factor=factor, eps=eps,
-        WIDTH=width, PADDED=padded,
+        WIDTH=width, PADDED=triton.next_power_of_2(width),
     )  # fmt: skip
     return y
+
+
+def add_branches(x: Tensor, first: Branch, second: Branch, norm: Norm, scale: float) -> Tensor:
+    (rows, width), y, norms = x.shape, torch.empty_like(x), (first.norm, second.norm, norm)
+    launch(
+        _add_branches, grid=(rows,), num_warps=_warps(width),
+        x=x, first=first.values, second=second.values, y=y, factor=scale,
+        gains=tuple(each.gain for each in norms), epsilons=tuple(each.eps for each in norms),
+        WIDTH=width, PADDED=triton.next_power_of_2(width),
+    )  # fmt: skip
+    return y
+
+
+@triton.jit
+def _add_branches(
+    x, first, second, y, factor, gains, epsilons, WIDTH: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr
+):
+    """The norms are of `first`, of `second`, and of their sum."""
+    columns = tl.arange(0, PADDED)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    gains = [tl.load(gain + columns, inside, 0.0) for gain in gains]
+    await_inputs(OVERLAP)
+    x, first, second = [tl.load(each + at, inside, 0.0).to(tl.float32) for each in (x, first, second)]
+    both = _rms_normed(first, gains[0], epsilons[0], WIDTH) + _rms_normed(second, gains[1], epsilons[1], WIDTH)
+    tl.store(y + at, (x + _rms_normed(both, gains[2], epsilons[2], WIDTH)) * factor, inside)
+
+
+@triton.jit
+def _rms_normed(values, gains, eps, WIDTH: tl.constexpr):
+    return values * (tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains)
+
+
+def _warps(width: int) -> int:
+    return min(16, max(1, triton.next_power_of_2(width) // 512))
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from ..records import Activation, halves
+from ...activation import Activation, halves
 from .launch import await_inputs, launch
 from .pointwise import apply_gate, gelu
 

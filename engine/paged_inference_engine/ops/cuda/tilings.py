@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from ..records import Activation, Experts
+from ...activation import Activation
+from ..records import Experts
 from .launch import architecture, multiprocessors
 from .weight import Matrix
 

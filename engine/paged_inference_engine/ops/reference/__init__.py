@@ -2,12 +2,13 @@
 
 from .attention import attend, tile_rows
 from .delta import recall
-from .products import adapted, add_normed, linear, mix, normalize, prepare
+from .products import adapted, add_branches, add_normed, linear, mix, normalize, prepare
 from .sampling import pick
 from .tokens import append, locate, propose
 
 __all__ = [
     "adapted",
+    "add_branches",
     "add_normed",
     "append",
     "attend",

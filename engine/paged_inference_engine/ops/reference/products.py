@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import CLAMP, CLAMPED_SLOPE, Activation, Code, Experts, Linear, Norm
+from ...activation import CLAMP, CLAMPED_SLOPE, Activation
+from ..records import Branch, Code, Experts, Linear, Norm
 from ..weight import Weight
 
 
@@ -74,6 +75,10 @@ def normalize(x: Tensor, norm: Norm | None) -> Tensor:
 
 def add_normed(x: Tensor, y: Tensor, norm: Norm, scale: float) -> Tensor:
     return (x + normalize(y, norm)) * scale
+
+
+def add_branches(x: Tensor, first: Branch, second: Branch, norm: Norm, scale: float) -> Tensor:
+    return add_normed(x, normalize(first.values, first.norm) + normalize(second.values, second.norm), norm, scale)
 
 
 def _activate(y: Tensor, activation: Activation | None) -> Tensor:

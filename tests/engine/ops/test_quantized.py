@@ -9,19 +9,9 @@ import torch
 from paged_inference_engine.ops import cpu, reference
 from paged_inference_engine.ops.records import Linear
 from paged_inference_engine.ops.weight import Weight
-from tests.engine.kernel_cases import QUANTIZED, experts_case, moved, norm, prepared, quantized
+from tests.engine.kernel_cases import QUANTIZED, assert_near, experts_case, moved, norm, prepared, quantized
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-
-
-@pytest.fixture(params=[pytest.param("kernels", marks=pytest.mark.slow), "cpu"])
-def tuned(request, device):
-    torch.manual_seed(0)
-    return (kernels, device) if request.param == "kernels" else (cpu, "cpu")
-
-
-def assert_near(actual, expected, tolerance=0.02):
-    assert ((actual.cpu().float() - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
@@ -39,7 +29,7 @@ def test_linear_by_each_kernel(tuned, half, monkeypatch, kind):
         layer = Linear(quantized(kind, 76, inputs), torch.randn(76).to(dtype), 0.5)
         x, options = torch.randn(rows, inputs).to(dtype), {"norm": norm(inputs, dtype), "activation": activation}
         actual = ops.linear(x.to(device), prepared(moved(layer, device), ops), **moved(options, device))
-        assert_near(actual, reference.linear(x, prepared(layer, reference), **options))
+        assert_near(actual, reference.linear(x, prepared(layer, reference), **options), 0.02)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -50,7 +40,7 @@ def test_a_product_that_fuses_matrices_of_different_formats(tuned, half, rows):
     first, *more = (ops.prepare(moved(weight, device), "float") for weight in weights)
     actual = ops.linear(x.to(device), Linear(first, bias.to(device), more=tuple(more)), activation="swiglu")
     whole = torch.cat([weight.widen().float() for weight in weights])
-    assert_near(actual, reference.linear(x, Linear(whole, bias), activation="swiglu"))
+    assert_near(actual, reference.linear(x, Linear(whole, bias), activation="swiglu"), 0.02)
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)

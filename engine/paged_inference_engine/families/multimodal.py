@@ -1,0 +1,19 @@
+"""A model with other inputs keeps the config of its text model inside its own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..files.json_files import Json
+from ..model.spec import ModelSpec
+from .config import Stored
+
+
+class MultimodalConfig(Stored):
+    text_config: Json
+    tie_word_embeddings: bool = False
+
+
+def text_of(config: Json, family: Callable[[Json], ModelSpec]) -> ModelSpec:
+    c = MultimodalConfig.model_validate(config)
+    text = family(c.text_config)
+    return replace(text, dtype=c.stored_dtype or text.dtype, tied_head=c.tie_word_embeddings or text.tied_head)

@@ -1,0 +1,136 @@
+"""Attention, against the oracle."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+from paged_inference_engine.ops import reference
+from paged_inference_engine.ops.records import LARGEST_KV
+from tests.engine.kernel_cases import (
+    TOLERANCE,
+    assert_near,
+    attention_case,
+    far_case,
+    moved,
+)
+
+kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_only_values_in_range_are_stored(tuned, int8):
+    ops, device = tuned
+    qkv, attention, kv, batch = moved(attention_case(ops, torch.float32, 1, 1, 16, 16, [], [(0, 4)], int8=int8), device)
+    qkv[0], qkv[1], qkv[2], qkv[3] = torch.nan, torch.inf, 1e7, -3e38
+    ops.attend(qkv, attention, kv, batch)
+    assert (kv.data * kv.scales[..., None].float() if int8 else kv.data).abs().max() <= LARGEST_KV
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        {"decodes": [200, 64, 0]},
+        {"decodes": [70, 5], "chunks": [(0, 70), (150, 9), (31, 1)]},
+    ],
+    ids=["decodes", "mixed"],
+)
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"heads": 4, "kv_heads": 2, "dim": 128, "block": 64, "extras": "norm"},
+        {"heads": 7, "kv_heads": 1, "dim": 64, "block": 16, "window": 40, "turned": 48, "extras": "scales"},
+        {"heads": 3, "kv_heads": 3, "dim": 16, "block": 128, "turned": 0, "dtype": torch.float32},
+        {"heads": 6, "kv_heads": 2, "dim": 64, "block": 64, "int8": True},
+        {"heads": 2, "kv_heads": 2, "dim": 96, "block": 64, "extras": "norm"},
+        {"heads": 2, "kv_heads": 1, "dim": 80, "block": 32, "turned": 20, "int8": True},
+        {"heads": 4, "kv_heads": 1, "dim": 256, "block": 64, "turned": 64, "extras": "norm gates"},
+        {"heads": 6, "kv_heads": 3, "dim": 64, "block": 32, "window": 50, "extras": "spread sinks"},
+        {"heads": 8, "kv_heads": 1, "dim": 512, "block": 64, "extras": "norm values long-tiles"},
+        {
+            "heads": 2,
+            "kv_heads": 2,
+            "dim": 32,
+            "block": 16,
+            "window": 40,
+            "int8": True,
+            "extras": "norm borrows spread",
+        },
+    ],
+    ids=[
+        "qk-norm",
+        "window-partial-rope",
+        "no-rope",
+        "int8",
+        "head-of-96",
+        "head-of-80-int8",
+        "gated-256",
+        "spread-sinks",
+        "head-of-512",
+        "borrowed",
+    ],
+)
+def test_attend(tuned, half, model, spans):
+    ops, device = tuned
+    check_attend(device, attention_case(ops, **{"dtype": getattr(torch, half)} | model | spans), ops)
+
+
+def test_attend_as_an_encoder(tuned, half):
+    (ops, device), chunks = tuned, [(0, 70), (0, 1), (0, 64), (0, 9)]
+    args = attention_case(ops, getattr(torch, half), 3, 3, 32, 16, [], chunks, turned=0, extras="encoder")
+    assert_near(ops.attend(*moved(args, device))[:-1], reference.attend(*args)[:-1], TOLERANCE[args[0].dtype])
+
+
+@pytest.mark.slow
+def test_attend_splits_only_the_long_context_of_a_large_batch(device, half):
+    check_attend(device, attention_case(kernels, getattr(torch, half), 2, 1, 16, 64, [200] + [3] * 64))
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_attend_at_full_size(gpu_only, int8):
+    decodes = sorted(random.Random(0).sample(range(1500), 70), reverse=True)
+    for chunks in ([], [(0, 1100), (777, 500)]):
+        check_attend("cuda", attention_case(kernels, torch.bfloat16, 32, 8, 128, 64, decodes, chunks, int8=int8))
+
+
+@pytest.mark.slow
+def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
+    """Far runs, which tiles of 21 rows do not divide, and a short chunk's past. A CPU needs a plain softmax."""
+
+    def plain(queries, keys, values, scale):
+        scores = torch.einsum("rhd,pd->rhp", queries.float(), keys[:, 0].float()) * scale
+        return scores.softmax(2) @ values[:, 0].float(), scores.logsumexp(2)
+
+    for name in "run.far_runs", "run.layout", "run.shared_tiles", "ops.cuda.far":
+        monkeypatch.setattr(f"paged_inference_engine.{name}.FAR_ROWS", 32)
+    monkeypatch.setattr("paged_inference_engine.run.far_runs.FAR_MULTIPLE", 64)
+    monkeypatch.setattr("paged_inference_engine.run.shared_tiles.DEEP", 256)
+    if device == "cpu":
+        monkeypatch.setattr(f"{kernels.__name__}.far.library_attention", plain)
+    args = far_case(kernels, getattr(torch, half), 3, 1, 64, [(40, 84), (530, 25), (130, 35)], extras="norm gates")
+    assert [(run.slot, len(run.rows), run.positions) for run in args[3].far.runs] == [
+        (1, 32, 64),
+        (1, 20, 64),
+        (3, 32, 128),
+    ]
+    assert args[3].shared.tiles[:5, 1:].tolist() == [[21, 0, 256], [21, 256, 512], [4, 0, 256], [4, 256, 512], [0] * 3]
+    check_attend(device, args)
+
+
+@pytest.mark.parametrize("sizes", [(14, 2, 64), (4, 1, 128), (4, 2, 256)])
+def test_attend_to_a_far_past_at_full_size(gpu_only, sizes):
+    args = far_case(kernels, torch.bfloat16, *sizes, [(3500, 1600), (4000, 40)], turned=32, extras="norm gates scales")
+    assert [run.positions for run in args[3].far.runs] == [2048, 4096]
+    near = (*args[:3], dataclasses.replace(args[3], far=None, shared=None))  # the oracle would take minutes
+    assert_near(kernels.attend(*moved(args, "cuda"))[:-1], kernels.attend(*moved(near, "cuda"))[:-1].cpu(), 0.01)
+
+
+def check_attend(device, args, ops=kernels):
+    qkv, _, kv, _ = args
+    theirs = moved(args, device)
+    tolerance = max(TOLERANCE[qkv.dtype], 0 if kv.scales is None else 0.02)
+    assert_near(ops.attend(*theirs)[:-1], reference.attend(*args)[:-1], tolerance)  # the last row is padding
+    assert_near(theirs[2].data, kv.data, tolerance)
+    if kv.scales is not None:
+        assert_near(theirs[2].scales, kv.scales, tolerance)

@@ -1,0 +1,68 @@
+"""Sampling and the slot table, against the oracle."""
+
+import random
+
+import pytest
+import torch
+
+from paged_inference_engine.ops import cpu, reference
+from paged_inference_engine.ops.records import Tips
+from tests.engine.kernel_cases import (
+    ints,
+    moved,
+    pick_case,
+    table_of,
+)
+
+kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
+
+
+@pytest.mark.parametrize(("vocab", "spread"), [(300, 3.0), (9001, 3.0), (9001, 0.3)])
+def test_pick(tuned, vocab, spread):
+    ops, device = tuned
+    settings = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 5, 1, 0), (1, 0, 0.6, 0), (2, 0, 1, 0.3), (3, 40, 0.5, 0.01)]
+    settings += [(1, vocab - 1, 0.999, 0), (1, 0, 1e-9, 0), (1, 0, 1, 1)]
+    args = pick_case(vocab, settings * (1 if device == "cpu" else 40), spread=spread)
+    args[0][2, 3:] = args[0][3, ::2] = -torch.inf
+    assert ops.pick(*moved(args, device), filtered=True).tolist() == reference.pick(*args, filtered=True).tolist()
+
+
+@pytest.mark.slow
+def test_pick_finds_likely_tokens_that_share_a_lane_or_tie(device):
+    logits, table, tips = pick_case(13000, [(5, 4, 1, 0), (5, 3, 0.7, 0), (1, 0, 0.9, 0)] * 6)
+    logits[:, 7::4096] = torch.tensor([40.0, 40.5, 41.0, 39.5])
+    logits[9:, [8, 12999]] = 40.0
+    picked = kernels.pick(*moved((logits, table, tips), device), filtered=True).tolist()
+    assert picked == reference.pick(logits, table, tips, filtered=True).tolist()
+    assert len(set(picked)) > 3
+
+
+def test_pick_takes_the_first_of_equals_and_survives_nan(device, half):
+    logits, table, tips = pick_case(5000, [(0, 0, 1, 0), (0, 0, 1, 0), (1, 5, 0.9, 0.1)], getattr(torch, half))
+    logits[0, [70, 71, 4000]] = 50
+    logits[1:] = torch.nan
+    for ops, where in ((kernels, device), (cpu, "cpu"), (reference, "cpu")):
+        first, *others = ops.pick(*moved((logits, table, tips), where), filtered=True).tolist()
+        assert first == 70
+        assert all(0 <= token < 5000 for token in others)
+
+
+def test_propose_locate_and_append(device):
+    rng = random.Random(0)
+    histories = [[7], [1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3], [5, 6, 5, 6], rng.choices(range(3), k=1500)]
+    slots = ints([slot for slot in range(4) for _ in range(4)] + [1, -1])  # decodes, a chunk of one row, and padding
+    positions, ahead = ints([0] * 16 + [4, 0]), ints([0, 1, 2, 3] * 4 + [0])
+    decodes, tips = Tips(ints([*slots[:16], -1]), ahead), Tips(slots[:16], ahead[:16])
+    sampled = ints([7, 7, 7, 1, 4, 8, 2, 2, 9, 6, 5, 6, *rng.choices(range(3), k=4)])
+    results = []
+    for ops, where in ((kernels, device), (reference, "cpu")):
+        table = moved(table_of(histories, 1600), where)
+        ops.propose(table, moved(decodes, where))
+        located = ops.locate(table, *moved((slots, positions, decodes), where))
+        kept = ops.append(table, *moved((tips, sampled), where))
+        results.append([tensor.tolist() for tensor in (*located, kept, table.header, table.tokens)])
+    assert results[0] == results[1]
+    _, tokens, kept, *_ = results[0]
+    assert tokens[16:] == [9, 0]
+    assert tokens[4:12] == [3, 4, 9, 2, 6, 5, 6, 5]
+    assert kept[:12] == [7, 7, 7, 1, 4, 8, -1, -1, 9, -1, -1, -1]
