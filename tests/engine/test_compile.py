@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
+OUTSIDE_LOOPS = {"delta_scan": 96}  # bytes that it may spill: it does so once for each chunk
 
 
 @pytest.mark.parametrize(("arch", "kilobytes"), [(80, 163), (89, 99), (90, 227)])
@@ -24,7 +25,8 @@ def test_kernels_compile(arch, kilobytes):
     assert [kernel for kernel in compiled if kernel["narrow_loads"] > 32] == []
     assert [kernel for kernel in compiled if kernel["wants_prefetch"] and not kernel["prefetches"]] == []
     if arch == 90:  # where they were tuned. Some spill with heads of 512 bytes, or rank 512
-        assert {kernel["name"] for kernel in compiled if kernel["spilled"]} <= {"prefill", "shared_prefix", "expand"}
+        spilling = {kernel["name"] for kernel in compiled if kernel["spilled"] > OUTSIDE_LOOPS.get(kernel["name"], 0)}
+        assert spilling <= {"prefill", "shared_prefix", "expand"}
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     missed = set(re.findall(r"  (?:launch|_launch_tiles)\(\s*(?!kernel,)(\w+),", source)) ^ {
         kernel["name"] for kernel in compiled

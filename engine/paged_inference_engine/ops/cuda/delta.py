@@ -9,8 +9,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..records import Batch, Delta, States
 from .delta_heads import Memory, Net
 from .delta_step import delta_step
-from .delta_tiles import Rows, Solved, delta_convolve, delta_finish, delta_scan, delta_solve
-from .launch import architecture, launch
+from .delta_tiles import Rows, Solved, Tiled, delta_convolve, delta_finish, delta_scan, delta_solve
+from .launch import architecture, hopper, launch
 
 CONVOLVED_ROWS = 16  # for each program
 SCANS = 16  # chunks that are scanned at once
@@ -36,38 +36,36 @@ def _recall_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, b
     tile = 64 if projected.itemsize == 2 and architecture() in (0, 80, 90) else 16  # as shared memory allows
     tiles, compiled, memory = cdiv(rows, tile), _net(net, projected), _memory(states, batch)
     batch_rows = Rows(slots=batch.slots, positions=batch.positions, decode_slots=batch.decodes)
-    convolved = projected.new_empty(rows, net.conv.shape[1])
-    channels = min(net.dim, SCANNED_CHANNELS)
-    heads, values = (TensorDescriptor.from_tensor(convolved, [tile, width]) for width in (net.dim, channels))
-    mixing, scores = (
-        TensorDescriptor.from_tensor(each, [tile, tile])
-        for each in projected.new_empty(2, net.heads * tiles * tile, tile)
-    )
-    since_start, to_end = (
-        TensorDescriptor.from_tensor(each, [tile])
-        for each in projected.new_empty(2, net.heads * tiles * tile, dtype=torch.float32)
-    )
-    solved = Solved(mixing=mixing, scores=scores, since_start=since_start, to_end=to_end)
+    convolved, channels = projected.new_empty(tiles * tile, net.conv.shape[1]), min(net.dim, SCANNED_CHANNELS)
+    squares = projected.new_empty(2, net.heads * tiles * tile, tile)
+    decays = projected.new_empty(2, net.heads * tiles, tile, dtype=torch.float32)
     launch(
-        delta_convolve, grid=(2 * net.key_heads + net.heads, cdiv(rows, CONVOLVED_ROWS)), num_warps=4,
+        delta_convolve, grid=(2 * net.key_heads + net.heads, len(convolved) // CONVOLVED_ROWS), num_warps=4,
         projected=projected, convolved=convolved, batch=batch_rows, rows=rows, decodes=decodes,
         inputs_at=states.inputs_at, memory=memory, net=compiled, TILE=CONVOLVED_ROWS,
     )  # fmt: skip
+    heads = _tiled(convolved, tile, net.dim)
     launch(
         delta_solve, grid=(net.heads, tiles), num_warps=4,
-        projected=projected, heads=heads, solved=solved, batch=batch_rows, rows=rows, decodes=decodes,
-        net=compiled, TILE=tile,
+        projected=projected, convolved=heads, solved=Solved(*squares, *decays), batch=batch_rows, rows=rows,
+        decodes=decodes, net=compiled, TILE=tile,
     )  # fmt: skip
+    solved = Solved(*(_tiled(each, tile, tile) for each in squares), *(_tiled(each, 1, tile) for each in decays))
     launch(
-        delta_scan, grid=(net.heads * net.dim // channels, min(chunks, SCANS)), num_warps=4, num_stages=3,
-        projected=projected, heads=heads, values=values, solved=solved, out=out, batch=batch_rows, chunks=batch.chunks,
-        most_chunks=chunks, tiles=tiles, states_at=states.states_at, inputs_at=states.inputs_at, memory=memory,
-        net=compiled, TILE=tile, CHANNELS=channels,
+        delta_scan, grid=(net.heads * net.dim // channels, min(chunks, SCANS)), num_warps=4,
+        num_stages=3 if hopper() else 2,
+        projected=projected, heads=heads, values=_tiled(convolved, tile, channels), solved=solved, out=out,
+        batch=batch_rows, chunks=batch.chunks, most_chunks=chunks, tiles=tiles, states_at=states.states_at,
+        inputs_at=states.inputs_at, memory=memory, net=compiled, TILE=tile, CHANNELS=channels,
     )  # fmt: skip
     launch(
         delta_finish, grid=(net.heads, cdiv(rows, CONVOLVED_ROWS)), num_warps=4,
         projected=projected, out=out, batch=batch_rows, rows=rows, decodes=decodes, net=compiled, TILE=CONVOLVED_ROWS,
     )  # fmt: skip
+
+
+def _tiled(matrix: Tensor, rows: int, columns: int) -> Tiled:
+    return TensorDescriptor.from_tensor(matrix, [rows, columns]) if hopper() else matrix
 
 
 def _net(net: Delta, projected: Tensor) -> Net:

@@ -44,13 +44,32 @@ class Rows(NamedTuple):
     decode_slots: Tensor
 
 
-class Solved(NamedTuple):
-    """By [head, row]. A row's *surprise* is its V, less what the state at its tile's start gives for its K."""
+Tiled = Tensor | TensorDescriptor  # a matrix of whole tiles, with TMA where the GPU has it
 
-    mixing: TensorDescriptor  # [..., row of the tile]: the row's correction is this mix of the surprises
-    scores: TensorDescriptor  # likewise: its query against each key, decayed between them
-    since_start: TensorDescriptor  # float32: the decay from the tile's start, or the chunk's, up to and with this row
-    to_end: TensorDescriptor  # and from there to the end of either
+
+class Solved(NamedTuple):
+    """By head, then tile. A row's *surprise* is its V, less what the state at its tile's start gives for its K."""
+
+    mixing: Tiled  # [row, row of its tile]: the row's correction is this mix of the surprises
+    scores: Tiled  # likewise: its query against each key, decayed between them
+    since_start: Tiled  # float32 [tile, row]: the decay from the tile's start, or the chunk's, up to and with this row
+    to_end: Tiled  # and from there to the end of either
+
+
+@triton.jit
+def _load(matrix, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH):
+    """Triton's own stand-in for TMA would load one value at a time."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        return matrix.load([row, column])
+    else:
+        rows = (row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        return tl.load(matrix + rows * WIDTH + column + tl.arange(0, COLUMNS)[None, :])
+
+
+@triton.jit
+def _queries_and_keys(convolved, first, head, net, TILE: tl.constexpr):
+    queries = _load(convolved, first, column_of(QUERY, head, net), TILE, net.DIM, conv_width(net))
+    return queries, _load(convolved, first, column_of(KEY, head, net), TILE, net.DIM, conv_width(net))
 
 
 @triton.jit
@@ -104,34 +123,34 @@ def delta_convolve(
     heads = _finite(silu(total))
     if kind < VALUE:
         heads = unit(heads) * tl.where(kind == QUERY, net.DIM**-0.5, 1.0)
-    tl.store(convolved + row.to(tl.int64) * conv_width(net) + columns, heads, row < rows)
+    tl.store(convolved + row.to(tl.int64) * conv_width(net) + columns, heads)
 
 
 @triton.jit(do_not_specialize=["rows", "decodes"])
-def delta_solve(projected, heads, solved, batch, rows, decodes, net, TILE: tl.constexpr, OVERLAP: tl.constexpr):
-    """`heads` is a descriptor of the convolved rows."""
+def delta_solve(projected, convolved, solved, batch, rows, decodes, net, TILE: tl.constexpr, OVERLAP: tl.constexpr):
     head, first = tl.program_id(0), tl.program_id(1) * TILE
     row = first + tl.arange(0, TILE)
     slot = _chunk_slots(batch, row, rows, decodes)
     await_inputs(OVERLAP)
     if tl.max(slot) < 0:
         return
-    queries, keys = heads.load([first, column_of(QUERY, head, net)]), heads.load([first, column_of(KEY, head, net)])
+    queries, keys = _queries_and_keys(convolved, first, head, net, TILE)
     live, gates = slot >= 0, projected + row.to(tl.int64) * net.WIDTH + strength_column(head, net)
     strengths = tl.sigmoid(_finite(tl.load(gates, live, 0.0)))
     decays = _finite(tl.load(gates + net.HEADS, live, 0.0))
     decays = log_decay(decays, tl.load(net.decay_rates + head), tl.load(net.decay_biases + head))
     since_start, _ = tl.associative_scan((decays, slot), 0, _add_within_chunk)
     from_here, _ = tl.associative_scan((decays, slot), 0, _add_within_chunk, reverse=True)
-    place = head * tl.num_programs(1) * TILE + first
-    solved.since_start.store([place], tl.exp(since_start))
-    solved.to_end.store([place], tl.exp(from_here - decays))
+    place = (head * tl.num_programs(1) * TILE + row).to(tl.int64)
+    tl.store(solved.since_start + place, tl.exp(since_start))
+    tl.store(solved.to_end + place, tl.exp(from_here - decays))
 
     sees = (slot[:, None] == slot[None, :]) & (row[:, None] >= row[None, :])
     between = tl.where(sees, tl.exp(since_start[:, None] - since_start[None, :]), 0.0)
-    solved.scores.store([place, 0], (_product(queries, keys.T) * between).to(keys.dtype))
+    square = place[:, None] * TILE + tl.arange(0, TILE)[None, :]
+    tl.store(solved.scores + square, _product(queries, keys.T) * between)
     overlaps = _product(keys, keys.T) * between * strengths[:, None]
-    solved.mixing.store([place, 0], (_inverse(overlaps, keys.dtype.is_fp32()) * strengths[None, :]).to(keys.dtype))
+    tl.store(solved.mixing + square, _inverse(overlaps, keys.dtype.is_fp32()) * strengths[None, :])
 
 
 @triton.jit
@@ -160,7 +179,10 @@ def delta_scan(
     projected, heads, values, solved, out, batch, chunks, most_chunks, tiles, states_at, inputs_at, memory, net,
     TILE: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program has some channels of one head's V. Those that have the same share out the chunks."""
+    """A program has some channels of one head's V. Those that have the same share out the chunks.
+
+    `heads` and `values` are both the convolved rows, in tiles of different widths.
+    """
     SPLITS: tl.constexpr = net.DIM // CHANNELS
     head, first_channel = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS * CHANNELS
     index, channel = tl.program_id(1), first_channel + tl.arange(0, CHANNELS)
@@ -173,16 +195,10 @@ def delta_scan(
         state = tl.load(stored, position > 0, 0.0).T
         for tile in range(first // TILE, tl.cdiv(first + count, TILE)):
             row = tile * TILE + tl.arange(0, TILE)
-            live, place = (row >= first) & (row < first + count), (head * tiles + tile) * TILE
-            state, recalled = _take_tile(
-                state,
-                heads.load([tile * TILE, column_of(QUERY, head, net)]),
-                heads.load([tile * TILE, column_of(KEY, head, net)]),
-                values.load([tile * TILE, column_of(VALUE, head, net) + first_channel]),
-                solved,
-                place,
-                live,
-            )
+            live, v_column = (row >= first) & (row < first + count), column_of(VALUE, head, net) + first_channel
+            queries, keys = _queries_and_keys(heads, tile * TILE, head, net, TILE)
+            own_values = _load(values, tile * TILE, v_column, TILE, CHANNELS, conv_width(net))
+            state, recalled = _take_tile(state, queries, keys, own_values, solved, head * tiles + tile, live)
             results = out + (row[:, None].to(tl.int64) * net.HEADS + head) * net.DIM + channel[None, :]
             tl.store(results, recalled.T, live[:, None])
         tl.store(stored, state.T)
@@ -205,11 +221,13 @@ def delta_finish(projected, out, batch, rows, decodes, net, TILE: tl.constexpr, 
 
 
 @triton.jit
-def _take_tile(state, queries, keys, values, solved, place, live):
+def _take_tile(state, queries, keys, values, solved, tile, live):
     """All is transposed here, so that the state is on the left of its products and can stay in registers."""
     DTYPE: tl.constexpr = keys.dtype
-    mixing, scores, before = solved.mixing.load([place, 0]), solved.scores.load([place, 0]), state.to(DTYPE)
-    since_start, to_end = solved.since_start.load([place])[None, :], solved.to_end.load([place])[None, :]
+    TILE: tl.constexpr = keys.shape[0]
+    mixing, scores = [_load(each, tile * TILE, 0, TILE, TILE, TILE) for each in (solved.mixing, solved.scores)]
+    since_start, to_end = [_load(each, tile, 0, 1, TILE, TILE) for each in (solved.since_start, solved.to_end)]
+    before = state.to(DTYPE)
     whole_decay = tl.min(tl.where(live[None, :], since_start, 1.0), 1, keep_dims=True)
     expected, recalled = _product(before, keys.T), _product(before, queries.T)
     corrections = _product((expected * -since_start).to(DTYPE), mixing.T, _product(values.T, mixing.T))
