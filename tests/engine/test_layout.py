@@ -56,6 +56,20 @@ def test_prompts_get_a_graph_unless_its_padding_would_cost_more(prompts, padded)
     assert (shape in SHAPES, shape.rows) == (bool(padded), padded or sum(prompts))
 
 
+@pytest.mark.parametrize(
+    ("fields", "needed"),
+    [
+        ({"samples": 0}, [False, False, False]),
+        ({"samples": 1}, [False, False, True]),
+        ({"samples": 0, "scored": range(5120, 5122)}, [True, True, False]),  # a score is in the row before its token
+    ],
+)
+def test_the_last_layer_needs_only_the_far_runs_that_have_an_output(fields, needed):
+    decode, chunk = span(slot=1, start=9, rows=1, samples=1), span(slot=0, start=4096, rows=3000, **fields)
+    runs = lay_out(Plan(decodes=[decode], chunks=[chunk]), 16, [], least_far_pairs=1).far_runs
+    assert [run.has_output for run in runs] == needed
+
+
 def test_only_a_step_with_an_adapter_takes_a_graph_with_their_kernels():
     def layout(adapter):
         decodes = [span(slot=7, start=90, rows=1, samples=1)]

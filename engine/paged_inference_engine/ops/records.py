@@ -203,13 +203,14 @@ class FarRun(NamedTuple):
     slot: int
     rows: range  # at most FAR_ROWS, and with at least that many of the batch's rows up to their end
     positions: int  # whole blocks, all before its first row
+    has_output: bool = True  # one of its rows is among `Batch.outputs`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Far:
     """Runs of a long chunk's rows, each with leading positions that it sees whole. No tile straddles two runs.
 
-    Attending to those apart is optional, and changes no result.
+    Attending to those apart is optional, and changes no result. If a run is left out, its rows' results mean nothing.
     """
 
     runs: list[FarRun]  # a slot's are consecutive, and reach further and further

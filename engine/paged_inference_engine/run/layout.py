@@ -166,6 +166,7 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_far_pairs: fl
         fields.output_adapters[: len(outputs)] = fields.adapters[outputs]
     for run in far:
         fields.far_positions[run.rows.start : run.rows.stop] = run.positions
+    far = [run._replace(has_output=any(row in run.rows for row in outputs)) for run in far]
     return Layout(shape=shape, data=data, samples=len(sampling), far_runs=far)
 
 
