@@ -53,6 +53,13 @@ def test_recall_of_one_token_repeated(tuned, half):
     check_recall(*tuned, (projected, net, states, batch), together=4)
 
 
+def test_recall_of_a_short_chunk_between_many_decodes_and_padding(tuned, half):
+    """Decodes and padding are in no chunk, so the decay between them must not overflow into the tile."""
+    args = delta_case(getattr(torch, half), 1, 2, 16, [(9, 9, 1)] * 12, [(0, 3)])
+    args[1].decay_biases[:] = 4
+    check_recall(*tuned, args)
+
+
 def test_recall_at_full_size(gpu_only):
     decodes = [(100 + 7 * row, 100 + 7 * row, 1) for row in range(20)]
     check_recall(

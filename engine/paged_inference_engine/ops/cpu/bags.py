@@ -99,5 +99,10 @@ def _by_widening(x: Tensor, widen: Callable[[int], Tensor], bands: int, band: in
 @cache
 def _bags(rows: int, bands: int, inputs: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
     """The table rows to sum, where each sum of that length starts, and the row of x that weighs each band."""
+    if rows < BAG_ROWS:  # views, since a copy for each count would come to more than the weight
+        indexes, starts, owners = (
+            each[: len(each) // BAG_ROWS * rows] for each in _bags(BAG_ROWS, bands, inputs, length)
+        )
+        return indexes, starts, owners
     indexes = torch.arange(bands * inputs, dtype=torch.int32).repeat(rows)
     return indexes, torch.arange(0, len(indexes), length, dtype=torch.int32), torch.arange(rows * bands) // bands

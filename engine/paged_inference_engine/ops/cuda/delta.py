@@ -15,6 +15,7 @@ from .launch import architecture, hopper, launch
 CONVOLVED_ROWS = 16  # for each program
 SCANS = 16  # chunks that are scanned at once
 SCANNED_CHANNELS = 64  # of V, for each program: the fewest that the fastest instructions take
+TMA_ALIGNMENT = 128  # bytes. Triton lays a loop's stages of a tile end to end, whatever their size
 
 
 def recall(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
@@ -65,7 +66,8 @@ def _recall_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, b
 
 
 def _tiled(matrix: Tensor, rows: int, columns: int) -> Tiled:
-    return TensorDescriptor.from_tensor(matrix, [rows, columns]) if hopper() else matrix
+    by_tma = hopper() and rows * columns * matrix.itemsize % TMA_ALIGNMENT == 0
+    return TensorDescriptor.from_tensor(matrix, [rows, columns]) if by_tma else matrix
 
 
 def _net(net: Delta, projected: Tensor) -> Net:

@@ -146,7 +146,7 @@ def delta_solve(projected, convolved, solved, batch, rows, decodes, net, TILE: t
     tl.store(solved.to_end + place, tl.exp(from_here - decays))
 
     sees = (slot[:, None] == slot[None, :]) & (row[:, None] >= row[None, :])
-    between = tl.where(sees, tl.exp(since_start[:, None] - since_start[None, :]), 0.0)
+    between = tl.where(sees, tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0)), 0.0)
     square = place[:, None] * TILE + tl.arange(0, TILE)[None, :]
     tl.store(solved.scores + square, _product(queries, keys.T) * between)
     overlaps = _product(keys, keys.T) * between * strengths[:, None]
