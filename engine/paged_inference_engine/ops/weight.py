@@ -70,7 +70,7 @@ class Weight:
         """Its values, in float32 unless they are stored plain."""
         if self.format == "float":
             return self.codes
-        values = _look_up(self.codes.view(torch.uint8), self.format)
+        values = _from_e4m3(self.codes) if self.format == "fp8" else _look_up(self.codes, self.format)
         if self.scales is not None:
             if short := -self.inputs % self.group:
                 values = torch.nn.functional.pad(values, (0, short))
@@ -89,7 +89,7 @@ class Weight:
 
     def _group_scales(self, scales: Tensor) -> Tensor:
         if self.format == "nvfp4":
-            return _look_up(scales, "fp8")
+            return _from_e4m3(scales)
         return (scales.float() - 127).exp2() if self.format == "mxfp4" else scales.float()
 
     def _by_row(self) -> list[Tensor | None]:
@@ -102,6 +102,12 @@ class Weight:
         return replace(self, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales)
 
 
+def _from_e4m3(codes: Tensor) -> Tensor:
+    """Its bits, put in their places in a float16, give its value over 256. On a CPU, torch's cast is 6 times slower."""
+    sign_twice_then_the_rest = codes.view(torch.int8).short().mul_(2**7)
+    return sign_twice_then_the_rest.bitwise_and_(~(2**14)).view(torch.float16).float().mul_(256)
+
+
 def _look_up(codes: Tensor, format: Format) -> Tensor:
     values = _byte_table(format, codes.device).index_select(0, codes.flatten().int())
     return values.view(torch.float32).view(*codes.shape[:-1], -1)
@@ -109,9 +115,7 @@ def _look_up(codes: Tensor, format: Format) -> Tensor:
 
 @cache
 def _byte_table(format: Format, device: torch.device) -> Tensor:
-    """What each byte stands for. Two float32 go as one int64, since a CPU looks single values up far faster."""
+    """The two values in each byte. Two float32 go as one int64, since a CPU looks single values up far faster."""
     byte = torch.arange(256)
-    if format == "fp8":
-        return byte.to(torch.uint8).view(torch.float8_e4m3fn).float().to(device)
     nibbles = torch.tensor(range(16) if format == "int4" else [*FP4_VALUES, *(-each for each in FP4_VALUES)]).float()
     return torch.stack([nibbles[byte % 16], nibbles[byte // 16]], 1).view(torch.int64)[:, 0].to(device)

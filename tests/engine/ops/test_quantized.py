@@ -60,3 +60,8 @@ def test_a_share_of_the_inputs_may_start_inside_a_group(kind):
     weight = quantized(kind, 5, 288)
     for inputs in slice(144, 288), slice(0, 144), slice(24, 48):
         assert torch.equal(weight.columns(inputs).widen(), weight.widen()[:, inputs])
+
+
+def test_every_finite_fp8_code_widens_as_torch_casts_it():
+    codes = torch.tensor([[*range(127), *range(128, 255)]], dtype=torch.uint8).view(torch.float8_e4m3fn)
+    assert torch.equal(Weight(codes, "fp8").widen(), codes.float())
