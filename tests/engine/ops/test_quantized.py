@@ -14,6 +14,11 @@ from tests.engine.kernel_cases import QUANTIZED, assert_near, experts_case, move
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
 
+def tolerance(kind, device):
+    """A GPU may round the activations to fp8 too."""
+    return 0.05 if device == "cuda" and kind in ("fp8", "fp8-blocks") else 0.02
+
+
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_linear_by_each_kernel(tuned, half, monkeypatch, kind):
     """No size is a multiple of its tile's, and the last group is short."""
@@ -29,7 +34,18 @@ def test_linear_by_each_kernel(tuned, half, monkeypatch, kind):
         layer = Linear(quantized(kind, 76, inputs), torch.randn(76).to(dtype), 0.5)
         x, options = torch.randn(rows, inputs).to(dtype), {"norm": norm(inputs, dtype), "activation": activation}
         actual = ops.linear(x.to(device), prepared(moved(layer, device), ops), **moved(options, device))
-        assert_near(actual, reference.linear(x, prepared(layer, reference), **options), 0.02)
+        assert_near(actual, reference.linear(x, prepared(layer, reference), **options), tolerance(kind, device))
+
+
+@pytest.mark.parametrize("rows", [40, 256, 301])
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_fp8_in_whole_blocks(gpu_only, rows, activation):
+    weight = quantized("fp8-blocks", 512, 1024)
+    scales = weight.scales[::128] * torch.tensor([[1], [3], [0.5], [2]])
+    layer = Linear(dataclasses.replace(weight, scales=scales.repeat_interleave(128, 0)))
+    x = (torch.randn(rows, 1024) * (torch.rand(rows, 1) + 0.2)).bfloat16()
+    actual = kernels.linear(x.cuda(), prepared(moved(layer, "cuda"), kernels), activation=activation)
+    assert_near(actual, reference.linear(x, prepared(layer, reference), activation=activation), 0.07)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -52,7 +68,7 @@ def test_mix(tuned, half, kind):
         options, ours = {"norm": norm(160, dtype), "slots": None, "add_to": None}, moved(experts, device)
         ours = prepared(dataclasses.replace(ours, router=ours.router.float()) if ops is cpu else ours, ops)
         actual = ops.mix(x.to(device), ours, **moved(options, device))
-        assert_near(actual, reference.mix(x, prepared(experts, reference), **options), 0.04)
+        assert_near(actual, reference.mix(x, prepared(experts, reference), **options), 2 * tolerance(kind, device))
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)

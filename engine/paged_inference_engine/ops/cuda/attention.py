@@ -187,6 +187,8 @@ def _prefill_tiling(layer: _Layer) -> Tiling:
     head_bytes = dim * itemsize
     if (dim, itemsize) == (256, 2) and hopper() and not int8:
         return Tiling(keys=32, warps=4, stages=3)
+    if (dim, itemsize) == (512, 2) and hopper() and not int8:
+        return Tiling(keys=32, warps=4, stages=2)
     if head_bytes > 256:
         return Tiling(keys=16, warps=4, stages=1)
     return Tiling(keys=64, warps=4, stages=5 if head_bytes == 256 and hopper() and not int8 else 2)
@@ -198,6 +200,8 @@ def _decode_tiling(layer: _Layer, rows: int, independent: bool) -> Tiling:
     few = independent and rows <= 4
     # One large program for each multiprocessor. Smaller ones crowd onto those that the product before has left idle.
     if hopper() and itemsize == 2 and not int8:
+        if dim == 512:
+            return Tiling(keys=32, warps=4, stages=5, programs=128)
         if dim == 256 and few:
             return Tiling(keys=64, warps=4, stages=5, programs=128)
         if dim == 128 and independent and 1 < rows <= 128 // layer.attention.kv_heads:

@@ -5,19 +5,17 @@ import triton.language as tl
 
 from .launch import await_inputs
 from .result import store_tile, tile_outputs, with_row_scales
-from .weight import load_codes, load_scales, load_weights, prefetch
+from .weight import load_codes, load_scales, load_weights
 
 
 @triton.jit(do_not_specialize=["rows"])
 def decoding_rows(
     x, x_scales, weight, rows, result, INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr, SHARE: tl.constexpr, OVERLAP: tl.constexpr, AHEAD: tl.constexpr,
+    DEPTH: tl.constexpr, SHARE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program sums a SHARE of the inputs. Each share has its own rows of the result."""
     first_column, weight_rows = tile_outputs(tl.program_id(1), result, OUTPUTS)
     row, share = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(2)
-    if AHEAD:
-        prefetch(weight, weight_rows.to(tl.int64)[:, None], share * SHARE, INPUTS, AHEAD)
     await_inputs(OVERLAP)
     out = multiply_decoded(
         x, x_scales, row, row < rows, weight, weight_rows, share * (SHARE // DEPTH), INPUTS, SHARE, DEPTH

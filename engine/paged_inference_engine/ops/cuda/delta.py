@@ -47,7 +47,7 @@ def _recall_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, b
     )  # fmt: skip
     heads = _tiled(convolved, tile, net.dim)
     launch(
-        delta_solve, grid=(net.heads, tiles), num_warps=4,
+        delta_solve, grid=(net.heads, tiles), num_warps=4, maxnreg=168,  # so that three programs fit a multiprocessor
         projected=projected, convolved=heads, solved=Solved(*squares, *decays), batch=batch_rows, rows=rows,
         decodes=decodes, net=compiled, TILE=tile,
     )  # fmt: skip

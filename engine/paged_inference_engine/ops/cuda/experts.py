@@ -98,7 +98,7 @@ def _route(
         INPUTS=hidden, ROWS=run, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
     launch(
-        route, grid=(runs,), num_warps=8,
+        route, grid=(runs,), num_warps=16 if routing.PADDED_RIVALS.value > 128 else 8,
         logits=logits, slots=slots, rows=rows, choices=choices, routing=routing, RUN=run,
     )  # fmt: skip
     launch(group, grid=(runs,), rows=rows, choices=choices, groups=groups, routing=routing, RUN=run, TILE=tile_rows)
@@ -110,7 +110,7 @@ def _multiply(
 ) -> None:
     outputs, inputs, x_scales = weight.outputs, x.shape[1], None
     by_tma = tiling.rows >= 64 and weight.FORMAT == "float" and suits_tma(weight.codes)  # no faster for smaller tiles
-    if tiling.in_fp8 and multiplies_in_fp8(x, weight):
+    if weight.GROUP and multiplies_in_fp8(x, weight):
         x, x_scales = normalize_to_fp8(x, None)
     launch(
         grouped, grid=(len(groups.experts) * cdiv(outputs, tiling.outputs),),
@@ -127,6 +127,7 @@ def _routing(experts: Experts[Matrix]) -> Routing:
         share_scales=experts.share_scales,
         EXPERTS=constexpr(len(experts.router)),
         PADDED_EXPERTS=constexpr(max(16, next_power_of_2(len(experts.router)))),
+        PADDED_RIVALS=constexpr(max(16, next_power_of_2(len(experts.router) - shared))),
         CHOSEN=constexpr(experts.chosen + shared),
         PADDED_CHOSEN=constexpr(next_power_of_2(experts.chosen + shared)),
         RENORMALIZE=constexpr(experts.renormalize),

@@ -1,6 +1,7 @@
 """Chooses how to multiply. Our kernels save the launches and the traffic around a product; cuBLAS gets the rest."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -18,8 +19,8 @@ from .tilings import Tiling
 from .weight import Matrix
 
 WIDENING = Tiling(rows=0, outputs=8, depth=1024, warps=4)
-MOST_DECODING_ROWS = 512  # for more, the weight is widened first
-FEWEST_FP8_ROWS = 64
+MOST_DECODING_ROWS = 1024  # for more, the weight is widened first
+MOST_BLOCK_ROWS = 128  # for more, cuBLAS multiplies fp8 blocks faster
 
 
 def linear(
@@ -59,8 +60,9 @@ def _multiply(x: Tensor, weight: Matrix, norm: Norm | None, result: Result) -> N
     if multiplies_in_fp8(x, weight):
         if not weight.GROUP and weight.outputs % 16 == 0:
             return _by_cublas_in_fp8(*normalize_to_fp8(x, norm), weight, result)
-        if len(x) >= FEWEST_FP8_ROWS:
-            return _multiply_decoding(*normalize_to_fp8(x, norm), weight, result)
+        if weight.block_scales is not None and len(x) > MOST_BLOCK_ROWS:
+            return _by_cublas_in_blocks(*normalize_to_fp8(x, norm), weight, result)
+        return _multiply_decoding(*normalize_to_fp8(x, norm), weight, result)
     x = normalize(x, norm) if norm else x
     if weight.FORMAT != "float" and len(x) <= MOST_DECODING_ROWS:
         return _multiply_decoding(x, None, weight, result)
@@ -81,7 +83,7 @@ def multiply_one_row(x: Tensor, weight: Matrix, norm: Norm | None, result: Resul
     launch(
         one_row, grid=(cdiv(weight.outputs, tiling.outputs),), num_warps=tiling.warps, num_stages=tiling.stages,
         x=x, weight=weight, gain=gain, eps=eps, result=result,
-        INPUTS=x.shape[1], OUTPUTS=tiling.outputs, DEPTH=tiling.depth, AHEAD=tiling.ahead,
+        INPUTS=x.shape[1], OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
 
 
@@ -94,7 +96,7 @@ def _multiply_decoding(x: Tensor, x_scales: Tensor | None, weight: Matrix, resul
         decoding_rows, grid=(cdiv(rows, tiling.rows), cdiv(weight.outputs, tiling.outputs), shares),
         num_warps=tiling.warps, num_stages=tiling.stages,
         x=x, x_scales=x_scales, weight=weight, rows=rows, result=first,
-        INPUTS=inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth, SHARE=share, AHEAD=tiling.ahead,
+        INPUTS=inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth, SHARE=share,
     )  # fmt: skip
     if shares > 1:
         finish(first.y, result)
@@ -139,6 +141,20 @@ def _by_cublas_in_fp8(x: Tensor, x_scales: Tensor, weight: Matrix, result: Resul
     )
     if not direct:
         finish(y, result._replace(bias=None))
+
+
+def _by_cublas_in_blocks(x: Tensor, x_scales: Tensor, weight: Matrix, result: Result) -> None:
+    """It wants a scale for each 128 inputs of x, and rows in fours."""
+    assert weight.block_scales is not None
+    rows, spare = len(x), -len(x) % 4
+    if spare:
+        x, x_scales = F.pad(x.view(torch.uint8), (0, 0, 0, spare)).view(x.dtype), F.pad(x_scales, (0, 0, 0, spare))
+    x_scales = x_scales.T.repeat(weight.block_scales.shape[1], 1).T
+    direct = result.is_plain and result.y.is_contiguous() and not spare
+    y = result.y if direct else result.y.new_empty(len(x), weight.outputs)
+    torch._scaled_mm(x, weight.codes.T, x_scales, weight.block_scales.T, out_dtype=y.dtype, out=y)
+    if not direct:
+        finish(y[:rows], result)
 
 
 def _widened(weight: Matrix, x: Tensor) -> Tensor:

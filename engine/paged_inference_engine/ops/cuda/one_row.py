@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .launch import await_inputs
 from .result import store_tile, tile_outputs, with_row_scales
-from .weight import as_scales, load_codes, load_tile, load_weights, prefetch
+from .weight import as_scales, load_codes, load_tile, load_weights
 
 LIFT = tl.constexpr(2.0**100)  # of x, since four-bit codes become tiny floats
 
@@ -13,13 +13,11 @@ LIFT = tl.constexpr(2.0**100)  # of x, since four-bit codes become tiny floats
 @triton.jit
 def one_row(
     x, weight, gain, eps, result,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr, AHEAD: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     first_column, weight_rows = tile_outputs(tl.program_id(0), result, OUTPUTS)
     rows = weight_rows.to(tl.int64)[:, None]
     first_tile = load_first(weight, rows, INPUTS, DEPTH)
-    if AHEAD:
-        prefetch(weight, rows, DEPTH, INPUTS, AHEAD)
     await_inputs(OVERLAP)
     out = multiply_row(x, weight, rows, first_tile, gain, eps, INPUTS)
     store_tile(with_row_scales(out, weight, weight_rows), result, 0, True, first_column, weight_rows)

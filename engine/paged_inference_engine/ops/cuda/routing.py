@@ -22,6 +22,7 @@ class Routing(NamedTuple):
     share_scales: Tensor | None
     EXPERTS: tl.constexpr
     PADDED_EXPERTS: tl.constexpr
+    PADDED_RIVALS: tl.constexpr  # without a shared expert, which would double it
     CHOSEN: tl.constexpr
     PADDED_CHOSEN: tl.constexpr
     RENORMALIZE: tl.constexpr
@@ -69,16 +70,16 @@ def score(
 
 @triton.jit
 def choose(logits, row, routing):
-    """For [n, 1] rows: their experts and shares as [n, padded choices], and which were taken as [n, padded experts].
+    """For [n, 1] rows: their experts and shares as [n, padded choices], and which were taken as [n, padded rivals].
 
     A logit gives up its last few bits to its expert's number, so that one maximum finds both. Even NaN chooses.
     """
-    LAST: tl.constexpr = routing.PADDED_EXPERTS - 1
+    LAST: tl.constexpr = routing.PADDED_RIVALS - 1
     RIVALS: tl.constexpr = routing.EXPERTS - routing.SHARED
     WINNERS: tl.constexpr = routing.CHOSEN - routing.SHARED
-    expert, choice = tl.arange(0, routing.PADDED_EXPERTS)[None, :], tl.arange(0, routing.PADDED_CHOSEN)[None, :]
-    exists, rival = expert < routing.EXPERTS, expert < RIVALS
-    scores = tl.load(logits + row * routing.EXPERTS + expert, exists, 0.0, cache_modifier=".cg")  # past the L1 cache
+    expert, choice = tl.arange(0, routing.PADDED_RIVALS)[None, :], tl.arange(0, routing.PADDED_CHOSEN)[None, :]
+    starts, rival = logits + row * routing.EXPERTS, expert < RIVALS
+    scores = tl.load(starts + expert, rival, 0.0, cache_modifier=".cg")  # past the L1 cache
     keys = tl.where(rival, (to_key(scores) | LAST) - expert, LOWEST_KEY)  # the first wins a tie
     best_keys, left = tl.zeros([row.shape[0], routing.PADDED_CHOSEN], tl.int32), keys
     for turn in tl.static_range(WINNERS):
@@ -94,9 +95,8 @@ def choose(logits, row, routing):
     if routing.share_scales is not None:
         shares *= tl.load(routing.share_scales + experts)
     if routing.SHARED:
-        share = tl.sigmoid(tl.sum(tl.where(expert == RIVALS, scores, 0.0), 1, keep_dims=True)) * routing.SCALE
+        share = tl.sigmoid(tl.load(starts + RIVALS, cache_modifier=".cg")) * routing.SCALE
         experts, shares = tl.where(choice == WINNERS, RIVALS, experts), tl.where(choice == WINNERS, share, shares)
-        taken |= expert == RIVALS
     return experts, shares, taken
 
 
@@ -109,11 +109,14 @@ def route(logits, slots, rows, choices, routing, RUN: tl.constexpr, OVERLAP: tl.
         live = tl.load(slots + row, live, -1) >= 0
     await_inputs(OVERLAP)
     experts, shares, taken = choose(logits, tl.minimum(row, rows - 1), routing)
-    expert, choice = tl.arange(0, routing.PADDED_EXPERTS)[None, :], tl.arange(0, routing.PADDED_CHOSEN)[None, :]
+    expert, choice = tl.arange(0, routing.PADDED_RIVALS)[None, :], tl.arange(0, routing.PADDED_CHOSEN)[None, :]
     pair, inside = row * routing.CHOSEN + choice, (row < rows) & (choice < routing.CHOSEN)
     tl.store(choices.experts + pair, tl.where(live, experts, -1), inside)
     tl.store(choices.shares + pair, shares, inside)
-    tl.store(choices.counts + row * routing.PADDED_EXPERTS + expert, tl.cumsum((taken & live).to(tl.int32), 0))
+    counts, rivals = choices.counts + row * routing.PADDED_EXPERTS, routing.EXPERTS - routing.SHARED
+    tl.store(counts + expert, tl.cumsum((taken & live).to(tl.int32), 0), expert < rivals)
+    if routing.SHARED:
+        tl.store(counts + rivals, tl.cumsum(live.to(tl.int32), 0))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -131,7 +134,7 @@ def group(rows, choices, groups, routing, RUN: tl.constexpr, TILE: tl.constexpr,
     for first in range(0, runs, RUN):
         other = first + tl.arange(0, RUN)[:, None]
         last_row = other * RUN + RUN - 1
-        counts = tl.load(choices.counts + last_row * routing.PADDED_EXPERTS + expert[None, :], other < runs, 0)
+        counts = tl.load(choices.counts + last_row * routing.PADDED_EXPERTS + expert, (other < runs) & (expert < routing.EXPERTS), 0)
         totals += tl.sum(counts, 0)
         in_earlier_runs += tl.sum(tl.where(other < run, counts, 0), 0)
     tiles = tl.cdiv(totals, TILE)

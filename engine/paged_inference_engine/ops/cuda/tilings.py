@@ -21,8 +21,6 @@ class Tiling(NamedTuple):
     stages: int = 1
     persistent: bool = False
     shares: int = 1  # programs that divide the inputs
-    ahead: int = 0
-    in_fp8: bool = False
 
 
 # For `many_rows`. They take up to 200 KB of shared memory.
@@ -36,10 +34,12 @@ LARGEST_FIRST = (
 )
 # For `decoding_rows`.
 DECODING = (
-    Tiling(rows=16, outputs=64, depth=128, warps=4, stages=4),
-    Tiling(rows=64, outputs=64, depth=128, warps=4, stages=3),
-    Tiling(rows=128, outputs=128, depth=64, warps=8, stages=3),
+    Tiling(rows=16, outputs=64, depth=256, warps=4, stages=3),
+    Tiling(rows=64, outputs=64, depth=256, warps=4, stages=3),
+    Tiling(rows=128, outputs=64, depth=128, warps=4, stages=3),
+    Tiling(rows=256, outputs=128, depth=128, warps=8, stages=3),
 )
+MOST_SHARES = 4
 WARMED_ROWS = 2048  # more rows are tiled as these are, so that nothing compiles after start-up
 
 
@@ -52,15 +52,23 @@ def for_decoding(rows: int, weight: Matrix, x: Tensor) -> Tiling:
     if x.itemsize == 4:
         return DECODING[0]._replace(depth=32, stages=2)
     tiling = next((tiling for tiling in DECODING if rows <= tiling.rows), DECODING[-1])
-    return tiling._replace(shares=2) if rows <= 64 else tiling
+    if weight.FORMAT == "fp8":  # a scale serves 128 inputs
+        tiling = tiling._replace(rows=min(tiling.rows, 128), depth=128, stages=4)
+    if architecture() not in (0, 90):  # for the shared memory
+        tiling = tiling._replace(rows=min(tiling.rows, 64), depth=128, stages=3)
+    warps = cdiv(min(rows, WARMED_ROWS), tiling.rows) * cdiv(weight.outputs, tiling.outputs) * tiling.warps
+    room = multiprocessors() * (12 if tiling.rows <= 64 else 8)  # warps that can run at once
+    return tiling._replace(shares=max(shares for shares in (1, 2, MOST_SHARES) if shares == 1 or shares * warps <= room))
 
 
 def for_one_row(codes: Tensor) -> Tiling:
     outputs, inputs = codes.shape
     if codes.dtype == torch.int32:
-        return Tiling(rows=1, outputs=8, depth=4096, warps=4)
+        return Tiling(rows=1, outputs=16, depth=2048, warps=4)
     if codes.itemsize == 1:
-        return Tiling(rows=1, outputs=4, depth=2048, warps=4)
+        return Tiling(rows=1, outputs=4, depth=512, warps=1) if outputs > 8192 else Tiling(rows=1, outputs=8, depth=2048, warps=4)
+    if inputs % 1024 or (outputs % 1024 and outputs < 4096):
+        return Tiling(rows=1, outputs=4, depth=1024, warps=4)
     if 4096 <= inputs <= 8192:
         return Tiling(rows=1, outputs=8, depth=2048, warps=8)
     if outputs > 4096 or inputs > 8192:
@@ -90,32 +98,31 @@ def _filling(rows: int, outputs: int) -> Tiling | None:
 
 
 def for_one_row_up(weight: Matrix) -> Tiling:
-    return Tiling(rows=1, outputs=8 if weight.codes.dtype == torch.int32 else 4, depth=1024, warps=1)
+    if weight.codes.itemsize == 1:
+        return Tiling(rows=1, outputs=8, depth=2048, warps=4)
+    return Tiling(rows=1, outputs=4, depth=1024, warps=1)
 
 
 def for_one_row_down(weight: Matrix, choices: int) -> Tiling:
     if weight.codes.dtype == torch.int32:
-        return Tiling(rows=1, outputs=8, depth=1024, warps=min(choices, 8))
-    return Tiling(rows=1, outputs=2, depth=2048 // choices, warps=2)
+        return Tiling(rows=1, outputs=8, depth=1024, warps=8)
+    return Tiling(rows=1, outputs=2, depth=(4096 if weight.codes.itemsize == 1 else 2048) // choices, warps=2)
 
 
 def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Tiling:
     """By the mean rows for each expert. While memory is the limit, nearly every expert's rows should fit one tile."""
+    formats = {experts.up.FORMAT.value, experts.down.FORMAT.value}
     if itemsize == 4:
         return Tiling(rows=16, outputs=64, depth=32, warps=4, stages=2)
     if rows_each <= 8:
         return Tiling(rows=16, outputs=64, depth=128, warps=4, stages=4)
-    if rows_each <= 24:
+    if rows_each <= (48 if "fp8" in formats else 24):
         return Tiling(rows=32, outputs=64, depth=128, warps=4, stages=4)
+    if "fp8" in formats:  # a scale serves 128 inputs
+        return Tiling(rows=64, outputs=128, depth=128, warps=4, stages=3)
     if rows_each <= 64 or architecture() not in (0, 90):  # other GPUs lack the shared memory for the largest
         return Tiling(rows=64, outputs=128, depth=64, warps=4, stages=3)
-    return Tiling(
-        rows=128,
-        outputs=256 if experts.up.FORMAT == experts.down.FORMAT == "float" else 128,
-        depth=64,
-        warps=8,
-        stages=4,
-    )
+    return Tiling(rows=128, outputs=256 if formats == {"float"} else 128, depth=64, warps=8, stages=4)
 
 
 def for_router(tile_rows: int, itemsize: int) -> Tiling:

@@ -29,6 +29,7 @@ class Matrix(NamedTuple):
     scales: Tensor | None  # a row is padded to whole words, since Triton prefetches nothing narrower
     zeros: Tensor | None  # likewise
     row_scales: Tensor | None
+    block_scales: Tensor | None  # of fp8 in whole blocks of 128 by 128, as cuBLAS takes them
     FORMAT: tl.constexpr
     GROUP: tl.constexpr
 
@@ -56,9 +57,19 @@ def prepare(weight: Weight, code: Code) -> Matrix:
         scales=None if weight.scales is None else _padded(weight.scales, 4),
         zeros=None if weight.zeros is None else _padded(weight.zeros, 4),
         row_scales=weight.row_scales,
+        block_scales=_block_scales(weight),
         FORMAT=constexpr(weight.format),
         GROUP=constexpr(weight.group),
     )
+
+
+def _block_scales(weight: Weight) -> Tensor | None:
+    scales, in_blocks = weight.scales, (weight.format, weight.group, weight.codes.dim()) == ("fp8", 128, 2)
+    if scales is None or not in_blocks or architecture() != 90 or weight.outputs % 128 or weight.inputs % 512:
+        return None
+    by_block = scales.unflatten(0, (-1, 128))
+    uniform = weight.row_scales is None and bool((by_block == by_block[:, :1]).all())
+    return by_block[:, 0].float().contiguous() if uniform else None
 
 
 def _in_words(pairs: Tensor) -> Tensor:
@@ -98,18 +109,6 @@ def load_codes(weight, rows, done, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
 @triton.jit
 def load_weights(weight, rows, done, INPUTS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr):
     return decoded(load_codes(weight, rows, done, INPUTS, DEPTH), weight, rows, done, INPUTS, DTYPE)
-
-
-@triton.jit
-def prefetch(weight, rows, done, INPUTS: tl.constexpr, LENGTH: tl.constexpr):
-    """Starts so many inputs of each of the [n, 1] rows on their way to the L2 cache. It takes no registers."""
-    EACH: tl.constexpr = 8 if weight.codes.dtype.element_ty.is_int32() else 1
-    ROW: tl.constexpr = (INPUTS + 31) // 32 * 4 if EACH == 8 else INPUTS
-    LINE: tl.constexpr = 512 // weight.codes.dtype.element_ty.primitive_bitwidth
-    place = tl.minimum(done // EACH + tl.arange(0, LENGTH // EACH // LINE)[None, :] * LINE, ROW - 1)
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1];", "=r,l", [weight.codes + rows * ROW + place], tl.int32, False, 1
-    )
 
 
 @triton.jit
