@@ -5,32 +5,19 @@ python benchmarks/serving.py llama-3.2-1b [flags of paged serve]
 
 import json
 import socket
-import string
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice, product
 from pathlib import Path
 
 import httpx
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from paged.bench.workloads import SHAPES, write_shape
+from paged.bench.workloads import SHAPES, write_shape, write_tokenizer
 
 PAGED = [sys.executable, "-m", "paged"]
-
-
-def write_tokenizer(folder: Path, size: int) -> None:
-    """Byte-level like Llama 3's, with a word for each id, so that detokenizing costs what it really does."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    words = ("Ġ" + "".join(letters) for letters in product(string.ascii_lowercase, repeat=4))
-    pieces = [*alphabet, *islice(words, size - len(alphabet))]
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def await_first_token(url: str, server: subprocess.Popen[bytes]) -> None:

@@ -64,7 +64,8 @@ def vllm(folder: str, config: dict[str, Any]) -> Generate:
     alike = {name: config[name] for name in ("dtype", "load_format", "quantization", "tensor_parallel_size")}
     alike |= {"max_model_len": config["max_model_len"]}
     sys.path.append(str(Path(__file__).parent))  # vLLM's worker imports this file, and inherits the path
-    llm = LLM(folder, skip_tokenizer_init=True, worker_extension_cls="contender.EvenRouting", **alike)
+    has_tokenizer = Path(folder, "tokenizer.json").exists()
+    llm = LLM(folder, skip_tokenizer_init=not has_tokenizer, worker_extension_cls="contender.EvenRouting", **alike)
     if config["load_format"] == "dummy":
         llm.collective_rpc("spread_tokens_over_experts")
 

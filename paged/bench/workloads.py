@@ -2,8 +2,10 @@
 
 import json
 import random
+import string
 import tempfile
 from dataclasses import dataclass
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -157,7 +159,21 @@ def write_shape(name: str, folder: Path | None = None, **changes: Any) -> Path:
     for file, content in ({"config.json": SHAPES[name] | changes} | _OTHER_FILES.get(name, {})).items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_text(json.dumps(content))
+    if name in _OTHER_FILES:  # vLLM does not embed without one
+        write_tokenizer(folder, SHAPES[name]["vocab_size"])
     return folder
+
+
+def write_tokenizer(folder: Path, size: int) -> None:
+    """Byte-level like Llama 3's, with a word for each id, so that detokenizing costs what it really does."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = ("Ġ" + "".join(letters) for letters in product(string.ascii_lowercase, repeat=4))
+    pieces = [*alphabet, *islice(words, size - len(alphabet))]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 @dataclass(frozen=True, slots=True)

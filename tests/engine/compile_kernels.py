@@ -120,10 +120,12 @@ def products(arch):
 
 def formats():
     x, mixture = experts_case(BF16, 1, count=8, chosen=2, hidden=512, width=256)
-    for kind, sizes in ("int4", (1, 16, 64, 128, 1024)), ("nvfp4", (1, 16)), ("fp8-blocks", (1, 16)):
+    for kind, sizes in ("int4", (1, 16, 64, 128, 256, 2048)), ("nvfp4", (1, 16)), ("fp8-blocks", (1, 16, 64, 128)):
         layer = prepared(Linear(quantized(kind, 256, 4096)), cuda)
         for rows in sizes:
             cuda.linear(torch.zeros(rows, 4096, dtype=BF16), layer, activation="swiglu")
+    longest = prepared(Linear(quantized("int4", 16, 28672)), cuda)  # a 70B model's
+    cuda.linear(torch.zeros(1, 28672, dtype=BF16), longest)
     for kind in "mxfp4", "fp8-blocks":
         packed = replace(mixture, up=quantized(kind, 8, 512, 512), down=quantized(kind, 8, 512, 256))
         for rows in 1, 16, 512:

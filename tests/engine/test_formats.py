@@ -134,10 +134,10 @@ def test_gpt_oss_in_mxfp4_as_transformers_decodes_it(load, tiny, edited, tmp_pat
 
 @pytest.mark.parametrize("kind", ["fp8-channel", "fp8-blocks", "int4", "mxfp4"])
 def test_in_16_bits_with_an_int8_cache(load, tiny, tmp_path, kind):
-    """Qwen2's K is rescaled for that cache. On a GPU, fp8 by channel rounds a batch's activations too."""
+    """Qwen2's K is rescaled for that cache. On a GPU, fp8 rounds a batch's activations too."""
     packed, twin = compress(tiny("qwen2"), tmp_path, {r".*_proj": kind})
     engine = load(packed, dtype="bfloat16", kv_cache_dtype="int8")
-    assert typical_error(engine, oracle(twin)) < (0.25 if kind == "fp8-channel" else 0.06)
+    assert typical_error(engine, oracle(twin)) < (0.25 if kind.startswith("fp8") else 0.06)
 
 
 @pytest.mark.slow

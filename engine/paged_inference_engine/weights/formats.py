@@ -59,7 +59,9 @@ def random_quantized(checkpoint: RandomWeights, scheme: Scheme, name: str, shape
         return Weight(codes, "fp8", row_scales=by_row * spread)
     codes = checkpoint.bytes(name, (*rows, inputs // 2))
     if scheme.format == "int4":
-        return Weight(codes, "int4", group, scales=(by_group * spread / 4.6).bfloat16())
+        # Code 0 has no opposite. With it the mean would be off zero, and one direction would swamp the rest.
+        codes |= (codes & 15 == 0).byte() * 8 | (codes < 16).byte() * 128
+        return Weight(codes, "int4", group, scales=(by_group * spread / 4.2).bfloat16())
     if scheme.format == "nvfp4":
         ones = by_group.to(torch.float8_e4m3fn).view(torch.uint8)
         return Weight(codes, "nvfp4", group, scales=ones, row_scales=by_row * spread / 2.9)

@@ -14,16 +14,20 @@ from tests.engine.kernel_cases import QUANTIZED, assert_near, experts_case, move
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
 
-def tolerance(kind, device):
-    """A GPU may round the activations to fp8 too."""
-    return 0.05 if device == "cuda" and kind in ("fp8", "fp8-blocks") else 0.02
+products = import_module(f"{kernels.__name__}.linear")
+
+
+def in_fp8(x):
+    """Rounded as a GPU does for several rows, if the weight is in fp8 too."""
+    scales = x.float().abs().amax(1, keepdim=True) / 448
+    return (x / scales).to(torch.float8_e4m3fn).float() * scales
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_linear_by_each_kernel(tuned, half, monkeypatch, kind):
     """No size is a multiple of its tile's, and the last group is short."""
     (ops, device), dtype = tuned, getattr(torch, half)
-    monkeypatch.setattr(import_module(f"{kernels.__name__}.linear"), "MOST_DECODING_ROWS", 80)
+    monkeypatch.setattr(products, "MOST_DECODING_ROWS", 80)
     for rows, inputs, activation in (
         (1, 2208, "swiglu"),
         (3, 160, None),
@@ -33,19 +37,24 @@ def test_linear_by_each_kernel(tuned, half, monkeypatch, kind):
     ):
         layer = Linear(quantized(kind, 76, inputs), torch.randn(76).to(dtype), 0.5)
         x, options = torch.randn(rows, inputs).to(dtype), {"norm": norm(inputs, dtype), "activation": activation}
-        actual = ops.linear(x.to(device), prepared(moved(layer, device), ops), **moved(options, device))
-        assert_near(actual, reference.linear(x, prepared(layer, reference), **options), tolerance(kind, device))
+        ours = prepared(moved(layer, device), ops)
+        actual, seen = ops.linear(x.to(device), ours, **moved(options, device)), reference.normalize(x, options["norm"])
+        if ops is kernels and rows > 1 and products.multiplies_in_fp8(x, ours.weight):
+            seen = in_fp8(seen)
+        assert_near(actual, reference.linear(seen, prepared(layer, reference), activation=activation), 0.02)
 
 
 @pytest.mark.parametrize("rows", [40, 256, 301])
-@pytest.mark.parametrize("activation", [None, "swiglu"])
-def test_fp8_in_whole_blocks(gpu_only, rows, activation):
+@pytest.mark.parametrize(("activation", "matrices"), [(None, 1), ("swiglu", 1), (None, 2)])
+def test_fp8_in_whole_blocks(gpu_only, rows, activation, matrices):
     weight = quantized("fp8-blocks", 512, 1024)
     scales = weight.scales[::128] * torch.tensor([[1], [3], [0.5], [2]])
     layer = Linear(dataclasses.replace(weight, scales=scales.repeat_interleave(128, 0)))
-    x = (torch.randn(rows, 1024) * (torch.rand(rows, 1) + 0.2)).bfloat16()
-    actual = kernels.linear(x.cuda(), prepared(moved(layer, "cuda"), kernels), activation=activation)
-    assert_near(actual, reference.linear(x, prepared(layer, reference), activation=activation), 0.07)
+    x = in_fp8(torch.randn(rows, 1024) * (torch.rand(rows, 1) + 0.2)).bfloat16()  # so that no value is near a tie
+    ours = kernels.prepare(moved(layer.weight, "cuda"), "float")
+    actual = kernels.linear(x.cuda(), Linear(ours, more=(ours,) * (matrices - 1)), activation=activation)
+    expected = reference.linear(in_fp8(x), prepared(layer, reference), activation=activation)
+    assert_near(actual, expected.repeat(1, matrices), 0.02)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -68,7 +77,8 @@ def test_mix(tuned, half, kind):
         options, ours = {"norm": norm(160, dtype), "slots": None, "add_to": None}, moved(experts, device)
         ours = prepared(dataclasses.replace(ours, router=ours.router.float()) if ops is cpu else ours, ops)
         actual = ops.mix(x.to(device), ours, **moved(options, device))
-        assert_near(actual, reference.mix(x, prepared(experts, reference), **options), 2 * tolerance(kind, device))
+        rounds_to_fp8 = device == "cuda" and kind == "fp8-blocks" and rows > 1
+        assert_near(actual, reference.mix(x, prepared(experts, reference), **options), 0.1 if rounds_to_fp8 else 0.04)
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)

@@ -150,7 +150,7 @@ def _by_cublas_in_blocks(x: Tensor, x_scales: Tensor, weight: Matrix, result: Re
     if spare:
         x, x_scales = F.pad(x.view(torch.uint8), (0, 0, 0, spare)).view(x.dtype), F.pad(x_scales, (0, 0, 0, spare))
     x_scales = x_scales.T.repeat(weight.block_scales.shape[1], 1).T
-    direct = result.is_plain and result.y.is_contiguous() and not spare
+    direct = result.is_plain and result.y.stride(0) % 8 == 0 and result.y.storage_offset() % 8 == 0 and not spare
     y = result.y if direct else result.y.new_empty(len(x), weight.outputs)
     torch._scaled_mm(x, weight.codes.T, x_scales, weight.block_scales.T, out_dtype=y.dtype, out=y)
     if not direct:

@@ -134,7 +134,9 @@ def group(rows, choices, groups, routing, RUN: tl.constexpr, TILE: tl.constexpr,
     for first in range(0, runs, RUN):
         other = first + tl.arange(0, RUN)[:, None]
         last_row = other * RUN + RUN - 1
-        counts = tl.load(choices.counts + last_row * routing.PADDED_EXPERTS + expert, (other < runs) & (expert < routing.EXPERTS), 0)
+        counts = tl.load(
+            choices.counts + last_row * routing.PADDED_EXPERTS + expert, (other < runs) & (expert < routing.EXPERTS), 0
+        )
         totals += tl.sum(counts, 0)
         in_earlier_runs += tl.sum(tl.where(other < run, counts, 0), 0)
     tiles = tl.cdiv(totals, TILE)

@@ -58,7 +58,9 @@ def for_decoding(rows: int, weight: Matrix, x: Tensor) -> Tiling:
         tiling = tiling._replace(rows=min(tiling.rows, 64), depth=128, stages=3)
     warps = cdiv(min(rows, WARMED_ROWS), tiling.rows) * cdiv(weight.outputs, tiling.outputs) * tiling.warps
     room = multiprocessors() * (12 if tiling.rows <= 64 else 8)  # warps that can run at once
-    return tiling._replace(shares=max(shares for shares in (1, 2, MOST_SHARES) if shares == 1 or shares * warps <= room))
+    return tiling._replace(
+        shares=max(shares for shares in (1, 2, MOST_SHARES) if shares == 1 or shares * warps <= room)
+    )
 
 
 def for_one_row(codes: Tensor) -> Tiling:
@@ -66,7 +68,11 @@ def for_one_row(codes: Tensor) -> Tiling:
     if codes.dtype == torch.int32:
         return Tiling(rows=1, outputs=16, depth=2048, warps=4)
     if codes.itemsize == 1:
-        return Tiling(rows=1, outputs=4, depth=512, warps=1) if outputs > 8192 else Tiling(rows=1, outputs=8, depth=2048, warps=4)
+        return (
+            Tiling(rows=1, outputs=4, depth=512, warps=1)
+            if outputs > 8192
+            else Tiling(rows=1, outputs=8, depth=2048, warps=4)
+        )
     if inputs % 1024 or (outputs % 1024 and outputs < 4096):
         return Tiling(rows=1, outputs=4, depth=1024, warps=4)
     if 4096 <= inputs <= 8192:
