@@ -124,8 +124,6 @@ def formats():
         layer = prepared(Linear(quantized(kind, 256, 4096)), cuda)
         for rows in sizes:
             cuda.linear(torch.zeros(rows, 4096, dtype=BF16), layer, activation="swiglu")
-    longest = prepared(Linear(quantized("int4", 16, 28672)), cuda)  # a 70B model's
-    cuda.linear(torch.zeros(1, 28672, dtype=BF16), longest)
     for kind in "mxfp4", "fp8-blocks":
         packed = replace(mixture, up=quantized(kind, 8, 512, 512), down=quantized(kind, 8, 512, 256))
         for rows in 1, 16, 512:

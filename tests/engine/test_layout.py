@@ -11,7 +11,7 @@ from paged_inference_engine.run.graphs import compiled_shapes, graph_shapes
 from paged_inference_engine.run.layout import Shape, lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
 from paged_inference_engine.settled import Settled
-from tests.engine.kernel_cases import experts_case, prepared
+from tests.engine.kernel_cases import experts_case, prepared, quantized
 
 SIZES = {"max_model_len": 8192, "max_num_seqs": 256, "max_num_batched_tokens": 8192, "block_size": 64}
 CONFIG, SPEC = Settled(device="cuda", dtype="bfloat16", **SIZES), FAMILIES["qwen3"](MODELS["qwen3-0.6b"])
@@ -91,6 +91,10 @@ def test_the_compiled_shapes_reach_every_tiling_that_a_step_can_need():
     experts = prepared(experts_case(torch.float16, 1, count=2, chosen=1, hidden=16, width=16)[1], kernels)
     for share in 8 / 256, 8 / 128, 8 / 32, 2 / 8:  # of the experts, for each row
         chosen = {rows: tilings.for_groups(rows * share, experts, 2) for rows in range(2, 8193)}
+        assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 1}
+    for outputs in 512, 4096, 6144, 28672:
+        weight, x = kernels.prepare(quantized("int4", outputs, 32), "float"), torch.zeros(1, dtype=torch.float16)
+        chosen = {rows: tilings.for_decoding(rows, weight, x) for rows in range(2, 8193)}
         assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 1}
     for outputs in range(256, 60000, 704):
         chosen = {rows: tilings._filling(rows, outputs) for rows in (*range(33, 8192, 31), *compiled) if rows > 32}

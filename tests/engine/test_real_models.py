@@ -52,6 +52,7 @@ def test_a_real_mixture_of_experts_is_served_on_a_cpu():
 
 @pytest.mark.slow
 def test_eight_bit_modes_keep_perplexity(load, device):
+    """With fp8 simulated in Transformers it rises by 1.4% or 2.2% on this text, by the way that ties are rounded."""
     folder, tokenizer = fetch(SMOL)
     text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
     tokens = tokenizer.encode(text).ids[: 2000 if device == "cuda" else 400]
@@ -64,4 +65,4 @@ def test_eight_bit_modes_keep_perplexity(load, device):
     assert plain < 20
     assert perplexity() == plain  # so a result that differs shows that the setting took effect
     assert plain != perplexity(kv_cache_dtype="int8") < 1.01 * plain
-    assert plain != perplexity(quantization="fp8" if device == "cuda" else "int8") < 1.02 * plain
+    assert plain != perplexity(quantization="fp8" if device == "cuda" else "int8") < 1.03 * plain

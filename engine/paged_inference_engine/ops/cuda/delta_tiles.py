@@ -6,7 +6,7 @@ state through its tiles with five products each. That is the one serial part, so
 the norm to `delta_finish`. A tile may hold parts of several chunks, which never see each other.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -44,7 +44,7 @@ class Rows(NamedTuple):
     decode_slots: Tensor
 
 
-Tiled = Tensor | TensorDescriptor  # a matrix of whole tiles, with TMA where the GPU has it
+Tiled: TypeAlias = Tensor | TensorDescriptor  # a matrix of whole tiles, with TMA where the GPU has it
 
 
 class Solved(NamedTuple):

@@ -1,6 +1,6 @@
 """Chooses and launches the kernels for a mixture of experts. Buffers' sizes depend only on the number of rows.
 
-The tilings are the fastest found on an H100 for Qwen3-30B-A3B. Up to a few hundred rows they read at 3.1 TB/s.
+Up to a few hundred rows of Qwen3-30B-A3B, they read at 3.1 TB/s on an H100.
 """
 
 import torch
@@ -110,7 +110,7 @@ def _multiply(
 ) -> None:
     outputs, inputs, x_scales = weight.outputs, x.shape[1], None
     by_tma = tiling.rows >= 64 and weight.FORMAT == "float" and suits_tma(weight.codes)  # no faster for smaller tiles
-    if weight.GROUP and multiplies_in_fp8(x, weight):
+    if weight.is_fp8_in_blocks and multiplies_in_fp8(x, weight):
         x, x_scales = normalize_to_fp8(x, None)
     launch(
         grouped, grid=(len(groups.experts) * cdiv(outputs, tiling.outputs),),

@@ -56,9 +56,9 @@ def _multiply(x: Tensor, weight: Matrix, norm: Norm | None, result: Result) -> N
     if len(x) == 1 and weight.suits_one_row:
         if norm and norm.bias is not None:  # that kernel does only RMSNorm
             x, norm = normalize(x, norm), None
-        return multiply_one_row(x, weight, norm, result, tilings.for_one_row(weight.codes))
+        return multiply_one_row(x, weight, norm, result, tilings.for_one_row(weight))
     if multiplies_in_fp8(x, weight):
-        if not weight.GROUP and weight.outputs % 16 == 0:
+        if not weight.is_fp8_in_blocks and weight.outputs % 16 == 0:
             return _by_cublas_in_fp8(*normalize_to_fp8(x, norm), weight, result)
         if weight.block_scales is not None and len(x) > MOST_BLOCK_ROWS:
             return _by_cublas_in_blocks(*normalize_to_fp8(x, norm), weight, result)
@@ -150,11 +150,14 @@ def _by_cublas_in_blocks(x: Tensor, x_scales: Tensor, weight: Matrix, result: Re
     if spare:
         x, x_scales = F.pad(x.view(torch.uint8), (0, 0, 0, spare)).view(x.dtype), F.pad(x_scales, (0, 0, 0, spare))
     x_scales = x_scales.T.repeat(weight.block_scales.shape[1], 1).T
-    direct = result.is_plain and result.y.stride(0) % 8 == 0 and result.y.storage_offset() % 8 == 0 and not spare
+    is_aligned = result.y.stride(0) % 8 == result.y.storage_offset() % 8 == 0
+    direct = result.is_plain and is_aligned and not spare
     y = result.y if direct else result.y.new_empty(len(x), weight.outputs)
     torch._scaled_mm(x, weight.codes.T, x_scales, weight.block_scales.T, out_dtype=y.dtype, out=y)
-    if not direct:
+    if not result.is_plain:
         finish(y[:rows], result)
+    elif not direct:  # no step of the warm-up has spare rows, so a kernel for this would compile while serving
+        result.y.copy_(y[:rows])
 
 
 def _widened(weight: Matrix, x: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""How a product is cut into tiles. The choices are the fastest found on an H100, for the benchmark's shapes."""
+"""How a product is cut into tiles.
+
+The choices are the fastest found for the benchmark's shapes: on an H100, and on an H200 for quantised checkpoints and
+the odd widths of gpt-oss and Gemma.
+"""
 
 from math import ceil
 from typing import NamedTuple
@@ -39,7 +43,7 @@ DECODING = (
     Tiling(rows=128, outputs=64, depth=128, warps=4, stages=3),
     Tiling(rows=256, outputs=128, depth=128, warps=8, stages=3),
 )
-MOST_SHARES = 4
+SHARES = 1, 2, 4
 WARMED_ROWS = 2048  # more rows are tiled as these are, so that nothing compiles after start-up
 
 
@@ -57,23 +61,20 @@ def for_decoding(rows: int, weight: Matrix, x: Tensor) -> Tiling:
     if architecture() not in (0, 90):  # for the shared memory
         tiling = tiling._replace(rows=min(tiling.rows, 64), depth=128, stages=3)
     warps = cdiv(min(rows, WARMED_ROWS), tiling.rows) * cdiv(weight.outputs, tiling.outputs) * tiling.warps
-    room = multiprocessors() * (12 if tiling.rows <= 64 else 8)  # warps that can run at once
-    return tiling._replace(
-        shares=max(shares for shares in (1, 2, MOST_SHARES) if shares == 1 or shares * warps <= room)
-    )
+    room = multiprocessors() * (12 if tiling.rows <= 64 else 8)  # for warps that run at once
+    return tiling._replace(shares=max((shares for shares in SHARES if shares * warps <= room), default=1))
 
 
-def for_one_row(codes: Tensor) -> Tiling:
-    outputs, inputs = codes.shape
-    if codes.dtype == torch.int32:
+def for_one_row(weight: Matrix) -> Tiling:
+    outputs, inputs = weight.codes.shape
+    if weight.codes.dtype == torch.int32:
         return Tiling(rows=1, outputs=16, depth=2048, warps=4)
-    if codes.itemsize == 1:
-        return (
-            Tiling(rows=1, outputs=4, depth=512, warps=1)
-            if outputs > 8192
-            else Tiling(rows=1, outputs=8, depth=2048, warps=4)
-        )
-    if inputs % 1024 or (outputs % 1024 and outputs < 4096):
+    if weight.is_fp8_in_blocks and outputs > 8192:
+        return Tiling(rows=1, outputs=4, depth=512, warps=1)
+    if weight.FORMAT == "fp8":
+        return Tiling(rows=1, outputs=8 if weight.is_fp8_in_blocks else 4, depth=2048, warps=4)
+    is_odd = inputs % 1024 or (outputs % 1024 and outputs < 4096)
+    if is_odd and inputs > 2048:
         return Tiling(rows=1, outputs=4, depth=1024, warps=4)
     if 4096 <= inputs <= 8192:
         return Tiling(rows=1, outputs=8, depth=2048, warps=8)
@@ -104,7 +105,7 @@ def _filling(rows: int, outputs: int) -> Tiling | None:
 
 
 def for_one_row_up(weight: Matrix) -> Tiling:
-    if weight.codes.itemsize == 1:
+    if weight.is_fp8_in_blocks:
         return Tiling(rows=1, outputs=8, depth=2048, warps=4)
     return Tiling(rows=1, outputs=4, depth=1024, warps=1)
 
@@ -112,23 +113,24 @@ def for_one_row_up(weight: Matrix) -> Tiling:
 def for_one_row_down(weight: Matrix, choices: int) -> Tiling:
     if weight.codes.dtype == torch.int32:
         return Tiling(rows=1, outputs=8, depth=1024, warps=8)
-    return Tiling(rows=1, outputs=2, depth=(4096 if weight.codes.itemsize == 1 else 2048) // choices, warps=2)
+    return Tiling(rows=1, outputs=2, depth=(4096 if weight.is_fp8_in_blocks else 2048) // choices, warps=2)
 
 
 def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Tiling:
     """By the mean rows for each expert. While memory is the limit, nearly every expert's rows should fit one tile."""
-    formats = {experts.up.FORMAT.value, experts.down.FORMAT.value}
+    is_plain = experts.up.FORMAT == experts.down.FORMAT == "float"
+    in_blocks = experts.up.is_fp8_in_blocks or experts.down.is_fp8_in_blocks
     if itemsize == 4:
         return Tiling(rows=16, outputs=64, depth=32, warps=4, stages=2)
     if rows_each <= 8:
         return Tiling(rows=16, outputs=64, depth=128, warps=4, stages=4)
-    if rows_each <= (48 if "fp8" in formats else 24):
+    if rows_each <= (48 if in_blocks else 24):
         return Tiling(rows=32, outputs=64, depth=128, warps=4, stages=4)
-    if "fp8" in formats:  # a scale serves 128 inputs
+    if in_blocks:  # a scale serves 128 inputs
         return Tiling(rows=64, outputs=128, depth=128, warps=4, stages=3)
     if rows_each <= 64 or architecture() not in (0, 90):  # other GPUs lack the shared memory for the largest
         return Tiling(rows=64, outputs=128, depth=64, warps=4, stages=3)
-    return Tiling(rows=128, outputs=256 if formats == {"float"} else 128, depth=64, warps=8, stages=4)
+    return Tiling(rows=128, outputs=256 if is_plain else 128, depth=64, warps=8, stages=4)
 
 
 def for_router(tile_rows: int, itemsize: int) -> Tiling:
