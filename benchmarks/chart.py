@@ -9,7 +9,7 @@ LATENCY_ROW = re.compile(
     r"^\| (\d+) a second \| (paged|vLLM) \| [\d.]+ \| ([\d.]+) \| [\d.]+ \| ([\d.]+) \|", re.MULTILINE
 )
 COLOURS = {"paged": "#3b6fd4", "vLLM": "#b3541e"}
-LEFT, UNIT, PITCH = 290, 130, 22  # pixels: the labels, a ratio of 1, and a row
+LEFT, UNIT, PITCH = 310, 130, 22  # pixels: the labels, a ratio of 1, and a row
 PANEL, TOP, BOTTOM = 350, 44, 220  # pixels: a latency panel's width, and the ends of its upright axis
 
 
