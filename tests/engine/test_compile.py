@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-OUTSIDE_LOOPS = {"delta_scan": 96}  # bytes that it may spill: it does so once for each chunk
+# Bytes. The scan spills only outside its loop, and the solve is faster for keeping to fewer registers.
+MAY_SPILL = {"delta_scan": 96, "delta_solve": 64}
 
 
 @pytest.mark.parametrize(("arch", "kilobytes"), [(80, 163), (89, 99), (90, 227)])
@@ -25,7 +26,7 @@ def test_kernels_compile(arch, kilobytes):
     assert [kernel for kernel in compiled if kernel["narrow_loads"] > 32] == []
     assert [kernel for kernel in compiled if kernel["wants_prefetch"] and not kernel["prefetches"]] == []
     if arch == 90:  # where they were tuned. Some spill with heads of 512 bytes, or rank 512
-        spilling = {kernel["name"] for kernel in compiled if kernel["spilled"] > OUTSIDE_LOOPS.get(kernel["name"], 0)}
+        spilling = {kernel["name"] for kernel in compiled if kernel["spilled"] > MAY_SPILL.get(kernel["name"], 0)}
         assert spilling <= {"prefill", "shared_prefix", "expand"}
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     missed = set(re.findall(r"  (?:launch|_launch_tiles)\(\s*(?!kernel,)(\w+),", source)) ^ {
