@@ -1,4 +1,4 @@
-"""Latency under load: chats that arrive at random, at rates up to saturation, on the 8B shape with random weights.
+"""Latency under load: chats that arrive at random, at four rates, on the 8B shape with random weights.
 
 python benchmarks/latency.py paged [flags of paged serve]
 python benchmarks/latency.py /path/to/vllm [the same]

@@ -93,8 +93,8 @@ def test_the_compiled_shapes_reach_every_tiling_that_a_step_can_need():
         chosen = {rows: tilings.for_groups(rows * share, experts, 2) for rows in range(2, 8193)}
         assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 1}
     for outputs in 512, 4096, 6144, 28672:
-        weight, x = kernels.prepare(quantized("int4", outputs, 32), "float"), torch.zeros(1, dtype=torch.float16)
-        chosen = {rows: tilings.for_decoding(rows, weight, x) for rows in range(2, 8193)}
+        weight = kernels.prepare(quantized("int4", outputs, 32), "float")
+        chosen = {rows: tilings.for_decoding(rows, weight, 2) for rows in range(2, 8193)}
         assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 1}
     for outputs in range(256, 60000, 704):
         chosen = {rows: tilings._filling(rows, outputs) for rows in (*range(33, 8192, 31), *compiled) if rows > 32}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from ..activation import CLAMP
+from ..activation import CLAMP, CLAMPED_SLOPE
 from ..files.json_files import Json
 from ..model.spec import ModelSpec, PartSpec
 from ..weights.spec import InterleavedExperts
@@ -24,7 +24,7 @@ class GptOssConfig(Windowed, Routed):
     rope_theta: float = 150000.0
     rope_parameters: Json = YARN
     attention_bias: bool = True
-    swiglu_alpha: float = Field(1.702, ge=1.702, le=1.702)
+    swiglu_alpha: float = Field(CLAMPED_SLOPE, ge=CLAMPED_SLOPE, le=CLAMPED_SLOPE)
     swiglu_limit: float = Field(CLAMP, ge=CLAMP, le=CLAMP)
 
 

@@ -131,7 +131,7 @@ class _Places:
     seen: list[Tensor]  # by each group: indexes (K or V, block, kv head), as [K or V, sequence, kv head, block]
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)  # so that a layer with a window does not evict what those around it share
 def _places(batch: Batch, step: _Step, cache_shape: torch.Size, spread: Spread | None) -> _Places:
     _, total, page_heads, size, _ = cache_shape
     in_entry, in_first_page = spread.places.long().unbind(1) if spread else (0, torch.arange(page_heads))

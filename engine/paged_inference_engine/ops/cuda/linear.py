@@ -88,7 +88,7 @@ def multiply_one_row(x: Tensor, weight: Matrix, norm: Norm | None, result: Resul
 
 
 def _multiply_decoding(x: Tensor, x_scales: Tensor | None, weight: Matrix, result: Result) -> None:
-    (rows, inputs), tiling = x.shape, tilings.for_decoding(len(x), weight, x)
+    (rows, inputs), tiling = x.shape, tilings.for_decoding(len(x), weight, x.itemsize)
     share = cdiv(inputs, tiling.shares * tiling.depth) * tiling.depth
     shares = cdiv(inputs, share)
     first = result if shares == 1 else result_in(x.new_empty(shares * rows, weight.outputs, dtype=torch.float32))

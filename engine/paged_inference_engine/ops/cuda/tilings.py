@@ -52,8 +52,8 @@ def suits_tma(codes: Tensor) -> bool:
     return architecture() == 90 and codes.stride(-2) * codes.itemsize % 16 == 0
 
 
-def for_decoding(rows: int, weight: Matrix, x: Tensor) -> Tiling:
-    if x.itemsize == 4:
+def for_decoding(rows: int, weight: Matrix, itemsize: int) -> Tiling:
+    if itemsize == 4:
         return DECODING[0]._replace(depth=32, stages=2)
     tiling = next((tiling for tiling in DECODING if rows <= tiling.rows), DECODING[-1])
     if weight.FORMAT == "fp8":  # a scale serves 128 inputs

@@ -112,17 +112,12 @@ def load_codes(weight, rows, done, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
 
 @triton.jit
 def load_weights(weight, rows, done, INPUTS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr):
-    return decoded(load_codes(weight, rows, done, INPUTS, DEPTH), weight, rows, done, INPUTS, DTYPE)
-
-
-@triton.jit
-def decoded(codes, weight, rows, done, INPUTS: tl.constexpr, DTYPE: tl.constexpr):
     """The values of those codes, but for their row scales.
 
     Only loads and constants go into them. With a range or a scalar too, Triton would decode in another layout than the
     product's, and convert through shared memory.
     """
-    DEPTH: tl.constexpr = codes.shape[1] * (8 if codes.dtype.is_int32() else 1)
+    codes = load_codes(weight, rows, done, INPUTS, DEPTH)
     if weight.FORMAT == "int4":
         quarters = _int4_quarters(codes, DTYPE)
         zeros = 8 if weight.zeros is None else _load_groups(weight.zeros, weight.GROUP, rows, done, INPUTS, DEPTH)
@@ -130,16 +125,16 @@ def decoded(codes, weight, rows, done, INPUTS: tl.constexpr, DTYPE: tl.constexpr
         values *= (load_scales(weight, rows, done, INPUTS, DEPTH) * 4).to(DTYPE)
     elif weight.scales is not None:
         values = _grouped(
-            as_floats(codes).to(tl.float32) if weight.FORMAT == "fp8" else _fp4(codes, DTYPE), weight.GROUP
+            _as_floats(codes).to(tl.float32) if weight.FORMAT == "fp8" else _fp4(codes, DTYPE), weight.GROUP
         )
         values *= load_scales(weight, rows, done, INPUTS, DEPTH).to(values.dtype)
     else:
-        values = as_floats(codes)
+        values = _as_floats(codes)
     return values.to(DTYPE).reshape(rows.shape[0], DEPTH)
 
 
 @triton.jit
-def as_floats(codes):
+def _as_floats(codes):
     return _from_e4m3(codes) if codes.dtype.is_uint8() else codes
 
 
