@@ -135,6 +135,26 @@ def test_the_library_and_shared_tiles_change_no_result_and_compile_nothing(shape
         assert (values(plain) - values(reply)).abs().mean() < 0.04
 
 
+@pytest.mark.parametrize("aborted", [False, True])
+def test_a_stream_gets_its_token_before_a_step_without_a_graph_starts(shaped, aborted):
+    engine = shaped("qwen3-0.6b", {"num_hidden_layers": 4}, warmup=False, enable_prefix_caching=False)
+    long, sampling = prompt(5000), Sampling(max_tokens=8, logprobs=0, ignore_eos=True)
+    engine.add(Request("stream", prompt(10), Sampling(max_tokens=20, ignore_eos=True)))
+    for _ in range(4):
+        engine.step()
+    engine.add(Request("long", long, sampling))
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    assert [update.id for update in engine.step() if update.tokens] == ["stream"]
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before  # so nothing has been launched
+    if aborted:  # the saved step then runs in a slot that this request takes
+        engine.abort("long")
+        engine.add(Request("long", long := prompt(300, 1), sampling))
+    done = engine.run_until_done()
+    assert done["stream"].index + len(done["stream"].tokens) == 10 + 20
+    (scored,) = run(engine, [long + done["long"].tokens], score_from=len(long), max_tokens=0)
+    torch.testing.assert_close(values(scored), values(done["long"]), atol=0.2, rtol=0)
+
+
 def test_a_32k_prompt_decodes_as_it_scores(shaped):
     config, tokens = {"max_position_embeddings": 33000}, prompt(32768)
     engine = shaped("llama-3.1-8b", config, num_blocks=520, warmup=False)

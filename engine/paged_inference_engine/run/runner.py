@@ -1,4 +1,9 @@
-"""Runs plans on the device. `forward` and `sample` only queue work; `wait` is the one call that blocks."""
+"""Runs plans on the device. `forward` and `sample` only queue work; `wait` is the one call that blocks.
+
+A step whose start would hold back the tokens of the step before is saved until those have been handed over. On a CPU,
+which cannot work in the background, that is every step. On a GPU it is one without a graph after a short one: launching
+a long prompt's kernels one by one takes up to 100 ms.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +19,7 @@ from ..model.loader import Setup
 from ..ops.records import Tips
 from ..schedule.plan import Move, Plan, StepResult
 from .followers import Followers
-from .layout import Layout, lay_out
+from .layout import PADDED_ROWS, Layout, lay_out
 from .pooler import DecisionPooler, Pooler, SummaryPooler
 from .rank import Rank
 from .sampler import PendingLogprobs, Sampler, read
@@ -52,10 +57,10 @@ class Runner:
             summarizes=bool(spec.summary),
             adapters=tuple(setup.adapters),
         )
-        # A CPU cannot work in the background. It saves each step for the next `wait`, which would otherwise
-        # hold one step's tokens back while the following step ran.
+        self._saves = not self._done  # whether this step's work is saved, not started
         self._saved: list[Callable[[], None]] = []
         self._next: list[Callable[[], None]] = []
+        self._rows_before = 0
         self._hidden = torch.empty(0)
         self._tips = Tips(slots=torch.empty(0), ahead=torch.empty(0))
         self._tokens: Tensor | None = None
@@ -75,11 +80,17 @@ class Runner:
             raise SetupError(f"too little memory on {config.device} for this model; {remedy}") from error
 
     def forward(self, plan: Plan) -> None:
+        rank = self._rank
+        if self._done:
+            self._start_saved()
+        layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_far_pairs) if plan.spans else None
+        if self._done:
+            lacks_graph = bool(layout and rank.graphs and layout.shape not in rank.shapes)
+            self._saves = lacks_graph and 0 < self._rows_before <= PADDED_ROWS
+            self._rows_before = layout.shape.rows if layout else 0
         if plan.moves:
             self._queue(partial(self._move, plan.moves))
-        if plan.decodes or plan.chunks:
-            rank = self._rank
-            layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_far_pairs)
+        if layout:
             self._queue(partial(self._forward, rank.slots.changes(plan), layout))
 
     def sample(self, plan: Plan, masks: dict[int, bytes]) -> None:
@@ -89,9 +100,7 @@ class Runner:
 
     def wait(self) -> StepResult:
         """The result of the last plan that was sampled, which is empty if that plan was."""
-        with torch.inference_mode():
-            for work in self._saved:
-                work()
+        self._start_saved()
         if self._done:
             self._done.synchronize()  # not the stream, which already holds the next forward pass
         result = read(self._tokens, self._logprobs)
@@ -115,11 +124,17 @@ class Runner:
             self._followers = None
 
     def _queue(self, work: Callable[[], None]) -> None:
-        if self._done:
+        if self._saves:
+            self._next.append(work)
+        else:
             with torch.inference_mode():
                 work()
-        else:
-            self._next.append(work)
+
+    def _start_saved(self) -> None:
+        saved, self._saved = self._saved, []
+        with torch.inference_mode():
+            for work in saved:
+                work()
 
     def _move(self, moves: list[Move]) -> None:
         if self._followers:
