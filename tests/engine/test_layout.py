@@ -7,6 +7,7 @@ import torch
 
 from paged.bench.workloads import SHAPES as MODELS
 from paged_inference_engine.families import FAMILIES
+from paged_inference_engine.run.far_runs import far_runs, rehearsed_runs
 from paged_inference_engine.run.graphs import compiled_shapes, graph_shapes
 from paged_inference_engine.run.layout import Shape, lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
@@ -68,6 +69,21 @@ def test_the_last_layer_needs_only_the_far_runs_that_have_an_output(fields, need
     decode, chunk = span(slot=1, start=9, rows=1, samples=1), span(slot=0, start=4096, rows=3000, **fields)
     runs = lay_out(Plan(decodes=[decode], chunks=[chunk]), 16, [], least_far_pairs=1).far_runs
     assert [run.has_output for run in runs] == needed
+
+
+def test_a_short_end_of_a_chunk_is_left_to_our_kernel():
+    runs = far_runs([span(slot=0, start=4096, rows=2048 + 256, samples=1)], first_row=3, least=1)
+    assert [run.rows for run in runs] == [range(3, 1027), range(1027, 2051)]
+
+
+@pytest.mark.parametrize("context", [5000, 16384, 2**17])
+def test_warm_up_plans_the_librarys_shapes_for_prompts_of_up_to_16k(context):
+    end = min(context, 16384)
+    chunks = [span(slot=0, start=start, rows=min(8192, end - start), samples=1) for start in range(0, end, 64)]
+    needed = {run.positions for chunk in chunks for run in far_runs([chunk], first_row=0, least=1)}
+    rehearsed = {run.positions for run in rehearsed_runs(context)}
+    assert needed and needed <= rehearsed
+    assert max(rehearsed) <= end
 
 
 def test_only_a_step_with_an_adapter_takes_a_graph_with_their_kernels():

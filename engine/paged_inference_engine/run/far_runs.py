@@ -13,6 +13,8 @@ from ..settled import Settled
 
 FAR_MULTIPLE = 2048  # positions
 FARTHEST = 2**17  # bounds the shapes, and the space for gathering KV. Our kernel reads what lies beyond
+REHEARSED = 2**14  # positions. Further shapes are planned when a prompt first needs them, to keep the start short
+LEAST_ROWS = FAR_ROWS * 5 // 8  # a run costs as much as a full one, so our kernel is faster for fewer
 LEAST_FLOPS = 4e11  # in a layer. With fewer, the GPU would finish it before the host had launched the next
 
 
@@ -38,14 +40,20 @@ def space_shape(attention: AttentionSpec, config: Settled) -> tuple[int, ...]:
     return 2, min(config.max_model_len, FARTHEST), attention.kv_heads // config.tensor_parallel_size, attention.dim
 
 
+def rehearsed_runs(context: int) -> list[FarRun]:
+    """One of each shape that chats of common lengths need."""
+    depths = range(FAR_MULTIPLE, min(context, REHEARSED) + 1, FAR_MULTIPLE)
+    return [FarRun(slot=0, rows=range(FAR_ROWS), positions=positions) for positions in depths]
+
+
 def far_runs(chunks: list[Span], first_row: int, least: float) -> list[FarRun]:
-    """None, unless they come to `least` pairs. A run costs as much as a full one, so it is not very short."""
+    """None, unless they come to `least` pairs."""
     runs, row = [], first_row
     for span in chunks:
         for done in range(0, span.rows if span.rows >= FAR_ROWS else 0, FAR_ROWS):
             rows = range(row + done, row + min(done + FAR_ROWS, span.rows))
             positions = min((span.start + done) // FAR_MULTIPLE * FAR_MULTIPLE, FARTHEST)
-            if positions and len(rows) >= FAR_ROWS // 8:
+            if positions and len(rows) >= LEAST_ROWS:
                 runs.append(FarRun(slot=span.slot, rows=rows, positions=positions))
         row += span.rows
     return runs if sum(len(run.rows) * run.positions for run in runs) >= least else []

@@ -20,7 +20,7 @@ from ..ops.records import FAR_ROWS, LENGTH, PREVIOUS_LENGTH, SECOND_TEXT, Batch,
 from ..settled import Settled
 from .arena import Arena
 from .budget import count_blocks
-from .far_runs import FAR_MULTIPLE, far_attention, least_pairs, space_shape
+from .far_runs import far_attention, least_pairs, rehearsed_runs, space_shape
 from .graphs import Graphs, compiled_shapes, graph_shapes
 from .layout import Layout, Shape
 from .sampler import SCORED_ROWS
@@ -120,10 +120,10 @@ class Rank:
                     logits, tips = self.model.logits(hidden), Tips(slots=fields.sample_slots, ahead=fields.ahead)
                     for scores in (logits, logits.float()):
                         self._ops.append(table, tips, self._ops.pick(scores, table, tips, filtered=True))
-            if self._far_space.numel():  # meanwhile, since the library's first plan takes a second
+            if self._far_space.numel():  # meanwhile, the library makes its plans
                 shape = Shape(rows=FAR_ROWS, decodes=0, tiles=1, outputs=1, drafts=False, far=True)
-                run = FarRun(slot=0, rows=range(FAR_ROWS), positions=FAR_MULTIPLE)
-                self._forward(abridged, shape, upload(shape.blank().data, self.device), [run])
+                runs = rehearsed_runs(self.limits.context)
+                self._forward(abridged, shape, upload(shape.blank().data, self.device), runs)
 
 
 def _limits(spec: ModelSpec, config: Settled, arena: Arena, pages: int) -> Limits:
