@@ -15,6 +15,7 @@ from typing import Any
 
 Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]  # returns the output lengths: 0 to embed
 ROUTER = re.compile(r"\.((mlp|block_sparse_moe)\.gate|router|router\.proj)\.weight$")  # as vLLM names it
+GAINS = "layernorm.weight", "q_norm.weight", "k_norm.weight", "layer_scalar", "router.scale"
 
 
 def paged(folder: str, config: dict[str, Any]) -> Generate:
@@ -35,25 +36,24 @@ def paged(folder: str, config: dict[str, Any]) -> Generate:
     return generate
 
 
-class EvenRouting:
-    """vLLM mixes this into its worker. Its random weights are all tiny, so every token would choose the same experts.
+class LikeOurWeights:
+    """vLLM mixes this into its worker. Its own random weights are all tiny, and its int4 codes are left unset.
 
-    With embeddings that outweigh the layers, as ours have, each token chooses its own.
+    So every token would choose the same experts, and weigh all positions equally. A card at its power limit also
+    multiplies equal numbers faster than varied ones. This draws what decides those things as ours are drawn.
     """
 
-    def spread_tokens_over_experts(self: Any) -> None:
+    def redraw_weights(self: Any) -> None:
         model = self.model_runner.get_model()
-        weights = dict(model.named_parameters()) | dict(model.named_buffers())
-        routers = [weight for name, weight in weights.items() if ROUTER.search(name)]
-        if not routers:
-            return
-        for router in routers:
-            router.data.normal_(std=router.shape[1] ** -0.5)
-        for name, weight in weights.items():
-            if name.endswith(("embed_tokens.weight", ".embedding.weight")):
+        for name, weight in (dict(model.named_parameters()) | dict(model.named_buffers())).items():
+            if name.endswith(("embed_tokens.weight", ".embedding.weight")):  # these outweigh the layers
                 weight.data.normal_()
-            elif name.endswith(("layernorm.weight", "layer_scalar", "router.scale")):
+            elif name.endswith(GAINS):
                 weight.data.fill_(1)
+            elif ROUTER.search(name) or (name.endswith("qkv_proj.weight") and weight.itemsize > 1):
+                weight.data.normal_(std=weight.shape[1] ** -0.5)
+            elif name.endswith("weight_packed"):
+                weight.data.random_(-(2**31), 2**31)
 
 
 def vllm(folder: str, config: dict[str, Any]) -> Generate:
@@ -63,10 +63,10 @@ def vllm(folder: str, config: dict[str, Any]) -> Generate:
     alike = {name: config[name] for name in ("dtype", "load_format", "quantization", "tensor_parallel_size")}
     alike |= {"max_model_len": config["max_model_len"]}
     sys.path.append(str(Path(__file__).parent))  # vLLM's worker imports this file, and inherits the path
-    has_tokenizer = Path(folder, "tokenizer.json").exists()
-    llm = LLM(folder, skip_tokenizer_init=not has_tokenizer, worker_extension_cls="contender.EvenRouting", **alike)
+    no_tokenizer = not Path(folder, "tokenizer.json").exists()
+    llm = LLM(folder, skip_tokenizer_init=no_tokenizer, worker_extension_cls="contender.LikeOurWeights", **alike)
     if config["load_format"] == "dummy":
-        llm.collective_rpc("spread_tokens_over_experts")
+        llm.collective_rpc("redraw_weights")
 
     def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
