@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import torch
 
-from paged_inference_engine.ops import records
+from paged_inference_engine.ops import records, reference
 from paged_inference_engine.ops.records import (
     KV,
     Attention,
@@ -30,6 +30,17 @@ from paged_inference_engine.schedule.plan import Plan, Span
 
 QUANTIZED = "fp8", "fp8-bytes", "fp8-blocks", "int4", "int4-zeros", "nvfp4", "mxfp4"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def in_fp8(x, norm, device):
+    """What a product of several rows with an fp8 weight takes in. It is the kernel's, as a tie may round either way."""
+    from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
+
+    codes, scales = normalize_to_fp8(x.to(device), moved(norm, device))
+    assert (codes.float().abs().amax(1) == 448).all()
+    rounded = (codes.float() * scales).cpu()
+    torch.testing.assert_close(rounded, reference.normalize(x, norm), rtol=2**-4, atol=1e-4)
+    return rounded
 
 
 def assert_near(actual, expected, tolerance):

@@ -12,6 +12,7 @@ from tests.engine.kernel_cases import (
     TOLERANCE,
     adapt_case,
     assert_near,
+    in_fp8,
     moved,
     norm,
     prepared,
@@ -116,13 +117,7 @@ def test_fp8_linear(device, half, rows, activation):
     x, before = torch.randn(rows, 576).to(dtype), norm(576, dtype) if activation else None
     after = {"activation": activation} if activation else {"add_to": torch.randn(rows, 96).to(dtype)}
     actual = kernels.linear(x.to(device), layer, norm=moved(before, device), **moved(after, device))
-    expected_input = normalize(x, before)
-    if rows > 1:  # cuBLAS needs inputs in fp8 too. The oracle takes the kernel's, as a tie may round either way
-        codes, scales = products.normalize_to_fp8(x.to(device), moved(before, device))
-        assert (codes.float().abs().amax(1) == 448).all()
-        rounded = (codes.float() * scales).cpu()
-        torch.testing.assert_close(rounded, expected_input, rtol=2**-4, atol=1e-4)
-        expected_input = rounded
+    expected_input = in_fp8(x, before, device) if rows > 1 else normalize(x, before)
     assert_near(actual, reference.linear(expected_input, Linear(widened(layer.weight)), **after), 0.02)
 
 

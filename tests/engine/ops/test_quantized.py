@@ -9,18 +9,12 @@ import torch
 from paged_inference_engine.ops import cpu, reference
 from paged_inference_engine.ops.records import Linear
 from paged_inference_engine.ops.weight import Weight
-from tests.engine.kernel_cases import QUANTIZED, assert_near, experts_case, moved, norm, prepared, quantized
+from tests.engine.kernel_cases import QUANTIZED, assert_near, experts_case, in_fp8, moved, norm, prepared, quantized
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
 
 products = import_module(f"{kernels.__name__}.linear")
-
-
-def in_fp8(x):
-    """Rounded as a GPU does for several rows, if the weight is in fp8 too."""
-    scales = x.float().abs().amax(1, keepdim=True) / 448
-    return (x / scales).to(torch.float8_e4m3fn).float() * scales
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
@@ -40,7 +34,7 @@ def test_linear_by_each_kernel(tuned, half, monkeypatch, kind):
         ours = prepared(moved(layer, device), ops)
         actual, seen = ops.linear(x.to(device), ours, **moved(options, device)), reference.normalize(x, options["norm"])
         if ops is kernels and rows > 1 and products.multiplies_in_fp8(x, ours.weight):
-            seen = in_fp8(seen)
+            seen = in_fp8(x, options["norm"], device)
         assert_near(actual, reference.linear(seen, prepared(layer, reference), activation=activation), 0.02)
 
 
@@ -50,10 +44,10 @@ def test_fp8_in_whole_blocks(gpu_only, rows, activation, matrices):
     weight = quantized("fp8-blocks", 512, 1024)
     scales = weight.scales[::128] * torch.tensor([[1], [3], [0.5], [2]])
     layer = Linear(dataclasses.replace(weight, scales=scales.repeat_interleave(128, 0)))
-    x = in_fp8(torch.randn(rows, 1024) * (torch.rand(rows, 1) + 0.2)).bfloat16()  # so that no value is near a tie
+    x = (torch.randn(rows, 1024) * (torch.rand(rows, 1) + 0.2)).bfloat16()
     ours = kernels.prepare(moved(layer.weight, "cuda"), "float")
     actual = kernels.linear(x.cuda(), Linear(ours, more=(ours,) * (matrices - 1)), activation=activation)
-    expected = reference.linear(in_fp8(x), prepared(layer, reference), activation=activation)
+    expected = reference.linear(in_fp8(x, None, "cuda"), prepared(layer, reference), activation=activation)
     assert_near(actual, expected.repeat(1, matrices), 0.02)
 
 

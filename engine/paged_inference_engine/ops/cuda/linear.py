@@ -1,5 +1,8 @@
 """Chooses how to multiply. Our kernels save the launches and the traffic around a product; cuBLAS gets the rest."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -134,30 +137,31 @@ def _by_cublas(x: Tensor, codes: Tensor, result: Result) -> None:
 
 def _by_cublas_in_fp8(x: Tensor, x_scales: Tensor, weight: Matrix, result: Result) -> None:
     assert weight.row_scales is not None
-    direct = result._replace(bias=None).is_plain and result.y.is_contiguous()
-    y = result.y if direct else result.y.new_empty(len(x), weight.outputs)
-    torch._scaled_mm(
-        x, weight.codes.T, x_scales, weight.row_scales[None], result.bias, out_dtype=y.dtype, use_fast_accum=True, out=y
-    )
-    if not direct:
-        finish(y, result._replace(bias=None))
+    scales = x_scales, weight.row_scales[None]
+    with _products_for(result._replace(bias=None), rows=len(x)) as y:
+        torch._scaled_mm(x, weight.codes.T, *scales, result.bias, out_dtype=y.dtype, use_fast_accum=True, out=y)
 
 
 def _by_cublas_in_blocks(x: Tensor, x_scales: Tensor, weight: Matrix, result: Result) -> None:
     """It wants a scale for each 128 inputs of x, and rows in fours."""
     assert weight.block_scales is not None
-    rows, spare = len(x), -len(x) % 4
-    if spare:
+    if spare := -len(x) % 4:
         x, x_scales = F.pad(x.view(torch.uint8), (0, 0, 0, spare)).view(x.dtype), F.pad(x_scales, (0, 0, 0, spare))
     x_scales = x_scales.T.repeat(weight.block_scales.shape[1], 1).T
-    is_aligned = result.y.stride(0) % 8 == result.y.storage_offset() % 8 == 0
-    direct = result.is_plain and is_aligned and not spare
-    y = result.y if direct else result.y.new_empty(len(x), weight.outputs)
-    torch._scaled_mm(x, weight.codes.T, x_scales, weight.block_scales.T, out_dtype=y.dtype, out=y)
-    if not result.is_plain:
-        finish(y[:rows], result)
-    elif not direct:  # no step of the warm-up has spare rows, so a kernel for this would compile while serving
-        result.y.copy_(y[:rows])
+    with _products_for(result, rows=len(x)) as y:
+        torch._scaled_mm(x, weight.codes.T, x_scales, weight.block_scales.T, out_dtype=y.dtype, out=y)
+
+
+@contextmanager
+def _products_for(result: Result, *, rows: int) -> Iterator[Tensor]:
+    """Where cuBLAS leaves so many rows of an fp8 product. If that cannot be the result itself, it is finished after."""
+    y = result.y
+    if result.is_plain and rows == len(y) and y.stride(0) % 8 == y.storage_offset() % 8 == 0:
+        yield y
+    else:
+        products = y.new_empty(rows, y.shape[1] * result.HALVES.value)
+        yield products
+        finish(products[: len(y)], result)
 
 
 def _widened(weight: Matrix, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .launch import await_inputs
 from .result import store_tile, tile_outputs, with_row_scales
-from .weight import as_scales, load_codes, load_tile, load_weights
+from .weight import as_scales, load_codes, load_tile, load_weights, words_in_row
 
 LIFT = tl.constexpr(2.0**100)  # of x, since four-bit codes become tiny floats
 
@@ -112,7 +112,7 @@ def multiply_words(x, weight, rows, words, gain, INPUTS: tl.constexpr):
 def _load_for(table, weight, rows, inputs, INPUTS: tl.constexpr):
     """The scales or zeros of those inputs."""
     IN_WORD: tl.constexpr = 32 // table.dtype.element_ty.primitive_bitwidth
-    IN_ROW: tl.constexpr = (INPUTS + weight.GROUP * IN_WORD - 1) // (weight.GROUP * IN_WORD) * IN_WORD
+    IN_ROW: tl.constexpr = words_in_row(INPUTS, weight.GROUP, IN_WORD) * IN_WORD
     return tl.load(table + rows * IN_ROW + inputs // weight.GROUP, inputs < INPUTS, 0)
 
 

@@ -59,6 +59,9 @@ def result_in(
 def finish(products: Tensor, result: Result) -> None:
     """For products that were stored as they are. With several times the result's rows, they are shares to sum."""
     rows, columns = result.y.shape
+    if result.is_plain and len(products) == rows:  # too rare for the warm-up to have compiled a kernel
+        result.y.copy_(products)
+        return
     launch(
         _finish, grid=(triton.cdiv(columns, FINISHED.value), rows), num_warps=2,
         products=products, result=result, SHARES=len(products) // rows,

@@ -160,12 +160,18 @@ def _grouped(values, GROUP: tl.constexpr):
     return values.reshape(values.shape[0], GROUPS, values.shape[1] // GROUPS)
 
 
+@triton.constexpr_function
+def words_in_row(inputs: int, group: int, in_word: int) -> int:
+    """Of the scales or the zeros."""
+    return -(-inputs // (group * in_word))
+
+
 @triton.jit
 def _load_groups(table, GROUP: tl.constexpr, rows, done, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
     """A tile's scales or zeros as [n, groups, 1], read in whole words."""
     BITS: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
     IN_WORD: tl.constexpr = 32 // BITS
-    IN_ROW: tl.constexpr = (INPUTS + GROUP * IN_WORD - 1) // (GROUP * IN_WORD)
+    IN_ROW: tl.constexpr = words_in_row(INPUTS, GROUP, IN_WORD)
     GROUPS: tl.constexpr = (DEPTH + GROUP - 1) // GROUP
     starts, first = table.to(tl.pointer_type(tl.uint32)) + rows * IN_ROW, done // GROUP
     if GROUPS >= IN_WORD:
