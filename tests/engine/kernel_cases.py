@@ -180,7 +180,8 @@ def far_case(ops, dtype, heads, kv_heads, dim, chunks, **model):
     space = torch.zeros(2, max(start + rows for start, rows in chunks), kv_heads, dim, dtype=dtype)
     far = Far(runs=layout.far_runs, positions=fields.far_positions, space=space)
     shared = Shared(tiles=fields.shared_tiles, rows=fields.shared_rows)
-    batch = dataclasses.replace(batch, decodes=batch.decodes[:1], tiles=fields.tiles, far=far, shared=shared)
+    tiles = {"tiles": fields.tiles, "outputs": fields.outputs, "output_tiles": fields.output_tiles}
+    batch = dataclasses.replace(batch, decodes=batch.decodes[:1], far=far, shared=shared, **tiles)
     return qkv, attention, kv, batch
 
 
@@ -241,6 +242,7 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
         tile_rows=tile_rows,
         chunks=ints([*whole, (0, 0)] if whole else []).view(-1, 2),
         outputs=None,
+        output_tiles=ints([*tiles[-1:], (0, 0)] if tiles else []).view(-1, 2),
         independent=not chunks,
         shared=Shared(tiles=ints([[0] * 4]), rows=ints([[0] * 3] * (row + 1))) if chunks else None,
     )

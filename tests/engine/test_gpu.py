@@ -115,7 +115,7 @@ def test_the_library_and_shared_tiles_change_no_result_and_compile_nothing(shape
 
     from paged_inference_engine.run import layout
 
-    config = {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 5003, "hidden_size": 768}
+    config = {"num_hidden_layers": 4, "full_attention_interval": 2, "vocab_size": 5003, "hidden_size": 768}
     engine, used = shaped(shape, config | {"max_position_embeddings": 32000}, num_blocks=2000), set()
     prompts = [prompt(9000) + prompt(20, seed) for seed in range(6)] + [prompt(30000, 7), prompt(30000, 7) + prompt(70)]
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: used.add(details["repr"]))

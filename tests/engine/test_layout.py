@@ -60,15 +60,15 @@ def test_prompts_get_a_graph_unless_its_padding_would_cost_more(prompts, padded)
 @pytest.mark.parametrize(
     ("fields", "needed"),
     [
-        ({"samples": 0}, [False, False, False]),
-        ({"samples": 1}, [False, False, True]),
-        ({"samples": 0, "scored": range(5120, 5122)}, [True, True, False]),  # a score is in the row before its token
+        ({"samples": 0}, []),
+        ({"samples": 1}, [[97, 4]]),
+        ({"samples": 0, "scored": range(16, 18)}, [[17, 16], [1, 16]]),  # a score is in the row before its token
     ],
 )
-def test_the_last_layer_needs_only_the_far_runs_that_have_an_output(fields, needed):
-    decode, chunk = span(slot=1, start=9, rows=1, samples=1), span(slot=0, start=4096, rows=3000, **fields)
-    runs = lay_out(Plan(decodes=[decode], chunks=[chunk]), 16, [], least_far_pairs=1).far_runs
-    assert [run.has_output for run in runs] == needed
+def test_the_last_layer_needs_only_the_tiles_that_have_an_output(fields, needed):
+    decode, chunk = span(slot=1, start=9, rows=1, samples=1), span(slot=0, start=0, rows=100, **fields)
+    layout = lay_out(Plan(decodes=[decode], chunks=[chunk]), 16, SHAPES)
+    assert [tile for tile in layout.shape.fields(layout.data).output_tiles.tolist() if tile[1]] == needed
 
 
 def test_a_short_end_of_a_chunk_is_left_to_our_kernel():

@@ -1,7 +1,7 @@
 """The part that attends, and keeps KV."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic
 
 import torch
@@ -30,9 +30,8 @@ class AttentionPart(Generic[Packed]):
     def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
         x, norm = self.site.enter(x, self.norm)
         qkv = self.site.linear(x, self.qkv, batch.adapters, norm=norm)
-        if batch.far and self.site.kept_rows(batch) is not None:
-            batch = replace(batch, far=replace(batch.far, runs=[run for run in batch.far.runs if run.has_output]))
-        attended = self.site.ops.attend(qkv, self.attention, stores.kv[self.cache_index], batch)
+        kv, only_outputs = stores.kv[self.cache_index], self.site.kept_rows(batch) is not None
+        attended = self.site.ops.attend(qkv, self.attention, kv, batch, only_outputs=only_outputs)
         return self.site.add_mixed(x, attended, self.out, batch)
 
 

@@ -58,10 +58,11 @@ class Ops(Protocol[Packed]):
     def tile_rows(self, attention: Attention) -> int:
         """The rows that it takes at a time. Longer `Batch.tiles` are divided."""
 
-    def attend(self, qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
         """Norm and rotate Q and K, store K and V, then attend. [rows, Q K V] gives [rows, heads * dim].
 
-        It may overwrite `qkv`. Padding rows store nothing, and their results mean nothing.
+        It may overwrite `qkv`. Padding rows store nothing, and their results mean nothing. With `only_outputs`, nor do
+        the results of any rows but `Batch.outputs`.
         """
 
     def recall(self, projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:

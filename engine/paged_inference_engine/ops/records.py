@@ -203,14 +203,13 @@ class FarRun(NamedTuple):
     slot: int
     rows: range  # at most FAR_ROWS, and with at least that many of the batch's rows up to their end
     positions: int  # whole blocks, all before its first row
-    has_output: bool = True  # one of its rows is among `Batch.outputs`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Far:
     """Runs of a long chunk's rows, each with leading positions that it sees whole. No tile straddles two runs.
 
-    Attending to those apart is optional, and changes no result. If a run is left out, its rows' results mean nothing.
+    Attending to those apart is optional, and changes no result.
     """
 
     runs: list[FarRun]  # a slot's are consecutive, and reach further and further
@@ -236,6 +235,7 @@ class Batch:
     tile_rows: int  # the most in one
     chunks: Tensor  # likewise for whole chunks, with the padding last
     outputs: Tensor | None  # the rows that need logits; None is all
+    output_tiles: Tensor  # `tiles`, with padding for each that has none of those rows
     layer_inputs: Tensor | None = None  # [rows, layer, width], in a model that has them
     shared: Shared | None = None
     far: Far | None = None

@@ -17,7 +17,7 @@ from .shared_tiles import SHARED_TILES, fill_shared
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
 PADDED_ROWS = 2048  # above it, padding costs more than launching kernels one by one, so a step gets little
 LITTLE_PADDING = 128
-COLUMNS = {"tiles": 2, "chunks": 2, "shared_tiles": 4, "shared_rows": 3}
+COLUMNS = {"tiles": 2, "output_tiles": 2, "chunks": 2, "shared_tiles": 4, "shared_rows": 3}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,6 +30,7 @@ class Fields(Generic[Array]):
     tiles: Array  # [tiles, 2]: first row, and row count
     chunks: Array  # [tiles, 2]: likewise for whole chunks, of which there are no more than tiles
     outputs: Array  # [outputs]: the rows that sample, of which decodes are the first, then those that score or pool
+    output_tiles: Array  # [tiles, 2]: see `Batch`
     sample_slots: Array  # [outputs], for those that sample
     ahead: Array  # [outputs], likewise: see `Tips`
     shared_tiles: Array  # see `Shared`
@@ -86,6 +87,7 @@ class Shape(NamedTuple):
             "tiles": 2 * self.tiles,
             "chunks": 2 * self.tiles,
             "outputs": self.outputs,
+            "output_tiles": 2 * self.tiles,
             "sample_slots": self.outputs,
             "ahead": self.outputs,
             "shared_tiles": 4 * SHARED_TILES if self.shares else 0,
@@ -161,13 +163,19 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_far_pairs: fl
     if tiles:
         tiles.sort(reverse=True)  # the latest positions have the most to read, so they start first
         fields.tiles[: len(tiles)] = [(tile.row, tile.rows) for tile in tiles]
+        has_output = _hold_any(fields.tiles, fields.outputs)
+        fields.output_tiles[has_output] = fields.tiles[has_output]
     if adapted:
         fields.adapters[:rows] = np.repeat([span.adapter for span in plan.spans], [span.rows for span in plan.spans])
         fields.output_adapters[: len(outputs)] = fields.adapters[outputs]
     for run in far:
         fields.far_positions[run.rows.start : run.rows.stop] = run.positions
-    far = [run._replace(has_output=any(row in run.rows for row in outputs)) for run in far]
     return Layout(shape=shape, data=data, samples=len(sampling), far_runs=far)
+
+
+def _hold_any(tiles: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.bool_]:
+    (firsts, counts), ordered = tiles.T, np.sort(rows)
+    return np.less(ordered.searchsorted(firsts), ordered.searchsorted(firsts + counts))
 
 
 def _aligned(length: int) -> int:

@@ -93,6 +93,7 @@ class Rank:
             tile_rows=self.tile_rows,
             chunks=fields.chunks,
             outputs=fields.outputs if shape.tiles else None,
+            output_tiles=fields.output_tiles,
             shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.shares else None,
             far=Far(runs=list(far), positions=fields.far_positions, space=self._far_space) if shape.far else None,
             adapters=fields.adapters if shape.adapted else None,

@@ -105,6 +105,7 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
     for name in "run.far_runs", "run.layout", "run.shared_tiles", "ops.cuda.far":
         monkeypatch.setattr(f"paged_inference_engine.{name}.FAR_ROWS", 32)
     monkeypatch.setattr("paged_inference_engine.run.far_runs.FAR_MULTIPLE", 64)
+    monkeypatch.setattr("paged_inference_engine.run.far_runs.LEAST_ROWS", 20)
     monkeypatch.setattr("paged_inference_engine.run.shared_tiles.DEEP", 256)
     if device == "cpu":
         monkeypatch.setattr(f"{kernels.__name__}.far.library_attention", plain)
@@ -115,7 +116,9 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
         (3, 32, 128),
     ]
     assert args[3].shared.tiles[:5, 1:].tolist() == [[21, 0, 256], [21, 256, 512], [4, 0, 256], [4, 256, 512], [0] * 3]
+    outputs, last_layer = args[3].outputs, kernels.attend(*moved(args, device), only_outputs=True)
     check_attend(device, args)
+    assert_near(last_layer[outputs], reference.attend(*args)[outputs], TOLERANCE[last_layer.dtype])
 
 
 @pytest.mark.parametrize("sizes", [(14, 2, 64), (4, 1, 128), (4, 2, 256)])

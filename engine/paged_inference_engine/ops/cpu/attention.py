@@ -18,7 +18,7 @@ def tile_rows(attention: Attention) -> int:
     return 512
 
 
-def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
+def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
     if not attention.causal:
         return _attend_within_chunks(qkv, attention, batch)
     heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim

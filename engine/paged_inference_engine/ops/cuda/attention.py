@@ -1,5 +1,6 @@
 """Chooses and launches the attention kernels for a batch. The tilings are the fastest found on an H100."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -59,7 +60,9 @@ def _tile_queries(attention: Attention) -> int:
     return PREFILL_TILE if attention.dim <= 256 else PREFILL_TILE // 2  # as the registers allow
 
 
-def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
+def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
+    if only_outputs:  # they are seldom enough to be worth the library's while
+        batch = replace(batch, tiles=batch.output_tiles, far=None)
     rotation = attention.rotation
     rope, query_scales = (rotation.table, rotation.query_scales) if rotation else (None, None)
     layer = _Layer(

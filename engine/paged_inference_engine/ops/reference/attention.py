@@ -11,7 +11,7 @@ def tile_rows(attention: Attention) -> int:
     return 1
 
 
-def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch) -> Tensor:
+def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
     heads, kv_heads, rotation = attention.heads, attention.kv_heads, attention.rotation
     given = 0 if attention.borrows else kv_heads
     sizes = [heads, given, given, heads if attention.gated else 0]
