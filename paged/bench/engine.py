@@ -1,6 +1,7 @@
 """Runs the same workloads through our engine and its peers, one process after another."""
 
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -91,7 +92,9 @@ def _rates(
     contender: "_Contender", workload: Workload, vocab_size: int, filters: dict[str, Any], runs: int
 ) -> dict[str, float]:
     sampling, lengths = {"temperature": workload.temperature} | filters, [n for _, n in workload.sizes]
-    contender.seconds(workload.prompts("warm", vocab_size)[:32], [min(n, 8) for n in lengths[:32]], sampling)
+    warm = workload.prompts("warm", vocab_size)  # an engine may compile for each length, and for each size of batch
+    contender.seconds(warm[:32], [min(n, 8) for n in lengths[:32]], sampling)
+    contender.seconds([prompt[:32] for prompt in warm], [math.ceil(n / 16) for n in lengths], sampling)
     each = []
     for run in range(runs):
         prompts = workload.prompts(run, vocab_size)
