@@ -6,12 +6,14 @@ So does a recurrent state that has taken a token twice, missed one, or been copi
 
 import random
 from collections import Counter, defaultdict
+from itertools import accumulate
 
 import pytest
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling
 from paged_inference_engine.api import Info, Limits, Logprob, Summary, WindowPages
 from paged_inference_engine.pooling_rule import PoolingRule
+from paged_inference_engine.schedule import scheduler
 from paged_inference_engine.schedule.plan import StepResult
 from paged_inference_engine.settled import Settled
 
@@ -239,7 +241,8 @@ def simulate(seed, state_pages, windowed):
 
 
 @pytest.mark.parametrize(("most_state_pages", "windowed", "seeds"), [(0, False, 300), (3, False, 500), (0, True, 600)])
-def test_random_schedules_equal_a_plain_loop(most_state_pages, windowed, seeds):
+def test_random_schedules_equal_a_plain_loop(monkeypatch, most_state_pages, windowed, seeds):
+    monkeypatch.setattr(scheduler, "CHUNK_MULTIPLE", 3)
     totals = Counter()
     for seed in range(seeds):
         try:
@@ -282,6 +285,18 @@ def finish(engine, prompts, **sampling):
     for name, prompt in enumerate(prompts):
         engine.add(Request(str(name), prompt, Sampling(**{"max_tokens": 1, "ignore_eos": True} | sampling)))
     return list(engine.run_until_done().values())
+
+
+@pytest.mark.parametrize(("length", "chunks"), [(300, [64, 64, 64, 64, 44]), (100, [70, 30]), (102, [64, 38])])
+def test_a_long_chunk_ends_where_the_next_long_one_starts_best(monkeypatch, length, chunks):
+    monkeypatch.setattr(scheduler, "CHUNK_MULTIPLE", 8)
+    runner = FakeRunner(blocks=20, budget=70)
+    engine, totals = Engine(runner), [0]
+    engine.add(Request("long", [1] * length, Sampling(max_tokens=1)))
+    while totals[-1] < length:
+        engine.step()
+        totals.append(runner.rows)
+    assert totals[1:] == list(accumulate(chunks))
 
 
 def test_choices_in_one_batch_share_their_prompt():

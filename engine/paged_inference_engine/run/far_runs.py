@@ -1,6 +1,6 @@
 """Chooses the rows of long chunks that leave their far past to the library's attention, which is faster than ours.
 
-The library takes 50 ms to plan for each new shape and cannot be replayed with other lengths, so the shapes are few,
+The library takes 30 ms to plan for each new shape and cannot be replayed with other lengths, so the shapes are few,
 and such a step has no graph.
 """
 
@@ -8,10 +8,10 @@ import math
 
 from ..model.spec import AttentionSpec, ModelSpec
 from ..ops.records import FAR_ROWS, FarRun
-from ..schedule.plan import Span
+from ..schedule.plan import CHUNK_MULTIPLE, Span
 from ..settled import Settled
 
-FAR_MULTIPLE = 2048  # positions
+FAR_MULTIPLE = CHUNK_MULTIPLE  # positions
 FARTHEST = 2**17  # bounds the shapes, and the space for gathering KV. Our kernel reads what lies beyond
 REHEARSED = 2**14  # positions. Further shapes are planned when a prompt first needs them, to keep the start short
 LEAST_ROWS = FAR_ROWS * 5 // 8  # a run costs as much as a full one, so our kernel is faster for fewer

@@ -163,7 +163,7 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_far_pairs: fl
     if tiles:
         tiles.sort(reverse=True)  # the latest positions have the most to read, so they start first
         fields.tiles[: len(tiles)] = [(tile.row, tile.rows) for tile in tiles]
-        has_output = _hold_any(fields.tiles, fields.outputs)
+        has_output = _hold_any(fields.tiles, fields.outputs[: len(outputs)])
         fields.output_tiles[has_output] = fields.tiles[has_output]
     if adapted:
         fields.adapters[:rows] = np.repeat([span.adapter for span in plan.spans], [span.rows for span in plan.spans])

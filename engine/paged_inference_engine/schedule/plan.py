@@ -6,6 +6,8 @@ from typing import NamedTuple
 from ..api import Logprob
 from .sequence import Sequence
 
+CHUNK_MULTIPLE = 1024  # positions. A GPU attends fastest in a long chunk that starts at a multiple of it
+
 
 @dataclass(slots=True, kw_only=True)
 class Span:

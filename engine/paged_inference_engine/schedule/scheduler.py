@@ -13,7 +13,7 @@ from ..pooling_rule import PoolingRule
 from ..settled import Settled
 from .checks import check_request
 from .memory import Memory
-from .plan import Plan, Span, StepResult
+from .plan import CHUNK_MULTIPLE, Plan, Span, StepResult
 from .sequence import Sequence
 from .sharing import arrange
 
@@ -142,7 +142,7 @@ class Scheduler:
     def _plan_chunk(self, plan: Plan, seq: Sequence, budget: int) -> int:
         if not self._make_room(plan, seq, 1):
             return 0
-        start, end = seq.planned, self._memory.reach(seq, min(seq.loaded, seq.planned + budget, *seq.cuts), plan)
+        start, end = seq.planned, self._memory.reach(seq, _chunk_end(seq, budget), plan)
         scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
         samples = 1 if end == seq.loaded and end < seq.limit else 0  # after the last chunk, if a token may follow
         span = _span(seq, rows=end - start, samples=samples)
@@ -239,6 +239,13 @@ class Scheduler:
     def _fail(self, seq: Sequence, error: RequestError) -> None:
         self._updates.append(Update(seq.request.id, len(seq.tokens), [], finish="error", error=str(error)))
         self._close(seq)
+
+
+def _chunk_end(seq: Sequence, budget: int) -> int:
+    end = min(seq.loaded, seq.planned + budget)
+    if min(end - seq.planned, seq.loaded - end) >= 4 * CHUNK_MULTIPLE:  # a long chunk, and another will follow
+        end -= end % CHUNK_MULTIPLE
+    return min([end, *seq.cuts])
 
 
 def _span(seq: Sequence, *, rows: int, samples: int) -> Span:

@@ -123,8 +123,8 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
 
 @pytest.mark.parametrize("sizes", [(14, 2, 64), (4, 1, 128), (4, 2, 256)])
 def test_attend_to_a_far_past_at_full_size(gpu_only, sizes):
-    args = far_case(kernels, torch.bfloat16, *sizes, [(3500, 1600), (4000, 40)], turned=32, extras="norm gates scales")
-    assert [run.positions for run in args[3].far.runs] == [2048, 4096]
+    args = far_case(kernels, torch.bfloat16, *sizes, [(3500, 1700), (4000, 40)], turned=32, extras="norm gates scales")
+    assert [run.positions for run in args[3].far.runs] == [3072, 4096]
     near = (*args[:3], dataclasses.replace(args[3], far=None, shared=None))  # the oracle would take minutes
     assert_near(kernels.attend(*moved(args, "cuda"))[:-1], kernels.attend(*moved(near, "cuda"))[:-1].cpu(), 0.01)
 
