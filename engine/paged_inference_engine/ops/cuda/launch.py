@@ -69,3 +69,15 @@ def await_inputs_first(OVERLAP: tl.constexpr):
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(start, BYTES: tl.constexpr):
+    """Have the L2 cache fetch so many bytes, without waiting. It needs an sm_90, and multiples of 16 bytes."""
+    tl.inline_asm_elementwise(
+        """{ .reg .pred is_first_thread;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 is_first_thread, $0, 0;
+        @is_first_thread cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+        "=&r,l,r", [start.to(tl.int64), tl.cast(BYTES, tl.int32)], dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip

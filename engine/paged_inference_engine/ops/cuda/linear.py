@@ -14,7 +14,7 @@ from ..records import Linear, Norm
 from . import tilings
 from .decoding import decoding_rows, widen
 from .launch import launch, multiprocessors
-from .one_row import one_row
+from .one_row import FETCHERS, one_row
 from .pointwise import normalize, normalize_to_fp8
 from .products import many_rows
 from .result import Result, finish, result_in
@@ -87,6 +87,7 @@ def multiply_one_row(x: Tensor, weight: Matrix, norm: Norm | None, result: Resul
         one_row, grid=(cdiv(weight.outputs, tiling.outputs),), num_warps=tiling.warps, num_stages=tiling.stages,
         x=x, weight=weight, gain=gain, eps=eps, result=result,
         INPUTS=x.shape[1], OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+        AHEAD=tilings.bytes_ahead(weight) // (result.HALVES.value * FETCHERS.value) // 16 * 16,
     )  # fmt: skip
 
 

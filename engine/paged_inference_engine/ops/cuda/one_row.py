@@ -3,21 +3,27 @@
 import triton
 import triton.language as tl
 
-from .launch import await_inputs
+from .launch import await_inputs, prefetch
 from .result import store_tile, tile_outputs, with_row_scales
 from .weight import as_scales, load_codes, load_tile, load_weights, words_in_row
 
 LIFT = tl.constexpr(2.0**100)  # of x, since four-bit codes become tiny floats
+FETCHERS = tl.constexpr(128)  # the first programs, which find room while earlier kernels run
 
 
 @triton.jit
 def one_row(
     x, weight, gain, eps, result,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """Each of the FETCHERS also has the cache fetch AHEAD bytes, from each half of a gated weight."""
     first_column, weight_rows = tile_outputs(tl.program_id(0), result, OUTPUTS)
     rows = weight_rows.to(tl.int64)[:, None]
     first_tile = load_first(weight, rows, INPUTS, DEPTH)
+    if AHEAD > 0 and tl.program_id(0) < FETCHERS:
+        for half in tl.static_range(result.HALVES):
+            start = (weight.codes + half * result.COLUMNS * INPUTS).to(tl.pointer_type(tl.int8))
+            prefetch(start + tl.program_id(0) * AHEAD, AHEAD)
     await_inputs(OVERLAP)
     out = multiply_row(x, weight, rows, first_tile, gain, eps, INPUTS)
     store_tile(with_row_scales(out, weight, weight_rows), result, 0, True, first_column, weight_rows)

@@ -1,7 +1,7 @@
 """How a product is cut into tiles.
 
-The choices are the fastest found for the benchmark's shapes: on an H100, and on an H200 for quantised checkpoints and
-the odd widths of gpt-oss and Gemma.
+The choices are the fastest found for the benchmark's shapes: on an H100, and on an H200 for several rows of a quantised
+weight. Time a one-row tiling inside its model, since kernels overlap: alone, another often wins.
 """
 
 from math import ceil
@@ -45,6 +45,8 @@ DECODING = (
 )
 SHARES = 1, 2, 4
 WARMED_ROWS = 2048  # more rows are tiled as these are, so that nothing compiles after start-up
+ONE_ROW_UP = Tiling(rows=1, outputs=4, depth=1024, warps=1)
+MIB = 2**20
 
 
 def suits_tma(codes: Tensor) -> bool:
@@ -66,23 +68,45 @@ def for_decoding(rows: int, weight: Matrix, itemsize: int) -> Tiling:
 
 
 def for_one_row(weight: Matrix) -> Tiling:
-    outputs, inputs = weight.codes.shape
+    outputs, width = weight.codes.shape
     if weight.codes.dtype == torch.int32:
-        return Tiling(rows=1, outputs=16, depth=2048, warps=4)
+        return _one_row_of_four_bits(outputs, inputs=8 * width)
     if weight.is_fp8_in_blocks and outputs > 8192:
         return Tiling(rows=1, outputs=4, depth=512, warps=1)
     if weight.FORMAT == "fp8":
         return Tiling(rows=1, outputs=8 if weight.is_fp8_in_blocks else 4, depth=2048, warps=4)
+    return _one_row_of_floats(outputs, inputs=width)
+
+
+def _one_row_of_four_bits(outputs: int, *, inputs: int) -> Tiling:
+    if outputs <= inputs == 4096:
+        return Tiling(rows=1, outputs=16, depth=4096, warps=8)
+    return Tiling(rows=1, outputs=16 if outputs > 8192 else 8, depth=2048, warps=4)
+
+
+def _one_row_of_floats(outputs: int, *, inputs: int) -> Tiling:
     is_odd = inputs % 1024 or (outputs % 1024 and outputs < 4096)
     if is_odd and inputs > 2048:
-        return Tiling(rows=1, outputs=4, depth=1024, warps=4)
-    if 4096 <= inputs <= 8192:
+        return Tiling(rows=1, outputs=2 if 4096 < outputs <= 16384 else 4, depth=1024, warps=4)
+    if inputs > 8192:
+        return Tiling(rows=1, outputs=4, depth=2048, warps=4)
+    if outputs == inputs == 4096:
+        return Tiling(rows=1, outputs=4, depth=512, warps=2)
+    if inputs >= 4096 or (inputs >= 2048 and outputs == 1024):
         return Tiling(rows=1, outputs=8, depth=2048, warps=8)
-    if outputs > 4096 or inputs > 8192:
+    if outputs > 4096:
         return Tiling(rows=1, outputs=8, depth=1024, warps=4)
     if inputs <= 1024:
         return Tiling(rows=1, outputs=2, depth=1024, warps=4)
     return Tiling(rows=1, outputs=4, depth=1024 if inputs % 2048 else 2048, warps=4)
+
+
+def bytes_ahead(weight: Matrix) -> int:
+    """What `one_row` has the L2 cache fetch while it waits. Four-bit codes, which decoding holds up, gain little."""
+    outputs, inputs = weight.codes.shape
+    if weight.codes.dtype == torch.int32 or not suits_tma(weight.codes) or weight.codes.nbytes < 4 * MIB:
+        return 0
+    return min(weight.codes.nbytes, 8 * MIB if outputs <= inputs else 4 * MIB)
 
 
 def for_many_rows(rows: int, codes: Tensor, activation: Activation | None) -> Tiling | None:
@@ -104,16 +128,12 @@ def _filling(rows: int, outputs: int) -> Tiling | None:
     return tiling if rows <= 128 or rounds <= 1 or rounds >= 0.9 * ceil(rounds) else None
 
 
-def for_one_row_up(weight: Matrix) -> Tiling:
-    if weight.is_fp8_in_blocks:
-        return Tiling(rows=1, outputs=8, depth=2048, warps=4)
-    return Tiling(rows=1, outputs=4, depth=1024, warps=1)
-
-
 def for_one_row_down(weight: Matrix, choices: int) -> Tiling:
     if weight.codes.dtype == torch.int32:
-        return Tiling(rows=1, outputs=8, depth=1024, warps=8)
-    return Tiling(rows=1, outputs=2, depth=(4096 if weight.is_fp8_in_blocks else 2048) // choices, warps=2)
+        return Tiling(rows=1, outputs=8, depth=1024, warps=4 if choices <= 4 else 8)
+    if choices >= 8:
+        return Tiling(rows=1, outputs=2, depth=128, warps=1)
+    return Tiling(rows=1, outputs=2, depth=2048 // choices, warps=2)
 
 
 def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Tiling:
@@ -122,6 +142,8 @@ def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Til
     in_blocks = experts.up.is_fp8_in_blocks or experts.down.is_fp8_in_blocks
     if itemsize == 4:
         return Tiling(rows=16, outputs=64, depth=32, warps=4, stages=2)
+    if rows_each <= 8 and experts.up.codes.dtype == experts.down.codes.dtype == torch.int32:
+        return Tiling(rows=16, outputs=64, depth=256, warps=4, stages=3)
     if rows_each <= 8:
         return Tiling(rows=16, outputs=64, depth=128, warps=4, stages=4)
     if rows_each <= (48 if in_blocks else 24):
