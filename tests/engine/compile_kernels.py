@@ -119,13 +119,16 @@ def products(arch):
 
 
 def formats():
-    x, mixture = experts_case(BF16, 1, count=8, chosen=2, hidden=512, width=256)
+    x, mixture = experts_case(BF16, 1, count=8, chosen=2, hidden=512, width=512)
     for kind, sizes in ("int4", (1, 16, 64, 128, 256, 2048)), ("nvfp4", (1, 16)), ("fp8-blocks", (1, 16, 64, 128)):
         layer = prepared(Linear(quantized(kind, 256, 4096)), cuda)
         for rows in sizes:
             cuda.linear(torch.zeros(rows, 4096, dtype=BF16), layer, activation="swiglu")
+    wide_x, wide = experts_case(BF16, 1, count=16, chosen=8, hidden=4096, width=256)
+    wide = replace(wide, up=quantized("fp8-blocks", 16, 512, 4096), down=quantized("fp8-blocks", 16, 4096, 256))
+    cuda.mix(wide_x, prepared(wide, cuda), norm=norm(4096, BF16), slots=None, add_to=None)
     for kind in "mxfp4", "fp8-blocks":
-        packed = replace(mixture, up=quantized(kind, 8, 512, 512), down=quantized(kind, 8, 512, 256))
+        packed = replace(mixture, up=quantized(kind, 8, 1024, 512), down=quantized(kind, 8, 512, 512))
         for rows in 1, 16, 512:
             cuda.mix(x.repeat(rows, 1), prepared(packed, cuda), norm=norm(512, BF16), slots=None, add_to=None)
 

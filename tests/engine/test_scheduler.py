@@ -299,6 +299,12 @@ def test_a_long_chunk_ends_where_the_next_long_one_starts_best(monkeypatch, leng
     assert totals[1:] == list(accumulate(chunks))
 
 
+def test_choices_share_a_prompt_of_many_steps(monkeypatch):
+    monkeypatch.setattr(scheduler, "CHUNK_MULTIPLE", 8)
+    runner = FakeRunner(blocks=80, budget=70)
+    assert [update.cached for update in finish(Engine(runner), [[1] * 300] * 3)] == [0, 288, 288]
+
+
 def test_choices_in_one_batch_share_their_prompt():
     runner = FakeRunner(blocks=20, budget=200)
     assert [update.cached for update in finish(Engine(runner), [[1] * 40] * 3)] == [0, 32, 32]

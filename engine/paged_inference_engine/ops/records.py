@@ -235,7 +235,7 @@ class Batch:
     tile_rows: int  # the most in one
     chunks: Tensor  # likewise for whole chunks, with the padding last
     outputs: Tensor | None  # the rows that need logits; None is all
-    output_tiles: Tensor  # `tiles`, with padding for each that has none of those rows
+    output_tiles: Tensor  # `tiles`, of which those without any such row are replaced by padding
     layer_inputs: Tensor | None = None  # [rows, layer, width], in a model that has them
     shared: Shared | None = None
     far: Far | None = None

@@ -142,7 +142,8 @@ class Scheduler:
     def _plan_chunk(self, plan: Plan, seq: Sequence, budget: int) -> int:
         if not self._make_room(plan, seq, 1):
             return 0
-        start, end = seq.planned, self._memory.reach(seq, _chunk_end(seq, budget), plan)
+        start, unused = seq.planned, _rows_past_multiple(seq, budget)
+        end = self._memory.reach(seq, min(seq.loaded, start + budget - unused, *seq.cuts), plan)
         scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
         samples = 1 if end == seq.loaded and end < seq.limit else 0  # after the last chunk, if a token may follow
         span = _span(seq, rows=end - start, samples=samples)
@@ -150,7 +151,7 @@ class Scheduler:
         plan.chunks.append(span)
         seq.planned = end
         self._memory.confirm(seq, end)  # already, so that a sequence admitted in this very step can share them
-        return end - start
+        return end - start + unused  # a request that started in those rows would miss this prompt's later blocks
 
     def _plan_decode(self, plan: Plan, seq: Sequence, drafts: int) -> int:
         rows = 1
@@ -241,11 +242,10 @@ class Scheduler:
         self._close(seq)
 
 
-def _chunk_end(seq: Sequence, budget: int) -> int:
-    end = min(seq.loaded, seq.planned + budget)
-    if min(end - seq.planned, seq.loaded - end) >= 4 * CHUNK_MULTIPLE:  # a long chunk, and another will follow
-        end -= end % CHUNK_MULTIPLE
-    return min([end, *seq.cuts])
+def _rows_past_multiple(seq: Sequence, budget: int) -> int:
+    """What a long chunk leaves to the next, if that is long too."""
+    end = seq.planned + budget
+    return end % CHUNK_MULTIPLE if min(budget, seq.loaded - end) >= 4 * CHUNK_MULTIPLE else 0
 
 
 def _span(seq: Sequence, *, rows: int, samples: int) -> Span:

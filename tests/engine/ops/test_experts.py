@@ -79,9 +79,8 @@ def test_mix_with_biases_and_a_router_of_its_own(tuned, half, rows):
 @pytest.mark.parametrize("code", ["float", "fp8"])
 @pytest.mark.slow
 def test_mix_with_several_tiles_of_inputs_in_float32_and_fp8(device, half, monkeypatch, rows, code):
-    shallow = tilings.Tiling(rows=1, outputs=4, depth=32, warps=1)
-    monkeypatch.setattr(tilings, "ONE_ROW_UP", shallow)
-    monkeypatch.setattr(tilings, "for_one_row_down", lambda *_: shallow)
+    for name in "for_one_row_up", "for_one_row_down":
+        monkeypatch.setattr(tilings, name, lambda *_: tilings.Tiling(rows=1, outputs=4, depth=32, warps=1))
     dtype = torch.float32 if code == "float" else getattr(torch, half)
     sizes = {"hidden": 80, "width": 48} if rows == 1 else {"hidden": 48, "width": 272}
     check_mix(kernels, device, *experts_case(dtype, rows, count=4, chosen=2, **sizes), code=code)

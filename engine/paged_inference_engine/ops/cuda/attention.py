@@ -61,7 +61,7 @@ def _tile_queries(attention: Attention) -> int:
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
-    if only_outputs:  # they are seldom enough to be worth the library's while
+    if only_outputs:  # mostly a row or two, which the library would take as a whole run
         batch = replace(batch, tiles=batch.output_tiles, far=None)
     rotation = attention.rotation
     rope, query_scales = (rotation.table, rotation.query_scales) if rotation else (None, None)

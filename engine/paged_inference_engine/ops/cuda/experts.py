@@ -43,7 +43,7 @@ def _mix_one_row(x: Tensor, experts: Experts[Matrix], norm: Norm, y: Tensor, add
         result_in(logits, bias=experts.router_bias),
         ONE_ROW_ROUTER,
     )
-    tiling = tilings.ONE_ROW_UP
+    tiling = tilings.for_one_row_up(experts.up)
     launch(
         one_row_up, grid=(cdiv(2 * width, tiling.outputs), len(wide)), num_warps=tiling.warps,
         x=x, logits=logits, weight=experts.up, gain=norm.gain, eps=norm.eps,

@@ -139,7 +139,7 @@ def _by_cublas(x: Tensor, codes: Tensor, result: Result) -> None:
 def _by_cublas_in_fp8(x: Tensor, x_scales: Tensor, weight: Matrix, result: Result) -> None:
     assert weight.row_scales is not None
     scales = x_scales, weight.row_scales[None]
-    with _products_for(result._replace(bias=None), rows=len(x)) as y:
+    with _products_for(result._replace(bias=None), rows=len(x), may_be_strided=False) as y:  # sm_89 ignores strides
         torch._scaled_mm(x, weight.codes.T, *scales, result.bias, out_dtype=y.dtype, use_fast_accum=True, out=y)
 
 
@@ -149,15 +149,16 @@ def _by_cublas_in_blocks(x: Tensor, x_scales: Tensor, weight: Matrix, result: Re
     if spare := -len(x) % 4:
         x, x_scales = F.pad(x.view(torch.uint8), (0, 0, 0, spare)).view(x.dtype), F.pad(x_scales, (0, 0, 0, spare))
     x_scales = x_scales.T.repeat(weight.block_scales.shape[1], 1).T
-    with _products_for(result, rows=len(x)) as y:
+    with _products_for(result, rows=len(x), may_be_strided=True) as y:
         torch._scaled_mm(x, weight.codes.T, x_scales, weight.block_scales.T, out_dtype=y.dtype, out=y)
 
 
 @contextmanager
-def _products_for(result: Result, *, rows: int) -> Iterator[Tensor]:
-    """Where cuBLAS leaves so many rows of an fp8 product. If that cannot be the result itself, it is finished after."""
+def _products_for(result: Result, *, rows: int, may_be_strided: bool) -> Iterator[Tensor]:
+    """Where torch leaves so many rows of an fp8 product. If that cannot be the result itself, it is finished after."""
     y = result.y
-    if result.is_plain and rows == len(y) and y.stride(0) % 8 == y.storage_offset() % 8 == 0:
+    is_aligned = y.stride(0) % 8 == y.storage_offset() % 8 == 0
+    if result.is_plain and rows == len(y) and (is_aligned if may_be_strided else y.is_contiguous()):
         yield y
     else:
         products = y.new_empty(rows, y.shape[1] * result.HALVES.value)

@@ -45,7 +45,6 @@ DECODING = (
 )
 SHARES = 1, 2, 4
 WARMED_ROWS = 2048  # more rows are tiled as these are, so that nothing compiles after start-up
-ONE_ROW_UP = Tiling(rows=1, outputs=4, depth=1024, warps=1)
 MIB = 2**20
 
 
@@ -126,6 +125,12 @@ def _filling(rows: int, outputs: int) -> Tiling | None:
         if rounds > 0.7 and tiling.rows < rows + 64:
             break
     return tiling if rows <= 128 or rounds <= 1 or rounds >= 0.9 * ceil(rounds) else None
+
+
+def for_one_row_up(weight: Matrix) -> Tiling:
+    if weight.is_fp8_in_blocks and weight.codes.shape[-1] > 2048:  # one warp would spill
+        return Tiling(rows=1, outputs=8, depth=2048, warps=4)
+    return Tiling(rows=1, outputs=4, depth=1024, warps=1)
 
 
 def for_one_row_down(weight: Matrix, choices: int) -> Tiling:
