@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-RATIO_ROW = re.compile(r"^\| (H\d+) \| ([\w. -]+) \| (\w+) \| [\d,]+ \| [\d,]+ \| \**([\d.]+)\** \|", re.MULTILINE)
+RATIO_ROW = re.compile(r"^\| ([\w. -]+) \| (\w+) \| [\d,]+ \| [\d,]+ \| \**([\d.]+)\** \|", re.MULTILINE)
 LATENCY_ROW = re.compile(
     r"^\| (\d+) a second \| (paged|vLLM) \| [\d.]+ \| ([\d.]+) \| [\d.]+ \| ([\d.]+) \|", re.MULTILINE
 )
@@ -15,21 +15,20 @@ PANEL, TOP, BOTTOM = 350, 44, 220  # pixels: a latency panel's width, and the en
 
 def draw_ratios(page: str) -> None:
     marks, y, last = [], 24, None
-    for card, shape, workload, ratio in RATIO_ROW.findall(page):
-        group = f"{shape}, {card}"
-        y += PITCH + 10 * (group != last)
+    for shape, workload, ratio in RATIO_ROW.findall(page):
+        y += PITCH + 10 * (shape != last)
         end = LEFT + round(UNIT * float(ratio))
-        if group != last:
-            marks.append(f'<text x="12" y="{y}" font-weight="bold">{group}</text>')
+        if shape != last:
+            marks.append(f'<text x="12" y="{y}" font-weight="bold">{shape}</text>')
         marks += [
             f'<text x="{LEFT - 8}" y="{y}" text-anchor="end">{workload}</text>',
             f'<rect x="{LEFT}" y="{y - 13}" width="{end - LEFT}" height="16" fill="{COLOURS["paged"]}"/>',
             f'<text x="{end + 6}" y="{y}">{ratio}x</text>',
         ]
-        last = group
+        last = shape
     marks += [
         f'<path d="M{LEFT + UNIT} 34V{y + 10}" stroke="#111" stroke-dasharray="4 3"/>',
-        f'<text x="{LEFT + UNIT}" y="26" text-anchor="middle">vLLM on the same card</text>',
+        f'<text x="{LEFT + UNIT}" y="26" text-anchor="middle">vLLM on the same H100</text>',
     ]
     save("performance.svg", marks, height=y + 22)
 
