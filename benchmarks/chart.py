@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-RATIO_ROW = re.compile(r"^\| ([\w. -]+) \| (\w+) \| [\d,]+ \| [\d,]+ \| \**([\d.]+)\** \|", re.MULTILINE)
+RATIO_ROW = re.compile(r"^\| ([\w. -]+) \| (\w+) \| [\d,]+ \| [\d,]+ \| \**([\d.]+)\** \| \d+% \|", re.MULTILINE)
 LATENCY_ROW = re.compile(
     r"^\| (\d+) a second \| (paged|vLLM) \| [\d.]+ \| ([\d.]+) \| [\d.]+ \| ([\d.]+) \|", re.MULTILINE
 )
@@ -53,12 +53,12 @@ def panel(title: str, points: dict[tuple[str, int], float], left: int) -> list[s
         f'<text x="{left + width // 2}" y="{BOTTOM + 38}" text-anchor="middle">requests a second</text>',
         *(f'<text x="{x}" y="{BOTTOM + 18}" text-anchor="middle">{rate}</text>' for rate, x in xs.items()),
     ]
-    for server, colour in COLOURS.items():
+    for place, (server, colour) in enumerate(COLOURS.items()):
         ys = [BOTTOM - round((BOTTOM - TOP) * points[server, rate] / most) for rate in rates]
         line = " ".join(f"{x},{y}" for x, y in zip(xs.values(), ys, strict=True))
         marks += [
             f'<polyline points="{line}" stroke="{colour}" stroke-width="2" fill="none"/>',
-            f'<text x="{left + width + 6}" y="{ys[-1] + 4}" fill="{colour}">{server}</text>',
+            f'<text x="{left + 12}" y="{TOP + 10 + 18 * place}" fill="{colour}">{server}</text>',
         ]
     return marks
 
