@@ -11,7 +11,7 @@ from paged_inference_engine import Engine, Sampling
 from paged_worker import server
 from paged_worker.port import Peer
 from paged_worker.server import Server
-from tests.engine.test_scheduler import FakeRunner, plain_loop
+from tests.engine.fake_device import FakeRunner, plain_loop
 
 
 class Room:
