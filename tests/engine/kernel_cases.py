@@ -227,6 +227,7 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
     lengths = torch.zeros_like(pages)[:, 0]  # strided as the pages are
     lengths[: len(state_lengths)] = ints(state_lengths)
     ends = torch.zeros_like(pages)[:, 0].copy_(ints([start + rows for start, rows in spans]))
+    padded_tiles = ints([*tiles, (0, 0)] if tiles else []).view(-1, 2)
     return Batch(
         blocks=pages,
         window_pages=pages,
@@ -238,11 +239,11 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
         positions=ints([*positions, 0]),
         tokens=ints([0] * (row + 1)),
         decodes=ints([*slots[:decoding], -1]),
-        tiles=ints([*tiles, (0, 0)] if tiles else []).view(-1, 2),
+        tiles=padded_tiles,
         tile_rows=tile_rows,
         chunks=ints([*whole, (0, 0)] if whole else []).view(-1, 2),
         outputs=None,
-        output_tiles=ints([*tiles[-1:], (0, 0)] if tiles else []).view(-1, 2),
+        output_tiles=padded_tiles,
         independent=not chunks,
         shared=Shared(tiles=ints([[0] * 4]), rows=ints([[0] * 3] * (row + 1))) if chunks else None,
     )
