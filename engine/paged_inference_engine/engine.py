@@ -31,7 +31,9 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.info: Info = runner.info
         self._runner = runner
-        self._scheduler = Scheduler(runner.config, self.info, rule=runner.rule, finds_shared=runner.reads_shared)
+        self._scheduler = Scheduler(
+            runner.config, self.info, rule=runner.rule, finds_shared=runner.reads_shared, paces=runner.gains_by_pacing
+        )
         self._in_flight = Plan()
         self._in_step = False
 

@@ -46,7 +46,7 @@ class FakeRunner:
         self.windows, self.window_tables = windows, defaultdict(dict)
         self.info = Info("cpu", "float32", limits, seqs, (EOS,), summarizes=bool(rule), adapters=ADAPTERS)
         self.rule, self.adapters, self.sums = rule, {}, {}
-        self.reads_shared = False
+        self.reads_shared, self.gains_by_pacing = False, True
         self.rng, self.kv, self.tokens, self.tables = rng, {}, {}, defaultdict(list)
         self.result, self.rows = StepResult([], {}), 0
         self.states, self.state_tables, self.previous_lengths = {}, {}, {}

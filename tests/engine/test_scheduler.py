@@ -9,7 +9,8 @@ import pytest
 from paged_inference_engine import Engine, Request, RequestError, Sampling
 from paged_inference_engine.api import Summary
 from paged_inference_engine.pooling_rule import PoolingRule
-from paged_inference_engine.schedule import scheduler
+from paged_inference_engine.schedule import pacing
+from paged_inference_engine.schedule.scheduler import Scheduler
 from tests.engine.fake_device import ADAPTERS, VOCAB, FakeRunner, next_token, plain_loop
 
 
@@ -100,7 +101,14 @@ def simulate(seed, state_pages, windowed):
 
 @pytest.mark.parametrize(("most_state_pages", "windowed", "seeds"), [(0, False, 300), (3, False, 500), (0, True, 600)])
 def test_random_schedules_equal_a_plain_loop(monkeypatch, most_state_pages, windowed, seeds):
-    monkeypatch.setattr(scheduler, "CHUNK_MULTIPLE", 3)
+    for name, small in {
+        "CHUNK_MULTIPLE": 3,
+        "SHORT_PROMPT": 20,
+        "SMOOTH_ROWS": 7,
+        "CROWD": 3,
+        "CROWDED_ROWS": 25,
+    }.items():
+        monkeypatch.setattr(pacing, name, small)
     totals = Counter()
     for seed in range(seeds):
         try:
@@ -147,7 +155,7 @@ def finish(engine, prompts, **sampling):
 
 @pytest.mark.parametrize(("length", "chunks"), [(300, [64, 64, 64, 64, 44]), (100, [70, 30]), (102, [64, 38])])
 def test_a_long_chunk_ends_where_the_next_long_one_starts_best(monkeypatch, length, chunks):
-    monkeypatch.setattr(scheduler, "CHUNK_MULTIPLE", 8)
+    monkeypatch.setattr(pacing, "CHUNK_MULTIPLE", 8)
     runner = FakeRunner(blocks=20, budget=70)
     engine, totals = Engine(runner), [0]
     engine.add(Request("long", [1] * length, Sampling(max_tokens=1)))
@@ -157,8 +165,33 @@ def test_a_long_chunk_ends_where_the_next_long_one_starts_best(monkeypatch, leng
     assert totals[1:] == list(accumulate(chunks))
 
 
+@pytest.mark.parametrize(
+    ("streams", "lengths", "steps"),
+    [
+        (0, [900], [900]),
+        (2, [900], [384, 384, 132]),
+        (2, [900, 500], [900 + 384, 116]),  # no prompt is slowed while another waits
+        (2, [6000], [6000]),
+        (64, [900], [900]),
+        (64, [6000, 50], [5120, 880 + 50]),
+        (64, [6000, *[50] * 8], [6400]),
+    ],
+)
+def test_prompts_are_paced_while_streams_run(streams, lengths, steps):
+    runner = FakeRunner(blocks=600, context=8192, seqs=80, budget=8192)
+    scheduler = Scheduler(runner.config, runner.info, rule=None, finds_shared=False, paces=True)
+    for name in range(streams):
+        scheduler.add(Request(f"stream {name}", [1], Sampling(max_tokens=10)))
+    scheduler.plan()
+    for name, length in enumerate(lengths):
+        scheduler.add(Request(str(name), [2 + name] * length, Sampling(max_tokens=1)))
+    plans = [scheduler.plan() for _ in steps]
+    assert [sum(span.rows for span in plan.chunks) for plan in plans] == steps
+    assert {len(plan.decodes) for plan in plans} == {streams}
+
+
 def test_choices_share_a_prompt_of_many_steps(monkeypatch):
-    monkeypatch.setattr(scheduler, "CHUNK_MULTIPLE", 8)
+    monkeypatch.setattr(pacing, "CHUNK_MULTIPLE", 8)
     runner = FakeRunner(blocks=80, budget=70)
     assert [update.cached for update in finish(Engine(runner), [[1] * 300] * 3)] == [0, 288, 288]
 

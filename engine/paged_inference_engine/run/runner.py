@@ -31,6 +31,7 @@ class Runner:
         spec, config = setup.spec, setup.config
         self.config, self.rule = config, spec.summary.rule if spec.summary else None
         self.reads_shared = config.device == "cuda" and not all(attention.window for attention in spec.attentions)
+        self.gains_by_pacing = not spec.has_experts  # even a short chunk reads every expert
         end_tokens = read_end_tokens(setup.folder, spec.vocab_size)
         self._followers = Followers(groups, setup) if groups[0].backend else None
         try:
@@ -81,12 +82,10 @@ class Runner:
 
     def forward(self, plan: Plan) -> None:
         rank = self._rank
-        if self._done:
-            self._start_saved()
         layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_far_pairs) if plan.spans else None
         if self._done:
-            lacks_graph = bool(layout and rank.graphs and layout.shape not in rank.shapes)
-            self._saves = lacks_graph and 0 < self._rows_before <= PADDED_ROWS
+            self._start_saved()
+            self._saves = self._would_hold_back(layout)
             self._rows_before = layout.shape.rows if layout else 0
         if plan.moves:
             self._queue(partial(self._move, plan.moves))
@@ -122,6 +121,10 @@ class Runner:
         if self._followers:
             self._followers.close()
             self._followers = None
+
+    def _would_hold_back(self, layout: Layout | None) -> bool:
+        lacks_graph = bool(layout and self._rank.graphs and layout.shape not in self._rank.shapes)
+        return lacks_graph and 0 < self._rows_before <= PADDED_ROWS
 
     def _queue(self, work: Callable[[], None]) -> None:
         if self._saves:

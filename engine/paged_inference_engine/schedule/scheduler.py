@@ -13,7 +13,8 @@ from ..pooling_rule import PoolingRule
 from ..settled import Settled
 from .checks import check_request
 from .memory import Memory
-from .plan import CHUNK_MULTIPLE, Plan, Span, StepResult
+from .pacing import aligned_end, paced_rows
+from .plan import Plan, Span, StepResult
 from .sequence import Sequence
 from .sharing import arrange
 
@@ -22,9 +23,11 @@ LONGEST_DRAFT_PAUSE = 24  # a drafting step costs up to 1.5 plain ones, so futil
 
 
 class Scheduler:
-    def __init__(self, config: Settled, info: Info, *, rule: PoolingRule | None, finds_shared: bool) -> None:
+    def __init__(
+        self, config: Settled, info: Info, *, rule: PoolingRule | None, finds_shared: bool, paces: bool
+    ) -> None:
         self._config, self._info, self._rule = config, info, rule
-        self._finds_shared = finds_shared
+        self._finds_shared, self._paces = finds_shared, paces
         self._memory = Memory(config, info.limits)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_id: dict[str, Sequence] = {}
@@ -142,8 +145,8 @@ class Scheduler:
     def _plan_chunk(self, plan: Plan, seq: Sequence, budget: int) -> int:
         if not self._make_room(plan, seq, 1):
             return 0
-        start, unused = seq.planned, _rows_past_multiple(seq, budget)
-        end = self._memory.reach(seq, min(seq.loaded, start + budget - unused, *seq.cuts), plan)
+        start, wanted = seq.planned, self._chunk_end(plan, seq, budget)
+        end = self._memory.reach(seq, min([wanted, *seq.cuts]), plan)
         scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
         samples = 1 if end == seq.loaded and end < seq.limit else 0  # after the last chunk, if a token may follow
         span = _span(seq, rows=end - start, samples=samples)
@@ -151,7 +154,15 @@ class Scheduler:
         plan.chunks.append(span)
         seq.planned = end
         self._memory.confirm(seq, end)  # already, so that a sequence admitted in this very step can share them
-        return end - start + unused  # a request that started in those rows would miss this prompt's later blocks
+        # A request that started in rows which this prompt has passed up would miss its later blocks.
+        return budget if end == wanted < seq.loaded else end - start
+
+    def _chunk_end(self, plan: Plan, seq: Sequence, budget: int) -> int:
+        rows = seq.loaded - seq.planned
+        if self._paces:
+            behind = len(self._waiting) + (seq is not self._running[-1])
+            rows = paced_rows(rows, streams=len(plan.decodes), behind=behind)
+        return aligned_end(seq.planned, seq.planned + min(rows, budget), seq.loaded)
 
     def _plan_decode(self, plan: Plan, seq: Sequence, drafts: int) -> int:
         rows = 1
@@ -240,12 +251,6 @@ class Scheduler:
     def _fail(self, seq: Sequence, error: RequestError) -> None:
         self._updates.append(Update(seq.request.id, len(seq.tokens), [], finish="error", error=str(error)))
         self._close(seq)
-
-
-def _rows_past_multiple(seq: Sequence, budget: int) -> int:
-    """What a long chunk leaves to the next, if that is long too."""
-    end = seq.planned + budget
-    return end % CHUNK_MULTIPLE if min(budget, seq.loaded - end) >= 4 * CHUNK_MULTIPLE else 0
 
 
 def _span(seq: Sequence, *, rows: int, samples: int) -> Span:

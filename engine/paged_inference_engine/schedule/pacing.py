@@ -1,0 +1,30 @@
+"""How much of a prompt one step reads. Every running stream waits for that step, so less can be better than all.
+
+The sizes suit an 8B model on an H100, where a step of decodes takes 6 ms and each row of a prompt adds 0.025.
+"""
+
+from .plan import CHUNK_MULTIPLE
+
+SHORT_PROMPT = 1024  # tokens left to read
+SMOOTH_ROWS = 384  # of a short prompt. They about double a step
+CROWD = 64  # streams
+CROWDED_ROWS = 5 * CHUNK_MULTIPLE
+BACKLOG = 8  # waiting requests. From here on, only the rate of reading counts
+
+
+def paced_rows(left: int, *, streams: int, behind: int) -> int:
+    """The most that a prompt may take, with so many requests `behind` it.
+
+    A few streams get a short prompt in pieces that they hardly notice. A long one would make them stutter for long in
+    any pieces, so they wait for it once. In a crowd such waits are common, and it is their length that counts.
+    """
+    if streams >= CROWD and behind < BACKLOG:
+        return min(left, CROWDED_ROWS)
+    if streams and not behind and left <= SHORT_PROMPT:
+        return min(left, SMOOTH_ROWS)
+    return left
+
+
+def aligned_end(start: int, end: int, length: int) -> int:
+    """A long chunk ends where the next one starts best, if that is long too."""
+    return end - end % CHUNK_MULTIPLE if min(end - start, length - end) >= 4 * CHUNK_MULTIPLE else end
