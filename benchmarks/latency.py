@@ -10,7 +10,7 @@ import sys
 
 from serving import PAGED, served
 
-RATES = 4, 8, 12, 16  # requests a second
+RATES = 4, 8, 16, 32  # requests a second. The last is more than an H100 can serve
 SECONDS = 16  # of arrivals at each
 
 

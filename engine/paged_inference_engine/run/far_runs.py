@@ -11,7 +11,6 @@ from ..ops.records import FAR_ROWS, FarRun
 from ..schedule.plan import CHUNK_MULTIPLE, Span
 from ..settled import Settled
 
-FAR_MULTIPLE = CHUNK_MULTIPLE  # positions
 FARTHEST = 2**17  # bounds the shapes, and the space for gathering KV. Our kernel reads what lies beyond
 REHEARSED = 2**14  # positions. Further shapes are planned when a prompt first needs them, to keep the start short
 LEAST_ROWS = FAR_ROWS * 5 // 8  # a run costs as much as a full one, so our kernel is faster for fewer
@@ -42,7 +41,7 @@ def space_shape(attention: AttentionSpec, config: Settled) -> tuple[int, ...]:
 
 def rehearsed_runs(context: int) -> list[FarRun]:
     """One of each shape that chats of common lengths need."""
-    depths = range(FAR_MULTIPLE, min(context, REHEARSED) + 1, FAR_MULTIPLE)
+    depths = range(CHUNK_MULTIPLE, min(context, REHEARSED) + 1, CHUNK_MULTIPLE)
     return [FarRun(slot=0, rows=range(FAR_ROWS), positions=positions) for positions in depths]
 
 
@@ -52,7 +51,7 @@ def far_runs(chunks: list[Span], first_row: int, least: float) -> list[FarRun]:
     for span in chunks:
         for done in range(0, span.rows if span.rows >= FAR_ROWS else 0, FAR_ROWS):
             rows = range(row + done, row + min(done + FAR_ROWS, span.rows))
-            positions = min((span.start + done) // FAR_MULTIPLE * FAR_MULTIPLE, FARTHEST)
+            positions = min((span.start + done) // CHUNK_MULTIPLE * CHUNK_MULTIPLE, FARTHEST)
             if positions and len(rows) >= LEAST_ROWS:
                 runs.append(FarRun(slot=span.slot, rows=rows, positions=positions))
         row += span.rows

@@ -104,7 +104,7 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
 
     for name in "run.far_runs", "run.layout", "run.shared_tiles", "ops.cuda.far":
         monkeypatch.setattr(f"paged_inference_engine.{name}.FAR_ROWS", 32)
-    monkeypatch.setattr("paged_inference_engine.run.far_runs.FAR_MULTIPLE", 64)
+    monkeypatch.setattr("paged_inference_engine.run.far_runs.CHUNK_MULTIPLE", 64)
     monkeypatch.setattr("paged_inference_engine.run.far_runs.LEAST_ROWS", 20)
     monkeypatch.setattr("paged_inference_engine.run.shared_tiles.DEEP", 256)
     if device == "cpu":

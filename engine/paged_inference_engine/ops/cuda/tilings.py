@@ -7,7 +7,6 @@ weight. Time a one-row tiling inside its model, since kernels overlap: alone, an
 from math import ceil
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from triton import cdiv
 
@@ -68,7 +67,7 @@ def for_decoding(rows: int, weight: Matrix, itemsize: int) -> Tiling:
 
 def for_one_row(weight: Matrix) -> Tiling:
     outputs, width = weight.codes.shape
-    if weight.codes.dtype == torch.int32:
+    if weight.has_four_bits:
         return _one_row_of_four_bits(outputs, inputs=8 * width)
     if weight.is_fp8_in_blocks and outputs > 8192:
         return Tiling(rows=1, outputs=4, depth=512, warps=1)
@@ -103,7 +102,7 @@ def _one_row_of_floats(outputs: int, *, inputs: int) -> Tiling:
 def bytes_ahead(weight: Matrix) -> int:
     """What `one_row` has the L2 cache fetch while it waits. Four-bit codes, which decoding holds up, gain little."""
     outputs, inputs = weight.codes.shape
-    if weight.codes.dtype == torch.int32 or not suits_tma(weight.codes) or weight.codes.nbytes < 4 * MIB:
+    if weight.has_four_bits or not suits_tma(weight.codes) or weight.codes.nbytes < 4 * MIB:
         return 0
     return min(weight.codes.nbytes, 8 * MIB if outputs <= inputs else 4 * MIB)
 
@@ -134,7 +133,7 @@ def for_one_row_up(weight: Matrix) -> Tiling:
 
 
 def for_one_row_down(weight: Matrix, choices: int) -> Tiling:
-    if weight.codes.dtype == torch.int32:
+    if weight.has_four_bits:
         return Tiling(rows=1, outputs=8, depth=1024, warps=4 if choices <= 4 else 8)
     if choices >= 8:
         return Tiling(rows=1, outputs=2, depth=128, warps=1)
@@ -147,7 +146,7 @@ def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Til
     in_blocks = experts.up.is_fp8_in_blocks or experts.down.is_fp8_in_blocks
     if itemsize == 4:
         return Tiling(rows=16, outputs=64, depth=32, warps=4, stages=2)
-    if rows_each <= 8 and experts.up.codes.dtype == experts.down.codes.dtype == torch.int32:
+    if rows_each <= 8 and experts.up.has_four_bits and experts.down.has_four_bits:
         return Tiling(rows=16, outputs=64, depth=256, warps=4, stages=3)
     if rows_each <= 8:
         return Tiling(rows=16, outputs=64, depth=128, warps=4, stages=4)

@@ -38,13 +38,17 @@ class Matrix(NamedTuple):
         return self.codes.shape[-2]
 
     @property
+    def has_four_bits(self) -> bool:
+        return self.codes.dtype == torch.int32
+
+    @property
     def is_fp8_in_blocks(self) -> bool:
         return self.FORMAT.value == "fp8" and self.scales is not None
 
     @property
     def suits_one_row(self) -> bool:
         """Those kernels sum 16 four-bit codes before they scale. Only an odd split among ranks has smaller groups."""
-        return self.codes.dtype != torch.int32 or self.GROUP.value >= 16
+        return not self.has_four_bits or self.GROUP.value >= 16
 
 
 def prepare(weight: Weight, code: Code) -> Matrix:
