@@ -32,24 +32,30 @@ from tests.engine.kernel_cases import (
 BF16 = torch.bfloat16
 
 
-def spilled_bytes(cubin):
+def dump(cubin, part):
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, part, file.name], text=True)
+
+
+def awaits_each_product(cubin):
+    code = dump(cubin, "-sass")
+    return 0 < code.count("HGMMA") <= code.count("WARPGROUP.DEPBAR")
 
 
 def compile_only(kernel, *args, run=triton.JITFunction.run, **options):
     compiled = run(kernel, *args, **options | {"warmup": True})
-    ptx = compiled.asm["ptx"]
+    ptx, cubin = compiled.asm["ptx"], compiled.asm["cubin"]
+    attends_far_back = compiled.name == "prefill" and not options["heads"].WINDOW.value
     facts = {
         "name": compiled.name,
         "shared": compiled.metadata.shared,
-        "spilled": spilled_bytes(compiled.asm["cubin"]),
+        "spilled": int(re.search(r"STACK:(\d+)", dump(cubin, "-res-usage"))[1]),
         "narrow_loads": len(re.findall(r"ld\.global\.b(?:8|16)\b", ptx)),
         "wants_prefetch": options.get("num_stages", 1) > 1,
         "prefetches": "cp.async" in ptx,
+        "stalls": attends_far_back and awaits_each_product(cubin),
     }
     print(json.dumps(facts), flush=True)
 
@@ -76,7 +82,8 @@ def attention():
     """The widest tiles: heads of 128 and 256 in 16 bits, and of 128 in 32."""
     cuda.attend(*attention_case(cuda, BF16, 16, 8, 128, 64, [9], extras="norm"))
     cuda.attend(*attention_case(cuda, BF16, 16, 8, 128, 64, [9] * 8, int8=True))
-    cuda.attend(*attention_case(cuda, BF16, 32, 8, 128, 64, [9], [(0, 9)]))
+    for dim in (64, 128):
+        cuda.attend(*attention_case(cuda, BF16, 32, 8, dim, 64, [9], [(0, 9)]))
     cuda.attend(*attention_case(cuda, BF16, 7, 1, 256, 64, [9], [(0, 9)], window=8, int8=True))
     cuda.attend(*attention_case(cuda, torch.float32, 2, 2, 128, 256, [9], [(0, 9)], turned=0))
     for dim in (64, 128):  # a batch of decodes alone, where serving spends most of its time
@@ -107,6 +114,8 @@ def products(arch):
     layer, biased = prepared(Linear(wide), cuda), prepared(Linear(wide, wide.view(-1)[:8192]), cuda)
     for rows in (1, 8, 32, 64, 128, 256, 512):  # on sm_90, each tiling
         cuda.linear(wide[:rows], layer, norm=before, activation="swiglu")
+    for outputs in (4096, 6144):
+        cuda.linear(wide[:64], prepared(Linear(wide[:outputs]), cuda))
     longest = prepared(Linear(torch.zeros(4096, 14336, dtype=BF16)), cuda)  # it needs nearly every register
     cuda.linear(longest.weight.codes[:1], longest, add_to=wide[:1])
     cuda.linear(wide[:8], layer, add_to=wide.view(-1, 8192)[:8])  # these two take the most memory

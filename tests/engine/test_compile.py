@@ -25,6 +25,7 @@ def test_kernels_compile(arch, kilobytes):
     # A Triton that cannot prove a tile aligned gives the right results, slowly. Biases and scales may be narrow.
     assert [kernel for kernel in compiled if kernel["narrow_loads"] > 32] == []
     assert [kernel for kernel in compiled if kernel["wants_prefetch"] and not kernel["prefetches"]] == []
+    assert [kernel for kernel in compiled if kernel["stalls"]] == []
     if arch == 90:  # where they were tuned. Some spill with heads of 512 bytes, or rank 512
         spilling = {kernel["name"] for kernel in compiled if kernel["spilled"] > MAY_SPILL.get(kernel["name"], 0)}
         assert spilling <= {"prefill", "shared_prefix", "expand"}

@@ -122,7 +122,7 @@ class Rank:
                     for scores in (logits, logits.float()):
                         self._ops.append(table, tips, self._ops.pick(scores, table, tips, filtered=True))
             if self._far_space.numel():  # meanwhile, the library makes its plans
-                shape = Shape(rows=FAR_ROWS, decodes=0, tiles=1, outputs=1, drafts=False, far=True)
+                shape = Shape(rows=FAR_ROWS, decodes=1, tiles=1, outputs=1, drafts=False, far=True)
                 runs = rehearsed_runs(self.limits.context)
                 self._forward(abridged, shape, upload(shape.blank().data, self.device), runs)
 

@@ -13,12 +13,14 @@ from ..records import KV, Attention, Batch, Norm, Shared
 from .attention_loop import PART_TAIL
 from .decode import MOST_SPLITS, SPLIT_ROWS, decode, merge
 from .far import attend_far
-from .kv import Cache, Heads, Turn, store
+from .kv import Cache, Heads, Turn, store, turn_queries
 from .launch import hopper, launch
 from .prefill import prefill
 from .shared import Prefixes, shared_prefix
 
-PREFILL_TILE = 64  # queries; 128 is 10% slower
+PREFILL_TILE = 64  # queries. With heads of 128, twice as many are 10% slower
+TURNED_VALUES = 2048  # for each program
+LONG_WINDOW = 512  # positions
 
 
 class Tiling(NamedTuple):
@@ -27,6 +29,7 @@ class Tiling(NamedTuple):
     stages: int  # looking up the block takes half of them
     programs: int = 0  # how many decoding programs it takes to saturate memory
     trim: bool = False  # read nothing past a context's end: 3% faster for 256 sequences, 1.5% slower for 16
+    queries: int = PREFILL_TILE  # of a prompt, unless `_most_queries` is lower
 
 
 class _Layer(NamedTuple):
@@ -53,11 +56,17 @@ class _Layer(NamedTuple):
 
 
 def tile_rows(attention: Attention) -> int:
-    return max(1, _tile_queries(attention) // (attention.heads // attention.kv_heads))
+    return _rows_with(_most_queries(attention), attention)
 
 
-def _tile_queries(attention: Attention) -> int:
-    return PREFILL_TILE if attention.dim <= 256 else PREFILL_TILE // 2  # as the registers allow
+def _rows_with(queries: int, attention: Attention) -> int:
+    return max(1, queries // (attention.heads // attention.kv_heads))
+
+
+def _most_queries(attention: Attention) -> int:
+    if attention.dim > 256:  # as the registers allow
+        return PREFILL_TILE // 2
+    return 2 * PREFILL_TILE if attention.dim > 128 and hopper() else PREFILL_TILE
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
@@ -80,6 +89,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
             qkv=qkv, slots=batch.slots, positions=batch.positions, k_turn=layer.k_turn, cache=layer.cache,
             heads=layer.heads, PADDED_KV=next_power_of_2(attention.kv_heads),
         )  # fmt: skip
+    if _turns_queries_first(layer, batch):
+        layer = _with_queries_turned(layer, batch)
     prefixes = None
     if batch.shared and attention.causal and not attention.window:
         prefixes = _attend_shared(layer, batch, batch.shared)
@@ -90,16 +101,39 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     return layer.out
 
 
+def _turns_queries_first(layer: _Layer, batch: Batch) -> bool:
+    """A pass of its own costs 1% of a layer, so a kernel turns its own queries unless that slows its loop.
+
+    It does with heads of 64 and 256: Triton then keeps them in registers, and each product waits for the one before.
+    """
+    attention = layer.attention
+    if not len(batch.tiles) or not (attention.rotation or attention.q_norm):
+        return False
+    if batch.far and not attention.window:  # the library cannot turn them
+        return True
+    return hopper() and layer.padded_dim in (64, 256) and not 0 < attention.window < LONG_WINDOW
+
+
+def _with_queries_turned(layer: _Layer, batch: Batch) -> _Layer:
+    together = min(TURNED_VALUES // layer.padded_dim, next_power_of_2(layer.attention.heads))
+    launch(
+        turn_queries, grid=(len(layer.qkv), cdiv(layer.attention.heads, together)), num_warps=2,
+        qkv=layer.qkv, positions=batch.positions, q_turn=layer.q_turn, heads=layer.heads, HEADS=together,
+    )  # fmt: skip
+    return layer._replace(q_turn=_turn(None, None, None))
+
+
 def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **arguments: object) -> None:
     """A kernel whose programs each take several rows, for one KV head."""
     tiling, cache_rows = _prefill_tiling(layer), layer.cache.data.view(-1, layer.attention.dim)
-    keys, pieces = min(tiling.keys, layer.cache.BLOCK_SIZE.value), cdiv(batch.tile_rows, tile_rows(layer.attention))
+    keys, queries = min(tiling.keys, layer.cache.BLOCK_SIZE.value), min(tiling.queries, _most_queries(layer.attention))
+    pieces = cdiv(batch.tile_rows, _rows_with(queries, layer.attention))
     by_tma = hopper() and layer.padded_dim <= 256
     launch(
         kernel, grid=(layer.attention.kv_heads, count, pieces), num_warps=tiling.warps, num_stages=tiling.stages,
         qkv=layer.qkv, slots=batch.slots, positions=batch.positions, q_turn=layer.q_turn, cache=layer.cache,
         descriptor=TensorDescriptor.from_tensor(cache_rows, [keys, layer.padded_dim]) if by_tma else None,
-        heads=layer.heads, QUERIES=max(layer.padded_group, _tile_queries(layer.attention)), KEYS=keys, PIECES=pieces,
+        heads=layer.heads, QUERIES=max(layer.padded_group, queries), KEYS=keys, PIECES=pieces,
         **arguments,
     )  # fmt: skip
 
@@ -107,10 +141,7 @@ def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **
 def _attend_chunks(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> None:
     far = None
     if batch.far and not layer.attention.window:
-        far = attend_far(
-            layer.qkv, layer.out, batch, batch.far, heads=layer.heads, cache=layer.cache, q_turn=layer.q_turn
-        )
-        layer = layer._replace(q_turn=_turn(None, None, None))
+        far = attend_far(layer.qkv, layer.out, batch.far, heads=layer.heads, cache=layer.cache)
     _launch_tiles(
         prefill, layer, batch, len(batch.tiles),
         out=layer.out, tiles=batch.tiles, lengths=batch.lengths, prefixes=prefixes, far=far,
@@ -189,7 +220,7 @@ def _prefill_tiling(layer: _Layer) -> Tiling:
     dim, itemsize, int8 = layer.padded_dim, layer.qkv.itemsize, layer.cache.scales is not None
     head_bytes = dim * itemsize
     if (dim, itemsize) == (256, 2) and hopper() and not int8:
-        return Tiling(keys=32, warps=4, stages=3)
+        return Tiling(keys=64, warps=8, stages=3, queries=2 * PREFILL_TILE)
     if (dim, itemsize) == (512, 2) and hopper() and not int8:
         return Tiling(keys=32, warps=4, stages=2)
     if head_bytes > 256:

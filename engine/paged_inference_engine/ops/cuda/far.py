@@ -1,6 +1,7 @@
-"""Attention to a long chunk's far past, by cuDNN: 690 TFLOP/s where our kernel reaches 480, and 735 against 400 with
-heads of 256. It needs plain matrices, so Q is turned in place and the KV is gathered. `prefill` then attends to the
-positions that are left, and joins the two results.
+"""Attention to a long chunk's far past, by cuDNN: 690 TFLOP/s where our kernel reaches 480.
+
+It needs plain matrices, so Q comes turned and the KV is gathered. `prefill` then attends to the positions that are
+left, and joins the two results.
 """
 
 from itertools import groupby
@@ -11,12 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..records import FAR_ROWS, Batch, Far
-from .kv import Cache, Heads, Turn, block_table, cache_row, load_heads
+from ..records import FAR_ROWS, Far
+from .kv import Cache, Heads, block_table, cache_row
 from .launch import await_inputs, launch
 
 GATHERED = 16  # positions for each program: no block is smaller
-TURNED_HEADS = 4  # for each program
 
 
 class FarResults(NamedTuple):
@@ -26,15 +26,8 @@ class FarResults(NamedTuple):
     log_weights: Tensor  # float32 [row, query head], natural logarithms
 
 
-def attend_far(
-    qkv: Tensor, out: Tensor, batch: Batch, far: Far, *, heads: Heads, cache: Cache, q_turn: Turn
-) -> FarResults:
-    """It leaves the Q of every chunk turned."""
-    count, dim, decodes = heads.QUERIES.value, heads.DIM.value, len(batch.decodes)
-    launch(
-        turn_queries, grid=(len(qkv) - decodes, triton.cdiv(count, TURNED_HEADS)), num_warps=2,
-        qkv=qkv, positions=batch.positions, first_row=decodes, q_turn=q_turn, heads=heads, HEADS=TURNED_HEADS,
-    )  # fmt: skip
+def attend_far(qkv: Tensor, out: Tensor, far: Far, *, heads: Heads, cache: Cache) -> FarResults:
+    count, dim = heads.QUERIES.value, heads.DIM.value
     queries, results = qkv.view(len(qkv), -1, dim)[:, :count], out.view(len(out), count, dim)
     log_weights = qkv.new_empty(len(qkv), count, dtype=torch.float32)
     for slot, own in groupby(far.runs, lambda run: run.slot):
@@ -60,20 +53,6 @@ def library_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: floa
         *by_head, attn_bias=None, compute_log_sumexp=True, scale=scale
     )
     return result[0].transpose(0, 1), log_weights.view(-1, len(queries)).T
-
-
-@triton.jit(do_not_specialize=["first_row"])
-def turn_queries(qkv, positions, first_row, q_turn, heads, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
-    row, head = first_row + tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    starts, live, position = (
-        qkv + (row * heads.IN_ROW + head) * heads.DIM,
-        head < heads.QUERIES,
-        tl.load(positions + row),
-    )
-    await_inputs(OVERLAP)
-    turned = load_heads(starts, live, position, q_turn, heads)
-    tl.debug_barrier()  # a channel's partner is another thread's
-    tl.store(starts + tl.arange(0, heads.DIM)[None, :], turned, live)
 
 
 @triton.jit(do_not_specialize=["slot"])

@@ -143,3 +143,15 @@ def store(qkv, slots, positions, k_turn, cache, heads, PADDED_KV: tl.constexpr, 
     if slot >= 0:
         qkv_row = qkv + row * heads.IN_ROW * heads.DIM
         store_heads(qkv_row, kv_head, kv_head < heads.KV, position, k_turn, cache, block_table(cache, slot), heads)
+
+
+@triton.jit
+def turn_queries(qkv, positions, q_turn, heads, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
+    """In place. A program has so many heads of one row."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    starts, live = qkv + (row * heads.IN_ROW + head) * heads.DIM, head < heads.QUERIES
+    position = tl.load(positions + row)
+    await_inputs(OVERLAP)
+    turned = load_heads(starts, live, position, q_turn, heads)
+    tl.debug_barrier()  # a channel's partner is another thread's
+    tl.store(starts + tl.arange(0, heads.PADDED_DIM)[None, :], turned, unpadded(live, heads))
