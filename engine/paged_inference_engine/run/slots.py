@@ -53,7 +53,8 @@ class SlotTable:
         if not runs:
             return None
         cells = [np.arange(len(values)) + (slot * self._width + column) for slot, column, values in runs]
-        return np.stack([np.concatenate(cells), np.concatenate([values for _, _, values in runs])])
+        contents = [np.fromiter(values, np.int64, len(values)) for _, _, values in runs]
+        return np.stack([np.concatenate(cells), np.concatenate(contents)])
 
     def write(self, changes: Changes) -> None:
         cells, values = upload(changes, self._cells.device)

@@ -3,7 +3,7 @@
 A block is either held (its count is above zero) or in `_idle`. An idle block keeps its hash until it is handed out.
 """
 
-from array import array
+import struct
 from collections import OrderedDict
 from collections.abc import Iterable
 from hashlib import blake2s, sha256
@@ -11,7 +11,7 @@ from hashlib import blake2s, sha256
 
 def chain(parent: bytes, tokens: list[int]) -> bytes:
     """A block's identity: its tokens and all before them. Cryptographic, so no prompt can pose as another."""
-    return sha256(parent + array("i", tokens).tobytes()).digest()
+    return sha256(parent + struct.pack(f"{len(tokens)}i", *tokens)).digest()
 
 
 def root(salt: str, adapter: str | None) -> bytes:

@@ -14,29 +14,30 @@ FP8_MAX = tl.constexpr(weight.FP8_MAX)
 CLAMP, CLAMPED_SLOPE = tl.constexpr(activation.CLAMP), tl.constexpr(activation.CLAMPED_SLOPE)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _normalize(
-    x, gain, bias, y, scales, add_to, factor, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr
-):
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    inside = columns < WIDTH
+    x, gain, bias, y, scales, add_to, factor, eps, rows,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    at, inside = row * WIDTH + columns, (row < rows) & (columns < WIDTH)
     if gain is not None:
-        gains = tl.load(gain + columns, inside, 0.0).to(tl.float32)
+        gains = tl.load(gain + columns, columns < WIDTH, 0.0).to(tl.float32)
     await_inputs(OVERLAP)
-    values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
     if bias is not None:
-        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+        values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / WIDTH, 0.0)
     if gain is not None:
         values = _rms_normed(values, gains, eps, WIDTH)
     if bias is not None:
-        values += tl.load(bias + columns, inside, 0.0)
+        values += tl.load(bias + columns, columns < WIDTH, 0.0)
     if add_to is not None:
-        values = (values + tl.load(add_to + row * WIDTH + columns, inside)) * factor
+        values = (values + tl.load(add_to + at, inside)) * factor
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(values)), 1e-10) / FP8_MAX
-        tl.store(scales + row, scale)
+        scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-10) / FP8_MAX
+        tl.store(scales + row, scale, row < rows)
         values *= 1 / scale
-    tl.store(y + row * WIDTH + columns, values, inside)
+    tl.store(y + at, values, inside)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -58,10 +59,11 @@ def _normalize_into(
 ) -> Tensor:
     rows, width = x.shape
     gain, bias, eps = (norm.gain, norm.bias, norm.eps) if norm else (None, None, 0.0)
+    together = 4 if width <= 512 else 1  # with less work each, programs cannot start as fast as memory is read
     launch(
-        _normalize, grid=(rows,), num_warps=_warps(width),
-        x=x, gain=gain, bias=bias, y=y, scales=scales, add_to=add_to, factor=factor, eps=eps,
-        WIDTH=width, PADDED=triton.next_power_of_2(width),
+        _normalize, grid=(triton.cdiv(rows, together),), num_warps=_warps(together * width),
+        x=x, gain=gain, bias=bias, y=y, scales=scales, add_to=add_to, factor=factor, eps=eps, rows=rows,
+        WIDTH=width, PADDED=triton.next_power_of_2(width), ROWS=together,
     )  # fmt: skip
     return y
 
@@ -93,7 +95,7 @@ def _add_branches(
 
 @triton.jit
 def _rms_normed(values, gains, eps, WIDTH: tl.constexpr):
-    return values * (tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains)
+    return values * (tl.rsqrt(tl.sum(values * values, -1, keep_dims=True) / WIDTH + eps) * gains)
 
 
 def _warps(width: int) -> int:

@@ -56,7 +56,7 @@ def score(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     x_starts = x + tl.minimum(row, rows - 1).to(tl.int64) * INPUTS
-    router_starts = router + tl.minimum(expert, routing.EXPERTS - 1)[:, None] * INPUTS
+    router_starts = router + expert[:, None] % routing.EXPERTS * INPUTS  # reading one row many times over is slow
     await_inputs(OVERLAP)
     sums = empty_sums(ROWS, OUTPUTS)
     for done in range(0, INPUTS, DEPTH):

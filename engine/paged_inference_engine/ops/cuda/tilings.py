@@ -29,6 +29,10 @@ class Tiling(NamedTuple):
 # For `many_rows`. They take up to 200 KB of shared memory.
 UP_TO_16_ROWS = Tiling(rows=16, outputs=64, depth=256, warps=4, stages=5)
 UP_TO_32_ROWS = Tiling(rows=32, outputs=64, depth=128, warps=4, stages=4)
+UP_TO_64_ROWS = (
+    Tiling(rows=64, outputs=32, depth=256, warps=4, stages=4),
+    Tiling(rows=64, outputs=64, depth=128, warps=4, stages=4),
+)
 LARGEST_FIRST = (
     Tiling(rows=128, outputs=256, depth=64, warps=8, stages=3, persistent=True),
     Tiling(rows=128, outputs=128, depth=64, warps=8, stages=5, persistent=True),
@@ -44,6 +48,7 @@ DECODING = (
 )
 SHARES = 1, 2, 4
 WARMED_ROWS = 2048  # more rows are tiled as these are, so that nothing compiles after start-up
+MOST = 0.7  # of the multiprocessors
 MIB = 2**20
 
 
@@ -112,16 +117,21 @@ def for_many_rows(rows: int, codes: Tensor, activation: Activation | None) -> Ti
         return None
     if rows <= 16:
         return UP_TO_16_ROWS
-    if not activation:  # from here on, we only win by not writing and reading the activation's input
-        return None
-    return UP_TO_32_ROWS if rows <= 32 else _filling(rows, outputs=len(codes))
+    if activation:  # we win by not writing and reading its input
+        return UP_TO_32_ROWS if rows <= 32 else _filling(rows, outputs=len(codes))
+    return _in_one_round(outputs=len(codes)) if rows <= 64 else None
+
+
+def _in_one_round(outputs: int) -> Tiling | None:
+    """Tiles of which most multiprocessors get one, and none gets two."""
+    return next((each for each in UP_TO_64_ROWS if MOST < cdiv(outputs, each.outputs) / multiprocessors() <= 1), None)
 
 
 def _filling(rows: int, outputs: int) -> Tiling | None:
     """The largest tiles that give most multiprocessors work, unless their last round would leave many idle."""
     for tiling in LARGEST_FIRST:
         rounds = cdiv(min(rows, WARMED_ROWS), tiling.rows) * cdiv(outputs, tiling.outputs) / multiprocessors()
-        if rounds > 0.7 and tiling.rows < rows + 64:
+        if rounds > MOST and tiling.rows < rows + 64:
             break
     return tiling if rows <= 128 or rounds <= 1 or rounds >= 0.9 * ceil(rounds) else None
 
