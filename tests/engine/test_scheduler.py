@@ -190,6 +190,19 @@ def test_prompts_are_paced_while_streams_run(streams, lengths, steps):
     assert {len(plan.decodes) for plan in plans} == {streams}
 
 
+def test_a_stream_that_overtook_a_paced_prompt_misses_no_step():
+    runner = FakeRunner(blocks=200, context=2048, budget=2048, state_pages=1)
+    scheduler = Scheduler(runner.config, runner.info, rule=None, finds_shared=False, paces=True)
+    scheduler.add(Request("first", [1] * 40, Sampling(max_tokens=10)))
+    for _ in range(3):
+        scheduler.plan()
+    scheduler.add(Request("cut for a snapshot", [1] * 16 + [2] * 900, Sampling(max_tokens=1)))
+    scheduler.add(Request("overtakes", [3], Sampling(max_tokens=10)))
+    scheduler.plan()
+    plan = scheduler.plan()
+    assert ([span.rows for span in plan.chunks], len(plan.decodes)) == ([384], 2)
+
+
 def test_choices_share_a_prompt_of_many_steps(monkeypatch):
     monkeypatch.setattr(pacing, "CHUNK_MULTIPLE", 8)
     runner = FakeRunner(blocks=80, budget=70)

@@ -25,6 +25,6 @@ def rehearsals(info: Info) -> Iterator[list[Request]]:
         return
     plain = Sampling(max_tokens=3, top_k=2, logprobs=MAX_TOP_LOGPROBS)
     steered = plain.model_copy(update={"repetition_penalty": 2.0, "logit_bias": {0: 1.0}})
-    for length in (8, 32):  # scored by the fused kernel, and by cuBLAS
+    for length in (8, 32):  # few rows and more are scored by different kernels
         yield [Request("plain", [0] * min(length, info.limits.context - 1), plain, score_from=1)]
     yield [Request(f"steered {n}", [0], steered, constraint=_Anything()) for n in range(2)]

@@ -12,15 +12,16 @@ CROWDED_ROWS = 5 * CHUNK_MULTIPLE
 BACKLOG = 8  # waiting requests. From here on, only the rate of reading counts
 
 
-def paced_rows(left: int, *, streams: int, behind: int) -> int:
-    """The most that a prompt may take, with so many requests `behind` it.
+def paced_rows(left: int, *, streams: int, waiting: int) -> int:
+    """The most that a prompt may take, with so many requests `waiting` behind it.
 
-    A few streams get a short prompt in pieces that they hardly notice. A long one would make them stutter for long in
-    any pieces, so they wait for it once. In a crowd such waits are common, and it is their length that counts.
+    A few streams get a short prompt, or a long one's short rest, in pieces that they hardly notice. A long one would
+    make them stutter for long in any pieces, so they wait for it at once. In a crowd such waits are common, and it is
+    their length that counts.
     """
-    if streams >= CROWD and behind < BACKLOG:
+    if streams >= CROWD and waiting < BACKLOG:
         return min(left, CROWDED_ROWS)
-    if streams and not behind and left <= SHORT_PROMPT:
+    if streams and not waiting and left <= SHORT_PROMPT:
         return min(left, SMOOTH_ROWS)
     return left
 

@@ -59,6 +59,7 @@ class Plan:
     decodes: list[Span] = field(default_factory=list)  # the slot's newest token, then drafts; longest first
     chunks: list[Span] = field(default_factory=list)  # tokens that the host loaded
     shared: list[SharedPrefix] = field(default_factory=list)  # a runner may read each just once
+    admits: bool = True  # whether more sequences may start in it
 
     @property
     def spans(self) -> list[Span]:

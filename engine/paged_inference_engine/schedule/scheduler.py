@@ -71,7 +71,7 @@ class Scheduler:
         self._waiting = deque(sorted(self._waiting, key=lambda seq: places.get(seq.request.id, -1)))
 
     def plan(self) -> Plan:
-        plan, budget, preemptions = Plan(), self._config.max_num_batched_tokens, self._preemptions
+        plan, budget = Plan(), self._config.max_num_batched_tokens
         self._memory.begin(self._running, plan)
         drafts = min(self._config.speculative_tokens, min(DRAFT_ROWS, budget) // max(1, len(self._running)) - 1)
         for seq in self._running:  # preemption shortens this list from its unplanned end
@@ -81,7 +81,7 @@ class Scheduler:
                 budget -= self._plan_chunk(plan, seq, budget)
             elif seq.planned + 1 < seq.limit:
                 budget -= self._plan_decode(plan, seq, min(drafts, budget - 1))
-        while budget and self._waiting and preemptions == self._preemptions and self._admit(plan, budget):
+        while budget and self._waiting and plan.admits and self._admit(plan, budget):
             budget -= self._plan_chunk(plan, self._running[-1], budget)
         plan.decodes.sort(key=attrgetter("start"), reverse=True)  # attention balances best with the long ones first
         if self._finds_shared and len(plan.decodes) > 1:
@@ -154,14 +154,14 @@ class Scheduler:
         plan.chunks.append(span)
         seq.planned = end
         self._memory.confirm(seq, end)  # already, so that a sequence admitted in this very step can share them
-        # A request that started in rows which this prompt has passed up would miss its later blocks.
-        return budget if end == wanted < seq.loaded else end - start
+        if end == wanted < seq.loaded:  # a request that started in the rows it left would miss its later blocks
+            plan.admits = False
+        return end - start
 
     def _chunk_end(self, plan: Plan, seq: Sequence, budget: int) -> int:
         rows = seq.loaded - seq.planned
         if self._paces:
-            behind = len(self._waiting) + (seq is not self._running[-1])
-            rows = paced_rows(rows, streams=len(plan.decodes), behind=behind)
+            rows = paced_rows(rows, streams=len(plan.decodes), waiting=len(self._waiting))
         return aligned_end(seq.planned, seq.planned + min(rows, budget), seq.loaded)
 
     def _plan_decode(self, plan: Plan, seq: Sequence, drafts: int) -> int:
@@ -182,6 +182,7 @@ class Scheduler:
             self._release(youngest)
             self._waiting.appendleft(youngest)
             self._preemptions += 1
+            plan.admits = False
             if youngest is seq:
                 return False
         return True

@@ -14,13 +14,14 @@ from .attention_loop import PART_TAIL
 from .decode import MOST_SPLITS, SPLIT_ROWS, decode, merge
 from .far import attend_far
 from .kv import Cache, Heads, Turn, store, turn_queries
-from .launch import hopper, launch
+from .launch import architecture, hopper, launch
 from .prefill import prefill
 from .shared import Prefixes, shared_prefix
 
 PREFILL_TILE = 64  # queries. With heads of 128, twice as many are 10% slower
+WIDE_TILE = 128
 TURNED_VALUES = 2048  # for each program
-LONG_WINDOW = 512  # positions
+LONG_WINDOW = 512  # positions. Within a shorter one, attention is too quick to repay a pass over the queries
 
 
 class Tiling(NamedTuple):
@@ -66,7 +67,7 @@ def _rows_with(queries: int, attention: Attention) -> int:
 def _most_queries(attention: Attention) -> int:
     if attention.dim > 256:  # as the registers allow
         return PREFILL_TILE // 2
-    return 2 * PREFILL_TILE if attention.dim > 128 and hopper() else PREFILL_TILE
+    return WIDE_TILE if attention.dim > 128 and architecture() == 90 else PREFILL_TILE
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
@@ -102,9 +103,9 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
 
 
 def _turns_queries_first(layer: _Layer, batch: Batch) -> bool:
-    """A pass of its own costs 1% of a layer, so a kernel turns its own queries unless that slows its loop.
+    """A pass of its own costs 1% of a layer, so the attention kernels mostly turn queries as they load them.
 
-    It does with heads of 64 and 256: Triton then keeps them in registers, and each product waits for the one before.
+    With heads of 64 and 256, Triton then keeps them in registers, and each product waits for the one before.
     """
     attention = layer.attention
     if not len(batch.tiles) or not (attention.rotation or attention.q_norm):
@@ -219,8 +220,10 @@ def _turn(norm: Norm | None, rope: Tensor | None, position_scales: Tensor | None
 def _prefill_tiling(layer: _Layer) -> Tiling:
     dim, itemsize, int8 = layer.padded_dim, layer.qkv.itemsize, layer.cache.scales is not None
     head_bytes = dim * itemsize
+    if (dim, itemsize) == (256, 2) and architecture() == 90 and not int8:  # later cards may lack the shared memory
+        return Tiling(keys=64, warps=8, stages=3, queries=WIDE_TILE)
     if (dim, itemsize) == (256, 2) and hopper() and not int8:
-        return Tiling(keys=64, warps=8, stages=3, queries=2 * PREFILL_TILE)
+        return Tiling(keys=32, warps=4, stages=3)
     if (dim, itemsize) == (512, 2) and hopper() and not int8:
         return Tiling(keys=32, warps=4, stages=2)
     if head_bytes > 256:

@@ -48,7 +48,7 @@ DECODING = (
 )
 SHARES = 1, 2, 4
 WARMED_ROWS = 2048  # more rows are tiled as these are, so that nothing compiles after start-up
-MOST = 0.7  # of the multiprocessors
+BUSY_SHARE = 0.7  # of the multiprocessors: a tiling must give work to more
 MIB = 2**20
 
 
@@ -124,14 +124,17 @@ def for_many_rows(rows: int, codes: Tensor, activation: Activation | None) -> Ti
 
 def _in_one_round(outputs: int) -> Tiling | None:
     """Tiles of which most multiprocessors get one, and none gets two."""
-    return next((each for each in UP_TO_64_ROWS if MOST < cdiv(outputs, each.outputs) / multiprocessors() <= 1), None)
+    for tiling in UP_TO_64_ROWS:
+        if BUSY_SHARE < cdiv(outputs, tiling.outputs) / multiprocessors() <= 1:
+            return tiling
+    return None
 
 
 def _filling(rows: int, outputs: int) -> Tiling | None:
     """The largest tiles that give most multiprocessors work, unless their last round would leave many idle."""
     for tiling in LARGEST_FIRST:
         rounds = cdiv(min(rows, WARMED_ROWS), tiling.rows) * cdiv(outputs, tiling.outputs) / multiprocessors()
-        if rounds > MOST and tiling.rows < rows + 64:
+        if rounds > BUSY_SHARE and tiling.rows < rows + 64:
             break
     return tiling if rows <= 128 or rounds <= 1 or rounds >= 0.9 * ceil(rounds) else None
 
