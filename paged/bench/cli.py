@@ -26,7 +26,7 @@ def engine(
     model: str = "qwen3-0.6b",
     *,
     workload: list[Name] | None = None,
-    peer: list[Literal["vllm", "transformers"]] | None = None,
+    peer: list[Literal["vllm", "sglang", "transformers"]] | None = None,
     peer_python: str = sys.executable,
     runs: Annotated[int, POSITIVE] = 3,
     top_k: Annotated[int, POSITIVE] | None = None,
@@ -42,7 +42,7 @@ def engine(
         llama-3.1-8b-int4, qwen3.5-35b-a3b-fp8, gpt-oss-20b, gemma-4-26b-a4b, qwen3-embedding-0.6b.
     workload: Default: the first four on a GPU, short and short16 on a CPU, and embed for a model that embeds.
     peer: Another engine to time in the same run, with its own defaults. It shares the dtype, sampling and
-        context; vLLM also the quantization and --tensor-parallel-size.
+        context; vLLM and SGLang also the quantization and --tensor-parallel-size.
     peer_python: The Python that has the peers installed.
     runs: How often to run each workload. The median is shown.
     top_k: Sample with this top-k.

@@ -15,6 +15,7 @@ from typing import Any
 
 Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]  # returns the output lengths: 0 to embed
 ROUTER = re.compile(r"\.((mlp|block_sparse_moe)\.gate|router|router\.proj)\.weight$")  # as vLLM names it
+SGLANG_SPARE = 16  # positions, since it refuses a request that comes near the end of its context
 GAINS = "layernorm.weight", "q_norm.weight", "k_norm.weight", "layer_scalar", "router.scale"
 
 
@@ -79,6 +80,42 @@ def vllm(folder: str, config: dict[str, Any]) -> Generate:
     return generate
 
 
+def sglang(folder: str, config: dict[str, Any]) -> Generate:
+    from sglang import Engine
+
+    alike = {name: config[name] for name in ("dtype", "load_format", "quantization")}
+    alike |= {"tp_size": config["tensor_parallel_size"], "context_length": config["max_model_len"] + SGLANG_SPARE}
+    shape = json.loads(Path(folder, "config.json").read_text("utf-8"))
+    routes_at_random = config["load_format"] == "dummy" and any("experts" in key for key in shape)
+    if routes_at_random and shape["model_type"] != "qwen3_moe":
+        sys.exit("with random weights, SGLang's routing can be evened out only for Qwen3's experts")
+    engine = Engine(model_path=folder, skip_tokenizer_init=True, **alike)
+    if routes_at_random:
+        is_updated, reason = engine.update_weights_from_tensor(even_routing(shape))
+        if not is_updated:
+            sys.exit(reason)
+
+    def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
+        params = [{"max_new_tokens": length, "ignore_eos": True} | sampling for length in lengths]
+        done = engine.generate(input_ids=prompts, sampling_params=params)
+        return [result["meta_info"]["completion_tokens"] for result in done]
+
+    return generate
+
+
+def even_routing(shape: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Weights by their names in a Qwen3 checkpoint. Without them, SGLang's tokens would all choose the same experts."""
+    import torch
+
+    hidden = shape["hidden_size"]
+    with torch.device("cuda"):
+        weights = {"model.embed_tokens.weight": torch.randn(shape["vocab_size"], hidden, dtype=torch.bfloat16)}
+        for layer in range(shape["num_hidden_layers"]):
+            weights[f"model.layers.{layer}.mlp.gate.weight"] = torch.randn(shape["num_experts"], hidden) / hidden**0.5
+            weights[f"model.layers.{layer}.post_attention_layernorm.weight"] = torch.ones(hidden)
+    return list(weights.items())
+
+
 def transformers(folder: str, config: dict[str, Any]) -> Generate:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -108,7 +145,7 @@ def main() -> None:
     os.dup2(2, 1)  # whatever the engine prints is no answer
     os.register_at_fork(after_in_child=answers.close)  # or a child that outlived this process would hide its death
     name, folder, config = json.loads(sys.stdin.readline())
-    generate = {"paged": paged, "vllm": vllm, "transformers": transformers}[name](folder, config)
+    generate = {"paged": paged, "vllm": vllm, "sglang": sglang, "transformers": transformers}[name](folder, config)
     for line in sys.stdin:
         prompts, lengths, sampling = json.loads(line)
         start = time.perf_counter()
