@@ -91,7 +91,9 @@ def sglang(folder: str, config: dict[str, Any]) -> Generate:
         sys.exit("with random weights, SGLang's routing can be evened out only for Qwen3's experts")
     engine = Engine(model_path=folder, skip_tokenizer_init=True, **alike)
     if routes_at_random:
+        engine.begin_weight_update()
         is_updated, reason = engine.update_weights_from_tensor(even_routing(shape))
+        engine.end_weight_update()
         if not is_updated:
             sys.exit(reason)
 

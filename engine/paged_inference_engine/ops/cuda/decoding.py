@@ -46,7 +46,10 @@ def multiply_decoded(
         elif weight.scales is None:
             sums = tl.dot(load_codes(weight, rows, done, INPUTS, DEPTH), values.T, sums)
         else:
-            scales = load_scales(weight, rows, done, INPUTS, DEPTH).reshape(OUTPUTS, 1)
+            if weight.block_scales is not None:  # a scale for each row would be 3% more to read
+                scales = tl.load(weight.block_scales + rows // 128 * (INPUTS // 128) + first_step + step)
+            else:
+                scales = load_scales(weight, rows, done, INPUTS, DEPTH).reshape(OUTPUTS, 1)
             sums += tl.dot(load_codes(weight, rows, done, INPUTS, DEPTH), values.T) * scales
     out = sums.T.reshape(x_rows.shape[0], OUTPUTS // 16, 2, 8).permute(0, 2, 1, 3).reshape(x_rows.shape[0], OUTPUTS)
     if x_scales is not None:

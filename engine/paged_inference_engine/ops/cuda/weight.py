@@ -72,10 +72,10 @@ def prepare(weight: Weight, code: Code) -> Matrix:
 
 
 def _block_scales(weight: Weight) -> Tensor | None:
-    scales, in_blocks = weight.scales, (weight.format, weight.group, weight.codes.dim()) == ("fp8", 128, 2)
+    scales, in_blocks = weight.scales, (weight.format, weight.group) == ("fp8", 128)
     if scales is None or not in_blocks or architecture() != 90 or weight.outputs % 128 or weight.inputs % 512:
         return None
-    by_block = scales.unflatten(0, (-1, 128))
+    by_block = scales.reshape(-1, 128, scales.shape[-1])
     uniform = weight.row_scales is None and bool((by_block == by_block[:, :1]).all())
     return by_block[:, 0].float().contiguous() if uniform else None
 
