@@ -96,40 +96,41 @@ def _load_chosen(weight, stack_rows, done, inside, INPUTS: tl.constexpr):
 
 @triton.jit
 def grouped(
-    x, x_scales, weight, descriptor, groups, result, routing, UP: tl.constexpr,
+    x, x_scales, weight, descriptor, groups, result, routing, UP: tl.constexpr, SERIES: tl.constexpr,
     INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """One tile of pairs times some outputs of its expert. With a TMA `descriptor` of the weight, that reads it.
+    """One tile of pairs times a SERIES of tiles of its expert's outputs. A TMA `descriptor` may read the weight.
 
     Going up, it gathers the batch's rows and leaves its result in tiles. Going down, it reads those tiles and leaves a
     row for each pair. So sorting copies nothing.
     """
     HALVES: tl.constexpr = 2 if UP else 1
-    ACROSS: tl.constexpr = (HALVES * result.COLUMNS + OUTPUTS - 1) // OUTPUTS
+    ACROSS: tl.constexpr = (HALVES * result.COLUMNS + OUTPUTS - 1) // OUTPUTS // SERIES
     tile, row = tl.program_id(0) // ACROSS, tl.arange(0, ROWS)[:, None]
-    first_column, weight_rows = tile_outputs(tl.program_id(0) % ACROSS, result, OUTPUTS)
     await_inputs(OVERLAP)
     used, expert, size = tl.load(groups.used), tl.load(groups.experts + tile), tl.load(groups.sizes + tile)
     if tile >= used:
         return
     place, live = tile * ROWS + row, row < size
     pair = tl.load(groups.pairs + place, live, 0)
-    stack_rows = expert * HALVES * result.COLUMNS + weight_rows
     x_rows = pair // routing.CHOSEN if UP else place
-    if weight.FORMAT != "float":
-        out = multiply_decoded(x, x_scales, x_rows, live, weight, stack_rows, 0, INPUTS, INPUTS, DEPTH)
-    else:
-        x_starts, sums = x + x_rows.to(tl.int64) * INPUTS, empty_sums(ROWS, OUTPUTS)
-        for done in range(0, INPUTS, DEPTH):
-            inputs = done + tl.arange(0, DEPTH)[None, :]
-            values = tl.load(x_starts + inputs, live & (inputs < INPUTS) if INPUTS % DEPTH else live, 0.0)
-            if descriptor is not None:
-                weights = descriptor.load([expert * HALVES, first_column, done]).reshape(OUTPUTS, DEPTH)
-            else:
-                weights = load_codes(weight, stack_rows.to(tl.int64)[:, None], done, INPUTS, DEPTH)
-            sums = add_product(sums, values, weights)
-        out = by_rows(sums, ROWS)
-    store_tile(out, result, place if UP else pair, live, first_column, stack_rows)
+    for index in tl.range(SERIES, flatten=SERIES > 1):
+        first_column, weight_rows = tile_outputs(tl.program_id(0) % ACROSS * SERIES + index, result, OUTPUTS)
+        stack_rows = expert * HALVES * result.COLUMNS + weight_rows
+        if weight.FORMAT != "float":
+            out = multiply_decoded(x, x_scales, x_rows, live, weight, stack_rows, 0, INPUTS, INPUTS, DEPTH)
+        else:
+            x_starts, sums = x + x_rows.to(tl.int64) * INPUTS, empty_sums(ROWS, OUTPUTS)
+            for done in range(0, INPUTS, DEPTH):
+                inputs = done + tl.arange(0, DEPTH)[None, :]
+                values = tl.load(x_starts + inputs, live & (inputs < INPUTS) if INPUTS % DEPTH else live, 0.0)
+                if descriptor is not None:
+                    weights = descriptor.load([expert * HALVES, first_column, done]).reshape(OUTPUTS, DEPTH)
+                else:
+                    weights = load_codes(weight, stack_rows.to(tl.int64)[:, None], done, INPUTS, DEPTH)
+                sums = add_product(sums, values, weights)
+            out = by_rows(sums, ROWS)
+        store_tile(out, result, place if UP else pair, live, first_column, stack_rows)
 
 
 @triton.jit

@@ -71,6 +71,7 @@ def _mix_batch(
     wide, by_pair = x.new_empty(groups.pairs.numel(), width), x.new_empty(pairs, hidden)
     activated = result_in(wide, bias=experts.up_bias, activation=experts.activation)
     _multiply(x, experts.up, activated, groups, routing, tiling, up=True)
+    tiling = tilings.for_groups_down(tiling, experts.down)
     _multiply(wide, experts.down, result_in(by_pair, bias=experts.down_bias), groups, routing, tiling, up=False)
     launch(
         combine, grid=(cdiv(hidden, COMBINED), len(x)), num_warps=2,
@@ -82,7 +83,7 @@ def _route(
     x: Tensor, experts: Experts[Matrix], slots: Tensor | None, routing: Routing, tile_rows: int
 ) -> tuple[Choices, Groups]:
     (rows, hidden), count = x.shape, len(experts.router)
-    tiling = tilings.for_router(tile_rows, x.itemsize)
+    tiling = tilings.for_router(rows, count, tile_rows, x.itemsize)
     run, pairs = tiling.rows, rows * routing.CHOSEN.value
     runs, tiles = cdiv(rows, run), pairs // tile_rows + min(count, pairs)  # each expert's last may be partly empty
 
@@ -113,11 +114,11 @@ def _multiply(
     if weight.is_fp8_in_blocks and multiplies_in_fp8(x, weight):
         x, x_scales = normalize_to_fp8(x, None)
     launch(
-        grouped, grid=(len(groups.experts) * cdiv(outputs, tiling.outputs),),
+        grouped, grid=(len(groups.experts) * cdiv(outputs, tiling.outputs) // tiling.series,),
         num_warps=tiling.warps, num_stages=tiling.stages,
         descriptor=describe_weight(weight.codes, result, tiling) if by_tma else None,
         x=x, x_scales=x_scales, weight=weight, groups=groups, result=result, routing=routing, UP=up,
-        INPUTS=inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+        INPUTS=inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth, SERIES=tiling.series,
     )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ The choices are the fastest found for the benchmark's shapes: on an H100, and on
 weight. Time a one-row tiling inside its model, since kernels overlap: alone, another often wins.
 """
 
-from math import ceil
+from math import ceil, gcd
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     stages: int = 1
     persistent: bool = False
     shares: int = 1  # programs that divide the inputs
+    series: int = 1  # tiles side by side that one program takes in turn
 
 
 # For `many_rows`. They take up to 200 KB of shared memory.
@@ -172,8 +173,17 @@ def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Til
     return Tiling(rows=128, outputs=256 if is_plain else 128, depth=64, warps=8, stages=4)
 
 
-def for_router(tile_rows: int, itemsize: int) -> Tiling:
+def for_groups_down(tiling: Tiling, weight: Matrix) -> Tiling:
+    """With so few inputs, a program that had one tile would spend most of its time starting."""
+    if weight.is_fp8_in_blocks and tiling.rows == 64 and weight.codes.shape[-1] <= 512 and architecture() in (0, 90):
+        return tiling._replace(stages=4, series=gcd(cdiv(weight.outputs, tiling.outputs), 8))
+    return tiling
+
+
+def for_router(rows: int, experts: int, tile_rows: int, itemsize: int) -> Tiling:
     """Its rows are also the length of a run."""
     if tile_rows <= 32:
-        return Tiling(rows=16, outputs=16, depth=512 // itemsize, warps=4, stages=4)
+        too_many = cdiv(rows, 16) * cdiv(experts, 16) > multiprocessors()  # of the smallest tiles
+        outputs = 64 if too_many and architecture() == 90 else 16
+        return Tiling(rows=16, outputs=outputs, depth=512 // itemsize, warps=4, stages=4)
     return Tiling(rows=64, outputs=64, depth=64, warps=4, stages=4)

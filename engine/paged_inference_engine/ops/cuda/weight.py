@@ -29,7 +29,7 @@ class Matrix(NamedTuple):
     scales: Tensor | None  # a row is padded to whole words, since Triton prefetches nothing narrower
     zeros: Tensor | None  # likewise
     row_scales: Tensor | None
-    block_scales: Tensor | None  # of fp8 in whole blocks of 128 by 128, as cuBLAS takes them
+    block_scales: Tensor | None  # of fp8 in whole blocks of 128 by 128, one for each
     FORMAT: tl.constexpr
     GROUP: tl.constexpr
 
