@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -22,6 +23,7 @@ from tests.engine.kernel_cases import (
     delta_case,
     experts_case,
     far_case,
+    in_whole_blocks,
     ints,
     norm,
     pick_case,
@@ -136,8 +138,8 @@ def formats():
     wide_x, wide = experts_case(BF16, 1, count=16, chosen=8, hidden=4096, width=256)
     wide = replace(wide, up=quantized("fp8-blocks", 16, 512, 4096), down=quantized("fp8-blocks", 16, 4096, 256))
     cuda.mix(wide_x, prepared(wide, cuda), norm=norm(4096, BF16), slots=None, add_to=None)
-    for kind in "mxfp4", "fp8-blocks":
-        packed = replace(mixture, up=quantized(kind, 8, 1024, 512), down=quantized(kind, 8, 512, 512))
+    for draw in partial(quantized, "mxfp4"), partial(quantized, "fp8-blocks"), in_whole_blocks:
+        packed = replace(mixture, up=draw(8, 1024, 512), down=draw(8, 512, 512))
         for rows in 1, 16, 512:
             cuda.mix(x.repeat(rows, 1), prepared(packed, cuda), norm=norm(512, BF16), slots=None, add_to=None)
 

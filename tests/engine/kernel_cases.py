@@ -104,6 +104,13 @@ def quantized(kind, *shape):
     }[kind]
 
 
+def in_whole_blocks(*shape):
+    """FP8 as it is published, with a scale for each 128 rows by 128 inputs. The scales lie far apart."""
+    weight = quantized("fp8-blocks", *shape)
+    scales = weight.scales[..., ::128, :] * 2 ** (2 * torch.rand_like(weight.scales[..., ::128, :]) - 1)
+    return Weight(weight.codes, "fp8", weight.group, scales.repeat_interleave(128, -2))
+
+
 def adapt_case(dtype, rows, inputs, outputs, count=11, rank=16):
     """`outputs` are each fused matrix's. Rows take adapters in runs, and some take none."""
     low_rank = LowRank(

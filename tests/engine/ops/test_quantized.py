@@ -9,7 +9,17 @@ import torch
 from paged_inference_engine.ops import cpu, reference
 from paged_inference_engine.ops.records import Linear
 from paged_inference_engine.ops.weight import Weight
-from tests.engine.kernel_cases import QUANTIZED, assert_near, experts_case, in_fp8, moved, norm, prepared, quantized
+from tests.engine.kernel_cases import (
+    QUANTIZED,
+    assert_near,
+    experts_case,
+    in_fp8,
+    in_whole_blocks,
+    moved,
+    norm,
+    prepared,
+    quantized,
+)
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
@@ -73,6 +83,26 @@ def test_mix(tuned, half, kind):
         actual = ops.mix(x.to(device), ours, **moved(options, device))
         rounds_to_fp8 = device == "cuda" and kind == "fp8-blocks" and rows > 1
         assert_near(actual, reference.mix(x, prepared(experts, reference), **options), 0.1 if rounds_to_fp8 else 0.04)
+
+
+@pytest.mark.parametrize("rows", [5, pytest.param(80, marks=pytest.mark.slow)])
+def test_mix_reads_one_scale_for_a_whole_block(device, half, monkeypatch, rows):
+    """It gives what the same scales give when each row has its own."""
+    if device == "cpu":  # as on an sm_90 in bfloat16
+        monkeypatch.setattr(import_module(f"{kernels.__name__}.weight"), "architecture", lambda: 90)
+        monkeypatch.setattr(import_module(f"{kernels.__name__}.experts"), "multiplies_in_fp8", lambda *_: True)
+    x, experts = experts_case(getattr(torch, half), rows, count=3, chosen=2, hidden=512, width=512)
+    experts = dataclasses.replace(experts, up=in_whole_blocks(3, 1024, 512), down=in_whole_blocks(3, 512, 512))
+    options = {"norm": norm(512, x.dtype), "slots": None, "add_to": None}
+    expected = reference.mix(x, prepared(experts, reference), **options)
+    x, options, by_block = x.to(device), moved(options, device), prepared(moved(experts, device), kernels)
+    assert device != "cpu" or (by_block.up.block_scales is not None and by_block.down.block_scales is not None)
+    by_row = dataclasses.replace(
+        by_block, up=by_block.up._replace(block_scales=None), down=by_block.down._replace(block_scales=None)
+    )
+    actual = kernels.mix(x, by_block, **options)
+    assert_near(actual, kernels.mix(x, by_row, **options).cpu(), 0.01)
+    assert (actual.cpu() - expected).norm() < 0.15 * expected.norm()  # the activations were rounded to fp8 twice
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
