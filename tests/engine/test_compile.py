@@ -14,7 +14,7 @@ kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton 
 MAY_SPILL = {"delta_scan": 96, "delta_solve": 64}
 
 
-@pytest.mark.parametrize(("arch", "kilobytes"), [(80, 163), (89, 99), (90, 227)])
+@pytest.mark.parametrize(("arch", "kilobytes"), [(80, 163), (89, 99), (90, 227), (120, 99)])
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_kernels_compile(arch, kilobytes):
@@ -33,4 +33,4 @@ def test_kernels_compile(arch, kilobytes):
     missed = set(re.findall(r"  (?:launch|_launch_tiles)\(\s*(?!kernel,)(\w+),", source)) ^ {
         kernel["name"] for kernel in compiled
     }
-    assert missed == (set() if arch == 90 else {"many_rows", "turn_queries", "gather"})
+    assert missed == (set() if arch == 90 else {"many_rows", "gather"} | ({"turn_queries"} if arch < 90 else set()))

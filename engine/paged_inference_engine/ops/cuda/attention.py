@@ -236,7 +236,7 @@ def _decode_tiling(layer: _Layer, rows: int, independent: bool) -> Tiling:
     head_bytes = dim * itemsize
     few = independent and rows <= 4
     # One large program for each multiprocessor. Smaller ones crowd onto those that the product before has left idle.
-    if hopper() and itemsize == 2 and not int8:
+    if architecture() == 90 and itemsize == 2 and not int8:
         if dim == 512:
             return Tiling(keys=32, warps=4, stages=5, programs=128)
         if dim == 256 and few:
