@@ -1,7 +1,8 @@
 """The operations in Triton. In a kernel, a name in capitals is fixed when it is compiled."""
 
 from .adapters import adapted
-from .attention import attend, tile_rows
+from .attention import attend
+from .attention_tilings import tile_rows
 from .delta import recall
 from .experts import mix
 from .linear import linear

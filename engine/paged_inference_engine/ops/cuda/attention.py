@@ -1,4 +1,4 @@
-"""Chooses and launches the attention kernels for a batch. The tilings are the fastest found on an H100."""
+"""Chooses and launches the attention kernels for a batch."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,26 +11,16 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..records import KV, Attention, Batch, Norm, Shared
 from .attention_loop import PART_TAIL
+from .attention_tilings import HeadSize, for_decodes, for_prompts, most_queries, rows_with
 from .decode import MOST_SPLITS, SPLIT_ROWS, decode, merge
 from .far import attend_far
 from .kv import Cache, Heads, Turn, store, turn_queries
-from .launch import architecture, hopper, launch
+from .launch import hopper, launch
 from .prefill import prefill
 from .shared import Prefixes, shared_prefix
 
-PREFILL_TILE = 64  # queries. With heads of 128, twice as many are 10% slower
-WIDE_TILE = 128
 TURNED_VALUES = 2048  # for each program
 LONG_WINDOW = 512  # positions. Within a shorter one, attention is too quick to repay a pass over the queries
-
-
-class Tiling(NamedTuple):
-    keys: int  # positions at a time
-    warps: int
-    stages: int  # looking up the block takes half of them
-    programs: int = 0  # how many decoding programs it takes to saturate memory
-    trim: bool = False  # read nothing past a context's end: 3% faster for 256 sequences, 1.5% slower for 16
-    queries: int = PREFILL_TILE  # of a prompt, unless `_most_queries` is lower
 
 
 class _Layer(NamedTuple):
@@ -49,25 +39,15 @@ class _Layer(NamedTuple):
         return self.heads.PADDED_DIM.value
 
     @property
+    def head_size(self) -> HeadSize:
+        return HeadSize(padded_dim=self.padded_dim, itemsize=self.qkv.itemsize, int8=self.cache.scales is not None)
+
+    @property
     def padded_group(self) -> int:
         return next_power_of_2(self.attention.heads // self.attention.kv_heads)
 
     def new_parts(self, *shape: int) -> Tensor:
         return self.qkv.new_empty(*shape, self.padded_dim + PART_TAIL.value, dtype=torch.float32)
-
-
-def tile_rows(attention: Attention) -> int:
-    return _rows_with(_most_queries(attention), attention)
-
-
-def _rows_with(queries: int, attention: Attention) -> int:
-    return max(1, queries // (attention.heads // attention.kv_heads))
-
-
-def _most_queries(attention: Attention) -> int:
-    if attention.dim > 256:  # as the registers allow
-        return PREFILL_TILE // 2
-    return WIDE_TILE if attention.dim > 128 and architecture() == 90 else PREFILL_TILE
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
@@ -126,9 +106,9 @@ def _with_queries_turned(layer: _Layer, batch: Batch) -> _Layer:
 
 def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **arguments: object) -> None:
     """A kernel whose programs each take several rows, for one KV head."""
-    tiling, cache_rows = _prefill_tiling(layer), layer.cache.data.view(-1, layer.attention.dim)
-    keys, queries = min(tiling.keys, layer.cache.BLOCK_SIZE.value), min(tiling.queries, _most_queries(layer.attention))
-    pieces = cdiv(batch.tile_rows, _rows_with(queries, layer.attention))
+    tiling, cache_rows = for_prompts(layer.head_size), layer.cache.data.view(-1, layer.attention.dim)
+    keys, queries = min(tiling.keys, layer.cache.BLOCK_SIZE.value), min(tiling.queries, most_queries(layer.attention))
+    pieces = cdiv(batch.tile_rows, rows_with(queries, layer.attention))
     by_tma = hopper() and layer.padded_dim <= 256
     launch(
         kernel, grid=(layer.attention.kv_heads, count, pieces), num_warps=tiling.warps, num_stages=tiling.stages,
@@ -160,7 +140,7 @@ def _attend_shared(layer: _Layer, batch: Batch, shared: Shared) -> Prefixes:
 
 def _attend_decodes(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> None:
     rows, attention = len(batch.decodes), layer.attention
-    tiling = _decode_tiling(layer, rows, batch.independent)
+    tiling = for_decodes(layer.head_size, kv_heads=attention.kv_heads, rows=rows, independent=batch.independent)
     keys, pieces = min(tiling.keys, layer.cache.BLOCK_SIZE.value), cdiv(tiling.programs, attention.kv_heads)
     split_rows, all_pieces = min(rows, SPLIT_ROWS.value), min(rows + pieces, rows * MOST_SPLITS.value)
     parts = layer.new_parts(split_rows, attention.heads, MOST_SPLITS.value)
@@ -215,40 +195,3 @@ def _cache(kv: KV, batch: Batch) -> Cache:
 def _turn(norm: Norm | None, rope: Tensor | None, position_scales: Tensor | None) -> Turn:
     gain, eps = (norm.gain, norm.eps) if norm else (None, 0.0)
     return Turn(gain=gain, eps=eps, rope=rope, position_scales=position_scales)
-
-
-def _prefill_tiling(layer: _Layer) -> Tiling:
-    dim, itemsize, int8 = layer.padded_dim, layer.qkv.itemsize, layer.cache.scales is not None
-    head_bytes = dim * itemsize
-    if (dim, itemsize) == (256, 2) and architecture() == 90 and not int8:  # later cards may lack the shared memory
-        return Tiling(keys=64, warps=8, stages=3, queries=WIDE_TILE)
-    if (dim, itemsize) == (256, 2) and hopper() and not int8:
-        return Tiling(keys=32, warps=4, stages=3)
-    if (dim, itemsize) == (512, 2) and hopper() and not int8:
-        return Tiling(keys=32, warps=4, stages=2)
-    if head_bytes > 256:
-        return Tiling(keys=16, warps=4, stages=1)
-    return Tiling(keys=64, warps=4, stages=5 if head_bytes == 256 and hopper() and not int8 else 2)
-
-
-def _decode_tiling(layer: _Layer, rows: int, independent: bool) -> Tiling:
-    dim, itemsize, int8 = layer.padded_dim, layer.qkv.itemsize, layer.cache.scales is not None
-    head_bytes = dim * itemsize
-    few = independent and rows <= 4
-    # One large program for each multiprocessor. Smaller ones crowd onto those that the product before has left idle.
-    if architecture() == 90 and itemsize == 2 and not int8:
-        if dim == 512:
-            return Tiling(keys=32, warps=4, stages=5, programs=128)
-        if dim == 256 and few:
-            return Tiling(keys=64, warps=4, stages=5, programs=128)
-        if dim == 128 and independent and 1 < rows <= 128 // layer.attention.kv_heads:
-            return Tiling(keys=64, warps=4, stages=9, programs=128)
-    if (dim, itemsize) == (256, 2) and not (few or int8):
-        return Tiling(keys=32, warps=2, stages=5, programs=128, trim=True)
-    if head_bytes > 256:
-        return Tiling(keys=16, warps=4, stages=2, programs=256)
-    if few:  # latency counts, not bandwidth
-        return Tiling(keys=64, warps=2, stages=2, programs=256)
-    if int8:
-        return Tiling(keys=64, warps=1, stages=2, programs=1024)
-    return Tiling(keys=32, warps=1, stages=5, programs=128 if head_bytes == 256 else 256, trim=True)
