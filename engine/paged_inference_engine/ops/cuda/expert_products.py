@@ -120,17 +120,28 @@ def grouped(
         if weight.FORMAT != "float":
             out = multiply_decoded(x, x_scales, x_rows, live, weight, stack_rows, 0, INPUTS, INPUTS, DEPTH)
         else:
-            x_starts, sums = x + x_rows.to(tl.int64) * INPUTS, empty_sums(ROWS, OUTPUTS)
-            for done in range(0, INPUTS, DEPTH):
-                inputs = done + tl.arange(0, DEPTH)[None, :]
-                values = tl.load(x_starts + inputs, live & (inputs < INPUTS) if INPUTS % DEPTH else live, 0.0)
-                if descriptor is not None:
-                    weights = descriptor.load([expert * HALVES, first_column, done]).reshape(OUTPUTS, DEPTH)
-                else:
-                    weights = load_codes(weight, stack_rows.to(tl.int64)[:, None], done, INPUTS, DEPTH)
-                sums = add_product(sums, values, weights)
-            out = by_rows(sums, ROWS)
+            first_tile = expert * HALVES, first_column
+            out = _multiply_floats(x, x_rows, live, weight, stack_rows, descriptor, first_tile, INPUTS, DEPTH)
         store_tile(out, result, place if UP else pair, live, first_column, stack_rows)
+
+
+@triton.jit
+def _multiply_floats(
+    x, x_rows, live, weight, stack_rows, descriptor, first_tile, INPUTS: tl.constexpr, DEPTH: tl.constexpr
+):
+    """[rows, outputs]. A `descriptor` finds the `stack_rows` by `first_tile`: their matrix, and a row of it."""
+    ROWS: tl.constexpr = x_rows.shape[0]
+    OUTPUTS: tl.constexpr = stack_rows.shape[0]
+    x_starts, sums = x + x_rows.to(tl.int64) * INPUTS, empty_sums(ROWS, OUTPUTS)
+    for done in range(0, INPUTS, DEPTH):
+        inputs = done + tl.arange(0, DEPTH)[None, :]
+        values = tl.load(x_starts + inputs, live & (inputs < INPUTS) if INPUTS % DEPTH else live, 0.0)
+        if descriptor is not None:
+            weights = descriptor.load([first_tile[0], first_tile[1], done]).reshape(OUTPUTS, DEPTH)
+        else:
+            weights = load_codes(weight, stack_rows.to(tl.int64)[:, None], done, INPUTS, DEPTH)
+        sums = add_product(sums, values, weights)
+    return by_rows(sums, ROWS)
 
 
 @triton.jit
