@@ -6,6 +6,7 @@ with serve(model_folder, "--dtype", "float32") as server:
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -25,10 +26,17 @@ FAKE_ENGINE = Path(__file__).parent / "fake_engine"
 OURS = ("PAGED_", "S3_", "VLLM_", "OTEL_")  # variables that a server reads
 HTTP = httpx.Client(timeout=60, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0), trust_env=False)
 
+# From 32,768 up, the system chooses ports itself: it repeats them, and may give one away before its server has started.
+PORTS = range(20_000, 32_768)
+UNUSED_PORTS = iter(random.Random().sample(PORTS, len(PORTS)))  # shuffled, since another run may share the machine
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that nothing listens on, and that no other caller gets."""
+    for port in UNUSED_PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError(f"no port of {PORTS} is left")
 
 
 def free_endpoint():
@@ -85,6 +93,8 @@ class Paged:
         return self
 
     def __exit__(self, failed, *_):
+        if not self._log.exists():  # a failed `wait_ready` has cleaned up
+            return
         if failed:
             print(self.log[-5000:])
         self.kill()

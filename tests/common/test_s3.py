@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import pairwise
 from pathlib import Path
@@ -21,6 +21,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from paged_common.model_files import INDEX, fetch_model
 from paged_inference_engine import SetupError
+from tests.servers import free_port
 
 pytestmark = pytest.mark.tools
 
@@ -36,9 +37,8 @@ MODEL = SMALL_FILES | {
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    with ExitStack() as stack:
-        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-        ports = {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in names}
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = {name: free_port() for name in names}
     folder = tmp_path_factory.mktemp("weed")
     command = "weed server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -s3 -s3.port.iceberg=0"
     command += " -master.peers=none -master.volumeSizeLimitMB=128" + "".join(
