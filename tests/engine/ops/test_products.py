@@ -59,7 +59,7 @@ def test_linear(tuned, half, rows, inputs, norm_kind, activation, bias, add, sca
 
 @pytest.mark.parametrize(
     "tiling",
-    [tilings.UP_TO_16_ROWS, tilings.UP_TO_32_ROWS, tilings.UP_TO_64_ROWS[0], *tilings.LARGEST_FIRST],
+    sorted({tilings.UP_TO_16_ROWS, tilings.UP_TO_32_ROWS, *tilings.UP_TO_64_ROWS, *tilings.LARGEST_FIRST}),
     ids=lambda tiling: f"{tiling.rows}x{tiling.outputs}",
 )
 @pytest.mark.parametrize("activation", ["swiglu", "gelu", None])

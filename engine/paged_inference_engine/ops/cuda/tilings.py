@@ -30,15 +30,13 @@ class Tiling(NamedTuple):
 # For `many_rows`. They take up to 200 KB of shared memory.
 UP_TO_16_ROWS = Tiling(rows=16, outputs=64, depth=256, warps=4, stages=5)
 UP_TO_32_ROWS = Tiling(rows=32, outputs=64, depth=128, warps=4, stages=4)
-UP_TO_64_ROWS = (
-    Tiling(rows=64, outputs=32, depth=256, warps=4, stages=4),
-    Tiling(rows=64, outputs=64, depth=128, warps=4, stages=4),
-)
+SMALL_SQUARE = Tiling(rows=64, outputs=64, depth=128, warps=4, stages=4)
+UP_TO_64_ROWS = Tiling(rows=64, outputs=32, depth=256, warps=4, stages=4), SMALL_SQUARE
 LARGEST_FIRST = (
     Tiling(rows=128, outputs=256, depth=64, warps=8, stages=3, persistent=True),
     Tiling(rows=128, outputs=128, depth=64, warps=8, stages=5, persistent=True),
     Tiling(rows=64, outputs=128, depth=64, warps=4, stages=4),
-    Tiling(rows=64, outputs=64, depth=128, warps=4, stages=4),
+    SMALL_SQUARE,
 )
 # For `decoding_rows`.
 DECODING = (
