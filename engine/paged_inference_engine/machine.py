@@ -4,10 +4,12 @@ import torch
 
 from .api import EngineConfig, SetupError
 from .host_memory import GIB, total_memory
-from .model.spec import ModelSpec
+from .model.spec import ExpertsSpec, ModelSpec
 from .ops.cpu.packing import native_bfloat16
 from .settled import Precision, Settled
 
+GPU_STEP_ROWS = 8192
+EXPERT_ROWS = 512  # in a step. With fewer, reading an expert and padding its last tile take a share that shows
 WIDEST_GPU_HEAD = 512
 GPU_ALIGNMENT = 16  # values: in 8 bits, a row must still start at a multiple of 16 bytes
 
@@ -24,8 +26,7 @@ def settle(config: EngineConfig, spec: ModelSpec) -> Settled:
         _check_kernels(config, spec)
     _check_weights_fit(config, spec, gpu)
     context = config.max_model_len or spec.max_positions
-    # On a CPU a long step holds up every stream. A model that does not generate has none.
-    budget = config.max_num_batched_tokens or (8192 if gpu else 1024 if spec.summary else 256)
+    budget = config.max_num_batched_tokens or _step_rows(spec, gpu)
     chosen: dict[str, object] = {
         "device": "cuda" if gpu else "cpu",
         "dtype": _precision(config, spec, gpu),
@@ -41,6 +42,14 @@ def settle(config: EngineConfig, spec: ModelSpec) -> Settled:
     if spec.has_experts and "gpu_memory_utilization" not in config.model_fields_set:
         chosen["gpu_memory_utilization"] = 1.0
     return Settled.model_validate(config.model_dump(include=set(Settled.model_fields)) | chosen)
+
+
+def _step_rows(spec: ModelSpec, gpu: bool) -> int:
+    if not gpu:  # a long step holds up every stream. A model that does not generate has none
+        return 1024 if spec.summary else 256
+    experts = (part for part in spec.parts if isinstance(part, ExpertsSpec))
+    are_starved = any(GPU_STEP_ROWS * part.chosen / part.count < EXPERT_ROWS for part in experts)
+    return 2 * GPU_STEP_ROWS if are_starved else GPU_STEP_ROWS
 
 
 def _precision(config: EngineConfig, spec: ModelSpec, gpu: bool) -> Precision:

@@ -20,3 +20,8 @@ class Settled(EngineConfig):
     @property
     def itemsize(self) -> int:
         return 4 if self.dtype == "float32" else 2
+
+    @property
+    def state_interval(self) -> int:
+        """See `States`. A GPU waits for memory, and a CPU for arithmetic."""
+        return 4 if self.device == "cuda" else 1

@@ -63,7 +63,7 @@ def limit(workload: Workload, spec: ModelSpec, config: Settled, hardware: Hardwa
         head_size = attention.dim + 2 if config.kv_cache_dtype == "int8" else attention.dim * config.itemsize
         read += 2 * attention.kv_heads * head_size * _positions_read(workload, attention.window)
     state_bytes = sum(4 * delta.heads * delta.dim**2 for delta in spec.deltas)
-    read += 2 * state_bytes * sum(output - 1 for output in outputs)  # each is read, and written back
+    read += (1 + 1 / config.state_interval) * state_bytes * sum(output - 1 for output in outputs)  # and written back
 
     product = spec.weights_read(1) * (1 if config.quantization == "fp8" else 2)  # fp8 arithmetic is twice as fast
     flops = product * sum(prompt for prompt, _ in workload.sizes)

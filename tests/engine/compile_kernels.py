@@ -107,7 +107,7 @@ def far_past():
 
 
 def deltas():
-    cuda.recall(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)], slab_rows=256))
+    cuda.recall(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)], interval=4, slab_rows=256))
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9], [(0, 9)], turned=64, extras="norm gates"))
 
 

@@ -35,7 +35,17 @@ class FakeRunner:
     """
 
     def __init__(
-        self, rng=None, blocks=8, context=2048, seqs=4, budget=64, state_pages=0, rule=None, windows=None, **settings
+        self,
+        rng=None,
+        blocks=8,
+        context=2048,
+        seqs=4,
+        budget=64,
+        state_pages=0,
+        rule=None,
+        windows=None,
+        state_interval=1,
+        **settings,
     ):
         sizes = {"max_model_len": context, "max_num_seqs": seqs, "max_num_batched_tokens": budget}
         self.config = Settled(device="cpu", dtype="float32", block_size=BLOCK, **sizes, **settings)
@@ -49,7 +59,8 @@ class FakeRunner:
         self.reads_shared, self.gains_by_pacing = False, True
         self.rng, self.kv, self.tokens, self.tables = rng, {}, {}, defaultdict(list)
         self.result, self.rows = StepResult([], {}), 0
-        self.states, self.state_tables, self.previous_lengths = {}, {}, {}
+        self.states, self.state_tables, self.state_lengths = {}, {}, {}
+        self.state_interval = state_interval
 
     def place(self, slot, position):
         return self.tables[slot][position // BLOCK], position % BLOCK
@@ -89,6 +100,7 @@ class FakeRunner:
             self.states[page] = state
 
     def advance_state(self, slot, tokens, known, kept):
+        self.state_lengths[slot] = kept
         for index, page in enumerate(self.state_tables[slot]):
             assert known == 0 or self.states[page] == (index, hash((self.adapters[slot], *tokens[:known])))
             self.write_page(page, (index, hash((self.adapters[slot], *tokens[:kept]))))
@@ -116,7 +128,10 @@ class FakeRunner:
                 start = len(tokens) - 1
                 for _ in range(span.rows - 1):
                     tokens.append(next_token(tokens) if self.rng.random() < 0.7 else self.rng.randrange(VOCAB))
-                self.advance_state(span.slot, tokens, self.previous_lengths[span.slot], start + 1)
+                known = self.state_lengths[span.slot]
+                self.advance_state(
+                    span.slot, tokens, known, known if start + 1 - known < self.state_interval else start + 1
+                )
             else:
                 self.advance_state(span.slot, tokens, start, start + span.rows)
             for position in range(start, start + span.rows):
@@ -128,7 +143,6 @@ class FakeRunner:
         for span, (last, given) in zip(plan.spans, self.inputs, strict=True):
             seen = self.read_window(span, last, given) if self.windows else self.read(span.slot, last)
             tokens = self.tokens[span.slot]
-            self.previous_lengths[span.slot] = len(tokens)
             scores += [next_token(seen[:position]) for position in span.scored]
             if span.pooled:
                 earlier = self.sums[span.slot] if span.pooled.start > span.seq.pooled.start else []

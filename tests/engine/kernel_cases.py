@@ -192,7 +192,7 @@ def far_case(ops, dtype, heads, kv_heads, dim, chunks, **model):
     return qkv, attention, kv, batch
 
 
-def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0, slab_rows=20):
+def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0, interval=1, slab_rows=20):
     """`decodes` are (positions in the state, position, rows). Other layers' rows lie before and between this one's."""
     net = Delta(
         key_heads=key_heads,
@@ -203,14 +203,14 @@ def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0, sl
         decay_biases=torch.randn(heads),
         norm=norm(dim, dtype),
     )
-    recent, slabs, inputs_at = records.CONV_HISTORY + drafts, 3, (1 + heads) * dim + 7
+    recent, slabs, inputs_at = records.CONV_HISTORY + interval - 1 + drafts, 3, (1 + heads) * dim + 7
     pages = (inputs_at + heads * recent * records.INPUT_ROWS) // (slabs * slab_rows) + 1
     batch = batch_of([span[1:] for span in decodes], chunks, pages, 16, [span[0] for span in decodes])
     values = torch.randn(slabs, batch.state_pages.numel(), slab_rows, dim) / 4
     width = -(-(2 * (key_heads + heads) * dim + 2 * heads) // 16) * 16
     projected = torch.randn(len(batch.slots), width).to(dtype)
     projected[-1] = torch.nan
-    states = States(values=values, states_at=dim, inputs_at=inputs_at, recent=recent)
+    states = States(values=values, states_at=dim, inputs_at=inputs_at, recent=recent, interval=interval)
     for own_pages in batch.state_pages:  # heads that share Q and K have seen the same ones
         places = _places(states, own_pages, inputs_at, key_heads, heads // key_heads, recent, records.INPUT_ROWS)
         kept = values[places]
@@ -256,10 +256,12 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
     )
 
 
-def table_of(histories, width=64):
+def table_of(histories, width=64, state_interval=1):
     cells = torch.zeros(len(histories), records.HEADER + 8 + width, dtype=torch.int32)
     header, blocks, states, tokens = cells.tensor_split([records.HEADER, records.HEADER + 4, records.HEADER + 8], 1)
-    table = Table(header=header, blocks=blocks, windows=blocks, states=states, tokens=tokens)
+    table = Table(
+        header=header, blocks=blocks, windows=blocks, states=states, tokens=tokens, state_interval=state_interval
+    )
     for slot, history in enumerate(histories):
         table.header[slot, records.LENGTH] = len(history)
         table.tokens[slot, : len(history)] = ints(history)

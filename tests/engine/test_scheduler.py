@@ -60,6 +60,7 @@ def simulate(seed, state_pages, windowed):
         "speculative_tokens": rng.choice([0, 0, 1, 4, 15]),
         "enable_prefix_caching": rng.random() < 0.8,
         "state_pages": state_pages,
+        "state_interval": 1 + seed % 4,
     }
     if windowed:
         shape = {

@@ -68,8 +68,8 @@ class Ops(Protocol[Packed]):
     def recall(self, projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
         """Advance each span's state by its rows, and return what they recall, normed and gated: [rows, heads * dim].
 
-        A draft may be rejected, so the stored state takes in only the first row of a decode. The drafts' inputs are
-        kept, and the next step starts with those that were accepted. Padding rows store nothing.
+        A chunk writes its state. A decode first applies the kept inputs that the stored state lacks, and writes it, if
+        that is due, after its first row: a draft may be rejected. Padding rows store nothing.
         """
 
     def propose(self, table: Table, decodes: Tips) -> None:
@@ -88,7 +88,7 @@ class Ops(Protocol[Packed]):
     def append(self, table: Table, rows: Tips, tokens: Tensor) -> Tensor:
         """Add sampled tokens to their slots, for as long as the drafts foresaw them. Returns them, -1 if rejected.
 
-        A slot's length before them stays as its PREVIOUS_LENGTH.
+        A slot's length before them becomes its STATE_LENGTH, if `recall` has written its state in this step.
         """
 
 

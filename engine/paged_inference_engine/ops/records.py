@@ -11,7 +11,7 @@ Code = Literal["float", "fp8", "int8"]  # what a plain weight is to become
 Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only they look inside
 
 # The leading int32 columns of a slot's row. TEMPERATURE, TOP_P and MIN_P hold float32 bits.
-LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P, PREVIOUS_LENGTH, SECOND_TEXT = range(9)
+LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P, STATE_LENGTH, SECOND_TEXT = range(9)
 HEADER = 12  # a multiple of 16 bytes
 LONGEST_NGRAM = 8
 FAR_ROWS = 1024  # see `Far`
@@ -148,14 +148,16 @@ class KV:
 class States:
     """One delta net's memory. A sequence's rows are numbered through the slabs of its first page, then of the next.
 
-    Besides its state, a head keeps the inputs of recent tokens, each at its position modulo `recent`: the last
-    CONV_HISTORY that the state holds, and the drafts after them. Heads that share Q and K have a copy each.
+    Writing a state costs as much as reading it, so a decode writes it only once it is `interval` tokens behind. Besides
+    its state, a head keeps the inputs of recent tokens, each at its position modulo `recent`: the last CONV_HISTORY
+    that the state holds, and all after them, drafts included. Heads that share Q and K have a copy each.
     """
 
     values: Tensor  # float32 [slab, page, row, dim]
     states_at: int  # the first row of [head, channel of K], a multiple of `dim`
     inputs_at: int  # and of [head, recent, INPUT_ROWS]
     recent: int
+    interval: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -177,6 +179,7 @@ class Table:
     windows: Tensor  # see `Spread`
     states: Tensor  # the pages of the slot's recurrent state
     tokens: Tensor
+    state_interval: int  # see `States`
 
 
 @dataclass(frozen=True, slots=True)

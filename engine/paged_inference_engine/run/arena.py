@@ -85,11 +85,16 @@ class Arena:
         (heads, dim), *others = {(delta.heads // config.tensor_parallel_size, delta.dim) for delta in spec.deltas}
         assert not others, "rows have one size"
         values = self._slabs.view(torch.float32).unflatten(2, (-1, dim))
-        layers, recent = len(spec.deltas), CONV_HISTORY + config.speculative_tokens
+        layers, most_behind = len(spec.deltas), config.state_interval - 1
+        recent = CONV_HISTORY + most_behind + config.speculative_tokens
         state_rows, input_rows = heads * dim, heads * recent * INPUT_ROWS
         states = [
             States(
-                values=values, states_at=n * state_rows, inputs_at=layers * state_rows + n * input_rows, recent=recent
+                values=values,
+                states_at=n * state_rows,
+                inputs_at=layers * state_rows + n * input_rows,
+                recent=recent,
+                interval=config.state_interval,
             )
             for n in range(layers)
         ]

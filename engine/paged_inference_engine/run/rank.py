@@ -16,7 +16,7 @@ from ..model.decoder import Decoder
 from ..model.loader import Setup, load_decoder
 from ..model.spec import ModelSpec
 from ..ops.interface import ops_for
-from ..ops.records import FAR_ROWS, LENGTH, PREVIOUS_LENGTH, SECOND_TEXT, Batch, Far, FarRun, Shared, Tips
+from ..ops.records import FAR_ROWS, LENGTH, SECOND_TEXT, STATE_LENGTH, Batch, Far, FarRun, Shared, Tips
 from ..settled import Settled
 from .arena import Arena
 from .budget import count_blocks
@@ -82,7 +82,7 @@ class Rank:
             blocks=table.blocks,
             window_pages=table.windows,
             state_pages=table.states,
-            state_lengths=table.header[:, PREVIOUS_LENGTH],
+            state_lengths=table.header[:, STATE_LENGTH],
             lengths=table.header[:, LENGTH],
             second_texts=table.header[:, SECOND_TEXT],
             slots=fields.slots,

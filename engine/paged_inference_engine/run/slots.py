@@ -9,7 +9,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..api import Limits, Summary
-from ..ops.records import HEADER, LENGTH, MIN_P, SECOND_TEXT, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P, Table
+from ..ops.records import (
+    HEADER,
+    LENGTH,
+    MIN_P,
+    SECOND_TEXT,
+    SEED_HIGH,
+    SEED_LOW,
+    STATE_LENGTH,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    Table,
+)
 from ..schedule.plan import Plan
 from ..schedule.sequence import Sequence
 from ..settled import Settled
@@ -39,7 +51,14 @@ class SlotTable:
         self._cells = torch.zeros(config.max_num_seqs, self._width, dtype=torch.int32, device=device)
         edges = [HEADER, self._windows_at, self._states_at, self._tokens_at]
         header, full, windows, states, tokens = self._cells.tensor_split(edges, 1)
-        self.table = Table(header=header, blocks=full, windows=windows, states=states, tokens=tokens)
+        self.table = Table(
+            header=header,
+            blocks=full,
+            windows=windows,
+            states=states,
+            tokens=tokens,
+            state_interval=config.state_interval,
+        )
 
     def changes(self, plan: Plan) -> Changes | None:
         runs = [
@@ -63,7 +82,7 @@ class SlotTable:
     def _header(self, seq: Sequence) -> list[int]:
         sampling, header = seq.sampling, np.zeros(HEADER, np.int32)
         greedy = sampling.temperature < COLDEST or sampling.top_k == 1 or sampling.top_p == 0
-        header[LENGTH] = header[SECOND_TEXT] = len(seq.tokens)
+        header[LENGTH] = header[STATE_LENGTH] = header[SECOND_TEXT] = len(seq.tokens)
         if isinstance(summary := seq.request.pooling, Summary) and summary.second_text is not None:
             header[SECOND_TEXT] = summary.second_text
         header[TOP_K] = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0

@@ -29,10 +29,11 @@ def check_recall(ops, device, args, *, together=2):
     [
         {"decodes": [(70, 70, 1), (1, 1, 1), (2, 2, 1), (8, 8, 1), (9, 9, 1)]},
         {"decodes": [(70, 72, 3), (1, 1, 4), (1, 4, 1), (9, 9, 1)], "drafts": 3},
+        {"decodes": [(70, 70, 1), (1, 2, 3), (2, 4, 1), (8, 11, 3), (9, 14, 1)], "drafts": 2, "interval": 4},
         {"decodes": [(5, 5, 1)], "chunks": [(0, 70), (150, 2), (1, 1), (2, 9), (31, 50)]},
         {"chunks": [(9, 5), (0, 1)], "drafts": 2},
     ],
-    ids=["decodes", "drafts", "mixed", "chunks-beside-drafts"],
+    ids=["decodes", "drafts", "states-behind", "mixed", "chunks-beside-drafts"],
 )
 @pytest.mark.parametrize("exact", [False, True])
 def test_recall(tuned, half, spans, exact):
@@ -61,9 +62,11 @@ def test_recall_of_a_short_chunk_between_many_decodes_and_padding(tuned, half):
 
 
 def test_recall_at_full_size(gpu_only):
-    decodes = [(100 + 7 * row, 100 + 7 * row, 1) for row in range(20)]
+    decodes = [(100 + 7 * row, 100 + 7 * row + row % 4, 1) for row in range(20)]
     check_recall(
-        kernels, "cuda", delta_case(torch.bfloat16, 16, 32, 128, decodes, [(0, 300), (777, 100)], slab_rows=256)
+        kernels,
+        "cuda",
+        delta_case(torch.bfloat16, 16, 32, 128, decodes, [(0, 300), (777, 100)], interval=4, slab_rows=256),
     )
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from paged_inference_engine.ops import cpu, reference
+from paged_inference_engine.ops import cpu, records, reference
 from paged_inference_engine.ops.records import Tips
 from tests.engine.kernel_cases import (
     ints,
@@ -56,13 +56,14 @@ def test_propose_locate_and_append(device):
     sampled = ints([7, 7, 7, 1, 4, 8, 2, 2, 9, 6, 5, 6, *rng.choices(range(3), k=4)])
     results = []
     for ops, where in ((kernels, device), (reference, "cpu")):
-        table = moved(table_of(histories, 1600), where)
+        table = moved(table_of(histories, 1600, state_interval=4), where)
         ops.propose(table, moved(decodes, where))
         located = ops.locate(table, *moved((slots, positions, decodes), where))
         kept = ops.append(table, *moved((tips, sampled), where))
         results.append([tensor.tolist() for tensor in (*located, kept, table.header, table.tokens)])
     assert results[0] == results[1]
-    _, tokens, kept, *_ = results[0]
+    _, tokens, kept, headers, _ = results[0]
+    assert [header[records.STATE_LENGTH] for header in headers] == [0, 11, 4, 1500]
     assert tokens[16:] == [9, 0]
     assert tokens[4:12] == [3, 4, 9, 2, 6, 5, 6, 5]
     assert kept[:12] == [7, 7, 7, 1, 4, 8, -1, -1, 9, -1, -1, -1]

@@ -23,7 +23,7 @@ class _Group:
     slots: Tensor
     rows: slice
     known: Tensor  # [span]: positions that its state holds
-    pending: int  # accepted drafts, which come between those and its rows
+    pending: int  # tokens between those and its rows
     kept: int  # of the pending tokens and the rows, how many go into the stored state
 
 
@@ -47,7 +47,7 @@ def recall(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tenso
     gates = F.pad(gates.unflatten(1, (2, heads)).mT, (0, dim - 2))
     inputs = torch.cat([_by_head(qkv, net), gates[:, :, None]], 2)  # [row, head, INPUT_ROWS, dim]
     recalled = inputs.new_zeros(len(projected), heads, dim)
-    for group in _groups(batch):
+    for group in _groups(batch, states.interval):
         by_span = inputs[group.rows].unflatten(0, (len(group.slots), -1)).transpose(1, 2)
         pages = batch.state_pages[group.slots].long()
         recalled[group.rows] = _run(group, by_span, net, states, pages).transpose(1, 2).flatten(0, 1)
@@ -135,7 +135,7 @@ def _places(states: States, pages: Tensor, rows: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=1)
-def _groups(batch: Batch) -> list[_Group]:
+def _groups(batch: Batch, interval: int) -> list[_Group]:
     """All layers share them."""
     slots, positions, lengths = batch.slots.tolist(), batch.positions.tolist(), batch.state_lengths.tolist()
     decodes, spans = int((batch.decodes >= 0).sum()), []
@@ -143,7 +143,8 @@ def _groups(batch: Batch) -> list[_Group]:
         first, *others = span
         if slot >= 0:
             pending = positions[first] - lengths[slot] if first < decodes else 0
-            kept = pending + 1 if first < decodes else 1 + len(others)
+            decode_keeps = pending + 1 if pending + 1 >= interval else 0
+            kept = decode_keeps if first < decodes else 1 + len(others)
             spans.append((first, (1 + len(others), pending, kept)))
     groups = []
     for (rows, pending, kept), alike in groupby(spans, lambda span: span[1]):

@@ -94,4 +94,5 @@ def _memory(states: States, batch: Batch) -> Memory:
         SLABS=constexpr(slabs),
         SLAB_ROWS=constexpr(slab_rows),
         RECENT=constexpr(states.recent),
+        INTERVAL=constexpr(states.interval),
     )

@@ -37,6 +37,7 @@ class Memory(NamedTuple):
     SLABS: tl.constexpr
     SLAB_ROWS: tl.constexpr
     RECENT: tl.constexpr
+    INTERVAL: tl.constexpr
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The delta net for decodes. One program does all for one head of one span, so it reads and writes the state once."""
+"""The delta net for decodes. One program does all for one head of one span, so it reads the state once."""
 
 import triton
 import triton.language as tl
@@ -51,7 +51,7 @@ def delta_step(
     rate, bias = tl.load(net.decay_rates + head), tl.load(net.decay_biases + head)
     await_inputs(OVERLAP)
 
-    for ahead in range(known - position, span):  # accepted drafts, the newest token at 0, then new drafts
+    for ahead in range(known - position, span):  # what the state lacks, the newest token at 0, then new drafts
         its_row, at = row + ahead, position + ahead
         if ahead < 0:
             new = _earlier(memory, slot, inputs_at, head, at, net)
@@ -65,7 +65,8 @@ def delta_step(
         state += (tl.sigmoid(_gate(new, 0)) * (value - tl.sum(state * key, 0)))[None, :] * key
         if ahead == 0:
             tl.debug_barrier()  # every thread has read the inputs that are now overwritten
-            tl.store(stored, state)
+            if position + 1 - known >= memory.INTERVAL:
+                tl.store(stored, state)
         if ahead >= 0:
             tl.store(kept_inputs(memory, slot, inputs_at, head, at, kind, kind >= 0, net), new)
             recalled = tl.sum(state * _row(heads, QUERY)[:, None], 0, keep_dims=True) * net.DIM**-0.5

@@ -12,7 +12,7 @@ from ..records import Table, Tips
 from .launch import await_inputs, launch
 
 LENGTH, LONGEST_NGRAM = tl.constexpr(records.LENGTH), tl.constexpr(records.LONGEST_NGRAM)
-PREVIOUS_LENGTH = tl.constexpr(records.PREVIOUS_LENGTH)
+STATE_LENGTH = tl.constexpr(records.STATE_LENGTH)
 LOCATED = tl.constexpr(128)  # rows for each program
 MATCHED = tl.constexpr(1024)  # earlier positions at a time
 
@@ -57,19 +57,20 @@ def append(table: Table, rows: Tips, tokens: Tensor) -> Tensor:
     launch(
         _append, grid=(len(tokens),), num_warps=1,
         cells=cells_of(table), slots=rows.slots, ahead=rows.ahead, tokens=tokens, kept=kept,
+        STATE_INTERVAL=table.state_interval,
     )  # fmt: skip
     return kept
 
 
 @triton.jit
-def _append(cells, slots, ahead, tokens, kept, OVERLAP: tl.constexpr):
+def _append(cells, slots, ahead, tokens, kept, STATE_INTERVAL: tl.constexpr, OVERLAP: tl.constexpr):
     """The program of a span's first row walks the whole span."""
     row, rows = tl.program_id(0), tl.num_programs(0)
     await_inputs(OVERLAP)
     if tl.load(ahead + row) == 0:
         at = tl.load(slots + row).to(tl.int64) * cells.stride
         previous_length = tl.load(cells.header + at + LENGTH)
-        length = previous_length
+        length, behind = previous_length, previous_length - tl.load(cells.header + at + STATE_LENGTH)
         foreseen = row >= 0  # true, as a value that the loop can carry
         more = foreseen
         while more:
@@ -81,7 +82,7 @@ def _append(cells, slots, ahead, tokens, kept, OVERLAP: tl.constexpr):
             row += 1
             more = tl.load(ahead + row, row < rows, 0) > 0
         tl.store(cells.header + at + LENGTH, length)
-        tl.store(cells.header + at + PREVIOUS_LENGTH, previous_length)
+        tl.store(cells.header + at + STATE_LENGTH, previous_length, behind >= STATE_INTERVAL)
 
 
 def propose(table: Table, decodes: Tips) -> None:

@@ -21,6 +21,8 @@ def recall(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tenso
         first, decoding = min(rows), slot in batch.decodes.tolist()
         known = int(batch.state_lengths[slot]) if decoding else first  # positions that the state holds
         kept = first + 1 if decoding else max(rows) + 1  # and that it will hold
+        if decoding and kept - known < states.interval:
+            kept = known
         state_places = _places(states, batch.state_pages[slot], states.states_at, net.heads, dim)
         input_places = _places(states, batch.state_pages[slot], states.inputs_at, net.heads, states.recent, INPUT_ROWS)
         recent = states.values[input_places]

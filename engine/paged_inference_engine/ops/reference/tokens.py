@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..records import LENGTH, LONGEST_NGRAM, PREVIOUS_LENGTH, Table, Tips
+from ..records import LENGTH, LONGEST_NGRAM, STATE_LENGTH, Table, Tips
 
 
 def propose(table: Table, decodes: Tips) -> None:
@@ -32,14 +32,14 @@ def locate(table: Table, slots: Tensor, positions: Tensor, decodes: Tips) -> tup
 
 def append(table: Table, rows: Tips, tokens: Tensor) -> Tensor:
     lengths, history = table.header[:, LENGTH].numpy(), table.tokens.numpy()
-    previous_lengths = table.header[:, PREVIOUS_LENGTH].numpy()
+    state_lengths = table.header[:, STATE_LENGTH].numpy()
     kept, foreseen = [], False
     for token, (slot, ahead) in zip(tokens.tolist(), each_tip(rows), strict=True):
         if ahead and not foreseen:
             kept.append(-1)
             continue
-        if not ahead:
-            previous_lengths[slot] = lengths[slot]
+        if not ahead and lengths[slot] - state_lengths[slot] >= table.state_interval:
+            state_lengths[slot] = lengths[slot]
         foreseen = history[slot, lengths[slot]] == token
         history[slot, lengths[slot]] = token
         lengths[slot] += 1
