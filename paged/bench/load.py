@@ -39,11 +39,12 @@ async def drive(
     streams: list[_Stream] = []
     errors: list[str] = []
 
-    async def chat(turns: list[tuple[list[int], int]], delay: float) -> None:
+    async def chat(turns: range) -> None:
         """Other tokens stand in for each reply, as when a template drops the thoughts. So a server reads it again."""
         history: list[int] = []
-        await asyncio.sleep(delay)
-        for prompt, length in turns:
+        for turn in turns:
+            prompt, (_, length) = prompts[turn], workload.sizes[turn]
+            await asyncio.sleep(start + due[turn] - time.perf_counter())
             await one(history + prompt, length)
             history += prompt + rng.choices(prompt, k=length)
 
@@ -68,17 +69,25 @@ async def drive(
                 model = model or (await reply.json())["data"][0]["id"]
         except (aiohttp.ClientError, LookupError) as error:
             raise SetupError(f"cannot list the models at {base}: {error}") from error
-        delay, chats, rng = 0.0, [], random.Random(0)
-        requests = [(prompt, length) for prompt, (_, length) in zip(prompts, workload.sizes, strict=True)]
-        for first in range(0, len(requests), workload.turns):
-            chats.append(chat(requests[first : first + workload.turns], delay))
-            delay += rng.expovariate(rate / workload.turns) if rate else 0
+        requests, due, rng = range(len(prompts)), due_times(workload, rate), random.Random(0)
         start = time.perf_counter()
-        await asyncio.gather(*chats)
+        await asyncio.gather(*(chat(requests[first : first + workload.turns]) for first in requests[:: workload.turns]))
         seconds = time.perf_counter() - start
     if not streams:
         raise SetupError(f"every request failed; the first with: {errors[0]}")
     return {"model": model, "requests": len(streams), "failed": len(errors), **_summary(streams, seconds)}
+
+
+def due_times(workload: Workload, rate: float | None) -> list[float]:
+    """Each request's seconds from the start, which are the same for every server.
+
+    Chats take their turns in rounds, so that a reply has mostly ended before the next turn is due. If not, that waits.
+    """
+    due, now, rng = [0.0] * len(workload.sizes), 0.0, random.Random(0)
+    for request in sorted(range(len(due)), key=lambda request: request % workload.turns):
+        due[request] = now
+        now += rng.expovariate(rate) if rate else 0
+    return due
 
 
 async def _stream(session: aiohttp.ClientSession, url: str, body: dict[str, Any], sent: float) -> _Stream:

@@ -184,9 +184,7 @@ class Workload:
     sizes: list[tuple[int, int]]  # (new prompt tokens, output tokens). With no output, a request is for an embedding
     prefix: int = 0  # tokens before each prompt, which are cached before the clock starts
     shared: bool = False  # all have the same prefix
-    turns: int = (
-        1  # over HTTP, so many requests in a row are one chat: each waits for the last, and repeats its history
-    )
+    turns: int = 1  # over HTTP, so many requests in a row are one chat, and each repeats its history
 
     @property
     def context(self) -> int:
@@ -212,6 +210,19 @@ class Workload:
         return [prompt[: self.prefix + 1] for prompt in prompts[: 1 if self.shared else None] if self.prefix]
 
 
+CHAT_TURNS = 4
+
+
+def _chat_sizes(chats: int) -> list[tuple[int, int]]:
+    """A turn is long with a chance of one in ten, and no chat has two that are."""
+    sizes = []
+    for n in range(chats * CHAT_TURNS):
+        chat, turn = divmod(n, CHAT_TURNS)
+        is_long = random.Random(chat).randrange(10) == turn
+        sizes.append((8000 if is_long else 50 + n * 397 % 451, 100 + n * 613 % 301))
+    return sizes
+
+
 WORKLOADS = {
     "single": Workload(0.0, [(128, 512)]),
     "batch16": Workload(0.6, [(512, 256)] * 16),
@@ -221,9 +232,7 @@ WORKLOADS = {
     "long32k": Workload(0.0, [(32000, 1)] * 2),
     "deep": Workload(0.6, [(64, 256)] * 4, prefix=30720),
     "agents": Workload(0.6, [(192, 256)] * 64, prefix=12288, shared=True),
-    "chats": Workload(
-        0.6, [(8000 if n % 10 == 9 else 50 + n * 397 % 451, 100 + n * 613 % 301) for n in range(400)], turns=4
-    ),
+    "chats": Workload(0.6, _chat_sizes(chats=100), turns=CHAT_TURNS),
     "embed": Workload(0.0, [(32 + n * 397 % 481, 0) for n in range(2048)]),
     "short": Workload(0.0, [(64, 64)]),
     "short16": Workload(0.0, [(64, 64)] * 16),

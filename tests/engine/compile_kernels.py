@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from paged_inference_engine.ops import cuda
-from paged_inference_engine.ops.cuda import far
+from paged_inference_engine.ops.cuda import library
 from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
 from paged_inference_engine.ops.records import Branch, Linear, Tips
 from tests.engine.kernel_cases import (
@@ -22,9 +22,9 @@ from tests.engine.kernel_cases import (
     attention_case,
     delta_case,
     experts_case,
-    far_case,
     in_whole_blocks,
     ints,
+    library_case,
     norm,
     pick_case,
     prepared,
@@ -70,7 +70,7 @@ def main(arch):
     triton.JITFunction.run = compile_only
     attention()
     if arch == 90:
-        far_past()
+        long_chunks()
     windows()
     deltas()
     products(arch)
@@ -100,10 +100,10 @@ def windows():
     cuda.attend(*attention_case(cuda, BF16, 64, 8, 64, 64, [9], [(0, 9)], window=128, extras="spread sinks"))
 
 
-def far_past():
-    far.library_attention = lambda queries, *_: (queries, queries[:, :, 0])  # it needs a GPU
+def long_chunks():
+    library.library_attention = lambda rows, *_, causal: library.Attended(rows, rows[:, :, 0].T.float())  # needs a GPU
     for sizes in (32, 8, 128), (16, 4, 256):
-        cuda.attend(*far_case(cuda, BF16, *sizes, [(2048, 1024)]))
+        cuda.attend(*library_case(cuda, BF16, *sizes, [(3072, 1040)]))
 
 
 def deltas():

@@ -12,7 +12,7 @@ from paged_inference_engine.ops.records import (
     Batch,
     Delta,
     Experts,
-    Far,
+    Library,
     Linear,
     LowRank,
     Norm,
@@ -175,20 +175,22 @@ def attention_case(
     return torch.randn(len(batch.slots), width).to(dtype), attention, kv, batch
 
 
-def far_case(ops, dtype, heads, kv_heads, dim, chunks, **model):
-    """A decode and `chunks`, with the tiles and the runs that a step would have."""
+def library_case(ops, dtype, heads, kv_heads, dim, chunks, **model):
+    """A decode and `chunks`, with the tiles and the library's chunks that a step would have."""
     qkv, attention, kv, batch = attention_case(ops, dtype, heads, kv_heads, dim, 64, [70], chunks, **model)
     decode, *spans = (
         Span(seq=None, epoch=0, slot=slot, start=start, rows=rows, samples=1)
         for slot, (start, rows) in enumerate([(70, 1), *chunks])
     )
-    layout = lay_out(Plan(decodes=[decode], chunks=spans), ops.tile_rows(attention), [], least_far_pairs=1)
+    layout = lay_out(Plan(decodes=[decode], chunks=spans), ops.tile_rows(attention), [], least_library_pairs=1)
     fields = layout.shape.fields(torch.from_numpy(layout.data))
-    space = torch.zeros(2, max(start + rows for start, rows in chunks), kv_heads, dim, dtype=dtype)
-    far = Far(runs=layout.far_runs, positions=fields.far_positions, space=space)
+    space = torch.zeros(2, max(each.past + each.side for each in layout.library_chunks), kv_heads, dim, dtype=dtype)
+    library = Library(
+        chunks=layout.library_chunks, places=fields.library_places, other_tiles=layout.other_tiles, space=space
+    )
     shared = Shared(tiles=fields.shared_tiles, rows=fields.shared_rows)
     tiles = {"tiles": fields.tiles, "outputs": fields.outputs, "output_tiles": fields.output_tiles}
-    batch = dataclasses.replace(batch, decodes=batch.decodes[:1], far=far, shared=shared, **tiles)
+    batch = dataclasses.replace(batch, decodes=batch.decodes[:1], library=library, shared=shared, **tiles)
     return qkv, attention, kv, batch
 
 

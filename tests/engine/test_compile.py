@@ -33,4 +33,6 @@ def test_kernels_compile(arch, kilobytes):
     missed = set(re.findall(r"  (?:launch|_launch_tiles)\(\s*(?!kernel,)(\w+),", source)) ^ {
         kernel["name"] for kernel in compiled
     }
-    assert missed == (set() if arch == 90 else {"many_rows", "gather"} | ({"turn_queries"} if arch < 90 else set()))
+    assert missed == (
+        set() if arch == 90 else {"many_rows", "gather", "join_results"} | ({"turn_queries"} if arch < 90 else set())
+    )

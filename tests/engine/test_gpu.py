@@ -122,13 +122,15 @@ def test_the_library_and_shared_tiles_change_no_result_and_compile_nothing(shape
     attend = engine._runner._rank.forward
 
     def noting(changes, step):
-        used.update(["far"] * bool(step.far_runs), ["shared"] * bool(step.shape.fields(step.data).shared_tiles.any()))
+        used.update(
+            ["library"] * step.shape.library, ["shared"] * bool(step.shape.fields(step.data).shared_tiles.any())
+        )
         return attend(changes, step)
 
     monkeypatch.setattr(engine._runner._rank, "forward", noting)
     replies = run(engine, prompts, max_tokens=30, logprobs=0, temperature=1.0)
-    assert used == {"far", "shared"}
-    monkeypatch.setattr(layout, "far_runs", lambda *_: [])
+    assert used == {"library", "shared"}
+    monkeypatch.setattr(layout, "library_chunks", lambda *_: [])
     monkeypatch.setattr(layout, "fill_shared", lambda *_: None)
     for tokens, reply in zip(prompts, replies, strict=True):
         (plain,) = run(engine, [tokens + reply.tokens], score_from=len(tokens), max_tokens=0, use_prefix_cache=False)

@@ -7,9 +7,10 @@ import torch
 
 from paged.bench.workloads import SHAPES as MODELS
 from paged_inference_engine.families import FAMILIES
-from paged_inference_engine.run.far_runs import far_runs, rehearsed_runs
+from paged_inference_engine.ops.records import LibraryChunk
 from paged_inference_engine.run.graphs import compiled_shapes, graph_shapes
 from paged_inference_engine.run.layout import Shape, lay_out
+from paged_inference_engine.run.library_chunks import library_chunks, rehearsed_chunks, space_shape
 from paged_inference_engine.schedule.plan import Plan, Span
 from paged_inference_engine.settled import Settled
 from tests.engine.kernel_cases import experts_case, prepared, quantized
@@ -72,18 +73,24 @@ def test_the_last_layer_needs_only_the_tiles_that_have_an_output(fields, needed)
 
 
 def test_a_short_end_of_a_chunk_is_left_to_our_kernel():
-    runs = far_runs([span(slot=0, start=4096, rows=2048 + 256, samples=1)], first_row=3, least=1)
-    assert [run.rows for run in runs] == [range(3, 1027), range(1027, 2051)]
+    decode, chunk = span(slot=1, start=9, rows=1, samples=1), span(slot=0, start=4100, rows=2048 + 20, samples=1)
+    layout = lay_out(Plan(decodes=[decode], chunks=[chunk]), 16, SHAPES, least_library_pairs=1)
+    assert layout.library_chunks == [LibraryChunk(0, range(1, 2049), start=4100, past=4096, side=2560, place=0)]
+    fields = layout.shape.fields(layout.data)
+    assert fields.tiles[: layout.other_tiles].tolist() == [[2065, 4], [2049, 16]]
+    assert fields.library_places.tolist() == [-1, *range(4, 2052), *[-1] * 20]
 
 
 @pytest.mark.parametrize("context", [5000, 16384, 2**17])
 def test_warm_up_plans_the_librarys_shapes_for_prompts_of_up_to_16k(context):
-    end = min(context, 16384)
-    chunks = [span(slot=0, start=start, rows=min(8192, end - start), samples=1) for start in range(0, end, 64)]
-    needed = {run.positions for chunk in chunks for run in far_runs([chunk], first_row=0, least=1)}
-    rehearsed = {run.positions for run in rehearsed_runs(context)}
-    assert needed and needed <= rehearsed
-    assert max(rehearsed) <= end
+    config, end = CONFIG.model_copy(update={"max_model_len": context}), min(context, 16384)
+    sizes = [(start, min(rows, end - start)) for start in range(0, end, 63) for rows in (1024, 1700, 5000, 8192)]
+    spans = [span(slot=0, start=start, rows=rows, samples=1) for start, rows in sizes]
+    needed, rehearsed = library_chunks(spans, first_row=0, least=1), rehearsed_chunks(config)
+    assert needed
+    assert {chunk.past for chunk in needed} <= {chunk.past for chunk in rehearsed}
+    assert {chunk.side for chunk in needed} <= {chunk.side for chunk in rehearsed}
+    assert max(chunk.past + chunk.side for chunk in needed + rehearsed) <= space_shape(SPEC.attentions[0], config)[1]
 
 
 def test_only_a_step_with_an_adapter_takes_a_graph_with_their_kernels():

@@ -170,16 +170,19 @@ def test_a_long_chunk_ends_where_the_next_long_one_starts_best(monkeypatch, leng
     ("streams", "lengths", "steps"),
     [
         (0, [900], [900]),
-        (2, [900], [384, 384, 132]),
-        (2, [900, 500], [900 + 384, 116]),  # no prompt is slowed while another waits
+        (2, [900], [510, 390]),
+        (2, [900, 600], [1500]),  # no prompt is slowed while another waits
         (2, [6000], [6000]),
-        (64, [900], [900]),
-        (64, [6000, 50], [5120, 880 + 50]),
-        (64, [6000, *[50] * 8], [6400]),
+        (0, [900, 6000], [6900]),
+        (2, [900, 6000, 50], [900, 6000 + 50]),
+        (48, [900], [900]),
+        (48, [6000, 50], [5120, 880 + 50]),
+        (48, [6000, 6000], [5120, 880, 5120, 880]),
+        (48, [6000, *[50] * 8], [6400]),
     ],
 )
 def test_prompts_are_paced_while_streams_run(streams, lengths, steps):
-    runner = FakeRunner(blocks=600, context=8192, seqs=80, budget=8192)
+    runner = FakeRunner(blocks=900, context=8192, seqs=80, budget=8192)
     scheduler = Scheduler(runner.config, runner.info, rule=None, finds_shared=False, paces=True)
     for name in range(streams):
         scheduler.add(Request(f"stream {name}", [1], Sampling(max_tokens=10)))
@@ -201,7 +204,7 @@ def test_a_stream_that_overtook_a_paced_prompt_misses_no_step():
     scheduler.add(Request("overtakes", [3], Sampling(max_tokens=10)))
     scheduler.plan()
     plan = scheduler.plan()
-    assert ([span.rows for span in plan.chunks], len(plan.decodes)) == ([384], 2)
+    assert ([span.rows for span in plan.chunks], len(plan.decodes)) == ([511], 2)
 
 
 def test_choices_share_a_prompt_of_many_steps(monkeypatch):

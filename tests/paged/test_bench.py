@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from paged.bench.limit import Hardware, limit
+from paged.bench.load import due_times
 from paged.bench.workloads import WORKLOADS, write_shape
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.settled import Settled
@@ -110,3 +111,13 @@ def test_http_counts_tokens_from_usage(tmp_path):
         assert json.loads(chats.stdout)["prompt_tokens"] == first + (first + reply + second)
         assert "every request failed; the first with: 404" in bench("http", server.url, "--model", "other").stderr
     assert bench("http", f"http://127.0.0.1:{free_port()}").stderr.strip().startswith("error: cannot list the models")
+
+
+def test_chats_take_their_turns_in_rounds_at_the_rate_and_one_turn_in_ten_is_long():
+    chats = WORKLOADS["chats"]
+    due = due_times(chats, rate=10)
+    by_round = [when for turn in range(chats.turns) for when in due[turn :: chats.turns]]
+    assert by_round == sorted(set(due))
+    assert by_round[-1] == pytest.approx(len(due) / 10, rel=0.1)
+    assert sum(prompt == 8000 for prompt, _ in chats.sizes) == pytest.approx(len(due) / 10, rel=0.1)
+    assert set(due_times(chats, rate=None)) == {0}

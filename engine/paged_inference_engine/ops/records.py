@@ -14,7 +14,7 @@ Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only t
 LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P, STATE_LENGTH, SECOND_TEXT = range(9)
 HEADER = 12  # a multiple of 16 bytes
 LONGEST_NGRAM = 8
-FAR_ROWS = 1024  # see `Far`
+RUN_ROWS = 1024  # of a `LibraryChunk`, which attend to its past in one call
 LARGEST_KV = 65504.0  # float16's limit
 CONV_HISTORY = 3  # earlier tokens that a delta net's convolution reads
 INPUT_ROWS = 4  # one token's inputs to one head of a delta net: Q, K, V, and a row that starts with strength and decay
@@ -202,22 +202,34 @@ class Shared:
     rows: Tensor  # [rows, 3]: the positions that tiles cover for it, its first part, and how many it has
 
 
-class FarRun(NamedTuple):
+class LibraryChunk(NamedTuple):
+    """All or most of a long chunk. The library has few shapes, so what its rows see is cut into two round lengths.
+
+    Every row sees the whole *past*. The *square* has a row and a column for each position from there on. Of its rows,
+    those before and after the chunk's own are padding.
+    """
+
     slot: int
-    rows: range  # at most FAR_ROWS, and with at least that many of the batch's rows up to their end
-    positions: int  # whole blocks, all before its first row
+    rows: range  # of the batch: RUN_ROWS or more
+    start: int  # the first one's position
+    past: int
+    side: int  # of the square
+    place: int  # the square's first row, among those of all the step's squares
+
+    @property
+    def lead(self) -> int:
+        """The square's rows before the chunk's."""
+        return self.start - self.past
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Far:
-    """Runs of a long chunk's rows, each with leading positions that it sees whole. No tile straddles two runs.
+class Library:
+    """The rows that a layer without a window may leave to cuDNN. That is optional, and changes no result."""
 
-    Attending to those apart is optional, and changes no result.
-    """
-
-    runs: list[FarRun]  # a slot's are consecutive, and reach further and further
-    positions: Tensor  # [rows]: those of the row's run, or 0
-    space: Tensor  # [K or V, position, kv head, dim]: for one sequence's KV, out of its blocks
+    chunks: list[LibraryChunk]
+    places: Tensor  # [rows]: among the squares' rows, or -1
+    other_tiles: int  # so many leading `Batch.tiles` hold all the other rows of chunks
+    space: Tensor  # [K or V, position, kv head, dim]: for one sequence's KV, out of its blocks. It stays finite
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -241,7 +253,7 @@ class Batch:
     output_tiles: Tensor  # `tiles`, of which those without any such row are replaced by padding
     layer_inputs: Tensor | None = None  # [rows, layer, width], in a model that has them
     shared: Shared | None = None
-    far: Far | None = None
+    library: Library | None = None
     adapters: Tensor | None = None  # [rows], -1 for none. None if no row has one
     output_adapters: Tensor | None = None  # likewise for `outputs`
     independent: bool  # no row reads K or V that another row stores in this step

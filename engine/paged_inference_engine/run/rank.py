@@ -1,7 +1,6 @@
 """One process's share of the model, with its pages and slot table. Every rank gets the same calls in order."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,13 +15,13 @@ from ..model.decoder import Decoder
 from ..model.loader import Setup, load_decoder
 from ..model.spec import ModelSpec
 from ..ops.interface import ops_for
-from ..ops.records import FAR_ROWS, LENGTH, SECOND_TEXT, STATE_LENGTH, Batch, Far, FarRun, Shared, Tips
+from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Library, Shared, Tips
 from ..settled import Settled
 from .arena import Arena
 from .budget import count_blocks
-from .far_runs import far_attention, least_pairs, rehearsed_runs, space_shape
 from .graphs import Graphs, compiled_shapes, graph_shapes
 from .layout import Layout, Shape
+from .library_chunks import least_pairs, library_layer, rehearsed_chunks, space_shape
 from .sampler import SCORED_ROWS
 from .slots import Changes, SlotTable, staged, upload
 
@@ -43,17 +42,17 @@ class Rank:
         self.slots = SlotTable(config, self.limits, self.arena.state_pages, device)
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
         self.tile_rows = max(map(self._ops.tile_rows, attentions))
-        far = far_attention(spec, config)
-        if far and not (torch.backends.cudnn.is_available() and torch.cuda.get_device_capability(device) == (9, 0)):
-            far = None
-        self.least_far_pairs = least_pairs(far, config)
-        self._far_space = self.model.embedding.new_zeros(space_shape(far, config) if far else 0)
+        layer = library_layer(spec, config)
+        if layer and not (torch.backends.cudnn.is_available() and torch.cuda.get_device_capability(device) == (9, 0)):
+            layer = None
+        self.least_library_pairs = least_pairs(layer, config)
+        self._library_space = self.model.embedding.new_zeros(space_shape(layer, config) if layer else 0)
         self.shapes = (
             graph_shapes(spec, config, self.tile_rows, adapters=bool(setup.adapters)) if group.capturable else []
         )
         self.graphs = Graphs(partial(self._forward, self.model), self.shapes, device) if self.shapes else None
         if self.shapes and config.warmup:
-            self._compile(spec)
+            self._compile(spec, config)
 
     def forward(self, changes: Changes | None, layout: Layout) -> tuple[Tensor, Tips]:
         """Returns the hidden states of the output rows, and the tips of those that sample."""
@@ -64,7 +63,7 @@ class Rank:
             data, hidden = self.graphs.run(shape, staged(layout.data, self.device))
         else:
             data = upload(layout.data, self.device)
-            hidden = self._forward(self.model, shape, data, layout.far_runs)
+            hidden = self._forward(self.model, shape, data, self._library(layout, data))
         fields = shape.fields(data)
         return hidden, Tips(slots=fields.sample_slots[: layout.samples], ahead=fields.ahead[: layout.samples])
 
@@ -72,7 +71,15 @@ class Rank:
         """Give the leader's tokens to every rank's slots."""
         return self._ops.append(self.slots.table, tips, self._group.broadcast(tokens))
 
-    def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor, far: Sequence[FarRun] = ()) -> Tensor:
+    def _library(self, layout: Layout, data: Tensor) -> Library | None:
+        if not layout.library_chunks:
+            return None
+        places = layout.shape.fields(data).library_places
+        return Library(
+            chunks=layout.library_chunks, places=places, other_tiles=layout.other_tiles, space=self._library_space
+        )
+
+    def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor, library: Library | None = None) -> Tensor:
         table, fields = self.slots.table, shape.fields(data)
         decodes = Tips(slots=fields.decode_slots, ahead=fields.ahead[: shape.decodes])
         if shape.drafts:
@@ -95,14 +102,14 @@ class Rank:
             outputs=fields.outputs if shape.tiles else None,
             output_tiles=fields.output_tiles,
             shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.shares else None,
-            far=Far(runs=list(far), positions=fields.far_positions, space=self._far_space) if shape.far else None,
+            library=library,
             adapters=fields.adapters if shape.adapted else None,
             output_adapters=fields.output_adapters if shape.adapted else None,
             independent=not (shape.tiles or shape.drafts),
         )
         return model.forward(batch, self.arena.stores)
 
-    def _compile(self, spec: ModelSpec) -> None:
+    def _compile(self, spec: ModelSpec, config: Settled) -> None:
         """Compile side by side what warming up would meet one at a time. Results mean nothing here."""
         from ..ops.cuda.launch import compiling_together
 
@@ -121,10 +128,11 @@ class Rank:
                     logits, tips = self.model.logits(hidden), Tips(slots=fields.sample_slots, ahead=fields.ahead)
                     for scores in (logits, logits.float()):
                         self._ops.append(table, tips, self._ops.pick(scores, table, tips, filtered=True))
-            if self._far_space.numel():  # meanwhile, the library makes its plans
-                shape = Shape(rows=FAR_ROWS, decodes=1, tiles=1, outputs=1, drafts=False, far=True)
-                runs = rehearsed_runs(self.limits.context)
-                self._forward(abridged, shape, upload(shape.blank().data, self.device), runs)
+            if self._library_space.numel():  # meanwhile, the library makes its plans
+                shape = Shape(rows=RUN_ROWS, decodes=1, tiles=1, outputs=1, drafts=False, library=True)
+                layout = replace(shape.blank(), library_chunks=rehearsed_chunks(config), other_tiles=1)
+                data = upload(layout.data, self.device)
+                self._forward(abridged, shape, data, self._library(layout, data))
 
 
 def _limits(spec: ModelSpec, config: Settled, arena: Arena, pages: int) -> Limits:

@@ -82,7 +82,7 @@ class Runner:
 
     def forward(self, plan: Plan) -> None:
         rank = self._rank
-        layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_far_pairs) if plan.spans else None
+        layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_library_pairs) if plan.spans else None
         if self._done:
             self._start_saved()
             self._saves = self._would_hold_back(layout)

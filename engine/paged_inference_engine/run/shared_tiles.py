@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..ops.records import FAR_ROWS
+from ..ops.records import RUN_ROWS
 from ..schedule.plan import Plan
 
 SHARED_TILES = 32  # times the KV heads, about what an H100 runs at once
@@ -41,7 +41,7 @@ def fill_shared(plan: Plan, tile_rows: int, tiles: NDArray[np.int32], rows: NDAr
 
 
 def _runs(plan: Plan, tile_rows: int) -> list[_Run]:
-    most_rows = min(tile_rows * SHARED_TILES // 2, FAR_ROWS - 1)  # a longer chunk may have far runs
+    most_rows = min(tile_rows * SHARED_TILES // 2, RUN_ROWS - 1)  # a longer chunk may go to the library
     deep = [span for span in plan.chunks if span.start >= DEEP and span.rows <= most_rows]
     if sum(-(-span.rows // tile_rows) for span in deep) > SHARED_TILES // 2:
         deep = []

@@ -146,6 +146,9 @@ class Scheduler:
         if not self._make_room(plan, seq, 1):
             return 0
         start, wanted = seq.planned, self._chunk_end(plan, seq, budget)
+        if wanted == start:  # its turn is the next step
+            plan.admits = False
+            return 0
         end = self._memory.reach(seq, min([wanted, *seq.cuts]), plan)
         scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
         samples = 1 if end == seq.loaded and end < seq.limit else 0  # after the last chunk, if a token may follow
@@ -161,7 +164,7 @@ class Scheduler:
     def _chunk_end(self, plan: Plan, seq: Sequence, budget: int) -> int:
         rows = seq.loaded - seq.planned
         if self._paces:
-            rows = paced_rows(rows, streams=len(plan.decodes), waiting=len(self._waiting))
+            rows = paced_rows(rows, streams=len(plan.decodes), waiting=len(self._waiting), follows=bool(plan.chunks))
         return aligned_end(seq.planned, seq.planned + min(rows, budget), seq.loaded)
 
     def _plan_decode(self, plan: Plan, seq: Sequence, drafts: int) -> int:

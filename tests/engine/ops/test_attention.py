@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from importlib import import_module
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from tests.engine.kernel_cases import (
     TOLERANCE,
     assert_near,
     attention_case,
-    far_case,
+    library_case,
     moved,
 )
 
@@ -98,24 +99,29 @@ def test_attend_at_full_size(gpu_only, int8):
 
 @pytest.mark.slow
 def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
-    """Far runs, which tiles of 21 rows do not divide, and a short chunk's past. A CPU needs a plain softmax."""
+    """The library's chunks, whose runs tiles of 21 rows do not divide, and a short chunk's past."""
 
-    def plain(queries, keys, values, scale):
-        scores = torch.einsum("rhd,pd->rhp", queries.float(), keys[:, 0].float()) * scale
-        return scores.softmax(2) @ values[:, 0].float(), scores.logsumexp(2)
+    def plain(queries, keys, values, scale, *, causal):
+        scores = torch.einsum("rhd,pd->hrp", queries.float(), keys[:, 0].float()) * scale
+        if causal:
+            scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+        results = (scores.softmax(2) @ values[:, 0].float()).transpose(0, 1).contiguous()
+        return library.Attended(results, scores.logsumexp(2).contiguous())
 
-    for name in "run.far_runs", "run.layout", "run.shared_tiles", "ops.cuda.far":
-        monkeypatch.setattr(f"paged_inference_engine.{name}.FAR_ROWS", 32)
-    monkeypatch.setattr("paged_inference_engine.run.far_runs.CHUNK_MULTIPLE", 64)
-    monkeypatch.setattr("paged_inference_engine.run.far_runs.LEAST_ROWS", 20)
+    library = import_module(f"{kernels.__name__}.library")
+    for name in "run.library_chunks", "run.shared_tiles", "ops.cuda.library":
+        monkeypatch.setattr(f"paged_inference_engine.{name}.RUN_ROWS", 32)
+    for name, small in {"CHUNK_MULTIPLE": 64, "SIDE_MULTIPLE": 32, "LEAST_ROWS": 20, "NEAREST": 0}.items():
+        monkeypatch.setattr(f"paged_inference_engine.run.library_chunks.{name}", small)
     monkeypatch.setattr("paged_inference_engine.run.shared_tiles.DEEP", 256)
-    if device == "cpu":
-        monkeypatch.setattr(f"{kernels.__name__}.far.library_attention", plain)
-    args = far_case(kernels, getattr(torch, half), 3, 1, 64, [(40, 84), (530, 25), (130, 35)], extras="norm gates")
-    assert [(run.slot, len(run.rows), run.positions) for run in args[3].far.runs] == [
-        (1, 32, 64),
-        (1, 20, 64),
-        (3, 32, 128),
+    if device == "cpu":  # it has no cuDNN
+        monkeypatch.setattr(library, "library_attention", plain)
+    chunks = [(70, 84), (530, 25), (128, 35), (9, 33)]
+    args = library_case(kernels, getattr(torch, half), 3, 1, 64, chunks, extras="norm gates sinks")
+    assert [(chunk.slot, len(chunk.rows), chunk.past, chunk.side) for chunk in args[3].library.chunks] == [
+        (1, 84, 64, 96),
+        (3, 32, 128, 32),
+        (4, 32, 0, 64),
     ]
     assert args[3].shared.tiles[:5, 1:].tolist() == [[21, 0, 256], [21, 256, 512], [4, 0, 256], [4, 256, 512], [0] * 3]
     outputs, last_layer = args[3].outputs, kernels.attend(*moved(args, device), only_outputs=True)
@@ -124,11 +130,15 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
 
 
 @pytest.mark.parametrize("sizes", [(14, 2, 64), (4, 1, 128), (4, 2, 256)])
-def test_attend_to_a_far_past_at_full_size(gpu_only, sizes):
-    args = far_case(kernels, torch.bfloat16, *sizes, [(3500, 1700), (4000, 40)], turned=32, extras="norm gates scales")
-    assert [run.positions for run in args[3].far.runs] == [3072, 4096]
-    near = (*args[:3], dataclasses.replace(args[3], far=None, shared=None))  # the oracle would take minutes
-    assert_near(kernels.attend(*moved(args, "cuda"))[:-1], kernels.attend(*moved(near, "cuda"))[:-1].cpu(), 0.01)
+def test_attend_by_the_library_at_full_size(gpu_only, monkeypatch, sizes):
+    """The squares' padding is NaN here. For comparison our kernel reads it all: the oracle would take minutes."""
+    chunks = [(3500, 1700), (4000, 40), (7, 4200)]
+    args = library_case(kernels, torch.bfloat16, *sizes, chunks, turned=32, extras="norm gates scales sinks")
+    assert [(chunk.past, chunk.side) for chunk in args[3].library.chunks] == [(3072, 2560), (0, 4608)]
+    ours = kernels.attend(*moved((*args[:3], dataclasses.replace(args[3], library=None, shared=None)), "cuda"))
+    args, new_empty = moved(args, "cuda"), torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *sizes, **kind: new_empty(*sizes, **kind).fill_(torch.nan))
+    assert_near(kernels.attend(*args)[:-1], ours[:-1].cpu(), 0.01)
 
 
 def check_attend(device, args, ops=kernels):

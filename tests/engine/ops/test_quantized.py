@@ -51,9 +51,7 @@ def test_linear_by_each_kernel(tuned, half, monkeypatch, kind):
 @pytest.mark.parametrize("rows", [40, 256, 301])
 @pytest.mark.parametrize(("activation", "matrices"), [(None, 1), ("swiglu", 1), (None, 2)])
 def test_fp8_in_whole_blocks(gpu_only, rows, activation, matrices):
-    weight = quantized("fp8-blocks", 512, 1024)
-    scales = weight.scales[::128] * torch.tensor([[1], [3], [0.5], [2]])
-    layer = Linear(dataclasses.replace(weight, scales=scales.repeat_interleave(128, 0)))
+    layer = Linear(in_whole_blocks(512, 1024))
     x = (torch.randn(rows, 1024) * (torch.rand(rows, 1) + 0.2)).bfloat16()
     ours = kernels.prepare(moved(layer.weight, "cuda"), "float")
     actual = kernels.linear(x.cuda(), Linear(ours, more=(ours,) * (matrices - 1)), activation=activation)

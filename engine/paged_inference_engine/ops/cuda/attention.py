@@ -9,17 +9,16 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..records import KV, Attention, Batch, Norm, Shared
+from ..records import KV, Attention, Batch, Library, Norm, Shared
 from .attention_loop import PART_TAIL
 from .attention_tilings import HeadSize, for_decodes, for_prompts, most_queries, rows_with
 from .decode import MOST_SPLITS, SPLIT_ROWS, decode, merge
-from .far import attend_far
-from .kv import Cache, Heads, Turn, store, turn_queries
+from .kv import Cache, Heads, Turn, heads_together, store, turn_queries
 from .launch import hopper, launch
+from .library import attend_by_library
 from .prefill import prefill
 from .shared import Prefixes, shared_prefix
 
-TURNED_VALUES = 2048  # for each program
 LONG_WINDOW = 512  # positions. Within a shorter one, attention is too quick to repay a pass over the queries
 
 
@@ -51,8 +50,8 @@ class _Layer(NamedTuple):
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
-    if only_outputs:  # mostly a row or two, which the library would take as a whole run
-        batch = replace(batch, tiles=batch.output_tiles, far=None)
+    if only_outputs:  # mostly a row or two of each chunk
+        batch = replace(batch, tiles=batch.output_tiles, library=None)
     rotation = attention.rotation
     rope, query_scales = (rotation.table, rotation.query_scales) if rotation else (None, None)
     layer = _Layer(
@@ -70,8 +69,11 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
             qkv=qkv, slots=batch.slots, positions=batch.positions, k_turn=layer.k_turn, cache=layer.cache,
             heads=layer.heads, PADDED_KV=next_power_of_2(attention.kv_heads),
         )  # fmt: skip
-    if _turns_queries_first(layer, batch):
-        layer = _with_queries_turned(layer, batch)
+    if batch.library and not attention.window:
+        layer = _attend_by_library(layer, batch, batch.library)
+        batch = replace(batch, tiles=batch.tiles[: batch.library.other_tiles])
+    elif _turns_queries_first(layer, batch):
+        layer = _with_queries_turned(layer, batch, places=None, apart=None)
     prefixes = None
     if batch.shared and attention.causal and not attention.window:
         prefixes = _attend_shared(layer, batch, batch.shared)
@@ -90,18 +92,28 @@ def _turns_queries_first(layer: _Layer, batch: Batch) -> bool:
     attention = layer.attention
     if not len(batch.tiles) or not (attention.rotation or attention.q_norm):
         return False
-    if batch.far and not attention.window:  # the library cannot turn them
-        return True
     return hopper() and layer.padded_dim in (64, 256) and not 0 < attention.window < LONG_WINDOW
 
 
-def _with_queries_turned(layer: _Layer, batch: Batch) -> _Layer:
-    together = min(TURNED_VALUES // layer.padded_dim, next_power_of_2(layer.attention.heads))
+def _with_queries_turned(layer: _Layer, batch: Batch, *, places: Tensor | None, apart: Tensor | None) -> _Layer:
+    together = heads_together(layer.heads)
     launch(
         turn_queries, grid=(len(layer.qkv), cdiv(layer.attention.heads, together)), num_warps=2,
-        qkv=layer.qkv, positions=batch.positions, q_turn=layer.q_turn, heads=layer.heads, HEADS=together,
+        qkv=layer.qkv, positions=batch.positions, places=places, apart=apart, q_turn=layer.q_turn, heads=layer.heads,
+        HEADS=together,
     )  # fmt: skip
     return layer._replace(q_turn=_turn(None, None, None))
+
+
+def _attend_by_library(layer: _Layer, batch: Batch, library: Library) -> _Layer:
+    """It cannot turn queries, so all are turned first."""
+    attention, rows = layer.attention, max(chunk.place + chunk.side for chunk in library.chunks)
+    queries = layer.qkv.new_empty(rows, attention.heads, attention.dim)  # a row of padding spoils no other
+    layer = _with_queries_turned(layer, batch, places=library.places, apart=queries)
+    attend_by_library(
+        layer.qkv, queries, layer.out, library, sinks=attention.sinks, heads=layer.heads, cache=layer.cache
+    )
+    return layer
 
 
 def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **arguments: object) -> None:
@@ -120,13 +132,9 @@ def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **
 
 
 def _attend_chunks(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> None:
-    far = None
-    if batch.far and not layer.attention.window:
-        far = attend_far(layer.qkv, layer.out, batch.far, heads=layer.heads, cache=layer.cache)
     _launch_tiles(
         prefill, layer, batch, len(batch.tiles),
-        out=layer.out, tiles=batch.tiles, lengths=batch.lengths, prefixes=prefixes, far=far,
-        sinks=layer.attention.sinks,
+        out=layer.out, tiles=batch.tiles, lengths=batch.lengths, prefixes=prefixes, sinks=layer.attention.sinks,
     )  # fmt: skip
 
 

@@ -10,6 +10,7 @@ from .. import records
 from .launch import await_inputs
 
 LARGEST_KV = tl.constexpr(records.LARGEST_KV)
+ROW_VALUES = 2048  # for each program of a kernel that passes over a row's query heads
 
 
 class Heads(NamedTuple):
@@ -49,6 +50,10 @@ class Cache(NamedTuple):
     ENTRY_PAGES: tl.constexpr
     PAGE_HEADS: tl.constexpr
     BLOCK_SIZE: tl.constexpr
+
+
+def heads_together(heads: Heads) -> int:
+    return min(ROW_VALUES // heads.PADDED_DIM.value, triton.next_power_of_2(heads.QUERIES.value))
 
 
 @triton.jit
@@ -146,12 +151,16 @@ def store(qkv, slots, positions, k_turn, cache, heads, PADDED_KV: tl.constexpr, 
 
 
 @triton.jit
-def turn_queries(qkv, positions, q_turn, heads, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
-    """In place. A program has so many heads of one row."""
+def turn_queries(qkv, positions, places, apart, q_turn, heads, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
+    """In place, but for rows that have `places` among those `apart`. A program has so many heads of one row."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     starts, live = qkv + (row * heads.IN_ROW + head) * heads.DIM, head < heads.QUERIES
-    position = tl.load(positions + row)
+    position, targets = tl.load(positions + row), starts
+    if places is not None:
+        place = tl.load(places + row).to(tl.int64)
+        if place >= 0:
+            targets = apart + (place * heads.QUERIES + head) * heads.DIM
     await_inputs(OVERLAP)
     turned = load_heads(starts, live, position, q_turn, heads)
     tl.debug_barrier()  # a channel's partner is another thread's
-    tl.store(starts + tl.arange(0, heads.PADDED_DIM)[None, :], turned, unpadded(live, heads))
+    tl.store(targets + tl.arange(0, heads.PADDED_DIM)[None, :], turned, unpadded(live, heads))

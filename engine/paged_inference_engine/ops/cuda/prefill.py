@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .attention_loop import LOG2_E, accumulate, empty_softmax, first_seen, join, join_sinks, own_rows
+from .attention_loop import accumulate, empty_softmax, first_seen, join_sinks, own_rows
 from .kv import block_table, gated, load_heads, unpadded
 from .launch import await_inputs
 from .shared import join_parts, shared_positions
@@ -11,7 +11,7 @@ from .shared import join_parts, shared_positions
 
 @triton.jit
 def prefill(
-    qkv, out, tiles, slots, positions, lengths, prefixes, far, sinks, q_turn, cache, descriptor, heads,
+    qkv, out, tiles, slots, positions, lengths, prefixes, sinks, q_turn, cache, descriptor, heads,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
@@ -34,9 +34,6 @@ def prefill(
     softmax = empty_softmax(QUERIES, heads)
     start = first_seen(position, heads, KEYS)
     near = 0 if prefixes is None else shared_positions(prefixes, row, count > 0)  # the first that is left to us
-    if far is not None:
-        far_positions = tl.load(far.positions + row)
-        near += far_positions
     if not heads.WINDOW:  # every row sees all of these keys
         start = position // KEYS * KEYS
         softmax = accumulate(
@@ -51,9 +48,6 @@ def prefill(
     results = out + out_head * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
     if prefixes is not None:
         softmax = join_parts(softmax, prefixes, row, token, 0, 1, q_head, live, heads)
-    if far is not None:
-        log_weight = tl.load(far.log_weights + out_head, live & (far_positions > 0), -float("inf")).reshape(QUERIES)
-        softmax = join(softmax, tl.load(results, live & (far_positions > 0), 0.0), log_weight * LOG2_E)
     if sinks is not None:
         softmax = join_sinks(softmax, sinks, q_head, live)
     weighted, _, total = softmax

@@ -1,0 +1,74 @@
+"""Chooses the long chunks that go to the library's attention, which is faster than ours.
+
+The library takes 30 ms to plan for each new shape and cannot be replayed with other lengths, so the shapes are few,
+and such a step has no graph.
+"""
+
+import math
+
+from ..model.spec import AttentionSpec, ModelSpec
+from ..ops.records import RUN_ROWS, LibraryChunk
+from ..schedule.plan import CHUNK_MULTIPLE, Span
+from ..settled import Settled
+
+NEAREST, FARTHEST = 2**12, 2**18  # where a chunk may end. The latter bounds the shapes, and the space for gathering KV
+SIDE_MULTIPLE = 512
+REHEARSED = 2**14  # positions. Further shapes are planned when a prompt first needs them, to keep the start short
+LEAST_ROWS = RUN_ROWS * 5 // 8  # a run costs as much as a full one, so our kernel is faster for fewer
+LEAST_FLOPS = 4e11  # in a layer. With fewer, the GPU would finish it before the host had launched the next
+
+
+def library_layer(spec: ModelSpec, config: Settled) -> AttentionSpec | None:
+    """A layer that the library can serve on an sm_90, if any step can be long enough."""
+    if config.device != "cuda" or config.itemsize != 2 or config.kv_cache_dtype != "auto":
+        return None
+    if config.max_num_batched_tokens < RUN_ROWS or config.max_model_len < NEAREST:
+        return None
+    for attention in spec.attentions:
+        if attention.causal and not attention.window and attention.dim in (64, 128, 256):
+            rows = min(config.max_num_batched_tokens, config.max_model_len)
+            return attention if _pairs(config.max_model_len - rows, rows) >= least_pairs(attention, config) else None
+    return None
+
+
+def least_pairs(attention: AttentionSpec | None, config: Settled) -> float:
+    """Of a row and a position that it sees, in a step."""
+    return LEAST_FLOPS * config.tensor_parallel_size / (4 * attention.heads * attention.dim) if attention else math.inf
+
+
+def space_shape(attention: AttentionSpec, config: Settled) -> tuple[int, ...]:
+    positions = _side_for(min(config.max_model_len, FARTHEST))
+    return 2, positions, attention.kv_heads // config.tensor_parallel_size, attention.dim
+
+
+def library_chunks(spans: list[Span], first_row: int, least: float) -> list[LibraryChunk]:
+    """None, unless they come to `least` pairs."""
+    chunks, row, place = [], first_row, 0
+    for span in spans:
+        if span.rows >= RUN_ROWS and NEAREST <= span.start + span.rows <= FARTHEST:
+            past, last_run = span.start // CHUNK_MULTIPLE * CHUNK_MULTIPLE, span.rows % RUN_ROWS
+            rows = range(row, row + span.rows - (last_run if last_run < LEAST_ROWS else 0))
+            side = _side_for(span.start - past + len(rows))
+            chunks.append(LibraryChunk(slot=span.slot, rows=rows, start=span.start, past=past, side=side, place=place))
+            place += side
+        row += span.rows
+    return chunks if sum(_pairs(chunk.start, len(chunk.rows)) for chunk in chunks) >= least else []
+
+
+def rehearsed_chunks(config: Settled) -> list[LibraryChunk]:
+    """One with each square, and one with each past that chats of common lengths need."""
+    longest_side = _side_for(min(config.max_model_len, CHUNK_MULTIPLE - 1 + config.max_num_batched_tokens, REHEARSED))
+    longest_past = min(config.max_model_len, REHEARSED) - RUN_ROWS
+    sizes = [(0, side) for side in range(RUN_ROWS, longest_side + 1, SIDE_MULTIPLE)]
+    sizes += [(past, RUN_ROWS) for past in range(CHUNK_MULTIPLE, longest_past + 1, CHUNK_MULTIPLE)]
+    return [
+        LibraryChunk(slot=0, rows=range(RUN_ROWS), start=past, past=past, side=side, place=0) for past, side in sizes
+    ]
+
+
+def _side_for(positions: int) -> int:
+    return -(-positions // SIDE_MULTIPLE) * SIDE_MULTIPLE
+
+
+def _pairs(start: int, rows: int) -> float:
+    return rows * (start + rows / 2)
