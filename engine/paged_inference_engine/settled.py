@@ -23,5 +23,5 @@ class Settled(EngineConfig):
 
     @property
     def state_interval(self) -> int:
-        """See `States`. A GPU waits for memory, and a CPU for arithmetic."""
-        return 4 if self.device == "cuda" else 1
+        """See `States`. It trades writes for arithmetic, which pays only on a GPU, and there only this far."""
+        return 2 if self.device == "cuda" else 1

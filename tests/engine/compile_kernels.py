@@ -107,7 +107,7 @@ def long_chunks():
 
 
 def deltas():
-    cuda.recall(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)], interval=4, slab_rows=256))
+    cuda.recall(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)], interval=2, slab_rows=256))
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9], [(0, 9)], turned=64, extras="norm gates"))
 
 
@@ -120,7 +120,8 @@ def products(arch):
         cuda.linear(wide[:64], prepared(Linear(wide[:outputs]), cuda))
     longest = prepared(Linear(torch.zeros(4096, 14336, dtype=BF16)), cuda)  # it needs nearly every register
     cuda.linear(longest.weight.codes[:1], longest, add_to=wide[:1])
-    cuda.linear(wide[:8], layer, add_to=wide.view(-1, 8192)[:8])  # these two take the most memory
+    cuda.linear(wide[:8], layer)
+    cuda.linear(wide[:8], prepared(Linear(wide[:4096]), cuda), add_to=wide[:8])  # these two take the most memory
     cuda.linear(wide[:256], biased, norm=before, activation="gelu")
     cuda.linear(wide[:640], prepared(Linear(wide[:1024], scale=0.5), cuda), norm=before)  # left to cuBLAS everywhere
     cuda.add_branches(wide[:8], Branch(wide[:8], before), Branch(wide[:8], before), before, 0.5)

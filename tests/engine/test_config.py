@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from paged import supervisor
+from paged.bench.workloads import write_shape
 from paged_common.settings import ServeSettings, WorkerSettings
 from paged_inference_engine import Engine, EngineConfig, SetupError, host_memory, machine, spinning
 from paged_inference_engine.families import read_spec
@@ -197,6 +198,22 @@ def test_experts_take_all_free_gpu_memory_unless_the_server_was_given_a_share(ti
     _, (worker,) = supervisor._plan(settings, str(tmp_path), listener=0)
     config = WorkerSettings(**worker.orders["settings"]).engine_config
     assert machine.settle(config, read_spec(tiny(family))).gpu_memory_utilization == share
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "rows"),
+    [
+        ("qwen3.5-35b-a3b-fp8", None, 16384),
+        ("qwen3.5-35b-a3b-fp8", 2048, 2048),
+        ("qwen3-30b-a3b", None, 8192),
+        ("qwen3.5-9b", None, 8192),
+    ],
+)
+def test_a_gpu_takes_longer_steps_where_each_expert_gets_few_rows(monkeypatch, tmp_path, shape, given, rows):
+    for check in "_check_gpu", "_check_weights_fit":  # they ask the card
+        monkeypatch.setattr(machine, check, lambda *_: None)
+    config = EngineConfig(device="cuda", max_num_batched_tokens=given)
+    assert machine.settle(config, read_spec(write_shape(shape, tmp_path))).max_num_batched_tokens == rows
 
 
 def test_importing_the_engine_leaves_the_environment_alone():

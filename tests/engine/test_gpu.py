@@ -74,8 +74,9 @@ def test_nothing_compiles_after_warm_up(shaped, monkeypatch, shape, settings):
         ("qwen3-0.6b", {}),
         ("qwen3-30b-a3b", {"num_hidden_layers": 4}),
         ("qwen3.5-9b", {"num_hidden_layers": 4, "max_position_embeddings": 8192}),
+        ("qwen3.5-35b-a3b-fp8", {"num_hidden_layers": 4, "max_position_embeddings": 8192}),
     ],
-    ids=["dense", "experts", "states"],
+    ids=["dense", "experts", "states", "long-steps"],
 )
 def test_the_largest_batch_stays_inside_the_memory_share(shaped, shape, config):
     engine = shaped(shape, config, num_blocks=None, gpu_memory_utilization=0.2)

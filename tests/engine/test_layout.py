@@ -75,10 +75,11 @@ def test_the_last_layer_needs_only_the_tiles_that_have_an_output(fields, needed)
 def test_a_short_end_of_a_chunk_is_left_to_our_kernel():
     decode, chunk = span(slot=1, start=9, rows=1, samples=1), span(slot=0, start=4100, rows=2048 + 20, samples=1)
     layout = lay_out(Plan(decodes=[decode], chunks=[chunk]), 16, SHAPES, least_library_pairs=1)
-    assert layout.library_chunks == [LibraryChunk(0, range(1, 2049), start=4100, past=4096, side=2560, place=0)]
+    assert layout.library_chunks == [LibraryChunk(0, range(1, 2049), start=4100, past=4096, side=3072, place=0)]
     fields = layout.shape.fields(layout.data)
     assert fields.tiles[: layout.other_tiles].tolist() == [[2065, 4], [2049, 16]]
     assert fields.library_places.tolist() == [-1, *range(4, 2052), *[-1] * 20]
+    assert fields.shared_rows[:, 0].tolist() == [0] * 2049 + [6144] * 20  # which divides their past
 
 
 @pytest.mark.parametrize("context", [5000, 16384, 2**17])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from paged_inference_engine import Engine, EngineConfig, SetupError
+from paged_inference_engine.settled import Settled
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.driving import (
     assert_update_matches,
@@ -29,8 +30,9 @@ def cached_by_each(engine, model, prompts, **sampling):
     return [update.cached for update in updates]
 
 
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_choices_turns_and_a_shared_start_go_on_from_snapshots(load, tiny, model, drafts):
+@pytest.mark.parametrize(("drafts", "interval"), [(0, 1), (3, 1), (0, 2)])
+def test_choices_turns_and_a_shared_start_go_on_from_snapshots(load, tiny, model, monkeypatch, drafts, interval):
+    monkeypatch.setattr(Settled, "state_interval", interval)
     engine, start = load(tiny("qwen3_5"), speculative_tokens=drafts), prompt(150)
     assert cached_by_each(engine, model, [start] * 3) == [0, 128, 128]
     assert cached_by_each(engine, model, [start[:145] + prompt(40, 1)]) == [128]
@@ -42,8 +44,10 @@ def test_chunks_shorter_than_the_convolution(load, tiny, model, rows):
     assert cached_by_each(load(tiny("qwen3_5"), max_num_batched_tokens=rows), model, [prompt(9), prompt(2)]) == [0, 0]
 
 
-def test_accepted_drafts_reach_the_state_and_rejected_ones_do_not(load, tmp_path):
+@pytest.mark.parametrize("interval", [1, 2, 3])
+def test_accepted_drafts_reach_the_state_and_rejected_ones_do_not(load, tmp_path, monkeypatch, interval):
     """With three tokens to choose from, many drafts are right by chance."""
+    monkeypatch.setattr(Settled, "state_interval", interval)
     folder, prompts = tiny_checkpoint(tmp_path, "qwen3_5_text", vocab_size=3), [[0] * 30, [0, 1] * 20, [2]]
     engine, model = load(folder, speculative_tokens=4, num_blocks=24), oracle(folder)
     updates = run(engine, prompts, temperature=1.0, seed=3, max_tokens=90, logprobs=0)

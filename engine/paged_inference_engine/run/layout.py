@@ -166,7 +166,7 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_library_pairs
     if shape.tiles:  # without any, every row is an output
         fields.outputs[: len(outputs)] = outputs
     if shape.shares:
-        fill_shared(plan, tile_rows, fields.shared_tiles, fields.shared_rows)
+        fill_shared(plan, tile_rows, library_rows, fields.shared_tiles, fields.shared_rows)
     if tiles:
         tiles.sort(reverse=True)  # ours, then the library's. Late positions have the most to read, so they start first
         fields.tiles[: len(tiles)] = [(tile.row, tile.rows) for tile in tiles]

@@ -1,7 +1,7 @@
 """Chooses the long chunks that go to the library's attention, which is faster than ours.
 
-The library takes 30 ms to plan for each new shape and cannot be replayed with other lengths, so the shapes are few,
-and such a step has no graph.
+The library takes 30 to 100 ms to plan for each new shape and cannot be replayed with other lengths, so the shapes are
+few, and such a step has no graph.
 """
 
 import math
@@ -12,7 +12,6 @@ from ..schedule.plan import CHUNK_MULTIPLE, Span
 from ..settled import Settled
 
 NEAREST, FARTHEST = 2**12, 2**18  # where a chunk may end. The latter bounds the shapes, and the space for gathering KV
-SIDE_MULTIPLE = 512
 REHEARSED = 2**14  # positions. Further shapes are planned when a prompt first needs them, to keep the start short
 LEAST_ROWS = RUN_ROWS * 5 // 8  # a run costs as much as a full one, so our kernel is faster for fewer
 LEAST_FLOPS = 4e11  # in a layer. With fewer, the GPU would finish it before the host had launched the next
@@ -59,7 +58,7 @@ def rehearsed_chunks(config: Settled) -> list[LibraryChunk]:
     """One with each square, and one with each past that chats of common lengths need."""
     longest_side = _side_for(min(config.max_model_len, CHUNK_MULTIPLE - 1 + config.max_num_batched_tokens, REHEARSED))
     longest_past = min(config.max_model_len, REHEARSED) - RUN_ROWS
-    sizes = [(0, side) for side in range(RUN_ROWS, longest_side + 1, SIDE_MULTIPLE)]
+    sizes = [(0, side) for side in range(CHUNK_MULTIPLE, longest_side + 1, CHUNK_MULTIPLE)]
     sizes += [(past, RUN_ROWS) for past in range(CHUNK_MULTIPLE, longest_past + 1, CHUNK_MULTIPLE)]
     return [
         LibraryChunk(slot=0, rows=range(RUN_ROWS), start=past, past=past, side=side, place=0) for past, side in sizes
@@ -67,7 +66,7 @@ def rehearsed_chunks(config: Settled) -> list[LibraryChunk]:
 
 
 def _side_for(positions: int) -> int:
-    return -(-positions // SIDE_MULTIPLE) * SIDE_MULTIPLE
+    return -(-positions // CHUNK_MULTIPLE) * CHUNK_MULTIPLE
 
 
 def _pairs(start: int, rows: int) -> float:

@@ -99,7 +99,7 @@ def test_attend_at_full_size(gpu_only, int8):
 
 @pytest.mark.slow
 def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
-    """The library's chunks, whose runs tiles of 21 rows do not divide, and a short chunk's past."""
+    """The library's chunks, whose runs tiles of 21 rows do not divide, and the pasts of few rows."""
 
     def plain(queries, keys, values, scale, *, causal):
         scores = torch.einsum("rhd,pd->hrp", queries.float(), keys[:, 0].float()) * scale
@@ -109,21 +109,22 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
         return library.Attended(results, scores.logsumexp(2).contiguous())
 
     library = import_module(f"{kernels.__name__}.library")
-    for name in "run.library_chunks", "run.shared_tiles", "ops.cuda.library":
+    for name in "run.library_chunks", "ops.cuda.library":
         monkeypatch.setattr(f"paged_inference_engine.{name}.RUN_ROWS", 32)
-    for name, small in {"CHUNK_MULTIPLE": 64, "SIDE_MULTIPLE": 32, "LEAST_ROWS": 20, "NEAREST": 0}.items():
+    for name, small in {"CHUNK_MULTIPLE": 64, "LEAST_ROWS": 20, "NEAREST": 0}.items():
         monkeypatch.setattr(f"paged_inference_engine.run.library_chunks.{name}", small)
     monkeypatch.setattr("paged_inference_engine.run.shared_tiles.DEEP", 256)
     if device == "cpu":  # it has no cuDNN
         monkeypatch.setattr(library, "library_attention", plain)
-    chunks = [(70, 84), (530, 25), (128, 35), (9, 33)]
+    chunks = [(70, 84), (530, 25), (256, 35), (9, 33)]
     args = library_case(kernels, getattr(torch, half), 3, 1, 64, chunks, extras="norm gates sinks")
     assert [(chunk.slot, len(chunk.rows), chunk.past, chunk.side) for chunk in args[3].library.chunks] == [
-        (1, 84, 64, 96),
-        (3, 32, 128, 32),
+        (1, 84, 64, 128),
+        (3, 32, 256, 64),
         (4, 32, 0, 64),
     ]
-    assert args[3].shared.tiles[:5, 1:].tolist() == [[21, 0, 256], [21, 256, 512], [4, 0, 256], [4, 256, 512], [0] * 3]
+    pieces = [[21, 0, 256], [21, 256, 512], [4, 0, 256], [4, 256, 512], [3, 0, 256], [0] * 3]
+    assert args[3].shared.tiles[:6, 1:].tolist() == pieces
     outputs, last_layer = args[3].outputs, kernels.attend(*moved(args, device), only_outputs=True)
     check_attend(device, args)
     assert_near(last_layer[outputs], reference.attend(*args)[outputs], TOLERANCE[last_layer.dtype])
@@ -134,7 +135,7 @@ def test_attend_by_the_library_at_full_size(gpu_only, monkeypatch, sizes):
     """The squares' padding is NaN here. For comparison our kernel reads it all: the oracle would take minutes."""
     chunks = [(3500, 1700), (4000, 40), (7, 4200)]
     args = library_case(kernels, torch.bfloat16, *sizes, chunks, turned=32, extras="norm gates scales sinks")
-    assert [(chunk.past, chunk.side) for chunk in args[3].library.chunks] == [(3072, 2560), (0, 4608)]
+    assert [(chunk.past, chunk.side) for chunk in args[3].library.chunks] == [(3072, 3072), (0, 5120)]
     ours = kernels.attend(*moved((*args[:3], dataclasses.replace(args[3], library=None, shared=None)), "cuda"))
     args, new_empty = moved(args, "cuda"), torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *sizes, **kind: new_empty(*sizes, **kind).fill_(torch.nan))

@@ -62,11 +62,11 @@ def test_recall_of_a_short_chunk_between_many_decodes_and_padding(tuned, half):
 
 
 def test_recall_at_full_size(gpu_only):
-    decodes = [(100 + 7 * row, 100 + 7 * row + row % 4, 1) for row in range(20)]
+    decodes = [(100 + 7 * row, 100 + 7 * row + row % 2, 1) for row in range(20)]
     check_recall(
         kernels,
         "cuda",
-        delta_case(torch.bfloat16, 16, 32, 128, decodes, [(0, 300), (777, 100)], interval=4, slab_rows=256),
+        delta_case(torch.bfloat16, 16, 32, 128, decodes, [(0, 300), (777, 100)], interval=2, slab_rows=256),
     )
 
 

@@ -59,8 +59,16 @@ def test_linear(tuned, half, rows, inputs, norm_kind, activation, bias, add, sca
 
 @pytest.mark.parametrize(
     "tiling",
-    sorted({tilings.UP_TO_16_ROWS, tilings.UP_TO_32_ROWS, *tilings.UP_TO_64_ROWS, *tilings.LARGEST_FIRST}),
-    ids=lambda tiling: f"{tiling.rows}x{tiling.outputs}",
+    sorted(
+        {
+            tilings.UP_TO_16_ROWS,
+            tilings.UP_TO_16_ROWS_IN_ONE_ROUND,
+            tilings.UP_TO_32_ROWS,
+            *tilings.UP_TO_64_ROWS,
+            *tilings.LARGEST_FIRST,
+        }
+    ),
+    ids=lambda tiling: f"{tiling.rows}x{tiling.outputs}x{tiling.depth}",
 )
 @pytest.mark.parametrize("activation", ["swiglu", "gelu", None])
 @pytest.mark.slow

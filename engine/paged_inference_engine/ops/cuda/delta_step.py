@@ -30,7 +30,7 @@ LONGEST_SPAN = tl.constexpr(triton.next_power_of_2(1 + api.MAX_DRAFTS))
 def delta_step(
     projected, out, slots, positions, rows, state_lengths, states_at, inputs_at, memory, net, OVERLAP: tl.constexpr
 ):
-    """It reads the memory while earlier kernels run: in this step, only this program writes to it."""
+    """It catches the state up while earlier kernels run: in this step, only this program writes to that memory."""
     head, row = tl.program_id(0), tl.program_id(1)
     slot, position = tl.load(slots + row), tl.load(positions + row)
     if (slot < 0) | (slot == tl.load(slots + row - 1, row > 0, -1)):  # padding, or a draft
@@ -49,10 +49,11 @@ def delta_step(
     for_oldest, for_older = conv_weights(0, columns, kind < GATES, net), conv_weights(1, columns, kind < GATES, net)
     for_old, for_new = conv_weights(2, columns, kind < GATES, net), conv_weights(3, columns, kind < GATES, net)
     rate, bias = tl.load(net.decay_rates + head), tl.load(net.decay_biases + head)
-    await_inputs(OVERLAP)
 
     for ahead in range(known - position, span):  # what the state lacks, the newest token at 0, then new drafts
         its_row, at = row + ahead, position + ahead
+        if ahead == 0:
+            await_inputs(OVERLAP)
         if ahead < 0:
             new = _earlier(memory, slot, inputs_at, head, at, net)
         else:

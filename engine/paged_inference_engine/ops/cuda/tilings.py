@@ -4,6 +4,7 @@ The choices are the fastest found for the benchmark's shapes: on an H100, and on
 weight. Time a one-row tiling inside its model, since kernels overlap: alone, another often wins.
 """
 
+from collections.abc import Iterable
 from math import ceil, gcd
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Tiling(NamedTuple):
 
 # For `many_rows`. They take up to 200 KB of shared memory.
 UP_TO_16_ROWS = Tiling(rows=16, outputs=64, depth=256, warps=4, stages=5)
+UP_TO_16_ROWS_IN_ONE_ROUND = UP_TO_16_ROWS._replace(depth=128)
 UP_TO_32_ROWS = Tiling(rows=32, outputs=64, depth=128, warps=4, stages=4)
 SMALL_SQUARE = Tiling(rows=64, outputs=64, depth=128, warps=4, stages=4)
 UP_TO_64_ROWS = Tiling(rows=64, outputs=32, depth=256, warps=4, stages=4), SMALL_SQUARE
@@ -115,15 +117,16 @@ def for_many_rows(rows: int, codes: Tensor, activation: Activation | None) -> Ti
     if codes.itemsize != 2 or not suits_tma(codes):
         return None
     if rows <= 16:
-        return UP_TO_16_ROWS
+        shallow = None if activation else _in_one_round([UP_TO_16_ROWS_IN_ONE_ROUND], outputs=len(codes))
+        return shallow or UP_TO_16_ROWS
     if activation:  # we win by not writing and reading its input
         return UP_TO_32_ROWS if rows <= 32 else _filling(rows, outputs=len(codes))
-    return _in_one_round(outputs=len(codes)) if rows <= 64 else None
+    return _in_one_round(UP_TO_64_ROWS, outputs=len(codes)) if rows <= 64 else None
 
 
-def _in_one_round(outputs: int) -> Tiling | None:
+def _in_one_round(candidates: Iterable[Tiling], outputs: int) -> Tiling | None:
     """Tiles of which most multiprocessors get one, and none gets two."""
-    for tiling in UP_TO_64_ROWS:
+    for tiling in candidates:
         if BUSY_SHARE < cdiv(outputs, tiling.outputs) / multiprocessors() <= 1:
             return tiling
     return None
