@@ -26,7 +26,7 @@ def settle(config: EngineConfig, spec: ModelSpec) -> Settled:
         _check_kernels(config, spec)
     _check_weights_fit(config, spec, gpu)
     context = config.max_model_len or spec.max_positions
-    budget = config.max_num_batched_tokens or _step_rows(spec, gpu)
+    budget = config.max_num_batched_tokens or _step_rows(config, spec, gpu)
     chosen: dict[str, object] = {
         "device": "cuda" if gpu else "cpu",
         "dtype": _precision(config, spec, gpu),
@@ -44,12 +44,13 @@ def settle(config: EngineConfig, spec: ModelSpec) -> Settled:
     return Settled.model_validate(config.model_dump(include=set(Settled.model_fields)) | chosen)
 
 
-def _step_rows(spec: ModelSpec, gpu: bool) -> int:
+def _step_rows(config: EngineConfig, spec: ModelSpec, gpu: bool) -> int:
     if not gpu:  # a long step holds up every stream. A model that does not generate has none
         return 1024 if spec.summary else 256
     experts = (part for part in spec.parts if isinstance(part, ExpertsSpec))
     are_starved = any(GPU_STEP_ROWS * part.chosen / part.count < EXPERT_ROWS for part in experts)
-    return 2 * GPU_STEP_ROWS if are_starved else GPU_STEP_ROWS
+    has_room = _weight_bytes(config, spec, gpu) < _memory_bytes(gpu) / 2  # a longer step takes memory from the KV
+    return 2 * GPU_STEP_ROWS if are_starved and has_room else GPU_STEP_ROWS
 
 
 def _precision(config: EngineConfig, spec: ModelSpec, gpu: bool) -> Precision:
@@ -112,11 +113,19 @@ def _least_bytes(config: EngineConfig, spec: ModelSpec) -> float:
     return 1 if config.quantization else 2
 
 
+def _weight_bytes(config: EngineConfig, spec: ModelSpec, gpu: bool) -> float:
+    """At least, on one device."""
+    sharing = config.tensor_parallel_size if gpu else 1
+    return spec.weights_read() * _least_bytes(config, spec) / sharing + 2 * spec.vocab_size * spec.hidden
+
+
+def _memory_bytes(gpu: bool) -> int:
+    return torch.cuda.get_device_properties().total_memory if gpu else total_memory()
+
+
 def _check_weights_fit(config: EngineConfig, spec: ModelSpec, gpu: bool) -> None:
     """Before the download. And on a CPU, Linux would hand out the memory, then kill the process with no word of why."""
-    sharing = config.tensor_parallel_size if gpu else 1
-    least = spec.weights_read() * _least_bytes(config, spec) / sharing + 2 * spec.vocab_size * spec.hidden
-    there_is = torch.cuda.get_device_properties().total_memory if gpu else total_memory()
+    least, there_is = _weight_bytes(config, spec, gpu), _memory_bytes(gpu)
     if least > there_is:
         sizes = f"the weights need at least {least / GIB:.1f} GiB, and there is {there_is / GIB:.1f} GiB"
         remedy = "--quantization fp8, more GPUs with --tp" if gpu else "--quantization int8"

@@ -38,13 +38,17 @@ async def drive(
     prompts, gate = workload.prompts(time.time_ns(), token_ids), asyncio.Semaphore(concurrency or len(workload.sizes))
     streams: list[_Stream] = []
     errors: list[str] = []
+    late: list[int] = []  # turns that were due before the last reply had ended
 
     async def chat(turns: range) -> None:
         """Other tokens stand in for each reply, as when a template drops the thoughts. So a server reads it again."""
         history: list[int] = []
         for turn in turns:
             prompt, (_, length) = prompts[turn], workload.sizes[turn]
-            await asyncio.sleep(start + due[turn] - time.perf_counter())
+            wait = start + due[turn] - time.perf_counter()
+            if rate and history and wait < 0:
+                late.append(turn)
+            await asyncio.sleep(wait)
             await one(history + prompt, length)
             history += prompt + rng.choices(prompt, k=length)
 
@@ -75,13 +79,16 @@ async def drive(
         seconds = time.perf_counter() - start
     if not streams:
         raise SetupError(f"every request failed; the first with: {errors[0]}")
-    return {"model": model, "requests": len(streams), "failed": len(errors), **_summary(streams, seconds)}
+    counts = {"requests": len(streams), "failed": len(errors)} | (
+        {"late_turns": len(late)} if workload.turns > 1 else {}
+    )
+    return {"model": model, **counts, **_summary(streams, seconds)}
 
 
 def due_times(workload: Workload, rate: float | None) -> list[float]:
-    """Each request's seconds from the start, which are the same for every server.
+    """Each request's seconds from the start, for any server.
 
-    Chats take their turns in rounds, so that a reply has mostly ended before the next turn is due. If not, that waits.
+    Chats take their turns in rounds, so that a reply has mostly ended before the next turn is due. If not, it is late.
     """
     due, now, rng = [0.0] * len(workload.sizes), 0.0, random.Random(0)
     for request in sorted(range(len(due)), key=lambda request: request % workload.turns):

@@ -201,19 +201,14 @@ def test_experts_take_all_free_gpu_memory_unless_the_server_was_given_a_share(ti
 
 
 @pytest.mark.parametrize(
-    ("shape", "given", "rows"),
-    [
-        ("qwen3.5-35b-a3b-fp8", None, 16384),
-        ("qwen3.5-35b-a3b-fp8", 2048, 2048),
-        ("qwen3-30b-a3b", None, 8192),
-        ("qwen3.5-9b", None, 8192),
-    ],
+    ("shape", "gigabytes", "rows"),
+    [("qwen3.5-35b-a3b-fp8", 80, 16384), ("qwen3.5-35b-a3b-fp8", 48, 8192), ("qwen3-30b-a3b", 140, 8192)],
 )
-def test_a_gpu_takes_longer_steps_where_each_expert_gets_few_rows(monkeypatch, tmp_path, shape, given, rows):
-    for check in "_check_gpu", "_check_weights_fit":  # they ask the card
-        monkeypatch.setattr(machine, check, lambda *_: None)
-    config = EngineConfig(device="cuda", max_num_batched_tokens=given)
-    assert machine.settle(config, read_spec(write_shape(shape, tmp_path))).max_num_batched_tokens == rows
+def test_a_gpu_with_room_takes_longer_steps_where_experts_get_few_rows(monkeypatch, tmp_path, shape, gigabytes, rows):
+    monkeypatch.setattr(machine, "_check_gpu", lambda _: None)
+    monkeypatch.setattr(machine, "_memory_bytes", lambda _: gigabytes * 2**30)
+    config = machine.settle(EngineConfig(device="cuda"), read_spec(write_shape(shape, tmp_path)))
+    assert config.max_num_batched_tokens == rows
 
 
 def test_importing_the_engine_leaves_the_environment_alone():

@@ -30,7 +30,7 @@ def cached_by_each(engine, model, prompts, **sampling):
     return [update.cached for update in updates]
 
 
-@pytest.mark.parametrize(("drafts", "interval"), [(0, 1), (3, 1), (0, 2)])
+@pytest.mark.parametrize(("drafts", "interval"), [(0, 1), (3, 1), (3, 2)])
 def test_choices_turns_and_a_shared_start_go_on_from_snapshots(load, tiny, model, monkeypatch, drafts, interval):
     monkeypatch.setattr(Settled, "state_interval", interval)
     engine, start = load(tiny("qwen3_5"), speculative_tokens=drafts), prompt(150)

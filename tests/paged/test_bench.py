@@ -106,9 +106,10 @@ def test_http_counts_tokens_from_usage(tmp_path):
         report = json.loads(result.stdout or pytest.fail(result.stderr))
         assert (report["requests"], report["failed"], report["output_tokens"]) == (5, 0, 5 * 64)
         assert 0 < report["to_first_token_ms"]["p50"] <= report["to_first_token_ms"]["p99"]
-        chats = bench("http", server.url, "--workload", "chats", "--requests", 2, "--token-ids", 256, "--json")
+        two_turns = "--workload", "chats", "--requests", 2, "--rate", 10**6, "--token-ids", 256
+        chats = json.loads(bench("http", server.url, *two_turns, "--json").stdout)
         (first, reply), (second, _) = WORKLOADS["chats"].sizes[:2]
-        assert json.loads(chats.stdout)["prompt_tokens"] == first + (first + reply + second)
+        assert (chats["prompt_tokens"], chats["late_turns"]) == (first + (first + reply + second), 1)
         assert "every request failed; the first with: 404" in bench("http", server.url, "--model", "other").stderr
     assert bench("http", f"http://127.0.0.1:{free_port()}").stderr.strip().startswith("error: cannot list the models")
 

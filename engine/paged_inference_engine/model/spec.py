@@ -56,7 +56,7 @@ class AttentionSpec:
 
     @property
     def working_values(self) -> int:
-        """How many it holds at once for each row, at most."""
+        """How many it holds at once for each row. What cuDNN adds for long chunks fits in the MLP's share."""
         return self.norm.width + self.qkv.outputs + self.width
 
     def weights_read(self, rows: float) -> float:

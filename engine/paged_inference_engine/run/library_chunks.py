@@ -11,7 +11,8 @@ from ..ops.records import RUN_ROWS, LibraryChunk
 from ..schedule.plan import CHUNK_MULTIPLE, Span
 from ..settled import Settled
 
-NEAREST, FARTHEST = 2**12, 2**18  # where a chunk may end. The latter bounds the shapes, and the space for gathering KV
+EARLIEST_END = 2**12  # of a chunk. Before it, there is little to gain
+LATEST_END = 2**18  # bounds the shapes, and the space for gathering KV
 REHEARSED = 2**14  # positions. Further shapes are planned when a prompt first needs them, to keep the start short
 LEAST_ROWS = RUN_ROWS * 5 // 8  # a run costs as much as a full one, so our kernel is faster for fewer
 LEAST_FLOPS = 4e11  # in a layer. With fewer, the GPU would finish it before the host had launched the next
@@ -21,7 +22,7 @@ def library_layer(spec: ModelSpec, config: Settled) -> AttentionSpec | None:
     """A layer that the library can serve on an sm_90, if any step can be long enough."""
     if config.device != "cuda" or config.itemsize != 2 or config.kv_cache_dtype != "auto":
         return None
-    if config.max_num_batched_tokens < RUN_ROWS or config.max_model_len < NEAREST:
+    if config.max_num_batched_tokens < RUN_ROWS or config.max_model_len < EARLIEST_END:
         return None
     for attention in spec.attentions:
         if attention.causal and not attention.window and attention.dim in (64, 128, 256):
@@ -36,7 +37,7 @@ def least_pairs(attention: AttentionSpec | None, config: Settled) -> float:
 
 
 def space_shape(attention: AttentionSpec, config: Settled) -> tuple[int, ...]:
-    positions = _side_for(min(config.max_model_len, FARTHEST))
+    positions = _side_for(min(config.max_model_len, LATEST_END))
     return 2, positions, attention.kv_heads // config.tensor_parallel_size, attention.dim
 
 
@@ -44,7 +45,7 @@ def library_chunks(spans: list[Span], first_row: int, least: float) -> list[Libr
     """None, unless they come to `least` pairs."""
     chunks, row, place = [], first_row, 0
     for span in spans:
-        if span.rows >= RUN_ROWS and NEAREST <= span.start + span.rows <= FARTHEST:
+        if span.rows >= RUN_ROWS and EARLIEST_END <= span.start + span.rows <= LATEST_END:
             past, last_run = span.start // CHUNK_MULTIPLE * CHUNK_MULTIPLE, span.rows % RUN_ROWS
             rows = range(row, row + span.rows - (last_run if last_run < LEAST_ROWS else 0))
             side = _side_for(span.start - past + len(rows))

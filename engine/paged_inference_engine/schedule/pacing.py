@@ -6,7 +6,7 @@ The sizes suit an 8B model on an H100, where a step of decodes takes 6 ms and ea
 from .plan import CHUNK_MULTIPLE
 
 SHORT_PROMPT = 1024  # tokens left to read
-SMOOTH_ROWS = 512  # in a step, decodes included. They about double its time
+SMOOTH_ROWS = 512  # in a step, with one for each stream. They about double its time
 CROWD = 48  # streams
 CROWDED_ROWS = 5 * CHUNK_MULTIPLE
 BACKLOG = 8  # waiting requests. From here on, only the rate of reading counts

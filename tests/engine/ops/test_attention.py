@@ -111,7 +111,7 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
     library = import_module(f"{kernels.__name__}.library")
     for name in "run.library_chunks", "ops.cuda.library":
         monkeypatch.setattr(f"paged_inference_engine.{name}.RUN_ROWS", 32)
-    for name, small in {"CHUNK_MULTIPLE": 64, "LEAST_ROWS": 20, "NEAREST": 0}.items():
+    for name, small in {"CHUNK_MULTIPLE": 64, "LEAST_ROWS": 20, "EARLIEST_END": 0}.items():
         monkeypatch.setattr(f"paged_inference_engine.run.library_chunks.{name}", small)
     monkeypatch.setattr("paged_inference_engine.run.shared_tiles.DEEP", 256)
     if device == "cpu":  # it has no cuDNN

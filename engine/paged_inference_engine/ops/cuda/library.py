@@ -51,9 +51,10 @@ def _attend_chunk(
         return _join(qkv, out, square, None, sinks, heads)
     queries, (keys, values) = queries[chunk.lead :], space[:, : chunk.past]
     for first in range(0, len(out), RUN_ROWS):
-        stop = min(first + RUN_ROWS, len(out))  # a short last run repeats rows of the one before
-        past = library_attention(queries[stop - RUN_ROWS : stop], keys, values, scale, causal=False)
-        _join(qkv[first:], out[first:stop], square.from_row(first), past.from_row(first - stop), sinks, heads)
+        stop = min(first + RUN_ROWS, len(out))
+        repeated = first + RUN_ROWS - stop  # a short last run starts with rows of the one before
+        past = library_attention(queries[first - repeated : stop], keys, values, scale, causal=False)
+        _join(qkv[first:], out[first:stop], square.from_row(first), past.from_row(repeated), sinks, heads)
 
 
 def library_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float, *, causal: bool) -> Attended:
