@@ -83,8 +83,8 @@ class EngineConfig(BaseModel):
         None,
         ge=1,
         le=2**15,
-        description="Most tokens in one step. Default: 8192 on a GPU, or 16384 with many experts and room; 256 on a CPU, "
-        "or 1024 to embed or score.",
+        description="Most tokens in one step. Default: 8192 on a GPU, or 16384 with many experts and room; "
+        "256 on a CPU, or 1024 to embed or score.",
     )
     gpu_memory_utilization: float = Field(
         0.9,
