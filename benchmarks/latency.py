@@ -10,8 +10,8 @@ import sys
 
 from serving import PAGED, served
 
-RATES = 4, 8, 12, 16  # requests a second. The last is more than an H100 can serve
-SECONDS = 30  # of arrivals at each
+RATES = 5, 10, 15, 20  # requests a second. The last is more than an H100 or H200 can serve
+SECONDS = 24  # of arrivals at each
 
 
 def time_chats(url: str, rate: int) -> dict[str, object]:
