@@ -34,7 +34,7 @@ def draw_ratios(page: str) -> None:
 
 
 def draw_latency(page: str) -> None:
-    rows = LATENCY_ROW.findall(page.replace("**", ""))
+    rows = LATENCY_ROW.findall(page.replace("**", "").replace(",", ""))
     first_tokens = {(server, int(rate)): float(first) for rate, server, first, _ in rows}
     gaps = {(server, int(rate)): float(gap) for rate, server, _, gap in rows}
     marks = panel("p99 to the first token, ms", first_tokens, 50) + panel("p99 gap, ms", gaps, 50 + PANEL)
