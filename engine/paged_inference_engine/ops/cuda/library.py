@@ -1,4 +1,4 @@
-"""Attention for long chunks, by cuDNN: 600 TFLOP/s or more where our kernel reaches 480.
+"""Attention for long chunks, by cuDNN: about 600 TFLOP/s where our kernel reaches 480.
 
 It needs plain matrices, so Q is turned into rows of its own and the KV is gathered. One causal call takes a chunk's
 square, one call for each run of its rows takes its past, and `join_results` makes one softmax of the two.
