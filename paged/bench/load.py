@@ -39,6 +39,7 @@ async def drive(
     streams: list[_Stream] = []
     errors: list[str] = []
     late: list[int] = []  # turns that were due before the last reply had ended
+    due, rng = due_times(workload, rate), random.Random(0)
 
     async def chat(turns: range) -> None:
         """Other tokens stand in for each reply, as when a template drops the thoughts. So a server reads it again."""
@@ -73,16 +74,15 @@ async def drive(
                 model = model or (await reply.json())["data"][0]["id"]
         except (aiohttp.ClientError, LookupError) as error:
             raise SetupError(f"cannot list the models at {base}: {error}") from error
-        requests, due, rng = range(len(prompts)), due_times(workload, rate), random.Random(0)
-        start = time.perf_counter()
+        requests, start = range(len(prompts)), time.perf_counter()
         await asyncio.gather(*(chat(requests[first : first + workload.turns]) for first in requests[:: workload.turns]))
         seconds = time.perf_counter() - start
     if not streams:
         raise SetupError(f"every request failed; the first with: {errors[0]}")
-    counts = {"requests": len(streams), "failed": len(errors)} | (
-        {"late_turns": len(late)} if workload.turns > 1 else {}
-    )
-    return {"model": model, **counts, **_summary(streams, seconds)}
+    report = {"model": model, "requests": len(streams), "failed": len(errors)}
+    if workload.turns > 1:
+        report["late_turns"] = len(late)
+    return report | _summary(streams, seconds)
 
 
 def due_times(workload: Workload, rate: float | None) -> list[float]:
