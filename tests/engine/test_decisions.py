@@ -5,8 +5,10 @@ import torch
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling, SetupError
 from paged_inference_engine.api import Question, Questions
+from paged_inference_engine.ops.weight import Weight
 from tests.clef import clef_oracle, cloudflare, tiny_clef
 from tests.engine.driving import prompt
+from tests.quantizing import compress
 
 NO_TOKENS = Sampling(max_tokens=0)
 
@@ -53,6 +55,23 @@ def test_batched_chunked_and_cached_requests_match_cloudflare(load, clef):
     assert cached == [0, 240, 0, 240, 0]
     for request, actual in zip(requests, logits, strict=True):
         torch.testing.assert_close(actual, expected_logits(model, request), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "fp8-channel"])
+def test_of_a_quantised_head_only_the_options_rows_are_decoded(load, clef, tmp_path, monkeypatch, kind):
+    packed, twin = compress(clef, tmp_path, {"lm_head": kind})
+    decoded_rows, widen = [], Weight.widen
+
+    def counting(weight):
+        if weight.format != "float":
+            decoded_rows.append(weight.outputs)
+        return widen(weight)
+
+    monkeypatch.setattr(Weight, "widen", counting)
+    request = asking("only", prompt(20, 1), 0)
+    (logits,), _ = decide(load(packed), [request])
+    torch.testing.assert_close(logits, expected_logits(clef_oracle(twin), request), atol=2e-4, rtol=0)
+    assert decoded_rows == [sum(end - start for each in request.pooling.questions for start, end in each.options)]
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..api import QUESTION_KINDS
 from ..ops.records import Norm
+from ..ops.weight import Weight
 from ..weights.checkpoint import Checkpoint
 from .spec import DecisionHeadSpec
 
@@ -30,9 +31,13 @@ class Spans:
     positions: Tensor  # of one run after another
     starts: Tensor  # where each run begins among them
 
-    def means(self, table: Tensor, row_of_position: Tensor | None = None) -> Tensor:
-        rows = self.positions if row_of_position is None else row_of_position[self.positions].long()
-        return F.embedding_bag(rows, table, self.starts, mode="mean")
+    def means(self, by_position: Tensor) -> Tensor:
+        return F.embedding_bag(self.positions, by_position, self.starts, mode="mean")
+
+    def mean_words(self, tokens: Tensor, vocabulary: Weight, dtype: torch.dtype) -> Tensor:
+        """Of the vocabulary's rows for each run's tokens. Only those rows are decoded."""
+        words = vocabulary.rows(tokens[self.positions].long()).widen().to(dtype)
+        return F.embedding_bag(torch.arange(len(words), device=words.device), words, self.starts, mode="mean")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -117,9 +122,17 @@ class _QuestionLayer:
 
 
 class DecisionHead:
-    def __init__(self, spec: DecisionHeadSpec, checkpoint: Checkpoint, *, final_norm: Norm, vocabulary: Tensor) -> None:
+    def __init__(
+        self,
+        spec: DecisionHeadSpec,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype,
+        *,
+        final_norm: Norm,
+        vocabulary: Weight,
+    ) -> None:
         """`final_norm` is the backbone's, and `vocabulary` is its own head, whose rows are only looked up."""
-        weights, width, hidden = _Weights(checkpoint, vocabulary.dtype), spec.width, vocabulary.shape[1]
+        weights, width, hidden = _Weights(checkpoint, dtype), spec.width, vocabulary.inputs
 
         def projection(name: str) -> Layer:
             return weights.linear(f"{name}_projection", hidden, width, bias=False)
@@ -144,10 +157,10 @@ class DecisionHead:
 
     def __call__(self, last_layer: Tensor, tokens: Tensor, asked: Asked) -> Tensor:
         """A float32 logit for each option, from the last layer's output for every one of `tokens`."""
-        norm = self._final_norm
+        norm, words = self._final_norm, asked.options.mean_words(tokens, self._vocabulary, last_layer.dtype)
         hidden = F.rms_norm(last_layer.float(), norm.gain.shape, norm.gain.float(), norm.eps).to(last_layer.dtype)
         hidden = self._hidden_norm(hidden)
-        wordings, words = asked.questions.means(hidden), asked.options.means(self._vocabulary, tokens)
+        wordings = asked.questions.means(hidden)
         with sdpa_kernel(WITHOUT_CUDNN):
             questions, options = self._confer(hidden, wordings, words, asked)
         pairs = torch.cat([questions, options, questions * options, (questions - options).abs()], 1)

@@ -88,8 +88,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     norm, decision_head = reader.norm(spec.norm), None
     if spec.decision_head and head is not None:
         weights = _open([spec.decision_head.file], spec, config, group.device)
-        vocabulary = head.widen().to(dtype)
-        decision_head, head = DecisionHead(spec.decision_head, weights, final_norm=norm, vocabulary=vocabulary), None
+        decision_head, head = DecisionHead(spec.decision_head, weights, dtype, final_norm=norm, vocabulary=head), None
     head_scale = spec.logit_scale / (spec.logit_cap or 1)
     decoder = Decoder(
         ops=ops,
