@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from contextlib import closing
 from functools import partial
 from itertools import product
@@ -30,6 +32,7 @@ OTHER_TOOLS = {
     "awq": ("int4-zeros", {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}, as_awq),
     "gptq": ("int4-zeros", GPTQ | {"sym": False}, as_gptq),
     "gptq-v2": ("int4-zeros", GPTQ | {"sym": False, "checkpoint_format": "gptq_v2"}, partial(as_gptq, offset=0)),
+    "gptq-v2-as-format": ("int4-zeros", GPTQ | {"sym": False, "format": "gptq_v2"}, partial(as_gptq, offset=0)),
     "gptq-symmetric": (
         "int4",
         GPTQ | {"sym": True, "dynamic": {"lm_head": {}, "-:.*visual.*": {}}},
@@ -79,6 +82,18 @@ def test_the_awq_layout_here_is_the_one_that_compressed_tensors_reads(tiny, tmp_
     after = AutoAWQConverter(group_size=32).process(load_file(packed / "model.safetensors"))
     assert after.keys() == before.keys()
     assert [name for name in before if not torch.equal(before[name], after[name])] == []
+
+
+def test_int4_with_and_without_zeros_under_the_older_config_key(load, tiny, tmp_path):
+    packed, twin = compress(tiny(), tmp_path, {r".*mlp.*_proj": "int4", r".*_proj": "int4-zeros"})
+    config = packed / "config.json"
+    config.write_text(config.read_text().replace('"quantization_config"', '"compression_config"'))
+    assert_logprobs_match(load(packed), oracle(twin), TOLERANCE)
+
+
+def test_a_pruned_checkpoint_under_the_older_config_key_is_plain(load, tiny, edited):
+    pruned = edited(compression_config={"sparsity_config": {"format": "dense", "global_sparsity": 0.5}})
+    assert_logprobs_match(load(pruned), oracle(tiny()), TOLERANCE)
 
 
 def test_modelopt_described_in_a_file_of_its_own(load, tiny, tmp_path):
@@ -161,6 +176,36 @@ def test_random_weights_have_the_formats_of_their_config(load, tmp_path, prepare
     assert all(0.5 < weight.widen().float().std() * weight.inputs**0.5 < 2 for weight in prepared)
 
 
+PEAK_WHILE_LOADING = """
+import sys
+import paged_inference_engine.model.loader, paged_inference_engine.ops.cpu
+from paged_inference_engine import Engine, EngineConfig
+
+def status(key):
+    return 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(key))
+
+before = status("VmRSS")
+Engine.load(sys.argv[1], EngineConfig(device="cpu", num_blocks=1, max_model_len=16, warmup=False))
+print(status("VmHWM") - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("kind", ["int4-zeros", "fp8-blocks", "nvfp4"])
+def test_loading_takes_little_more_memory_than_the_file(tmp_path, kind):
+    """Decoded weights would take two to four times as much, and so would a file that stayed mapped beside its copy."""
+    layers, widths = 64, {"hidden_size": 768, "intermediate_size": 2048}
+    plain = tiny_checkpoint(tmp_path / "plain", num_hidden_layers=1, **widths)
+    packed, _ = compress(plain, tmp_path, {r".*_proj": kind})
+    file, config = packed / "model.safetensors", packed / "config.json"
+    tensors = load_file(file).items()
+    save_file({name.replace(".0.", f".{n}."): each.clone() for name, each in tensors for n in range(layers)}, file)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": layers}))
+    peak = int(subprocess.check_output([sys.executable, "-c", PEAK_WHILE_LOADING, packed]))
+    assert peak < 1.5 * file.stat().st_size
+
+
 def scheme(**weights):
     groups = {"group_0": {"weights": {"num_bits": 4, "group_size": 128} | weights}}
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
@@ -172,13 +217,20 @@ def scheme(**weights):
         (GPTQ | {"desc_act": True}, "has desc_act with groups"),
         (GPTQ | {"bits": 8}, "has bits 8"),
         (GPTQ | {"checkpoint_format": "marlin"}, "has checkpoint_format 'marlin'"),
+        (GPTQ | {"format": "marlin"}, "has format 'marlin'"),
+        (GPTQ | {"dynamic": {"-:*visual": {}}}, r"has the pattern '\*visual"),
         (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "other settings for some modules"),
         ({"quant_method": "awq", "version": "gemv"}, "has version 'gemv'"),
+        ({"quant_method": "awq", "format": "gemv"}, "has format 'gemv'"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "has the layout of llm-awq"),
+        ({"load_in_4bit": True}, "names no quant_method"),
+        ({"quant_method": "fp8", "weight_block_size": [0, 0]}, "has a bad weight_block_size"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "has fmt 'e5m2'"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "has quant_algo 'NVFP4_AWQ'"),
         (scheme(num_bits=8), "has int8 weights in groups of 128"),
         (scheme(actorder="group"), "actorder 'group'"),
         (scheme() | {"format": "marlin-24"}, "has format 'marlin-24'"),
+        (scheme() | {"format": "naive-quantized"}, "not packed"),
         (scheme() | {"transform_config": {"config_groups": {"u": {}}}}, "has a transform_config"),
         (scheme() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
     ],
@@ -196,6 +248,9 @@ def test_a_variant_is_refused_by_name_before_the_download(edited, config, messag
         ("g_idx", lambda groups: groups.flip(0), "reorders the groups"),
         ("bias", lambda zeros: zeros + 1, r"holds .*up_proj\.bias"),
         ("scales", lambda scales: scales[:2].clone(), "does not explain"),
+        ("scales", lambda scales: scales.flatten(), r"only \[groups, outputs\]"),
+        ("qzeros", lambda zeros: zeros + 1, "is not symmetric"),
+        ("qweight", lambda words: words.float(), "is of type torch.float32"),
     ],
 )
 def test_tensors_that_belie_the_config_are_refused(load, tiny, tmp_path, name, change, message):
@@ -204,6 +259,16 @@ def test_tensors_that_belie_the_config_are_refused(load, tiny, tmp_path, name, c
     tensors, key = load_file(packed / "model.safetensors"), f"model.layers.1.mlp.up_proj.{name}"
     save_file(tensors | {key: change(tensors[key])}, packed / "model.safetensors")
     with pytest.raises(SetupError, match=message):
+        load(packed)
+
+
+@pytest.mark.parametrize(("kind", "ending"), [("int4-zeros", "zero_point"), ("nvfp4", "global_scale")])
+def test_a_tensor_whose_absence_would_mean_another_format_is_missed(load, tiny, tmp_path, kind, ending):
+    packed, _ = compress(tiny(), tmp_path, {r".*_proj": kind})
+    tensors, key = load_file(packed / "model.safetensors"), f"model.layers.1.mlp.up_proj.weight_{ending}"
+    del tensors[key]
+    save_file(tensors, packed / "model.safetensors")
+    with pytest.raises(SetupError, match=rf"lacks the weight .*up_proj\.weight_{ending}"):
         load(packed)
 
 

@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from ..api import SetupError
 from .json_files import Json, problem_in, read_json, read_optional
@@ -23,6 +23,7 @@ class Scheme(NamedTuple):
     format: Literal["fp8", "int4", "nvfp4", "mxfp4"]
     group: int = 0  # inputs that share a scale; 0 is all
     rows: int = 1  # outputs that share one
+    must_have_zeros: bool = False  # for compressed-tensors, which stores none for a symmetric matrix
 
     @property
     def bytes_each(self) -> float:
@@ -38,6 +39,13 @@ class Quantization:
     targets: tuple[tuple[str, Scheme], ...]  # patterns for whole module names. The first that matches counts
     skipped: tuple[str, ...] = ()
     zeros: Literal["awq", "gptq", "gptq_v2", "symmetric"] | None = None  # for the layouts with a `qweight`
+
+    def __post_init__(self) -> None:
+        for pattern in (*self.skipped, *dict(self.targets)):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"the pattern {pattern!r} ({error})") from None
 
     @property
     def schemes(self) -> set[Scheme]:
@@ -70,13 +78,14 @@ class _Skipping(_Keys):
 
 class _Fp8(_Skipping):
     fmt: Literal["e4m3"] = "e4m3"
-    weight_block_size: tuple[int, int] | None = None
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
 
 class _Awq(_Skipping):
     bits: Literal[4] = 4
     group_size: int = 128
-    version: Literal["gemm", "GEMM"] = "gemm"
+    version: Literal["gemm", "GEMM"] = Field("gemm", validation_alias=AliasChoices("version", "format"))
+    backend: str | None = None
     zero_point: Literal[True] = True
 
 
@@ -86,7 +95,7 @@ class _Gptq(_Skipping):
     sym: bool = True
     desc_act: bool = False
     static_groups: bool = False
-    checkpoint_format: Literal["gptq", "gptq_v2"] = "gptq"
+    format: Literal["gptq", "gptq_v2"] = Field("gptq", validation_alias=AliasChoices("checkpoint_format", "format"))
     pack_dtype: Literal["int32"] = "int32"
     is_marlin_format: Literal[False] = False
     rotation: None = None
@@ -96,8 +105,9 @@ class _Gptq(_Skipping):
 class _Arguments(_Keys):
     num_bits: int
     type: Literal["int", "float"] = "int"
+    symmetric: bool = True
     group_size: int | None = None
-    block_structure: tuple[int, int] | None = None
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
     actorder: Literal[False, "weight", "static"] | None = None
 
 
@@ -141,8 +151,7 @@ class _ModelOpt(_Keys):
 
 
 def read_quantization(folder: Path, config: Json) -> Quantization | None:
-    path, text = folder / "config.json", config.get("text_config")
-    keys = config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
+    path, keys = folder / "config.json", _keys_in(config)
     if not (isinstance(keys, dict) and "quant_method" in keys) and read_optional(folder / MODELOPT_CONFIG):
         path = folder / MODELOPT_CONFIG
         keys = {"quant_method": "modelopt", "quantization": read_json(path).get("quantization")}
@@ -151,6 +160,8 @@ def read_quantization(folder: Path, config: Json) -> Quantization | None:
     if keys is None:
         return None
     named = (keys.get("quant_method") or keys.get("quant_library")) if isinstance(keys, dict) else keys
+    if named is None:
+        raise SetupError(f"{path} names no quant_method for its quantisation; supported: {', '.join(METHODS)}")
     method = re.sub(r"^modelopt_.*", "modelopt", str(named).lower())
     if method not in METHODS:
         raise SetupError(f"{path} has quant_method {method!r}, which is not supported; supported: {', '.join(METHODS)}")
@@ -160,6 +171,15 @@ def read_quantization(folder: Path, config: Json) -> Quantization | None:
         raise SetupError(f"the {method} quantisation in {path} {problem_in(errors)}") from None
     except ValueError as error:
         raise SetupError(f"the {method} quantisation in {path} has {error}, which is not supported") from None
+
+
+def _keys_in(config: Json) -> Any:
+    text, older = config.get("text_config"), config.get("compression_config")
+    if keys := config.get("quantization_config"):
+        return keys
+    if isinstance(older, dict) and older.get("config_groups"):  # without groups, it describes only pruning
+        return older
+    return text.get("quantization_config") if isinstance(text, dict) else None
 
 
 def _fp8(keys: Json) -> Quantization:
@@ -174,6 +194,8 @@ def _mxfp4(keys: Json) -> Quantization:
 
 def _awq(keys: Json) -> Quantization:
     c = _Awq.model_validate(keys)
+    if c.backend == "llm-awq":
+        raise ValueError("the layout of llm-awq")
     return Quantization(targets=((EVERY_MATRIX, Scheme("int4", max(0, c.group_size))),), skipped=c.skipped, zeros="awq")
 
 
@@ -186,7 +208,7 @@ def _gptq(keys: Json) -> Quantization:
     return Quantization(
         targets=((EVERY_MATRIX, Scheme("int4", max(0, c.group_size))),),
         skipped=(*c.skipped, *(f"{pattern.removeprefix('-:')}.*" for pattern in dynamic if pattern.startswith("-:"))),
-        zeros="symmetric" if c.sym else c.checkpoint_format,  # some symmetric ones store their 8 without the offset
+        zeros="symmetric" if c.sym else c.format,  # some symmetric ones store their 8 without the offset
     )
 
 
@@ -201,6 +223,8 @@ def _compressed_tensors(keys: Json) -> Quantization | None:
     c = _CompressedTensors.model_validate(keys)
     groups = [(group.targets, _scheme(group.weights)) for group in c.config_groups.values() if group.weights]
     targets = [(pattern(target), scheme) for named, scheme in groups for target in named]
+    if c.format == "naive-quantized" and any(scheme.format != "fp8" for _, scheme in groups):
+        raise ValueError("4-bit weights that are not packed (naive-quantized)")
     targets.sort(key=lambda target: target[0] == EVERY_MATRIX)
     return Quantization(targets=tuple(targets), skipped=tuple(map(pattern, c.ignore or ()))) if targets else None
 
@@ -212,7 +236,7 @@ def _scheme(weights: _Arguments) -> Scheme:
             rows, group = weights.block_structure or (1, 0)
             return Scheme("fp8", group, rows)
         case "int", 4, _ if not weights.block_structure:
-            return Scheme("int4", group)
+            return Scheme("int4", group, must_have_zeros=not weights.symmetric)
         case "float", 4, 16:
             return NVFP4
         case "float", 4, 32:

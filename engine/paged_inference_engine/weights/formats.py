@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..api import SetupError
-from ..files.quantization import Quantization, Scheme
+from ..files.quantization import MXFP4, Quantization, Scheme
 from ..ops.weight import Weight
 from .checkpoint import ALL, RandomWeights, Safetensors
 
@@ -37,7 +37,7 @@ def read_quantized(checkpoint: Safetensors, quantization: Quantization, name: st
             return matrix.fp8()
         case "", "U8" if checkpoint.has(f"{name}_scale_2"):
             return matrix.nvfp4(stored, matrix.scalar("_scale_2"))
-        case "_packed", "U8" if checkpoint.has(f"{name}_global_scale"):
+        case "_packed", "U8" if checkpoint.has(f"{name}_global_scale") or MXFP4 not in quantization.schemes:
             return matrix.nvfp4(stored, 1 / matrix.scalar("_global_scale"))
         case "_packed", "U8":
             return matrix.mxfp4()
@@ -104,34 +104,40 @@ class _Matrix:
     def packed_int4(self) -> Weight:
         """compressed-tensors'."""
         name, zeros = self._name, None
-        pairs = self._read(f"{name}_packed", *self._rows, math.ceil(self._inputs / 8)).view(torch.uint8)
+        pairs = self._words(f"{name}_packed", *self._rows, math.ceil(self._inputs / 8)).view(torch.uint8)
         scales = self._whole(f"{name}_scale")
-        group = self._scheme("int4", f"{name}_scale", scales.shape[-2:]).group or self._inputs
+        scheme = self._scheme("int4", f"{name}_scale", scales.shape[-2:])
+        group = scheme.group or self._inputs
+        may_be_symmetric = scheme._replace(must_have_zeros=False) in self._quantization.schemes
         if self._checkpoint.has(f"{name}_shape"):
             self._whole(f"{name}_shape")
-        if self._checkpoint.has(f"{name}_zero_point"):
+        if self._checkpoint.has(f"{name}_zero_point") or not may_be_symmetric:
             shape = *self._rows[:-1], math.ceil(self._outputs / 8), scales.shape[-1]
-            zeros = _nibbles(self._read(f"{name}_zero_point", *shape, dtype=torch.int32).mT)[..., : self._outputs].mT
+            zeros = _nibbles(self._words(f"{name}_zero_point", *shape).mT)[..., : self._outputs].mT
         return Weight(pairs[..., : self._inputs // 2], "int4", group, scales=scales, zeros=zeros)
 
     def awq(self) -> Weight:
         def in_order(words: Tensor) -> Tensor:
             return _nibbles(words).unflatten(1, (-1, 8))[:, :, AWQ_NIBBLES].flatten(1).T
 
-        codes = in_order(self._read(_beside(self._name, "qweight"), self._inputs, self._outputs // 8))
+        codes = in_order(self._words(_beside(self._name, "qweight"), self._inputs, self._outputs // 8))
         scales, zeros, group = self._scales_and_zeros()
         return Weight(codes[:, ::2] | codes[:, 1::2] << 4, "int4", group, scales=scales, zeros=in_order(zeros))
 
     def gptq(self) -> Weight:
-        words = self._read(_beside(self._name, "qweight"), self._inputs // 8, self._outputs)
+        words = self._words(_beside(self._name, "qweight"), self._inputs // 8, self._outputs)
         (scales, zero_words, group), kind = self._scales_and_zeros(), self._quantization.zeros
         if self._checkpoint.has(order := _beside(self._name, "g_idx")):
             groups = self._read(order, self._inputs)
             if (groups != torch.arange(self._inputs, device=groups.device) // group).any():
                 raise SetupError(f"{order} reorders the groups (desc_act), which is not supported")
         self._checkpoint.excuse_zeros(_beside(self._name, "bias"))  # AutoGPTQ gives every matrix one
-        zeros = None if kind == "symmetric" else _nibbles(zero_words).T + (1 if kind == "gptq" else 0)
-        return Weight(words.T.contiguous().view(torch.uint8), "int4", group, scales=scales, zeros=zeros)
+        pairs, zeros = words.T.contiguous().view(torch.uint8), _nibbles(zero_words).T
+        if kind != "symmetric":
+            return Weight(pairs, "int4", group, scales=scales, zeros=zeros + (1 if kind == "gptq" else 0))
+        if zeros.min() != zeros.max():
+            raise SetupError(f'{_beside(self._name, "qzeros")} is not symmetric, so config.json needs "sym": false')
+        return Weight(pairs, "int4", group, scales=scales)
 
     def scalar(self, ending: str) -> Tensor:
         value = self._whole(self._name + ending)
@@ -142,9 +148,11 @@ class _Matrix:
     def _scales_and_zeros(self) -> tuple[Tensor, Tensor, int]:
         """AWQ's and GPTQ's, and their group. The zeros are still as stored."""
         name = _beside(self._name, "scales")
+        if len(shape := self._checkpoint.shape(name)) != 2:
+            raise SetupError(f"{name} has shape {list(shape)}, and only [groups, outputs] is supported")
         scales = self._whole(name).T
         group = self._scheme("int4", name, scales.shape).group or self._inputs
-        return scales, self._read(_beside(self._name, "qzeros"), scales.shape[1], self._outputs // 8), group
+        return scales, self._words(_beside(self._name, "qzeros"), scales.shape[1], self._outputs // 8), group
 
     def _scheme(self, format: str, name: str, scales: Shape) -> Scheme:
         """The one in config.json that gives scales of this shape."""
@@ -163,6 +171,10 @@ class _Matrix:
         if dtype not in (None, tensor.dtype):
             raise SetupError(f"{name} is of type {tensor.dtype}, and only {dtype} is supported")
         return tensor
+
+    def _words(self, name: str, *shape: int) -> Tensor:
+        """Of eight nibbles each."""
+        return self._read(name, *shape, dtype=torch.int32)
 
     def _whole(self, name: str) -> Tensor:
         return self._read(name, *self._checkpoint.shape(name))
