@@ -230,6 +230,7 @@ def scheme(**weights):
         (scheme(num_bits=8), "has int8 weights in groups of 128"),
         (scheme(actorder="group"), "actorder 'group'"),
         (scheme() | {"format": "marlin-24"}, "has format 'marlin-24'"),
+        (scheme() | {"ignore": ["re:*visual"]}, r"has the pattern '\*visual"),
         (scheme() | {"format": "naive-quantized"}, "not packed"),
         (scheme() | {"transform_config": {"config_groups": {"u": {}}}}, "has a transform_config"),
         (scheme() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),

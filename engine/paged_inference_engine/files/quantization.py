@@ -40,13 +40,6 @@ class Quantization:
     skipped: tuple[str, ...] = ()
     zeros: Literal["awq", "gptq", "gptq_v2", "symmetric"] | None = None  # for the layouts with a `qweight`
 
-    def __post_init__(self) -> None:
-        for pattern in (*self.skipped, *dict(self.targets)):
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"the pattern {pattern!r} ({error})") from None
-
     @property
     def schemes(self) -> set[Scheme]:
         return {scheme for _, scheme in self.targets}
@@ -182,6 +175,14 @@ def _keys_in(config: Json) -> Any:
     return text.get("quantization_config") if isinstance(text, dict) else None
 
 
+def _starting_with(expression: str) -> str:
+    """A checkpoint's own regular expression, which need match only the start of a name."""
+    try:
+        return re.compile(f"{expression}.*").pattern
+    except re.error as error:
+        raise ValueError(f"the pattern {expression!r} ({error})") from None
+
+
 def _fp8(keys: Json) -> Quantization:
     c = _Fp8.model_validate(keys)
     rows, group = c.weight_block_size or (1, 0)
@@ -207,7 +208,7 @@ def _gptq(keys: Json) -> Quantization:
         raise ValueError(f"other settings for some modules (dynamic: {changed[0]})")
     return Quantization(
         targets=((EVERY_MATRIX, Scheme("int4", max(0, c.group_size))),),
-        skipped=(*c.skipped, *(f"{pattern.removeprefix('-:')}.*" for pattern in dynamic if pattern.startswith("-:"))),
+        skipped=(*c.skipped, *(_starting_with(key.removeprefix("-:")) for key in dynamic if key.startswith("-:"))),
         zeros="symmetric" if c.sym else c.format,  # some symmetric ones store their 8 without the offset
     )
 
@@ -216,7 +217,7 @@ def _compressed_tensors(keys: Json) -> Quantization | None:
     def pattern(target: str) -> str:
         if target == "Linear":
             return EVERY_MATRIX
-        return f"{target.removeprefix('re:')}.*" if target.startswith("re:") else re.escape(target)
+        return _starting_with(target.removeprefix("re:")) if target.startswith("re:") else re.escape(target)
 
     if keys.get("transform_config"):
         raise ValueError("a transform_config")
