@@ -30,7 +30,6 @@ def milliseconds(engine: Engine, *requests: Request) -> float:
     for request in requests:
         engine.add(request)
     engine.run_until_done()
-    engine.take_pooled()
     return 1000 * (time.perf_counter() - start)
 
 

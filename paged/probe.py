@@ -6,7 +6,7 @@ from zmq.utils.monitor import recv_monitor_message
 from paged_common import sockets
 from paged_common.endpoints import Endpoint
 from paged_common.messages import WORKER_SILENCE_SECONDS, Hello, Welcome
-from paged_common.wire import FIRST_PROTOCOL, BadMessage, decode, encode
+from paged_common.wire import BadMessage, decode, encode
 from paged_inference_engine.api import SetupError
 
 
@@ -26,11 +26,11 @@ def _hello(socket: zmq.Socket, monitor: zmq.Socket) -> Welcome:
     poller = zmq.Poller()
     poller.register(monitor, zmq.POLLIN)
     if socket.poll(0, zmq.POLLOUT):
-        socket.send(encode(Hello(), FIRST_PROTOCOL), zmq.NOBLOCK)
+        socket.send(encode(Hello()), zmq.NOBLOCK)
         poller.register(socket, zmq.POLLIN)
     ready = dict(poller.poll(int(WORKER_SILENCE_SECONDS * 1000)))
     if socket in ready:
-        answer, _ = decode(socket.recv())
+        answer = decode(socket.recv())
         if isinstance(answer, Welcome):
             return answer
     if monitor not in ready:

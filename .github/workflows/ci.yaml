@@ -13,8 +13,6 @@ jobs:
       - name: Make room for the CUDA libraries that torch otherwise brings
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
       - uses: actions/checkout@v7
-        with:
-          fetch-depth: 0  # the upgrade test runs the last release's code
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

@@ -37,11 +37,6 @@ def differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
     return [name for name, value in ours.items() if theirs.get(name, value) != value]
 
 
-def fingerprint(folder: Path) -> str:
-    """What release 0.1.0 compares instead of `traits`."""
-    return _digest(json.dumps(read_optional(folder / "config.json"), sort_keys=True).encode() + _vocabulary(folder))
-
-
 def weights_identity(folder: Path, engine: EngineConfig) -> str:
     """From a sample of every tensor, however they are split into files. Call it once the engine has loaded them."""
     config = _language_config(folder)

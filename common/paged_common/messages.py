@@ -1,8 +1,7 @@
 """What a frontend and a worker say to each other. `wire.py` turns it into bytes.
 
-A frontend says `Hello` and nothing more until the `Welcome`. A message may gain a field that has a default: an older
-build ignores it. What an older worker must not ignore, such as a new field of `Sampling`, may go only to one whose
-`Welcome` has announced it.
+A frontend says `Hello` and nothing more until the `Welcome`. Fields travel by name, so a message may gain one that
+has a default without a new protocol version.
 """
 
 from dataclasses import dataclass, field
@@ -55,8 +54,8 @@ class Submit:
     priority: int = 0
     streamed: bool = True  # someone would see it pause
     interrupted: bool = False  # a stream that was running when it lost its worker
-    token_filter: TokenFilter | None = None  # only for a worker that `filters_tokens`
-    pooling: Pooling | None = None  # only for a worker whose `Info` says that it decides or summarizes
+    token_filter: TokenFilter | None = None
+    pooling: Pooling | None = None
     adapter: str | None = None  # only for a worker that has it among its `adapters`
 
 
@@ -80,13 +79,10 @@ class Welcome:
     boot: str  # differs for every start of a worker
     pid: int
     model: str
-    fingerprint: str  # of config.json and the vocabulary, whole. Compared only where one side has no `traits`
     info: Info
     stats: Stats
-    protocol: int = 1  # the newest that it speaks
-    traits: dict[str, str] = field(default_factory=dict)  # what a frontend's model must have in common with its own
-    weights: str = ""  # their identity, if it can tell
-    filters_tokens: bool = False
+    traits: dict[str, str]  # what a frontend's model must have in common with its own
+    weights: str  # their identity
     adapters: dict[str, str] = field(default_factory=dict)  # the identity of each, by name
 
     def weights_with(self, adapter: str | None) -> str:
@@ -95,11 +91,11 @@ class Welcome:
 
 
 # A plain tuple is checked without calling Python, which counts at one row per token.
-Row = tuple[str, int, list[TokenId], list[Logprob] | None, Finish | None, int, str | None]
+Row = tuple[str, int, list[TokenId], list[Logprob] | None, Finish | None, int, str | None, list[float] | None]
 
 
 def row_of(update: Update) -> Row:
-    return update.id, update.index, update.tokens, update.logprobs, update.finish, update.cached, update.error
+    return (*update,)
 
 
 @dataclass(frozen=True)
@@ -119,14 +115,6 @@ class Accepted:
     """The engine has it. Sent only where that is in doubt: for a grammar, and for a solo run."""
 
     id: str
-
-
-@dataclass(frozen=True)
-class Result:
-    """Of a request's `pooling`. It comes before the row that finishes the request."""
-
-    id: str
-    values: list[float]
 
 
 @dataclass(frozen=True)
@@ -152,6 +140,4 @@ class Goodbye:
     draining: bool = False
 
 
-LinkMessage = (
-    Hello | Ping | Submit | Abort | Proceed | Welcome | Report | Accepted | Result | Refused | Returned | Goodbye
-)
+LinkMessage = Hello | Ping | Submit | Abort | Proceed | Welcome | Report | Accepted | Refused | Returned | Goodbye

@@ -6,10 +6,10 @@ A description is the flag's help text. Building any of these classes raises `Set
 import json
 import re
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from cyclopts import CoercionError, Parameter, convert
-from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from cyclopts import Parameter
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_settings import (
     BaseSettings,
     EnvSettingsSource,
@@ -81,16 +81,6 @@ class Settings(BaseSettings):
         vllm_key = env_settings.env_vars.get("vllm_api_key") or dotenv_settings.env_vars.get("vllm_api_key")
         from_vllm = InitSettingsSource(settings_cls, {"api_key": vllm_key} if vllm_key else {})
         return init_settings, env_settings, dotenv_settings, from_vllm
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _read_whole_number(cls, value: object, info: ValidationInfo) -> object:
-        """cyclopts also reads 4e3 and 0x100. What it cannot read is left for pydantic to refuse."""
-        kind = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, str) and int in (kind, *get_args(kind)):
-            with suppress(CoercionError):
-                return convert(int, [value])
-        return value
 
     def _check_private(self, endpoint: Endpoint) -> None:
         if not endpoint.is_local and not self.link_secret:

@@ -12,6 +12,8 @@ MAX_DRAFTS = 15
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TokenId = Count
 Finish = Literal["stop", "length", "error"]
+# A "pooling" model embeds or scores, and a "decision" model answers `Questions`. Neither generates tokens.
+ModelTask = Literal["generate", "pooling", "decision"]
 QuestionKind = Literal["noul", "choice", "score"]
 QUESTION_KINDS = get_args(QuestionKind)  # in the order in which Clef's head knows them
 
@@ -206,13 +208,7 @@ class Update(NamedTuple):
     finish: Finish | None = None
     cached: int = 0  # on the first update: prompt tokens taken from the prefix cache
     error: str | None = None  # with finish "error"
-
-
-class Pooled(NamedTuple):
-    """The result of a request's `pooling`."""
-
-    id: str
-    values: list[float]
+    pooled: list[float] | None = None  # the result of a request's `pooling`, on the update that finishes it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -288,9 +284,8 @@ class Info:
     limits: Limits
     max_num_seqs: int
     eos_token_ids: tuple[int, ...]  # from config.json, generation_config.json and the tokenizer
-    max_num_batched_tokens: int = 8192
-    decides: bool = False  # it is a decision model: it answers `Questions`, and generates nothing
-    summarizes: bool = False  # it embeds or scores: it answers a `Summary`, and generates nothing
+    max_num_batched_tokens: int
+    task: ModelTask = "generate"
     adapters: tuple[str, ...] = ()  # their names
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-from .api import EngineConfig, Info, Pooled, Request, Stats, Update
+from .api import EngineConfig, Info, Request, Stats, Update
 from .families import read_spec
 from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
@@ -94,10 +94,6 @@ class Engine:
         self._in_flight, self._in_step = plan, False
         return updates
 
-    def take_pooled(self) -> list[Pooled]:
-        """The results of the requests with `pooling` that have finished since the last call."""
-        return self._scheduler.take_pooled()
-
     def run_until_done(self) -> dict[str, Update]:
         """Step until idle. Returns each request's updates joined into one. Ctrl-C stops it between steps."""
         joined: dict[str, Update] = {}
@@ -132,5 +128,7 @@ def _join(whole: Update | None, update: Update) -> Update:
     whole.tokens.extend(update.tokens)
     whole.logprobs.extend(update.logprobs or ())
     if update.finish:
-        return whole._replace(logprobs=whole.logprobs or None, finish=update.finish, error=update.error)
+        return whole._replace(
+            logprobs=whole.logprobs or None, finish=update.finish, error=update.error, pooled=update.pooled
+        )
     return whole

@@ -51,7 +51,7 @@ class Generation:
         self.open: set[Choice] = set()
         self.ended = False
         self.on_end: Callable[[], object] | None = None
-        self.weights: str | None = None  # their identity: None until a worker has it, and empty if that cannot tell
+        self.weights: str | None = None  # their identity: None until a worker has it
         self.resumes = 0
         self.created_at = time.monotonic()
         self.started_at = self._first_token_at = self._last_token_at = 0.0

@@ -31,7 +31,6 @@ def paged(folder: str, config: dict[str, Any]) -> Generate:
             options = Sampling(max_tokens=length, ignore_eos=True, **sampling)
             engine.add(Request(str(index), prompt, options, pooling=None if length else Summary()))
         done = engine.run_until_done()
-        engine.take_pooled()
         return [len(done[str(index)].tokens) for index in range(len(prompts))]
 
     return generate

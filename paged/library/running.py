@@ -71,14 +71,12 @@ class Runner:
 
     def step(self) -> None:
         with holding_ctrl_c():
-            updates = self._engine.step()
-            for pooled in self._engine.take_pooled():
-                if run := self._open.get(pooled.id):
-                    run.choice.pooled = array("f", pooled.values)
-            for update in updates:
+            for update in self._engine.step():
                 run = self._open.get(update.id)
                 if run is None or run.done:
                     continue
+                if update.pooled is not None:
+                    run.choice.pooled = array("f", update.pooled)
                 if update.finish == "error":
                     run.error = update.error
                 elif update.tokens or update.finish:

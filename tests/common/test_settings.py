@@ -33,12 +33,6 @@ def test_a_flag_beats_a_variable_which_beats_a_line(dotenv, monkeypatch):
     assert settings.engine_config == EngineConfig(dtype="float16", enable_prefix_caching=False)
 
 
-def test_whole_numbers_in_each_released_spelling():
-    settings = ServeSettings(port="0x100", max_model_len="4e3", num_blocks="none", served_model_name="0x100")
-    assert (settings.port, settings.max_model_len, settings.num_blocks) == (256, 4000, None)
-    assert settings.served_model_name == "0x100"
-
-
 def test_a_dotenv_from_windows(dotenv):
     text = "PAGED_PORT=9000\r\nOTHER_PROGRAM=1\r\nPAGED_API_KEY=clé\r\nPAGED_DEVICE=cpu\r\n"
     dotenv.write_bytes(text.encode("utf-8-sig"))

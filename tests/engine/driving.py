@@ -31,9 +31,8 @@ def generate(engine, prompts, **sampling):
 def summarize(engine, prompts, adapter=None, **summary):
     for index, tokens in enumerate(prompts):
         engine.add(Request(str(index), tokens, Sampling(max_tokens=0), pooling=Summary(**summary), adapter=adapter))
-    engine.run_until_done()
-    pooled = dict(engine.take_pooled())
-    return torch.tensor([pooled[str(index)] for index in range(len(prompts))])
+    updates = engine.run_until_done()
+    return torch.tensor([updates[str(index)].pooled for index in range(len(prompts))])
 
 
 def values(update):

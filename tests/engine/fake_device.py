@@ -54,7 +54,9 @@ class FakeRunner:
             windows = WindowPages(**windows, block_size=BLOCK, total=blocks)
             limits = Limits(VOCAB, context, windows.longest(context), windows=windows)
         self.windows, self.window_tables = windows, defaultdict(dict)
-        self.info = Info("cpu", "float32", limits, seqs, (EOS,), summarizes=bool(rule), adapters=ADAPTERS)
+        self.info = Info(
+            "cpu", "float32", limits, seqs, (EOS,), 8192, task="pooling" if rule else "generate", adapters=ADAPTERS
+        )
         self.rule, self.adapters, self.sums = rule, {}, {}
         self.reads_shared, self.gains_by_pacing = False, True
         self.rng, self.kv, self.tokens, self.tables = rng, {}, {}, defaultdict(list)

@@ -42,9 +42,8 @@ def decide(engine, requests):
     """Each request's logits, and its cached tokens."""
     for request in requests:
         engine.add(request)
-    updates, pooled = engine.run_until_done(), dict(engine.take_pooled())
-    assert engine.take_pooled() == []
-    return [torch.tensor(pooled[each.id]) for each in requests], [updates[each.id].cached for each in requests]
+    updates = engine.run_until_done()
+    return [torch.tensor(updates[each.id].pooled) for each in requests], [updates[each.id].cached for each in requests]
 
 
 def test_batched_chunked_and_cached_requests_match_cloudflare(load, clef):

@@ -137,13 +137,12 @@ def test_random_schedules_pool_each_position_of_a_summary_once(positions):
             rows = [next_token(tokens[:end]) for end in range(skipped + 1, len(tokens) + 1)]
             expected[name] = {"first": rows[:1], "all": rows, "last": rows[-1:]}[positions]
             while rng.random() < 0.5:
-                engine.step()
-            pooled |= dict(engine.take_pooled())
+                pooled |= {update.id: update.pooled for update in engine.step() if update.finish}
             if name not in pooled and rng.random() < 0.2:
                 engine.abort(name)
                 del expected[name]
-        engine.run_until_done()
-        assert pooled | dict(engine.take_pooled()) == expected, seed
+        pooled |= {name: update.pooled for name, update in engine.run_until_done().items() if update.finish}
+        assert pooled == expected, seed
         hits += engine.stats().prefix_hit_tokens
     assert hits > 1000
 

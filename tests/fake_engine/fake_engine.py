@@ -14,7 +14,7 @@ import time
 from itertools import count, islice
 from pathlib import Path
 
-from paged_inference_engine.api import Info, Limits, Logprob, Pooled, Stats, Update
+from paged_inference_engine.api import Info, Limits, Logprob, Stats, Update
 from paged_inference_engine.files.task import read_task
 
 BLOCK = 16
@@ -85,12 +85,12 @@ class Sequence:
 
 
 class Engine:
-    def __init__(self, config, alphabets, summarizes):
-        self.alphabets, self.pooled = alphabets, []
+    def __init__(self, config, alphabets, task):
+        self.alphabets = alphabets
         context, slots = config.max_model_len or 4096, config.max_num_seqs or 256
         self.free = self.total = config.num_blocks or int(4 * config.cpu_kv_share * slots * context // BLOCK)
         limits = Limits(int(os.environ.get("FAKE_VOCAB_SIZE", 300)), context, self.total * BLOCK)
-        self.info = Info("cpu", "float32", limits, slots, (2,), summarizes=summarizes, adapters=tuple(alphabets)[1:])
+        self.info = Info("cpu", "float32", limits, slots, (2,), 8192, task=task, adapters=tuple(alphabets)[1:])
         self.waiting, self.running, self.queried = {}, {}, 0
         self.seconds, self.due = float(os.environ.get("FAKE_STEP_SECONDS", 0.005)), 0.0
 
@@ -107,7 +107,9 @@ class Engine:
         adapted = {
             name: chr((folder / "adapter_model.safetensors").read_bytes()[-1]) for name, folder in adapters.items()
         }
-        return cls(config, {None: weights[-1:].decode() or "a"} | adapted, read_task(model_dir) is not None)
+        return cls(
+            config, {None: weights[-1:].decode() or "a"} | adapted, "pooling" if read_task(model_dir) else "generate"
+        )
 
     @property
     def busy(self):
@@ -139,16 +141,12 @@ class Engine:
             self.queried += seq.length
             updates.append(Update(id, seq.scored, []))
         updates += [seq.step() for seq in self.running.values()]
-        for update in updates:
+        for index, update in enumerate(updates):
             if update.finish:
                 if (request := self.running[update.id].request).pooling:
-                    self.pooled.append(Pooled(update.id, summary(request.tokens, self.alphabets[request.adapter])))
+                    updates[index] = update._replace(pooled=summary(request.tokens, self.alphabets[request.adapter]))
                 self.abort(update.id)
         return updates
-
-    def take_pooled(self):
-        pooled, self.pooled = self.pooled, []
-        return pooled
 
     def stats(self):
         return Stats(self.free, self.total, len(self.waiting), len(self.running), prefix_query_tokens=self.queried)

@@ -10,13 +10,14 @@ import msgpack
 import pytest
 import zmq
 
-from paged_common.identity import fingerprint
+from paged_common.identity import traits
 from paged_common.messages import Accepted, Goodbye, Hello, Proceed, Report, Submit, Welcome
 from paged_common.settings import FrontendSettings
 from paged_common.tokenizer import Tokenizer
 from paged_common.wire import PROTOCOL, decode, encode
 from paged_frontend.workers import pool
-from paged_inference_engine.api import Info, Limits, Stats
+from paged_inference_engine.api import Stats
+from tests.infos import pretended_info
 from tests.proxy import Proxy
 from tests.servers import Paged, Server, free_endpoint, free_port
 from tests.system.streams import Stream, raw_request
@@ -58,8 +59,8 @@ class Scripted:
 
     def __init__(self, socket, model):
         self.socket, self.endpoint = socket, f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}"
-        info = Info("cpu", "float32", Limits(300, 100, 100), 4, ())
-        self.welcome = Welcome("boot", 1, "scripted", fingerprint(model), info, STATS, PROTOCOL)
+        info = pretended_info()
+        self.welcome = Welcome("boot", 1, "scripted", info, STATS, traits(model), "fp_scripted")
         socket.rcvtimeo, socket.linger = 30_000, 0
 
     def expect(self, kind):
@@ -74,7 +75,7 @@ class Scripted:
         self.socket.send_multipart([self.peer, frame])
 
     def report(self, id, index, text, finish=None):
-        self.say(encode(Report([(id, index, list(text), None, finish, 0, None)], 1, STATS)))
+        self.say(encode(Report([(id, index, list(text), None, finish, 0, None, None)], 1, STATS)))
 
 
 def test_a_frontend_survives_a_worker_that_talks_nonsense(model):
@@ -83,7 +84,7 @@ def test_a_frontend_survives_a_worker_that_talks_nonsense(model):
         with Server("frontend", model, "--workers", worker.endpoint) as server:
             worker.expect(Hello)
             worker.say(msgpack.packb([PROTOCOL + 1, "Welcome"]))
-            server.wait_for_log(f"it speaks protocol version {PROTOCOL + 1}, not 1 or {PROTOCOL}")
+            server.wait_for_log(f"it speaks protocol version {PROTOCOL + 1}, not {PROTOCOL}")
             worker.expect(Hello)
             worker.say(encode(worker.welcome))
             stream = Stream(server.wait_ready(), prompt="ab", max_tokens=50)
@@ -157,7 +158,7 @@ def test_a_request_that_had_no_slot_is_not_suspected_until_it_has_met_many_crash
 def test_a_worker_gets_no_more_choices_than_it_has_pages_for_their_states(model):
     with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
         worker = Scripted(router, model)
-        info = Info("cpu", "float32", Limits(300, 100, pool_tokens=45 * 16, state_tokens=10 * 16), 8, ())
+        info = pretended_info(pages=55, block_size=16, state_pages=10, slots=8)
         worker.welcome = replace(worker.welcome, info=info, stats=Stats(55, 55, 0, 0))
         with Server("frontend", model, "--workers", worker.endpoint) as server:
             worker.expect(Hello)

@@ -59,7 +59,7 @@ class Room:
             self._send(name, prompt, sampling, terms | {"interrupted": False})
 
     def publish(self, stats):
-        for id, _, tokens, _, finish, _, _ in self.peer.rows:
+        for id, _, tokens, _, finish, *_ in self.peer.rows:
             self.outputs[self.open[id][0]] += tokens
             self.started += [] if tokens else [id]
             if finish:

@@ -55,7 +55,7 @@ class Frontend:
 
     def expect(self, kind, condition=lambda message: True):
         for _ in range(10_000):
-            if isinstance(message := decode(self.socket.recv())[0], kind) and condition(message):
+            if isinstance(message := decode(self.socket.recv()), kind) and condition(message):
                 return message
             assert not isinstance(message, Goodbye)
             with suppress(zmq.Again):

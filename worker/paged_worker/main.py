@@ -9,11 +9,10 @@ from collections.abc import Callable
 
 from paged_common.adapters import check_bases, fetch_adapters
 from paged_common.endpoints import Endpoint
-from paged_common.identity import adapter_identity, fingerprint, traits, weights_identity
+from paged_common.identity import adapter_identity, traits, weights_identity
 from paged_common.messages import Welcome
 from paged_common.model_files import fetch_model, model_name
 from paged_common.settings import WorkerSettings
-from paged_common.wire import PROTOCOL
 
 from .grammar import Grammars
 from .listener import listen
@@ -50,13 +49,10 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None
         boot=secrets.token_hex(8),
         pid=os.getpid(),
         model=name,
-        fingerprint=fingerprint(folder),
         info=info,
         stats=engine.stats(),
-        protocol=PROTOCOL,
         traits=traits(folder),
         weights=weights_identity(folder, settings.engine_config),
-        filters_tokens=True,
         adapters={name: adapter_identity(adapters[name]) for name in info.adapters},
     )
     port = Port(socket, welcome)

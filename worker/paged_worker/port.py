@@ -28,7 +28,7 @@ from paged_common.messages import (
     Submit,
     Welcome,
 )
-from paged_common.wire import FIRST_PROTOCOL, BadMessage, decode, encode
+from paged_common.wire import BadMessage, decode, encode
 from paged_inference_engine.api import Stats
 
 from .listener import warn_seldom
@@ -43,7 +43,6 @@ class Peer:
 
     routing_id: bytes
     heard_at: float
-    protocol: int  # that it last spoke
     taken: int = 0  # submits that the step loop has taken
     counted: int = 0  # how many of them the published stats include
     rows: list[Row] = field(default_factory=list)  # of the present step
@@ -113,15 +112,15 @@ class Port:
     def _receive(self, routing_id: bytes, frame: bytes = b"", *more: bytes) -> None:
         peer = self._peers.get(routing_id)
         try:
-            message, protocol = decode(b"" if more else frame)
+            message = decode(b"" if more else frame)
             if isinstance(message, Hello) and not peer:
                 if not self.draining:
-                    peer = self._peers[routing_id] = Peer(routing_id, time.monotonic(), protocol)
+                    peer = self._peers[routing_id] = Peer(routing_id, time.monotonic())
                     self._send(peer, replace(self._welcome, stats=self._stats))
             elif not isinstance(message, Submit | Abort | Proceed | Ping):
                 raise BadMessage(f"it sent a {type(message).__name__} out of turn")
             elif peer:
-                peer.heard_at, peer.protocol = time.monotonic(), protocol
+                peer.heard_at = time.monotonic()
                 if not isinstance(message, Ping):
                     self.inbox.append((peer, message))
             else:
@@ -145,7 +144,7 @@ class Port:
             return False
         try:
             self._socket.send(peer.routing_id, zmq.SNDMORE | zmq.NOBLOCK)
-            self._socket.send(encode(message, peer.protocol), zmq.NOBLOCK)
+            self._socket.send(encode(message), zmq.NOBLOCK)
         except zmq.ZMQError:
             self._drop(peer.routing_id, None)
             return False
@@ -154,6 +153,6 @@ class Port:
     def _drop(self, routing_id: bytes, goodbye: Goodbye | None) -> None:
         if goodbye:
             with suppress(zmq.ZMQError):
-                self._socket.send_multipart((routing_id, encode(goodbye, FIRST_PROTOCOL)), zmq.NOBLOCK)
+                self._socket.send_multipart((routing_id, encode(goodbye)), zmq.NOBLOCK)
         if peer := self._peers.pop(routing_id, None):
             self.inbox.append((peer, None))

@@ -4,7 +4,7 @@ import logging
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from paged_common.messages import Abort, Accepted, Proceed, Refused, Result, Returned, Submit, row_of
+from paged_common.messages import Abort, Accepted, Proceed, Refused, Returned, Submit, row_of
 from paged_inference_engine.api import Constraint, Logprob, Request, RequestError, Update
 
 from .filtering import Filtered
@@ -58,8 +58,6 @@ class Server:
             self._engine.reorder(order)
         updates = self._engine.step()
         self._seating.note_step(updates)
-        for pooled in self._engine.take_pooled():
-            self._port.send(self._owners[pooled.id], Result(pooled.id, pooled.values))
         for update in updates:
             if peer := self._owners.get(update.id):
                 if update.logprobs:

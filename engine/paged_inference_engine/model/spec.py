@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..activation import Activation
+from ..api import ModelTask
 from ..files.quantization import Quantization
 from ..files.task import Squash, TokenScorer
 from ..pooling_rule import PoolingRule
@@ -290,8 +291,10 @@ class ModelSpec:
         return all(attention.causal for attention in self.attentions)
 
     @property
-    def generates(self) -> bool:
-        return not (self.decision_head or self.summary)
+    def task(self) -> ModelTask:
+        if self.decision_head:
+            return "decision"
+        return "pooling" if self.summary else "generate"
 
     @property
     def largest_matrix(self) -> int:

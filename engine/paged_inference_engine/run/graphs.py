@@ -19,7 +19,7 @@ SPARE_TILES = 24  # for every PADDED_ROWS: each chunk ends in a partial tile
 def graph_shapes(spec: ModelSpec, config: Settled, tile_rows: int, *, adapters: bool) -> list[Shape]:
     """The shapes to capture, cheapest first. Only a step with an adapter pays for their kernels."""
     shapes = _generating(config, tile_rows)
-    if not spec.generates:
+    if spec.task != "generate":
         shapes = [shape._replace(decodes=0, drafts=False) for shape in shapes if shape.tiles]
     if spec.summary and spec.summary.rule.positions == "all":
         shapes = [shape._replace(outputs=shape.rows) for shape in shapes]

@@ -54,8 +54,7 @@ class Runner:
             max_num_seqs=config.max_num_seqs,
             eos_token_ids=end_tokens,
             max_num_batched_tokens=config.max_num_batched_tokens,
-            decides=bool(head),
-            summarizes=bool(spec.summary),
+            task=spec.task,
             adapters=tuple(setup.adapters),
         )
         self._saves = not self._done  # whether this step's work is saved, not started

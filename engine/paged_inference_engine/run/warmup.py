@@ -15,12 +15,12 @@ class _Anything:
 
 def rehearsals(info: Info) -> Iterator[list[Request]]:
     """Batches to run one after another. Steering changes the type of the logits, so it gets batches of its own."""
-    if info.decides:
+    if info.task == "decision":
         if info.limits.context >= 3:
             asked = Questions([Question("noul", wording=(0, 1), options=[(1, 2), (2, 3)])], state_end=0)
             yield [Request("decide", [0] * 3, Sampling(max_tokens=0), pooling=asked)]
         return
-    if info.summarizes:
+    if info.task == "pooling":
         yield [Request(f"summarize {n}", [0, 0], Sampling(max_tokens=0), pooling=Summary()) for n in range(2)]
         return
     plain = Sampling(max_tokens=3, top_k=2, logprobs=MAX_TOP_LOGPROBS)

@@ -14,13 +14,13 @@ def check_request(request: Request, info: Info) -> None:
             raise RequestError(f"{name} must be from 1 to the number of tokens, {len(request.tokens)}", name)
     if request.adapter is not None and request.adapter not in info.adapters:
         raise RequestError(f"there is no adapter {request.adapter!r}; loaded: {list(info.adapters)}", "adapter")
-    if isinstance(request.pooling, Questions) and not info.decides:
+    if isinstance(request.pooling, Questions) and info.task != "decision":
         raise RequestError("this model has no head that decides questions", "pooling")
-    if isinstance(request.pooling, Summary) and not info.summarizes:
+    if isinstance(request.pooling, Summary) and info.task != "pooling":
         raise RequestError("this is not an embedding or scoring model", "pooling")
-    if info.decides or info.summarizes:
+    if info.task != "generate":
         if request.sampling.max_tokens != 0 or request.score_from or not request.pooling:
-            kind = "a decision" if info.decides else "an embedding or scoring"
+            kind = "a decision" if info.task == "decision" else "an embedding or scoring"
             raise RequestError(f"this is {kind} model, which gives neither text nor logprobs", "model")
         request.pooling.check(len(request.tokens))
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
 
-from ..api import Finish, Info, Pooled, Request, RequestError, Stats, Update
+from ..api import Finish, Info, Request, RequestError, Stats, Update
 from ..pooling_rule import PoolingRule
 from ..settled import Settled
 from .checks import check_request
@@ -34,7 +34,6 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
         self._updates: list[Update] = []
-        self._pooled: list[Pooled] = []
         self._preemptions = self._queried = self._hits = self._drafted = self._accepted = 0
 
     @property
@@ -114,10 +113,6 @@ class Scheduler:
         updates, self._updates = self._updates, []
         return updates
 
-    def take_pooled(self) -> list[Pooled]:
-        pooled, self._pooled = self._pooled, []
-        return pooled
-
     def _admit(self, plan: Plan, budget: int) -> bool:
         """Start the first waiting sequence, be it new, preempted or resumed, if all of its tokens and one more fit."""
         seq = self._waiting[0]
@@ -196,11 +191,11 @@ class Scheduler:
         if scored or done:
             tokens = seq.tokens[scored.start : scored.stop]
             logprobs = [result.logprobs[row + offset] for offset in range(len(scored))]
-            self._updates.append(Update(seq.request.id, seq.score_from, tokens, logprobs, "length" if done else None))
+            finish: Finish | None = "length" if done else None
+            pooled = result.pooled[span.slot] if done and seq.request.pooling else None
+            self._updates.append(Update(seq.request.id, seq.score_from, tokens, logprobs, finish, pooled=pooled))
             seq.score_from += len(scored)
         if done:
-            if seq.request.pooling:
-                self._pooled.append(Pooled(seq.request.id, result.pooled[span.slot]))
             self._close(seq)
 
     def _commit_tokens(self, span: Span, result: StepResult, row: int) -> None:

@@ -2,7 +2,7 @@
 
 import { completion, servedModel } from "./api.js";
 import { addTurn, clearLog } from "./log.js";
-import { onSample } from "./monitor.js?2";
+import { onSample } from "./monitor.js";
 import { keep, kept } from "./store.js";
 
 const $ = (id) => document.getElementById(id);

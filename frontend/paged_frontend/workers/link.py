@@ -10,8 +10,8 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from paged_common import sockets
-from paged_common.messages import BEAT_SECONDS, WORKER_SILENCE_SECONDS, Hello, LinkMessage, Ping, Welcome
-from paged_common.wire import FIRST_PROTOCOL, PROTOCOL, BadMessage, decode, encode
+from paged_common.messages import BEAT_SECONDS, WORKER_SILENCE_SECONDS, Hello, LinkMessage, Ping
+from paged_common.wire import BadMessage, decode, encode
 
 # A turn reads all that has queued up, and only then do routes write: so a busy frontend sends fewer, larger events.
 # The limit keeps a flood from starving them.
@@ -46,7 +46,6 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._heard_at = self._pinged_at = time.monotonic()
         self._answered = self._read_due = False
-        self._protocol = FIRST_PROTOCOL
         self._loop.add_reader(self._socket.FD, self._read_unless_due)
         self._loop.add_reader(self._monitor.FD, self._check_monitor)
         self._loop.call_soon(self._check_monitor)
@@ -54,7 +53,7 @@ class Link:
 
     def send(self, message: LinkMessage) -> None:
         with suppress(zmq.Again):  # there is no queue limit, so the connection is gone, as the monitor will say
-            self._socket.send(encode(message, self._protocol), zmq.NOBLOCK)
+            self._socket.send(encode(message), zmq.NOBLOCK)
         self._read_soon()  # ZeroMQ's descriptor signals only changes, and a send may have swallowed one
 
     def tick(self, now: float) -> None:
@@ -94,10 +93,7 @@ class Link:
                 return
             self._heard_at, self._answered = time.monotonic(), True
             try:
-                message, _ = decode(self._socket.recv())
-                if isinstance(message, Welcome):
-                    self._protocol = min(message.protocol, PROTOCOL)
-                self._on_message(message)
+                self._on_message(decode(self._socket.recv()))
             except BadMessage as error:
                 self._end(Loss(str(error)))
         self._read_soon()

@@ -46,7 +46,7 @@ class Pool:
         self.metrics = Metrics(self.workers, settings.model_names[0])
         self.was_ready = asyncio.Event()
         self._tokenizer = tokenizer
-        self._traits, self._fingerprint = identity.traits(model_dir), identity.fingerprint(model_dir)
+        self._traits = identity.traits(model_dir)
         self._roster = Roster(settings.resume_timeout)
         self._dispatcher = Dispatcher(self._roster)
         self._tickets: dict[Generation, Ticket] = {}
@@ -139,12 +139,7 @@ class Pool:
     # For its remotes.
 
     def check(self, welcome: Welcome) -> None:
-        if welcome.traits:
-            differences = ", ".join(identity.differing(self._traits, welcome.traits))
-        else:
-            differences = "" if welcome.fingerprint == self._fingerprint else "config.json or tokenizer.json"
-        if self._traits["pooling"] != "none" and not welcome.info.summarizes:  # an earlier release would generate
-            differences = differences or "pooling"
+        differences = ", ".join(identity.differing(self._traits, welcome.traits))
         if differences:
             problem = f"it serves {welcome.model}, whose config or vocabulary differs from ours ({differences})"
             raise BadMessage(f"{problem}: give the frontend and the worker the same model")
@@ -185,8 +180,6 @@ class Pool:
 
     async def _check_jobs(self, jobs: Sequence[Job]) -> None:
         limits, checked = self.limits, 0
-        if jobs[0].token_filter and self._roster.is_too_old_to_filter:
-            raise Unavailable(503, "bad_words and allowed_token_ids need a worker of a later release than 0.1.0")
         for job in jobs:
             limits.check(job.tokens, job.sampling)
             checked += len(job.tokens)

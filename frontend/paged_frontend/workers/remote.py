@@ -14,7 +14,6 @@ from paged_common.messages import (
     Proceed,
     Refused,
     Report,
-    Result,
     Returned,
     Row,
     Welcome,
@@ -179,9 +178,6 @@ class Remote:
                     entry.ticket.generation.wake()
                     if entry.solo:
                         self._link.send(Proceed(id))
-            case Result(id=id, values=values):
-                if entry := self._running.get(id) or self.waiting.get(id):
-                    entry.choice.pooled = array("f", values)
             case Refused(id=id, reason=reason, param=param):
                 if entry := self._release(id):
                     entry.refuse(reason, param)
@@ -197,7 +193,7 @@ class Remote:
                 raise BadMessage(f"it sent a {type(message).__name__} out of turn")
 
     def _deliver(self, row: Row, now: float) -> None:
-        id, index, tokens, logprobs, finish, cached, error = row
+        id, index, tokens, logprobs, finish, cached, error, pooled = row
         if (entry := self._running.get(id) or self._start(id, cached, now)) is None:
             return  # recalled, and the worker had not heard yet
         choice, generation = entry.choice, entry.ticket.generation
@@ -211,6 +207,8 @@ class Remote:
             if choice.job.grammar or choice.job.token_filter:
                 return entry.refuse(str(error), "grammar")
             return generation.fail(Unavailable(500, str(error)))
+        if pooled is not None:
+            choice.pooled = array("f", pooled)
         if entry.crashes:
             entry.crashes, entry.solo = {}, False
         outgrown = finish == "length" and self._has_outgrown_us(entry, gained=len(tokens))

@@ -30,16 +30,10 @@ class Roster:
         """The ready workers that its whole reply fits and, if there are any among them, only those with its weights."""
         need, weights = ticket.need(self._context), ticket.generation.weights
         fitting = [remote for remote in self.ready if remote.context >= need and ticket.suits(remote.welcome)]
-        if ticket.generation.choices[0].job.token_filter:
-            fitting = [remote for remote in fitting if remote.welcome.filters_tokens]
         if weights is None:
             return fitting
         same = [remote for remote in fitting if remote.welcome.weights_with(ticket.adapter) == weights]
         return fitting if not same and ticket.may_change_weights else same
-
-    @property
-    def is_too_old_to_filter(self) -> bool:
-        return bool(self._expected) and not any(remote.welcome.filters_tokens for remote in self._expected)
 
     def has_larger(self, remote: Remote, ticket: Ticket) -> bool:
         larger = [other.welcome for other in self._expected if other.context > remote.context]

@@ -157,7 +157,7 @@ class Ticket:
         """With nothing placed. A reply that is not streamed starts over, if the two are known to differ."""
         generation, weights = self.generation, worker.weights_with(self.adapter)
         self._adapter_identity = worker.adapters[self.adapter] if self.adapter else ""
-        if generation.weights and weights and not generation.terms.streamed:
+        if generation.weights and not generation.terms.streamed:
             self._start_overs += 1
             self._queue, self._least = [], 0
             generation.start_over()
