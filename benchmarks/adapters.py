@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from paged.bench.workloads import WORKLOADS, write_shape
 from paged_inference_engine import Engine, EngineConfig, Request, Sampling
 from paged_inference_engine.families import read_spec
-from paged_inference_engine.model.spec import ModelSpec
+from paged_inference_engine.spec.model import ModelSpec
 
 ADAPTERS, RANK, RUNS = 8, 16, 3
 CONFIG = EngineConfig(load_format="dummy", max_model_len=4096, num_blocks=1000)

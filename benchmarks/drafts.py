@@ -8,9 +8,9 @@ import json.decoder
 import sys
 import time
 
-from paged_common.chat_template import ChatTemplate
-from paged_common.model_files import fetch_model
-from paged_common.tokenizer import Tokenizer
+from paged_common.sources.model_files import fetch_model
+from paged_common.text.tokenizer import Tokenizer
+from paged_frontend.chat.template import ChatTemplate
 from paged_inference_engine import Engine, EngineConfig, Request, Sampling
 
 QUESTIONS = [

@@ -9,8 +9,8 @@ import statistics
 import sys
 from pydoc_data.topics import topics
 
-from paged_common.model_files import fetch_model
-from paged_common.tokenizer import Tokenizer
+from paged_common.sources.model_files import fetch_model
+from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine import Engine, EngineConfig, Request, Sampling
 
 WINDOW = 2048

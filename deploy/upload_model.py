@@ -11,7 +11,7 @@ import boto3
 from boto3.exceptions import Boto3Error
 from botocore.exceptions import BotoCoreError, ClientError
 
-from paged_common.model_files import model_files
+from paged_common.sources.model_files import model_files
 from paged_inference_engine import SetupError
 
 parser = argparse.ArgumentParser(description=__doc__)

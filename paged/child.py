@@ -13,8 +13,8 @@ import sys
 import threading
 from contextlib import suppress
 
-from paged_common.logs import setup_logging
 from paged_common.settings import FrontendSettings, WorkerSettings
+from paged_common.settings.logs import setup_logging
 
 from . import process
 

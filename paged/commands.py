@@ -7,7 +7,6 @@ from typing import Annotated, TypeVar
 
 from cyclopts import App, Parameter, validators
 
-from paged_common.logs import setup_logging
 from paged_common.settings import (
     ALL_SETTINGS,
     DEFAULT_ENDPOINT,
@@ -17,7 +16,8 @@ from paged_common.settings import (
     Settings,
     WorkerSettings,
 )
-from paged_common.variables import check_names
+from paged_common.settings.logs import setup_logging
+from paged_common.settings.variables import check_names
 
 from . import process
 from .from_vllm.line import Line, translate

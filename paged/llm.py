@@ -4,18 +4,18 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast, overload
 
-from paged_common.adapters import Adapter, check_bases, fetch_adapters, parse_adapters
-from paged_common.chat.prompt import Prompter
-from paged_common.chat_template import Message
-from paged_common.model_files import Variant, fetch_model, model_name
-from paged_common.sampling_defaults import sampling_defaults
-from paged_common.summaries.recipe import Recipe, read_recipe
-from paged_common.summaries.values import best_first
-from paged_common.tokenizer import Tokenizer
-from paged_frontend.generation import Unavailable
-from paged_frontend.jobs import JobMaker
-from paged_frontend.summaries.jobs import SummaryMaker
-from paged_frontend.summaries.work import Work
+from paged_common.sources.adapters import Adapter, check_bases, fetch_adapters, parse_adapters
+from paged_common.sources.model_files import Variant, fetch_model, model_name
+from paged_common.text.tokenizer import Tokenizer
+from paged_frontend.chat.prompting.prompt import Prompter
+from paged_frontend.chat.template import Message
+from paged_frontend.generations.generation import Unavailable
+from paged_frontend.jobs.maker import JobMaker
+from paged_frontend.jobs.sampling_defaults import sampling_defaults
+from paged_frontend.pooling.jobs import PoolingMaker
+from paged_frontend.pooling.recipe import Recipe, read_recipe
+from paged_frontend.pooling.values import best_first
+from paged_frontend.pooling.work import Work
 from paged_inference_engine import Engine, EngineConfig, RequestError, Sampling, SetupError
 from paged_inference_engine.files.decision_head import find_head
 from paged_inference_engine.files.task import Embedder
@@ -70,8 +70,8 @@ class LLM:
             raise SetupError(f"{name} is a Clef decision model, which writes no text: {remedy}")
         tokenizer, recipe = Tokenizer(folder), read_recipe(folder)
         self._prompter = None if recipe else Prompter.load(folder, tokenizer, chat_template)
-        self._summaries = (
-            SummaryMaker(folder, recipe, tokenizer, chat_template, lambda: limits, most_tokens=None) if recipe else None
+        self._pooling_maker = (
+            PoolingMaker(folder, recipe, tokenizer, chat_template, lambda: limits, most_tokens=None) if recipe else None
         )
         self._calls = _calls_for(recipe)
         defaults = sampling_defaults(folder)
@@ -159,14 +159,14 @@ class LLM:
     def embed(self, texts: str | Iterable[str], **options: Any) -> list[float] | list[list[float]]:
         """A text's vector, or a list of them as one batch. `options` are the fields of /v1/embeddings."""
         maker, fields = self._maker_for("embed"), EmbeddingOptions.model_validate(options)
-        vectors = list(self._summarize(fields.embed(maker, checked_texts(texts, "texts"), "texts"), fields.model))
+        vectors = list(self._run_pooling(fields.embed(maker, checked_texts(texts, "texts"), "texts"), fields.model))
         return vectors if is_batch(texts) else vectors[0]
 
     def rerank(self, query: str, documents: Iterable[str], **options: Any) -> list[Ranked]:
         """The documents, best first. `options` are the fields of /v1/rerank, such as `top_n`."""
         maker, fields = self._maker_for("rerank"), RerankOptions.model_validate(options)
         texts = checked_texts(documents, "documents")
-        scores = self._summarize(fields.score(maker, [checked_text(query, "query")], texts), fields.model)
+        scores = self._run_pooling(fields.score(maker, [checked_text(query, "query")], texts), fields.model)
         return [Ranked(index=i, score=scores[i], document=texts[i]) for i in best_first(scores, fields.top_n)]
 
     def close(self) -> None:
@@ -183,12 +183,12 @@ class LLM:
             remedy = " or ".join(self._calls) or "/classify, with `paged serve` or `paged run-batch`"
             raise RequestError(f"this model cannot {call}: use {remedy}", "model")
 
-    def _maker_for(self, call: str) -> SummaryMaker:
+    def _maker_for(self, call: str) -> PoolingMaker:
         self._check_can(call)
-        assert self._summaries
-        return self._summaries
+        assert self._pooling_maker
+        return self._pooling_maker
 
-    def _summarize(self, work: Work[T], adapter: str | None) -> T:
+    def _run_pooling(self, work: Work[T], adapter: str | None) -> T:
         runs = [self._runner.prepare(job, adapter) for job in work.jobs]
         self._finish([[run] for run in runs], "Reading")
         _raise_any_error(runs)

@@ -3,10 +3,10 @@
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from paged_common import sockets
-from paged_common.endpoints import Endpoint
-from paged_common.messages import WORKER_SILENCE_SECONDS, Hello, Welcome
-from paged_common.wire import BadMessage, decode, encode
+from paged_common.link import sockets
+from paged_common.link.endpoints import Endpoint
+from paged_common.link.messages import WORKER_SILENCE_SECONDS, Hello, Welcome
+from paged_common.link.wire import BadMessage, decode, encode
 from paged_inference_engine.api import SetupError
 
 

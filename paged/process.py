@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from paged_common.endpoints import host_and_port
+from paged_common.link.endpoints import host_and_port
 from paged_inference_engine.api import SetupError
 
 log = logging.getLogger("paged")

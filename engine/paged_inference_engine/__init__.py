@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from .api import EngineConfig, Request, RequestError, Sampling, SetupError, Update
-from .spinning import brief_spinning
+from .machine.spinning import brief_spinning
 
 if TYPE_CHECKING:
     from .engine import Engine

@@ -157,7 +157,7 @@ class Questions:
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class PoolingParams:
     """Asks an embedding model for a prompt's vector, before it is normalised, or a scoring model for its logits."""
 
     skipped: Count = 0  # leading tokens that are read but not pooled
@@ -170,7 +170,7 @@ class Summary:
             raise RequestError("the second text must start inside the prompt", "pooling")
 
 
-Pooling = Questions | Summary
+Pooling = Questions | PoolingParams
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,6 +247,7 @@ class Limits:
 
     vocab_size: int
     max_model_len: int
+    block_size: int
     pool_tokens: int  # for a sequence that runs alone, so without one state's pages
     state_tokens: int = 0  # the KV that would fit in the pages of each running sequence's recurrent state
     windows: WindowPages | None = None

@@ -9,16 +9,16 @@ from .api import EngineConfig, Info, Request, Stats, Update
 from .families import read_spec
 from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
-from .interrupts import holding_ctrl_c
-from .machine import settle
+from .machine.interrupts import holding_ctrl_c
+from .machine.settle import settle
+from .machine.settled import Settled
 from .model.loader import Setup
-from .model.spec import ModelSpec
 from .run.budget import check_num_blocks
 from .run.runner import Runner
 from .run.warmup import rehearsals
 from .schedule.plan import Plan
 from .schedule.scheduler import Scheduler
-from .settled import Settled
+from .spec.model import ModelSpec
 
 log = logging.getLogger("paged.engine")
 

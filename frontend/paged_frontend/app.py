@@ -13,17 +13,17 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from paged_common.logs import setup_logging
-from paged_common.model_files import fetch_model
 from paged_common.settings import FrontendSettings
+from paged_common.settings.logs import setup_logging
+from paged_common.sources.model_files import fetch_model
 
+from .decisions.readout import Readout
 from .http.errors import ErrorBody
 from .http.gate import ID_HEADERS, Gate
-from .readout import Readout
 from .routes import status, tokens
 from .routes.offer import offer_of
-from .service import Service
-from .tracing import HTTP_SPANS, Collector
+from .serving.service import Service
+from .telemetry.tracing import HTTP_SPANS, Collector
 
 STATIC = Path(__file__).parent / "static"
 ASK_EACH_TIME = {"cache-control": "no-cache"}  # or, after an upgrade, a browser would mix the files of two releases

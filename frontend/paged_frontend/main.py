@@ -9,14 +9,14 @@ from collections.abc import Callable
 
 import uvicorn
 
-from paged_common.endpoints import host_and_port
+from paged_common.link.endpoints import host_and_port
 from paged_common.settings import FrontendSettings
 
 from .app import create_app
 from .http.connection import Connection, entrances
 from .http.tls import tls_context
 from .routes.offer import GENERATOR, Offer
-from .service import Service
+from .serving.service import Service
 
 log = logging.getLogger("paged.frontend")
 

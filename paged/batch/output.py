@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from paged_common.json_text import to_json
+from paged_common.text.json_text import to_json
 from paged_inference_engine.api import SetupError
 
 from .rows import ID_PREFIX, Row

@@ -49,7 +49,7 @@ def engine(
     top_p: Sample with this top-p.
     json: Print JSON instead of a table.
     """
-    from paged_common.model_files import fetch_model
+    from paged_common.sources.model_files import fetch_model
 
     from .engine import compare
 

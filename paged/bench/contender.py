@@ -21,7 +21,7 @@ GAINS = "layernorm.weight", "q_norm.weight", "k_norm.weight", "layer_scalar", "r
 
 def paged(folder: str, config: dict[str, Any]) -> Generate:
     from paged_inference_engine import Engine, EngineConfig, Request, Sampling
-    from paged_inference_engine.api import Summary
+    from paged_inference_engine.api import PoolingParams
 
     engine = Engine.load(folder, EngineConfig(**config))
     gc.freeze()  # as a worker does
@@ -29,7 +29,7 @@ def paged(folder: str, config: dict[str, Any]) -> Generate:
     def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
         for index, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
             options = Sampling(max_tokens=length, ignore_eos=True, **sampling)
-            engine.add(Request(str(index), prompt, options, pooling=None if length else Summary()))
+            engine.add(Request(str(index), prompt, options, pooling=None if length else PoolingParams()))
         done = engine.run_until_done()
         return [len(done[str(index)].tokens) for index in range(len(prompts))]
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from paged_inference_engine import EngineConfig, SetupError
 from paged_inference_engine.families import read_spec
-from paged_inference_engine.machine import settle
+from paged_inference_engine.machine.settle import settle
 
 from .limit import limit, measure
 from .workloads import DEFAULTS, WORKLOADS, Workload
@@ -42,9 +42,9 @@ def compare(
     needed = [WORKLOADS[name].context for name in names]
     context = config.max_model_len or min(max([CONTEXT, *needed]), spec.max_positions)
     config = settle(config.model_copy(update={"max_model_len": context}), spec)
-    workloads = {name: WORKLOADS[name] for name in names or (["embed"] if spec.summary else DEFAULTS[config.device])}
+    workloads = {name: WORKLOADS[name] for name in names or (["embed"] if spec.pooling else DEFAULTS[config.device])}
     for name, workload in workloads.items():
-        if workload.embeds != bool(spec.summary):
+        if workload.embeds != bool(spec.pooling):
             raise SetupError(f"the workload {name} needs a model that {'embeds' if workload.embeds else 'generates'}")
     for peer, python in peers.items():
         _check_installed(peer, python)
@@ -56,7 +56,7 @@ def compare(
         started = time.perf_counter()
         try:
             with _Contender(python, engine, folder, config) as contender:
-                contender.seconds([[11, 12, 13]], [0 if spec.summary else 1], {"temperature": 0})
+                contender.seconds([[11, 12, 13]], [0 if spec.pooling else 1], {"temperature": 0})
                 rates: dict[str, Any] = {"first_token_seconds": round(time.perf_counter() - started, 1)}
                 for index, (name, workload) in enumerate(workloads.items()):
                     progress(f"{engine}: {name}", (place + index / len(workloads)) / len(pythons))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from paged_inference_engine.model.spec import AttentionSpec, ModelSpec, PartSpec
+from paged_inference_engine.machine.settled import Settled
 from paged_inference_engine.ops.cpu.packing import native_bfloat16
-from paged_inference_engine.settled import Settled
+from paged_inference_engine.spec.model import AttentionSpec, ModelSpec, PartSpec
 
 from .workloads import Workload
 

@@ -1,6 +1,6 @@
 """vLLM's variables. The settings read VLLM_API_KEY. Most others tune its kernels, and only a few cannot be ignored."""
 
-from paged_common.variables import given_variables
+from paged_common.settings.variables import given_variables
 from paged_inference_engine.api import SetupError
 
 OFF = ("0", "false")

@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from paged_common.chat.form import tool_call
-from paged_common.chat_template import Message
-from paged_frontend.generation import Terms
-from paged_frontend.jobs import Controls
-from paged_frontend.routes.chat import ConversationFields
-from paged_frontend.routes.fields import MAX_CHOICES
-from paged_frontend.routes.summary_fields import EmbeddingFields, PairFields
+from paged_frontend.chat.form import tool_call
+from paged_frontend.chat.template import Message
+from paged_frontend.generations.generation import Terms
+from paged_frontend.jobs.maker import Controls
+from paged_frontend.routes.openai.chat import ConversationFields
+from paged_frontend.routes.retrieval.fields import EmbeddingFields, PairFields
+from paged_frontend.routes.shared.fields import MAX_CHOICES
 from paged_inference_engine.api import MAX_TOP_LOGPROBS, RequestError
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from paged_frontend.chat.reply import Kind, Reply, Syntax
-from paged_frontend.choice import Event
-from paged_frontend.logprobs import with_alternatives
+from paged_frontend.generations.choice import Event
+from paged_frontend.generations.logprobs import with_alternatives
+from paged_frontend.generations.reply import Kind, Reply, Syntax
 
 from .inputs import Options
 from .results import Completion, FinishReason, Result, ToolCall, Usage

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from paged_common.tokenizer import Tokenizer
-from paged_frontend.choice import Choice, Job
+from paged_common.text.tokenizer import Tokenizer
+from paged_frontend.generations.choice import Choice, Job
 from paged_inference_engine import Engine, Request, RequestError
-from paged_inference_engine.interrupts import holding_ctrl_c
+from paged_inference_engine.machine.interrupts import holding_ctrl_c
 from paged_worker.filtering import Filtered
 from paged_worker.grammar import Grammars
 

@@ -10,10 +10,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from paged.from_vllm.spelling import from_file
-from paged_common.adapters import Adapter, check_bases
-from paged_common.identity import adapter_identity, weights_identity
-from paged_common.model_files import Variant, fetch_adapter, fetch_model
 from paged_common.settings import ServeSettings
+from paged_common.sources.adapters import Adapter, check_bases
+from paged_common.sources.identity import adapter_identity, weights_identity
+from paged_common.sources.model_files import Variant, fetch_adapter, fetch_model
 from paged_inference_engine import EngineConfig, SetupError
 from tests.common.stores import mock_hub, mock_s3
 from tests.retrievers import fake_model

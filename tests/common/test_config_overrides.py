@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from paged_common.model_files import Variant, fetch_model
+from paged_common.sources.model_files import Variant, fetch_model
 from paged_inference_engine import SetupError
 from paged_inference_engine.families import read_spec
 

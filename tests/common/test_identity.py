@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from paged_common.identity import differing, traits, weights_identity
+from paged_common.sources.identity import differing, traits, weights_identity
 from paged_inference_engine import EngineConfig
 from tests.servers import byte_model
 

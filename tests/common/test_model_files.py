@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from paged_common.model_files import DEFAULT_MODEL, INDEX, ModelVariables, fetch_model, model_name
+from paged_common.sources.model_files import DEFAULT_MODEL, INDEX, ModelVariables, fetch_model, model_name
 from paged_inference_engine import SetupError
 from tests.common.stores import mock_hub, mock_s3
 

@@ -19,7 +19,7 @@ import boto3
 import pytest
 from botocore.exceptions import BotoCoreError, ClientError
 
-from paged_common.model_files import INDEX, fetch_model
+from paged_common.sources.model_files import INDEX, fetch_model
 from paged_inference_engine import SetupError
 from tests.servers import free_port
 
@@ -82,7 +82,8 @@ def contents(folder):
 
 
 def start_fetch(prefix):
-    code = "import logging, sys; from paged_common.model_files import fetch_model; logging.basicConfig(level='INFO')"
+    code = "import logging, sys; from paged_common.sources.model_files import fetch_model; "
+    code += "logging.basicConfig(level='INFO')"
     command = [sys.executable, "-c", f"{code}; fetch_model(sys.argv[1], weights=True)", f"s3://models/{prefix}"]
     return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
 

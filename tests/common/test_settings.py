@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from paged.devices import share_devices
-from paged_common.logs import setup_logging
 from paged_common.settings import ALL_SETTINGS, FrontendSettings, ServeSettings, WorkerSettings
-from paged_common.variables import check_names
+from paged_common.settings.logs import setup_logging
+from paged_common.settings.variables import check_names
 from paged_inference_engine.api import EngineConfig, SetupError
 
 PAGE = Path(__file__).parents[2] / "docs" / "configuration.md"

@@ -5,8 +5,8 @@ from typing import get_args
 import msgpack
 import pytest
 
-from paged_common import messages
-from paged_common.wire import decode, encode
+from paged_common.link import messages
+from paged_common.link.wire import decode, encode
 from paged_inference_engine.api import Logprob, Sampling, Stats
 from tests.infos import pretended_info
 

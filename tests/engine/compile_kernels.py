@@ -14,17 +14,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from paged_inference_engine.ops import cuda
-from paged_inference_engine.ops.cuda import library
+from paged_inference_engine.ops.cuda.attention import cudnn as cudnn
 from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
-from paged_inference_engine.ops.records import Branch, Linear, Tips
+from paged_inference_engine.ops.records import Branch, DecodeRows, Linear
 from tests.engine.kernel_cases import (
     adapt_case,
     attention_case,
+    cudnn_case,
     delta_case,
     experts_case,
     in_whole_blocks,
     ints,
-    library_case,
     norm,
     pick_case,
     prepared,
@@ -101,13 +101,13 @@ def windows():
 
 
 def long_chunks():
-    library.library_attention = lambda rows, *_, causal: library.Attended(rows, rows[:, :, 0].T.float())  # needs a GPU
+    cudnn.cudnn_attention = lambda rows, *_, causal: cudnn.Attended(rows, rows[:, :, 0].T.float())  # needs a GPU
     for sizes in (32, 8, 128), (16, 4, 256):
-        cuda.attend(*library_case(cuda, BF16, *sizes, [(3072, 1040)]))
+        cuda.attend(*cudnn_case(cuda, BF16, *sizes, [(3072, 1040)]))
 
 
 def deltas():
-    cuda.recall(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)], interval=2, slab_rows=256))
+    cuda.delta_rule(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)], interval=2, slab_rows=256))
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9], [(0, 9)], turned=64, extras="norm gates"))
 
 
@@ -138,11 +138,11 @@ def formats():
             cuda.linear(torch.zeros(rows, 4096, dtype=BF16), layer, activation="swiglu")
     wide_x, wide = experts_case(BF16, 1, count=16, chosen=8, hidden=4096, width=256)
     wide = replace(wide, up=quantized("fp8-blocks", 16, 512, 4096), down=quantized("fp8-blocks", 16, 4096, 256))
-    cuda.mix(wide_x, prepared(wide, cuda), norm=norm(4096, BF16), slots=None, add_to=None)
+    cuda.moe(wide_x, prepared(wide, cuda), norm=norm(4096, BF16), slots=None, add_to=None)
     for draw in partial(quantized, "mxfp4"), partial(quantized, "fp8-blocks"), in_whole_blocks:
         packed = replace(mixture, up=draw(8, 1024, 512), down=draw(8, 512, 512))
         for rows in 1, 16, 512:
-            cuda.mix(x.repeat(rows, 1), prepared(packed, cuda), norm=norm(512, BF16), slots=None, add_to=None)
+            cuda.moe(x.repeat(rows, 1), prepared(packed, cuda), norm=norm(512, BF16), slots=None, add_to=None)
 
 
 def adapters():
@@ -153,23 +153,23 @@ def adapters():
 
 
 def tokens():
-    logits, table, tips = pick_case(151936, [(1, 0, 1, 0)], BF16)
-    cuda.append(table, tips, cuda.pick(logits, table, tips, filtered=True))
-    cuda.propose(table, Tips(ints([0]), ints([1])))
-    cuda.locate(table, ints([0]), ints([0]), tips)
+    logits, table, decode_rows = pick_case(151936, [(1, 0, 1, 0)], BF16)
+    cuda.append(table, decode_rows, cuda.pick(logits, table, decode_rows, filtered=True))
+    cuda.propose(table, DecodeRows(ints([0]), ints([1])))
+    cuda.locate(table, ints([0]), ints([0]), decode_rows)
 
 
 def experts(arch):
-    def mix(dtype, code, sizes):
+    def moe(dtype, code, sizes):
         x, mixture = experts_case(dtype, 1, count=128, chosen=8, hidden=512, width=256)
         for rows in sizes:
             slots, rows = ints([0] * rows), x.repeat(rows, 1)
-            cuda.mix(rows, prepared(mixture, cuda, code), norm=norm(512, dtype), slots=slots, add_to=rows)
+            cuda.moe(rows, prepared(mixture, cuda, code), norm=norm(512, dtype), slots=slots, add_to=rows)
 
-    mix(BF16, "float", (1, 16, 256, 1024, 4096))  # each tiling
-    mix(torch.float32, "float", (16,))
+    moe(BF16, "float", (1, 16, 256, 1024, 4096))  # each tiling
+    moe(torch.float32, "float", (16,))
     if arch >= 89:
-        mix(BF16, "fp8", (1, 16, 4096))
+        moe(BF16, "fp8", (1, 16, 4096))
 
 
 if __name__ == "__main__":

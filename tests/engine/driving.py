@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig
 
 from paged_inference_engine import Request, Sampling
-from paged_inference_engine.api import Summary
+from paged_inference_engine.api import PoolingParams
 from tests.checkpoints import model_class
 
 
@@ -28,9 +28,11 @@ def generate(engine, prompts, **sampling):
     return [update.tokens for update in run(engine, prompts, **sampling)]
 
 
-def summarize(engine, prompts, adapter=None, **summary):
+def pooled_values(engine, prompts, adapter=None, **params):
     for index, tokens in enumerate(prompts):
-        engine.add(Request(str(index), tokens, Sampling(max_tokens=0), pooling=Summary(**summary), adapter=adapter))
+        engine.add(
+            Request(str(index), tokens, Sampling(max_tokens=0), pooling=PoolingParams(**params), adapter=adapter)
+        )
     updates = engine.run_until_done()
     return torch.tensor([updates[str(index)].pooled for index in range(len(prompts))])
 

@@ -7,8 +7,8 @@ So does a recurrent state that has taken a token twice, missed one, or been copi
 from collections import defaultdict
 
 from paged_inference_engine.api import Info, Limits, Logprob, WindowPages
+from paged_inference_engine.machine.settled import Settled
 from paged_inference_engine.schedule.plan import StepResult
-from paged_inference_engine.settled import Settled
 
 BLOCK, VOCAB, EOS = 16, 40, 0
 ADAPTERS = "a", "b"
@@ -49,10 +49,10 @@ class FakeRunner:
     ):
         sizes = {"max_model_len": context, "max_num_seqs": seqs, "max_num_batched_tokens": budget}
         self.config = Settled(device="cpu", dtype="float32", block_size=BLOCK, **sizes, **settings)
-        limits = Limits(VOCAB, context, blocks * BLOCK, state_pages * BLOCK)
+        limits = Limits(VOCAB, context, BLOCK, blocks * BLOCK, state_pages * BLOCK)
         if windows:
             windows = WindowPages(**windows, block_size=BLOCK, total=blocks)
-            limits = Limits(VOCAB, context, windows.longest(context), windows=windows)
+            limits = Limits(VOCAB, context, BLOCK, windows.longest(context), windows=windows)
         self.windows, self.window_tables = windows, defaultdict(dict)
         self.info = Info(
             "cpu", "float32", limits, seqs, (EOS,), 8192, task="pooling" if rule else "generate", adapters=ADAPTERS

@@ -10,9 +10,10 @@ from paged_inference_engine.ops.records import (
     KV,
     Attention,
     Batch,
+    Cudnn,
+    DecodeRows,
     Delta,
     Experts,
-    Library,
     Linear,
     LowRank,
     Norm,
@@ -21,7 +22,6 @@ from paged_inference_engine.ops.records import (
     Spread,
     States,
     Table,
-    Tips,
 )
 from paged_inference_engine.ops.reference.delta import _places
 from paged_inference_engine.ops.weight import Weight
@@ -175,22 +175,20 @@ def attention_case(
     return torch.randn(len(batch.slots), width).to(dtype), attention, kv, batch
 
 
-def library_case(ops, dtype, heads, kv_heads, dim, chunks, **model):
-    """A decode and `chunks`, with the tiles and the library's chunks that a step would have."""
+def cudnn_case(ops, dtype, heads, kv_heads, dim, chunks, **model):
+    """A decode and `chunks`, with the tiles and cuDNN's chunks that a step would have."""
     qkv, attention, kv, batch = attention_case(ops, dtype, heads, kv_heads, dim, 64, [70], chunks, **model)
     decode, *spans = (
         Span(seq=None, epoch=0, slot=slot, start=start, rows=rows, samples=1)
         for slot, (start, rows) in enumerate([(70, 1), *chunks])
     )
-    layout = lay_out(Plan(decodes=[decode], chunks=spans), ops.tile_rows(attention), [], least_library_pairs=1)
+    layout = lay_out(Plan(decodes=[decode], chunks=spans), ops.tile_rows(attention), [], least_cudnn_pairs=1)
     fields = layout.shape.fields(torch.from_numpy(layout.data))
-    space = torch.zeros(2, max(each.past + each.side for each in layout.library_chunks), kv_heads, dim, dtype=dtype)
-    library = Library(
-        chunks=layout.library_chunks, places=fields.library_places, other_tiles=layout.other_tiles, space=space
-    )
+    space = torch.zeros(2, max(each.past + each.side for each in layout.cudnn_chunks), kv_heads, dim, dtype=dtype)
+    cudnn = Cudnn(chunks=layout.cudnn_chunks, places=fields.cudnn_places, other_tiles=layout.other_tiles, space=space)
     shared = Shared(tiles=fields.shared_tiles, rows=fields.shared_rows)
     tiles = {"tiles": fields.tiles, "outputs": fields.outputs, "output_tiles": fields.output_tiles}
-    batch = dataclasses.replace(batch, decodes=batch.decodes[:1], library=library, shared=shared, **tiles)
+    batch = dataclasses.replace(batch, decodes=batch.decodes[:1], cudnn=cudnn, shared=shared, **tiles)
     return qkv, attention, kv, batch
 
 
@@ -278,5 +276,5 @@ def pick_case(vocab, settings, dtype=torch.float32, spread=3.0):
         header[[records.SEED_LOW, records.SEED_HIGH]] = torch.randint(-(2**31), 2**31, [2]).numpy()
         header[records.TOP_K] = top_k
         header.view(np.float32)[[records.TEMPERATURE, records.TOP_P, records.MIN_P]] = temperature, top_p, min_p
-    tips = Tips(slots=ints(range(len(settings))), ahead=ints([slot % 3 for slot in range(len(settings))]))
-    return (torch.randn(len(settings), vocab) * spread).to(dtype), table, tips
+    decode_rows = DecodeRows(slots=ints(range(len(settings))), ahead=ints([slot % 3 for slot in range(len(settings))]))
+    return (torch.randn(len(settings), vocab) * spread).to(dtype), table, decode_rows

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling, SetupError
 from tests.checkpoints import add_modules, tiny_checkpoint
-from tests.engine.driving import assert_update_matches, expected_logprobs, oracle, prompt, summarize, values
+from tests.engine.driving import assert_update_matches, expected_logprobs, oracle, pooled_values, prompt, values
 from tests.quantizing import PRODUCTS, compress
 
 SOME = {"gpt2": ["c_attn"], "phi3": ["qkv_proj", "down_proj"], "qwen3_5": ["in_proj_a", "q_proj", "up_proj"]}
@@ -122,7 +122,7 @@ def test_on_a_checkpoint_that_is_quantised(load, tiny, tmp_path):
 def test_on_an_encoder(load, tmp_path):
     base, tokens = tiny_checkpoint(tmp_path / "base", "bert", kind=AutoModel), prompt(30)
     merged = adapt(AutoModel.from_pretrained(base), tmp_path / "tuned")
-    (vector,) = summarize(load(base, {"tuned": tmp_path / "tuned"}), [tokens], adapter="tuned")
+    (vector,) = pooled_values(load(base, {"tuned": tmp_path / "tuned"}), [tokens], adapter="tuned")
     torch.testing.assert_close(vector, merged(torch.tensor([tokens])).last_hidden_state[0].mean(0), atol=1e-4, rtol=0)
 
 

@@ -29,10 +29,10 @@ def test_kernels_compile(arch, kilobytes):
     if arch == 90:  # where they were tuned. Some spill with heads of 512 bytes, or rank 512
         spilling = {kernel["name"] for kernel in compiled if kernel["spilled"] > MAY_SPILL.get(kernel["name"], 0)}
         assert spilling <= {"prefill", "shared_prefix", "expand"}
-    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.rglob("*.py"))
     missed = set(re.findall(r"  (?:launch|_launch_tiles)\(\s*(?!kernel,)(\w+),", source)) ^ {
         kernel["name"] for kernel in compiled
     }
     assert missed == (
-        set() if arch == 90 else {"many_rows", "gather", "join_results"} | ({"turn_queries"} if arch < 90 else set())
+        set() if arch == 90 else {"many_rows", "gather", "join_results"} | ({"prepare_queries"} if arch < 90 else set())
     )

@@ -12,8 +12,10 @@ import torch
 from paged import supervisor
 from paged.bench.workloads import write_shape
 from paged_common.settings import ServeSettings, WorkerSettings
-from paged_inference_engine import Engine, EngineConfig, SetupError, host_memory, machine, spinning
+from paged_inference_engine import Engine, EngineConfig, SetupError
 from paged_inference_engine.families import read_spec
+from paged_inference_engine.machine import host_memory, spinning
+from paged_inference_engine.machine import settle as machine
 from tests.checkpoints import LLAMA3_ROPE, YARN
 from tests.engine.driving import assert_logprobs_match, oracle
 

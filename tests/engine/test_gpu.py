@@ -89,7 +89,7 @@ def test_the_largest_batch_stays_inside_the_memory_share(shaped, shape, config):
 
 def test_random_weights_route_evenly_in_every_layer(shaped, monkeypatch):
     """Or the benchmark would read fewer experts than a trained model does."""
-    from paged_inference_engine.ops.cuda import experts
+    from paged_inference_engine.ops.cuda.experts import dispatch as experts
 
     chosen, route = [], experts._route
 
@@ -110,7 +110,7 @@ def test_random_weights_route_evenly_in_every_layer(shaped, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", ["llama-3.2-1b", "qwen3-0.6b", "qwen3.5-9b"])
-def test_the_library_and_shared_tiles_change_no_result_and_compile_nothing(shaped, monkeypatch, shape):
+def test_cudnn_and_shared_tiles_change_no_result_and_compile_nothing(shaped, monkeypatch, shape):
     """Long prompts beside decodes that share one, then a short turn. For comparison our kernels read it all."""
     import triton
 
@@ -131,7 +131,7 @@ def test_the_library_and_shared_tiles_change_no_result_and_compile_nothing(shape
     monkeypatch.setattr(engine._runner._rank, "forward", noting)
     replies = run(engine, prompts, max_tokens=30, logprobs=0, temperature=1.0)
     assert used == {"library", "shared"}
-    monkeypatch.setattr(layout, "library_chunks", lambda *_: [])
+    monkeypatch.setattr(layout, "cudnn_chunks", lambda *_: [])
     monkeypatch.setattr(layout, "fill_shared", lambda *_: None)
     for tokens, reply in zip(prompts, replies, strict=True):
         (plain,) = run(engine, [tokens + reply.tokens], score_from=len(tokens), max_tokens=0, use_prefix_cache=False)

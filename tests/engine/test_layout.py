@@ -7,12 +7,12 @@ import torch
 
 from paged.bench.workloads import SHAPES as MODELS
 from paged_inference_engine.families import FAMILIES
-from paged_inference_engine.ops.records import LibraryChunk
+from paged_inference_engine.machine.settled import Settled
+from paged_inference_engine.ops.records import CudnnChunk
+from paged_inference_engine.run.cudnn_chunks import cudnn_chunks, rehearsed_chunks, space_shape
 from paged_inference_engine.run.graphs import compiled_shapes, graph_shapes
 from paged_inference_engine.run.layout import Shape, lay_out
-from paged_inference_engine.run.library_chunks import library_chunks, rehearsed_chunks, space_shape
 from paged_inference_engine.schedule.plan import Plan, Span
-from paged_inference_engine.settled import Settled
 from tests.engine.kernel_cases import experts_case, prepared, quantized
 
 SIZES = {"max_model_len": 8192, "max_num_seqs": 256, "max_num_batched_tokens": 8192, "block_size": 64}
@@ -74,20 +74,20 @@ def test_the_last_layer_needs_only_the_tiles_that_have_an_output(fields, needed)
 
 def test_a_short_end_of_a_chunk_is_left_to_our_kernel():
     decode, chunk = span(slot=1, start=9, rows=1, samples=1), span(slot=0, start=4100, rows=2048 + 20, samples=1)
-    layout = lay_out(Plan(decodes=[decode], chunks=[chunk]), 16, SHAPES, least_library_pairs=1)
-    assert layout.library_chunks == [LibraryChunk(0, range(1, 2049), start=4100, past=4096, side=3072, place=0)]
+    layout = lay_out(Plan(decodes=[decode], chunks=[chunk]), 16, SHAPES, least_cudnn_pairs=1)
+    assert layout.cudnn_chunks == [CudnnChunk(0, range(1, 2049), start=4100, past=4096, side=3072, place=0)]
     fields = layout.shape.fields(layout.data)
     assert fields.tiles[: layout.other_tiles].tolist() == [[2065, 4], [2049, 16]]
-    assert fields.library_places.tolist() == [-1, *range(4, 2052), *[-1] * 20]
+    assert fields.cudnn_places.tolist() == [-1, *range(4, 2052), *[-1] * 20]
     assert fields.shared_rows[:, 0].tolist() == [0] * 2049 + [6144] * 20  # which divides their past
 
 
 @pytest.mark.parametrize("context", [5000, 16384, 2**17])
-def test_warm_up_plans_the_librarys_shapes_for_prompts_of_up_to_16k(context):
+def test_warm_up_plans_cudnns_shapes_for_prompts_of_up_to_16k(context):
     config, end = CONFIG.model_copy(update={"max_model_len": context}), min(context, 16384)
     sizes = [(start, min(rows, end - start)) for start in range(0, end, 63) for rows in (1024, 1700, 5000, 8192)]
     spans = [span(slot=0, start=start, rows=rows, samples=1) for start, rows in sizes]
-    needed, rehearsed = library_chunks(spans, first_row=0, least=1), rehearsed_chunks(config)
+    needed, rehearsed = cudnn_chunks(spans, first_row=0, least=1), rehearsed_chunks(config)
     assert needed
     assert {chunk.past for chunk in needed} <= {chunk.past for chunk in rehearsed}
     assert {chunk.side for chunk in needed} <= {chunk.side for chunk in rehearsed}
@@ -110,7 +110,7 @@ def test_only_a_step_with_an_adapter_takes_a_graph_with_their_kernels():
 def test_the_compiled_shapes_reach_every_tiling_that_a_step_can_need():
     """So that none is left to compile while serving."""
     kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-    tilings = import_module(f"{kernels.__name__}.tilings")
+    tilings = import_module(f"{kernels.__name__}.matmul.tilings")
     compiled = {shape.outputs for shape in compiled_shapes(SHAPES)}
     experts = prepared(experts_case(torch.float16, 1, count=2, chosen=1, hidden=16, width=16)[1], kernels)
     for share in 8 / 256, 8 / 128, 8 / 32, 2 / 8:  # of the experts, for each row

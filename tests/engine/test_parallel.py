@@ -10,8 +10,8 @@ import torch
 
 from paged_inference_engine import Engine, EngineConfig, SetupError
 from paged_inference_engine.families import read_spec
-from paged_inference_engine.group import Group
-from paged_inference_engine.machine import settle
+from paged_inference_engine.machine.group import Group
+from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.model.loader import Setup
 from paged_inference_engine.run.runner import Runner
 from tests.engine.driving import assert_logprobs_match, generate, oracle, prompt

@@ -7,10 +7,10 @@ from itertools import accumulate
 import pytest
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling
-from paged_inference_engine.api import Summary
-from paged_inference_engine.pooling_rule import PoolingRule
+from paged_inference_engine.api import PoolingParams
 from paged_inference_engine.schedule import pacing
 from paged_inference_engine.schedule.scheduler import Scheduler
+from paged_inference_engine.spec.pooling import PoolingRule
 from tests.engine.fake_device import ADAPTERS, VOCAB, FakeRunner, next_token, plain_loop
 
 
@@ -122,7 +122,7 @@ def test_random_schedules_equal_a_plain_loop(monkeypatch, most_state_pages, wind
 
 
 @pytest.mark.parametrize("positions", ["first", "all", "last"])
-def test_random_schedules_pool_each_position_of_a_summary_once(positions):
+def test_random_schedules_pool_each_position_once(positions):
     hits = 0
     for seed in range(60):
         rng, at_once = random.Random(seed), seed % 3 == 0
@@ -133,7 +133,7 @@ def test_random_schedules_pool_each_position_of_a_summary_once(positions):
         for name in map(str, range(12)):
             tokens = stem[: rng.randint(1, 64)]
             skipped = rng.randrange(len(tokens))
-            engine.add(Request(name, tokens, Sampling(max_tokens=0), pooling=Summary(skipped=skipped)))
+            engine.add(Request(name, tokens, Sampling(max_tokens=0), pooling=PoolingParams(skipped=skipped)))
             rows = [next_token(tokens[:end]) for end in range(skipped + 1, len(tokens) + 1)]
             expected[name] = {"first": rows[:1], "all": rows, "last": rows[-1:]}[positions]
             while rng.random() < 0.5:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from paged_inference_engine import Engine, EngineConfig, SetupError
-from paged_inference_engine.settled import Settled
+from paged_inference_engine.machine.settled import Settled
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.driving import (
     assert_update_matches,

@@ -89,7 +89,7 @@ class Engine:
         self.alphabets = alphabets
         context, slots = config.max_model_len or 4096, config.max_num_seqs or 256
         self.free = self.total = config.num_blocks or int(4 * config.cpu_kv_share * slots * context // BLOCK)
-        limits = Limits(int(os.environ.get("FAKE_VOCAB_SIZE", 300)), context, self.total * BLOCK)
+        limits = Limits(int(os.environ.get("FAKE_VOCAB_SIZE", 300)), context, BLOCK, self.total * BLOCK)
         self.info = Info("cpu", "float32", limits, slots, (2,), 8192, task=task, adapters=tuple(alphabets)[1:])
         self.waiting, self.running, self.queried = {}, {}, 0
         self.seconds, self.due = float(os.environ.get("FAKE_STEP_SECONDS", 0.005)), 0.0

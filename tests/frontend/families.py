@@ -3,9 +3,9 @@
 import json
 from functools import cached_property
 
-from paged_common.chat.prompt import Prompter
-from paged_common.tokenizer import Tokenizer
-from paged_frontend.routes.chat import ChatRequest
+from paged_common.text.tokenizer import Tokenizer
+from paged_frontend.chat.prompting.prompt import Prompter
+from paged_frontend.routes.openai.chat import ChatRequest
 
 
 class Model:

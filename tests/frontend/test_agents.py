@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from paged_common.model_files import fetch_model
+from paged_common.sources.model_files import fetch_model
 from tests.frontend.clients import KEY
 from tests.frontend.folders import TEMPLATES
 from tests.frontend.scripted import add_reciting_weights

@@ -6,7 +6,7 @@ import anthropic
 import pydantic
 import pytest
 
-from paged_frontend.routes.messages import CountTokensRequest
+from paged_frontend.routes.anthropic.messages import CountTokensRequest
 from tests.frontend.clients import CAPITAL, MOVE, PING, say
 
 TOOLS = [{"name": f["name"], "description": f["description"], "input_schema": f["parameters"]} for f in (PING, MOVE)]

@@ -8,9 +8,8 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher
 
-from paged_common.chat.calls import Calling
-from paged_common.chat.form import Chat, OutputFormat, Tool
-from paged_common.chat.formats import (
+from paged_frontend.chat.form import Chat, OutputFormat, Tool
+from paged_frontend.chat.formats import (
     CHANNELS,
     GEMMA,
     GEMMA_THINK,
@@ -27,11 +26,12 @@ from paged_common.chat.formats import (
     QWEN_XML,
     THINK,
 )
-from paged_common.chat.prompt import Prompt
-from paged_common.detokenizer import Detokenizer
-from paged_frontend.chat.grammar import chat_grammar, output_grammar
-from paged_frontend.chat.reply import Reply, Syntax
-from paged_frontend.chat.schemas import MAX_REF_NESTING, MAX_WIDTH
+from paged_frontend.chat.grammars.reply import chat_grammar, output_grammar
+from paged_frontend.chat.grammars.schemas import MAX_REF_NESTING, MAX_WIDTH
+from paged_frontend.chat.parsing.calls import Calling
+from paged_frontend.chat.parsing.detokenizer import Detokenizer
+from paged_frontend.chat.prompting.prompt import Prompt
+from paged_frontend.generations.reply import Reply, Syntax
 from paged_inference_engine import RequestError
 from paged_worker import grammar as worker
 from paged_worker.grammar import Grammars

@@ -7,11 +7,11 @@ from itertools import pairwise
 
 import pytest
 
-from paged_common.tokenizer import Tokenizer
-from paged_frontend import long_text
+from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.http.output import WRITE_BYTES, EventStream, data, json_response
 from paged_frontend.http.pieces import json_pieces, later, lazy
-from paged_frontend.long_text import check_written_size, encode_within
+from paged_frontend.jobs import long_text
+from paged_frontend.jobs.long_text import check_written_size, encode_within
 from paged_inference_engine.api import PromptTooLong
 from tests.frontend.folders import tokenizer_folder
 

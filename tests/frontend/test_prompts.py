@@ -6,10 +6,10 @@ from datetime import datetime
 import pytest
 from transformers import AutoTokenizer
 
-from paged_common.chat_template import ChatTemplate
-from paged_common.model_files import fetch_model
-from paged_common.tokenizer import Tokenizer
-from paged_frontend.routes.responses import ResponsesRequest
+from paged_common.sources.model_files import fetch_model
+from paged_common.text.tokenizer import Tokenizer
+from paged_frontend.chat.template import ChatTemplate
+from paged_frontend.routes.openai.responses import ResponsesRequest
 from paged_inference_engine import RequestError, SetupError
 from tests.frontend.families import Model
 from tests.frontend.folders import TEMPLATES, tokenizer_folder

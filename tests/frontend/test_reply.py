@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from paged_common.chat.calls import Calling
-from paged_common.chat.formats import (
+from paged_frontend.chat.formats import (
     CHANNELS,
     DIALECTS,
     GEMMA,
@@ -25,10 +24,11 @@ from paged_common.chat.formats import (
     THINK,
     THINKINGS,
 )
-from paged_common.chat.schema import type_of
-from paged_common.chat.thoughts import ThoughtSplitter
-from paged_frontend.chat.reply import Reply, Syntax
-from paged_frontend.choice import Event
+from paged_frontend.chat.parsing.calls import Calling
+from paged_frontend.chat.parsing.thoughts import ThoughtSplitter
+from paged_frontend.chat.schema import type_of
+from paged_frontend.generations.choice import Event
+from paged_frontend.generations.reply import Reply, Syntax
 from tests.frontend.families import blocks_of
 
 TOOLS = {"ping": None, "move": {"properties": {"to": {"type": "object"}, "note": {"type": "string"}}}}

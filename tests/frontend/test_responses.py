@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from paged_frontend.routes.responses import ResponsesRequest
+from paged_frontend.routes.openai.responses import ResponsesRequest
 from tests.frontend.clients import CAPITAL, MOVE, PING, events, say
 
 TOOLS = [{"type": "function", **function} for function in (PING, MOVE)]

@@ -5,11 +5,10 @@ import re
 
 import pytest
 
-from paged_common import sandbox
-from paged_common.chat import formats
-from paged_common.chat.form import Chat, Tool
-from paged_common.chat.prompt import Prompter
-from paged_common.chat_template import ChatTemplate
+from paged_frontend.chat import formats, sandbox
+from paged_frontend.chat.form import Chat, Tool
+from paged_frontend.chat.prompting.prompt import Prompter
+from paged_frontend.chat.template import ChatTemplate
 from paged_inference_engine import RequestError
 from tests.frontend.families import Model
 from tests.frontend.folders import STYLES, tokenizer_folder

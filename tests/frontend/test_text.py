@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from paged_common.chat.formats import THINKINGS
-from paged_common.detokenizer import Decoding, Detokenizer
-from paged_common.sampling_defaults import sampling_defaults
-from paged_common.tokenizer import Tokenizer
+from paged_common.text.tokenizer import Tokenizer
+from paged_frontend.chat.formats import THINKINGS
+from paged_frontend.chat.parsing.detokenizer import Decoding, Detokenizer
+from paged_frontend.jobs.sampling_defaults import sampling_defaults
 from paged_inference_engine import SetupError
 from tests.frontend.folders import tokenizer_folder
 

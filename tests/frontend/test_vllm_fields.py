@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from paged_frontend.chat.client_grammar import MAX_PARTS
+from paged_frontend.chat.grammars.client import MAX_PARTS
 from tests.frontend.clients import CAPITAL, POINT, events, say
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

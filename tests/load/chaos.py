@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from paged_common.identity import weights_identity
+from paged_common.sources.identity import weights_identity
 from paged_inference_engine import EngineConfig
 from tests.load.client import Reply, allow_connections, complete
 from tests.load.orders import Order

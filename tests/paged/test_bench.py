@@ -10,7 +10,7 @@ from paged.bench.limit import Hardware, limit
 from paged.bench.load import due_times
 from paged.bench.workloads import WORKLOADS, write_shape
 from paged_inference_engine.families import read_spec
-from paged_inference_engine.settled import Settled
+from paged_inference_engine.machine.settled import Settled
 from tests.checkpoints import tiny_checkpoint
 from tests.servers import byte_model, free_port, serve
 

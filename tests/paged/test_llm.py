@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from paged import LLM
-from paged_common.model_files import fetch_model
+from paged_common.sources.model_files import fetch_model
 from paged_inference_engine import RequestError, SetupError
 from tests.frontend.families import Model
 from tests.servers import Server, byte_model

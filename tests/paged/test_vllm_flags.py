@@ -13,9 +13,10 @@ from paged.from_vllm.line import ROWS, translate
 from paged.from_vllm.table import HONOURED, TABLE, Accepted, Refused, spellings
 from paged.from_vllm.variables import LIMITS, REFUSED, check_vllm_variables
 from paged_common.settings import ALL_SETTINGS, ServeSettings
-from paged_frontend import jobs
 from paged_frontend.http import body
-from paged_frontend.routes import completions, fields
+from paged_frontend.jobs import maker as jobs
+from paged_frontend.routes.openai import completions
+from paged_frontend.routes.shared import fields
 from paged_inference_engine.api import MAX_LISTED_TOKENS, SetupError
 from tests.servers import OURS
 

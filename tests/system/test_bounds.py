@@ -1,4 +1,4 @@
-"""What one request may cost a frontend. tests/load/bounds.py measures the heaviest, and their time too."""
+"""What one request may cost a frontend. benchmarks/load/bounds.py measures the heaviest, and their time too."""
 
 import asyncio
 import re
@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import zmq
 
-from paged_common.messages import Ping
-from paged_common.wire import encode
+from paged_common.link.messages import Ping
+from paged_common.link.wire import encode
 from paged_frontend.workers import link
 from tests.servers import HTTP, Paged, Server, free_endpoint
 from tests.system.streams import raw_request

@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer
 from typesafe_sdk import Choice, Noul, Score, TypeSafeBadRequestError, TypeSafeClient
 
-from paged_common.model_files import fetch_model
+from paged_common.sources.model_files import fetch_model
 from paged_inference_engine import SetupError
 from tests.clef import answering, tiny_clef
 from tests.quantizing import PRODUCTS, compress

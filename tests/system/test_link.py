@@ -10,11 +10,11 @@ import msgpack
 import pytest
 import zmq
 
-from paged_common.identity import traits
-from paged_common.messages import Accepted, Goodbye, Hello, Proceed, Report, Submit, Welcome
+from paged_common.link.messages import Accepted, Goodbye, Hello, Proceed, Report, Submit, Welcome
+from paged_common.link.wire import PROTOCOL, decode, encode
 from paged_common.settings import FrontendSettings
-from paged_common.tokenizer import Tokenizer
-from paged_common.wire import PROTOCOL, decode, encode
+from paged_common.sources.identity import traits
+from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.workers import pool
 from paged_inference_engine.api import Stats
 from tests.infos import pretended_info

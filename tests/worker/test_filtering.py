@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from paged_common.messages import TokenFilter
-from paged_common.tokenizer import Tokenizer
-from paged_frontend.token_filter import token_filter
+from paged_common.link.messages import TokenFilter
+from paged_common.text.tokenizer import Tokenizer
+from paged_frontend.jobs.token_filter import token_filter
 from paged_worker.filtering import Filtered
 from tests.frontend.folders import tokenizer_folder
 

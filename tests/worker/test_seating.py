@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from paged_common.messages import Returned, Submit
+from paged_common.link.messages import Returned, Submit
 from paged_inference_engine import Engine, Sampling
 from paged_worker import server
 from paged_worker.port import Peer

@@ -9,8 +9,8 @@ import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from paged_common import sockets
-from paged_common.messages import (
+from paged_common.link import sockets
+from paged_common.link.messages import (
     WORKER_SILENCE_SECONDS,
     Abort,
     Accepted,
@@ -24,7 +24,7 @@ from paged_common.messages import (
     Submit,
     Welcome,
 )
-from paged_common.wire import PROTOCOL, decode, encode
+from paged_common.link.wire import PROTOCOL, decode, encode
 from paged_inference_engine.api import Sampling
 from tests.fake_engine.fake_engine import expected_text
 from tests.servers import Paged, byte_model, free_endpoint

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from paged_common.messages import TokenFilter
+from paged_common.link.messages import TokenFilter
 from paged_inference_engine.api import Constraint, RequestError
 
 

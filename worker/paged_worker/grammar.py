@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from paged_common.tokenizer import Tokenizer
+from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Constraint, RequestError
 
 COMPILE_THREADS = 4  # so that a slow grammar does not hold up the others; llguidance releases the GIL

@@ -10,9 +10,9 @@ from socket import socket as plain_socket
 import zmq
 from zmq.utils import z85
 
-from paged_common import sockets
-from paged_common.endpoints import Endpoint
-from paged_common.wire import MAX_BYTES
+from paged_common.link import sockets
+from paged_common.link.endpoints import Endpoint
+from paged_common.link.wire import MAX_BYTES
 from paged_inference_engine.api import SetupError
 
 log = logging.getLogger("paged.link")

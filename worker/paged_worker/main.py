@@ -7,12 +7,12 @@ import secrets
 import signal
 from collections.abc import Callable
 
-from paged_common.adapters import check_bases, fetch_adapters
-from paged_common.endpoints import Endpoint
-from paged_common.identity import adapter_identity, traits, weights_identity
-from paged_common.messages import Welcome
-from paged_common.model_files import fetch_model, model_name
+from paged_common.link.endpoints import Endpoint
+from paged_common.link.messages import Welcome
 from paged_common.settings import WorkerSettings
+from paged_common.sources.adapters import check_bases, fetch_adapters
+from paged_common.sources.identity import adapter_identity, traits, weights_identity
+from paged_common.sources.model_files import fetch_model, model_name
 
 from .grammar import Grammars
 from .listener import listen

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 
 import zmq
 
-from paged_common import sockets
-from paged_common.messages import (
+from paged_common.link import sockets
+from paged_common.link.messages import (
     BEAT_SECONDS,
     COUNTERS,
     FRONTEND_SILENCE_SECONDS,
@@ -28,7 +28,7 @@ from paged_common.messages import (
     Submit,
     Welcome,
 )
-from paged_common.wire import BadMessage, decode, encode
+from paged_common.link.wire import BadMessage, decode, encode
 from paged_inference_engine.api import Stats
 
 from .listener import warn_seldom

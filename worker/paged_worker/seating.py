@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from paged_common.messages import Submit
-from paged_common.turns import SMALL_SHARE, Turn, turn
+from paged_common.link.messages import Submit
+from paged_common.link.turns import SMALL_SHARE, Turn, turn
 from paged_inference_engine.api import Update
 
 Group = tuple[str, int]  # an HTTP request, and its priority

@@ -4,7 +4,7 @@ import logging
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from paged_common.messages import Abort, Accepted, Proceed, Refused, Returned, Submit, row_of
+from paged_common.link.messages import Abort, Accepted, Proceed, Refused, Returned, Submit, row_of
 from paged_inference_engine.api import Constraint, Logprob, Request, RequestError, Update
 
 from .filtering import Filtered

@@ -12,7 +12,7 @@ from ..files.decision_head import find_head
 from ..files.json_files import Json, problem_in, read_json
 from ..files.quantization import read_quantization
 from ..files.task import read_task
-from ..model.spec import ModelSpec
+from ..spec.model import ModelSpec
 from .bert import bert, roberta
 from .clef import with_decision_head
 from .config import Config
@@ -25,10 +25,10 @@ from .llama import llama
 from .mistral import ministral3, mistral, mistral3
 from .mixtral import mixtral
 from .phi3 import phi3
+from .pooling import with_pooling
 from .qwen import qwen2, qwen3
 from .qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from .qwen3_moe import qwen3_moe
-from .summaries import with_summary
 
 # By `model_type`, which is how Transformers chooses. Trainers rename the class, as in FSDPLlamaForCausalLM.
 FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
@@ -76,7 +76,7 @@ def read_spec(folder: Path) -> ModelSpec:
         spec = _family(_Identity.model_validate(config))(config)
         spec = replace(spec, quantization=read_quantization(folder, config))
         if task := read_task(folder):
-            return with_summary(spec, task, config)
+            return with_pooling(spec, task, config)
     except ValidationError as errors:
         raise SetupError(f"{path} {problem_in(errors)}") from None
     if not spec.causal:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Literal
 
 from ..files.json_files import Json
-from ..model.spec import AttentionSpec, MlpSpec, ModelSpec, PartSpec, SegmentsSpec
-from ..weights.spec import LinearSpec, NormSpec, separate
+from ..spec.model import AttentionSpec, MlpSpec, ModelSpec, PartSpec, SegmentsSpec
+from ..spec.weights import LinearSpec, NormSpec, separate
 from .config import Count, Size, Stored
 
 

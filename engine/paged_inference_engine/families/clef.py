@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from ..api import SetupError
 from ..files.decision_head import HeadFiles
 from ..files.json_files import problem_in, read_json
-from ..model.spec import DecisionHeadSpec, ModelSpec
+from ..spec.model import DecisionHeadSpec, ModelSpec
 from .config import Config, Count, Size
 
 LONGEST_PROMPT = 16384

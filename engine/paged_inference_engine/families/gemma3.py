@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from ..files.json_files import Json
-from ..model.spec import AttentionSpec, EndingSpec, MlpSpec, ModelSpec, PartSpec
+from ..spec.model import AttentionSpec, EndingSpec, MlpSpec, ModelSpec, PartSpec
 from .config import Factor, Size
 from .llama_like import Windowed
 from .multimodal import text_of

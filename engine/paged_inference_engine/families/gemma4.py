@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from ..api import SetupError
 from ..files.json_files import Json
-from ..model.spec import (
+from ..spec.model import (
     AttentionSpec,
     BesideSpec,
     EndingSpec,
@@ -20,7 +20,7 @@ from ..model.spec import (
     ModelSpec,
     PartSpec,
 )
-from ..weights.spec import LinearSpec, SeparateExperts, separate
+from ..spec.weights import LinearSpec, SeparateExperts, separate
 from .config import Config, Count, Size
 from .gemma3 import GemmaConfig, by_layer_type, gemma_attention, gemma_mlp, gemma_model
 from .multimodal import text_of

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from ..files.json_files import Json
-from ..model.spec import AttentionSpec, MlpSpec, ModelSpec, PartSpec
-from ..weights.spec import LinearSpec, NormSpec, fused
+from ..spec.model import AttentionSpec, MlpSpec, ModelSpec, PartSpec
+from ..spec.weights import LinearSpec, NormSpec, fused
 from .config import Size, Stored
 
 

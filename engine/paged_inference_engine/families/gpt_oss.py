@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from ..activation import CLAMP, CLAMPED_SLOPE
 from ..files.json_files import Json
-from ..model.spec import ModelSpec, PartSpec
-from ..weights.spec import InterleavedExperts
+from ..spec.activation import CLAMP, CLAMPED_SLOPE
+from ..spec.model import ModelSpec, PartSpec
+from ..spec.weights import InterleavedExperts
 from .config import Size
 from .llama_like import Routed, Windowed
 from .parts import attention, experts, language_model

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..files.json_files import Json
-from ..model.spec import ModelSpec, PartSpec
-from ..weights.spec import StackedExperts
+from ..spec.model import ModelSpec, PartSpec
+from ..spec.weights import StackedExperts
 from .config import Factor
 from .llama import LlamaConfig
 from .llama_like import Routed

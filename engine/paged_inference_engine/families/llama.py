@@ -1,7 +1,7 @@
 """Llama 2 and 3, and the models that borrow their architecture, such as SmolLM2."""
 
 from ..files.json_files import Json
-from ..model.spec import ModelSpec, PartSpec
+from ..spec.model import ModelSpec, PartSpec
 from .llama_like import LlamaLike
 from .parts import attention, language_model, mlp
 

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from ..files.json_files import Json
-from ..model.rope import RopeSpec
+from ..spec.rope import RopeSpec
 from .config import Size, Stored
 from .rope_config import RopeConfig
 

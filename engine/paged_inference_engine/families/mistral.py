@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from ..files.json_files import Json
-from ..model.spec import ModelSpec, PartSpec
+from ..spec.model import ModelSpec, PartSpec
 from .config import Config, Count, Size
 from .llama_like import Windowed
 from .multimodal import text_of

@@ -1,8 +1,8 @@
 """Mixtral: Mistral with experts in every layer."""
 
 from ..files.json_files import Json
-from ..model.spec import ModelSpec, PartSpec
-from ..weights.spec import SeparateExperts
+from ..spec.model import ModelSpec, PartSpec
+from ..spec.weights import SeparateExperts
 from .config import Count, Size
 from .llama_like import Routed
 from .parts import as_in_memory, attention, experts, language_model

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..files.json_files import Json
-from ..model.spec import ModelSpec
+from ..spec.model import ModelSpec
 from .config import Stored
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from ..model.spec import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
-from ..weights.spec import ExpertLayout, LinearSpec, NormSpec, SharedExpert, StackedExperts, fused, separate
+from ..spec.model import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
+from ..spec.weights import ExpertLayout, LinearSpec, NormSpec, SharedExpert, StackedExperts, fused, separate
 from .llama_like import LlamaLike, Routed
 
 

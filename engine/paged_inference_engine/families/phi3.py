@@ -1,7 +1,7 @@
 """Phi-3, Phi-3.5-mini, Phi-4 and Phi-4-mini: Llama with its matrices stored fused."""
 
 from ..files.json_files import Json
-from ..model.spec import ModelSpec, PartSpec
+from ..spec.model import ModelSpec, PartSpec
 from .config import Count, Size
 from .llama_like import LlamaLike
 from .parts import attention, language_model, mlp

@@ -1,7 +1,7 @@
 """The dense Qwen2, Qwen2.5 and Qwen3."""
 
 from ..files.json_files import Json
-from ..model.spec import ModelSpec, PartSpec
+from ..spec.model import ModelSpec, PartSpec
 from .config import Size
 from .llama_like import Windowed
 from .parts import attention, language_model, mlp

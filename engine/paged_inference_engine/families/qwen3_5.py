@@ -7,8 +7,8 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from ..files.json_files import Json
-from ..model.spec import DeltaSpec, ModelSpec, PartSpec
-from ..weights.spec import LinearSpec, NormSpec, SharedExpert, fused, separate
+from ..spec.model import DeltaSpec, ModelSpec, PartSpec
+from ..spec.weights import LinearSpec, NormSpec, SharedExpert, fused, separate
 from .config import Size
 from .llama_like import LlamaLike, Routed
 from .multimodal import text_of

@@ -1,8 +1,8 @@
 """Qwen3 with experts, such as Qwen3-30B-A3B and Qwen3-Coder. Some layers may stay dense."""
 
 from ..files.json_files import Json
-from ..model.spec import ModelSpec, PartSpec
-from ..weights.spec import ExpertLayout, SeparateExperts
+from ..spec.model import ModelSpec, PartSpec
+from ..spec.weights import ExpertLayout, SeparateExperts
 from .config import Count, Size
 from .llama_like import Routed
 from .parts import as_in_memory, attention, experts, language_model, mlp

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from ..model.rope import Frequencies, RopeSpec, kept_by_llama3, kept_by_yarn, plain, stretched
+from ..spec.rope import Frequencies, RopeSpec, kept_by_llama3, kept_by_yarn, plain, stretched
 from .config import Config, Factor, Size
 
 NEEDED = {

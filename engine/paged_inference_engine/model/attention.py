@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..ops.records import Attention, Batch, Linear, Norm, Packed, Rotation, Stores
 from ..ops.weight import Weight
+from ..spec.model import AttentionSpec
+from ..spec.rope import RopeSpec
 from ..weights.reader import Reader, with_outputs
 from .balance import balance
 from .part import Site
-from .rope import RopeSpec
-from .spec import AttentionSpec
 
 log = logging.getLogger("paged.engine")
 

@@ -16,8 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..api import QUESTION_KINDS
 from ..ops.records import Norm
 from ..ops.weight import Weight
+from ..spec.model import DecisionHeadSpec
 from ..weights.checkpoint import Checkpoint
-from .spec import DecisionHeadSpec
 
 Layer = Callable[[Tensor], Tensor]
 LARGEST_SCALE = 100.0

@@ -10,7 +10,7 @@ from ..ops.records import Batch, Linear, Norm, Packed, Stores
 from .decision_head import DecisionHead
 from .layer_inputs import LayerInputs
 from .part import Part
-from .summary_head import Dense
+from .pooling_head import Dense
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +25,7 @@ class Decoder(Generic[Packed]):
     norm: Norm
     head: Linear[Packed] | None  # only the leading rank has a head, and only one of the three
     decision_head: DecisionHead | None
-    summary_head: list[Dense]
+    pooling_head: list[Dense]
     logit_cap: float | None  # `head` divides by it
 
     def forward(self, batch: Batch, stores: Stores) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..ops.records import CONV_HISTORY, Batch, Delta, Linear, Norm, Packed, Stores
+from ..spec.model import DeltaSpec
 from ..weights.checkpoint import ALL
 from ..weights.reader import Reader, with_outputs
 from .part import Site
-from .spec import DeltaSpec
 
 ROW_MULTIPLE = 16  # a few heads' gates would leave the projected rows unaligned, so the last output is repeated
 
@@ -26,7 +26,7 @@ class DeltaPart(Generic[Packed]):
 
     def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
         projected = self.site.linear(x, self.projection, batch.adapters, norm=self.norm)
-        recalled = self.site.ops.recall(projected, self.net, stores.states[self.state_index], batch)
+        recalled = self.site.ops.delta_rule(projected, self.net, stores.states[self.state_index], batch)
         return self.site.add_mixed(x, recalled, self.out, batch)
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..ops.records import Packed
 from ..ops.weight import Weight
+from ..spec.model import ModelSpec
 from ..weights.reader import Reader
-from .spec import ModelSpec
 
 
 def read_embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Tensor, Weight | None]:
@@ -14,7 +14,7 @@ def read_embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Te
     has, shape = reader.matrices.has, (spec.vocab_size, spec.hidden)
     only_head = spec.tied_head and has(spec.head) and not has(spec.embedding)
     embedding = reader.tensor(spec.head if only_head else spec.embedding, shape)
-    if not reader.group.leads or (spec.summary and not spec.summary.answers):
+    if not reader.group.leads or (spec.pooling and not spec.pooling.answers):
         return embedding, None
     head = reader.matrices.read(spec.head, shape) if has(spec.head) or not spec.tied_head else Weight(embedding)
     same = spec.tied_head and head.format == "float" and torch.equal(head.codes, embedding)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..ops.records import Batch, Experts, Linear, Norm, Packed, Stores
 from ..ops.weight import Weight
+from ..spec.model import ExpertsSpec
 from ..weights.experts import read_biases, read_routed, read_router, read_shared, stacked, stored_layout
 from ..weights.reader import Reader
 from .part import Site
-from .spec import ExpertsSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,7 +39,7 @@ class ExpertsPart(Generic[Packed]):
             add_to = ops.linear(wide * share, apart.down, add_to=None if add_to is None else add_to.clone())
         # The batch's slots do not describe the kept rows. Those are padded with copies of a real one, which all route.
         slots = batch.slots if site.kept_rows(batch) is None else None
-        return site.group.sum(ops.mix(x, self.experts, norm=self.norm, slots=slots, add_to=add_to))
+        return site.group.sum(ops.moe(x, self.experts, norm=self.norm, slots=slots, add_to=add_to))
 
 
 def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) -> ExpertsPart[Packed]:

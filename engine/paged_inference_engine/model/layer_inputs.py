@@ -5,13 +5,13 @@ from typing import Generic
 
 from torch import Tensor
 
-from ..group import Group
+from ..machine.group import Group
 from ..ops.interface import Ops
 from ..ops.records import Batch, Linear, Norm, Packed, Stores
+from ..spec.model import LayerInputSpec, LayerInputsSpec
 from ..weights.checkpoint import ALL
 from ..weights.reader import Reader
 from .part import Site
-from .spec import LayerInputSpec, LayerInputsSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -9,11 +9,12 @@ from typing import NamedTuple, assert_never
 import torch
 
 from ..files.shards import shard_paths
-from ..group import Group
+from ..machine.group import Group
+from ..machine.settled import Settled
 from ..ops.interface import Ops
 from ..ops.records import Linear, Packed
 from ..ops.weight import Weight
-from ..settled import Settled
+from ..spec.model import AttentionSpec, DeltaSpec, ExpertsSpec, LayerInputSpec, MlpSpec, ModelSpec, PartSpec
 from ..weights.adapters import open_adapters
 from ..weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from ..weights.formats import FOR_ACTIVATIONS
@@ -28,8 +29,7 @@ from .experts import load_experts
 from .layer_inputs import load_layer_input, load_layer_inputs
 from .mlp import load_mlp
 from .part import Ending, Part, Site
-from .spec import AttentionSpec, DeltaSpec, ExpertsSpec, LayerInputSpec, MlpSpec, ModelSpec, PartSpec
-from .summary_head import Dense, answer_logit, load_dense
+from .pooling_head import Dense, answer_logit, load_dense
 
 # Random layers soon make all rows alike, and they would all choose the same few experts. Embeddings that outweigh the
 # layers spread the rows evenly, which is what a trained router is pushed towards, and the most weights to read.
@@ -99,10 +99,10 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         segment_embedding=read_segment_embedding(spec, reader),
         parts=[load_part(part, n == len(spec.layers)) for n, layer in enumerate(spec.layers, 1) for part in layer],
         norm=norm,
-        head=None if head is None or spec.summary else near_logits.pack(Linear(head, scale=head_scale)),
+        head=None if head is None or spec.pooling else near_logits.pack(Linear(head, scale=head_scale)),
         logit_cap=spec.logit_cap,
         decision_head=decision_head,
-        summary_head=_summary_head(spec, config, reader, head) if group.leads else [],
+        pooling_head=_pooling_head(spec, config, reader, head) if group.leads else [],
     )
     for adapter in adapters:
         adapter.check_all_read(spec.ignored)
@@ -125,13 +125,13 @@ def _open(files: list[Path], spec: ModelSpec, config: Settled, device: torch.dev
     return RandomWeights(device, {spec.embedding: ROUTED_EMBEDDING_SPREAD} if spec.has_experts else {})
 
 
-def _summary_head(spec: ModelSpec, config: Settled, reader: Reader[Packed], head: Weight | None) -> list[Dense]:
-    if not spec.summary:
+def _pooling_head(spec: ModelSpec, config: Settled, reader: Reader[Packed], head: Weight | None) -> list[Dense]:
+    if not spec.pooling:
         return []
-    if spec.summary.answers and head is not None:
-        return [answer_logit(head, spec.summary.answers, spec.logit_scale)]
+    if spec.pooling.answers and head is not None:
+        return [answer_logit(head, spec.pooling.answers, spec.logit_scale)]
     steps = []
-    for step in spec.summary.steps:
+    for step in spec.pooling.steps:
         checkpoint = _open([step.file], spec, config, reader.group.device) if step.file else reader.checkpoint
         steps.append(load_dense(step, replace(reader, matrices=replace(reader.matrices, checkpoint=checkpoint))))
     return steps

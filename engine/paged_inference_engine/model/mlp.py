@@ -5,12 +5,12 @@ from typing import Generic
 
 from torch import Tensor
 
-from ..activation import Activation
 from ..ops.records import Batch, Branch, Linear, Norm, Packed, Stores
+from ..spec.activation import Activation
+from ..spec.model import MlpSpec
 from ..weights.reader import Reader
 from .experts import ExpertsPart, load_experts
 from .part import Site
-from .spec import MlpSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,10 +5,10 @@ from typing import Generic, Protocol
 
 from torch import Tensor
 
-from ..activation import Activation
-from ..group import Group
+from ..machine.group import Group
 from ..ops.interface import Ops
 from ..ops.records import Batch, Linear, Norm, Packed, Stores
+from ..spec.activation import Activation
 
 
 class Part(Protocol):

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
-from ..activation import Activation
-from .records import KV, Attention, Batch, Branch, Code, Delta, Experts, Linear, Norm, Packed, States, Table, Tips
+from ..spec.activation import Activation
+from .records import KV, Attention, Batch, Branch, Code, DecodeRows, Delta, Experts, Linear, Norm, Packed, States, Table
 from .weight import Weight
 
 
@@ -17,7 +17,7 @@ class Ops(Protocol[Packed]):
         """
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        """On its own, for values that are needed twice. `linear` and `mix` do it on the way."""
+        """On its own, for values that are needed twice. `linear` and `moe` do it on the way."""
 
     def add_normed(self, x: Tensor, y: Tensor, norm: Norm, scale: float) -> Tensor:
         """(x + norm(y)) * scale"""
@@ -47,7 +47,7 @@ class Ops(Protocol[Packed]):
     ) -> Tensor:
         """As `linear`, for a layer with a `low_rank`. Each row has its adapter, or -1. It takes one option at most."""
 
-    def mix(
+    def moe(
         self, x: Tensor, experts: Experts[Packed], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None
     ) -> Tensor:
         """experts(norm(x)) + add_to, reading only the experts that some row chose. It may overwrite `add_to`.
@@ -65,30 +65,30 @@ class Ops(Protocol[Packed]):
         the results of any rows but `Batch.outputs`.
         """
 
-    def recall(self, projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
+    def delta_rule(self, projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
         """Advance each span's state by its rows, and return what they recall, normed and gated: [rows, heads * dim].
 
         A chunk writes its state. A decode first applies the kept inputs that the stored state lacks, and writes it, if
         that is due, after its first row: a draft may be rejected. Padding rows store nothing.
         """
 
-    def propose(self, table: Table, decodes: Tips) -> None:
+    def propose(self, table: Table, decodes: DecodeRows) -> None:
         """Write the drafts: what followed the longest, then latest, earlier match of the slot's last tokens."""
 
-    def locate(self, table: Table, slots: Tensor, positions: Tensor, decodes: Tips) -> tuple[Tensor, Tensor]:
+    def locate(self, table: Table, slots: Tensor, positions: Tensor, decodes: DecodeRows) -> tuple[Tensor, Tensor]:
         """Each row's position and token. `positions` has only the chunks', since `decodes` place the leading rows."""
 
-    def pick(self, logits: Tensor, table: Table, rows: Tips, *, filtered: bool) -> Tensor:
+    def pick(self, logits: Tensor, table: Table, rows: DecodeRows, *, filtered: bool) -> Tensor:
         """Sample a token for each row, as the largest of logit / temperature + Gumbel noise.
 
         The noise depends only on seed, position and token, so batching, drafts and resuming do not change a draw.
         `filtered` says that some row has top-k, top-p or min-p.
         """
 
-    def append(self, table: Table, rows: Tips, tokens: Tensor) -> Tensor:
+    def append(self, table: Table, rows: DecodeRows, tokens: Tensor) -> Tensor:
         """Add sampled tokens to their slots, for as long as the drafts foresaw them. Returns them, -1 if rejected.
 
-        A slot's length before them becomes its STATE_LENGTH, if `recall` has written its state in this step.
+        A slot's length before them becomes its STATE_LENGTH, if `delta_rule` has written its state in this step.
         """
 
 

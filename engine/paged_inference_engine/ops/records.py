@@ -5,7 +5,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ..activation import Activation
+from ..spec.activation import Activation
 
 Code = Literal["float", "fp8", "int8"]  # what a plain weight is to become
 Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only they look inside
@@ -14,7 +14,7 @@ Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only t
 LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P, STATE_LENGTH, SECOND_TEXT = range(9)
 HEADER = 12  # a multiple of 16 bytes
 LONGEST_NGRAM = 8
-RUN_ROWS = 1024  # of a `LibraryChunk`, which attend to its past in one call
+RUN_ROWS = 1024  # of a `CudnnChunk`, which attend to its past in one call
 LARGEST_KV = 65504.0  # float16's limit
 CONV_HISTORY = 3  # earlier tokens that a delta net's convolution reads
 INPUT_ROWS = 4  # one token's inputs to one head of a delta net: Q, K, V, and a row that starts with strength and decay
@@ -183,7 +183,7 @@ class Table:
 
 
 @dataclass(frozen=True, slots=True)
-class Tips:
+class DecodeRows:
     """Rows at the growing ends of their slots. Only the device knows how long a slot is, and so their positions."""
 
     slots: Tensor  # int32, -1 for padding
@@ -202,8 +202,8 @@ class Shared:
     rows: Tensor  # [rows, 3]: the positions that tiles cover for it, its first part, and how many it has
 
 
-class LibraryChunk(NamedTuple):
-    """All or most of a long chunk. The library has few shapes, so what its rows see is cut into two round lengths.
+class CudnnChunk(NamedTuple):
+    """All or most of a long chunk. cuDNN has few shapes, so what its rows see is cut into two round lengths.
 
     Every row sees the whole *past*. The *square* has a row and a column for each position from there on. Of its rows,
     those before and after the chunk's own are padding.
@@ -223,10 +223,10 @@ class LibraryChunk(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Library:
+class Cudnn:
     """The rows that a layer without a window may leave to cuDNN. That is optional, and changes no result."""
 
-    chunks: list[LibraryChunk]
+    chunks: list[CudnnChunk]
     places: Tensor  # [rows]: among the squares' rows, or -1
     other_tiles: int  # so many leading `Batch.tiles` hold all the other rows of chunks
     space: Tensor  # [K or V, position, kv head, dim]: for one sequence's KV, out of its blocks. It stays finite
@@ -253,7 +253,7 @@ class Batch:
     output_tiles: Tensor  # `tiles`, of which those without any such row are replaced by padding
     layer_inputs: Tensor | None = None  # [rows, layer, width], in a model that has them
     shared: Shared | None = None
-    library: Library | None = None
+    cudnn: Cudnn | None = None
     adapters: Tensor | None = None  # [rows], -1 for none. None if no row has one
     output_adapters: Tensor | None = None  # likewise for `outputs`
     independent: bool  # no row reads K or V that another row stores in this step

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.spec import AttentionSpec, ModelSpec
+from ..machine.settled import Settled
 from ..ops.records import CONV_HISTORY, INPUT_ROWS, KV, Spread, States, Stores
 from ..schedule.plan import Move
-from ..settled import Settled
+from ..spec.model import AttentionSpec, ModelSpec
 from .slots import upload
 
 

@@ -5,11 +5,11 @@ import math
 import torch
 
 from ..api import SetupError
-from ..host_memory import GIB, free_memory
-from ..model.spec import ModelSpec
-from ..settled import Settled
+from ..machine.host_memory import GIB, free_memory
+from ..machine.settled import Settled
+from ..spec.model import ModelSpec
 from .arena import one_page
-from .library_chunks import library_layer, space_shape
+from .cudnn_chunks import cudnn_layer, space_shape
 from .sampler import PENALIZED_TOKENS, SCORED_ROWS
 
 # Torch's allocator counts neither of these.
@@ -57,7 +57,7 @@ def _working_bytes(spec: ModelSpec, config: Settled) -> int:
     sampler = 6 * max(config.max_num_seqs, SCORED_ROWS) * spec.vocab_size * 4 + 64 * PENALIZED_TOKENS
     slot_table = 5 * config.max_num_seqs * config.max_model_len
     decision = 16 * config.max_model_len * spec.hidden if spec.decision_head else 0  # a prompt, normed in float32
-    layer = library_layer(spec, config)
+    layer = cudnn_layer(spec, config)
     gathered = math.prod(space_shape(layer, config)) * config.itemsize if layer else 0
     slot_table += (
         4 * config.max_num_seqs * config.max_model_len // config.block_size * one_page(spec, config).window_pages

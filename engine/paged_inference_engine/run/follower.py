@@ -35,9 +35,9 @@ def _follow(messages: SimpleQueue[Any], meeting: Path) -> None:
     while True:
         match messages.get():
             case (changes, Layout() as layout):
-                _, tips = rank.forward(changes, layout)
+                _, decode_rows = rank.forward(changes, layout)
                 if layout.samples:
-                    rank.append(tips, torch.empty_like(tips.slots))
+                    rank.append(decode_rows, torch.empty_like(decode_rows.slots))
             case moves:
                 rank.arena.move(moves)
 

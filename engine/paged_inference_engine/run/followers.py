@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 from ..api import SetupError
-from ..group import Group
+from ..machine.group import Group
+from ..machine.spinning import brief_spinning
 from ..model.loader import Setup
-from ..spinning import brief_spinning
 
 log = logging.getLogger("paged.engine")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..model.spec import ModelSpec
+from ..machine.settled import Settled
 from ..schedule.scheduler import DRAFT_ROWS
-from ..settled import Settled
+from ..spec.model import ModelSpec
 from .layout import PADDED_ROWS, Shape
 
 FEW_ROWS = (1, 2, 4, 8, 16, 24)
@@ -21,7 +21,7 @@ def graph_shapes(spec: ModelSpec, config: Settled, tile_rows: int, *, adapters: 
     shapes = _generating(config, tile_rows)
     if spec.task != "generate":
         shapes = [shape._replace(decodes=0, drafts=False) for shape in shapes if shape.tiles]
-    if spec.summary and spec.summary.rule.positions == "all":
+    if spec.pooling and spec.pooling.rule.positions == "all":
         shapes = [shape._replace(outputs=shape.rows) for shape in shapes]
     return shapes + [shape._replace(adapted=True) for shape in shapes if adapters]
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..ops.records import LibraryChunk
+from ..ops.records import CudnnChunk
 from ..schedule.plan import Plan
-from .library_chunks import library_chunks
+from .cudnn_chunks import cudnn_chunks
 from .shared_tiles import SHARED_TILES, fill_shared
 
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
@@ -32,10 +32,10 @@ class Fields(Generic[Array]):
     outputs: Array  # [outputs]: the rows that sample, of which decodes are the first, then those that score or pool
     output_tiles: Array  # [tiles, 2]: see `Batch`
     sample_slots: Array  # [outputs], for those that sample
-    ahead: Array  # [outputs], likewise: see `Tips`
+    ahead: Array  # [outputs], likewise: see `DecodeRows`
     shared_tiles: Array  # see `Shared`
     shared_rows: Array
-    library_places: Array  # see `Library`
+    cudnn_places: Array  # see `Cudnn`
     adapters: Array  # [rows] if any has one, -1 for none
     output_adapters: Array  # [outputs], likewise
 
@@ -49,7 +49,7 @@ class Shape(NamedTuple):
     outputs: int
     drafts: bool
     adapted: bool = False
-    library: bool = False
+    cudnn: bool = False
 
     def fits(self, other: "Shape") -> bool:
         return bool(self.tiles) == bool(other.tiles) and all(a <= b for a, b in zip(self, other, strict=True))
@@ -57,7 +57,7 @@ class Shape(NamedTuple):
     @property
     def shares(self) -> bool:
         """Whether it has `Shared` tiles. Plain decodes and full steps of prompts would only pay for them."""
-        return bool(self.tiles) and (self.rows <= PADDED_ROWS or self.library)
+        return bool(self.tiles) and (self.rows <= PADDED_ROWS or self.cudnn)
 
     @property
     def size(self) -> int:
@@ -77,7 +77,7 @@ class Shape(NamedTuple):
         data = np.zeros(self.size, np.int32)
         fields = self.fields(data)
         fields.slots[:] = fields.decode_slots[:] = fields.adapters[:] = fields.output_adapters[:] = -1
-        fields.library_places[:] = -1
+        fields.cudnn_places[:] = -1
         return Layout(shape=self, data=data, samples=0)
 
     def _lengths(self) -> dict[str, int]:
@@ -93,7 +93,7 @@ class Shape(NamedTuple):
             "ahead": self.outputs,
             "shared_tiles": 4 * SHARED_TILES if self.shares else 0,
             "shared_rows": 3 * self.rows if self.shares else 0,
-            "library_places": self.rows if self.library else 0,
+            "cudnn_places": self.rows if self.cudnn else 0,
             "adapters": self.rows if self.adapted else 0,
             "output_adapters": self.outputs if self.adapted else 0,
         }
@@ -104,28 +104,28 @@ class Layout:
     shape: Shape
     data: NDArray[np.int32]
     samples: int  # the leading output rows; the others score or pool
-    library_chunks: list[LibraryChunk] = field(default_factory=list)
-    other_tiles: int = 0  # see `Library`
+    cudnn_chunks: list[CudnnChunk] = field(default_factory=list)
+    other_tiles: int = 0  # see `Cudnn`
 
 
 class _Tile(NamedTuple):
-    is_ours: bool  # not the library's
+    is_ours: bool  # not cuDNN's
     position: int
     row: int
     rows: int
 
 
-def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_library_pairs: float = math.inf) -> Layout:
+def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_cudnn_pairs: float = math.inf) -> Layout:
     """Pad the plan to the first of `shapes` that it fits, if any."""
     decode_slots = [span.slot for span in plan.decodes for _ in range(span.rows)]
     decodes = rows = len(decode_slots)
     sampling, sample_slots = list(range(decodes)), decode_slots[:]
     scoring: list[int] = []
     tiles: list[_Tile] = []
-    library = library_chunks(plan.chunks, decodes, least_library_pairs)
-    library_rows = {chunk.slot: len(chunk.rows) for chunk in library}
+    cudnn = cudnn_chunks(plan.chunks, decodes, least_cudnn_pairs)
+    cudnn_rows = {chunk.slot: len(chunk.rows) for chunk in cudnn}
     for span in plan.chunks:
-        taken = library_rows.get(span.slot, 0)
+        taken = cudnn_rows.get(span.slot, 0)
         tiles += (
             _Tile(is_ours=done >= taken, position=span.start + done, row=rows + done, rows=end - done)
             for done, end in pairwise([*range(0, taken, tile_rows), *range(taken, span.rows, tile_rows), span.rows])
@@ -146,7 +146,7 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_library_pairs
         outputs=max(1, len(outputs)),
         drafts=drafts,
         adapted=adapted,
-        library=bool(library),
+        cudnn=bool(cudnn),
     )
     most = max(PADDED_ROWS, rows + LITTLE_PADDING)
     shape = next((shape for shape in shapes if rows <= shape.rows <= most and exact.fits(shape)), exact)
@@ -166,21 +166,19 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_library_pairs
     if shape.tiles:  # without any, every row is an output
         fields.outputs[: len(outputs)] = outputs
     if shape.shares:
-        fill_shared(plan, tile_rows, library_rows, fields.shared_tiles, fields.shared_rows)
+        fill_shared(plan, tile_rows, cudnn_rows, fields.shared_tiles, fields.shared_rows)
     if tiles:
-        tiles.sort(reverse=True)  # ours, then the library's. Late positions have the most to read, so they start first
+        tiles.sort(reverse=True)  # ours, then cuDNN's. Late positions have the most to read, so they start first
         fields.tiles[: len(tiles)] = [(tile.row, tile.rows) for tile in tiles]
         has_output = _hold_any(fields.tiles, fields.outputs[: len(outputs)])
         fields.output_tiles[has_output] = fields.tiles[has_output]
     if adapted:
         fields.adapters[:rows] = np.repeat([span.adapter for span in plan.spans], [span.rows for span in plan.spans])
         fields.output_adapters[: len(outputs)] = fields.adapters[outputs]
-    for chunk in library:
-        fields.library_places[chunk.rows.start : chunk.rows.stop] = (
-            chunk.place + chunk.lead + np.arange(len(chunk.rows))
-        )
+    for chunk in cudnn:
+        fields.cudnn_places[chunk.rows.start : chunk.rows.stop] = chunk.place + chunk.lead + np.arange(len(chunk.rows))
     other_tiles = sum(tile.is_ours for tile in tiles)
-    return Layout(shape=shape, data=data, samples=len(sampling), library_chunks=library, other_tiles=other_tiles)
+    return Layout(shape=shape, data=data, samples=len(sampling), cudnn_chunks=cudnn, other_tiles=other_tiles)
 
 
 def _hold_any(tiles: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.bool_]:

@@ -21,7 +21,7 @@ class Pooler(Protocol):
         """By slot, for each prompt that ends in this step. The values are on their way to the host."""
 
 
-class SummaryPooler:
+class MeanPooler:
     """A prompt may take several steps, so each slot has a running sum of its pooled rows."""
 
     def __init__(self, model: Decoder[Any], slots: int) -> None:
@@ -36,7 +36,7 @@ class SummaryPooler:
             return {}
         slots, counts = self._columns([(span.slot, len(span.seq.pooled)) for span in ended])
         values = self._sums[slots] / counts[:, None]
-        for step in self._model.summary_head:
+        for step in self._model.pooling_head:
             values = step(values)
         on_host = values.to("cpu", non_blocking=True)  # an overflow stays NaN: zeros would pass for a result
         return {span.slot: row for span, row in zip(ended, on_host, strict=True)}

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from ..api import Limits, WindowPages
-from ..group import Group
+from ..machine.group import Group
+from ..machine.settled import Settled
 from ..model.attention import AttentionPart
 from ..model.decoder import Decoder
 from ..model.loader import Setup, load_decoder
-from ..model.spec import ModelSpec
 from ..ops.interface import ops_for
-from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Library, Shared, Tips
-from ..settled import Settled
+from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Cudnn, DecodeRows, Shared
+from ..spec.model import ModelSpec
 from .arena import Arena
 from .budget import count_blocks
+from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
 from .graphs import Graphs, compiled_shapes, graph_shapes
 from .layout import Layout, Shape
-from .library_chunks import least_pairs, library_layer, rehearsed_chunks, space_shape
 from .sampler import SCORED_ROWS
 from .slots import Changes, SlotTable, staged, upload
 
@@ -42,11 +42,11 @@ class Rank:
         self.slots = SlotTable(config, self.limits, self.arena.state_pages, device)
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
         self.tile_rows = max(map(self._ops.tile_rows, attentions))
-        layer = library_layer(spec, config)
+        layer = cudnn_layer(spec, config)
         if layer and not (torch.backends.cudnn.is_available() and torch.cuda.get_device_capability(device) == (9, 0)):
             layer = None
-        self.least_library_pairs = least_pairs(layer, config)
-        self._library_space = self.model.embedding.new_zeros(space_shape(layer, config) if layer else 0)
+        self.least_cudnn_pairs = least_pairs(layer, config)
+        self._cudnn_space = self.model.embedding.new_zeros(space_shape(layer, config) if layer else 0)
         self.shapes = (
             graph_shapes(spec, config, self.tile_rows, adapters=bool(setup.adapters)) if group.capturable else []
         )
@@ -54,8 +54,8 @@ class Rank:
         if self.shapes and config.warmup:
             self._compile(spec, config)
 
-    def forward(self, changes: Changes | None, layout: Layout) -> tuple[Tensor, Tips]:
-        """Returns the hidden states of the output rows, and the tips of those that sample."""
+    def forward(self, changes: Changes | None, layout: Layout) -> tuple[Tensor, DecodeRows]:
+        """Returns the hidden states of the output rows, and the decode_rows of those that sample."""
         shape = layout.shape
         if changes is not None:
             self.slots.write(changes)
@@ -63,25 +63,23 @@ class Rank:
             data, hidden = self.graphs.run(shape, staged(layout.data, self.device))
         else:
             data = upload(layout.data, self.device)
-            hidden = self._forward(self.model, shape, data, self._library(layout, data))
+            hidden = self._forward(self.model, shape, data, self._cudnn(layout, data))
         fields = shape.fields(data)
-        return hidden, Tips(slots=fields.sample_slots[: layout.samples], ahead=fields.ahead[: layout.samples])
+        return hidden, DecodeRows(slots=fields.sample_slots[: layout.samples], ahead=fields.ahead[: layout.samples])
 
-    def append(self, tips: Tips, tokens: Tensor) -> Tensor:
+    def append(self, decode_rows: DecodeRows, tokens: Tensor) -> Tensor:
         """Give the leader's tokens to every rank's slots."""
-        return self._ops.append(self.slots.table, tips, self._group.broadcast(tokens))
+        return self._ops.append(self.slots.table, decode_rows, self._group.broadcast(tokens))
 
-    def _library(self, layout: Layout, data: Tensor) -> Library | None:
-        if not layout.library_chunks:
+    def _cudnn(self, layout: Layout, data: Tensor) -> Cudnn | None:
+        if not layout.cudnn_chunks:
             return None
-        places = layout.shape.fields(data).library_places
-        return Library(
-            chunks=layout.library_chunks, places=places, other_tiles=layout.other_tiles, space=self._library_space
-        )
+        places = layout.shape.fields(data).cudnn_places
+        return Cudnn(chunks=layout.cudnn_chunks, places=places, other_tiles=layout.other_tiles, space=self._cudnn_space)
 
-    def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor, library: Library | None = None) -> Tensor:
+    def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor, cudnn: Cudnn | None = None) -> Tensor:
         table, fields = self.slots.table, shape.fields(data)
-        decodes = Tips(slots=fields.decode_slots, ahead=fields.ahead[: shape.decodes])
+        decodes = DecodeRows(slots=fields.decode_slots, ahead=fields.ahead[: shape.decodes])
         if shape.drafts:
             self._ops.propose(table, decodes)
         positions, tokens = self._ops.locate(table, fields.slots, fields.positions, decodes)
@@ -102,7 +100,7 @@ class Rank:
             outputs=fields.outputs if shape.tiles else None,
             output_tiles=fields.output_tiles,
             shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.shares else None,
-            library=library,
+            cudnn=cudnn,
             adapters=fields.adapters if shape.adapted else None,
             output_adapters=fields.output_adapters if shape.adapted else None,
             independent=not (shape.tiles or shape.drafts),
@@ -125,14 +123,17 @@ class Rank:
                 if self.model.head and spec.quantization and len(hidden) <= most_logits:  # not left to cuBLAS
                     self.model.logits(hidden)
                 if self.model.head and shape.rows <= 2:  # the head has a kernel for one row, and one for a few
-                    logits, tips = self.model.logits(hidden), Tips(slots=fields.sample_slots, ahead=fields.ahead)
+                    logits, decode_rows = (
+                        self.model.logits(hidden),
+                        DecodeRows(slots=fields.sample_slots, ahead=fields.ahead),
+                    )
                     for scores in (logits, logits.float()):
-                        self._ops.append(table, tips, self._ops.pick(scores, table, tips, filtered=True))
-            if self._library_space.numel():  # meanwhile, the library makes its plans
-                shape = Shape(rows=RUN_ROWS, decodes=1, tiles=1, outputs=1, drafts=False, library=True)
-                layout = replace(shape.blank(), library_chunks=rehearsed_chunks(config), other_tiles=1)
+                        self._ops.append(table, decode_rows, self._ops.pick(scores, table, decode_rows, filtered=True))
+            if self._cudnn_space.numel():  # meanwhile, cuDNN makes its plans
+                shape = Shape(rows=RUN_ROWS, decodes=1, tiles=1, outputs=1, drafts=False, cudnn=True)
+                layout = replace(shape.blank(), cudnn_chunks=rehearsed_chunks(config), other_tiles=1)
                 data = upload(layout.data, self.device)
-                self._forward(abridged, shape, data, self._library(layout, data))
+                self._forward(abridged, shape, data, self._cudnn(layout, data))
 
 
 def _limits(spec: ModelSpec, config: Settled, arena: Arena, pages: int) -> Limits:
@@ -141,6 +142,6 @@ def _limits(spec: ModelSpec, config: Settled, arena: Arena, pages: int) -> Limit
         windows = WindowPages(
             positions=window, pages=arena.window_pages, full_pages=arena.full_pages, block_size=size, total=pages
         )
-        return Limits(spec.vocab_size, context, pool_tokens=windows.longest(context), windows=windows)
+        return Limits(spec.vocab_size, context, size, pool_tokens=windows.longest(context), windows=windows)
     state_tokens = arena.state_pages * size
-    return Limits(spec.vocab_size, context, pool_tokens=pages * size - state_tokens, state_tokens=state_tokens)
+    return Limits(spec.vocab_size, context, size, pool_tokens=pages * size - state_tokens, state_tokens=state_tokens)

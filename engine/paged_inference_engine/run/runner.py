@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ..api import Info, SetupError
 from ..files.end_tokens import read_end_tokens
-from ..group import Group, place_ranks
+from ..machine.group import Group, place_ranks
 from ..model.loader import Setup
-from ..ops.records import Tips
+from ..ops.records import DecodeRows
 from ..schedule.plan import Move, Plan, StepResult
 from .followers import Followers
 from .layout import PADDED_ROWS, Layout, lay_out
-from .pooler import DecisionPooler, Pooler, SummaryPooler
+from .pooler import DecisionPooler, MeanPooler, Pooler
 from .rank import Rank
 from .sampler import PendingLogprobs, Sampler, read
 from .slots import Changes
@@ -29,7 +29,7 @@ from .slots import Changes
 class Runner:
     def __init__(self, setup: Setup, groups: list[Group]) -> None:
         spec, config = setup.spec, setup.config
-        self.config, self.rule = config, spec.summary.rule if spec.summary else None
+        self.config, self.rule = config, spec.pooling.rule if spec.pooling else None
         self.reads_shared = config.device == "cuda" and not all(attention.window for attention in spec.attentions)
         self.gains_by_pacing = not spec.has_experts  # even a short chunk reads every expert
         end_tokens = read_end_tokens(setup.folder, spec.vocab_size)
@@ -44,8 +44,8 @@ class Runner:
         self._pooler: Pooler | None = None
         if head and hidden is not None:
             self._pooler = DecisionPooler(head, self._rank.slots.table, hidden)
-        elif spec.summary:
-            self._pooler = SummaryPooler(self._rank.model, config.max_num_seqs)
+        elif spec.pooling:
+            self._pooler = MeanPooler(self._rank.model, config.max_num_seqs)
         self._done = torch.cuda.Event() if config.device == "cuda" else None
         self.info = Info(
             device=config.device,
@@ -62,7 +62,7 @@ class Runner:
         self._next: list[Callable[[], None]] = []
         self._rows_before = 0
         self._hidden = torch.empty(0)
-        self._tips = Tips(slots=torch.empty(0), ahead=torch.empty(0))
+        self._decode_rows = DecodeRows(slots=torch.empty(0), ahead=torch.empty(0))
         self._tokens: Tensor | None = None
         self._logprobs: list[PendingLogprobs] = []
         self._pooled: dict[int, Tensor] = {}
@@ -81,7 +81,7 @@ class Runner:
 
     def forward(self, plan: Plan) -> None:
         rank = self._rank
-        layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_library_pairs) if plan.spans else None
+        layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_cudnn_pairs) if plan.spans else None
         if self._done:
             self._start_saved()
             self._saves = self._would_hold_back(layout)
@@ -146,12 +146,12 @@ class Runner:
     def _forward(self, changes: Changes | None, layout: Layout) -> None:
         if self._followers:
             self._followers.send((changes, layout))
-        self._hidden, self._tips = self._rank.forward(changes, layout)
+        self._hidden, self._decode_rows = self._rank.forward(changes, layout)
 
     def _sample(self, plan: Plan, masks: dict[int, bytes]) -> None:
-        if samples := len(self._tips.slots):
-            tokens, self._logprobs = self._sampler.sample(plan, self._hidden[:samples], self._tips, masks)
-            self._tokens = self._rank.append(self._tips, tokens).to("cpu", non_blocking=True)
+        if samples := len(self._decode_rows.slots):
+            tokens, self._logprobs = self._sampler.sample(plan, self._hidden[:samples], self._decode_rows, masks)
+            self._tokens = self._rank.append(self._decode_rows, tokens).to("cpu", non_blocking=True)
         self._logprobs += self._sampler.score(plan, self._hidden, samples)
         if self._pooler:
             self._pooled = self._pooler.pool(plan, self._hidden)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..api import Logprob
 from ..model.decoder import Decoder
-from ..ops.records import Table, Tips
+from ..ops.records import DecodeRows, Table
 from ..schedule.plan import Plan, StepResult
 from ..schedule.sequence import Sequence
 from .slots import upload
@@ -46,7 +46,7 @@ class Sampler:
         self._model, self._table, self._device = model, table, table.tokens.device
 
     def sample(
-        self, plan: Plan, hidden: Tensor, tips: Tips, masks: dict[int, bytes]
+        self, plan: Plan, hidden: Tensor, decode_rows: DecodeRows, masks: dict[int, bytes]
     ) -> tuple[Tensor, list[PendingLogprobs]]:
         """A token for each sampling row, and the logprobs that were asked for."""
         steered, reported, filtered, row = [], [], False, 0
@@ -60,7 +60,7 @@ class Sampler:
                     reported += [(row + draft, seq.logprobs) for draft in range(span.samples)]
             row += span.samples
         logits = self._model.logits(hidden)
-        tokens = self._model.ops.pick(self._steer(logits, steered, masks), self._table, tips, filtered=filtered)
+        tokens = self._model.ops.pick(self._steer(logits, steered, masks), self._table, decode_rows, filtered=filtered)
         if not reported:
             return tokens, []
         rows = self._indexes([row for row, _ in reported])

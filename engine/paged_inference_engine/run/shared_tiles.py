@@ -1,6 +1,6 @@
 """Cuts the prefixes that rows share into tiles of work: a few rows, by some of their positions.
 
-Decodes gain by reading a prefix once. A short chunk, or what the library leaves of a long one, gains by its pieces:
+Decodes gain by reading a prefix once. A short chunk, or what cuDNN leaves of a long one, gains by its pieces:
 alone, its few tiles leave the GPU idle.
 """
 
@@ -26,13 +26,13 @@ class _Run(NamedTuple):
 
 
 def fill_shared(
-    plan: Plan, tile_rows: int, library_rows: dict[int, int], tiles: NDArray[np.int32], rows: NDArray[np.int32]
+    plan: Plan, tile_rows: int, cudnn_rows: dict[int, int], tiles: NDArray[np.int32], rows: NDArray[np.int32]
 ) -> None:
     """Write `Shared.tiles` and `Shared.rows`. Rows for which no tile is left read their whole context themselves.
 
-    `library_rows` has, by slot, how many of a chunk's first rows the library takes.
+    `cudnn_rows` has, by slot, how many of a chunk's first rows cuDNN takes.
     """
-    runs = _runs(plan, tile_rows, library_rows)[: len(tiles)]
+    runs = _runs(plan, tile_rows, cudnn_rows)[: len(tiles)]
     pieces = [1] * len(runs)
     for _ in range(len(tiles) - len(runs) if runs else 0):  # the longest piece decides how long the kernel takes
         pieces[max(range(len(runs)), key=lambda index: runs[index].positions / pieces[index])] += 1
@@ -46,13 +46,13 @@ def fill_shared(
         tile += len(own)
 
 
-def _runs(plan: Plan, tile_rows: int, library_rows: dict[int, int]) -> list[_Run]:
+def _runs(plan: Plan, tile_rows: int, cudnn_rows: dict[int, int]) -> list[_Run]:
     starts = accumulate((span.rows for span in plan.spans), initial=0)
     first_rows = {span.slot: row for span, row in zip(plan.spans, starts, strict=False)}
     shared = [_Run(first_rows[spans[0].slot], sum(span.rows for span in spans), seen) for spans, seen in plan.shared]
     deep = []
     for span in plan.chunks:
-        taken = library_rows.get(span.slot, 0)
+        taken = cudnn_rows.get(span.slot, 0)
         start, rows = span.start + taken, span.rows - taken
         if start >= DEEP and rows <= tile_rows * DEEP_TILES:
             deep.append(_Run(first_rows[span.slot] + taken, rows, start // PIECE_MULTIPLE * PIECE_MULTIPLE))

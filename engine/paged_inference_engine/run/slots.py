@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..api import Limits, Summary
+from ..api import Limits, PoolingParams
+from ..machine.settled import Settled
 from ..ops.records import (
     HEADER,
     LENGTH,
@@ -24,7 +25,6 @@ from ..ops.records import (
 )
 from ..schedule.plan import Plan
 from ..schedule.sequence import Sequence
-from ..settled import Settled
 
 Changes = NDArray[np.int64]  # [2, n]: cells of the table, and their new values
 COLDEST = 1e-5  # lower temperatures are greedy; dividing by them could overflow
@@ -83,8 +83,8 @@ class SlotTable:
         sampling, header = seq.sampling, np.zeros(HEADER, np.int32)
         greedy = sampling.temperature < COLDEST or sampling.top_k == 1 or sampling.top_p == 0
         header[LENGTH] = header[STATE_LENGTH] = header[SECOND_TEXT] = len(seq.tokens)
-        if isinstance(summary := seq.request.pooling, Summary) and summary.second_text is not None:
-            header[SECOND_TEXT] = summary.second_text
+        if isinstance(pooling := seq.request.pooling, PoolingParams) and pooling.second_text is not None:
+            header[SECOND_TEXT] = pooling.second_text
         header[TOP_K] = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
         header.view(np.uint32)[[SEED_HIGH, SEED_LOW]] = divmod(seq.seed, 2**32)
         temperature = 0 if greedy else sampling.temperature

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..api import MAX_TOP_LOGPROBS, Info, Question, Questions, Request, Sampling, Summary
+from ..api import MAX_TOP_LOGPROBS, Info, PoolingParams, Question, Questions, Request, Sampling
 
 
 class _Anything:
@@ -21,7 +21,7 @@ def rehearsals(info: Info) -> Iterator[list[Request]]:
             yield [Request("decide", [0] * 3, Sampling(max_tokens=0), pooling=asked)]
         return
     if info.task == "pooling":
-        yield [Request(f"summarize {n}", [0, 0], Sampling(max_tokens=0), pooling=Summary()) for n in range(2)]
+        yield [Request(f"pool {n}", [0, 0], Sampling(max_tokens=0), pooling=PoolingParams()) for n in range(2)]
         return
     plain = Sampling(max_tokens=3, top_k=2, logprobs=MAX_TOP_LOGPROBS)
     steered = plain.model_copy(update={"repetition_penalty": 2.0, "logit_bias": {0: 1.0}})

@@ -2,7 +2,7 @@
 
 from numbers import Integral
 
-from ..api import Info, Questions, Request, RequestError, Summary
+from ..api import Info, PoolingParams, Questions, Request, RequestError
 
 
 def check_request(request: Request, info: Info) -> None:
@@ -16,7 +16,7 @@ def check_request(request: Request, info: Info) -> None:
         raise RequestError(f"there is no adapter {request.adapter!r}; loaded: {list(info.adapters)}", "adapter")
     if isinstance(request.pooling, Questions) and info.task != "decision":
         raise RequestError("this model has no head that decides questions", "pooling")
-    if isinstance(request.pooling, Summary) and info.task != "pooling":
+    if isinstance(request.pooling, PoolingParams) and info.task != "pooling":
         raise RequestError("this is not an embedding or scoring model", "pooling")
     if info.task != "generate":
         if request.sampling.max_tokens != 0 or request.score_from or not request.pooling:

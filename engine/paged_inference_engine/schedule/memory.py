@@ -1,9 +1,9 @@
 """All that the scheduler knows about memory. It adds to a plan the table entries and moves that its choices need."""
 
 from ..api import Limits
-from ..settled import Settled
+from ..machine.settled import Settled
 from .plan import Plan, TableWrite
-from .pool import BlockPool
+from .pool import PagePool
 from .sequence import Sequence
 from .states import States
 from .windows import Windows
@@ -14,7 +14,7 @@ class Memory:
         self._block_size, self._caching, self._context = config.block_size, config.enable_prefix_caching, limits.context
         state_pages = limits.state_tokens // config.block_size
         windows = limits.windows
-        self.pool = BlockPool(windows.total if windows else limits.pool_tokens // config.block_size + state_pages)
+        self.pool = PagePool(windows.total if windows else limits.pool_tokens // config.block_size + state_pages)
         self._states = States(self.pool, pages=state_pages, block_size=config.block_size) if state_pages else None
         self._windows = Windows(self.pool, windows) if windows else None
         self._keeps_all = not windows or bool(windows.full_pages)  # some layer sees every position

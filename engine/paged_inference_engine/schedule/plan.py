@@ -20,7 +20,7 @@ class Span:
     rows: int
     samples: int  # its last rows, which each sample a token: 0 or 1 for a chunk, all for a decode
     scored: range = range(0)  # positions whose given token gets a logprob, each from the row before it
-    pooled: range = range(0)  # positions whose rows go into the sequence's summary
+    pooled: range = range(0)  # positions whose rows are pooled
     adapter: int = -1
 
     @property

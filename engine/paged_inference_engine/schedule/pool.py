@@ -24,7 +24,7 @@ def page_identity(block: bytes, index: int) -> bytes:
     return block + index.to_bytes(4)
 
 
-class BlockPool:
+class PagePool:
     def __init__(self, total: int) -> None:
         self.total = total
         self._holders = [0] * total

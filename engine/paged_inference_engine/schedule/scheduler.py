@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from ..api import Finish, Info, Request, RequestError, Stats, Update
-from ..pooling_rule import PoolingRule
-from ..settled import Settled
+from ..machine.settled import Settled
+from ..spec.pooling import PoolingRule
 from .checks import check_request
 from .memory import Memory
 from .pacing import aligned_end, paced_rows

@@ -2,8 +2,8 @@
 
 import random
 
-from ..api import Info, Questions, Request, Summary
-from ..pooling_rule import PoolingRule
+from ..api import Info, PoolingParams, Questions, Request
+from ..spec.pooling import PoolingRule
 from .pool import chain, root
 
 REPLY_OPENING = 8  # tokens. A template ends a prompt with a few, such as <think>, that the next turn's history lacks
@@ -21,8 +21,8 @@ class Sequence:
         self.lasting = max(0, self.prompt_len - REPLY_OPENING)
         if isinstance(request.pooling, Questions):
             self.lasting = request.pooling.state_end
-        self.pooled = range(0)  # positions whose hidden states make its summary
-        if rule and isinstance(request.pooling, Summary):
+        self.pooled = range(0)  # positions whose hidden states are pooled
+        if rule and isinstance(request.pooling, PoolingParams):
             self.pooled = rule.pooled(self.tokens, request.pooling.skipped)
         self.adapter = -1 if request.adapter is None else info.adapters.index(request.adapter)
         self.limit = context if sampling.max_tokens is None else min(context, self.prompt_len + sampling.max_tokens)

@@ -5,12 +5,12 @@ as large as a thousand tokens' KV or more, so a sequence makes at most two, and 
 """
 
 from .plan import Move, Plan
-from .pool import BlockPool
+from .pool import PagePool
 from .sequence import Sequence
 
 
 class States:
-    def __init__(self, pool: BlockPool, *, pages: int, block_size: int) -> None:
+    def __init__(self, pool: PagePool, *, pages: int, block_size: int) -> None:
         self.pages = pages  # in one state
         self._pool, self._block_size = pool, block_size
         self._due: dict[bytes, Sequence] = {}  # snapshots that the next plan takes, by their last block's identity

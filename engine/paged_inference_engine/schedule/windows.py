@@ -6,12 +6,12 @@ start at any block whose whole window is there.
 
 from ..api import WindowPages
 from .plan import Plan, TableWrite
-from .pool import BlockPool
+from .pool import PagePool
 from .sequence import Sequence
 
 
 class Windows:
-    def __init__(self, pool: BlockPool, shape: WindowPages) -> None:
+    def __init__(self, pool: PagePool, shape: WindowPages) -> None:
         self._pool, self._shape = pool, shape
 
     def usable(self, blocks: list[bytes]) -> int:

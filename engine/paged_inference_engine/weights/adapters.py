@@ -9,8 +9,8 @@ from torch import Tensor
 from ..api import SetupError
 from ..files.adapter import ADAPTER_WEIGHTS, read_adapter_config
 from ..ops.records import LowRank
+from ..spec.weights import LinearSpec
 from .checkpoint import ALL, Safetensors
-from .spec import LinearSpec
 
 WRAPPER = "base_model.model."  # what PEFT puts before a module's name
 LEAST_RANK, MOST_RANK = 16, 512  # ranks are padded to a power of two, and a kernel's tile is never smaller

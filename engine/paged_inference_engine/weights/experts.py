@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..api import SetupError
 from ..ops.weight import Weight
+from ..spec.weights import ExpertLayout, InterleavedExperts, SharedExpert, StackedExperts
 from .checkpoint import ALL
 from .reader import Reader
-from .spec import ExpertLayout, InterleavedExperts, SharedExpert, StackedExperts
 
 
 class Stacks(NamedTuple):

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..api import SetupError
-from ..group import Group
+from ..machine.group import Group
 from ..ops.interface import Ops
 from ..ops.records import Code, Linear, Norm, Packed
 from ..ops.weight import Weight
+from ..spec.weights import LinearSpec, NormSpec
 from .adapters import AdapterFile, low_rank_of
 from .checkpoint import ALL, Checkpoint, Slices
 from .matrices import Matrices
-from .spec import LinearSpec, NormSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,1 +1,1 @@
-"""What the server adds to `paged_common.chat`: grammars for replies, and replies as the blocks that APIs send."""
+"""Conversations: one form for every API, its prompt, the grammar of its reply, and the parsing of that reply."""

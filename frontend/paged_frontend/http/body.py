@@ -8,7 +8,7 @@ from typing import Any
 
 import zstandard
 
-from paged_common.json_text import MAX_DEPTH, check_json, parse
+from paged_common.text.json_text import MAX_DEPTH, check_json, parse
 
 from .errors import ApiError
 

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from paged_inference_engine.api import PromptTooLong, RequestError
 
-from ..generation import Unavailable
+from ..generations.generation import Unavailable
 
 log = logging.getLogger("paged.http")
 

@@ -1,1 +1,1 @@
-"""One file per API. A route only translates: stop strings, resuming and cancelling happen below it."""
+"""The HTTP routes, with a folder for each API. A route only translates: stopping and resuming happen below it."""

@@ -9,13 +9,13 @@ from typing_extensions import TypedDict
 
 from paged_inference_engine.api import Count
 
-from ..choice import Event
+from ..generations.choice import Event
 from ..http.output import DONE, STREAMS, EventStream, data, json_response
 from ..http.pieces import Pieces
 from ..http.route import JsonRoute
-from ..service import service_for
-from .fields import GenerationFields, TokenIds
-from .openai import TokenLogprob, Usage, token_logprobs, usage_of
+from ..serving.service import service_for
+from .openai.choices import TokenLogprob, Usage, token_logprobs, usage_of
+from .shared.fields import GenerationFields, TokenIds
 
 router = APIRouter(route_class=JsonRoute)
 

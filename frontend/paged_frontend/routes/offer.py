@@ -6,12 +6,16 @@ from pathlib import Path
 from fastapi import APIRouter
 from fastapi.routing import APIRoute
 
-from paged_common.summaries.recipe import Recipe
 from paged_inference_engine.files.decision_head import find_head
 from paged_inference_engine.files.task import Embedder
 
 from ..http.errors import ApiError
-from . import chat, classify, clef, completions, embeddings, generate, messages, responses, scores, systemone
+from ..pooling.recipe import Recipe
+from . import generate
+from .anthropic import messages
+from .decisions import clef, systemone
+from .openai import chat, completions, responses
+from .retrieval import classify, embeddings, scores
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from ..http.errors import ApiError, ErrorBody
 from ..http.output import json_response
-from ..service import service_for
+from ..serving.service import service_for
 
 router = APIRouter()
 

@@ -7,18 +7,18 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from paged_common.chat.form import MAX_TOOLS, Chat, thinking
-from paged_common.tokenizer import SPECIAL_NAMES
+from paged_common.text.tokenizer import SPECIAL_NAMES
 from paged_inference_engine.api import RequestError
 
+from ..chat.form import MAX_TOOLS, Chat, thinking
 from ..http.output import json_response
 from ..http.pieces import lazy
 from ..http.route import JsonRoute, over_body
-from ..jobs import MAX_TOKENIZED
-from ..service import service_for
-from .body import Body, Items, JsonObject
-from .chat import AnyTool, ChatMessage, functions
-from .fields import TEMPLATE_FIELDS, Effort, TokenIds
+from ..jobs.maker import MAX_TOKENIZED
+from ..serving.service import service_for
+from .openai.chat import AnyTool, ChatMessage, functions
+from .shared.body import Body, Items, JsonObject
+from .shared.fields import TEMPLATE_FIELDS, Effort, TokenIds
 
 router = APIRouter(route_class=JsonRoute)
 

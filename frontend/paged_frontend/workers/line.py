@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 
-from paged_common.turns import Turn
+from paged_common.link.turns import Turn
 
 from .ticket import Ticket
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from paged_common import sockets
-from paged_common.messages import BEAT_SECONDS, WORKER_SILENCE_SECONDS, Hello, LinkMessage, Ping
-from paged_common.wire import BadMessage, decode, encode
+from paged_common.link import sockets
+from paged_common.link.messages import BEAT_SECONDS, WORKER_SILENCE_SECONDS, Hello, LinkMessage, Ping
+from paged_common.link.wire import BadMessage, decode, encode
 
 # A turn reads all that has queued up, and only then do routes write: so a busy frontend sends fewer, larger events.
 # The limit keeps a flood from starving them.

@@ -11,17 +11,17 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
-from paged_common import identity
-from paged_common.endpoints import Endpoint
-from paged_common.messages import Welcome
+from paged_common.link.endpoints import Endpoint
+from paged_common.link.messages import Welcome
+from paged_common.link.wire import BadMessage
 from paged_common.settings import FrontendSettings
-from paged_common.tokenizer import Tokenizer
-from paged_common.wire import BadMessage
+from paged_common.sources import identity
+from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Info, Limits, RequestError
 
-from ..choice import Job
-from ..generation import Generation, Terms, Unavailable, outcome_of
-from ..metrics import Metrics, WorkerState
+from ..generations.choice import Job
+from ..generations.generation import Generation, Terms, Unavailable, outcome_of
+from ..telemetry.metrics import Metrics, WorkerState
 from .dispatch import Dispatcher
 from .remote import Remote
 from .roster import Roster

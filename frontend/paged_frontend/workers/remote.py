@@ -6,7 +6,7 @@ import time
 from array import array
 from typing import Literal, Protocol
 
-from paged_common.messages import (
+from paged_common.link.messages import (
     Abort,
     Accepted,
     Goodbye,
@@ -18,10 +18,10 @@ from paged_common.messages import (
     Row,
     Welcome,
 )
-from paged_common.wire import BadMessage
+from paged_common.link.wire import BadMessage
 from paged_inference_engine.api import Stats
 
-from ..generation import Unavailable
+from ..generations.generation import Unavailable
 from .link import NO_ANSWER, WRONG_SECRET, Link, Loss
 from .ticket import Entry
 
@@ -90,10 +90,7 @@ class Remote:
     def block_size(self) -> int:
         if not self.stats.total_blocks:
             return 0
-        limits = self.welcome.info.limits
-        if limits.windows:
-            return limits.windows.block_size
-        return (limits.pool_tokens + limits.state_tokens) // self.stats.total_blocks
+        return self.welcome.info.limits.block_size
 
     @property
     def running(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import islice, takewhile
 
-from ..choice import Job
+from ..generations.choice import Job
 from .remote import Remote
 from .ticket import Entry
 

@@ -5,12 +5,12 @@ import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from paged_common.messages import Submit, Welcome
-from paged_common.turns import SMALL_SHARE, Turn, turn
+from paged_common.link.messages import Submit, Welcome
+from paged_common.link.turns import SMALL_SHARE, Turn, turn
 from paged_inference_engine.api import RequestError
 
-from ..choice import Choice
-from ..generation import Generation, Unavailable
+from ..generations.choice import Choice
+from ..generations.generation import Generation, Unavailable
 
 CRASHES_BEFORE_SOLO = 2
 SOLO_CRASHES = 3

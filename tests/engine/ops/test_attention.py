@@ -9,13 +9,7 @@ import torch
 
 from paged_inference_engine.ops import reference
 from paged_inference_engine.ops.records import LARGEST_KV
-from tests.engine.kernel_cases import (
-    TOLERANCE,
-    assert_near,
-    attention_case,
-    library_case,
-    moved,
-)
+from tests.engine.kernel_cases import TOLERANCE, assert_near, attention_case, cudnn_case, moved
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
@@ -99,26 +93,26 @@ def test_attend_at_full_size(gpu_only, int8):
 
 @pytest.mark.slow
 def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
-    """The library's chunks, whose runs tiles of 21 rows do not divide, and the pasts of few rows."""
+    """cuDNN's chunks, whose runs tiles of 21 rows do not divide, and the pasts of few rows."""
 
     def plain(queries, keys, values, scale, *, causal):
         scores = torch.einsum("rhd,pd->hrp", queries.float(), keys[:, 0].float()) * scale
         if causal:
             scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
         results = (scores.softmax(2) @ values[:, 0].float()).transpose(0, 1).contiguous()
-        return library.Attended(results, scores.logsumexp(2).contiguous())
+        return cudnn.Attended(results, scores.logsumexp(2).contiguous())
 
-    library = import_module(f"{kernels.__name__}.library")
-    for name in "run.library_chunks", "ops.cuda.library":
+    cudnn = import_module(f"{kernels.__name__}.attention.cudnn")
+    for name in "run.cudnn_chunks", "ops.cuda.attention.cudnn":
         monkeypatch.setattr(f"paged_inference_engine.{name}.RUN_ROWS", 32)
     for name, small in {"CHUNK_MULTIPLE": 64, "LEAST_ROWS": 20, "EARLIEST_END": 0}.items():
-        monkeypatch.setattr(f"paged_inference_engine.run.library_chunks.{name}", small)
+        monkeypatch.setattr(f"paged_inference_engine.run.cudnn_chunks.{name}", small)
     monkeypatch.setattr("paged_inference_engine.run.shared_tiles.DEEP", 256)
     if device == "cpu":  # it has no cuDNN
-        monkeypatch.setattr(library, "library_attention", plain)
+        monkeypatch.setattr(cudnn, "cudnn_attention", plain)
     chunks = [(70, 84), (530, 25), (256, 35), (9, 33)]
-    args = library_case(kernels, getattr(torch, half), 3, 1, 64, chunks, extras="norm gates sinks")
-    assert [(chunk.slot, len(chunk.rows), chunk.past, chunk.side) for chunk in args[3].library.chunks] == [
+    args = cudnn_case(kernels, getattr(torch, half), 3, 1, 64, chunks, extras="norm gates sinks")
+    assert [(chunk.slot, len(chunk.rows), chunk.past, chunk.side) for chunk in args[3].cudnn.chunks] == [
         (1, 84, 64, 128),
         (3, 32, 256, 64),
         (4, 32, 0, 64),
@@ -131,12 +125,12 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
 
 
 @pytest.mark.parametrize("sizes", [(14, 2, 64), (4, 1, 128), (4, 2, 256)])
-def test_attend_by_the_library_at_full_size(gpu_only, monkeypatch, sizes):
+def test_attend_by_cudnn_at_full_size(gpu_only, monkeypatch, sizes):
     """The squares' padding is NaN here. For comparison our kernel reads it all: the oracle would take minutes."""
     chunks = [(3500, 1700), (4000, 40), (7, 4200)]
-    args = library_case(kernels, torch.bfloat16, *sizes, chunks, turned=32, extras="norm gates scales sinks")
-    assert [(chunk.past, chunk.side) for chunk in args[3].library.chunks] == [(3072, 3072), (0, 5120)]
-    ours = kernels.attend(*moved((*args[:3], dataclasses.replace(args[3], library=None, shared=None)), "cuda"))
+    args = cudnn_case(kernels, torch.bfloat16, *sizes, chunks, turned=32, extras="norm gates scales sinks")
+    assert [(chunk.past, chunk.side) for chunk in args[3].cudnn.chunks] == [(3072, 3072), (0, 5120)]
+    ours = kernels.attend(*moved((*args[:3], dataclasses.replace(args[3], cudnn=None, shared=None)), "cuda"))
     args, new_empty = moved(args, "cuda"), torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *sizes, **kind: new_empty(*sizes, **kind).fill_(torch.nan))
     assert_near(kernels.attend(*args)[:-1], ours[:-1].cpu(), 0.01)

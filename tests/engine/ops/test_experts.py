@@ -9,22 +9,13 @@ import torch
 from paged_inference_engine.ops import cpu, reference
 from paged_inference_engine.ops.records import Norm
 from paged_inference_engine.ops.reference.products import normalize
-from tests.engine.kernel_cases import (
-    TOLERANCE,
-    assert_near,
-    experts_case,
-    ints,
-    moved,
-    norm,
-    prepared,
-    widened,
-)
+from tests.engine.kernel_cases import TOLERANCE, assert_near, experts_case, ints, moved, norm, prepared, widened
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-tilings = import_module(f"{kernels.__name__}.tilings")
+tilings = import_module(f"{kernels.__name__}.matmul.tilings")
 
 
-def check_mix(ops, device, x, experts, *, code="float", padding=0, add=True):
+def check_moe(ops, device, x, experts, *, code="float", padding=0, add=True):
     """Padding rows hold NaN, and so does every expert that no real row chooses."""
     rows, before = len(x) - padding, Norm((1 + torch.randn(x.shape[1]) / 20).to(x.dtype), None, 1e-5)
     unchosen = torch.ones(len(experts.router), dtype=torch.bool)
@@ -37,8 +28,8 @@ def check_mix(ops, device, x, experts, *, code="float", padding=0, add=True):
     ours = prepared(dataclasses.replace(ours, router=ours.router.float()) if ops is cpu else ours, ops, code)
     if code == "fp8":
         experts = dataclasses.replace(experts, up=widened(ours.up), down=widened(ours.down))
-    actual = ops.mix(x.to(device), ours, **moved(options, device))
-    assert_near(actual[:rows], reference.mix(x, experts, **options)[:rows], TOLERANCE[x.dtype] * 2)
+    actual = ops.moe(x.to(device), ours, **moved(options, device))
+    assert_near(actual[:rows], reference.moe(x, experts, **options)[:rows], TOLERANCE[x.dtype] * 2)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 37])
@@ -51,12 +42,12 @@ def check_mix(ops, device, x, experts, *, code="float", padding=0, add=True):
     ],
     ids=["odd-sizes", "scaled", "shared"],
 )
-def test_mix(tuned, half, rows, model):
-    check_mix(*tuned, *experts_case(getattr(torch, half), rows, **model), add=rows != 2)
+def test_moe(tuned, half, rows, model):
+    check_moe(*tuned, *experts_case(getattr(torch, half), rows, **model), add=rows != 2)
 
 
 @pytest.mark.parametrize("rows", [1, 21])
-def test_mix_with_biases_and_a_router_of_its_own(tuned, half, rows):
+def test_moe_with_biases_and_a_router_of_its_own(tuned, half, rows):
     (ops, device), dtype = tuned, getattr(torch, half)
     x, experts = experts_case(dtype, rows, count=6, chosen=3, hidden=48, width=32)
     small = torch.float32 if ops is cpu else dtype
@@ -71,39 +62,39 @@ def test_mix_with_biases_and_a_router_of_its_own(tuned, half, rows):
         share_scales=torch.rand(6) + 0.5,
     )
     options = {"norm": norm(48, dtype), "slots": None, "add_to": None}
-    actual = ops.mix(x.to(device), prepared(moved(experts, device), ops), **moved(options, device))
-    assert_near(actual, reference.mix(x, experts, **options), TOLERANCE[dtype] * 2)
+    actual = ops.moe(x.to(device), prepared(moved(experts, device), ops), **moved(options, device))
+    assert_near(actual, reference.moe(x, experts, **options), TOLERANCE[dtype] * 2)
 
 
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("code", ["float", "fp8"])
 @pytest.mark.slow
-def test_mix_with_several_tiles_of_inputs_in_float32_and_fp8(device, half, monkeypatch, rows, code):
+def test_moe_with_several_tiles_of_inputs_in_float32_and_fp8(device, half, monkeypatch, rows, code):
     for name in "for_one_row_up", "for_one_row_down":
         monkeypatch.setattr(tilings, name, lambda *_: tilings.Tiling(rows=1, outputs=4, depth=32, warps=1))
     dtype = torch.float32 if code == "float" else getattr(torch, half)
     sizes = {"hidden": 80, "width": 48} if rows == 1 else {"hidden": 48, "width": 272}
-    check_mix(kernels, device, *experts_case(dtype, rows, count=4, chosen=2, **sizes), code=code)
+    check_moe(kernels, device, *experts_case(dtype, rows, count=4, chosen=2, **sizes), code=code)
 
 
 @pytest.mark.parametrize("rows_each", [3, 15, 40, 150])
 @pytest.mark.slow
 def test_each_tiling_of_experts_with_padding(device, half, rows_each):
     case = experts_case(getattr(torch, half), 2 * rows_each + 5, count=4, chosen=2, hidden=272, width=144)
-    check_mix(kernels, device, *case, padding=5)
+    check_moe(kernels, device, *case, padding=5)
 
 
 @pytest.mark.parametrize("rows", [1, 16, 300, 2100])
 @pytest.mark.parametrize("code", ["float", "fp8"])
-def test_mix_with_many_experts(gpu_only, rows, code):
+def test_moe_with_many_experts(gpu_only, rows, code):
     case = experts_case(torch.bfloat16, rows, count=128, chosen=8, hidden=256, width=96)
-    check_mix(kernels, "cuda", *case, code=code, padding=rows // 9)
+    check_moe(kernels, "cuda", *case, code=code, padding=rows // 9)
 
 
 @pytest.mark.parametrize("rows", [1, 3])
 def test_a_row_of_nan_still_chooses_real_experts_and_harms_no_other_row(device, half, rows):
     x, experts = experts_case(getattr(torch, half), rows, count=5, chosen=2, hidden=32, width=16)
     x[0], options = -torch.nan, {"norm": norm(32, x.dtype), "slots": None, "add_to": None}
-    actual = kernels.mix(x.to(device), prepared(moved(experts, device), kernels), **moved(options, device))
+    actual = kernels.moe(x.to(device), prepared(moved(experts, device), kernels), **moved(options, device))
     assert actual[0].isnan().all()
-    assert_near(actual[1:], reference.mix(x[1:], experts, **options), TOLERANCE[x.dtype] * 2)
+    assert_near(actual[1:], reference.moe(x[1:], experts, **options), TOLERANCE[x.dtype] * 2)

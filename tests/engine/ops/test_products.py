@@ -8,21 +8,12 @@ import torch
 from paged_inference_engine.ops import cpu, reference
 from paged_inference_engine.ops.records import Branch, Linear, Norm
 from paged_inference_engine.ops.reference.products import normalize
-from tests.engine.kernel_cases import (
-    TOLERANCE,
-    adapt_case,
-    assert_near,
-    in_fp8,
-    moved,
-    norm,
-    prepared,
-    widened,
-)
+from tests.engine.kernel_cases import TOLERANCE, adapt_case, assert_near, in_fp8, moved, norm, prepared, widened
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 launching = import_module(f"{kernels.__name__}.launch")
-products = import_module(f"{kernels.__name__}.linear")
-tilings = import_module(f"{kernels.__name__}.tilings")
+products = import_module(f"{kernels.__name__}.matmul.dispatch")
+tilings = import_module(f"{kernels.__name__}.matmul.tilings")
 
 
 def check_linear(ops, device, x, layer, tolerance, **options):

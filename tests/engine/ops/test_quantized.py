@@ -24,7 +24,7 @@ from tests.engine.kernel_cases import (
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
 
-products = import_module(f"{kernels.__name__}.linear")
+products = import_module(f"{kernels.__name__}.matmul.dispatch")
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
@@ -71,35 +71,35 @@ def test_a_product_that_fuses_matrices_of_different_formats(tuned, half, rows):
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
-def test_mix(tuned, half, kind):
+def test_moe(tuned, half, kind):
     (ops, device), dtype = tuned, getattr(torch, half)
     for rows in (1, 9, 200) if device == "cuda" or kind == "mxfp4" else (1, 9):
         x, experts = experts_case(dtype, rows, count=4, chosen=3, hidden=160, width=32)
         experts = dataclasses.replace(experts, up=quantized(kind, 4, 64, 160), down=quantized(kind, 4, 160, 32))
         options, ours = {"norm": norm(160, dtype), "slots": None, "add_to": None}, moved(experts, device)
         ours = prepared(dataclasses.replace(ours, router=ours.router.float()) if ops is cpu else ours, ops)
-        actual = ops.mix(x.to(device), ours, **moved(options, device))
+        actual = ops.moe(x.to(device), ours, **moved(options, device))
         rounds_to_fp8 = device == "cuda" and kind == "fp8-blocks" and rows > 1
-        assert_near(actual, reference.mix(x, prepared(experts, reference), **options), 0.1 if rounds_to_fp8 else 0.04)
+        assert_near(actual, reference.moe(x, prepared(experts, reference), **options), 0.1 if rounds_to_fp8 else 0.04)
 
 
 @pytest.mark.parametrize("rows", [5, pytest.param(80, marks=pytest.mark.slow)])
-def test_mix_reads_one_scale_for_a_whole_block(device, half, monkeypatch, rows):
+def test_moe_reads_one_scale_for_a_whole_block(device, half, monkeypatch, rows):
     """It gives what the same scales give when each row has its own."""
     if device == "cpu":  # as on an sm_90 in bfloat16
-        monkeypatch.setattr(import_module(f"{kernels.__name__}.weight"), "architecture", lambda: 90)
-        monkeypatch.setattr(import_module(f"{kernels.__name__}.experts"), "multiplies_in_fp8", lambda *_: True)
+        monkeypatch.setattr(import_module(f"{kernels.__name__}.matmul.weight"), "architecture", lambda: 90)
+        monkeypatch.setattr(import_module(f"{kernels.__name__}.experts.dispatch"), "multiplies_in_fp8", lambda *_: True)
     x, experts = experts_case(getattr(torch, half), rows, count=3, chosen=2, hidden=512, width=512)
     experts = dataclasses.replace(experts, up=in_whole_blocks(3, 1024, 512), down=in_whole_blocks(3, 512, 512))
     options = {"norm": norm(512, x.dtype), "slots": None, "add_to": None}
-    expected = reference.mix(x, prepared(experts, reference), **options)
+    expected = reference.moe(x, prepared(experts, reference), **options)
     x, options, by_block = x.to(device), moved(options, device), prepared(moved(experts, device), kernels)
     assert device != "cpu" or (by_block.up.block_scales is not None and by_block.down.block_scales is not None)
     by_row = dataclasses.replace(
         by_block, up=by_block.up._replace(block_scales=None), down=by_block.down._replace(block_scales=None)
     )
-    actual = kernels.mix(x, by_block, **options)
-    assert_near(actual, kernels.mix(x, by_row, **options).cpu(), 0.01)
+    actual = kernels.moe(x, by_block, **options)
+    assert_near(actual, kernels.moe(x, by_row, **options).cpu(), 0.01)
     assert (actual.cpu() - expected).norm() < 0.15 * expected.norm()  # the activations were rounded to fp8 twice
 
 

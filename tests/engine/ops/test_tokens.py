@@ -6,13 +6,8 @@ import pytest
 import torch
 
 from paged_inference_engine.ops import cpu, records, reference
-from paged_inference_engine.ops.records import Tips
-from tests.engine.kernel_cases import (
-    ints,
-    moved,
-    pick_case,
-    table_of,
-)
+from paged_inference_engine.ops.records import DecodeRows
+from tests.engine.kernel_cases import ints, moved, pick_case, table_of
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
@@ -29,20 +24,20 @@ def test_pick(tuned, vocab, spread):
 
 @pytest.mark.slow
 def test_pick_finds_likely_tokens_that_share_a_lane_or_tie(device):
-    logits, table, tips = pick_case(13000, [(5, 4, 1, 0), (5, 3, 0.7, 0), (1, 0, 0.9, 0)] * 6)
+    logits, table, decode_rows = pick_case(13000, [(5, 4, 1, 0), (5, 3, 0.7, 0), (1, 0, 0.9, 0)] * 6)
     logits[:, 7::4096] = torch.tensor([40.0, 40.5, 41.0, 39.5])
     logits[9:, [8, 12999]] = 40.0
-    picked = kernels.pick(*moved((logits, table, tips), device), filtered=True).tolist()
-    assert picked == reference.pick(logits, table, tips, filtered=True).tolist()
+    picked = kernels.pick(*moved((logits, table, decode_rows), device), filtered=True).tolist()
+    assert picked == reference.pick(logits, table, decode_rows, filtered=True).tolist()
     assert len(set(picked)) > 3
 
 
 def test_pick_takes_the_first_of_equals_and_survives_nan(device, half):
-    logits, table, tips = pick_case(5000, [(0, 0, 1, 0), (0, 0, 1, 0), (1, 5, 0.9, 0.1)], getattr(torch, half))
+    logits, table, decode_rows = pick_case(5000, [(0, 0, 1, 0), (0, 0, 1, 0), (1, 5, 0.9, 0.1)], getattr(torch, half))
     logits[0, [70, 71, 4000]] = 50
     logits[1:] = torch.nan
     for ops, where in ((kernels, device), (cpu, "cpu"), (reference, "cpu")):
-        first, *others = ops.pick(*moved((logits, table, tips), where), filtered=True).tolist()
+        first, *others = ops.pick(*moved((logits, table, decode_rows), where), filtered=True).tolist()
         assert first == 70
         assert all(0 <= token < 5000 for token in others)
 
@@ -52,14 +47,14 @@ def test_propose_locate_and_append(device):
     histories = [[7], [1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3], [5, 6, 5, 6], rng.choices(range(3), k=1500)]
     slots = ints([slot for slot in range(4) for _ in range(4)] + [1, -1])  # decodes, a chunk of one row, and padding
     positions, ahead = ints([0] * 16 + [4, 0]), ints([0, 1, 2, 3] * 4 + [0])
-    decodes, tips = Tips(ints([*slots[:16], -1]), ahead), Tips(slots[:16], ahead[:16])
+    decodes, decode_rows = DecodeRows(ints([*slots[:16], -1]), ahead), DecodeRows(slots[:16], ahead[:16])
     sampled = ints([7, 7, 7, 1, 4, 8, 2, 2, 9, 6, 5, 6, *rng.choices(range(3), k=4)])
     results = []
     for ops, where in ((kernels, device), (reference, "cpu")):
         table = moved(table_of(histories, 1600, state_interval=4), where)
         ops.propose(table, moved(decodes, where))
         located = ops.locate(table, *moved((slots, positions, decodes), where))
-        kept = ops.append(table, *moved((tips, sampled), where))
+        kept = ops.append(table, *moved((decode_rows, sampled), where))
         results.append([tensor.tolist() for tensor in (*located, kept, table.header, table.tokens)])
     assert results[0] == results[1]
     _, tokens, kept, headers, _ = results[0]

@@ -2,8 +2,8 @@
 
 from ..reference import append, locate, propose
 from .attention import attend, tile_rows
-from .delta import recall
-from .experts import mix
+from .delta import delta_rule
+from .experts import moe
 from .linear import adapted, add_branches, add_normed, linear, normalize
 from .packing import prepare
 from .sampling import pick
@@ -14,13 +14,13 @@ __all__ = [
     "add_normed",
     "append",
     "attend",
+    "delta_rule",
     "linear",
     "locate",
-    "mix",
+    "moe",
     "normalize",
     "pick",
     "prepare",
     "propose",
-    "recall",
     "tile_rows",
 ]

@@ -79,7 +79,7 @@ def _store(new: Tensor, kv: KV, places: Tensor) -> None:
 
 
 def _attend_with_sinks(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, sinks: Tensor) -> Tensor:
-    """The library's attention has no place for them."""
+    """cuDNN's attention has no place for them."""
     sequences, kv_heads, _, dim = keys.shape
     queries = q.view(sequences, mask.shape[2], kv_heads, -1, dim)
     scores = torch.einsum("srkgd,skpd->skgrp", queries, keys).float().mul_(scale).add_(mask[:, None])

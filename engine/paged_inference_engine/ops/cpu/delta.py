@@ -40,7 +40,7 @@ class _Tokens(NamedTuple):
         return _Tokens(*(each[:, :, start:stop] for each in self))
 
 
-def recall(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
+def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
     heads, dim = net.heads, net.dim
     sizes = [(2 * net.key_heads + heads) * dim, heads * dim, 2 * heads]
     qkv, output_gates, gates = projected.float()[:, : sum(sizes)].split(sizes, 1)

@@ -9,7 +9,7 @@ from .linear import activate, normalize
 from .packing import Products
 
 
-def mix(x: Tensor, experts: Experts[Products], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
+def moe(x: Tensor, experts: Experts[Products], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
     """`slots` is not needed: only a CUDA graph pads a step."""
     given, x = x, normalize(x, norm)
     routed = normalize(given, experts.router_norm) if experts.router_norm else x

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...activation import CLAMP, CLAMPED_SLOPE, Activation, halves
+from ...spec.activation import CLAMP, CLAMPED_SLOPE, Activation, halves
 from ..records import Branch, Linear, Norm
 from .packing import Products
 

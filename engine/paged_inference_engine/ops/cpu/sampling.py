@@ -3,11 +3,11 @@
 import numpy as np
 from torch import Tensor
 
-from ..records import Table, Tips
+from ..records import DecodeRows, Table
 from ..reference.sampling import Scores, draw
 
 
-def pick(logits: Tensor, table: Table, rows: Tips, *, filtered: bool) -> Tensor:
+def pick(logits: Tensor, table: Table, rows: DecodeRows, *, filtered: bool) -> Tensor:
     return draw(logits, table, rows, _floor)
 
 

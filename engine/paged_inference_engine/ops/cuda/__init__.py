@@ -1,15 +1,15 @@
 """The operations in Triton. In a kernel, a name in capitals is fixed when it is compiled."""
 
-from .adapters import adapted
-from .attention import attend
-from .attention_tilings import tile_rows
-from .delta import recall
-from .experts import mix
-from .linear import linear
+from .attention.dispatch import attend
+from .attention.tilings import tile_rows
+from .delta.dispatch import delta_rule
+from .experts.dispatch import moe
+from .matmul.dispatch import linear
+from .matmul.lora import adapted
+from .matmul.weight import prepare
 from .pointwise import add_branches, add_normed, normalize
 from .sample import pick
 from .tokens import append, locate, propose
-from .weight import prepare
 
 __all__ = [
     "adapted",
@@ -17,13 +17,13 @@ __all__ = [
     "add_normed",
     "append",
     "attend",
+    "delta_rule",
     "linear",
     "locate",
-    "mix",
+    "moe",
     "normalize",
     "pick",
     "prepare",
     "propose",
-    "recall",
     "tile_rows",
 ]

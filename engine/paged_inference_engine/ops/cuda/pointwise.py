@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ... import activation
+from ...spec import activation
 from ..records import Branch, Norm
-from . import weight
 from .launch import await_inputs, launch
+from .matmul import weight
 
 FP8_MAX = tl.constexpr(weight.FP8_MAX)
 CLAMP, CLAMPED_SLOPE = tl.constexpr(activation.CLAMP), tl.constexpr(activation.CLAMPED_SLOPE)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import records
-from ..records import Table, Tips
+from ..records import DecodeRows, Table
 from .keys import LOWEST_KEY, to_key
 from .launch import await_inputs, launch
 from .tokens import cells_of
@@ -19,7 +19,7 @@ WIDTH = tl.constexpr(512)  # of its passes over the candidates
 PIECE = tl.constexpr(2048)  # of a row, for each program that draws
 
 
-def pick(logits: Tensor, table: Table, rows: Tips, *, filtered: bool) -> Tensor:
+def pick(logits: Tensor, table: Table, rows: DecodeRows, *, filtered: bool) -> Tensor:
     (count, vocab), cells = logits.shape, cells_of(table)
     floors, tokens = rows.slots.new_empty(count), rows.slots.new_empty(count)
     if filtered:

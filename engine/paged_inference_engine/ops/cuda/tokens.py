@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import records
-from ..records import Table, Tips
+from ..records import DecodeRows, Table
 from .launch import await_inputs, launch
 
 LENGTH, LONGEST_NGRAM = tl.constexpr(records.LENGTH), tl.constexpr(records.LONGEST_NGRAM)
@@ -29,7 +29,7 @@ def cells_of(table: Table) -> Cells:
     return Cells(header=table.header, tokens=table.tokens, stride=table.header.stride(0))
 
 
-def locate(table: Table, slots: Tensor, positions: Tensor, decodes: Tips) -> tuple[Tensor, Tensor]:
+def locate(table: Table, slots: Tensor, positions: Tensor, decodes: DecodeRows) -> tuple[Tensor, Tensor]:
     rows = len(slots)
     # Zeros, because these index the embeddings even while kernels are only being compiled.
     found, tokens = slots.new_zeros(2, triton.cdiv(rows, 4) * 4)[:, :rows]
@@ -52,7 +52,7 @@ def _locate(cells, slots, given, rows, decode_slots, ahead, decodes, positions, 
     tl.store(tokens + row, tl.load(cells.tokens + slot * cells.stride + position, slot >= 0, 0), row < rows)
 
 
-def append(table: Table, rows: Tips, tokens: Tensor) -> Tensor:
+def append(table: Table, rows: DecodeRows, tokens: Tensor) -> Tensor:
     kept = torch.empty_like(tokens)
     launch(
         _append, grid=(len(tokens),), num_warps=1,
@@ -85,7 +85,7 @@ def _append(cells, slots, ahead, tokens, kept, STATE_INTERVAL: tl.constexpr, OVE
         tl.store(cells.header + at + STATE_LENGTH, previous_length, behind >= STATE_INTERVAL)
 
 
-def propose(table: Table, decodes: Tips) -> None:
+def propose(table: Table, decodes: DecodeRows) -> None:
     launch(
         _propose, grid=(len(decodes.slots),), num_warps=8,
         cells=cells_of(table), slots=decodes.slots, ahead=decodes.ahead,

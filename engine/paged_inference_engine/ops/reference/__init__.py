@@ -1,8 +1,8 @@
 """The oracle: each operation as its definition, in float32, a row at a time. Keep it obvious, and never tune it."""
 
 from .attention import attend, tile_rows
-from .delta import recall
-from .products import adapted, add_branches, add_normed, linear, mix, normalize, prepare
+from .delta import delta_rule
+from .products import adapted, add_branches, add_normed, linear, moe, normalize, prepare
 from .sampling import pick
 from .tokens import append, locate, propose
 
@@ -12,13 +12,13 @@ __all__ = [
     "add_normed",
     "append",
     "attend",
+    "delta_rule",
     "linear",
     "locate",
-    "mix",
+    "moe",
     "normalize",
     "pick",
     "prepare",
     "propose",
-    "recall",
     "tile_rows",
 ]

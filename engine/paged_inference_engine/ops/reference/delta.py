@@ -11,7 +11,7 @@ from ..records import CONV_HISTORY, INPUT_ROWS, Batch, Delta, States
 from .products import normalize
 
 
-def recall(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
+def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
     projected, slots, dim = projected.float(), batch.slots.tolist(), net.dim
     results = torch.zeros(len(projected), net.heads, dim)
     for slot, span in groupby(range(len(slots)), slots.__getitem__):

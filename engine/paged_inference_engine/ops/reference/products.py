@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...activation import CLAMP, CLAMPED_SLOPE, Activation
+from ...spec.activation import CLAMP, CLAMPED_SLOPE, Activation
 from ..records import Branch, Code, Experts, Linear, Norm
 from ..weight import Weight
 
@@ -42,7 +42,7 @@ def adapted(
     return _activate(y, activation)
 
 
-def mix(x: Tensor, experts: Experts[Tensor], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
+def moe(x: Tensor, experts: Experts[Tensor], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
     def bias(stack: Tensor | None, expert: int) -> Tensor | None:
         return None if stack is None else stack[expert]
 

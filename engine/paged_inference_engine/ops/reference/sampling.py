@@ -7,14 +7,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..records import LENGTH, MIN_P, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P, Table, Tips
-from .tokens import each_tip
+from ..records import LENGTH, MIN_P, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P, DecodeRows, Table
+from .tokens import each_decode_row
 
 Scores = NDArray[np.float32]
 Floor = Callable[[Scores, int, float, float], float]  # as `sorted_floor`
 
 
-def pick(logits: Tensor, table: Table, rows: Tips, *, filtered: bool) -> Tensor:
+def pick(logits: Tensor, table: Table, rows: DecodeRows, *, filtered: bool) -> Tensor:
     return draw(logits, table, rows, sorted_floor)
 
 
@@ -29,9 +29,9 @@ def sorted_floor(scores: Scores, top_k: int, top_p: float, min_p: float) -> floa
     return max(kept[-1], kept[0] + np.log(min_p)) if min_p else kept[-1]
 
 
-def draw(logits: Tensor, table: Table, rows: Tips, find_floor: Floor) -> Tensor:
+def draw(logits: Tensor, table: Table, rows: DecodeRows, find_floor: Floor) -> Tensor:
     tokens = []
-    for scores, (slot, ahead) in zip(logits.float().numpy(), each_tip(rows), strict=True):
+    for scores, (slot, ahead) in zip(logits.float().numpy(), each_decode_row(rows), strict=True):
         header = table.header[slot].numpy()
         temperature, top_p, min_p = header.view(np.float32)[[TEMPERATURE, TOP_P, MIN_P]]
         if temperature == 0:

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..records import LENGTH, LONGEST_NGRAM, STATE_LENGTH, Table, Tips
+from ..records import LENGTH, LONGEST_NGRAM, STATE_LENGTH, DecodeRows, Table
 
 
-def propose(table: Table, decodes: Tips) -> None:
-    for slot, ahead in each_tip(decodes):
+def propose(table: Table, decodes: DecodeRows) -> None:
+    for slot, ahead in each_decode_row(decodes):
         if ahead:
             row, length = table.tokens[slot].numpy(), int(table.header[slot, LENGTH])
             starts = np.arange(length)  # where a continuation could begin
@@ -21,20 +21,20 @@ def propose(table: Table, decodes: Tips) -> None:
             row[length + draft] = row[starts[-1] + draft % (length - starts[-1])]  # a match near the end repeats
 
 
-def locate(table: Table, slots: Tensor, positions: Tensor, decodes: Tips) -> tuple[Tensor, Tensor]:
+def locate(table: Table, slots: Tensor, positions: Tensor, decodes: DecodeRows) -> tuple[Tensor, Tensor]:
     lengths, found = table.header[:, LENGTH].numpy(), positions.numpy().copy()
-    for row, (slot, ahead) in enumerate(each_tip(decodes)):
+    for row, (slot, ahead) in enumerate(each_decode_row(decodes)):
         if slot >= 0:
             found[row] = lengths[slot] - 1 + ahead
     positions = torch.from_numpy(found)
     return positions, torch.where(slots < 0, 0, table.tokens[slots, positions])
 
 
-def append(table: Table, rows: Tips, tokens: Tensor) -> Tensor:
+def append(table: Table, rows: DecodeRows, tokens: Tensor) -> Tensor:
     lengths, history = table.header[:, LENGTH].numpy(), table.tokens.numpy()
     state_lengths = table.header[:, STATE_LENGTH].numpy()
     kept, foreseen = [], False
-    for token, (slot, ahead) in zip(tokens.tolist(), each_tip(rows), strict=True):
+    for token, (slot, ahead) in zip(tokens.tolist(), each_decode_row(rows), strict=True):
         if ahead and not foreseen:
             kept.append(-1)
             continue
@@ -47,6 +47,6 @@ def append(table: Table, rows: Tips, tokens: Tensor) -> Tensor:
     return torch.tensor(kept, dtype=torch.int32)
 
 
-def each_tip(tips: Tips) -> list[tuple[int, int]]:
+def each_decode_row(decode_rows: DecodeRows) -> list[tuple[int, int]]:
     """(slot, ahead)"""
-    return list(zip(tips.slots.tolist(), tips.ahead.tolist(), strict=True))
+    return list(zip(decode_rows.slots.tolist(), decode_rows.ahead.tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""The link between a frontend and a worker: its sockets, its messages and their encoding."""

@@ -1,0 +1,1 @@
+"""Text from outside: turning it into tokens, and parsing it as JSON."""

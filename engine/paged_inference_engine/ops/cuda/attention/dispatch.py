@@ -1,0 +1,203 @@
+"""Chooses and launches the attention kernels for a batch."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.language import constexpr
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ...records import KV, Attention, Batch, Cudnn, Norm, Shared
+from ..launch import hopper, launch
+from .cudnn import attend_by_cudnn
+from .decode import MOST_SPLITS, SPLIT_ROWS, decode, merge
+from .kv import Cache, HeadPrep, Heads, heads_together, prepare_queries, store
+from .loop import PART_TAIL
+from .prefill import prefill
+from .shared import Prefixes, shared_prefix
+from .tilings import HeadSize, for_decodes, for_prompts, most_queries, rows_with
+
+LONG_WINDOW = 512  # positions. Within a shorter one, attention is too quick to repay a pass over the queries
+
+
+class _Layer(NamedTuple):
+    """What each of a layer's kernels needs."""
+
+    qkv: Tensor
+    out: Tensor
+    attention: Attention
+    heads: Heads
+    cache: Cache
+    q_prep: HeadPrep
+    k_prep: HeadPrep
+
+    @property
+    def padded_dim(self) -> int:
+        return self.heads.PADDED_DIM.value
+
+    @property
+    def head_size(self) -> HeadSize:
+        return HeadSize(padded_dim=self.padded_dim, itemsize=self.qkv.itemsize, int8=self.cache.scales is not None)
+
+    @property
+    def padded_group(self) -> int:
+        return next_power_of_2(self.attention.heads // self.attention.kv_heads)
+
+    def new_parts(self, *shape: int) -> Tensor:
+        return self.qkv.new_empty(*shape, self.padded_dim + PART_TAIL.value, dtype=torch.float32)
+
+
+def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
+    if only_outputs:  # mostly a row or two of each chunk
+        batch = replace(batch, tiles=batch.output_tiles, cudnn=None)
+    rotation = attention.rotation
+    rope, query_scales = (rotation.table, rotation.query_scales) if rotation else (None, None)
+    layer = _Layer(
+        qkv=qkv,
+        out=qkv.new_empty(len(qkv), attention.heads * attention.dim),
+        attention=attention,
+        heads=_heads(attention),
+        cache=_cache(kv, batch),
+        q_prep=_turn(attention.q_norm, rope, query_scales),
+        k_prep=_turn(attention.k_norm, rope, None),
+    )
+    if not (batch.independent or attention.borrows):
+        launch(
+            store, grid=(len(qkv),), num_warps=2,
+            qkv=qkv, slots=batch.slots, positions=batch.positions, k_prep=layer.k_prep, cache=layer.cache,
+            heads=layer.heads, PADDED_KV=next_power_of_2(attention.kv_heads),
+        )  # fmt: skip
+    if batch.cudnn and not attention.window:
+        layer = _attend_by_cudnn(layer, batch, batch.cudnn)
+        batch = replace(batch, tiles=batch.tiles[: batch.cudnn.other_tiles])
+    elif _turns_queries_first(layer, batch):
+        layer = _with_queries_turned(layer, batch, places=None, apart=None)
+    prefixes = None
+    if batch.shared and attention.causal and not attention.window:
+        prefixes = _attend_shared(layer, batch, batch.shared)
+    if len(batch.tiles):
+        _attend_chunks(layer, batch, prefixes)
+    if len(batch.decodes):
+        _attend_decodes(layer, batch, prefixes)
+    return layer.out
+
+
+def _turns_queries_first(layer: _Layer, batch: Batch) -> bool:
+    """A pass of its own costs 1% of a layer, so the attention kernels mostly turn queries as they load them.
+
+    With heads of 64 and 256, Triton then keeps them in registers, and each product waits for the one before.
+    """
+    attention = layer.attention
+    if not len(batch.tiles) or not (attention.rotation or attention.q_norm):
+        return False
+    return hopper() and layer.padded_dim in (64, 256) and not 0 < attention.window < LONG_WINDOW
+
+
+def _with_queries_turned(layer: _Layer, batch: Batch, *, places: Tensor | None, apart: Tensor | None) -> _Layer:
+    together = heads_together(layer.heads)
+    launch(
+        prepare_queries, grid=(len(layer.qkv), cdiv(layer.attention.heads, together)), num_warps=2,
+        qkv=layer.qkv, positions=batch.positions, places=places, apart=apart, q_prep=layer.q_prep, heads=layer.heads,
+        HEADS=together,
+    )  # fmt: skip
+    return layer._replace(q_prep=_turn(None, None, None))
+
+
+def _attend_by_cudnn(layer: _Layer, batch: Batch, cudnn: Cudnn) -> _Layer:
+    """It cannot turn queries, so all are turned first."""
+    attention, rows = layer.attention, max(chunk.place + chunk.side for chunk in cudnn.chunks)
+    queries = layer.qkv.new_empty(rows, attention.heads, attention.dim)  # a row of padding spoils no other
+    layer = _with_queries_turned(layer, batch, places=cudnn.places, apart=queries)
+    attend_by_cudnn(layer.qkv, queries, layer.out, cudnn, sinks=attention.sinks, heads=layer.heads, cache=layer.cache)
+    return layer
+
+
+def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **arguments: object) -> None:
+    """A kernel whose programs each take several rows, for one KV head."""
+    tiling, cache_rows = for_prompts(layer.head_size), layer.cache.data.view(-1, layer.attention.dim)
+    keys, queries = min(tiling.keys, layer.cache.BLOCK_SIZE.value), min(tiling.queries, most_queries(layer.attention))
+    pieces = cdiv(batch.tile_rows, rows_with(queries, layer.attention))
+    by_tma = hopper() and layer.padded_dim <= 256
+    launch(
+        kernel, grid=(layer.attention.kv_heads, count, pieces), num_warps=tiling.warps, num_stages=tiling.stages,
+        qkv=layer.qkv, slots=batch.slots, positions=batch.positions, q_prep=layer.q_prep, cache=layer.cache,
+        descriptor=TensorDescriptor.from_tensor(cache_rows, [keys, layer.padded_dim]) if by_tma else None,
+        heads=layer.heads, QUERIES=max(layer.padded_group, queries), KEYS=keys, PIECES=pieces,
+        **arguments,
+    )  # fmt: skip
+
+
+def _attend_chunks(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> None:
+    _launch_tiles(
+        prefill, layer, batch, len(batch.tiles),
+        out=layer.out, tiles=batch.tiles, lengths=batch.lengths, prefixes=prefixes, sinks=layer.attention.sinks,
+    )  # fmt: skip
+
+
+def _attend_shared(layer: _Layer, batch: Batch, shared: Shared) -> Prefixes:
+    rows = batch.tile_rows
+    parts = layer.new_parts(len(shared.tiles) * rows, layer.attention.heads)
+    prefixes = Prefixes(tiles=shared.tiles, rows=shared.rows, parts=parts, TILE_ROWS=constexpr(rows))
+    _launch_tiles(shared_prefix, layer, batch, len(shared.tiles), prefixes=prefixes)
+    return prefixes
+
+
+def _attend_decodes(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> None:
+    rows, attention = len(batch.decodes), layer.attention
+    tiling = for_decodes(layer.head_size, kv_heads=attention.kv_heads, rows=rows, independent=batch.independent)
+    keys, pieces = min(tiling.keys, layer.cache.BLOCK_SIZE.value), cdiv(tiling.programs, attention.kv_heads)
+    split_rows, all_pieces = min(rows, SPLIT_ROWS.value), min(rows + pieces, rows * MOST_SPLITS.value)
+    parts = layer.new_parts(split_rows, attention.heads, MOST_SPLITS.value)
+    launch(
+        decode, grid=(attention.kv_heads, all_pieces), num_warps=tiling.warps, num_stages=tiling.stages,
+        qkv=layer.qkv, out=layer.out, parts=parts, slots=batch.decodes, positions=batch.positions, prefixes=prefixes,
+        rows=rows, sinks=attention.sinks, q_prep=layer.q_prep, k_prep=layer.k_prep, cache=layer.cache,
+        heads=layer.heads, QUERIES=max(16, layer.padded_group), KEYS=keys, PIECES=pieces, TRIM=tiling.trim,
+        STORE=batch.independent and not attention.borrows,
+    )  # fmt: skip
+    launch(
+        merge, grid=(attention.heads, split_rows), num_warps=1,
+        parts=parts, out=layer.out, slots=batch.decodes, positions=batch.positions, prefixes=prefixes, rows=rows,
+        heads=layer.heads, KEYS=keys, PIECES=pieces,
+    )  # fmt: skip
+
+
+def _heads(attention: Attention) -> Heads:
+    return Heads(
+        QUERIES=constexpr(attention.heads),
+        KV=constexpr(attention.kv_heads),
+        DIM=constexpr(attention.dim),
+        PADDED_DIM=constexpr(next_power_of_2(attention.dim)),
+        TURNED=constexpr(attention.rotation.table.shape[1] if attention.rotation else attention.dim),
+        WINDOW=constexpr(attention.window),
+        SCALE=constexpr(attention.scale),
+        GATED=constexpr(attention.gated),
+        CAUSAL=constexpr(attention.causal),
+        NORMS_VALUES=constexpr(attention.norms_values),
+        IN_ROW=constexpr(
+            attention.heads * (2 if attention.gated else 1) + (0 if attention.borrows else 2 * attention.kv_heads)
+        ),
+    )
+
+
+def _cache(kv: KV, batch: Batch) -> Cache:
+    *_, page_heads, block_size, dim = kv.data.shape
+    tables = batch.window_pages if kv.spread else batch.blocks
+    return Cache(
+        data=kv.data,
+        scales=kv.scales,
+        values_at=kv.data.stride(0) // dim,
+        block_tables=tables,
+        table_stride=tables.stride(0),
+        places=kv.spread.places if kv.spread else None,
+        ENTRY_PAGES=constexpr(kv.spread.pages if kv.spread else 1),
+        PAGE_HEADS=constexpr(page_heads),
+        BLOCK_SIZE=constexpr(block_size),
+    )
+
+
+def _turn(norm: Norm | None, rope: Tensor | None, position_scales: Tensor | None) -> HeadPrep:
+    gain, eps = (norm.gain, norm.eps) if norm else (None, 0.0)
+    return HeadPrep(gain=gain, eps=eps, rope=rope, position_scales=position_scales)

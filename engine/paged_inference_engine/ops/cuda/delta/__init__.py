@@ -1,0 +1,1 @@
+"""The gated delta net, which is a linear attention with a recurrent state."""

@@ -1,0 +1,98 @@
+"""Chooses and launches the delta net's kernels for a batch."""
+
+import torch
+from torch import Tensor
+from triton import cdiv
+from triton.language import constexpr
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ...records import Batch, Delta, States
+from ..launch import architecture, hopper, launch
+from .decode import delta_step
+from .heads import Memory, Net
+from .prefill import Rows, Solved, Tiled, delta_convolve, delta_finish, delta_scan, delta_solve
+
+CONVOLVED_ROWS = 16  # for each program
+SCANS = 16  # chunks that are scanned at once
+SCANNED_CHANNELS = 64  # of V, for each program: the fewest that the fastest instructions take
+TMA_ALIGNMENT = 128  # bytes. Triton lays a loop's stages of a tile end to end, whatever their size
+
+
+def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
+    out = projected.new_empty(len(projected), net.heads * net.dim)
+    if decodes := len(batch.decodes):
+        launch(
+            delta_step, grid=(net.heads, decodes), num_warps=4,  # with more, Triton keeps the state in two layouts
+            projected=projected, out=out, slots=batch.decodes, positions=batch.positions, rows=decodes,
+            state_lengths=batch.state_lengths, states_at=states.states_at, inputs_at=states.inputs_at,
+            memory=_memory(states, batch), net=_net(net, projected),
+        )  # fmt: skip
+    if len(batch.chunks):
+        _delta_rule_chunks(projected, out, net, states, batch)
+    return out
+
+
+def _delta_rule_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, batch: Batch) -> None:
+    rows, decodes, chunks = len(projected), len(batch.decodes), len(batch.chunks)
+    tile = 64 if projected.itemsize == 2 and architecture() in (0, 80, 90) else 16  # as shared memory allows
+    tiles, compiled, memory = cdiv(rows, tile), _net(net, projected), _memory(states, batch)
+    batch_rows = Rows(slots=batch.slots, positions=batch.positions, decode_slots=batch.decodes)
+    convolved, channels = projected.new_empty(tiles * tile, net.conv.shape[1]), min(net.dim, SCANNED_CHANNELS)
+    squares = projected.new_empty(2, net.heads * tiles * tile, tile)
+    decays = projected.new_empty(2, net.heads * tiles, tile, dtype=torch.float32)
+    launch(
+        delta_convolve, grid=(2 * net.key_heads + net.heads, len(convolved) // CONVOLVED_ROWS), num_warps=4,
+        projected=projected, convolved=convolved, batch=batch_rows, rows=rows, decodes=decodes,
+        inputs_at=states.inputs_at, memory=memory, net=compiled, TILE=CONVOLVED_ROWS,
+    )  # fmt: skip
+    heads = _tiled(convolved, tile, net.dim)
+    launch(
+        delta_solve, grid=(net.heads, tiles), num_warps=4, maxnreg=168,  # so that three programs fit a multiprocessor
+        projected=projected, convolved=heads, solved=Solved(*squares, *decays), batch=batch_rows, rows=rows,
+        decodes=decodes, net=compiled, TILE=tile,
+    )  # fmt: skip
+    solved = Solved(*(_tiled(each, tile, tile) for each in squares), *(_tiled(each, 1, tile) for each in decays))
+    launch(
+        delta_scan, grid=(net.heads * net.dim // channels, min(chunks, SCANS)), num_warps=4,
+        num_stages=3 if hopper() else 2,
+        projected=projected, heads=heads, values=_tiled(convolved, tile, channels), solved=solved, out=out,
+        batch=batch_rows, chunks=batch.chunks, most_chunks=chunks, tiles=tiles, states_at=states.states_at,
+        inputs_at=states.inputs_at, memory=memory, net=compiled, TILE=tile, CHANNELS=channels,
+    )  # fmt: skip
+    launch(
+        delta_finish, grid=(net.heads, cdiv(rows, CONVOLVED_ROWS)), num_warps=4,
+        projected=projected, out=out, batch=batch_rows, rows=rows, decodes=decodes, net=compiled, TILE=CONVOLVED_ROWS,
+    )  # fmt: skip
+
+
+def _tiled(matrix: Tensor, rows: int, columns: int) -> Tiled:
+    by_tma = hopper() and rows * columns * matrix.itemsize % TMA_ALIGNMENT == 0
+    return TensorDescriptor.from_tensor(matrix, [rows, columns]) if by_tma else matrix
+
+
+def _net(net: Delta, projected: Tensor) -> Net:
+    return Net(
+        conv=net.conv,
+        decay_rates=net.decay_rates,
+        decay_biases=net.decay_biases,
+        gain=net.norm.gain,
+        eps=net.norm.eps,
+        KEY_HEADS=constexpr(net.key_heads),
+        HEADS=constexpr(net.heads),
+        DIM=constexpr(net.dim),
+        WIDTH=constexpr(projected.shape[1]),
+    )
+
+
+def _memory(states: States, batch: Batch) -> Memory:
+    slabs, pages, slab_rows, _ = states.values.shape
+    return Memory(
+        data=states.values,
+        pages=pages,
+        page_tables=batch.state_pages,
+        table_stride=batch.state_pages.stride(0),
+        SLABS=constexpr(slabs),
+        SLAB_ROWS=constexpr(slab_rows),
+        RECENT=constexpr(states.recent),
+        INTERVAL=constexpr(states.interval),
+    )

@@ -1,0 +1,137 @@
+"""Chooses and launches the kernels for a mixture of experts. Buffers' sizes depend only on the number of rows.
+
+Up to a few hundred rows of Qwen3-30B-A3B, they read at 3.1 TB/s on an H100.
+"""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.language import constexpr
+
+from ...records import Experts, Norm
+from ...weight import Weight
+from ..launch import launch
+from ..matmul import tilings
+from ..matmul.dispatch import describe_weight, multiplies_in_fp8, multiply_one_row
+from ..matmul.epilogue import Result, result_in
+from ..matmul.tilings import Tiling, suits_tma
+from ..matmul.weight import Matrix, prepare
+from ..pointwise import normalize, normalize_to_fp8
+from .products import combine, grouped, one_row_down, one_row_up
+from .routing import Choices, Groups, Routing, group, route, score
+
+ONE_ROW_ROUTER = Tiling(rows=1, outputs=1, depth=2048, warps=4)
+COMBINED = 512  # columns for each program
+
+
+def moe(x: Tensor, experts: Experts[Matrix], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
+    y = torch.empty_like(x) if add_to is None else add_to
+    if len(x) == 1 and experts.up.suits_one_row and experts.down.suits_one_row:
+        _moe_one_row(x, experts, norm, y, add_to)
+    else:
+        _moe_batch(x, experts, norm, slots, y, add_to)
+    return y
+
+
+def _moe_one_row(x: Tensor, experts: Experts[Matrix], norm: Norm, y: Tensor, add_to: Tensor | None) -> None:
+    (count, hidden), width, routing = experts.router.shape, experts.up.outputs // 2, _routing(experts)
+    logits, wide = x.new_empty(1, count, dtype=torch.float32), x.new_empty(routing.CHOSEN.value, width)
+    multiply_one_row(
+        x,
+        prepare(Weight(experts.router), "float"),
+        experts.router_norm or norm,
+        result_in(logits, bias=experts.router_bias),
+        ONE_ROW_ROUTER,
+    )
+    tiling = tilings.for_one_row_up(experts.up)
+    launch(
+        one_row_up, grid=(cdiv(2 * width, tiling.outputs), len(wide)), num_warps=tiling.warps,
+        x=x, logits=logits, weight=experts.up, gain=norm.gain, eps=norm.eps,
+        result=result_in(wide, bias=experts.up_bias, activation=experts.activation), routing=routing,
+        INPUTS=hidden, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+    )  # fmt: skip
+    tiling = tilings.for_one_row_down(experts.down, routing.PADDED_CHOSEN.value)
+    launch(
+        one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
+        wide=wide, logits=logits, weight=experts.down, bias=experts.down_bias,
+        result=result_in(y, add_to=add_to), routing=routing,
+        INPUTS=width, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+    )  # fmt: skip
+
+
+def _moe_batch(
+    x: Tensor, experts: Experts[Matrix], norm: Norm, slots: Tensor | None, y: Tensor, add_to: Tensor | None
+) -> None:
+    given, x = x, normalize(x, norm)
+    routed = normalize(given, experts.router_norm) if experts.router_norm else x
+    (count, hidden), width, routing = experts.router.shape, experts.up.outputs // 2, _routing(experts)
+    pairs = len(x) * routing.CHOSEN.value
+    tiling = tilings.for_groups(pairs / count, experts, x.itemsize)
+    choices, groups = _route(routed, experts, slots, routing, tiling.rows)
+    wide, by_pair = x.new_empty(groups.pairs.numel(), width), x.new_empty(pairs, hidden)
+    activated = result_in(wide, bias=experts.up_bias, activation=experts.activation)
+    _multiply(x, experts.up, activated, groups, routing, tiling, up=True)
+    tiling = tilings.for_groups_down(tiling, experts.down)
+    _multiply(wide, experts.down, result_in(by_pair, bias=experts.down_bias), groups, routing, tiling, up=False)
+    launch(
+        combine, grid=(cdiv(hidden, COMBINED), len(x)), num_warps=2,
+        by_pair=by_pair, choices=choices, result=result_in(y, add_to=add_to), routing=routing, COLUMNS=COMBINED,
+    )  # fmt: skip
+
+
+def _route(
+    x: Tensor, experts: Experts[Matrix], slots: Tensor | None, routing: Routing, tile_rows: int
+) -> tuple[Choices, Groups]:
+    (rows, hidden), count = x.shape, len(experts.router)
+    tiling = tilings.for_router(rows, count, tile_rows, x.itemsize)
+    run, pairs = tiling.rows, rows * routing.CHOSEN.value
+    runs, tiles = cdiv(rows, run), pairs // tile_rows + min(count, pairs)  # each expert's last may be partly empty
+
+    def integers(*shape: int) -> Tensor:
+        return x.new_empty(shape, dtype=torch.int32)
+
+    logits, shares = x.new_empty(rows, count, dtype=torch.float32), x.new_empty(pairs, dtype=torch.float32)
+    choices = Choices(experts=integers(pairs), shares=shares, counts=integers(runs * run, routing.PADDED_EXPERTS.value))
+    groups = Groups(used=integers(1), experts=integers(tiles), sizes=integers(tiles), pairs=integers(tiles, tile_rows))
+    launch(
+        score, grid=(runs, cdiv(count, tiling.outputs)), num_warps=tiling.warps, num_stages=tiling.stages,
+        x=x, router=experts.router, bias=experts.router_bias, logits=logits, rows=rows, routing=routing,
+        INPUTS=hidden, ROWS=run, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+    )  # fmt: skip
+    launch(
+        route, grid=(runs,), num_warps=16 if routing.PADDED_RIVALS.value > 128 else 8,
+        logits=logits, slots=slots, rows=rows, choices=choices, routing=routing, RUN=run,
+    )  # fmt: skip
+    launch(group, grid=(runs,), rows=rows, choices=choices, groups=groups, routing=routing, RUN=run, TILE=tile_rows)
+    return choices, groups
+
+
+def _multiply(
+    x: Tensor, weight: Matrix, result: Result, groups: Groups, routing: Routing, tiling: Tiling, *, up: bool
+) -> None:
+    outputs, inputs, x_scales = weight.outputs, x.shape[1], None
+    by_tma = tiling.rows >= 64 and weight.FORMAT == "float" and suits_tma(weight.codes)  # no faster for smaller tiles
+    if weight.is_fp8_in_blocks and multiplies_in_fp8(x, weight):
+        x, x_scales = normalize_to_fp8(x, None)
+    launch(
+        grouped, grid=(len(groups.experts) * cdiv(outputs, tiling.outputs) // tiling.series,),
+        num_warps=tiling.warps, num_stages=tiling.stages,
+        descriptor=describe_weight(weight.codes, result, tiling) if by_tma else None,
+        x=x, x_scales=x_scales, weight=weight, groups=groups, result=result, routing=routing, UP=up,
+        INPUTS=inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth, SERIES=tiling.series,
+    )  # fmt: skip
+
+
+def _routing(experts: Experts[Matrix]) -> Routing:
+    shared = 1 if experts.shared else 0
+    return Routing(
+        share_scales=experts.share_scales,
+        EXPERTS=constexpr(len(experts.router)),
+        PADDED_EXPERTS=constexpr(max(16, next_power_of_2(len(experts.router)))),
+        PADDED_RIVALS=constexpr(max(16, next_power_of_2(len(experts.router) - shared))),
+        CHOSEN=constexpr(experts.chosen + shared),
+        PADDED_CHOSEN=constexpr(next_power_of_2(experts.chosen + shared)),
+        RENORMALIZE=constexpr(experts.renormalize),
+        SCALE=constexpr(experts.scale),
+        SHARED=constexpr(shared),
+    )

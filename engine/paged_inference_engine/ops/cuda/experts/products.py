@@ -1,0 +1,156 @@
+"""Products with the experts' weights: two kernels for one row, and two for a batch that `routing.py` has grouped."""
+
+import triton
+import triton.language as tl
+
+from ..launch import await_inputs, await_inputs_first
+from ..matmul.dequantize import multiply_decoded
+from ..matmul.epilogue import store_tile, tile_outputs, with_row_scales
+from ..matmul.gemm import add_product, by_rows, empty_sums
+from ..matmul.gemv import load_first, multiply_row, multiply_words
+from ..matmul.weight import load_codes, load_weights
+from .routing import choose
+
+
+@triton.jit
+def one_row_up(
+    x, logits, weight, gain, eps, result, routing,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The result has a row for each choice. Every program routes for itself, in less time than a kernel takes."""
+    choice = tl.program_id(1)
+    first_column, weight_rows = tile_outputs(tl.program_id(0), result, OUTPUTS)
+    await_inputs_first(OVERLAP)
+    experts, _, _ = choose(logits, tl.zeros([1, 1], tl.int32), routing)
+    expert = tl.sum(tl.where(tl.arange(0, routing.PADDED_CHOSEN)[None, :] == choice, experts, 0))
+    stack_rows = expert * 2 * result.COLUMNS + weight_rows
+    rows = stack_rows.to(tl.int64)[:, None]
+    out = multiply_row(x, weight, rows, load_first(weight, rows, INPUTS, DEPTH), gain, eps, INPUTS)
+    store_tile(with_row_scales(out, weight, stack_rows), result, choice, True, first_column, stack_rows)
+
+
+@triton.jit
+def one_row_down(
+    wide, logits, weight, bias, result, routing,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Sums over the choices too. It starts reading while `one_row_up` runs, which has waited for the logits."""
+    CHOICES: tl.constexpr = routing.PADDED_CHOSEN
+    first_column, weight_rows = tile_outputs(tl.program_id(0), result, OUTPUTS)
+    experts, shares, _ = choose(logits, tl.zeros([1, 1], tl.int32), routing)
+    stack_rows = experts.reshape(CHOICES, 1) * result.COLUMNS + weight_rows[None, :]
+    factors = shares.reshape(CHOICES, 1)
+    if weight.row_scales is not None:
+        factors = factors * tl.load(weight.row_scales + stack_rows)
+    if weight.codes.dtype.element_ty.is_int32():
+        each = _multiply_chosen_words(wide, weight, stack_rows, routing, INPUTS, DEPTH, OVERLAP) * factors
+    else:
+        each = _multiply_chosen(wide, weight, stack_rows, routing, INPUTS, DEPTH, OVERLAP) * factors
+    if bias is not None:
+        each += tl.load(bias + stack_rows) * shares.reshape(CHOICES, 1)
+    out = tl.sum(each, 0)[None, :]
+    store_tile(out, result, 0, True, first_column, weight_rows)
+
+
+@triton.jit
+def _multiply_chosen_words(
+    wide, weight, stack_rows, routing, INPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
+):
+    rows = stack_rows.T.reshape(stack_rows.numel, 1).to(tl.int64)
+    starts = wide + tl.minimum(tl.arange(0, routing.PADDED_CHOSEN), routing.CHOSEN - 1)[:, None] * INPUTS
+    words = load_codes(weight, rows, 0, INPUTS, DEPTH)
+    await_inputs(OVERLAP)
+    each, _ = multiply_words(starts, weight, rows, words, None, INPUTS)
+    return each
+
+
+@triton.jit
+def _multiply_chosen(
+    wide, weight, stack_rows, routing, INPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
+):
+    choice, inputs = tl.arange(0, routing.PADDED_CHOSEN)[:, None, None], tl.arange(0, DEPTH)[None, None, :]
+    tile = _load_chosen(weight, stack_rows, 0, (choice < routing.CHOSEN) & (inputs < INPUTS), INPUTS)
+    await_inputs(OVERLAP)
+    sums = tl.zeros(tile.shape, tl.float32)
+    for done in tl.static_range(0, INPUTS, DEPTH):
+        inside = (choice < routing.CHOSEN) & (done + inputs < INPUTS)
+        if done:
+            tile = _load_chosen(weight, stack_rows, done, inside, INPUTS)
+        sums += tile.to(tl.float32) * tl.load(wide + choice * INPUTS + done + inputs, inside, 0.0)
+    return tl.sum(sums, 2)
+
+
+@triton.jit
+def _load_chosen(weight, stack_rows, done, inside, INPUTS: tl.constexpr):
+    """[choice, output, input]. A quantised weight's padding is read too, and counts for nothing."""
+    CHOICES: tl.constexpr = stack_rows.shape[0]
+    OUTPUTS: tl.constexpr = stack_rows.shape[1]
+    DEPTH: tl.constexpr = inside.shape[2]
+    rows = stack_rows.to(tl.int64)[:, :, None]
+    if weight.scales is None and not weight.codes.dtype.element_ty.is_uint8():
+        return tl.load(weight.codes + rows * INPUTS + done + tl.arange(0, DEPTH)[None, None, :], inside, 0.0)
+    else:
+        tile = load_weights(weight, rows.reshape(CHOICES * OUTPUTS, 1), done, INPUTS, DEPTH, tl.float32)
+        return tile.reshape(CHOICES, OUTPUTS, DEPTH)
+
+
+@triton.jit
+def grouped(
+    x, x_scales, weight, descriptor, groups, result, routing, UP: tl.constexpr, SERIES: tl.constexpr,
+    INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One tile of pairs times a SERIES of tiles of its expert's outputs. A TMA `descriptor` may read the weight.
+
+    Going up, it gathers the batch's rows and leaves its result in tiles. Going down, it reads those tiles and leaves a
+    row for each pair. So sorting copies nothing.
+    """
+    HALVES: tl.constexpr = 2 if UP else 1
+    ACROSS: tl.constexpr = (HALVES * result.COLUMNS + OUTPUTS - 1) // OUTPUTS // SERIES
+    tile, row = tl.program_id(0) // ACROSS, tl.arange(0, ROWS)[:, None]
+    await_inputs(OVERLAP)
+    used, expert, size = tl.load(groups.used), tl.load(groups.experts + tile), tl.load(groups.sizes + tile)
+    if tile >= used:
+        return
+    place, live = tile * ROWS + row, row < size
+    pair = tl.load(groups.pairs + place, live, 0)
+    x_rows = pair // routing.CHOSEN if UP else place
+    for index in tl.range(SERIES, flatten=SERIES > 1):
+        first_column, weight_rows = tile_outputs(tl.program_id(0) % ACROSS * SERIES + index, result, OUTPUTS)
+        stack_rows = expert * HALVES * result.COLUMNS + weight_rows
+        if weight.FORMAT != "float":
+            out = multiply_decoded(x, x_scales, x_rows, live, weight, stack_rows, 0, INPUTS, INPUTS, DEPTH)
+        else:
+            first_tile = expert * HALVES, first_column
+            out = _multiply_floats(x, x_rows, live, weight, stack_rows, descriptor, first_tile, INPUTS, DEPTH)
+        store_tile(out, result, place if UP else pair, live, first_column, stack_rows)
+
+
+@triton.jit
+def _multiply_floats(
+    x, x_rows, live, weight, stack_rows, descriptor, first_tile, INPUTS: tl.constexpr, DEPTH: tl.constexpr
+):
+    """[rows, outputs]. A `descriptor` finds the `stack_rows` by `first_tile`: their matrix, and a row of it."""
+    ROWS: tl.constexpr = x_rows.shape[0]
+    OUTPUTS: tl.constexpr = stack_rows.shape[0]
+    x_starts, sums = x + x_rows.to(tl.int64) * INPUTS, empty_sums(ROWS, OUTPUTS)
+    for done in range(0, INPUTS, DEPTH):
+        inputs = done + tl.arange(0, DEPTH)[None, :]
+        values = tl.load(x_starts + inputs, live & (inputs < INPUTS) if INPUTS % DEPTH else live, 0.0)
+        if descriptor is not None:
+            weights = descriptor.load([first_tile[0], first_tile[1], done]).reshape(OUTPUTS, DEPTH)
+        else:
+            weights = load_codes(weight, stack_rows.to(tl.int64)[:, None], done, INPUTS, DEPTH)
+        sums = add_product(sums, values, weights)
+    return by_rows(sums, ROWS)
+
+
+@triton.jit
+def combine(by_pair, choices, result, routing, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr):
+    """Add up a row's pairs, each by its share."""
+    first_column, row = tl.program_id(0) * COLUMNS, tl.program_id(1).to(tl.int64)
+    choice, columns = tl.arange(0, routing.PADDED_CHOSEN)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
+    pair, real = row * routing.CHOSEN + choice, choice < routing.CHOSEN
+    await_inputs(OVERLAP)
+    values = tl.load(by_pair + pair * result.COLUMNS + columns, real & (columns < result.COLUMNS), 0.0)
+    out = tl.sum(values.to(tl.float32) * tl.load(choices.shares + pair, real, 0.0), 0)[None, :]
+    store_tile(out, result, row, True, first_column, None)

@@ -1,0 +1,156 @@
+"""What LoRA adapters add to a product: one kernel narrows each row to its adapter's rank, and one widens it again.
+
+They come after the product and never touch its weight, so they work on any format. Rows need no sorting by adapter:
+a tile multiplies by each adapter that one of its rows has, and masks the others' results.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv
+from triton.language import constexpr
+
+from ....spec.activation import Activation, halves
+from ...records import Linear
+from ..launch import await_inputs, launch
+from .dispatch import linear, takes_many_rows
+from .epilogue import result_in, store_tile
+from .weight import Matrix
+
+FEW_ROWS = 256  # up to here rows are mostly decodes, each with an adapter of its own. Beyond, neighbours share one
+
+
+class Sizes(NamedTuple):
+    MATRICES: tl.constexpr
+    ADAPTERS: tl.constexpr
+    RANK: tl.constexpr
+    SPLITS: tl.constexpr  # programs that share the inputs. Each leaves a sum of its own, so nothing is atomic
+
+
+class Tiling(NamedTuple):
+    rows: int
+    splits: int
+    down_bytes: int  # of `down` at a time
+    outputs: int
+    ranks: int  # of `up` at a time, from as many adapters as it takes
+
+
+FEW = Tiling(rows=16, splits=4, down_bytes=2**13, outputs=128, ranks=128)
+MANY = Tiling(rows=32, splits=2, down_bytes=2**12, outputs=128, ranks=16)
+
+
+def adapted(
+    x: Tensor, layer: Linear[Matrix], adapters: Tensor, *, activation: Activation | None, add_to: Tensor | None
+) -> Tensor:
+    y, low_rank = linear(x, layer, add_to=add_to), layer.low_rank
+    assert low_rank
+    (rows, outputs), (matrices, count, rank, inputs) = y.shape, low_rank.down.shape
+    tiling = FEW if rows <= FEW_ROWS or rank > 64 else MANY  # high ranks leave no room for many rows
+    sizes = Sizes(*map(constexpr, (matrices, count, rank, tiling.splits)))
+    narrow, row_tiles = x.new_empty(rows, matrices, tiling.splits, rank, dtype=torch.float32), cdiv(rows, tiling.rows)
+    launch(
+        shrink, grid=(matrices * tiling.splits, count, row_tiles),
+        x=x, down=low_rank.down, adapters=adapters, narrow=narrow, rows=rows, sizes=sizes,
+        INPUTS=inputs, ROWS=tiling.rows, DEPTH=max(16, tiling.down_bytes // (rank * x.itemsize)),
+        EARLY=takes_many_rows(x, layer),
+    )  # fmt: skip
+    result = y.new_empty(rows, outputs // 2) if halves(activation) == 2 else y
+    tile_outputs = tiling.outputs if rank <= 128 else 32
+    launch(
+        expand, grid=(cdiv(outputs, tile_outputs), row_tiles),
+        y=y, narrow=narrow, up=low_rank.up, matrices=low_rank.matrices, adapters=adapters, rows=rows,
+        result=result_in(result, activation=activation), sizes=sizes,
+        ROWS=tiling.rows, OUTPUTS=tile_outputs, TOGETHER=max(1, tiling.ranks // rank),
+    )  # fmt: skip
+    return result
+
+
+@triton.jit(do_not_specialize=["rows"])
+def shrink(
+    x, down, adapters, narrow, rows, sizes,
+    INPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One adapter's rows in a tile, times one split of one matrix. If EARLY, `x` is ready while the product runs."""
+    SHARE: tl.constexpr = (INPUTS + sizes.SPLITS * DEPTH - 1) // (sizes.SPLITS * DEPTH) * DEPTH
+    matrix, split, adapter = tl.program_id(0) // sizes.SPLITS, tl.program_id(0) % sizes.SPLITS, tl.program_id(1)
+    row, rank = tl.program_id(2) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, sizes.RANK)
+    own = tl.load(adapters + row, row < rows, -1) == adapter
+    wanted = tl.max(own.to(tl.int32)) > 0
+    inputs = split * SHARE + tl.arange(0, DEPTH)[None, :]
+    x += row.to(tl.int64) * INPUTS + inputs
+    down += ((matrix * sizes.ADAPTERS + adapter) * sizes.RANK + rank[:, None]).to(tl.int64) * INPUTS + inputs
+    weights = tl.load(down, wanted & (inputs < INPUTS), 0.0)
+    if not EARLY:
+        await_inputs(OVERLAP)
+    sums = tl.zeros([ROWS, sizes.RANK], tl.float32)
+    if wanted:
+        values = tl.load(x, own & (inputs < INPUTS), 0.0, cache_modifier=".cg")  # past the L1 cache
+        sums = tl.dot(values, weights.T, input_precision="ieee")
+        for done in range(DEPTH, SHARE, DEPTH):
+            inside = done + inputs < INPUTS
+            values = tl.load(x + done, own & inside, 0.0, cache_modifier=".cg")
+            sums = tl.dot(values, tl.load(down + done, inside, 0.0).T, sums, input_precision="ieee")
+    if EARLY:
+        await_inputs(OVERLAP)
+    tl.store(_narrow_at(narrow, row, matrix, split, sizes) + rank[None, :], sums, own)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def expand(
+    y, narrow, up, matrices, adapters, rows, result, sizes,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, TOGETHER: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A tile of `y`, plus its rows' adapters, TOGETHER at a time. It has gates beside what they gate."""
+    HALVES: tl.constexpr = result.HALVES
+    COLUMNS: tl.constexpr = OUTPUTS // HALVES
+    first_column, place = tl.program_id(0) * COLUMNS, tl.arange(0, OUTPUTS)
+    column = first_column + place % COLUMNS
+    output, exists = column + place // COLUMNS * result.COLUMNS, column < result.COLUMNS
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    adapter, matrix_of = tl.load(adapters + row, row < rows, -1), tl.load(matrices + output, exists, 0)
+    first = _next_adapter(adapter, 0, sizes)
+    weights = _load_up(up, output, exists, first, sizes, TOGETHER)
+    first_matrix, last_matrix = tl.min(tl.where(exists, matrix_of, sizes.MATRICES)), tl.max(matrix_of)
+    await_inputs(OVERLAP)
+    products = y + row.to(tl.int64) * HALVES * result.COLUMNS + output[None, :]
+    base, sums = tl.load(products, (row < rows) & exists[None, :], 0.0), tl.zeros([ROWS, OUTPUTS], tl.float32)
+    while first < sizes.ADAPTERS:
+        own = (adapter - first)[:, :, None] == tl.arange(0, TOGETHER)[None, :, None]
+        for matrix in tl.range(first_matrix, last_matrix + 1, num_stages=1):
+            values = _load_narrow(narrow, row, adapter >= 0, matrix, sizes).to(weights.dtype)
+            spread = tl.where(own, values[:, None, :], 0.0).reshape(ROWS, TOGETHER * sizes.RANK)
+            own_weights = tl.where(matrix_of[:, None] == matrix, weights, 0.0) if sizes.MATRICES > 1 else weights
+            sums = tl.dot(spread, own_weights.T, sums, input_precision="ieee")
+        first = _next_adapter(adapter, first + TOGETHER, sizes)
+        if first < sizes.ADAPTERS:
+            weights = _load_up(up, output, exists, first, sizes, TOGETHER)
+    store_tile(base + sums, result, row, row < rows, first_column, None)
+
+
+@triton.jit
+def _next_adapter(adapter, least, sizes):
+    """The first from `least` on that some row has, or else their count."""
+    return tl.min(tl.where(adapter >= least, adapter, sizes.ADAPTERS))
+
+
+@triton.jit
+def _load_up(up, output, exists, first, sizes, TOGETHER: tl.constexpr):
+    WIDTH: tl.constexpr = sizes.ADAPTERS * sizes.RANK
+    ranks = first * sizes.RANK + tl.arange(0, TOGETHER * sizes.RANK)[None, :]
+    return tl.load(up + output[:, None].to(tl.int64) * WIDTH + ranks, exists[:, None] & (ranks < WIDTH), 0.0)
+
+
+@triton.jit
+def _load_narrow(narrow, row, live, matrix, sizes):
+    sums, rank = tl.zeros([row.shape[0], sizes.RANK], tl.float32), tl.arange(0, sizes.RANK)[None, :]
+    for split in tl.static_range(sizes.SPLITS):
+        sums += tl.load(_narrow_at(narrow, row, matrix, split, sizes) + rank, live, 0.0)
+    return sums
+
+
+@triton.jit
+def _narrow_at(narrow, row, matrix, split, sizes):
+    return narrow + ((row * sizes.MATRICES + matrix) * sizes.SPLITS + split) * sizes.RANK

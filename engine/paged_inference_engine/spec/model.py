@@ -1,0 +1,310 @@
+"""A model as frozen data, with every weight's name. It needs only config.json, so checks come before a download.
+
+A *part* is half a layer: a norm, some products, and their sum with the part's input.
+"""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ..api import ModelTask
+from ..files.quantization import Quantization
+from ..files.task import Squash, TokenScorer
+from .activation import Activation
+from .pooling import PoolingRule
+from .rope import RopeSpec
+from .weights import ExpertLayout, LinearSpec, NormSpec, Piece, SharedExpert
+
+
+@dataclass(frozen=True, slots=True)
+class EndingSpec:
+    """A norm of a part's output, before that is added to its input."""
+
+    norm: NormSpec
+    scale: str | None = field(default=None, compare=False)  # one stored number, which multiplies the sum
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AttentionSpec:
+    norm: NormSpec
+    qkv: LinearSpec
+    out: LinearSpec
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float  # of the scores
+    rope: RopeSpec | None
+    window: int = 0  # positions seen; 0 is all
+    q_norm: NormSpec | None = None
+    k_norm: NormSpec | None = None
+    gated: bool = False  # as stored, each head of Q is followed by as many gates for its result
+    causal: bool = True  # otherwise each position sees the whole prompt
+    norms_values: bool = False
+    sinks: str | None = field(default=None, compare=False)
+    borrows: int | None = None  # it has only Q, and reads the KV of this one of `ModelSpec.keepers`
+    ending: EndingSpec | None = None
+
+    @property
+    def width(self) -> int:
+        """Inputs of its last product."""
+        return self.out.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        """What tensor parallelism divides among the ranks."""
+        return {"attention heads": self.heads, "KV heads": self.kv_heads}
+
+    @property
+    def working_values(self) -> int:
+        """How many it holds at once for each row. What cuDNN adds for long chunks fits in the MLP's share."""
+        return self.norm.width + self.qkv.outputs + self.width
+
+    def weights_read(self, rows: float) -> float:
+        """How many a step with that many rows reads."""
+        return self.qkv.size + self.out.size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeltaSpec:
+    """A gated delta net. `ops.records.Delta` says what it computes."""
+
+    norm: NormSpec
+    projection: LinearSpec
+    out: LinearSpec
+    key_heads: int
+    heads: int
+    dim: int
+    conv: str = field(compare=False)
+    log_decay_rates: str = field(compare=False)
+    decay_biases: str = field(compare=False)
+    head_norm: NormSpec
+
+    @property
+    def convolved(self) -> tuple[Piece, ...]:
+        """Q, K and V."""
+        return self.projection.pieces[:3]
+
+    @property
+    def width(self) -> int:
+        return self.out.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"delta-net key heads": self.key_heads}
+
+    @property
+    def working_values(self) -> int:
+        return self.norm.width + 2 * self.projection.outputs + self.width  # a prompt's scratch is no larger than that
+
+    def weights_read(self, rows: float) -> float:
+        return self.projection.size + self.out.size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MlpSpec:
+    norm: NormSpec
+    up: LinearSpec
+    down: LinearSpec
+    activation: Activation
+    beside: "BesideSpec | None" = None
+    ending: EndingSpec | None = None
+
+    @property
+    def width(self) -> int:
+        return self.down.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"MLP units": self.width} | (self.beside.experts.divided if self.beside else {})
+
+    @property
+    def working_values(self) -> int:
+        return self.norm.width + 4 * self.width + (self.beside.experts.working_values if self.beside else 0)
+
+    def weights_read(self, rows: float) -> float:
+        return self.up.size + self.down.size + (self.beside.experts.weights_read(rows) if self.beside else 0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExpertsSpec:
+    norm: NormSpec
+    layouts: tuple[ExpertLayout, ...] = field(compare=False)  # each way in which this family is saved
+    count: int
+    chosen: int
+    width: int  # of each expert
+    renormalize: bool
+    scale: float = 1.0  # of the result
+    shared: SharedExpert | None = None  # beside `count` and `chosen`
+    activation: Activation = "swiglu"
+    router_gains: str | None = field(
+        default=None, compare=False
+    )  # of the router's own norm, over the root of its width
+    share_scales: str | None = field(default=None, compare=False)
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"units in each expert": self.width}
+
+    @property
+    def working_values(self) -> int:
+        taken = self.chosen + (1 if self.shared else 0)
+        return self.norm.width + taken * (self.width + self.norm.width) + 2 * self.count  # the last, for routing
+
+    def weights_read(self, rows: float) -> float:
+        """On average, if the rows choose evenly."""
+        used = self.count * (1 - (1 - self.chosen / self.count) ** rows) + (1 if self.shared else 0)
+        return self.norm.width * (self.count + used * 3 * self.width)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BesideSpec:
+    """Experts that read the same input as an MLP. The two results are each normed, and then summed."""
+
+    experts: ExpertsSpec
+    mlp_norm: NormSpec
+    experts_norm: NormSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerInputSpec:
+    """Adds this layer's own embedding of the token, gated by the hidden state. Every rank does all of it."""
+
+    layer: int = field(compare=False)
+    gate: LinearSpec
+    out: LinearSpec
+    ending: EndingSpec
+
+    @property
+    def width(self) -> int:
+        return self.out.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {}
+
+    @property
+    def working_values(self) -> int:
+        return 2 * (self.width + self.gate.inputs)
+
+    def weights_read(self, rows: float) -> float:
+        return self.gate.size + self.out.size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerInputsSpec:
+    """Makes those embeddings: a table's row, plus a normed product with the token's usual embedding."""
+
+    table: str
+    projection: LinearSpec
+    norm: NormSpec
+
+
+PartSpec = AttentionSpec | DeltaSpec | MlpSpec | ExpertsSpec | LayerInputSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecisionHeadSpec:
+    file: Path
+    width: int
+    heads: int
+    feedforward: int
+    option_layers: int
+    question_layers: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DenseSpec:
+    name: str
+    inputs: int
+    outputs: int
+    bias: bool
+    squash: Squash | None = None
+    file: Path | None = None  # if it is not in the checkpoint
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolingSpec:
+    """The mean of some positions' normed hidden states, then small products."""
+
+    rule: PoolingRule
+    steps: tuple[DenseSpec, ...] = ()
+    answers: TokenScorer | None = None  # instead of steps: these rows of the language model's head
+
+
+class SegmentsSpec(NamedTuple):
+    """An embedding that says which text of a pair a token is in."""
+
+    name: str
+    rows: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelSpec:
+    vocab_size: int
+    max_positions: int
+    dtype: str | None  # of the stored weights
+    quantization: Quantization | None = None
+    embedding: str
+    embedding_scale: float = 1.0
+    position_embedding: str | None = None
+    first_position: int = 0  # its row for position 0
+    segments: SegmentsSpec | None = None
+    layer_inputs: LayerInputsSpec | None = None
+    layers: tuple[tuple[PartSpec, ...], ...]
+    norm: NormSpec
+    head: str = "lm_head.weight"
+    tied_head: bool
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits are this times tanh(logit / this)
+    outgrows_float16: bool = False
+    decision_head: DecisionHeadSpec | None = None  # it takes the place of `head`
+    pooling: PoolingSpec | None = None  # and so does this
+    classifier: tuple[str, ...] = ("score",)  # the layers of its head, where it is saved ForSequenceClassification
+    prefixes: tuple[str, ...]  # that may come before these names in a checkpoint, longest first
+    ignored: tuple[str, ...]  # patterns for the start of a name: tensors that may be left unread
+
+    @property
+    def hidden(self) -> int:
+        return self.norm.width
+
+    @property
+    def parts(self) -> list[PartSpec]:
+        return [part for layer in self.layers for part in layer]
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [part for part in self.parts if isinstance(part, AttentionSpec)]
+
+    @property
+    def keepers(self) -> list[AttentionSpec]:
+        """The parts that keep KV, in order."""
+        return [attention for attention in self.attentions if attention.borrows is None]
+
+    @property
+    def deltas(self) -> list[DeltaSpec]:
+        """The parts that keep a recurrent state, in order."""
+        return [part for part in self.parts if isinstance(part, DeltaSpec)]
+
+    @property
+    def causal(self) -> bool:
+        return all(attention.causal for attention in self.attentions)
+
+    @property
+    def task(self) -> ModelTask:
+        if self.decision_head:
+            return "decision"
+        return "pooling" if self.pooling else "generate"
+
+    @property
+    def largest_matrix(self) -> int:
+        """A bound on the values in one product of the layers, experts apart."""
+        return int(max(part.weights_read(1) for part in self.parts if not isinstance(part, ExpertsSpec)))
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(part, ExpertsSpec) or (isinstance(part, MlpSpec) and part.beside) for part in self.parts)
+
+    def weights_read(self, rows: float = math.inf) -> float:
+        """In all the layers. By default, all that they hold."""
+        return sum(part.weights_read(rows) for part in self.parts)

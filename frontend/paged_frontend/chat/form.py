@@ -1,0 +1,107 @@
+"""A conversation, free of any one API's spelling."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from paged_common.text.json_text import json_object
+from paged_inference_engine.api import RequestError
+
+from .template import Message
+
+MAX_TOOLS = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    parameters: dict[str, Any] | None
+    strict: bool  # the arguments must fit `parameters` even when the model is free not to call
+    shown: dict[str, Any]  # as templates expect it: OpenAI's chat spelling
+
+    @classmethod
+    def of(cls, name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool) -> "Tool":
+        function = {"name": name, "description": description or "", "parameters": parameters or {}}
+        return cls(name, parameters, strict, {"type": "function", "function": function})
+
+    def completed(self) -> "Tool":
+        """With the fields that a client may leave out, and that some templates take for granted."""
+        parameters = {"type": "object", "properties": {}} | (self.parameters or {})
+        return Tool.of(self.name, self.shown["function"].get("description"), parameters, self.strict)
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # a JSON Schema, a pattern, a list of strings, or GBNF or Lark
+    param: str  # the request's field, for errors
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    allowed_tools: list[str] | None = None  # a named tool is "required" with one name here, and not parallel
+    parallel: bool = True
+    output: OutputFormat | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    add_generation_prompt: bool = True
+    prefill: bool = False  # the reply continues the last message
+
+    def __post_init__(self) -> None:
+        if len(self.tools) > MAX_TOOLS:
+            raise RequestError(f"tools has more than {MAX_TOOLS} entries", "tools")
+        if self.prefill and self.messages[-1].get("tool_calls"):
+            raise RequestError("the last message has tool calls, so it cannot be continued", "messages")
+
+    @property
+    def shown_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def is_exact(self) -> bool:
+        """The whole answer has a set form, with no room for prose."""
+        return bool(self.output) or self.tool_choice == "required"
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.is_exact or any(tool.strict for tool in self.callable_tools())
+
+    def callable_tools(self) -> list[Tool]:
+        names = [tool.name for tool in self.tools]
+        if len(set(names)) < len(names):
+            raise RequestError("tools has two of the same name", "tools")
+        allowed = names if self.allowed_tools is None else self.allowed_tools
+        if missing := set(allowed).difference(names):
+            raise RequestError(f"tool_choice names {min(missing)}, which is not in tools", "tool_choice")
+        if self.tool_choice == "required" and not allowed:
+            raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
+        return [tool for tool in self.shown_tools if tool.name in allowed]
+
+
+def tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """A call in the history. Templates want the arguments as an object; text that is not one stays text."""
+    parsed = json_object(arguments or "{}") if isinstance(arguments, str) else arguments
+    function = {"name": name, "arguments": arguments if parsed is None else parsed}
+    return {"id": id, "type": "function", "function": function}
+
+
+def one_turn(parts: list[Message], gap: str = "\n") -> Message:
+    """Neighbouring messages of one role, as one."""
+    text, thought = (gap.join(p[key] for p in parts if p.get(key)) for key in ("content", "reasoning_content"))
+    calls = [call for part in parts for call in part.get("tool_calls") or []]
+    return parts[0] | {"content": text, "reasoning_content": thought or None, "tool_calls": calls}
+
+
+def tools_loaded(names: list[str]) -> str:
+    """The result of a tool search. What it found is described along with the other tools."""
+    return f"You can now call: {', '.join(names)}" if names else "No tool was found."
+
+
+def thinking_switch(on: bool) -> dict[str, Any]:
+    """The template variables that switch a model's thinking on or off. The second is Granite's name."""
+    return {"enable_thinking": on, "thinking": on}
+
+
+def thinking(effort: str | None) -> dict[str, Any]:
+    return {} if effort is None else thinking_switch(effort != "none") | {"reasoning_effort": effort}

@@ -1,0 +1,237 @@
+"""What a chat template can and cannot write, learnt by giving it small conversations and reading the prompts."""
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+from typing import Any, Literal, NamedTuple
+
+from paged_common.text.json_text import to_json
+from paged_inference_engine.api import RequestError
+
+from ..form import Chat, Tool, thinking_switch, tool_call
+from ..formats import DIALECTS, PHI, PLAIN, THINK, THINKINGS, Dialect, Thinking
+from ..parsing.calls import Calling, CallReader, Found
+from ..template import ChatTemplate, Message
+from . import reshape
+from .reshape import Reshape, reshaped
+from .tracer import Tracer
+
+_NAME, _ARGUMENTS, _THOUGHT = "look_up", {"word": "sextant"}, "Pondering"
+_WORD = {"word": {"type": "string", "description": "A word."}}
+_TOOL = Tool.of(_NAME, "Looks.", {"type": "object", "properties": _WORD, "required": ["word"]}, strict=False)
+_THINKING_ON = thinking_switch(True)
+
+SYSTEM = {"role": "system", "content": "Rules."}
+DEVELOPER = {"role": "developer", "content": "More rules."}
+USER = {"role": "user", "content": "Question?"}
+REPLY = {"role": "assistant", "content": "Answer."}
+CALL: Message = {"role": "assistant", "content": "", "tool_calls": [tool_call("call_1", _NAME, _ARGUMENTS)]}
+RESULT = {"role": "tool", "content": "Found.", "tool_call_id": "call_1"}
+TEXT_AND_CALL = CALL | {"content": "Looking."}
+TWO_CALLS = CALL | {"tool_calls": [tool_call(id, _NAME, _ARGUMENTS) for id in ("call_1", "call_2")]}
+BROKEN_CALL = CALL | {"tool_calls": [tool_call("call_1", _NAME, "{")]}
+
+ToolsPlace = Literal["variable", "system_field", "words"]
+
+
+@dataclass(frozen=True, slots=True)
+class Habits:
+    dialect: Dialect
+    thinking: Thinking
+    tools_place: ToolsPlace
+    knows_developer: bool
+    opens_after_result: bool  # its generation prompt also comes after a tool's result
+    text_beside_calls_is_thought: bool  # so it drops that text from earlier turns on purpose
+    spelling: Sequence[Reshape]  # for every conversation, after anything else
+    remedies: Sequence[Reshape]  # for a conversation that it does not write whole
+
+    def all_in_words(self) -> list[Reshape]:
+        return [partial(reshape.calls_in_words, dialect=self.dialect), reshape.results_in_words]
+
+    def last_resort(self) -> list[Reshape]:
+        """Leaves nothing but a user and an assistant who take turns."""
+        system = [reshape.late_system_as_user, reshape.system_as_user]
+        return [*system, *self.all_in_words(), reshape.no_empty_replies, reshape.alternating_turns]
+
+
+def learn(template: ChatTemplate, vocabulary: Container[str]) -> Habits:
+    """`vocabulary` has the tokens that the tokenizer never splits."""
+    return _Examination(template).habits(vocabulary)
+
+
+class _Trial(NamedTuple):
+    """Conversations of one awkward kind, and the cures for a template that fails on them, mildest first."""
+
+    conversations: list[list[Message]]
+    cures: list[Reshape]
+
+
+def _trials(dialect: Dialect, thinking: Thinking, developer: Message, knows_tools: bool) -> list[_Trial]:
+    in_words = partial(reshape.calls_in_words, dialect=dialect)
+    all_in_words: Reshape = partial(reshaped, steps=[in_words, reshape.results_in_words])
+    loop, with_text = [USER, CALL, RESULT], [USER, TEXT_AND_CALL, RESULT]
+    return [
+        _Trial(
+            [[USER, USER], [USER, REPLY, REPLY, USER], [REPLY, USER]],
+            [reshape.user_first, reshape.joined_turns, reshape.alternating_turns],
+        ),
+        _Trial([[*loop, USER]], [reshape.alternating_turns]),
+        _Trial([[USER, REPLY | {"content": ""}, USER]], [reshape.no_empty_replies]),
+        _Trial([[REPLY]], [reshape.some_user_turn]),
+        # A template that knows no tools may print any role's name, but its model has never seen a tool's turn.
+        _Trial([loop], [in_words, all_in_words] if knows_tools else [all_in_words]),
+        _Trial([[CALL, RESULT, USER]], [reshape.user_first]),
+        _Trial([[USER, RESULT], [USER, CALL, USER, RESULT]], [reshape.stray_results_in_words]),
+        _Trial(
+            [with_text, [*with_text, REPLY, USER]],
+            [partial(in_words, only_beside_text=True), reshape.text_before_calls],
+        ),
+        _Trial([[USER, TWO_CALLS, RESULT, RESULT | {"tool_call_id": "call_2"}]], [reshape.one_call_each]),
+        _Trial([[USER, BROKEN_CALL, RESULT]], [reshape.arguments_as_objects]),
+        _Trial(
+            [[SYSTEM, USER], [SYSTEM, *loop], [SYSTEM, USER, REPLY]],
+            [reshape.system_as_user_unless_user_is_last, reshape.system_as_user],
+        ),
+        _Trial([[SYSTEM, USER, REPLY, late, USER] for late in (SYSTEM, developer)], [reshape.late_system_as_user]),
+        _Trial([[SYSTEM, second, USER] for second in (SYSTEM, developer)], [reshape.one_system_message]),
+        _Trial(
+            [[USER, REPLY | {"content": thinking.write(_THOUGHT, "Answer.")}, USER]],
+            [partial(reshape.thoughts_out_of_text, thinking=thinking)],
+        ),
+    ]
+
+
+class _Examination:
+    """Each finding is used in the renderings that lead to the next, so their order matters."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._tools = [_TOOL]
+        self._spelling: list[Reshape] = []
+        self._tools_place = self._find_tools_place()
+        if self._tools_place != "variable":
+            self._tools = []
+        self._spelling = self._find_call_spelling()
+        self._spelling = self._find_thought_spelling() + self._spelling
+
+        after_user, after_result = (self._opens([USER, *rest]) for rest in ([], [CALL, RESULT]))
+        self._opens_after_result = after_result or not after_user or bool(self._tools)
+        now, later = (self._prompt([USER, TEXT_AND_CALL, RESULT, *rest]) for rest in ([], [REPLY, USER]))
+        self._text_is_thought = "Looking." in now and bool(later) and "Looking." not in later
+
+    def habits(self, vocabulary: Container[str]) -> Habits:
+        dialect, thinking = self._find_dialect(), self._find_thinking(vocabulary)
+        knows_developer = self._knows_developer()
+        trials = _trials(dialect, thinking, DEVELOPER if knows_developer else SYSTEM, knows_tools=bool(self._tools))
+        return Habits(
+            dialect=dialect,
+            thinking=thinking,
+            tools_place=self._tools_place,
+            knows_developer=knows_developer,
+            opens_after_result=self._opens_after_result,
+            text_beside_calls_is_thought=self._text_is_thought,
+            spelling=self._spelling,
+            remedies=self._find_remedies(trials),
+        )
+
+    def _find_remedies(self, trials: list[_Trial]) -> list[Reshape]:
+        """A cure is applied ahead of those found before it, which thus mend whatever it leaves."""
+        remedies: list[Reshape] = []
+        for conversations, cures in trials:
+            candidates = remedies, *([cure, *remedies] for cure in cures)
+            passing = [steps for steps in candidates if all(self._is_whole(each, steps) for each in conversations)]
+            remedies = max(passing, key=partial(_results_kept, conversations[0]), default=remedies)
+        return remedies
+
+    def _find_tools_place(self) -> ToolsPlace:
+        if _NAME in self._prompt([USER]):
+            return "variable"
+        return "system_field" if _NAME in self._prompt([SYSTEM | {"tools": _NAME}, USER]) else "words"
+
+    def _find_call_spelling(self) -> list[Reshape]:
+        """The fewest changes with which a call comes out readable, or failing that, at all."""
+        changes = reshape.nine_character_ids, reshape.null_beside_calls, reshape.arguments_as_text
+        spellings: list[list[Reshape]] = [list(some) for n in range(4) for some in combinations(changes, n)]
+        prompts = [(spelling, self._prompt([USER, CALL, RESULT], spelling)) for spelling in spellings]
+        readable = [spelling for spelling, prompt in prompts if _dialect_in(prompt)]
+        written = [spelling for spelling, prompt in prompts if _ARGUMENTS["word"] in prompt]
+        return (readable or written or [[]])[0]
+
+    def _find_thought_spelling(self) -> list[Reshape]:
+        conversation = [USER, CALL | {"reasoning_content": _THOUGHT}, RESULT]
+        spellings: list[list[Reshape]] = [[], [reshape.thought_as_field], [reshape.thought_as_block]]
+        prompts = ((spelling, self._prompt(conversation, spelling)) for spelling in spellings)
+        # In quotes, it is part of a list that the template printed without understanding it.
+        return next((steps for steps, prompt in prompts if _THOUGHT in prompt and repr(_THOUGHT) not in prompt), [])
+
+    def _find_dialect(self) -> Dialect:
+        """As it writes calls, or else as it tells the model to."""
+        if self._tools_place == "system_field":
+            return PHI
+        told = self._prompt([USER]) if self._tools else ""
+        named = (dialect for dialect in DIALECTS if dialect.markers[0] in told)
+        return _dialect_in(self._prompt([USER, CALL, RESULT])) or next(named, PLAIN)
+
+    def _find_thinking(self, vocabulary: Container[str]) -> Thinking:
+        """By the marks that it writes or asks for, or else by those that are tokens."""
+        conversation = [USER, CALL | {"reasoning_content": _THOUGHT}, RESULT, REPLY, USER]
+        prompts = [self._prompt(conversation[:length], variables=_THINKING_ON) for length in (1, 3, 5)]
+        written = "".join(prompts) + self._prompt([USER], variables=_THINKING_ON, with_tools=False)
+        by_template = [each for each in THINKINGS if each.begin in written and each.answer_begin in written]
+        by_vocabulary = [each for each in reversed(THINKINGS) if all(tag in vocabulary for tag in each.tags)]
+        return (by_template or by_vocabulary or [THINK])[0]
+
+    def _knows_developer(self) -> bool:
+        """Printing the role's name, as it would any other, is not knowing it."""
+        prompt, invented = (self._prompt([DEVELOPER | {"role": role}, USER]) for role in ("developer", "bystander"))
+        return DEVELOPER["content"] in prompt and prompt != invented.replace("bystander", "developer")
+
+    def _opens(self, messages: list[Message]) -> bool:
+        return self._prompt(messages) != self._prompt(messages, opened=False)
+
+    def _is_whole(self, messages: list[Message], steps: list[Reshape]) -> bool:
+        tracer = Tracer(Chat(messages), self._text_is_thought)
+        prompt = self._prompt(tracer.chat.messages, steps)
+        if not awaits_reply(reshaped(messages, steps), tracer, prompt, self._opens_after_result):
+            return False
+        return not tracer.lost(prompt) and bool(self._prompt(messages, steps))
+
+    def _prompt(
+        self,
+        messages: list[Message],
+        steps: Iterable[Reshape] = (),
+        *,
+        variables: dict[str, Any] | None = None,
+        opened: bool = True,
+        with_tools: bool = True,
+    ) -> str:
+        """Empty if the template refuses."""
+        tools = [tool.shown for tool in self._tools if with_tools]
+        try:
+            return self._template.render(reshaped(messages, [*steps, *self._spelling]), tools, opened, variables)
+        except RequestError:
+            return ""
+
+
+def awaits_reply(messages: list[Message], tracer: Tracer, prompt: str, opens_after_result: bool) -> bool:
+    """After a result, a template may open no turn, or write the text from beside the call and close the turn."""
+    after_result = bool(messages) and messages[-1]["role"] == "tool"
+    return not after_result or (opens_after_result and tracer.last_speaker(prompt) == "tool")
+
+
+def _results_kept(messages: list[Message], steps: list[Reshape]) -> int:
+    """A cure that turns results into words is not mild, wherever it stands in its list."""
+    return sum(message["role"] == "tool" for message in reshaped(messages, steps))
+
+
+def _dialect_in(prompt: str) -> Dialect | None:
+    """The one in which the call reads back. It is not at the start of this text, where a bare one would have to be."""
+    turn = prompt.partition(USER["content"])[2]
+    for dialect in DIALECTS:
+        found = CallReader(Calling(dialect, {_NAME: _TOOL.parameters})).feed(turn, last=True)
+        if Found("arguments", to_json(_ARGUMENTS)) in found:
+            return dialect
+        if dialect.bare and dialect.write([(_NAME, _ARGUMENTS)]) in turn:
+            return dialect
+    return None

@@ -1,0 +1,192 @@
+"""A chat as prompt text, for the server and the library alike.
+
+All of the conversation reaches the prompt, or the chat is refused. It is changed only if the template would not write
+it whole as it is.
+"""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from paged_common.text.json_text import to_json
+from paged_common.text.tokenizer import Tokenizer
+from paged_inference_engine.api import RequestError, SetupError
+
+from ..form import Chat, Tool
+from ..formats import Dialect, Place, Thinking
+from ..parsing.detokenizer import Decoding
+from ..sandbox import TooMuchWork
+from ..template import RESERVED, ChatTemplate, Message
+from . import reshape
+from .habits import Habits, ToolsPlace, awaits_reply, learn
+from .reshape import Reshape, reshaped
+from .tracer import Tracer
+
+_CUT = secrets.token_hex(16)  # marks the end of a message that the reply continues
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """The text, to be encoded with no special tokens added, and how to read what the model writes after it."""
+
+    text: str
+    dialect: Dialect
+    thinking: Thinking
+    place: Place
+    continues: bool  # the reply carries on from some text, so a space at its start is its own
+
+    def decoding(self, tokenizer: Tokenizer, calls: bool = False) -> Decoding:
+        """`calls`: they are looked for, so their markers must be in the text too."""
+        tags = self.thinking.tags + (self.dialect.tags if calls or self.thinking.channels else [])
+        kept = frozenset(tokenizer.added_ids[tag] for tag in tags if tag in tokenizer.added_ids)
+        return Decoding(opens_text=not self.continues, kept=kept, thinking=self.thinking, place=self.place)
+
+
+class _Attempt(NamedTuple):
+    steps: Sequence[Reshape]
+    tools_place: ToolsPlace
+    complete_tools: bool = False
+
+
+class Prompter:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, variables: dict[str, Any] | None = None) -> None:
+        """`variables` are for the template, where a chat does not set them."""
+        self.template, self._variables = template, variables or {}
+        if taken := sorted(RESERVED.intersection(self._variables)):
+            raise SetupError(f"--default-chat-template-kwargs cannot set {taken[0]}")
+        self._habits = {each: learn(each, tokenizer.added_ids) for each in {template, template.for_tools}}
+
+    @classmethod
+    def load(
+        cls,
+        folder: Path,
+        tokenizer: Tokenizer,
+        override: str | Path | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> Self | None:
+        """None if the model has no chat template."""
+        template = ChatTemplate.load(folder, tokenizer, override)
+        return cls(template, tokenizer, variables) if template else None
+
+    def prompt(self, chat: Chat) -> Prompt:
+        chat = replace(chat, variables=self._variables | chat.variables)
+        if not chat.prefill or chat.messages[-1]["role"] != "assistant":
+            return self._mildest(chat)
+        *earlier, last = chat.messages
+        prefill = _content(last)
+        if (prompt := _unless_refused(self._mildest, chat)) and _ends_with(prompt.text, prefill):
+            return prompt
+        # Templates drop thoughts from the history, but the one in this message is not history yet.
+        opened = self._mildest(replace(chat, messages=earlier, prefill=False, add_generation_prompt=True))
+        return _continued(opened, prefill)
+
+    def _mildest(self, chat: Chat) -> Prompt:
+        """The prompt that is whole after the fewest changes."""
+        template = self.template.for_tools if chat.shown_tools else self.template
+        habits = self._habits[template]
+        messages = [message | {"content": _content(message)} for message in chat.messages]
+        if not habits.knows_developer:
+            messages = list(reshape.developer_as_system(messages))
+        chat = replace(chat, messages=messages)
+        tracer = Tracer(chat, habits.text_beside_calls_is_thought)
+        *attempts, last_resort = _attempts(chat, habits)
+        for attempt in attempts:
+            if prompt := _unless_refused(_whole_prompt, chat, tracer, template, habits, attempt):
+                return prompt
+        return _whole_prompt(chat, tracer, template, habits, last_resort)
+
+
+def _unless_refused(build: Callable[..., Prompt], *arguments: object) -> Prompt | None:
+    try:
+        return build(*arguments)
+    except TooMuchWork:
+        raise
+    except RequestError:
+        return None
+
+
+def _ends_with(text: str, ending: str) -> bool:
+    """But for whitespace, which templates trim, and lay out their own way around a thought."""
+    return "".join(text.split()).endswith("".join(ending.split()))
+
+
+def _continued(opened: Prompt, prefill: str) -> Prompt:
+    """A prefill's own thought takes the place of an empty one that the template has started the turn with."""
+    text, thinking = opened.text, opened.thinking
+    if prefill.lstrip().startswith(thinking.begin):
+        before, begin, thought = text.rpartition(thinking.begin)
+        text = before if begin and thought.strip() in ("", thinking.end) else text
+    in_thought = thinking.begin if opened.place == "thought_start" else ""
+    place = thinking.place_after(in_thought + prefill, prefill)
+    return replace(opened, text=text + prefill, place=place, continues=bool(prefill))
+
+
+def _content(message: Message) -> Any:
+    return "" if message.get("content") is None else message["content"]
+
+
+def _attempts(chat: Chat, habits: Habits) -> Iterator[_Attempt]:
+    """From no change to the most. Templates also stumble over tools, so those change last."""
+    shapes = [[], habits.remedies] if habits.remedies else [[]]
+    shapes.append(habits.last_resort())
+    yield from (_Attempt(steps, habits.tools_place) for steps in shapes)
+    if chat.shown_tools and habits.tools_place == "variable":
+        yield from (_Attempt(steps, "variable", complete_tools=True) for steps in shapes)
+        yield from (_Attempt(steps, "words") for steps in shapes)
+
+
+def _whole_prompt(chat: Chat, tracer: Tracer, template: ChatTemplate, habits: Habits, attempt: _Attempt) -> Prompt:
+    traced_chat = _fitted(tracer.chat, habits, attempt)
+    traced = _render(traced_chat, template)
+    if lost := tracer.lost(traced):
+        raise RequestError(f"the chat template leaves out {lost}", "messages")
+    opens_turn = chat.add_generation_prompt and not chat.prefill
+    if opens_turn and not awaits_reply(traced_chat.messages, tracer, traced, habits.opens_after_result):
+        raise RequestError("the chat template opens no turn after a tool's result", "messages")
+    prefill = chat.messages[-1]["content"] if chat.prefill else ""
+    if chat.prefill and chat.messages[-1]["role"] != "assistant":
+        place: Place = "answer"
+    else:
+        place = habits.thinking.place_after(tracer.opening(traced) + prefill, prefill)
+    text = _render(_fitted(chat, habits, attempt), template)
+    return Prompt(text, habits.dialect, habits.thinking, place, continues=bool(prefill))
+
+
+def _fitted(chat: Chat, habits: Habits, attempt: _Attempt) -> Chat:
+    messages, tools = chat.messages, chat.shown_tools
+    if chat.prefill:
+        messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{_CUT} "}]
+    if attempt.complete_tools:
+        tools = [tool.completed() for tool in tools]
+    if tools and attempt.tools_place != "variable":
+        messages, tools = _taught(messages, tools, habits.dialect, attempt.tools_place), []
+        if habits.tools_place != "variable":  # the history must show calls as they were taught
+            messages = reshaped(messages, habits.all_in_words())
+    return replace(chat, messages=reshaped(messages, [*attempt.steps, *habits.spelling]), tools=tools)
+
+
+def _taught(messages: list[Message], tools: list[Tool], dialect: Dialect, place: ToolsPlace) -> list[Message]:
+    """With the tools, and the way to call them, in the system message."""
+    functions = [tool.shown["function"] for tool in tools]
+    example = dialect.write([("tool name", {"argument name": "value"})])
+    lesson = f"To call tools, reply with nothing but this:\n{example}"
+    if place == "words":
+        listed = "\n".join(map(to_json, functions))
+        lesson = f"You have these tools:\n{listed}\n\n{lesson}"
+    system, rest = reshape.split_system(messages)
+    (first,) = reshape.one_system_message([*system, {"role": "system", "content": lesson}])
+    return [first | {"tools": to_json(functions)} if place == "system_field" else first, *rest]
+
+
+def _render(chat: Chat, template: ChatTemplate) -> str:
+    tools = [tool.shown for tool in chat.tools]
+    text = template.render(chat.messages, tools, chat.add_generation_prompt and not chat.prefill, chat.variables)
+    if not chat.prefill:
+        return text
+    before, cut, after = text.partition(_CUT)
+    if not cut:
+        raise RequestError("the chat template leaves out the last message, so it cannot be continued", "messages")
+    # If the template trimmed the space after the cut, then it would have trimmed the message's own too.
+    return before if after.startswith(" ") else before.rstrip()

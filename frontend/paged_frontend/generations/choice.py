@@ -1,0 +1,128 @@
+"""One sequence of a request: what was asked for, every token that it has gained, and what its route has yet to read.
+
+It holds all that a worker needs, so a worker holds nothing that cannot be rebuilt.
+"""
+
+import secrets
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from paged_common.link.messages import TokenFilter
+from paged_common.text.tokenizer import Tokenizer
+from paged_inference_engine.api import Logprob, Pooling, Sampling
+
+from ..chat.parsing.detokenizer import Decoding, Detokenizer
+from .logprobs import Logprobs
+
+Ending = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One sequence to generate or score."""
+
+    tokens: list[int]
+    sampling: Sampling
+    stop: Sequence[str] = ()
+    stop_finish: Ending = "stop"  # what to report when a stop string ends it
+    skip_special_tokens: bool = True
+    decoding: Decoding | None = None
+    grammar: str | None = None  # for llguidance
+    token_filter: TokenFilter | None = None
+    grammar_param: str = "grammar"  # the request's field that one of those two was made from, for errors
+    score_from: int | None = None  # also report the logprobs of tokens[score_from:]
+    pooling: Pooling | None = None
+
+
+@dataclass(slots=True)
+class Event:
+    """All that one job has gained since its last event: either scored tokens of its prompt, or new ones."""
+
+    index: int  # of the job
+    scored: bool = False
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)  # a stop token is here, but not in the text
+    logprobs: Logprobs | None = None
+    finish: Ending | None = None
+    stop: str | None = None  # the stop string that matched
+
+
+class Choice:
+    def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
+        self.index, self.job, self._tokenizer = index, job, tokenizer
+        self.prompt_tokens = len(job.tokens)
+        seed = job.sampling.seed  # chosen here, so that the next worker draws the same noise
+        self.sampling = job.sampling.model_copy(update={"seed": secrets.randbits(63) if seed is None else seed})
+        self.start_over()
+
+    def start_over(self) -> None:
+        job = self.job
+        self.started = False
+        self.cached_tokens = 0
+        self.output = array("i")
+        self.position = job.score_from or self.prompt_tokens  # of the next token that a worker must send
+        self.finish: Ending | None = None
+        self.pooled = array("f")  # the result of its job's `pooling`
+        self.last_token_at = 0.0
+        self._detokenizer = Detokenizer(
+            self._tokenizer, job.stop, job.sampling.min_tokens, job.skip_special_tokens, job.decoding
+        )
+        # What the route has not read:
+        self._read_to = self.position
+        self._text = bytearray()
+        self._scores: Logprobs | None = None
+        self._logprobs: Logprobs | None = None
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.output)
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + len(self.output)
+
+    @property
+    def unread_bytes(self) -> int:
+        logprobs = (self._scores.size if self._scores else 0) + (self._logprobs.size if self._logprobs else 0)
+        return self.output.itemsize * (self.position - self._read_to) + len(self._text) + logprobs
+
+    def receive(self, tokens: list[int], logprobs: list[Logprob] | None, finish: Ending | None) -> int:
+        """Take the update that starts at `position`. Returns how many tokens the reply has gained."""
+        if self.position < self.prompt_tokens:
+            self._scores = _extended(self._scores, logprobs)
+            self.position += len(tokens)
+            self.finish = finish
+            return 0
+        text = self._detokenizer.feed(tokens, last_stops=finish == "stop")
+        if self._detokenizer.stopped:
+            finish, tokens = self.job.stop_finish, tokens[: self._detokenizer.count - len(self.output)]
+        if finish:
+            text += self._detokenizer.flush()
+        if logprobs:
+            self._logprobs = _extended(self._logprobs, logprobs[: len(tokens)])
+        self._text += text.encode()
+        self.output.extend(tokens)
+        self.position += len(tokens)
+        self.finish = finish
+        return len(tokens)
+
+    def read(self) -> list[Event]:
+        """What has arrived since the last call: scored tokens first, then new ones. The last event has the finish."""
+        events, start = [], self._read_to
+        if start < self.prompt_tokens:
+            scored = self.job.tokens[start : self.position]
+            events.append(Event(self.index, scored=True, tokens=scored, logprobs=self._scores))
+        new = self.output[max(start - self.prompt_tokens, 0) :].tolist()
+        if new or not events:
+            events.append(Event(self.index, text=self._text.decode(), tokens=new, logprobs=self._logprobs))
+        events[-1].finish, events[-1].stop = self.finish, self._detokenizer.stopped
+        self._read_to, self._text, self._scores, self._logprobs = self.position, bytearray(), None, None
+        return events
+
+
+def _extended(kept: Logprobs | None, more: list[Logprob] | None) -> Logprobs:
+    kept = kept or Logprobs()
+    kept.extend(more or ())
+    return kept

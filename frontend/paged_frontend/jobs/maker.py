@@ -1,0 +1,202 @@
+"""Texts and chats as jobs for an engine. The server and `LLM` both use it. Every method blocks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+
+from paged_common.text.tokenizer import Tokenizer
+from paged_inference_engine.api import Limits, RequestError, Sampling
+
+from ..chat.form import Chat, OutputFormat
+from ..chat.grammars.reply import chat_grammar, may_think, output_grammar
+from ..chat.parsing.calls import Calling
+from ..chat.parsing.detokenizer import Decoding
+from ..chat.prompting.prompt import Prompt, Prompter
+from ..generations.choice import Job
+from ..generations.generation import MAX_HELD_VALUES, Terms
+from ..generations.reply import Syntax
+from .long_text import check_written_size, encode_within, special_tokens_around
+from .token_filter import token_filter
+
+MAX_TOKENIZED = 2**18  # tokens in a text that is counted or truncated, if the context is shorter
+MAX_PROMPT_TOKENS = 2**22  # in one request, counted once for each choice
+MAX_PROMPT_LOGPROBS = 2**21  # in one request, alternatives included. All are held in memory
+
+
+@dataclass(frozen=True, slots=True)
+class Controls:
+    """What a request says about its prompts and replies, whatever its API calls it."""
+
+    sampling: dict[str, Any]  # only the fields that it set
+    stop: Sequence[str] = ()
+    keep_stop: bool = False  # in the text
+    skip_special_tokens: bool = True
+    n: int = 1
+    terms: Terms = field(default_factory=Terms)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
+    add_special_tokens: bool | None = None  # None: to a text, but not to a chat, whose template writes them
+    truncate_to: int | None = None  # -1: whatever leaves room for the reply
+    truncation_side: Literal["left", "right"] = "left"
+    echo_logprobs: bool = False  # score the prompt as the reply is scored
+    prompt_logprobs: int | None = None  # score it with this many alternatives
+
+
+class JobMaker:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompter: Prompter | None,
+        settle: Callable[[dict[str, Any]], Sampling],
+        limits: Callable[[], Limits],
+    ) -> None:
+        """`settle` adds the defaults to the sampling fields that a request set."""
+        self._tokenizer, self._prompter, self._settle, self._limits = tokenizer, prompter, settle, limits
+        self._ids = list(range(tokenizer.vocab_size))  # prompts share these, at a fifth of the memory
+
+    def encode(self, text: str, add_special_tokens: bool = True, most: int = 0) -> list[int]:
+        """Text far beyond `most` tokens (the context) is refused after a few slices."""
+        text.encode()  # refuses a lone surrogate by name, which the tokenizer would not
+        tokens = encode_within(self._tokenizer, text, add_special_tokens, most or self._limits().context)
+        return [self._ids[token] if token < len(self._ids) else token for token in tokens]
+
+    def prompt(self, chat: Chat) -> Prompt:
+        if not self._prompter:
+            raise RequestError("this model has no chat template: use /v1/completions, or --chat-template", "messages")
+        check_written_size([*chat.messages, *(tool.shown for tool in chat.tools), chat.variables])
+        return self._prompter.prompt(chat)
+
+    def for_texts(
+        self, prompts: Sequence[str | list[int]], controls: Controls, output: OutputFormat | None = None
+    ) -> list[Job]:
+        """`controls.n` jobs in a row continue each prompt."""
+        tokens = self._encode_all(prompts, controls, add_special_tokens=controls.add_special_tokens is not False)
+        grammar = output_grammar(output, self._tokenizer) if output else None
+        decoding = Decoding(opens_text=bool(output))  # a format describes a whole text
+        return self._jobs(tokens, controls, decoding, grammar, output, exact=bool(output))
+
+    def for_chat(self, chat: Chat, controls: Controls) -> tuple[list[Job], Syntax]:
+        """`controls.n` jobs that answer it, and how to read their replies."""
+        tools = chat.callable_tools()
+        if chat.output and chat.prefill and chat.messages[-1]["content"]:
+            param = chat.output.param
+            raise RequestError(f"{param} describes a whole reply, so it cannot continue an assistant message", param)
+        prompt = self.prompt(chat)
+        tokens = self._encode_all([prompt.text], controls, add_special_tokens=bool(controls.add_special_tokens))
+        grammar = chat_grammar(chat, prompt, self._tokenizer) if chat.needs_grammar else None
+        if not may_think(chat, prompt, self._tokenizer):  # what looks like a thought is then the format's own text
+            prompt = replace(prompt, place="answer")
+        if tools:
+            controls = self._stopping_at(prompt.dialect.stop, controls)
+        calling = Calling(
+            dialect=prompt.dialect,
+            tools={tool.name: tool.parameters for tool in tools},
+            parallel=chat.parallel,
+            enforced=bool(grammar),
+            formatted=bool(chat.output),
+        )
+        end_of_thought = self._tokenizer.added_ids.get(prompt.thinking.end)
+        decoding = prompt.decoding(self._tokenizer, calls=bool(tools))
+        jobs = self._jobs(tokens, controls, decoding, grammar, chat.output, chat.is_exact)
+        return jobs, Syntax(calling, prompt.thinking, prompt.place, end_of_thought)
+
+    def _stopping_at(self, token: str, controls: Controls) -> Controls:
+        """If the vocabulary has it as a special token, it ends a reply as the model's own end tokens do."""
+        id = self._tokenizer.added_ids.get(token)
+        if id not in self._tokenizer.special_ids or controls.sampling.get("ignore_eos"):
+            return controls
+        stops = {id, *controls.sampling.get("stop_token_ids", ())}
+        return replace(controls, sampling=controls.sampling | {"stop_token_ids": tuple(stops)})
+
+    def _encode_all(
+        self, prompts: Sequence[str | list[int]], controls: Controls, add_special_tokens: bool
+    ) -> list[list[int]]:
+        """Stops at the first prompt that cannot be served."""
+        context, encoded, total = self._limits().context, [], 0
+        most = max(context, MAX_TOKENIZED) if controls.truncate_to else context
+        for prompt in prompts:
+            tokens = self.encode(prompt, add_special_tokens, most) if isinstance(prompt, str) else prompt
+            encoded.append(self._truncated(tokens, controls, framed=add_special_tokens and isinstance(prompt, str)))
+            total += len(tokens) + (controls.n - 1) * len(encoded[-1])
+            if len(encoded[-1]) > context:
+                break  # `Limits.check` words this refusal
+            if total > MAX_PROMPT_TOKENS:
+                raise RequestError(f"the prompts times n come to more than {MAX_PROMPT_TOKENS} tokens", "n")
+        return encoded
+
+    def _truncated(self, tokens: list[int], controls: Controls, framed: bool) -> list[int]:
+        """`framed`: the tokenizer has put its special tokens around them. Those stay, if there is room."""
+        most = controls.truncate_to
+        if most == -1:
+            most = self._limits().context - (controls.sampling.get("max_tokens") or 1)
+            if most < 1:
+                raise RequestError("max_tokens leaves no room for a prompt in the context", "max_tokens")
+        if most is None or len(tokens) <= most:
+            return tokens
+        before, after = special_tokens_around(self._tokenizer) if framed else ([], [])
+        if len(before) + len(after) > most:
+            before = after = []
+        text, room = tokens[len(before) : len(tokens) - len(after)], most - len(before) - len(after)
+        return before + (text[len(text) - room :] if controls.truncation_side == "left" else text[:room]) + after
+
+    def _jobs(
+        self,
+        prompts: list[list[int]],
+        controls: Controls,
+        decoding: Decoding,
+        grammar: str | None,
+        output: OutputFormat | None,
+        exact: bool,
+    ) -> list[Job]:
+        """`exact`: the whole reply has a format, so one that ends with "stop" must be complete."""
+        sampling = self._settle(controls.sampling)
+        if grammar and sampling.min_tokens:
+            raise RequestError("min_tokens cannot be kept under an output format or enforced tool calls", "min_tokens")
+        if exact and not self._tokenizer.special_ids.issuperset(sampling.stop_token_ids):
+            raise RequestError("stop_token_ids would cut the output format short", "stop_token_ids")
+        if scored := controls.echo_logprobs or controls.prompt_logprobs is not None:
+            sampling = _scoring(sampling, controls, prompts)
+        if not controls.terms.streamed:
+            sampling = self._holdable(sampling, prompts, controls.n)
+        samplings = [sampling] * controls.n
+        if sampling.seed is not None:
+            seeds = ((sampling.seed + i + 2**63) % 2**64 - 2**63 for i in range(controls.n))
+            samplings = [sampling.model_copy(update={"seed": seed}) for seed in seeds]
+        vocab_size = self._limits().vocab_size
+        filter_param = "bad_words" if controls.bad_words else "allowed_token_ids"
+        job = partial(
+            Job,
+            stop=tuple(controls.stop),
+            stop_finish="length" if exact else "stop",
+            skip_special_tokens=controls.skip_special_tokens,
+            decoding=replace(decoding, keep_stop=controls.keep_stop),
+            grammar=grammar,
+            token_filter=token_filter(controls.allowed_token_ids, controls.bad_words, self._tokenizer, vocab_size),
+            grammar_param=output.param if output else "tools" if grammar else filter_param,
+            score_from=1 if scored else None,
+        )
+        return [job(tokens, sampling) for tokens in prompts for sampling in samplings]
+
+    def _holdable(self, sampling: Sampling, prompts: list[list[int]], n: int) -> Sampling:
+        """A reply that is not streamed is kept until it is whole. With no limit of its own, it gets what fits."""
+        values_per_token = 1 if sampling.logprobs is None else 2 + sampling.logprobs
+        most = MAX_HELD_VALUES // (len(prompts) * n * values_per_token)
+        longest = self._limits().context - min(map(len, prompts))
+        if longest <= most or (sampling.max_tokens is not None and sampling.max_tokens <= most):
+            return sampling
+        if sampling.max_tokens is None and sampling.min_tokens <= most:
+            return sampling.model_copy(update={"max_tokens": most})
+        problem = f"the reply could hold more than {MAX_HELD_VALUES} tokens and logprobs"
+        raise RequestError(f"{problem}: stream it, or set max_tokens to {most} or less", "max_tokens")
+
+
+def _scoring(sampling: Sampling, controls: Controls, prompts: list[list[int]]) -> Sampling:
+    """The engine has one count of alternatives for prompt and reply, so it gets the larger. Readers drop the rest."""
+    alternatives = max(sampling.logprobs or 0, controls.prompt_logprobs or 0)
+    if sum(map(len, prompts)) * controls.n * (1 + alternatives) > MAX_PROMPT_LOGPROBS:
+        problem = f"would return more than {MAX_PROMPT_LOGPROBS} values"
+        if controls.prompt_logprobs is None:
+            raise RequestError(f"echo with logprobs {problem}", "logprobs")
+        raise RequestError(f"prompt_logprobs {problem}", "prompt_logprobs")
+    return sampling.model_copy(update={"logprobs": alternatives}) if alternatives else sampling

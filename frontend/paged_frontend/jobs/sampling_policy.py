@@ -1,0 +1,40 @@
+"""What the server adds to a request's sampling: defaults, a limit on replies, and seeds."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+from paged_common.settings import HttpSettings
+from paged_inference_engine.api import Sampling, SetupError
+from paged_inference_engine.files.json_files import Json, read_optional
+
+from .sampling_defaults import FIELDS, read_defaults, sampling_defaults
+
+DEFAULTS = (*FIELDS, "presence_penalty", "frequency_penalty")
+OVERRIDABLE = (*DEFAULTS, "do_sample", "max_new_tokens")
+
+
+class SamplingPolicy:
+    def __init__(self, settings: HttpSettings, model_dir: Path) -> None:
+        overrides = settings.override_generation_config or {}
+        if unknown := [key for key in overrides if key not in OVERRIDABLE]:
+            raise SetupError(f"--override-generation-config cannot set {unknown[0]}, only {', '.join(OVERRIDABLE)}")
+        # A model's authors only recommend. What the operator chose may also limit the length of replies.
+        is_chosen = settings.variant.generation_config is not None
+        chosen: Json = read_optional(model_dir / "generation_config.json") if is_chosen else {}
+        recommended = sampling_defaults(model_dir) if settings.generation_config == "auto" else {}
+        self._defaults = recommended | read_defaults(chosen, "--generation-config", DEFAULTS)
+        self._defaults |= read_defaults(overrides, "--override-generation-config", DEFAULTS)
+        self._longest = (chosen | overrides).get("max_new_tokens")
+        if self._longest is not None and not (type(self._longest) is int and 0 < self._longest < 2**31):
+            raise SetupError(f"max_new_tokens must be a whole number above 0, not {self._longest!r}")
+        self._seeds = None if settings.seed is None else random.Random(settings.seed)
+
+    def settle(self, asked: dict[str, Any]) -> Sampling:
+        """`asked` has only the fields that the request set."""
+        fields = self._defaults | asked
+        if self._longest and (fields.get("max_tokens") is None or fields["max_tokens"] > self._longest):
+            fields["max_tokens"] = self._longest
+        if self._seeds and fields.get("seed") is None:
+            fields["seed"] = self._seeds.getrandbits(63)
+        return Sampling(**fields)

@@ -1,0 +1,179 @@
+"""Anthropic's `POST /v1/messages` and `/v1/messages/count_tokens`."""
+
+from collections.abc import AsyncIterator
+from itertools import chain
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from paged_common.text.json_text import json_object
+from paged_inference_engine.api import Count, RequestError
+
+from ...chat.form import Chat, thinking, thinking_switch
+from ...generations.generation import Generation
+from ...generations.reply import Block, Reply
+from ...http.output import STREAMS, EventStream, json_response, named
+from ...http.pieces import Pieces
+from ...http.route import JsonRoute, over_body
+from ...serving.service import service_for
+from ..shared.body import Body, Items
+from ..shared.content import Text
+from ..shared.fields import ChatFields, Stops, ToolName
+from ..shared.formats import ResponseFormat
+from .messages_input import AnyTool, Turn, conversation, shown_tools
+
+router = APIRouter(route_class=JsonRoute)
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class ToolMode(Body):
+    type: Literal["auto", "any", "tool", "none"]
+    name: ToolName | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Body):
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+
+
+class OutputConfig(Body):
+    format: ResponseFormat | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class CountTokensRequest(ChatFields):
+    REFUSED = dict.fromkeys(("container", "mcp_servers"), "this server runs no tools of its own")
+
+    messages: Items[Turn] = Field(min_length=1)
+    system: Text = ""
+    tools: Items[AnyTool] = []
+    tool_choice: ToolMode = ToolMode(type="auto")
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: ResponseFormat | None = Field(None, description="The older place of output_config.format.")
+
+    def chat(self) -> Chat:
+        if not (messages := conversation(self.system, self.messages)):
+            raise RequestError("messages has no text", "messages")
+        mode, format = self.tool_choice, self.output_config.format or self.output_format
+        if mode.type == "tool" and not mode.name:
+            raise RequestError("tool_choice of the type tool needs a name", "tool_choice.name")
+        switch = thinking_switch(self.thinking.type != "disabled") if self.thinking else {}
+        return Chat(
+            messages=messages,
+            tools=shown_tools(self.tools, self.messages, mode.name),
+            tool_choice="required" if mode.type == "any" or mode.type == "tool" else mode.type,
+            allowed_tools=[mode.name] if mode.type == "tool" and mode.name else None,
+            parallel=not (mode.disable_parallel_tool_use or mode.type == "tool"),
+            output=self.output(format.output("output_config.format") if format else None),
+            variables=thinking(self.output_config.effort) | switch | self.chat_template_kwargs,
+            prefill=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
+        )
+
+
+class MessagesRequest(CountTokensRequest):
+    max_tokens: Count
+    stop_sequences: Stops = []
+
+
+class MessageUsage(TypedDict):
+    input_tokens: int
+    output_tokens: int
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+
+
+class AnthropicMessage(TypedDict):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[dict[str, Any]]
+    stop_reason: str | None
+    stop_sequence: str | None
+    usage: MessageUsage
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(body: CountTokensRequest, request: Request) -> TokenCount:
+    service = service_for(request, body.model)
+    return {"input_tokens": len(await service.tokenize(await over_body(request, body.chat)))}
+
+
+@router.post("/v1/messages", response_model=AnthropicMessage, responses=STREAMS)
+async def messages(body: MessagesRequest, request: Request) -> Response:
+    """Anthropic's messages. A last message from the assistant is continued."""
+    service = service_for(request, body.model)
+    controls = body.controls(stop=body.stop_sequences, logprobs=None)
+    generation, syntax, _ = await service.converse(request, await over_body(request, body.chat), controls)
+    reply = Reply(syntax)
+
+    def message() -> AnthropicMessage:
+        stopped = reply.finish == "stop" and reply.stop
+        return {
+            "id": f"msg_{request.scope['request_id']}",
+            "type": "message",
+            "role": "assistant",
+            "model": service.name,
+            "content": [_block(block, block.text) for block in reply.blocks],
+            "stop_reason": "stop_sequence" if stopped else _STOP_REASONS.get(reply.finish or ""),
+            "stop_sequence": reply.stop if stopped else None,
+            "usage": _usage(generation),
+        }
+
+    async def stream() -> AsyncIterator[Pieces]:
+        index, started = -1, False
+        async for events in generation:
+            out: list[Pieces] = []
+            if events and not started:  # only now is it known how much of the prompt was cached
+                out.append(named("message_start", message=message()))
+                started = True
+            for block, text, opens in (delta for event in events for delta in reply.take(event)):
+                if opens:
+                    out += [named("content_block_stop", index=index)] if index >= 0 else []
+                    index += 1
+                    out.append(named("content_block_start", index=index, content_block=_block(block, "")))
+                kind, key = _DELTAS[block.kind]
+                out.append(named("content_block_delta", index=index, delta={"type": kind, key: text}))
+            yield chain(*out)
+        last = message()
+        ending = {"stop_reason": last["stop_reason"], "stop_sequence": last["stop_sequence"]}
+        closing = named("content_block_stop", index=index) if index >= 0 else ()
+        yield chain(closing, named("message_delta", delta=ending, usage=last["usage"]), named("message_stop"))
+
+    if body.stream:
+        return EventStream(stream(), lambda error: named("error", error=error))
+    for event in await generation.collect():
+        reply.take(event)
+    return json_response(message())
+
+
+def _block(block: Block, text: str) -> dict[str, Any]:
+    if block.kind == "call":  # its arguments are unfinished if the reply ran out of tokens
+        arguments = json_object(text, unfinished=True) or {}
+        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}
+
+
+def _usage(generation: Generation) -> MessageUsage:
+    (choice,) = generation.choices
+    return {
+        "input_tokens": choice.prompt_tokens - choice.cached_tokens,
+        "output_tokens": choice.completion_tokens,
+        "cache_read_input_tokens": choice.cached_tokens,
+        "cache_creation_input_tokens": 0,
+    }

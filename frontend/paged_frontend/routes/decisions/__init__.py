@@ -1,0 +1,1 @@
+"""TypeSafe's System One API, for language models and for Clef models."""

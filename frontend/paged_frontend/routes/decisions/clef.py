@@ -1,0 +1,124 @@
+"""`POST /v1/systemone` for a Clef model, answered as Cloudflare's own code answers it."""
+
+import asyncio
+from functools import partial
+from itertools import islice
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from paged_inference_engine.api import RequestError, Sampling
+
+from ...decisions.clef_prompt import SchemaField, clef_prompt
+from ...generations.choice import Job
+from ...generations.generation import Terms
+from ...http.route import JsonRoute
+from ...jobs.maker import MAX_TOKENIZED
+from ...pooling.values import softmax
+from ...serving.service import service_for
+from ..shared.body import Body, JsonObject
+from ..shared.fields import Priority, TruncateTo
+from .systemone import Answers, Box, ChoiceAnswer, NoulAnswer, ScoreAnswer, SystemOneRequest, without_boxes
+
+DECIMALS = 4
+MAX_OPTIONS = 2**14  # far more than fit in a prompt, so that no time goes on sorting them
+YES_AND_NO = {
+    "true": "The proposition is true or the answer is yes.",
+    "false": "The proposition is false or the answer is no.",
+}
+
+router = APIRouter(route_class=JsonRoute)
+
+Probabilities = dict[str, float]  # by option id
+
+
+class Noul(Body):
+    type: Literal["noul"]
+    instructions: Any = None
+    criteria: JsonObject = {}
+
+    @property
+    def options(self) -> JsonObject:
+        return {id: self.criteria.get(id, default) for id, default in YES_AND_NO.items()}
+
+    def answer(self, p: Probabilities) -> NoulAnswer:
+        return {"type": "noul", "noul": round(p["true"], DECIMALS)}
+
+
+class Selection(Body):
+    type: Literal["choice"]
+    instructions: Any = None
+    criteria: JsonObject = Field(min_length=1, max_length=MAX_OPTIONS)
+
+    @property
+    def options(self) -> JsonObject:
+        return {name: self.criteria[name] for name in sorted(self.criteria)}
+
+    def answer(self, p: Probabilities) -> ChoiceAnswer:
+        shown = {name: round(p[name], DECIMALS) for name in self.criteria}
+        choice = max(self.criteria, key=p.__getitem__)
+        return {"type": "choice", "choice": choice, "confidence": shown[choice], "probabilities": shown}
+
+
+class Score(Body):
+    type: Literal["score"]
+    instructions: Any = None
+    criteria: list[Any] = Field(min_length=1, max_length=MAX_OPTIONS)
+
+    @property
+    def options(self) -> JsonObject:
+        return {str(level): description for level, description in enumerate(self.criteria)}
+
+    def answer(self, p: Probabilities) -> ScoreAnswer:
+        shown = {level: round(each, DECIMALS) for level, each in p.items()}
+        return {
+            "type": "score",
+            "score": round(sum(int(level) * each for level, each in p.items()), DECIMALS),
+            "confidence": max(shown.values()),
+            "legend": self.options,
+            "probabilities": shown,
+        }
+
+
+class ClefRequest(Body):
+    REFUSED = SystemOneRequest.REFUSED
+    NULLABLE = frozenset({"state"})
+
+    model: str
+    state: Any
+    priority: Priority = 0
+    truncate_prompt_tokens: TruncateTo = None
+    questions: dict[str, Annotated[Noul | Selection | Score | Box, Field(discriminator="type")]] = Field(
+        min_length=1, fail_fast=True
+    )
+
+
+@router.post("/v1/systemone")
+async def systemone(body: ClefRequest, request: Request) -> Answers:
+    """Answers from the model's own head, which sees all the questions and options at once."""
+    service, questions = service_for(request), without_boxes(body.questions)
+    if body.model in service.adapters:  # any other name is the model's own
+        service = service.serving(body.model)
+    if "" in questions:
+        raise RequestError("a question's id is empty, and this model reads the ids", "questions")
+    longest, most = service.pool.limits.context, body.truncate_prompt_tokens
+
+    def prepare() -> tuple[list[SchemaField], Job]:
+        fields = [
+            SchemaField(id=id, kind=each.type, instructions=each.instructions, options=each.options)
+            for id, each in questions.items()
+        ]
+        encode = partial(service.jobs.encode, add_special_tokens=False, most=MAX_TOKENIZED if most else longest)
+        limit = longest if most is None or most < 0 else min(most, longest)
+        tokens, pooling = clef_prompt(body.state, fields, encode, longest=limit, may_cut=bool(most))
+        return fields, Job(tokens, Sampling(max_tokens=0), pooling=pooling)
+
+    fields, job = await asyncio.to_thread(prepare)
+    generation = await service.start(request, [job], Terms(priority=body.priority, streamed=False))
+    await generation.collect()
+    logits, answers = iter(generation.choices[0].pooled), {}
+    for field in fields:
+        probabilities = softmax(list(islice(logits, len(field.options))))
+        answers[field.id] = questions[field.id].answer(dict(zip(field.options, probabilities, strict=True)))
+    return {"model": body.model, "usage": {"input_tokens": len(job.tokens), "output_tokens": 0}, "answers": answers}

@@ -1,0 +1,1 @@
+"""OpenAI's APIs for generation: chat completions, completions and Responses."""

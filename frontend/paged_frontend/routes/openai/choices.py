@@ -1,0 +1,154 @@
+"""What OpenAI's APIs have in common: choices, usage, logprobs and the frame of a stream."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from itertools import chain
+from typing import Any, NotRequired, Self
+
+from pydantic import Field, model_validator
+from typing_extensions import TypedDict
+
+from paged_common.text.tokenizer import Tokenizer
+from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, RequestError
+
+from ...generations.choice import Event
+from ...generations.generation import Generation
+from ...generations.logprobs import with_alternatives
+from ...http.output import DONE, data
+from ...http.pieces import Pieces, lazy
+from ..shared.body import Body
+from ..shared.fields import MAX_CHOICES
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoiceFields(Body):
+    stream: bool = False
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS, description="Alternatives for each token.")
+
+    @model_validator(mode="after")
+    def _scores_are_not_streamed(self) -> Self:
+        if self.prompt_logprobs is not None and self.stream:
+            raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+        return self
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[str, int]
+    completion_tokens_details: NotRequired[dict[str, int]]
+
+
+class Envelope(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str | None
+
+
+class TokenLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: NotRequired[list["TokenLogprob"]]
+
+
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int | None  # known only among the alternatives
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[int, RankedLogprob] | None]
+
+
+def envelopes(id: str, object: str, model: str, generation: Generation) -> Callable[[], Envelope]:
+    """The weights are not known while a request is queued, and a stream may resume on others."""
+    created = int(time.time())
+    return lambda: {
+        "id": id,
+        "object": object,
+        "created": created,
+        "model": model,
+        "system_fingerprint": generation.weights or None,
+    }
+
+
+def usage_of(generation: Generation, n: int = 1) -> Usage:
+    """A prompt counts once, however many choices it has."""
+    prompt = sum(choice.prompt_tokens for choice in generation.choices[::n])
+    cached = sum(choice.cached_tokens for choice in generation.choices[::n])
+    completion = sum(choice.completion_tokens for choice in generation.choices)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+async def stream_choices(
+    generation: Generation,
+    envelope: Callable[[], Envelope],
+    options: StreamOptions,
+    opening: Iterable[dict[str, Any]],
+    choice_of: Callable[[Event], object | None],
+    usage: Callable[[], Usage],
+) -> AsyncIterator[Pieces]:
+    """The `opening` chunks, then one for each choice that has news. All that are ready go out in one write."""
+
+    def running_usage() -> dict[str, Usage | None]:
+        return {"usage": usage() if options.continuous_usage_stats else None} if options.include_usage else {}
+
+    yield chain.from_iterable(data({**envelope(), **chunk, **running_usage()}) for chunk in opening)
+    async for events in generation:
+        choices, head, tail = [choice for event in events if (choice := choice_of(event))], envelope(), running_usage()
+        yield chain.from_iterable(data({**head, "choices": [choice], **tail}) for choice in choices)
+    yield [*data({**envelope(), "choices": [], "usage": usage()}), DONE] if options.include_usage else [DONE]
+
+
+def token_text(tokenizer: Tokenizer, token: int) -> str:
+    """Part of a character is spelt as OpenAI does, which keeps such tokens apart."""
+    raw = tokenizer.token_bytes(token)
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def token_logprobs(
+    tokenizer: Tokenizer, tokens: Iterable[int], logprobs: Iterable[Logprob] | None
+) -> list[TokenLogprob]:
+    """The shape that chat and the Responses API use. The list is `lazy`."""
+
+    def entry(token: int, value: float) -> TokenLogprob:
+        return {"token": token_text(tokenizer, token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
+
+    def with_rivals(token: int, logprob: Logprob) -> TokenLogprob:
+        return {**entry(token, logprob.value), "top_logprobs": [entry(*rival) for rival in logprob.top]}
+
+    return lazy(map(with_rivals, tokens, logprobs or ()))
+
+
+def prompt_logprobs(
+    tokenizer: Tokenizer, prompt: list[int], scores: Iterable[Logprob] | None, alternatives: int
+) -> PromptLogprobs:
+    """vLLM's shape: by id, each token and then its alternatives. Nothing predicts the first. The list is `lazy`."""
+
+    def entry(token: int, value: float, rank: int | None) -> RankedLogprob:
+        return {"logprob": value, "rank": rank, "decoded_token": token_text(tokenizer, token)}
+
+    def position(token: int, logprob: Logprob) -> dict[int, RankedLogprob]:
+        ranked = {rival: entry(rival, value, rank) for rank, (rival, value) in enumerate(logprob.top, 1)}
+        return {token: entry(token, logprob.value, None)} | ranked
+
+    return lazy(chain([None], map(position, prompt[1:], with_alternatives(scores, alternatives))))

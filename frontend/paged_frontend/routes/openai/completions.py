@@ -1,0 +1,194 @@
+"""OpenAI's `POST /v1/completions`."""
+
+import asyncio
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import accumulate, chain
+from typing import Annotated, Literal, NamedTuple, NotRequired
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from paged_common.text.tokenizer import Tokenizer
+from paged_inference_engine.api import Count, Logprob, RequestError
+
+from ...generations.choice import Event
+from ...generations.logprobs import Logprobs, with_alternatives
+from ...http.output import STREAMS, EventStream, json_response
+from ...http.pieces import lazy
+from ...http.route import JsonRoute
+from ...serving.service import service_for
+from ..shared.body import Items
+from ..shared.fields import GenerationFields, TokenIds
+from .choices import (
+    ChoiceFields,
+    Envelope,
+    PromptLogprobs,
+    Usage,
+    envelopes,
+    prompt_logprobs,
+    stream_choices,
+    token_text,
+    usage_of,
+)
+
+MAX_COMPLETIONS = 1024  # prompts times n
+
+router = APIRouter(route_class=JsonRoute)
+
+
+class CompletionRequest(GenerationFields, ChoiceFields):
+    REFUSED = {"suffix": "put the model's own fill-in tokens in the prompt"}
+
+    prompt: str | TokenIds | Annotated[Items[str | TokenIds], Field(max_length=MAX_COMPLETIONS)]
+    max_tokens: Count = 16
+    echo: bool = False
+    best_of: int = Field(1, ge=0, description="Refused if above n.")
+
+    def prompts(self) -> list[str | list[int]]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return self.prompt if several else [self.prompt]  # type: ignore[return-value, list-item]
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Literal["stop", "length"] | None
+    token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+
+
+class Completion(Envelope):
+    choices: list[CompletionChoice]
+    usage: Usage
+
+
+@router.post("/v1/completions", response_model=Completion, responses=STREAMS)
+async def completions(body: CompletionRequest, request: Request) -> Response:
+    """OpenAI's completions. The choices of prompt `i` have the indexes from `i * n`."""
+    service, prompts = service_for(request, body.model), body.prompts()
+    if body.best_of > body.n:
+        raise RequestError("best_of above n is not supported: ask for n choices with logprobs, and pick", "best_of")
+    if len(prompts) * body.n > MAX_COMPLETIONS:
+        raise RequestError(f"n times the number of prompts is above {MAX_COMPLETIONS}", "n")
+    controls = body.controls(
+        body.n,
+        echo_logprobs=body.echo and body.logprobs is not None,
+        prompt_logprobs=body.prompt_logprobs,
+        max_tokens=body.max_tokens,
+    )
+    generation, tokens = await service.complete(request, prompts, controls, body.output())
+
+    echoes = [_Echo("", 0)] * len(prompts)
+    if body.echo:
+        echo_of = partial(_echo, service.tokenizer, truncated=bool(body.truncate_prompt_tokens))
+        echoes = await asyncio.to_thread(lambda: list(map(echo_of, prompts, tokens)))
+    writers = [
+        _Writer(body, service.tokenizer, prompt, echo)
+        for prompt, echo in zip(tokens, echoes, strict=True)
+        for _ in range(body.n)
+    ]
+    envelope = envelopes(f"cmpl-{request.scope['request_id']}", "text_completion", service.name, generation)
+
+    def choice_of(event: Event) -> CompletionChoice | None:
+        return writers[event.index].write(event)
+
+    def usage() -> Usage:
+        return usage_of(generation, body.n)
+
+    if body.stream:
+        return EventStream(stream_choices(generation, envelope, body.stream_options, (), choice_of, usage))
+    choices = lazy(filter(None, map(choice_of, await generation.collect())), at_once=1)
+    return json_response({**envelope(), "choices": choices, "usage": usage()})
+
+
+class _Echo(NamedTuple):
+    text: str
+    start: int  # the offset of its first token: a BOS lies before the text
+
+
+def _echo(tokenizer: Tokenizer, prompt: str | list[int], tokens: list[int], truncated: bool) -> _Echo:
+    if isinstance(prompt, str):
+        text = tokenizer.decode(tokens, skip_special_tokens=True) if truncated else prompt
+    else:
+        text = tokenizer.decode(tokens)
+    return _Echo(text, len(text) - sum(_width(tokenizer.token_bytes(token)) for token in tokens))
+
+
+class _Writer:
+    """One choice's events as chunks. The echoed prompt and its scores go out with the first new token."""
+
+    def __init__(self, body: CompletionRequest, tokenizer: Tokenizer, prompt: list[int], echo: _Echo) -> None:
+        self._body, self._tokenizer, self._prompt, self._echo = body, tokenizer, prompt, echo.text
+        self._unwritten: list[Logprobs] = []
+        self._scores: Logprobs | None = None  # of the prompt
+        self._opened = False
+        self._offset = echo.start  # of the next token, in characters of this choice's text
+
+    def write(self, event: Event) -> CompletionChoice | None:
+        body, first = self._body, not self._opened
+        tokens = [] if event.scored else event.tokens
+        if event.scored:
+            self._scores = event.logprobs
+        if event.logprobs and body.logprobs is not None and (body.echo or not event.scored):
+            self._unwritten.append(event.logprobs)
+        if not (event.text or event.finish or (tokens and (event.logprobs or body.return_token_ids))):
+            return None
+        self._opened = True
+        text = self._echo + event.text if first else event.text
+        choice = CompletionChoice(index=event.index, text=text, logprobs=None, finish_reason=event.finish)
+        if body.return_token_ids:
+            choice["token_ids"] = tokens
+            if first:
+                choice["prompt_token_ids"] = self._prompt
+        if body.logprobs is not None:
+            choice["logprobs"] = self._table(self._prompt if body.echo and first else [], tokens)
+        if body.prompt_logprobs is not None:
+            scores = prompt_logprobs(self._tokenizer, self._prompt, self._scores, body.prompt_logprobs)
+            choice["prompt_logprobs"] = scores
+        return choice
+
+    def _table(self, echoed: list[int], new: list[int]) -> CompletionLogprobs:
+        """Its columns are `lazy`."""
+        tokens, parts, self._unwritten = echoed + new, self._unwritten, []
+
+        def logprobs() -> Iterator[Logprob | None]:
+            known = with_alternatives(chain(*parts), self._body.logprobs or 0)
+            return chain([None] if echoed else [], known)  # nothing predicts a prompt's first token
+
+        return CompletionLogprobs(
+            tokens=lazy(token_text(self._tokenizer, token) for token in tokens),
+            token_logprobs=lazy(logprob.value if logprob else None for logprob in logprobs()),
+            top_logprobs=lazy(map(self._top, tokens, logprobs())),
+            text_offset=lazy(max(offset, 0) for offset in self._offsets(echoed, new)),
+        )
+
+    def _top(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
+        top: dict[str, float] = {}
+        for rival, value in (*logprob.top, (token, logprob.value)) if logprob else ():
+            top.setdefault(token_text(self._tokenizer, rival), value)  # of two spelt alike, keep the likelier
+        return top or None
+
+    def _offsets(self, echoed: list[int], new: list[int]) -> list[int]:
+        """An echoed prompt's text keeps its special tokens."""
+        skipped = self._tokenizer.special_ids if self._body.skip_special_tokens else frozenset()
+        spell = self._tokenizer.token_bytes
+        written = chain(map(spell, echoed), (b"" if token in skipped else spell(token) for token in new))
+        *offsets, self._offset = accumulate(map(_width, written), initial=self._offset)
+        return offsets
+
+
+@cache
+def _width(token: bytes) -> int:
+    """The characters that start in it."""
+    return sum(byte & 0xC0 != 0x80 for byte in token)

@@ -1,0 +1,1 @@
+"""The APIs of models that embed, rerank, score or classify."""

@@ -1,0 +1,1 @@
+"""The request fields that several APIs spell alike."""

@@ -1,0 +1,1 @@
+"""What the frontend reports about itself: Prometheus metrics and OpenTelemetry traces."""
