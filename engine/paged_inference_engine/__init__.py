@@ -2,13 +2,46 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .api import EngineConfig, Request, RequestError, Sampling, SetupError, Update
+from .api import (
+    Constraint,
+    EngineConfig,
+    Info,
+    Limits,
+    Logprob,
+    PoolingParams,
+    PromptTooLong,
+    Question,
+    Questions,
+    Request,
+    RequestError,
+    Sampling,
+    SetupError,
+    Stats,
+    Update,
+)
 from .machine.spinning import brief_spinning
 
 if TYPE_CHECKING:
     from .engine import Engine
 
-__all__ = ["Engine", "EngineConfig", "Request", "RequestError", "Sampling", "SetupError", "Update"]
+__all__ = [
+    "Constraint",
+    "Engine",
+    "EngineConfig",
+    "Info",
+    "Limits",
+    "Logprob",
+    "PoolingParams",
+    "PromptTooLong",
+    "Question",
+    "Questions",
+    "Request",
+    "RequestError",
+    "Sampling",
+    "SetupError",
+    "Stats",
+    "Update",
+]
 
 
 def __getattr__(name: str) -> Any:

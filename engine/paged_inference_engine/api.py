@@ -12,6 +12,8 @@ MAX_DRAFTS = 15
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TokenId = Count
 Finish = Literal["stop", "length", "error"]
+# A request is at fault if its constraint gives up. The model is at fault if it computes NaN or an infinity.
+Fault = Literal["request", "model"]
 # A "pooling" model embeds or scores, and a "decision" model answers `Questions`. Neither generates tokens.
 ModelTask = Literal["generate", "pooling", "decision"]
 QuestionKind = Literal["noul", "choice", "score"]
@@ -101,6 +103,12 @@ class EngineConfig(BaseModel):
         None, description="Tokens in a KV block: 16, 32, 64, 128 or 256. Default: 64 on a GPU, 16 on a CPU."
     )
     num_blocks: int | None = Field(None, ge=1, description="Size of the KV pool. Default: sized from free memory.")
+    kv_cache_memory_bytes: int | None = Field(
+        None,
+        ge=1,
+        description="Most bytes that the KV pool takes on each device, in place of --gpu-memory-utilization "
+        "and --cpu-kv-share.",
+    )
     kv_cache_dtype: Literal["auto", "int8"] = Field("auto", description="int8 nearly doubles the tokens that fit.")
     quantization: Literal["fp8", "int8"] | None = Field(
         None, description="8-bit weights, made at load: fp8 on a GPU (sm_89 or later), int8 on a CPU."
@@ -209,6 +217,7 @@ class Update(NamedTuple):
     cached: int = 0  # on the first update: prompt tokens taken from the prefix cache
     error: str | None = None  # with finish "error"
     pooled: list[float] | None = None  # the result of a request's `pooling`, on the update that finishes it
+    fault: Fault | None = None  # with finish "error"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -129,6 +129,10 @@ def _join(whole: Update | None, update: Update) -> Update:
     whole.logprobs.extend(update.logprobs or ())
     if update.finish:
         return whole._replace(
-            logprobs=whole.logprobs or None, finish=update.finish, error=update.error, pooled=update.pooled
+            logprobs=whole.logprobs or None,
+            finish=update.finish,
+            error=update.error,
+            pooled=update.pooled,
+            fault=update.fault,
         )
     return whole

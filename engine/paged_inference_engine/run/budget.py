@@ -34,12 +34,21 @@ def count_blocks(spec: ModelSpec, config: Settled, device: torch.device) -> int:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         allowed = total * config.gpu_memory_utilization - torch.cuda.memory_reserved(device) - CUDA_CONTEXT
-        room = min(free, allowed) - KERNELS_AND_GRAPHS - _working_bytes(spec, config)
+        room = (
+            (free if config.kv_cache_memory_bytes else min(free, allowed))
+            - KERNELS_AND_GRAPHS
+            - _working_bytes(spec, config)
+        )
         room -= sizes.state_pages * each  # a state on its way to or from a snapshot
         remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens"
+    elif config.kv_cache_memory_bytes:
+        room = free_memory() / config.tensor_parallel_size
+        remedy = "free some"
     else:
         room = min(free_memory(), CPU_FREE_MOST) * config.cpu_kv_share / config.tensor_parallel_size
         remedy = "raise --cpu-kv-share"
+    if config.kv_cache_memory_bytes:
+        room = min(room, config.kv_cache_memory_bytes)
     if room < fewest * each:
         raise SetupError(
             f"too little memory: the KV cache is {(fewest * each - room) / GIB:.1f} GiB short of its first block; "

@@ -248,7 +248,9 @@ class Scheduler:
             self._release(seq)
 
     def _fail(self, seq: Sequence, error: RequestError) -> None:
-        self._updates.append(Update(seq.request.id, len(seq.tokens), [], finish="error", error=str(error)))
+        self._updates.append(
+            Update(seq.request.id, len(seq.tokens), [], finish="error", error=str(error), fault="request")
+        )
         self._close(seq)
 
 
