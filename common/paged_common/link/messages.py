@@ -32,11 +32,24 @@ class Ping:
 
 
 @dataclass(frozen=True)
+class ThoughtBudget:
+    """Says how many tokens a reply may think for, and how its thoughts begin and end."""
+
+    tokens: Count
+    is_open: bool  # The prompt has opened a thought already.
+    begin: str  # A reply that starts with this text opens a thought.
+    begin_again: str  # This text opens a thought anywhere later. It is empty if a reply has only one.
+    ends: tuple[str, ...]  # Each of these texts ends a thought.
+    closings: tuple[str, ...]  # The model must write one of these texts when the budget is spent.
+
+
+@dataclass(frozen=True)
 class TokenFilter:
     """Tokens to keep out of a reply."""
 
     allowed: bytes  # as a `Constraint`'s mask. Empty allows all
     banned: tuple[TokenRun, ...]  # the last token of each may not follow the rest of it
+    thought_budget: ThoughtBudget | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +108,7 @@ Row = tuple[str, int, list[TokenId], list[Logprob] | None, Finish | None, int, s
 
 
 def row_of(update: Update) -> Row:
-    return (*update,)
+    return update[:8]
 
 
 @dataclass(frozen=True)
