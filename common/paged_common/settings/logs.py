@@ -42,3 +42,9 @@ class _Json(logging.Formatter):
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         return json.dumps(entry, default=str)
+
+
+def flush_logs() -> None:
+    """Waits briefly for the last lines to be written. Call it before `os._exit`, which skips Python's own flush."""
+    for handler in logging.getLogger().handlers:
+        handler.flush()

@@ -43,6 +43,7 @@ class WorkerState(NamedTuple):
     pid: int | None  # while it is ready
     stats: Stats
     block_size: int  # 0 unless it is ready
+    boot: str = ""  # the random id of its last boot, if it has ever answered
 
 
 class Metrics:

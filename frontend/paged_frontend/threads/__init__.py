@@ -1,0 +1,1 @@
+"""Blocking work that runs off the event loop, and stops when its request does."""
