@@ -57,6 +57,7 @@ HONOURED = [
     Honoured("--max-model-len", read=values.context),
     Honoured("--max-num-seqs", read=values.at_most(1024)),
     Honoured("--max-num-batched-tokens", read=values.at_most(32768)),
+    Honoured("--kv-cache-memory-bytes", read=values.tokens),
     Honoured("--block-size", read=values.block_size),
     Honoured("--kv-cache-dtype", read=values.kv_cache_dtype),
     Honoured("--quantization,-q", read=values.quantization),
@@ -105,7 +106,7 @@ ACCEPTED = [
     ),
     Accepted(
         "the KV cache stays on the device, sized by --gpu-memory-utilization or --num-blocks",
-        """--kv-cache-memory-bytes --kv-cache-dtype-skip-layers --kv-offloading-size --kv-offloading-backend
+        """--kv-cache-dtype-skip-layers --kv-offloading-size --kv-offloading-backend
         --prefix-caching-hash-algo --prefix-cache-retention-interval --prefix-match-unit --swap-space
         --max-num-inflight-kv-loads --max-async-kv-loads-per-step""",
         switches="""--enable-extensible-kv-cache --disable-hybrid-kv-cache-manager --kv-sharing-fast-prefill

@@ -101,6 +101,7 @@ class ServerSettings(Settings):
     lora_modules: str | None = Field(None, description="LoRA adapters to serve too, each as NAME=SOURCE.")
     enable_lora: Annotated[bool, RARE] = True
     log_format: Literal["text", "json"] = Field("text", description="json writes one object a line.")
+    shutdown_timeout: float = Field(25, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
 
     @property
     def variant(self) -> Variant:
@@ -148,6 +149,9 @@ class HttpSettings(ServerSettings):
     allowed_origins: str | None = Field(
         None, description="Sites whose pages may call the API (CORS), with commas between, or * for all."
     )
+    allowed_hosts: Annotated[list[str], NoDecode] = Field(
+        [], description="Names, besides the local ones, by which clients may reach a server that has no key, or *."
+    )
     chat_template: str | None = Field(None, description="A Jinja file, or its text, to use instead of the model's.")
     default_chat_template_kwargs: JsonObject = None
     override_generation_config: JsonObject = None
@@ -159,13 +163,22 @@ class HttpSettings(ServerSettings):
     client_timeout: float = Field(
         30, gt=0, description="Seconds that a client may take to send its request, or leave its reply unread."
     )
-    shutdown_timeout: float = Field(25, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
     api_server_count: int = Field(1, ge=1, le=64, description="Frontend processes that share the port.")
     otlp_traces_endpoint: str | None = Field(None, description="An OpenTelemetry collector to send traces to.")
 
     @property
     def api_keys(self) -> list[str]:
         return several(self.api_key)
+
+    @property
+    def cors_origins(self) -> list[str]:
+        return self.allowed_origins.split(",") if self.allowed_origins else []
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _host_names(cls, value: str | list[str]) -> list[str]:
+        entries = several(value) if isinstance(value, str) else value
+        return [host.strip().lower() for entry in entries for host in entry.split(",")]
 
     @property
     def model_names(self) -> list[str]:
