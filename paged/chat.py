@@ -1,43 +1,57 @@
-"""`paged chat`: a terminal client of the chat API."""
+"""`paged chat` is a terminal client of the chat API."""
 
-import json
+import asyncio
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from http.client import HTTPException, HTTPResponse
+from dataclasses import dataclass, field
+from functools import partial
+from http import HTTPStatus
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.request import getproxies, proxy_bypass
 
 from paged_common.settings import HttpSettings
 from paged_inference_engine.api import SetupError
 
+from .client import CallFailed, Client, Refused, root_url
+
 CHAT = "/v1/chat/completions"
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
+LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1])(:|$)")
+LIST_MODELS_SECONDS = 10
+
+Connect = Callable[..., Client]
 
 
-class _Refused(Exception):
-    """The server's own reason, or why its reply did not arrive."""
+@dataclass(slots=True)
+class _Reply:
+    """A reply so far, which is printed as it grows."""
 
+    text: str = ""
+    summary: str = "stopped"  # the usage replaces this, at the reply's end
+    asked_at: float = field(default_factory=time.monotonic)
+    first_token_at: float | None = None
 
-class _Server:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        self._api_key = api_key
-        is_local = re.match(r"https?://(127\.0\.0\.1|localhost|\[::1])(:|/|$)", self.url)  # no proxy could reach these
-        self._opener = build_opener(ProxyHandler({} if is_local else None))
+    def add(self, chunk: dict[str, Any]) -> None:
+        for choice in chunk["choices"]:
+            content = choice["delta"].get("content") or ""
+            thought = choice["delta"].get("reasoning_content") or ""
+            if thought or content:
+                self.first_token_at = self.first_token_at or time.monotonic()
+                self.text += content
+                print(CONTROL.sub("", thought + content), end="", flush=True)
+        if chunk.get("usage"):
+            self._sum_up(chunk["usage"]["completion_tokens"])
 
-    def open(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> HTTPResponse:
-        data = json.dumps(body, allow_nan=False).encode() if body else None
-        request = Request(self.url + path, data, {"Content-Type": "application/json"})
-        if self._api_key:  # in UTF-8, since urllib sends Latin-1
-            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}".encode().decode("latin-1"))
-        try:
-            return self._opener.open(request, timeout=timeout)
-        except HTTPError as refusal:
-            raise _Refused(_reason(refusal)) from None
+    def _sum_up(self, tokens: int) -> None:
+        now = time.monotonic()
+        wait = (self.first_token_at or now) - self.asked_at
+        self.summary = f"{tokens} tokens, the first in {wait:.2f} s"
+        if self.first_token_at and tokens > 1:
+            rate = (tokens - 1) / (now - self.first_token_at)
+            self.summary += f", then {rate:.1f} tokens/s"
 
 
 def chat(
@@ -49,7 +63,7 @@ def chat(
     temperature: float | None = None,
     max_tokens: int | None = None,
 ) -> None:
-    """From a pipe, the whole input is one message, and only the reply goes to stdout.
+    """Chats with a server. From a pipe, the whole input is one message, and only the reply goes to stdout.
 
     Parameters
     ----------
@@ -66,52 +80,96 @@ def chat(
     max_tokens
         The longest reply.
     """
-    local = HttpSettings()
-    server = _Server(url or f"http://127.0.0.1:{local.port}", api_key or next(iter(local.api_keys), None))
-    served = _model_of(server)
+    settings = HttpSettings()
+    url = root_url(url or f"127.0.0.1:{settings.port}")
+    api_key = api_key or next(iter(settings.api_keys), None)
+    connect = partial(Client, url, api_key=api_key, proxy=_proxy_for(url))
+    served = asyncio.run(_find_chat_model(connect))
     model = model or served
-    body = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
+    fields = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
     opening = [{"role": "system", "content": system}] if system else []
-    messages = list(opening)
-    interactive = sys.stdin.isatty()
-    if interactive:
+    if sys.stdin.isatty():
         _note(f"{model}. Ctrl-C stops a reply, /clear starts over, Ctrl-D leaves.")
-    for line in _typed_lines() if interactive else [_piped_text()]:
+        _converse(connect, fields, opening)
+        return
+    text = _read_piped_text()
+    if text.strip():
+        try:
+            _ask(connect, fields | {"messages": [*opening, _user_message(text)]})
+        except CallFailed as error:
+            raise SetupError(_describe(error)) from error
+
+
+def _converse(connect: Connect, fields: dict[str, Any], opening: list[dict[str, str]]) -> None:
+    messages = list(opening)
+    for line in _read_typed_lines():
         if line.strip() == "/clear":
             messages = list(opening)
         elif line.strip():
-            question = {"role": "user", "content": line.rstrip("\r\n")}
+            question = _user_message(line)
             try:
-                if reply := _show(_chunks(server, body | {"messages": [*messages, question]})):
-                    messages += [question, {"role": "assistant", "content": reply}]
-            except (_Refused, ValueError) as error:  # the last: what JSON cannot carry
-                if not interactive:
-                    raise SetupError(str(error)) from error
-                _note(f"error: {error}")
+                if answer := _ask(connect, fields | {"messages": [*messages, question]}):
+                    messages += [question, {"role": "assistant", "content": answer}]
+            except CallFailed as error:
+                _note(f"error: {_describe(error)}")
 
 
-def _model_of(server: _Server) -> str:
+def _ask(connect: Connect, body: dict[str, Any]) -> str:
+    """Prints a reply as it comes, and then its speed. Returns its text, or as much as came before Ctrl-C."""
+    reply = _Reply()
+
+    async def receive() -> None:
+        async with connect() as client:
+            async for chunk in client.stream(CHAT, body):
+                reply.add(chunk)
+
     try:
-        with server.open("/v1/models", timeout=10) as reply:
-            model = json.load(reply)["data"][0]
-            name, routes = model["id"], model.get("routes", [CHAT])
-    except _Refused as error:
-        raise SetupError(f"{server.url} refused: {error}") from error
-    except (OSError, HTTPException, ValueError, LookupError) as error:
-        raise SetupError(f"no server answers at {server.url} ({error}): start `paged serve`, or give --url") from error
+        with suppress(KeyboardInterrupt):
+            asyncio.run(receive())
+    finally:
+        print()
+    _note(reply.summary)
+    return reply.text
+
+
+async def _find_chat_model(connect: Connect) -> str:
+    """Returns the served model's name, once it is clear that the server answers and that the model can chat."""
+    async with connect(silence_seconds=LIST_MODELS_SECONDS) as client:
+        try:
+            model = await client.first_model()
+        except Refused as error:
+            raise SetupError(f"{client.url} refused: {_describe(error)}") from error
+        except CallFailed as error:
+            cause = error.__cause__ or error
+            remedy = "start `paged serve`, or give --url"
+            raise SetupError(f"no server answers at {client.url} ({cause}): {remedy}") from error
+    routes = model.get("routes", [CHAT])  # other servers do not list theirs
     if CHAT not in routes:
-        raise SetupError(CONTROL.sub("", f"{name} cannot chat: it answers {', '.join(routes)}"))
-    return name
+        raise SetupError(CONTROL.sub("", f"{model['id']} cannot chat: it answers {', '.join(routes)}"))
+    return model["id"]
 
 
-def _piped_text() -> str:
+def _proxy_for(url: str) -> str | None:
+    """Returns the proxy that the environment names for this server. No proxy could reach our own loopback."""
+    scheme, _, rest = url.partition("://")
+    host = rest.partition("/")[0]
+    if LOOPBACK.match(host) or proxy_bypass(host):
+        return None
+    return getproxies().get(scheme)
+
+
+def _user_message(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text.rstrip("\r\n")}
+
+
+def _read_piped_text() -> str:
     try:
         return sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise SetupError("the input is not UTF-8 text: save it again as UTF-8") from None
 
 
-def _typed_lines() -> Iterator[str]:
+def _read_typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
     with suppress(EOFError, KeyboardInterrupt):
@@ -120,52 +178,15 @@ def _typed_lines() -> Iterator[str]:
     print()
 
 
-def _chunks(server: _Server, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    body = body | {"stream": True, "stream_options": {"include_usage": True}}
-    try:
-        with server.open(CHAT, body) as lines:
-            for line in lines:
-                if line.startswith(b"data: [DONE]"):
-                    return
-                if line.startswith(b"data: {"):
-                    if "error" in (chunk := json.loads(line.removeprefix(b"data: "))):
-                        raise _Refused(chunk["error"]["message"])
-                    yield chunk
-    except (OSError, HTTPException) as error:
-        raise _Refused(f"the connection to {server.url} failed ({error})") from error
-    raise _Refused("the server closed the connection before the reply was complete")
-
-
-def _show(chunks: Iterator[dict[str, Any]]) -> str:
-    """Print a reply as it comes, then its speed. Returns as much of it as there was."""
-    reply, first, summary = "", 0.0, "stopped"
-    start = time.monotonic()
-    try:
-        with suppress(KeyboardInterrupt):
-            for chunk in chunks:
-                for choice in chunk["choices"]:
-                    if piece := choice["delta"].get("content") or choice["delta"].get("reasoning_content"):
-                        first = first or time.monotonic()
-                        reply += choice["delta"].get("content") or ""
-                        print(CONTROL.sub("", piece), end="", flush=True)
-                if chunk.get("usage"):
-                    tokens, now = chunk["usage"]["completion_tokens"], time.monotonic()
-                    summary = f"{tokens} tokens, the first in {(first or now) - start:.2f} s"
-                    summary += f", then {(tokens - 1) / (now - first):.1f} tokens/s" if first and tokens > 1 else ""
-    finally:
-        print()
-    _note(summary)
-    return reply
-
-
-def _reason(refusal: HTTPError) -> str:
-    if refusal.code == 401:
+def _describe(error: CallFailed) -> str:
+    if isinstance(error, Refused) and error.status == HTTPStatus.UNAUTHORIZED:
         return "it needs its API key, in --api-key or PAGED_API_KEY"
-    with suppress(ValueError, LookupError, TypeError):  # a proxy's errors have another form
-        return json.load(refusal)["error"]["message"]
-    return f"HTTP {refusal.code}"
+    return CONTROL.sub("", str(error))
 
 
 def _note(text: str) -> None:
+    """Writes to stderr, dimmed on a terminal, so that stdout holds only replies."""
     text = CONTROL.sub("", text)
-    print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, file=sys.stderr)
+    if sys.stderr.isatty():
+        text = f"\x1b[2m{text}\x1b[0m"
+    print(text, file=sys.stderr)

@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import signal
@@ -7,7 +8,6 @@ from functools import partial
 
 import pytest
 
-from paged.chat import _chunks, _Refused, _Server, _show
 from tests.common.stores import serving
 from tests.fake_engine.fake_engine import expected_text
 from tests.servers import byte_model, free_port, serve
@@ -24,12 +24,13 @@ def server(tmp_path_factory):
 def chat(server, tmp_path):
     (tmp_path / ".env").write_text(f"PAGED_PORT={server.port}\nPAGED_API_KEY=sesame\n")
 
-    def start(*flags, stdin=subprocess.PIPE):
+    def start(*flags, stdin=subprocess.PIPE, proxy=None):
         command = [sys.executable, "-m", "paged", "chat", *flags]
         command += [] if "--temperature" in flags else ["--temperature", "0"]
         pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits "ignore"
-        env = {"PYTHONUTF8": "1", "http_proxy": f"http://127.0.0.1:{free_port()}"}  # which loopback must bypass
+        env = {"PYTHONUTF8": "1", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        env["http_proxy"] = proxy or f"http://127.0.0.1:{free_port()}"  # loopback must bypass it
         return subprocess.Popen(command, cwd=tmp_path, env=env, encoding="utf-8", preexec_fn=heed_ctrl_c, **pipes)
 
     return start
@@ -67,7 +68,7 @@ def test_a_mistake_is_one_line_with_a_remedy(chat):
     for flags, text, remedy in [
         (["--url", f"127.0.0.1:{free_port()}"], b"", "paged serve"),
         (["--api-key", "no"], b"", "PAGED_API_KEY"),
-        (["--temperature", "nan"], b"Hi", "JSON"),
+        (["--temperature", "-1"], b"Hi", "temperature"),
         ([], "café".encode("cp1252"), "as UTF-8"),
     ]:
         process = chat(*flags)
@@ -82,17 +83,28 @@ def test_a_reader_that_leaves_ends_it_quietly(chat):
     assert process.communicate("Hi")[1] == ""
 
 
-def test_a_reply_cannot_drive_the_terminal(capsys):
-    _show(iter([{"choices": [{"delta": {"content": "a\x1b[2J\r\x9bb\n\tc"}}]}]))
-    assert capsys.readouterr().out == "a[2Jb\n\tc\n"
+def reciting(text, end="data: [DONE]\n\n"):
+    """Returns a server whose every reply is this text, in one chunk."""
+    models = json.dumps({"data": [{"id": "reciter"}]})
+    chunk = json.dumps({"choices": [{"delta": {"content": text}}]}, ensure_ascii=False)
+    return serving(lambda path: (200, {}, models if path == "/v1/models" else f": waiting\n\ndata: {chunk}\n\n{end}"))
 
 
-def test_only_a_line_feed_ends_an_event():
-    text = "größe\u2028\x85"
-    with serving(lambda _: (200, {}, f'data: {{"text": "{text}"}}\n\ndata: [DONE]\n\n')) as url:
-        assert list(_chunks(_Server(url, None), {})) == [{"text": text}]
+def test_a_reply_arrives_whole_but_cannot_drive_the_terminal(chat):
+    with reciting("a\x1b[2J\r\x9bb\n\tgröße\u2028c") as url:
+        assert chat("--url", url).communicate("Hi")[0] == "a[2Jb\n\tgröße\u2028c\n"
 
 
-def test_a_reply_that_is_cut_off_is_an_error():
-    with serving(lambda _: (200, {}, 'data: {"text": "a"}\n\n')) as url, pytest.raises(_Refused, match="closed"):
-        list(_chunks(_Server(url, None), {}))
+@pytest.mark.parametrize(
+    ("end", "cause"), [("", "closed the connection"), ('data: {"error": {"message": "it broke"}}\n\n', "it broke")]
+)
+def test_a_reply_that_is_cut_off_is_an_error(chat, end, cause):
+    with reciting("a", end) as url:
+        process = chat("--url", url)
+        reply, notes = process.communicate("Hi")
+    assert reply == "a\n" and cause in notes and process.returncode == 1
+
+
+def test_another_host_is_reached_through_the_proxy(chat):
+    with reciting("by proxy") as proxy:
+        assert chat("--url", f"127.0.0.2:{free_port()}", proxy=proxy).communicate("Hi")[0] == "by proxy\n"
