@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -42,3 +43,18 @@ def ctrl_c(monkeypatch):
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     yield press
     signal.signal(signal.SIGINT, usual)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interpreted_loop_bounds():
+    """Triton 3.6's interpreter reads a loop's bound with `int(array)`, which NumPy refuses from 2.4 on."""
+    interpreter = sys.modules.get("triton.runtime.interpreter")
+    if interpreter is None:  # no test that was collected defines a kernel
+        return
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index
