@@ -3,6 +3,7 @@
 It holds all that a worker needs, so a worker holds nothing that cannot be rebuilt.
 """
 
+import hashlib
 import secrets
 from array import array
 from collections.abc import Sequence
@@ -50,11 +51,10 @@ class Event:
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, job: Job, tokenizer: Tokenizer, cache_scope: str = "") -> None:
         self.index, self.job, self._tokenizer = index, job, tokenizer
         self.prompt_tokens = len(job.tokens)
-        seed = job.sampling.seed  # chosen here, so that the next worker draws the same noise
-        self.sampling = job.sampling.model_copy(update={"seed": secrets.randbits(63) if seed is None else seed})
+        self.sampling = _settled(job.sampling, cache_scope)
         self.start_over()
 
     def start_over(self) -> None:
@@ -120,6 +120,15 @@ class Choice:
         events[-1].finish, events[-1].stop = self.finish, self._detokenizer.stopped
         self._read_to, self._text, self._scores, self._logprobs = self.position, bytearray(), None, None
         return events
+
+
+def _settled(sampling: Sampling, cache_scope: str) -> Sampling:
+    """Returns the sampling that workers get. It always has a seed, so that the next worker draws the same noise."""
+    seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+    salt = sampling.cache_salt
+    if cache_scope:
+        salt = hashlib.sha256(f"{cache_scope}:{salt}".encode()).hexdigest()
+    return sampling.model_copy(update={"seed": seed, "cache_salt": salt})
 
 
 def _extended(kept: Logprobs | None, more: list[Logprob] | None) -> Logprobs:

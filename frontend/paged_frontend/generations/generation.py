@@ -39,6 +39,7 @@ class Terms:
     priority: int = 0  # lower is sooner
     streamed: bool = True
     adapter: str | None = None  # its name
+    cache_scope: str = ""  # This is a digest of the client's API key. Cached blocks are shared only within a scope.
     in_waves: bool = False  # more jobs follow when these are done, until the route calls `Generation.complete`
 
 
@@ -112,7 +113,7 @@ class Generation:
     # For the pool.
 
     def take_on(self, jobs: Sequence[Job]) -> None:
-        self.choices = [Choice(index, job, self._tokenizer) for index, job in enumerate(jobs)]
+        self.choices = [Choice(index, job, self._tokenizer, self.terms.cache_scope) for index, job in enumerate(jobs)]
         self.open, self._unread = set(self.choices), {}
         self._prompt_tokens += sum(choice.prompt_tokens for choice in self.choices)
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -20,7 +20,7 @@ from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Info, Limits, RequestError
 
 from ..generations.choice import Job
-from ..generations.generation import Generation, Terms, Unavailable, outcome_of
+from ..generations.generation import Generation, Terms, Unavailable
 from ..telemetry.metrics import Metrics, WorkerState
 from .dispatch import Dispatcher
 from .remote import Remote
@@ -90,9 +90,21 @@ class Pool:
 
     def workers(self) -> list[WorkerState]:
         return [
-            WorkerState(each.address, each.state, each.welcome.pid if each.ready else None, each.stats, each.block_size)
+            WorkerState(
+                each.address,
+                each.state,
+                each.welcome.pid if each.ready else None,
+                each.stats,
+                each.block_size,
+                boot=each.boot,
+            )
             for each in self._roster.remotes.values()
         ]
+
+    def fingerprints(self, adapter: str | None) -> set[str]:
+        """Returns the fingerprints with which the ready workers would answer for this adapter."""
+        welcomes = [remote.welcome for remote in self._roster.ready]
+        return {each.weights_with(adapter) for each in welcomes if not adapter or adapter in each.adapters}
 
     def problem(self) -> str | None:
         """Why no request could run right now, if none could."""
@@ -101,18 +113,21 @@ class Pool:
         reasons = "; ".join(sorted({remote.loss.reason for remote in self._roster.remotes.values()}))
         return f"no worker is ready: {reasons or 'none has an address yet'}"
 
-    async def start(self, request_id: str, jobs: Sequence[Job], terms: Terms) -> Generation:
+    async def start(
+        self,
+        request_id: str,
+        jobs: Sequence[Job],
+        terms: Terms,
+        on_admitted: Callable[[Generation], object] | None = None,
+    ) -> Generation:
         """Admit all of the jobs or none. The generation ends with the calling task, if not before."""
-        try:
-            await self._check_jobs(jobs)
-            if terms.adapter and terms.adapter not in self.adapters:
-                raise Unavailable(503, f"no worker has the adapter {terms.adapter}: give it in their --lora-modules")
-            self._check_queue(len(jobs))
-        except (RequestError, Unavailable) as error:
-            self.metrics.count_request(outcome_of(error))
-            log.info("Request %s", outcome_of(error), extra={"request_id": request_id})
-            raise
+        await self._check_jobs(jobs)
+        if terms.adapter and terms.adapter not in self.adapters:
+            raise Unavailable(503, f"no worker has the adapter {terms.adapter}: give it in their --lora-modules")
+        self._check_queue(len(jobs))
         generation = Generation(request_id, terms, self._tokenizer, self.metrics)
+        if on_admitted:
+            on_admitted(generation)
         ticket = self._tickets[generation] = Ticket(generation, self._arrivals)
         generation.on_end = partial(self._withdraw, ticket)
         task = asyncio.current_task()

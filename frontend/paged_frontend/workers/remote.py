@@ -62,6 +62,7 @@ class Remote:
         self.loss = NO_ANSWER  # why it is not ready
         self.lost_at = float("-inf")  # when it last stopped being ready
         self.welcome: Welcome  # the latest, once it has been ready
+        self.boot = ""  # of that welcome
         self.stats = NO_STATS
         self.prefixes: dict[int, None] = {}  # hashes of the prompt prefixes sent here, oldest first
         self.sent = 0  # submits on this link
@@ -237,6 +238,7 @@ class Remote:
     def _join(self, welcome: Welcome) -> None:
         self._owner.check(welcome)
         self.state, self.welcome, self.stats = "ready", welcome, welcome.stats
+        self.boot = welcome.boot
         self.loss, self._retry_seconds = NO_ANSWER, FIRST_RETRY_SECONDS
         log.info("Worker %s is ready (pid %d)", self.address, welcome.pid)
         self._owner.joined(self)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import islice, takewhile
 
-from ..generations.choice import Job
+from ..generations.choice import Choice
 from .remote import Remote
 from .ticket import Entry
 
@@ -16,7 +16,7 @@ def choose(remotes: Sequence[Remote], entry: Entry) -> Remote:
     if len(remotes) == 1:
         return remotes[0]
     choice, most_slots = entry.choice, max(remote.slots for remote in remotes)
-    prefixes = _prefix_hashes(choice.job, entry.ticket.adapter)
+    prefixes = _prefix_hashes(choice, entry.ticket.adapter)
 
     def cost(remote: Remote) -> tuple[float, int]:
         seen = sum(1 for _ in takewhile(remote.prefixes.__contains__, prefixes))
@@ -31,10 +31,10 @@ def choose(remotes: Sequence[Remote], entry: Entry) -> Remote:
     return best
 
 
-def _prefix_hashes(job: Job, adapter: str | None) -> list[int]:
+def _prefix_hashes(choice: Choice, adapter: str | None) -> list[int]:
     """A collision costs only a cache miss, so Python's own hash will do."""
-    if not job.sampling.use_prefix_cache:
+    if not choice.sampling.use_prefix_cache:
         return []
-    chain = hash((job.sampling.cache_salt, adapter))
-    ends = range(PIECE_TOKENS, len(job.tokens) + 1, PIECE_TOKENS)
-    return [chain := hash((chain, *job.tokens[end - PIECE_TOKENS : end])) for end in ends]
+    chain = hash((choice.sampling.cache_salt, adapter))
+    ends = range(PIECE_TOKENS, len(choice.job.tokens) + 1, PIECE_TOKENS)
+    return [chain := hash((chain, *choice.job.tokens[end - PIECE_TOKENS : end])) for end in ends]
