@@ -67,7 +67,7 @@ def test_slices_give_the_tokens_of_the_whole_text(tokenizer, monkeypatch, specia
 @pytest.mark.parametrize("text", [" ", "very "])
 def test_a_text_far_beyond_the_limit_is_refused_with_little_of_it_tokenized(tokenizer, monkeypatch, text):
     lengths, encode = [], tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda text, *rest: lengths.append(len(text)) or encode(text, *rest))
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **rest: lengths.append(len(text)) or encode(text, **rest))
     with pytest.raises(PromptTooLong):
         encode_within(tokenizer, text * (15_000_000 // len(text)), True, most=20_000)
     assert sum(lengths) < 300_000

@@ -1,7 +1,7 @@
-"""A conversation, free of any one API's spelling."""
+"""Describes a conversation, free of any one API's spelling."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from paged_common.text.json_text import json_object
 from paged_inference_engine.api import RequestError
@@ -10,23 +10,29 @@ from .template import Message
 
 MAX_TOOLS = 512
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)  # from the least thinking to the most
+
+# An assistant's message has this key if its text holds what a tool returned, as a hosted search on another server did.
+QUOTES_TOOLS = "quotes_tools"
+
 
 @dataclass(frozen=True, slots=True)
 class Tool:
     name: str
     parameters: dict[str, Any] | None
     strict: bool  # the arguments must fit `parameters` even when the model is free not to call
-    shown: dict[str, Any]  # as templates expect it: OpenAI's chat spelling
+    shown: dict[str, Any]  # the whole tool in OpenAI's chat spelling, which templates expect
 
     @classmethod
     def of(cls, name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool) -> "Tool":
         function = {"name": name, "description": description or "", "parameters": parameters or {}}
-        return cls(name, parameters, strict, {"type": "function", "function": function})
+        return cls(name=name, parameters=parameters, strict=strict, shown={"type": "function", "function": function})
 
     def completed(self) -> "Tool":
-        """With the fields that a client may leave out, and that some templates take for granted."""
+        """Adds the fields that a client may leave out, and that some templates take for granted."""
         parameters = {"type": "object", "properties": {}} | (self.parameters or {})
-        return Tool.of(self.name, self.shown["function"].get("description"), parameters, self.strict)
+        return Tool.of(self.name, self.shown["function"].get("description"), parameters, strict=self.strict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +46,14 @@ class OutputFormat:
 class Chat:
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
+    deferred_tools: list[Tool] = field(default_factory=list)  # they are not in the prompt, but a model may guess one
     tool_choice: Literal["none", "auto", "required"] = "auto"
     allowed_tools: list[str] | None = None  # a named tool is "required" with one name here, and not parallel
     parallel: bool = True
     output: OutputFormat | None = None
-    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    effort: Effort | None = None  # the template is given the nearest one that it knows
+    thinking_budget: int | None = None  # the thought is closed after so many tokens
+    variables: dict[str, Any] = field(default_factory=dict)  # the template gets these as they are
     add_generation_prompt: bool = True
     prefill: bool = False  # the reply continues the last message
 
@@ -68,11 +77,11 @@ class Chat:
         return self.is_exact or any(tool.strict for tool in self.callable_tools())
 
     def callable_tools(self) -> list[Tool]:
-        names = [tool.name for tool in self.tools]
-        if len(set(names)) < len(names):
+        names = {tool.name for tool in self.tools}
+        if len(names) < len(self.tools):
             raise RequestError("tools has two of the same name", "tools")
-        allowed = names if self.allowed_tools is None else self.allowed_tools
-        if missing := set(allowed).difference(names):
+        allowed = names if self.allowed_tools is None else set(self.allowed_tools)
+        if missing := allowed - names:
             raise RequestError(f"tool_choice names {min(missing)}, which is not in tools", "tool_choice")
         if self.tool_choice == "required" and not allowed:
             raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
@@ -80,28 +89,33 @@ class Chat:
 
 
 def tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
-    """A call in the history. Templates want the arguments as an object; text that is not one stays text."""
+    """Builds a call for the history. Templates want the arguments as an object, but text that is not one stays text."""
     parsed = json_object(arguments or "{}") if isinstance(arguments, str) else arguments
     function = {"name": name, "arguments": arguments if parsed is None else parsed}
     return {"id": id, "type": "function", "function": function}
 
 
-def one_turn(parts: list[Message], gap: str = "\n") -> Message:
-    """Neighbouring messages of one role, as one."""
-    text, thought = (gap.join(p[key] for p in parts if p.get(key)) for key in ("content", "reasoning_content"))
-    calls = [call for part in parts for call in part.get("tool_calls") or []]
-    return parts[0] | {"content": text, "reasoning_content": thought or None, "tool_calls": calls}
+def one_turn(messages: list[Message], gap: str = "\n") -> Message:
+    """Joins neighbouring messages of one role into one."""
+
+    def joined(key: str) -> str:
+        return gap.join(message[key] for message in messages if message.get(key))
+
+    turn = messages[0] | {
+        "content": joined("content"),
+        "reasoning_content": joined("reasoning_content") or None,
+        "tool_calls": [call for message in messages for call in message.get("tool_calls") or []],
+    }
+    if any(message.get(QUOTES_TOOLS) for message in messages):
+        turn[QUOTES_TOOLS] = True
+    return turn
 
 
 def tools_loaded(names: list[str]) -> str:
-    """The result of a tool search. What it found is described along with the other tools."""
+    """Words the result of a tool search. What it found is described along with the other tools."""
     return f"You can now call: {', '.join(names)}" if names else "No tool was found."
 
 
 def thinking_switch(on: bool) -> dict[str, Any]:
-    """The template variables that switch a model's thinking on or off. The second is Granite's name."""
+    """Returns the template variables that switch a model's thinking on or off. The second is Granite's name."""
     return {"enable_thinking": on, "thinking": on}
-
-
-def thinking(effort: str | None) -> dict[str, Any]:
-    return {} if effort is None else thinking_switch(effort != "none") | {"reasoning_effort": effort}

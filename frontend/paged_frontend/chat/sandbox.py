@@ -1,4 +1,4 @@
-"""Jinja with Transformers' additions. A template is untrusted, so its reach and its running time are limited."""
+"""Runs Jinja with Transformers' additions. A template is untrusted, so its reach, time and output are limited."""
 
 import json
 import threading
@@ -13,12 +13,18 @@ from jinja2.utils import Namespace
 
 from paged_inference_engine.api import RequestError
 
-# In one rendering: some seconds. Gemma 4's template reads all later messages for each one, so it could run for hours.
+from ..threads.cancellation import check_cancelled
+
+# This many look-ups take some seconds. Gemma 4's template reads all later messages for each one, and could take hours.
 MAX_LOOKUPS = 5_000_000
+# Copying this many characters takes about as long as a look-up. Some templates copy all their text for each message.
+CHARACTERS_PER_LOOKUP = 4096
+# Some templates repeat the tools, or a call's name, for each message. So a small chat could write gigabytes.
+MAX_RENDERED = 2**25  # characters
 
 
 class TooMuchWork(RequestError):
-    """No other spelling of the same conversation is worth trying."""
+    """A rendering passed its limits. No other spelling of the same conversation is worth trying."""
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -34,8 +40,10 @@ class _GenerationTag(jinja2.ext.Extension):
 class _Budget(threading.local):
     lookups = MAX_LOOKUPS
 
-    def spend(self) -> None:
-        self.lookups -= 1
+    def spend_on(self, value: Any) -> None:
+        """Counts the look-up that found this value. A long text costs more, since the template may go on to copy it."""
+        copying = len(value) // CHARACTERS_PER_LOOKUP if type(value) is str else 0
+        self.lookups -= 1 + copying
         if self.lookups < 0:
             raise TooMuchWork("the chat template takes too long over these messages: send fewer", "messages")
 
@@ -48,20 +56,34 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._budget = _Budget()
 
     def render(self, template: jinja2.Template, variables: dict[str, Any]) -> str:
+        check_cancelled()
         self._budget.lookups = MAX_LOOKUPS
-        return template.render(variables)
+        pieces = []
+        size = 0
+        for piece in template.generate(variables):
+            check_cancelled()
+            pieces.append(piece)
+            size += len(piece)
+            if size > MAX_RENDERED:
+                problem = f"the chat template writes more than {MAX_RENDERED} characters for these messages"
+                raise TooMuchWork(f"{problem}: send fewer", "messages")
+        return "".join(pieces)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        self._budget.spend()
-        return super().getattr(obj, attribute)
+        value = super().getattr(obj, attribute)
+        self._budget.spend_on(value)
+        return value
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        self._budget.spend()
-        return super().getitem(obj, argument)
+        value = super().getitem(obj, argument)
+        self._budget.spend_on(value)
+        return value
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Jinja comes to the same verdict on a template's own namespace, but that is most of some templates' time."""
-        return not attr.startswith("_") if type(obj) is Namespace else super().is_safe_attribute(obj, attr, value)
+        """Takes a short cut for a template's own namespace. Jinja's checks agree, but take most of some renderings."""
+        if type(obj) is Namespace:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Messages to prompt text, as Transformers renders them."""
+"""Renders messages as prompt text, as Transformers does."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -26,27 +26,29 @@ class ChatTemplate:
             self._template = _SANDBOX.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"the chat template has an error on line {error.lineno}: {error.message}") from None
-        self._no_tools: list[Any] | None = None  # as Transformers passes it
+        self._no_tools: list[Any] | None = None  # Transformers passes None for no tools
         try:
             self.render([{"role": "user", "content": "Hello"}])
-        except RequestError:  # one that is meant only for requests with tools loops over them unasked
+        except RequestError:  # a template that is meant only for requests with tools loops over them unasked
             self._no_tools = []
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Tokenizer, override: str | Path | None = None) -> Self | None:
-        """`override` (a file, or the template's text), else the folder's files, else `tokenizer_config.json`'s."""
+        """Takes `override` (a file, or a template's text), else the folder's files, else `tokenizer_config.json`."""
         if isinstance(override, str) and ("{{" in override or "{%" in override):
             return cls(override, tokenizer.special_tokens)
         if override:
             return cls(_read(Path(override)), tokenizer.special_tokens)
         named: Any = tokenizer.config.get("chat_template")
-        if isinstance(named, list):  # several, as in the Hermes models
+        if isinstance(named, list):  # there are several, as in the Hermes models
             named = {entry["name"]: entry["template"] for entry in named}
         if not isinstance(named, dict):
             named = {"default": named}
         files = {name: _read(folder / file) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()}
         named = files if "default" in files else named | files
-        return cls(named["default"], tokenizer.special_tokens, named.get("tool_use")) if named.get("default") else None
+        if not named.get("default"):
+            return None
+        return cls(named["default"], tokenizer.special_tokens, tool_use=named.get("tool_use"))
 
     def render(
         self,
@@ -55,7 +57,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        """Encode the result with `add_special_tokens=False`."""
+        """Returns text that has its special tokens already, so encode it with `add_special_tokens=False`."""
         variables = variables or {}
         if taken := sorted(RESERVED.intersection(variables)):
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
@@ -73,7 +75,7 @@ class ChatTemplate:
 
 
 def _without_blanks(message: Message) -> Message:
-    """Templates test whether a key is there. Content stays even if it is None, which a few of them ask for."""
+    """Drops empty fields, since templates test whether a key is there. A few ask for null content, so that stays."""
     return {key: value for key, value in message.items() if key == "content" or value not in (None, [])}
 
 

@@ -1,4 +1,4 @@
-"""Texts and chats as jobs for an engine. The server and `LLM` both use it. Every method blocks."""
+"""Turns texts and chats into jobs for an engine. The server and `LLM` both use it. Every method blocks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,8 @@ from ..chat.prompting.prompt import Prompt, Prompter
 from ..generations.choice import Job
 from ..generations.generation import MAX_HELD_VALUES, Terms
 from ..generations.reply import Syntax
-from .long_text import check_written_size, encode_within, special_tokens_around
+from ..threads.cancellation import check_cancelled
+from .long_text import check_written_size, encode_within
 from .token_filter import token_filter
 
 MAX_TOKENIZED = 2**18  # tokens in a text that is counted or truncated, if the context is shorter
@@ -30,14 +31,14 @@ class Controls:
 
     sampling: dict[str, Any]  # only the fields that it set
     stop: Sequence[str] = ()
-    keep_stop: bool = False  # in the text
+    keep_stop: bool = False  # the stop string or token stays in the text
     skip_special_tokens: bool = True
     n: int = 1
     terms: Terms = field(default_factory=Terms)
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] = ()
-    add_special_tokens: bool | None = None  # None: to a text, but not to a chat, whose template writes them
-    truncate_to: int | None = None  # -1: whatever leaves room for the reply
+    add_special_tokens: bool | None = None  # None adds them to a text, but not to a chat, whose template writes them
+    truncate_to: int | None = None  # -1 keeps whatever leaves room for the reply
     truncation_side: Literal["left", "right"] = "left"
     echo_logprobs: bool = False  # score the prompt as the reply is scored
     prompt_logprobs: int | None = None  # score it with this many alternatives
@@ -52,14 +53,25 @@ class JobMaker:
         limits: Callable[[], Limits],
     ) -> None:
         """`settle` adds the defaults to the sampling fields that a request set."""
-        self._tokenizer, self._prompter, self._settle, self._limits = tokenizer, prompter, settle, limits
+        self._tokenizer = tokenizer
+        self._prompter = prompter
+        self._settle = settle
+        self._limits = limits
         self._ids = list(range(tokenizer.vocab_size))  # prompts share these, at a fifth of the memory
 
-    def encode(self, text: str, add_special_tokens: bool = True, most: int = 0) -> list[int]:
-        """Text far beyond `most` tokens (the context) is refused after a few slices."""
+    def encode(self, text: str, add_special_tokens: bool = True, most: int = 0, plain: bool = False) -> list[int]:
+        """Tokenizes a text, and soon refuses one far beyond `most` tokens, which is the context by default.
+
+        In a `plain` text, a special token's spelling stays text.
+        """
         text.encode()  # refuses a lone surrogate by name, which the tokenizer would not
-        tokens = encode_within(self._tokenizer, text, add_special_tokens, most or self._limits().context)
+        most = most or self._limits().context
+        tokens = encode_within(self._tokenizer, text, add_special_tokens=add_special_tokens, most=most, plain=plain)
         return [self._ids[token] if token < len(self._ids) else token for token in tokens]
+
+    def encode_chat(self, chat: Chat, add_special_tokens: bool = False, most: int = 0) -> list[int]:
+        """Tokenizes a chat's prompt. Special tokens that users or tools wrote stay text."""
+        return self._encode_prompt(self.prompt(chat), add_special_tokens, most)
 
     def prompt(self, chat: Chat) -> Prompt:
         if not self._prompter:
@@ -70,20 +82,20 @@ class JobMaker:
     def for_texts(
         self, prompts: Sequence[str | list[int]], controls: Controls, output: OutputFormat | None = None
     ) -> list[Job]:
-        """`controls.n` jobs in a row continue each prompt."""
+        """Returns `controls.n` jobs in a row for each prompt, which continue it."""
         tokens = self._encode_all(prompts, controls, add_special_tokens=controls.add_special_tokens is not False)
         grammar = output_grammar(output, self._tokenizer) if output else None
         decoding = Decoding(opens_text=bool(output))  # a format describes a whole text
-        return self._jobs(tokens, controls, decoding, grammar, output, exact=bool(output))
+        return self._jobs(tokens, controls, decoding=decoding, grammar=grammar, output=output, exact=bool(output))
 
     def for_chat(self, chat: Chat, controls: Controls) -> tuple[list[Job], Syntax]:
-        """`controls.n` jobs that answer it, and how to read their replies."""
+        """Returns `controls.n` jobs that answer the chat, and how to read their replies."""
         tools = chat.callable_tools()
         if chat.output and chat.prefill and chat.messages[-1]["content"]:
             param = chat.output.param
             raise RequestError(f"{param} describes a whole reply, so it cannot continue an assistant message", param)
         prompt = self.prompt(chat)
-        tokens = self._encode_all([prompt.text], controls, add_special_tokens=bool(controls.add_special_tokens))
+        tokens = self._encode_all([prompt], controls, add_special_tokens=bool(controls.add_special_tokens))
         grammar = chat_grammar(chat, prompt, self._tokenizer) if chat.needs_grammar else None
         if not may_think(chat, prompt, self._tokenizer):  # what looks like a thought is then the format's own text
             prompt = replace(prompt, place="answer")
@@ -98,35 +110,50 @@ class JobMaker:
         )
         end_of_thought = self._tokenizer.added_ids.get(prompt.thinking.end)
         decoding = prompt.decoding(self._tokenizer, calls=bool(tools))
-        jobs = self._jobs(tokens, controls, decoding, grammar, chat.output, chat.is_exact)
-        return jobs, Syntax(calling, prompt.thinking, prompt.place, end_of_thought)
+        jobs = self._jobs(tokens, controls, decoding=decoding, grammar=grammar, output=chat.output, exact=chat.is_exact)
+        syntax = Syntax(calling=calling, thinking=prompt.thinking, place=prompt.place, end_of_thought=end_of_thought)
+        return jobs, syntax
 
     def _stopping_at(self, token: str, controls: Controls) -> Controls:
-        """If the vocabulary has it as a special token, it ends a reply as the model's own end tokens do."""
+        """Makes a token end the reply as the model's own end tokens do, if the vocabulary has it as a special one."""
         id = self._tokenizer.added_ids.get(token)
         if id not in self._tokenizer.special_ids or controls.sampling.get("ignore_eos"):
             return controls
         stops = {id, *controls.sampling.get("stop_token_ids", ())}
         return replace(controls, sampling=controls.sampling | {"stop_token_ids": tuple(stops)})
 
+    def _encode_prompt(self, prompt: Prompt, add_special_tokens: bool, most: int) -> list[int]:
+        if prompt.aliased is None:
+            return self.encode(prompt.text, add_special_tokens, most)
+        return self.encode(prompt.aliased, add_special_tokens, most, plain=True)
+
     def _encode_all(
-        self, prompts: Sequence[str | list[int]], controls: Controls, add_special_tokens: bool
+        self, prompts: Sequence[Prompt | str | list[int]], controls: Controls, add_special_tokens: bool
     ) -> list[list[int]]:
-        """Stops at the first prompt that cannot be served."""
-        context, encoded, total = self._limits().context, [], 0
+        """Tokenizes and truncates the prompts, and stops at the first one that cannot be served."""
+        context = self._limits().context
         most = max(context, MAX_TOKENIZED) if controls.truncate_to else context
+        encoded = []
+        total = 0
         for prompt in prompts:
-            tokens = self.encode(prompt, add_special_tokens, most) if isinstance(prompt, str) else prompt
-            encoded.append(self._truncated(tokens, controls, framed=add_special_tokens and isinstance(prompt, str)))
-            total += len(tokens) + (controls.n - 1) * len(encoded[-1])
-            if len(encoded[-1]) > context:
+            check_cancelled()
+            if isinstance(prompt, Prompt):
+                tokens = self._encode_prompt(prompt, add_special_tokens, most)
+            elif isinstance(prompt, str):
+                tokens = self.encode(prompt, add_special_tokens, most)
+            else:
+                tokens = prompt
+            kept = self._truncated(tokens, controls, framed=add_special_tokens and not isinstance(prompt, list))
+            encoded.append(kept)
+            total += len(tokens) + (controls.n - 1) * len(kept)
+            if len(kept) > context:
                 break  # `Limits.check` words this refusal
             if total > MAX_PROMPT_TOKENS:
                 raise RequestError(f"the prompts times n come to more than {MAX_PROMPT_TOKENS} tokens", "n")
         return encoded
 
     def _truncated(self, tokens: list[int], controls: Controls, framed: bool) -> list[int]:
-        """`framed`: the tokenizer has put its special tokens around them. Those stay, if there is room."""
+        """If the text is `framed` by the tokenizer's special tokens, those stay as long as there is room for them."""
         most = controls.truncate_to
         if most == -1:
             most = self._limits().context - (controls.sampling.get("max_tokens") or 1)
@@ -134,11 +161,13 @@ class JobMaker:
                 raise RequestError("max_tokens leaves no room for a prompt in the context", "max_tokens")
         if most is None or len(tokens) <= most:
             return tokens
-        before, after = special_tokens_around(self._tokenizer) if framed else ([], [])
+        before, after = self._tokenizer.special_tokens_around() if framed else ([], [])
         if len(before) + len(after) > most:
             before = after = []
-        text, room = tokens[len(before) : len(tokens) - len(after)], most - len(before) - len(after)
-        return before + (text[len(text) - room :] if controls.truncation_side == "left" else text[:room]) + after
+        text = tokens[len(before) : len(tokens) - len(after)]
+        room = most - len(before) - len(after)
+        kept = text[len(text) - room :] if controls.truncation_side == "left" else text[:room]
+        return before + kept + after
 
     def _jobs(
         self,
@@ -149,22 +178,19 @@ class JobMaker:
         output: OutputFormat | None,
         exact: bool,
     ) -> list[Job]:
-        """`exact`: the whole reply has a format, so one that ends with "stop" must be complete."""
+        """If the reply is `exact`, all of it has a format, so one that ends with "stop" must be complete."""
         sampling = self._settle(controls.sampling)
         if grammar and sampling.min_tokens:
             raise RequestError("min_tokens cannot be kept under an output format or enforced tool calls", "min_tokens")
         if exact and not self._tokenizer.special_ids.issuperset(sampling.stop_token_ids):
             raise RequestError("stop_token_ids would cut the output format short", "stop_token_ids")
-        if scored := controls.echo_logprobs or controls.prompt_logprobs is not None:
+        scored = controls.echo_logprobs or controls.prompt_logprobs is not None
+        if scored:
             sampling = _scoring(sampling, controls, prompts)
         if not controls.terms.streamed:
             sampling = self._holdable(sampling, prompts, controls.n)
-        samplings = [sampling] * controls.n
-        if sampling.seed is not None:
-            seeds = ((sampling.seed + i + 2**63) % 2**64 - 2**63 for i in range(controls.n))
-            samplings = [sampling.model_copy(update={"seed": seed}) for seed in seeds]
+        samplings = [_for_choice(sampling, index) for index in range(controls.n)]
         vocab_size = self._limits().vocab_size
-        filter_param = "bad_words" if controls.bad_words else "allowed_token_ids"
         job = partial(
             Job,
             stop=tuple(controls.stop),
@@ -173,7 +199,7 @@ class JobMaker:
             decoding=replace(decoding, keep_stop=controls.keep_stop),
             grammar=grammar,
             token_filter=token_filter(controls.allowed_token_ids, controls.bad_words, self._tokenizer, vocab_size),
-            grammar_param=output.param if output else "tools" if grammar else filter_param,
+            grammar_param=_constraining_param(controls, grammar, output),
             score_from=1 if scored else None,
         )
         return [job(tokens, sampling) for tokens in prompts for sampling in samplings]
@@ -183,12 +209,31 @@ class JobMaker:
         values_per_token = 1 if sampling.logprobs is None else 2 + sampling.logprobs
         most = MAX_HELD_VALUES // (len(prompts) * n * values_per_token)
         longest = self._limits().context - min(map(len, prompts))
-        if longest <= most or (sampling.max_tokens is not None and sampling.max_tokens <= most):
+        if sampling.max_tokens is not None:
+            longest = min(longest, sampling.max_tokens)
+        if longest <= most:
             return sampling
         if sampling.max_tokens is None and sampling.min_tokens <= most:
             return sampling.model_copy(update={"max_tokens": most})
         problem = f"the reply could hold more than {MAX_HELD_VALUES} tokens and logprobs"
         raise RequestError(f"{problem}: stream it, or set max_tokens to {most} or less", "max_tokens")
+
+
+def _for_choice(sampling: Sampling, index: int) -> Sampling:
+    """Each choice has a seed of its own, which wraps around as a signed 64-bit integer."""
+    if sampling.seed is None:
+        return sampling
+    seed = (sampling.seed + index + 2**63) % 2**64 - 2**63
+    return sampling.model_copy(update={"seed": seed})
+
+
+def _constraining_param(controls: Controls, grammar: str | None, output: OutputFormat | None) -> str:
+    """Names the request's field to blame if the worker finds no token that may come next."""
+    if output:
+        return output.param
+    if grammar:
+        return "tools"
+    return "bad_words" if controls.bad_words else "allowed_token_ids"
 
 
 def _scoring(sampling: Sampling, controls: Controls, prompts: list[list[int]]) -> Sampling:

@@ -1,6 +1,5 @@
 """The tokenizer over HTTP, in vLLM's shapes. None of these needs a worker."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -10,15 +9,16 @@ from typing_extensions import TypedDict
 from paged_common.text.tokenizer import SPECIAL_NAMES
 from paged_inference_engine.api import RequestError
 
-from ..chat.form import MAX_TOOLS, Chat, thinking
+from ..chat.form import MAX_TOOLS, Chat, Effort
 from ..http.output import json_response
 from ..http.pieces import lazy
 from ..http.route import JsonRoute, over_body
 from ..jobs.maker import MAX_TOKENIZED
 from ..serving.service import service_for
+from ..threads.cancellation import in_thread
 from .openai.chat import AnyTool, ChatMessage, functions
 from .shared.body import Body, Items, JsonObject
-from .shared.fields import TEMPLATE_FIELDS, Effort, TokenIds
+from .shared.fields import TEMPLATE_FIELDS, TokenIds
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -43,7 +43,8 @@ class TokenizeRequest(Body):
         return Chat(
             [message.message() for message in self.messages],
             functions(self.tools),
-            variables=thinking(self.reasoning_effort) | self.chat_template_kwargs,
+            effort=self.reasoning_effort,
+            variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             prefill=self.continue_final_message,
         )
@@ -84,7 +85,7 @@ async def detokenize(body: DetokenizeRequest, request: Request) -> Detokenized:
     size = (service.limits or service.tokenizer).vocab_size  # the model's can be larger, with ids that have no text
     if max(body.tokens, default=0) >= size:
         raise RequestError(f"tokens has an id outside 0 to {size - 1}", "tokens")
-    return {"prompt": await asyncio.to_thread(service.tokenizer.decode, body.tokens)}
+    return {"prompt": await in_thread(service.tokenizer.decode, body.tokens)}
 
 
 @router.get("/tokenizer_info")

@@ -1,6 +1,6 @@
-"""What a chat template can and cannot write, learnt by giving it small conversations and reading the prompts."""
+"""Learns what a chat template can and cannot write, by giving it small conversations and reading the prompts."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -9,15 +9,18 @@ from typing import Any, Literal, NamedTuple
 from paged_common.text.json_text import to_json
 from paged_inference_engine.api import RequestError
 
-from ..form import Chat, Tool, thinking_switch, tool_call
+from ..form import Chat, Effort, Tool, thinking_switch, tool_call
 from ..formats import DIALECTS, PHI, PLAIN, THINK, THINKINGS, Dialect, Thinking
 from ..parsing.calls import Calling, CallReader, Found
 from ..template import ChatTemplate, Message
 from . import reshape
+from .efforts import learn_efforts
 from .reshape import Reshape, reshaped
 from .tracer import Tracer
 
-_NAME, _ARGUMENTS, _THOUGHT = "look_up", {"word": "sextant"}, "Pondering"
+_NAME = "look_up"
+_ARGUMENTS = {"word": "sextant"}
+_THOUGHT = "Pondering"
 _WORD = {"word": {"type": "string", "description": "A word."}}
 _TOOL = Tool.of(_NAME, "Looks.", {"type": "object", "properties": _WORD, "required": ["word"]}, strict=False)
 _THINKING_ON = thinking_switch(True)
@@ -39,24 +42,25 @@ ToolsPlace = Literal["variable", "system_field", "words"]
 class Habits:
     dialect: Dialect
     thinking: Thinking
+    efforts: Mapping[Effort, Effort]  # each effort becomes the nearest one that the template knows
     tools_place: ToolsPlace
     knows_developer: bool
     opens_after_result: bool  # its generation prompt also comes after a tool's result
-    text_beside_calls_is_thought: bool  # so it drops that text from earlier turns on purpose
-    spelling: Sequence[Reshape]  # for every conversation, after anything else
-    remedies: Sequence[Reshape]  # for a conversation that it does not write whole
+    text_beside_calls_is_thought: bool  # it then drops that text from earlier turns on purpose
+    spelling: Sequence[Reshape]  # these change every conversation, after any other steps
+    remedies: Sequence[Reshape]  # these change a conversation that it does not write whole
 
     def all_in_words(self) -> list[Reshape]:
         return [partial(reshape.calls_in_words, dialect=self.dialect), reshape.results_in_words]
 
     def last_resort(self) -> list[Reshape]:
-        """Leaves nothing but a user and an assistant who take turns."""
+        """Returns steps that leave nothing but a user and an assistant who take turns."""
         system = [reshape.late_system_as_user, reshape.system_as_user]
         return [*system, *self.all_in_words(), reshape.no_empty_replies, reshape.alternating_turns]
 
 
 def learn(template: ChatTemplate, vocabulary: Container[str]) -> Habits:
-    """`vocabulary` has the tokens that the tokenizer never splits."""
+    """Examines a template. `vocabulary` has the tokens that the tokenizer never splits."""
     return _Examination(template).habits(vocabulary)
 
 
@@ -70,7 +74,8 @@ class _Trial(NamedTuple):
 def _trials(dialect: Dialect, thinking: Thinking, developer: Message, knows_tools: bool) -> list[_Trial]:
     in_words = partial(reshape.calls_in_words, dialect=dialect)
     all_in_words: Reshape = partial(reshaped, steps=[in_words, reshape.results_in_words])
-    loop, with_text = [USER, CALL, RESULT], [USER, TEXT_AND_CALL, RESULT]
+    loop = [USER, CALL, RESULT]
+    with_text = [USER, TEXT_AND_CALL, RESULT]
     return [
         _Trial(
             [[USER, USER], [USER, REPLY, REPLY, USER], [REPLY, USER]],
@@ -115,18 +120,22 @@ class _Examination:
         self._spelling = self._find_call_spelling()
         self._spelling = self._find_thought_spelling() + self._spelling
 
-        after_user, after_result = (self._opens([USER, *rest]) for rest in ([], [CALL, RESULT]))
-        self._opens_after_result = after_result or not after_user or bool(self._tools)
-        now, later = (self._prompt([USER, TEXT_AND_CALL, RESULT, *rest]) for rest in ([], [REPLY, USER]))
+        opens_after_user = self._opens([USER])
+        self._opens_after_result = self._opens([USER, CALL, RESULT]) or not opens_after_user or bool(self._tools)
+        now = self._prompt([USER, TEXT_AND_CALL, RESULT])
+        later = self._prompt([USER, TEXT_AND_CALL, RESULT, REPLY, USER])
         self._text_is_thought = "Looking." in now and bool(later) and "Looking." not in later
 
     def habits(self, vocabulary: Container[str]) -> Habits:
-        dialect, thinking = self._find_dialect(), self._find_thinking(vocabulary)
+        dialect = self._find_dialect()
+        thinking = self._find_thinking(vocabulary)
         knows_developer = self._knows_developer()
-        trials = _trials(dialect, thinking, DEVELOPER if knows_developer else SYSTEM, knows_tools=bool(self._tools))
+        developer = DEVELOPER if knows_developer else SYSTEM
+        trials = _trials(dialect, thinking, developer=developer, knows_tools=bool(self._tools))
         return Habits(
             dialect=dialect,
             thinking=thinking,
+            efforts=learn_efforts(self._prompt_with_effort, self._template.source),
             tools_place=self._tools_place,
             knows_developer=knows_developer,
             opens_after_result=self._opens_after_result,
@@ -150,13 +159,13 @@ class _Examination:
         return "system_field" if _NAME in self._prompt([SYSTEM | {"tools": _NAME}, USER]) else "words"
 
     def _find_call_spelling(self) -> list[Reshape]:
-        """The fewest changes with which a call comes out readable, or failing that, at all."""
+        """Finds the fewest changes with which a call comes out readable, or failing that, comes out at all."""
         changes = reshape.nine_character_ids, reshape.null_beside_calls, reshape.arguments_as_text
         spellings: list[list[Reshape]] = [list(some) for n in range(4) for some in combinations(changes, n)]
         prompts = [(spelling, self._prompt([USER, CALL, RESULT], spelling)) for spelling in spellings]
         readable = [spelling for spelling, prompt in prompts if _dialect_in(prompt)]
         written = [spelling for spelling, prompt in prompts if _ARGUMENTS["word"] in prompt]
-        return (readable or written or [[]])[0]
+        return next(iter(readable + written), [])
 
     def _find_thought_spelling(self) -> list[Reshape]:
         conversation = [USER, CALL | {"reasoning_content": _THOUGHT}, RESULT]
@@ -166,7 +175,7 @@ class _Examination:
         return next((steps for steps, prompt in prompts if _THOUGHT in prompt and repr(_THOUGHT) not in prompt), [])
 
     def _find_dialect(self) -> Dialect:
-        """As it writes calls, or else as it tells the model to."""
+        """Finds the dialect in which the template writes calls, or else the one that it tells the model to use."""
         if self._tools_place == "system_field":
             return PHI
         told = self._prompt([USER]) if self._tools else ""
@@ -174,18 +183,22 @@ class _Examination:
         return _dialect_in(self._prompt([USER, CALL, RESULT])) or next(named, PLAIN)
 
     def _find_thinking(self, vocabulary: Container[str]) -> Thinking:
-        """By the marks that it writes or asks for, or else by those that are tokens."""
+        """Finds the marks of a thought that the template writes or asks for, or else those that are tokens."""
         conversation = [USER, CALL | {"reasoning_content": _THOUGHT}, RESULT, REPLY, USER]
         prompts = [self._prompt(conversation[:length], variables=_THINKING_ON) for length in (1, 3, 5)]
         written = "".join(prompts) + self._prompt([USER], variables=_THINKING_ON, with_tools=False)
         by_template = [each for each in THINKINGS if each.begin in written and each.answer_begin in written]
         by_vocabulary = [each for each in reversed(THINKINGS) if all(tag in vocabulary for tag in each.tags)]
-        return (by_template or by_vocabulary or [THINK])[0]
+        return next(iter(by_template + by_vocabulary), THINK)
 
     def _knows_developer(self) -> bool:
         """Printing the role's name, as it would any other, is not knowing it."""
-        prompt, invented = (self._prompt([DEVELOPER | {"role": role}, USER]) for role in ("developer", "bystander"))
+        prompt = self._prompt([DEVELOPER, USER])
+        invented = self._prompt([DEVELOPER | {"role": "bystander"}, USER])
         return DEVELOPER["content"] in prompt and prompt != invented.replace("bystander", "developer")
+
+    def _prompt_with_effort(self, effort: str) -> str:
+        return self._prompt([USER], variables=_THINKING_ON | {"reasoning_effort": effort})
 
     def _opens(self, messages: list[Message]) -> bool:
         return self._prompt(messages) != self._prompt(messages, opened=False)
@@ -206,27 +219,34 @@ class _Examination:
         opened: bool = True,
         with_tools: bool = True,
     ) -> str:
-        """Empty if the template refuses."""
-        tools = [tool.shown for tool in self._tools if with_tools]
+        """Renders the messages after these steps. The result is empty if the template refuses them."""
+        tools = [tool.shown for tool in self._tools] if with_tools else []
+        messages = reshaped(messages, [*steps, *self._spelling])
         try:
-            return self._template.render(reshaped(messages, [*steps, *self._spelling]), tools, opened, variables)
+            return self._template.render(messages, tools=tools, add_generation_prompt=opened, variables=variables)
         except RequestError:
             return ""
 
 
 def awaits_reply(messages: list[Message], tracer: Tracer, prompt: str, opens_after_result: bool) -> bool:
-    """After a result, a template may open no turn, or write the text from beside the call and close the turn."""
+    """Says whether the prompt leaves the model to speak next.
+
+    After a result, a template may open no turn, or write the text from beside the call and close the turn.
+    """
     after_result = bool(messages) and messages[-1]["role"] == "tool"
     return not after_result or (opens_after_result and tracer.last_speaker(prompt) == "tool")
 
 
 def _results_kept(messages: list[Message], steps: list[Reshape]) -> int:
-    """A cure that turns results into words is not mild, wherever it stands in its list."""
+    """Counts the results that stay results. A cure that turns them into words is not mild, wherever it is listed."""
     return sum(message["role"] == "tool" for message in reshaped(messages, steps))
 
 
 def _dialect_in(prompt: str) -> Dialect | None:
-    """The one in which the call reads back. It is not at the start of this text, where a bare one would have to be."""
+    """Finds the dialect in which the sample call reads back.
+
+    The parser takes a bare call only at the start of a text, so such a one is looked for as it would be written.
+    """
     turn = prompt.partition(USER["content"])[2]
     for dialect in DIALECTS:
         found = CallReader(Calling(dialect, {_NAME: _TOOL.parameters})).feed(turn, last=True)

@@ -1,4 +1,4 @@
-"""A chat as prompt text, for the server and the library alike.
+"""Turns a chat into prompt text, for the server and `LLM` alike.
 
 All of the conversation reaches the prompt, or the chat is refused. It is changed only if the template would not write
 it whole as it is.
@@ -7,6 +7,7 @@ it whole as it is.
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,7 @@ from paged_common.text.json_text import to_json
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import RequestError, SetupError
 
-from ..form import Chat, Tool
+from ..form import Chat, Tool, thinking_switch
 from ..formats import Dialect, Place, Thinking
 from ..parsing.detokenizer import Decoding
 from ..sandbox import TooMuchWork
@@ -22,6 +23,7 @@ from ..template import RESERVED, ChatTemplate, Message
 from . import reshape
 from .habits import Habits, ToolsPlace, awaits_reply, learn
 from .reshape import Reshape, reshaped
+from .shield import Shield, unmarked
 from .tracer import Tracer
 
 _CUT = secrets.token_hex(16)  # marks the end of a message that the reply continues
@@ -29,22 +31,27 @@ _CUT = secrets.token_hex(16)  # marks the end of a message that the reply contin
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """The text, to be encoded with no special tokens added, and how to read what the model writes after it."""
+    """A prompt's text, and how to read what the model writes after it. `JobMaker.encode_chat` tokenizes one."""
 
     text: str
     dialect: Dialect
     thinking: Thinking
     place: Place
     continues: bool  # the reply carries on from some text, so a space at its start is its own
+    aliased: str | None = None  # if some special tokens in `text` must stay text, this is encoded instead, as `plain`
 
     def decoding(self, tokenizer: Tokenizer, calls: bool = False) -> Decoding:
-        """`calls`: they are looked for, so their markers must be in the text too."""
-        tags = self.thinking.tags + (self.dialect.tags if calls or self.thinking.channels else [])
+        """Says how to decode the reply. If `calls` are looked for, their markers must stay in the text too."""
+        tags = self.thinking.tags
+        if calls or self.thinking.channels:
+            tags = tags + self.dialect.tags
         kept = frozenset(tokenizer.added_ids[tag] for tag in tags if tag in tokenizer.added_ids)
         return Decoding(opens_text=not self.continues, kept=kept, thinking=self.thinking, place=self.place)
 
 
 class _Attempt(NamedTuple):
+    """One way to fit a chat to a template."""
+
     steps: Sequence[Reshape]
     tools_place: ToolsPlace
     complete_tools: bool = False
@@ -53,10 +60,12 @@ class _Attempt(NamedTuple):
 class Prompter:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, variables: dict[str, Any] | None = None) -> None:
         """`variables` are for the template, where a chat does not set them."""
-        self.template, self._variables = template, variables or {}
+        self.template = template
+        self._variables = variables or {}
         if taken := sorted(RESERVED.intersection(self._variables)):
             raise SetupError(f"--default-chat-template-kwargs cannot set {taken[0]}")
         self._habits = {each: learn(each, tokenizer.added_ids) for each in {template, template.for_tools}}
+        self._shield = Shield(tokenizer)
 
     @classmethod
     def load(
@@ -66,41 +75,63 @@ class Prompter:
         override: str | Path | None = None,
         variables: dict[str, Any] | None = None,
     ) -> Self | None:
-        """None if the model has no chat template."""
+        """Returns None if the model has no chat template."""
         template = ChatTemplate.load(folder, tokenizer, override)
         return cls(template, tokenizer, variables) if template else None
 
     def prompt(self, chat: Chat) -> Prompt:
-        chat = replace(chat, variables=self._variables | chat.variables)
+        chat = replace(chat, variables=self._variables | self._effort_variables(chat) | chat.variables)
+        prompt = self._written(self._shield.marked(chat))
+        text = unmarked(prompt.text)
+        if text == prompt.text:
+            return prompt
+        if self._shield.hides_any(prompt.text):
+            return replace(prompt, text=text, aliased=self._shield.aliased(prompt.text))
+        # No mark was needed, and one may have changed how the template sorts or trims.
+        return self._written(chat)
+
+    def _template_for(self, chat: Chat) -> ChatTemplate:
+        return self.template.for_tools if chat.shown_tools else self.template
+
+    def _effort_variables(self, chat: Chat) -> dict[str, Any]:
+        if chat.effort is None:
+            return {}
+        nearest = self._habits[self._template_for(chat)].efforts[chat.effort]
+        return thinking_switch(chat.effort != "none") | {"reasoning_effort": nearest}
+
+    def _written(self, chat: Chat) -> Prompt:
+        """Builds the prompt, which may end inside an assistant's message that the reply continues."""
         if not chat.prefill or chat.messages[-1]["role"] != "assistant":
             return self._mildest(chat)
         *earlier, last = chat.messages
         prefill = _content(last)
-        if (prompt := _unless_refused(self._mildest, chat)) and _ends_with(prompt.text, prefill):
+        prompt = _unless_refused(partial(self._mildest, chat))
+        if prompt and _ends_with(prompt.text, prefill):
             return prompt
         # Templates drop thoughts from the history, but the one in this message is not history yet.
         opened = self._mildest(replace(chat, messages=earlier, prefill=False, add_generation_prompt=True))
         return _continued(opened, prefill)
 
     def _mildest(self, chat: Chat) -> Prompt:
-        """The prompt that is whole after the fewest changes."""
-        template = self.template.for_tools if chat.shown_tools else self.template
+        """Returns the prompt that is whole after the fewest changes."""
+        template = self._template_for(chat)
         habits = self._habits[template]
         messages = [message | {"content": _content(message)} for message in chat.messages]
         if not habits.knows_developer:
             messages = list(reshape.developer_as_system(messages))
         chat = replace(chat, messages=messages)
         tracer = Tracer(chat, habits.text_beside_calls_is_thought)
+        build = partial(_whole_prompt, chat=chat, tracer=tracer, template=template, habits=habits)
         *attempts, last_resort = _attempts(chat, habits)
         for attempt in attempts:
-            if prompt := _unless_refused(_whole_prompt, chat, tracer, template, habits, attempt):
+            if prompt := _unless_refused(partial(build, attempt=attempt)):
                 return prompt
-        return _whole_prompt(chat, tracer, template, habits, last_resort)
+        return build(attempt=last_resort)
 
 
-def _unless_refused(build: Callable[..., Prompt], *arguments: object) -> Prompt | None:
+def _unless_refused(build: Callable[[], Prompt]) -> Prompt | None:
     try:
-        return build(*arguments)
+        return build()
     except TooMuchWork:
         raise
     except RequestError:
@@ -108,16 +139,18 @@ def _unless_refused(build: Callable[..., Prompt], *arguments: object) -> Prompt 
 
 
 def _ends_with(text: str, ending: str) -> bool:
-    """But for whitespace, which templates trim, and lay out their own way around a thought."""
+    """Whitespace is ignored, since templates trim it, and lay it out their own way around a thought."""
     return "".join(text.split()).endswith("".join(ending.split()))
 
 
 def _continued(opened: Prompt, prefill: str) -> Prompt:
     """A prefill's own thought takes the place of an empty one that the template has started the turn with."""
-    text, thinking = opened.text, opened.thinking
+    text = opened.text
+    thinking = opened.thinking
     if prefill.lstrip().startswith(thinking.begin):
         before, begin, thought = text.rpartition(thinking.begin)
-        text = before if begin and thought.strip() in ("", thinking.end) else text
+        if begin and thought.strip() in ("", thinking.end):
+            text = before
     in_thought = thinking.begin if opened.place == "thought_start" else ""
     place = thinking.place_after(in_thought + prefill, prefill)
     return replace(opened, text=text + prefill, place=place, continues=bool(prefill))
@@ -128,7 +161,7 @@ def _content(message: Message) -> Any:
 
 
 def _attempts(chat: Chat, habits: Habits) -> Iterator[_Attempt]:
-    """From no change to the most. Templates also stumble over tools, so those change last."""
+    """Lists the attempts from no change to the most. Templates also stumble over tools, so those change last."""
     shapes = [[], habits.remedies] if habits.remedies else [[]]
     shapes.append(habits.last_resort())
     yield from (_Attempt(steps, habits.tools_place) for steps in shapes)
@@ -138,6 +171,7 @@ def _attempts(chat: Chat, habits: Habits) -> Iterator[_Attempt]:
 
 
 def _whole_prompt(chat: Chat, tracer: Tracer, template: ChatTemplate, habits: Habits, attempt: _Attempt) -> Prompt:
+    """Builds the prompt as this attempt would, and raises `RequestError` if anything is missing from it."""
     traced_chat = _fitted(tracer.chat, habits, attempt)
     traced = _render(traced_chat, template)
     if lost := tracer.lost(traced):
@@ -151,24 +185,27 @@ def _whole_prompt(chat: Chat, tracer: Tracer, template: ChatTemplate, habits: Ha
     else:
         place = habits.thinking.place_after(tracer.opening(traced) + prefill, prefill)
     text = _render(_fitted(chat, habits, attempt), template)
-    return Prompt(text, habits.dialect, habits.thinking, place, continues=bool(prefill))
+    return Prompt(text=text, dialect=habits.dialect, thinking=habits.thinking, place=place, continues=bool(prefill))
 
 
 def _fitted(chat: Chat, habits: Habits, attempt: _Attempt) -> Chat:
-    messages, tools = chat.messages, chat.shown_tools
+    """Returns the chat as this attempt gives it to the template."""
+    messages = chat.messages
+    tools = chat.shown_tools
     if chat.prefill:
         messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{_CUT} "}]
     if attempt.complete_tools:
         tools = [tool.completed() for tool in tools]
     if tools and attempt.tools_place != "variable":
-        messages, tools = _taught(messages, tools, habits.dialect, attempt.tools_place), []
+        messages = _taught(messages, tools, dialect=habits.dialect, place=attempt.tools_place)
+        tools = []
         if habits.tools_place != "variable":  # the history must show calls as they were taught
             messages = reshaped(messages, habits.all_in_words())
     return replace(chat, messages=reshaped(messages, [*attempt.steps, *habits.spelling]), tools=tools)
 
 
 def _taught(messages: list[Message], tools: list[Tool], dialect: Dialect, place: ToolsPlace) -> list[Message]:
-    """With the tools, and the way to call them, in the system message."""
+    """Puts the tools, and the way to call them, in the system message."""
     functions = [tool.shown["function"] for tool in tools]
     example = dialect.write([("tool name", {"argument name": "value"})])
     lesson = f"To call tools, reply with nothing but this:\n{example}"
@@ -177,12 +214,15 @@ def _taught(messages: list[Message], tools: list[Tool], dialect: Dialect, place:
         lesson = f"You have these tools:\n{listed}\n\n{lesson}"
     system, rest = reshape.split_system(messages)
     (first,) = reshape.one_system_message([*system, {"role": "system", "content": lesson}])
-    return [first | {"tools": to_json(functions)} if place == "system_field" else first, *rest]
+    if place == "system_field":
+        first = first | {"tools": to_json(functions)}
+    return [first, *rest]
 
 
 def _render(chat: Chat, template: ChatTemplate) -> str:
     tools = [tool.shown for tool in chat.tools]
-    text = template.render(chat.messages, tools, chat.add_generation_prompt and not chat.prefill, chat.variables)
+    opens_turn = chat.add_generation_prompt and not chat.prefill
+    text = template.render(chat.messages, tools=tools, add_generation_prompt=opens_turn, variables=chat.variables)
     if not chat.prefill:
         return text
     before, cut, after = text.partition(_CUT)

@@ -1,6 +1,7 @@
-"""The changes that make a conversation fit a template. None loses any text, and none edits its argument."""
+"""These changes make a conversation fit a template. None loses any text, and none edits its argument."""
 
 import hashlib
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, takewhile
 from operator import itemgetter
@@ -29,7 +30,7 @@ def calls_of(message: Message) -> list[dict[str, Any]]:
     return message.get("tool_calls") or []
 
 
-# Spelling: the same messages, with their fields as the template wants them.
+# These keep the same messages, and spell their fields as the template wants them.
 
 
 def developer_as_system(messages: list[Message]) -> Iterator[Message]:
@@ -56,28 +57,31 @@ def arguments_as_text(messages: list[Message]) -> Iterator[Message]:
 
 
 def arguments_as_objects(messages: list[Message]) -> Iterator[Message]:
-    """For those that a model once wrote, and that are not JSON."""
+    """Wraps in an object any arguments that a model once wrote, and that are not JSON."""
     return _with_arguments(messages, lambda value: value if isinstance(value, dict) else {"arguments": value})
 
 
 def thought_as_field(messages: list[Message]) -> Iterator[Message]:
-    """Such templates take text beside a call for a thought too, and refuse to be given both."""
+    """Moves each thought to `thinking`. Text beside a call joins it, since such templates refuse to be given both."""
     for message in messages:
         thought = message.get("reasoning_content")
         if thought and calls_of(message):
             yield message | {"content": "", "thinking": f"{thought}\n\n{message['content']}".rstrip()}
+        elif thought:
+            yield message | {"thinking": thought}
         else:
-            yield message | {"thinking": thought} if thought else message
+            yield message
 
 
 def thought_as_block(messages: list[Message]) -> Iterator[Message]:
     for message in messages:
-        thought = message.get("reasoning_content")
-        blocks = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": message["content"]}]
-        yield message | {"content": blocks} if thought else message
+        if thought := message.get("reasoning_content"):
+            blocks = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": message["content"]}]
+            message = message | {"content": blocks}
+        yield message
 
 
-# System text.
+# These move system text.
 
 
 def one_system_message(messages: list[Message]) -> list[Message]:
@@ -86,7 +90,7 @@ def one_system_message(messages: list[Message]) -> list[Message]:
 
 
 def late_system_as_user(messages: list[Message]) -> list[Message]:
-    """It stays where it is, so that the prompt before it stays cached."""
+    """A late system message becomes a user's where it stands, so that the prompt before it stays cached."""
     system, rest = split_system(messages)
     return system + [each | {"role": "user"} if each["role"] in SYSTEM_ROLES else each for each in rest]
 
@@ -100,7 +104,7 @@ def system_as_user(messages: list[Message]) -> list[Message]:
 
 
 def system_as_user_unless_user_is_last(messages: list[Message]) -> list[Message]:
-    """For a template that writes the system text into the last turn, and only if that is the user's."""
+    """This suits a template that writes the system text into the last turn, and only if that is the user's."""
     return messages if messages and messages[-1]["role"] == "user" else system_as_user(messages)
 
 
@@ -109,7 +113,7 @@ def split_system(messages: list[Message]) -> tuple[list[Message], list[Message]]
     return system, messages[len(system) :]
 
 
-# Turns.
+# These change the turns.
 
 
 def some_user_turn(messages: list[Message]) -> list[Message]:
@@ -124,11 +128,14 @@ def user_first(messages: list[Message]) -> list[Message]:
 def joined_turns(messages: list[Message]) -> Iterator[Message]:
     for speaker, run in groupby(messages, _speaker):
         turns = list(run)
-        yield from [one_turn(turns, "\n\n")] if speaker else turns
+        if speaker:
+            yield one_turn(turns, "\n\n")
+        else:
+            yield from turns
 
 
 def alternating_turns(messages: list[Message]) -> Iterator[Message]:
-    """Calls and results are not counted, so one side may speak twice with only those between."""
+    """Puts a filler wherever one side speaks twice, even with calls and results between."""
     last = None
     for message in joined_turns(user_first(messages)):
         if speaker := _speaker(message):
@@ -146,28 +153,30 @@ def thoughts_out_of_text(messages: list[Message], thinking: Thinking) -> Iterato
     for message in messages:
         if message["role"] == "assistant" and message["content"].lstrip().startswith(tuple(thinking.tags)):
             pieces = ThoughtSplitter(thinking, "start").feed(message["content"], last=True)
-            thought, answer = ("".join(p.text for p in pieces if p.part == part) for part in ("thought", "answer"))
+            thought = "".join(piece.text for piece in pieces if piece.part == "thought")
+            answer = "".join(piece.text for piece in pieces if piece.part == "answer")
             message = message | {"content": answer, "reasoning_content": thought or None}
         yield message
 
 
-# Calls and results.
+# These change calls and results.
 
 
 def one_call_each(messages: list[Message]) -> Iterator[Message]:
-    """Each is followed by its own result, since such templates tell whose a result is by its place."""
+    """Gives each call a message, followed by its own result, since such templates match the two by their places."""
     for message, results in _with_results(messages):
-        by_id: dict[str | None, list[Message]] = {}
+        by_id: dict[str | None, deque[Message]] = defaultdict(deque)
         for result in results:
-            by_id.setdefault(result.get("tool_call_id"), []).append(result)
+            by_id[result.get("tool_call_id")].append(result)
         calls = calls_of(message)
         if len(calls) < 2:
             yield from (message, *results)
             continue
         for index, call in enumerate(calls):
-            yield ({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]}
+            holder = message if index == 0 else {"role": "assistant", "content": ""}
+            yield holder | {"tool_calls": [call]}
             if own := by_id.get(call["id"] or None):
-                yield own.pop(0)
+                yield own.popleft()
         yield from (result for left in by_id.values() for result in left)
 
 
@@ -180,7 +189,7 @@ def text_before_calls(messages: list[Message]) -> Iterator[Message]:
 
 
 def calls_in_words(messages: list[Message], dialect: Dialect, only_beside_text: bool = False) -> Iterator[Message]:
-    """As the model would have written them."""
+    """Writes calls into the text of their message, as the model would have written them."""
     for message in arguments_as_objects(messages):
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in calls_of(message)]
         if calls and (message["content"].strip() or not only_beside_text):
@@ -191,11 +200,14 @@ def calls_in_words(messages: list[Message], dialect: Dialect, only_beside_text: 
 def results_in_words(messages: list[Message]) -> Iterator[Message]:
     for role, run in groupby(messages, itemgetter("role")):
         turns = list(run)
-        yield from [_told(turns)] if role == "tool" else turns
+        if role == "tool":
+            yield _told(turns)
+        else:
+            yield from turns
 
 
 def stray_results_in_words(messages: list[Message]) -> Iterator[Message]:
-    """Those that do not come straight after calls."""
+    """Turns the results that do not come straight after calls into a user's message."""
     for message, results in _with_results(messages):
         if message["role"] == "tool":
             yield _told([message, *results])
@@ -204,20 +216,22 @@ def stray_results_in_words(messages: list[Message]) -> Iterator[Message]:
 
 
 def _told(results: Iterable[Message]) -> Message:
-    """Without the last sentence, small models call again for ever."""
+    """Words results as a user's message. Without its last sentence, small models call again for ever."""
     texts = (each["content"] if isinstance(each["content"], str) else to_json(each["content"]) for each in results)
     told = "".join(f"The tool returned: {text}\n" for text in texts)
     return {"role": "user", "content": f"{told}Use that to answer me in plain words."}
 
 
 def _with_results(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
-    """Each message with the results that follow it, if it has calls or is itself a stray result."""
+    """Pairs each message with the results that follow it, if it has calls or is itself a stray result."""
     groups: list[tuple[Message, list[Message]]] = []
     for message in messages:
-        if message["role"] == "tool" and groups and (calls_of(groups[-1][0]) or groups[-1][0]["role"] == "tool"):
-            groups[-1][1].append(message)
-        else:
-            groups.append((message, []))
+        if message["role"] == "tool" and groups:
+            leader, results = groups[-1]
+            if calls_of(leader) or leader["role"] == "tool":
+                results.append(message)
+                continue
+        groups.append((message, []))
     return groups
 
 
@@ -229,5 +243,5 @@ def _with_arguments(messages: list[Message], change: Callable[[Any], Any]) -> It
 
 
 def _speaker(message: Message) -> str | None:
-    """None for all that is not a plain turn of the user or the assistant."""
+    """Returns the role of a plain turn of the user or the assistant, and None for any other message."""
     return message["role"] if message["role"] in _FILLERS and not calls_of(message) else None

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..form import Chat, Tool
 from ..template import Message
 from .reshape import SYSTEM_ROLES, calls_of
+from .shield import unmarked
 
 _KEY = str(10**23 + secrets.randbelow(10**23))  # digits, which no template escapes or changes the case of
 _MARK = re.compile(rf"{_KEY}\d{{8}}")
@@ -26,11 +27,12 @@ class Tracer:
     def __init__(self, chat: Chat, text_beside_calls_is_thought: bool = False) -> None:
         self._traced: dict[str, _Traced] = {}
         self._text_beside_calls_is_thought = text_beside_calls_is_thought
-        messages, tools = list(map(self._message, chat.messages)), list(map(self._tool, chat.shown_tools))
+        messages = [self._message(message) for message in chat.messages]
+        tools = [self._tool(tool) for tool in chat.shown_tools]
         self.chat = replace(chat, messages=messages, tools=tools)
 
     def lost(self, prompt: str) -> str | None:
-        """The first thing that is missing from the copy's prompt."""
+        """Describes the first thing that is missing from the copy's prompt, if anything is."""
         found = set(_MARK.findall(prompt))
         return next((traced.description for mark, traced in self._traced.items() if mark not in found), None)
 
@@ -39,7 +41,7 @@ class Tracer:
         return next((role for role in reversed(roles) if role not in SYSTEM_ROLES), None)
 
     def opening(self, prompt: str) -> str:
-        """What the template itself wrote last: after the last message, or else ahead of the one to be continued."""
+        """Returns what the template itself wrote after the last message, or ahead of the one to be continued."""
         *before, after = _MARK.split(prompt)
         continued = self.chat.prefill and _MARK.search(self.chat.messages[-1]["content"])
         return before[-1] if continued else after
@@ -50,19 +52,23 @@ class Tracer:
         return mark
 
     def _message(self, message: Message) -> Message:
-        role, content, calls = message["role"], message["content"], calls_of(message)
-        text = content if isinstance(content, str) else ""  # in the library, a result may be any data
-        if role == "tool" or (text.strip() and not (calls and self._text_beside_calls_is_thought)):
-            mark = self._mark(role, f"the {role} message {text[:40]!r}")
+        role = message["role"]
+        content = message["content"]
+        calls = calls_of(message)
+        text = content if isinstance(content, str) else ""  # for `LLM`, a result may be any data
+        is_thought = bool(calls) and self._text_beside_calls_is_thought
+        if role == "tool" or (text.strip() and not is_thought):
+            mark = self._mark(role, f"the {role} message {unmarked(text)[:40]!r}")
             content = mark if role == "assistant" else text + mark  # thoughts inside its text may go on purpose
         return message | {"content": content, "tool_calls": list(map(self._call, calls))}
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         mark = self._mark("assistant", f"the call to {name[:128]}")
         marked = arguments | {"mark": mark} if isinstance(arguments, dict) else mark
         return call | {"function": {"name": name, "arguments": marked}}
 
     def _tool(self, tool: Tool) -> Tool:
-        name = tool.name + self._mark("system", f"the tool {tool.name}")
+        name = tool.name + self._mark("system", f"the tool {unmarked(tool.name)}")
         return replace(tool, name=name, shown=tool.shown | {"function": tool.shown["function"] | {"name": name}})

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from paged_common.text.json_text import json_object
 from paged_inference_engine.api import Count, RequestError
 
-from ...chat.form import Chat, thinking, thinking_switch
+from ...chat.form import Chat, thinking_switch
 from ...generations.generation import Generation
 from ...generations.reply import Block, Reply
 from ...http.output import STREAMS, EventStream, json_response, named
@@ -74,7 +74,8 @@ class CountTokensRequest(ChatFields):
             allowed_tools=[mode.name] if mode.type == "tool" and mode.name else None,
             parallel=not (mode.disable_parallel_tool_use or mode.type == "tool"),
             output=self.output(format.output("output_config.format") if format else None),
-            variables=thinking(self.output_config.effort) | switch | self.chat_template_kwargs,
+            effort=self.output_config.effort,
+            variables=switch | self.chat_template_kwargs,
             prefill=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
         )
 

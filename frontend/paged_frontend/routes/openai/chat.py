@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
 
-from ...chat.form import MAX_TOOLS, Chat, Tool, thinking, tool_call
+from ...chat.form import MAX_TOOLS, Chat, Effort, Tool, tool_call
 from ...chat.template import Message
 from ...generations.choice import Event
 from ...generations.logprobs import Logprobs, with_alternatives
@@ -19,7 +19,7 @@ from ...http.route import JsonRoute, over_body
 from ...serving.service import service_for
 from ..shared.body import Body, Items, JsonObject
 from ..shared.content import HostedTool, Text, by_type, text_of
-from ..shared.fields import ChatFields, Effort, ToolName
+from ..shared.fields import ChatFields, ToolName
 from .choices import (
     ChoiceFields,
     Envelope,
@@ -155,7 +155,8 @@ class ConversationFields(ChatFields):
             allowed_tools=allowed,
             parallel=self.parallel_tool_calls and not named,
             output=self.output(),
-            variables=thinking(self.reasoning_effort) | self.chat_template_kwargs,
+            effort=self.reasoning_effort,
+            variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             prefill=self.continue_final_message,
         )

@@ -1,6 +1,5 @@
 """OpenAI's `POST /v1/completions`."""
 
-import asyncio
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import accumulate, chain
@@ -19,6 +18,7 @@ from ...http.output import STREAMS, EventStream, json_response
 from ...http.pieces import lazy
 from ...http.route import JsonRoute
 from ...serving.service import service_for
+from ...threads.cancellation import in_thread
 from ..shared.body import Items
 from ..shared.fields import GenerationFields, TokenIds
 from .choices import (
@@ -92,7 +92,7 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
     echoes = [_Echo("", 0)] * len(prompts)
     if body.echo:
         echo_of = partial(_echo, service.tokenizer, truncated=bool(body.truncate_prompt_tokens))
-        echoes = await asyncio.to_thread(lambda: list(map(echo_of, prompts, tokens)))
+        echoes = await in_thread(lambda: list(map(echo_of, prompts, tokens)))
     writers = [
         _Writer(body, service.tokenizer, prompt, echo)
         for prompt, echo in zip(tokens, echoes, strict=True)

@@ -10,7 +10,7 @@ from pydantic import Discriminator, Field, Tag
 
 from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
 
-from ...chat.form import Chat, one_turn, thinking
+from ...chat.form import Chat, one_turn
 from ...chat.template import Message
 from ...generations.reply import Reply
 from ...http.output import STREAMS, EventStream, json_response
@@ -98,7 +98,8 @@ class ResponsesRequest(ChatFields):
             allowed_tools=self._chosen(),
             parallel=self.parallel_tool_calls and not isinstance(choice, NamedTool),
             output=self.output(self.text.format.output("text.format") if self.text.format else None),
-            variables=thinking(next(filter(None, updates), self.reasoning.effort)) | self.chat_template_kwargs,
+            effort=next(filter(None, updates), self.reasoning.effort),
+            variables=self.chat_template_kwargs,
         )
 
     def _chosen(self) -> list[str] | None:

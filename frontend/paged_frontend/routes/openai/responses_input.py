@@ -4,11 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag, model_validator
 
-from ...chat.form import tool_call, tools_loaded
+from ...chat.form import Effort, tool_call, tools_loaded
 from ...chat.template import Message
 from ..shared.body import Body, Items, JsonObject
 from ..shared.content import Foreign, Text, by_type, text_of
-from ..shared.fields import Effort
 from .responses_tools import CUSTOM_INPUT, SEARCH, AnyTool, flat_name, offered
 
 _STORED = "item_reference", "compaction", "compaction_trigger"

@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from paged_common.text.json_text import json_object
 from paged_common.text.tokenizer import Tokenizer
 
+from ...chat.form import Tool
 from ...generations.choice import Event
 from ...generations.generation import Generation
 from ...generations.logprobs import Logprobs
@@ -114,7 +115,7 @@ class ResponseWriter:
             yield self._event("output_item.added", output_index=self._open, item=self._item(block, done=False))
             if block.kind != "call":
                 yield self._event("content_part.added", **self._place(block), part=self._part(block, done=False))
-        if block.kind == "call" and self._tools[block.name].item_type != "function_call":
+        if block.kind == "call" and self._tool(block).item_type != "function_call":
             return  # what it carries is inside its arguments, and goes out when they are complete
         extra = {"logprobs": self._logprobs(scored)} if block.kind == "text" else {}
         yield self._event(f"{_STREAMS[block.kind]}.delta", **self._place(block), delta=delta.text, **extra)
@@ -135,6 +136,9 @@ class ResponseWriter:
             yield self._event("content_part.done", **place, part=self._part(block))
         yield self._event("output_item.done", output_index=self._open, item=item)
 
+    def _tool(self, block: Block) -> Offered:
+        return self._tools.get(block.name) or Offered(Tool.of(block.name, "", None, False), "function_call", block.name)
+
     def _event(self, name: str, /, **fields: object) -> Pieces:
         return named(f"response.{name}", sequence_number=next(self._sequence), **fields)
 
@@ -152,7 +156,7 @@ class ResponseWriter:
         status = "in_progress" if not done else "incomplete" if cut else "completed"
         item = {"id": f"{_ID_PREFIXES[block.kind]}_{block.id}", "status": status}
         if block.kind == "call":
-            return {**item, "call_id": f"call_{block.id}", **_call(self._tools[block.name], block.text if done else "")}
+            return {**item, "call_id": f"call_{block.id}", **_call(self._tool(block), block.text if done else "")}
         content = [self._part(block)] if done else []
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": content}

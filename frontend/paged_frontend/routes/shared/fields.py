@@ -20,7 +20,6 @@ TokenIds = Items[Annotated[StrictInt, Field(ge=0, lt=2**31)]]
 Stop = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
 ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63, description="Among requests that wait, lower is sooner.")]
 
 TEMPLATE_FIELDS = {

@@ -1,0 +1,86 @@
+"""Keeps a special token that a user or a tool wrote from becoming that token, with which it could forge a turn.
+
+Before the template runs, a mark is put inside each such spelling. So whatever the template does with the text, the
+spellings that are whole in the prompt are its own, or those of the system or the assistant. They become the
+tokenizer's aliases, and then the marks are taken out.
+"""
+
+import re
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from paged_common.text.plain_text import pattern_for_any
+from paged_common.text.tokenizer import Tokenizer
+
+from ..form import QUOTES_TOOLS, Chat, Tool
+from ..template import Message
+
+_TRUSTED_ROLES = "system", "developer", "assistant"
+_MARK = str(10**15 + secrets.randbelow(9 * 10**15))  # digits, which no template escapes or changes the case of
+
+
+def unmarked(text: str) -> str:
+    return text.replace(_MARK, "")
+
+
+class Shield:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._aliases = tokenizer.aliases
+        special = pattern_for_any(self._aliases)
+        self._special = re.compile(special)
+        self._first_character = re.compile(f"(?={special}).", re.DOTALL)  # also of spellings that overlap
+        self._unmarked_special = re.compile(f"{special}(?!{_MARK})")
+
+    def marked(self, chat: Chat) -> Chat:
+        """Returns a copy in which the special tokens of users, tools and documents are marked."""
+        variables = dict(chat.variables)
+        if "documents" in variables:
+            variables["documents"] = self._data(variables["documents"])
+        return replace(
+            chat,
+            messages=[self._message(message) for message in chat.messages],
+            tools=[self._tool(tool) for tool in chat.tools],
+            variables=variables,
+        )
+
+    def hides_any(self, prompt: str) -> bool:
+        """Says whether a marked chat's prompt would have more special tokens without its marks."""
+        if _MARK not in prompt:
+            return False
+        return self._unmarked_special.findall(prompt) != self._special.findall(unmarked(prompt))
+
+    def aliased(self, prompt: str) -> str:
+        """Turns a marked chat's prompt into the text that the tokenizer must encode as `plain`."""
+        return unmarked(self._unmarked_special.sub(lambda match: self._aliases[match[0]], prompt))
+
+    def _message(self, message: Message) -> Message:
+        if message["role"] not in _TRUSTED_ROLES:
+            return {key: self._data(value) for key, value in message.items()}
+        if message.get(QUOTES_TOOLS):
+            return message | {"content": self._data(message["content"])}
+        return message
+
+    def _tool(self, tool: Tool) -> Tool:
+        name = self._text(tool.name)
+        return replace(tool, name=name, parameters=self._data(tool.parameters), shown=self._data(tool.shown))
+
+    def _data(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._text(value)
+        if isinstance(value, dict):
+            return {self._data(key): self._data(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._data(each) for each in value]
+        if isinstance(value, tuple):  # only `LLM` is given these
+            return tuple(self._data(each) for each in value)
+        return value
+
+    def _text(self, text: str) -> str:
+        if not self._special.search(f"<{text}></{text}>"):
+            return text
+        text = self._first_character.sub(rf"\g<0>{_MARK}", text)
+        # Some templates write a schema's keys as XML tags, so the key `|im_end|` would be completed to a token.
+        if self._unmarked_special.search(f"<{text}></{text}>"):
+            text = f"{text[:1]}{_MARK}{text[1:]}{_MARK}"
+        return text
