@@ -12,10 +12,11 @@ from safetensors.numpy import save_file
 from paged.from_vllm.spelling import from_file
 from paged_common.settings import ServeSettings
 from paged_common.sources.adapters import Adapter, check_bases
-from paged_common.sources.identity import adapter_identity, weights_identity
+from paged_common.sources.identity import Fingerprinter
 from paged_common.sources.model_files import Variant, fetch_adapter, fetch_model
-from paged_inference_engine import EngineConfig, SetupError
+from paged_inference_engine import SetupError
 from tests.common.stores import mock_hub, mock_s3
+from tests.infos import pretended_info
 from tests.retrievers import fake_model
 from tests.servers import byte_model
 
@@ -29,7 +30,7 @@ EMBEDDER = {
 }
 FETCH = """
 import sys
-from paged_common.model_files import fetch_adapter, fetch_model
+from paged_common.sources.model_files import fetch_adapter, fetch_model
 for fetch in fetch_adapter, fetch_model:
     print(fetch(sys.argv[1], weights=True))
 """
@@ -71,7 +72,8 @@ def test_identities_follow_dense_steps_and_adapters(tmp_path):
         for name in "2_Dense/model.safetensors", "adapter_model.safetensors":
             save_file({"weight": np.full(16, value, "f4")}, model / name)
         (model / "adapter_config.json").write_text(json.dumps({"lora_alpha": alpha}))
-        found.append((weights_identity(model, EngineConfig()), adapter_identity(model)))
+        with Fingerprinter(model, {"lora": model}) as fingerprinter:
+            found.append((fingerprinter.model(pretended_info()), fingerprinter.adapters()["lora"]))
     assert [len(set(identities)) for identities in zip(*found, strict=True)] == [2, 3]
 
 

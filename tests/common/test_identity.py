@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from paged_common.sources.identity import differing, traits, weights_identity
-from paged_inference_engine import EngineConfig
+from paged_common.sources import tensor_digests
+from paged_common.sources.identity import Fingerprinter, conventions, differing, traits
+from paged_inference_engine import SetupError
+from tests.infos import pretended_info
+from tests.retrievers import fake_model
 from tests.servers import byte_model
 
 CONFIG = {"model_type": "llama", "hidden_size": 64, "rope_theta": 1e4, "transformers_version": "4.40.0"}
@@ -48,21 +51,58 @@ def test_the_vocabulary_must_match_but_not_its_line_ends(tmp_path):
     assert differing(traits(ours), traits(theirs)) == ["tokenizer.json"]
 
 
-def test_the_identity_of_weights_ignores_how_they_were_saved(tmp_path):
+def fingerprint(folder, **options):
+    with Fingerprinter(folder, {}, **options) as fingerprinter:
+        return fingerprinter.model(pretended_info())
+
+
+def test_the_fingerprint_ignores_how_the_weights_were_saved(tmp_path):
     whole, split = folder_with(tmp_path / "whole"), folder_with(tmp_path / "split", transformers_version="5.1.0")
     for name, tensor in weights().items():
         save_file({name: tensor}, split / f"{name}.safetensors", metadata={"format": "pt"})
     index = {"weight_map": {name: f"{name}.safetensors" for name in weights()}}
     (split / "model.safetensors.index.json").write_text(json.dumps(index))
     (split / "model.safetensors").unlink()
-    assert weights_identity(whole, EngineConfig()) == weights_identity(split, EngineConfig(max_num_seqs=3))
+    assert fingerprint(whole) == fingerprint(split) != fingerprint(whole, load_format="dummy")
 
 
-def test_the_identity_of_weights_follows_each_tensor_and_how_they_are_used(tmp_path):
-    tuned = [weights() | {name: weights()[name] * 1.001} for name in ("embedding", "norm")]
-    folders = [folder_with(tmp_path / str(i), tensors) for i, tensors in enumerate([weights(), *tuned])]
-    folders.append(folder_with(tmp_path / "stretched", rope_theta=1e6))
-    found = [weights_identity(folder, EngineConfig()) for folder in folders]
-    found += [weights_identity(folders[0], EngineConfig(quantization="int8"))]
-    found += [weights_identity(folders[0], EngineConfig(load_format="dummy"))]
-    assert len(set(found)) == 6
+def test_the_fingerprint_follows_any_one_value(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_digests, "SEGMENT_BYTES", 10_000)
+    monkeypatch.setattr(tensor_digests, "READ_BYTES", 3_000)
+    found = {fingerprint(folder_with(tmp_path))}
+    places = [0, 749, 750, 2_499, 2_500, 300 * 64 - 1]  # at the edges of the tensor, of a read and of a segment
+    for place in places:
+        changed = weights()
+        changed["embedding"].flat[place] += 1
+        save_file(changed, tmp_path / "model.safetensors")
+        found.add(fingerprint(tmp_path))
+    assert len(found) == 1 + len(places)
+
+
+def test_a_file_that_is_cut_short_is_named(tmp_path):
+    path = folder_with(tmp_path) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(SetupError, match=r"cannot read .*model\.safetensors \(it is shorter"):
+        fingerprint(tmp_path)
+
+
+def test_conventions_follow_the_template_and_the_defaults_but_not_their_spelling(tmp_path):
+    ours, theirs = folder_with(tmp_path / "ours"), folder_with(tmp_path / "theirs")
+    template = (theirs / "chat_template.jinja").read_text()
+    (theirs / "chat_template.jinja").unlink()
+    (theirs / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    (ours / "generation_config.json").write_text('{"temperature": 1, "transformers_version": "4.40.0"}')
+    (theirs / "generation_config.json").write_text('{"temperature": 1.0, "top_p": null}')
+    assert differing(conventions(ours), conventions(theirs)) == []
+    (theirs / "chat_template.jinja").write_text(f"Be brief. {template}")
+    assert differing(conventions(ours), conventions(theirs)) == ["chat template"]
+    (theirs / "generation_config.json").write_text('{"temperature": 0.6}')
+    assert differing(conventions(ours), conventions(theirs)) == ["chat template", "sampling defaults"]
+
+
+def test_conventions_follow_an_embedders_prompts(tmp_path):
+    ours, theirs = fake_model(tmp_path / "ours", "Pooling"), fake_model(tmp_path / "theirs", "Pooling")
+    (theirs / "config_sentence_transformers.json").write_text('{"prompts": {"query": ""}, "truncate_dim": null}')
+    assert differing(conventions(ours), conventions(theirs)) == []
+    (theirs / "config_sentence_transformers.json").write_text('{"prompts": {"query": "query: "}}')
+    assert differing(conventions(ours), conventions(theirs)) == ["pooling settings"]

@@ -33,7 +33,7 @@ def fetch_in_new_process(model, revision=None, **env):
     """The hub's client reads its variables once, on import."""
     code = f"""
 import sys
-from paged_common.model_files import SetupError, Variant, fetch_model
+from paged_common.sources.model_files import SetupError, Variant, fetch_model
 try:
     folder = fetch_model({model!r}, weights=False, variant=Variant(revision={revision!r}))
     print(*sorted(file.name for file in folder.iterdir()))

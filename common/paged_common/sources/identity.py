@@ -1,81 +1,161 @@
-"""Which model a folder holds: whether a frontend can use a worker at all, and whether two workers answer alike."""
+"""Says which model a folder holds: whether a frontend can use a worker at all, and whether two workers answer alike."""
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
-from paged_inference_engine.api import EngineConfig
+from paged_inference_engine.api import EngineConfig, Info
 from paged_inference_engine.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paged_inference_engine.files.decision_head import find_head
-from paged_inference_engine.files.json_files import Json, read_optional
+from paged_inference_engine.files.end_tokens import read_tokenizer_config
+from paged_inference_engine.files.json_files import read_optional
 from paged_inference_engine.files.shards import shard_paths
-from paged_inference_engine.files.task import Classifier, Embedder, Task, TokenScorer, read_task
+from paged_inference_engine.files.task import (
+    MODEL_SETTINGS,
+    TRANSFORMER_SETTINGS,
+    Classifier,
+    Embedder,
+    Task,
+    TokenScorer,
+    read_task,
+)
 
 from .config_overrides import language_config
+from .model_files import TEMPLATE_FILES
+from .tensor_digests import TensorDigest
 
-# Keys of config.json. Any other may differ between a frontend and its workers.
+# These keys of config.json must be the same for a frontend and its workers.
 ARCHITECTURE = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "n_embd", "n_layer", "n_head"),
 )
-POSITIONS = ("rope_theta", "rope_scaling", "rope_parameters", "sliding_window")  # the same tensors, other answers
-SCALING = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")  # likewise, of adapter_config.json
-SAMPLE_BYTES = 512  # from the middle of each tensor. Training changes nearly every value of a tensor that it touches
+ADAPTER_SCALING = ("lora_alpha", "use_rslora", "alpha_pattern")  # in adapter_config.json. The tensors show the ranks
+RECOMMENDED_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # in generation_config.json
+HASHING_THREADS = 8
+
+CHAT_TEMPLATE = "chat template"
+SAMPLING_DEFAULTS = "sampling defaults"
+POOLING_SETTINGS = "pooling settings"
 
 
 def traits(folder: Path) -> dict[str, str]:
-    """The vocabulary and the architecture, wherever the files lie and whichever library saved them."""
-    config = _language_config(folder)
+    """Describes the vocabulary and the architecture, wherever the files lie and whichever library saved them."""
+    config = language_config(read_optional(folder / "config.json"))
     stated = {key: str(config[key]).removesuffix(".0") for key in ARCHITECTURE if config.get(key) is not None}
-    head, pooling = "Clef" if find_head(folder) else "none", _describe(read_task(folder))
-    return {"tokenizer.json": _digest(_vocabulary(folder)), "decision head": head, "pooling": pooling} | stated
+    return {
+        "tokenizer.json": _digest(_text_of(folder / "tokenizer.json")),
+        "decision head": "Clef" if find_head(folder) else "none",
+        "pooling": _describe(read_task(folder)),
+        **stated,
+    }
+
+
+def conventions(folder: Path) -> dict[str, str]:
+    """Digests what a frontend takes from the folder, and what a new version of a model may change with its weights."""
+    return {
+        CHAT_TEMPLATE: _digest(_chat_templates(folder)),
+        SAMPLING_DEFAULTS: _digest(_sampling_defaults(folder)),
+        POOLING_SETTINGS: _digest(_pooling_settings(folder)),
+    }
 
 
 def differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
-    """A key that only one side states is a default that a later library has spelt out."""
+    """Names the traits that differ. One that only one side states is a default that a later library has spelt out."""
     return [name for name, value in ours.items() if theirs.get(name, value) != value]
 
 
+class Fingerprinter:
+    """Hashes a model's and its adapters' tensors on other threads. Load the engine meanwhile, inside its `with`."""
+
+    def __init__(self, folder: Path, adapters: Mapping[str, Path], *, load_format: str = "auto") -> None:
+        self._folders = adapters
+        self._threads = ThreadPoolExecutor(HASHING_THREADS, "fingerprint")
+        try:
+            self._model = TensorDigest([] if load_format == "dummy" else _weight_files(folder), self._threads)
+            self._adapters = {
+                name: TensorDigest([path / ADAPTER_WEIGHTS], self._threads) for name, path in adapters.items()
+            }
+        except BaseException:
+            self._threads.shutdown(cancel_futures=True)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def model(self, info: Info) -> str:
+        """Returns the `system_fingerprint`, which covers the weights and what the engine computes with them."""
+        return f"fp_{_digest([self._model.result(), info.computation])}"
+
+    def adapters(self) -> dict[str, str]:
+        """Returns a digest of each adapter's tensors and scaling, by name."""
+        digests = {}
+        for name, tensors in self._adapters.items():
+            config = read_optional(self._folders[name] / ADAPTER_CONFIG)
+            digests[name] = _digest([tensors.result(), *(config.get(key) or None for key in ADAPTER_SCALING)])
+        return digests
+
+
 def weights_identity(folder: Path, engine: EngineConfig) -> str:
-    """From a sample of every tensor, however they are split into files. Call it once the engine has loaded them."""
-    config = _language_config(folder)
-    usage = json.dumps([engine.quantization, *(config.get(key) for key in POSITIONS)], sort_keys=True).encode()
-    if engine.load_format == "dummy":
-        return f"fp_{_digest(usage)}"
-    head, task = find_head(folder), read_task(folder)
-    dense = [step.weights for step in task.dense] if isinstance(task, Embedder) else []
-    files = [*shard_paths(folder), *([head.weights] if head else []), *dense]
-    return f"fp_{_digest(usage + b''.join(sorted(sample for path in files for sample in _samples(path))))}"
+    with Fingerprinter(folder, {}, load_format=engine.load_format) as fingerprinter:
+        return f"fp_{_digest([fingerprinter._model.result(), ''])}"
 
 
 def adapter_identity(folder: Path) -> str:
-    """As `weights_identity`, for a LoRA adapter."""
-    config = read_optional(folder / ADAPTER_CONFIG)
-    scaling = json.dumps([config.get(key) or None for key in SCALING], sort_keys=True).encode()
-    return _digest(scaling + b"".join(sorted(_samples(folder / ADAPTER_WEIGHTS))))
+    with Fingerprinter(folder, {"": folder}, load_format="dummy") as fingerprinter:
+        return fingerprinter.adapters()[""]
 
 
-def _samples(path: Path) -> Iterator[bytes]:
-    """A safetensors file is the length of a JSON header, that header, and the data that its offsets point into."""
-    with path.open("rb", buffering=0) as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(header_bytes) or "{}")
-        header.pop("__metadata__", None)
-        data_at = file.tell()
-        for name, tensor in header.items():
-            start, end = tensor["data_offsets"]
-            size = min(end - start, SAMPLE_BYTES)
-            file.seek(data_at + (start + end - size) // 2)
-            yield name.encode() + file.read(size)
+def _weight_files(folder: Path) -> list[Path]:
+    files = shard_paths(folder)
+    if head := find_head(folder):
+        files.append(head.weights)
+    if isinstance(task := read_task(folder), Embedder):
+        files += [step.weights for step in task.dense]
+    return files
 
 
-def _language_config(folder: Path) -> Json:
-    return language_config(read_optional(folder / "config.json"))
+def _chat_templates(folder: Path) -> dict[str, str]:
+    """Returns the templates that a frontend would use, whichever of the two possible places holds them."""
+    in_config = read_tokenizer_config(folder).get("chat_template")
+    if isinstance(in_config, list):
+        in_config = {entry["name"]: entry["template"] for entry in in_config}
+    elif not isinstance(in_config, dict):
+        in_config = {"default": in_config}
+    in_files = {name: _text_of(folder / file) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()}
+    templates = in_files if "default" in in_files else in_config | in_files
+    return {name: str(templates.get(name) or "").replace("\r", "").removesuffix("\n") for name in TEMPLATE_FILES}
+
+
+def _sampling_defaults(folder: Path) -> dict[str, object]:
+    config = read_optional(folder / "generation_config.json")
+    defaults = {key: config[key] for key in RECOMMENDED_SAMPLING if config.get(key) is not None}
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0
+    return {key: float(value) if isinstance(value, int) else value for key, value in defaults.items()}
+
+
+def _pooling_settings(folder: Path) -> list[object]:
+    """Returns what changes an input's tokens or a result's meaning. An empty prompt is the same as none."""
+    if read_task(folder) is None:
+        return []
+    model = read_optional(folder / MODEL_SETTINGS)
+    transformer = read_optional(folder / TRANSFORMER_SETTINGS)
+    return [
+        {name: text for name, text in (model.get("prompts") or {}).items() if text},
+        model.get("similarity_fn_name") or "cosine",
+        *(model.get(key) for key in ("default_prompt_name", "truncate_dim", "activation_fn")),
+        *(transformer.get(key) or None for key in ("do_lower_case", "tokenizer_args", "processor_kwargs")),
+    ]
 
 
 def _describe(task: Task | None) -> str:
-    """What the engine's values mean. What a frontend then does with them is its own affair."""
+    """Says what the engine's pooled values mean."""
     match task:
         case Embedder(positions=positions, dense=dense):
             return " ".join(["embeds", positions, *(f"{step.outputs} {step.squash}" for step in dense)])
@@ -86,10 +166,10 @@ def _describe(task: Task | None) -> str:
     return "none"
 
 
-def _vocabulary(folder: Path) -> bytes:
-    path = folder / "tokenizer.json"
-    return path.read_bytes().replace(b"\r", b"") if path.exists() else b""
+def _text_of(path: Path) -> str:
+    """Reads a file so that its byte-order mark and its line ends make no difference. A missing file is empty."""
+    return path.read_text("utf-8-sig", errors="replace") if path.exists() else ""
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -14,6 +14,8 @@ from .json_files import Json, problem_in, read_json
 from .shards import WEIGHTS
 
 MODULES = "modules.json"
+MODEL_SETTINGS = "config_sentence_transformers.json"
+TRANSFORMER_SETTINGS = "sentence_bert_config.json"
 Positions = Literal["first", "all", "last"]  # whose hidden states are averaged
 Squash = Literal["tanh", "gelu", "relu", "sigmoid"]
 

@@ -67,7 +67,10 @@ class Weight:
         return replace(self, row_scales=factors.float() * (1 if self.row_scales is None else self.row_scales))
 
     def widen(self) -> Tensor:
-        """Its values, in float32 unless they are stored plain."""
+        return self.dequantize()
+
+    def dequantize(self) -> Tensor:
+        """Returns the matrix's values, which are in float32 unless the matrix is not quantised."""
         if self.format == "float":
             return self.codes
         values = _from_e4m3(self.codes) if self.format == "fp8" else _look_up(self.codes, self.format)
