@@ -19,14 +19,14 @@ from paged_inference_engine.api import SetupError
 from paged_inference_engine.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paged_inference_engine.files.decision_head import HEAD_FILES
 from paged_inference_engine.files.json_files import Json, read_json
-from paged_inference_engine.files.quantization import MODELOPT_CONFIG
+from paged_inference_engine.files.quantization import OWN_FILES
 from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names
 from paged_inference_engine.files.task import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS, list_modules
 
 from .config_overrides import overridden
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-CONFIG_FILES = ["config.json", "generation_config.json", MODELOPT_CONFIG, *HEAD_FILES]
+CONFIG_FILES = ["config.json", "generation_config.json", *OWN_FILES, *HEAD_FILES]
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values()]
 

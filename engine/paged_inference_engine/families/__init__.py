@@ -24,6 +24,7 @@ from .granite import granite, granite_moe
 from .llama import llama
 from .mistral import ministral3, mistral, mistral3
 from .mixtral import mixtral
+from .own_code import check_is_stock
 from .phi3 import phi3
 from .pooling import with_pooling
 from .qwen import qwen2, qwen3
@@ -76,6 +77,7 @@ def read_spec(folder: Path) -> ModelSpec:
         spec = _family(_Identity.model_validate(config))(config)
         spec = replace(spec, quantization=read_quantization(folder, config))
         if task := read_task(folder):
+            check_is_stock(folder, config, task, causal=spec.causal)
             return with_pooling(spec, task, config)
     except ValidationError as errors:
         raise SetupError(f"{path} {problem_in(errors)}") from None

@@ -1,4 +1,4 @@
-"""How a checkpoint says that it is quantised. A variant that could be misread is refused here, before the download.
+"""Reads how a checkpoint is quantised. A variant that could be misread is refused here, before the download.
 
 Loading goes by each matrix's own tensors, since checkpoints mix formats. The targets here serve random weights.
 """
@@ -10,13 +10,32 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import ValidationError
 
 from ..api import SetupError
-from .json_files import Json, problem_in, read_json, read_optional
+from .json_files import Json, problem_in, read_optional
+from .quantization_keys import (
+    AutoRoundKeys,
+    AwqKeys,
+    CompressedTensorsKeys,
+    Fp8Keys,
+    GptqKeys,
+    ModelOptKeys,
+    SkippingKeys,
+    WeightArguments,
+)
 
-MODELOPT_CONFIG = "hf_quant_config.json"
+# Some tools describe the quantisation only in a file of their own, which need not name its method.
+OWN_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 EVERY_MATRIX = ".*"
+
+ZeroPoints = Literal["awq", "gptq", "gptq_v2", "symmetric"]
+AUTO_ROUND_PACKINGS: dict[str, ZeroPoints] = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:auto_awq": "awq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+}
 
 
 class Scheme(NamedTuple):
@@ -27,25 +46,26 @@ class Scheme(NamedTuple):
 
     @property
     def bytes_each(self) -> float:
-        """Without the scales."""
+        """Returns the bytes of one weight, without the scales."""
         return 1 if self.format == "fp8" else 0.5
 
 
-NVFP4, MXFP4 = Scheme("nvfp4", 16), Scheme("mxfp4", 32)
+NVFP4 = Scheme("nvfp4", 16)
+MXFP4 = Scheme("mxfp4", 32)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Quantization:
     targets: tuple[tuple[str, Scheme], ...]  # patterns for whole module names. The first that matches counts
     skipped: tuple[str, ...] = ()
-    zeros: Literal["awq", "gptq", "gptq_v2", "symmetric"] | None = None  # for the layouts with a `qweight`
+    zeros: ZeroPoints | None = None  # for the layouts with a `qweight`
 
     @property
     def schemes(self) -> set[Scheme]:
         return {scheme for _, scheme in self.targets}
 
     def scheme_of(self, names: list[str]) -> Scheme | None:
-        """For a module, by each name that it may have."""
+        """Returns the scheme of a module that may have any of these names, or None if it stays plain."""
 
         def matches(pattern: str) -> bool:
             return any(re.fullmatch(pattern, name) for name in names)
@@ -55,107 +75,18 @@ class Quantization:
         return next((scheme for pattern, scheme in self.targets if matches(pattern)), None)
 
 
-class _Keys(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
-
-class _Skipping(_Keys):
-    modules_to_not_convert: list[str] | None = None
-
-    @property
-    def skipped(self) -> tuple[str, ...]:
-        """Each names a part of a module's name."""
-        parts = (re.escape(part).replace(r"\*", ".*") for part in self.modules_to_not_convert or ())
-        return "lm_head", *(rf"(.*\.)?{part}(\..*)?" for part in parts)
-
-
-class _Fp8(_Skipping):
-    fmt: Literal["e4m3"] = "e4m3"
-    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
-
-
-class _Awq(_Skipping):
-    bits: Literal[4] = 4
-    group_size: int = 128
-    version: Literal["gemm", "GEMM"] = Field("gemm", validation_alias=AliasChoices("version", "format"))
-    backend: str | None = None
-    zero_point: Literal[True] = True
-
-
-class _Gptq(_Skipping):
-    bits: Literal[4]
-    group_size: int = 128
-    sym: bool = True
-    desc_act: bool = False
-    static_groups: bool = False
-    format: Literal["gptq", "gptq_v2"] = Field("gptq", validation_alias=AliasChoices("checkpoint_format", "format"))
-    pack_dtype: Literal["int32"] = "int32"
-    is_marlin_format: Literal[False] = False
-    rotation: None = None
-    dynamic: dict[str, dict[str, object]] | None = None
-
-
-class _Arguments(_Keys):
-    num_bits: int
-    type: Literal["int", "float"] = "int"
-    symmetric: bool = True
-    group_size: int | None = None
-    block_structure: tuple[PositiveInt, PositiveInt] | None = None
-    actorder: Literal[False, "weight", "static"] | None = None
-
-
-class _Group(_Keys):
-    targets: list[str] = ["Linear"]
-    weights: _Arguments | None = None
-
-
-class _Sparsity(_Keys):
-    format: Literal["dense"] = "dense"
-
-
-class _CompressedTensors(_Keys):
-    format: Literal[
-        "float-quantized",
-        "naive-quantized",
-        "pack-quantized",
-        "nvfp4-pack-quantized",
-        "mxfp4-pack-quantized",
-        "mixed-precision",
-    ]
-    config_groups: dict[str, _Group]
-    ignore: list[str] | None = None
-    sparsity_config: _Sparsity | None = None
-
-
-ModelOptAlgorithm = Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"]
-
-
-class _Layer(_Keys):
-    quant_algo: ModelOptAlgorithm
-
-
-class _ModelOpt(_Keys):
-    quant_algo: Literal[ModelOptAlgorithm, "MIXED_PRECISION"]
-    group_size: Literal[16] | None = None
-    quantized_layers: dict[str, _Layer] = {}
-    exclude_modules: list[str] = Field([], alias="ignore")
-
-    model_config = ConfigDict(defer_build=True, populate_by_name=True)
-
-
 def read_quantization(folder: Path, config: Json) -> Quantization | None:
-    path, keys = folder / "config.json", _keys_in(config)
-    if not (isinstance(keys, dict) and "quant_method" in keys) and read_optional(folder / MODELOPT_CONFIG):
-        path = folder / MODELOPT_CONFIG
-        keys = {"quant_method": "modelopt", "quantization": read_json(path).get("quantization")}
-    if config.get("quantization") and not (isinstance(keys, dict) and "quant_method" in keys):
+    """Returns None if the weights are plain, as they are in a checkpoint that quantises only its KV cache."""
+    path, keys = _description(folder, config)
+    if config.get("quantization") and not _names_method(keys):
         raise SetupError(f"{path} is quantised for MLX, which is not supported: use the original checkpoint")
-    if keys is None:
+    if keys is None or _leaves_weights_plain(keys):
         return None
     named = (keys.get("quant_method") or keys.get("quant_library")) if isinstance(keys, dict) else keys
     if named is None:
         raise SetupError(f"{path} names no quant_method for its quantisation; supported: {', '.join(METHODS)}")
     method = re.sub(r"^modelopt_.*", "modelopt", str(named).lower())
+    method = re.sub(r"^(intel/)?auto[-_]round$", "auto-round", method)
     if method not in METHODS:
         raise SetupError(f"{path} has quant_method {method!r}, which is not supported; supported: {', '.join(METHODS)}")
     try:
@@ -166,50 +97,112 @@ def read_quantization(folder: Path, config: Json) -> Quantization | None:
         raise SetupError(f"the {method} quantisation in {path} has {error}, which is not supported") from None
 
 
+def _description(folder: Path, config: Json) -> tuple[Path, Any]:
+    """Returns the file that describes the quantisation, and the keys that it has for that."""
+    keys = _keys_in(config)
+    if not _names_method(keys):
+        for name, method in OWN_FILES.items():
+            own_keys = read_optional(folder / name)
+            if own_keys and (method != "awq" or "w_bit" in own_keys):  # Other tools use AWQ's name for the file too.
+                return folder / name, {"quant_method": method} | own_keys
+    return folder / "config.json", keys
+
+
 def _keys_in(config: Json) -> Any:
-    text, older = config.get("text_config"), config.get("compression_config")
     if keys := config.get("quantization_config"):
         return keys
-    if isinstance(older, dict) and older.get("config_groups"):  # without groups, it describes only pruning
+    older = config.get("compression_config")
+    if isinstance(older, dict) and older.get("config_groups"):  # Without groups, it describes only pruning.
         return older
+    text = config.get("text_config")
     return text.get("quantization_config") if isinstance(text, dict) else None
 
 
+def _names_method(keys: object) -> bool:
+    return isinstance(keys, dict) and "quant_method" in keys
+
+
+def _leaves_weights_plain(keys: object) -> bool:
+    """Recognises each tool's way of saying that only the KV cache or the activations are quantised."""
+    if not isinstance(keys, dict) or keys.get("transform_config"):
+        return False
+    modelopt = keys.get("quantization") or keys
+    if isinstance(modelopt, dict) and {"quant_algo", "kv_cache_quant_algo"} & modelopt.keys():
+        return modelopt.get("quant_algo") in (None, "NO_QUANT")
+    if keys.get("quant_method") == "quark":
+        return not (_sets_any(keys, "weight") or _sets_any(keys, "algo_config"))
+    lists_its_targets = str(keys.get("quant_method")).startswith(("compressed-tensors", "modelopt"))
+    return lists_its_targets and bool(keys.get("kv_cache_scheme")) and not _sets_any(keys, "weights")
+
+
+def _sets_any(value: object, key: str) -> bool:
+    """Says whether the key has a value at any depth."""
+    if not isinstance(value, dict):
+        return False
+    return bool(value.get(key)) or any(_sets_any(inner, key) for inner in value.values())
+
+
 def _starting_with(expression: str) -> str:
-    """A checkpoint's own regular expression, which need match only the start of a name."""
+    """Turns a checkpoint's own regular expression, which need match only the start of a name, into a whole pattern."""
     try:
         return re.compile(f"{expression}.*").pattern
     except re.error as error:
         raise ValueError(f"the pattern {expression!r} ({error})") from None
 
 
+def _int4(group_size: int) -> Scheme:
+    """The tools write a group size of -1 for one scale in each row."""
+    return Scheme("int4", max(0, group_size))
+
+
 def _fp8(keys: Json) -> Quantization:
-    c = _Fp8.model_validate(keys)
-    rows, group = c.weight_block_size or (1, 0)
-    return Quantization(targets=((EVERY_MATRIX, Scheme("fp8", group, rows)),), skipped=c.skipped)
+    fp8 = Fp8Keys.model_validate(keys)
+    rows, group = fp8.weight_block_size or (1, 0)
+    return Quantization(targets=((EVERY_MATRIX, Scheme("fp8", group, rows)),), skipped=fp8.skipped)
 
 
 def _mxfp4(keys: Json) -> Quantization:
-    return Quantization(targets=((EVERY_MATRIX, MXFP4),), skipped=_Skipping.model_validate(keys).skipped)
+    return Quantization(targets=((EVERY_MATRIX, MXFP4),), skipped=SkippingKeys.model_validate(keys).skipped)
 
 
 def _awq(keys: Json) -> Quantization:
-    c = _Awq.model_validate(keys)
-    if c.backend == "llm-awq":
+    awq = AwqKeys.model_validate(keys)
+    if awq.backend == "llm-awq":
         raise ValueError("the layout of llm-awq")
-    return Quantization(targets=((EVERY_MATRIX, Scheme("int4", max(0, c.group_size))),), skipped=c.skipped, zeros="awq")
+    return Quantization(targets=((EVERY_MATRIX, _int4(awq.group_size)),), skipped=awq.skipped, zeros="awq")
 
 
 def _gptq(keys: Json) -> Quantization:
-    c, dynamic = _Gptq.model_validate(keys), keys.get("dynamic") or {}
-    if c.desc_act and c.group_size > 0 and not c.static_groups:
+    gptq = GptqKeys.model_validate(keys)
+    if gptq.desc_act and gptq.group_size > 0 and not gptq.static_groups:
         raise ValueError("desc_act with groups")
-    if changed := [pattern for pattern, own in dynamic.items() if own and not pattern.startswith("-:")]:
-        raise ValueError(f"other settings for some modules (dynamic: {changed[0]})")
+    skipped = list(gptq.skipped)
+    for pattern, own_settings in (gptq.dynamic or {}).items():
+        if pattern.startswith("-:"):
+            skipped.append(_starting_with(pattern.removeprefix("-:")))
+        elif own_settings:
+            raise ValueError(f"other settings for some modules (dynamic: {pattern})")
     return Quantization(
-        targets=((EVERY_MATRIX, Scheme("int4", max(0, c.group_size))),),
-        skipped=(*c.skipped, *(_starting_with(key.removeprefix("-:")) for key in dynamic if key.startswith("-:"))),
-        zeros="symmetric" if c.sym else c.format,  # some symmetric ones store their 8 without the offset
+        targets=((EVERY_MATRIX, _int4(gptq.group_size)),),
+        skipped=tuple(skipped),
+        zeros="symmetric" if gptq.sym else gptq.format,  # Some symmetric ones store their 8 without the offset.
+    )
+
+
+def _auto_round(keys: Json) -> Quantization:
+    """AutoRound only chooses the codes. It stores them as GPTQ or AWQ does."""
+    auto_round = AutoRoundKeys.model_validate(keys)
+    zeros = AUTO_ROUND_PACKINGS.get(auto_round.packing_format)
+    if zeros is None:
+        raise ValueError(f"packing_format {auto_round.packing_format!r}")
+    modules = auto_round.extra_config or {}
+    quantized = {name: module for name, module in modules.items() if module.bits == 4}
+    own_groups = [(re.escape(name), _int4(each.group_size)) for name, each in quantized.items() if each.group_size]
+    is_symmetric = auto_round.sym and all(module.sym is not False for module in quantized.values())
+    return Quantization(
+        targets=(*own_groups, (EVERY_MATRIX, _int4(auto_round.group_size))),
+        skipped=(*auto_round.skipped, *(re.escape(name) for name in modules if name not in quantized)),
+        zeros="symmetric" if is_symmetric and zeros != "awq" else zeros,
     )
 
 
@@ -221,16 +214,18 @@ def _compressed_tensors(keys: Json) -> Quantization | None:
 
     if keys.get("transform_config"):
         raise ValueError("a transform_config")
-    c = _CompressedTensors.model_validate(keys)
-    groups = [(group.targets, _scheme(group.weights)) for group in c.config_groups.values() if group.weights]
-    targets = [(pattern(target), scheme) for named, scheme in groups for target in named]
-    if c.format == "naive-quantized" and any(scheme.format != "fp8" for _, scheme in groups):
+    compressed = CompressedTensorsKeys.model_validate(keys)
+    groups = [(group.targets, _scheme(group.weights)) for group in compressed.config_groups.values() if group.weights]
+    if compressed.format == "naive-quantized" and any(scheme.format != "fp8" for _, scheme in groups):
         raise ValueError("4-bit weights that are not packed (naive-quantized)")
-    targets.sort(key=lambda target: target[0] == EVERY_MATRIX)
-    return Quantization(targets=tuple(targets), skipped=tuple(map(pattern, c.ignore or ()))) if targets else None
+    targets = [(pattern(target), scheme) for named, scheme in groups for target in named]
+    if not targets:
+        return None
+    targets.sort(key=lambda target: target[0] == EVERY_MATRIX)  # Modules that are named go first.
+    return Quantization(targets=tuple(targets), skipped=tuple(map(pattern, compressed.ignore or ())))
 
 
-def _scheme(weights: _Arguments) -> Scheme:
+def _scheme(weights: WeightArguments) -> Scheme:
     group = max(0, weights.group_size or 0)
     match weights.type, weights.num_bits, group:
         case "float", 8, 0:
@@ -242,20 +237,22 @@ def _scheme(weights: _Arguments) -> Scheme:
             return NVFP4
         case "float", 4, 32:
             return MXFP4
-    raise ValueError(f"{weights.type}{weights.num_bits} weights" + (f" in groups of {group}" if group else ""))
+    grouping = f" in groups of {group}" if group else ""
+    raise ValueError(f"{weights.type}{weights.num_bits} weights{grouping}")
 
 
 def _modelopt(keys: Json) -> Quantization:
     def scheme(algorithm: str) -> Scheme:
         return NVFP4 if algorithm.endswith("NVFP4") else Scheme("fp8")
 
-    c = _ModelOpt.model_validate(keys.get("quantization") or keys)
-    own = tuple((re.escape(name), scheme(layer.quant_algo)) for name, layer in c.quantized_layers.items())
-    skipped = tuple(map(fnmatch.translate, c.exclude_modules))
-    return Quantization(targets=own or ((EVERY_MATRIX, scheme(c.quant_algo)),), skipped=skipped)
+    modelopt = ModelOptKeys.model_validate(keys.get("quantization") or keys)
+    by_layer = tuple((re.escape(name), scheme(layer.quant_algo)) for name, layer in modelopt.quantized_layers.items())
+    skipped = tuple(map(fnmatch.translate, modelopt.exclude_modules))
+    return Quantization(targets=by_layer or ((EVERY_MATRIX, scheme(modelopt.quant_algo)),), skipped=skipped)
 
 
 METHODS: dict[str, Callable[[Json], Quantization | None]] = {
+    "auto-round": _auto_round,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,

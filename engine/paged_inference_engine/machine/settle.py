@@ -5,38 +5,40 @@ import torch
 from ..api import EngineConfig, SetupError
 from ..ops.cpu.packing import native_bfloat16
 from ..spec.model import ExpertsSpec, ModelSpec
+from .gpu import check_gpu, uses_gpu
 from .host_memory import GIB, total_memory
 from .settled import Precision, Settled
 
 GPU_STEP_ROWS = 8192
-EXPERT_ROWS = 512  # in a step. With fewer, reading an expert and padding its last tile take a share that shows
+# With fewer rows than this in a step, reading an expert and padding its last tile take a share of the time that shows.
+EXPERT_ROWS = 512
 WIDEST_GPU_HEAD = 512
-GPU_ALIGNMENT = 16  # values: in 8 bits, a row must still start at a multiple of 16 bytes
+GPU_ALIGNMENT = 16  # This many values keep each row at a multiple of 16 bytes, even in 8 bits.
 
 
 def settle(config: EngineConfig, spec: ModelSpec) -> Settled:
-    gpu = config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available())
-    if spec.quantization:  # the checkpoint has chosen for each matrix
+    gpu = uses_gpu(config)
+    if spec.quantization:  # The checkpoint has chosen a format for each matrix.
         config = config.model_copy(update={"quantization": None})
     if config.quantization not in (None, "fp8" if gpu else "int8"):
         raise SetupError(f"--quantization {config.quantization} cannot run here: a GPU takes fp8, a CPU takes int8")
     _check_model(config, spec)
     if gpu:
-        _check_gpu(config)
+        check_gpu(config)
         _check_kernels(config, spec)
     _check_weights_fit(config, spec, gpu)
-    context = config.max_model_len or spec.max_positions
-    budget = config.max_num_batched_tokens or _step_rows(config, spec, gpu)
+    context = config.max_model_len or _default_context(spec)
+    step_rows = config.max_num_batched_tokens or _step_rows(config, spec, gpu)
     chosen: dict[str, object] = {
         "device": "cuda" if gpu else "cpu",
         "dtype": _precision(config, spec, gpu),
         "max_model_len": context,
         "max_num_seqs": config.max_num_seqs or (256 if gpu else 64),
-        "max_num_batched_tokens": budget,
+        "max_num_batched_tokens": step_rows,
         "block_size": config.block_size or (64 if gpu else 16),
     }
-    if not spec.causal:  # a prompt is one span, and its KV is of no use afterwards
-        chosen |= {"max_num_batched_tokens": max(budget, context), "enable_prefix_caching": False}
+    if not spec.causal:  # An encoder reads a prompt in one step, and its KV is of no use afterwards.
+        chosen |= {"max_num_batched_tokens": max(step_rows, context), "enable_prefix_caching": False}
     # A step reads every expert however few its rows, so the rate follows the size of the KV pool, which the weights
     # leave small. On an H100, the last tenth gives Qwen3-30B-A3B two thirds more KV.
     if spec.has_experts and "gpu_memory_utilization" not in config.model_fields_set:
@@ -44,17 +46,24 @@ def settle(config: EngineConfig, spec: ModelSpec) -> Settled:
     return Settled.model_validate(config.model_dump(include=set(Settled.model_fields)) | chosen)
 
 
+def _default_context(spec: ModelSpec) -> int:
+    """Keeps LongRoPE to its original context. Any longer one would change the answers to short prompts as well."""
+    ropes = [attention.rope for attention in spec.attentions if attention.rope]
+    original_contexts = [rope.original_positions for rope in ropes if rope.long_frequencies]
+    return min([spec.max_positions, *original_contexts])
+
+
 def _step_rows(config: EngineConfig, spec: ModelSpec, gpu: bool) -> int:
-    if not gpu:  # a long step holds up every stream. A model that does not generate has none
+    if not gpu:  # A long step holds up every stream, but a pooling model has no streams.
         return 1024 if spec.pooling else 256
-    experts = (part for part in spec.parts if isinstance(part, ExpertsSpec))
-    are_starved = any(GPU_STEP_ROWS * part.chosen / part.count < EXPERT_ROWS for part in experts)
-    has_room = _weight_bytes(config, spec, gpu) < _memory_bytes(gpu) / 2  # a longer step takes memory from the KV
-    return 2 * GPU_STEP_ROWS if are_starved and has_room else GPU_STEP_ROWS
+    moe_parts = [part for part in spec.parts if isinstance(part, ExpertsSpec)]
+    experts_get_few_rows = any(GPU_STEP_ROWS * part.chosen / part.count < EXPERT_ROWS for part in moe_parts)
+    has_room = _weight_bytes(config, spec, gpu) < _memory_bytes(gpu) / 2  # A longer step takes memory from the KV.
+    return 2 * GPU_STEP_ROWS if experts_get_few_rows and has_room else GPU_STEP_ROWS
 
 
 def _precision(config: EngineConfig, spec: ModelSpec, gpu: bool) -> Precision:
-    if config.quantization == "fp8":  # torch's fp8 product can write bfloat16 bits into a float16 result
+    if config.quantization == "fp8":  # torch's fp8 product can write bfloat16 bits into a float16 result.
         if config.dtype not in ("auto", "bfloat16"):
             raise SetupError(f"--quantization fp8 cannot run in {config.dtype}: use --dtype bfloat16")
         return "bfloat16"
@@ -62,12 +71,12 @@ def _precision(config: EngineConfig, spec: ModelSpec, gpu: bool) -> Precision:
         raise SetupError("this model's values overflow float16: use --dtype bfloat16")
     if config.dtype != "auto":
         return config.dtype
-    if gpu:
-        bits_matter = (
-            not spec.causal and spec.dtype != "bfloat16"
-        )  # and an encoder's values are small: it norms them all
-        return "float16" if (spec.dtype == "float16" or bits_matter) and not spec.outgrows_float16 else "bfloat16"
-    return "bfloat16" if native_bfloat16() and spec.dtype == "bfloat16" else "float32"
+    if not gpu:
+        return "bfloat16" if native_bfloat16() and spec.dtype == "bfloat16" else "float32"
+    # An encoder gains from float16's extra bits, and it needs no more range, since it norms all its values.
+    is_precise_encoder = not spec.causal and spec.dtype != "bfloat16"
+    prefers_float16 = spec.dtype == "float16" or is_precise_encoder
+    return "float16" if prefers_float16 and not spec.outgrows_float16 else "bfloat16"
 
 
 def _check_model(config: EngineConfig, spec: ModelSpec) -> None:
@@ -83,18 +92,6 @@ def _check_model(config: EngineConfig, spec: ModelSpec) -> None:
             raise SetupError("the KV of this model's layers with a window cannot share pages with the others'")
 
 
-def _check_gpu(config: EngineConfig) -> None:
-    if not torch.cuda.is_available():
-        raise SetupError("--device cuda needs an NVIDIA GPU and a CUDA build of torch; try --device cpu")
-    if torch.cuda.device_count() < config.tensor_parallel_size:
-        raise SetupError(f"--tp {config.tensor_parallel_size} needs that many GPUs; found {torch.cuda.device_count()}")
-    major, minor = torch.cuda.get_device_capability()
-    if major < 8:
-        raise SetupError(f"this GPU is sm_{major}{minor}, and the kernels need sm_80 or later; try --device cpu")
-    if config.quantization == "fp8" and (major, minor) < (8, 9):
-        raise SetupError(f"--quantization fp8 needs sm_89 or later, and this GPU is sm_{major}{minor}")
-
-
 def _check_kernels(config: EngineConfig, spec: ModelSpec) -> None:
     for attention in spec.attentions:
         if attention.dim % GPU_ALIGNMENT or attention.dim > WIDEST_GPU_HEAD:
@@ -107,14 +104,14 @@ def _check_kernels(config: EngineConfig, spec: ModelSpec) -> None:
 
 
 def _least_bytes(config: EngineConfig, spec: ModelSpec) -> float:
-    """For each weight of the layers."""
+    """Returns the fewest bytes that one weight of the layers can take."""
     if spec.quantization:
         return min(scheme.bytes_each for scheme in spec.quantization.schemes)
     return 1 if config.quantization else 2
 
 
 def _weight_bytes(config: EngineConfig, spec: ModelSpec, gpu: bool) -> float:
-    """At least, on one device."""
+    """Returns a lower bound on the bytes of weights that one device holds."""
     sharing = config.tensor_parallel_size if gpu else 1
     return spec.weights_read() * _least_bytes(config, spec) / sharing + 2 * spec.vocab_size * spec.hidden
 
@@ -124,8 +121,9 @@ def _memory_bytes(gpu: bool) -> int:
 
 
 def _check_weights_fit(config: EngineConfig, spec: ModelSpec, gpu: bool) -> None:
-    """Before the download. And on a CPU, Linux would hand out the memory, then kill the process with no word of why."""
-    least, there_is = _weight_bytes(config, spec, gpu), _memory_bytes(gpu)
+    """Refuses before the download. On a CPU, Linux would hand out the memory and then kill the process in silence."""
+    least = _weight_bytes(config, spec, gpu)
+    there_is = _memory_bytes(gpu)
     if least > there_is:
         sizes = f"the weights need at least {least / GIB:.1f} GiB, and there is {there_is / GIB:.1f} GiB"
         remedy = "--quantization fp8, more GPUs with --tp" if gpu else "--quantization int8"

@@ -39,29 +39,29 @@ class Weight:
 
     @property
     def form(self) -> tuple[object, ...]:
-        """Weights of one form can be joined."""
+        """Describes how the matrix is stored. Weights of one form can be joined."""
         return self.format, self.group, *(None if each is None else each.dtype for each in self._by_row())
 
     def change(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """Do the same to each tensor. All are given as [..., outputs, columns]."""
+        """Applies `function` to each tensor. All are given as [..., outputs, columns]."""
         return self._with([None if each is None else function(each) for each in self._by_row()])
 
     def rows(self, outputs: slice | Tensor) -> Self:
         return self.change(lambda each: each[..., outputs, :])
 
     def columns(self, inputs: slice) -> Self:
-        """A slice that starts inside a group gets smaller groups."""
+        """Returns those inputs of the matrix. A slice that starts inside a group gets smaller groups."""
         start, stop, _ = inputs.indices(self.inputs)
         codes = self.codes[..., start // self.inputs_per_code : stop // self.inputs_per_code]
         if self.scales is None:
             return replace(self, codes=codes)
         group = math.gcd(self.group, start, LARGEST_GROUP)
-        own = torch.arange(start, stop, group, device=codes.device) // self.group
-        zeros = None if self.zeros is None else self.zeros[..., own]
-        return replace(self, codes=codes, group=group, scales=self.scales[..., own], zeros=zeros)
+        old_groups = torch.arange(start, stop, group, device=codes.device) // self.group
+        zeros = None if self.zeros is None else self.zeros[..., old_groups]
+        return replace(self, codes=codes, group=group, scales=self.scales[..., old_groups], zeros=zeros)
 
     def times(self, factors: Tensor) -> Self:
-        """One for each output."""
+        """Multiplies the matrix by one factor for each output."""
         if self.format == "float":
             return replace(self, codes=(self.codes * factors[:, None]).to(self.codes.dtype))
         return replace(self, row_scales=factors.float() * (1 if self.row_scales is None else self.row_scales))
@@ -86,7 +86,7 @@ class Weight:
 
     @classmethod
     def joined(cls, weights: Sequence[Self], join: Callable[[list[Tensor]], Tensor]) -> Self:
-        """`join` is given each kind of tensor, as for `change`."""
+        """Makes one matrix of several. `join` is given the list of each kind of tensor, shaped as for `change`."""
         kinds = zip(*(weight._by_row() for weight in weights), strict=True)
         return weights[0]._with([None if kind[0] is None else join(list(kind)) for kind in kinds])
 
@@ -106,9 +106,10 @@ class Weight:
 
 
 def _from_e4m3(codes: Tensor) -> Tensor:
-    """Its bits, put in their places in a float16, give its value over 256. On a CPU, torch's cast is 6 times slower."""
-    sign_twice_then_the_rest = codes.view(torch.int8).short().mul_(2**7)
-    return sign_twice_then_the_rest.bitwise_and_(~(2**14)).view(torch.float16).float().mul_(256)
+    """Converts FP8 codes to float32 by moving their bits. On a CPU, torch's own cast is 6 times slower."""
+    bits = codes.view(torch.int8).short().mul_(2**7)  # The sign is now in the top two bits.
+    bits.bitwise_and_(~(2**14))
+    return bits.view(torch.float16).float().mul_(256)  # The two exponents' biases differ by 8.
 
 
 def _look_up(codes: Tensor, format: Format) -> Tensor:
@@ -118,7 +119,9 @@ def _look_up(codes: Tensor, format: Format) -> Tensor:
 
 @cache
 def _byte_table(format: Format, device: torch.device) -> Tensor:
-    """The two values in each byte. Two float32 go as one int64, since a CPU looks single values up far faster."""
+    """Tabulates the two float32 values of each byte as one int64, since a CPU looks single values up far faster."""
     byte = torch.arange(256)
-    nibbles = torch.tensor(range(16) if format == "int4" else [*FP4_VALUES, *(-each for each in FP4_VALUES)]).float()
-    return torch.stack([nibbles[byte % 16], nibbles[byte // 16]], 1).view(torch.int64)[:, 0].to(device)
+    fp4_values = [*FP4_VALUES, *(-each for each in FP4_VALUES)]
+    values = torch.tensor(range(16) if format == "int4" else fp4_values).float()
+    pairs = torch.stack([values[byte % 16], values[byte // 16]], 1)
+    return pairs.view(torch.int64)[:, 0].to(device)

@@ -1,4 +1,4 @@
-"""Tensors by name, from safetensors files or at random. Only the part that a rank asks for is read."""
+"""Reads tensors by name, from safetensors files or at random. Only the part that a rank asks for is read."""
 
 import logging
 import re
@@ -11,13 +11,22 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..api import SetupError
+from ..files.safetensors_header import unreadable
+from ..files.zeroed_tail import check_tail
+from .finite import is_finite, not_finite
 
 log = logging.getLogger("paged.engine")
 
 Slices = tuple[slice, ...]
 ALL = slice(None)
-# Tools leave these in checkpoints of any family, and none changes a logit: heads for training, and scales for fp8 KV.
-LEFT_BY_TOOLS = (r"v_head\.", r"multiple_choice_head\.", r".*\.(k|v|kv)_scale$")
+# Tools leave these tensors in checkpoints of any family, and none of them changes a logit.
+TRAINING_HEADS = r"v_head\.", r"multiple_choice_head\."
+KV_CACHE_SCALES = (
+    r".*\.(q|k|v|kv|prob)_(scale|global_scale|zero_point)$",
+    r".*\.([qkv]_proj\.|prob_)output_(scale|zero_point)$",
+    r".*\.(k_proj\.k|v_proj\.v)_bias$",  # ModelOpt's offsets for a 4-bit cache, not the projections' biases
+    r".*\.[qkv]_bmm_quantizer\.",
+)
 OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # from TensorFlow's BERT
 
 
@@ -25,13 +34,13 @@ class Checkpoint(Protocol):
     def has(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
-        """A copy on the device of that part of the tensor, which must have `shape`."""
+        """Copies that part of the tensor to the device. The tensor must have `shape`, and the part must be finite."""
 
     def unmap(self) -> None:
-        """Let the pages that have been read leave this process's memory."""
+        """Lets the pages that have been read leave this process's memory."""
 
     def check_all_read(self, ignored: tuple[str, ...]) -> None:
-        """A tensor that nothing read means some other model. Names that start with an `ignored` pattern may stay."""
+        """Refuses a tensor that nothing has read, since it means some other model, unless `ignored` matches it."""
 
 
 class _Place(NamedTuple):
@@ -40,18 +49,16 @@ class _Place(NamedTuple):
 
 
 class Safetensors:
+    """A tensor's name is its key in the file, without the first of `prefixes` that the key starts with."""
+
     def __init__(self, files: list[Path], prefixes: tuple[str, ...], device: torch.device) -> None:
-        """A name is a key without the first of `prefixes` that it has. A bare model's keys have none."""
         self._device = device
         self._mapped: dict[Path, Any] = {}
         self._places: dict[str, _Place] = {}
         for path in files:
             keys = self._file(path).keys()
             for key in keys:
-                name = key.removeprefix(next(filter(key.startswith, prefixes), ""))
-                for old, new in OLD_ENDINGS.items():
-                    name = name.replace(old, new)
-                self._places[name] = _Place(path, key)
+                self._places[_name_of(key, prefixes)] = _Place(path, key)
         self._unread = set(self._places)
 
     def has(self, name: str) -> bool:
@@ -64,18 +71,22 @@ class Safetensors:
         return tuple(self._stored(name).get_shape())
 
     def dtype(self, name: str) -> str:
-        """As safetensors spells it."""
+        """Returns the stored type as safetensors spells it, such as BF16."""
         return self._stored(name).get_dtype()
 
     def read(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
         stored = self._stored(name)
+        path, key = self._places[name]
         if tuple(stored.get_shape()) != shape:
-            raise SetupError(f"{self.key(name)} has shape {stored.get_shape()}, but config.json implies {list(shape)}")
+            raise SetupError(f"{key} has shape {stored.get_shape()}, but config.json implies {list(shape)}")
+        tensor = stored[part or ...].to(self._device, copy=True)
+        if not is_finite(tensor):
+            raise not_finite(f"{key} in {path}")
         self._unread.discard(name)
-        return stored[part or ...].to(self._device, copy=True)
+        return tensor
 
     def excuse_zeros(self, name: str) -> None:
-        """A tensor that would be added may be left unread, if it is all zeros."""
+        """Lets a tensor that would be added stay unread, if it is all zeros."""
         if self.has(name) and not self._stored(name)[...].float().any():
             self._unread.discard(name)
 
@@ -83,15 +94,23 @@ class Safetensors:
         self._mapped.clear()
 
     def left_over(self, ignored: tuple[str, ...]) -> list[str]:
-        """The keys that nothing has read, and that are not known to be harmless."""
-        harmless = re.compile("|".join([*ignored, *LEFT_BY_TOOLS]))
-        return [self.key(name) for name in sorted(self._unread) if not harmless.match(name)]
+        """Returns the names that nothing has read, and that are not known to be harmless."""
+        harmless = re.compile("|".join([*ignored, *TRAINING_HEADS, *KV_CACHE_SCALES]))
+        return [name for name in sorted(self._unread) if not harmless.match(name)]
+
+    def check_tails(self) -> None:
+        """Refuses a file in which the last of the matrices that were read are a broken download's zeros."""
+        read = [place for name, place in self._places.items() if name not in self._unread]
+        keys = {place.key for place in read}
+        for path in sorted({place.path for place in read}):
+            check_tail(path, keys)
 
     def check_all_read(self, ignored: tuple[str, ...]) -> None:
+        self.check_tails()
         if left := self.left_over(ignored):
             others = f" and {len(left) - 1} more tensors" if len(left) > 1 else ""
             raise SetupError(
-                f"the checkpoint holds {left[0]}{others}, which the model in config.json does not "
+                f"the checkpoint holds {self.key(left[0])}{others}, which the model in config.json does not "
                 "use: it is a variant that is not supported, or the files belong to different models. To serve it "
                 "without them, load and save it with Transformers"
             )
@@ -110,34 +129,51 @@ class Safetensors:
             try:
                 self._mapped[path] = safe_open(path, "pt")
             except (OSError, SafetensorError) as error:
-                raise SetupError(f"cannot read {path} ({error}); weights must be safetensors files") from error
+                raise unreadable(path, error) from error
         return self._mapped[path]
 
 
+def _name_of(key: str, prefixes: tuple[str, ...]) -> str:
+    prefix = next((prefix for prefix in prefixes if key.startswith(prefix)), "")
+    name = key.removeprefix(prefix)
+    for old, new in OLD_ENDINGS.items():
+        name = name.replace(old, new)
+    return name
+
+
 class RandomWeights:
-    """The same in every process, and scaled so that activations stay near 1. `spreads` overrides that by name."""
+    """Makes weights that are the same in every process, and scaled so that activations stay near 1.
+
+    `spreads` gives some matrices another standard deviation, by name.
+    """
 
     def __init__(self, device: torch.device, spreads: dict[str, float]) -> None:
-        self.device, self._generator, self._spreads = device, torch.Generator(device), spreads
+        self.device = device
+        self._generator = torch.Generator(device)
+        self._spreads = spreads
 
     def has(self, name: str) -> bool:
         return False
 
     def read(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
-        generator = self._generator.manual_seed(zlib.crc32(name.encode()))
         if len(shape) > 1:
-            mean, spread = 0.0, self._spreads.get(name, shape[-1] ** -0.5)
+            mean = 0.0
+            spread = self._spreads.get(name, shape[-1] ** -0.5)
         else:
-            mean, spread = 1.0 if name.endswith(("weight", "scale", "scalar")) else 0.0, 0.02  # a gain, or a bias
-        weight = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
-        return weight.normal_(mean, spread, generator=generator)[part]
+            is_gain = name.endswith(("weight", "scale", "scalar"))
+            mean = 1.0 if is_gain else 0.0
+            spread = 0.02
+        weight = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
+        return weight.normal_(mean, spread, generator=self._seeded_for(name))[part]
 
     def bytes(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        generator = self._generator.manual_seed(zlib.crc32(name.encode()))
-        return torch.randint(256, shape, dtype=torch.uint8, device=self.device, generator=generator)
+        return torch.randint(256, shape, dtype=torch.uint8, device=self.device, generator=self._seeded_for(name))
 
     def unmap(self) -> None:
         pass
 
     def check_all_read(self, ignored: tuple[str, ...]) -> None:
         pass
+
+    def _seeded_for(self, name: str) -> torch.Generator:
+        return self._generator.manual_seed(zlib.crc32(name.encode()))

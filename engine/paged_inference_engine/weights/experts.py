@@ -1,4 +1,4 @@
-"""Reads this rank's share of a layer's experts, as two stacks. Ranks split each expert's width."""
+"""Reads this rank's share of a MoE layer's experts, as two stacks. Ranks split each expert's width."""
 
 from typing import Any, NamedTuple
 
@@ -28,19 +28,20 @@ class Biases(NamedTuple):
 
 
 def stored_layout(reader: Reader[Any], layouts: tuple[ExpertLayout, ...]) -> ExpertLayout:
-    """The one that this checkpoint has, or else the first."""
+    """Returns the layout that this checkpoint has, or else the first."""
     return next((layout for layout in layouts if reader.matrices.has(layout.down.format(0))), layouts[0])
 
 
 def read_router(reader: Reader[Any], name: str, *, rows: int, hidden: int) -> Tensor:
-    """It is small, so one that is stored quantised is widened."""
+    """Reads the router's matrix. It is small, so one that is stored quantised is dequantized."""
     if reader.matrices.is_quantized(name):
-        return reader.as_small(reader.matrices.read(name, (rows, hidden)).widen())
+        return reader.as_small(reader.matrices.read(name, (rows, hidden)).dequantize())
     return reader.small(name, (rows, hidden))
 
 
 def read_routed(reader: Reader[Any], layout: ExpertLayout, *, count: int, hidden: int, width: int) -> Stacks:
-    read, share = reader.matrices.read, reader.group.share
+    read = reader.matrices.read
+    share = reader.group.share
     if isinstance(layout, InterleavedExperts):
         pairs = read(layout.gate_up, (count, 2 * width, hidden), share(2 * width), transposed=True)
         up = _join([pairs.rows(slice(first, None, 2)) for first in (0, 1)], layout.gate_up)
@@ -54,12 +55,13 @@ def read_routed(reader: Reader[Any], layout: ExpertLayout, *, count: int, hidden
 
 
 def read_biases(reader: Reader[Any], layout: ExpertLayout, *, count: int, hidden: int, width: int) -> Biases:
-    """The ranks' results are summed, so only one of them has the last."""
+    """The ranks' results are summed, so only the leader gets the down projection's bias."""
     if not isinstance(layout, InterleavedExperts):
         return Biases()
     pairs = reader.small(f"{layout.gate_up}_bias", (count, 2 * width))[:, reader.group.share(2 * width)]
     down = reader.small(f"{layout.down}_bias", (count, hidden)) if reader.group.leads else None
-    return Biases(reader.small(layout.router_bias, (count,)), torch.cat([pairs[:, ::2], pairs[:, 1::2]], 1), down)
+    gates_first = torch.cat([pairs[:, ::2], pairs[:, 1::2]], 1)
+    return Biases(router=reader.small(layout.router_bias, (count,)), up=gates_first, down=down)
 
 
 def read_shared(reader: Reader[Any], shared: SharedExpert, *, hidden: int, width: int) -> Stacks:
@@ -67,14 +69,19 @@ def read_shared(reader: Reader[Any], shared: SharedExpert, *, hidden: int, width
 
 
 def stacked(stacks: list[Stacks], name: str) -> Stacks:
-    return Stacks(*(_join(list(weights), name, dim=0) for weights in zip(*stacks, strict=True)))
+    up = _join([stack.up for stack in stacks], name, dim=0)
+    down = _join([stack.down for stack in stacks], name, dim=0)
+    return Stacks(up, down)
 
 
 def _read_one(reader: Reader[Any], names: list[str], hidden: int, width: int) -> Stacks:
-    read, own, (gate, up, down) = reader.matrices.read, reader.group.share(width), names
-    halves = [read(name, (width, hidden), own) for name in (gate, up)]
-    matrices = _join(halves, gate), read(down, (hidden, width), ALL, own)
-    return Stacks(*(matrix.change(lambda each: each[None]) for matrix in matrices))
+    """Reads one expert's three matrices as stacks of one."""
+    gate_name, up_name, down_name = names
+    share = reader.group.share(width)
+    halves = [reader.matrices.read(name, (width, hidden), outputs=share) for name in (gate_name, up_name)]
+    up = _join(halves, gate_name)
+    down = reader.matrices.read(down_name, (hidden, width), inputs=share)
+    return Stacks(up.change(lambda each: each[None]), down.change(lambda each: each[None]))
 
 
 def _join(weights: list[Weight], name: str, dim: int = -2) -> Weight:

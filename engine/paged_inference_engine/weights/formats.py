@@ -12,10 +12,17 @@ from ..api import SetupError
 from ..files.quantization import MXFP4, Quantization, Scheme
 from ..ops.weight import Weight
 from .checkpoint import ALL, RandomWeights, Safetensors
+from .finite import is_finite, not_finite
 
 Shape = tuple[int, ...]  # [outputs, inputs], perhaps after the experts
 FOR_ACTIVATIONS = r".*[._](input_scale|input_global_scale|input_zero_point|activation_scale|[qp](rob)?_scale)$"
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its int32
+# GPTQ's first format stores each word of eight zero points less this. A zero point of 0 borrows from the next one in
+# its word, so the offset must be added back to the whole word, and not to each of the eight.
+GPTQ_ZEROS_OFFSET = 0x11111111
+INT4_SPREAD = 4.2  # the standard deviation of random codes' values
+FP4_SPREAD = 2.9
+MXFP4_NAN = 255  # as a scale's exponent
 
 
 def is_quantized(checkpoint: Safetensors, name: str) -> bool:
@@ -25,14 +32,15 @@ def is_quantized(checkpoint: Safetensors, name: str) -> bool:
 
 
 def read_quantized(checkpoint: Safetensors, quantization: Quantization, name: str, shape: Shape) -> Weight:
-    """Whole."""
+    """Reads the full matrix. The caller cuts out its rank's share."""
     matrix = _Matrix(checkpoint, quantization, name, shape)
     if checkpoint.has(_beside(name, "qweight")) and quantization.zeros:
         return matrix.awq() if quantization.zeros == "awq" else matrix.gptq()
     if checkpoint.has(f"{name}_blocks"):
         return matrix.mxfp4_blocks()
     stored = name if checkpoint.has(name) else f"{name}_packed"
-    match stored.removeprefix(name), checkpoint.dtype(stored) if checkpoint.has(stored) else None:
+    dtype = checkpoint.dtype(stored) if checkpoint.has(stored) else None
+    match stored.removeprefix(name), dtype:
         case "", "F8_E4M3":
             return matrix.fp8()
         case "", "U8" if checkpoint.has(f"{name}_scale_2"):
@@ -47,9 +55,10 @@ def read_quantized(checkpoint: Safetensors, quantization: Quantization, name: st
 
 
 def random_quantized(checkpoint: RandomWeights, scheme: Scheme, name: str, shape: Shape) -> Weight:
-    """With the bytes of a real one, and values as widely spread as a plain random one's."""
+    """Makes a matrix that has the bytes of a real one, and values as widely spread as a plain random one's."""
     *rows, inputs = shape
-    spread, group = inputs**-0.5, scheme.group or inputs
+    spread = inputs**-0.5
+    group = scheme.group or inputs
     by_row = torch.ones(rows, device=checkpoint.device)
     by_group = by_row[..., None].expand(*rows, math.ceil(inputs / group))
     if scheme.format == "fp8":
@@ -60,23 +69,32 @@ def random_quantized(checkpoint: RandomWeights, scheme: Scheme, name: str, shape
     codes = checkpoint.bytes(name, (*rows, inputs // 2))
     if scheme.format == "int4":
         # Code 0 has no opposite. With it the mean would be off zero, and one direction would swamp the rest.
-        codes |= (codes & 15 == 0).byte() * 8 | (codes < 16).byte() * 128
-        return Weight(codes, "int4", group, scales=(by_group * spread / 4.2).bfloat16())
+        low_is_zero = codes & 15 == 0
+        high_is_zero = codes < 16
+        codes |= low_is_zero.byte() * 0x08 | high_is_zero.byte() * 0x80
+        return Weight(codes, "int4", group, scales=(by_group * spread / INT4_SPREAD).bfloat16())
     if scheme.format == "nvfp4":
         ones = by_group.to(torch.float8_e4m3fn).view(torch.uint8)
-        return Weight(codes, "nvfp4", group, scales=ones, row_scales=by_row * spread / 2.9)
-    return Weight(codes, "mxfp4", group, scales=(by_group * round(127 + math.log2(spread / 2.9))).to(torch.uint8))
+        return Weight(codes, "nvfp4", group, scales=ones, row_scales=by_row * spread / FP4_SPREAD)
+    exponent = round(127 + math.log2(spread / FP4_SPREAD))
+    return Weight(codes, "mxfp4", group, scales=(by_group * exponent).to(torch.uint8))
 
 
 class _Matrix:
+    """Has a method to read each layout."""
+
     def __init__(self, checkpoint: Safetensors, quantization: Quantization, name: str, shape: Shape) -> None:
-        self._checkpoint, self._quantization, self._name = checkpoint, quantization, name
-        self._rows, self._outputs, self._inputs = shape[:-1], shape[-2], shape[-1]
+        self._checkpoint = checkpoint
+        self._quantization = quantization
+        self._name = name
+        self._rows = shape[:-1]  # the experts, if it is a stack of them, and the outputs
+        self._outputs, self._inputs = shape[-2:]
 
     def fp8(self) -> Weight:
         codes = self._read(self._name, *self._rows, self._inputs)
         name = self._name + ("_scale_inv" if self._checkpoint.has(f"{self._name}_scale_inv") else "_scale")
-        scales, experts = self._whole(name), self._rows[:-1]  # despite its name, the first multiplies too
+        scales = self._whole(name)  # Despite its name, scale_inv multiplies too.
+        experts = self._rows[:-1]
         if not scales.is_floating_point():
             raise SetupError(f"{name} is of type {scales.dtype}, which is not supported")
         self._checkpoint.excuse_zeros(f"{self._name}_zero_point")
@@ -86,24 +104,27 @@ class _Matrix:
         by_row = scales.float().repeat_interleave(scheme.rows, -2)[..., : self._outputs, :]
         return Weight(codes, "fp8", scheme.group, scales=by_row)
 
-    def nvfp4(self, codes: str, whole_scale: Tensor) -> Weight:
+    def nvfp4(self, codes: str, global_scale: Tensor) -> Weight:
+        if not is_finite(global_scale):  # compressed-tensors stores its reciprocal, which may be zero.
+            raise not_finite(f"the global scale of {self._name}")
         scales = self._read(f"{self._name}_scale", *self._rows, self._inputs // 16, dtype=torch.float8_e4m3fn)
         pairs = self._read(codes, *self._rows, self._inputs // 2)
-        return Weight(pairs, "nvfp4", 16, scales=scales.view(torch.uint8), row_scales=whole_scale.expand(self._rows))
+        return Weight(pairs, "nvfp4", 16, scales=scales.view(torch.uint8), row_scales=global_scale.expand(self._rows))
 
     def mxfp4(self) -> Weight:
-        scales = self._read(f"{self._name}_scale", *self._rows, self._inputs // 32, dtype=torch.uint8)
-        return Weight(self._read(f"{self._name}_packed", *self._rows, self._inputs // 2), "mxfp4", 32, scales=scales)
+        scales = self._exponents(f"{self._name}_scale")
+        pairs = self._read(f"{self._name}_packed", *self._rows, self._inputs // 2)
+        return Weight(pairs, "mxfp4", 32, scales=scales)
 
     def mxfp4_blocks(self) -> Weight:
-        """gpt-oss's."""
-        scales = self._read(f"{self._name}_scales", *self._rows, self._inputs // 32, dtype=torch.uint8)
+        """Reads gpt-oss's layout."""
+        scales = self._exponents(f"{self._name}_scales")
         blocks = self._read(f"{self._name}_blocks", *scales.shape, 16, dtype=torch.uint8)
         return Weight(blocks.flatten(-2), "mxfp4", 32, scales=scales)
 
     def packed_int4(self) -> Weight:
-        """compressed-tensors'."""
-        name, zeros = self._name, None
+        """Reads compressed-tensors' layout."""
+        name = self._name
         pairs = self._words(f"{name}_packed", *self._rows, math.ceil(self._inputs / 8)).view(torch.uint8)
         scales = self._whole(f"{name}_scale")
         scheme = self._scheme("int4", f"{name}_scale", scales.shape[-2:])
@@ -111,9 +132,11 @@ class _Matrix:
         may_be_symmetric = scheme._replace(must_have_zeros=False) in self._quantization.schemes
         if self._checkpoint.has(f"{name}_shape"):
             self._whole(f"{name}_shape")
+        zeros = None
         if self._checkpoint.has(f"{name}_zero_point") or not may_be_symmetric:
             shape = *self._rows[:-1], math.ceil(self._outputs / 8), scales.shape[-1]
-            zeros = _nibbles(self._words(f"{name}_zero_point", *shape).mT)[..., : self._outputs].mT
+            by_group = _nibbles(self._words(f"{name}_zero_point", *shape).mT)
+            zeros = by_group[..., : self._outputs].mT
         return Weight(pairs[..., : self._inputs // 2], "int4", group, scales=scales, zeros=zeros)
 
     def awq(self) -> Weight:
@@ -121,20 +144,24 @@ class _Matrix:
             return _nibbles(words).unflatten(1, (-1, 8))[:, :, AWQ_NIBBLES].flatten(1).T
 
         codes = in_order(self._words(_beside(self._name, "qweight"), self._inputs, self._outputs // 8))
-        scales, zeros, group = self._scales_and_zeros()
-        return Weight(codes[:, ::2] | codes[:, 1::2] << 4, "int4", group, scales=scales, zeros=in_order(zeros))
+        scales, zero_words, group = self._scales_and_zeros()
+        pairs = codes[:, ::2] | codes[:, 1::2] << 4
+        return Weight(pairs, "int4", group, scales=scales, zeros=in_order(zero_words))
 
     def gptq(self) -> Weight:
         words = self._words(_beside(self._name, "qweight"), self._inputs // 8, self._outputs)
-        (scales, zero_words, group), kind = self._scales_and_zeros(), self._quantization.zeros
+        pairs = words.T.contiguous().view(torch.uint8)
+        scales, zero_words, group = self._scales_and_zeros()
         if self._checkpoint.has(order := _beside(self._name, "g_idx")):
             groups = self._read(order, self._inputs)
             if (groups != torch.arange(self._inputs, device=groups.device) // group).any():
                 raise SetupError(f"{order} reorders the groups (desc_act), which is not supported")
-        self._checkpoint.excuse_zeros(_beside(self._name, "bias"))  # AutoGPTQ gives every matrix one
-        pairs, zeros = words.T.contiguous().view(torch.uint8), _nibbles(zero_words).T
-        if kind != "symmetric":
-            return Weight(pairs, "int4", group, scales=scales, zeros=zeros + (1 if kind == "gptq" else 0))
+        self._checkpoint.excuse_zeros(_beside(self._name, "bias"))  # AutoGPTQ gives every matrix one.
+        if self._quantization.zeros == "gptq":
+            zero_words = zero_words + GPTQ_ZEROS_OFFSET
+        zeros = _nibbles(zero_words).T
+        if self._quantization.zeros != "symmetric":
+            return Weight(pairs, "int4", group, scales=scales, zeros=zeros)
         if zeros.min() != zeros.max():
             raise SetupError(f'{_beside(self._name, "qzeros")} is not symmetric, so config.json needs "sym": false')
         return Weight(pairs, "int4", group, scales=scales)
@@ -146,7 +173,7 @@ class _Matrix:
         return value.float().view(())
 
     def _scales_and_zeros(self) -> tuple[Tensor, Tensor, int]:
-        """AWQ's and GPTQ's, and their group. The zeros are still as stored."""
+        """Returns AWQ's or GPTQ's scales, its zero points as they are packed, and the size of a group."""
         name = _beside(self._name, "scales")
         if len(shape := self._checkpoint.shape(name)) != 2:
             raise SetupError(f"{name} has shape {list(shape)}, and only [groups, outputs] is supported")
@@ -154,16 +181,27 @@ class _Matrix:
         group = self._scheme("int4", name, scales.shape).group or self._inputs
         return scales, self._words(_beside(self._name, "qzeros"), scales.shape[1], self._outputs // 8), group
 
-    def _scheme(self, format: str, name: str, scales: Shape) -> Scheme:
-        """The one in config.json that gives scales of this shape."""
-        fitting = [
-            each
-            for each in self._quantization.schemes
-            if each.format == format
-            and scales == (math.ceil(self._outputs / each.rows), math.ceil(self._inputs / (each.group or self._inputs)))
-        ]
-        if len({min(each.group or self._inputs, self._inputs) for each in fitting}) != 1:
-            raise SetupError(f"{name} has shape {list(scales)}, which config.json does not explain as {format} scales")
+    def _exponents(self, name: str) -> Tensor:
+        """Reads MXFP4's scales, which are powers of two."""
+        exponents = self._read(name, *self._rows, self._inputs // 32, dtype=torch.uint8)
+        if exponents.max() == MXFP4_NAN:
+            raise not_finite(name)
+        return exponents
+
+    def _scheme(self, format: str, name: str, scales_shape: Shape) -> Scheme:
+        """Returns the scheme in config.json that gives scales of this shape."""
+
+        def group_of(scheme: Scheme) -> int:
+            return min(scheme.group or self._inputs, self._inputs)
+
+        def fits(scheme: Scheme) -> bool:
+            shape = math.ceil(self._outputs / scheme.rows), math.ceil(self._inputs / group_of(scheme))
+            return scheme.format == format and scales_shape == shape
+
+        fitting = [scheme for scheme in self._quantization.schemes if fits(scheme)]
+        if len({group_of(scheme) for scheme in fitting}) != 1:
+            shape = list(scales_shape)
+            raise SetupError(f"{name} has shape {shape}, which config.json does not explain as {format} scales")
         return fitting[0]
 
     def _read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -173,7 +211,7 @@ class _Matrix:
         return tensor
 
     def _words(self, name: str, *shape: int) -> Tensor:
-        """Of eight nibbles each."""
+        """Reads int32 words, which hold eight 4-bit values each."""
         return self._read(name, *shape, dtype=torch.int32)
 
     def _whole(self, name: str) -> Tensor:
@@ -185,6 +223,7 @@ def _beside(name: str, other: str) -> str:
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    """[..., n] of int32 gives [..., 8 * n] of uint8, the low bits first."""
-    pairs = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    """Splits [..., n] of int32 into [..., 8 * n] of uint8, the low bits first."""
+    flat = words.clone(memory_format=torch.contiguous_format).flatten()
+    pairs = flat.view(torch.uint8).view(*words.shape[:-1], -1)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)

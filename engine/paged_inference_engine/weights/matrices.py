@@ -1,4 +1,4 @@
-"""A checkpoint's matrices, each in the format that it is stored in."""
+"""Reads a checkpoint's matrices, each in the format that it is stored in."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from ..api import SetupError
 from ..files.quantization import Quantization
 from ..ops.weight import Weight
 from .checkpoint import ALL, Checkpoint, RandomWeights, Safetensors
+from .finite import cast
 from .formats import Shape, is_quantized, random_quantized, read_quantized
 
 
@@ -16,34 +17,37 @@ class Matrices:
     checkpoint: Checkpoint
     quantization: Quantization | None
     prefixes: tuple[str, ...]
-    dtype: torch.dtype  # for plain ones
+    dtype: torch.dtype  # for matrices that are not quantised
 
     def has(self, name: str) -> bool:
         return self.checkpoint.has(name) or self.is_quantized(name)
 
     def is_quantized(self, name: str) -> bool:
-        """As stored."""
+        """Says whether the checkpoint stores the matrix quantised."""
         return isinstance(self.checkpoint, Safetensors) and is_quantized(self.checkpoint, name)
 
     def read(
         self, name: str, shape: Shape, outputs: slice = ALL, inputs: slice = ALL, *, transposed: bool = False
     ) -> Weight:
-        """`transposed` is how a plain one is stored. Quantising turns it the usual way round."""
+        """Reads those outputs and inputs. With `transposed`, the matrix is stored as [inputs, outputs] if plain."""
         experts = [ALL] * len(shape[:-2])
         if transposed and self.checkpoint.has(name):
             if self.is_quantized(name):
                 raise SetupError(f"{name} is quantised and transposed, which is not supported")
-            stored = self.checkpoint.read(name, (*shape[:-2], shape[-1], shape[-2]), (*experts, inputs, outputs))
-            return Weight(stored.mT.to(self.dtype))
+            stored_shape = *shape[:-2], shape[-1], shape[-2]
+            stored = self.checkpoint.read(name, stored_shape, (*experts, inputs, outputs))
+            return Weight(cast(name, stored.mT, self.dtype))
         whole = self._quantized(name, shape)
         if whole is None:
-            return Weight(self.checkpoint.read(name, shape, (*experts, outputs, inputs)).to(self.dtype))
+            stored = self.checkpoint.read(name, shape, (*experts, outputs, inputs))
+            return Weight(cast(name, stored, self.dtype))
         if any((edge or 0) % whole.inputs_per_code for edge in (inputs.start, inputs.stop)):
             raise SetupError(f"--tp would split a byte of {name}: choose fewer ranks")
         return whole.rows(outputs).columns(inputs)
 
     def _quantized(self, name: str, shape: Shape) -> Weight | None:
-        checkpoint, quantization = self.checkpoint, self.quantization
+        checkpoint = self.checkpoint
+        quantization = self.quantization
         if isinstance(checkpoint, RandomWeights) and quantization:
             scheme = quantization.scheme_of([prefix + name.removesuffix(".weight") for prefix in (*self.prefixes, "")])
             return random_quantized(checkpoint, scheme, name, shape) if scheme else None
