@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from paged.from_vllm.spelling import from_file
 from paged_common.settings import ServeSettings
 from paged_common.sources.adapters import Adapter, check_bases
 from paged_common.sources.identity import Fingerprinter
@@ -98,10 +97,8 @@ def test_an_adapter_for_another_model(tmp_path, caplog, made_for, model, meant, 
     assert found == outcome and (not said or f"adapter sql was made for '{made_for}'" in said)
 
 
-def test_the_settings_name_them(tmp_path):
-    (tmp_path / "vllm.yaml").write_text("lora-modules: [a=x=y, {name: b, path: z, base_model_name: m}]")
-    [flag] = from_file(str(tmp_path / "vllm.yaml"))
-    modules = flag.partition("=")[2]
+def test_the_settings_name_them():
+    modules = '["a=x=y", {"name": "b", "path": "z", "base_model_name": "m"}]'
     assert ServeSettings(lora_modules=modules).adapters == [Adapter("a", "x=y"), Adapter("b", "z", "m")]
     assert ServeSettings(lora_modules=modules, enable_lora=False).adapters == []
     with pytest.raises(SetupError, match="both named a"):
