@@ -1,4 +1,4 @@
-"""How each of the server's processes starts and ends."""
+"""Starts and ends each of the server's processes in the same way."""
 
 import logging
 import os
@@ -10,22 +10,23 @@ from contextlib import suppress
 from typing import NoReturn
 
 from paged_common.link.endpoints import host_and_port
+from paged_common.settings.logs import flush_logs
 from paged_inference_engine.api import SetupError
 
 log = logging.getLogger("paged")
 
+WANTED_DESCRIPTORS = 2**16  # each stream takes one, and the usual soft limit is 1,024 or less
+
 
 def prepare() -> None:
-    """Until a process has requests to hand over, it has nothing to tidy, and a signal just ends it."""
+    """Raises the limit on descriptors, and lets a signal end the process, which so far has nothing to hand over."""
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: os._exit(0))
-    with suppress(ValueError):  # each stream is a descriptor, and the usual soft limit is 1,024 or less
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16) if hard > 0 else 2**16), hard))
+        signal.signal(number, lambda *_: _exit(0))
+    _raise_descriptor_limit()
 
 
 def open_port(host: str, port: int) -> socket.socket:
-    """Done before anything slow, so that a busy port is reported at once."""
+    """Opens the listening socket. Call it before anything slow, so that a busy port is reported at once."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
@@ -37,12 +38,25 @@ def open_port(host: str, port: int) -> socket.socket:
 
 
 def run_and_exit(run: Callable[[], None], on_setup_error: Callable[[str], object] | None = None) -> NoReturn:
-    """Leaves without Python's own clean-up, which is slow with torch and can hang after a CUDA fault."""
+    """Runs, then exits without Python's clean-up, which is slow with torch and can hang after a CUDA fault."""
     try:
         run()
-        os._exit(0)
+        _exit(0)
     except SetupError as error:
-        (on_setup_error or log.error)(str(error))
+        report = on_setup_error or log.error
+        report(str(error))
     except Exception:
         log.exception("Exiting after a fault")
-    os._exit(1)
+    _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    flush_logs()
+    os._exit(status)
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, WANTED_DESCRIPTORS)
+    with suppress(ValueError):  # macOS may allow less than its hard limit says
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
