@@ -1,4 +1,4 @@
-"""The HTTP app. `uvicorn --factory paged_frontend.app:create_app` runs it with settings from the environment."""
+"""Builds the HTTP app: the routes that the model answers, the page, and the gate in front of them."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,14 +14,15 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from paged_common.settings import FrontendSettings
-from paged_common.settings.logs import setup_logging
 from paged_common.sources.model_files import fetch_model
 
 from .decisions.readout import Readout
+from .http.access import AllowedHosts, ApiKeys
 from .http.errors import ErrorBody
-from .http.gate import ID_HEADERS, Gate
+from .http.gate import FINGERPRINT_HEADER, ID_HEADERS, Gate
+from .http.refusals import Refusals
 from .routes import status, tokens
-from .routes.offer import offer_of
+from .routes.offer import Offer, offer_of
 from .serving.service import Service
 from .telemetry.tracing import HTTP_SPANS, Collector
 
@@ -40,10 +41,7 @@ class PageFiles(StaticFiles):
         return response
 
 
-def create_app(settings: FrontendSettings | None = None) -> FastAPI:
-    if settings is None:
-        settings = FrontendSettings()
-        setup_logging(settings.log_format)
+def create_app(settings: FrontendSettings) -> FastAPI:
     folder = fetch_model(settings.model, weights=False, variant=settings.variant)
     service = Service(settings, folder)
     offer = offer_of(folder, service.recipe)
@@ -65,32 +63,47 @@ def create_app(settings: FrontendSettings | None = None) -> FastAPI:
         openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
         telemetry=HTTP_SPANS,
     )
-    app.state.service, app.state.pool, app.state.readout = service, service.pool, Readout()
+    app.state.service = service
+    app.state.pool = service.pool
     app.state.offer = offer
-    app.add_middleware(Gate, api_keys=settings.api_keys)
-    if settings.allowed_origins:  # outside the gate, since a browser sends no key when it asks for leave
-        origins, shown = settings.allowed_origins.split(","), [*ID_HEADERS, "retry-after"]
+    app.state.readout = Readout()
+    app.state.refusals = Refusals(service.pool.metrics)
+    _add_gate(app, settings)
+    _add_routes(app, offer, has_chat_template=service.prompter is not None)
+    return app
+
+
+def _add_gate(app: FastAPI, settings: FrontendSettings) -> None:
+    keys = ApiKeys(settings.api_keys)
+    hosts = AllowedHosts(settings.allowed_hosts)
+    app.add_middleware(Gate, keys=keys, hosts=hosts, refusals=app.state.refusals)
+    if settings.cors_origins:  # this goes outside the gate, since a browser sends no key with its preflight
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[*ID_HEADERS, FINGERPRINT_HEADER, "retry-after"],
         )
     for error in HTTPException, RequestValidationError:
         app.add_exception_handler(error, _leave_to_gate)
 
+
+def _add_routes(app: FastAPI, offer: Offer, has_chat_template: bool) -> None:
     refused = {"model": ErrorBody, "description": "Bad input, a wrong key, an unknown model or a full queue."}
     unavailable = {"model": ErrorBody, "description": "No worker is ready."}
-    for router in *offer.routers, offer.refusals():
+    for router in *offer.routers, offer.refusals(has_chat_template):
         app.include_router(router, responses={"4XX": refused, 503: unavailable})
-    for api in tokens, status:
-        app.include_router(api.router, responses={"4XX": refused})
+    for router in tokens.router, status.router:
+        app.include_router(router, responses={"4XX": refused})
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
         return FileResponse(STATIC / "index.html", headers=ASK_EACH_TIME)
 
     app.mount("/static", PageFiles(directory=STATIC))
-    return app
 
 
 async def _leave_to_gate(request: Request, error: Exception) -> Response:
-    """FastAPI's own handlers have the wrong shape, and echo the input."""
+    """Passes the error on. FastAPI's own handlers would give it the wrong shape, and echo the input."""
     raise error

@@ -54,7 +54,6 @@ def refusal(reply):
         ({"logit_bias": {"abc": 1}}, "logit_bias.abc"),
         ({"logit_bias": {"512": 1}}, "logit_bias"),
         ({"stop_token_ids": [512]}, "stop_token_ids"),
-        ({"stop": ["\ud800"]}, "stop.0"),
         ({"stop": ["x"] * 65}, "stop"),
         ({"unknown": json.loads("[" * 64 + "]" * 64)}, "unknown"),
         (schema({"type": "colour"}), "response_format"),
@@ -167,7 +166,8 @@ def test_a_prompt_that_is_too_long(scripted, words):
         (lambda: b'{"prompt": "a", "x": 1e999}', "", 400),
         (lambda: b'{"prompt": "a", "x": ' + b"9" * 5000 + b"}", "", 400),
         (lambda: b"[" * 100_000, "", 400),
-        (lambda: b'{"x": [' + b"[]," * 3 * MIB + b"0]}", "", 413),
+        (lambda: b'{"x": [' + b"[]," * 500_000 + b"0]}", "", 413),
+        (lambda: b'{"x": [' + b"0," * 2 * MIB + b"0]}", "", 413),
         (lambda: b'{"x": [' + b"{}," * 100_000 + b"0]}", "", 413),
         (lambda: b'{"x": [' + b'"",' * 500_000 + b"0]}", "", 413),
         (lambda: b" " * (32 * MIB + 1), "", 413),
@@ -181,6 +181,12 @@ def test_a_prompt_that_is_too_long(scripted, words):
 )
 def test_bad_bodies(scripted, make, encoding, status):
     assert refusal(scripted.http.post(COMPLETIONS, content=make(), headers={"content-encoding": encoding}))[0] == status
+
+
+@pytest.mark.parametrize("body", [b'{"prompt": "\\ud800"}', '{"prompt": "a"}'.encode("utf-16")])
+def test_a_body_that_is_not_text_is_refused_in_plain_words(scripted, body):
+    reply = scripted.http.post(COMPLETIONS, content=body)
+    assert reply.status_code == 400 and "UTF-8, with no lone surrogate" in reply.text
 
 
 def test_bodies_as_people_send_them(scripted):
@@ -230,6 +236,23 @@ def test_the_key_is_needed_everywhere_but_the_open_paths(scripted):
         for headers in {"authorization": f"bearer {KEY}"}, {"x-api-key": KEY}:
             assert stranger.get("/v1/models", headers=headers).status_code == 200
     assert refusal(scripted.http.get("/unknown"))[0] == 404 and refusal(scripted.http.get(CHAT))[0] == 405
+
+
+def test_a_wrong_key_is_logged_and_counted_but_not_quoted(scripted):
+    server = scripted.server
+    [before] = server.series("paged_refusals_total", reason="wrong_key")
+    reply = scripted.http.post(CHAT, json=VALID[CHAT], headers={"x-api-key": "nearly-right"})
+    assert f"request_id={reply.headers['x-request-id']} status=401 reason=wrong_key" in server.log
+    assert server.series("paged_refusals_total", reason="wrong_key") == [before + 1]
+    assert "nearly-right" not in server.log
+
+
+def test_the_length_that_is_advertised_can_be_used_when_the_pool_is_smaller_than_the_context(scripted):
+    [model] = scripted.http.get("/v1/models").json()["data"]
+    longest = model["max_model_len"]
+    assert longest == model["max_input_tokens"] == scripted.post("/tokenize", prompt="a").json()["max_model_len"]
+    assert longest == 1024 * 16
+    assert f"holds {longest} " in scripted.post(COMPLETIONS, prompt=[5] * longest).json()["error"]["message"]
 
 
 @pytest.mark.slow

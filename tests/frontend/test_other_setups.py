@@ -58,6 +58,8 @@ def test_a_model_with_no_template_does_all_but_chat(tmp_path):
     with serve(tmp_path, fake=True) as server:
         refused = server.post("/v1/chat/completions", messages=say("Hi"))
         assert refused.status_code == 400 and "--chat-template" in refused.text
+        [model] = server.get("/v1/models").json()["data"]
+        assert model["routes"] == ["/generate", "/v1/completions", "/v1/systemone"]
         assert server.get("/tokenizer_info").json()["chat_template"] is None
         answers = server.post("/v1/systemone", model="jev-latest", state="Hi", questions={"q": NOUL}).json()["answers"]
         assert 0 <= answers["q"]["noul"] <= 1

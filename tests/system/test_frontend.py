@@ -4,17 +4,13 @@ import json
 import os
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.fake_engine.fake_engine import expected_text
-from tests.servers import HTTP, Paged, Server, free_endpoint, free_port, serve, wait_until
+from tests.servers import HTTP, Paged, Server, free_endpoint, serve
 from tests.system.streams import Stream, busiest, check_all, raw_request, start_streams
 
 
@@ -46,8 +42,8 @@ def test_a_full_queue_gives_429_and_hang_ups_empty_it(small):
     [
         b"",
         b"POST /generate HTTP/1.1\r\nHo",
-        b'POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{"pro',
-        b"GET /live HTTP/1.1\r\nHost: x\r\n\r\nGET /li",
+        b'POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"pro',
+        b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\nGET /li",
     ],
 )
 def test_half_a_request_is_dropped(small, part):
@@ -98,7 +94,7 @@ def test_logs_carry_the_request_id_and_no_prompt_or_secret(small):
     assert (done["message"], done["completion_tokens"], refused["message"]) == (
         "Request completed",
         3,
-        "Request invalid",
+        "Request refused",
     )
     assert "my diary" not in small.log and "hush-hush" not in small.log
     assert not any("hush-hush" in " ".join(child.cmdline()) for child in small.process.children())
@@ -170,21 +166,6 @@ def test_frontends_share_a_worker_and_stop_gracefully(model):
             assert busiest(dying) == worker.process.pid
             dying.kill()
             worker.wait_for_log("A frontend is gone; requests dropped: 1")
-
-
-def test_it_runs_under_plain_uvicorn(model, tmp_path):
-    endpoint, port = free_endpoint(), free_port()
-    (tmp_path / ".env").write_text(f'PAGED_MODEL="{model}"\nPAGED_WORKERS={endpoint}\n', encoding="utf-8")
-    command = [Path(sys.executable).with_name("uvicorn"), "--factory", "paged_frontend.app:create_app", "--reload"]
-    uvicorn = psutil.Popen([*command, "--port", str(port)], cwd=tmp_path, stderr=subprocess.DEVNULL)
-    try:
-        with Paged("worker", "--bind", endpoint, fake=True, cwd=tmp_path) as worker:
-            worker.wait_for(lambda: HTTP.get(f"http://127.0.0.1:{port}/health").is_success)
-            reply = HTTP.post(f"http://127.0.0.1:{port}/generate", json={"prompt": "hi", "temperature": 0})
-            assert reply.json()["text"] == expected_text("hi", 256)
-    finally:
-        uvicorn.terminate()
-        wait_until(lambda: uvicorn.poll() is not None)
 
 
 def test_a_stream_that_holds_text_back_is_kept_alive(small):

@@ -1,1 +1,1 @@
-"""What all routes share: the connection and the gate in front of them, body checks, error shapes and event streams."""
+"""What all routes share: connections, the gate in front of the routes, body checks, errors and event streams."""

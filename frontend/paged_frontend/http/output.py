@@ -1,4 +1,4 @@
-"""JSON replies and server-sent events, written straight from plain dicts."""
+"""Writes JSON replies and server-sent events straight from plain dicts."""
 
 import asyncio
 import time
@@ -14,14 +14,15 @@ from .pieces import Pieces, json_pieces
 
 WRITE_BYTES = 2**18  # others get a turn after this much, which takes about 10 ms to make if it is logprobs
 DONE = b"data: [DONE]\n\n"
-KEEP_ALIVE, QUIET_SECONDS = b": waiting\n\n", 0.9
+KEEP_ALIVE = b": waiting\n\n"
+QUIET_SECONDS = 0.9  # a stream that has been silent for this long sends `KEEP_ALIVE`
 STREAMS: dict[int | str, dict[str, Any]] = {  # for the OpenAPI docs
     200: {"description": "The reply, or its events if `stream` is true.", "content": {"text/event-stream": {}}}
 }
 
 
 def json_response(body: object) -> Response:
-    """One that is too long for a single write goes out in chunks."""
+    """Makes a JSON reply, which goes out in chunks if it is too long for a single write."""
     pieces = iter(json_pieces(body))
     start = _next_write(pieces)
     if len(start) < WRITE_BYTES:
@@ -30,11 +31,17 @@ def json_response(body: object) -> Response:
 
 
 def data(payload: object) -> Pieces:
+    """Writes an event that has no name, as OpenAI's chats and completions do."""
     return json_pieces(payload, b"data: %b\n\n")
 
 
 def named(type: str, /, **fields: object) -> Pieces:
+    """Writes an event that is named after its type, as the Messages and Responses APIs do."""
     return json_pieces({"type": type, **fields}, b"event: " + type.encode() + b"\ndata: %b\n\n")
+
+
+def _error_event(error: ErrorObject) -> Pieces:
+    return data({"error": error})
 
 
 class _Chunked(StreamingResponse):
@@ -43,11 +50,9 @@ class _Chunked(StreamingResponse):
 
 
 class EventStream(_Chunked):
-    """A failure becomes the last event, spelt by `failed`: a stream that just ends passes for a whole reply."""
+    """A stream whose last event is its failure, written by `failed`. One that just ended would pass for whole."""
 
-    def __init__(
-        self, turns: AsyncIterator[Pieces], failed: Callable[[ErrorObject], Pieces] = lambda e: data({"error": e})
-    ) -> None:
+    def __init__(self, turns: AsyncIterator[Pieces], failed: Callable[[ErrorObject], Pieces] = _error_event) -> None:
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # the second is for nginx
         super().__init__(_kept_alive(turns), headers=headers, media_type="text/event-stream")
         self._failed = failed
@@ -56,14 +61,16 @@ class EventStream(_Chunked):
         try:
             await super().__call__(scope, receive, send)
         except Exception as error:
-            await send({"type": "http.response.body", "body": b"".join(self._failed(as_api_error(error).spelt()))})
+            last_event = self._failed(as_api_error(error).as_object())
+            await send({"type": "http.response.body", "body": b"".join(last_event)})
 
 
 async def _kept_alive(turns: AsyncIterator[Pieces]) -> AsyncIterator[bytes]:
-    """A route gives an empty turn while it has no worker, or holds text back. A proxy would cut a long silence."""
+    """Fills a silence, which a proxy would cut. A route's turns are empty while it has no worker or holds text back."""
     sent_at = time.monotonic()
     async for turn in turns:
-        pieces, now = iter(turn), time.monotonic()
+        now = time.monotonic()
+        pieces = iter(turn)
         chunk = _next_write(pieces)
         if chunk or now - sent_at > QUIET_SECONDS:
             sent_at = now
@@ -80,8 +87,9 @@ async def _writes(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
 
 
 def _next_write(pieces: Iterator[bytes]) -> bytes:
-    """Shorter than `WRITE_BYTES` only if it is the last."""
-    taken, size = [], 0
+    """Joins pieces for one write, which is shorter than `WRITE_BYTES` only if it is the last."""
+    taken = []
+    size = 0
     for piece in pieces:
         taken.append(piece)
         size += len(piece)

@@ -1,4 +1,4 @@
-"""JSON in pieces. A reply can be gigabytes long, so its long arrays are made only as they are written."""
+"""Writes JSON in pieces. A reply can be gigabytes long, so its long arrays are made only as they are written."""
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -20,17 +20,17 @@ class _Deferred:
 
 
 def lazy(items: Iterable[T], at_once: int = 64) -> list[T]:
-    """Stands for a list, but only in what is given to `json_pieces`, and only once."""
+    """Returns a stand-in for a list of the items. Only `json_pieces` can write it, and only once."""
     return cast(list[T], _Deferred(lambda: _array(iter(items), at_once)))
 
 
 def later(make: Callable[[], T]) -> T:
-    """Stands for a value that is not known until all before it has been written."""
+    """Returns a stand-in for a value that is not known until all before it has been written."""
     return cast(T, _Deferred(lambda: json_pieces(make())))
 
 
 def json_pieces(value: object, frame: bytes = b"%b") -> Pieces:
-    """With nothing deferred, there is one piece."""
+    """Writes the value into the frame. If it holds no stand-in, the result is one piece."""
     text, deferred = _with_gaps(value)
     return _filled(frame % text, deferred) if deferred else (frame % text,)
 

@@ -1,6 +1,5 @@
-"""Hands a route the body that the gate has parsed. Work on a large body is done off the event loop."""
+"""Parses and validates the body that the gate has read. Work on a large body is done off the event loop."""
 
-import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, get_type_hints
 
@@ -9,30 +8,38 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
+from ..threads.cancellation import check_cancelled, in_thread
+from .body import read_body
+from .exchange import exchange_of
+
 T = TypeVar("T")
 
 
 class JsonRoute(APIRoute):
-    """For an endpoint whose argument `body` is its JSON."""
+    """A route whose endpoint takes the request's JSON as its argument `body`."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle, model = super().get_route_handler(), get_type_hints(self.endpoint).get("body")
+        handle = super().get_route_handler()
+        model = get_type_hints(self.endpoint).get("body")
+        if model is None:
+            return handle
 
         async def handle_validated(request: Request) -> Response:
-            parsed = request.scope.pop("json")
-            body = await over_body(request, lambda: _validated(model, parsed))
-            return await handle(_Validated(request, body))
+            body = await over_body(request, lambda: _validated_body(request, model))
+            return await handle(_ValidatedRequest(request, body))
 
-        return handle_validated if model else handle
+        return handle_validated
 
 
 async def over_body(request: Request, work: Callable[[], T]) -> T:
-    """Do something whose cost grows with the body."""
-    return await asyncio.to_thread(work) if request.scope["is_large"] else work()
+    """Does work whose cost grows with the request's body, in a thread if that body is large."""
+    if exchange_of(request).is_large:
+        return await in_thread(work)
+    return work()
 
 
-class _Validated(Request):
-    """FastAPI takes an instance of the model as it is."""
+class _ValidatedRequest(Request):
+    """Gives FastAPI an instance of the body's model, which it takes without validating it again."""
 
     def __init__(self, request: Request, body: BaseModel) -> None:
         super().__init__(request.scope, request.receive)
@@ -42,7 +49,10 @@ class _Validated(Request):
         return self._validated
 
 
-def _validated(model: Any, parsed: dict[str, Any]) -> BaseModel:
+def _validated_body(request: Request, model: type[BaseModel]) -> BaseModel:
+    encoding = request.headers.get("content-encoding", "").lower()
+    parsed = read_body(exchange_of(request).take_body(), encoding)
+    check_cancelled()
     try:
         return model.model_validate(parsed)
     except ValidationError as errors:

@@ -1,4 +1,4 @@
-"""HTTPS, from the `--ssl-*` settings."""
+"""Sets up HTTPS from the `--ssl-*` settings."""
 
 import ssl
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from paged_inference_engine.api import SetupError
 
 
 def tls_context(settings: HttpSettings) -> ssl.SSLContext | None:
-    """None for plain HTTP. Half a set-up is an error, so that nothing is served in the clear by mistake."""
+    """Returns None for plain HTTP. Half a set-up is an error, so that nothing is served in the clear by mistake."""
     if not settings.ssl_certfile:
         if settings.ssl_keyfile or settings.ssl_ca_certs or settings.ssl_cert_reqs or settings.ssl_ciphers:
             raise SetupError("the other --ssl-* flags need --ssl-certfile")
@@ -33,6 +33,7 @@ def tls_context(settings: HttpSettings) -> ssl.SSLContext | None:
 
 @contextmanager
 def _naming(setting: str, remedy: str) -> Iterator[None]:
+    """Turns OpenSSL's error into one that names the setting at fault."""
     try:
         yield
     except OSError as error:
@@ -40,5 +41,5 @@ def _naming(setting: str, remedy: str) -> Iterator[None]:
 
 
 def _refuse_password() -> NoReturn:
-    """OpenSSL would ask for it on a terminal, and wait."""
+    """Stops start-up, where OpenSSL would ask for the key's password on a terminal and wait."""
     raise SetupError("the TLS key has a password: save it without one, with `openssl pkey`")

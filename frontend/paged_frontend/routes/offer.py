@@ -1,5 +1,6 @@
-"""Which routes a model answers. Each of the others says so, whatever its body holds, and names those."""
+"""Lists the routes that each kind of model answers. Any other route says so, whatever its body holds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,55 +18,66 @@ from .decisions import clef, systemone
 from .openai import chat, completions, responses
 from .retrieval import classify, embeddings, scores
 
+CHAT_ROUTERS = chat.router, responses.router, messages.router  # these need a chat template
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Offer:
-    kind: str  # of model
+    kind_of_model: str
     routers: tuple[APIRouter, ...]
-    example: tuple[str, str]  # a path and a body
+    example_path: str
+    example_body: str
 
-    @property
-    def paths(self) -> list[str]:
-        """Without their other spellings."""
-        return [route.path for route in _routes(self) if route.include_in_schema]
+    def paths(self, has_chat_template: bool) -> list[str]:
+        """Lists the paths that can answer, without their aliases."""
+        unusable = [] if has_chat_template else [route.path for route in _routes(CHAT_ROUTERS)]
+        return [route.path for route in _routes(self.routers) if route.include_in_schema and route.path not in unusable]
 
-    def refusals(self) -> APIRouter:
-        router = APIRouter(include_in_schema=False)
-        others = {route.path for offer in OFFERS for route in _routes(offer)} - {route.path for route in _routes(self)}
+    def refusals(self, has_chat_template: bool) -> APIRouter:
+        """Makes a router for the paths of other kinds of model. Its error names the paths that this one answers."""
+        usable = ", ".join(self.paths(has_chat_template))
 
         async def refuse() -> None:
-            message = f"this is {self.kind}, which cannot answer this route: use {', '.join(self.paths)}"
+            message = f"this is {self.kind_of_model}, which cannot answer this route: use {usable}"
             raise ApiError(400, message, "model", "unsupported_route")
 
-        for path in sorted(others):
+        all_paths = {route.path for offer in OFFERS for route in _routes(offer.routers)}
+        own_paths = {route.path for route in _routes(self.routers)}
+        router = APIRouter(include_in_schema=False)
+        for path in sorted(all_paths - own_paths):
             router.post(path)(refuse)
         return router
 
 
 GENERATOR = Offer(
-    "a model that generates text",
-    (generate.router, completions.router, chat.router, responses.router, messages.router, systemone.router),
-    ("/generate", '{"prompt": "Once upon a time", "max_tokens": 32}'),
+    kind_of_model="a model that generates text",
+    routers=(generate.router, completions.router, *CHAT_ROUTERS, systemone.router),
+    example_path="/generate",
+    example_body='{"prompt": "Once upon a time", "max_tokens": 32}',
 )
 DECIDER = Offer(
-    "a Clef decision model",
-    (clef.router,),
-    ("/v1/systemone", '{"model": "clef", "state": "It rains.", "questions": {"wet": {"type": "noul"}}}'),
+    kind_of_model="a Clef decision model",
+    routers=(clef.router,),
+    example_path="/v1/systemone",
+    example_body='{"model": "clef", "state": "It rains.", "questions": {"wet": {"type": "noul"}}}',
 )
 EMBEDDER = Offer(
-    "an embedding model",
-    (embeddings.router, scores.router),
-    ("/v1/embeddings", '{"input": "It rains."}'),
+    kind_of_model="an embedding model",
+    routers=(embeddings.router, scores.router),
+    example_path="/v1/embeddings",
+    example_body='{"input": "It rains."}',
 )
 RERANKER = Offer(
-    "a reranker",
-    (scores.router, classify.router),
-    ("/v1/rerank", '{"query": "How is the weather?", "documents": ["Cats purr.", "It rains."]}'),
+    kind_of_model="a reranker",
+    routers=(scores.router, classify.router),
+    example_path="/v1/rerank",
+    example_body='{"query": "How is the weather?", "documents": ["Cats purr.", "It rains."]}',
 )
 CLASSIFIER = Offer(
-    "a classifier with several labels",
-    (classify.router,),
-    ("/classify", '{"input": "It rains."}'),
+    kind_of_model="a classifier with several labels",
+    routers=(classify.router,),
+    example_path="/classify",
+    example_body='{"input": "It rains."}',
 )
 OFFERS = GENERATOR, DECIDER, EMBEDDER, RERANKER, CLASSIFIER
 
@@ -78,5 +90,5 @@ def offer_of(folder: Path, recipe: Recipe | None) -> Offer:
     return RERANKER if len(recipe.labels) == 1 else CLASSIFIER
 
 
-def _routes(offer: Offer) -> list[APIRoute]:
-    return [route for router in offer.routers for route in router.routes if isinstance(route, APIRoute)]
+def _routes(routers: Iterable[APIRouter]) -> list[APIRoute]:
+    return [route for router in routers for route in router.routes if isinstance(route, APIRoute)]

@@ -1,4 +1,4 @@
-"""What is served and how it is doing: models, health, version and metrics."""
+"""These routes tell what is served and how it is doing: models, health, version and metrics."""
 
 from datetime import datetime
 from typing import Literal
@@ -6,15 +6,17 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from typing_extensions import TypedDict
 
-from ..http.errors import ApiError, ErrorBody
+from ..http.errors import ApiError, ErrorBody, error_response
+from ..http.exchange import exchange_of
 from ..http.output import json_response
 from ..serving.service import service_for
+from ..telemetry.scrape import Scrape
 
 router = APIRouter()
 
 
 class Model(TypedDict):
-    """OpenAI's fields, then Anthropic's, then vLLM's, then ours."""
+    """A model has OpenAI's fields, then Anthropic's, then vLLM's, then ours."""
 
     id: str
     object: Literal["model"]
@@ -27,7 +29,7 @@ class Model(TypedDict):
     lifecycle: Literal["active"]
     max_input_tokens: int | None
     parent: str | None  # an adapter's model
-    routes: list[str]  # that it answers
+    routes: list[str]  # the paths that it answers
 
 
 class Models(TypedDict):
@@ -39,7 +41,7 @@ class Models(TypedDict):
 
 @router.get("/v1/models")
 async def models(request: Request) -> Models:
-    """The one model that is served, under each of its names, and then its adapters."""
+    """Lists the one model that is served, under each of its names, and then its adapters."""
     service = service_for(request)
     summary = {"name": service.name, "description": "The served model.", "release_date": str(service.started.date())}
     described = [_describe(request, name) for name in (*service.names, *service.adapters)]
@@ -51,50 +53,58 @@ async def model(id: str, request: Request) -> Model:
     return _describe(request, id or service_for(request).name)
 
 
-@router.get("/health", responses={503: {"model": ErrorBody}})
+@router.get("/health", response_model=dict[str, str], responses={503: {"model": ErrorBody}})
 @router.head("/health", include_in_schema=False)
-async def health(request: Request) -> dict[str, str]:
-    """200 while at least one worker is loaded, warm and stepping."""
-    if problem := service_for(request).pool.problem():
-        raise ApiError(503, problem, headers={"retry-after": "1"})
-    return {"status": "ok"}
+async def health(request: Request) -> Response:
+    """Answers 200 while at least one worker is loaded, warm and stepping."""
+    problem = service_for(request).pool.problem()
+    if not problem:
+        return json_response({"status": "ok"})
+    if not exchange_of(request).is_authorized:  # the reasons may name a model's path or a worker's address
+        problem = "no worker is ready: send the API key to see why"
+    # This 503 is the probe's answer and no refusal, so it is not raised for the gate to log and count.
+    return error_response("/health", ApiError(503, problem, headers={"retry-after": "1"}))
 
 
 @router.get("/live")
 @router.head("/live", include_in_schema=False)
 async def live() -> dict[str, str]:
-    """200 while the frontend runs, whatever the workers do. Point load balancers here."""
+    """Answers 200 while the frontend runs, whatever the workers do. Point load balancers here."""
     return {"status": "ok"}
 
 
 @router.get("/version")
 async def version(request: Request) -> dict[str, str]:
-    """The server's own, not that of the vLLM which it stands in for."""
+    """Gives the server's own version, not that of the vLLM which it stands in for."""
     return {"version": request.app.version}
 
 
 @router.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
-    """Prometheus text, or a summary with `Accept: application/json`."""
-    source = service_for(request).pool.metrics
+    """Gives Prometheus text, or a summary with `Accept: application/json`."""
+    service = service_for(request)
+    is_authorized = exchange_of(request).is_authorized
+    model_name = service.name if is_authorized else service.public_name
+    scrape = Scrape(service.pool.metrics, model_name=model_name, shows_addresses=is_authorized)
     if "application/json" in request.headers.get("accept", ""):
-        return json_response(source.json())
-    return Response(source.text(), media_type="text/plain; version=0.0.4")
+        return json_response(scrape.summary())
+    return Response(scrape.text(), media_type="text/plain; version=0.0.4")
 
 
 def _describe(request: Request, name: str) -> Model:
     service = service_for(request, name)
+    usable_tokens = service.limits.max_model_len if service.limits else None
     return {
         "id": name,
         "object": "model",
         "created": int(service.started.timestamp()),
         "owned_by": "paged",
-        "max_model_len": service.limits.max_model_len if service.limits else None,
+        "max_model_len": usable_tokens,
         "type": "model",
         "display_name": name,
         "created_at": service.started,
         "lifecycle": "active",
-        "max_input_tokens": service.limits.context if service.limits else None,
+        "max_input_tokens": usable_tokens,
         "parent": service.names[0] if service.adapter else None,
-        "routes": request.app.state.offer.paths,
+        "routes": request.app.state.offer.paths(has_chat_template=service.prompter is not None),
     }

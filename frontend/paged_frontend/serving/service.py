@@ -1,6 +1,5 @@
-"""The served model as routes see it: text and chats in, generations out. Slow work runs off the event loop."""
+"""Gives routes the served model: texts and chats go in, and generations come out. Slow work runs in threads."""
 
-import asyncio
 import copy
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,21 +20,27 @@ from ..generations.choice import Job
 from ..generations.generation import Generation, Terms, Unavailable
 from ..generations.reply import Syntax
 from ..http.errors import ApiError
+from ..http.exchange import exchange_of
 from ..jobs.maker import MAX_TOKENIZED, Controls, JobMaker
 from ..jobs.sampling_policy import SamplingPolicy
 from ..pooling.jobs import PoolingMaker
 from ..pooling.recipe import read_recipe
 from ..pooling.values import Values
 from ..pooling.work import Work
+from ..threads.cancellation import in_thread
 from ..workers.pool import Pool
 
 T = TypeVar("T")
+
+HIDDEN_NAME = "model"  # stands for a name that is a path, before clients that have no key
+GRAMMAR_THREADS = 8
 
 
 class Service:
     def __init__(self, settings: FrontendSettings, model_dir: Path) -> None:
         self.names = settings.model_names
-        self.name = self.names[0]  # that replies carry
+        self.name = self.names[0]  # replies carry this one
+        self.public_name = _public_name(settings)
         self.adapter: str | None = None
         self._named_adapters = [adapter.name for adapter in settings.adapters]
         self.started = datetime.now(UTC)
@@ -43,7 +48,8 @@ class Service:
         self.recipe = read_recipe(model_dir)
         self.prompter: Prompter | None = None
         self._pooling_maker: PoolingMaker | None = None
-        template, variables = settings.chat_template, settings.default_chat_template_kwargs
+        template = settings.chat_template
+        variables = settings.default_chat_template_kwargs
         if self.recipe:
             recipe = replace(self.recipe, template_variables=self.recipe.template_variables | (variables or {}))
             self._pooling_maker = PoolingMaker(model_dir, recipe, self.tokenizer, template, lambda: self.pool.limits)
@@ -52,24 +58,30 @@ class Service:
         self.pool = Pool(settings, model_dir, self.tokenizer)
         settle = SamplingPolicy(settings, model_dir).settle
         self.jobs = JobMaker(self.tokenizer, self.prompter, settle=settle, limits=lambda: self.pool.limits)
-        self._compilers = ThreadPoolExecutor(8, "grammar")
+        # Requests with grammars have threads of their own, so that the others never wait for them.
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
 
     @property
     def limits(self) -> Limits | None:
-        """None until a worker has told them."""
+        """The limits as clients are told them, or None until a worker has reported.
+
+        Their `max_model_len` is what a request can really use, which is less than the model's if the KV pool is small.
+        """
         try:
             limits = self.pool.limits
         except Unavailable:
             return None
-        return replace(limits, max_model_len=self._pooling_maker.longest) if self._pooling_maker else limits
+        longest = self._pooling_maker.longest if self._pooling_maker else limits.context
+        return replace(limits, max_model_len=longest)
 
     @property
     def adapters(self) -> list[str]:
-        """Those in the settings, and any more that a worker has."""
-        return [name for name in dict.fromkeys(self._named_adapters + self.pool.adapters) if name not in self.names]
+        """The names of the adapters in the settings, and of any more that a worker has."""
+        names = dict.fromkeys(self._named_adapters + self.pool.adapters)
+        return [name for name in names if name not in self.names]
 
     def serving(self, model: str | None) -> Self:
-        """For an adapter, a view of the same service that answers with it and under its name."""
+        """Returns the service for a name. An adapter gets a view of it that answers with that adapter."""
         if not model or model in self.names:
             return self
         if model not in self.adapters:
@@ -77,15 +89,16 @@ class Service:
             message = f"the model {model[:200]!r} is not served here: use {self.name!r}{others}"
             raise ApiError(404, message, "model", "model_not_found")
         view = copy.copy(self)
-        view.name = view.adapter = model
+        view.name = model
+        view.adapter = model
         return view
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
-        """For counting, so the prompt may be longer than the context."""
+        """Tokenizes a prompt so that it can be counted. It may therefore be longer than the context."""
         most = max(MAX_TOKENIZED, self.limits.context if self.limits else 0)
-        framed = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
-        text = prompt if isinstance(prompt, str) else (await asyncio.to_thread(self.jobs.prompt, prompt)).text
-        return await asyncio.to_thread(self.jobs.encode, text, framed, most)
+        if isinstance(prompt, str):
+            return await in_thread(self.jobs.encode, prompt, add_special_tokens is not False, most)
+        return await in_thread(self.jobs.encode_chat, prompt, bool(add_special_tokens), most)
 
     async def complete(
         self,
@@ -94,36 +107,49 @@ class Service:
         controls: Controls,
         output: OutputFormat | None = None,
     ) -> tuple[Generation, list[list[int]]]:
-        """Continue each prompt `controls.n` times. Also returns the prompts as tokens."""
-        jobs = await self._in_thread(lambda: self.jobs.for_texts(prompts, controls, output), compiles=bool(output))
-        return await self.start(request, jobs, controls.terms), [job.tokens for job in jobs[:: controls.n]]
+        """Continues each prompt `controls.n` times. Also returns the prompts as tokens."""
+        executor = self._grammar_threads if output else None
+        jobs = await in_thread(self.jobs.for_texts, prompts, controls, output, executor=executor)
+        generation = await self.start(request, jobs, controls.terms)
+        return generation, [job.tokens for job in jobs[:: controls.n]]
 
     async def converse(self, request: Request, chat: Chat, controls: Controls) -> tuple[Generation, Syntax, list[int]]:
-        """Answer a chat `controls.n` times. Also returns how to read the replies, and the prompt as tokens."""
-        jobs, syntax = await self._in_thread(lambda: self.jobs.for_chat(chat, controls), compiles=chat.needs_grammar)
-        return await self.start(request, jobs, controls.terms), syntax, jobs[0].tokens
+        """Answers a chat `controls.n` times. Also returns how to read the replies, and the prompt as tokens."""
+        executor = self._grammar_threads if chat.needs_grammar else None
+        jobs, syntax = await in_thread(self.jobs.for_chat, chat, controls, executor=executor)
+        generation = await self.start(request, jobs, controls.terms)
+        return generation, syntax, jobs[0].tokens
 
     async def run_pooling(
         self, request: Request, plan: Callable[[PoolingMaker], Work[T]], terms: Terms
     ) -> tuple[T, int]:
-        """Do the work that `plan` gives. Also returns the tokens read."""
+        """Does the work that `plan` gives. Also returns the number of tokens read."""
         assert self._pooling_maker
-        work = await asyncio.to_thread(plan, self._pooling_maker)
+        work = await in_thread(plan, self._pooling_maker)
         generation = await self.start(request, work.jobs, terms)
         await generation.collect()
         rows: list[Values] = [choice.pooled for choice in generation.choices]
-        return await asyncio.to_thread(work.finish, rows), work.tokens
+        return await in_thread(work.finish, rows), work.tokens
 
     async def start(self, request: Request, jobs: list[Job], terms: Terms) -> Generation:
-        """The generation ends with the request's task, which the gate cancels when the client hangs up."""
-        terms = replace(terms, adapter=self.adapter) if self.adapter else terms
-        return await self.pool.start(request.scope["request_id"], jobs, terms)
+        """Every route's jobs reach the pool through here, and so get the adapter and the API key's cache scope.
 
-    async def _in_thread(self, work: Callable[[], T], compiles: bool) -> T:
-        """Requests with grammars have threads of their own, so that the others never wait for them."""
-        return await asyncio.get_running_loop().run_in_executor(self._compilers if compiles else None, work)
+        The generation ends with the request's task, which the gate cancels when the client hangs up.
+        """
+        exchange = exchange_of(request)
+        terms = replace(terms, adapter=self.adapter, cache_scope=exchange.cache_scope)
+        return await self.pool.start(exchange.request_id, jobs, terms, on_admitted=exchange.note_admitted)
 
 
 def service_for(request: Request, model: str | None = None) -> Service:
     service: Service = request.app.state.service
     return service.serving(model)
+
+
+def _public_name(settings: FrontendSettings) -> str:
+    """Returns the model's name, unless that only says in which folder or bucket it is kept."""
+    name = settings.model_names[0]
+    if settings.served_model_name:
+        return name
+    is_location = "://" in name or Path(name).expanduser().exists()
+    return HIDDEN_NAME if is_location else name

@@ -1,4 +1,4 @@
-"""Histograms that can take one value many times at once, which prometheus-client's cannot.
+"""These histograms can take one value many times at once, which prometheus-client's cannot.
 
 A step gives hundreds of streams the same gap. Each bucket is kept as a plain counter, so processes add them up as
 they do any other, and a scrape turns the counters into histograms. Counters are slow to write, so values gather
@@ -19,7 +19,10 @@ PARTS = "paged_histogram_parts"  # the counters' name, which no scrape shows
 
 class Histogram:
     def __init__(self, name: str, help: str, bounds: Sequence[float], labels: dict[str, str], parts: Counter) -> None:
-        self._name, self._help, self._bounds, self._labels = name, help, bounds, labels
+        self._name = name
+        self._help = help
+        self._bounds = bounds
+        self._labels = labels
         self._edges = [*map(floatToGoString, bounds), "+Inf"]
         self._buckets = [parts.labels(name, edge) for edge in self._edges]
         self._sum = parts.labels(name, "sum")
@@ -51,14 +54,15 @@ class Histograms:
         self._all: list[Histogram] = []
 
     def add(self, name: str, help: str, bounds: Sequence[float], **labels: str) -> Histogram:
-        self._all.append(Histogram(name, help, bounds, labels, self._parts))
-        return self._all[-1]
+        histogram = Histogram(name=name, help=help, bounds=bounds, labels=labels, parts=self._parts)
+        self._all.append(histogram)
+        return histogram
 
     def flush(self) -> None:
         for histogram in self._all:
             histogram.flush()
 
     def families(self, parts: Metric) -> Iterator[Metric]:
-        """From the counters as they were collected."""
+        """Builds every histogram from the counters of its parts, as a scrape collected them."""
         totals = {(sample.labels["histogram"], sample.labels["part"]): sample.value for sample in parts.samples}
         return (histogram.family(totals) for histogram in self._all)

@@ -1,4 +1,4 @@
-"""OpenTelemetry traces. Without a `Collector` every span is the API's empty one, and the SDK need not be installed.
+"""Makes OpenTelemetry traces. Without a `Collector` every span is empty, and the SDK need not be installed.
 
 FastAPI makes the span of the HTTP request, and continues its `traceparent`. No span holds a prompt or a reply.
 """
@@ -12,15 +12,15 @@ from opentelemetry import trace
 
 from paged_inference_engine.api import SetupError
 
-# Probes and scrapes get none. FastAPI's log records are off because they quote exceptions, which may quote a request.
+# Probes and scrapes get no span. FastAPI's log records are off: they quote exceptions, which may quote a request.
 HTTP_SPANS = TelemetryConfig(exclude=lambda scope: scope.get("method") != "POST", operation_spans=False, logs=False)
-FLUSH_SECONDS = 2  # that shutting down waits for a collector
+FLUSH_SECONDS = 2  # shutting down waits this long for a collector
 
 _tracer = trace.get_tracer("paged")
 
 
 class Collector:
-    """Where this process sends its spans, in batches and from a thread. The SDK reads its own OTEL_* variables."""
+    """Sends spans to a collector, in batches and from a thread. The SDK reads its own OTEL_* variables."""
 
     def __init__(self, endpoint: str) -> None:
         try:
@@ -49,7 +49,7 @@ class Collector:
 
 
 class Trace:
-    """The spans of one generation: its phases one after another, and beside them a pause for each resume."""
+    """Holds the spans of one generation: its phases one after another, and beside them a pause for each resume."""
 
     def __init__(self, request_id: str) -> None:
         self._whole = _tracer.start_span("llm_request", attributes={"gen_ai.request.id": request_id})
@@ -62,7 +62,8 @@ class Trace:
 
     def pause(self, choice: Hashable, worker: str, tokens: int) -> None:
         self.carry_on(choice)
-        span = self.pauses[choice] = self._start("resume")
+        span = self._start("resume")
+        self.pauses[choice] = span
         span.set_attributes({"paged.lost_worker": worker, "paged.tokens_kept": tokens})
 
     def carry_on(self, choice: Hashable) -> None:

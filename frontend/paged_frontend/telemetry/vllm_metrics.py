@@ -1,4 +1,4 @@
-"""The series that vLLM's dashboard, KEDA and the Gateway API inference extension read, with its names and buckets.
+"""Keeps the series that vLLM's dashboard, KEDA and the Gateway API inference extension read, under vLLM's names.
 
 A frontend poses as one vLLM server with one engine. It counts only its own requests, so frontends can be summed.
 """
@@ -31,7 +31,8 @@ ENGINE_COUNTERS = {  # by field of `Stats`
 
 class VllmMetrics:
     def __init__(self, model_name: str, registry: CollectorRegistry | None, histograms: Histograms) -> None:
-        self._labels = labels = {"model_name": model_name, "engine": "0"}
+        labels = {"model_name": model_name, "engine": "0"}
+        self._labels = labels
 
         def counter(name: str, help: str) -> Counter:
             return Counter(f"vllm:{name}_total", help, labels, registry=registry).labels(**labels)
@@ -73,7 +74,7 @@ class VllmMetrics:
         self._reply.observe(completion_tokens)
 
     def time_request(self, *, queue: float, prefill: float, decode: float, longest_reply: int) -> None:
-        """One that has completed. The phases are in seconds."""
+        """Records the phases of a request that has completed, in seconds."""
         self._queue.observe(queue)
         self._prefill.observe(prefill)
         self._decode.observe(decode)
@@ -83,8 +84,9 @@ class VllmMetrics:
             self._mean_gap.observe(decode / (longest_reply - 1))
 
     def cache(self, workers: list[Stats], block_size: int) -> Iterator[Metric]:
-        """The KV pools of the ready workers, as one."""
-        free, total = sum(stats.free_blocks for stats in workers), sum(stats.total_blocks for stats in workers)
+        """Reports the KV pools of the ready workers as if they were one."""
+        free = sum(stats.free_blocks for stats in workers)
+        total = sum(stats.total_blocks for stats in workers)
         usage = GaugeMetricFamily("vllm:kv_cache_usage_perc", "Blocks in use, 0 to 1.", labels=list(self._labels))
         usage.add_metric(list(self._labels.values()), 1 - free / total if total else 0)
         yield usage
