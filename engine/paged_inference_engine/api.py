@@ -1,5 +1,6 @@
 """Everything that crosses the engine's boundary, with its bounds. Importing this never loads torch."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple, Protocol, Self, get_args
 
@@ -16,6 +17,8 @@ Finish = Literal["stop", "length", "error"]
 Fault = Literal["request", "model"]
 # A "pooling" model embeds or scores, and a "decision" model answers `Questions`. Neither generates tokens.
 ModelTask = Literal["generate", "pooling", "decision"]
+# A part keeps something for all positions, for those in a window, or as one recurrent state.
+Keeps = Literal["all", "window", "state"]
 QuestionKind = Literal["noul", "choice", "score"]
 QUESTION_KINDS = get_args(QuestionKind)  # in the order in which Clef's head knows them
 
@@ -33,8 +36,14 @@ class RequestError(ValueError):
 
 
 class PromptTooLong(RequestError):
+    """The prompt does not fit.
+
+    Clients recover by matching words. LangChain and Claude Code look for "prompt is too long", and inspect-ai looks for
+    "maximum context length".
+    """
+
     def __init__(self, detail: str) -> None:
-        super().__init__(f"prompt is too long: {detail}", "prompt")
+        super().__init__(f"prompt is too long: {detail} (maximum context length exceeded)", "prompt")
 
 
 class Sampling(BaseModel):
@@ -78,7 +87,11 @@ class EngineConfig(BaseModel):
         "auto", description="Precision. auto follows the checkpoint, or is float32 on a CPU without native bfloat16."
     )
     max_model_len: int | None = Field(
-        None, ge=2, le=2**24, description="Longest prompt plus reply, in tokens. Default: the model's own limit."
+        None,
+        ge=2,
+        le=2**24,
+        description="Longest prompt plus reply, in tokens. "
+        "Default: the model's own limit, or with LongRoPE its original context.",
     )
     max_num_seqs: int | None = Field(
         None, ge=1, le=1024, description="Most requests running at once. Default: 256 on a GPU, 64 on a CPU."
@@ -132,8 +145,11 @@ class EngineConfig(BaseModel):
 class Constraint(Protocol):
     """Limits which tokens may come next. A `RequestError` from either method ends that request alone."""
 
-    def mask(self) -> bytes:
-        """The allowed tokens: bit `t % 8` of byte `t // 8` for token `t`. Missing bytes allow nothing."""
+    def mask(self) -> bytes | None:
+        """Returns the allowed tokens, as bit `t % 8` of byte `t // 8` for token `t`. Missing bytes allow nothing.
+
+        None allows every token, and costs the step nothing.
+        """
 
     def advance(self, token: int) -> bool:
         """Accept a sampled token. True means that it was an end token and the output is complete."""
@@ -159,6 +175,8 @@ class Questions:
         places = [place for question in self.questions for place in (question.wording, *question.options)]
         if not (self.questions and all(question.options for question in self.questions)):
             raise RequestError("there must be a question, and each must have an option", "pooling")
+        if self.state_end < 0:
+            raise RequestError("the state cannot end before the prompt starts", "pooling")
         ends = [self.state_end, *(end for _, end in places)]
         if not all(before <= start < end <= prompt_len for before, (start, end) in zip(ends, places, strict=False)):
             raise RequestError("questions and options must follow the state in order, and none be empty", "pooling")
@@ -221,54 +239,79 @@ class Update(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class WindowPages:
-    """How layers that see only a window keep their KV. A block of theirs is an *entry* of several pages."""
+class StoreShape:
+    """Says how many pages a sequence holds in one *store*, which is one kind of its memory."""
 
-    positions: int  # in the window
-    pages: int  # in an entry
-    full_pages: int  # in a block of the other layers: 1, or 0 if there are none
+    keeps: Keeps
+    pages_per_block: int = 0
+    fixed_pages: int = 0  # A sequence holds these whatever its length.
+    window: int = 0  # If this is not 0, the store keeps only so many of the latest positions.
+
+    def blocks_held(self, blocks: int, block_size: int) -> int:
+        """Returns how many of a sequence's blocks the store must hold for it to decode."""
+        if not self.window:
+            return blocks
+        ahead = 2 * (1 + MAX_DRAFTS)  # Two steps' drafts may be ahead of the known tokens.
+        return min(blocks, -(-(self.window + ahead) // block_size) + 1)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Geometry:
+    """Describes a sequence's memory as a list of stores, which all take their pages from one pool."""
+
     block_size: int
-    total: int  # pages in the pool
+    page_bytes: int  # This is one rank's share.
+    stores: tuple[StoreShape, ...]  # One that keeps all positions comes first.
 
     @property
-    def entries(self) -> int:
-        """The most that a decoding sequence holds. Two steps' drafts may be ahead of its known tokens."""
-        return -(-(self.positions + 2 * (1 + MAX_DRAFTS)) // self.block_size) + 1
+    def pages_per_block(self) -> int:
+        return sum(store.pages_per_block for store in self.stores)
 
-    def held(self, length: int) -> int:
-        """The pages that a sequence of that length needs, to go on."""
+    @property
+    def fixed_pages(self) -> int:
+        return sum(store.fixed_pages for store in self.stores)
+
+    def pages_for(self, length: int) -> int:
+        """Returns the pages that a sequence of that length needs to go on."""
         blocks = -(-length // self.block_size)
-        return blocks * self.full_pages + min(blocks, self.entries) * self.pages
-
-    def longest(self, context: int) -> int:
-        """The sequence that fits alone. If every layer has a window, that may be any."""
-        beyond_window = self.total - self.entries * (self.full_pages + self.pages)
-        if beyond_window < 0:
-            return self.total // (self.full_pages + self.pages) * self.block_size
-        if not self.full_pages:
-            return max(context, self.total * self.block_size)
-        return (self.entries + beyond_window) * self.block_size
+        pages = 0
+        for store in self.stores:
+            pages += store.fixed_pages + store.pages_per_block * store.blocks_held(blocks, self.block_size)
+        return pages
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """What a request must fit in. A frontend makes the same check before it sends anything."""
+    """Says what a request must fit in. A frontend makes the same check before it sends anything."""
 
     vocab_size: int
     max_model_len: int
-    block_size: int
-    pool_tokens: int  # for a sequence that runs alone, so without one state's pages
-    state_tokens: int = 0  # the KV that would fit in the pages of each running sequence's recurrent state
-    windows: WindowPages | None = None
+    geometry: Geometry
+    pages: int  # The pool has this many.
+    pool_tokens: int  # The pool holds a sequence of this length, if it runs alone.
+
+    @classmethod
+    def of_pool(cls, *, vocab_size: int, max_model_len: int, geometry: Geometry, pages: int) -> Self:
+        """Works out `pool_tokens`. Where no store keeps every position, a small pool may hold the whole context."""
+        lengths = range(max(max_model_len, pages * geometry.block_size) + 1)
+        longest = bisect_right(lengths, pages, key=geometry.pages_for) - 1
+        return cls(
+            vocab_size=vocab_size, max_model_len=max_model_len, geometry=geometry, pages=pages, pool_tokens=longest
+        )
+
+    @property
+    def block_size(self) -> int:
+        return self.geometry.block_size
 
     @property
     def context(self) -> int:
-        """The longest that prompt plus reply can get."""
+        """Returns the longest that prompt plus reply can get."""
         return min(self.max_model_len, self.pool_tokens)
 
     def held_tokens(self, length: int) -> int:
-        """The room that a sequence takes, as the tokens that fill as many pages."""
-        return self.windows.held(length) * self.windows.block_size if self.windows else length + self.state_tokens
+        """Returns the room that a sequence takes, as the number of tokens whose KV would take as much."""
+        unfilled = -length % self.block_size
+        return self.geometry.pages_for(length) * self.block_size - unfilled
 
     def fits(self, length: int, sampling: Sampling) -> bool:
         return length + (sampling.max_tokens != 0) <= self.context
@@ -293,10 +336,11 @@ class Info:
     dtype: str
     limits: Limits
     max_num_seqs: int
-    eos_token_ids: tuple[int, ...]  # from config.json, generation_config.json and the tokenizer
+    eos_token_ids: tuple[int, ...]  # These are from generation_config.json, or else config.json, and the tokenizer.
     max_num_batched_tokens: int
     task: ModelTask = "generate"
-    adapters: tuple[str, ...] = ()  # their names
+    adapters: tuple[str, ...] = ()  # These are their names.
+    computation: str = ""  # This is a digest of all that decides the answers, apart from the weights' bytes.
 
 
 class Stats(NamedTuple):

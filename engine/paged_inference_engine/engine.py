@@ -9,11 +9,12 @@ from .api import EngineConfig, Info, Request, Stats, Update
 from .families import read_spec
 from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
+from .files.suppressed_tokens import read_suppressed_tokens
 from .machine.interrupts import holding_ctrl_c
 from .machine.settle import settle
 from .machine.settled import Settled
 from .model.loader import Setup
-from .run.budget import check_num_blocks
+from .run.budget import check_pool_size
 from .run.runner import Runner
 from .run.warmup import rehearsals
 from .schedule.plan import Plan
@@ -43,6 +44,7 @@ class Engine:
         spec = read_spec(Path(model_dir))
         _checked_settings(config, spec)
         read_end_tokens(Path(model_dir), spec.vocab_size)
+        read_suppressed_tokens(Path(model_dir), spec.vocab_size)
         for folder in (adapters or {}).values():
             read_adapter_config(Path(folder))
 
@@ -118,7 +120,7 @@ class Engine:
 
 def _checked_settings(config: EngineConfig | None, spec: ModelSpec) -> Settled:
     settled = settle(config or EngineConfig(), spec)
-    check_num_blocks(spec, settled)
+    check_pool_size(spec, settled)
     return settled
 
 

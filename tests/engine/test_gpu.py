@@ -120,17 +120,18 @@ def test_cudnn_and_shared_tiles_change_no_result_and_compile_nothing(shaped, mon
     engine, used = shaped(shape, config | {"max_position_embeddings": 32000}, num_blocks=2000), set()
     prompts = [prompt(9000) + prompt(20, seed) for seed in range(6)] + [prompt(30000, 7), prompt(30000, 7) + prompt(70)]
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: used.add(details["repr"]))
-    attend = engine._runner._rank.forward
+    begin = engine._runner._rank.begin
 
-    def noting(changes, step):
-        used.update(
-            ["library"] * step.shape.library, ["shared"] * bool(step.shape.fields(step.data).shared_tiles.any())
-        )
-        return attend(changes, step)
+    def noting(step):
+        if step.layout and step.layout.shape.cudnn:
+            used.add("cudnn")
+        if step.layout and step.layout.shape.fields(step.layout.data).shared_tiles.any():
+            used.add("shared")
+        return begin(step)
 
-    monkeypatch.setattr(engine._runner._rank, "forward", noting)
+    monkeypatch.setattr(engine._runner._rank, "begin", noting)
     replies = run(engine, prompts, max_tokens=30, logprobs=0, temperature=1.0)
-    assert used == {"library", "shared"}
+    assert used == {"cudnn", "shared"}
     monkeypatch.setattr(layout, "cudnn_chunks", lambda *_: [])
     monkeypatch.setattr(layout, "fill_shared", lambda *_: None)
     for tokens, reply in zip(prompts, replies, strict=True):

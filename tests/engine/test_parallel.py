@@ -53,20 +53,18 @@ def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
         assert_logprobs_match(engine, oracle(tiny(family)))
         assert generate(engine, prompts, **sampling) == generate(load(tiny(family)), prompts, **sampling)
         assert engine.stats().drafted_tokens > 0
-        assert engine.stats().preemptions > 0 or engine.info.limits.windows
+        assert engine.stats().preemptions > 0
     assert torch.get_num_threads() == threads
 
 
 def test_graphs_are_destroyed_before_the_group_whose_collectives_they_hold(gpu_only, tiny, monkeypatch):
     """The other way round, NCCL waits for ever."""
-    graphs_left, destroy = [], torch.distributed.destroy_process_group
+    graphs_left, leave = [], Group.leave
     with on_one_device(tiny(), "cuda", 1, "nccl") as engine:
         generate(engine, [prompt(9)])
         captured = engine._runner._rank.graphs._captured
         assert captured
-        monkeypatch.setattr(
-            torch.distributed, "destroy_process_group", lambda: (graphs_left.append(len(captured)), destroy())
-        )
+        monkeypatch.setattr(Group, "leave", lambda group: (graphs_left.append(len(captured)), leave(group)))
     assert graphs_left == [0]
 
 

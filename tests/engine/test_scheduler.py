@@ -11,7 +11,7 @@ from paged_inference_engine.api import PoolingParams
 from paged_inference_engine.schedule import pacing
 from paged_inference_engine.schedule.scheduler import Scheduler
 from paged_inference_engine.spec.pooling import PoolingRule
-from tests.engine.fake_device import ADAPTERS, VOCAB, FakeRunner, next_token, plain_loop
+from tests.engine.fake_device import ADAPTERS, VOCAB, FakeRunner, Grammar, next_token, plain_loop
 
 
 class Client:
@@ -30,13 +30,16 @@ class Client:
             logprobs=rng.choice([None, 0]),
         )
         self.adapter = rng.choice([None, None, None, *ADAPTERS])
-        self.expected = plain_loop(self.prompt, self.sampling, context)
+        self.grammar_length = rng.choice([None, None, None, 3, 30])
+        self.expected = plain_loop(self.prompt, self.sampling, context, self.grammar())
         self.position = rng.randint(1, len(self.prompt)) if rng.random() < 0.3 else len(self.prompt)
 
+    def grammar(self):
+        return Grammar(self.grammar_length, self.tokens[len(self.prompt) :]) if self.grammar_length else None
+
     def request(self):
-        return Request(
-            self.name, list(self.tokens), self.sampling, len(self.prompt), self.position, adapter=self.adapter
-        )
+        given = {"prompt_len": len(self.prompt), "score_from": self.position, "adapter": self.adapter}
+        return Request(self.name, list(self.tokens), self.sampling, constraint=self.grammar(), **given)
 
     def take(self, update):
         assert update.index == self.position
@@ -50,25 +53,23 @@ class Client:
             assert (self.tokens[: self.position], update.finish) == self.expected
 
 
-def simulate(seed, state_pages, windowed):
+def simulate(seed, stores):
     rng = random.Random(seed)
+    state_pages = 1 + seed % 3 if "state" in stores else 0
+    window = (rng.choice([1, 7, 16, 17, 40]), rng.choice([1, 3])) if "window" in stores else None
+    block_pages = ("all" in stores) + (window[1] if window else 0)
     settings = {
-        "blocks": rng.choice([2, 4, 5, 9, 30]) + state_pages * rng.choice([0, 1, 2, 2, 3]),
+        "blocks": block_pages * rng.choice([2, 4, 5, 9, 30]) + state_pages * rng.choice([1, 2, 3, 3, 4]),
         "context": rng.choice([48, 70, 2048]),
         "seqs": rng.choice([1, 3, 8]),
         "budget": rng.choice([1, 5, 16, 17, 200]),
         "speculative_tokens": rng.choice([0, 0, 1, 4, 15]),
         "enable_prefix_caching": rng.random() < 0.8,
+        "keeps_all": "all" in stores,
+        "window": window,
         "state_pages": state_pages,
         "state_interval": 1 + seed % 4,
     }
-    if windowed:
-        shape = {
-            "positions": rng.choice([1, 7, 16, 17, 40]),
-            "pages": rng.choice([1, 3]),
-            "full_pages": rng.randrange(2),
-        }
-        settings |= {"windows": shape, "blocks": settings["blocks"] * (shape["pages"] + shape["full_pages"])}
     engine = Engine(FakeRunner(rng, **settings))
     stems = [rng.choices(range(VOCAB), k=60) for _ in range(2)]
     unsent = [Client(rng, str(name), stems, min(100, engine.info.limits.context)) for name in range(12)]
@@ -100,8 +101,11 @@ def simulate(seed, state_pages, windowed):
     return stats
 
 
-@pytest.mark.parametrize(("most_state_pages", "windowed", "seeds"), [(0, False, 300), (3, False, 500), (0, True, 600)])
-def test_random_schedules_equal_a_plain_loop(monkeypatch, most_state_pages, windowed, seeds):
+@pytest.mark.parametrize(
+    "stores", ["all", "window", "state", "all window", "all state", "window state", "all window state"]
+)
+def test_random_schedules_equal_a_plain_loop(monkeypatch, stores):
+    """Each has grammars, drafts, adapters, scoring, aborts and lost workers."""
     for name, small in {
         "CHUNK_MULTIPLE": 3,
         "SHORT_PROMPT": 20,
@@ -111,13 +115,14 @@ def test_random_schedules_equal_a_plain_loop(monkeypatch, most_state_pages, wind
     }.items():
         monkeypatch.setattr(pacing, name, small)
     totals = Counter()
-    for seed in range(seeds):
+    for seed in range(150):
         try:
-            totals.update(simulate(seed, min(most_state_pages, 1 + seed % 3), windowed)._asdict())
+            totals.update(simulate(seed, stores.split())._asdict())
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert min(totals["preemptions"], totals["prefix_hit_tokens"], totals["accepted_tokens"]) > 100
+    assert min(totals["prefix_hit_tokens"], totals["accepted_tokens"]) > 100
+    assert totals["preemptions"] > 20 or stores == "state"  # A state never grows.
     assert totals["drafted_tokens"] > totals["accepted_tokens"]
 
 
@@ -128,7 +133,7 @@ def test_random_schedules_pool_each_position_once(positions):
         rng, at_once = random.Random(seed), seed % 3 == 0
         settings = {"budget": 64, "enable_prefix_caching": False} if at_once else {"budget": rng.choice([5, 17, 200])}
         rule, stem = PoolingRule(positions=positions, at_once=at_once), rng.choices(range(VOCAB), k=64)
-        engine = Engine(FakeRunner(rng, blocks=rng.choice([4, 30]), state_pages=seed % 3 // 2, rule=rule, **settings))
+        engine = Engine(FakeRunner(rng, blocks=rng.choice([5, 30]), state_pages=seed % 3 // 2, rule=rule, **settings))
         expected, pooled = {}, {}
         for name in map(str, range(12)):
             tokens = stem[: rng.randint(1, 64)]
@@ -243,7 +248,7 @@ def test_prompts_that_part_ways_share_a_state_from_the_third_on():
 
 
 def test_a_snapshot_outlasts_those_made_while_its_reply_was_written():
-    engine = Engine(FakeRunner(blocks=18, state_pages=2))
+    engine = Engine(FakeRunner(blocks=20, state_pages=2))
     engine.add(Request("long", [1] * 30, Sampling(max_tokens=90, ignore_eos=True)))
     finish(engine, [[2] * 30])
     finish(engine, [[3] * 200])
@@ -253,8 +258,11 @@ def test_a_snapshot_outlasts_those_made_while_its_reply_was_written():
 @pytest.mark.parametrize("full_pages", [0, 1])
 def test_a_long_sequence_holds_one_window_and_a_chats_next_turn_finds_it(full_pages):
     """All of its 40 blocks would take 200 pages or more."""
-    windows = {"positions": 32, "pages": 5, "full_pages": full_pages}
-    engine, history, held = Engine(FakeRunner(blocks=75, windows=windows)), list(range(40)) * 15, []
+    engine, history, held = (
+        Engine(FakeRunner(blocks=75, keeps_all=full_pages, window=(32, 5))),
+        list(range(40)) * 15,
+        [],
+    )
     engine.add(Request("first", history, Sampling(max_tokens=40, ignore_eos=True)))
     while engine.busy:
         history = history + [token for update in engine.step() for token in update.tokens]

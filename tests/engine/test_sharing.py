@@ -12,6 +12,7 @@ from paged_inference_engine.ops.records import Shared
 from paged_inference_engine.run.layout import lay_out
 from paged_inference_engine.schedule import sharing
 from paged_inference_engine.schedule.plan import Plan, Span
+from paged_inference_engine.schedule.sequence import Held
 from tests.engine.driving import assert_update_matches, oracle, prompt, run
 from tests.engine.kernel_cases import attention_case, batch_of, moved
 
@@ -21,7 +22,7 @@ BLOCK = 64
 def decodes_of(tables, rows=1):
     spans = [
         Span(
-            seq=SimpleNamespace(blocks=blocks),
+            seq=SimpleNamespace(held=[Held(blocks)]),
             epoch=0,
             slot=slot,
             start=len(blocks) * BLOCK - 9,
@@ -108,7 +109,7 @@ def test_the_kernels_read_a_shared_prefix_through_the_first_rows_table_alone(dev
     fields = layout.shape.fields(torch.from_numpy(layout.data))
     batch = batch_of([(span.start, span.rows) for span in plan.decodes], [], 15, tile_rows)
     for slot, span in enumerate(plan.decodes):
-        batch.blocks[slot, : len(span.seq.blocks)] = torch.tensor(span.seq.blocks)
+        batch.blocks[slot, : len(span.seq.held[0].pages)] = torch.tensor(span.seq.held[0].pages)
     shared = Shared(tiles=fields.shared_tiles, rows=torch.nn.functional.pad(fields.shared_rows, (0, 0, 0, 1)))
     batch = dataclasses.replace(batch, shared=shared, independent=False)
     expected = reference.attend(*moved((qkv, attention, kv, batch), "cpu"))[:-1]

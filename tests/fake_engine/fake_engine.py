@@ -14,7 +14,7 @@ import time
 from itertools import count, islice
 from pathlib import Path
 
-from paged_inference_engine.api import Info, Limits, Logprob, Stats, Update
+from paged_inference_engine.api import Geometry, Info, Limits, Logprob, Stats, StoreShape, Update
 from paged_inference_engine.files.task import read_task
 
 BLOCK = 16
@@ -89,7 +89,9 @@ class Engine:
         self.alphabets = alphabets
         context, slots = config.max_model_len or 4096, config.max_num_seqs or 256
         self.free = self.total = config.num_blocks or int(4 * config.cpu_kv_share * slots * context // BLOCK)
-        limits = Limits(int(os.environ.get("FAKE_VOCAB_SIZE", 300)), context, BLOCK, self.total * BLOCK)
+        geometry = Geometry(block_size=BLOCK, page_bytes=1024, stores=(StoreShape(keeps="all", pages_per_block=1),))
+        vocab_size = int(os.environ.get("FAKE_VOCAB_SIZE", 300))
+        limits = Limits.of_pool(vocab_size=vocab_size, max_model_len=context, geometry=geometry, pages=self.total)
         self.info = Info("cpu", "float32", limits, slots, (2,), 8192, task=task, adapters=tuple(alphabets)[1:])
         self.waiting, self.running, self.queried = {}, {}, 0
         self.seconds, self.due = float(os.environ.get("FAKE_STEP_SECONDS", 0.005)), 0.0

@@ -3,11 +3,15 @@
 import os
 import sys
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+# One rank may read its weights long after another has. None waits for a dead one, since any rank's death ends them all.
+PATIENCE = timedelta(hours=24)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +38,20 @@ class Group:
             torch.set_num_threads(max(1, torch.get_num_threads() // self.size))
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
-        dist.init_process_group(self.backend, store=dist.FileStore(str(meeting)), rank=self.rank, world_size=self.size)
+        store = dist.FileStore(str(meeting))
+        store.set_timeout(PATIENCE)
+        dist.init_process_group(
+            self.backend,
+            store=store,
+            rank=self.rank,
+            world_size=self.size,
+            timeout=PATIENCE,
+            device_id=self.device if self.backend == "nccl" else None,  # NCCL then connects at once, on this GPU.
+        )
+
+    def leave(self) -> None:
+        """Aborts the group. Destroying it is a collective call in NCCL, which may hang once another rank has ended."""
+        dist.distributed_c10d._abort_process_group()
 
     def connect(self) -> None:
         """NCCL takes its buffers in the first collective of each size, which must come before memory is measured."""

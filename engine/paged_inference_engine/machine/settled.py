@@ -1,8 +1,9 @@
-"""The settings once nothing is left to the engine. `machine.settle` makes them, and all later code takes these."""
+"""These are the settings once none is left to the engine. `settle` makes them, and all later code takes them."""
 
 from typing import Literal
 
 from ..api import EngineConfig
+from ..spec.memory import CacheConfig
 
 Precision = Literal["bfloat16", "float16", "float32"]
 
@@ -23,5 +24,16 @@ class Settled(EngineConfig):
 
     @property
     def state_interval(self) -> int:
-        """See `States`. It trades writes for arithmetic, which pays only on a GPU, and there only this far."""
+        """Returns how often a decode writes its state. Skipping writes pays only on a GPU, and there only this far."""
         return 2 if self.device == "cuda" else 1
+
+    @property
+    def cache(self) -> CacheConfig:
+        return CacheConfig(
+            block_size=self.block_size,
+            ranks=self.tensor_parallel_size,
+            dtype=self.dtype,
+            int8_kv=self.kv_cache_dtype == "int8",
+            state_interval=self.state_interval,
+            speculative_tokens=self.speculative_tokens,
+        )

@@ -1,21 +1,18 @@
 """The part that attends, and keeps KV."""
 
-import logging
-from dataclasses import dataclass
-from typing import Generic
+from dataclasses import dataclass, replace
+from typing import Generic, Self
 
 import torch
 from torch import Tensor
 
-from ..ops.records import Attention, Batch, Linear, Norm, Packed, Rotation, Stores
+from ..ops.records import KV, Attention, Batch, Linear, Norm, Packed, Rotation
 from ..ops.weight import Weight
 from ..spec.model import AttentionSpec
 from ..spec.rope import RopeSpec
 from ..weights.reader import Reader, with_outputs
 from .balance import balance
-from .part import Site
-
-log = logging.getLogger("paged.engine")
+from .part import Site, View
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,13 +22,18 @@ class AttentionPart(Generic[Packed]):
     qkv: Linear[Packed]
     attention: Attention
     out: Linear[Packed]
-    cache_index: int
+    kv: KV | None = None
 
-    def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
+    def with_memory(self, view: View) -> Self:
+        data, *scales = view.arrays
+        return replace(self, kv=KV(data, scales[0].squeeze(4) if scales else None, view.spread))
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        assert self.kv
         x, norm = self.site.enter(x, self.norm)
         qkv = self.site.linear(x, self.qkv, batch.adapters, norm=norm)
-        kv, only_outputs = stores.kv[self.cache_index], self.site.kept_rows(batch) is not None
-        attended = self.site.ops.attend(qkv, self.attention, kv, batch, only_outputs=only_outputs)
+        only_outputs = self.site.kept_rows(batch) is not None
+        attended = self.site.ops.attend(qkv, self.attention, self.kv, batch, only_outputs=only_outputs)
         return self.site.add_mixed(x, attended, self.out, batch)
 
 
@@ -41,7 +43,6 @@ def load_attention(
     site: Site[Packed],
     *,
     rotation: Rotation | None,
-    cache_index: int,
     balanced: bool,  # for an int8 cache
 ) -> AttentionPart[Packed]:
     norm, qkv = reader.norm(spec.norm), reader.split_outputs(spec.qkv)
@@ -65,9 +66,7 @@ def load_attention(
     if balanced:
         qkv, attention = balance(qkv, norm, attention)
     out = reader.pack(reader.split_inputs(spec.out))
-    return AttentionPart(
-        site=site, norm=norm, qkv=reader.pack(qkv), attention=attention, out=out, cache_index=cache_index
-    )
+    return AttentionPart(site=site, norm=norm, qkv=reader.pack(qkv), attention=attention, out=out)
 
 
 def _with_gates_last(qkv: Linear[Weight], attention: Attention) -> Linear[Weight]:
@@ -84,10 +83,6 @@ def make_rotation(rope: RopeSpec, context: int, device: torch.device) -> Rotatio
     frequencies = rope.frequencies
     if rope.long_frequencies and beyond_original:
         frequencies = rope.long_frequencies
-        log.warning(
-            "Every request gets LongRoPE's long factors. For Transformers' results on short ones: --max-model-len %d",
-            rope.original_positions,
-        )
     positions = torch.arange(context, device=device)
     angles = positions[:, None] * torch.tensor(frequencies, device=device)
     table = torch.cat([angles.cos(), angles.sin()], 1).mul_(rope.amplitude)

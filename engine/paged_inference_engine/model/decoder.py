@@ -1,15 +1,15 @@
 """The one forward pass. Families differ only in their parts, and devices only in `ops`."""
 
 from dataclasses import dataclass, replace
-from typing import Generic
+from typing import Generic, Self
 
 from torch import Tensor
 
 from ..ops.interface import Ops
-from ..ops.records import Batch, Linear, Norm, Packed, Stores
+from ..ops.records import Batch, Linear, Norm, Packed
 from .decision_head import DecisionHead
 from .layer_inputs import LayerInputs
-from .part import Part
+from .part import KeepsMemory, Part, View
 from .pooling_head import Dense
 
 
@@ -26,9 +26,24 @@ class Decoder(Generic[Packed]):
     head: Linear[Packed] | None  # only the leading rank has a head, and only one of the three
     decision_head: DecisionHead | None
     pooling_head: list[Dense]
-    logit_cap: float | None  # `head` divides by it
+    logit_cap: float | None  # `head` divides by it.
+    # A decision head reads the last part's output at every position: [page, token, hidden]. Padding has the last page.
+    hidden_states: Tensor | None = None
 
-    def forward(self, batch: Batch, stores: Stores) -> Tensor:
+    def with_memory(self, views: list[View | None]) -> Self:
+        """Returns the same model, ready to run on the views that were cut for `ModelSpec.needs`."""
+        parts = list(self.parts)
+        hidden_states = None
+        for index, view in enumerate(views):
+            if view and index < len(parts):
+                part = parts[index]
+                assert isinstance(part, KeepsMemory)
+                parts[index] = part.with_memory(view)
+            elif view:
+                hidden_states = view.arrays[0][0, :, 0]
+        return replace(self, parts=parts, hidden_states=hidden_states)
+
+    def forward(self, batch: Batch) -> Tensor:
         """Put every row into its sequence's memory, and return the hidden states of the output rows."""
         x = self.embedding.index_select(0, batch.tokens)
         if self.embedding_scale != 1:
@@ -40,11 +55,11 @@ class Decoder(Generic[Packed]):
         if self.layer_inputs:
             batch = replace(batch, layer_inputs=self.layer_inputs(x, batch.tokens))
         for part in self.parts:
-            x = part(x, batch, stores)
-        if stores.hidden is not None:
-            block_size = stores.hidden.shape[1]
+            x = part(x, batch)
+        if self.hidden_states is not None:
+            block_size = self.hidden_states.shape[1]
             blocks = batch.blocks[batch.slots, batch.positions // block_size].where(batch.slots >= 0, -1)
-            stores.hidden[blocks, batch.positions % block_size] = x.to(stores.hidden.dtype)
+            self.hidden_states[blocks, batch.positions % block_size] = x.to(self.hidden_states.dtype)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

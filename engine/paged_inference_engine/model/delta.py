@@ -1,16 +1,17 @@
 """The part that is a gated delta net. Instead of KV it keeps a state, whose size does not grow with the sequence."""
 
-from dataclasses import dataclass
-from typing import Generic
+from dataclasses import dataclass, replace
+from typing import Generic, Self
 
 import torch
 from torch import Tensor
 
-from ..ops.records import CONV_HISTORY, Batch, Delta, Linear, Norm, Packed, Stores
-from ..spec.model import DeltaSpec
+from ..ops.records import CONV_HISTORY, Batch, Delta, Linear, Norm, Packed, States
+from ..spec.memory import CacheConfig
+from ..spec.model import DeltaSpec, recent_tokens
 from ..weights.checkpoint import ALL
 from ..weights.reader import Reader, with_outputs
-from .part import Site
+from .part import Site, View
 
 ROW_MULTIPLE = 16  # a few heads' gates would leave the projected rows unaligned, so the last output is repeated
 
@@ -22,15 +23,28 @@ class DeltaPart(Generic[Packed]):
     projection: Linear[Packed]
     net: Delta
     out: Linear[Packed]
-    state_index: int
+    cache: CacheConfig
+    states: States | None = None
 
-    def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
+    def with_memory(self, view: View) -> Self:
+        states_at, inputs_at = view.first_rows
+        states = States(
+            values=view.arrays[0],
+            states_at=states_at,
+            inputs_at=inputs_at,
+            recent=recent_tokens(self.cache),
+            interval=self.cache.state_interval,
+        )
+        return replace(self, states=states)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        assert self.states
         projected = self.site.linear(x, self.projection, batch.adapters, norm=self.norm)
-        recalled = self.site.ops.delta_rule(projected, self.net, stores.states[self.state_index], batch)
-        return self.site.add_mixed(x, recalled, self.out, batch)
+        mixed = self.site.ops.delta_rule(projected, self.net, self.states, batch)
+        return self.site.add_mixed(x, mixed, self.out, batch)
 
 
-def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, state_index: int) -> DeltaPart[Packed]:
+def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, cache: CacheConfig) -> DeltaPart[Packed]:
     group, projection = site.group, reader.split_outputs(spec.projection)
     outputs = sum(weight.outputs for weight in projection.weights)
     padded = torch.arange(outputs + -outputs % ROW_MULTIPLE, device=group.device).clamp(max=outputs - 1)
@@ -54,5 +68,5 @@ def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, s
         projection=reader.pack(with_outputs(projection, padded)),
         net=net,
         out=reader.pack(reader.split_inputs(spec.out)),
-        state_index=state_index,
+        cache=cache,
     )

@@ -7,7 +7,7 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from ..ops.records import Batch, Experts, Linear, Norm, Packed, Stores
+from ..ops.records import Batch, Experts, Linear, Norm, Packed
 from ..ops.weight import Weight
 from ..spec.model import ExpertsSpec
 from ..weights.experts import read_biases, read_routed, read_router, read_shared, stacked, stored_layout
@@ -31,7 +31,7 @@ class ExpertsPart(Generic[Packed]):
     experts: Experts[Packed]
     apart: SharedApart[Packed] | None
 
-    def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         site, ops, add_to = self.site, self.site.ops, self.site.residual(x)
         if apart := self.apart:
             wide = ops.linear(x, apart.up, norm=self.norm, activation="swiglu")

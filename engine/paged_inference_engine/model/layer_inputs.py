@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..machine.group import Group
 from ..ops.interface import Ops
-from ..ops.records import Batch, Linear, Norm, Packed, Stores
+from ..ops.records import Batch, Linear, Norm, Packed
 from ..spec.model import LayerInputSpec, LayerInputsSpec
 from ..weights.checkpoint import ALL
 from ..weights.reader import Reader
@@ -35,7 +35,7 @@ class LayerInputPart(Generic[Packed]):
     gate: Linear[Packed]
     out: Linear[Packed]
 
-    def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         assert batch.layer_inputs is not None
         site, given, adapters = self.site, batch.layer_inputs[:, self.layer], self.site.kept_adapters(batch)
         if (kept := site.kept_rows(batch)) is not None:

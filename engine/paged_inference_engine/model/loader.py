@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache, partial
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple, assert_never
 
@@ -56,14 +55,13 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # layers share it
     # A layer that borrows K could not follow a change to it.
     balanced = config.kv_cache_dtype == "int8" and spec.keepers == spec.attentions
-    cache_indexes, state_indexes = count(), count()
+    last_mixer = spec.last_mixer
 
-    def load_part(part: PartSpec, last_layer: bool) -> Part:
+    def load_part(part: PartSpec, index: int) -> Part:
         checkpoint.unmap()
-        site = Site(
-            ops=ops, group=group, drops_rows=last_layer and not spec.decision_head, ending=_ending(part, reader)
-        )
-        source = near_logits if last_layer else reader
+        is_last = index >= last_mixer
+        site = Site(ops=ops, group=group, drops_rows=is_last and not spec.decision_head, ending=_ending(part, reader))
+        source = near_logits if is_last else reader
         match part:
             case AttentionSpec():
                 return load_attention(
@@ -71,11 +69,10 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
                     source,
                     site,
                     rotation=rotation(part.rope) if part.rope else None,
-                    cache_index=next(cache_indexes) if part.borrows is None else part.borrows,
                     balanced=balanced,
                 )
             case DeltaSpec():
-                return load_delta(part, source, site, state_index=next(state_indexes))
+                return load_delta(part, source, site, cache=config.cache)
             case MlpSpec():
                 return load_mlp(part, source, site)
             case ExpertsSpec():
@@ -97,7 +94,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         layer_inputs=load_layer_inputs(spec.layer_inputs, near_logits, spec.vocab_size) if spec.layer_inputs else None,
         position_embedding=read_position_embedding(spec, reader),
         segment_embedding=read_segment_embedding(spec, reader),
-        parts=[load_part(part, n == len(spec.layers)) for n, layer in enumerate(spec.layers, 1) for part in layer],
+        parts=[load_part(part, index) for index, part in enumerate(spec.parts)],
         norm=norm,
         head=None if head is None or spec.pooling else near_logits.pack(Linear(head, scale=head_scale)),
         logit_cap=spec.logit_cap,

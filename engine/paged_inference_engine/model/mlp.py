@@ -5,7 +5,7 @@ from typing import Generic
 
 from torch import Tensor
 
-from ..ops.records import Batch, Branch, Linear, Norm, Packed, Stores
+from ..ops.records import Batch, Branch, Linear, Norm, Packed
 from ..spec.activation import Activation
 from ..spec.model import MlpSpec
 from ..weights.reader import Reader
@@ -31,7 +31,7 @@ class MlpPart(Generic[Packed]):
     down: Linear[Packed]
     beside: Beside[Packed] | None
 
-    def __call__(self, x: Tensor, batch: Batch, stores: Stores) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         site, adapters = self.site, self.site.kept_adapters(batch)
         x, norm = site.enter(x, self.norm)
         wide = site.linear(x, self.up, adapters, norm=norm, activation=self.activation)
@@ -39,7 +39,7 @@ class MlpPart(Generic[Packed]):
         if not self.beside:
             return site.end(x, y)
         assert site.ending
-        routed = Branch(self.beside.experts(x, batch, stores), self.beside.experts_norm)
+        routed = Branch(self.beside.experts(x, batch), self.beside.experts_norm)
         return site.ops.add_branches(x, Branch(y, self.beside.mlp_norm), routed, site.ending.norm, site.ending.scale)
 
 

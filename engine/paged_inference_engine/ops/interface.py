@@ -82,12 +82,14 @@ class Ops(Protocol[Packed]):
         """Sample a token for each row, as the largest of logit / temperature + Gumbel noise.
 
         The noise depends only on seed, position and token, so batching, drafts and resuming do not change a draw.
-        `filtered` says that some row has top-k, top-p or min-p.
+        `filtered` says that some row has top-k, top-p or min-p. A row whose logits allow no draw gets
+        NOT_FINITE or NONE_ALLOWED, from `spec.tokens`.
         """
 
     def append(self, table: Table, rows: DecodeRows, tokens: Tensor) -> Tensor:
-        """Add sampled tokens to their slots, for as long as the drafts foresaw them. Returns them, -1 if rejected.
+        """Add sampled tokens to their slots, for as long as the drafts foresaw them. Returns them, or REJECTED.
 
+        Where `pick` found no token, the slot gets token 0, since the next step may already be queued and will embed it.
         A slot's length before them becomes its STATE_LENGTH, if `delta_rule` has written its state in this step.
         """
 

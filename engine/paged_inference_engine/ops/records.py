@@ -6,6 +6,8 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from torch import Tensor
 
 from ..spec.activation import Activation
+from ..spec.memory import CONV_HISTORY as CONV_HISTORY
+from ..spec.memory import INPUT_ROWS as INPUT_ROWS
 
 Code = Literal["float", "fp8", "int8"]  # what a plain weight is to become
 Packed = TypeVar("Packed")  # a weight as one set of operations keeps it: only they look inside
@@ -16,8 +18,6 @@ HEADER = 12  # a multiple of 16 bytes
 LONGEST_NGRAM = 8
 RUN_ROWS = 1024  # of a `CudnnChunk`, which attend to its past in one call
 LARGEST_KV = 65504.0  # float16's limit
-CONV_HISTORY = 3  # earlier tokens that a delta net's convolution reads
-INPUT_ROWS = 4  # one token's inputs to one head of a delta net: Q, K, V, and a row that starts with strength and decay
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -158,16 +158,6 @@ class States:
     inputs_at: int  # and of [head, recent, INPUT_ROWS]
     recent: int
     interval: int
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Stores:
-    """Views of the same pages, with an entry for each part of that kind."""
-
-    kv: list[KV]
-    states: list[States]
-    # For a head that reads a whole prompt, the last layer's output: [page, token, hidden]. Padding has one more page.
-    hidden: Tensor | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,76 +1,104 @@
-"""How much memory the KV cache can have, once the weights are loaded."""
+"""Works out how many pages the pool can have, once the weights are loaded."""
 
 import math
 
 import torch
 
-from ..api import SetupError
+from ..api import Geometry, SetupError
 from ..machine.host_memory import GIB, free_memory
 from ..machine.settled import Settled
 from ..spec.model import ModelSpec
-from .arena import one_page
+from ..spec.paging import Paging, plan_pages
 from .cudnn_chunks import cudnn_layer, space_shape
 from .sampler import PENALIZED_TOKENS, SCORED_ROWS
 
-# Torch's allocator counts neither of these.
-CUDA_CONTEXT = 3 * GIB // 4  # already taken when the pool is sized
-KERNELS_AND_GRAPHS = 3 * GIB // 4  # still to come
-CPU_FREE_MOST = 32 * GIB  # of which the pool takes its share. Pages are only taken as blocks are first used
-MOST_BLOCKS = 2**17  # only the smallest models get here
+# Torch's allocator counts neither of these two.
+CUDA_CONTEXT = 3 * GIB // 4  # This is already taken when the pool is sized.
+KERNELS_AND_GRAPHS = 3 * GIB // 4  # This is still to come.
+CPU_FREE_MOST = 32 * GIB  # The pool takes its share of at most this. A page takes memory only once it is used.
+MOST_PAGES = 2**17  # Only the smallest models could have more.
 
 
-def check_num_blocks(spec: ModelSpec, config: Settled) -> None:
-    if config.num_blocks and config.num_blocks <= (state_pages := one_page(spec, config).state_pages):
-        raise SetupError(f"--num-blocks must be at least {state_pages + 1}: a sequence's state takes {state_pages}")
+def paging_of(spec: ModelSpec, config: Settled) -> Paging:
+    return plan_pages(spec.needs(config.cache), config.block_size)
 
 
-def count_blocks(spec: ModelSpec, config: Settled, device: torch.device) -> int:
-    """In pages."""
-    sizes = one_page(spec, config)
+def check_pool_size(spec: ModelSpec, config: Settled) -> None:
+    """Refuses a pool that was asked for, but that could not hold the shortest sequence."""
+    geometry = paging_of(spec, config).geometry
+    fewest = geometry.pages_for(1)
     if config.num_blocks:
-        return config.num_blocks * sizes.block_pages
-    each, fewest = sizes.page_bytes, sizes.state_pages + sizes.block_pages
+        least = math.ceil(fewest / _pages_per_block(geometry))
+        if config.num_blocks < least:
+            raise SetupError(f"--num-blocks must be at least {least}: a sequence's state takes {geometry.fixed_pages}")
+    elif config.kv_cache_memory_bytes and config.kv_cache_memory_bytes < fewest * geometry.page_bytes:
+        raise SetupError(f"--kv-cache-memory-bytes must be at least {fewest * geometry.page_bytes}, for one block")
+
+
+def count_pages(spec: ModelSpec, config: Settled, geometry: Geometry, device: torch.device) -> int:
+    if config.num_blocks:
+        return config.num_blocks * _pages_per_block(geometry)
     if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = total * config.gpu_memory_utilization - torch.cuda.memory_reserved(device) - CUDA_CONTEXT
-        room = (
-            (free if config.kv_cache_memory_bytes else min(free, allowed))
-            - KERNELS_AND_GRAPHS
-            - _working_bytes(spec, config)
-        )
-        room -= sizes.state_pages * each  # a state on its way to or from a snapshot
+        room = _gpu_room(config, device) - _working_bytes(spec, config, geometry)
         remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens"
-    elif config.kv_cache_memory_bytes:
-        room = free_memory() / config.tensor_parallel_size
-        remedy = "free some"
     else:
-        room = min(free_memory(), CPU_FREE_MOST) * config.cpu_kv_share / config.tensor_parallel_size
+        room = _cpu_room(config)
         remedy = "raise --cpu-kv-share"
     if config.kv_cache_memory_bytes:
         room = min(room, config.kv_cache_memory_bytes)
-    if room < fewest * each:
+        remedy = "free some memory"
+    shortfall = geometry.pages_for(1) * geometry.page_bytes - room
+    if shortfall > 0:
         raise SetupError(
-            f"too little memory: the KV cache is {(fewest * each - room) / GIB:.1f} GiB short of its first block; "
+            f"too little memory: the KV cache is {shortfall / GIB:.1f} GiB short of its first block; "
             f"{remedy}, or use --quantization or a smaller model"
         )
-    two_steps = 2 * config.max_num_batched_tokens // config.block_size + config.max_num_seqs
-    return min(int(room // each), MOST_BLOCKS if spec.causal else 2 * two_steps)  # an encoder caches nothing
+    most = MOST_PAGES
+    if not spec.causal:  # An encoder caches nothing, so it has no use for more than the steps in flight hold.
+        two_steps = 2 * config.max_num_batched_tokens // config.block_size + config.max_num_seqs
+        most = 2 * two_steps
+    return min(int(room // geometry.page_bytes), most)
 
 
-def _working_bytes(spec: ModelSpec, config: Settled) -> int:
-    """A bound on all that steps allocate, which the GPU tests check at the largest batch."""
-    row = 2 * spec.hidden + max(sum(part.working_values for part in layer) for layer in spec.layers)
-    row += 3 * spec.layer_inputs.projection.outputs if spec.layer_inputs else 0
-    forward = 2 * config.max_num_batched_tokens * row * config.itemsize  # once for the graphs, once without
-    sampler = 6 * max(config.max_num_seqs, SCORED_ROWS) * spec.vocab_size * 4 + 64 * PENALIZED_TOKENS
-    slot_table = 5 * config.max_num_seqs * config.max_model_len
-    decision = 16 * config.max_model_len * spec.hidden if spec.decision_head else 0  # a prompt, normed in float32
-    layer = cudnn_layer(spec, config)
-    gathered = math.prod(space_shape(layer, config)) * config.itemsize if layer else 0
-    slot_table += (
-        4 * config.max_num_seqs * config.max_model_len // config.block_size * one_page(spec, config).window_pages
-    )
-    head = spec.vocab_size * spec.hidden if config.max_num_seqs > SCORED_ROWS else 0  # only many rows widen a matrix
-    widened = config.itemsize * (2 * spec.largest_matrix + head) if spec.quantization else 0
-    return forward + sampler + slot_table + decision + gathered + widened
+def _pages_per_block(geometry: Geometry) -> int:
+    """Returns the pages that each of --num-blocks stands for. Without attention, it stands for one state."""
+    return max(1, geometry.pages_per_block)
+
+
+def _gpu_room(config: Settled, device: torch.device) -> float:
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    if config.kv_cache_memory_bytes:
+        return free - KERNELS_AND_GRAPHS
+    allowed = total * config.gpu_memory_utilization - torch.cuda.memory_reserved(device) - CUDA_CONTEXT
+    return min(free, allowed) - KERNELS_AND_GRAPHS
+
+
+def _cpu_room(config: Settled) -> float:
+    if config.kv_cache_memory_bytes:
+        return free_memory() / config.tensor_parallel_size
+    return min(free_memory(), CPU_FREE_MOST) * config.cpu_kv_share / config.tensor_parallel_size
+
+
+def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
+    """Returns a bound on all that steps allocate. The GPU tests check it at the largest batch."""
+    row_values = 2 * spec.hidden + max(sum(part.working_values for part in layer) for layer in spec.layers)
+    if spec.layer_inputs:
+        row_values += 3 * spec.layer_inputs.projection.outputs
+    one_pass = config.max_num_batched_tokens * row_values * config.itemsize
+    total = 2 * one_pass  # The graphs keep one pass's memory, and a step without a graph takes another's.
+
+    float32_logits = 4 * max(config.max_num_seqs, SCORED_ROWS) * spec.vocab_size
+    total += 6 * float32_logits + 64 * PENALIZED_TOKENS
+    slot_positions = config.max_num_seqs * config.max_model_len
+    total += 5 * slot_positions + 4 * slot_positions // config.block_size * geometry.pages_per_block
+    total += geometry.fixed_pages * geometry.page_bytes  # A state may be on its way to or from a snapshot.
+
+    if spec.decision_head:  # It norms a whole prompt in float32.
+        total += 16 * config.max_model_len * spec.hidden
+    if layer := cudnn_layer(spec, config):
+        total += math.prod(space_shape(layer, config)) * config.itemsize
+    if spec.quantization:  # A product with many rows dequantizes its whole matrix first.
+        head = spec.vocab_size * spec.hidden if config.max_num_seqs > SCORED_ROWS else 0
+        total += config.itemsize * (2 * spec.largest_matrix + head)
+    return total

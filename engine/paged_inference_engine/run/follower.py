@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from ..api import SetupError
-from .layout import Layout
-from .rank import Rank
+from .rank import Rank, Step
 
 
 def _listen(messages: SimpleQueue[Any], meeting: Path) -> None:
@@ -33,13 +32,10 @@ def _follow(messages: SimpleQueue[Any], meeting: Path) -> None:
     group.join(meeting)
     rank = Rank(setup, group)
     while True:
-        match messages.get():
-            case (changes, Layout() as layout):
-                _, decode_rows = rank.forward(changes, layout)
-                if layout.samples:
-                    rank.append(decode_rows, torch.empty_like(decode_rows.slots))
-            case moves:
-                rank.arena.move(moves)
+        step: Step = messages.get()
+        outputs = rank.begin(step)
+        if outputs and len(outputs.sampling.slots):
+            rank.finish(outputs, torch.empty_like(outputs.sampling.slots))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from ..api import SetupError
 from ..machine.group import Group
 from ..machine.spinning import brief_spinning
 from ..model.loader import Setup
+from .rank import Step
 
 log = logging.getLogger("paged.engine")
 
@@ -30,7 +31,9 @@ class Followers:
     def __init__(self, groups: list[Group], setup: Setup) -> None:
         if dist.is_initialized():
             raise SetupError("this process already leads tensor-parallel ranks: close the other engine first")
-        self._closing, self._threads = False, torch.get_num_threads()
+        self._group = groups[0]
+        self._closing = False
+        self._threads = torch.get_num_threads()
         self._folder = tempfile.TemporaryDirectory(prefix="paged-ranks-")
         meeting = Path(self._folder.name, "meeting")
         command = [sys.executable, "-P", "-m", f"{__package__}.follower", str(meeting)]
@@ -41,18 +44,18 @@ class Followers:
         for group, process in zip(groups[1:], self._processes, strict=True):
             threading.Thread(target=self._watch, args=(group.rank, process), daemon=True).start()
             _send(process, (group, setup))
-        groups[0].join(meeting)
+        self._group.join(meeting)
 
-    def send(self, message: object) -> None:
+    def send(self, step: Step) -> None:
         for process in self._processes:
-            _send(process, message)
+            _send(process, step)
 
     def close(self) -> None:
         self._closing = True
         for process in self._processes:
             process.kill()
             process.communicate()
-        dist.destroy_process_group()
+        self._group.leave()
         torch.set_num_threads(self._threads)
         self._folder.cleanup()
 

@@ -13,6 +13,7 @@ from ..model.decision_head import Asked, DecisionHead, Spans
 from ..model.decoder import Decoder
 from ..ops.records import Table
 from ..schedule.plan import Plan, Span
+from ..spec.model import ModelSpec
 from .slots import upload
 
 
@@ -38,7 +39,7 @@ class MeanPooler:
         values = self._sums[slots] / counts[:, None]
         for step in self._model.pooling_head:
             values = step(values)
-        on_host = values.to("cpu", non_blocking=True)  # an overflow stays NaN: zeros would pass for a result
+        on_host = values.to("cpu", non_blocking=True)
         return {span.slot: row for span, row in zip(ended, on_host, strict=True)}
 
     def _add(self, spans: list[Span], outputs: Tensor) -> None:
@@ -70,8 +71,16 @@ class DecisionPooler:
                 hidden = self._hidden.index_select(0, blocks).flatten(0, 1)[:length]
                 asked = _asked(request.pooling, hidden.device)
                 logits = self._head(hidden, self._table.tokens[span.slot, :length], asked)
-                results[span.slot] = logits.nan_to_num_().to("cpu", non_blocking=True)
+                results[span.slot] = logits.to("cpu", non_blocking=True)
         return results
+
+
+def pooler_for(spec: ModelSpec, model: Decoder[Any], table: Table) -> Pooler | None:
+    if model.decision_head and model.hidden_states is not None:
+        return DecisionPooler(model.decision_head, table, model.hidden_states)
+    if spec.pooling:
+        return MeanPooler(model, slots=len(table.header))
+    return None
 
 
 def _asked(pooling: Questions, device: torch.device) -> Asked:

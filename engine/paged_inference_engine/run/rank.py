@@ -1,14 +1,14 @@
-"""One process's share of the model, with its pages and slot table. Every rank gets the same calls in order."""
+"""A rank is one process's share of the model, with its pages and slot table. Every rank runs the same steps in order."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..api import Limits, WindowPages
+from ..api import Limits
 from ..machine.group import Group
 from ..machine.settled import Settled
 from ..model.attention import AttentionPart
@@ -16,9 +16,10 @@ from ..model.decoder import Decoder
 from ..model.loader import Setup, load_decoder
 from ..ops.interface import ops_for
 from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Cudnn, DecodeRows, Shared
+from ..schedule.plan import Move
 from ..spec.model import ModelSpec
 from .arena import Arena
-from .budget import count_blocks
+from .budget import count_pages, paging_of
 from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
 from .graphs import Graphs, compiled_shapes, graph_shapes
 from .layout import Layout, Shape
@@ -27,49 +28,88 @@ from .slots import Changes, SlotTable, staged, upload
 
 log = logging.getLogger("paged.engine")
 
+TILE_ROWS_WITHOUT_ATTENTION = 128  # Only attention reads tiles, but every layout of a chunk has them.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    """Holds all that a rank is told about one step. It does these things in this order."""
+
+    moves: list[Move] = field(default_factory=list)
+    changes: Changes | None = None
+    layout: Layout | None = None  # A step without one has no forward pass.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Outputs:
+    """Holds the results of a forward pass, which stay valid until the next one."""
+
+    hidden: Tensor  # These are the hidden states of the output rows.
+    sampling: DecodeRows  # These are the leading output rows, which each sample a token.
+
 
 class Rank:
     def __init__(self, setup: Setup, group: Group) -> None:
-        spec, config = setup.spec, setup.config
-        self.device = device = group.device
-        self._group, self._ops = group, ops_for(device.type)
-        log.info("Loading weights: %d layers, %s on %s", len(spec.layers), config.dtype, device)
-        self.model = load_decoder(setup, self._ops, group)
+        spec = setup.spec
+        config = setup.config
+        self.device = group.device
+        self._group = group
+        self._ops = ops_for(self.device.type)
+        log.info("Loading weights: %d layers, %s on %s", len(spec.layers), config.dtype, self.device)
+        model = load_decoder(setup, self._ops, group)
         group.connect()
-        pages = group.least(count_blocks(spec, config, device))
-        self.arena = Arena(spec, config, pages, device)
-        self.limits = _limits(spec, config, self.arena, pages)
-        self.slots = SlotTable(config, self.limits, self.arena.state_pages, device)
+
+        paging = paging_of(spec, config)
+        pages = group.least(count_pages(spec, config, paging.geometry, self.device))
+        self.limits = Limits.of_pool(
+            vocab_size=spec.vocab_size, max_model_len=config.max_model_len, geometry=paging.geometry, pages=pages
+        )
+        self._arena = Arena(paging, pages, self.device)
+        self.model = model.with_memory(self._arena.views)
+        self.slots = SlotTable(config, self.limits, self.device)
+
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
-        self.tile_rows = max(map(self._ops.tile_rows, attentions))
+        self.tile_rows = max(map(self._ops.tile_rows, attentions), default=TILE_ROWS_WITHOUT_ATTENTION)
         layer = cudnn_layer(spec, config)
-        if layer and not (torch.backends.cudnn.is_available() and torch.cuda.get_device_capability(device) == (9, 0)):
+        if layer and not self._has_fast_cudnn():
             layer = None
         self.least_cudnn_pairs = least_pairs(layer, config)
         self._cudnn_space = self.model.embedding.new_zeros(space_shape(layer, config) if layer else 0)
-        self.shapes = (
-            graph_shapes(spec, config, self.tile_rows, adapters=bool(setup.adapters)) if group.capturable else []
-        )
-        self.graphs = Graphs(partial(self._forward, self.model), self.shapes, device) if self.shapes else None
-        if self.shapes and config.warmup:
-            self._compile(spec, config)
 
-    def forward(self, changes: Changes | None, layout: Layout) -> tuple[Tensor, DecodeRows]:
-        """Returns the hidden states of the output rows, and the decode_rows of those that sample."""
+        self.shapes: list[Shape] = []
+        self.graphs: Graphs | None = None
+        if group.capturable:
+            self.shapes = graph_shapes(spec, config, self.tile_rows, adapters=bool(setup.adapters))
+        if self.shapes:
+            self.graphs = Graphs(partial(self._forward, self.model), self.shapes, self.device)
+            if config.warmup:
+                self._compile(spec, config)
+
+    def begin(self, step: Step) -> Outputs | None:
+        """Queues the step's work on the device, up to the end of its forward pass."""
+        if step.moves:
+            self._arena.move(step.moves)
+        if step.changes is not None:
+            self.slots.write(step.changes)
+        layout = step.layout
+        if layout is None:
+            return None
         shape = layout.shape
-        if changes is not None:
-            self.slots.write(changes)
         if self.graphs and shape in self.shapes:
             data, hidden = self.graphs.run(shape, staged(layout.data, self.device))
         else:
             data = upload(layout.data, self.device)
             hidden = self._forward(self.model, shape, data, self._cudnn(layout, data))
         fields = shape.fields(data)
-        return hidden, DecodeRows(slots=fields.sample_slots[: layout.samples], ahead=fields.ahead[: layout.samples])
+        sampling = DecodeRows(slots=fields.sample_slots[: layout.samples], ahead=fields.ahead[: layout.samples])
+        return Outputs(hidden=hidden, sampling=sampling)
 
-    def append(self, decode_rows: DecodeRows, tokens: Tensor) -> Tensor:
-        """Give the leader's tokens to every rank's slots."""
-        return self._ops.append(self.slots.table, decode_rows, self._group.broadcast(tokens))
+    def finish(self, outputs: Outputs, tokens: Tensor) -> Tensor:
+        """Appends the leader's tokens to every rank's slots. Returns them as `Ops.append` does."""
+        return self._ops.append(self.slots.table, outputs.sampling, self._group.broadcast(tokens))
+
+    def _has_fast_cudnn(self) -> bool:
+        return torch.backends.cudnn.is_available() and torch.cuda.get_device_capability(self.device) == (9, 0)
 
     def _cudnn(self, layout: Layout, data: Tensor) -> Cudnn | None:
         if not layout.cudnn_chunks:
@@ -78,7 +118,8 @@ class Rank:
         return Cudnn(chunks=layout.cudnn_chunks, places=places, other_tiles=layout.other_tiles, space=self._cudnn_space)
 
     def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor, cudnn: Cudnn | None = None) -> Tensor:
-        table, fields = self.slots.table, shape.fields(data)
+        table = self.slots.table
+        fields = shape.fields(data)
         decodes = DecodeRows(slots=fields.decode_slots, ahead=fields.ahead[: shape.decodes])
         if shape.drafts:
             self._ops.propose(table, decodes)
@@ -105,43 +146,35 @@ class Rank:
             output_adapters=fields.output_adapters if shape.adapted else None,
             independent=not (shape.tiles or shape.drafts),
         )
-        return model.forward(batch, self.arena.stores)
+        return model.forward(batch)
 
     def _compile(self, spec: ModelSpec, config: Settled) -> None:
-        """Compile side by side what warming up would meet one at a time. Results mean nothing here."""
+        """Compiles side by side the kernels that warming up would meet one at a time. No result means anything here."""
         from ..ops.cuda.launch import compiling_together
 
         log.info("Compiling kernels")
-        table, last_layer = self.slots.table, len(spec.parts) - len(spec.layers[-1])
-        one_of_each = dict(zip(spec.parts[:last_layer], self.model.parts, strict=False))  # equal specs, equal kernels
-        abridged = replace(self.model, parts=[*one_of_each.values(), *self.model.parts[last_layer:]])
-        most_logits = max(SCORED_ROWS, len(table.header))
+        abridged = replace(self.model, parts=[self.model.parts[index] for index in spec.parts_with_distinct_kernels])
         with compiling_together():
             for shape in compiled_shapes(self.shapes):
                 data = upload(shape.blank().data, self.device)
-                hidden, fields = self._forward(abridged, shape, data), shape.fields(data)
-                if self.model.head and spec.quantization and len(hidden) <= most_logits:  # not left to cuBLAS
-                    self.model.logits(hidden)
-                if self.model.head and shape.rows <= 2:  # the head has a kernel for one row, and one for a few
-                    logits, decode_rows = (
-                        self.model.logits(hidden),
-                        DecodeRows(slots=fields.sample_slots, ahead=fields.ahead),
-                    )
-                    for scores in (logits, logits.float()):
-                        self._ops.append(table, decode_rows, self._ops.pick(scores, table, decode_rows, filtered=True))
-            if self._cudnn_space.numel():  # meanwhile, cuDNN makes its plans
+                hidden = self._forward(abridged, shape, data)
+                if self.model.head:
+                    self._compile_sampling(spec, shape, data, hidden)
+            if self._cudnn_space.numel():  # Meanwhile, cuDNN makes its plans.
                 shape = Shape(rows=RUN_ROWS, decodes=1, tiles=1, outputs=1, drafts=False, cudnn=True)
                 layout = replace(shape.blank(), cudnn_chunks=rehearsed_chunks(config), other_tiles=1)
                 data = upload(layout.data, self.device)
                 self._forward(abridged, shape, data, self._cudnn(layout, data))
 
-
-def _limits(spec: ModelSpec, config: Settled, arena: Arena, pages: int) -> Limits:
-    size, context = config.block_size, config.max_model_len
-    if window := max(attention.window for attention in spec.attentions):
-        windows = WindowPages(
-            positions=window, pages=arena.window_pages, full_pages=arena.full_pages, block_size=size, total=pages
-        )
-        return Limits(spec.vocab_size, context, size, pool_tokens=windows.longest(context), windows=windows)
-    state_tokens = arena.state_pages * size
-    return Limits(spec.vocab_size, context, size, pool_tokens=pages * size - state_tokens, state_tokens=state_tokens)
+    def _compile_sampling(self, spec: ModelSpec, shape: Shape, data: Tensor, hidden: Tensor) -> None:
+        table = self.slots.table
+        most_logits = max(SCORED_ROWS, len(table.header))
+        if spec.quantization and len(hidden) <= most_logits:  # A quantised head is not left to cuBLAS.
+            self.model.logits(hidden)
+        if shape.rows <= 2:  # The head has one kernel for a single row, and one for a few.
+            logits = self.model.logits(hidden)
+            fields = shape.fields(data)
+            rows = DecodeRows(slots=fields.sample_slots, ahead=fields.ahead)
+            for scores in (logits, logits.float()):
+                tokens = self._ops.pick(scores, table, rows, filtered=True)
+                self._ops.append(table, rows, tokens)

@@ -1,52 +1,53 @@
-"""Runs plans on the device. `forward` and `sample` only queue work; `wait` is the one call that blocks.
+"""Runs plans on the device. `forward` and `sample` only queue work, and `wait` is the one call that blocks.
 
-A step whose start would hold back the tokens of the step before is saved until those have been handed over. On a CPU,
-which cannot work in the background, that is every step. On a GPU it is one without a graph after a short one: launching
-a long prompt's kernels one by one takes up to 100 ms.
+A step whose start would hold back the tokens of the step before is deferred until those have been handed over. On a
+CPU, which cannot work in the background, that is every step. On a GPU it is a step without a graph after a short one,
+since launching a long prompt's kernels one by one takes up to 100 ms. At most one step is deferred at a time.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ..api import Info, SetupError
 from ..files.end_tokens import read_end_tokens
+from ..files.suppressed_tokens import read_suppressed_tokens
 from ..machine.group import Group, place_ranks
 from ..model.loader import Setup
-from ..ops.records import DecodeRows
-from ..schedule.plan import Move, Plan, StepResult
+from ..schedule.plan import Plan, StepResult
 from .followers import Followers
 from .layout import PADDED_ROWS, Layout, lay_out
-from .pooler import DecisionPooler, MeanPooler, Pooler
-from .rank import Rank
-from .sampler import PendingLogprobs, Sampler, read
-from .slots import Changes
+from .pooler import pooler_for
+from .rank import Outputs, Rank, Step
+from .sampler import PendingLogprobs, Sampler, read_logprobs
+
+
+class _Deferred(NamedTuple):
+    step: Step
+    plan: Plan
+    masks: dict[int, bytes]
 
 
 class Runner:
     def __init__(self, setup: Setup, groups: list[Group]) -> None:
-        spec, config = setup.spec, setup.config
-        self.config, self.rule = config, spec.pooling.rule if spec.pooling else None
-        self.reads_shared = config.device == "cuda" and not all(attention.window for attention in spec.attentions)
-        self.gains_by_pacing = not spec.has_experts  # even a short chunk reads every expert
+        spec = setup.spec
+        config = setup.config
+        self.config = config
+        self.rule = spec.pooling.rule if spec.pooling else None
+        self.reads_shared = config.device == "cuda" and any(not attention.window for attention in spec.attentions)
+        self.gains_by_pacing = not spec.has_experts  # Even a short chunk reads every expert.
         end_tokens = read_end_tokens(setup.folder, spec.vocab_size)
+        suppressed = read_suppressed_tokens(setup.folder, spec.vocab_size)
+
         self._followers = Followers(groups, setup) if groups[0].backend else None
         try:
             self._rank = Rank(setup, groups[0])
         except BaseException:
             self._end_followers()
             raise
-        self._sampler = Sampler(self._rank.model, self._rank.slots.table)
-        head, hidden = self._rank.model.decision_head, self._rank.arena.stores.hidden
-        self._pooler: Pooler | None = None
-        if head and hidden is not None:
-            self._pooler = DecisionPooler(head, self._rank.slots.table, hidden)
-        elif spec.pooling:
-            self._pooler = MeanPooler(self._rank.model, config.max_num_seqs)
-        self._done = torch.cuda.Event() if config.device == "cuda" else None
+        self._sampler = Sampler(self._rank.model, self._rank.slots.table, suppressed)
+        self._pooler = pooler_for(spec, self._rank.model, self._rank.slots.table)
         self.info = Info(
             device=config.device,
             dtype=config.dtype,
@@ -57,12 +58,14 @@ class Runner:
             task=spec.task,
             adapters=tuple(setup.adapters),
         )
-        self._saves = not self._done  # whether this step's work is saved, not started
-        self._saved: list[Callable[[], None]] = []
-        self._next: list[Callable[[], None]] = []
+
+        self._done = torch.cuda.Event() if config.device == "cuda" else None
         self._rows_before = 0
-        self._hidden = torch.empty(0)
-        self._decode_rows = DecodeRows(slots=torch.empty(0), ahead=torch.empty(0))
+        # Between `forward` and `sample`, a step has either not begun, or has begun and has its outputs.
+        self._not_begun: Step | None = None
+        self._outputs: Outputs | None = None
+        self._deferred: _Deferred | None = None
+        # These results of the last step that was sampled are on their way to the host.
         self._tokens: Tensor | None = None
         self._logprobs: list[PendingLogprobs] = []
         self._pooled: dict[int, Tensor] = {}
@@ -74,45 +77,60 @@ class Runner:
             with torch.inference_mode():
                 return cls(setup, place_ranks(config.device, config.tensor_parallel_size))
         except (RuntimeError, MemoryError) as error:
+            # Torch's CPU allocator has no error class of its own, so only its words tell.
             if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
                 raise
             remedy = "try --quantization, --tp, fewer --num-blocks or a smaller model"
             raise SetupError(f"too little memory on {config.device} for this model; {remedy}") from error
 
     def forward(self, plan: Plan) -> None:
+        """Begins the plan's step, unless it must be deferred."""
         rank = self._rank
-        layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_cudnn_pairs) if plan.spans else None
+        layout = None
+        if plan.decodes or plan.chunks:
+            layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_cudnn_pairs)
+        defers = True
         if self._done:
-            self._start_saved()
-            self._saves = self._would_hold_back(layout)
+            self._run_deferred()
+            defers = self._would_hold_back(layout)
             self._rows_before = layout.shape.rows if layout else 0
-        if plan.moves:
-            self._queue(partial(self._move, plan.moves))
-        if layout:
-            self._queue(partial(self._forward, rank.slots.changes(plan), layout))
+        step = Step(moves=plan.moves, changes=rank.slots.changes(plan), layout=layout)
+        if defers:
+            self._not_begun = step
+        else:
+            self._outputs = self._begin(step)
 
     def sample(self, plan: Plan, masks: dict[int, bytes]) -> None:
-        if plan.decodes or plan.chunks:
-            self._queue(partial(self._sample, plan, masks))
-        self._saved, self._next = self._next, []
+        """Finishes the step that `forward` was given, or defers it whole if it has not begun."""
+        if self._not_begun:
+            self._deferred = _Deferred(self._not_begun, plan, masks)
+        elif self._outputs:
+            self._finish(self._outputs, plan, masks)
+        self._not_begun = None
+        self._outputs = None
 
     def wait(self) -> StepResult:
-        """The result of the last plan that was sampled, which is empty if that plan was."""
-        self._start_saved()
+        """Returns the result of the last plan that was sampled, which is empty if that plan was."""
+        self._run_deferred()
         if self._done:
-            self._done.synchronize()  # not the stream, which already holds the next forward pass
-        result = read(self._tokens, self._logprobs)
-        result.pooled = {slot: values.tolist() for slot, values in self._pooled.items()}
-        self._tokens, self._logprobs, self._pooled = None, [], {}
+            self._done.synchronize()  # The stream itself already holds the next forward pass.
+        result = StepResult(
+            tokens=[] if self._tokens is None else self._tokens.tolist(),
+            logprobs=read_logprobs(self._logprobs),
+            pooled={slot: values.tolist() for slot, values in self._pooled.items()},
+        )
+        self._tokens = None
+        self._logprobs = []
+        self._pooled = {}
         return result
 
     def capture(self) -> None:
-        """Run each graph's shape once, the largest first, so that the others reuse its memory."""
+        """Runs each graph's shape once. The largest goes first, so that the others reuse its memory."""
         for shape in sorted(self._rank.shapes, reverse=True):
-            self._queue(partial(self._forward, None, shape.blank()))
+            self._begin(Step(layout=shape.blank()))
 
     def close(self) -> None:
-        if self._followers and self._rank.graphs:  # NCCL would wait for ever on graphs that hold its collectives
+        if self._followers and self._rank.graphs:  # NCCL would wait for ever on graphs that hold its collectives.
             self._rank.graphs.destroy()
         self._end_followers()
 
@@ -125,35 +143,27 @@ class Runner:
         lacks_graph = bool(layout and self._rank.graphs and layout.shape not in self._rank.shapes)
         return lacks_graph and 0 < self._rows_before <= PADDED_ROWS
 
-    def _queue(self, work: Callable[[], None]) -> None:
-        if self._saves:
-            self._next.append(work)
-        else:
-            with torch.inference_mode():
-                work()
+    def _run_deferred(self) -> None:
+        if self._deferred:
+            step, plan, masks = self._deferred
+            self._deferred = None
+            if outputs := self._begin(step):
+                self._finish(outputs, plan, masks)
 
-    def _start_saved(self) -> None:
-        saved, self._saved = self._saved, []
+    def _begin(self, step: Step) -> Outputs | None:
+        if self._followers:
+            self._followers.send(step)
         with torch.inference_mode():
-            for work in saved:
-                work()
+            return self._rank.begin(step)
 
-    def _move(self, moves: list[Move]) -> None:
-        if self._followers:
-            self._followers.send(moves)
-        self._rank.arena.move(moves)
-
-    def _forward(self, changes: Changes | None, layout: Layout) -> None:
-        if self._followers:
-            self._followers.send((changes, layout))
-        self._hidden, self._decode_rows = self._rank.forward(changes, layout)
-
-    def _sample(self, plan: Plan, masks: dict[int, bytes]) -> None:
-        if samples := len(self._decode_rows.slots):
-            tokens, self._logprobs = self._sampler.sample(plan, self._hidden[:samples], self._decode_rows, masks)
-            self._tokens = self._rank.append(self._decode_rows, tokens).to("cpu", non_blocking=True)
-        self._logprobs += self._sampler.score(plan, self._hidden, samples)
-        if self._pooler:
-            self._pooled = self._pooler.pool(plan, self._hidden)
+    def _finish(self, outputs: Outputs, plan: Plan, masks: dict[int, bytes]) -> None:
+        samples = len(outputs.sampling.slots)
+        with torch.inference_mode():
+            if samples:
+                tokens, self._logprobs = self._sampler.sample(plan, outputs.hidden[:samples], outputs.sampling, masks)
+                self._tokens = self._rank.finish(outputs, tokens).to("cpu", non_blocking=True)
+            self._logprobs += self._sampler.score(plan, outputs.hidden, samples)
+            if self._pooler:
+                self._pooled = self._pooler.pool(plan, outputs.hidden)
         if self._done:
             self._done.record()

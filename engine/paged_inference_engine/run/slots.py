@@ -1,7 +1,9 @@
-"""Each running sequence's row on the device: length, sampling settings, pages and tokens.
+"""Each running sequence has a row on the device: its length and sampling settings, its page tables, and its tokens.
 
 The sampler appends here and the next step reads from here, so a token never has to visit the host in between.
 """
+
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -26,12 +28,13 @@ from ..ops.records import (
 from ..schedule.plan import Plan
 from ..schedule.sequence import Sequence
 
-Changes = NDArray[np.int64]  # [2, n]: cells of the table, and their new values
-COLDEST = 1e-5  # lower temperatures are greedy; dividing by them could overflow
+Changes = NDArray[np.int64]  # The shape is [2, n]: cells of the table, and their new values.
+COLDEST = 1e-5  # Lower temperatures are greedy, since dividing by them could overflow.
+ALIGNED_CELLS = 4  # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
 
 
 def staged(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Ready for a copy that does not wait for the GPU. Torch reuses pinned memory only after its copy is done."""
+    """Prepares an array for a copy that does not wait for the GPU. Torch reuses pinned memory only after its copy."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
@@ -40,35 +43,39 @@ def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
     return staged(array, device).to(device, non_blocking=True)
 
 
+def aligned(cells: int) -> int:
+    """Rounds a number of int32 cells up, so that whatever follows them starts at a multiple of 16 bytes."""
+    return -(-cells // ALIGNED_CELLS) * ALIGNED_CELLS
+
+
 class SlotTable:
-    def __init__(self, config: Settled, limits: Limits, state_pages: int, device: torch.device) -> None:
+    def __init__(self, config: Settled, limits: Limits, device: torch.device) -> None:
         self._vocab_size = limits.vocab_size
-        blocks = (limits.context // config.block_size // 4 + 1) * 4
-        self._windows_at = HEADER + blocks
-        self._states_at = self._windows_at + (blocks * limits.windows.pages if limits.windows else 0)
-        self._tokens_at = self._states_at + -(-state_pages // 4) * 4
-        self._width = self._tokens_at + (limits.context // 4 + 1) * 4
+        stores = limits.geometry.stores
+        blocks = aligned(limits.context // limits.block_size + 1)
+        table_widths = [aligned(store.fixed_pages + blocks * store.pages_per_block) for store in stores]
+        *self._tables_at, self._tokens_at = accumulate(table_widths, initial=HEADER)
+        self._width = self._tokens_at + aligned(limits.context + 1)
         self._cells = torch.zeros(config.max_num_seqs, self._width, dtype=torch.int32, device=device)
-        edges = [HEADER, self._windows_at, self._states_at, self._tokens_at]
-        header, full, windows, states, tokens = self._cells.tensor_split(edges, 1)
+
+        header, *page_tables, tokens = self._cells.tensor_split([*self._tables_at, self._tokens_at], 1)
+        by_kind = {store.keeps: table for store, table in zip(stores, page_tables, strict=True)}
+        unused = tokens[:, :0]
         self.table = Table(
             header=header,
-            blocks=full,
-            windows=windows,
-            states=states,
+            blocks=by_kind.get("all", unused),
+            windows=by_kind.get("window", unused),
+            states=by_kind.get("state", unused),
             tokens=tokens,
             state_interval=config.state_interval,
         )
 
     def changes(self, plan: Plan) -> Changes | None:
-        runs = [
-            (write.slot, (self._windows_at if write.windowed else HEADER) + write.index, write.blocks)
-            for write in plan.table_writes
-        ]
+        """Works out on the host which cells the plan changes."""
+        runs = [(write.slot, self._tables_at[write.store] + write.index, write.pages) for write in plan.table_writes]
         for seq in plan.loads:
-            runs += [(seq.slot, 0, self._header(seq)), (seq.slot, self._tokens_at, seq.tokens)]
-            if seq.state:
-                runs.append((seq.slot, self._states_at, seq.state))
+            runs.append((seq.slot, 0, self._header(seq)))
+            runs.append((seq.slot, self._tokens_at, seq.tokens))
         if not runs:
             return None
         cells = [np.arange(len(values)) + (slot * self._width + column) for slot, column, values in runs]
@@ -80,13 +87,19 @@ class SlotTable:
         self._cells.view(-1).index_copy_(0, cells, values.int())
 
     def _header(self, seq: Sequence) -> list[int]:
-        sampling, header = seq.sampling, np.zeros(HEADER, np.int32)
-        greedy = sampling.temperature < COLDEST or sampling.top_k == 1 or sampling.top_p == 0
+        sampling = seq.sampling
+        pooling = seq.request.pooling
+        header = np.zeros(HEADER, np.int32)
         header[LENGTH] = header[STATE_LENGTH] = header[SECOND_TEXT] = len(seq.tokens)
-        if isinstance(pooling := seq.request.pooling, PoolingParams) and pooling.second_text is not None:
+        if isinstance(pooling, PoolingParams) and pooling.second_text is not None:
             header[SECOND_TEXT] = pooling.second_text
         header[TOP_K] = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
-        header.view(np.uint32)[[SEED_HIGH, SEED_LOW]] = divmod(seq.seed, 2**32)
-        temperature = 0 if greedy else sampling.temperature
-        header.view(np.float32)[[TEMPERATURE, TOP_P, MIN_P]] = temperature, sampling.top_p, sampling.min_p
+
+        unsigned = header.view(np.uint32)
+        unsigned[SEED_HIGH], unsigned[SEED_LOW] = divmod(seq.seed, 2**32)
+        floats = header.view(np.float32)
+        greedy = sampling.temperature < COLDEST or sampling.top_k == 1 or sampling.top_p == 0
+        floats[TEMPERATURE] = 0 if greedy else sampling.temperature
+        floats[TOP_P] = sampling.top_p
+        floats[MIN_P] = sampling.min_p
         return header.tolist()

@@ -1,105 +1,111 @@
-"""All that the scheduler knows about memory. It adds to a plan the table entries and moves that its choices need."""
+"""All that the scheduler knows about memory. It loops over the model's stores, and knows none of them by kind.
 
-from ..api import Limits
-from ..machine.settled import Settled
-from .plan import Plan, TableWrite
+Lookups go through the stores in order, since the first is the quickest to shorten a prefix. Changes go in reverse. A
+snapshot is then copied before its pages can be cleared for KV, and is evicted before the blocks that lead up to it.
+"""
+
+from ..api import Keeps, Limits
+from .blocks import BlockStore
+from .plan import Plan
 from .pool import PagePool
-from .sequence import Sequence
-from .states import States
-from .windows import Windows
+from .sequence import Held, Sequence
+from .states import StateStore
+from .store import UNLIMITED, Admission, Store
+from .windows import WindowStore
+
+STORES: dict[Keeps, type[Store]] = {"all": BlockStore, "window": WindowStore, "state": StateStore}
 
 
 class Memory:
-    def __init__(self, config: Settled, limits: Limits) -> None:
-        self._block_size, self._caching, self._context = config.block_size, config.enable_prefix_caching, limits.context
-        state_pages = limits.state_tokens // config.block_size
-        windows = limits.windows
-        self.pool = PagePool(windows.total if windows else limits.pool_tokens // config.block_size + state_pages)
-        self._states = States(self.pool, pages=state_pages, block_size=config.block_size) if state_pages else None
-        self._windows = Windows(self.pool, windows) if windows else None
-        self._keeps_all = not windows or bool(windows.full_pages)  # some layer sees every position
+    def __init__(self, limits: Limits, *, caching: bool) -> None:
+        self.pool = PagePool(limits.pages)
+        self._block_size = limits.block_size
+        self._context = limits.context
+        self._caching = caching
+        self._stores = [
+            STORES[shape.keeps](self.pool, shape, index=index, block_size=limits.block_size)
+            for index, shape in enumerate(limits.geometry.stores)
+        ]
 
     def begin(self, running: list[Sequence], plan: Plan) -> None:
-        if self._states:
-            self._states.take_snapshots(plan)
-        if self._windows:
-            for seq in running:
-                self._windows.trim(seq)
+        for store in self._stores:
+            store.begin(running, plan)
 
     def admit(self, seq: Sequence, slot: int, reusable: int, plan: Plan) -> int | None:
-        """Give it the slot, its state or window, and blocks for all its tokens and one more, or else nothing.
+        """Gives the sequence the slot and what every store wants for it, or else nothing.
 
-        Returns the positions found cached.
+        Returns how many of its `reusable` leading positions were found cached, or None if it cannot start yet.
         """
-        size, states, windows = self._block_size, self._states, self._windows
-        hashes = seq.hashes(reusable // size, size) if self._caches(seq) else []
-        blocks = self.pool.find(hashes)
-        cached = hashes[: len(blocks)] if self._keeps_all else hashes
-        count = states.usable(cached) if states else windows.usable(cached) if windows else len(cached)
-        if count is None:
+        admission = self._look_up(seq, reusable)
+        if admission is None:
             return None
-        needed, blocks = -(-min(len(seq.tokens) + 1, self._context) // size), blocks[:count]
-        snapshot = states.refresh(cached[count - 1]) if states and count else []
-        window, other_pages = windows.needs(cached[:count], needed) if windows else ([], states.pages if states else 0)
-        new_blocks = needed - count if self._keeps_all else 0
-        taken = self.pool.take(new_blocks + other_pages, blocks + window)
-        if taken is None:
+        wanted = [store.wants(admission) for store in self._stores]
+        cached = [page for each in wanted for page in each.cached]
+        if not self.pool.has_room(sum(each.fresh for each in wanted), cached):
             return None
-        fresh = taken[len(blocks) + len(window) :]
-        seq.slot, seq.blocks, seq.published = slot, blocks + fresh[:new_blocks], count
-        if self._keeps_all:
-            plan.table_writes.append(TableWrite(slot=slot, index=0, blocks=seq.blocks[:]))
-        if windows:
-            windows.start(seq, count * size, window + fresh[new_blocks:], plan)
-        if states:
-            states.start(seq, fresh[new_blocks:], snapshot, plan)
-            states.clear_for_kv(seq.blocks, plan)
-            if self._caches(seq):
-                states.choose_cuts(seq, len(cached))
-        return count * size
+        self.pool.hold(cached)
+        fresh = [self.pool.take(each.fresh) for each in wanted]
 
-    def extend(self, seq: Sequence, rows: int, plan: Plan) -> bool:
-        """Make room for a few rows, which are never more than a block. False means that some sequence must yield."""
-        end = seq.planned + rows
-        if self._windows and self._windows.cover(seq, end, plan) < end:
-            return False
-        if end <= len(seq.blocks) * self._block_size or not self._keeps_all:
-            return True
-        fresh = self.pool.take(1, [])
-        if fresh is None:
-            return False
-        plan.table_writes.append(TableWrite(slot=seq.slot, index=len(seq.blocks), blocks=fresh))
-        seq.blocks += fresh
-        if self._states:
-            self._states.clear_for_kv(fresh, plan)
-        return True
+        seq.slot = slot
+        seq.held = [Held() for _ in self._stores]
+        seq.published = admission.reused
+        seq.room = 0
+        seq.next_boundary = (admission.reused + 1) * self._block_size
+        for index in reversed(range(len(self._stores))):
+            self._stores[index].start(seq, admission, wanted[index], fresh[index], plan)
+        return admission.reused * self._block_size
 
     def reach(self, seq: Sequence, end: int, plan: Plan) -> int:
-        """How far a chunk may go towards `end`. Only a window's entries were not all taken at admission."""
-        return self._windows.cover(seq, end, plan) if self._windows else end
+        """Makes room for the positions before `end`, as far as it can. Returns how far the sequence may run."""
+        room = UNLIMITED
+        for store in reversed(self._stores):
+            room = min(room, store.reach(seq, min(end, room), plan))
+        seq.room = room
+        return min(end, room)
 
     def confirm(self, seq: Sequence, positions: int) -> None:
-        """That many positions have their KV, or will before anyone reads it. Others may now share their full blocks."""
-        if self._states:
-            self._states.reached(seq, positions)
-            positions = min(positions, seq.lasting)  # blocks after the last snapshot are of no use to others
-        full = positions // self._block_size
+        """Learns that so many positions are computed, or will be before anyone reads them. Others may share them."""
+        if positions < seq.next_boundary:
+            return
+        seq.next_boundary = (positions // self._block_size + 1) * self._block_size
+        worthwhile = min(store.confirm(seq, positions) for store in self._stores)
+        full = worthwhile // self._block_size
         if full > seq.published and self._caches(seq):
             hashes = seq.hashes(full, self._block_size)
-            for index in range(seq.published, full):
-                if self._keeps_all:
-                    self.pool.publish(seq.blocks[index], hashes[index])
-                if self._windows:
-                    self._windows.publish(seq, index, hashes[index])
+            for block in range(seq.published, full):
+                for store in self._stores:
+                    store.publish(seq, block, hashes[block])
             seq.published = full
 
     def release(self, seq: Sequence) -> None:
-        if self._states:
-            self._states.release(seq)
-        self.pool.release(seq.blocks)
-        if self._windows:
-            self._windows.release(seq)
-        seq.blocks = []
+        for store in reversed(self._stores):
+            store.release(seq)
+        seq.held = []
+
+    def _look_up(self, seq: Sequence, reusable: int) -> Admission | None:
+        """Finds the longest prefix that every store accepts.
+
+        A store that accepts a prefix need not accept a shorter one, so all are asked again until none shortens it.
+        """
+        caches = self._caches(seq)
+        hashes = seq.hashes(reusable // self._block_size, self._block_size) if caches else []
+        positions = min(len(seq.tokens) + 1, self._context)
+        admission = Admission(
+            hashes=hashes,
+            found=self.pool.find(hashes),
+            reused=len(hashes),
+            blocks=-(-positions // self._block_size),
+            caches=caches,
+        )
+        while True:
+            offered = admission.reused
+            for store in self._stores:
+                usable = store.usable(admission)
+                if usable is None:
+                    return None
+                admission.reused = usable
+            if admission.reused == offered:
+                return admission
 
     def _caches(self, seq: Sequence) -> bool:
         return self._caching and seq.sampling.use_prefix_cache

@@ -1,4 +1,4 @@
-"""What the scheduler asks of a runner for one step, and what comes back."""
+"""These records say what the scheduler asks of a runner for one step, and what comes back."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,46 +6,47 @@ from typing import NamedTuple
 from ..api import Logprob
 from .sequence import Sequence
 
-CHUNK_MULTIPLE = 1024  # positions. A GPU attends fastest in a long chunk that starts at a multiple of it
+CHUNK_MULTIPLE = 1024  # A GPU attends fastest in a long chunk that starts at a multiple of this position.
 
 
 @dataclass(slots=True, kw_only=True)
 class Span:
-    """Consecutive positions of one sequence, one row of the batch each."""
+    """A span is consecutive positions of one sequence. Each of them is one row of the batch."""
 
     seq: Sequence
     epoch: int
     slot: int
-    start: int  # for a decode this is an upper bound: the device knows the true position
+    start: int  # For a decode this is an upper bound, since only the device knows the true position.
     rows: int
-    samples: int  # its last rows, which each sample a token: 0 or 1 for a chunk, all for a decode
-    scored: range = range(0)  # positions whose given token gets a logprob, each from the row before it
-    pooled: range = range(0)  # positions whose rows are pooled
+    samples: int  # So many of its last rows each sample a token: none or one of a chunk, and all of a decode.
+    scored: range = range(0)  # The given tokens at these positions get a logprob, each from the row before it.
+    pooled: range = range(0)  # The rows of these positions are pooled.
     adapter: int = -1
 
     @property
     def live(self) -> bool:
+        """Tells whether the sequence has kept running since the span was planned."""
         return self.epoch == self.seq.epoch
 
 
 class SharedPrefix(NamedTuple):
-    spans: list[Span]  # consecutive decodes
-    positions: int  # whole blocks, which all of them hold
+    spans: list[Span]  # These are consecutive decodes.
+    positions: int  # All of them hold the same pages for so many positions, which are whole blocks.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TableWrite:
-    """Entries for a slot's block table, from `index` on."""
+    """Puts page numbers into a slot's table for one store, from the column `index` on."""
 
     slot: int
+    store: int  # This is an index into `Geometry.stores`.
     index: int
-    blocks: list[int]
-    windowed: bool = False  # for the table of the layers that have a window
+    pages: list[int]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Move:
-    """Overwrite whole pages with others, or with zeros."""
+    """Overwrites whole pages with others, or with zeros if it has no source."""
 
     source: list[int] | None
     target: list[int]
@@ -53,13 +54,13 @@ class Move:
 
 @dataclass(slots=True)
 class Plan:
-    moves: list[Move] = field(default_factory=list)  # done first, in this order
-    loads: list[Sequence] = field(default_factory=list)  # admitted now: what they bring goes to their slots
+    moves: list[Move] = field(default_factory=list)  # These are done first, in this order.
+    loads: list[Sequence] = field(default_factory=list)  # These start now, so their tokens go to their slots.
     table_writes: list[TableWrite] = field(default_factory=list)
-    decodes: list[Span] = field(default_factory=list)  # the slot's newest token, then drafts; longest first
-    chunks: list[Span] = field(default_factory=list)  # tokens that the host loaded
-    shared: list[SharedPrefix] = field(default_factory=list)  # a runner may read each just once
-    admits: bool = True  # whether more sequences may start in it
+    decodes: list[Span] = field(default_factory=list)  # Each is a slot's newest token, and then any drafts.
+    chunks: list[Span] = field(default_factory=list)  # Each prefills tokens that the host loaded.
+    shared: list[SharedPrefix] = field(default_factory=list)  # A runner may read each of these just once.
+    admits: bool = True  # More sequences may still start in this step.
 
     @property
     def spans(self) -> list[Span]:
@@ -68,8 +69,11 @@ class Plan:
 
 @dataclass(slots=True)
 class StepResult:
-    """Indexed by output row: the sampling rows of `Plan.spans` in order, then the scoring or pooled rows likewise."""
+    """Holds a step's results by output row. The sampling rows of `Plan.spans` come first, then the scoring rows.
 
-    tokens: list[int]  # sampling rows only; -1 after a rejected draft
-    logprobs: dict[int, Logprob]  # the rows that asked
-    pooled: dict[int, list[float]] = field(default_factory=dict)  # by slot
+    Logprobs and pooled values are as the model computed them, so they may be NaN.
+    """
+
+    tokens: list[int]  # Each sampling row has a token, or one of the negative numbers of `spec.tokens`.
+    logprobs: dict[int, Logprob]  # Only the rows that asked have one.
+    pooled: dict[int, list[float]] = field(default_factory=dict)  # The key is the slot.

@@ -1,6 +1,6 @@
-"""Who holds which KV block, and which blocks can be found again by their contents.
+"""Counts who holds each page, and finds pages again by their contents.
 
-A block is either held (its count is above zero) or in `_idle`. An idle block keeps its hash until it is handed out.
+A page is either held, with a count above zero, or idle. An idle page keeps its identity until it is handed out.
 """
 
 import struct
@@ -10,76 +10,95 @@ from hashlib import blake2s, sha256
 
 
 def chain(parent: bytes, tokens: list[int]) -> bytes:
-    """A block's identity: its tokens and all before them. Cryptographic, so no prompt can pose as another."""
+    """Returns a block's identity, from its tokens and all before them. No prompt can pose as another under SHA-256."""
     return sha256(parent + struct.pack(f"{len(tokens)}i", *tokens)).digest()
 
 
 def root(salt: str, adapter: str | None) -> bytes:
-    """The parent of a first block. Another hash function, so that no salt can spell out a `chain`."""
+    """Returns the parent of a first block. It uses another hash function, so that no salt can spell out a `chain`."""
     return blake2s(repr((salt, adapter)).encode()).digest()
 
 
-def page_identity(block: bytes, index: int) -> bytes:
-    """For one of several pages that belong to a block. It is longer than any block's."""
-    return block + index.to_bytes(4)
+def page_identity(digest: bytes, index: int) -> bytes:
+    """Identifies one of several pages that belong to one block. The result is longer than any block's identity."""
+    return digest + index.to_bytes(4)
 
 
 class PagePool:
     def __init__(self, total: int) -> None:
         self.total = total
         self._holders = [0] * total
-        self._idle: OrderedDict[int, None] = OrderedDict.fromkeys(range(total))  # next to hand out first
+        self._idle: OrderedDict[int, None] = OrderedDict.fromkeys(range(total))  # The first is handed out next.
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._spoiled: set[int] = set()
 
     @property
     def free(self) -> int:
         return len(self._idle)
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
+        """Returns the pages that have these identities, up to the first that is missing."""
         found = []
         for digest in hashes:
-            if (block := self._by_hash.get(digest)) is None:
+            page = self._by_hash.get(digest)
+            if page is None:
                 break
-            found.append(block)
+            found.append(page)
         return found
 
-    def find_whole(self, block: bytes, pages: int) -> list[int]:
-        """Pages are evicted one at a time, and a set that lacks one is gone."""
-        found = self.find(page_identity(block, index) for index in range(pages))
-        return found if len(found) == pages else []
+    def find_whole(self, digest: bytes, count: int) -> list[int]:
+        """Returns the pages that `publish_whole` was given, or none if any one of them has been evicted."""
+        found = self.find(page_identity(digest, index) for index in range(count))
+        return found if len(found) == count else []
 
-    def take(self, count: int, shared: list[int]) -> list[int] | None:
-        """Hold `shared` and `count` fresh blocks, or nothing if they do not all fit."""
-        if count + sum(block in self._idle for block in shared) > self.free:
-            return None
-        for block in shared:
-            self._idle.pop(block, None)
+    def has_room(self, fresh: int, cached: Iterable[int] = ()) -> bool:
+        """Tells whether so many fresh pages can be taken once the cached ones are held."""
+        return fresh + sum(page in self._idle for page in cached) <= self.free
+
+    def hold(self, cached: list[int]) -> None:
+        """Adds a holder to pages that were found, which saves them from eviction."""
+        for page in cached:
+            self._idle.pop(page, None)
+            self._holders[page] += 1
+
+    def take(self, count: int) -> list[int]:
+        """Hands out fresh pages, and evicts what they held. The caller has made sure that there is room."""
         fresh = [self._idle.popitem(last=False)[0] for _ in range(count)]
-        for block in fresh:
-            if digest := self._hash_of.pop(block, None):
+        for page in fresh:
+            if digest := self._hash_of.pop(page, None):
                 del self._by_hash[digest]
-        for block in shared + fresh:
-            self._holders[block] += 1
-        return shared + fresh
+            self._holders[page] = 1
+        return fresh
 
     def touch(self, idle: list[int]) -> None:
-        """Make these the last to be handed out."""
-        for block in idle:
-            self._idle.move_to_end(block)
+        """Makes these idle pages the last to be handed out."""
+        for page in idle:
+            self._idle.move_to_end(page)
 
-    def publish(self, block: int, digest: bytes) -> None:
+    def publish(self, page: int, digest: bytes) -> None:
         if digest not in self._by_hash:
-            self._by_hash[digest], self._hash_of[block] = block, digest
+            self._by_hash[digest] = page
+            self._hash_of[page] = digest
 
-    def publish_whole(self, pages: list[int], block: bytes) -> None:
+    def publish_whole(self, pages: list[int], digest: bytes) -> None:
         for index, page in enumerate(pages):
-            self.publish(page, page_identity(block, index))
+            self.publish(page, page_identity(digest, index))
 
-    def release(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):  # a prefix outlives its continuations
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                self._idle[block] = None
-                self._idle.move_to_end(block, last=block in self._hash_of)
+    def release(self, pages: list[int]) -> None:
+        """Drops one holder of each page. The last page is evicted first, so that a prefix outlives what follows it."""
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._idle[page] = None
+                self._idle.move_to_end(page, last=page in self._hash_of)
+
+    def spoil(self, pages: list[int]) -> None:
+        """Notes that these pages hold bits that could read as NaN in KV."""
+        self._spoiled.update(pages)
+
+    def take_spoiled(self, pages: list[int]) -> list[int]:
+        """Returns those of these pages that the caller must clear before they hold KV."""
+        spoiled = [page for page in pages if page in self._spoiled]
+        self._spoiled.difference_update(spoiled)
+        return spoiled

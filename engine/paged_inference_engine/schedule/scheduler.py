@@ -1,16 +1,18 @@
 """Decides what each step computes.
 
 Step N+1 is planned before step N's tokens are known, so `plan` uses only lengths, and `commit` ignores the spans of
-sequences released since. Plans run in order on the device, which makes a released slot or block reusable at once.
+sequences released since. Plans run in order on the device, which makes a released slot or page reusable at once.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
 
-from ..api import Finish, Info, Request, RequestError, Stats, Update
+from ..api import Fault, Finish, Info, Request, RequestError, Stats, Update
 from ..machine.settled import Settled
 from ..spec.pooling import PoolingRule
+from ..spec.tokens import NONE_ALLOWED, NOT_FINITE, REJECTED
 from .checks import check_request
 from .memory import Memory
 from .pacing import aligned_end, paced_rows
@@ -18,21 +20,24 @@ from .plan import Plan, Span, StepResult
 from .sequence import Sequence
 from .sharing import arrange
 
-DRAFT_ROWS = 64  # drafts stop where decodes would pass this many rows: beyond it, extra rows are no longer nearly free
-LONGEST_DRAFT_PAUSE = 24  # a drafting step costs up to 1.5 plain ones, so futile tries cost about 2%
+DRAFT_ROWS = 64  # Drafts stop where decodes would pass this many rows. Beyond it, extra rows are not nearly free.
+LONGEST_DRAFT_PAUSE = 24  # A drafting step costs up to 1.5 plain ones, so futile tries then cost about 2%.
 
 
 class Scheduler:
     def __init__(
         self, config: Settled, info: Info, *, rule: PoolingRule | None, finds_shared: bool, paces: bool
     ) -> None:
-        self._config, self._info, self._rule = config, info, rule
-        self._finds_shared, self._paces = finds_shared, paces
-        self._memory = Memory(config, info.limits)
+        self._config = config
+        self._info = info
+        self._rule = rule
+        self._finds_shared = finds_shared
+        self._paces = paces
+        self._memory = Memory(info.limits, caching=config.enable_prefix_caching)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_id: dict[str, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []  # oldest first
+        self._running: list[Sequence] = []  # The oldest comes first.
         self._updates: list[Update] = []
         self._preemptions = self._queried = self._hits = self._drafted = self._accepted = 0
 
@@ -57,7 +62,8 @@ class Scheduler:
         check_request(request, self._info)
         if request.id in self._by_id:
             raise RequestError(f"a request with id {request.id!r} is already open", "id")
-        seq = self._by_id[request.id] = Sequence(request, self._info, self._rule)
+        seq = Sequence(request, self._info, self._rule)
+        self._by_id[request.id] = seq
         self._waiting.append(seq)
 
     def abort(self, request_id: str) -> None:
@@ -70,10 +76,12 @@ class Scheduler:
         self._waiting = deque(sorted(self._waiting, key=lambda seq: places.get(seq.request.id, -1)))
 
     def plan(self) -> Plan:
-        plan, budget = Plan(), self._config.max_num_batched_tokens
+        plan = Plan()
+        budget = self._config.max_num_batched_tokens
         self._memory.begin(self._running, plan)
-        drafts = min(self._config.speculative_tokens, min(DRAFT_ROWS, budget) // max(1, len(self._running)) - 1)
-        for seq in self._running:  # preemption shortens this list from its unplanned end
+        rows_for_each = min(DRAFT_ROWS, budget) // max(1, len(self._running))
+        drafts = min(self._config.speculative_tokens, rows_for_each - 1)
+        for seq in self._running:  # Preemption shortens this list from its unplanned end.
             if not budget:
                 break
             if seq.planned < seq.loaded:
@@ -82,24 +90,28 @@ class Scheduler:
                 budget -= self._plan_decode(plan, seq, min(drafts, budget - 1))
         while budget and self._waiting and plan.admits and self._admit(plan, budget):
             budget -= self._plan_chunk(plan, self._running[-1], budget)
-        plan.decodes.sort(key=attrgetter("start"), reverse=True)  # attention balances best with the long ones first
+        plan.decodes.sort(key=attrgetter("start"), reverse=True)  # Attention balances best with the long ones first.
         if self._finds_shared and len(plan.decodes) > 1:
             plan.decodes, plan.shared = arrange(plan.decodes, self._config.block_size)
         return plan
 
     def masks(self, plan: Plan) -> dict[int, bytes]:
-        """The allowed tokens of each constrained slot. Call it after the previous step's `commit`."""
+        """Returns the allowed tokens of each slot that has a limit on them. The step before must be committed."""
         masks = {}
         for span in plan.spans:
-            if (constraint := span.seq.request.constraint) and span.samples and span.live:
+            constraint = span.seq.request.constraint
+            if constraint and span.samples and span.live:
                 try:
-                    masks[span.slot] = constraint.mask()
+                    mask = constraint.mask()
                 except RequestError as error:
-                    self._fail(span.seq, error)
+                    self._fail(span.seq, str(error), "request")
+                    continue
+                if mask is not None:
+                    masks[span.slot] = mask
         return masks
 
     def commit(self, plan: Plan, result: StepResult) -> list[Update]:
-        """Take in a finished step. Also returns the updates that arose since the last call."""
+        """Takes in a finished step. Returns its updates, after any others that have arisen since the last call."""
         row = len(result.tokens)
         for span in plan.chunks:
             if span.live:
@@ -110,49 +122,49 @@ class Scheduler:
             if span.samples and span.live:
                 self._commit_tokens(span, result, row)
             row += span.samples
-        updates, self._updates = self._updates, []
+        updates = self._updates
+        self._updates = []
         return updates
 
     def _admit(self, plan: Plan, budget: int) -> bool:
-        """Start the first waiting sequence, be it new, preempted or resumed, if all of its tokens and one more fit."""
+        """Starts the first waiting sequence, be it new, preempted or resumed, if all its tokens and one more fit."""
         seq = self._waiting[0]
         length = len(seq.tokens)
         if not self._free_slots or (self._rule and self._rule.at_once and length > budget):
             return False
-        # A cached position has no logits, so the row before the first sampled or scored token must be computed.
-        reusable = (seq.score_from if seq.score_from < len(seq.request.tokens) else length) - 1
-        if seq.pooled:  # nor has it a hidden state
-            reusable = seq.pooled.start
-        reused = self._memory.admit(seq, self._free_slots[-1], reusable, plan)
+        reused = self._memory.admit(seq, self._free_slots[-1], _reusable(seq), plan)
         if reused is None:
             return False
         self._running.append(self._waiting.popleft())
         self._free_slots.pop()
-        seq.loaded, seq.planned = length, reused
+        seq.loaded = length
+        seq.planned = reused
         plan.loads.append(seq)
         if not seq.announced:
             seq.announced = True
             self._queried += length
-            self._hits += seq.planned
-            self._updates.append(Update(seq.request.id, seq.score_from, [], cached=min(seq.planned, seq.prompt_len)))
+            self._hits += reused
+            self._updates.append(Update(seq.request.id, seq.score_from, [], cached=min(reused, seq.prompt_len)))
         return True
 
     def _plan_chunk(self, plan: Plan, seq: Sequence, budget: int) -> int:
-        if not self._make_room(plan, seq, 1):
+        """Plans the next piece of a prefill. Returns the rows that it takes."""
+        start = seq.planned
+        if not self._make_room(plan, seq, start + 1):
             return 0
-        start, wanted = seq.planned, self._chunk_end(plan, seq, budget)
-        if wanted == start:  # its turn is the next step
+        wanted = self._chunk_end(plan, seq, budget)
+        if wanted == start:  # Pacing has left it for the next step.
             plan.admits = False
             return 0
-        end = self._memory.reach(seq, min([wanted, *seq.cuts]), plan)
-        scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
-        samples = 1 if end == seq.loaded and end < seq.limit else 0  # after the last chunk, if a token may follow
-        span = _span(seq, rows=end - start, samples=samples)
-        span.scored, span.pooled = scored, range(max(start, seq.pooled.start), min(end, seq.pooled.stop))
+        end = self._memory.reach(seq, wanted, plan)
+        token_follows = end == seq.loaded and end < seq.limit
+        span = _next_span(seq, rows=end - start, samples=1 if token_follows else 0)
+        span.scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
+        span.pooled = range(max(start, seq.pooled.start), min(end, seq.pooled.stop))
         plan.chunks.append(span)
         seq.planned = end
-        self._memory.confirm(seq, end)  # already, so that a sequence admitted in this very step can share them
-        if end == wanted < seq.loaded:  # a request that started in the rows it left would miss its later blocks
+        self._memory.confirm(seq, end)  # A sequence that is admitted in this very step can already share them.
+        if end == wanted < seq.loaded:  # A request that started in the rows that are left would miss its later blocks.
             plan.admits = False
         return end - start
 
@@ -163,19 +175,21 @@ class Scheduler:
         return aligned_end(seq.planned, seq.planned + min(rows, budget), seq.loaded)
 
     def _plan_decode(self, plan: Plan, seq: Sequence, drafts: int) -> int:
+        """Plans one row for the newest token, and one for each draft. Returns the rows that it takes."""
         rows = 1
         if drafts > 0 and len(seq.tokens) >= seq.draft_at and not seq.steered:
             rows = min(1 + drafts, seq.limit - seq.planned - 1)
             seq.draft_at = len(seq.tokens) + seq.draft_pause
-        if not self._make_room(plan, seq, rows):
+        end = seq.planned + rows
+        if end > seq.room and not self._make_room(plan, seq, end):
             return 0
-        plan.decodes.append(_span(seq, rows=rows, samples=rows))
-        seq.planned += rows
+        plan.decodes.append(_next_span(seq, rows=rows, samples=rows))
+        seq.planned = end
         return rows
 
-    def _make_room(self, plan: Plan, seq: Sequence, rows: int) -> bool:
-        """By preempting the youngest, if need be. False if that was `seq` itself."""
-        while not self._memory.extend(seq, rows, plan):
+    def _make_room(self, plan: Plan, seq: Sequence, end: int) -> bool:
+        """Preempts the youngest sequences until `seq` can reach `end`. Returns False if `seq` itself had to yield."""
+        while self._memory.reach(seq, end, plan) < end:
             youngest = self._running[-1]
             self._release(youngest)
             self._waiting.appendleft(youngest)
@@ -186,44 +200,62 @@ class Scheduler:
         return True
 
     def _commit_scores(self, span: Span, result: StepResult, row: int) -> None:
-        seq, scored = span.seq, span.scored
+        """Reports a chunk's logprobs or pooled values, and ends a request that wants no token after its prompt."""
+        seq = span.seq
         done = span.start + span.rows == seq.loaded and not span.samples
-        if scored or done:
-            tokens = seq.tokens[scored.start : scored.stop]
-            logprobs = [result.logprobs[row + offset] for offset in range(len(scored))]
-            finish: Finish | None = "length" if done else None
-            pooled = result.pooled[span.slot] if done and seq.request.pooling else None
-            self._updates.append(Update(seq.request.id, seq.score_from, tokens, logprobs, finish, pooled=pooled))
-            seq.score_from += len(scored)
+        if not (span.scored or done):
+            return
+        logprobs = [result.logprobs[row + offset] for offset in range(len(span.scored))]
+        pooled = result.pooled[span.slot] if done and seq.request.pooling else None
+        # A sum is finite only if every term is, and is much quicker than a look at each.
+        if not math.isfinite(sum(logprob.value for logprob in logprobs) + sum(pooled or ())):
+            return self._fail_without_token(seq, NOT_FINITE)
+        tokens = seq.tokens[span.scored.start : span.scored.stop]
+        finish: Finish | None = "length" if done else None
+        self._updates.append(Update(seq.request.id, seq.score_from, tokens, logprobs, finish, pooled=pooled))
+        seq.score_from += len(span.scored)
         if done:
             self._close(seq)
 
     def _commit_tokens(self, span: Span, result: StepResult, row: int) -> None:
-        seq, constraint = span.seq, span.seq.request.constraint
+        seq = span.seq
+        constraint = seq.request.constraint
         index = len(seq.tokens)
         finish: Finish | None = None
+        no_token = REJECTED
         for token in result.tokens[row : row + span.samples]:
-            if token < 0 or finish:
+            if finish:
+                break
+            if token < 0:
+                no_token = token
+                break
+            # A mask may have hidden a bad logit from the draw, but not from the logprobs.
+            if seq.logprobs is not None and math.isnan(result.logprobs[row + len(seq.tokens) - index].value):
+                no_token = NOT_FINITE
                 break
             try:
                 complete = constraint is not None and constraint.advance(token)
             except RequestError as error:
-                return self._fail(seq, error)
+                return self._fail(seq, str(error), "request")
             seq.tokens.append(token)
             if complete or token in seq.stop_ids:
                 finish = "stop"
             elif len(seq.tokens) >= seq.limit:
                 finish = "length"
+
         tokens = seq.tokens[index:]
-        logprobs = None if seq.logprobs is None else [result.logprobs[row + n] for n in range(len(tokens))]
-        self._updates.append(Update(seq.request.id, index, tokens, logprobs, finish))
+        if tokens:
+            logprobs = None if seq.logprobs is None else [result.logprobs[row + n] for n in range(len(tokens))]
+            self._updates.append(Update(seq.request.id, index, tokens, logprobs, finish))
+        if no_token != REJECTED:
+            return self._fail_without_token(seq, no_token)
         if span.samples > 1:
-            self._settle_drafts(seq, span.samples - 1, len(tokens) - 1)
-        self._memory.confirm(seq, len(seq.tokens) - 1)  # the newest token has no KV yet
+            self._settle_drafts(seq, drafted=span.samples - 1, accepted=len(tokens) - 1)
+        self._memory.confirm(seq, len(seq.tokens) - 1)  # The newest token has no KV yet.
         if finish:
             self._close(seq)
 
-    def _settle_drafts(self, seq: Sequence, drafted: int, accepted: int) -> None:
+    def _settle_drafts(self, seq: Sequence, *, drafted: int, accepted: int) -> None:
         seq.planned -= drafted - accepted
         self._drafted += drafted
         self._accepted += accepted
@@ -233,7 +265,7 @@ class Scheduler:
             seq.draft_pause = min(2 * seq.draft_pause + 2, LONGEST_DRAFT_PAUSE)
 
     def _release(self, seq: Sequence) -> None:
-        """The one way to stop running: finish, abort and preemption all come here."""
+        """Stops a sequence from running. Finishing, aborting and preempting all come here."""
         self._running.remove(seq)
         self._memory.release(seq)
         self._free_slots.append(seq.slot)
@@ -247,15 +279,30 @@ class Scheduler:
         else:
             self._release(seq)
 
-    def _fail(self, seq: Sequence, error: RequestError) -> None:
-        self._updates.append(
-            Update(seq.request.id, len(seq.tokens), [], finish="error", error=str(error), fault="request")
-        )
+    def _fail(self, seq: Sequence, error: str, fault: Fault) -> None:
+        is_scoring = seq.score_from < len(seq.request.tokens)
+        index = seq.score_from if is_scoring else len(seq.tokens)
+        self._updates.append(Update(seq.request.id, index, [], finish="error", error=error, fault=fault))
         self._close(seq)
 
+    def _fail_without_token(self, seq: Sequence, reason: int) -> None:
+        """Ends a request for one of the reasons in `spec.tokens`."""
+        if reason == NONE_ALLOWED and seq.request.constraint:
+            return self._fail(seq, "the request's constraint allows no token that the model can give", "request")
+        remedy = "try --dtype bfloat16" if self._info.dtype == "float16" else "its weights may be damaged"
+        self._fail(seq, f"the model computed NaN or an infinity in {self._info.dtype}; {remedy}", "model")
 
-def _span(seq: Sequence, *, rows: int, samples: int) -> Span:
-    """Its next positions."""
+
+def _reusable(seq: Sequence) -> int:
+    """Returns how many leading positions may come from the cache, which has neither logits nor hidden states."""
+    if seq.pooled:
+        return seq.pooled.start
+    is_scoring = seq.score_from < len(seq.request.tokens)
+    first_reported = seq.score_from if is_scoring else len(seq.tokens)
+    return first_reported - 1  # A token's logits are in the row before it.
+
+
+def _next_span(seq: Sequence, *, rows: int, samples: int) -> Span:
     return Span(
         seq=seq, epoch=seq.epoch, slot=seq.slot, adapter=seq.adapter, start=seq.planned, rows=rows, samples=samples
     )

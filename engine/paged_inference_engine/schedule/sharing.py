@@ -1,18 +1,22 @@
-"""Finds the decodes whose contexts start with the same blocks, so that a step reads those once for all of them."""
+"""Finds the decodes whose contexts start with the same blocks, so that a step reads those once for all of them.
+
+It is for models in which some layer keeps every position. That store is the first of `Sequence.held`.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
 
 from .plan import SharedPrefix, Span
 
-SHORTEST = 256  # positions
-WORTHWHILE = 16384  # positions that a step must be spared, to pay for the larger graph that it then takes
-LEVELS = 4  # of prefixes within prefixes that are looked at
+SHORTEST = 256  # A prefix of fewer positions is not looked for.
+WORTHWHILE = 16384  # A step must be spared so many positions, to pay for the larger graph that it then takes.
+LEVELS = 4  # Prefixes within prefixes are followed this deep.
 
 
 def arrange(decodes: list[Span], block_size: int) -> tuple[list[Span], list[SharedPrefix]]:
-    """The decodes with each group together, and the groups by what they save. Both come greatest first."""
-    groups = _among(decodes, -(-SHORTEST // block_size) - 1, block_size, LEVELS)
+    """Returns the decodes with each group together and the longest first, and the groups that save most first."""
+    last_block = -(-SHORTEST // block_size) - 1
+    groups = _groups_among(decodes, block=last_block, block_size=block_size, levels=LEVELS)
     if _saved(groups) < WORTHWHILE:
         return decodes, []
     grouped = {span.slot for group in groups for span in group.spans}
@@ -22,22 +26,41 @@ def arrange(decodes: list[Span], block_size: int) -> tuple[list[Span], list[Shar
     return [span for group in ordered for span in group.spans], groups
 
 
-def _among(spans: list[Span], block: int, block_size: int, levels: int) -> list[SharedPrefix]:
-    """The best groups of those who hold the same block at this index, and so the same KV up to its end."""
+def _groups_among(spans: list[Span], *, block: int, block_size: int, levels: int) -> list[SharedPrefix]:
+    """Groups the spans that hold the same page for this block, and so the same KV up to its end."""
     holders = defaultdict(list)
     for span in spans:
-        if block < len(blocks := span.seq.blocks):
-            holders[blocks[block]].append(span)
-    return [group for same in holders.values() if len(same) > 1 for group in _best(same, block, block_size, levels)]
+        table = span.seq.held[0].pages
+        if block < len(table):
+            holders[table[block]].append(span)
+    groups = []
+    for same in holders.values():
+        if len(same) > 1:
+            groups += _best_groups(same, block=block, block_size=block_size, levels=levels)
+    return groups
 
 
-def _best(spans: list[Span], block: int, block_size: int, levels: int) -> list[SharedPrefix]:
-    """A sequence joins one group. That is all of these, unless the longer prefixes of some would save more."""
-    tables = [span.seq.blocks for span in spans]
-    indexes = range(min(map(len, tables)))
-    common = bisect_left(indexes, True, block + 1, key=lambda at: any(table[at] != tables[0][at] for table in tables))
+def _best_groups(spans: list[Span], *, block: int, block_size: int, levels: int) -> list[SharedPrefix]:
+    """Makes one group of these spans, unless the longer prefixes of some would save more. No span joins two groups."""
+    common = _common_prefix_length([span.seq.held[0].pages for span in spans], at_least=block + 1)
     whole = [SharedPrefix(spans, common * block_size)]
-    return max(whole, _among(spans, common, block_size, levels - 1), key=_saved) if levels > 1 else whole
+    if levels == 1:
+        return whole
+    longer = _groups_among(spans, block=common, block_size=block_size, levels=levels - 1)
+    return max(whole, longer, key=_saved)
+
+
+def _common_prefix_length(tables: list[list[int]], *, at_least: int) -> int:
+    """Counts the leading pages that all the tables have in common.
+
+    A page is shared only together with all before it. So tables that have parted never meet again, and bisection works.
+    """
+
+    def have_parted(index: int) -> bool:
+        return any(table[index] != tables[0][index] for table in tables)
+
+    shortest = min(map(len, tables))
+    return bisect_left(range(shortest), True, lo=at_least, key=have_parted)
 
 
 def _saved(groups: list[SharedPrefix]) -> int:
@@ -45,4 +68,5 @@ def _saved(groups: list[SharedPrefix]) -> int:
 
 
 def _longest_own(group: SharedPrefix) -> int:
+    """Returns the most positions that one of the group's spans has to read beyond the prefix."""
     return max(span.start for span in group.spans) - group.positions

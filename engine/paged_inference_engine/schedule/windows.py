@@ -1,69 +1,71 @@
-"""The KV of layers that see only a window. A sequence holds the entries that its next rows can see, and no others.
+"""The store of layers that see only a window. A sequence holds the blocks that its next rows can see, and no others.
 
-An entry is published before it is let go, so it stays in the prefix cache until its pages are wanted. A prompt can
-start at any block whose whole window is there.
+A block of these layers takes several pages. It is published before it is let go, so it stays in the prefix cache until
+its pages are wanted. A prompt can start at any block whose whole window is there.
 """
 
-from ..api import WindowPages
-from .plan import Plan, TableWrite
-from .pool import PagePool
+from .plan import Plan
 from .sequence import Sequence
+from .store import Admission, Store, Wanted
 
 
-class Windows:
-    def __init__(self, pool: PagePool, shape: WindowPages) -> None:
-        self._pool, self._shape = pool, shape
+class WindowStore(Store):
+    def begin(self, running: list[Sequence], plan: Plan) -> None:
+        """Lets go of the blocks that no later row can see. A plan's rows all run together, so this waits until now."""
+        index = self._index
+        block_size = self._block_size
+        window = self._shape.window
+        for seq in running:
+            held = seq.held[index]
+            # Drafts in flight do not count. The first test is a quick one, which fails in most steps.
+            if len(seq.tokens) - window >= (held.first_block + 1) * block_size:
+                first = self._first_seen(min(seq.planned, len(seq.tokens) - 1))
+                behind = (first - held.first_block) * self._shape.pages_per_block
+                if behind > 0:
+                    self._release_oldest_first(held.pages[:behind])
+                    held.pages = held.pages[behind:]
+                    held.first_block = first
 
-    def usable(self, blocks: list[bytes]) -> int:
-        """The most of these leading blocks that end in a whole cached window."""
-        count = len(blocks)
-        for index in reversed(range(len(blocks))):
-            if not self._pool.find_whole(blocks[index], self._shape.pages):
-                count = index
-            elif index <= self._first_seen(count * self._shape.block_size):
+    def usable(self, admission: Admission) -> int:
+        """Returns the most leading blocks that end in a whole cached window."""
+        count = admission.reused
+        for block in reversed(range(admission.reused)):
+            if not self._find(admission.hashes[block]):
+                count = block
+            elif block <= self._first_seen(count * self._block_size):
                 return count
         return 0
 
-    def needs(self, reused: list[bytes], blocks: int) -> tuple[list[int], int]:
-        """To go on after the `reused` blocks, up to `blocks`: the cached pages, and how many fresh ones."""
-        shape = self._shape
-        first = self._first_seen(len(reused) * shape.block_size)
-        cached = [page for block in reused[first:] for page in self._pool.find_whole(block, shape.pages)]
-        return cached, (min(blocks, first + shape.entries) - len(reused)) * shape.pages
+    def wants(self, admission: Admission) -> Wanted:
+        """Asks for one window at most. A long chunk takes more when it is planned, if more is free."""
+        first = self._first_seen(admission.reused * self._block_size)
+        cached = [page for digest in admission.hashes[first : admission.reused] for page in self._find(digest)]
+        end = first + self._shape.blocks_held(admission.blocks - first, self._block_size)
+        return Wanted(cached=cached, fresh=(end - admission.reused) * self._shape.pages_per_block)
 
-    def start(self, seq: Sequence, position: int, pages: list[int], plan: Plan) -> None:
-        seq.window_from, seq.window = self._first_seen(position), []
-        self._append(seq, pages, plan)
+    def start(self, seq: Sequence, admission: Admission, wanted: Wanted, fresh: list[int], plan: Plan) -> None:
+        seq.held[self._index].first_block = self._first_seen(admission.reused * self._block_size)
+        self._append_kv(seq, wanted.cached + fresh, plan)
 
-    def cover(self, seq: Sequence, positions: int, plan: Plan) -> int:
-        """Take entries for that many positions, or all that are free. Returns the positions that now have one."""
-        size, each = self._shape.block_size, self._shape.pages
-        held = seq.window_from + len(seq.window) // each
-        more = max(0, min(-(-positions // size) - held, self._pool.free // each))
-        if more:
-            self._append(seq, self._pool.take(more * each, []) or [], plan)
-        return min(positions, (held + more) * size)
+    def reach(self, seq: Sequence, end: int, plan: Plan) -> int:
+        return self._grow(seq, end, plan)
 
-    def trim(self, seq: Sequence) -> None:
-        """Only between plans, since a plan's rows all run together. Drafts in flight do not count."""
-        first = self._first_seen(min(seq.planned, len(seq.tokens) - 1))
-        if (behind := (first - seq.window_from) * self._shape.pages) > 0:
-            self._pool.release(seq.window[:behind][::-1])  # the oldest are evicted first
-            seq.window_from, seq.window = first, seq.window[behind:]
-
-    def publish(self, seq: Sequence, index: int, block: bytes) -> None:
-        first = (index - seq.window_from) * self._shape.pages
-        self._pool.publish_whole(seq.window[first : first + self._shape.pages], block)
+    def publish(self, seq: Sequence, block: int, digest: bytes) -> None:
+        held = seq.held[self._index]
+        count = self._shape.pages_per_block
+        first = (block - held.first_block) * count
+        self._pool.publish_whole(held.pages[first : first + count], digest)
 
     def release(self, seq: Sequence) -> None:
-        self._pool.release(seq.window[::-1])
-        seq.window = []
+        self._release_oldest_first(seq.held[self._index].pages)
 
-    def _append(self, seq: Sequence, pages: list[int], plan: Plan) -> None:
-        index = seq.window_from * self._shape.pages + len(seq.window)
-        plan.table_writes.append(TableWrite(slot=seq.slot, index=index, blocks=pages, windowed=True))
-        seq.window += pages
+    def _release_oldest_first(self, pages: list[int]) -> None:
+        """Releases pages so that those of the earliest block are evicted first."""
+        self._pool.release(pages[::-1])
+
+    def _find(self, digest: bytes) -> list[int]:
+        return self._pool.find_whole(digest, self._shape.pages_per_block)
 
     def _first_seen(self, position: int) -> int:
-        """The first block that this position attends to."""
-        return max(0, position + 1 - self._shape.positions) // self._shape.block_size
+        """Returns the first block that this position attends to."""
+        return max(0, position + 1 - self._shape.window) // self._block_size

@@ -12,6 +12,7 @@ from ..api import ModelTask
 from ..files.quantization import Quantization
 from ..files.task import Squash, TokenScorer
 from .activation import Activation
+from .memory import CONV_HISTORY, INPUT_ROWS, ArraySpec, CacheConfig, Need
 from .pooling import PoolingRule
 from .rope import RopeSpec
 from .weights import ExpertLayout, LinearSpec, NormSpec, Piece, SharedExpert
@@ -64,6 +65,14 @@ class AttentionSpec:
         """How many a step with that many rows reads."""
         return self.qkv.size + self.out.size
 
+    def need(self, cache: CacheConfig) -> Need:
+        """Declares K and V, and then their scales if they are kept as int8."""
+        kv_heads = self.kv_heads // cache.ranks
+        arrays = [ArraySpec(shape=(2, kv_heads, self.dim), dtype="int8" if cache.int8_kv else cache.dtype)]
+        if cache.int8_kv:
+            arrays.append(ArraySpec(shape=(2, kv_heads, 1), dtype="float16"))
+        return Need(keeps="window" if self.window else "all", window=self.window, arrays=tuple(arrays))
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeltaSpec:
@@ -99,6 +108,18 @@ class DeltaSpec:
 
     def weights_read(self, rows: float) -> float:
         return self.projection.size + self.out.size
+
+    def need(self, cache: CacheConfig) -> Need:
+        """Declares each head's state, and then the inputs of its recent tokens."""
+        heads = self.heads // cache.ranks
+        states = ArraySpec(shape=(heads * self.dim, self.dim), dtype="float32")
+        inputs = ArraySpec(shape=(heads * recent_tokens(cache) * INPUT_ROWS, self.dim), dtype="float32")
+        return Need(keeps="state", arrays=(states, inputs))
+
+
+def recent_tokens(cache: CacheConfig) -> int:
+    """Returns how many tokens' inputs a delta net keeps: its convolution's, those that its state lacks, and drafts."""
+    return CONV_HISTORY + cache.state_interval - 1 + cache.speculative_tokens
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -200,7 +221,9 @@ class LayerInputsSpec:
     norm: NormSpec
 
 
-PartSpec = AttentionSpec | DeltaSpec | MlpSpec | ExpertsSpec | LayerInputSpec
+# A mixer's result for one position depends on other positions. So it keeps memory, which its `need` declares.
+MixerSpec = AttentionSpec | DeltaSpec
+PartSpec = MixerSpec | MlpSpec | ExpertsSpec | LayerInputSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -285,6 +308,41 @@ class ModelSpec:
     def deltas(self) -> list[DeltaSpec]:
         """The parts that keep a recurrent state, in order."""
         return [part for part in self.parts if isinstance(part, DeltaSpec)]
+
+    @property
+    def last_mixer(self) -> int:
+        """Returns the index of the last part that mixes rows. After it, only the rows that give an output matter."""
+        return max(index for index, part in enumerate(self.parts) if isinstance(part, MixerSpec))
+
+    @property
+    def parts_with_distinct_kernels(self) -> list[int]:
+        """Returns the indexes of a few parts that between them launch every kernel that the model does.
+
+        The names of weights take no part in the equality of specs, so equal specs launch the same kernels. The parts
+        from the last mixer on work on other rows, and may have another precision, so they all count.
+        """
+        last_mixer = self.last_mixer
+        one_of_each = {part: index for index, part in enumerate(self.parts[:last_mixer])}
+        return [*one_of_each.values(), *range(last_mixer, len(self.parts))]
+
+    def needs(self, cache: CacheConfig) -> list[Need | None]:
+        """Returns what each of `parts` keeps. A decision head adds one more, for every position's last hidden state."""
+        needs: list[Need | None] = []
+        kept_kv: list[Need] = []
+        for part in self.parts:
+            if isinstance(part, AttentionSpec) and part.borrows is not None:
+                needs.append(kept_kv[part.borrows])
+            elif isinstance(part, MixerSpec):
+                need = part.need(cache)
+                needs.append(need)
+                if isinstance(part, AttentionSpec):
+                    kept_kv.append(need)
+            else:
+                needs.append(None)
+        if self.decision_head:
+            hidden = ArraySpec(shape=(1, 1, self.hidden), dtype=cache.dtype, spare_page=True)
+            needs.append(Need(keeps="all", arrays=(hidden,)))
+        return needs
 
     @property
     def causal(self) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from paged_inference_engine.ops import cpu, records, reference
 from paged_inference_engine.ops.records import DecodeRows
+from paged_inference_engine.spec.tokens import NONE_ALLOWED, NOT_FINITE
 from tests.engine.kernel_cases import ints, moved, pick_case, table_of
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
@@ -32,14 +33,31 @@ def test_pick_finds_likely_tokens_that_share_a_lane_or_tie(device):
     assert len(set(picked)) > 3
 
 
-def test_pick_takes_the_first_of_equals_and_survives_nan(device, half):
-    logits, table, decode_rows = pick_case(5000, [(0, 0, 1, 0), (0, 0, 1, 0), (1, 5, 0.9, 0.1)], getattr(torch, half))
+def test_pick_takes_the_first_of_equals(device, half):
+    logits, table, decode_rows = pick_case(5000, [(0, 0, 1, 0)], getattr(torch, half))
     logits[0, [70, 71, 4000]] = 50
-    logits[1:] = torch.nan
     for ops, where in ((kernels, device), (cpu, "cpu"), (reference, "cpu")):
-        first, *others = ops.pick(*moved((logits, table, decode_rows), where), filtered=True).tolist()
-        assert first == 70
-        assert all(0 <= token < 5000 for token in others)
+        assert ops.pick(*moved((logits, table, decode_rows), where), filtered=True).tolist() == [70]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton's interpreter computes with NumPy.
+@pytest.mark.parametrize("setting", [(0, 0, 1, 0), (1, 0, 1, 0), (1, 5, 0.9, 0.1), (0.5, 0, 0.9, 0)])
+def test_bad_logits_give_no_token_and_leave_a_valid_one_in_the_slot(device, half, setting):
+    logits, table, decode_rows = pick_case(2500, [setting] * 6, getattr(torch, half))
+    logits[0] = torch.nan
+    logits[1, 2499] = torch.inf
+    logits[2, 7] = torch.nan
+    logits[3, 2100] = -logits[2, 7]  # NaN has a sign, which puts its bits at the other end of the order.
+    logits[4:] = -torch.inf
+    logits[5, 2400] = -60000
+    expected = [NOT_FINITE] * 4 + [NONE_ALLOWED, 2400]
+    for ops, where in ((kernels, device), (cpu, "cpu"), (reference, "cpu")):
+        own_logits, own_table, own_rows = moved((logits, table, decode_rows), where)
+        assert ops.pick(own_logits, own_table, own_rows, filtered=True).tolist() == expected
+        slots = moved(table_of([[5]] * 6, 8), where)
+        rows = moved(DecodeRows(ints(range(6)), ints([0] * 6)), where)
+        assert ops.append(slots, rows, moved(ints(expected), where)).tolist() == expected
+        assert slots.tokens[:, 1].tolist() == [0] * 5 + [2400]
 
 
 def test_propose_locate_and_append(device):

@@ -16,7 +16,7 @@ def _floor(scores: Scores, top_k: int, top_p: float, min_p: float) -> float:
     if top_k:
         floor = np.partition(scores, -top_k)[-top_k]
         scores = scores[scores >= floor]
-    if top_p < 1 and np.isfinite(best):
+    if top_p < 1:
         mass = np.exp(scores - best)
         total = mass.sum()
         likely = np.sort(scores[mass >= min(1, (1 - top_p) * total / len(scores))])[::-1]  # the rest cannot get in

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 LOWEST_KEY = tl.constexpr(-(2**31))
+HIGHEST_KEY = tl.constexpr(2**31 - 1)
+MINUS_INFINITY_KEY = tl.constexpr(-(2**31) + 2**23 - 1)
 
 
 @triton.jit

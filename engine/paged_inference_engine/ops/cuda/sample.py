@@ -5,15 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...spec import tokens as no_token
 from .. import records
 from ..records import DecodeRows, Table
-from .keys import LOWEST_KEY, to_key
+from .keys import HIGHEST_KEY, LOWEST_KEY, MINUS_INFINITY_KEY, to_key
 from .launch import await_inputs, launch
 from .tokens import cells_of
 
 LENGTH, TOP_K = tl.constexpr(records.LENGTH), tl.constexpr(records.TOP_K)
 SEED_LOW, SEED_HIGH = tl.constexpr(records.SEED_LOW), tl.constexpr(records.SEED_HIGH)
 TEMPERATURE, TOP_P, MIN_P = tl.constexpr(records.TEMPERATURE), tl.constexpr(records.TOP_P), tl.constexpr(records.MIN_P)
+NOT_FINITE = tl.constexpr(no_token.NOT_FINITE)
+NONE_ALLOWED = tl.constexpr(no_token.NONE_ALLOWED)
 LANES = tl.constexpr(4096)  # of the floor's passes over a row
 WIDTH = tl.constexpr(512)  # of its passes over the candidates
 PIECE = tl.constexpr(2048)  # of a row, for each program that draws
@@ -160,6 +163,7 @@ def _draw(logits, cells, slots, ahead, floors, filtered, winners, VOCAB: tl.cons
     if (temperature > 0) & (tl.max(kept.to(tl.int32)) > 0):
         x += _gumbel(header, tl.load(ahead + row), tokens)
     keys = tl.where(kept, to_key(x), LOWEST_KEY)
+    keys = tl.where(x < float("inf"), keys, HIGHEST_KEY)  # NaN and infinity beat every score, so `_winner` sees them.
     key = tl.max(keys)
     token = tl.min(tl.where(keys == key, tokens, VOCAB))
     tl.store(winners + row * tl.num_programs(0) + tl.program_id(0), (key.to(tl.int64) << 32) + (0x7FFFFFFF - token))
@@ -169,4 +173,7 @@ def _draw(logits, cells, slots, ahead, floors, filtered, winners, VOCAB: tl.cons
 def _winner(winners, tokens, PIECES: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
     best = tl.max(tl.load(winners + tl.program_id(0) * PIECES + tl.minimum(tl.arange(0, PADDED), PIECES - 1)))
-    tl.store(tokens + tl.program_id(0), 0x7FFFFFFF - (best & 0x7FFFFFFF))
+    key = (best >> 32).to(tl.int32)
+    token = (0x7FFFFFFF - (best & 0x7FFFFFFF)).to(tl.int32)
+    token = tl.where(key > MINUS_INFINITY_KEY, token, NONE_ALLOWED)
+    tl.store(tokens + tl.program_id(0), tl.where(key == HIGHEST_KEY, NOT_FINITE, token))

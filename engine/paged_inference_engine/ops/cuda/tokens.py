@@ -76,7 +76,7 @@ def _append(cells, slots, ahead, tokens, kept, STATE_INTERVAL: tl.constexpr, OVE
         while more:
             token, draft = tl.load(tokens + row), tl.load(cells.tokens + at + length, foreseen, -1)
             tl.store(kept + row, tl.where(foreseen, token, -1))
-            tl.store(cells.tokens + at + length, token, foreseen)
+            tl.store(cells.tokens + at + length, tl.maximum(token, 0), foreseen)
             length += foreseen.to(tl.int32)
             foreseen = draft == token
             row += 1

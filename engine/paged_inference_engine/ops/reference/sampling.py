@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...spec.tokens import NONE_ALLOWED, NOT_FINITE
 from ..records import LENGTH, MIN_P, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P, DecodeRows, Table
 from .tokens import each_decode_row
 
@@ -22,7 +23,7 @@ def sorted_floor(scores: Scores, top_k: int, top_p: float, min_p: float) -> floa
     """The lowest score that survives top-k, then top-p, then min-p. Ties at the edge all survive."""
     kept = np.sort(scores)[::-1]
     if top_k:
-        kept = kept[~(kept < kept[top_k - 1])]
+        kept = kept[kept >= kept[top_k - 1]]
     if top_p < 1:
         mass = np.exp(kept.astype(np.float64) - kept[0])
         kept = kept[: np.searchsorted(mass.cumsum(), top_p * mass.sum()) + 1]
@@ -30,19 +31,29 @@ def sorted_floor(scores: Scores, top_k: int, top_p: float, min_p: float) -> floa
 
 
 def draw(logits: Tensor, table: Table, rows: DecodeRows, find_floor: Floor) -> Tensor:
+    """Implements `Ops.pick`, given a way to find the lowest score that a row's filters keep."""
     tokens = []
     for scores, (slot, ahead) in zip(logits.float().numpy(), each_decode_row(rows), strict=True):
-        header = table.header[slot].numpy()
-        temperature, top_p, min_p = header.view(np.float32)[[TEMPERATURE, TOP_P, MIN_P]]
-        if temperature == 0:
-            tokens.append(scores.argmax())
-            continue
-        scores = scores / temperature
-        floor = find_floor(scores, header[TOP_K], top_p, min_p)
-        allowed = np.flatnonzero(~(scores < floor)).astype(np.uint32)  # NaN stays in, so that there is always one
-        noise = _gumbel(header.view(np.uint32), int(header[LENGTH]) + ahead, allowed)
-        tokens.append(allowed[(scores[allowed] + noise).argmax()])
-    return torch.tensor(np.array(tokens, np.int32))
+        tokens.append(_draw_one(scores, table.header[slot].numpy(), ahead, find_floor))
+    return torch.tensor(tokens, dtype=torch.int32)
+
+
+def _draw_one(scores: Scores, header: NDArray[np.int32], ahead: int, find_floor: Floor) -> int:
+    temperature, top_p, min_p = header.view(np.float32)[[TEMPERATURE, TOP_P, MIN_P]]
+    if temperature:
+        with np.errstate(over="ignore"):
+            scores = scores / temperature
+    likeliest = int(scores.argmax())  # To NumPy, NaN is the greatest of all.
+    if scores[likeliest] == -np.inf:
+        return NONE_ALLOWED
+    if not np.isfinite(scores[likeliest]):
+        return NOT_FINITE
+    if not temperature:
+        return likeliest
+    floor = find_floor(scores, header[TOP_K], top_p, min_p)
+    allowed = np.flatnonzero(scores >= floor).astype(np.uint32)
+    noise = _gumbel(header.view(np.uint32), int(header[LENGTH]) + ahead, allowed)
+    return int(allowed[(scores[allowed] + noise).argmax()])
 
 
 def _gumbel(header: NDArray[np.uint32], position: int, tokens: NDArray[np.uint32]) -> Scores:

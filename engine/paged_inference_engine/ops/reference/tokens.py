@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...spec.tokens import REJECTED
 from ..records import LENGTH, LONGEST_NGRAM, STATE_LENGTH, DecodeRows, Table
 
 
@@ -36,12 +37,12 @@ def append(table: Table, rows: DecodeRows, tokens: Tensor) -> Tensor:
     kept, foreseen = [], False
     for token, (slot, ahead) in zip(tokens.tolist(), each_decode_row(rows), strict=True):
         if ahead and not foreseen:
-            kept.append(-1)
+            kept.append(REJECTED)
             continue
         if not ahead and lengths[slot] - state_lengths[slot] >= table.state_interval:
             state_lengths[slot] = lengths[slot]
         foreseen = history[slot, lengths[slot]] == token
-        history[slot, lengths[slot]] = token
+        history[slot, lengths[slot]] = max(token, 0)
         lengths[slot] += 1
         kept.append(token)
     return torch.tensor(kept, dtype=torch.int32)

@@ -1,0 +1,25 @@
+"""The store of layers that keep every position. A sequence holds one page for each of its blocks until it ends."""
+
+from .plan import Plan
+from .sequence import Sequence
+from .store import Admission, Store, Wanted
+
+
+class BlockStore(Store):
+    def usable(self, admission: Admission) -> int:
+        return min(admission.reused, len(admission.found))
+
+    def wants(self, admission: Admission) -> Wanted:
+        return Wanted(cached=admission.found[: admission.reused], fresh=admission.blocks - admission.reused)
+
+    def start(self, seq: Sequence, admission: Admission, wanted: Wanted, fresh: list[int], plan: Plan) -> None:
+        self._append_kv(seq, wanted.cached + fresh, plan)
+
+    def reach(self, seq: Sequence, end: int, plan: Plan) -> int:
+        return self._grow(seq, end, plan)
+
+    def publish(self, seq: Sequence, block: int, digest: bytes) -> None:
+        self._pool.publish(seq.held[self._index].pages[block], digest)
+
+    def release(self, seq: Sequence) -> None:
+        self._pool.release(seq.held[self._index].pages)
