@@ -37,6 +37,19 @@ def pooled_values(engine, prompts, adapter=None, **params):
     return torch.tensor([updates[str(index)].pooled for index in range(len(prompts))])
 
 
+def poisoned(engine, token):
+    """Makes the model overflow on one token. Weights that are not finite would be refused as they are read."""
+    with torch.inference_mode():
+        engine._runner._rank.model.embedding[token] = torch.inf
+    return engine
+
+
+def assert_failed(update, tokens):
+    """The model was at fault, after these tokens."""
+    assert (update.tokens, update.finish, update.fault, update.pooled) == (tokens, "error", "model", None)
+    assert "NaN" in update.error
+
+
 def values(update):
     return torch.tensor([logprob.value for logprob in update.logprobs])
 

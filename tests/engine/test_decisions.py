@@ -7,7 +7,7 @@ from paged_inference_engine import Engine, Request, RequestError, Sampling, Setu
 from paged_inference_engine.api import Question, Questions
 from paged_inference_engine.ops.weight import Weight
 from tests.clef import clef_oracle, cloudflare, tiny_clef
-from tests.engine.driving import prompt
+from tests.engine.driving import assert_failed, poisoned, prompt
 from tests.quantizing import compress
 
 NO_TOKENS = Sampling(max_tokens=0)
@@ -44,6 +44,12 @@ def decide(engine, requests):
         engine.add(request)
     updates = engine.run_until_done()
     return [torch.tensor(updates[each.id].pooled) for each in requests], [updates[each.id].cached for each in requests]
+
+
+def test_an_overflow_is_an_error_and_not_an_even_chance(load, clef):
+    engine = poisoned(load(clef), 2)
+    engine.add(asking("spoilt", [5, 2, 6], 0))
+    assert_failed(engine.run_until_done()["spoilt"], [])
 
 
 def test_batched_chunked_and_cached_requests_match_cloudflare(load, clef):

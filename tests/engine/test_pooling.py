@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling, SetupError
 from paged_inference_engine.api import PoolingParams
 from tests.checkpoints import ENCODERS, add_modules, tiny_checkpoint
-from tests.engine.driving import oracle, pooled_values, prompt
+from tests.engine.driving import assert_failed, oracle, poisoned, pooled_values, prompt
 
 PROMPTS = [prompt(length, length) for length in (1, 19, 83, 128, 7)]
 
@@ -69,14 +68,14 @@ def test_a_language_model_scores_by_two_tokens(load, tmp_path, family):
     assert_close(pooled_values(load(folder), PROMPTS), [each[7:8] - each[200] for each in logits])
 
 
-def test_an_overflow_shows_in_its_own_result_alone(load, tmp_path):
-    path = tiny_checkpoint(tmp_path, "bert", kind=AutoModel) / "model.safetensors"
-    weights = load_file(path)
-    weights["embeddings.word_embeddings.weight"][2] = torch.inf
-    save_file(weights, path)
-    spoilt, beside, after = pooled_values(load(tmp_path, max_num_seqs=2), [[5, 2, 6], [5, 6], [5, 6]])
-    assert spoilt.isnan().all() and beside.isfinite().all()
-    torch.testing.assert_close(after, beside)
+def test_an_overflow_ends_its_own_request_alone(load, tmp_path):
+    folder = add_modules(tiny_checkpoint(tmp_path, "bert", kind=AutoModel), Pooling={"pooling_mode": "mean"})
+    engine = poisoned(load(folder), 2)
+    for name, tokens in {"spoilt": [5, 2, 6], "beside": [5, 6]}.items():
+        engine.add(Request(name, tokens, Sampling(max_tokens=0), pooling=PoolingParams()))
+    done = engine.run_until_done()
+    assert_failed(done["spoilt"], [])
+    assert_close(torch.tensor([done["beside"].pooled]), [hidden_states(folder, [5, 6]).mean(0)])
 
 
 def test_the_default_precision_and_pool_serve_an_encoder(load, tmp_path):

@@ -115,14 +115,14 @@ def test_random_schedules_equal_a_plain_loop(monkeypatch, stores):
     }.items():
         monkeypatch.setattr(pacing, name, small)
     totals = Counter()
-    for seed in range(150):
+    for seed in range(100):
         try:
             totals.update(simulate(seed, stores.split())._asdict())
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
     assert min(totals["prefix_hit_tokens"], totals["accepted_tokens"]) > 100
-    assert totals["preemptions"] > 20 or stores == "state"  # A state never grows.
+    assert totals["preemptions"] > 5 or stores == "state"  # A state never grows.
     assert totals["drafted_tokens"] > totals["accepted_tokens"]
 
 

@@ -1,4 +1,4 @@
-"""A rank is one process's share of the model, with its pages and slot table. Every rank runs the same steps in order."""
+"""A rank is one process's share of the model, with its pages and slot table. All ranks run the same steps in order."""
 
 import logging
 from dataclasses import dataclass, field, replace

@@ -74,7 +74,7 @@ class StateStore(Store):
         return [position for position in ahead if not self._find(self._digest_before(seq, position))]
 
     def _refresh(self, digest: bytes) -> list[int]:
-        """Returns the pages of the snapshot after that block, if there is one, and makes them the last to be evicted."""
+        """Returns the pages of the snapshot after that block, if any, and makes them the last to be evicted."""
         pages = self._find(digest)
         self._pool.touch(pages)
         return pages
