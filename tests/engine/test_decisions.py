@@ -65,14 +65,14 @@ def test_batched_chunked_and_cached_requests_match_cloudflare(load, clef):
 @pytest.mark.parametrize("kind", ["nvfp4", "fp8-channel"])
 def test_of_a_quantised_head_only_the_options_rows_are_decoded(load, clef, tmp_path, monkeypatch, kind):
     packed, twin = compress(clef, tmp_path, {"lm_head": kind})
-    decoded_rows, widen = [], Weight.widen
+    decoded_rows, dequantize = [], Weight.dequantize
 
     def counting(weight):
         if weight.format != "float":
             decoded_rows.append(weight.outputs)
-        return widen(weight)
+        return dequantize(weight)
 
-    monkeypatch.setattr(Weight, "widen", counting)
+    monkeypatch.setattr(Weight, "dequantize", counting)
     request = asking("only", prompt(20, 1), 0)
     (logits,), _ = decide(load(packed), [request])
     torch.testing.assert_close(logits, expected_logits(clef_oracle(twin), request), atol=2e-4, rtol=0)

@@ -70,12 +70,13 @@ def test_a_language_model_scores_by_two_tokens(load, tmp_path, family):
 
 def test_an_overflow_ends_its_own_request_alone(load, tmp_path):
     folder = add_modules(tiny_checkpoint(tmp_path, "bert", kind=AutoModel), Pooling={"pooling_mode": "mean"})
-    engine = poisoned(load(folder), 2)
-    for name, tokens in {"spoilt": [5, 2, 6], "beside": [5, 6]}.items():
+    engine = poisoned(load(folder, max_num_seqs=2), 2)
+    for name, tokens in {"spoilt": [5, 2, 6], "beside": [5, 6], "in its slot": [5, 6]}.items():
         engine.add(Request(name, tokens, Sampling(max_tokens=0), pooling=PoolingParams()))
     done = engine.run_until_done()
     assert_failed(done["spoilt"], [])
-    assert_close(torch.tensor([done["beside"].pooled]), [hidden_states(folder, [5, 6]).mean(0)])
+    others = torch.tensor([done["beside"].pooled, done["in its slot"].pooled])
+    assert_close(others, [hidden_states(folder, [5, 6]).mean(0)] * 2)
 
 
 def test_the_default_precision_and_pool_serve_an_encoder(load, tmp_path):

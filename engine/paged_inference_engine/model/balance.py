@@ -24,7 +24,7 @@ def balance(qkv: Linear[Weight], norm: Norm, attention: Attention) -> tuple[Line
     if qkv.bias is not None:
         heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
         keys = slice(heads * dim, (heads + kv_heads) * dim)
-        spread = (torch.cat([weight.widen().float() for weight in qkv.weights])[keys] * norm.gain).norm(dim=1)
+        spread = (torch.cat([weight.dequantize().float() for weight in qkv.weights])[keys] * norm.gain).norm(dim=1)
         excess = _excess((qkv.bias[keys].abs() + 3 * spread).view(kv_heads, dim), turned)
         factors = torch.ones_like(qkv.bias, dtype=torch.float32)
         factors[: keys.stop] = torch.cat([excess.repeat_interleave(heads // kv_heads, 0), 1 / excess]).flatten()

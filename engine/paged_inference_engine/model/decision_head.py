@@ -36,7 +36,7 @@ class Spans:
 
     def mean_words(self, tokens: Tensor, vocabulary: Weight, dtype: torch.dtype) -> Tensor:
         """Of the vocabulary's rows for each run's tokens. Only those rows are decoded."""
-        words = vocabulary.rows(tokens[self.positions].long()).widen().to(dtype)
+        words = vocabulary.rows(tokens[self.positions].long()).dequantize().to(dtype)
         return F.embedding_bag(torch.arange(len(words), device=words.device), words, self.starts, mode="mean")
 
 

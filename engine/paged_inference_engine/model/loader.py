@@ -102,6 +102,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         pooling_head=_pooling_head(spec, config, reader, head) if group.leads else [],
     )
     for adapter in adapters:
+        adapter.check_embeddings(spec, checkpoint)
         adapter.check_all_read(spec.ignored)
     if group.leads:  # the others skip the head and some biases
         checkpoint.check_all_read((*spec.ignored, FOR_ACTIVATIONS) if spec.quantization else spec.ignored)
@@ -131,4 +132,6 @@ def _pooling_head(spec: ModelSpec, config: Settled, reader: Reader[Packed], head
     for step in spec.pooling.steps:
         checkpoint = _open([step.file], spec, config, reader.group.device) if step.file else reader.checkpoint
         steps.append(load_dense(step, replace(reader, matrices=replace(reader.matrices, checkpoint=checkpoint))))
+        if step.file:
+            checkpoint.check_tails()
     return steps

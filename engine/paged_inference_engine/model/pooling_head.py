@@ -41,6 +41,6 @@ def answer_logit(head: Weight, answers: TokenScorer, scale: float) -> Dense:
     """The one row that is left of a language model's head."""
 
     def row(token: int) -> Tensor:
-        return head.rows(slice(token, token + 1)).widen().float()
+        return head.rows(slice(token, token + 1)).dequantize().float()
 
     return Dense((row(answers.yes) - (0 if answers.no is None else row(answers.no))) * scale)

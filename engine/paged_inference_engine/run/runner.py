@@ -13,6 +13,7 @@ from torch import Tensor
 from ..api import Info, SetupError
 from ..files.end_tokens import read_end_tokens
 from ..files.suppressed_tokens import read_suppressed_tokens
+from ..machine.computation import digest_computation
 from ..machine.group import Group, place_ranks
 from ..model.loader import Setup
 from ..schedule.plan import Plan, StepResult
@@ -57,6 +58,7 @@ class Runner:
             max_num_batched_tokens=config.max_num_batched_tokens,
             task=spec.task,
             adapters=tuple(setup.adapters),
+            computation=digest_computation(setup.folder, spec, config),
         )
 
         self._done = torch.cuda.Event() if config.device == "cuda" else None

@@ -45,7 +45,7 @@ def _widening(weight: Weight) -> Product:
     """A checkpoint's own codes, widened a piece at a time. That costs more than the product: it only saves memory."""
     step = max(1, PIECE // weight.inputs)
     pieces = [weight.rows(slice(first, first + step)) for first in range(0, weight.outputs, step)]
-    return lambda x: torch.cat([F.linear(x.float(), piece.widen()) for piece in pieces], 1)
+    return lambda x: torch.cat([F.linear(x.float(), piece.dequantize()) for piece in pieces], 1)
 
 
 def _pack_float(weight: Tensor) -> Product:

@@ -12,7 +12,7 @@ from ..weight import Weight
 def prepare(weight: Weight, code: Code) -> Tensor:
     if code != "float":
         raise ValueError(f"the oracle has no {code}: give it the values that the codes stand for")
-    return weight.widen()
+    return weight.dequantize()
 
 
 def linear(
