@@ -1,6 +1,6 @@
-"""A `TokenFilter` as the engine's `Constraint`, alone or on top of a grammar."""
+"""`allowed_token_ids` and `bad_words` as the engine's `Constraint`, alone or on top of a grammar."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -9,30 +9,35 @@ import numpy as np
 from paged_common.link.messages import TokenFilter
 from paged_inference_engine.api import Constraint, RequestError
 
+from . import bitmask
+from .bitmask import Bits
+
 
 @dataclass(slots=True)
-class _Beginning:
-    """The first tokens of one or more banned sequences."""
+class _Prefix:
+    """A node in the trie of banned sequences. It stands for the first tokens of one or more of them."""
 
-    longer: dict[int, "_Beginning"] = field(default_factory=dict)  # by the next token
-    endings: list[int] = field(default_factory=list)  # the tokens that would complete one
+    longer: dict[int, "_Prefix"] = field(default_factory=dict)  # The key is the next token.
+    endings: list[int] = field(default_factory=list)  # Each of these tokens would complete a banned sequence.
 
 
 class Filtered:
     def __init__(
         self, rules: TokenFilter, vocab_size: int, grammar: Constraint | None, output: Sequence[int] = ()
     ) -> None:
-        """`grammar` has already accepted `output`."""
+        """`output` is the reply so far, which `grammar` has already accepted."""
         self._grammar = grammar
         self._allowed, self._root = _indexed(rules, vocab_size)
-        self._begun: list[_Beginning] = []  # those that the output ends with
-        for token in output[-max(map(len, rules.banned), default=1) :]:
+        self._matched: list[_Prefix] = []  # The output ends with each of these prefixes.
+        longest = max(map(len, rules.banned), default=1)
+        for token in output[-longest:]:
             self._follow(token)
 
     def mask(self) -> bytes:
-        bits = _without(self._allowed, (token for node in self._begun for token in node.endings))
+        endings = (token for prefix in self._matched for token in prefix.endings)
+        bits = bitmask.without(self._allowed, endings)
         if self._grammar:
-            bits &= _bits(self._grammar.mask(), len(bits))
+            bits = bitmask.both(bits, self._grammar.mask())
         if not bits.any():
             raise RequestError("bad_words or allowed_token_ids leave no token that could come next", "grammar")
         return bits.tobytes()
@@ -42,30 +47,20 @@ class Filtered:
         return self._grammar.advance(token) if self._grammar else False
 
     def _follow(self, token: int) -> None:
-        self._begun = [node.longer[token] for node in (self._root, *self._begun) if token in node.longer]
+        candidates = (self._root, *self._matched)
+        self._matched = [prefix.longer[token] for prefix in candidates if token in prefix.longer]
 
 
 @lru_cache(maxsize=16)
-def _indexed(rules: TokenFilter, vocab_size: int) -> tuple[np.ndarray, _Beginning]:
-    """The tokens that are ever allowed, and the banned sequences as a tree. A request's choices share them."""
-    root = _Beginning()
-    for *beginning, last in rules.banned:
-        node = root
-        for token in beginning:
-            node = node.longer.setdefault(token, _Beginning())
+def _indexed(rules: TokenFilter, vocab_size: int) -> tuple[Bits, _Prefix]:
+    """Returns the tokens that are ever allowed, and the trie of banned sequences. A request's choices share them."""
+    root = _Prefix()
+    for *first_tokens, last in rules.banned:
+        prefix = root
+        for token in first_tokens:
+            prefix = prefix.longer.setdefault(token, _Prefix())
         if last < vocab_size:
-            node.endings.append(last)
-    everything = np.packbits(np.ones(vocab_size, bool), bitorder="little")
-    allowed = _bits(rules.allowed, len(everything)) if rules.allowed else everything
-    return _without(allowed, root.endings), root
-
-
-def _bits(mask: bytes, size: int) -> np.ndarray:
-    return np.frombuffer(mask[:size].ljust(size, b"\0"), np.uint8)
-
-
-def _without(bits: np.ndarray, tokens: Iterable[int]) -> np.ndarray:
-    left = bytearray(bits.data)
-    for token in tokens:
-        left[token // 8] &= ~(1 << token % 8)
-    return np.frombuffer(left, np.uint8)
+            prefix.endings.append(last)
+    everything = bitmask.pack(np.ones(vocab_size, bool))
+    allowed = bitmask.from_mask(rules.allowed, len(everything)) if rules.allowed else everything
+    return bitmask.without(allowed, root.endings), root

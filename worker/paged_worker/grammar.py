@@ -1,114 +1,92 @@
-"""Structured output: llguidance grammars as the engine's `Constraint`. Compiling never runs on the step loop."""
+"""Compiles the grammars of structured output, never on the step loop, and once for all choices of a request."""
 
-import copy
 import threading
-import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from paged_inference_engine.api import Constraint
 
-from paged_common.text.tokenizer import Tokenizer
-from paged_inference_engine.api import Constraint, RequestError
+from .allowance import Allowance
+from .mask_thread import MaskThread
+from .matcher import Compiled, Matcher
+from .vocabulary import Vocabulary
 
-COMPILE_THREADS = 4  # so that a slow grammar does not hold up the others; llguidance releases the GIL
-# Masks run on the step loop, most in under 1 ms. A request whose masks take more CPU time than this is ended.
-MASK_SECONDS, SPARE_SECONDS = 0.025, 0.5
-LIMITS = LLParserLimits(max_items_in_row=8000, verbose_errors=False)  # an optional property takes four items
+COMPILE_THREADS = 4  # With several, a slow grammar does not hold up the others. llguidance releases the GIL.
 
-_Waiter = tuple[Sequence[int], Future[Constraint]]  # the output so far, and where the result goes
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Waiter:
+    group: str
+    output: Sequence[int]
+    wrap: Callable[[Constraint], Constraint | None]
+    result: Future[Constraint | None]
 
 
 class Grammars:
     def __init__(self, tokenizer_dir: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
-        self._folder, self._vocab_size, self._eos = tokenizer_dir, vocab_size, list(eos_token_ids)
+        self.vocabulary = Vocabulary(tokenizer_dir, vocab_size, eos_token_ids)
         self._threads = ThreadPoolExecutor(COMPILE_THREADS, "grammar")
-        self._waiting: dict[str, deque[_Waiter]] = {}  # by grammar
-        self._waiting_lock = threading.Lock()
+        # An abandoned mask takes a compile thread's place until it ends, so that new grammars cannot pile more up.
+        self._masks = MaskThread(on_abandoned=lambda mask: self._threads.submit(mask.result))
         self._lock = threading.Lock()
-        self._vocabulary: LLTokenizer | None = None  # built on first use, to keep it out of start-up
+        self._waiting: dict[str, deque[_Waiter]] = {}  # The key is the grammar.
+        # These last for as long as some choice uses them.
+        self._compiled: WeakValueDictionary[str, Compiled] = WeakValueDictionary()
+        self._allowances: WeakValueDictionary[str, Allowance] = WeakValueDictionary()
 
-    def compile(self, grammar: str, output: Sequence[int] = ()) -> Future[Constraint]:
-        """A constraint that has already accepted `output`. The future raises `RequestError` and nothing else."""
-        result: Future[Constraint] = Future()
-        with self._waiting_lock:
+    def compile(
+        self,
+        grammar: str,
+        output: Sequence[int] = (),
+        group: str = "",
+        wrap: Callable[[Constraint], Constraint | None] = lambda matcher: matcher,
+    ) -> Future[Constraint | None]:
+        """Makes a constraint that has already accepted `output`. The future raises `RequestError` for a bad grammar.
+
+        Choices with the same `group` share one allowance of time. `wrap` is applied to the result, off the step loop.
+        """
+        waiter = _Waiter(group=group, output=output, wrap=wrap, result=Future())
+        with self._lock:
             if grammar not in self._waiting:
                 self._waiting[grammar] = deque()
                 self._threads.submit(self._serve, grammar)
-            self._waiting[grammar].append((output, result))
-        return result
+            self._waiting[grammar].append(waiter)
+        return waiter.result
 
     def _serve(self, grammar: str) -> None:
-        """One thread and one compile for all who wait for a grammar, or a request's choices would take every thread."""
-        fresh: _Matcher | None = None
+        """One thread serves all who wait for a grammar, or else a request's choices would take every thread."""
+        compiled = self._compiled.get(grammar)
         refusal: Exception | None = None
-        for output, result in self._waiters(grammar):
+        for waiter in self._waiters(grammar):
+            if refusal:
+                waiter.result.set_exception(refusal)
+                continue
             try:
-                if refusal:
-                    raise refusal
-                fresh = fresh or _Matcher(self._load_vocabulary(), grammar)
-                result.set_result(fresh.after(output))
+                if compiled is None:
+                    compiled = Compiled(self.vocabulary.load(), grammar)
+                    self._compiled[grammar] = compiled
+                matcher = Matcher(compiled, self._allowance(waiter.group), self._masks, waiter.output)
+                waiter.result.set_result(waiter.wrap(matcher))
             except Exception as error:
-                refusal = None if fresh else error
-                result.set_exception(error)
+                waiter.result.set_exception(error)
+                if compiled is None:  # The fault is the grammar's, and not only this waiter's.
+                    refusal = error
 
     def _waiters(self, grammar: str) -> Iterator[_Waiter]:
-        """Those that have not been cancelled, including any that arrive meanwhile."""
+        """Yields the waiters that have not been cancelled, including any that arrive meanwhile."""
         while True:
-            with self._waiting_lock:
+            with self._lock:
                 if not self._waiting[grammar]:
                     del self._waiting[grammar]
                     return
-                output, result = self._waiting[grammar].popleft()
-            if result.set_running_or_notify_cancel():
-                yield output, result
+                waiter = self._waiting[grammar].popleft()
+            if waiter.result.set_running_or_notify_cancel():
+                yield waiter
 
-    def _load_vocabulary(self) -> LLTokenizer:
+    def _allowance(self, group: str) -> Allowance:
         with self._lock:
-            if self._vocabulary is None:
-                try:
-                    tokenizer = Tokenizer(self._folder)
-                    size = max(self._vocab_size, tokenizer.vocab_size)  # a pad token may lie beyond the embedding
-                    self._vocabulary = LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=self._eos or None)
-                except Exception as error:
-                    raise RequestError(f"this tokenizer rules out structured output: {error}", "grammar") from None
-            return self._vocabulary
-
-
-class _Matcher:
-    def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
-        self._eos = frozenset(vocabulary.eos_tokens)
-        self._spare = SPARE_SECONDS
-        self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
-        self._check()
-
-    def after(self, tokens: Sequence[int]) -> "_Matcher":
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        for token in tokens:
-            twin.advance(token)
-        return twin
-
-    def mask(self) -> bytes:
-        start = time.thread_time()
-        mask = self._matcher.compute_bitmask()
-        self._check()
-        self._spare = min(self._spare + MASK_SECONDS - (time.thread_time() - start), SPARE_SECONDS)
-        if self._spare < 0:
-            raise RequestError("the output format is too slow to enforce: simplify it", "grammar")
-        return mask
-
-    def advance(self, token: int) -> bool:
-        if token in self._eos and self._matcher.is_accepting():
-            return True
-        self._matcher.consume_token(token)
-        self._check()
-        return False
-
-    def _check(self) -> None:
-        """llguidance never raises: it enters an error state and stays there."""
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0][:500]
-            raise RequestError(f"the output format cannot be enforced: {reason}", "grammar")
+            return self._allowances.setdefault(group, Allowance()) if group else Allowance()

@@ -1,20 +1,66 @@
-"""`allowed_token_ids` and `bad_words`, as the tokens that a worker keeps out of a reply."""
+"""Describes `allowed_token_ids`, `bad_words` and a thinking budget to the worker, which enforces them."""
 
 from collections.abc import Sequence
 
-from paged_common.link.messages import TokenFilter, TokenRun
+from paged_common.link.messages import ThoughtBudget, TokenFilter, TokenRun
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import RequestError
 
-MAX_BANNED_TOKENS = 2**14  # in all spellings. A worker indexes them between two steps
+from ..chat.formats import Place, Thinking
+
+MAX_BANNED_TOKENS = 2**14  # This counts every spelling. A worker indexes them between two steps.
+
+# In gpt-oss's format, any of these ends a message, and a tool call goes to this channel.
+_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|start|>", "<|channel|>")
+_CALL_CHANNEL = "<|channel|>commentary"
 
 
 def token_filter(
-    allowed: Sequence[int] | None, bad_words: Sequence[str], tokenizer: Tokenizer, vocab_size: int
+    allowed: Sequence[int] | None,
+    bad_words: Sequence[str],
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    budget: ThoughtBudget | None = None,
 ) -> TokenFilter | None:
-    if not (allowed or bad_words):
+    if not (allowed or bad_words or budget):
         return None
-    return TokenFilter(_as_mask(allowed, vocab_size) if allowed else b"", _banned(bad_words, tokenizer))
+    mask = _as_mask(allowed, vocab_size) if allowed else b""
+    return TokenFilter(allowed=mask, banned=_banned(bad_words, tokenizer), thought_budget=budget)
+
+
+def thought_budget(
+    tokens: int | None, *, thinking: Thinking, place: Place, may_call: bool, room: int
+) -> ThoughtBudget | None:
+    """Returns None if the budget cannot bind, so that the request costs no more than one without a budget.
+
+    `place` is where the prompt leaves the model, and `room` is the most tokens that the reply can have.
+    """
+    if tokens is None or place == "answer":
+        return None
+    is_open = place != "start"
+    longest_thought = room if is_open else room - 1  # An opening takes at least one token.
+    if tokens >= longest_thought:
+        return None
+
+    begin_again = ""
+    ends: tuple[str, ...] = (thinking.end,)
+    closings = [thinking.end]
+    if thinking.channels:
+        # The closing includes the next message's channel, or else the model would just begin another thought.
+        next_message = thinking.end + thinking.gap
+        begin_again = thinking.gap + thinking.begin
+        ends = _MESSAGE_ENDS
+        closings = [next_message + thinking.answer_begin]
+        if may_call:
+            closings.append(next_message + _CALL_CHANNEL)
+    return ThoughtBudget(
+        tokens=tokens,
+        is_open=is_open,
+        begin=thinking.begin,
+        begin_again=begin_again,
+        ends=ends,
+        closings=tuple(closings),
+    )
 
 
 def _as_mask(tokens: Sequence[int], vocab_size: int) -> bytes:
@@ -40,14 +86,18 @@ def _banned(words: Sequence[str], tokenizer: Tokenizer) -> tuple[TokenRun, ...]:
 
 
 def _spellings(word: str, tokenizer: Tokenizer) -> set[TokenRun]:
-    """With a space before it, and without. SentencePiece gives the second only inside a text, as after a line break."""
+    """Encodes a word with a space before it, and without one.
+
+    SentencePiece gives the second spelling only inside a text, such as after a line break.
+    """
 
     def encode(text: str) -> TokenRun:
         return tuple(tokenizer.encode(text, add_special_tokens=False))
 
     word = word.lstrip(" ") or word
     spellings = {encode(word), encode(f" {word}")} if word else set()
-    line_break, on_new_line = encode("\n"), encode(f"\n{word}")
+    line_break = encode("\n")
+    on_new_line = encode(f"\n{word}")
     if tokenizer.adds_space and on_new_line[: len(line_break)] == line_break:
         spellings.add(on_new_line[len(line_break) :])
     return spellings - {()}
