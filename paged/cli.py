@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 
 from cyclopts import App, CycloptsError
 
@@ -13,12 +14,16 @@ def _version() -> str:
 
 
 app = App("paged", "An LLM server whose streams outlive their workers.", help_format="plaintext", version=_version)
-app.command("paged.commands:serve", help="Serve a model over HTTP. It takes the flags of `vllm serve` too.", sort_key=0)
-app.command("paged.commands:frontend", help="Run only the HTTP side, for workers that run elsewhere.", sort_key=1)
-app.command("paged.commands:worker", help="Run only the engine, for frontends that run elsewhere.", sort_key=2)
+_with_own_parser = partial(app.command, help_flags=[], version_flags=[])  # These commands also print their own help.
+
+_with_own_parser(
+    "paged.commands:serve", help="Serve a model over HTTP. It takes the flags of `vllm serve` too.", sort_key=0
+)
+_with_own_parser("paged.commands:frontend", help="Run only the HTTP side, for workers that run elsewhere.", sort_key=1)
+_with_own_parser("paged.commands:worker", help="Run only the engine, for frontends that run elsewhere.", sort_key=2)
 app.command("paged.commands:probe", help="Exit 0 if a worker is warm and stepping.", sort_key=3)
 app.command("paged.chat:chat", help="Chat with a running server in the terminal.", sort_key=4)
-app.command(
+_with_own_parser(
     "paged.commands:run_batch",
     name="run-batch",
     help="Answer a file of requests, in OpenAI's batch format. It takes the flags of `paged serve` too.",
@@ -28,15 +33,9 @@ app.command("paged.bench.cli:app", name="bench", help="Benchmark the engine, or 
 
 
 def run() -> None:
-    """A mistake that the user can mend is one line, with no traceback."""
+    """Runs the command. A mistake that the user can mend is reported in one line, with no traceback."""
     try:
-        match sys.argv[1:]:
-            case [("serve" | "frontend" | "worker" | "run-batch") as name, *arguments]:
-                from .commands import launch
-
-                launch(app, name, arguments)
-            case _:
-                app(print_error=False, exit_on_error=False)
+        app(print_error=False, exit_on_error=False)
     except CycloptsError as error:
         from pydantic import ValidationError
 
@@ -45,7 +44,7 @@ def run() -> None:
         text = bad_value(error.__cause__) if isinstance(error.__cause__, ValidationError) else str(error)
         print(f"error: {' '.join(text.split())}", file=sys.stderr)
         sys.exit(2)
-    except BrokenPipeError:  # as under `| head`. Python's own exit would try to write again
+    except BrokenPipeError:  # The reader has left, as `head` does. Python's own exit would try to write again.
         os._exit(1)
     except Exception as error:
         from paged_inference_engine.api import SetupError

@@ -1,11 +1,12 @@
-"""The server's commands. cyclopts makes their flags from the settings classes."""
+"""The server's commands. Those that take settings read their own arguments, which may have been written for vLLM."""
 
 import logging
 import os
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from cyclopts import App, Parameter, validators
+from cyclopts import Parameter
+from pydantic import BaseModel, Field, ValidationError
 
 from paged_common.settings import (
     ALL_SETTINGS,
@@ -15,47 +16,71 @@ from paged_common.settings import (
     ServeSettings,
     Settings,
     WorkerSettings,
+    bad_value,
 )
 from paged_common.settings.logs import setup_logging
 from paged_common.settings.variables import check_names
+from paged_inference_engine.api import SetupError
 
 from . import process
 from .from_vllm.line import Line, translate
+from .from_vllm.parser import Parser
 from .from_vllm.variables import check_vllm_variables
 
 log = logging.getLogger("paged")
 
 S = TypeVar("S", bound=ServerSettings)
-Model = Annotated[str | None, Parameter(help="A Hugging Face id, a folder or s3://bucket/prefix.")]
-TypedLine = Annotated[Line, Parameter(parse=False)]
-FLAGS = Parameter(name="*", allow_repeating=True)  # the last one wins, so a typed flag beats one from --config
+Unparsed = Annotated[str, Parameter(allow_leading_hyphen=True)]
+
+
+class BatchFlags(BaseModel):
+    """The flags that only `paged run-batch` has. They are not settings, so they have no variables."""
+
+    input_file: Path = Field(description="JSONL: on each line, a custom_id, a url and a body.")
+    output_file: Path = Field(
+        description="Where the answers go. If a run was stopped, the same command carries on from what is there."
+    )
+    max_inflight: int | None = Field(
+        None, gt=0, description="Most rows in work at once. Default: twice what the workers can run."
+    )
+
+
 SETTINGS: dict[str, type[ServerSettings]] = {
     "serve": ServeSettings,
     "frontend": FrontendSettings,
     "worker": WorkerSettings,
     "run-batch": ServeSettings,
 }
-BATCH_FLAGS = {"input_file", "output_file", "max_inflight"}  # flags only, with no variables
 
 
-def launch(app: App, name: str, arguments: list[str]) -> None:
-    """Run one of the commands in `SETTINGS`. Its arguments may have been written for vLLM."""
-    own = {*SETTINGS[name].model_fields, *(BATCH_FLAGS if name == "run-batch" else ())}
-    line = translate(arguments, own, ALL_SETTINGS | BATCH_FLAGS)
-    command, bound, left_to_us = app.parse_args([name, *line.arguments], print_error=False, exit_on_error=False)
-    more = {"line": line} if "line" in left_to_us else {}  # with --help, the command is the one that prints it
-    command(*bound.args, **bound.kwargs, **more)
+def read_line(command: str, arguments: list[str]) -> Line:
+    """Reads the arguments of one of the commands in `SETTINGS`. With `--help`, it prints the help and exits."""
+    taken = shown = SETTINGS[command].model_fields
+    if command == "run-batch":
+        shown = BatchFlags.model_fields
+        taken = taken | shown
+    known = ServeSettings.model_fields | FrontendSettings.model_fields | WorkerSettings.model_fields
+    parser = Parser(command, fields=known | BatchFlags.model_fields, shown=shown)
+    return translate(parser.read(arguments), taken)
 
 
-def serve(model: Model = None, *, flags: Annotated[ServeSettings | None, FLAGS] = None, line: TypedLine) -> None:
+def parse_settings(command: str, arguments: list[str]) -> ServerSettings:
+    """Returns the settings that a command would start with, and starts nothing. Raises `SetupError` for a bad line."""
+    line = read_line(command, arguments)
+    if command == "run-batch":
+        _batch_flags(line)
+    return SETTINGS[command](**line.settings)
+
+
+def serve(*arguments: Unparsed) -> None:
+    settings = _begin(ServeSettings, read_line("serve", list(arguments)))
     from .supervisor import supervise
 
-    settings = _begin(model, flags or ServeSettings(), line)
     supervise(settings, process.open_port(settings.host, settings.port))
 
 
-def frontend(model: Model = None, *, flags: Annotated[FrontendSettings | None, FLAGS] = None, line: TypedLine) -> None:
-    settings = _begin(model, flags or FrontendSettings(), line)
+def frontend(*arguments: Unparsed) -> None:
+    settings = _begin(FrontendSettings, read_line("frontend", list(arguments)))
     listener = process.open_port(settings.host, settings.port)
     if settings.api_server_count > 1:
         from .supervisor import supervise
@@ -67,36 +92,20 @@ def frontend(model: Model = None, *, flags: Annotated[FrontendSettings | None, F
         process.run_and_exit(lambda: run_frontend(settings, listener, on_ready=lambda: None))
 
 
-def worker(model: Model = None, *, flags: Annotated[WorkerSettings | None, FLAGS] = None, line: TypedLine) -> None:
+def worker(*arguments: Unparsed) -> None:
+    settings = _begin(WorkerSettings, read_line("worker", list(arguments)))
     from paged_worker.main import run_worker
 
-    settings = _begin(model, flags or WorkerSettings(), line)
     process.run_and_exit(lambda: run_worker(settings, on_ready=lambda: None))
 
 
-def run_batch(
-    model: Model = None,
-    *,
-    input_file: Annotated[Path, Parameter(alias="-i")],
-    output_file: Annotated[Path, Parameter(alias="-o")],
-    max_inflight: Annotated[int | None, Parameter(validator=validators.Number(gt=0))] = None,
-    flags: Annotated[ServeSettings | None, FLAGS, Parameter(show=False)] = None,
-    line: TypedLine,
-) -> None:
-    """
-    Parameters
-    ----------
-    input_file
-        JSONL: on each line, a custom_id, a url and a body.
-    output_file
-        Where the answers go. If a run was stopped, the same command carries on from what is there.
-    max_inflight
-        Most rows in work at once. Default: twice what the workers can run.
-    """
-    settings = _begin(model, flags or ServeSettings(), line)
+def run_batch(*arguments: Unparsed) -> None:
+    line = read_line("run-batch", list(arguments))
+    flags = _batch_flags(line)
+    settings = _begin(ServeSettings, line)
     from .batch.run import run_batch
 
-    run_batch(settings, input_file, output_file, max_inflight)
+    run_batch(settings, flags.input_file, flags.output_file, flags.max_inflight)
 
 
 def probe(endpoint: str = DEFAULT_ENDPOINT, *, link_secret: str | None = None) -> None:
@@ -114,12 +123,20 @@ def probe(endpoint: str = DEFAULT_ENDPOINT, *, link_secret: str | None = None) -
     print(f"ready: {welcome.model} on {welcome.info.device}, pid {welcome.pid}")
 
 
-def _begin(model: str | None, settings: S, line: Line) -> S:
-    """What each of the servers does first. Returns the settings with the model in them."""
+def _batch_flags(line: Line) -> BatchFlags:
+    try:
+        return BatchFlags(**line.settings)
+    except ValidationError as errors:
+        raise SetupError(bad_value(errors)) from None
+
+
+def _begin(kind: type[S], line: Line) -> S:
+    """Does what each of the servers does first, and returns its settings."""
+    settings = kind(**line.settings)
     process.prepare()
     setup_logging(settings.log_format)
     check_names(ALL_SETTINGS)
-    for notice in *line.notices, *check_vllm_variables():
+    for notice in (*line.notices, *check_vllm_variables()):
         log.warning("%s", notice)
     os.environ.update(line.variables)
-    return settings if model is None else settings.model_copy(update={"model": model})
+    return settings

@@ -1,69 +1,60 @@
-"""vLLM's other ways to write a flag, reduced to the plain one: underscores, dotted JSON keys, and a YAML file."""
+"""vLLM's other ways to write a flag's name, reduced to the plain one: underscores, and dotted JSON keys."""
 
 import json
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from paged_inference_engine.api import SetupError
 
-from .values import tokens
+from .values import expand_multiple
 
 
 def plain(arguments: list[str]) -> list[str]:
-    """`--a_b.c 1 --a_b.d=x` becomes `--a-b={"c": 1, "d": "x"}`."""
+    """Rewrites `--a_b.c 1 --a_b.d=x` as `--a-b={"c": 1, "d": "x"}`, which argparse can read."""
     kept: list[str] = []
     objects: dict[str, dict[str, Any]] = {}
     rest = iter(arguments)
     for argument in rest:
         name, equals, value = argument.partition("=")
-        flag, *keys = name.split(".")
-        if not (flag.startswith("-") and flag.lstrip("-")[:1].isalpha()) or " " in name:
+        if not _is_flag(name):
             kept.append(argument)
-        elif not keys:
-            kept.append(flag.replace("_", "-") + equals + value)
-        elif (text := value if equals else next(rest, None)) is None:
+            continue
+        flag, keys = split_name(name)
+        if not keys:
+            kept.append(flag + equals + value)
+            continue
+        text = value if equals else next(rest, None)
+        if text is None:
             raise SetupError(f"{name} needs a value")
-        else:
-            _set_key(objects.setdefault(flag.replace("_", "-"), {}), keys, text)
+        set_key(objects.setdefault(flag, {}), keys, text)
     return kept + [f"{flag}={json.dumps(value)}" for flag, value in objects.items()]
 
 
-def _set_key(target: dict[str, Any], keys: list[str], text: str) -> None:
-    """A last key that ends in + adds to a list."""
+def split_name(name: str) -> tuple[str, list[str]]:
+    """Returns a flag with hyphens for its underscores, and the JSON keys that follow it after dots."""
+    flag, *keys = name.split(".")
+    return flag.replace("_", "-"), keys
+
+
+def set_key(target: dict[str, Any], keys: list[str], text: str) -> None:
+    """Sets a key inside nested objects. A last key that ends in + adds to a list."""
     *outer, last = keys
     for key in outer:
         if not isinstance(target.get(key), dict):
             target[key] = {}
         target = target[key]
+
     if last.endswith("+"):
-        earlier = target.get(last[:-1])
-        target[last[:-1]] = [*(earlier if isinstance(earlier, list) else ()), *text.split(",")]
+        key = last.removesuffix("+")
+        if not isinstance(target.get(key), list):
+            target[key] = []
+        target[key] += text.split(",")
         return
-    target[last] = text
-    with suppress(ValueError):
-        target[last] = json.loads(str(tokens(text).value))
-
-
-def from_file(path: str) -> list[str]:
-    """The flags that a `--config` file stands for. Its keys are their names."""
     try:
-        config = yaml.safe_load(Path(path).read_bytes())  # which finds the encoding by the byte-order mark
-    except OSError as error:
-        raise SetupError(f"cannot read --config {path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError) as error:  # its own text would quote the line, which may hold a key
-        mark = getattr(error, "problem_mark", None)
-        raise SetupError(f"--config {path} is not YAML" + (f": see line {mark.line + 1}" if mark else "")) from None
-    if not isinstance(config, dict | None):
-        raise SetupError(f"--config {path} must have lines such as `max-model-len: 4096`")
-    return plain([_flag(name, value) for name, value in (config or {}).items() if value not in (None, [])])
+        target[last] = json.loads(expand_multiple(text))
+    except ValueError:  # vLLM takes a word that is not JSON, such as `ngram`, for a string.
+        target[last] = text
 
 
-def _flag(name: str, value: object) -> str:
-    if isinstance(value, bool):
-        return f"--{name}" if value else f"--no-{name}"
-    if isinstance(value, list):
-        value = [each if isinstance(each, dict) else str(each) for each in value]
-    return f"--{name}={json.dumps(value, default=str) if isinstance(value, dict | list) else value}"
+def _is_flag(name: str) -> bool:
+    """Tells a flag from a value, which may be a negative number or a text that starts with a hyphen."""
+    return name.startswith("-") and name.lstrip("-")[:1].isalpha() and " " not in name

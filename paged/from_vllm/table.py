@@ -7,21 +7,25 @@ answers or weaken security, it is refused. In the lists, commas join the spellin
 from dataclasses import dataclass
 
 from . import values
-from .values import Reader, Reading
+from .values import Reader
 
 
 @dataclass(frozen=True)
 class Honoured:
-    flags: str = ""  # those that take a value
+    """These flags become our settings. In every kind of row, `flags` take a value and `switches` take none."""
+
+    flags: str = ""
     switches: str = ""
-    read: Reader = Reading
-    setting: str = ""  # ours, if it has another name
-    variable: str = ""  # set in place of a setting
-    several: bool = False  # values, which become a JSON list
+    read: Reader | None = None  # This translates a value that vLLM spells in another way.
+    setting: str = ""  # This names our setting, if it is not named as the flag is.
+    variable: str = ""  # This environment variable is set in place of a setting.
+    several: bool = False  # Each flag may be followed by several values.
 
 
 @dataclass(frozen=True)
 class Accepted:
+    """These flags are ignored, and the log says why."""
+
     notice: str
     flags: str = ""
     switches: str = ""
@@ -29,12 +33,12 @@ class Accepted:
 
 @dataclass(frozen=True)
 class Refused:
-    """A switch that is turned off (--no-...) asks for nothing, and passes."""
+    """These flags stop start-up. A switch that is turned off (--no-...) asks for nothing, and passes."""
 
     reason: str
     flags: str = ""
     switches: str = ""
-    unless: tuple[str, ...] = ()  # values that ask for what happens anyway
+    unless: tuple[str, ...] = ()  # These values pass, since they ask for what happens anyway.
 
 
 Row = Honoured | Accepted | Refused
@@ -54,10 +58,10 @@ HONOURED = [
     Honoured("--override-pooler-config", setting="pooler_config"),
     Honoured("--task", read=values.task, setting="convert"),
     Honoured("--dtype", read=values.spelt(half="float16", float="float32")),
-    Honoured("--max-model-len", read=values.context),
+    Honoured("--max-model-len", read=values.context_length),
     Honoured("--max-num-seqs", read=values.at_most(1024)),
     Honoured("--max-num-batched-tokens", read=values.at_most(32768)),
-    Honoured("--kv-cache-memory-bytes", read=values.tokens),
+    Honoured("--kv-cache-memory-bytes", read=values.count),
     Honoured("--block-size", read=values.block_size),
     Honoured("--kv-cache-dtype", read=values.kv_cache_dtype),
     Honoured("--quantization,-q", read=values.quantization),
@@ -66,9 +70,9 @@ HONOURED = [
     Honoured("--structured-outputs-config", read=values.grammar_backend),
     Honoured("--max-logprobs", read=values.logprobs_limit),
     Honoured("--num-gpu-blocks-override", setting="num_blocks"),
-    Honoured("--max-num-queued-reqs", read=values.tokens, setting="max_queued_requests"),
+    Honoured("--max-num-queued-reqs", read=values.count, setting="max_queued_requests"),
     Honoured("--download-dir", variable="HF_HUB_CACHE"),
-    Honoured("--hf-token", variable="HF_TOKEN"),
+    Honoured("--hf-token", read=values.hub_token, variable="HF_TOKEN"),
 ]
 
 ACCEPTED = [
@@ -270,5 +274,5 @@ TABLE: list[Row] = [*HONOURED, *ACCEPTED, *REFUSED]
 
 
 def spellings(flags: str) -> list[list[str]]:
-    """Those of each flag in a row's list. The first is its name."""
+    """Returns the spellings of each flag in a row's list. A flag's first spelling is its name."""
     return [flag.split(",") for flag in flags.split()]

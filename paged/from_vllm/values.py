@@ -1,54 +1,70 @@
 """Values as vLLM spells them, read into ours. A reader raises `ValueError` with the reason if it refuses one."""
 
-import json
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from paged_common.settings.values import parse_json
 from paged_inference_engine.api import MAX_DRAFTS, MAX_TOP_LOGPROBS
 
-UNSET = "none"  # leaves a setting to the engine, whatever a variable says
+UNSET = "none"  # This value leaves a setting to the engine, whatever a variable says.
 STORED_METHODS = ("awq", "gptq", "compressed-tensors", "compressed_tensors", "modelopt", "mxfp4", "moe_wna16", "marlin")
 MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 SAFETENSORS_LOADERS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
 
 
 class Reading(NamedTuple):
-    value: str | None  # None: as if the flag had not been given
-    notice: str = ""  # how that differs from what was asked for
+    value: str | None  # None acts as if the flag had not been given.
+    notice: str = ""  # This says how the value differs from what was asked for.
 
 
 Reader = Callable[[str], Reading]
 
 
 def spelt(**ours: str) -> Reader:
-    """Any other value is passed on as it is, for the setting to judge."""
+    """Makes a reader that respells these values, and passes any other on for the setting to judge."""
     return lambda text: Reading(ours.get(text, text))
 
 
-def tokens(text: str) -> Reading:
-    """32k is 32,000, and 32K is 32,768."""
+def expand_multiple(text: str) -> str:
+    """Writes 32k as 32000, and 32K as 32768. Any other text is returned as it is."""
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kmgKMG])", text)
-    return Reading(str(round(float(match[1]) * MULTIPLES[match[2]])) if match else text)
+    if not match:
+        return text
+    number, suffix = match.groups()
+    return str(round(float(number) * MULTIPLES[suffix]))
 
 
-def context(text: str) -> Reading:
+def count(text: str) -> Reading:
+    return Reading(expand_multiple(text))
+
+
+def hub_token(text: str) -> Reading:
+    """In a `--config` file, `hf-token: true` asks for the token that `hf auth login` saved, which is the default."""
+    return Reading(None if text.lower() in ("true", "false") else text)
+
+
+def context_length(text: str) -> Reading:
     """With no limit of its own, the engine serves the longest context that the model and the KV pool allow."""
-    return Reading(UNSET) if text.lower() in ("auto", "-1") else tokens(text)
+    return Reading(UNSET) if text.lower() in ("auto", "-1") else count(text)
 
 
 def at_most(most: int) -> Reader:
+    """Makes a reader of counts that lowers a larger one to `most`."""
+
     def read(text: str) -> Reading:
-        count = str(tokens(text).value)
-        too_many = count.isdecimal() and int(count) > most
-        return Reading(str(most), f"{most} is the most here, and is used") if too_many else Reading(count)
+        number = expand_multiple(text)
+        if number.isdecimal() and int(number) > most:
+            return Reading(str(most), f"{most} is the most here, and is used")
+        return Reading(number)
 
     return read
 
 
 def block_size(text: str) -> Reading:
-    too_small = text in ("1", "2", "4", "8")
-    return Reading(UNSET, "blocks hold 16 tokens or more here, so the default is used") if too_small else Reading(text)
+    if text in ("1", "2", "4", "8"):
+        return Reading(UNSET, "blocks hold 16 tokens or more here, so the default is used")
+    return Reading(text)
 
 
 def kv_cache_dtype(text: str) -> Reading:
@@ -76,22 +92,29 @@ def load_format(text: str) -> Reading:
 
 
 def task(text: str) -> Reading:
-    """As a value of --convert. A model's own files say whether it generates or scores."""
-    conversions = {"auto": None, "generate": None, "score": None, "embed": "embed", "embedding": "embed"}
-    if text not in (*conversions, "classify"):
+    """Reads a task as a value of --convert. A model's own files say whether it generates or scores."""
+    conversions = {
+        "auto": None,
+        "generate": None,
+        "score": None,
+        "embed": "embed",
+        "embedding": "embed",
+        "classify": "classify",
+    }
+    if text not in conversions:
         raise ValueError("a model here generates, embeds, scores or classifies")
-    return Reading(conversions.get(text, text))
+    return Reading(conversions[text])
 
 
 def drafts(text: str) -> Reading:
     """Drafts never change an answer, so a method that we lack only costs speed."""
     config = json_object(text)
-    count = config.get("num_speculative_tokens")
+    tokens = config.get("num_speculative_tokens")
     if config.get("method", config.get("model")) not in ("ngram", "ngram_gpu"):
         return Reading(None, "only n-gram drafts exist here (--speculative-tokens), so it is ignored")
-    if count is None:
+    if tokens is None:
         raise ValueError("it needs num_speculative_tokens")
-    return at_most(MAX_DRAFTS)(str(count))
+    return at_most(MAX_DRAFTS)(str(tokens))
 
 
 def grammar_backend(text: str) -> Reading:
@@ -102,17 +125,14 @@ def grammar_backend(text: str) -> Reading:
 
 
 def logprobs_limit(text: str) -> Reading:
-    """A lower one keeps a model's distribution from its clients, so it cannot be ignored. -1 means no limit."""
+    """A lower limit than ours hides a model's distribution from clients, so it cannot be ignored. -1 is no limit."""
     if text != "-1" and not (text.isdecimal() and int(text) >= MAX_TOP_LOGPROBS):
         raise ValueError(f"that limit is fixed at {MAX_TOP_LOGPROBS}: keep a lower one in a proxy")
     return Reading(None, f"a request may ask for up to {MAX_TOP_LOGPROBS} logprobs")
 
 
 def json_object(text: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"it is not JSON ({error})") from None
+    parsed = parse_json(text)
     if not isinstance(parsed, dict):
         raise ValueError("it must be a JSON object")
     return parsed

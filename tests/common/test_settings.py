@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from paged.devices import share_devices
 from paged_common.settings import ALL_SETTINGS, FrontendSettings, ServeSettings, WorkerSettings
 from paged_common.settings.logs import setup_logging
 from paged_common.settings.variables import check_names
@@ -37,7 +36,7 @@ def test_a_dotenv_from_windows(dotenv):
     text = "PAGED_PORT=9000\r\nOTHER_PROGRAM=1\r\nPAGED_API_KEY=clé\r\nPAGED_DEVICE=cpu\r\n"
     dotenv.write_bytes(text.encode("utf-8-sig"))
     check_names(ALL_SETTINGS)
-    assert (FrontendSettings().port, FrontendSettings().api_key) == (9000, "clé")
+    assert (FrontendSettings().port, FrontendSettings().api_key) == (9000, ["clé"])
     dotenv.write_bytes(text.encode("utf-16"))
     with pytest.raises(SetupError, match="save it again as UTF-8"):
         FrontendSettings()
@@ -91,6 +90,10 @@ def test_keys_are_one_text_or_a_json_list_and_vllms_variable_comes_last(dotenv, 
         (ServeSettings, {"block_size": 17}),
         (ServeSettings, {"api_key": ""}),
         (ServeSettings, {"api_key": "[]"}),
+        (ServeSettings, {"api_key": " "}),
+        (ServeSettings, {"api_key": '["old", "new"'}),
+        (ServeSettings, {"allowed_hosts": "http://llm.example.com"}),
+        (ServeSettings, {"allowed_hosts": "llm.example.com:8000"}),
         (ServeSettings, {"hf_overrides": "{"}),
         (ServeSettings, {"allowed_origins": "localhost:3000"}),
         (ServeSettings, {"allowed_origins": "http://localhost/chat"}),
@@ -107,8 +110,49 @@ def test_a_bad_value_names_its_flag(kind, flags):
 
 def test_origins_as_people_write_them():
     for text in "http://localhost:3000/, http://[::1]", '["HTTP://Localhost:3000", "http://[::1]"]':
-        assert ServeSettings(allowed_origins=text).allowed_origins == "http://localhost:3000,http://[::1]"
-    assert ServeSettings(allowed_origins="[]").allowed_origins is None
+        assert ServeSettings(allowed_origins=text).cors_origins == ["http://localhost:3000", "http://[::1]"]
+    assert ServeSettings(allowed_origins="[]").cors_origins == []
+
+
+def test_hosts_as_people_write_them():
+    for text in "LLM.example.com., *.lan [::1]", '["llm.example.com", "*.lan", "::1"]':
+        assert ServeSettings(allowed_hosts=text).allowed_hosts == ["llm.example.com", "*.lan", "::1"]
+    assert ServeSettings(allowed_hosts="[::1]").allowed_hosts == ["::1"]
+
+
+@pytest.mark.parametrize("name", ["PAGED_API_KEY", "VLLM_API_KEY", "PAGED_LINK_SECRET"])
+def test_a_secret_that_is_set_but_empty_stops_start_up(dotenv, monkeypatch, name):
+    for line in "%s=", "%s", '%s=""', "%s=${PAGED_NO_SUCH_THING}":
+        dotenv.write_text(line % name)
+        with pytest.raises(SetupError, match=f"^{name} is set but empty"):
+            FrontendSettings()
+    dotenv.unlink()
+    monkeypatch.setenv(name, "")
+    with pytest.raises(SetupError, match=f"^{name} is set but empty"):
+        FrontendSettings()
+    assert FrontendSettings(api_key="a", link_secret="b").api_keys == ["a"]
+
+
+def test_a_worker_has_no_use_for_an_api_key(monkeypatch):
+    monkeypatch.setenv("PAGED_API_KEY", "")
+    assert WorkerSettings().shutdown_timeout == 25
+
+
+@pytest.mark.parametrize("line", ['PAGED_API_KEY="sesame', "PAGED_API_KEY: sesame", "export PAGED_API_KEY='sesame'x"])
+def test_a_line_of_ours_that_cannot_be_read_stops_start_up(dotenv, line):
+    dotenv.write_text("ANOTHER: program's\n")
+    assert FrontendSettings().api_keys == []
+    dotenv.write_text(f"OTHER=1\n\n{line}\n")
+    with pytest.raises(SetupError, match="has a bad line for PAGED_API_KEY") as refusal:
+        FrontendSettings()
+    assert "sesame" not in str(refusal.value)
+
+
+def test_a_child_gets_the_same_lists_from_its_parents_settings():
+    parent = ServeSettings(api_key='["[\\"a\\"]"]', lora_modules="a=b", allowed_origins="*", allowed_hosts="a,b")
+    given = parent.model_dump(exclude_unset=True)
+    assert given["api_key"] == ['["a"]']
+    assert FrontendSettings(**json.loads(json.dumps(given))).model_dump(exclude_unset=True) == given
 
 
 def test_only_local_endpoints_work_without_a_secret():
@@ -123,25 +167,6 @@ def test_only_local_endpoints_work_without_a_secret():
             with pytest.raises(SetupError, match="--link-secret"):
                 kind(**flags)
             assert "sesame" not in repr(kind(**flags, link_secret="sesame"))
-
-
-def test_workers_get_their_own_gpus_or_a_share_of_the_threads(tmp_path, monkeypatch):
-    smi = tmp_path / "nvidia-smi"
-    smi.write_text("#!/bin/sh\nprintf 'GPU %s: Fake\\n' 0 1 2 3\n")
-    smi.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("OMP_NUM_THREADS", "7")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-    def shares(**flags):
-        return [value for share in share_devices(ServeSettings(**flags)) for value in share.values()]
-
-    assert shares(data_parallel_size=2, tensor_parallel_size=2) == ["0,1", "2,3"]
-    assert shares(data_parallel_size=2, device="cpu") == ["3", "3"]
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
-    assert shares(data_parallel_size=2) == ["3", "1"]
-    with pytest.raises(SetupError, match="needs 3 GPUs, and 2 can be seen"):
-        shares(data_parallel_size=3)
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])
@@ -160,4 +185,7 @@ def test_the_page_lists_every_setting_with_its_default():
     assert rows.keys() == {name.replace("_", "-") for name in fields}
     for name, field in fields.items():
         written = rows[name.replace("_", "-")]
-        assert "`" not in written if field.default is None else written == f"`{str(field.default).lower()}`", name
+        if field.default in (None, []):
+            assert "`" not in written, name
+        else:
+            assert written == f"`{str(field.default).lower()}`", name

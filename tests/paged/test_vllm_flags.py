@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from paged.cli import app
-from paged.commands import SETTINGS
-from paged.from_vllm.line import ROWS, translate
+from paged.commands import parse_settings, read_line
+from paged.from_vllm.line import ROWS
 from paged.from_vllm.table import HONOURED, TABLE, Accepted, Refused, spellings
 from paged.from_vllm.variables import LIMITS, REFUSED, check_vllm_variables
-from paged_common.settings import ALL_SETTINGS, ServeSettings
+from paged_common.settings import ALL_SETTINGS, ServeSettings, flag_of
 from paged_frontend.http import body
 from paged_frontend.jobs import maker as jobs
 from paged_frontend.routes.openai import completions
@@ -33,14 +32,12 @@ def no_variables(tmp_path, monkeypatch):
 
 
 def translated(text, command="serve"):
-    return translate(shlex.split(text), SETTINGS[command].model_fields, ALL_SETTINGS)
+    return read_line(command, shlex.split(text))
 
 
 def given(text):
     """The settings that `paged serve` takes from it."""
-    _, bound, _ = app.parse_args(["serve", *translated(text).arguments], exit_on_error=False, print_error=False)
-    settings = bound.arguments.get("flags", ServeSettings()).model_dump(exclude_unset=True)
-    return settings | {name: value for name, value in bound.arguments.items() if name == "model"}
+    return parse_settings("serve", shlex.split(text)).model_dump(exclude_unset=True)
 
 
 def test_every_flag_of_vllm_is_in_the_table_once_with_its_spellings():
@@ -60,7 +57,7 @@ def test_every_flag_that_is_not_honoured_is_named_with_its_reason():
 
     flags, text = line(Accepted)
     read = translated(f"org/model {text}")
-    assert read.arguments == ["org/model"]
+    assert read.settings == {"model": "org/model"}
     for flag in flags:
         assert any(re.fullmatch(f"Ignoring .*{flag}(,.*)?: {re.escape(ROWS[flag].notice)}", n) for n in read.notices)
     flags, text = line(Refused)
@@ -75,9 +72,9 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
     for row in [row for row in HONOURED if not row.variable]:
         for flag, *_ in spellings(f"{row.flags} {row.switches}"):
             assert (row.setting or flag[2:].replace("-", "_")) in ALL_SETTINGS or flag in only_checked
-    ours = [f"--{name.replace('_', '-')}=1" for name in ALL_SETTINGS]
-    ours = [flag for flag in ours if flag.partition("=")[0] not in ROWS]
-    assert translate(ours, ALL_SETTINGS, ALL_SETTINGS).arguments == ours
+    for name in ServeSettings.model_fields:
+        if flag_of(name) not in ROWS:
+            assert list(translated(f"{flag_of(name)}=1").settings) == [name]
 
 
 @pytest.mark.parametrize(
@@ -101,14 +98,22 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
         ("-O3 -cc.mode=3 -O 2 -pp 1 --task generate --no-enable-sleep-mode --allowed-methods '[\"*\"]'", {}),
         ("--runner pooling --task embedding", {"runner": "pooling", "convert": "embed"}),
         ("--override-pooler-config.pooling_type MEAN", {"pooler_config": {"pooling_type": "MEAN"}}),
-        ("m --lora-modules a=b c=d --max-loras 2", {"model": "m", "lora_modules": '["a=b", "c=d"]'}),
+        ("m --lora-modules a=b c=d --max-loras 2", {"model": "m", "lora_modules": ["a=b", "c=d"]}),
         ("--max-logprobs 20", {}),
         ("--max-logprobs -1", {}),
         ("--chat-template '{{ a.b_c }}' --root-path=/a_b.c", {"chat_template": "{{ a.b_c }}", "root_path": "/a_b.c"}),
         ("--trust-remote-code my_model.v2", {"model": "my_model.v2"}),
-        ("m --api-key a b", {"model": "m", "api_key": '["a", "b"]'}),
-        ("--served-model-name a b --model m", {"model": "m", "served_model_name": '["a", "b"]'}),
-        ("--api-key a,b m", {"model": "m", "api_key": "a,b"}),
+        ("m --api-key a b", {"model": "m", "api_key": ["a", "b"]}),
+        ("--served-model-name a b --model m", {"model": "m", "served_model_name": ["a", "b"]}),
+        ("--api-key a,b m", {"model": "m", "api_key": ["a,b"]}),
+        ("--api-key a m --api-key b", {"model": "m", "api_key": ["b"]}),
+        ("""--api-key '["a", "b"]' --served-model-name none""", {"api_key": ["a", "b"], "served_model_name": ["none"]}),
+        (
+            """m --lora-modules '{"name": "a", "path": "b"}'""",
+            {"model": "m", "lora_modules": ['{"name": "a", "path": "b"}']},
+        ),
+        ("--kv-cache-memory-bytes 2G --no-warmup", {"kv_cache_memory_bytes": 2**31, "warmup": False}),
+        ("--allowed-hosts a,b --allowed-origins '[\"*\"]'", {"allowed_hosts": ["a", "b"], "allowed_origins": ["*"]}),
     ],
 )
 def test_spellings(text, settings):
@@ -153,6 +158,12 @@ def test_flags_for_qwens_states_are_not_said_to_be_for_other_models():
         ("m --colour", "--colour is not a flag: see --help"),
         ("m --bind tcp://127.0.0.1:1", "does not take --bind"),
         ("m --api-key sesame ''", r"^--api-key \(PAGED_API_KEY\) cannot be that: [^']*$"),
+        ("m --link-secret=", "--link-secret .* must not be empty"),
+        (
+            "--api-key sesame open m",
+            "^the line has more than one MODEL: put it first, where a flag has several values$",
+        ),
+        ("m --warmup=maybe", "--warmup cannot be 'maybe'"),
         ("m --config missing.yaml", "cannot read --config missing.yaml"),
     ],
 )
@@ -167,9 +178,9 @@ def test_a_config_file_gives_way_to_the_line(encoding):
     lines += ["enable-prefix-caching: false", "enable-lora: false", "hf-overrides: {rope_theta: 5}"]
     Path("c.yaml").write_bytes("\r\n".join(lines).encode(encoding))
     filed = given("--config c.yaml")
-    assert ServeSettings(**filed).api_keys == ["clé", "7"]
     assert filed == {"model": "filed", "port": 1, "tensor_parallel_size": 4, "num_blocks": 5} | {
-        "api_key": filed["api_key"],
+        "api_key": ["clé", "7"],
+        "enable_lora": False,
         "enable_prefix_caching": False,
         "hf_overrides": {"rope_theta": 5},
     }
@@ -184,12 +195,63 @@ def test_a_config_file_gives_way_to_the_line(encoding):
         ("- port", "must have lines such as"),
         ("grpc: true", "--grpc cannot be used"),
         ("config: c.yaml", "cannot name another"),
+        ("api-kee: sesame", r"^--api-kee is not a flag: did you mean --api-key\?$"),
+        ("api-key:", "gives api-key no value"),
+        ("api_key: #sesame", "gives api-key no value"),
+        ("api-key: []", "gives api-key no value"),
+        ("api-key: sesame\napi-key: null", "gives api-key no value"),
+        ("api-key: ''", "must not be empty"),
+        ("api-key:\n  - sesame\n  -\n", "--api-key .* cannot be that"),
+        ("link-secret:", "gives link-secret no value"),
     ],
 )
 def test_a_bad_config_file(text, words):
     Path("c.yaml").write_text(text)
     with pytest.raises(SetupError, match=words):
         given("--config c.yaml")
+
+
+@pytest.mark.parametrize("text", ["0123456", "3.10", "1e3", "0x1F", "1_000", "12:30", "no", "2024-01-01", ".inf"])
+def test_a_config_file_keeps_text_as_it_was_typed(text):
+    lines = [f"{key}: {text}" for key in ("api-key", "link-secret", "revision", "model")]
+    lines += ["served-model-name:", f"  - {text}", "lora-modules:", f"  - name: {text}", "    path: p"]
+    Path("c.yaml").write_text("\n".join(lines))
+    settings = parse_settings("serve", ["--config", "c.yaml"])
+    assert settings.api_key == settings.served_model_name == [text]
+    assert settings.link_secret == settings.revision == settings.model == settings.adapters[0].name == text
+
+
+def test_a_config_file_takes_the_spellings_of_a_line():
+    lines = ["tp: 2", "max-model-len: 4k", "no-warmup: yes", "gpu-memory: 0.5", "hf-token: true", "enforce-eager: on"]
+    lines += ["speculative-config: {method: ngram, num_speculative_tokens: 3}", "hf-overrides.a.b: [1]"]
+    lines += ["allowed-origins: ['http://localhost:3000']", "allowed-methods: ['*']", "grpc: false"]
+    Path("c.yaml").write_text("\n".join(lines))
+    assert translated("--config c.yaml").variables == {}
+    assert given("--config c.yaml") == {
+        "tensor_parallel_size": 2,
+        "max_model_len": 4000,
+        "warmup": False,
+        "gpu_memory_utilization": 0.5,
+        "speculative_tokens": 3,
+        "hf_overrides": {"a": {"b": [1]}},
+        "allowed_origins": ["http://localhost:3000"],
+    }
+
+
+def test_run_batch_has_flags_of_its_own():
+    assert translated("m -i a -o b -O 3", "run-batch").settings == {"model": "m", "input_file": "a", "output_file": "b"}
+    with pytest.raises(SetupError, match=r"^--output-file is required$"):
+        parse_settings("run-batch", ["-i", "a"])
+    with pytest.raises(SetupError, match="does not take --input-file"):
+        given("-i a")
+
+
+def test_help_lists_a_commands_own_flags(capsys):
+    with pytest.raises(SystemExit) as exit:
+        translated("m --help", "worker")
+    text = capsys.readouterr().out
+    assert exit.value.code == 0 and "--bind" in text and "--shutdown-timeout" in text and "--tp" in text
+    assert "--port" not in text and "--enforce-eager" not in text
 
 
 def test_a_token_alone_means_the_saved_one():

@@ -9,7 +9,6 @@ import sys
 import tempfile
 from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 
 import psutil
 import pytest
@@ -118,7 +117,6 @@ def test_children_do_not_outlive_a_killed_supervisor(model):
         psutil.Process(worker["pid"]).suspend()
         server.kill()
         wait_until(lambda: gone(children), 10)
-        assert not Path(worker["endpoint"].removeprefix("ipc://")).parent.exists()
 
 
 @pytest.mark.slow

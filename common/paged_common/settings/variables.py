@@ -1,40 +1,54 @@
-"""The environment and `.env`, apart from the settings in them: typos, and what other programs leave there."""
+"""Settings as `PAGED_*` variables: their values, and their misspellings."""
 
 import difflib
 import logging
-import os
-import re
 from collections.abc import Collection
 
-from dotenv import dotenv_values
-
 from paged_inference_engine.api import SetupError
+
+from ..sources.environment import read_variables
 
 log = logging.getLogger("paged.settings")
 
 PREFIX = "PAGED_"
+SECRETS = ("api_key", "link_secret")
+FALLBACKS = {"api_key": "VLLM_API_KEY"}  # A server that had a key under vLLM must never come up open.
 SHORT_NAMES = {"tp": "tensor_parallel_size", "dp": "data_parallel_size"}
-_SERVICE_NAME = re.compile(r"\w+_(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_(TCP|UDP|SCTP)\w*)", re.IGNORECASE)
-_SERVICE_URL = re.compile(r"\w+_PORT=(tcp|udp|sctp)://.*", re.IGNORECASE)
+TYPO_LIKENESS = 0.75  # A name that is this much like a setting's is taken for a misspelling of it.
 
 
-def is_service_link(name: str, value: str | None) -> bool:
-    """Kubernetes tells a pod of every Service in its namespace. One named `paged` sets PAGED_PORT to a URL."""
-    return bool(_SERVICE_NAME.fullmatch(name) or _SERVICE_URL.fullmatch(f"{name}={value}"))
+def variable_of(setting: str) -> str:
+    return PREFIX + setting.upper()
 
 
-def given_variables() -> dict[str, str]:
-    """Those that a person set, and that are not empty. The environment wins over `.env`."""
-    both = [*dotenv_values(".env", encoding="utf-8-sig").items(), *os.environ.items()]
-    return {name: value for name, value in both if value and not is_service_link(name, value)}
+def values_from_variables(settings: Collection[str], dotenv: str | None) -> dict[str, str]:
+    """Returns the text of each of these settings that a variable gives.
+
+    An empty variable counts as unset, since that is how Compose passes one on. But an empty secret usually means that
+    a substitution has failed, and to ignore it would start the server open.
+    """
+    variables = read_variables(dotenv)
+    values = {}
+    for setting in settings:
+        names = [name for name in (variable_of(setting), FALLBACKS.get(setting)) if name in variables]
+        texts = [variables[name] for name in names if variables[name]]
+        if texts:
+            values[setting] = texts[0]
+        elif names and setting in SECRETS:
+            raise SetupError(f"{names[0]} is set but empty: give it a value, or remove it to run without one")
+    return values
 
 
 def check_names(known: Collection[str]) -> None:
     """A near miss of a setting is a typo. Anything else only gets a warning, since it may be another program's."""
-    for variable in given_variables():
-        name = variable.lower().removeprefix(PREFIX.lower())
-        if variable.upper().startswith(PREFIX) and name not in known:
-            near = [SHORT_NAMES[name]] if name in SHORT_NAMES else difflib.get_close_matches(name, known, 1, 0.75)
-            if near:
-                raise SetupError(f"{variable} is not a setting: did you mean {PREFIX}{near[0].upper()}?")
-            log.warning("%s is not a setting, and is ignored", variable)
+    for variable, value in read_variables().items():
+        name = variable.removeprefix(PREFIX).lower()
+        if not value or not variable.startswith(PREFIX) or name in known:
+            continue
+        if name in SHORT_NAMES:
+            near = [SHORT_NAMES[name]]
+        else:
+            near = difflib.get_close_matches(name, known, n=1, cutoff=TYPO_LIKENESS)
+        if near:
+            raise SetupError(f"{variable} is not a setting: did you mean {variable_of(near[0])}?")
+        log.warning("%s is not a setting, and is ignored", variable)

@@ -1,0 +1,96 @@
+"""The settings of the HTTP side, which `paged frontend` and `paged serve` both have."""
+
+import ipaddress
+import re
+
+from pydantic import Field, field_validator
+
+from paged_inference_engine.api import SetupError
+
+from ..sources.model_files import model_name
+from .model import ServerSettings
+from .values import JsonObject, Texts, Words
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z+.-]*://[a-z0-9_.:\[\]-]+")
+_HOST_NAME = re.compile(r"\*|(\*\.)?[a-z0-9_.-]+")
+
+
+class HttpSettings(ServerSettings):
+    host: str = Field("127.0.0.1", description="Address to listen on. 0.0.0.0 accepts other machines.")
+    port: int = Field(8000, ge=0, le=65535, description="Port to listen on. 0 takes a free one.")
+    served_model_name: Texts | None = Field(None, description="The model's names in the API. Default: MODEL.")
+    api_key: Texts | None = Field(None, repr=False, description="Keys, of which a client must send one.")
+    ssl_certfile: str | None = Field(None, description="Serve HTTPS, with the certificates in this PEM file.")
+    ssl_keyfile: str | None = Field(None, description="Their private key, if it is in a file of its own.")
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = Field(0, ge=0, le=2)
+    ssl_ciphers: str | None = None
+    root_path: str | None = None
+    disable_fastapi_docs: bool = False
+    allowed_origins: Words = Field(
+        [], description="Sites whose pages may call the API (CORS), with commas between, or * for all."
+    )
+    allowed_hosts: Words = Field(
+        [], description="Host names, besides local ones, under which a server with no API key answers, or * for all."
+    )
+    chat_template: str | None = Field(None, description="A Jinja file, or its text, to use instead of the model's.")
+    default_chat_template_kwargs: JsonObject = None
+    override_generation_config: JsonObject = None
+    seed: int | None = Field(None, description="Seeds the requests that bring no seed, in order of arrival.")
+    max_queued_requests: int = Field(
+        4096, ge=0, description="With this many requests waiting (not running), new ones get 429."
+    )
+    resume_timeout: float = Field(120, ge=0, description="Seconds that a request waits for a worker.")
+    client_timeout: float = Field(
+        30, gt=0, description="Seconds that a client may take to send its request, or leave its reply unread."
+    )
+    api_server_count: int = Field(1, ge=1, le=64, description="Frontend processes that share the port.")
+    otlp_traces_endpoint: str | None = Field(None, description="An OpenTelemetry collector to send traces to.")
+
+    @property
+    def api_keys(self) -> list[str]:
+        """Lists the keys. A server that is open has none."""
+        return self.api_key or []
+
+    @property
+    def cors_origins(self) -> list[str]:
+        """Lists the allowed origins as browsers send them."""
+        return [_as_browsers_send_it(origin) for origin in self.allowed_origins]
+
+    @property
+    def model_names(self) -> list[str]:
+        """Lists the names that the model answers to. Replies and metrics carry the first."""
+        names = self.served_model_name or [model_name(self.model)]
+        for adapter in self.adapters:
+            if adapter.name in names:
+                raise SetupError(
+                    f"the model and an adapter are both named {adapter.name}: rename one in --lora-modules"
+                )
+        return names
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _are_origins(cls, origins: list[str]) -> list[str]:
+        if not all(_ORIGIN.fullmatch(_as_browsers_send_it(origin)) for origin in origins):
+            raise ValueError("each must be * or a scheme and host with no path, such as http://localhost:3000")
+        return origins
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _are_hosts(cls, hosts: list[str]) -> list[str]:
+        return [_plain_host(host) for host in hosts]
+
+
+def _as_browsers_send_it(origin: str) -> str:
+    return origin.lower().rstrip("/")
+
+
+def _plain_host(host: str) -> str:
+    """Returns a name in lower case with no final dot, or an IPv6 address with no brackets."""
+    name = host.lower().removesuffix(".")
+    if _HOST_NAME.fullmatch(name):
+        return name
+    try:
+        return str(ipaddress.IPv6Address(name.removeprefix("[").removesuffix("]")))
+    except ValueError:
+        raise ValueError("each must be * or a host with no scheme or port, such as llm.example.com") from None
