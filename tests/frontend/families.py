@@ -5,6 +5,7 @@ from functools import cached_property
 
 from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.chat.prompting.prompt import Prompter
+from paged_frontend.jobs.maker import JobMaker
 from paged_frontend.routes.openai.chat import ChatRequest
 
 
@@ -21,7 +22,10 @@ class Model:
         return self.prompt(*messages, **fields).text
 
     def tokens(self, *messages, **fields):
-        return self.tokenizer.encode(self.text(*messages, **fields), add_special_tokens=False)
+        return self.encoded(ChatRequest.model_validate({"messages": messages, **fields}).chat())
+
+    def encoded(self, chat):
+        return JobMaker(self.tokenizer, self.prompter, settle=None, limits=None).encode_chat(chat, most=2**20)
 
     def written(self, text):
         """As tokens that follow others, so with no space put in front."""

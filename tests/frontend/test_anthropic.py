@@ -1,6 +1,6 @@
 """The Messages API through the `anthropic` package."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import anthropic
 import pydantic
@@ -149,3 +149,36 @@ def test_the_model_fits_the_sdk_type(scripted):
     (model,) = map(anthropic.types.ModelInfo.model_validate, scripted.http.get("/v1/models").json()["data"])
     assert (model.lifecycle, model.max_input_tokens) == ("active", 16384)
     assert [model.display_name for model in scripted.anthropic.models.list()] == ["scripted"]
+
+
+def test_a_reply_that_reaches_the_context_says_so(scripted):
+    messages = say("\n" * 8150 + "@loop")  # the template writes it twice
+    room = 16_384 - scripted.anthropic.messages.count_tokens(model="scripted", messages=messages).input_tokens
+    for message in both_ways(scripted, messages=messages, max_tokens=1000):
+        assert (message.stop_reason, message.usage.output_tokens) == ("model_context_window_exceeded", room)
+
+
+def test_tools_that_the_api_defines_reach_the_prompt_with_a_schema(scripted):
+    tools = [
+        {"type": "bash_20250124", "name": "bash"},
+        {"type": "text_editor_20250124", "name": "str_replace_editor"},
+        {"type": "text_editor_20250728", "name": "str_replace_based_edit_tool"},
+        {"type": "memory_20250818", "name": "memory"},
+        {"type": "wait_20261101", "name": "wait"},
+    ]
+    bash, old_editor, editor, memory, wait = (
+        tool.parameters["properties"] for tool in chat_of(*say("Hi"), tools=tools).tools
+    )
+    assert "command" in bash and "timeout_seconds" in wait
+    assert "undo_edit" in old_editor["command"]["enum"] and "undo_edit" not in editor["command"]["enum"]
+    assert "insert_text" in editor and "insert_text" not in old_editor
+    sdk_commands = get_args(get_args(anthropic.types.beta.BetaMemoryTool20250818Command)[0])
+    assert set(memory) == {field for command in sdk_commands for field in command.model_fields}
+    counted = scripted.anthropic.messages.count_tokens(model="scripted", messages=say("Hi"), tools=tools)
+    assert counted.input_tokens > 1000
+
+
+def test_a_format_may_be_given_as_output_format():
+    format = {"type": "json_schema", "schema": {"type": "integer"}}
+    output = chat_of(*say("Hi"), output_format=format).output
+    assert (output.value, output.param) == ({"type": "integer"}, "output_format")

@@ -5,9 +5,11 @@ from typing import Literal
 
 import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import Response, ResponseOutputItem, ResponseStreamEvent
 
+from paged_frontend.routes.openai import responses
 from paged_frontend.routes.openai.responses import ResponsesRequest
+from paged_inference_engine import RequestError
 from tests.frontend.clients import CAPITAL, MOVE, PING, events, say
 
 TOOLS = [{"type": "function", **function} for function in (PING, MOVE)]
@@ -16,6 +18,7 @@ HARBOUR = {"type": "namespace", "name": "mcp__harbour", "description": "Ports.",
 FILES = {"type": "namespace", "name": "files", "description": "Files.", "tools": [{"type": "custom", "name": "patch"}]}
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"properties": {"query": {"type": "string"}}}}
 AGENT_TOOLS = [*TOOLS, FILES, SEARCH, {"type": "web_search"}]
+DEFINED = [{"type": "shell"}, {"type": "local_shell"}, {"type": "apply_patch"}]
 
 
 class Answer(pydantic.BaseModel):
@@ -85,7 +88,7 @@ def test_hosted_tools_and_other_items():
     update = {"type": "configuration_update", "reasoning": {"effort": "none"}}
     chat = chat_of([searched, update, *say("Hi")], tools=[*hosted, HARBOUR], text={"verbosity": "low"})
     assert [tool.name for tool in chat.tools] == ["mcp__harbour__tide"]  # nobody would search for it
-    assert json.loads(chat.messages[0]["content"]) == searched and chat.variables["enable_thinking"] is False
+    assert json.loads(chat.messages[0]["content"]) == searched and chat.effort == "none"
 
 
 def test_a_hosted_tool_among_the_allowed_ones_is_left_out(scripted):
@@ -115,3 +118,59 @@ def test_structured_output_and_a_forced_call(smol):
         **request, tools=TOOLS, tool_choice={"type": "function", "name": "ping"}
     ).output
     assert (call.name, call.arguments) == ("ping", "{}")
+
+
+@pytest.mark.parametrize(("type", "closer"), [("shell", "]"), ("local_shell", "]"), ("apply_patch", '"')])
+def test_a_tool_that_the_api_defines_is_called_with_an_item_of_its_own_type(scripted, type, closer):
+    """The model prefers whatever closes a value, so the grammar leads it to the shortest call."""
+    first, second = (scripted.post("/tokenize", prompt=f"a{sign}").json()["tokens"][-1] for sign in (closer, "}"))
+    request = {"input": "Hi", "tools": DEFINED, "tool_choice": {"type": type}, "logit_bias": {first: 100, second: 90}}
+
+    def call(most):
+        raw = events(scripted.post("/v1/responses", **request, max_output_tokens=most, stream=True))
+        items = [event["item"] for event in raw if "item" in event]
+        added, done = pydantic.TypeAdapter(list[ResponseOutputItem]).validate_python(items)
+        assert added.type == done.type == f"{type}_call"
+        return done.status, raw[-1]["response"]["usage"]["output_tokens"]
+
+    status, length = call(200)
+    assert status == "completed"
+    assert call(length - 17)[0] in ("incomplete", "in_progress")
+
+
+def test_the_history_of_tools_that_the_api_defines_is_calls_and_results():
+    patch = {"type": "create_file", "path": "a.txt", "diff": "+hello"}
+    printed = {"stdout": "a.txt", "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}
+    history = [
+        {"type": "apply_patch_call", "call_id": "1", "status": "completed", "operation": patch},
+        {"type": "apply_patch_call_output", "call_id": "1", "status": "failed", "output": "It exists."},
+        {"type": "shell_call", "call_id": "2", "action": {"commands": ["ls"], "timeout_ms": None}},
+        {"type": "shell_call_output", "call_id": "2", "output": [printed]},
+        {"type": "local_shell_call", "call_id": "3", "action": {"type": "exec", "command": ["pwd"], "env": {}}},
+        {"type": "local_shell_call_output", "id": "3", "output": "/work"},
+    ]
+    messages = chat_of(history, tools=DEFINED).messages
+    assert [message["tool_calls"][0]["function"] for message in messages[::2]] == [
+        {"name": "apply_patch", "arguments": patch},
+        {"name": "shell", "arguments": {"commands": ["ls"]}},
+        {"name": "local_shell", "arguments": {"command": ["pwd"]}},
+    ]
+    results = [(message["tool_call_id"], message["content"]) for message in messages[1::2]]
+    assert results == [("1", "Error: It exists."), ("2", json.dumps([printed])), ("3", "/work")]
+
+
+def test_a_shell_in_a_container_is_hosted_and_so_is_left_out():
+    tools = [{"type": "shell", "environment": {"type": "container_auto"}}, {"type": "apply_patch"}, SEARCH]
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": tool["type"]} for tool in tools]}
+    callable_tools = chat_of("Hi", tools=tools, tool_choice=allowed).callable_tools()
+    assert [tool.name for tool in callable_tools] == ["apply_patch", "tool_search"]
+
+
+def test_the_work_on_allowed_tools_grows_in_step_with_their_number(monkeypatch):
+    named = []
+    flat_name = responses.flat_name
+    monkeypatch.setattr(responses, "flat_name", lambda *parts: named.append(parts) or flat_name(*parts))
+    tools = [TIDE | {"name": f"tide{number}"} for number in range(600)]
+    with pytest.raises(RequestError, match="more than 512"):
+        chat_of("Hi", tools=[SEARCH, *tools], tool_choice={"type": "allowed_tools", "mode": "auto", "tools": tools})
+    assert 600 <= len(named) <= 3 * 600

@@ -234,3 +234,21 @@ def test_what_cannot_reach_the_prompt_is_named(models, source, lost):
     prompter = Prompter(ChatTemplate(source, {}), models["qwen"].tokenizer)
     with pytest.raises(RequestError, match=f"leaves out {lost}"):
         prompter.prompt(Chat([user("a"), assistant("b"), user("a" * 60)]))
+
+
+def test_a_template_that_repeats_a_text_for_each_message_is_stopped(models, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_RENDERED", 10_000)
+    source = "{% for m in messages %}{{ messages[0].content }}{{ m.content }}{% endfor %}"
+    prompter = Prompter(ChatTemplate(source, {}), models["qwen"].tokenizer)
+    with pytest.raises(RequestError, match="writes more than 10000 characters"):
+        prompter.prompt(Chat([user("a" * 1000), *[assistant("b"), user("a")] * 10]))
+
+
+def test_a_template_that_copies_a_long_text_for_each_message_is_stopped(models, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_LOOKUPS", 5000)
+    source = "{% set s = namespace(all='') %}{% for m in messages %}{% set s.all = s.all ~ m.content %}{% endfor %}"
+    prompter = Prompter(ChatTemplate(source + "{{ s.all }}", {}), models["qwen"].tokenizer)
+    turns = [assistant("b"), user("a")] * 100
+    assert prompter.prompt(Chat([user("a"), *turns])).text == "a" + "ba" * 100
+    with pytest.raises(RequestError, match="takes too long"):
+        prompter.prompt(Chat([user("a" * 200_000), *turns]))

@@ -34,7 +34,8 @@ class PlainEncoder:
         self._rust.add_tokens(list(added.values()))
 
         # Added tokens get other ids here, so they are translated back.
-        self._translations = {self._rust.token_to_id(token.content): [id] for id, token in added.items()}
+        own_ids = {token.content: id for id, token in self._rust.get_added_tokens_decoder().items()}
+        self._translations = {own_ids[token.content]: [id] for id, token in added.items()}
         self._translations |= self._special_pieces_spelt_out()
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:

@@ -52,7 +52,6 @@ class Chat:
     parallel: bool = True
     output: OutputFormat | None = None
     effort: Effort | None = None  # the template is given the nearest one that it knows
-    thinking_budget: int | None = None  # the thought is closed after so many tokens
     variables: dict[str, Any] = field(default_factory=dict)  # the template gets these as they are
     add_generation_prompt: bool = True
     prefill: bool = False  # the reply continues the last message

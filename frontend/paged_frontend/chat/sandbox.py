@@ -18,7 +18,7 @@ from ..threads.cancellation import check_cancelled
 # This many look-ups take some seconds. Gemma 4's template reads all later messages for each one, and could take hours.
 MAX_LOOKUPS = 5_000_000
 # Copying this many characters takes about as long as a look-up. Some templates copy all their text for each message.
-CHARACTERS_PER_LOOKUP = 4096
+CHARACTERS_PER_LOOKUP = 1024
 # Some templates repeat the tools, or a call's name, for each message. So a small chat could write gigabytes.
 MAX_RENDERED = 2**25  # characters
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
+from paged_common.link.messages import ThoughtBudget
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Limits, RequestError, Sampling
 
@@ -18,7 +19,7 @@ from ..generations.generation import MAX_HELD_VALUES, Terms
 from ..generations.reply import Syntax
 from ..threads.cancellation import check_cancelled
 from .long_text import check_written_size, encode_within
-from .token_filter import token_filter
+from .token_filter import thought_budget, token_filter
 
 MAX_TOKENIZED = 2**18  # tokens in a text that is counted or truncated, if the context is shorter
 MAX_PROMPT_TOKENS = 2**22  # in one request, counted once for each choice
@@ -37,6 +38,7 @@ class Controls:
     terms: Terms = field(default_factory=Terms)
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] = ()
+    thinking_budget: int | None = None  # a chat's thought is closed after this many tokens
     add_special_tokens: bool | None = None  # None adds them to a text, but not to a chat, whose template writes them
     truncate_to: int | None = None  # -1 keeps whatever leaves room for the reply
     truncation_side: Literal["left", "right"] = "left"
@@ -83,6 +85,9 @@ class JobMaker:
         self, prompts: Sequence[str | list[int]], controls: Controls, output: OutputFormat | None = None
     ) -> list[Job]:
         """Returns `controls.n` jobs in a row for each prompt, which continue it."""
+        if controls.thinking_budget is not None:
+            message = "thinking_token_budget needs a chat, whose template says how a thought is written"
+            raise RequestError(message, "thinking_token_budget")
         tokens = self._encode_all(prompts, controls, add_special_tokens=controls.add_special_tokens is not False)
         grammar = output_grammar(output, self._tokenizer) if output else None
         decoding = Decoding(opens_text=bool(output))  # a format describes a whole text
@@ -104,15 +109,30 @@ class JobMaker:
         calling = Calling(
             dialect=prompt.dialect,
             tools={tool.name: tool.parameters for tool in tools},
+            known={tool.name: tool.parameters for tool in [*chat.deferred_tools, *chat.tools]},
             parallel=chat.parallel,
             enforced=bool(grammar),
             formatted=bool(chat.output),
         )
         end_of_thought = self._tokenizer.added_ids.get(prompt.thinking.end)
         decoding = prompt.decoding(self._tokenizer, calls=bool(tools))
-        jobs = self._jobs(tokens, controls, decoding=decoding, grammar=grammar, output=chat.output, exact=chat.is_exact)
+        budget = thought_budget(
+            controls.thinking_budget,
+            thinking=prompt.thinking,
+            place=prompt.place,
+            may_call=bool(tools),
+            room=self._room_for_reply(tokens[0], controls),
+        )
+        jobs = self._jobs(
+            tokens, controls, decoding=decoding, grammar=grammar, output=chat.output, exact=chat.is_exact, budget=budget
+        )
         syntax = Syntax(calling=calling, thinking=prompt.thinking, place=prompt.place, end_of_thought=end_of_thought)
         return jobs, syntax
+
+    def _room_for_reply(self, prompt: list[int], controls: Controls) -> int:
+        """Returns the most tokens that the reply can have."""
+        room = self._limits().context - len(prompt)
+        return min(room, controls.sampling.get("max_tokens") or room)
 
     def _stopping_at(self, token: str, controls: Controls) -> Controls:
         """Makes a token end the reply as the model's own end tokens do, if the vocabulary has it as a special one."""
@@ -177,6 +197,7 @@ class JobMaker:
         grammar: str | None,
         output: OutputFormat | None,
         exact: bool,
+        budget: ThoughtBudget | None = None,
     ) -> list[Job]:
         """If the reply is `exact`, all of it has a format, so one that ends with "stop" must be complete."""
         sampling = self._settle(controls.sampling)
@@ -198,7 +219,9 @@ class JobMaker:
             skip_special_tokens=controls.skip_special_tokens,
             decoding=replace(decoding, keep_stop=controls.keep_stop),
             grammar=grammar,
-            token_filter=token_filter(controls.allowed_token_ids, controls.bad_words, self._tokenizer, vocab_size),
+            token_filter=token_filter(
+                controls.allowed_token_ids, controls.bad_words, self._tokenizer, vocab_size=vocab_size, budget=budget
+            ),
             grammar_param=_constraining_param(controls, grammar, output),
             score_from=1 if scored else None,
         )

@@ -1,4 +1,4 @@
-"""The sampling that a model's authors recommend, for the fields that a request leaves out."""
+"""Reads the sampling that a model's authors recommend, for the fields that a request leaves out."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +13,7 @@ FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def sampling_defaults(model_dir: Path) -> dict[str, Any]:
-    """Keywords for `Sampling`, from `generation_config.json`."""
+    """Returns keywords for `Sampling`, from `generation_config.json`."""
     path = model_dir / "generation_config.json"
     return read_defaults(read_optional(path), source=str(path))
 

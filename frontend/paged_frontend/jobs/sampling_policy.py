@@ -1,4 +1,4 @@
-"""What the server adds to a request's sampling: defaults, a limit on replies, and seeds."""
+"""Adds the server's own choices to a request's sampling: defaults, a limit on replies, and seeds."""
 
 import random
 from pathlib import Path
@@ -31,7 +31,7 @@ class SamplingPolicy:
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
 
     def settle(self, asked: dict[str, Any]) -> Sampling:
-        """`asked` has only the fields that the request set."""
+        """Completes a request's sampling. `asked` has only the fields that the request set."""
         fields = self._defaults | asked
         if self._longest and (fields.get("max_tokens") is None or fields["max_tokens"] > self._longest):
             fields["max_tokens"] = self._longest

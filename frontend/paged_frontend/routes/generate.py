@@ -1,4 +1,4 @@
-"""`POST /generate`: a prompt in, text out."""
+"""Serves `POST /generate`, which takes a prompt and returns text."""
 
 from collections.abc import AsyncIterator
 from itertools import chain
@@ -25,12 +25,12 @@ class GenerateRequest(GenerationFields):
     max_tokens: Count = 256
 
 
-class Piece(TypedDict):
+class GeneratedText(TypedDict):
     text: str
     logprobs: NotRequired[list[TokenLogprob]]
 
 
-class Ending(TypedDict):
+class Outcome(TypedDict):
     finish_reason: Literal["stop", "length"] | None
     usage: Usage
     timings: dict[str, float]
@@ -38,7 +38,7 @@ class Ending(TypedDict):
     system_fingerprint: str | None
 
 
-class Generated(Piece, Ending):
+class Generated(GeneratedText, Outcome):
     pass
 
 
@@ -49,13 +49,13 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
     controls = body.controls(max_tokens=body.max_tokens)
     generation, _ = await service.complete(request, [body.prompt], controls, body.output())
 
-    def piece(event: Event) -> Piece:
+    def text_of(event: Event) -> GeneratedText:
         if body.logprobs is None:
             return {"text": event.text}
         return {"text": event.text, "logprobs": token_logprobs(service.tokenizer, event.tokens, event.logprobs)}
 
-    def ending(event: Event) -> Ending:
-        return Ending(
+    def outcome_of(event: Event) -> Outcome:
+        return Outcome(
             finish_reason=event.finish,
             usage=usage_of(generation),
             timings=generation.timings(),
@@ -65,10 +65,11 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
 
     async def stream() -> AsyncIterator[Pieces]:
         async for events in generation:
-            texts = [data(piece(event)) for event in events if event.text or event.logprobs]
-            yield chain(*texts, *([*data(ending(event)), DONE] for event in events if event.finish))
+            texts = [data(text_of(event)) for event in events if event.text or event.logprobs]
+            outcomes = [[*data(outcome_of(event)), DONE] for event in events if event.finish]
+            yield chain(*texts, *outcomes)
 
     if body.stream:
         return EventStream(stream())
     (event,) = await generation.collect()
-    return json_response({**piece(event), **ending(event)})
+    return json_response({**text_of(event), **outcome_of(event)})

@@ -1,4 +1,4 @@
-"""The tokenizer over HTTP, in vLLM's shapes. None of these needs a worker."""
+"""Serves the tokenizer over HTTP, in vLLM's shapes. None of these routes needs a worker."""
 
 from typing import Any
 
@@ -41,8 +41,8 @@ class TokenizeRequest(Body):
 
     def chat(self) -> Chat:
         return Chat(
-            [message.message() for message in self.messages],
-            functions(self.tools),
+            messages=[message.message() for message in self.messages],
+            tools=functions(self.tools),
             effort=self.reasoning_effort,
             variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
@@ -90,7 +90,7 @@ async def detokenize(body: DetokenizeRequest, request: Request) -> Detokenized:
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> dict[str, Any]:
-    """The special tokens and the chat template."""
+    """Returns the special tokens and the chat template."""
     service = service_for(request)
     return {
         "tokenizer_class": service.tokenizer.config.get("tokenizer_class"),

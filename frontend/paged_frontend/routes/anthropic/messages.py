@@ -1,4 +1,4 @@
-"""Anthropic's `POST /v1/messages` and `/v1/messages/count_tokens`."""
+"""Serves Anthropic's `POST /v1/messages` and `/v1/messages/count_tokens`."""
 
 from collections.abc import AsyncIterator
 from itertools import chain
@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from paged_common.text.json_text import json_object
 from paged_inference_engine.api import Count, RequestError
 
-from ...chat.form import Chat, thinking_switch
+from ...chat.form import Chat, Effort, OutputFormat, thinking_switch
 from ...generations.generation import Generation
 from ...generations.reply import Block, Reply
 from ...http.output import STREAMS, EventStream, json_response, named
@@ -22,7 +22,7 @@ from ..shared.body import Body, Items
 from ..shared.content import Text
 from ..shared.fields import ChatFields, Stops, ToolName
 from ..shared.formats import ResponseFormat
-from .messages_input import AnyTool, Turn, conversation, shown_tools
+from .messages_input import AnyTool, Turn, conversation, sorted_tools
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -42,6 +42,7 @@ class ToolMode(Body):
 
 class Thinking(Body):
     type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+    budget_tokens: int | None = Field(None, ge=0, lt=2**31)
 
 
 class OutputConfig(Body):
@@ -58,26 +59,40 @@ class CountTokensRequest(ChatFields):
     tool_choice: ToolMode = ToolMode(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: ResponseFormat | None = Field(None, description="The older place of output_config.format.")
+    output_format: ResponseFormat | None = Field(None, description="Another spelling of output_config.format.")
 
     def chat(self) -> Chat:
         if not (messages := conversation(self.system, self.messages)):
             raise RequestError("messages has no text", "messages")
-        mode, format = self.tool_choice, self.output_config.format or self.output_format
-        if mode.type == "tool" and not mode.name:
+        mode = self.tool_choice
+        is_named = mode.type == "tool"
+        if is_named and not mode.name:
             raise RequestError("tool_choice of the type tool needs a name", "tool_choice.name")
+        shown, deferred = sorted_tools(self.tools, self.messages, chosen=mode.name)
         switch = thinking_switch(self.thinking.type != "disabled") if self.thinking else {}
         return Chat(
             messages=messages,
-            tools=shown_tools(self.tools, self.messages, mode.name),
+            tools=shown,
+            deferred_tools=deferred,
             tool_choice="required" if mode.type == "any" or mode.type == "tool" else mode.type,
-            allowed_tools=[mode.name] if mode.type == "tool" and mode.name else None,
-            parallel=not (mode.disable_parallel_tool_use or mode.type == "tool"),
-            output=self.output(format.output("output_config.format") if format else None),
-            effort=self.output_config.effort,
+            allowed_tools=[mode.name] if is_named and mode.name else None,
+            parallel=not (mode.disable_parallel_tool_use or is_named),
+            output=self.output(self._own_output()),
+            effort=self._effort(),
             variables=switch | self.chat_template_kwargs,
             prefill=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
         )
+
+    def _own_output(self) -> OutputFormat | None:
+        if self.output_config.format:
+            return self.output_config.format.output("output_config.format")
+        return self.output_format.output("output_format") if self.output_format else None
+
+    def _effort(self) -> Effort | None:
+        """Some templates have no switch for thinking, so switching it off also asks for the least effort."""
+        if self.thinking and self.thinking.type == "disabled":
+            return "none"
+        return self.output_config.effort
 
 
 class MessagesRequest(CountTokensRequest):
@@ -115,27 +130,31 @@ async def count_tokens(body: CountTokensRequest, request: Request) -> TokenCount
 
 @router.post("/v1/messages", response_model=AnthropicMessage, responses=STREAMS)
 async def messages(body: MessagesRequest, request: Request) -> Response:
-    """Anthropic's messages. A last message from the assistant is continued."""
+    """Answers in Anthropic's Messages API. A last message from the assistant is continued."""
     service = service_for(request, body.model)
-    controls = body.controls(stop=body.stop_sequences, logprobs=None)
+    budget = body.thinking.budget_tokens if body.thinking else None
+    controls = body.controls(stop=body.stop_sequences, thinking_budget=budget, logprobs=None)
     generation, syntax, _ = await service.converse(request, await over_body(request, body.chat), controls)
     reply = Reply(syntax)
+    limits = service.limits
 
     def message() -> AnthropicMessage:
-        stopped = reply.finish == "stop" and reply.stop
+        context_is_full = limits is not None and generation.choices[0].length >= limits.context
+        stop_reason = _stop_reason(reply, context_is_full)
         return {
             "id": f"msg_{request.scope['request_id']}",
             "type": "message",
             "role": "assistant",
             "model": service.name,
             "content": [_block(block, block.text) for block in reply.blocks],
-            "stop_reason": "stop_sequence" if stopped else _STOP_REASONS.get(reply.finish or ""),
-            "stop_sequence": reply.stop if stopped else None,
+            "stop_reason": stop_reason,
+            "stop_sequence": reply.stop if stop_reason == "stop_sequence" else None,
             "usage": _usage(generation),
         }
 
     async def stream() -> AsyncIterator[Pieces]:
-        index, started = -1, False
+        index = -1  # of the open block
+        started = False
         async for events in generation:
             out: list[Pieces] = []
             if events and not started:  # only now is it known how much of the prompt was cached
@@ -143,7 +162,8 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
                 started = True
             for block, text, opens in (delta for event in events for delta in reply.take(event)):
                 if opens:
-                    out += [named("content_block_stop", index=index)] if index >= 0 else []
+                    if index >= 0:
+                        out.append(named("content_block_stop", index=index))
                     index += 1
                     out.append(named("content_block_start", index=index, content_block=_block(block, "")))
                 kind, key = _DELTAS[block.kind]
@@ -159,6 +179,14 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
     for event in await generation.collect():
         reply.take(event)
     return json_response(message())
+
+
+def _stop_reason(reply: Reply, context_is_full: bool) -> str | None:
+    if reply.finish == "stop" and reply.stop:
+        return "stop_sequence"
+    if reply.finish == "length" and context_is_full:
+        return "model_context_window_exceeded"
+    return _STOP_REASONS[reply.finish] if reply.finish else None
 
 
 def _block(block: Block, text: str) -> dict[str, Any]:

@@ -1,19 +1,21 @@
-"""The turns and tools of a request to Anthropic's Messages API, in the one chat form."""
+"""Translates the turns and tools of a request to Anthropic's Messages API into the one chat form."""
 
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Tag, field_validator
+from pydantic import Discriminator, Tag, model_validator
 
-from ...chat.form import Tool, tool_call, tools_loaded
+from ...chat.form import QUOTES_TOOLS, Tool, tool_call, tools_loaded
 from ...chat.template import Message
 from ..shared.body import Body, Items, JsonObject
 from ..shared.content import Foreign, HostedTool, Part, Text, TextPart, by_type
 from ..shared.fields import ToolName
+from ..shared.media import OLLAMA_IMAGES
+from .defined_tools import definition
 
 _BILLING = "x-anthropic-billing-header:"
-_STATES = {"failed": "Error: ", "running": "Still running: "}  # of a tool's result, as the model is told
+_STATES = {"failed": "Error: ", "running": "Still running: "}  # a tool's result starts with these words
 
 
 class ClientTool(Body):
@@ -24,16 +26,23 @@ class ClientTool(Body):
     strict: bool = False
     defer_loading: bool = False
 
-    @field_validator("type", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _is_custom(cls, type: Any) -> str:
-        """Of whatever type, a tool that brings its schema needs nothing from the server."""
-        return "custom"
+    def _as_custom(cls, tool: Any) -> Any:
+        """A tool of any type may bring its own schema. One that the API defines otherwise gets ours."""
+        if not isinstance(tool, dict):
+            return tool
+        given = {name: value for name, value in tool.items() if value is not None}
+        return (definition(tool) or {}) | given | {"type": "custom"}
+
+    def tool(self) -> Tool:
+        return Tool.of(self.name, self.description, self.input_schema, strict=self.strict)
 
 
 def _tool_kind(tool: Any) -> str:
-    hosted = isinstance(tool, dict) and tool.get("type") not in (None, "custom") and "input_schema" not in tool
-    return "hosted" if hosted else "client"
+    if not isinstance(tool, dict) or tool.get("type") in (None, "custom"):
+        return "client"
+    return "client" if "input_schema" in tool or definition(tool) else "hosted"
 
 
 AnyTool = Annotated[
@@ -54,7 +63,7 @@ class ToolUseBlock(Body):
 
 
 class ToolReference(Foreign):
-    """What a tool search found. The deferred tool of that name is shown from now on."""
+    """A tool search found this tool. The deferred tool of that name is shown from now on."""
 
     tool_name: str
 
@@ -62,18 +71,16 @@ class ToolReference(Foreign):
         return tools_loaded([self.tool_name])
 
 
+ResultPart = Annotated[
+    Annotated[ToolReference, Tag("tool_reference")] | Annotated[Part, Tag("other")],
+    Discriminator(by_type("tool_reference")),
+]
+
+
 class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: (
-        str
-        | Items[
-            Annotated[
-                Annotated[ToolReference, Tag("tool_reference")] | Annotated[Part, Tag("other")],
-                Discriminator(by_type("tool_reference")),
-            ]
-        ]
-    ) = ""
+    content: str | Items[ResultPart] = ""
     is_error: bool = False
     status: str = "completed"
 
@@ -84,7 +91,7 @@ class ToolResultBlock(Body):
 
 
 class ChangedTool(Body):
-    """One of the request's by its name, or a new one."""
+    """This names one of the request's tools, or defines a new one."""
 
     name: str = ""
     definition: AnyTool | None = None
@@ -114,6 +121,8 @@ ContentBlock = Annotated[
 
 
 class Turn(Body):
+    REFUSED = OLLAMA_IMAGES
+
     role: Literal["user", "assistant", "system"]
     content: str | Items[ContentBlock]
 
@@ -129,47 +138,53 @@ def conversation(system: Text, turns: list[Turn]) -> list[Message]:
     turn after the first question, so system turns from before the first reply join the system prompt.
     """
     first_reply = next((index for index, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
-    opening, rest = turns[:first_reply], turns[first_reply:]
+    opening = turns[:first_reply]
     texts = [system] if isinstance(system, str) else [part.as_text() for part in system]
     texts = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
     prompt = "\n".join(filter(None, texts))
     ordered = [Turn(role="system", content=prompt)] if prompt else []
     ordered += [turn for turn in opening if turn.role == "system"]
-    ordered += [turn for turn in opening if turn.role != "system"] + rest
-    runs = groupby(ordered, lambda turn: turn.role)  # this API joins neighbours of one role
-    return [each for role, run in runs for each in _messages(role, [block for turn in run for block in turn.blocks])]
+    ordered += [turn for turn in opening if turn.role != "system"]
+    ordered += turns[first_reply:]
+    messages = []
+    for role, run in groupby(ordered, lambda turn: turn.role):  # this API joins neighbours of one role
+        messages += _messages(role, [block for turn in run for block in turn.blocks])
+    return messages
 
 
-def shown_tools(tools: list[AnyTool], turns: list[Turn], chosen: str | None) -> list[Tool]:
-    """A deferred tool stays out of the prompt until the conversation or `tool_choice` brings it in.
+def sorted_tools(tools: list[AnyTool], turns: list[Turn], chosen: str | None) -> tuple[list[Tool], list[Tool]]:
+    """Returns the tools that the prompt shows, and those that it does not.
 
-    This server runs no search, so if the client has no tool to search with, none is deferred.
+    A deferred tool stays out of the prompt until the conversation or `tool_choice` brings it in. This server runs no
+    search, so if the client has no tool to search with, none is deferred.
     """
     own = [tool for tool in tools if isinstance(tool, ClientTool)]
-    can_search = not any(tool.type.startswith("tool_search") for tool in tools if isinstance(tool, HostedTool))
-    can_search &= not all(tool.defer_loading for tool in own)
+    search_is_hosted = any(tool.type.startswith("tool_search") for tool in tools if isinstance(tool, HostedTool))
+    can_search = not search_is_hosted and not all(tool.defer_loading for tool in own)
     shown = {tool.name for tool in own if not (tool.defer_loading and can_search) or tool.name == chosen}
-    defined: dict[str, ClientTool] = {}
+    added: dict[str, ClientTool] = {}
     for block in _all_blocks(turns):
         if isinstance(block, ToolReference):
             shown.add(block.tool_name)
         elif isinstance(block, ToolChangeBlock):
             name = block.tool.name
-            if isinstance(new := block.tool.definition, ClientTool):
-                defined[new.name], name = new, new.name
+            if isinstance(block.tool.definition, ClientTool):
+                name = block.tool.definition.name
+                added[name] = block.tool.definition
             if block.type == "tool_addition":
                 shown.add(name)
             else:
                 shown.discard(name)
-    own = [*(tool for tool in own if tool.name not in defined), *defined.values()]
-    return [Tool.of(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own if tool.name in shown]
+    every = [tool.tool() for tool in own if tool.name not in added] + [tool.tool() for tool in added.values()]
+    return [tool for tool in every if tool.name in shown], [tool for tool in every if tool.name not in shown]
 
 
 def _all_blocks(turns: list[Turn]) -> Iterator[ContentBlock]:
-    for block in (block for turn in turns if isinstance(turn.content, list) for block in turn.content):
-        yield block
-        if isinstance(block, ToolResultBlock) and isinstance(block.content, list):
-            yield from block.content
+    for turn in turns:
+        for block in turn.blocks:
+            yield block
+            if isinstance(block, ToolResultBlock) and isinstance(block.content, list):
+                yield from block.content
 
 
 def _messages(role: str, blocks: list[ContentBlock]) -> list[Message]:
@@ -180,4 +195,7 @@ def _messages(role: str, blocks: list[ContentBlock]) -> list[Message]:
     text = "\n".join(block.as_text() for block in blocks if isinstance(block, TextPart | Foreign))
     if not text and not calls and (results or role == "system"):
         return results
-    return [*results, {"role": role, "content": text, "reasoning_content": thought or None, "tool_calls": calls}]
+    message: Message = {"role": role, "content": text, "reasoning_content": thought or None, "tool_calls": calls}
+    if any(isinstance(block, Foreign) for block in blocks):
+        message[QUOTES_TOOLS] = True
+    return [*results, message]

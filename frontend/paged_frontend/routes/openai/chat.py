@@ -1,4 +1,4 @@
-"""OpenAI's `POST /v1/chat/completions`."""
+"""Serves OpenAI's `POST /v1/chat/completions`."""
 
 from typing import Annotated, Any, Literal, NotRequired, Self
 
@@ -20,6 +20,7 @@ from ...serving.service import service_for
 from ..shared.body import Body, Items, JsonObject
 from ..shared.content import HostedTool, Text, by_type, text_of
 from ..shared.fields import ChatFields, ToolName
+from ..shared.media import OLLAMA_IMAGES, ONLY_TEXT
 from .choices import (
     ChoiceFields,
     Envelope,
@@ -64,12 +65,14 @@ class ChatTool(Body):
         return tool
 
     def tool(self) -> Tool:
-        return Tool(self.function.name, self.function.parameters, self.function.strict, self._sent)
+        function = self.function
+        return Tool(name=function.name, parameters=function.parameters, strict=function.strict, shown=self._sent)
 
 
 def _tool_kind(tool: Any) -> str:
-    """A custom tool is the client's own, so it is refused rather than left out."""
-    return "other" if by_type("function", "custom", absent="function")(tool) == "other" else "function"
+    """A custom tool goes to `ChatTool`, whose refusal says where such a tool is supported."""
+    kind = by_type("function", "custom", absent="function")(tool)
+    return "other" if kind == "other" else "function"
 
 
 AnyTool = Annotated[
@@ -103,7 +106,7 @@ class ToolCall(Body):
 
 
 class ChatMessage(Body):
-    REFUSED = {"function_call": "use tool_calls", "audio": "this server takes only text"}
+    REFUSED = {"function_call": "use tool_calls", "audio": ONLY_TEXT, **OLLAMA_IMAGES}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
@@ -132,7 +135,7 @@ class ChatMessage(Body):
 
 
 class ConversationFields(ChatFields):
-    """All that goes into a `Chat` but its messages."""
+    """These fields hold all that goes into a `Chat` but its messages."""
 
     tools: Items[AnyTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ChatTool | AllowedToolsChoice = "auto"
@@ -142,18 +145,21 @@ class ConversationFields(ChatFields):
     continue_final_message: bool = False
 
     def chat_of(self, messages: list[Message]) -> Chat:
-        choice, allowed = self.tool_choice, None
-        named = isinstance(choice, ChatTool)
+        choice = self.tool_choice
+        is_named = isinstance(choice, ChatTool)
+        allowed = None
         if isinstance(choice, ChatTool):
-            allowed, choice = [choice.function.name], "required"
+            allowed = [choice.function.name]
+            choice = "required"
         elif isinstance(choice, AllowedToolsChoice):
-            allowed, choice = [tool.name for tool in functions(choice.allowed_tools.tools)], choice.allowed_tools.mode
+            allowed = [tool.name for tool in functions(choice.allowed_tools.tools)]
+            choice = choice.allowed_tools.mode
         return Chat(
             messages=messages,
             tools=functions(self.tools),
             tool_choice=choice,
             allowed_tools=allowed,
-            parallel=self.parallel_tool_calls and not named,
+            parallel=self.parallel_tool_calls and not is_named,
             output=self.output(),
             effort=self.reasoning_effort,
             variables=self.chat_template_kwargs,
@@ -210,7 +216,7 @@ class ChatCompletion(Envelope):
 
 @router.post("/v1/chat/completions", response_model=ChatCompletion, responses=STREAMS)
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
-    """OpenAI's chat completions."""
+    """Answers in OpenAI's chat completions API."""
     service = service_for(request, body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
@@ -261,7 +267,9 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
             {"choices": [ChatChoice(index=i, delta=start, logprobs=None, finish_reason=None)], **prompt_ids}
             for i in range(body.n)
         ]
-        return EventStream(stream_choices(generation, envelope, body.stream_options, opening, choice_of, usage))
+        options = body.stream_options
+        chunks = stream_choices(generation, envelope, options, opening=opening, choice_of=choice_of, usage=usage)
+        return EventStream(chunks)
     choices = lazy(filter(None, map(choice_of, await generation.collect())), at_once=1)
     whole = {**envelope(), "choices": choices, "usage": later(usage), **prompt_ids}
     if (most := body.prompt_logprobs) is not None:
@@ -270,22 +278,24 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
 
 
 def _message(deltas: list[Delta], stream: bool) -> AssistantMessage:
-    """A call's id and name go out once: the SDK joins whatever is repeated."""
+    """Joins deltas into a message. A call's id and name go out once, since the SDK joins whatever is repeated."""
     message = AssistantMessage()
+    if texts := [delta.text for delta in deltas if delta.block.kind == "text"]:
+        message["content"] = "".join(texts)
+    if thoughts := [delta.text for delta in deltas if delta.block.kind == "reasoning"]:
+        message["reasoning"] = "".join(thoughts)
+        message["reasoning_content"] = message["reasoning"]  # clients differ on its name
     calls: dict[int, dict[str, Any]] = {}
     for block, text, opens in deltas:
-        if block.kind == "text":
-            message["content"] = (message.get("content") or "") + text
-        elif block.kind == "reasoning":  # clients differ on its name
-            message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + text
-        else:
-            call = calls.setdefault(block.call_index, {"function": {"arguments": ""}})
-            call["function"]["arguments"] += text
-            if opens:
-                call |= {"id": f"call_{block.id}", "type": "function"}
-                call["function"]["name"] = block.name
-            if stream:
-                call["index"] = block.call_index
+        if block.kind != "call":
+            continue
+        call = calls.setdefault(block.call_index, {"function": {"arguments": ""}})
+        call["function"]["arguments"] += text
+        if opens:
+            call |= {"id": f"call_{block.id}", "type": "function"}
+            call["function"]["name"] = block.name
+        if stream:
+            call["index"] = block.call_index
     if calls:
         message["tool_calls"] = list(calls.values())
     return message

@@ -1,4 +1,4 @@
-"""What OpenAI's APIs have in common: choices, usage, logprobs and the frame of a stream."""
+"""OpenAI's APIs have these in common: choices, usage, logprobs and the frame of a stream."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -72,7 +72,7 @@ PromptLogprobs = list[dict[int, RankedLogprob] | None]
 
 
 def envelopes(id: str, object: str, model: str, generation: Generation) -> Callable[[], Envelope]:
-    """The weights are not known while a request is queued, and a stream may resume on others."""
+    """Returns a function that writes the envelope, since the weights are not known while a request is queued."""
     created = int(time.time())
     return lambda: {
         "id": id,
@@ -84,7 +84,7 @@ def envelopes(id: str, object: str, model: str, generation: Generation) -> Calla
 
 
 def usage_of(generation: Generation, n: int = 1) -> Usage:
-    """A prompt counts once, however many choices it has."""
+    """Counts a request's tokens. A prompt counts once, however many choices it has."""
     prompt = sum(choice.prompt_tokens for choice in generation.choices[::n])
     cached = sum(choice.cached_tokens for choice in generation.choices[::n])
     completion = sum(choice.completion_tokens for choice in generation.choices)
@@ -104,20 +104,25 @@ async def stream_choices(
     choice_of: Callable[[Event], object | None],
     usage: Callable[[], Usage],
 ) -> AsyncIterator[Pieces]:
-    """The `opening` chunks, then one for each choice that has news. All that are ready go out in one write."""
+    """Yields the `opening` chunks, then one for each choice that has news. All that are ready go out in one write."""
 
     def running_usage() -> dict[str, Usage | None]:
-        return {"usage": usage() if options.continuous_usage_stats else None} if options.include_usage else {}
+        if not options.include_usage:
+            return {}
+        return {"usage": usage() if options.continuous_usage_stats else None}
 
     yield chain.from_iterable(data({**envelope(), **chunk, **running_usage()}) for chunk in opening)
     async for events in generation:
-        choices, head, tail = [choice for event in events if (choice := choice_of(event))], envelope(), running_usage()
+        choices = [choice for event in events if (choice := choice_of(event))]
+        head = envelope()
+        tail = running_usage()
         yield chain.from_iterable(data({**head, "choices": [choice], **tail}) for choice in choices)
-    yield [*data({**envelope(), "choices": [], "usage": usage()}), DONE] if options.include_usage else [DONE]
+    last_chunk = data({**envelope(), "choices": [], "usage": usage()}) if options.include_usage else ()
+    yield [*last_chunk, DONE]
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """Part of a character is spelt as OpenAI does, which keeps such tokens apart."""
+    """Spells a token. Part of a character is spelt as OpenAI does, which keeps such tokens apart."""
     raw = tokenizer.token_bytes(token)
     try:
         return raw.decode()
@@ -128,27 +133,30 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
 def token_logprobs(
     tokenizer: Tokenizer, tokens: Iterable[int], logprobs: Iterable[Logprob] | None
 ) -> list[TokenLogprob]:
-    """The shape that chat and the Responses API use. The list is `lazy`."""
+    """Returns logprobs in the shape that chat and the Responses API use. The list is `lazy`."""
 
     def entry(token: int, value: float) -> TokenLogprob:
         return {"token": token_text(tokenizer, token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
 
-    def with_rivals(token: int, logprob: Logprob) -> TokenLogprob:
-        return {**entry(token, logprob.value), "top_logprobs": [entry(*rival) for rival in logprob.top]}
+    def with_top(token: int, logprob: Logprob) -> TokenLogprob:
+        return {**entry(token, logprob.value), "top_logprobs": [entry(*alternative) for alternative in logprob.top]}
 
-    return lazy(map(with_rivals, tokens, logprobs or ()))
+    return lazy(map(with_top, tokens, logprobs or ()))
 
 
 def prompt_logprobs(
     tokenizer: Tokenizer, prompt: list[int], scores: Iterable[Logprob] | None, alternatives: int
 ) -> PromptLogprobs:
-    """vLLM's shape: by id, each token and then its alternatives. Nothing predicts the first. The list is `lazy`."""
+    """Returns a `lazy` list in vLLM's shape: for each position, its token and then the alternatives, by id.
+
+    Nothing predicts the first token, so its entry is None.
+    """
 
     def entry(token: int, value: float, rank: int | None) -> RankedLogprob:
         return {"logprob": value, "rank": rank, "decoded_token": token_text(tokenizer, token)}
 
     def position(token: int, logprob: Logprob) -> dict[int, RankedLogprob]:
-        ranked = {rival: entry(rival, value, rank) for rank, (rival, value) in enumerate(logprob.top, 1)}
+        ranked = {id: entry(id, value, rank) for rank, (id, value) in enumerate(logprob.top, 1)}
         return {token: entry(token, logprob.value, None)} | ranked
 
     return lazy(chain([None], map(position, prompt[1:], with_alternatives(scores, alternatives))))

@@ -1,4 +1,4 @@
-"""OpenAI's `POST /v1/completions`."""
+"""Serves OpenAI's `POST /v1/completions`."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -75,8 +75,9 @@ class Completion(Envelope):
 
 @router.post("/v1/completions", response_model=Completion, responses=STREAMS)
 async def completions(body: CompletionRequest, request: Request) -> Response:
-    """OpenAI's completions. The choices of prompt `i` have the indexes from `i * n`."""
-    service, prompts = service_for(request, body.model), body.prompts()
+    """Answers in OpenAI's completions API. The choices of prompt `i` have the indexes from `i * n`."""
+    service = service_for(request, body.model)
+    prompts = body.prompts()
     if body.best_of > body.n:
         raise RequestError("best_of above n is not supported: ask for n choices with logprobs, and pick", "best_of")
     if len(prompts) * body.n > MAX_COMPLETIONS:
@@ -94,7 +95,7 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
         echo_of = partial(_echo, service.tokenizer, truncated=bool(body.truncate_prompt_tokens))
         echoes = await in_thread(lambda: list(map(echo_of, prompts, tokens)))
     writers = [
-        _Writer(body, service.tokenizer, prompt, echo)
+        _Writer(body, service.tokenizer, prompt=prompt, echo=echo)
         for prompt, echo in zip(tokens, echoes, strict=True)
         for _ in range(body.n)
     ]
@@ -107,7 +108,8 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
         return usage_of(generation, body.n)
 
     if body.stream:
-        return EventStream(stream_choices(generation, envelope, body.stream_options, (), choice_of, usage))
+        chunks = stream_choices(generation, envelope, body.stream_options, opening=(), choice_of=choice_of, usage=usage)
+        return EventStream(chunks)
     choices = lazy(filter(None, map(choice_of, await generation.collect())), at_once=1)
     return json_response({**envelope(), "choices": choices, "usage": usage()})
 
@@ -126,23 +128,28 @@ def _echo(tokenizer: Tokenizer, prompt: str | list[int], tokens: list[int], trun
 
 
 class _Writer:
-    """One choice's events as chunks. The echoed prompt and its scores go out with the first new token."""
+    """Writes one choice's events as chunks. The echoed prompt and its scores go out with the first new token."""
 
     def __init__(self, body: CompletionRequest, tokenizer: Tokenizer, prompt: list[int], echo: _Echo) -> None:
-        self._body, self._tokenizer, self._prompt, self._echo = body, tokenizer, prompt, echo.text
+        self._body = body
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._echo = echo.text
         self._unwritten: list[Logprobs] = []
         self._scores: Logprobs | None = None  # of the prompt
         self._opened = False
         self._offset = echo.start  # of the next token, in characters of this choice's text
 
     def write(self, event: Event) -> CompletionChoice | None:
-        body, first = self._body, not self._opened
+        body = self._body
+        first = not self._opened
         tokens = [] if event.scored else event.tokens
         if event.scored:
             self._scores = event.logprobs
         if event.logprobs and body.logprobs is not None and (body.echo or not event.scored):
             self._unwritten.append(event.logprobs)
-        if not (event.text or event.finish or (tokens and (event.logprobs or body.return_token_ids))):
+        shows_tokens = tokens and (event.logprobs or body.return_token_ids)
+        if not (event.text or event.finish or shows_tokens):
             return None
         self._opened = True
         text = self._echo + event.text if first else event.text
@@ -159,8 +166,10 @@ class _Writer:
         return choice
 
     def _table(self, echoed: list[int], new: list[int]) -> CompletionLogprobs:
-        """Its columns are `lazy`."""
-        tokens, parts, self._unwritten = echoed + new, self._unwritten, []
+        """Returns the logprobs of these tokens as a table, whose columns are `lazy`."""
+        tokens = echoed + new
+        parts = self._unwritten
+        self._unwritten = []
 
         def logprobs() -> Iterator[Logprob | None]:
             known = with_alternatives(chain(*parts), self._body.logprobs or 0)
@@ -174,13 +183,15 @@ class _Writer:
         )
 
     def _top(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
+        if logprob is None:
+            return None
         top: dict[str, float] = {}
-        for rival, value in (*logprob.top, (token, logprob.value)) if logprob else ():
-            top.setdefault(token_text(self._tokenizer, rival), value)  # of two spelt alike, keep the likelier
-        return top or None
+        for id, value in *logprob.top, (token, logprob.value):
+            top.setdefault(token_text(self._tokenizer, id), value)  # of two that are spelt alike, keep the likelier
+        return top
 
     def _offsets(self, echoed: list[int], new: list[int]) -> list[int]:
-        """An echoed prompt's text keeps its special tokens."""
+        """Returns where each token starts in the text. An echoed prompt's text keeps its special tokens."""
         skipped = self._tokenizer.special_ids if self._body.skip_special_tokens else frozenset()
         spell = self._tokenizer.token_bytes
         written = chain(map(spell, echoed), (b"" if token in skipped else spell(token) for token in new))
@@ -190,5 +201,5 @@ class _Writer:
 
 @cache
 def _width(token: bytes) -> int:
-    """The characters that start in it."""
+    """Counts the characters that start in a token's bytes."""
     return sum(byte & 0xC0 != 0x80 for byte in token)

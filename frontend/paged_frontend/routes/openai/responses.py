@@ -1,4 +1,4 @@
-"""OpenAI's `POST /v1/responses`: the request. Nothing is stored, so each request carries its whole history."""
+"""Serves OpenAI's `POST /v1/responses`. Nothing is stored, so each request carries its whole history."""
 
 from functools import cached_property
 from itertools import groupby
@@ -10,7 +10,7 @@ from pydantic import Discriminator, Field, Tag
 
 from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
 
-from ...chat.form import Chat, one_turn
+from ...chat.form import Chat, Effort, one_turn
 from ...chat.template import Message
 from ...generations.reply import Reply
 from ...http.output import STREAMS, EventStream, json_response
@@ -20,9 +20,10 @@ from ..shared.body import Body, Items, JsonObject
 from ..shared.content import HostedTool, by_type
 from ..shared.fields import ChatFields, ToolName
 from ..shared.formats import ResponseFormat
+from .defined_tools import DEFINITIONS, DefinedType
 from .responses_input import Item, MessageItem, Reasoning, SettingsItem, ToolsItem
 from .responses_output import ModelResponse, ResponseWriter
-from .responses_tools import AnyTool, Offered, flat_name, offered
+from .responses_tools import SEARCH, AnyTool, Offered, flat_name, offered
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -38,18 +39,38 @@ class NamedTool(Body):
     strict: bool = False
     mode: ClassVar[Literal["required"]] = "required"
 
+    def flat_name(self) -> str:
+        return flat_name(self.namespace, self.name)
+
+
+class NamedByType(Body):
+    """This chooses a tool that the API defines."""
+
+    type: DefinedType | Literal["tool_search"]
+    mode: ClassVar[Literal["required"]] = "required"
+
+    def flat_name(self) -> str:
+        return self.type
+
+
+def _choice_kind(tool: Any) -> str:
+    kind = by_type("function", "custom", SEARCH, *DEFINITIONS)(tool)
+    return "by_type" if kind == SEARCH or kind in DEFINITIONS else kind
+
+
+AllowedTool = Annotated[
+    Annotated[NamedTool, Tag("function")]
+    | Annotated[NamedTool, Tag("custom")]
+    | Annotated[NamedByType, Tag("by_type")]
+    | Annotated[HostedTool, Tag("other")],
+    Discriminator(_choice_kind),
+]
+
 
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Items[
-        Annotated[
-            Annotated[NamedTool, Tag("function")]
-            | Annotated[NamedTool, Tag("custom")]
-            | Annotated[HostedTool, Tag("other")],
-            Discriminator(by_type("function", "custom")),
-        ]
-    ]
+    tools: Items[AllowedTool]
 
 
 class TextConfig(Body):
@@ -70,7 +91,7 @@ class ResponsesRequest(ChatFields):
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: Items[AnyTool] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | NamedByType | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
@@ -79,34 +100,63 @@ class ResponsesRequest(ChatFields):
     metadata: JsonObject = {}
 
     @cached_property
-    def offered(self) -> list[Offered]:
-        """The tools that the model sees. A deferred one is among them once a search or `tool_choice` has named it."""
-        given = list(offered(self.tools))
-        loaded = {e.tool.name: e for item in self._items() if isinstance(item, ToolsItem) for e in offered(item.tools)}
-        if any(each.item_type == "tool_search_call" for each in [*given, *loaded.values()]):
-            given = [each for each in given if not each.deferred or each.tool.name in (self._chosen() or ())]
+    def shown(self) -> list[Offered]:
+        """The model sees these tools. A deferred one is among them once a search or `tool_choice` has named it."""
+        given = self._given
+        loaded: dict[str, Offered] = {}
+        for item in self._items():
+            if isinstance(item, ToolsItem):
+                loaded |= {each.tool.name: each for each in offered(item.tools)}
+        can_search = any(each.form.item_type == "tool_search_call" for each in [*given, *loaded.values()])
+        if can_search:
+            chosen = set(self._chosen() or ())
+            given = [each for each in given if not each.deferred or each.tool.name in chosen]
         names = {each.tool.name for each in given}
         return given + [each for name, each in loaded.items() if name not in names]
 
+    @cached_property
+    def deferred(self) -> list[Offered]:
+        """These tools stay out of the prompt."""
+        names = {each.tool.name for each in self.shown}
+        return [each for each in self._given if each.tool.name not in names]
+
     def chat(self) -> Chat:
         choice = self.tool_choice
-        updates = (item.reasoning.effort for item in reversed(self._items()) if isinstance(item, SettingsItem))
         return Chat(
             messages=self._messages(),
-            tools=[each.tool for each in self.offered],
+            tools=[each.tool for each in self.shown],
+            deferred_tools=[each.tool for each in self.deferred],
             tool_choice=choice if isinstance(choice, str) else choice.mode,
             allowed_tools=self._chosen(),
-            parallel=self.parallel_tool_calls and not isinstance(choice, NamedTool),
+            parallel=self.parallel_tool_calls and not isinstance(choice, NamedTool | NamedByType),
             output=self.output(self.text.format.output("text.format") if self.text.format else None),
-            effort=next(filter(None, updates), self.reasoning.effort),
+            effort=self._effort(),
             variables=self.chat_template_kwargs,
         )
 
+    @cached_property
+    def _given(self) -> list[Offered]:
+        return list(offered(self.tools))
+
+    def _effort(self) -> Effort | None:
+        """An item of the history may change the request's effort, and the last such item counts."""
+        for item in reversed(self._items()):
+            if isinstance(item, SettingsItem) and item.reasoning.effort:
+                return item.reasoning.effort
+        return self.reasoning.effort
+
     def _chosen(self) -> list[str] | None:
-        if isinstance(choice := self.tool_choice, str):
+        """Returns the names to which `tool_choice` limits calls, if it does."""
+        choice = self.tool_choice
+        if isinstance(choice, str):
             return None
-        tools = choice.tools if isinstance(choice, AllowedTools) else [choice]
-        return [flat_name(tool.namespace, tool.name) for tool in tools if isinstance(tool, NamedTool)]
+        if not isinstance(choice, AllowedTools):
+            return [choice.flat_name()]
+        given = {each.tool.name for each in self._given}
+        by_name = [tool.flat_name() for tool in choice.tools if isinstance(tool, NamedTool)]
+        # A shell or a search may be a hosted one, which was left out.
+        by_types = [tool.type for tool in choice.tools if isinstance(tool, NamedByType) and tool.type in given]
+        return by_name + by_types
 
     def _items(self) -> list[Item]:
         return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
@@ -114,33 +164,37 @@ class ResponsesRequest(ChatFields):
     def _messages(self) -> list[Message]:
         """The items of one assistant turn (reasoning, text, calls) become one message."""
         messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for role, run in groupby(filter(None, (item.message() for item in self._items())), itemgetter("role")):
+        of_items = [message for item in self._items() if (message := item.message())]
+        for role, run in groupby(of_items, itemgetter("role")):
             parts = list(run)
-            messages += [one_turn(parts)] if role == "assistant" else parts
+            if role == "assistant":
+                messages.append(one_turn(parts))
+            else:
+                messages += parts
         if not messages:
             raise RequestError("input has no message", "input")
         return messages
 
     def repeated(self) -> dict[str, Any]:
-        """The settings that a response repeats. Hosted tools were left out, so they are not among them."""
+        """Returns the settings that a response repeats. Hosted tools were left out, so they are not among them."""
         names = {"instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls", "reasoning", "top_logprobs"}
-        given = {
-            name: getattr(self, name) if name in self.model_fields_set else None for name in ("temperature", "top_p")
-        }
+        sampling = dict.fromkeys(("temperature", "top_p"))
+        sampling |= self.model_dump(include=set(sampling), exclude_unset=True)
         tools = [tool.model_dump() for tool in self.tools if not isinstance(tool, HostedTool)]
-        return self.model_dump(include=names) | given | {"tools": tools, "metadata": self.metadata}
+        return self.model_dump(include=names) | sampling | {"tools": tools, "metadata": self.metadata}
 
 
 @router.post("/v1/responses", response_model=ModelResponse, responses=STREAMS)
 async def responses(body: ResponsesRequest, request: Request) -> Response:
-    """OpenAI's Responses API, stateless."""
+    """Answers in OpenAI's Responses API, and stores nothing."""
     service = service_for(request, body.model)
     scored = body.top_logprobs or "message.output_text.logprobs" in body.include
     limit = body.max_tokens if body.max_output_tokens is None else body.max_output_tokens
     controls = body.controls(max_tokens=limit, logprobs=body.top_logprobs if scored else None)
     generation, syntax, _ = await service.converse(request, await over_body(request, body.chat), controls)
     settings = {"id": f"resp_{generation.request_id}", "model": service.name, **await over_body(request, body.repeated)}
-    writer = ResponseWriter(generation, Reply(syntax), service.tokenizer, body.offered, settings)
+    forms = {each.tool.name: each.form for each in [*body.deferred, *body.shown]}
+    writer = ResponseWriter(generation, Reply(syntax), tokenizer=service.tokenizer, forms=forms, settings=settings)
     if body.stream:
         return EventStream(writer.stream(), writer.failed)
     return json_response(await writer.whole())

@@ -1,19 +1,25 @@
-"""The items of a Responses request's history, as messages."""
+"""Translates the items of a Responses request's history into messages."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag, model_validator
 
-from ...chat.form import Effort, tool_call, tools_loaded
+from paged_common.text.json_text import to_json
+
+from ...chat.form import QUOTES_TOOLS, Effort, tool_call, tools_loaded
 from ...chat.template import Message
 from ..shared.body import Body, Items, JsonObject
 from ..shared.content import Foreign, Text, by_type, text_of
+from ..shared.media import OLLAMA_IMAGES
+from .defined_tools import DEFINITIONS
 from .responses_tools import CUSTOM_INPUT, SEARCH, AnyTool, flat_name, offered
 
 _STORED = "item_reference", "compaction", "compaction_trigger"
 
 
 class MessageItem(Body):
+    REFUSED = OLLAMA_IMAGES
+
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Text
@@ -71,17 +77,47 @@ class OutputItem(Body):
         return {"role": "tool", "tool_call_id": self.call_id, "content": text_of(self.output)}
 
 
+class DefinedCallItem(Body):
+    """The model called a tool that the API defines."""
+
+    type: Literal["shell_call", "local_shell_call", "apply_patch_call"]
+    call_id: str
+    action: JsonObject = {}
+    operation: JsonObject = {}
+
+    def message(self) -> Message:
+        name = self.type.removesuffix("_call")
+        return _calling(self.call_id, name, DEFINITIONS[name].arguments_in(self.action or self.operation))
+
+
+class DefinedOutputItem(Body):
+    type: Literal["shell_call_output", "local_shell_call_output", "apply_patch_call_output"]
+    call_id: str = ""
+    id: str = ""  # `local_shell` may give the call's id here instead
+    status: str = "completed"
+    output: str | Items[JsonObject] = ""  # `shell` gives an object for each command
+
+    def message(self) -> Message:
+        text = self.output if isinstance(self.output, str) else to_json(self.output)
+        if self.status == "failed":
+            text = f"Error: {text}"
+        elif not text and self.type == "apply_patch_call_output":
+            text = "Done."
+        return {"role": "tool", "tool_call_id": self.call_id or self.id, "content": text}
+
+
 class ToolsItem(Body):
-    """Its tools join those of the request."""
+    """The tools in this item join those of the request."""
 
     type: Literal["tool_search_output", "additional_tools"]
     call_id: str = ""
     tools: Items[AnyTool]
 
     def message(self) -> Message | None:
+        if self.type != "tool_search_output":
+            return None
         names = [each.tool.name for each in offered(self.tools)]
-        result = {"role": "tool", "tool_call_id": self.call_id, "content": tools_loaded(names)}
-        return result if self.type == "tool_search_output" else None
+        return {"role": "tool", "tool_call_id": self.call_id, "content": tools_loaded(names)}
 
 
 class Reasoning(Body):
@@ -99,7 +135,7 @@ class SettingsItem(Body):
 
 
 class OtherItem(Foreign):
-    """Such as what a hosted tool did on another server. It goes into the prompt as JSON."""
+    """Any other item, such as what a hosted tool did on another server, goes into the prompt as JSON."""
 
     @model_validator(mode="before")
     @classmethod
@@ -109,7 +145,8 @@ class OtherItem(Foreign):
         return item
 
     def message(self) -> Message:
-        return {"role": "assistant" if self.type.endswith("_call") else "user", "content": self.as_text()}
+        role = "assistant" if self.type.endswith("_call") else "user"
+        return {"role": role, "content": self.as_text(), QUOTES_TOOLS: True}
 
 
 Item = Annotated[
@@ -118,6 +155,12 @@ Item = Annotated[
     | Annotated[CallItem, Tag("function_call")]
     | Annotated[CustomCallItem, Tag("custom_tool_call")]
     | Annotated[SearchCallItem, Tag("tool_search_call")]
+    | Annotated[DefinedCallItem, Tag("shell_call")]
+    | Annotated[DefinedCallItem, Tag("local_shell_call")]
+    | Annotated[DefinedCallItem, Tag("apply_patch_call")]
+    | Annotated[DefinedOutputItem, Tag("shell_call_output")]
+    | Annotated[DefinedOutputItem, Tag("local_shell_call_output")]
+    | Annotated[DefinedOutputItem, Tag("apply_patch_call_output")]
     | Annotated[OutputItem, Tag("function_call_output")]
     | Annotated[OutputItem, Tag("custom_tool_call_output")]
     | Annotated[ToolsItem, Tag("tool_search_output")]
@@ -128,6 +171,8 @@ Item = Annotated[
         by_type(
             *("message", "reasoning", "function_call", "custom_tool_call", "tool_search_call"),
             *("function_call_output", "custom_tool_call_output", "tool_search_output", "additional_tools"),
+            *("shell_call", "local_shell_call", "apply_patch_call"),
+            *("shell_call_output", "local_shell_call_output", "apply_patch_call_output"),
             "configuration_update",
             absent="message",
         )

@@ -1,4 +1,4 @@
-"""OpenAI's `POST /v1/responses`: the response and its events. Each block of the reply is one output item."""
+"""Writes the response and the events of OpenAI's `POST /v1/responses`. Each block of the reply is one output item."""
 
 import time
 from collections import defaultdict
@@ -11,7 +11,6 @@ from typing_extensions import TypedDict
 from paged_common.text.json_text import json_object
 from paged_common.text.tokenizer import Tokenizer
 
-from ...chat.form import Tool
 from ...generations.choice import Event
 from ...generations.generation import Generation
 from ...generations.logprobs import Logprobs
@@ -20,11 +19,13 @@ from ...http.errors import ErrorObject
 from ...http.output import named
 from ...http.pieces import Pieces
 from .choices import TokenLogprob, token_logprobs
-from .responses_tools import CUSTOM_INPUT, Offered
+from .defined_tools import DEFINITIONS
+from .responses_tools import CUSTOM_INPUT, CallForm
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
+Status = Literal["in_progress", "completed", "incomplete"]
 Scored = tuple[list[int], Logprobs]
 
 
@@ -39,7 +40,7 @@ class ResponseUsage(TypedDict):
 class ResponseState(TypedDict):
     object: Literal["response"]
     created_at: int
-    status: Literal["in_progress", "completed", "incomplete"]
+    status: Status
     incomplete_details: dict[str, str] | None
     error: None
     store: Literal[False]
@@ -48,7 +49,7 @@ class ResponseState(TypedDict):
 
 
 class ModelResponse(ResponseState):
-    """It also repeats the request's settings."""
+    """A response also repeats the request's settings."""
 
     id: str
     model: str
@@ -56,10 +57,19 @@ class ModelResponse(ResponseState):
 
 class ResponseWriter:
     def __init__(
-        self, generation: Generation, reply: Reply, tokenizer: Tokenizer, tools: list[Offered], settings: dict[str, Any]
+        self,
+        generation: Generation,
+        reply: Reply,
+        tokenizer: Tokenizer,
+        forms: dict[str, CallForm],
+        settings: dict[str, Any],
     ) -> None:
-        self._generation, self._reply, self._tokenizer, self._settings = generation, reply, tokenizer, settings
-        self._tools = {each.tool.name: each for each in tools}
+        """`forms` is by the names under which the model knows the tools. The response repeats the `settings`."""
+        self._generation = generation
+        self._reply = reply
+        self._tokenizer = tokenizer
+        self._forms = forms
+        self._settings = settings
         self._created = int(time.time())
         self._sequence = count()
         self._open = -1  # the output index of the item being streamed
@@ -94,10 +104,11 @@ class ResponseWriter:
         return placed
 
     def _place_logprobs(self, block: Block) -> list[Scored]:
-        """Only text carries them."""
+        """Gives the logprobs that have gathered to this block, if it is text. No other kind carries them."""
         if block.kind != "text":
             return []
-        scored, self._unplaced = self._unplaced, []
+        scored = self._unplaced
+        self._unplaced = []
         self._scored[block.id] += scored
         return scored
 
@@ -115,7 +126,7 @@ class ResponseWriter:
             yield self._event("output_item.added", output_index=self._open, item=self._item(block, done=False))
             if block.kind != "call":
                 yield self._event("content_part.added", **self._place(block), part=self._part(block, done=False))
-        if block.kind == "call" and self._tool(block).item_type != "function_call":
+        if block.kind == "call" and self._form(block).item_type != "function_call":
             return  # what it carries is inside its arguments, and goes out when they are complete
         extra = {"logprobs": self._logprobs(scored)} if block.kind == "text" else {}
         yield self._event(f"{_STREAMS[block.kind]}.delta", **self._place(block), delta=delta.text, **extra)
@@ -124,7 +135,8 @@ class ResponseWriter:
         if self._open < 0:
             return
         block = self._reply.blocks[self._open]
-        place, item = self._place(block), self._item(block)
+        place = self._place(block)
+        item = self._item(block)
         if item["type"] == "function_call":
             yield self._event("function_call_arguments.done", **place, name=item["name"], arguments=block.text)
         elif item["type"] == "custom_tool_call":
@@ -136,8 +148,9 @@ class ResponseWriter:
             yield self._event("content_part.done", **place, part=self._part(block))
         yield self._event("output_item.done", output_index=self._open, item=item)
 
-    def _tool(self, block: Block) -> Offered:
-        return self._tools.get(block.name) or Offered(Tool.of(block.name, "", None, False), "function_call", block.name)
+    def _form(self, block: Block) -> CallForm:
+        """A model may call a tool that the request never had. The client can answer that call with an error."""
+        return self._forms.get(block.name) or CallForm(item_type="function_call", name=block.name)
 
     def _event(self, name: str, /, **fields: object) -> Pieces:
         return named(f"response.{name}", sequence_number=next(self._sequence), **fields)
@@ -153,17 +166,20 @@ class ResponseWriter:
 
     def _item(self, block: Block, done: bool = True) -> dict[str, Any]:
         cut = self._reply.finish == "length" and block is self._reply.blocks[-1]
-        status = "in_progress" if not done else "incomplete" if cut else "completed"
-        item = {"id": f"{_ID_PREFIXES[block.kind]}_{block.id}", "status": status}
+        item = {"id": f"{_ID_PREFIXES[block.kind]}_{block.id}", "status": _status(done, cut)}
         if block.kind == "call":
-            return {**item, "call_id": f"call_{block.id}", **_call(self._tool(block), block.text if done else "")}
+            form = self._form(block)
+            if cut and form.item_type == "apply_patch_call":
+                item["status"] = "in_progress"  # the API has no other word for an unfinished patch
+            return {**item, "call_id": f"call_{block.id}", **_call(form, block.text if done else "")}
         content = [self._part(block)] if done else []
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": content}
         return {**item, "type": "message", "role": "assistant", "content": content}
 
     def _response(self) -> dict[str, Any]:
-        (choice,), finish = self._generation.choices, self._reply.finish
+        (choice,) = self._generation.choices
+        finish = self._reply.finish
         usage: ResponseUsage = {
             "input_tokens": choice.prompt_tokens,
             "input_tokens_details": {"cached_tokens": choice.cached_tokens, "cache_write_tokens": 0},
@@ -174,7 +190,7 @@ class ResponseWriter:
         state: ResponseState = {
             "object": "response",
             "created_at": self._created,
-            "status": "in_progress" if not finish else "incomplete" if finish == "length" else "completed",
+            "status": _status(done=finish is not None, cut=finish == "length"),
             "incomplete_details": {"reason": "max_output_tokens"} if finish == "length" else None,
             "error": None,
             "store": False,
@@ -184,13 +200,24 @@ class ResponseWriter:
         return {**self._settings, **state}
 
 
-def _call(tool: Offered, arguments: str) -> dict[str, Any]:
-    """The fields that depend on the kind of tool."""
-    named = {"type": tool.item_type, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
-    if tool.item_type == "function_call":
+def _status(done: bool, cut: bool) -> Status:
+    if not done:
+        return "in_progress"
+    return "incomplete" if cut else "completed"
+
+
+def _call(form: CallForm, arguments: str) -> dict[str, Any]:
+    """Returns the fields of a call's item that depend on the kind of tool."""
+    named = {"type": form.item_type, "name": form.name}
+    if form.namespace:
+        named["namespace"] = form.namespace
+    if form.item_type == "function_call":
         return named | {"arguments": arguments}
     values = json_object(arguments, unfinished=True) or {}
-    if tool.item_type == "tool_search_call":
-        return {"type": tool.item_type, "execution": "client", "arguments": values}
-    text = values.get(CUSTOM_INPUT)
-    return named | {"input": text if isinstance(text, str) else arguments}
+    if form.item_type == "custom_tool_call":
+        text = values.get(CUSTOM_INPUT)
+        return named | {"input": text if isinstance(text, str) else arguments}
+    if form.item_type == "tool_search_call":
+        return {"type": form.item_type, "execution": "client", "arguments": values}
+    definition = DEFINITIONS[form.name]
+    return {"type": form.item_type, definition.field: definition.blank | values}

@@ -1,15 +1,16 @@
-"""The Responses API's tools. A model knows only a flat list of functions, so each kind is shown to it as one."""
+"""Shows each kind of tool in the Responses API as a function, since a model knows only a flat list of those."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Tag
 
 from ...chat.form import Tool
 from ..shared.body import Body, Items, JsonObject
-from ..shared.content import HostedTool, by_type
+from ..shared.content import HostedTool, by_type, is_container
 from ..shared.fields import ToolName
+from .defined_tools import DEFINITIONS, DefinedType
 
 CUSTOM_INPUT = "input"  # the one argument of a custom tool's function
 SEARCH = "tool_search"
@@ -25,7 +26,7 @@ class FunctionTool(Body):
 
 
 class CustomTool(Body):
-    """It takes free text. The model is shown the text's grammar, which is not enforced."""
+    """This tool takes free text. The model is shown the text's grammar, which is not enforced."""
 
     type: Literal["custom"]
     name: ToolName
@@ -42,7 +43,7 @@ class CustomTool(Body):
 
 
 class SearchTool(Body):
-    """Finds deferred tools. This server runs no search, so unless the client does, they are all shown at once."""
+    """This tool finds deferred ones. This server runs no search, so unless the client does, all are shown at once."""
 
     type: Literal["tool_search"]
     execution: Literal["client", "server"] = "server"
@@ -50,18 +51,34 @@ class SearchTool(Body):
     parameters: JsonObject | None = None
 
 
+class DefinedTool(Body):
+    """The API defines this tool, and the client runs it."""
+
+    type: DefinedType
+
+
+def _tool_kind(tool: Any) -> str:
+    """Picks a tool's branch in a union. A shell in a container is one that the server would have to run."""
+    kind = by_type("function", "custom", "tool_search", "namespace", *DEFINITIONS)(tool)
+    if kind not in DEFINITIONS:
+        return kind
+    is_hosted = isinstance(tool, dict) and is_container(tool.get("environment"))
+    return "other" if is_hosted else "defined"
+
+
+NamespacedTool = Annotated[
+    Annotated[FunctionTool, Tag("function")]
+    | Annotated[CustomTool, Tag("custom")]
+    | Annotated[HostedTool, Tag("other")],
+    Discriminator(by_type("function", "custom")),
+]
+
+
 class Namespace(Body):
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
-    tools: Items[
-        Annotated[
-            Annotated[FunctionTool, Tag("function")]
-            | Annotated[CustomTool, Tag("custom")]
-            | Annotated[HostedTool, Tag("other")],
-            Discriminator(by_type("function", "custom")),
-        ]
-    ]
+    tools: Items[NamespacedTool]
 
 
 AnyTool = Annotated[
@@ -69,19 +86,25 @@ AnyTool = Annotated[
     | Annotated[CustomTool, Tag("custom")]
     | Annotated[SearchTool, Tag("tool_search")]
     | Annotated[Namespace, Tag("namespace")]
+    | Annotated[DefinedTool, Tag("defined")]
     | Annotated[HostedTool, Tag("other")],
-    Discriminator(by_type("function", "custom", "tool_search", "namespace")),
+    Discriminator(_tool_kind),
 ]
 
 
-@dataclass(frozen=True, slots=True)
-class Offered:
-    """A tool as the model sees it, and how the client wants to hear of a call to it."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CallForm:
+    """Says how the client wants to hear of a call to one tool."""
 
-    tool: Tool
-    item_type: Literal["function_call", "custom_tool_call", "tool_search_call"]
+    item_type: str  # such as "function_call" or "shell_call"
     name: str
     namespace: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Offered:
+    tool: Tool  # the model sees this
+    form: CallForm
     deferred: bool = False
 
 
@@ -90,19 +113,24 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 def offered(tools: Iterable[AnyTool], namespace: Namespace | None = None) -> Iterator[Offered]:
-    space, preface = (namespace.name, namespace.description) if namespace else (None, "")
+    """Flattens the tools that the client runs."""
+    namespace_name = namespace.name if namespace else None
+    preface = namespace.description if namespace else ""
     for tool in tools:
         if isinstance(tool, Namespace):
             yield from offered(tool.tools, tool)
         elif isinstance(tool, SearchTool) and tool.execution == "client":
-            yield Offered(Tool.of(SEARCH, tool.description, tool.parameters, strict=False), "tool_search_call", SEARCH)
+            function = Tool.of(SEARCH, tool.description, tool.parameters, strict=False)
+            yield Offered(tool=function, form=CallForm(item_type="tool_search_call", name=SEARCH))
+        elif isinstance(tool, DefinedTool):
+            function = DEFINITIONS[tool.type].tool(tool.type)
+            yield Offered(tool=function, form=CallForm(item_type=f"{tool.type}_call", name=tool.type))
         elif isinstance(tool, FunctionTool | CustomTool):
             description = "\n\n".join(filter(None, [preface, tool.description]))
             preface = ""  # a namespace is described once, in its first tool
+            item_type = "function_call" if tool.type == "function" else "custom_tool_call"
             yield Offered(
-                tool=Tool.of(flat_name(space, tool.name), description, tool.parameters, tool.strict),
-                item_type="function_call" if tool.type == "function" else "custom_tool_call",
-                name=tool.name,
-                namespace=space,
+                tool=Tool.of(flat_name(namespace_name, tool.name), description, tool.parameters, strict=tool.strict),
+                form=CallForm(item_type=item_type, name=tool.name, namespace=namespace_name),
                 deferred=tool.defer_loading,
             )

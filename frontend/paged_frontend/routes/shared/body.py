@@ -1,4 +1,4 @@
-"""What every part of a request's body is built from."""
+"""Every part of a request's body is built from these types."""
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -17,15 +17,17 @@ class Body(BaseModel):
     """Unknown fields are ignored, and null means absent."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
-    # Fields of the API that would change the answer, and what to do instead. A class inherits those of its bases,
-    # unless it has such a field itself.
+    # This maps each unsupported field that would change the answer to what to do instead. A class inherits those of
+    # its bases, unless it has such a field itself.
     REFUSED: ClassVar[dict[str, str]] = {}
-    HARMLESS: ClassVar[dict[str, tuple[object, ...]]] = {}  # their values that change nothing, if not those in `_OFF`
-    NULLABLE: ClassVar[frozenset[str]] = frozenset()  # fields for which null is a value
+    HARMLESS: ClassVar[dict[str, tuple[object, ...]]] = {}  # a refused field may have these values, or else `_OFF`
+    NULLABLE: ClassVar[frozenset[str]] = frozenset()  # for these fields, null is a value
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
-        refused = {name: advice for base in cls.__mro__[::-1] for name, advice in vars(base).get("REFUSED", {}).items()}
+        refused: dict[str, str] = {}
+        for base in reversed(cls.__mro__):
+            refused |= vars(base).get("REFUSED", {})
         cls.REFUSED = {name: advice for name, advice in refused.items() if name not in cls.model_fields}
 
     @model_validator(mode="before")

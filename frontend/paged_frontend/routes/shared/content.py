@@ -1,4 +1,4 @@
-"""The parts of a message's content, which all the chat APIs spell much alike.
+"""These are the parts of a message's content, which all the chat APIs spell much alike.
 
 The APIs keep gaining kinds of block. One that is new to us goes into the prompt as JSON, unless it holds media.
 """
@@ -11,31 +11,30 @@ from pydantic import ConfigDict, Discriminator, Tag, field_validator, model_vali
 from paged_common.text.json_text import to_json
 
 from .body import Body, Items
+from .media import is_opaque, refuse_media_inside, refuse_media_type
 
 TextType = Literal["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
 
-_MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "Images are"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio", "output_audio"), "Audio is"),
-    **dict.fromkeys(("video", "video_url", "input_video"), "Video is"),
-    **dict.fromkeys(("file", "input_file", "container_upload", "base64", "url"), "Files are"),
-}
-_HOLDERS = "content", "output", "source"
-_OPAQUE = "cache_control", "signature", "encrypted_content", "encrypted_index"  # these would only fill the context
+# Clients run the tools whose types start with these words. An API that has no place for one must refuse it.
+_RUN_BY_CLIENTS = (
+    *("function", "custom", "namespace", "shell", "local_shell", "apply_patch"),
+    *("bash_", "text_editor_", "memory_", "wait_", "computer", "browser_toolset"),
+)
 
 
 def by_type(*known: str, absent: str = "other") -> Callable[[Any], str]:
     """Picks a union's branch by the field `type`. Its branch for all that is not `known` has the tag "other"."""
 
     def tag(value: Any) -> str:
-        type = (value.get("type") if isinstance(value, dict) else getattr(value, "type", None)) or absent
+        type = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+        type = type or absent
         return type if type in known else "other"
 
     return tag
 
 
 class Foreign(Body):
-    """Something of a type that has no meaning of its own here. Images, audio, video and files are not supported."""
+    """A block whose type has no meaning of its own here. Images, audio, video and files are not supported."""
 
     model_config = Body.model_config | ConfigDict(extra="allow")
 
@@ -44,13 +43,13 @@ class Foreign(Body):
     @field_validator("type")
     @classmethod
     def _is_no_media(cls, type: str) -> str:
-        """Apart from the rest, so that the error points at this field."""
-        _refuse_media({"type": type})
+        """This is checked apart from the other fields, so that the error points at this one."""
+        refuse_media_type(type)
         return type
 
     @model_validator(mode="after")
     def _holds_no_media(self) -> Self:
-        _refuse_media(self.model_extra)
+        refuse_media_inside(self.type, self.model_extra or {})
         return self
 
     def as_text(self) -> str:
@@ -74,9 +73,23 @@ class TextPart(Body):
 
 
 class HostedTool(Body):
-    """One that the server would have to run or to define. The model is not told of it."""
+    """A tool that the server would have to run, such as a web search. The model is not told of it."""
 
     type: str
+    execution: Any = None
+    environment: Any = None
+
+    @model_validator(mode="after")
+    def _is_not_the_clients(self) -> Self:
+        is_clients = self.type.startswith(_RUN_BY_CLIENTS) and not is_container(self.environment)
+        if is_clients or self.execution == "client":
+            raise ValueError(f"tools of the type {self.type[:64]} are not supported here: describe it as a function")
+        return self
+
+
+def is_container(environment: Any) -> bool:
+    """Says whether a shell's `environment` is one that the server would have to provide."""
+    return isinstance(environment, dict) and environment.get("type") != "local"
 
 
 def _part_kind(part: Any) -> str:
@@ -91,17 +104,8 @@ def text_of(content: Text) -> str:
     return content if isinstance(content, str) else "\n".join(part.as_text() for part in content)
 
 
-def _refuse_media(block: Any) -> None:
-    """Also in the blocks that it holds, and as a document's source."""
-    if isinstance(block, dict):
-        if subject := _MEDIA.get(str(block.get("type"))):
-            raise ValueError(f"{subject} not supported: this server takes only text")
-        block = [block.get(key) for key in _HOLDERS]
-    for each in block if isinstance(block, list) else ():
-        _refuse_media(each)
-
-
 def _readable(value: Any) -> Any:
+    """Returns the value without its opaque fields, at any depth."""
     if isinstance(value, dict):
-        return {key: _readable(each) for key, each in value.items() if key not in _OPAQUE}
+        return {key: _readable(each) for key, each in value.items() if not is_opaque(key)}
     return list(map(_readable, value)) if isinstance(value, list) else value

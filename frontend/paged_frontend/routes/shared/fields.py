@@ -1,4 +1,4 @@
-"""The request fields that several APIs share."""
+"""Several APIs share these request fields."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -11,6 +11,7 @@ from ...generations.generation import Terms
 from ...jobs.maker import Controls
 from .body import Body, Items, JsonObject
 from .formats import FormatFields
+from .media import OLLAMA_IMAGES
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -43,10 +44,11 @@ class GenerationFields(FormatFields, Sampling):
     """The engine's sampling fields, and the rest of what any route that generates takes."""
 
     model_config = Body.model_config
-    REFUSED = {  # vLLM's
+    REFUSED = {
+        **OLLAMA_IMAGES,
+        # The rest are vLLM's.
         "use_beam_search": "ask for n choices with logprobs, and pick",
         "best_of": "ask for n choices with logprobs, and pick",
-        "thinking_token_budget": "limit max_tokens, or switch thinking off",
         "include_reasoning": "the thought comes apart from the answer, so leave it unread",
         "repetition_detection": "use repetition_penalty and max_tokens",
         "watermarking": "this server has no watermark",
@@ -61,7 +63,6 @@ class GenerationFields(FormatFields, Sampling):
     }
     HARMLESS = {
         "best_of": (0, 1),
-        "thinking_token_budget": (-1,),
         "include_reasoning": (True,),
         "prompt_logprobs": (),
         **dict.fromkeys(("repetition_detection", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"), ({},)),
@@ -75,6 +76,7 @@ class GenerationFields(FormatFields, Sampling):
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = Field(None, description="Default: true for a text, and false for a chat.")
     bad_words: Items[Stop] = Field([], max_length=MAX_BAD_WORDS)
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**31, description="For chats. -1 sets no limit.")
     allowed_token_ids: TokenIds | None = Field(None, min_length=1)
     truncate_prompt_tokens: TruncateTo = None
     truncation_side: Literal["left", "right"] = "left"
@@ -90,8 +92,9 @@ class GenerationFields(FormatFields, Sampling):
     @field_validator("logprobs", mode="before")
     @classmethod
     def _false_is_not_zero(cls, value: Any) -> Any:
-        """Where it is a count, 0 still asks for each token's own."""
-        return None if value is False and cls.model_fields["logprobs"].annotation is not bool else value
+        """Where `logprobs` is a count, 0 still asks for each token's own, so false must not become 0."""
+        is_count = cls.model_fields["logprobs"].annotation is not bool
+        return None if is_count and value is False else value
 
     def controls(
         self,
@@ -99,11 +102,14 @@ class GenerationFields(FormatFields, Sampling):
         stop: Sequence[str] = (),
         echo_logprobs: bool = False,
         prompt_logprobs: int | None = None,
+        thinking_budget: int | None = None,
         **sampling: Any,
     ) -> Controls:
-        """The arguments are what only some APIs have, or spell their own way."""
+        """Gathers the request's controls. The arguments are what only some APIs have, or spell their own way."""
         given = {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if self.thinking_token_budget >= 0:
+            thinking_budget = self.thinking_token_budget
         return Controls(
             sampling=given | sampling,
             stop=[*stops, *stop],
@@ -113,6 +119,7 @@ class GenerationFields(FormatFields, Sampling):
             terms=Terms(priority=self.priority, streamed=self.stream),
             allowed_token_ids=self.allowed_token_ids,
             bad_words=self.bad_words,
+            thinking_budget=thinking_budget,
             add_special_tokens=self.add_special_tokens,
             truncate_to=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,

@@ -1,4 +1,4 @@
-"""The fields that give a reply a format: OpenAI's, and vLLM's in both of its spellings."""
+"""These fields give a reply a format. They are OpenAI's, and vLLM's in both of its spellings."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -37,11 +37,14 @@ class ResponseFormat(JsonSchema):
     def output(self, param: str) -> OutputFormat | None:
         if self.type == "json_schema" and not self.json_schema and "schema_" not in self.model_fields_set:
             raise RequestError(f"{param} has the type json_schema but no schema", param)
-        return None if self.type == "text" else OutputFormat("json", (self.json_schema or self).schema_, param)
+        if self.type == "text":
+            return None
+        holder = self.json_schema or self
+        return OutputFormat("json", holder.schema_, param)
 
 
 class StructuredOutputs(Body):
-    """Exactly one of these."""
+    """Give exactly one of these fields."""
 
     REFUSED = {
         "structural_tag": NO_TAGS,
@@ -72,7 +75,7 @@ class StructuredOutputs(Body):
 
 
 class FormatFields(Body):
-    """At most one of these."""
+    """Give at most one of these fields."""
 
     REFUSED = {"guided_whitespace_pattern": FIXED_LAYOUT, "structural_tag": NO_TAGS}
 
@@ -84,9 +87,11 @@ class FormatFields(Body):
     guided_grammar: Source | None = None
 
     def output(self, own: OutputFormat | None = None) -> OutputFormat | None:
-        """`own` is from a field that only one API has."""
+        """Returns the one format that was given. `own` is from a field that only one API has."""
+        if own is None and self.response_format:
+            own = self.response_format.output("response_format")
         given = [
-            own or (self.response_format.output("response_format") if self.response_format else None),
+            own,
             self.structured_outputs.output() if self.structured_outputs else None,
             OutputFormat("json", self.guided_json, "guided_json"),
             OutputFormat("regex", self.guided_regex, "guided_regex"),
