@@ -44,7 +44,9 @@ def _flags(loader: yaml.SafeLoader, root: yaml.MappingNode) -> dict[str, Any]:
         if keys:
             value = _as_typed(node)
             text = value if isinstance(value, str) else json.dumps(loader.construct_object(node, deep=True))
-            set_key(flags.setdefault(flag, {}), keys, text)
+            if not isinstance(flags.get(flag), dict):
+                flags[flag] = {}
+            set_key(flags[flag], keys, text)
         elif isinstance(node, yaml.MappingNode):
             # A JSON object needs its numbers and booleans, but JSON has no dates.
             flags[flag] = json.loads(json.dumps(loader.construct_object(node, deep=True), default=str))

@@ -106,6 +106,7 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
         ("m --api-key a b", {"model": "m", "api_key": ["a", "b"]}),
         ("--served-model-name a b --model m", {"model": "m", "served_model_name": ["a", "b"]}),
         ("--api-key a,b m", {"model": "m", "api_key": ["a,b"]}),
+        ("--served-model-name '' --lora-modules ''", {"served_model_name": [], "lora_modules": []}),
         ("--api-key a m --api-key b", {"model": "m", "api_key": ["b"]}),
         ("""--api-key '["a", "b"]' --served-model-name none""", {"api_key": ["a", "b"], "served_model_name": ["none"]}),
         (
@@ -223,7 +224,11 @@ def test_a_config_file_keeps_text_as_it_was_typed(text):
 
 def test_a_config_file_takes_the_spellings_of_a_line():
     lines = ["tp: 2", "max-model-len: 4k", "no-warmup: yes", "gpu-memory: 0.5", "hf-token: true", "enforce-eager: on"]
-    lines += ["speculative-config: {method: ngram, num_speculative_tokens: 3}", "hf-overrides.a.b: [1]"]
+    lines += [
+        "speculative-config: {method: ngram, num_speculative_tokens: 3}",
+        "hf-overrides:",
+        "hf-overrides.a.b: [1]",
+    ]
     lines += ["allowed-origins: ['http://localhost:3000']", "allowed-methods: ['*']", "grpc: false"]
     Path("c.yaml").write_text("\n".join(lines))
     assert translated("--config c.yaml").variables == {}

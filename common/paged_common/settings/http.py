@@ -9,7 +9,7 @@ from paged_inference_engine.api import SetupError
 
 from ..sources.model_files import model_name
 from .model import ServerSettings
-from .values import JsonObject, Texts, Words
+from .values import JsonObject, OneOrMoreTexts, Texts, Words
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z+.-]*://[a-z0-9_.:\[\]-]+")
 _HOST_NAME = re.compile(r"\*|(\*\.)?[a-z0-9_.-]+")
@@ -18,8 +18,8 @@ _HOST_NAME = re.compile(r"\*|(\*\.)?[a-z0-9_.-]+")
 class HttpSettings(ServerSettings):
     host: str = Field("127.0.0.1", description="Address to listen on. 0.0.0.0 accepts other machines.")
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on. 0 takes a free one.")
-    served_model_name: Texts | None = Field(None, description="The model's names in the API. Default: MODEL.")
-    api_key: Texts | None = Field(None, repr=False, description="Keys, of which a client must send one.")
+    served_model_name: Texts = Field([], description="The model's names in the API. Default: MODEL.")
+    api_key: OneOrMoreTexts | None = Field(None, repr=False, description="Keys, of which a client must send one.")
     ssl_certfile: str | None = Field(None, description="Serve HTTPS, with the certificates in this PEM file.")
     ssl_keyfile: str | None = Field(None, description="Their private key, if it is in a file of its own.")
     ssl_ca_certs: str | None = None

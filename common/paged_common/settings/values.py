@@ -4,7 +4,7 @@ import json
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator
 
 _JSON_LIST = re.compile(r"""\s*\[\s*["'{\]]""")  # An IPv6 address, such as [::1], does not match.
 
@@ -21,7 +21,7 @@ def parse_json(value: object) -> Any:
 
 def several(value: object) -> list[Any]:
     """Reads a list. A text that opens as a JSON list does must be one. Any other text is one value, as it stands."""
-    if value is None:
+    if value is None or value == "":
         return []
     if isinstance(value, list | tuple):
         return list(value)
@@ -41,7 +41,14 @@ def _not_blank(text: str) -> str:
     return text
 
 
+def _not_empty(texts: list[str]) -> list[str]:
+    if not texts:
+        raise ValueError("it must not be empty")
+    return texts
+
+
 Text = Annotated[str, AfterValidator(_not_blank)]
-Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(several)]
+Texts = Annotated[list[Text], BeforeValidator(several)]
+OneOrMoreTexts = Annotated[Texts, AfterValidator(_not_empty)]
 Words = Annotated[list[str], BeforeValidator(_split_at_commas)]
 JsonObject = Annotated[dict[str, Any] | None, BeforeValidator(parse_json)]
