@@ -20,12 +20,19 @@ from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.jobs.long_text import MAX_WRITTEN
 from tests.servers import Paged, Server, free_endpoint
 
-MOST_MEGABYTES, LONGEST_HOLD = 400, 0.2
+MOST_MEGABYTES = 400
+LONGEST_HOLD = 0.2
 CONTEXT = 2**17
-CHAT, COMPLETIONS, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 SYSTEM_ONE = "/v1/systemone"
 MOST_WORDS = (2**25 - 1000) // 5  # in a body
-MOST_OBJECTS, MOST_STRINGS, MOST_VALUES = 99_000, 499_000, 1_990_000
+MOST_OBJECTS = 99_000
+MOST_ARRAYS = 499_000
+MOST_STRINGS = 499_000
+MOST_VALUES = 1_990_000
 RIVALS = {"logprobs": True, "top_logprobs": 20}
 
 
@@ -110,7 +117,7 @@ REQUESTS = {  # the path, the status that it should get, and a function that mak
     "the most turns": (MESSAGES, 400, lambda: chat(messages=turns(MOST_OBJECTS))),
     "the most items": (RESPONSES, 400, lambda: {"input": turns(MOST_OBJECTS)}),
     "the most ids in a prompt": (COMPLETIONS, 400, lambda: {"prompt": [999] * MOST_VALUES}),
-    "the most lists, ignored": (CHAT, 200, lambda: chat(unknown=[[]] * (MOST_VALUES // 2))),
+    "the most lists, ignored": (CHAT, 200, lambda: chat(unknown=[[]] * MOST_ARRAYS)),
     "the most keys, ignored": (CHAT, 200, lambda: chat(**dict.fromkeys(map(str, range(MOST_STRINGS)), 0.5))),
     "the most values in a tool": (CHAT, 400, lambda: chat(tools=tools(1, {"enum": [0.5] * MOST_VALUES}))),
     "the most values to repeat": (
@@ -129,19 +136,21 @@ def megabytes(server, name):
 
 
 def fetch(connection, path, data=None):
-    """The status and the length of a reply, which is read and thrown away."""
+    """Returns the status and the length of a reply, which is read and thrown away."""
     connection.request("POST" if data else "GET", path, data)
-    reply, length = connection.getresponse(), 0
+    reply = connection.getresponse()
+    length = 0
     while piece := reply.read(2**20):
         length += len(piece)
     return reply.status, length
 
 
 def measure(server, path, data):
-    """The reply's status and length, the megabytes that it added, and the longest hold."""
+    """Returns the reply's status and length, the megabytes that it added, and the longest hold."""
     server.post(CHAT, **chat()).raise_for_status()
     sender, prober = (http.client.HTTPConnection("127.0.0.1", server.port, timeout=900) for _ in range(2))
-    before, hold = megabytes(server, "VmRSS"), 0.0
+    before = megabytes(server, "VmRSS")
+    hold = 0.0
     with ThreadPoolExecutor() as threads:
         sent = threads.submit(fetch, sender, path, data)
         while not sent.done():
@@ -157,7 +166,9 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression for the names of the requests to send")
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    endpoint, model, failed = free_endpoint(), fetch_model(options.model, weights=False), []
+    endpoint = free_endpoint()
+    model = fetch_model(options.model, weights=False)
+    failed = []
     flags = "--bind", endpoint, "--max-num-seqs", 512, "--max-model-len", CONTEXT, "--load-format", "dummy"
     with Paged("worker", model, *flags, fake=True, env={"FAKE_VOCAB_SIZE": str(Tokenizer(model).vocab_size)}):
         for name, (path, expected, body) in REQUESTS.items():

@@ -1,4 +1,4 @@
-# Every frontend reports the same worker gauges, so those take max. Each counts its own share, so counters take sum.
+# Every frontend reports the same worker gauges, so queries take their max. Each counts its own share, so counters are summed.
 groups:
   - name: paged
     rules:

@@ -35,8 +35,13 @@ DESCRIPTION = (
 
 
 class PageFiles(StaticFiles):
+    """Sends each file from memory. One that stayed open for a slow client would take a descriptor kept for links."""
+
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
+        if isinstance(response, FileResponse):
+            del response.headers["accept-ranges"]
+            response = Response(Path(response.path).read_bytes(), headers=response.headers)
         response.headers.update(ASK_EACH_TIME)
         return response
 
@@ -97,11 +102,13 @@ def _add_routes(app: FastAPI, offer: Offer, has_chat_template: bool) -> None:
     for router in tokens.router, status.router:
         app.include_router(router, responses={"4XX": refused})
 
-    @app.get("/", include_in_schema=False)
-    async def page() -> Response:
-        return FileResponse(STATIC / "index.html", headers=ASK_EACH_TIME)
+    files = PageFiles(directory=STATIC)
 
-    app.mount("/static", PageFiles(directory=STATIC))
+    @app.get("/", include_in_schema=False)
+    async def page(request: Request) -> Response:
+        return await files.get_response("index.html", request.scope)
+
+    app.mount("/static", files)
 
 
 async def _leave_to_gate(request: Request, error: Exception) -> Response:

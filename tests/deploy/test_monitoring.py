@@ -16,6 +16,7 @@ from tests.servers import HTTP, Paged, Server, byte_model, free_endpoint, free_p
 
 pytestmark = pytest.mark.tools
 
+KEY = "test-key"
 MONITORING = ROOT / "deploy/monitoring"
 PANELS = [query.replace("$__rate_interval", "1m") for query in values(documents("deploy/*/dashboard.json"), "expr")]
 ALERTS = list(values(documents("deploy/monitoring/alerts.yaml"), "expr"))
@@ -46,6 +47,7 @@ class Deployment:
         self.stack, self.model, self.endpoint = stack, byte_model(folder / "model"), free_endpoint()
         self.start_worker()
         flags = "--workers", self.endpoint, "--served-model-name", "served"
+        flags += "--api-key", KEY  # Prometheus has none, so it sees the workers under pseudonyms
         self.frontends = [stack.enter_context(Server("frontend", self.model, *flags)) for _ in "ab"]
         [config] = documents("deploy/monitoring/prometheus.yml")
         targets = [f"127.0.0.1:{frontend.wait_ready().port}" for frontend in self.frontends]
@@ -85,8 +87,11 @@ def test_queries_give_true_figures_across_frontends_and_a_worker_restart(deploym
         [total] = query(f"sum(vllm:{series})")
         return total
 
+    def generate(server):
+        return HTTP.post(f"{server.url}/generate", json={"prompt": "Hi", "max_tokens": 500}, headers={"x-api-key": KEY})
+
     with ThreadPoolExecutor() as pool:
-        replies = [pool.submit(each.post, "/generate", prompt="Hi", max_tokens=500) for each in deployment.frontends]
+        replies = [pool.submit(generate, each) for each in deployment.frontends]
         wait_until(lambda: query(QUEUE_DEPTH) == [1] and query("sum(paged_waiting_requests)") == [2])
         wait_until(lambda: [vllm(name) for name in VLLM_GAUGES] == [1, 1, 2 * 32 / 256])  # each sees the one pool
         os.kill(deployment.worker.process.pid, signal.SIGKILL)

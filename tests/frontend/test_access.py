@@ -6,7 +6,7 @@ import pytest
 
 from tests.frontend.clients import say
 from tests.frontend.scripted import scripted_checkpoint
-from tests.servers import HTTP, Paged, Server, byte_model, free_endpoint
+from tests.servers import HTTP, Paged, Server, byte_model, free_endpoint, serve
 
 ALICE, BOB = "alice-secret-key", "bob-secret-key"
 JSON = {"accept": "application/json"}
@@ -69,6 +69,17 @@ def test_a_right_guess_at_another_key_s_prompt_finds_no_more_than_a_wrong_one(de
     hits(ALICE, text(1))
     hits(BOB, text(2))  # so that he has cached whatever all prompts of this route begin with
     assert hits(BOB, text(1)) == hits(BOB, text(3)) < hits(ALICE, text(1))
+
+
+@pytest.mark.slow
+def test_texts_to_embed_are_cached_for_one_key_only(tmp_path):
+    with serve(scripted_checkpoint(tmp_path), "--convert", "embed", "--api-key", ALICE, BOB) as server:
+        hits = []
+        for key in ALICE, BOB, ALICE:
+            post(server, key, "/v1/embeddings", input=[7] * 100)
+            server.wait_idle()
+            hits += server.series("paged_prefix_hit_tokens_total")
+    assert hits == [0, 0, 96]
 
 
 def test_metrics_name_no_path_or_address_without_the_key(deployment):

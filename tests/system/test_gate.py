@@ -87,7 +87,9 @@ def from_a_page(media_type):
         ("/generate", {"headers": {"host": SECRET}}, 403, {"reason": "foreign_host"}),
         ("/generate", from_a_page("text/plain; application/json"), 415, {"reason": "cross_site"}),
         ("/generate", from_a_page(""), 415, {"reason": "cross_site"}),
-        ("/generate", from_a_page("multipart/form-data"), 400, {"reason": "bad_body"}),
+        ("/generate", from_a_page("multipart/form-data"), 415, {"reason": "cross_site"}),
+        ("/generate", {"files": {"file": SECRET}}, 400, {"reason": "bad_body"}),
+        ("/v1/audio/transcriptions", {"files": {"file": SECRET}}, 404, {"reason": "unknown_path"}),
         (f"/{SECRET}", {}, 404, {"reason": "unknown_path"}),
         ("/v1/models", {}, 405, {"reason": "wrong_method"}),
         ("/v1/embeddings", {}, 400, {"reason": "unsupported_route", "route": "/v1/embeddings"}),
@@ -159,6 +161,19 @@ def test_a_pipeline_is_bounded_and_a_hang_up_ends_its_first_request(server):
         client.sendall(long_request + (LIVE + b"\r\n") * 33)
         assert read_to_end(client) == b""
     server.wait_idle()
+
+
+def test_a_stream_that_ends_in_an_error_is_logged_with_its_reason(model):
+    endpoint = free_endpoint()
+    with (
+        Paged("worker", model, "--bind", endpoint, fake=True) as worker,
+        Server("frontend", model, "--workers", endpoint, "--resume-timeout", 0) as server,
+    ):
+        [stream] = start_streams(server.wait_ready(), 1, max_tokens=4000)
+        worker.kill()
+        assert "no worker" in stream.error
+        server.wait_for_log("status=503 reason=unavailable route=/v1/completions")
+        assert server.series("paged_requests_total", outcome="unavailable") == [1]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can change the limits of a running process")

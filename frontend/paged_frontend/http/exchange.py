@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from starlette.requests import Request
 
 from ..generations.generation import Generation
+from .errors import ApiError
 
 SCOPE_KEY = "paged.exchange"
 
@@ -15,10 +16,13 @@ class Exchange:
     request_id: str
     is_authorized: bool  # it sent a right key, or the server has none
     cache_scope: str  # requests share cached blocks only within one scope. It is empty on a server with no key
+    media_type: str = ""  # as it was sent, in lower case
     body: bytes = b""  # as it was sent, until the route takes it
     is_large: bool = False  # work on its body is done in a thread
     # The service writes this, once the pool has admitted the request.
     generation: Generation | None = None
+    # A stream writes this, if its last event was an error.
+    stream_error: ApiError | None = None
 
     def take_body(self) -> bytes:
         """Hands the body over, so that it is freed when it has been parsed and not when the reply ends."""

@@ -89,13 +89,16 @@ class Gate:
         if not exchange.is_authorized:  # no open path takes a body, so a stranger's is never read
             raise _wrong_key()
         headers = Headers(scope=scope)
-        _check_media_type(headers)
+        exchange.media_type = headers.get("content-type", "").lower()
+        _check_not_cross_site(headers, exchange.media_type)
         MutableHeaders(scope=scope)["content-type"] = "application/json"  # plain `curl -d` calls its body a form
         if not await _receive_body(headers, receive, exchange):
             return
         await self._arrivals.acquire()
         asyncio.get_running_loop().call_soon(self._arrivals.release)
         await self._run_until_hang_up(scope, receive, send)
+        if exchange.stream_error:
+            self._report(exchange.stream_error, scope, exchange)
 
     async def _run_until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs the route in a task of its own. Its generation, and its work in threads, end when that task does."""
@@ -143,13 +146,9 @@ def _wrong_key() -> ApiError:
     return ApiError(401, "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `X-Api-Key`")
 
 
-def _check_media_type(headers: Headers) -> None:
+def _check_not_cross_site(headers: Headers, media_type: str) -> None:
     """Any web page may POST a form or plain text to any server. Its browser adds `Origin` to those, and sends JSON
     only after a preflight, which passes only for --allowed-origins."""
-    media_type = headers.get("content-type", "").lower()
-    if media_type.startswith("multipart/"):
-        message = "multipart bodies are not supported: this server takes only text, as JSON"
-        raise ApiError(400, message, reason="bad_body")
     if "origin" in headers and not media_type.startswith("application/json"):
         raise ApiError(415, "add the header `Content-Type: application/json`", reason="cross_site")
 

@@ -10,6 +10,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from .errors import ErrorObject, as_api_error
+from .exchange import SCOPE_KEY
 from .pieces import Pieces, json_pieces
 
 WRITE_BYTES = 2**18  # others get a turn after this much, which takes about 10 ms to make if it is logprobs
@@ -61,7 +62,9 @@ class EventStream(_Chunked):
         try:
             await super().__call__(scope, receive, send)
         except Exception as error:
-            last_event = self._failed(as_api_error(error).as_object())
+            failure = as_api_error(error)
+            scope[SCOPE_KEY].stream_error = failure
+            last_event = self._failed(failure.as_object())
             await send({"type": "http.response.body", "body": b"".join(last_event)})
 
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..threads.cancellation import check_cancelled, in_thread
 from .body import read_body
+from .errors import ApiError
 from .exchange import exchange_of
 
 T = TypeVar("T")
@@ -50,8 +51,12 @@ class _ValidatedRequest(Request):
 
 
 def _validated_body(request: Request, model: type[BaseModel]) -> BaseModel:
+    exchange = exchange_of(request)
+    if exchange.media_type.startswith("multipart/"):
+        message = "multipart bodies are not supported: this server takes only text, as JSON"
+        raise ApiError(400, message, reason="bad_body")
     encoding = request.headers.get("content-encoding", "").lower()
-    parsed = read_body(exchange_of(request).take_body(), encoding)
+    parsed = read_body(exchange.take_body(), encoding)
     check_cancelled()
     try:
         return model.model_validate(parsed)
