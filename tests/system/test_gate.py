@@ -185,10 +185,15 @@ def test_idle_connections_leave_descriptors_for_a_link_and_room_for_clients(mode
         server = stack.enter_context(Server("frontend", model, "--workers", endpoint, "--client-timeout", 600))
         server.wait_ready().process.rlimit(resource.RLIMIT_NOFILE, (200, 200))
         [stream] = start_streams(server, 1, max_tokens=400)
-        first_worker.process.suspend()
         for _ in range(220):
             stack.enter_context(connect(server))
+        stream.wait_for_more(10)  # by then it has accepted all that it will
+        first_worker.process.suspend()
+        assert 100 < server.process.num_fds() < 150
         first_worker.kill()
+        server.wait_for_log("the connection was lost")
+        for _ in range(20):  # these would take what the lost link has freed
+            stack.enter_context(connect(server))
         stack.enter_context(Paged(*command, fake=True))
         stream.check()
         assert server.get("/live").status_code == 200

@@ -20,7 +20,8 @@ def to_json(value: Any) -> str:
 def json_value(text: str | bytes, unfinished: bool = False) -> Any:
     """Parses the text, or raises `ValueError`. An `unfinished` text gives the values that it has completed."""
     data = text.encode() if isinstance(text, str) else text  # a lone surrogate is a ValueError only in this step
-    value = from_json(data, allow_partial=unfinished)
+    # The parser holds the GIL, and its cache of strings makes it a quarter slower on the body with the most keys.
+    value = from_json(data, allow_partial=unfinished, cache_strings=False)
     check_json(value)
     return value
 
