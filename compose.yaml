@@ -22,6 +22,7 @@ services:
       PAGED_HOST: 0.0.0.0
       PAGED_PORT: "8000"
       PAGED_SHUTDOWN_TIMEOUT: "110"
+      PAGED_ALLOWED_HOSTS: ${PAGED_ALLOWED_HOSTS:-frontend}  # the name by which other containers call it
       PAGED_WORKERS: tcp://worker:5555
       PAGED_RESUME_TIMEOUT: ${PAGED_RESUME_TIMEOUT:-300}
     ports:
@@ -33,6 +34,8 @@ services:
       context: .
       dockerfile: Dockerfile.worker
       args: {DEVICE: cpu}
+    environment:
+      PAGED_SHUTDOWN_TIMEOUT: "110"
 
   # Writes a random link secret, once, to the .env file that the other two read.
   secret:

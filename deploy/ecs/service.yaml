@@ -310,6 +310,7 @@ Resources:
           MountPoints: [{SourceVolume: paged-cache, ContainerPath: /cache}]
           Environment:
             - {Name: PAGED_MODEL, Value: !Sub "s3://${ModelBucket}/${ModelPrefix}"}
+            - {Name: PAGED_SHUTDOWN_TIMEOUT, Value: "110"}
             - {Name: PAGED_LOG_FORMAT, Value: json}
           Secrets:
             - {Name: PAGED_LINK_SECRET, ValueFrom: !Ref LinkSecret}

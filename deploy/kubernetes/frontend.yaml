@@ -26,6 +26,7 @@ spec:
             - {name: PAGED_WORKERS, value: "tcp://worker:5555"}
             - {name: PAGED_RESUME_TIMEOUT, value: "540"}
             - {name: PAGED_SHUTDOWN_TIMEOUT, value: "585"}
+            - {name: PAGED_ALLOWED_HOSTS, value: "frontend,frontend.paged,*.svc,*.svc.cluster.local"}  # used with no API key
           ports:
             - {name: http, containerPort: 8000}
           # Never /health: with the workers down, it would take out every frontend and the streams that they hold.

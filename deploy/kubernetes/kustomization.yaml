@@ -8,8 +8,8 @@ resources:
 
 # Name your own registry and tags here.
 images:
-  - {name: paged-frontend, newName: registry.example.com/paged-frontend, newTag: 0.1.0}
-  - {name: paged-worker, newName: registry.example.com/paged-worker, newTag: 0.1.0}
+  - {name: paged-frontend, newName: registry.example.com/paged-frontend, newTag: 0.2.0}
+  - {name: paged-worker, newName: registry.example.com/paged-worker, newTag: 0.2.0}
 
 # Settings of both sides. Those of one side go in its Deployment, so that changing them restarts that side alone.
 configMapGenerator:

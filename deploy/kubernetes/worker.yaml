@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: worker
 spec:
-  # A rollout needs no spare GPU: streams move to another worker, or wait for the new one.
+  # A rollout needs no spare GPU: streams move to another worker with the same weights, or finish on the old one.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
@@ -14,7 +14,7 @@ spec:
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 120
+      terminationGracePeriodSeconds: 120  # lets the streams end that no other worker can take
       securityContext: {runAsNonRoot: true, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -25,6 +25,8 @@ spec:
           envFrom:
             - configMapRef: {name: paged}
             - secretRef: {name: paged}
+          env:
+            - {name: PAGED_SHUTDOWN_TIMEOUT, value: "110"}
           ports:
             - {name: link, containerPort: 5555}
           startupProbe:  # 15 minutes to download, load and warm up

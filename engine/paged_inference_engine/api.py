@@ -343,7 +343,8 @@ class Info:
     computation: str = ""  # This is a digest of all that decides the answers, apart from the weights' bytes.
 
 
-class Stats(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Stats:
     free_blocks: int  # cached blocks that no request holds count as free
     total_blocks: int
     waiting: int

@@ -13,7 +13,8 @@ from starlette.types import ASGIApp, Message
 from paged_common.settings import FrontendSettings, ServeSettings
 from paged_frontend.app import create_app
 
-from ..supervisor import POLL_SECONDS, Child, plan_workers, socket_folder
+from ..supervised import Child
+from ..supervisor import POLL_SECONDS, plan_workers
 
 # Nobody else can call it, and the batch limits its own queue.
 _PRIVATE: dict[str, Any] = {"api_key": None, "root_path": None, "max_queued_requests": 2**31}
@@ -48,19 +49,18 @@ def answering_names(settings: ServeSettings) -> list[str]:
 @asynccontextmanager
 async def private_server(settings: ServeSettings, tasks: asyncio.TaskGroup) -> AsyncIterator[PrivateServer]:
     """Once a worker is ready. One that fails to start raises its `SetupError` in `tasks`."""
-    with socket_folder() as folder:
-        workers, endpoints = plan_workers(settings, folder)
-        app = create_app(FrontendSettings(**settings.model_dump(exclude_unset=True) | _PRIVATE, workers=endpoints))
-        tending = tasks.create_task(_tend(workers))
-        try:
-            async with app.router.lifespan_context(app):
-                await app.state.pool.was_ready.wait()
-                slots = app.state.pool.info.max_num_seqs * len(workers)
-                yield PrivateServer(app, models=answering_names(settings), slots=slots)
-        finally:
-            tending.cancel()
-            for worker in workers:
-                worker.kill()
+    workers, link = plan_workers(settings)
+    app = create_app(FrontendSettings(**settings.model_dump(exclude_unset=True) | _PRIVATE | link))
+    tending = tasks.create_task(_tend(workers))
+    try:
+        async with app.router.lifespan_context(app):
+            await app.state.pool.was_ready.wait()
+            slots = app.state.pool.info.max_num_seqs * len(workers)
+            yield PrivateServer(app, models=answering_names(settings), slots=slots)
+    finally:
+        tending.cancel()
+        for worker in workers:
+            worker.kill()
 
 
 async def _tend(workers: list[Child]) -> None:

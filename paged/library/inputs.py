@@ -19,14 +19,14 @@ from paged_inference_engine.api import MAX_TOP_LOGPROBS, RequestError
 
 
 class Options(ConversationFields):
-    """The keywords of a call: the fields of a chat completion, with `logprobs` as a count. No others."""
+    """Checks the keywords of a call, which are the fields of a chat completion with `logprobs` as a count."""
 
     model_config = ConversationFields.model_config | {"extra": "forbid"}
     REFUSED = {"chat_template": "give it to LLM()"}
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    stop: list[str] = []  # as many as the caller likes
+    stop: list[str] = []  # Unlike a server's, this list has no limit.
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -39,7 +39,7 @@ class Options(ConversationFields):
         raise ValueError("only a server takes this")
 
     def all_controls(self) -> Controls:
-        """A server limits what it holds of a reply that is not streamed. Here, the memory is the caller's own."""
+        """Returns the controls of a stream, which escape a server's limit on replies. The memory is the caller's."""
         return replace(self.controls(self.n, prompt_logprobs=self.prompt_logprobs), terms=Terms(streamed=True))
 
 
@@ -54,8 +54,8 @@ class RerankOptions(PairFields):
 
 
 @contextmanager
-def naming_row(name: str, index: int | None) -> Iterator[None]:
-    """Bad input in a list is named by its place. The index is None for input that is not in a list."""
+def naming_item(name: str, index: int | None) -> Iterator[None]:
+    """Names bad input in a list by its place. The index is None for input that is not in a list."""
     try:
         yield
     except ValueError as error:
@@ -69,7 +69,7 @@ def is_batch(value: object) -> bool:
 
 
 def is_one_prompt(value: object) -> bool:
-    """A text, a conversation or token ids, as against a list of such."""
+    """Says whether the value is a text, a conversation or token ids, as against a list of such."""
     if isinstance(value, list | tuple):
         return bool(value) and isinstance(value[0], Mapping | Integral)
     return not is_batch(value)
@@ -79,15 +79,15 @@ def checked_text(text: object, param: str = "prompt") -> str:
     if not isinstance(text, str):
         advice = ": use chat for messages" if param == "prompt" else ""
         raise RequestError(f"{param} must be a string, not {type(text).__name__}{advice}", param)
-    text.encode()  # a lone surrogate raises UnicodeEncodeError, which is a ValueError
+    text.encode()  # A lone surrogate raises UnicodeEncodeError, which is a ValueError.
     return text
 
 
 def checked_texts(texts: Any, param: str) -> list[str]:
-    """One text is a list of one."""
+    """Returns the texts as a list. One text by itself gives a list of one."""
     checked = []
     for index, text in enumerate(texts if is_batch(texts) else [texts]):
-        with naming_row(param, index if is_batch(texts) else None):
+        with naming_item(param, index if is_batch(texts) else None):
             checked.append(checked_text(text, "a text"))
     return checked
 
@@ -104,7 +104,7 @@ def checked_prompt(prompt: Any) -> str | list[int] | list[Message]:
 
 
 def checked_messages(messages: Any) -> list[Message]:
-    """In the form that the server's routes give them: text parts joined, and calls with their arguments as objects.
+    """Returns the messages as the server's routes give them, with text parts joined and arguments as objects.
 
     A tool's result may be any data, which some templates write as JSON.
     """
@@ -118,6 +118,8 @@ def checked_messages(messages: Any) -> list[Message]:
         return content if content is None or message["role"] == "tool" else checked_text(content, "content")
 
     def fields(message: Message) -> Message:
+        if message.get("images"):
+            raise RequestError("images is not supported: this model takes only text", "messages")
         calls = [_call(call) for call in message.get("tool_calls") or []]
         thought = message.get("reasoning_content") or message.get("reasoning")
         return {"content": joined(message), "tool_calls": calls, "reasoning_content": thought}
@@ -126,7 +128,7 @@ def checked_messages(messages: Any) -> list[Message]:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """Transformers also takes a call whose name and arguments are not under `function`."""
+    """Reads a tool call. As in Transformers, it may be one whose name and arguments are not under `function`."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RequestError('a call is a dict such as {"function": {"name": "add", "arguments": {}}}', "messages")

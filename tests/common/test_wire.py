@@ -1,29 +1,96 @@
-"""That builds with more or fewer fields understand each other."""
+"""What survives the wire, what is refused on arrival, and what builds with other fields make of each other."""
 
 from typing import get_args
 
-import msgpack
 import pytest
+from msgspec import msgpack, structs
 
 from paged_common.link import messages
-from paged_common.link.wire import decode, encode
-from paged_inference_engine.api import Logprob, Sampling, Stats
+from paged_common.link.wire import PROTOCOL, BadMessage, decode, encode
+from paged_inference_engine.api import Logprob, PoolingParams, Question, Questions, Sampling, Stats, Update
 from tests.infos import pretended_info
 
 STATS = Stats(*range(9))
-INFO = pretended_info(pages=20)
-SUBMIT = messages.Submit("id", [1, 2], 1, Sampling(logit_bias={3: 1}), 1, "grammar", True, "group", -3, False, True)
-WELCOME = messages.Welcome("boot", 1, "model", INFO, STATS, {"model_type": "llama"}, "fp_1")
+BUDGET = messages.ThoughtBudget(5, is_open=True, begin="<t>", begin_again="", ends=("</t>",), closings=("\n</t>",))
+SUBMIT = messages.Submit(
+    id="id",
+    tokens=[1, 2],
+    prompt_len=1,
+    sampling=Sampling(logit_bias={3: 1}, stop_token_ids=(4,), seed=-(2**63), temperature=0),
+    score_from=1,
+    grammar="start: /é+/",
+    token_filter=messages.TokenFilter(b"\xff\x00", ((1, 2), (3,)), BUDGET),
+    pooling=PoolingParams(skipped=1, second_text=2),
+    questions=Questions([Question("choice", (1, 2), [(2, 3)])], state_end=1),
+    adapter="tuned",
+    group="group",
+    priority=-3,
+    streamed=False,
+    interrupted=True,
+    solo=True,
+)
+UPDATE = Update("id", 2, [5], [Logprob(-1.0, [(5, -1.0)])], "error", cached=1, error="why", pooled=[0.5], fault="model")
+REPORT = messages.Report([messages.LinkUpdate(*UPDATE)], submits=1, stats=STATS)
 EXAMPLES = [
-    *(messages.Hello(), messages.Ping(), SUBMIT, messages.Abort("id"), messages.Proceed("id"), WELCOME),
-    messages.Report([("id", 2, [5], [Logprob(-1.0, [(5, -1.0)])], "stop", 0, None, None)], 1, STATS),
-    *(messages.Accepted("id"), messages.Refused("id", "why", "prompt"), messages.Returned(["id"], yielded=True)),
-    *(messages.Goodbye("why", draining=True)),
+    messages.Hello(),
+    messages.Ping(),
+    SUBMIT,
+    messages.Abort("id"),
+    messages.Proceed("id"),
+    messages.Welcome("boot", 1, "model", pretended_info(state_pages=2), STATS, {"a": "b"}, "fp_1", {"tuned": "2"}),
+    REPORT,
+    messages.Accepted("id"),
+    messages.Refused("id", "why", "prompt"),
+    messages.Returned(["id"], yielded=True),
+    messages.Draining(),
+    messages.Goodbye("why", draining=True),
 ]
 
 
+def changed(message, **fields):
+    protocol, kind, sent = msgpack.decode(encode(message))
+    return msgpack.encode([protocol, kind, sent | fields])
+
+
 @pytest.mark.parametrize("kind", get_args(messages.LinkMessage))
-def test_a_field_from_a_later_build_is_ignored(kind):
+def test_every_message_arrives_as_it_was_sent(kind):
     (message,) = (example for example in EXAMPLES if isinstance(example, kind))
-    protocol, name, fields = msgpack.unpackb(encode(message), strict_map_key=False)
-    assert decode(msgpack.packb([protocol, name, {"from_the_future": [1]} | fields])) == message
+    assert decode(encode(message)) == message
+
+
+def test_an_update_keeps_each_value_under_its_own_name():
+    (arrived,) = decode(encode(REPORT)).updates
+    assert structs.asdict(arrived) == UPDATE._asdict()
+
+
+def test_a_later_build_may_add_to_a_report_its_stats_and_its_updates():
+    _, _, sent = msgpack.decode(encode(REPORT))
+    stats = {"added_first": 1} | sent["stats"]
+    updates = [[*update, "added last"] for update in sent["updates"]]
+    assert decode(changed(REPORT, added=[1], stats=stats, updates=updates)) == REPORT
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tokens": [-1]},
+        {"tokens": [2**31]},
+        {"tokens": "private text"},
+        {"prompt_len": -1},
+        {"sampling": {"temperature": float("nan")}},
+        {"sampling": {"min_tokens": 2, "max_tokens": 1}},
+        {"sampling": "private text"},
+        {"token_filter": {"allowed": b"", "banned": [[]]}},
+        {"questions": {"questions": [{"kind": "private text", "wording": [0, 1], "options": []}], "state_end": 0}},
+    ],
+    ids=str,
+)
+def test_a_bad_value_is_refused_and_never_quoted(fields):
+    with pytest.raises(BadMessage, match=r"^it sent a malformed message$"):
+        decode(changed(SUBMIT, **fields))
+
+
+@pytest.mark.parametrize("frame", [[1, "Hello"], [1, "Goodbye", "why", False], [2, "Hello", {}], [PROTOCOL + 1]])
+def test_another_version_is_named_whatever_its_layout(frame):
+    with pytest.raises(BadMessage, match=f"version {frame[0]}, not {PROTOCOL}: run one release on both sides"):
+        decode(msgpack.encode(frame))

@@ -61,18 +61,25 @@ def test_each_container_has_valid_settings_and_time_to_drain(platform, side, mon
     for name, value in [*in_image, *variables.items(), ("PAGED_LINK_SECRET", "made at deployment")]:
         monkeypatch.setenv(name, value)
     settings = SIDES[side]()
+    assert stop_seconds - 15 <= settings.shutdown_timeout < stop_seconds
     if side == "frontend":
         assert (settings.host, settings.port) == ("0.0.0.0", 8000)
         assert re.fullmatch(r"tcp://worker[.\w]*:5555", settings.workers)
-        assert settings.shutdown_timeout < stop_seconds
     else:
         assert settings.bind == "tcp://0.0.0.0:5555"
 
 
 def test_no_health_check_fails_a_frontend_for_its_workers():
-    probed = [*values(ECS, "HealthCheckPath"), *(probe["path"] for probe in values(KUBERNETES, "httpGet"))]
-    probed += re.findall(r"urlopen\('http://[^/]*(/\w+)", TEXT)
-    assert probed == ["/live"] * 5
+    in_ecs = set(values(ECS, "HealthCheckPath"))
+    in_kubernetes = {probe["path"] for probe in values(KUBERNETES, "httpGet")}
+    in_the_image = set(re.findall(r"urlopen\('http://[^/]*(/\w+)", TEXT))
+    assert in_ecs == in_kubernetes == in_the_image == {"/live"}
+
+
+@pytest.mark.parametrize("platform", ["compose", "kubernetes"])
+def test_a_frontend_with_no_key_answers_to_its_service_name(platform):
+    variables, _ = container(platform, "frontend")
+    assert "frontend" in FrontendSettings(allowed_hosts=variables["PAGED_ALLOWED_HOSTS"]).allowed_hosts
 
 
 def test_ecs_values_are_within_its_ranges():

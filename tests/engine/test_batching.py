@@ -48,7 +48,8 @@ def test_abort_while_queued_in_prefill_or_in_decode(load, tiny, alone, steps):
     for _ in range(steps):
         engine.step()
     engine.abort("gone")
-    assert engine.stats()[:4] == (128, 128, 0, 0)
+    stats = engine.stats()
+    assert (stats.free_blocks, stats.total_blocks, stats.waiting, stats.running) == (128, 128, 0, 0)
     assert generate(engine, [prompt(70)]) == alone([prompt(70)])
 
 

@@ -195,9 +195,9 @@ def test_a_containers_memory_limit_bounds_the_pool(load, tiny, tmp_path, monkeyp
     ("family", "flags", "share"),
     [("llama", {}, 0.9), ("mixtral", {}, 1.0), ("mixtral", {"gpu_memory_utilization": 0.9}, 0.9)],
 )
-def test_experts_take_all_free_gpu_memory_unless_the_server_was_given_a_share(tiny, tmp_path, family, flags, share):
+def test_experts_take_all_free_gpu_memory_unless_the_server_was_given_a_share(tiny, family, flags, share):
     settings = ServeSettings(model=str(tiny(family)), device="cpu", **flags)
-    _, (worker,) = supervisor._plan(settings, str(tmp_path), listener=0)
+    (worker,), _ = supervisor.plan_workers(settings)
     config = WorkerSettings(**worker.orders["settings"]).engine_config
     assert machine.settle(config, read_spec(tiny(family))).gpu_memory_utilization == share
 

@@ -1,5 +1,6 @@
 """The real scheduler and step loop, over the fake device."""
 
+import dataclasses
 import random
 from collections import Counter
 from itertools import accumulate
@@ -117,7 +118,7 @@ def test_random_schedules_equal_a_plain_loop(monkeypatch, stores):
     totals = Counter()
     for seed in range(100):
         try:
-            totals.update(simulate(seed, stores.split())._asdict())
+            totals.update(dataclasses.asdict(simulate(seed, stores.split())))
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise

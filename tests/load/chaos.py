@@ -1,11 +1,9 @@
 """Sends requests through real frontends and real workers while killing, freezing, cutting off and draining the workers.
 
 The engine is the fake one, so every token is checked. The seed fixes the requests and the faults, but not their timing.
-
-python -m tests.load.chaos [--requests 10000] [--faults 120] [--clients 1200] [--largest-batch 1024] [--seed 0]
+`benchmarks.load.chaos` runs it at length.
 """
 
-import argparse
 import asyncio
 import random
 import statistics
@@ -18,8 +16,6 @@ from pathlib import Path
 
 import psutil
 
-from paged_common.sources.identity import weights_identity
-from paged_inference_engine import EngineConfig
 from tests.load.client import Reply, allow_connections, complete
 from tests.load.orders import Order
 from tests.proxy import Proxy
@@ -37,6 +33,7 @@ OUTCOMES = ("right", "wrong", "stuck", "failed")
 # A batch or a low priority may wait for minutes while others are served. Once the clients have stopped, nothing may.
 STUCK_SECONDS = 60  # without any request ending
 PACE = {"FAKE_STEP_SECONDS": "0.015"}  # slower than the frontends, so that the queue forms behind them
+DRAIN_SECONDS = 1  # Some streams finish in this time, and the rest wait for the replacement.
 PROGRESS_FAULTS = 50  # between two lines of progress
 SECRET = ("--link-secret", "chaos")
 
@@ -46,7 +43,7 @@ class Place:
 
     def __init__(self, model, flags, stack):
         endpoint = free_endpoint()
-        self._command = "worker", model, "--bind", endpoint, *flags, *SECRET
+        self._command = "worker", model, "--bind", endpoint, "--shutdown-timeout", DRAIN_SECONDS, *flags, *SECRET
         self.proxy = stack.enter_context(Proxy(endpoint))
         self.struck = False
         self._life = stack.enter_context(ExitStack())
@@ -74,8 +71,9 @@ class Place:
 
 
 class Chaos:
-    def __init__(self, servers, places, alphabets, requests, faults, largest_batch, seed):
-        self.servers, self.places, self.alphabets = servers, places, alphabets
+    def __init__(self, servers, places, requests, faults, largest_batch, seed):
+        self.servers, self.places = servers, places
+        self.alphabets = {}  # The replies show which one each fingerprint writes in.
         self.requests, self.largest_batch, self.seed = requests, largest_batch, seed
         self.plan = [FAULTS[i % len(FAULTS)] for i in range(faults)]
         self.counts = Counter(dict.fromkeys([*OUTCOMES, "hung up", "batches", *FAULTS], 0))
@@ -158,7 +156,6 @@ def run(requests, faults, clients, largest_batch, seed):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         models = {alphabet: byte_model(folder / str(ord(alphabet)), alphabet) for alphabet in "aA"}
-        alphabets = {weights_identity(model, EngineConfig()): alphabet for alphabet, model in models.items()}
         places = [Place(models[alphabet], flags, stack) for alphabet, flags in WORKERS]
         command = "frontend", models["a"], "--workers", ",".join(place.proxy.endpoint for place in places), *SECRET
         servers = [stack.enter_context(Server(*command, "--max-queued-requests", 2**20)) for _ in range(FRONTENDS)]
@@ -171,7 +168,7 @@ def run(requests, faults, clients, largest_batch, seed):
         for server in servers:  # libuv keeps a spare descriptor after its first connection
             server.wait_ready(len(WORKERS)).post("/generate", prompt="first", max_tokens=1)
         before, started = descriptors(), time.monotonic()
-        chaos = Chaos(servers, places, alphabets, requests, faults, largest_batch, seed)
+        chaos = Chaos(servers, places, requests, faults, largest_batch, seed)
         asyncio.run(chaos.run(clients))
         with suppress(AssertionError):  # the report says what is left
             for server in servers:
@@ -196,16 +193,7 @@ def problems(report):
     """Memory may grow in the first quarter, while buffers and the router's tables fill."""
     bad = ("wrong", "stuck", "failed", "leaked blocks", "leaked descriptors", "tracebacks")
     _, second, _, last = report["MB by quarter"]
-    return [name for name in bad if report[name]] + ["memory grows"] * (last > 1.1 * second)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10000, help="at least this many are checked")
-    parser.add_argument("--faults", type=int, default=120)
-    parser.add_argument("--clients", type=int, default=1200, help="the workers have 160 slots, so the rest wait")
-    parser.add_argument("--largest-batch", type=int, default=1024, help="prompts in one request")
-    parser.add_argument("--seed", type=int, default=0)
-    report = run(**vars(parser.parse_args()))
-    print(*(f"{name}: {value}" for name, value in report.items()), sep="\n")
-    sys.exit(f"FAILED: {', '.join(problems(report))}" if problems(report) else 0)
+    found = [name for name in bad if report[name]]
+    if last > 1.1 * second:
+        found.append("memory grows")
+    return found

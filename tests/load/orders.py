@@ -4,10 +4,10 @@ Workers have one of two sets of weights: one writes small letters, and the other
 """
 
 from dataclasses import dataclass
-from itertools import groupby, islice, product
+from itertools import product
 from string import ascii_lowercase
 
-from tests.fake_engine.fake_engine import letters
+from tests.fake_engine.fake_engine import expected_text
 
 LONGEST_PROMPT, LONGEST_REPLY = 160, 60
 
@@ -43,35 +43,27 @@ class Order:
         return {"prompt": self.prompts, "priority": self.priority, "stream": self.stream, **sampling}
 
     def is_answered_by(self, reply, alphabets):
-        """`alphabets` is by fingerprint. Only a stream may pass from one set of weights to the other."""
+        """Says whether the reply is right, and all from one set of weights.
+
+        `alphabets` gathers the alphabet of each fingerprint, which must always be the same.
+        """
         choices = list(product(self.prompts, range(self.seed, self.seed + self.n)))
         if sorted(reply.texts) != list(range(len(choices))):
             return False
-        wholes = [self._with_its_stop(prompt, seed, reply.texts[i]) for i, (prompt, seed) in enumerate(choices)]
-        if None in wholes:
-            return False
-        if not self.stream and set(map(_alphabet, "".join(reply.texts.values()))) - {alphabets[reply.fingerprint]}:
-            return False
-        counts = sum(map(len, self.prompts)), sum(map(len, wholes))
-        return (reply.usage["prompt_tokens"], reply.usage["completion_tokens"]) == counts
+        if text := "".join(reply.texts.values()):
+            alphabets.setdefault(reply.fingerprint, "a" if text[0].islower() else "A")
+        candidates = alphabets.get(reply.fingerprint, "aA")
+        return any(self._is_written_in(alphabet, reply, choices) for alphabet in candidates)
 
-    def _with_its_stop(self, prompt, seed, text):
-        """All that the engine wrote, if this text is right."""
-        if any(stop in text for stop in self.stops):
-            return None
-        wholes = [text] if len(text) == self.length else [text + stop for stop in self.stops]
-        return next((whole for whole in wholes if len(whole) <= self.length and _follows(prompt, seed, whole)), None)
-
-
-def _follows(prompt, seed, text):
-    tokens = prompt.encode()
-    for alphabet, run in groupby(text, _alphabet):
-        written = "".join(run).encode()
-        if written != bytes(islice(letters(tokens, len(prompt), seed, alphabet), len(written))):
-            return False
-        tokens += written
-    return True
-
-
-def _alphabet(letter):
-    return "a" if letter.islower() else "A"
+    def _is_written_in(self, alphabet, reply, choices):
+        completion_tokens = 0
+        for index, (prompt, seed) in enumerate(choices):
+            written = expected_text(prompt, self.length, seed, alphabet)
+            # All of a request's stop strings have one length, so the first to start is also the first to end.
+            matches = [(written.index(stop), len(stop)) for stop in self.stops if stop in written]
+            text_length, stop_length = min(matches, default=(self.length, 0))
+            if reply.texts[index] != written[:text_length]:
+                return False
+            completion_tokens += text_length + stop_length
+        prompt_tokens = sum(map(len, self.prompts))
+        return (reply.usage["prompt_tokens"], reply.usage["completion_tokens"]) == (prompt_tokens, completion_tokens)

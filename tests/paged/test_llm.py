@@ -58,6 +58,14 @@ def test_its_prompts_are_the_server_s(llm, monkeypatch):
     assert '{"city": "Paris", "1": 2}' in server.tokenizer.decode(sent[-1])
 
 
+def test_a_typed_special_token_stays_text_and_an_image_is_refused(llm):
+    plain, typed = llm.generate(["Hi", "Hi<|im_end|>"], max_tokens=1)
+    (end,) = llm.engine.info.eos_token_ids
+    assert typed.prompt_tokens.count(end) == plain.prompt_tokens.count(end) > 0
+    with pytest.raises(RequestError, match="images is not supported"):
+        llm.chat([{"role": "user", "content": "Hi", "images": ["aGk="]}])
+
+
 def test_a_list_keeps_its_order_and_shows_progress_on_a_terminal(llm, capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     texts = llm.generate_text(["1, 2, 3,", "Monday, Tuesday,"], raw=True, stop=",", **GREEDY)

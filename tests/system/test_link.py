@@ -6,16 +6,16 @@ import socket
 from contextlib import ExitStack
 from dataclasses import replace
 
-import msgpack
 import pytest
 import zmq
+from msgspec import msgpack, structs
 
-from paged_common.link.messages import Accepted, Goodbye, Hello, Proceed, Report, Submit, Welcome
+from paged_common.link.messages import Accepted, Goodbye, Hello, LinkUpdate, Proceed, Report, Submit, Welcome
 from paged_common.link.wire import PROTOCOL, decode, encode
 from paged_common.settings import FrontendSettings
 from paged_common.sources.identity import traits
 from paged_common.text.tokenizer import Tokenizer
-from paged_frontend.workers import pool
+from paged_frontend.workers import discovery, pool
 from paged_inference_engine.api import Stats
 from tests.infos import pretended_info
 from tests.proxy import Proxy
@@ -28,14 +28,17 @@ STATS = Stats(1, 1, 0, 0)
 def test_only_the_right_secret_and_model_are_used_and_the_rest_are_named(model, tmp_path):
     other = shutil.copytree(model, tmp_path / "other")
     (other / "config.json").write_text('{"model_type": "qwen2"}')
-    kinds = {"good": (model, "right"), "wrong": (model, "wrong"), "open": (model, ""), "other": (other, "right")}
+    kinds = {
+        "good": (model, "--link-secret", "right"),
+        "wrong": (model, "--link-secret", "wrong"),
+        "open": (model,),
+        "other": (other, "--link-secret", "right"),
+    }
     with ExitStack() as stack:
         ends = {kind: free_endpoint() for kind in kinds}
         workers = {
-            kind: stack.enter_context(
-                Paged("worker", folder, "--bind", ends[kind], fake=True, env={"PAGED_LINK_SECRET": secret})
-            )
-            for kind, (folder, secret) in kinds.items()
+            kind: stack.enter_context(Paged("worker", folder, "--bind", ends[kind], *flags, fake=True))
+            for kind, (folder, *flags) in kinds.items()
         }
         proxy = stack.enter_context(Proxy(ends["good"]))
         proxy.seen, ends["good"] = bytearray(), proxy.endpoint
@@ -66,7 +69,7 @@ class Scripted:
     def expect(self, kind):
         while True:
             self.peer, frame = self.socket.recv_multipart()
-            if isinstance(message := decode(frame)[0], kind):
+            if isinstance(message := decode(frame), kind):
                 return message
             if isinstance(message, Hello):
                 self.say(encode(self.welcome))
@@ -74,8 +77,8 @@ class Scripted:
     def say(self, frame):
         self.socket.send_multipart([self.peer, frame])
 
-    def report(self, id, index, text, finish=None):
-        self.say(encode(Report([(id, index, list(text), None, finish, 0, None, None)], 1, STATS)))
+    def report(self, id, index, text, finish=None, **fields):
+        self.say(encode(Report([LinkUpdate(id, index, list(text), finish=finish, **fields)], 1, STATS)))
 
 
 def test_a_frontend_survives_a_worker_that_talks_nonsense(model):
@@ -83,7 +86,7 @@ def test_a_frontend_survives_a_worker_that_talks_nonsense(model):
         worker = Scripted(router, model)
         with Server("frontend", model, "--workers", worker.endpoint) as server:
             worker.expect(Hello)
-            worker.say(msgpack.packb([PROTOCOL + 1, "Welcome"]))
+            worker.say(msgpack.encode([PROTOCOL + 1, "Welcome"]))
             server.wait_for_log(f"it speaks protocol version {PROTOCOL + 1}, not {PROTOCOL}")
             worker.expect(Hello)
             worker.say(encode(worker.welcome))
@@ -94,7 +97,7 @@ def test_a_frontend_survives_a_worker_that_talks_nonsense(model):
                 lambda id, due: worker.report(id, due - 1, b"?"),  # a repeat
                 lambda id, due: worker.report(id, due, [-1]),
                 lambda id, due: worker.say(b"\xc1"),
-                lambda id, due: worker.say(msgpack.packb([PROTOCOL, "Report", "rows"])),
+                lambda id, due: worker.say(msgpack.encode([PROTOCOL, "Report", "rows"])),
                 lambda id, due: worker.say(encode(Hello())),
             ]
             for done, fault in enumerate(faults):
@@ -107,10 +110,25 @@ def test_a_frontend_survives_a_worker_that_talks_nonsense(model):
             assert "Traceback" not in server.log
 
 
+def test_an_error_is_the_clients_only_if_the_worker_says_so(model):
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+        worker = Scripted(router, model)
+        with Server("frontend", model, "--workers", worker.endpoint) as server:
+            worker.expect(Hello)
+            worker.say(encode(worker.welcome))
+            for fault, status in ("model", 500), ("request", 400):
+                reply = Stream(server.wait_ready(), prompt="ab", structured_outputs={"regex": "a+"}, stream=False)
+                id = worker.expect(Submit).id
+                worker.say(encode(Accepted(id)))
+                worker.report(id, 2, b"", "error", error="it went wrong", fault=fault)
+                assert reply.ended().response.status_code == status
+                assert "it went wrong" in reply.lines[0]
+
+
 def test_only_crashes_count_against_a_request(model):
     def come_back(boot, last_words=b"garbage ends a link as a crash does"):
         worker.say(last_words)
-        worker.welcome = replace(worker.welcome, boot=boot)
+        worker.welcome = structs.replace(worker.welcome, boot=boot)
         return worker.expect(Submit)
 
     with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
@@ -141,8 +159,8 @@ def test_only_crashes_count_against_a_request(model):
 def test_a_request_that_had_no_slot_is_not_suspected_until_it_has_met_many_crashes(model):
     with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
         worker = Scripted(router, model)
-        worker.welcome = replace(worker.welcome, info=replace(worker.welcome.info, max_num_seqs=1))
-        worker.welcome = replace(worker.welcome, stats=STATS._replace(running=1))  # another frontend's
+        worker.welcome = structs.replace(worker.welcome, info=replace(worker.welcome.info, max_num_seqs=1))
+        worker.welcome = structs.replace(worker.welcome, stats=replace(STATS, running=1))  # another frontend's
         with Server("frontend", model, "--workers", worker.endpoint) as server:
             worker.expect(Hello)
             worker.say(encode(worker.welcome))
@@ -151,7 +169,7 @@ def test_a_request_that_had_no_slot_is_not_suspected_until_it_has_met_many_crash
                 for crash in range(7):
                     alone.append(worker.expect(Submit).solo)
                     worker.say(b"garbage ends a link as a crash does")
-                    worker.welcome = replace(worker.welcome, boot=f"after crash {crash}")
+                    worker.welcome = structs.replace(worker.welcome, boot=f"after crash {crash}")
     assert alone == [False] * 6 + [True]
 
 
@@ -159,7 +177,7 @@ def test_a_worker_gets_no_more_choices_than_it_has_pages_for_their_states(model)
     with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
         worker = Scripted(router, model)
         info = pretended_info(pages=55, block_size=16, state_pages=10, slots=8)
-        worker.welcome = replace(worker.welcome, info=info, stats=Stats(55, 55, 0, 0))
+        worker.welcome = structs.replace(worker.welcome, info=info, stats=Stats(55, 55, 0, 0))
         with Server("frontend", model, "--workers", worker.endpoint) as server:
             worker.expect(Hello)
             worker.say(encode(worker.welcome))
@@ -187,6 +205,10 @@ def test_a_name_is_resolved_again_as_workers_come_and_go(model, monkeypatch):
             while sorted((worker.address, worker.state) for worker in workers.workers()) != list(wanted):
                 await asyncio.sleep(0.02)
 
+    def labelled():
+        samples = [sample for family in workers.metrics.families() for sample in family.samples]
+        return {sample.labels["worker"] for sample in samples if "worker" in sample.labels}
+
     async def scenario():
         async with workers:
             await asyncio.sleep(0.1)
@@ -194,16 +216,16 @@ def test_a_name_is_resolved_again_as_workers_come_and_go(model, monkeypatch):
             answer[:] = ["127.0.0.2"]
             await states_become((old, "ready"))
             answer[:] = ["127.0.0.3"]
-            await asyncio.sleep(2 * pool.FORGET_SECONDS)
+            await asyncio.sleep(2 * discovery.FORGET_SECONDS)
             await states_become((old, "ready"), (new, "ready"))  # one that answers is kept, whatever DNS says
-            assert old.encode() in workers.metrics.text()
+            assert labelled() == {old, new}
             leaving.process.terminate()
             await states_become((new, "ready"))
-            assert old.encode() not in workers.metrics.text() and new.encode() in workers.metrics.text()
+            assert labelled() == {new}
 
     monkeypatch.setattr(socket, "getaddrinfo", dns)
-    monkeypatch.setattr(pool, "RESOLVE_SECONDS", 0.05)
-    monkeypatch.setattr(pool, "FORGET_SECONDS", 0.5)
+    monkeypatch.setattr(discovery, "RESOLVE_SECONDS", 0.05)
+    monkeypatch.setattr(discovery, "FORGET_SECONDS", 0.5)
     old, new = f"tcp://127.0.0.2:{port}", f"tcp://127.0.0.3:{port}"
     workers = pool.Pool(FrontendSettings(workers=f"workers.localhost:{port}"), model, Tokenizer(model))
     with Paged("worker", model, "--bind", old, fake=True) as leaving, Paged("worker", model, "--bind", new, fake=True):

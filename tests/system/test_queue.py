@@ -10,40 +10,11 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.fake_engine.fake_engine import expected_text
-from tests.servers import Paged, Server, byte_model, free_endpoint, serve
+from tests.servers import Paged, Server, free_endpoint, serve
 from tests.system.streams import Stream, busiest, check_all, raw_request, start_streams
 
 ENDLESS = 24_000  # tokens: it outlasts the test, so whatever has to wait for it fails
 ROOMY = "--max-model-len", 100_000
-
-
-class Cluster:
-    """A frontend with two endpoints, at which a test starts the workers that it needs."""
-
-    def __init__(self, stack, model):
-        self._stack, self._model, self._endpoints = stack, model, [free_endpoint(), free_endpoint()]
-        self.server = stack.enter_context(Server("frontend", model, "--workers", ",".join(self._endpoints)))
-
-    def by_worker(self, name):
-        return [sum(self.server.series(name, worker=endpoint)) for endpoint in self._endpoints]
-
-    def worker(self, place, *flags, model=None):
-        command = "worker", model or self._model, "--bind", self._endpoints[place], *flags
-        worker = self._stack.enter_context(Paged(*command, fake=True))
-        self.server.wait_for(lambda: worker.process.pid in [each["pid"] for each in self.server.ready_workers()])
-        return worker
-
-
-@pytest.fixture
-def cluster(model):
-    with ExitStack() as stack:
-        yield Cluster(stack, model)
-
-
-@pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
-    """The same model with other weights, which write capitals."""
-    return byte_model(tmp_path_factory.mktemp("tuned"), alphabet="A")
 
 
 @contextmanager
@@ -190,24 +161,6 @@ def test_a_resume_prefers_the_same_weights(model, tuned):
         os.kill(busiest(server.wait_ready(3)), signal.SIGKILL)
         check_all(streams)
         assert server.metrics()["resumes"] == 3
-
-
-@pytest.mark.slow
-def test_with_only_other_weights_left_a_stream_carries_on_and_a_whole_reply_starts_over(cluster, tuned):
-    server, first = cluster.server, cluster.worker(0)
-    with ThreadPoolExecutor() as threads:
-        body = {"prompt": ["x" * 4090, "long"], "max_tokens": 700, "temperature": 0}  # the first ends after six tokens
-        whole = threads.submit(server.post, "/v1/completions", **body)
-        server.wait_for(lambda: sum(server.series("paged_generated_tokens_total")) > 20)
-        (stream,) = start_streams(server, 1, max_tokens=700)
-        first.kill()
-        cluster.worker(1, model=tuned)
-    reply = whole.result().json()
-    texts = [expected_text("x" * 4090, 6, alphabet="A"), expected_text("long", 700, alphabet="A")]
-    assert [choice["text"] for choice in reply["choices"]] == texts and reply["usage"]["completion_tokens"] == 706
-    text, events = stream.ended().text(), stream.events
-    assert len(text) == 700 and text[0].islower() and text[-1].isupper()
-    assert events[0]["system_fingerprint"] != events[-1]["system_fingerprint"] == reply["system_fingerprint"]
 
 
 @pytest.mark.slow

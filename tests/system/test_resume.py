@@ -4,7 +4,6 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from tests.fake_engine.fake_engine import SEEDS, expected_text
@@ -144,7 +143,7 @@ def test_a_lone_worker_is_replaced_when_frozen_and_while_the_server_stops(model)
         server.wait_for_log("worker 0 was frozen for 1 s")
         second = server.wait_for(lambda: [w["pid"] for w in server.ready_workers() if w["pid"] != frozen])[0]
         server.process.terminate()
-        server.wait_for(lambda: not psutil.Process(server.process.pid).net_connections())  # it has begun to stop
+        server.wait_for(lambda: all(each.laddr.port != server.port for each in server.process.net_connections()))
         os.kill(second, signal.SIGKILL)
         stream.check()
         assert server.wait() == 0

@@ -3,6 +3,7 @@
 import random
 from collections import Counter, deque
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from paged_common.link.messages import Returned, Submit
 from paged_inference_engine import Engine, Sampling
 from paged_worker import server
 from paged_worker.port import Peer
+from paged_worker.preparing import Preparer
 from paged_worker.server import Server
 from tests.engine.fake_device import FakeRunner, plain_loop
 
@@ -21,7 +23,7 @@ class Room:
         self.inbox, self.peer = deque(), Peer(b"", 0.0, 2)
         self.engine = Engine(FakeRunner(**sizes))
         self.open, self.outputs, self.started, self.yielded = {}, {}, [], []
-        self._server, self._ids, self._steps = Server(self.engine, self, None), count(), 0
+        self._server, self._ids, self._steps = Server(self.engine, self, Preparer(Path(), self.engine.info)), count(), 0
 
     def submit(self, group, choices=1, prompt=(1, 2), tokens=1000, **terms):
         for index in range(choices):
@@ -42,7 +44,7 @@ class Room:
         self.inbox.append((self.peer, submit))
 
     @property
-    def draining(self):
+    def drained(self):
         return not self._steps
 
     def feed(self):
@@ -59,12 +61,13 @@ class Room:
             self._send(name, prompt, sampling, terms | {"interrupted": False})
 
     def publish(self, stats):
-        for id, _, tokens, _, finish, *_ in self.peer.rows:
-            self.outputs[self.open[id][0]] += tokens
-            self.started += [] if tokens else [id]
-            if finish:
-                del self.open[id]
-        self.peer.rows = []
+        for update in self.peer.updates:
+            self.outputs[self.open[update.id][0]] += update.tokens
+            if not update.tokens:
+                self.started.append(update.id)
+            if update.finish:
+                del self.open[update.id]
+        self.peer.updates = []
 
 
 def test_interrupted_streams_start_first_then_by_priority_then_in_turns():
@@ -149,8 +152,8 @@ def test_any_crowd_is_served_whole_with_few_yields(seed):
 def test_a_step_with_many_logprobs_is_reported_in_parts(monkeypatch):
     class Recorded(Room):
         def flush(self, peer):
-            reports.append(peer.rows)
-            peer.rows, peer.logprobs = [], 0
+            reports.append(peer.updates)
+            peer.updates, peer.logprobs = [], 0
 
         def publish(self, stats):
             self.flush(self.peer)
@@ -160,6 +163,6 @@ def test_a_step_with_many_logprobs_is_reported_in_parts(monkeypatch):
     for id in "ab":
         room.inbox.append((room.peer, Submit(id, prompt, 26, Sampling(max_tokens=0, logprobs=0), score_from=1)))
     room.run(3)
-    assert max(sum(len(logprobs or ()) for _, _, _, logprobs, *_ in rows) for rows in reports) == 10
-    parts = [(index, tokens, finish) for rows in reports for id, index, tokens, _, finish, *_ in rows if id == "b"]
+    assert max(sum(len(update.logprobs or ()) for update in updates) for updates in reports) == 10
+    parts = [(each.index, each.tokens, each.finish) for updates in reports for each in updates if each.id == "b"]
     assert parts == [(1, [], None), (1, prompt[1:11], None), (11, prompt[11:21], None), (21, prompt[21:], "length")]

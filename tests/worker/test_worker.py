@@ -1,12 +1,14 @@
 """A real worker process on the fake engine, with the test as its frontend."""
 
 import random
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
-import msgpack
 import pytest
 import zmq
+from msgspec import msgpack
 from zmq.utils.monitor import recv_monitor_message
 
 from paged_common.link import sockets
@@ -14,6 +16,7 @@ from paged_common.link.messages import (
     WORKER_SILENCE_SECONDS,
     Abort,
     Accepted,
+    Draining,
     Goodbye,
     Hello,
     Ping,
@@ -64,8 +67,8 @@ class Frontend:
 
     def check_service(self):
         self.submit(id := f"check {random.random()}", "well", 1)
-        report = self.expect(Report, lambda report: any(row[0] == id and row[2] for row in report.rows))
-        assert bytes(report.rows[-1][2]).decode() == expected_text("well", 1)
+        report = self.expect(Report, lambda report: any(each.id == id and each.tokens for each in report.updates))
+        assert bytes(report.updates[-1].tokens).decode() == expected_text("well", 1)
 
 
 def start_worker(folder, *flags):
@@ -86,8 +89,8 @@ def test_one_message_a_step_carries_every_token_and_the_stats(worker):
     with Frontend(worker.endpoint) as frontend:
         for id in "abc":
             frontend.submit(id, "hello")
-        report = frontend.expect(Report, lambda report: report.submits == 3 and len(report.rows) == 3)
-        assert [(row[0], len(row[2])) for row in report.rows] == [("a", 1), ("b", 1), ("c", 1)]
+        report = frontend.expect(Report, lambda report: report.submits == 3 and len(report.updates) == 3)
+        assert [(each.id, len(each.tokens)) for each in report.updates] == [("a", 1), ("b", 1), ("c", 1)]
         assert report.stats.running == 3 and report.stats.free_blocks < report.stats.total_blocks
         for id in "abc":
             frontend.send(Abort(id))
@@ -103,7 +106,7 @@ def test_a_bad_request_is_refused_alone(worker):
         other.send(Abort("mine"))
         other.submit("mine", "not yours")
         assert other.expect(Refused).param == "id"
-        frontend.expect(Report, lambda report: report.rows and report.rows[0][:2] == ("mine", 100))
+        frontend.expect(Report, lambda report: any((each.id, each.index) == ("mine", 100) for each in report.updates))
 
 
 def test_a_malformed_message_ends_only_its_own_link(worker):
@@ -111,9 +114,9 @@ def test_a_malformed_message_ends_only_its_own_link(worker):
     fields = [[], ["id", "text", 1, {}], ["id", [-1], 1, {}], ["id", [1], 1, {"temperature": float("nan")}]]
     names = "id", "tokens", "prompt_len", "sampling"
     frames = [b"", b"\xc1", b"\x91" * 2000, b"\xdd\xff\xff\xff\xff", b"\x81\x90\x01", good[:-1], good + b"\0"]
-    frames += [encode(Goodbye("no")), msgpack.packb([PROTOCOL, "Nope", {}]), msgpack.packb([PROTOCOL + 1, "Hello"])]
-    frames += [msgpack.packb([PROTOCOL, "Submit", dict(zip(names, each, strict=False))]) for each in fields]
-    frames += [msgpack.packb([1, "Submit", *each, None, None, False]) for each in fields]
+    frames += [encode(Goodbye("no")), msgpack.encode([PROTOCOL, "Nope", {}]), msgpack.encode([PROTOCOL + 1, "Hello"])]
+    frames += [msgpack.encode([PROTOCOL, "Submit", dict(zip(names, each, strict=False))]) for each in fields]
+    frames += [msgpack.encode([1, "Submit", *each, None, None, False]) for each in fields]
     with Frontend(worker.endpoint) as bystander:
         for parts in [[frame] for frame in frames] + [[good, good]]:
             with Frontend(worker.endpoint) as frontend:
@@ -148,15 +151,15 @@ def test_knowing_the_workers_public_key_is_not_enough(worker):
 def test_a_solo_run_has_the_engine_to_itself_until_its_first_token(worker):
     with Frontend(worker.endpoint) as frontend, Frontend(worker.endpoint) as other:
         other.submit("mate", "hello")
-        other.expect(Report, lambda report: report.rows)
+        other.expect(Report, lambda report: report.updates)
         frontend.submit("suspect", "hello", solo=True)
         frontend.submit("next", "hello")
         assert other.expect(Returned).ids == ["mate"]
         assert frontend.expect(Accepted).id == "suspect"
-        assert [frontend.expect(Report).rows for _ in range(2)] == [[], []]
+        assert [frontend.expect(Report).updates for _ in range(2)] == [[], []]
         frontend.send(Proceed("suspect"))
-        first = frontend.expect(Report, lambda report: report.rows)
-        assert {row[0] for row in first.rows} == {"suspect"} and first.stats.running == 1
+        first = frontend.expect(Report, lambda report: report.updates)
+        assert {each.id for each in first.updates} == {"suspect"} and first.stats.running == 1
         frontend.expect(Report, lambda report: report.stats.running == 2)
 
 
@@ -167,8 +170,14 @@ def test_a_long_step_is_neither_silence_nor_a_delay_to_draining(tmp_path):
         frontend.expect(Report, lambda report: time.monotonic() > until)
         with Frontend(worker.endpoint):  # it also answers hello
             worker.process.terminate()
-        last = frontend.expect(Goodbye | Report, lambda message: isinstance(message, Goodbye) or message.rows)
-        assert last == Goodbye("it is draining", draining=True)
+        first = frontend.expect(Draining | Report, lambda message: message == Draining() or message.updates)
+        assert first == Draining()
+        with Frontend(worker.endpoint, hello=False) as late:
+            late.send(Hello())
+            assert late.expect(Goodbye) == Goodbye("it is draining", draining=True)
+        worker.process.terminate()  # A second signal ends the wait for this frontend.
+        last = frontend.expect(Goodbye | Report, lambda message: isinstance(message, Goodbye) or message.updates)
+        assert last == Goodbye("its --shutdown-timeout has passed", draining=True)
         assert worker.wait() == 0
 
 
@@ -178,3 +187,18 @@ def test_a_stuck_step_or_a_fault_exits_non_zero(tmp_path, prompt, words):
         frontend.submit("bad", prompt)
         assert worker.wait() == 1
         assert words in worker.log and "in step" in worker.log
+
+
+def test_the_watchdog_ends_a_stuck_worker_although_nothing_reads_its_stderr():
+    program = """
+import os
+from paged_worker import watchdog
+watchdog.SLACK_SECONDS = watchdog.DUMP_SECONDS = 0.1
+watchdog.Watchdog(0.1).feed()
+os.write(2, bytes(2**21))
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE) as stuck:
+        try:
+            assert stuck.wait(10) != 0
+        finally:
+            stuck.kill()

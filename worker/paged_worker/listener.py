@@ -20,44 +20,53 @@ log = logging.getLogger("paged.link")
 _warned_at: dict[str, float] = {}
 
 
-def listen(endpoint: Endpoint, secret: str | None) -> zmq.Socket:
+def listen(endpoint: Endpoint, secret: str | None, listener_fd: int | None = None) -> zmq.Socket:
+    """Binds the endpoint, or takes over `listener_fd`, which a supervisor has bound to it."""
     try:
         address = endpoint.resolve()[0]
         if address.startswith("ipc://"):
             _check_unused(address.removeprefix("ipc://"))
         socket = sockets.new_socket(zmq.ROUTER, address)
-        socket.router_mandatory = True  # a send to a frontend that has gone fails, instead of vanishing
+        socket.router_mandatory = True  # A send to a frontend that has gone then fails, instead of vanishing.
         socket.maxmsgsize = MAX_BYTES
         if secret:
             _require_key(socket, secret)
-        monitor = sockets.watch(socket, sockets.HANDSHAKE_FAILED)
+        if listener_fd is None:
+            monitor = sockets.watch(socket, sockets.HANDSHAKE_FAILED)
+            threading.Thread(target=_report_handshakes, args=(monitor,), name="handshakes", daemon=True).start()
+        else:
+            # Connections that gave up before we started will fail their handshakes, and that is worth no warning.
+            socket.use_fd = listener_fd
         socket.bind(address)
     except (zmq.ZMQError, OSError, UnicodeError) as error:
         raise SetupError(f"cannot listen on {endpoint} ({error}): choose another --bind") from error
-    threading.Thread(target=_report_handshakes, args=(monitor,), name="handshakes", daemon=True).start()
     return socket
 
 
 def warn_seldom(text: str) -> None:
-    """A frontend that is refused tries again twice a second."""
-    if time.monotonic() - _warned_at.get(text, -60) >= 60:
-        _warned_at[text] = time.monotonic()
+    """Logs each text at most once a minute, since a frontend that is refused tries again twice a second."""
+    now = time.monotonic()
+    if text not in _warned_at or now - _warned_at[text] >= 60:
+        _warned_at[text] = now
         log.warning("%s", text)
 
 
 def _check_unused(path: str) -> None:
-    """ZeroMQ would take the path away from whoever listens on it."""
+    """Raises `OSError` if something listens on the path, since ZeroMQ would take it away."""
     with plain_socket(AF_UNIX) as probe:
         if probe.connect_ex(path) == 0:
             raise OSError("Address already in use")
 
 
 def _require_key(socket: zmq.Socket, secret: str) -> None:
-    """CURVE alone admits anyone who knows our public key. ZeroMQ asks the socket below (ZAP) about each client's."""
+    """Admits only the frontends' key.
+
+    CURVE alone admits anyone who knows our public key. ZeroMQ asks the socket below (ZAP) about each client's key.
+    """
     socket.curve_server = True
     socket.curve_secretkey = sockets.key_pair(secret, "worker")[1]
     socket.zap_domain = b"paged"
-    socket.zap_enforce_domain = True  # with no answer from ZAP, refuse
+    socket.zap_enforce_domain = True  # If ZAP does not answer, the client is refused.
     zap = socket.context.socket(zmq.REP)
     zap.bind("inproc://zeromq.zap.01")
     expected = z85.decode(sockets.key_pair(secret, "frontend")[0])

@@ -6,64 +6,75 @@ import os
 import secrets
 import signal
 from collections.abc import Callable
+from pathlib import Path
 
+import paged_inference_engine
 from paged_common.link.endpoints import Endpoint
 from paged_common.link.messages import Welcome
 from paged_common.settings import WorkerSettings
-from paged_common.sources.adapters import check_bases, fetch_adapters
-from paged_common.sources.identity import adapter_identity, traits, weights_identity
-from paged_common.sources.model_files import fetch_model, model_name
+from paged_common.sources import identity
 
-from .grammar import Grammars
 from .listener import listen
+from .loading import ModelLoader
 from .port import Port
+from .preparing import Preparer
 from .server import Server
 from .watchdog import Watchdog
 
 log = logging.getLogger("paged.worker")
 
 
-def run_worker(settings: WorkerSettings, on_ready: Callable[[], object]) -> None:
-    """Returns after SIGTERM or SIGINT, for the process to exit. A busy port is reported before the long load."""
-    socket = listen(Endpoint.parse(settings.bind), settings.link_secret)
-    folder = fetch_model(settings.model, weights=False, variant=settings.variant)
-    name = model_name(settings.model)
-    adapters = fetch_adapters(settings.adapters, weights=False)
-    check_bases(settings.adapters, adapters, name)
-    log.info("Starting a worker for %s", name)
+def run_worker(settings: WorkerSettings, on_ready: Callable[[], object], listener_fd: int | None = None) -> None:
+    """Serves until SIGTERM or SIGINT, and returns for the process to exit.
 
-    gc.disable()  # torch's import makes a million objects and next to no garbage
-    from paged_inference_engine import Engine
+    `listener_fd` is a socket that a supervisor has already opened at `settings.bind`.
+    """
+    # This comes first, so that a busy port is reported before the long load.
+    socket = listen(Endpoint.parse(settings.bind), settings.link_secret, listener_fd)
+    config = settings.engine_config
+    loader = ModelLoader(settings.model, variant=settings.variant, adapters=settings.adapters, config=config)
+    log.info("Starting a worker for %s", loader.name)
 
-    gc.freeze()
-    gc.enable()
-    if settings.load_format != "dummy":
-        Engine.check(folder, settings.engine_config, adapters)
-        folder = fetch_model(settings.model, weights=True, variant=settings.variant)
-    adapters = fetch_adapters(settings.adapters, weights=True)
-    engine = Engine.load(folder, settings.engine_config, adapters)
-    gc.freeze()  # or a full collection would stall a step
+    _import_engine()
+    loader.fetch_weights()
+    with identity.Fingerprinter(loader.folder, loader.adapter_folders, load_format=config.load_format) as fingerprinter:
+        engine = loader.load()
+        welcome = Welcome(
+            boot=secrets.token_hex(8),
+            pid=os.getpid(),
+            model=loader.name,
+            info=engine.info,
+            stats=engine.stats(),
+            traits=_traits(loader.folder, settings),
+            weights=fingerprinter.model(engine.info),
+            adapters=fingerprinter.adapters(),
+        )
+    gc.freeze()  # A full collection over the model's objects would stall a step.
 
-    info = engine.info
-    welcome = Welcome(
-        boot=secrets.token_hex(8),
-        pid=os.getpid(),
-        model=name,
-        info=info,
-        stats=engine.stats(),
-        traits=traits(folder),
-        weights=weights_identity(folder, settings.engine_config),
-        adapters={name: adapter_identity(adapters[name]) for name in info.adapters},
-    )
-    port = Port(socket, welcome)
+    port = Port(socket, welcome, same_user_only=not settings.link_secret)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(port, "draining", True))
-    log.info("Worker is warm on %s, listening on %s", info.device, settings.bind)
+        signal.signal(number, lambda *_: port.drain(settings.shutdown_timeout))
+    log.info("Worker is warm on %s, listening on %s", engine.info.device, settings.bind)
     on_ready()
 
-    Server(engine, port, Grammars(folder, info.limits.vocab_size, info.eos_token_ids)).run(
-        Watchdog(settings.step_timeout)
-    )
+    server = Server(engine, port, Preparer(loader.folder, engine.info))
+    server.run(Watchdog(settings.step_timeout))
     port.see_off()
     log.info("Worker has drained")
     engine.close()
+
+
+def _import_engine() -> None:
+    """Imports torch with the collector off, since that makes a million objects and next to no garbage."""
+    gc.disable()
+    paged_inference_engine.Engine  # noqa: B018
+    gc.freeze()
+    gc.enable()
+
+
+def _traits(folder: Path, settings: WorkerSettings) -> dict[str, str]:
+    """Returns what a frontend's copy of the model must have in common with this one."""
+    traits = identity.traits(folder) | identity.conventions(folder)
+    if settings.variant.generation_config:  # The folder has the operator's file, which says nothing of the version.
+        del traits[identity.SAMPLING_DEFAULTS]
+    return traits

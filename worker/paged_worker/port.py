@@ -4,6 +4,7 @@ The step loop does the traffic itself: a busy I/O thread could hold the GIL for 
 thread takes over only while a step runs long, so that a slow worker is not taken for a dead one.
 """
 
+import logging
 import threading
 import time
 from collections import deque
@@ -11,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import zmq
+from msgspec import structs
 
 from paged_common.link import sockets
 from paged_common.link.messages import (
@@ -18,86 +20,107 @@ from paged_common.link.messages import (
     COUNTERS,
     FRONTEND_SILENCE_SECONDS,
     Abort,
+    Draining,
     Goodbye,
     Hello,
     LinkMessage,
+    LinkUpdate,
     Ping,
     Proceed,
     Report,
-    Row,
     Submit,
     Welcome,
 )
+from paged_common.link.same_user import OTHER_USER, is_from_same_user
 from paged_common.link.wire import BadMessage, decode, encode
 from paged_inference_engine.api import Stats
 
 from .listener import warn_seldom
 
-READ_SECONDS = 0.05  # in one turn, so that a flood holds up neither the engine nor the heartbeat
+log = logging.getLogger("paged.worker")
+
+READ_SECONDS = 0.05  # One call reads for no longer, so that a flood holds up neither the engine nor the heartbeat.
+DRAINING_BEAT_SECONDS = 0.02  # Only a send shows that a frontend has hung up, and the exit waits for that.
 GOODBYE_SECONDS = 1.0
+DRAINED = Goodbye("its --shutdown-timeout has passed", draining=True)
 
 
 @dataclass(eq=False, slots=True)
 class Peer:
-    """A frontend, for as long as one link to it lasts."""
+    """Stands for a frontend, for as long as one link to it lasts."""
 
     routing_id: bytes
     heard_at: float
-    taken: int = 0  # submits that the step loop has taken
-    counted: int = 0  # how many of them the published stats include
-    rows: list[Row] = field(default_factory=list)  # of the present step
-    logprobs: int = 0  # in those rows
+    taken: int = 0  # The step loop has taken this many of its submits.
+    counted: int = 0  # The published stats include this many of them.
+    updates: list[LinkUpdate] = field(default_factory=list)  # These are from the present step, and not yet sent.
+    logprobs: int = 0  # Those updates hold this many logprobs.
 
 
 class Port:
-    def __init__(self, socket: zmq.Socket, welcome: Welcome) -> None:
-        self.inbox: deque[tuple[Peer, Submit | Abort | Proceed | None]] = deque()  # None: the link has ended
-        self.draining = False  # set by a signal handler, which must not touch the socket
-        self._socket, self._welcome = socket, welcome
-        self._lock = threading.Lock()  # guards the socket and all below; free during a step
+    def __init__(self, socket: zmq.Socket, welcome: Welcome, *, same_user_only: bool) -> None:
+        # None in place of a message means that the link has ended.
+        self.inbox: deque[tuple[Peer, Submit | Abort | Proceed | None]] = deque()
+        self._welcome = welcome
+        self._same_user_only = same_user_only
+        self._exit_at: float | None = None  # It is set once the worker drains.
+        self._lock = threading.Lock()  # It guards all that follows, and is free during a step.
+        self._socket = socket
         self._peers: dict[bytes, Peer] = {}
-        self._stats = self._told = welcome.stats
+        self._stats = welcome.stats
+        self._told_stats = welcome.stats
         self._beat_at = 0.0
+        self._drain_is_told = False
         threading.Thread(target=self._stand_in, name="heartbeat", daemon=True).start()
 
+    def drain(self, seconds: float) -> None:
+        """Gives the frontends this long to hang up, or no time at all on a second call.
+
+        A signal handler calls this, so it must not touch the socket or the lock.
+        """
+        is_first_call = self._exit_at is None
+        self._exit_at = time.monotonic() + (seconds if is_first_call else 0)
+
+    @property
+    def drained(self) -> bool:
+        """Says whether the step loop should end."""
+        return self._exit_at is not None and (not self._peers or time.monotonic() >= self._exit_at)
+
     def pump(self, wait_seconds: float) -> None:
-        """Fill the inbox, answer whatever needs no engine, and send a heartbeat if one is due."""
+        """Fills the inbox, answers whatever needs no engine, and sends a heartbeat if one is due."""
         with self._lock:
             if wait_seconds and not self.inbox:
                 self._socket.poll(int(wait_seconds * 1000))
             now = time.monotonic()
             while sockets.readable(self._socket) and time.monotonic() - now < READ_SECONDS:
-                self._receive(*self._socket.recv_multipart())
-            if self.draining:
-                for peer in list(self._peers.values()):
-                    self._send(peer, Goodbye("it is draining", draining=True))
-            elif now - self._beat_at >= BEAT_SECONDS:
-                self._beat_at = now
-                for peer in list(self._peers.values()):
-                    if now - peer.heard_at > FRONTEND_SILENCE_SECONDS and not sockets.readable(self._socket):
-                        self._drop(peer.routing_id, Goodbye("it heard nothing from this frontend for too long"))
-                    else:
-                        self._report(peer, [])
+                self._receive()
+            if self._exit_at is None:
+                self._beat(now, every=BEAT_SECONDS)
+            elif now < self._exit_at:
+                self._tell_of_drain(seconds_left=self._exit_at - now)
+                self._beat(now, every=DRAINING_BEAT_SECONDS)
+            else:
+                self._send_to_all(DRAINED)
 
     def publish(self, stats: Stats) -> None:
-        """After a step: send each link its `rows`, if it has any, in one message."""
+        """Ends a step, by sending each link its `updates`, if it has any, in one message."""
         with self._lock:
             self._stats = stats
             for peer in list(self._peers.values()):
                 peer.counted = peer.taken
-                self._send_rows(peer)
+                self._send_updates(peer)
 
     def flush(self, peer: Peer) -> None:
-        """Send its `rows` ahead of the rest of the step's."""
+        """Sends the `updates` that a link has so far, ahead of the rest of the step's."""
         with self._lock:
-            self._send_rows(peer)
+            self._send_updates(peer)
 
     def send(self, peer: Peer, message: LinkMessage) -> None:
         with self._lock:
             self._send(peer, message)
 
     def see_off(self) -> None:
-        """Wait for every frontend to hang up. If we went first, it could miss the goodbye and suspect a crash."""
+        """Waits for every frontend to hang up. If we went first, one could miss the goodbye and suspect a crash."""
         deadline = time.monotonic() + GOODBYE_SECONDS
         while self._peers and time.monotonic() < deadline:
             self.pump(0)
@@ -106,19 +129,37 @@ class Port:
     def _stand_in(self) -> None:
         while True:
             time.sleep(BEAT_SECONDS / 2)
-            if self.draining or time.monotonic() - self._beat_at >= BEAT_SECONDS:
+            if self._exit_at is not None or time.monotonic() - self._beat_at >= BEAT_SECONDS:
                 self.pump(0)
 
-    def _receive(self, routing_id: bytes, frame: bytes = b"", *more: bytes) -> None:
+    def _beat(self, now: float, every: float) -> None:
+        if now - self._beat_at < every:
+            return
+        self._beat_at = now
+        for peer in list(self._peers.values()):
+            if now - peer.heard_at > FRONTEND_SILENCE_SECONDS and not sockets.readable(self._socket):
+                self._drop(peer.routing_id, Goodbye("it heard nothing from this frontend for too long"))
+            else:
+                self._report(peer, [])
+
+    def _tell_of_drain(self, seconds_left: float) -> None:
+        if not self._drain_is_told:
+            self._drain_is_told = True
+            log.info("Finishing what no other worker can, for up to %.0f s; Ctrl-C stops at once", seconds_left)
+            self._send_to_all(Draining())
+
+    def _receive(self) -> None:
+        routing_id = self._socket.recv()
+        frame, *extra_frames = self._socket.recv_multipart(copy=False)
         peer = self._peers.get(routing_id)
         try:
-            message = decode(b"" if more else frame)
+            if extra_frames:
+                raise BadMessage("it sent a message in several frames")
+            message = decode(frame.bytes)
             if isinstance(message, Hello) and not peer:
-                if not self.draining:
-                    peer = self._peers[routing_id] = Peer(routing_id, time.monotonic())
-                    self._send(peer, replace(self._welcome, stats=self._stats))
+                self._greet(routing_id, frame)
             elif not isinstance(message, Submit | Abort | Proceed | Ping):
-                raise BadMessage(f"it sent a {type(message).__name__} out of turn")
+                raise BadMessage(f"it sent an unexpected {type(message).__name__}")
             elif peer:
                 peer.heard_at = time.monotonic()
                 if not isinstance(message, Ping):
@@ -129,30 +170,51 @@ class Port:
             warn_seldom(f"Dropped a frontend: {error}")
             self._drop(routing_id, Goodbye("it could not read our message"))
 
-    def _send_rows(self, peer: Peer) -> None:
-        if peer.rows:
-            self._report(peer, peer.rows)
-            peer.rows, peer.logprobs = [], 0
+    def _greet(self, routing_id: bytes, hello: zmq.Frame) -> None:
+        if self._same_user_only and not is_from_same_user(hello):
+            # A frontend that gave up while we were loading fails the check too, but cannot be answered.
+            if self._transmit(routing_id, Goodbye(OTHER_USER)):
+                warn_seldom(f"Refused a connection: {OTHER_USER}")
+        elif self._exit_at is not None:
+            self._transmit(routing_id, Goodbye("it is draining", draining=True))
+        else:
+            peer = Peer(routing_id, heard_at=time.monotonic())
+            self._peers[routing_id] = peer
+            self._send(peer, structs.replace(self._welcome, stats=self._stats))
 
-    def _report(self, peer: Peer, rows: list[Row]) -> None:
-        gained = {name: getattr(self._stats, name) - getattr(self._told, name) for name in COUNTERS}
-        if self._send(peer, Report(rows, peer.counted, self._stats._replace(**gained))):
-            self._told = self._stats
+    def _send_updates(self, peer: Peer) -> None:
+        if peer.updates:
+            self._report(peer, peer.updates)
+            peer.updates = []
+            peer.logprobs = 0
+
+    def _report(self, peer: Peer, updates: list[LinkUpdate]) -> None:
+        gained = {name: getattr(self._stats, name) - getattr(self._told_stats, name) for name in COUNTERS}
+        if self._send(peer, Report(updates, submits=peer.counted, stats=replace(self._stats, **gained))):
+            self._told_stats = self._stats
+
+    def _send_to_all(self, message: LinkMessage) -> None:
+        for peer in list(self._peers.values()):
+            self._send(peer, message)
 
     def _send(self, peer: Peer, message: LinkMessage) -> bool:
+        """Returns whether the link still stands. A send that fails ends it."""
         if self._peers.get(peer.routing_id) is not peer:
             return False
-        try:
-            self._socket.send(peer.routing_id, zmq.SNDMORE | zmq.NOBLOCK)
-            self._socket.send(encode(message), zmq.NOBLOCK)
-        except zmq.ZMQError:
+        is_sent = self._transmit(peer.routing_id, message)
+        if not is_sent:
             self._drop(peer.routing_id, None)
-            return False
-        return True
+        return is_sent
+
+    def _transmit(self, routing_id: bytes, message: LinkMessage) -> bool:
+        with suppress(zmq.ZMQError):
+            self._socket.send(routing_id, zmq.SNDMORE | zmq.NOBLOCK)
+            self._socket.send(encode(message), zmq.NOBLOCK)
+            return True
+        return False
 
     def _drop(self, routing_id: bytes, goodbye: Goodbye | None) -> None:
         if goodbye:
-            with suppress(zmq.ZMQError):
-                self._socket.send_multipart((routing_id, encode(goodbye)), zmq.NOBLOCK)
+            self._transmit(routing_id, goodbye)
         if peer := self._peers.pop(routing_id, None):
             self.inbox.append((peer, None))

@@ -1,15 +1,14 @@
 """The worker's loop: take in messages, add or abort requests, step the engine, send the results."""
 
 import logging
-from concurrent.futures import Future
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from paged_common.link.messages import Abort, Accepted, Proceed, Refused, Returned, Submit, row_of
-from paged_inference_engine.api import Constraint, Logprob, Request, RequestError, Update
+from paged_common.link.messages import Abort, Accepted, LinkUpdate, Proceed, Refused, Returned, Submit
+from paged_inference_engine.api import Logprob, RequestError, Stats, Update
 
-from .filtering import Filtered
-from .grammar import Grammars
 from .port import Peer, Port
+from .preparing import Preparation, Preparer
 from .seating import Seating
 from .watchdog import Watchdog
 
@@ -18,37 +17,54 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("paged.worker")
 
-IDLE_WAIT, COMPILE_WAIT = 0.05, 0.001  # seconds; neither a signal nor a finished grammar ends a wait
-LOGPROBS_PER_REPORT = 1024  # a frontend reads a message in one go, and these take it 30 ms with 20 alternatives each
+# Only a message ends a wait early. A signal or a finished grammar is seen when the wait is over.
+IDLE_WAIT_SECONDS = 0.05
+PREPARING_WAIT_SECONDS = 0.001
+LOGPROBS_PER_REPORT = 1024  # A frontend reads a message in one go, and these take it 30 ms with 20 alternatives each.
 
 
 class Server:
-    def __init__(self, engine: "Engine", port: Port, grammars: Grammars) -> None:
-        self._engine, self._port, self._grammars = engine, port, grammars
-        self._owners: dict[str, Peer] = {}  # every open request
-        self._held: dict[str, tuple[Submit, Future[Constraint] | None]] = {}  # those that the engine does not have yet
-        self._seating = Seating(engine.info.max_num_seqs)  # those that it has
-        self._solo: str | None = None  # has the engine to itself, until it gains a token
-        self._solo_may_run = False  # until its frontend says `Proceed`
+    def __init__(self, engine: "Engine", port: Port, preparer: Preparer) -> None:
+        self._engine = engine
+        self._port = port
+        self._preparer = preparer
+        self._owners: dict[str, Peer] = {}  # Every open request is here.
+        self._held: dict[str, Preparation] = {}  # The engine does not have these yet.
+        self._seating = Seating(engine.info.max_num_seqs)  # This orders those that the engine has.
+        self._solo: str | None = None  # This request has the engine to itself, until it gains a token.
+        self._solo_may_run = False  # It waits until its frontend says `Proceed`.
 
     def run(self, watchdog: Watchdog) -> None:
-        """Returns when the port drains."""
-        engine, port = self._engine, self._port
-        while not port.draining:
+        """Serves until the port has drained."""
+        port = self._port
+        while not port.drained:
             watchdog.feed()
-            port.pump(0 if self._can_step else COMPILE_WAIT if self._held else IDLE_WAIT)
+            port.pump(self._wait_seconds())
             while port.inbox:
-                self._take(*port.inbox.popleft())
-            if self._held and self._solo not in self._owners:
+                peer, message = port.inbox.popleft()
+                self._take(peer, message)
+            if self._held and not self._has_solo:
                 self._admit()
             if self._can_step:
                 self._step()
-            stats = engine.stats()
-            port.publish(stats._replace(waiting=stats.waiting + len(self._held)) if self._held else stats)
+            port.publish(self._stats())
+
+    @property
+    def _has_solo(self) -> bool:
+        return self._solo in self._owners
 
     @property
     def _can_step(self) -> bool:
-        return self._engine.busy and (self._solo_may_run or self._solo not in self._owners)
+        return self._engine.busy and (self._solo_may_run or not self._has_solo)
+
+    def _wait_seconds(self) -> float:
+        if self._can_step:
+            return 0
+        return PREPARING_WAIT_SECONDS if self._held else IDLE_WAIT_SECONDS
+
+    def _stats(self) -> Stats:
+        stats = self._engine.stats()
+        return replace(stats, waiting=stats.waiting + len(self._held)) if self._held else stats
 
     def _step(self) -> None:
         order, yielded = self._seating.arrange()
@@ -63,7 +79,7 @@ class Server:
                 if update.logprobs:
                     self._add_in_parts(peer, update, update.logprobs)
                 else:
-                    peer.rows.append(row_of(update))
+                    peer.updates.append(LinkUpdate(*update))
                 if update.finish:
                     del self._owners[update.id]
                     self._seating.remove(update.id)
@@ -71,7 +87,7 @@ class Server:
                     self._solo = None
 
     def _add_in_parts(self, peer: Peer, update: Update, logprobs: list[Logprob]) -> None:
-        """One step can score thousands of a prompt's tokens."""
+        """Spreads an update over several reports, since one step can score thousands of a prompt's tokens."""
         for start in range(0, len(logprobs), LOGPROBS_PER_REPORT):
             end = min(start + LOGPROBS_PER_REPORT, len(logprobs))
             if peer.logprobs + end - start > LOGPROBS_PER_REPORT:
@@ -82,79 +98,74 @@ class Server:
                 logprobs=logprobs[start:end],
                 finish=update.finish if end == len(logprobs) else None,
             )
-            peer.rows.append(row_of(part))
+            peer.updates.append(LinkUpdate(*part))
             peer.logprobs += end - start
 
     def _take(self, peer: Peer, message: Submit | Abort | Proceed | None) -> None:
-        if isinstance(message, Submit):
-            peer.taken += 1
-            if message.id in self._owners:
-                self._port.send(peer, Refused(message.id, "this id is in use", "id"))
-                return
-            self._owners[message.id] = peer
-            output = message.tokens[message.prompt_len :]
-            compiling = self._grammars.compile(message.grammar, output) if message.grammar else None
-            self._held[message.id] = message, compiling
-        elif isinstance(message, Abort):
-            if self._owners.get(message.id) is peer:
-                self._drop(message.id)
-        elif isinstance(message, Proceed):
-            self._solo_may_run |= message.id == self._solo
-        elif ids := [id for id, owner in self._owners.items() if owner is peer]:
-            log.info("A frontend is gone; requests dropped: %d", len(ids))
-            for id in ids:
+        match message:
+            case Submit():
+                self._take_submit(peer, message)
+            case Abort(id=id) if self._owners.get(id) is peer:
                 self._drop(id)
+            case Proceed(id=id) if id == self._solo:
+                self._solo_may_run = True
+            case None:
+                self._drop_all_of(peer)
+
+    def _take_submit(self, peer: Peer, submit: Submit) -> None:
+        peer.taken += 1
+        if submit.id in self._owners:
+            self._port.send(peer, Refused(submit.id, reason="this id is in use", param="id"))
+        else:
+            self._owners[submit.id] = peer
+            self._held[submit.id] = self._preparer.prepare(submit)
+
+    def _drop_all_of(self, peer: Peer) -> None:
+        ids = [id for id, owner in self._owners.items() if owner is peer]
+        if ids:
+            log.info("A frontend is gone; requests dropped: %d", len(ids))
+        for id in ids:
+            self._drop(id)
 
     def _drop(self, id: str) -> None:
         del self._owners[id]
-        _, compiling = self._held.pop(id, (None, None))
-        if compiling:
-            compiling.cancel()
+        if preparation := self._held.pop(id, None):
+            preparation.cancel()
         self._seating.remove(id)
         self._engine.abort(id)
 
     def _admit(self) -> None:
-        ready = [submit for submit, compiling in self._held.values() if not compiling or compiling.done()]
-        if suspect := next((submit for submit in ready if submit.solo), None):
+        """Gives the engine every request that is prepared or, if one of them must run alone, only that one."""
+        prepared = [preparation for preparation in self._held.values() if preparation.done()]
+        if suspect := next((preparation for preparation in prepared if preparation.submit.solo), None):
             self._clear_engine()
-            self._solo, self._solo_may_run, ready = suspect.id, False, [suspect]
-        for submit in ready:
-            self._add(submit)
+            self._solo = suspect.submit.id
+            self._solo_may_run = False
+            prepared = [suspect]
+        for preparation in prepared:
+            self._add(preparation)
 
-    def _add(self, submit: Submit) -> None:
-        id, peer, compiling = submit.id, self._owners[submit.id], self._held.pop(submit.id)[1]
+    def _add(self, preparation: Preparation) -> None:
+        submit = preparation.submit
+        peer = self._owners[submit.id]
+        del self._held[submit.id]
         try:
-            constraint = compiling.result() if compiling else None
-            if submit.token_filter:
-                output, vocab_size = submit.tokens[submit.prompt_len :], self._engine.info.limits.vocab_size
-                constraint = Filtered(submit.token_filter, vocab_size, constraint, output)
-            self._engine.add(
-                Request(
-                    id=id,
-                    tokens=submit.tokens,
-                    sampling=submit.sampling,
-                    prompt_len=submit.prompt_len,
-                    score_from=submit.score_from,
-                    constraint=constraint,
-                    pooling=submit.pooling,
-                    adapter=submit.adapter,
-                )
-            )
+            self._engine.add(preparation.result())
         except RequestError as error:
-            del self._owners[id]
-            self._port.send(peer, Refused(id, str(error), error.param))
+            del self._owners[submit.id]
+            self._port.send(peer, Refused(submit.id, reason=str(error), param=error.param))
         else:
             self._seating.add(submit)
             if submit.grammar or submit.solo:
-                self._port.send(peer, Accepted(id))
+                self._port.send(peer, Accepted(submit.id))
 
     def _clear_engine(self) -> None:
         self._hand_back([id for id in self._owners if id not in self._held], yielded=False)
-        while self._engine.busy:  # a step in flight could still crash, and the suspect would get the blame
+        while self._engine.busy:  # A step in flight could still crash, and the suspect would get the blame.
             self._engine.step()
 
     def _hand_back(self, ids: list[str], yielded: bool) -> None:
-        """To their frontends, which send them here again or to another worker."""
+        """Returns requests to their frontends, which send them here again or to another worker."""
         returned: dict[Peer, list[str]] = {}
         for id in ids:
             returned.setdefault(self._owners[id], []).append(id)

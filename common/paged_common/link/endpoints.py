@@ -6,12 +6,12 @@ from ipaddress import ip_address
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
-MAX_PATH_BYTES = 103  # macOS's limit; Linux allows 107
+MAX_PATH_BYTES = 103  # This is macOS's limit. Linux allows 107.
 
 
 class Endpoint(NamedTuple):
-    host: str  # or the path, for ipc
-    port: int | None = None  # None for ipc
+    host: str  # For ipc, this is the path.
+    port: int | None = None  # For ipc, this is None.
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -29,21 +29,23 @@ class Endpoint(NamedTuple):
 
     @property
     def is_local(self) -> bool:
-        """Whether only this machine can reach it."""
+        """Says whether only this machine can reach the endpoint."""
         try:
             return self.port is None or ip_address(self.host).is_loopback
         except ValueError:
             return self.host.rpartition(".")[2] == "localhost"
 
     def resolve(self) -> list[str]:
-        """One endpoint for each address. ZeroMQ would take only the first, and stall every socket during the lookup.
+        """Returns an endpoint for each address. ZeroMQ would take only one, and stall every socket for the lookup.
 
         A host with addresses of both families is the same worker twice, so IPv6 counts only where there is no IPv4.
         """
         if self.port is None:
             return [str(self)]
-        hosts = {str(entry[4][0]) for entry in socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)}
-        return [str(Endpoint(host, self.port)) for host in sorted({host for host in hosts if ":" not in host} or hosts)]
+        answers = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        hosts = {str(address[0]) for *_, address in answers}
+        ipv4_hosts = {host for host in hosts if ":" not in host}
+        return [str(Endpoint(host, self.port)) for host in sorted(ipv4_hosts or hosts)]
 
 
 def host_and_port(host: str, port: int) -> str:

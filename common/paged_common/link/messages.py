@@ -4,31 +4,31 @@ A frontend says `Hello` and nothing more until the `Welcome`. Fields travel by n
 has a default without a new protocol version.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import Field
+from msgspec import Meta, Struct
 
-from paged_inference_engine.api import Count, Finish, Info, Logprob, Pooling, Sampling, Stats, TokenId, Update
+from paged_inference_engine.api import Fault, Finish, Info, Logprob, PoolingParams, Questions, Sampling, Stats
 
-BEAT_SECONDS = 0.25  # each side speaks at least this often
-WORKER_SILENCE_SECONDS = 3.0  # a frontend gives up on a worker
-FRONTEND_SILENCE_SECONDS = 4.0  # a worker gives up on a frontend
+BEAT_SECONDS = 0.25  # Each side speaks at least this often.
+WORKER_SILENCE_SECONDS = 3.0  # After this long a frontend gives up on a worker.
+FRONTEND_SILENCE_SECONDS = 4.0  # After this long a worker gives up on a frontend.
 
-TokenRun = Annotated[tuple[TokenId, ...], Field(min_length=1)]
-
-
-# From a frontend.
-
-
-@dataclass(frozen=True)
-class Hello:
-    pass
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+TokenId = Count
+TokenRun = Annotated[tuple[TokenId, ...], Meta(min_length=1)]
 
 
-@dataclass(frozen=True)
-class Ping:
-    pass
+# A frontend sends the following.
+
+
+class Hello(Struct, frozen=True):
+    """Opens a link."""
+
+
+class Ping(Struct, frozen=True):
+    """Tells the worker that the frontend is alive."""
 
 
 @dataclass(frozen=True)
@@ -45,112 +45,132 @@ class ThoughtBudget:
 
 @dataclass(frozen=True)
 class TokenFilter:
-    """Tokens to keep out of a reply."""
+    """Names the tokens to keep out of a reply."""
 
-    allowed: bytes  # as a `Constraint`'s mask. Empty allows all
-    banned: tuple[TokenRun, ...]  # the last token of each may not follow the rest of it
+    allowed: bytes  # These bits are laid out as a `Constraint`'s mask. An empty one allows every token.
+    banned: tuple[TokenRun, ...]  # The last token of each run may not follow the rest of it.
     thought_budget: ThoughtBudget | None = None
 
 
-@dataclass(frozen=True)
-class Submit:
-    """New and resumed requests look alike: `tokens` is the prompt, then whatever was generated so far."""
+class Submit(Struct, frozen=True):
+    """Asks for one choice. A resumed one looks like a new one, with its output so far after the prompt in `tokens`."""
 
-    id: str  # never reused, not even to resume
+    id: str  # An id is never used again, not even to resume.
     tokens: list[TokenId]
     prompt_len: Count
     sampling: Sampling
     score_from: Count | None = None
     grammar: str | None = None
-    solo: bool = False  # suspected of crashing workers: run it alone until it gains a token
-    group: str = ""  # the same for all choices of one HTTP request, which take their turns as one
-    priority: int = 0
-    streamed: bool = True  # someone would see it pause
-    interrupted: bool = False  # a stream that was running when it lost its worker
     token_filter: TokenFilter | None = None
-    pooling: Pooling | None = None
-    adapter: str | None = None  # only for a worker that has it among its `adapters`
+    pooling: PoolingParams | None = None
+    questions: Questions | None = None  # A decision model gets these in place of `pooling`.
+    adapter: str | None = None  # The worker must have listed it in its `Welcome`.
+    group: str = ""  # All choices of one request have the same group, and queue as one.
+    priority: int = 0
+    streamed: bool = True  # Someone would see it pause.
+    interrupted: bool = False  # It is a stream that was running when it lost its worker.
+    solo: bool = False  # It is suspected of crashing workers, and runs alone until it gains a token.
 
 
-@dataclass(frozen=True)
-class Abort:
+class Abort(Struct, frozen=True):
+    """Drops a choice."""
+
     id: str
 
 
-@dataclass(frozen=True)
-class Proceed:
-    """Answers the `Accepted` of a solo run: a crash loses unread messages, and the frontend must know who ran."""
+class Proceed(Struct, frozen=True):
+    """Answers the `Accepted` of a solo run. A crash loses unread messages, and the frontend must know who ran."""
 
     id: str
 
 
-# From a worker.
+# A worker sends the following.
 
 
-@dataclass(frozen=True)
-class Welcome:
-    boot: str  # differs for every start of a worker
+class Welcome(Struct, frozen=True):
+    """Answers `Hello`, once the worker is warm."""
+
+    boot: str  # This differs for every start of a worker.
     pid: int
     model: str
     info: Info
     stats: Stats
-    traits: dict[str, str]  # what a frontend's model must have in common with its own
-    weights: str  # their identity
-    adapters: dict[str, str] = field(default_factory=dict)  # the identity of each, by name
+    traits: dict[str, str]  # A frontend's model must agree with these.
+    weights: str  # This is the model's fingerprint.
+    adapters: dict[str, str] = {}  # These are the adapters' digests, by name.
 
-    def weights_with(self, adapter: str | None) -> str:
-        """The identity of all that would answer."""
-        return f"{self.weights}_{self.adapters[adapter]}" if adapter else self.weights
-
-
-# A plain tuple is checked without calling Python, which counts at one row per token.
-Row = tuple[str, int, list[TokenId], list[Logprob] | None, Finish | None, int, str | None, list[float] | None]
-
-
-def row_of(update: Update) -> Row:
-    return update[:8]
+    def weights_with(self, adapter: str | None) -> str | None:
+        """Returns the fingerprint of the model with this adapter, or None if the worker lacks the adapter."""
+        if not adapter:
+            return self.weights
+        if adapter not in self.adapters:
+            return None
+        return f"{self.weights}_{self.adapters[adapter]}"
 
 
-@dataclass(frozen=True)
-class Report:
-    """One step's news for this frontend, or a part if it has many logprobs. With no rows, it is the heartbeat."""
+class LinkUpdate(Struct, array_like=True, gc=False):
+    """Carries an engine's `Update`, and has the same fields in the same order.
 
-    rows: list[Row]
-    submits: int  # how many of this link's submits the stats include
-    stats: Stats  # its `COUNTERS` hold only what no link has been told yet, so frontends can add them up
+    There is one for each token, so it travels without names. It may still gain a field at its end.
+    """
+
+    id: str
+    index: int
+    tokens: list[TokenId]
+    logprobs: list[Logprob] | None = None
+    finish: Finish | None = None
+    cached: Count = 0
+    error: str | None = None
+    pooled: list[float] | None = None
+    fault: Fault | None = None
+
+
+class Report(Struct, frozen=True):
+    """Holds one step's news for this frontend, or a part if it has many logprobs. An empty one is the heartbeat."""
+
+    updates: list[LinkUpdate]
+    submits: int  # The stats include this many of the link's submits.
+    stats: Stats  # Its `COUNTERS` hold only what no link has been told yet, so that frontends can add them up.
 
 
 COUNTERS = ("preemptions", "prefix_query_tokens", "prefix_hit_tokens", "drafted_tokens", "accepted_tokens")
 
 
-@dataclass(frozen=True)
-class Accepted:
-    """The engine has it. Sent only where that is in doubt: for a grammar, and for a solo run."""
+class Accepted(Struct, frozen=True):
+    """Says that the engine has a choice. It is sent only where that is in doubt: for a grammar, and for a solo run."""
 
     id: str
 
 
-@dataclass(frozen=True)
-class Refused:
+class Refused(Struct, frozen=True):
+    """Says that a choice can never be served, and which field is at fault."""
+
     id: str
     reason: str
     param: str
 
 
-@dataclass(frozen=True)
-class Returned:
-    """The worker has dropped these. Submit them again."""
+class Returned(Struct, frozen=True):
+    """Says that the worker has dropped these choices, and that the frontend should submit them again."""
 
     ids: list[str]
-    yielded: bool = False  # their slots went to requests whose turn it was. Otherwise they made way for a solo run
+    yielded: bool = False  # Their slots went to requests that were due. Otherwise they made way for a solo run.
 
 
-@dataclass(frozen=True)
-class Goodbye:
-    """The link is over, and the worker has not crashed."""
+class Draining(Struct, frozen=True):
+    """Says that the worker exits once every frontend has hung up, or when its --shutdown-timeout has passed.
+
+    Until then it serves this link as before. Only the frontend knows whether another worker could take over.
+    """
+
+
+class Goodbye(Struct, frozen=True):
+    """Says that the link is over, and that the worker has not crashed."""
 
     reason: str
     draining: bool = False
 
 
-LinkMessage = Hello | Ping | Submit | Abort | Proceed | Welcome | Report | Accepted | Refused | Returned | Goodbye
+LinkMessage = (
+    Hello | Ping | Submit | Abort | Proceed | Welcome | Report | Accepted | Refused | Returned | Draining | Goodbye
+)

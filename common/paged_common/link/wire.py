@@ -1,53 +1,59 @@
-"""Messages as msgpack, one to a frame. Whatever arrives is checked against its types.
+"""Encodes messages as msgpack, one to a frame. Whatever arrives is checked against its types.
 
-A frame is `[version, kind, {name: value}]`, and names that the reader does not know are ignored.
+A frame is `[version, kind, {name: value}]`, and names that the reader does not know are ignored. Every version starts
+with that number, so two releases that cannot talk can at least say why.
 """
 
-from dataclasses import asdict
-from functools import cache
 from typing import Any, get_args
 
-import msgpack
-from pydantic import TypeAdapter
+from msgspec import DecodeError, Raw, Struct
+from msgspec.msgpack import Decoder, Encoder
 
-from paged_inference_engine.api import Sampling, Stats
+from paged_inference_engine.api import Sampling
 
-from .messages import LinkMessage, TokenFilter
+from .messages import LinkMessage
 
 PROTOCOL = 3
-MAX_BYTES = 256 * 2**20  # above the largest `Submit`: 2**24 tokens, and the grammar for a whole HTTP body
-
-_KINDS = {kind.__name__: kind for kind in get_args(LinkMessage)}
+MAX_BYTES = 256 * 2**20  # The largest `Submit` has 2**24 tokens, and the grammar for a whole HTTP body.
 
 
 class BadMessage(Exception):
-    """The text is safe to log: it never quotes the message."""
+    """Ends a link. The text is safe to log, because it never quotes the message."""
+
+
+class _Envelope(Struct, array_like=True):
+    protocol: int
+    kind: str = ""
+    fields: Raw = Raw()
+
+
+def _dump_sampling(sampling: Sampling) -> dict[str, Any]:
+    """Encodes the one pydantic model on the wire, which msgspec does not know."""
+    return sampling.model_dump(exclude_defaults=True)
+
+
+def _load_sampling(kind: type[Sampling], fields: Any) -> Sampling:
+    return kind.model_validate(fields)
+
+
+_ENCODER = Encoder(enc_hook=_dump_sampling)
+_ENVELOPE_DECODER = Decoder(_Envelope)
+_DECODERS: dict[str, Decoder[LinkMessage]] = {
+    kind.__name__: Decoder(kind, dec_hook=_load_sampling) for kind in get_args(LinkMessage)
+}
 
 
 def encode(message: LinkMessage) -> bytes:
-    kind, fields = type(message).__name__, dict(vars(message))
-    if isinstance(stats := fields.get("stats"), Stats):
-        fields["stats"] = stats._asdict()
-    return msgpack.packb((PROTOCOL, kind, fields), default=_plain)
+    return _ENCODER.encode((PROTOCOL, type(message).__name__, message))
 
 
 def decode(frame: bytes) -> LinkMessage:
     try:
-        protocol, kind, *values = msgpack.unpackb(frame, strict_map_key=False)
-        if protocol != PROTOCOL:
-            raise BadMessage(f"it speaks protocol version {protocol:d}, not {PROTOCOL}: run one release on both sides")
-        (fields,) = values
-        return _checker(_KINDS[kind]).validate_python(fields)
-    except (ValueError, TypeError, LookupError, msgpack.UnpackException):
+        envelope = _ENVELOPE_DECODER.decode(frame)
+        if envelope.protocol != PROTOCOL:
+            raise BadMessage(
+                f"it speaks protocol version {envelope.protocol}, not {PROTOCOL}: run one release on both sides"
+            )
+        return _DECODERS[envelope.kind].decode(envelope.fields)
+    except (DecodeError, KeyError, UnicodeDecodeError, RecursionError):
         raise BadMessage("it sent a malformed message") from None
-
-
-@cache
-def _checker(kind: type[LinkMessage]) -> TypeAdapter[LinkMessage]:
-    return TypeAdapter(kind)
-
-
-def _plain(value: Any) -> dict[str, Any]:
-    if isinstance(value, Sampling):
-        return value.model_dump(exclude_defaults=True)
-    return vars(value) if isinstance(value, TokenFilter) else asdict(value)  # which would copy it token by token

@@ -10,49 +10,51 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from paged_common.link.messages import TokenFilter
+from paged_common.link.messages import Submit, TokenFilter
 from paged_common.text.tokenizer import Tokenizer
-from paged_inference_engine.api import Logprob, Pooling, Sampling
+from paged_inference_engine.api import Logprob, Pooling, PoolingParams, Questions, Sampling
 
 from ..chat.parsing.detokenizer import Decoding, Detokenizer
 from .logprobs import Logprobs
 
-Ending = Literal["stop", "length"]
+NormalFinish = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """One sequence to generate or score."""
+    """Describes one sequence to generate or score."""
 
     tokens: list[int]
     sampling: Sampling
     stop: Sequence[str] = ()
-    stop_finish: Ending = "stop"  # what to report when a stop string ends it
+    stop_finish: NormalFinish = "stop"  # This is reported when a stop string ends it.
     skip_special_tokens: bool = True
     decoding: Decoding | None = None
-    grammar: str | None = None  # for llguidance
+    grammar: str | None = None  # This is in llguidance's form.
     token_filter: TokenFilter | None = None
-    grammar_param: str = "grammar"  # the request's field that one of those two was made from, for errors
-    score_from: int | None = None  # also report the logprobs of tokens[score_from:]
+    grammar_param: str = "grammar"  # Errors name this field of the request, from which those two were made.
+    score_from: int | None = None  # The logprobs of tokens[score_from:] are reported too.
     pooling: Pooling | None = None
 
 
 @dataclass(slots=True)
 class Event:
-    """All that one job has gained since its last event: either scored tokens of its prompt, or new ones."""
+    """Holds all that one job has gained since its last event: either scored tokens of its prompt, or new ones."""
 
-    index: int  # of the job
+    index: int  # This is the job's place in its request.
     scored: bool = False
     text: str = ""
-    tokens: list[int] = field(default_factory=list)  # a stop token is here, but not in the text
+    tokens: list[int] = field(default_factory=list)  # A stop token is here, but not in the text.
     logprobs: Logprobs | None = None
-    finish: Ending | None = None
-    stop: str | None = None  # the stop string that matched
+    finish: NormalFinish | None = None
+    stop: str | None = None  # This is the stop string that matched.
 
 
 class Choice:
     def __init__(self, index: int, job: Job, tokenizer: Tokenizer, cache_scope: str = "") -> None:
-        self.index, self.job, self._tokenizer = index, job, tokenizer
+        self.index = index
+        self.job = job
+        self._tokenizer = tokenizer
         self.prompt_tokens = len(job.tokens)
         self.sampling = _settled(job.sampling, cache_scope)
         self.start_over()
@@ -62,14 +64,14 @@ class Choice:
         self.started = False
         self.cached_tokens = 0
         self.output = array("i")
-        self.position = job.score_from or self.prompt_tokens  # of the next token that a worker must send
-        self.finish: Ending | None = None
-        self.pooled = array("f")  # the result of its job's `pooling`
+        self.position = job.score_from or self.prompt_tokens  # A worker must send the token at this position next.
+        self.finish: NormalFinish | None = None
+        self.pooled = array("f")  # This is the result of its job's `pooling`.
         self.last_token_at = 0.0
         self._detokenizer = Detokenizer(
             self._tokenizer, job.stop, job.sampling.min_tokens, job.skip_special_tokens, job.decoding
         )
-        # What the route has not read:
+        # The rest describe what the route has not read.
         self._read_to = self.position
         self._text = bytearray()
         self._scores: Logprobs | None = None
@@ -85,11 +87,30 @@ class Choice:
 
     @property
     def unread_bytes(self) -> int:
-        logprobs = (self._scores.size if self._scores else 0) + (self._logprobs.size if self._logprobs else 0)
-        return self.output.itemsize * (self.position - self._read_to) + len(self._text) + logprobs
+        token_bytes = self.output.itemsize * (self.position - self._read_to)
+        score_bytes = self._scores.size if self._scores else 0
+        logprob_bytes = self._logprobs.size if self._logprobs else 0
+        return token_bytes + len(self._text) + score_bytes + logprob_bytes
 
-    def receive(self, tokens: list[int], logprobs: list[Logprob] | None, finish: Ending | None) -> int:
-        """Take the update that starts at `position`. Returns how many tokens the reply has gained."""
+    def submit(self, id: str, *, group: str, adapter: str | None) -> Submit:
+        """Returns what a worker needs to start this choice, or to carry on from where the last one stopped."""
+        job = self.job
+        return Submit(
+            id=id,
+            tokens=job.tokens + self.output.tolist(),
+            prompt_len=self.prompt_tokens,
+            sampling=self.sampling,
+            score_from=self.position if self.position < self.prompt_tokens else None,
+            grammar=job.grammar,
+            token_filter=job.token_filter,
+            pooling=job.pooling if isinstance(job.pooling, PoolingParams) else None,
+            questions=job.pooling if isinstance(job.pooling, Questions) else None,
+            adapter=adapter,
+            group=group,
+        )
+
+    def receive(self, tokens: list[int], logprobs: list[Logprob] | None, finish: NormalFinish | None) -> int:
+        """Takes the update that starts at `position`, and returns how many tokens the reply has gained."""
         if self.position < self.prompt_tokens:
             self._scores = _extended(self._scores, logprobs)
             self.position += len(tokens)
@@ -97,7 +118,8 @@ class Choice:
             return 0
         text = self._detokenizer.feed(tokens, last_stops=finish == "stop")
         if self._detokenizer.stopped:
-            finish, tokens = self.job.stop_finish, tokens[: self._detokenizer.count - len(self.output)]
+            finish = self.job.stop_finish
+            tokens = tokens[: self._detokenizer.count - len(self.output)]
         if finish:
             text += self._detokenizer.flush()
         if logprobs:
@@ -109,16 +131,21 @@ class Choice:
         return len(tokens)
 
     def read(self) -> list[Event]:
-        """What has arrived since the last call: scored tokens first, then new ones. The last event has the finish."""
-        events, start = [], self._read_to
+        """Returns what has arrived since the last call: scored tokens, then new ones. The last event has the finish."""
+        events = []
+        start = self._read_to
         if start < self.prompt_tokens:
             scored = self.job.tokens[start : self.position]
             events.append(Event(self.index, scored=True, tokens=scored, logprobs=self._scores))
         new = self.output[max(start - self.prompt_tokens, 0) :].tolist()
         if new or not events:
             events.append(Event(self.index, text=self._text.decode(), tokens=new, logprobs=self._logprobs))
-        events[-1].finish, events[-1].stop = self.finish, self._detokenizer.stopped
-        self._read_to, self._text, self._scores, self._logprobs = self.position, bytearray(), None, None
+        events[-1].finish = self.finish
+        events[-1].stop = self._detokenizer.stopped
+        self._read_to = self.position
+        self._text = bytearray()
+        self._scores = None
+        self._logprobs = None
         return events
 
 

@@ -14,17 +14,18 @@ from paged_inference_engine.api import Logprob, RequestError
 
 from ..telemetry.metrics import Metrics, Outcome
 from ..telemetry.tracing import Trace
-from .choice import Choice, Ending, Event, Job
+from .choice import Choice, Event, Job, NormalFinish
 
 log = logging.getLogger("paged.request")
 
-# What one request may have waiting to be written. A token with its text, or a logprob, takes about 8 bytes.
-MAX_HELD_VALUES, MAX_HELD_BYTES = 24 * 2**20, 240 * 2**20
-BYTES_PER_TURN = 2**15  # a stream that has fallen behind catches up in turns of about this size
+# One request may have this much waiting to be written. A token with its text, or a logprob, takes about 8 bytes.
+MAX_HELD_VALUES = 24 * 2**20
+MAX_HELD_BYTES = 240 * 2**20
+BYTES_PER_WRITE = 2**15  # A stream that has fallen behind catches up in writes of about this size.
 
 
 class Unavailable(Exception):
-    """A valid request fails: the queue is full (429), no worker is up (503), or it crashes workers (500)."""
+    """A valid request fails: the queue is full (429), no worker is up (503), or the model fails on it (500)."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -34,58 +35,67 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Terms:
-    """How a request is to be served."""
+    """Says how a request is to be served."""
 
-    priority: int = 0  # lower is sooner
+    priority: int = 0  # A lower number goes sooner.
     streamed: bool = True
-    adapter: str | None = None  # its name
+    adapter: str | None = None  # This is its name.
     cache_scope: str = ""  # This is a digest of the client's API key. Cached blocks are shared only within a scope.
-    in_waves: bool = False  # more jobs follow when these are done, until the route calls `Generation.complete`
+    in_waves: bool = False  # More jobs follow when these are done, until the route calls `Generation.complete`.
 
 
 class Generation:
-    """The jobs of one HTTP request. They fail together and are cancelled together."""
+    """Holds the jobs of one HTTP request. They fail together and are cancelled together."""
 
     def __init__(self, request_id: str, terms: Terms, tokenizer: Tokenizer, metrics: Metrics) -> None:
-        self.request_id, self.terms = request_id, terms
-        self.choices: list[Choice] = []  # of the present wave
+        self.request_id = request_id
+        self.terms = terms
+        self.choices: list[Choice] = []  # These are of the present wave.
         self.open: set[Choice] = set()
         self.ended = False
         self.on_end: Callable[[], object] | None = None
-        self.weights: str | None = None  # their identity: None until a worker has it
+        self.weights: str | None = None  # This is the fingerprint of the weights that answer, once a worker has it.
+        self.has_output = False  # A worker has sent tokens or a finish.
         self.resumes = 0
         self.created_at = time.monotonic()
-        self.started_at = self._first_token_at = self._last_token_at = 0.0
-        self._tokenizer, self._metrics = tokenizer, metrics
+        self.started_at = 0.0
+        self._first_token_at = 0.0
+        self._last_token_at = 0.0
+        self._tokenizer = tokenizer
+        self._metrics = metrics
         self._trace = Trace(request_id)
-        self._prompt_tokens = self._completion_tokens = 0  # of all waves
-        self._unread: dict[Choice, None] = {}  # those with news, oldest first
+        # These two count the tokens of all waves.
+        self._prompt_tokens = 0
+        self._completion_tokens = 0
+        self._unread: dict[Choice, None] = {}  # These have news, and the oldest is first.
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    # For routes.
+    # Routes call the following.
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
-        """What has arrived since the last turn. While nothing does, the pool wakes it for an empty turn."""
+        """Yields what has arrived since the last time. While nothing does, the pool wakes it to yield an empty list."""
         while self.open or self._unread:
             await (asyncio.sleep(0) if self._unread else self.news())
-            events, size = [], 0
-            while self._unread and size < BYTES_PER_TURN:
-                del self._unread[choice := next(iter(self._unread))]
+            events = []
+            size = 0
+            while self._unread and size < BYTES_PER_WRITE:
+                choice = next(iter(self._unread))
+                del self._unread[choice]
                 size += choice.unread_bytes
                 events += choice.read()
             yield events
         self.check()
 
     async def collect(self) -> Iterator[Event]:
-        """Wait for the end. Gives each job's events in order of job, making each only when it is asked for."""
+        """Waits for the end. Gives each job's events in order of job, making each only when it is asked for."""
         while self.open:
             await self.news()
         self.check()
         return (event for choice in self.choices for event in choice.read())
 
     def check(self) -> None:
-        """Raise its error, if it has failed."""
+        """Raises its error, if it has failed."""
         if self._error:
             raise self._error
 
@@ -93,7 +103,7 @@ class Generation:
         self._end("completed")
 
     def cancel(self) -> None:
-        """Free whatever is still running. It does not await, so it is safe in the `finally` of a cancelled task."""
+        """Frees whatever is still running. It does not await, so it is safe in the `finally` of a cancelled task."""
         self._end("cancelled")
 
     def fail(self, error: Unavailable | RequestError) -> None:
@@ -102,7 +112,7 @@ class Generation:
             self._end(outcome_of(error))
 
     def timings(self) -> dict[str, float]:
-        """In seconds: until it left the queue, until its first token, and for each token after that."""
+        """Returns the seconds until it left the queue, until its first token, and for each token after that."""
         later_tokens = max(choice.completion_tokens for choice in self.choices) - 1
         return {
             "queued": max(self.started_at - self.created_at, 0.0),
@@ -110,22 +120,25 @@ class Generation:
             "per_token": (self._last_token_at - self._first_token_at) / max(later_tokens, 1),
         }
 
-    # For the pool.
+    # The pool calls the following.
 
     def take_on(self, jobs: Sequence[Job]) -> None:
         self.choices = [Choice(index, job, self._tokenizer, self.terms.cache_scope) for index, job in enumerate(jobs)]
-        self.open, self._unread = set(self.choices), {}
+        self.open = set(self.choices)
+        self._unread = {}
         self._prompt_tokens += sum(choice.prompt_tokens for choice in self.choices)
 
     def start_over(self) -> None:
-        """Forget all that the present choices have gained. Only for a reply that is not streamed."""
+        """Forgets all that the present choices have gained. The client must not have seen any of it."""
         for choice in self.choices:
             self._completion_tokens -= choice.completion_tokens
             choice.start_over()
-        self.open, self._unread = set(self.choices), {}
+        self.open = set(self.choices)
+        self._unread = {}
 
     def note_start(self, choice: Choice, cached_tokens: int, now: float) -> None:
-        choice.started, choice.cached_tokens = True, cached_tokens
+        choice.started = True
+        choice.cached_tokens = cached_tokens
         self._metrics.count_prompt(choice.prompt_tokens)
         if not self.started_at:
             self.started_at = now
@@ -137,14 +150,16 @@ class Generation:
         self._trace.pause(choice, lost_worker, choice.completion_tokens)
 
     def receive(
-        self, choice: Choice, tokens: list[int], logprobs: list[Logprob] | None, finish: Ending | None, now: float
+        self, choice: Choice, tokens: list[int], logprobs: list[Logprob] | None, finish: NormalFinish | None, now: float
     ) -> None:
+        self.has_output = True
         if self._trace.pauses:
             self._trace.carry_on(choice)
         if gained := choice.receive(tokens, logprobs, finish):
             self._completion_tokens += gained
             self._metrics.tally(gained, now - choice.last_token_at if choice.last_token_at else None)
-            self._last_token_at = choice.last_token_at = now
+            self._last_token_at = now
+            choice.last_token_at = now
             if not self._first_token_at:
                 self._first_token_at = now
                 self._metrics.time_first_token(now - self.created_at)
@@ -159,7 +174,7 @@ class Generation:
             self.wake()
 
     def tend(self) -> None:
-        """Twice a second. A stream gets a turn even with no news, and ends if its client has fallen too far behind."""
+        """Wakes a stream even with no news, and ends it if its client is too far behind. It runs twice a second."""
         if sum(choice.unread_bytes for choice in self._unread) > MAX_HELD_BYTES:
             problem = f"more than {MAX_HELD_BYTES >> 20} MiB of the reply is waiting to be sent"
             self.fail(RequestError(f"{problem}: stream it and read it as it comes, or ask for less", "stream"))
@@ -170,7 +185,7 @@ class Generation:
             self._waiter.set_result(None)
 
     def news(self) -> asyncio.Future[None]:
-        """Done at the next `wake`."""
+        """Returns a future that is done at the next `wake`."""
         self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter
 
@@ -182,17 +197,18 @@ class Generation:
         self.open.clear()
         if self.on_end:
             self.on_end()
-        self.on_end = None  # a cycle would keep long prompts until a collection
+        self.on_end = None  # A cycle would keep long prompts until a collection.
         self.wake()
 
     def _report(self, outcome: Outcome) -> None:
-        """Its end, to the metrics, the trace and the log."""
-        now, vllm = time.monotonic(), self._metrics.vllm
+        """Tells the metrics, the trace and the log how the request ended."""
+        now = time.monotonic()
+        vllm = self._metrics.vllm
         self._metrics.count_request(outcome)
         for choice in self.open:
             vllm.count_choice("error" if self._error else "abort", choice.prompt_tokens, choice.completion_tokens)
         if outcome == "completed":
-            first_token_at = self._first_token_at or now  # one that only scores its prompt has none
+            first_token_at = self._first_token_at or now  # One that only scores its prompt has none.
             vllm.time_request(
                 queue=self.started_at - self.created_at,
                 prefill=first_token_at - self.started_at,
@@ -207,7 +223,7 @@ class Generation:
             "seconds": round(now - self.created_at, 3),
             "resumes": self.resumes,
         }
-        if isinstance(self._error, Unavailable):  # the text of a RequestError may quote the request
+        if isinstance(self._error, Unavailable):  # The text of a RequestError may quote the request.
             log.warning("Request %s: %s", outcome, self._error, extra=facts)
         else:
             log.info("Request %s", outcome, extra=facts)

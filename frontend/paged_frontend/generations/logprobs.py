@@ -8,37 +8,39 @@ from paged_inference_engine.api import Logprob
 
 
 class Logprobs:
-    """One for each token. The engine computes in float32, so nothing is rounded."""
+    """Holds one logprob for each token. The engine computes in float32, so nothing is rounded."""
 
-    __slots__ = ("_own", "_rival_counts", "_rival_values", "_rivals")
+    __slots__ = ("_own", "_top_counts", "_top_tokens", "_top_values")
 
     def __init__(self) -> None:
-        self._own, self._rival_counts = array("f"), array("H")
-        self._rivals, self._rival_values = array("i"), array("f")
+        self._own = array("f")
+        self._top_counts = array("H")
+        self._top_tokens = array("i")
+        self._top_values = array("f")
 
     def extend(self, logprobs: Iterable[Logprob]) -> None:
         for value, top in logprobs:
             self._own.append(value)
-            self._rival_counts.append(len(top))
-            self._rivals.extend([token for token, _ in top])
-            self._rival_values.extend([value for _, value in top])
+            self._top_counts.append(len(top))
+            self._top_tokens.extend([token for token, _ in top])
+            self._top_values.extend([value for _, value in top])
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Counts the bytes that it holds."""
         return sum(
-            len(part) * part.itemsize for part in (self._own, self._rival_counts, self._rivals, self._rival_values)
+            len(part) * part.itemsize for part in (self._own, self._top_counts, self._top_tokens, self._top_values)
         )
 
     def __len__(self) -> int:
         return len(self._own)
 
     def __iter__(self) -> Iterator[Logprob]:
-        rivals = zip(self._rivals, self._rival_values, strict=True)
-        for value, count in zip(self._own, self._rival_counts, strict=True):
-            yield Logprob(value, list(islice(rivals, count)))
+        alternatives = zip(self._top_tokens, self._top_values, strict=True)
+        for value, count in zip(self._own, self._top_counts, strict=True):
+            yield Logprob(value, list(islice(alternatives, count)))
 
 
 def with_alternatives(logprobs: Iterable[Logprob] | None, most: int) -> Iterator[Logprob]:
-    """The engine may have given more, for the sake of another field."""
+    """Keeps at most this many alternatives. The engine may have given more, for the sake of another field."""
     return (each if len(each.top) <= most else Logprob(each.value, each.top[:most]) for each in logprobs or ())

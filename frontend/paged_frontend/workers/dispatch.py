@@ -1,6 +1,6 @@
 """Binds choices to workers as late as it can: a worker gets what it can start now, and a few spares.
 
-The spares are those whose turn is next. One that a newcomer goes before is recalled, as is one that waits while
+The spares are the choices that are due next. One is taken back if a newcomer goes before it, or if it waits while
 another worker could run it.
 """
 
@@ -11,10 +11,10 @@ from .line import Line
 from .remote import Remote
 from .roster import Roster
 from .routing import PREFIX_WORTH, choose
-from .ticket import Entry, Ticket
+from .ticket import Assignment, Ticket
 
-TURN_SECONDS = 0.02  # of the event loop's time, after which the rest is placed in its next turn
-PATIENCE_SECONDS = 0.25  # that a choice waits at one worker, which may have its prompt cached, while another is free
+SLICE_SECONDS = 0.02  # After this long, the event loop runs its other work before the rest is placed.
+PATIENCE_SECONDS = 0.25  # A choice waits this long at a worker that may have its prompt cached, while another is free.
 
 
 class Dispatcher:
@@ -24,17 +24,19 @@ class Dispatcher:
         self._due = False
 
     def run_soon(self) -> None:
-        """Once, however many messages this turn of the event loop has read."""
+        """Has `run` called once, however many messages the event loop reads before then."""
         if self.line and not self._due:
             self._due = True
             asyncio.get_running_loop().call_soon(self.run)
 
     def run(self) -> None:
-        """Go down the line. A worker that cannot take one request can take none that comes after it."""
+        """Goes down the line. A worker that cannot take one request can take none that comes after it."""
         self._due = False
-        deadline, place = time.monotonic() + TURN_SECONDS, 0
+        deadline = time.monotonic() + SLICE_SECONDS
+        workers = len(self._roster.linked)
         full: set[Remote] = set()
-        while place < len(self.line) and len(full) < len(self._roster.ready):
+        place = 0
+        while place < len(self.line) and len(full) < workers:
             ticket = self.line[place]
             remotes = [remote for remote in self._roster.eligible(ticket) if remote not in full]
             if not (remotes and self._place(ticket, remotes)):
@@ -44,64 +46,72 @@ class Dispatcher:
                 return self.run_soon()
 
     def rebalance(self, now: float) -> None:
-        """Move choices that one worker has passed over to another that can start them."""
-        if not any(remote.load < remote.slots for remote in self._roster.ready):
+        """Moves choices that one worker has passed over to another that can start them."""
+        if not any(remote.workload.load < remote.workload.slots for remote in self._roster.ready):
             return
         for remote in self._roster.ready:
-            for entry in list(remote.waiting.values()):
-                if now - entry.sent_at < PATIENCE_SECONDS or entry.number > remote.counted or not _is_movable(entry):
+            for assignment in list(remote.workload.waiting.values()):
+                was_passed_over = assignment.number <= remote.workload.counted
+                if not was_passed_over or now - assignment.sent_at < PATIENCE_SECONDS or not _is_movable(assignment):
                     continue
-                others = [other for other in self._roster.eligible(entry.ticket) if not other.stats.waiting]
-                adapter, weights = entry.ticket.adapter, entry.ticket.generation.weights
-                same = [other for other in others if other.welcome.weights_with(adapter) == weights]
-                if free := [other for other in same if other is not remote and other.could_start(entry)]:
-                    remote.recall(entry)
-                    choose(free, entry).submit(entry)
-                if time.monotonic() > now + TURN_SECONDS:
+                if free := self._others_that_could_start(assignment, remote):
+                    remote.take_back(assignment)
+                    choose(free, assignment).submit(assignment)
+                if time.monotonic() > now + SLICE_SECONDS:
                     return
 
     def withdraw(self, ticket: Ticket) -> None:
-        for entry in ticket.placed:
-            self._roster.remotes[entry.address].recall(entry)
+        for assignment in ticket.placed:
+            self._roster.remotes[assignment.address].take_back(assignment)
         ticket.close()
         self.line.update(ticket)
         self.run_soon()
 
+    def _others_that_could_start(self, assignment: Assignment, holder: Remote) -> list[Remote]:
+        ticket = assignment.ticket
+        others = [other for other in self._roster.eligible(ticket) if other is not holder]
+        without_queue = [other for other in others if other.has_weights_of(ticket) and not other.workload.stats.waiting]
+        return [other for other in without_queue if other.workload.could_start(assignment)]
+
     def _place(self, ticket: Ticket, remotes: list[Remote]) -> bool:
-        """Send its first choice to one of these, if any has room or holds a spare whose turn is later."""
+        """Sends the first choice to one of these workers, if any has room or holds a spare that is due later."""
         first = ticket.first
-        if any(remote.has_room(first) for remote in remotes):
-            # One that is just full may be worth the wait for its cache.
-            near = [r for r in remotes if r.has_room(first) or len(r.waiting) < r.spares + PREFIX_WORTH]
-            self._send(ticket, choose(near, first))
+        if any(remote.workload.has_room(first) for remote in remotes):
+            # A worker that is only just full may be worth the wait for its cache.
+            candidates = [remote for remote in remotes if remote.workload.has_room(first) or _is_just_full(remote)]
+            self._send(ticket, choose(candidates, first))
             return True
-        turn = ticket.turn
-        later = {remote: last for remote in remotes if (last := _last_in_turn(remote)) and turn < last.turn}
-        if later:
-            remote = choose(list(later), first)
-            self._recall(later[remote])
+        key = ticket.key
+        later_spares = {remote: spare for remote in remotes if (spare := _last_spare(remote)) and key < spare.key}
+        if later_spares:
+            remote = choose(list(later_spares), first)
+            self._requeue(later_spares[remote])
             self._send(ticket, remote)
-        return bool(later)
+        return bool(later_spares)
 
     def _send(self, ticket: Ticket, remote: Remote) -> None:
-        if ticket.generation.weights != remote.welcome.weights_with(ticket.adapter):
-            for entry in list(ticket.placed):
-                self._recall(entry)
-            ticket.change_weights(remote.welcome)
+        if not remote.has_weights_of(ticket):
+            for assignment in list(ticket.placed):
+                self._requeue(assignment)
+            ticket.change_weights(remote.welcome.weights_with(ticket.adapter))
         remote.submit(ticket.place_first())
         self.line.update(ticket)
 
-    def _recall(self, entry: Entry) -> None:
-        self._roster.remotes[entry.address].recall(entry)
-        entry.ticket.enqueue([entry])
-        self.line.update(entry.ticket)
+    def _requeue(self, assignment: Assignment) -> None:
+        self._roster.remotes[assignment.address].take_back(assignment)
+        assignment.ticket.enqueue([assignment])
+        self.line.update(assignment.ticket)
 
 
-def _last_in_turn(remote: Remote) -> Entry | None:
-    spares = [entry for entry in reversed(remote.waiting.values()) if not entry.solo]
-    return max(spares, key=lambda entry: entry.turn, default=None)
+def _is_just_full(remote: Remote) -> bool:
+    return len(remote.workload.waiting) < remote.workload.spares + PREFIX_WORTH
 
 
-def _is_movable(entry: Entry) -> bool:
-    """One whose grammar is still compiling would only start that again."""
-    return not entry.solo and (entry.accepted or not entry.choice.job.grammar)
+def _last_spare(remote: Remote) -> Assignment | None:
+    spares = [assignment for assignment in reversed(remote.workload.waiting.values()) if not assignment.solo]
+    return max(spares, key=lambda assignment: assignment.key, default=None)
+
+
+def _is_movable(assignment: Assignment) -> bool:
+    """Says whether moving a choice loses nothing. One whose grammar is still compiling would start that again."""
+    return not assignment.solo and (assignment.accepted or not assignment.choice.job.grammar)

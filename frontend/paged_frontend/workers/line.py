@@ -1,17 +1,17 @@
-"""The requests that have choices queued, in the order of their turns."""
+"""The requests that have choices queued, in the order in which they are due."""
 
 from bisect import bisect_left, insort
 
-from paged_common.link.turns import Turn
+from paged_common.link.ordering import QueueKey
 
 from .ticket import Ticket
 
 
 class Line:
     def __init__(self) -> None:
-        self.choices = 0  # queued in all
-        self._order: list[tuple[Turn, Ticket]] = []  # no two turns are equal, so tickets are never compared
-        self._filed: dict[Ticket, tuple[Turn, int]] = {}  # with its turn and its queued choices at that time
+        self.choices = 0  # This many are queued in all.
+        self._order: list[tuple[QueueKey, Ticket]] = []  # No two keys are equal, so tickets are never compared.
+        self._filed: dict[Ticket, tuple[QueueKey, int]] = {}  # Each had this key and this many choices when filed.
 
     def __len__(self) -> int:
         return len(self._order)
@@ -20,13 +20,13 @@ class Line:
         return self._order[place][1]
 
     def update(self, ticket: Ticket) -> None:
-        """Call it after every change to the ticket."""
+        """Files a ticket again. Call it after every change to the ticket."""
         if filed := self._filed.pop(ticket, None):
-            turn, queued = filed
-            del self._order[bisect_left(self._order, (turn,))]
+            key, queued = filed
+            del self._order[bisect_left(self._order, (key,))]
             self.choices -= queued
         if ticket.queued:
-            turn = ticket.turn
-            self._filed[ticket] = turn, ticket.queued
-            insort(self._order, (turn, ticket))
+            key = ticket.key
+            self._filed[ticket] = (key, ticket.queued)
+            insort(self._order, (key, ticket))
             self.choices += ticket.queued

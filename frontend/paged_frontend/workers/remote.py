@@ -1,145 +1,130 @@
-"""A worker as one frontend sees it: its state, the link to it, and the choices that it holds for us."""
+"""A worker as one frontend sees it: its state, the link to it, and what it says of our choices."""
 
 import logging
-import secrets
 import time
 from array import array
+from collections import OrderedDict
+from collections.abc import Container
 from typing import Literal, Protocol
 
 from paged_common.link.messages import (
     Abort,
     Accepted,
+    Draining,
     Goodbye,
     LinkMessage,
+    LinkUpdate,
     Proceed,
     Refused,
     Report,
     Returned,
-    Row,
     Welcome,
 )
 from paged_common.link.wire import BadMessage
-from paged_inference_engine.api import Stats
 
 from ..generations.generation import Unavailable
-from .link import NO_ANSWER, WRONG_SECRET, Link, Loss
-from .ticket import Entry
+from .link import DRAINING, LOADING, NO_ANSWER, STRANGER, WRONG_SECRET, Link, Loss
+from .ticket import Assignment, Ticket
+from .workload import Workload
 
 log = logging.getLogger("paged.link")
 
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.05, 0.4
-NO_STATS = Stats(0, 0, 0, 0)
-# A frontend keeps a quarter as many choices waiting at a worker as that has slots, so that a slot is filled in the step
-# after it falls free, however long our answer takes.
-SLOTS_PER_SPARE, FEWEST_SPARES = 4, 2
+FIRST_RETRY_SECONDS = 0.05
+LAST_RETRY_SECONDS = 0.4
+SURE_AFTER = 3  # A worker that is dying may fail a check of its secret or its user, but not this often in a row.
 
 
 class Owner(Protocol):
-    """Whoever places choices with a `Remote`."""
+    """Places choices with a `Remote`, and hears what becomes of them."""
 
     def check(self, welcome: Welcome) -> None:
         """Raises `BadMessage` for a worker that is of no use."""
 
     def joined(self, remote: "Remote") -> None: ...
 
+    def began_draining(self, remote: "Remote") -> None: ...
+
     def lost(self, remote: "Remote") -> None: ...
 
     def reported(self, remote: "Remote") -> None: ...
 
-    def finished(self, entry: Entry) -> None: ...
+    def finished(self, assignment: Assignment) -> None: ...
 
-    def returned(self, entries: list[Entry], yielded: bool = False) -> None:
-        """They are open, and no worker has them any more."""
+    def returned(self, assignments: list[Assignment], yielded: bool = False) -> None:
+        """Takes back choices that are open, and that no worker has any more."""
 
-    def has_larger(self, remote: "Remote", entry: Entry) -> bool:
-        """Whether a worker with the same weights for it has a longer context."""
+    def has_larger(self, remote: "Remote", assignment: Assignment) -> bool:
+        """Says whether a worker with the same weights for this choice has a longer context."""
 
 
 class Remote:
     def __init__(self, address: str, secret: str | None, owner: Owner) -> None:
         self.address = address
-        self.state: Literal["ready", "draining", "down"] = "down"
-        self.loss = NO_ANSWER  # why it is not ready
-        self.lost_at = float("-inf")  # when it last stopped being ready
-        self.welcome: Welcome  # the latest, once it has been ready
-        self.boot = ""  # of that welcome
-        self.stats = NO_STATS
-        self.prefixes: dict[int, None] = {}  # hashes of the prompt prefixes sent here, oldest first
-        self.sent = 0  # submits on this link
-        self.counted = 0  # how many of them `stats` includes
-        self.waiting: dict[str, Entry] = {}  # ours that it has not started, by id, oldest first
-        self._waiting_tokens = 0
-        self._running: dict[str, Entry] = {}
-        self._secret, self._owner = secret, owner
+        self.linked = False  # It has welcomed the present link, so it is ready or is finishing its work.
+        self.loss: Loss | None = NO_ANSWER  # This says why it is not ready.
+        self.lost_at = float("-inf")  # It was last linked at this time.
+        self.boot = ""  # This is from its latest welcome.
+        # These two exist once it has been linked.
+        self.welcome: Welcome
+        self.workload: Workload
+        self.prefixes: OrderedDict[int, None] = OrderedDict()  # These hashes were sent here. The oldest is first.
+        self._secret = secret
+        self._owner = owner
         self._link: Link | None = None
-        self._failed_handshakes = 0  # in a row
-        self._retry_at, self._retry_seconds = 0.0, FIRST_RETRY_SECONDS
+        self._failed_checks = 0
+        self._retry_at = 0.0
+        self._retry_seconds = FIRST_RETRY_SECONDS
 
     @property
     def ready(self) -> bool:
-        return self.state == "ready"
+        return self.loss is None
+
+    @property
+    def state(self) -> Literal["ready", "loading", "draining", "down"]:
+        if self.loss is None:
+            return "ready"
+        if self.loss is LOADING:
+            return "loading"
+        return "draining" if self.loss.draining else "down"
 
     @property
     def context(self) -> int:
         return self.welcome.info.limits.context
 
-    @property
-    def slots(self) -> int:
-        return self.welcome.info.max_num_seqs
+    def has_weights_of(self, ticket: Ticket) -> bool:
+        weights = ticket.generation.weights
+        return weights is not None and self.welcome.weights_with(ticket.adapter) == weights
 
-    @property
-    def block_size(self) -> int:
-        if not self.stats.total_blocks:
-            return 0
-        return self.welcome.info.limits.block_size
-
-    @property
-    def running(self) -> int:
-        """Those of ours that it has started."""
-        return len(self._running)
-
-    @property
-    def spares(self) -> int:
-        return max(self.slots // SLOTS_PER_SPARE, FEWEST_SPARES)
-
-    @property
-    def load(self) -> int:
-        """Its requests from all frontends, with those of ours that are still on their way."""
-        return self.stats.running + self.stats.waiting + self.sent - self.counted
-
-    @property
-    def free_slots(self) -> int:
-        """By its last report. A worker that leaves requests waiting has none to offer."""
-        return 0 if self.stats.waiting else self.slots - self.stats.running
-
-    @property
-    def free_tokens(self) -> int:
-        """In its KV pool, by its last report."""
-        return self.stats.free_blocks * self.block_size
-
-    def could_start(self, entry: Entry) -> bool:
-        """Whether there is a slot and there are blocks for it, after all that is waiting there."""
-        return self.load < self.slots and self._has_blocks(entry)
-
-    def has_room(self, entry: Entry) -> bool:
-        """For what it can start now, and the spares."""
-        return len(self.waiting) < self.spares or (self._has_blocks(entry) and self.load < self.slots + self.spares)
-
-    def submit(self, entry: Entry) -> None:
+    def submit(self, assignment: Assignment) -> None:
         assert self._link
-        self._link.send(entry.submit(secrets.token_urlsafe(9)))
-        self.sent += 1
-        entry.address, entry.number, entry.sent_at = self.address, self.sent, time.monotonic()
-        self.waiting[entry.id] = entry
-        self._waiting_tokens += self._pool_tokens_for(entry)
+        self._link.send(assignment.submit())
+        assignment.address = self.address
+        assignment.sent_at = time.monotonic()
+        self.workload.add(assignment)
 
-    def recall(self, entry: Entry) -> None:
-        """It is ours again at once. Whatever the worker still says of it is ignored."""
-        if self._release(entry.id) and self._link:
-            self._link.send(Abort(entry.id))
+    def take_back(self, assignment: Assignment) -> None:
+        """Makes a choice ours again at once. Whatever the worker still says of it is ignored."""
+        if self.linked and self._link and self.workload.remove(assignment.id):
+            self._link.send(Abort(assignment.id))
+
+    def relieve(self, staying: Container[Ticket]) -> None:
+        """Returns every choice to the queue, except those of the requests that are staying."""
+        running = [each for each in self.workload.running.values() if each.ticket not in staying]
+        waiting = [each for each in self.workload.waiting.values() if each.ticket not in staying]
+        for assignment in running:
+            assignment.interrupt()
+        for assignment in running + waiting:
+            self.take_back(assignment)
+        self._owner.returned(running + waiting)
+
+    def let_go(self) -> None:
+        """Hangs up on a worker that is draining, so that it can exit."""
+        self._lose(DRAINING)
 
     def tick(self, now: float) -> None:
         if self._link:
+            if self._link.finds_it_loading(now):
+                self.loss = LOADING
             self._link.tick(now)
         if not self._link and now >= self._retry_at:
             self._retry_at = now + self._retry_seconds
@@ -151,132 +136,132 @@ class Remote:
             self._link.close()
             self._link = None
 
-    def _pool_tokens_for(self, entry: Entry) -> int:
-        return self.welcome.info.limits.held_tokens(entry.choice.length)
-
-    def _has_blocks(self, entry: Entry) -> bool:
-        return self._waiting_tokens + self._pool_tokens_for(entry) < self.free_tokens
-
-    def _release(self, id: str) -> Entry | None:
-        if entry := self.waiting.pop(id, None):
-            self._waiting_tokens -= self._pool_tokens_for(entry)
-        return entry or self._running.pop(id, None)
-
     def _receive(self, message: LinkMessage) -> None:
         match message:
-            case Report(rows=rows, submits=submits, stats=stats) if self.ready:
-                self.stats, self.counted = stats, submits
+            case Report(updates=updates, submits=submits, stats=stats) if self.linked:
+                self.workload.stats = stats
+                self.workload.counted = submits
                 self._owner.reported(self)
                 now = time.monotonic()
-                for row in rows:
-                    self._deliver(row, now)
-            case Accepted(id=id):
-                if (entry := self.waiting.get(id)) and self._link:
-                    entry.accepted = entry.ticket.accepted = True
-                    entry.ticket.generation.wake()
-                    if entry.solo:
-                        self._link.send(Proceed(id))
-            case Refused(id=id, reason=reason, param=param):
-                if entry := self._release(id):
-                    entry.refuse(reason, param)
-            case Returned(ids=ids, yielded=yielded):
-                if not yielded:
-                    self._interrupt([self._running[id] for id in ids if id in self._running])
-                self._owner.returned([entry for id in ids if (entry := self._release(id))], yielded)
+                for update in updates:
+                    self._deliver(update, now)
+            case Accepted(id=id) if self.linked:
+                self._note_accepted(id)
+            case Refused(id=id, reason=reason, param=param) if self.linked:
+                if assignment := self.workload.remove(id):
+                    assignment.refuse(reason, param)
+            case Returned(ids=ids, yielded=yielded) if self.linked:
+                self._note_returned(ids, yielded)
+            case Draining() if self.ready:
+                self.loss = DRAINING
+                self._owner.began_draining(self)
             case Goodbye(reason=reason, draining=draining):
                 self._lose(Loss(reason, crashed=False, draining=draining))
-            case Welcome() if not self.ready:
+            case Welcome() if not self.linked:
                 self._join(message)
             case _:
-                raise BadMessage(f"it sent a {type(message).__name__} out of turn")
+                raise BadMessage(f"it sent an unexpected {type(message).__name__}")
 
-    def _deliver(self, row: Row, now: float) -> None:
-        id, index, tokens, logprobs, finish, cached, error, pooled = row
-        if (entry := self._running.get(id) or self._start(id, cached, now)) is None:
-            return  # recalled, and the worker had not heard yet
-        choice, generation = entry.choice, entry.ticket.generation
-        if tokens and index != choice.position:
-            raise BadMessage(f"it sent position {index} where {choice.position} was due")
+    def _note_accepted(self, id: str) -> None:
+        if (assignment := self.workload.waiting.get(id)) and self._link:
+            assignment.accepted = True
+            assignment.ticket.accepted = True
+            assignment.ticket.generation.wake()
+            if assignment.solo:
+                self._link.send(Proceed(id))
+
+    def _note_returned(self, ids: list[str], yielded: bool) -> None:
+        assignments = []
+        for id in ids:
+            if not yielded and id in self.workload.running:
+                self.workload.running[id].interrupt()
+            if assignment := self.workload.remove(id):
+                assignments.append(assignment)
+        self._owner.returned(assignments, yielded)
+
+    def _deliver(self, update: LinkUpdate, now: float) -> None:
+        assignment = self.workload.running.get(update.id) or self._start(update, now)
+        if assignment is None:
+            return  # It was taken back, and the worker had not heard yet.
+        choice = assignment.choice
+        generation = assignment.ticket.generation
+        tokens = update.tokens
+        finish = update.finish
+        if tokens and update.index != choice.position:
+            raise BadMessage(f"it sent position {update.index} where {choice.position} was due")
         if not (tokens or finish):
             return
         if finish:
-            self._release(id)
+            self.workload.remove(update.id)
         if finish == "error":
-            if choice.job.grammar or choice.job.token_filter:
-                return entry.refuse(str(error), "grammar")
-            return generation.fail(Unavailable(500, str(error)))
-        if pooled is not None:
-            choice.pooled = array("f", pooled)
-        if entry.crashes:
-            entry.crashes, entry.solo = {}, False
-        outgrown = finish == "length" and self._has_outgrown_us(entry, gained=len(tokens))
-        generation.receive(choice, tokens, logprobs, None if outgrown else finish, now)
+            if update.fault == "request":
+                return assignment.refuse(str(update.error), "grammar")
+            return generation.fail(Unavailable(500, str(update.error)))
+        if update.pooled is not None:
+            choice.pooled = array("f", update.pooled)
+        if assignment.crashes:
+            assignment.crashes = {}
+            assignment.solo = False
+        outgrown = finish == "length" and self._has_outgrown_us(assignment, gained=len(tokens))
+        generation.receive(choice, tokens, update.logprobs, None if outgrown else finish, now)
         if choice.finish:
-            self.recall(entry)  # the worker knows nothing of stop strings
-            self._owner.finished(entry)
+            self.take_back(assignment)  # The worker knows nothing of stop strings.
+            self._owner.finished(assignment)
         elif outgrown:
-            self._interrupt([entry])
-            self._owner.returned([entry])
+            assignment.interrupt()
+            self._owner.returned([assignment])
 
-    def _start(self, id: str, cached_tokens: int, now: float) -> Entry | None:
-        if entry := self._release(id):
-            self._running[id], entry.interrupted = entry, False
-            if not entry.choice.started:
-                entry.ticket.generation.note_start(entry.choice, cached_tokens, now)
-        return entry
+    def _start(self, first_update: LinkUpdate, now: float) -> Assignment | None:
+        if assignment := self.workload.remove(first_update.id):
+            self.workload.running[first_update.id] = assignment
+            assignment.interrupted = False
+            if not assignment.choice.started:
+                assignment.ticket.generation.note_start(assignment.choice, first_update.cached, now)
+        return assignment
 
-    def _has_outgrown_us(self, entry: Entry, gained: int) -> bool:
-        """Whether it was only this worker's context that ended the reply."""
-        wanted = entry.choice.sampling.max_tokens
-        wants_more = wanted is None or entry.choice.completion_tokens + gained < wanted
-        return wants_more and self._owner.has_larger(self, entry)
-
-    def _interrupt(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            entry.interrupted = entry.ticket.generation.terms.streamed
+    def _has_outgrown_us(self, assignment: Assignment, gained: int) -> bool:
+        """Says whether it was only this worker's context that ended the reply."""
+        wanted = assignment.choice.sampling.max_tokens
+        wants_more = wanted is None or assignment.choice.completion_tokens + gained < wanted
+        return wants_more and self._owner.has_larger(self, assignment)
 
     def _join(self, welcome: Welcome) -> None:
         self._owner.check(welcome)
-        self.state, self.welcome, self.stats = "ready", welcome, welcome.stats
+        self.welcome = welcome
         self.boot = welcome.boot
-        self.loss, self._retry_seconds = NO_ANSWER, FIRST_RETRY_SECONDS
+        self.workload = Workload(welcome.info, welcome.stats)
+        self.linked = True
+        self.loss = None
+        self._retry_seconds = FIRST_RETRY_SECONDS
         log.info("Worker %s is ready (pid %d)", self.address, welcome.pid)
         self._owner.joined(self)
 
     def _lose(self, loss: Loss) -> None:
         self.close()
-        self._failed_handshakes = self._failed_handshakes + 1 if loss is WRONG_SECRET else 0
-        if 0 < self._failed_handshakes < 3:  # a worker that is dying fails one or two, whatever its secret
+        self._failed_checks = self._failed_checks + 1 if loss in (WRONG_SECRET, STRANGER) else 0
+        if 0 < self._failed_checks < SURE_AFTER:
             loss = NO_ANSWER
-        was_ready, is_news = self.ready, loss is not NO_ANSWER and loss != self.loss
-        self.state, self.loss = "draining" if loss.draining else "down", loss
-        if was_ready:
-            self._give_up_entries(loss)
+        is_news = loss not in (NO_ANSWER, LOADING, DRAINING, self.loss)
+        self.loss = loss
+        if self.linked:
+            self._give_up_assignments(loss)
         elif is_news:
             log.warning("Cannot use worker %s: %s", self.address, loss.reason)
 
-    def _give_up_entries(self, loss: Loss) -> None:
-        running = list(self._running.values())
-        entries, suspects = [*running, *self.waiting.values()], {*running, *self._next_to_start()}
-        level = logging.INFO if loss.draining else logging.WARNING
-        log.log(level, "Worker %s is gone (%s); requests to resume: %d", self.address, loss.reason, len(entries))
-        self.lost_at, self.stats, self.prefixes = time.monotonic(), NO_STATS, {}
-        self.waiting, self._running, self._waiting_tokens, self.sent, self.counted = {}, {}, 0, 0, 0
-        self._interrupt(running)
+    def _give_up_assignments(self, loss: Loss) -> None:
+        running = list(self.workload.running.values())
+        assignments = [*running, *self.workload.waiting.values()]
+        suspects = {*running, *self.workload.next_to_start()}
+        level = logging.INFO if loss == DRAINING else logging.WARNING
+        log.log(level, "Worker %s is gone (%s); requests to resume: %d", self.address, loss.reason, len(assignments))
+        self.linked = False
+        self.lost_at = time.monotonic()
+        self.workload = Workload(self.welcome.info, self.welcome.stats)
+        self.prefixes.clear()
+        for assignment in running:
+            assignment.interrupt()
         if loss.crashed:
-            for entry in entries:
-                entry.blame(self.welcome.boot, running=entry in suspects)
-        self._owner.returned(entries)
+            for assignment in assignments:
+                assignment.blame(self.boot, running=assignment in suspects)
+        self._owner.returned(assignments)
         self._owner.lost(self)
-
-    def _next_to_start(self) -> list[Entry]:
-        """Those that the step after its last report had room for. A crash in that step leaves their start untold."""
-        free_slots, free_tokens, tokens, starting = self.slots - self.stats.running, self.free_tokens, 0, []
-        for entry in sorted(self.waiting.values(), key=lambda entry: entry.turn)[: max(free_slots, 0)]:
-            step_is_full = tokens >= self.welcome.info.max_num_batched_tokens
-            tokens += entry.choice.length
-            free_tokens -= self._pool_tokens_for(entry)
-            if step_is_full or free_tokens < 0:
-                break
-            starting.append(entry)
-        return starting

@@ -1,40 +1,54 @@
 """Which worker gets a request: the least loaded, with a head start for one that has probably cached its prompt."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from ..generations.choice import Choice
 from .remote import Remote
-from .ticket import Entry
+from .ticket import Assignment
 
-PIECE_TOKENS = 32
-PREFIX_WORTH = 4  # a worker that has seen the whole prompt may have this many more requests and still be chosen
-REMEMBERED_PIECES = 2**15  # for each worker: a million tokens, in about 3 MB
+HASHED_TOKENS = 32  # A prompt has one hash for each run of this many tokens.
+PREFIX_WORTH = 4  # A worker that has seen the whole prompt may have this many more requests and still be chosen.
+REMEMBERED_HASHES = 2**15  # For each worker, these cover a million tokens in about 5 MB.
 
 
-def choose(remotes: Sequence[Remote], entry: Entry) -> Remote:
+def choose(remotes: Sequence[Remote], assignment: Assignment) -> Remote:
     if len(remotes) == 1:
         return remotes[0]
-    choice, most_slots = entry.choice, max(remote.slots for remote in remotes)
-    prefixes = _prefix_hashes(choice, entry.ticket.adapter)
+    choice = assignment.choice
+    hashes = _prefix_hashes(choice, assignment.ticket.adapter)
+    most_slots = max(remote.workload.slots for remote in remotes)
 
     def cost(remote: Remote) -> tuple[float, int]:
-        seen = sum(1 for _ in takewhile(remote.prefixes.__contains__, prefixes))
-        load = remote.load * most_slots / remote.slots  # as if all were of one size
-        return load - PREFIX_WORTH * seen * PIECE_TOKENS / choice.prompt_tokens, remote.sent
+        workload = remote.workload
+        load = workload.load * most_slots / workload.slots  # This compares workers as if all were of one size.
+        seen_hashes = sum(1 for _ in takewhile(remote.prefixes.__contains__, hashes))
+        seen_share = seen_hashes * HASHED_TOKENS / choice.prompt_tokens
+        return load - PREFIX_WORTH * seen_share, workload.sent
 
     best = min(remotes, key=cost)
-    for prefix in reversed(prefixes):  # so that a prompt is forgotten from its end
-        best.prefixes[prefix] = best.prefixes.pop(prefix, None)
-    for prefix in list(islice(best.prefixes, max(len(best.prefixes) - REMEMBERED_PIECES, 0))):
-        del best.prefixes[prefix]
+    _remember(best.prefixes, hashes)
     return best
 
 
+def _remember(lru: OrderedDict[int, None], hashes: list[int]) -> None:
+    """Marks a prompt's hashes as just used. The first is marked last, so that a prompt is forgotten from its end."""
+    for prefix_hash in reversed(hashes):
+        lru[prefix_hash] = None
+        lru.move_to_end(prefix_hash)
+    while len(lru) > REMEMBERED_HASHES:
+        lru.popitem(last=False)
+
+
 def _prefix_hashes(choice: Choice, adapter: str | None) -> list[int]:
-    """A collision costs only a cache miss, so Python's own hash will do."""
+    """Hashes ever longer prefixes of the prompt. A collision costs only a cache miss, so Python's own hash will do."""
     if not choice.sampling.use_prefix_cache:
         return []
+    tokens = choice.job.tokens
     chain = hash((choice.sampling.cache_salt, adapter))
-    ends = range(PIECE_TOKENS, len(choice.job.tokens) + 1, PIECE_TOKENS)
-    return [chain := hash((chain, *choice.job.tokens[end - PIECE_TOKENS : end])) for end in ends]
+    hashes = []
+    for end in range(HASHED_TOKENS, len(tokens) + 1, HASHED_TOKENS):
+        chain = hash((chain, *tokens[end - HASHED_TOKENS : end]))
+        hashes.append(chain)
+    return hashes

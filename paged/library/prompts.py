@@ -8,41 +8,46 @@ from paged_frontend.generations.reply import Kind, Reply, Syntax
 
 from .inputs import Options
 from .results import Completion, FinishReason, Result, ToolCall, Usage
-from .running import Run
+from .running import LocalChoice
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class PreparedPrompt:
     options: Options
-    runs: list[Run]  # one for each choice
-    syntax: Syntax | None  # of a chat's replies
+    choices: list[LocalChoice]
+    syntax: Syntax | None  # This says how to read a chat's replies.
 
     def result(self) -> Result:
-        """Once, when all of its runs are done."""
-        events = [run.choice.read() for run in self.runs]
-        choices = [self._completion(theirs[-1], run.error) for run, theirs in zip(self.runs, events, strict=True)]
+        """Reads the choices into a record. Call it once, when all of them are done."""
+        events = [local.choice.read() for local in self.choices]
+        completions = [self._completion(own[-1], local.error) for local, own in zip(self.choices, events, strict=True)]
         scores = next((event.logprobs for event in events[0] if event.scored), None)
-        first, most = self.runs[0].choice, self.options.prompt_logprobs
+        first = self.choices[0].choice
+        most = self.options.prompt_logprobs
         return Result(
-            choices=choices,
+            choices=completions,
             prompt_tokens=first.job.tokens,
             prompt_logprobs=None if most is None else [None, *with_alternatives(scores, most)],
             usage=Usage(
                 prompt_tokens=first.prompt_tokens,
                 cached_tokens=first.cached_tokens,
-                completion_tokens=sum(len(choice.tokens) for choice in choices),
+                completion_tokens=sum(len(completion.tokens) for completion in completions),
             ),
         )
 
     def _completion(self, event: Event, error: str | None) -> Completion:
-        if event.scored:  # nothing was generated
+        if event.scored:  # Nothing was generated.
             event = Event(event.index, finish=event.finish)
-        text, reasoning, calls = event.text, "", []
+        text = event.text
+        reasoning = ""
+        calls = []
         finish: FinishReason | None = event.finish
         if self.syntax:
             reply = Reply(self.syntax)
-            reply.take(replace(event, finish=event.finish or "length"))  # an error cuts it short too
-            text, reasoning, finish = _joined(reply, "text"), _joined(reply, "reasoning"), reply.finish
+            reply.take(replace(event, finish=event.finish or "length"))  # An error cuts it short too.
+            text = _joined(reply, "text")
+            reasoning = _joined(reply, "reasoning")
+            finish = reply.finish
             blocks = (block for block in reply.blocks if block.kind == "call")
             calls = [ToolCall(id=f"call_{block.id}", name=block.name, arguments=block.text) for block in blocks]
         most = self.options.logprobs

@@ -1,0 +1,39 @@
+"""The one way from a model's name to a running engine, for a worker and for `LLM` alike.
+
+The small files come first, so that whatever they rule out is reported before the weights are downloaded.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import paged_inference_engine  # Its `Engine` loads torch on first use.
+from paged_common.sources.adapters import Adapter, check_bases, fetch_adapters
+from paged_common.sources.model_files import Variant, fetch_model, model_name
+from paged_inference_engine.api import EngineConfig
+
+if TYPE_CHECKING:
+    from paged_inference_engine.engine import Engine
+
+
+class ModelLoader:
+    """Fetches a model's and its adapters' small files when it is made. Call `fetch_weights` next, and then `load`."""
+
+    def __init__(self, model: str | None, *, variant: Variant, adapters: Sequence[Adapter], config: EngineConfig):
+        self._model = model
+        self._variant = variant
+        self._adapters = adapters
+        self._config = config
+        self.folder = fetch_model(model, weights=False, variant=variant)
+        self.name = model_name(model)
+        self.adapter_folders = fetch_adapters(adapters, weights=False)
+        check_bases(adapters, self.adapter_folders, self.name)
+
+    def fetch_weights(self) -> None:
+        """Downloads the weights, unless the engine could not run them. This may change the folders."""
+        if self._config.load_format != "dummy":
+            paged_inference_engine.Engine.check(self.folder, self._config, self.adapter_folders)
+            self.folder = fetch_model(self._model, weights=True, variant=self._variant)
+        self.adapter_folders = fetch_adapters(self._adapters, weights=True)
+
+    def load(self) -> "Engine":
+        return paged_inference_engine.Engine.load(self.folder, self._config, self.adapter_folders)
