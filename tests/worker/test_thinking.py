@@ -8,7 +8,9 @@ from paged_frontend.chat.formats import CHANNELS, GEMMA_THINK, HARMONY, HERMES, 
 from paged_frontend.chat.grammars.reply import chat_grammar
 from paged_frontend.chat.prompting.prompt import Prompt
 from paged_frontend.jobs.token_filter import thought_budget, token_filter
+from paged_inference_engine import Engine, EngineConfig, Request, Sampling
 from paged_worker.constraints import Constraints
+from tests.checkpoints import tiny_checkpoint
 from tests.frontend.folders import tokenizer_folder
 
 EOS = 1
@@ -186,3 +188,27 @@ def test_a_budget_that_cannot_bind_makes_no_constraint(models, tokens, place, bi
     tokenizer = models["qwen"].tokenizer
     budget = thought_budget(tokens, thinking=THINK, place=place, may_call=False, room=100)
     assert (token_filter(None, [], tokenizer, tokenizer.vocab_size, budget) is not None) == binds
+
+
+def test_the_engine_closes_each_thought_of_a_batch_at_its_own_budget(models, tmp_path):
+    """The bias makes the model write one letter for ever, which n-gram drafts would run past the budget."""
+    model = models["llama3"]
+    [z] = model.tokens("z")
+    folder = tiny_checkpoint(tmp_path / "model", vocab_size=model.tokenizer.vocab_size)
+    engine = Engine.load(folder, EngineConfig(device="cpu", num_blocks=32, warmup=False, speculative_tokens=3))
+    constraints = {
+        "3": model.starter(3)(),
+        "6": model.starter(6, grammar=model.grammar("thought_start"))(),
+        "none": None,
+    }
+    sampling = Sampling(max_tokens=16, temperature=0, logit_bias={z: 100})
+    replies = {id: [] for id in constraints}
+    for id, constraint in constraints.items():
+        engine.add(Request(id=id, tokens=[z] * 4, sampling=sampling, constraint=constraint))
+    while engine.busy:
+        for update in engine.step():
+            replies[update.id] += update.tokens
+    engine.close()
+    assert model.text(replies["3"]).startswith("zzz</think>z")
+    assert model.text(replies["6"]).startswith("zzzzzz</think>\n\n")
+    assert replies["none"] == [z] * 16
