@@ -57,6 +57,18 @@ def test_only_the_right_secret_and_model_are_used_and_the_rest_are_named(model, 
         assert b"CURVE" in proxy.seen and b"in confidence" not in proxy.seen  # here a token is a byte
 
 
+def test_a_worker_that_is_loading_is_not_shown_as_down(cluster):
+    worker = cluster.start_worker(0, env={"FAKE_LOAD_SECONDS": "60"})
+
+    def states():
+        return sorted(each["state"] for each in cluster.server.metrics()["workers"])
+
+    cluster.server.wait_for(lambda: states() == ["down", "loading"])
+    assert "it is loading" in cluster.server.get("/health").text
+    worker.kill()
+    cluster.server.wait_for(lambda: states() == ["down", "down"])
+
+
 class Scripted:
     """A worker's socket, with the test as the worker."""
 

@@ -96,7 +96,7 @@ def test_requests_wait_for_a_worker_only_so_long(model):
             assert ": waiting" in waiting.lines
         assert stream.text() == expected_text("prompt 0", len(stream.text()))
         assert server.metrics()["workers"][0]["state"] == "down"
-        assert server.series("paged_requests_total", outcome="unavailable") == [3]
+        assert server.series("paged_requests_total", outcome="unavailable") == [4]  # The early one counts too.
 
 
 @pytest.mark.slow

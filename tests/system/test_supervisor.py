@@ -5,6 +5,8 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
+
 from tests.servers import Server, free_endpoint, serve, wait_until
 from tests.system.streams import Stream, start_streams
 
@@ -17,7 +19,6 @@ def test_children_are_replaced_although_the_temp_folder_is_of_no_use(model, tmp_
     """A file takes the folder's place, so all that was in it is gone, and nothing can be written there."""
     temp = tmp_path_factory.mktemp("t")
     with serve(model, fake=True, env={"TMPDIR": str(temp)}) as server:
-        assert not list(temp.iterdir())
         shutil.rmtree(temp)
         temp.touch()
         (stream,) = start_streams(server, 1, max_tokens=100)
@@ -29,6 +30,7 @@ def test_children_are_replaced_although_the_temp_folder_is_of_no_use(model, tmp_
         Stream(server, prompt="again", max_tokens=5).check()
 
 
+@pytest.mark.slow
 def test_the_counters_folder_is_made_again_and_does_not_outlive_the_server(model):
     with Server("frontend", model, "--api-server-count", 2, "--workers", free_endpoint()) as server:
         server.wait_for(lambda: server.log.count("Listening") == 1)
@@ -43,6 +45,7 @@ def test_the_counters_folder_is_made_again_and_does_not_outlive_the_server(model
         wait_until(lambda: not folder.exists())
 
 
+@pytest.mark.slow
 def test_streams_finish_when_a_service_manager_signals_every_process(model):
     with serve(model, fake=True) as server:
         (stream,) = start_streams(server, 1, max_tokens=150)

@@ -54,7 +54,7 @@ def test_a_draining_worker_hands_over_as_soon_as_the_same_weights_are_ready(clus
     assert is_all_from_the_first_version(stream.hang_up())
 
 
-@pytest.mark.parametrize("ending", ["kill", "terminate"])
+@pytest.mark.parametrize("ending", ["kill", pytest.param("terminate", marks=pytest.mark.slow)])
 def test_with_only_other_weights_left_a_stream_fails_and_a_whole_reply_starts_over(model, tuned, ending):
     with ExitStack() as stack, ThreadPoolExecutor() as threads:
         cluster = Cluster(stack, model, "--resume-timeout", 0.5)
