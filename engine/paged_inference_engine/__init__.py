@@ -1,4 +1,4 @@
-"""An LLM inference engine that speaks tokens: paged KV cache, continuous batching, Triton kernels."""
+"""This LLM inference engine speaks tokens. It has a paged KV cache, continuous batching and Triton kernels."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +45,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`Engine` loads torch, so it is imported on first use."""
+    """Imports `Engine` on first use, because it loads torch."""
     if name == "Engine":
         with brief_spinning():
             from .engine import Engine

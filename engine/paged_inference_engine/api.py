@@ -1,4 +1,4 @@
-"""Everything that crosses the engine's boundary, with its bounds. Importing this never loads torch."""
+"""Defines everything that crosses the engine's boundary, with its bounds. Importing this never loads torch."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple, Protocol, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_TOP_LOGPROBS = 20
-MAX_LISTED_TOKENS = 1024  # entries in one request's logit_bias, and in its stop_token_ids
+MAX_LISTED_TOKENS = 1024  # One request's logit_bias may have so many entries, and so may its stop_token_ids.
 MAX_DRAFTS = 15
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -20,7 +20,7 @@ ModelTask = Literal["generate", "pooling", "decision"]
 # A part keeps something for all positions, for those in a window, or as one recurrent state.
 Keeps = Literal["all", "window", "state"]
 QuestionKind = Literal["noul", "choice", "score"]
-QUESTION_KINDS = get_args(QuestionKind)  # in the order in which Clef's head knows them
+QUESTION_KINDS = get_args(QuestionKind)  # This is the order in which Clef's head knows them.
 
 
 class SetupError(Exception):
@@ -47,14 +47,14 @@ class PromptTooLong(RequestError):
 
 
 class Sampling(BaseModel):
-    """How one request chooses its tokens and when it stops."""
+    """Says how one request chooses its tokens and when it stops."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    max_tokens: Count | None = None  # None runs to the end of the context; 0 only scores the prompt
+    max_tokens: Count | None = None  # None runs to the end of the context, and 0 only scores the prompt.
     min_tokens: Count = 0
-    temperature: float = Field(1.0, ge=0, le=1e6)  # 0 is greedy
-    top_k: int = Field(0, ge=-1, lt=2**63)  # 0 and -1 mean no limit
+    temperature: float = Field(1.0, ge=0, le=1e6)  # 0 is greedy.
+    top_k: int = Field(0, ge=-1, lt=2**63)  # 0 and -1 mean no limit.
     top_p: float = Field(1.0, ge=0, le=1)
     min_p: float = Field(0.0, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
@@ -63,9 +63,9 @@ class Sampling(BaseModel):
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LISTED_TOKENS)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop_token_ids: tuple[TokenId, ...] = Field((), max_length=MAX_LISTED_TOKENS)
-    ignore_eos: bool = False  # the model's own end tokens do not stop it; stop_token_ids still do
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)  # how many alternatives to report
-    cache_salt: str = Field("", max_length=1024)  # only requests with the same salt share cached blocks
+    ignore_eos: bool = False  # The model's own end tokens then do not stop it, but stop_token_ids still do.
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)  # It counts the alternatives to report.
+    cache_salt: str = Field("", max_length=1024)  # Only requests with the same salt share cached blocks.
     use_prefix_cache: bool = True
 
     @model_validator(mode="after")
@@ -76,7 +76,7 @@ class Sampling(BaseModel):
 
 
 class EngineConfig(BaseModel):
-    """The engine's settings. Each description is the help text of the flag with that name."""
+    """Holds the engine's settings. Each description is the help text of the flag with that name."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -152,12 +152,12 @@ class Constraint(Protocol):
         """
 
     def advance(self, token: int) -> bool:
-        """Accept a sampled token. True means that it was an end token and the output is complete."""
+        """Accepts a sampled token. True means that it was an end token and the output is complete."""
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """Where its words are in a prompt. Each place is the first position, and the one after the last."""
+    """Says where a question's words are in a prompt. Each place is its first position, and the one after its last."""
 
     kind: QuestionKind
     wording: tuple[Count, Count]
@@ -169,7 +169,7 @@ class Questions:
     """Asks a decision model for a logit for each option of each question, in order."""
 
     questions: list[Question]
-    state_end: Count  # the tokens before this are worth caching for other questions
+    state_end: Count  # The tokens before this are worth caching for other questions.
 
     def check(self, prompt_len: int) -> None:
         places = [place for question in self.questions for place in (question.wording, *question.options)]
@@ -186,8 +186,8 @@ class Questions:
 class PoolingParams:
     """Asks an embedding model for a prompt's vector, before it is normalised, or a scoring model for its logits."""
 
-    skipped: Count = 0  # leading tokens that are read but not pooled
-    second_text: Count | None = None  # the position at which a pair's second text starts. BERT marks its tokens
+    skipped: Count = 0  # So many leading tokens are read but not pooled.
+    second_text: Count | None = None  # A pair's second text starts at this position. BERT marks its tokens.
 
     def check(self, prompt_len: int) -> None:
         if not 0 <= self.skipped < prompt_len:
@@ -201,41 +201,41 @@ Pooling = Questions | PoolingParams
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Immutable input. To continue an interrupted request, put its output so far after the prompt in `tokens`."""
+    """A request never changes. To continue one that was interrupted, put its output after the prompt in `tokens`."""
 
     id: str
     tokens: list[int]
     sampling: Sampling = Sampling()
-    prompt_len: int | None = None  # None: all of `tokens` is prompt
-    score_from: int | None = None  # also report logprobs of tokens[score_from:]; at least 1
-    constraint: Constraint | None = None  # already advanced over tokens[prompt_len:]
-    pooling: Pooling | None = None  # with max_tokens=0. A model that generates nothing takes no request without it
-    adapter: str | None = None  # the name of one that the engine was loaded with
+    prompt_len: int | None = None  # None means that all of `tokens` is the prompt.
+    score_from: int | None = None  # The given tokens from this position on get logprobs too. It is at least 1.
+    constraint: Constraint | None = None  # It has already advanced over tokens[prompt_len:].
+    pooling: Pooling | None = None  # A model that generates nothing needs this, with max_tokens=0.
+    adapter: str | None = None  # This names a LoRA adapter that the engine was loaded with.
 
 
 class Logprob(NamedTuple):
-    """Under the model's own distribution, before temperature, penalties and masks. Always finite."""
+    """A logprob is always finite, and is the model's own: it comes before temperature, penalties and masks."""
 
     value: float
-    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+    top: list[tuple[int, float]]  # Each is a token and its logprob. The likeliest comes first.
 
 
 class Update(NamedTuple):
-    """News of one request. Its updates cover consecutive positions, from `score_from` or else `len(tokens)`.
+    """Holds news of one request, whose updates cover consecutive positions from `score_from` or else `len(tokens)`.
 
     The first has no tokens and says that the request has left the queue. Any other holds either scored tokens
     that the request gave or new ones, never both. With finish "stop", the last token is the one that stopped it.
     """
 
     id: str
-    index: int  # type: ignore[assignment]  # position of tokens[0], counted from the start of the prompt
+    index: int  # type: ignore[assignment]  # This is the position of tokens[0], counted from the prompt's start.
     tokens: list[int]
     logprobs: list[Logprob] | None = None
     finish: Finish | None = None
-    cached: int = 0  # on the first update: prompt tokens taken from the prefix cache
-    error: str | None = None  # with finish "error"
-    pooled: list[float] | None = None  # the result of a request's `pooling`, on the update that finishes it
-    fault: Fault | None = None  # with finish "error"
+    cached: int = 0  # The first update counts the prompt tokens that came from the prefix cache.
+    error: str | None = None  # With finish "error", this says what went wrong.
+    pooled: list[float] | None = None  # The update that finishes a request with `pooling` has its result.
+    fault: Fault | None = None  # With finish "error", this says whose fault it was.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -330,7 +330,7 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class Info:
-    """What a loaded engine settled on."""
+    """Says what a loaded engine settled on."""
 
     device: str
     dtype: str
@@ -345,7 +345,7 @@ class Info:
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    free_blocks: int  # cached blocks that no request holds count as free
+    free_blocks: int  # These are pages of the pool. Cached ones that no request holds count as free.
     total_blocks: int
     waiting: int
     running: int

@@ -1,4 +1,4 @@
-"""The step loop, which joins the scheduler (host) to the runner (device)."""
+"""The step loop joins the scheduler, which works on the host, to the runner, which works on the device."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -23,7 +23,7 @@ from .spec.model import ModelSpec
 
 log = logging.getLogger("paged.engine")
 
-Adapters = Mapping[str, str | Path]  # PEFT folders, by the names that requests use
+Adapters = Mapping[str, str | Path]  # These are PEFT folders, by the names that requests use.
 
 
 class Engine:
@@ -40,7 +40,7 @@ class Engine:
 
     @staticmethod
     def check(model_dir: str | Path, config: EngineConfig | None = None, adapters: Adapters | None = None) -> None:
-        """Raise the `SetupError` that config.json and the settings already imply. Call it before fetching weights."""
+        """Raises the `SetupError` that config.json and the settings already imply. Call it before fetching weights."""
         spec = read_spec(Path(model_dir))
         _checked_settings(config, spec)
         read_end_tokens(Path(model_dir), spec.vocab_size)
@@ -50,28 +50,28 @@ class Engine:
 
     @classmethod
     def load(cls, model_dir: str | Path, config: EngineConfig | None = None, adapters: Adapters | None = None) -> Self:
-        """Read a Hugging Face model folder and warm up. Raises `SetupError` with the remedy if that cannot be done."""
+        """Reads a Hugging Face model folder and warms up, or raises a `SetupError` that names the remedy."""
         spec = read_spec(Path(model_dir))
         folders = {name: Path(folder) for name, folder in (adapters or {}).items()}
         runner = Runner.start(Setup(Path(model_dir), folders, spec, _checked_settings(config, spec)))
         try:
             if runner.config.warmup:
-                cls(runner)._warm_up()  # then thrown away, with its counters and cached blocks
+                cls(runner)._warm_up()  # This engine is thrown away, with its counters and cached blocks.
         except BaseException:
             runner.close()
             raise
         return cls(runner)
 
     def add(self, request: Request) -> None:
-        """Queue a request, or raise `RequestError` if it can never be served."""
+        """Queues a request, or raises `RequestError` if it can never be served."""
         self._scheduler.add(request)
 
     def abort(self, request_id: str) -> None:
-        """Drop a request and free its blocks. It gets no more updates. An unknown id is ignored."""
+        """Drops a request and frees its blocks. It gets no more updates. An unknown id is ignored."""
         self._scheduler.abort(request_id)
 
     def reorder(self, request_ids: Iterable[str]) -> None:
-        """Have these waiting requests start in this order, after any waiting ones that are not named."""
+        """Makes these waiting requests start in this order, after any waiting ones that are not named."""
         self._scheduler.reorder(request_ids)
 
     def stats(self) -> Stats:
@@ -79,11 +79,11 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        """Whether `step` has anything to do."""
+        """Tells whether `step` has anything to do."""
         return self._scheduler.busy or bool(self._in_flight.spans)
 
     def step(self) -> list[Update]:
-        """Start the next step and return the results of the one before, so that the device never waits for Python."""
+        """Starts the next step and returns the results of the one before, so that the device never waits for Python."""
         if self._in_step:
             raise RuntimeError(
                 "an exception cut an earlier step short, which spoils the KV cache: load the model again"
@@ -93,11 +93,12 @@ class Engine:
         self._runner.forward(plan)
         updates = self._scheduler.commit(self._in_flight, self._runner.wait())
         self._runner.sample(plan, self._scheduler.masks(plan))
-        self._in_flight, self._in_step = plan, False
+        self._in_flight = plan
+        self._in_step = False
         return updates
 
     def run_until_done(self) -> dict[str, Update]:
-        """Step until idle. Returns each request's updates joined into one. Ctrl-C stops it between steps."""
+        """Steps until idle, and returns each request's updates joined into one. Ctrl-C stops it between steps."""
         joined: dict[str, Update] = {}
         with holding_ctrl_c() as pressed:
             while self.busy and not pressed.is_set():
@@ -106,7 +107,7 @@ class Engine:
         return joined
 
     def close(self) -> None:
-        """End the other tensor-parallel ranks, if there are any."""
+        """Ends the other tensor-parallel ranks, if there are any."""
         self._runner.close()
 
     def _warm_up(self) -> None:

@@ -1,1 +1,1 @@
-"""The machine that an engine runs on: its memory, its processes, and the settings that follow from them."""
+"""This package knows the machine that an engine runs on: its memory, its processes, and the settings they imply."""

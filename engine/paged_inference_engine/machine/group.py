@@ -1,4 +1,4 @@
-"""A process's place among those that share one model, and what they do together."""
+"""Holds the collectives of tensor parallelism, in which several processes, the *ranks*, share one model."""
 
 import os
 import sys
@@ -16,12 +16,12 @@ PATIENCE = timedelta(hours=24)
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """This process's place among the ranks."""
+    """Holds this process's place among the ranks."""
 
     device: torch.device
     rank: int = 0
     size: int = 1
-    backend: str | None = None  # None: alone
+    backend: str | None = None  # A process that works alone has none.
 
     @property
     def leads(self) -> bool:
@@ -29,6 +29,7 @@ class Group:
 
     @property
     def capturable(self) -> bool:
+        """Tells whether a CUDA graph can hold this group's collectives."""
         return self.device.type == "cuda" and self.backend != "gloo"
 
     def join(self, meeting: Path) -> None:
@@ -54,19 +55,20 @@ class Group:
         dist.distributed_c10d._abort_process_group()
 
     def connect(self) -> None:
-        """NCCL takes its buffers in the first collective of each size, which must come before memory is measured."""
+        """Makes NCCL take its buffers before memory is measured. It does so in the first collective of each size."""
         if self.backend:
             for values in 1, 2**22:
                 self.broadcast(self.sum(torch.zeros(values, device=self.device)))
 
     def share(self, count: int, first: int = 0) -> slice:
-        """This rank's part of `count` items that start at `first`."""
+        """Returns this rank's part of `count` items that start at `first`."""
         each = count // self.size
         return slice(first + self.rank * each, first + (self.rank + 1) * each)
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """Returns the sum over all ranks. This is the model's one all-reduce."""
         if self.backend:
-            tensor = tensor.contiguous()  # gloo sums a strided one wrongly, and says nothing
+            tensor = tensor.contiguous()  # Gloo sums a strided one wrongly, and says nothing.
             dist.all_reduce(tensor)
         return tensor
 

@@ -1,11 +1,12 @@
-"""The memory that this process may use, which in a container is less than the machine has."""
+"""Measures the memory that this process may use, which in a container is less than the machine has."""
 
 from pathlib import Path
 
 import psutil
 
 GIB = 2**30
-CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")  # v2, v1
+# These are the files of cgroups v2 and v1.
+CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def total_memory() -> int:

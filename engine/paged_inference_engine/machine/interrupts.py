@@ -9,9 +9,10 @@ from contextlib import contextmanager
 @contextmanager
 def holding_ctrl_c() -> Iterator[threading.Event]:
     """The first press sets the event, and takes effect when the block ends. A second one takes effect at once."""
-    pressed, usual = threading.Event(), signal.getsignal(signal.SIGINT)
+    pressed = threading.Event()
+    usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield pressed  # no handler will run here
+        yield pressed  # No handler will run here.
         return
 
     def hold(*_: object) -> None:

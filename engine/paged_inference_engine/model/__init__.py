@@ -1,1 +1,1 @@
-"""A model as a list of parts. `spec.py` and `rope.py` describe one without torch, and the rest runs it."""
+"""This package builds a model from its spec as a list of parts, and runs it."""

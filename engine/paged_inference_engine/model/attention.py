@@ -1,4 +1,4 @@
-"""The part that attends, and keeps KV."""
+"""This part attends, and keeps KV."""
 
 from dataclasses import dataclass, replace
 from typing import Generic, Self
@@ -43,9 +43,10 @@ def load_attention(
     site: Site[Packed],
     *,
     rotation: Rotation | None,
-    balanced: bool,  # for an int8 cache
+    balanced: bool,  # An int8 cache wants K's channels evened out.
 ) -> AttentionPart[Packed]:
-    norm, qkv = reader.norm(spec.norm), reader.split_outputs(spec.qkv)
+    norm = reader.norm(spec.norm)
+    qkv = reader.split_outputs(spec.qkv)
     attention = Attention(
         heads=spec.heads // site.group.size,
         kv_heads=spec.kv_heads // site.group.size,
@@ -70,6 +71,7 @@ def load_attention(
 
 
 def _with_gates_last(qkv: Linear[Weight], attention: Attention) -> Linear[Weight]:
+    """Reorders the outputs, in which each head of Q is followed by its gates, to Q, K, V and then the gates."""
     rows = torch.arange(sum(weight.outputs for weight in qkv.weights), device=qkv.weight.codes.device)
     stored = 2 * attention.heads * attention.dim
     queries, gates = rows[:stored].view(attention.heads, 2, attention.dim).unbind(1)
@@ -78,7 +80,10 @@ def _with_gates_last(qkv: Linear[Weight], attention: Attention) -> Linear[Weight
 
 
 def make_rotation(rope: RopeSpec, context: int, device: torch.device) -> Rotation:
-    """LongRoPE goes by the context that is served, not by each sequence's length: KV once stored cannot be turned."""
+    """Builds RoPE's table.
+
+    LongRoPE goes by the context that is served and not by a sequence's length, since stored K cannot be rotated again.
+    """
     beyond_original = context > rope.original_positions
     frequencies = rope.frequencies
     if rope.long_frequencies and beyond_original:

@@ -14,18 +14,22 @@ from ..ops.weight import Weight
 
 
 def balance(qkv: Linear[Weight], norm: Norm, attention: Attention) -> tuple[Linear[Weight], Attention]:
-    """The input of `qkv` comes through `norm`. Its bias and adapters are edited in place."""
-    turned = attention.rotation.table.shape[1] if attention.rotation else attention.dim
+    """Returns the balanced layer. The input of `qkv` comes through `norm`. Its bias and adapters change in place."""
+    rotary_dim = attention.rotation.table.shape[1] if attention.rotation else attention.dim
     if attention.q_norm and attention.k_norm:
-        q_norm, k_norm = attention.q_norm, attention.k_norm
-        excess = _excess(k_norm.gain.float().abs(), turned).to(k_norm.gain.dtype)
-        q_norm, k_norm = replace(q_norm, gain=q_norm.gain * excess), replace(k_norm, gain=k_norm.gain / excess)
+        k_gain = attention.k_norm.gain
+        excess = _excess(k_gain.float().abs(), rotary_dim).to(k_gain.dtype)
+        q_norm = replace(attention.q_norm, gain=attention.q_norm.gain * excess)
+        k_norm = replace(attention.k_norm, gain=k_gain / excess)
         return qkv, replace(attention, q_norm=q_norm, k_norm=k_norm)
     if qkv.bias is not None:
-        heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
+        heads = attention.heads
+        kv_heads = attention.kv_heads
+        dim = attention.dim
         keys = slice(heads * dim, (heads + kv_heads) * dim)
-        spread = (torch.cat([weight.dequantize().float() for weight in qkv.weights])[keys] * norm.gain).norm(dim=1)
-        excess = _excess((qkv.bias[keys].abs() + 3 * spread).view(kv_heads, dim), turned)
+        key_weights = torch.cat([weight.dequantize().float() for weight in qkv.weights])[keys]
+        deviation = (key_weights * norm.gain).norm(dim=1)
+        excess = _excess((qkv.bias[keys].abs() + 3 * deviation).view(kv_heads, dim), rotary_dim)
         factors = torch.ones_like(qkv.bias, dtype=torch.float32)
         factors[: keys.stop] = torch.cat([excess.repeat_interleave(heads // kv_heads, 0), 1 / excess]).flatten()
         each = factors.split([weight.outputs for weight in qkv.weights])
@@ -37,8 +41,8 @@ def balance(qkv: Linear[Weight], norm: Norm, attention: Attention) -> tuple[Line
     return qkv, attention
 
 
-def _excess(sizes: Tensor, turned: int) -> Tensor:
-    """[..., dim]: how many times each channel's pair exceeds its head's median, as a power of two from 1 to 64."""
-    partners = torch.cat([sizes[..., :turned].roll(turned // 2, -1), sizes[..., turned:]], -1)
+def _excess(sizes: Tensor, rotary_dim: int) -> Tensor:
+    """Returns how many times each channel's RoPE pair exceeds its head's median, as a power of two from 1 to 64."""
+    partners = torch.cat([sizes[..., :rotary_dim].roll(rotary_dim // 2, -1), sizes[..., rotary_dim:]], -1)
     sizes = torch.maximum(sizes, partners)
     return (sizes / sizes.median(-1, keepdim=True).values).nan_to_num(1).clamp(1, 64).log2().floor().exp2()

@@ -1,4 +1,4 @@
-"""Clef's head. From the hidden states of a whole prompt, it scores every option of every question together.
+"""From the hidden states of a whole prompt, Clef's head scores every option of every question together.
 
 Options first gather evidence from the prompt. Each question then sums up its options, and looks at the other questions
 and at the prompt. It is small beside the backbone and its sizes change with each request, so it is plain PyTorch.
@@ -21,40 +21,42 @@ from ..weights.checkpoint import Checkpoint
 
 Layer = Callable[[Tensor], Tensor]
 LARGEST_SCALE = 100.0
-WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # it compiles each size
+# cuDNN would compile each size anew.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Spans:
-    """Runs of a prompt's positions."""
+    """Lists runs of a prompt's positions."""
 
-    positions: Tensor  # of one run after another
-    starts: Tensor  # where each run begins among them
+    positions: Tensor  # They are listed one run after another.
+    starts: Tensor  # Each run begins at this index among them.
 
     def means(self, by_position: Tensor) -> Tensor:
         return F.embedding_bag(self.positions, by_position, self.starts, mode="mean")
 
     def mean_words(self, tokens: Tensor, vocabulary: Weight, dtype: torch.dtype) -> Tensor:
-        """Of the vocabulary's rows for each run's tokens. Only those rows are decoded."""
+        """Averages the vocabulary's rows for each run's tokens. Only those rows are dequantized."""
         words = vocabulary.rows(tokens[self.positions].long()).dequantize().to(dtype)
         return F.embedding_bag(torch.arange(len(words), device=words.device), words, self.starts, mode="mean")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Asked:
-    """One request's questions, on the device."""
+    """Holds one request's questions, on the device."""
 
     kinds: Tensor  # [question]
     questions: Spans
     options: Spans
-    owners: Tensor  # [option]: its question
+    owners: Tensor  # [option]. Each option belongs to this question.
 
 
 class _Weights:
-    """Layers by name."""
+    """Reads layers by name."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-        self._checkpoint, self._dtype = checkpoint, dtype
+        self._checkpoint = checkpoint
+        self._dtype = dtype
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self._checkpoint.read(name, shape, ()).to(self._dtype)
@@ -68,19 +70,22 @@ class _Weights:
         return lambda x: F.linear(x, weight, biases)
 
     def norm(self, name: str, width: int) -> Layer:
-        gain, bias = self.tensor(f"{name}.weight", width), self.tensor(f"{name}.bias", width)
+        gain = self.tensor(f"{name}.weight", width)
+        bias = self.tensor(f"{name}.bias", width)
         return lambda x: F.layer_norm(x, (width,), gain, bias)
 
     def mlp(self, first: str, second: str, *, inputs: int, between: int, outputs: int) -> Layer:
-        up, down = self.linear(first, inputs, between), self.linear(second, between, outputs)
+        up = self.linear(first, inputs, between)
+        down = self.linear(second, between, outputs)
         return lambda x: down(F.gelu(up(x)))
 
 
 class _Attention:
-    """With no mask and no positions."""
+    """Attends with no mask and no positions."""
 
     def __init__(self, weights: _Weights, name: str, spec: DecisionHeadSpec) -> None:
-        width, self._heads = spec.width, spec.heads
+        width = spec.width
+        self._heads = spec.heads
         self._q, self._kv = weights.tensor(f"{name}.in_proj_weight", 3 * width, width).tensor_split([width])
         self._q_bias, self._kv_bias = weights.tensor(f"{name}.in_proj_bias", 3 * width).tensor_split([width])
         self._out = weights.linear(f"{name}.out_proj", width, width)
@@ -93,7 +98,8 @@ class _Attention:
 
 class _OptionLayer:
     def __init__(self, weights: _Weights, at: str, spec: DecisionHeadSpec) -> None:
-        width, names = spec.width, (f"{at}.feedforward.0", f"{at}.feedforward.3")
+        width = spec.width
+        names = (f"{at}.feedforward.0", f"{at}.feedforward.3")
         self._option_norm = weights.norm(f"{at}.query_norm", width)
         self._prompt_norm = weights.norm(f"{at}.memory_norm", width)
         self._to_prompt = _Attention(weights, f"{at}.attention", spec)
@@ -107,7 +113,8 @@ class _OptionLayer:
 
 class _QuestionLayer:
     def __init__(self, weights: _Weights, at: str, spec: DecisionHeadSpec) -> None:
-        width, names = spec.width, (f"{at}.linear1", f"{at}.linear2")
+        width = spec.width
+        names = (f"{at}.linear1", f"{at}.linear2")
         self._norms = [weights.norm(f"{at}.norm{number}", width) for number in (1, 2, 3)]
         self._to_questions = _Attention(weights, f"{at}.self_attn", spec)
         self._to_prompt = _Attention(weights, f"{at}.multihead_attn", spec)
@@ -132,7 +139,9 @@ class DecisionHead:
         vocabulary: Weight,
     ) -> None:
         """`final_norm` is the backbone's, and `vocabulary` is its own head, whose rows are only looked up."""
-        weights, width, hidden = _Weights(checkpoint, dtype), spec.width, vocabulary.inputs
+        weights = _Weights(checkpoint, dtype)
+        width = spec.width
+        hidden = vocabulary.inputs
 
         def projection(name: str) -> Layer:
             return weights.linear(f"{name}_projection", hidden, width, bias=False)
@@ -140,24 +149,31 @@ class DecisionHead:
         def scale(name: str) -> float:
             return math.exp(min(weights.number(f"{name}_logit_scale"), math.log(LARGEST_SCALE)))
 
-        self._final_norm, self._vocabulary = final_norm, vocabulary
+        self._final_norm = final_norm
+        self._vocabulary = vocabulary
         self._hidden_norm = weights.norm("hidden_norm", hidden)
-        self._from_prompt, self._from_last = projection("memory"), projection("global")
-        self._from_question, self._from_owner = projection("question"), projection("option_question")
-        self._from_option, self._from_words = projection("option_context"), projection("option_lexical")
+        self._from_prompt = projection("memory")
+        self._from_last = projection("global")
+        self._from_question = projection("question")
+        self._from_owner = projection("option_question")
+        self._from_option = projection("option_context")
+        self._from_words = projection("option_lexical")
         self._kinds = weights.tensor("type_embedding.weight", len(QUESTION_KINDS), width)
         self._option_layers = [_OptionLayer(weights, f"evidence_layers.{n}", spec) for n in range(spec.option_layers)]
         self._summary_norm = weights.norm("option_summary_norm", width)
         self._question_layers = [_QuestionLayer(weights, f"layers.{n}", spec) for n in range(spec.question_layers)]
-        self._question_norm, self._option_norm = weights.norm("field_norm", width), weights.norm("option_norm", width)
+        self._question_norm = weights.norm("field_norm", width)
+        self._option_norm = weights.norm("option_norm", width)
         self._scorer = weights.mlp("residual_scorer.0", "residual_scorer.3", inputs=4 * width, between=width, outputs=1)
-        self._prior_scale, self._joint_scale = scale("prior"), scale("joint")
-        self._joint_share = (1 + math.tanh(weights.number("residual_gate") / 2)) / 2  # a sigmoid
+        self._prior_scale = scale("prior")
+        self._joint_scale = scale("joint")
+        self._joint_share = (1 + math.tanh(weights.number("residual_gate") / 2)) / 2  # This is a sigmoid.
         checkpoint.check_all_read(ignored=())
 
     def __call__(self, last_layer: Tensor, tokens: Tensor, asked: Asked) -> Tensor:
-        """A float32 logit for each option, from the last layer's output for every one of `tokens`."""
-        norm, words = self._final_norm, asked.options.mean_words(tokens, self._vocabulary, last_layer.dtype)
+        """Returns a float32 logit for each option, from the last layer's output for every one of `tokens`."""
+        norm = self._final_norm
+        words = asked.options.mean_words(tokens, self._vocabulary, last_layer.dtype)
         hidden = F.rms_norm(last_layer.float(), norm.gain.shape, norm.gain.float(), norm.eps).to(last_layer.dtype)
         hidden = self._hidden_norm(hidden)
         wordings = asked.questions.means(hidden)
@@ -169,8 +185,9 @@ class DecisionHead:
         return prior + self._joint_share * joint
 
     def _confer(self, hidden: Tensor, wordings: Tensor, words: Tensor, asked: Asked) -> tuple[Tensor, Tensor]:
-        """For each option, the final vectors of its question and of itself."""
-        prompt, options = self._from_prompt(hidden), self._from_option(asked.options.means(hidden))
+        """Returns, for each option, the final vectors of its question and of itself."""
+        prompt = self._from_prompt(hidden)
+        options = self._from_option(asked.options.means(hidden))
         options = options + self._from_words(words) + self._from_owner(wordings)[asked.owners]
         for option_layer in self._option_layers:
             options = option_layer(options, prompt)

@@ -1,4 +1,4 @@
-"""The one forward pass. Families differ only in their parts, and devices only in `ops`."""
+"""Holds the one forward pass. Families differ only in their parts, and devices only in `ops`."""
 
 from dataclasses import dataclass, replace
 from typing import Generic, Self
@@ -19,11 +19,11 @@ class Decoder(Generic[Packed]):
     embedding: Tensor
     embedding_scale: float
     position_embedding: Tensor | None
-    segment_embedding: Tensor | None  # for the first text of a pair, and the second
+    segment_embedding: Tensor | None  # It has one row for the first text of a pair, and one for the second.
     layer_inputs: LayerInputs[Packed] | None
     parts: list[Part]
     norm: Norm
-    head: Linear[Packed] | None  # only the leading rank has a head, and only one of the three
+    head: Linear[Packed] | None  # Only the leading rank has a head, and only one of these three.
     decision_head: DecisionHead | None
     pooling_head: list[Dense]
     logit_cap: float | None  # `head` divides by it.
@@ -44,22 +44,23 @@ class Decoder(Generic[Packed]):
         return replace(self, parts=parts, hidden_states=hidden_states)
 
     def forward(self, batch: Batch) -> Tensor:
-        """Put every row into its sequence's memory, and return the hidden states of the output rows."""
+        """Puts every row into its sequence's memory, and returns the hidden states of the output rows."""
         x = self.embedding.index_select(0, batch.tokens)
         if self.embedding_scale != 1:
             x *= self.embedding_scale
         if self.position_embedding is not None:
             x += self.position_embedding.index_select(0, batch.positions)
         if self.segment_embedding is not None:
-            x += self.segment_embedding.index_select(0, (batch.positions >= batch.second_texts[batch.slots]).int())
+            in_second_text = batch.positions >= batch.second_texts[batch.slots]
+            x += self.segment_embedding.index_select(0, in_second_text.int())
         if self.layer_inputs:
             batch = replace(batch, layer_inputs=self.layer_inputs(x, batch.tokens))
         for part in self.parts:
             x = part(x, batch)
         if self.hidden_states is not None:
             block_size = self.hidden_states.shape[1]
-            blocks = batch.blocks[batch.slots, batch.positions // block_size].where(batch.slots >= 0, -1)
-            self.hidden_states[blocks, batch.positions % block_size] = x.to(self.hidden_states.dtype)
+            pages = batch.blocks[batch.slots, batch.positions // block_size].where(batch.slots >= 0, -1)
+            self.hidden_states[pages, batch.positions % block_size] = x.to(self.hidden_states.dtype)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The part that is a gated delta net. Instead of KV it keeps a state, whose size does not grow with the sequence."""
+"""This part is a gated delta net. Instead of KV it keeps a state, whose size does not grow with the sequence."""
 
 from dataclasses import dataclass, replace
 from typing import Generic, Self
@@ -13,7 +13,7 @@ from ..weights.checkpoint import ALL
 from ..weights.reader import Reader, with_outputs
 from .part import Site, View
 
-ROW_MULTIPLE = 16  # a few heads' gates would leave the projected rows unaligned, so the last output is repeated
+ROW_MULTIPLE = 16  # A few heads' gates would leave the projected rows unaligned, so the last output is repeated.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,7 +45,8 @@ class DeltaPart(Generic[Packed]):
 
 
 def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, cache: CacheConfig) -> DeltaPart[Packed]:
-    group, projection = site.group, reader.split_outputs(spec.projection)
+    group = site.group
+    projection = reader.split_outputs(spec.projection)
     outputs = sum(weight.outputs for weight in projection.weights)
     padded = torch.arange(outputs + -outputs % ROW_MULTIPLE, device=group.device).clamp(max=outputs - 1)
     taps = [

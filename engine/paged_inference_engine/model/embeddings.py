@@ -10,8 +10,9 @@ from ..weights.reader import Reader
 
 
 def read_embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Tensor, Weight | None]:
-    """Of a tied pair, the file may hold either or both. Where it holds two that differ, both are used."""
-    has, shape = reader.matrices.has, (spec.vocab_size, spec.hidden)
+    """Reads both tables. A file may hold either or both of a tied pair, and where the two differ, both are used."""
+    has = reader.matrices.has
+    shape = spec.vocab_size, spec.hidden
     only_head = spec.tied_head and has(spec.head) and not has(spec.embedding)
     embedding = reader.tensor(spec.head if only_head else spec.embedding, shape)
     if not reader.group.leads or (spec.pooling and not spec.pooling.answers):
@@ -29,7 +30,9 @@ def read_position_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor |
 
 
 def read_segment_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor | None:
-    """A model that does not tell the texts of a pair apart has one row for both."""
+    """Returns a row for each text of a pair. A model that does not tell them apart has one row for both."""
     if not spec.segments:
         return None
-    return reader.tensor(spec.segments.name, (spec.segments.rows, spec.hidden))[[0, min(1, spec.segments.rows - 1)]]
+    table = reader.tensor(spec.segments.name, (spec.segments.rows, spec.hidden))
+    second_row = min(1, spec.segments.rows - 1)
+    return table[[0, second_row]]

@@ -1,4 +1,4 @@
-"""The part that is a mixture of experts. Each rank has a slice of every expert, and routes for itself."""
+"""This part is a mixture of experts (MoE). Each rank has a slice of every expert, and routes for itself."""
 
 from dataclasses import dataclass
 from operator import itemgetter
@@ -17,7 +17,7 @@ from .part import Site
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SharedApart(Generic[Packed]):
-    """A shared expert that cannot join the others' stacks, because its format is another."""
+    """Holds a shared expert that cannot join the others' stacks, because its format is another."""
 
     share: Linear[Packed]
     up: Linear[Packed]
@@ -32,7 +32,9 @@ class ExpertsPart(Generic[Packed]):
     apart: SharedApart[Packed] | None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        site, ops, add_to = self.site, self.site.ops, self.site.residual(x)
+        site = self.site
+        ops = site.ops
+        add_to = site.residual(x)
         if apart := self.apart:
             wide = ops.linear(x, apart.up, norm=self.norm, activation="swiglu")
             share = ops.linear(x, apart.share, norm=self.norm).sigmoid()
@@ -43,14 +45,17 @@ class ExpertsPart(Generic[Packed]):
 
 
 def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) -> ExpertsPart[Packed]:
-    layout, hidden, apart = stored_layout(reader, spec.layouts), spec.norm.width, None
+    layout = stored_layout(reader, spec.layouts)
+    hidden = spec.norm.width
     router = read_router(reader, layout.router, rows=spec.count, hidden=hidden)
     stacks = read_routed(reader, layout, count=spec.count, hidden=hidden, width=spec.width)
+    apart = None
     if spec.shared:
         share = read_router(reader, spec.shared.share, rows=1, hidden=hidden)
         shared = read_shared(reader, spec.shared, hidden=hidden, width=spec.width)
         if shared.form == stacks.form:
-            router, stacks = torch.cat([router, share]), stacked([stacks, shared], spec.shared.down)
+            router = torch.cat([router, share])
+            stacks = stacked([stacks, shared], spec.shared.down)
         else:
             up, down = (weight.change(itemgetter(0)) for weight in shared)
             apart = SharedApart(
@@ -58,7 +63,8 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
                 up=reader.pack(Linear(up)),
                 down=reader.pack(Linear(down, scale=spec.scale)),
             )
-    biases, router_norm = read_biases(reader, layout, count=spec.count, hidden=hidden, width=spec.width), None
+    biases = read_biases(reader, layout, count=spec.count, hidden=hidden, width=spec.width)
+    router_norm = None
     if spec.router_gains:
         router_norm = Norm(reader.exact(spec.router_gains, (hidden,)) * hidden**-0.5, None, spec.norm.eps)
     experts = Experts(

@@ -17,7 +17,7 @@ from .part import Site
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LayerInputs(Generic[Packed]):
     ops: Ops[Packed]
-    table: Tensor  # as stored: it is the model's largest tensor, and is only looked up
+    table: Tensor  # It stays as it was stored, since it is the model's largest tensor and is only looked up.
     projection: Linear[Packed]
     norm: Norm
 
@@ -37,7 +37,9 @@ class LayerInputPart(Generic[Packed]):
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         assert batch.layer_inputs is not None
-        site, given, adapters = self.site, batch.layer_inputs[:, self.layer], self.site.kept_adapters(batch)
+        site = self.site
+        given = batch.layer_inputs[:, self.layer]
+        adapters = site.kept_adapters(batch)
         if (kept := site.kept_rows(batch)) is not None:
             given = given.index_select(0, kept)
         gated = site.linear(x, self.gate, adapters, activation="gelu").mul_(given)
@@ -48,16 +50,17 @@ def load_layer_inputs(spec: LayerInputsSpec, reader: Reader[Packed], vocab_size:
     return LayerInputs(
         ops=reader.ops,
         table=reader.plain(spec.table, (vocab_size, spec.projection.outputs), (ALL,)),
-        projection=reader.pack(replace(_alone(reader), adapters=[]).split_outputs(spec.projection)),
+        projection=reader.pack(replace(_unsplit(reader), adapters=[]).split_outputs(spec.projection)),
         norm=reader.norm(spec.norm),
     )
 
 
 def load_layer_input(spec: LayerInputSpec, reader: Reader[Packed], site: Site[Packed]) -> LayerInputPart[Packed]:
-    gate, out = (reader.pack(_alone(reader).split_outputs(each)) for each in (spec.gate, spec.out))
+    gate = reader.pack(_unsplit(reader).split_outputs(spec.gate))
+    out = reader.pack(_unsplit(reader).split_outputs(spec.out))
     return LayerInputPart(site=site, layer=spec.layer, gate=gate, out=out)
 
 
-def _alone(reader: Reader[Packed]) -> Reader[Packed]:
-    """Whose share is the whole."""
+def _unsplit(reader: Reader[Packed]) -> Reader[Packed]:
+    """Returns a reader that does not split weights among ranks."""
     return replace(reader, group=Group(reader.group.device))

@@ -36,7 +36,7 @@ ROUTED_EMBEDDING_SPREAD = 64.0
 
 
 class Setup(NamedTuple):
-    """All that a rank needs to load its share."""
+    """Holds all that a rank needs to load its share."""
 
     folder: Path
     adapters: dict[str, Path]
@@ -45,14 +45,16 @@ class Setup(NamedTuple):
 
 
 def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed]:
-    spec, config = setup.spec, setup.config
-    checkpoint, dtype = _open(shard_paths(setup.folder), spec, config, group.device), getattr(torch, config.dtype)
-    adapters, code = open_adapters(setup.adapters, spec.prefixes, group.device), config.quantization
+    spec = setup.spec
+    config = setup.config
+    dtype = getattr(torch, config.dtype)
+    checkpoint = _open(shard_paths(setup.folder), spec, config, group.device)
+    adapters = open_adapters(setup.adapters, spec.prefixes, group.device)
     matrices = Matrices(checkpoint=checkpoint, quantization=spec.quantization, prefixes=spec.prefixes, dtype=dtype)
-    reader = Reader(matrices=matrices, ops=ops, group=group, code=code or "float", adapters=adapters)
+    reader = Reader(matrices=matrices, ops=ops, group=group, code=config.quantization or "float", adapters=adapters)
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
     near_logits = replace(reader, code="float") if reader.code == "fp8" else reader
-    rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # layers share it
+    rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # Layers share it.
     # A layer that borrows K could not follow a change to it.
     balanced = config.kv_cache_dtype == "int8" and spec.keepers == spec.attentions
     last_mixer = spec.last_mixer
@@ -82,15 +84,17 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         assert_never(part)
 
     embedding, head = read_embedding_and_head(spec, reader)
-    norm, decision_head = reader.norm(spec.norm), None
+    norm = reader.norm(spec.norm)
+    decision_head = None
     if spec.decision_head and head is not None:
         weights = _open([spec.decision_head.file], spec, config, group.device)
-        decision_head, head = DecisionHead(spec.decision_head, weights, dtype, final_norm=norm, vocabulary=head), None
+        decision_head = DecisionHead(spec.decision_head, weights, dtype, final_norm=norm, vocabulary=head)
+        head = None
     head_scale = spec.logit_scale / (spec.logit_cap or 1)
     decoder = Decoder(
         ops=ops,
         embedding=embedding,
-        embedding_scale=torch.tensor(spec.embedding_scale, dtype=dtype).item(),  # rounded, as Gemma was trained
+        embedding_scale=torch.tensor(spec.embedding_scale, dtype=dtype).item(),  # Gemma was trained with it rounded.
         layer_inputs=load_layer_inputs(spec.layer_inputs, near_logits, spec.vocab_size) if spec.layer_inputs else None,
         position_embedding=read_position_embedding(spec, reader),
         segment_embedding=read_segment_embedding(spec, reader),
@@ -104,7 +108,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     for adapter in adapters:
         adapter.check_embeddings(spec, checkpoint)
         adapter.check_all_read(spec.ignored)
-    if group.leads:  # the others skip the head and some biases
+    if group.leads:  # The others skip the head and some biases.
         checkpoint.check_all_read((*spec.ignored, FOR_ACTIVATIONS) if spec.quantization else spec.ignored)
     return decoder
 
@@ -112,9 +116,9 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
 def _ending(part: PartSpec, reader: Reader[Packed]) -> Ending | None:
     if isinstance(part, DeltaSpec | ExpertsSpec) or not part.ending:
         return None
-    return Ending(
-        reader.norm(part.ending.norm), reader.exact(part.ending.scale, (1,)).item() if part.ending.scale else 1.0
-    )
+    norm = reader.norm(part.ending.norm)
+    scale = reader.exact(part.ending.scale, (1,)).item() if part.ending.scale else 1.0
+    return Ending(norm, scale)
 
 
 def _open(files: list[Path], spec: ModelSpec, config: Settled, device: torch.device) -> Checkpoint:

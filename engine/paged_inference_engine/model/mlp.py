@@ -1,4 +1,4 @@
-"""The part that is one MLP, perhaps with experts beside it."""
+"""This part is one MLP, perhaps with experts beside it."""
 
 from dataclasses import dataclass
 from typing import Generic
@@ -15,7 +15,7 @@ from .part import Site
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Beside(Generic[Packed]):
-    """See `BesideSpec`. The part has an ending, so these experts add to nothing."""
+    """Holds the weights of a `BesideSpec`. The part has an ending, so these experts add to nothing."""
 
     experts: ExpertsPart[Packed]
     mlp_norm: Norm
@@ -32,7 +32,8 @@ class MlpPart(Generic[Packed]):
     beside: Beside[Packed] | None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        site, adapters = self.site, self.site.kept_adapters(batch)
+        site = self.site
+        adapters = site.kept_adapters(batch)
         x, norm = site.enter(x, self.norm)
         wide = site.linear(x, self.up, adapters, norm=norm, activation=self.activation)
         y = site.group.sum(site.linear(wide, self.down, adapters, add_to=site.residual(x)))

@@ -1,4 +1,4 @@
-"""From a prompt's mean hidden state to its embedding or its logits, in float32."""
+"""Turns a prompt's mean hidden state into its embedding or its logits, in float32."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def load_dense(spec: DenseSpec, reader: Reader[Any]) -> Dense:
 
 
 def answer_logit(head: Weight, answers: TokenScorer, scale: float) -> Dense:
-    """The one row that is left of a language model's head."""
+    """Reduces a language model's head to one row, which gives the logit of yes less that of no."""
 
     def row(token: int) -> Tensor:
         return head.rows(slice(token, token + 1)).dequantize().float()

@@ -1,1 +1,1 @@
-"""Carries out the scheduler's plans on a device."""
+"""This package carries out the scheduler's plans on a device."""

@@ -1,7 +1,7 @@
 """Chooses the long chunks that go to cuDNN's attention, which is faster than ours.
 
-cuDNN takes 30 to 100 ms to plan for each new shape and cannot be replayed with other lengths, so the shapes are
-few, and such a step has no graph.
+cuDNN takes 30 to 100 ms to plan for each new shape, and cannot be replayed with other lengths. So the shapes are few,
+and such a step has no graph.
 """
 
 import math
@@ -11,43 +11,51 @@ from ..ops.records import RUN_ROWS, CudnnChunk
 from ..schedule.plan import CHUNK_MULTIPLE, Span
 from ..spec.model import AttentionSpec, ModelSpec
 
-EARLIEST_END = 2**12  # of a chunk. Before it, there is little to gain
-LATEST_END = 2**18  # bounds the shapes, and the space for gathering KV
-REHEARSED = 2**14  # positions. Further shapes are planned when a prompt first needs them, to keep the start short
-LEAST_ROWS = RUN_ROWS * 5 // 8  # a run costs as much as a full one, so our kernel is faster for fewer
-LEAST_FLOPS = 4e11  # in a layer. With fewer, the GPU would finish it before the host had launched the next
+EARLIEST_END = 2**12  # A chunk that ends before this position has little to gain.
+LATEST_END = 2**18  # This bounds the shapes, and the space for gathering KV.
+REHEARSED = 2**14  # Shapes beyond this position are planned when a prompt first needs them, to keep the start short.
+LEAST_ROWS = RUN_ROWS * 5 // 8  # A partial run costs as much as a full one, so our kernel is faster for fewer rows.
+LEAST_FLOPS = 4e11  # With fewer in a layer, the GPU would finish it before the host had launched the next.
 
 
 def cudnn_layer(spec: ModelSpec, config: Settled) -> AttentionSpec | None:
-    """A layer that cuDNN can serve on an sm_90, if any step can be long enough."""
+    """Returns a layer that cuDNN can serve on an sm_90, if any step can be long enough for that to pay."""
     if config.device != "cuda" or config.itemsize != 2 or config.kv_cache_dtype != "auto":
         return None
     if config.max_num_batched_tokens < RUN_ROWS or config.max_model_len < EARLIEST_END:
         return None
+    rows = min(config.max_num_batched_tokens, config.max_model_len)
+    most_pairs = _pairs(config.max_model_len - rows, rows)
     for attention in spec.attentions:
         if attention.causal and not attention.window and attention.dim in (64, 128, 256):
-            rows = min(config.max_num_batched_tokens, config.max_model_len)
-            return attention if _pairs(config.max_model_len - rows, rows) >= least_pairs(attention, config) else None
+            return attention if most_pairs >= least_pairs(attention, config) else None
     return None
 
 
 def least_pairs(attention: AttentionSpec | None, config: Settled) -> float:
-    """Of a row and a position that it sees, in a step."""
-    return LEAST_FLOPS * config.tensor_parallel_size / (4 * attention.heads * attention.dim) if attention else math.inf
+    """Returns the fewest query-key pairs in a step for which cuDNN pays."""
+    if attention is None:
+        return math.inf
+    return LEAST_FLOPS * config.tensor_parallel_size / (4 * attention.heads * attention.dim)
 
 
 def space_shape(attention: AttentionSpec, config: Settled) -> tuple[int, ...]:
+    """Returns the shape of `Cudnn.space`."""
     positions = _side_for(min(config.max_model_len, LATEST_END))
     return 2, positions, attention.kv_heads // config.tensor_parallel_size, attention.dim
 
 
 def cudnn_chunks(spans: list[Span], first_row: int, least: float) -> list[CudnnChunk]:
-    """None, unless they come to `least` pairs."""
-    chunks, row, place = [], first_row, 0
+    """Returns the chunks for cuDNN, or none if together they have fewer than `least` query-key pairs."""
+    chunks = []
+    row = first_row
+    place = 0
     for span in spans:
         if span.rows >= RUN_ROWS and EARLIEST_END <= span.start + span.rows <= LATEST_END:
-            past, last_run = span.start // CHUNK_MULTIPLE * CHUNK_MULTIPLE, span.rows % RUN_ROWS
-            rows = range(row, row + span.rows - (last_run if last_run < LEAST_ROWS else 0))
+            past = span.start // CHUNK_MULTIPLE * CHUNK_MULTIPLE
+            last_run = span.rows % RUN_ROWS
+            left_to_us = last_run if last_run < LEAST_ROWS else 0
+            rows = range(row, row + span.rows - left_to_us)
             side = _side_for(span.start - past + len(rows))
             chunks.append(CudnnChunk(slot=span.slot, rows=rows, start=span.start, past=past, side=side, place=place))
             place += side
@@ -56,7 +64,7 @@ def cudnn_chunks(spans: list[Span], first_row: int, least: float) -> list[CudnnC
 
 
 def rehearsed_chunks(config: Settled) -> list[CudnnChunk]:
-    """One with each square, and one with each past that chats of common lengths need."""
+    """Returns a chunk with each square, and one with each past, that chats of common lengths need."""
     longest_side = _side_for(min(config.max_model_len, CHUNK_MULTIPLE - 1 + config.max_num_batched_tokens, REHEARSED))
     longest_past = min(config.max_model_len, REHEARSED) - RUN_ROWS
     sizes = [(0, side) for side in range(CHUNK_MULTIPLE, longest_side + 1, CHUNK_MULTIPLE)]
@@ -69,4 +77,5 @@ def _side_for(positions: int) -> int:
 
 
 def _pairs(start: int, rows: int) -> float:
+    """Counts the query-key pairs of a causal chunk."""
     return rows * (start + rows / 2)

@@ -1,4 +1,4 @@
-"""The main program of a tensor-parallel rank other than the first."""
+"""This is the main program of each tensor-parallel rank other than the first."""
 
 import os
 import pickle
@@ -17,7 +17,7 @@ from .rank import Rank, Step
 
 
 def _listen(messages: SimpleQueue[Any], meeting: Path) -> None:
-    """A thread of its own, so that the leader's death is seen even from inside a collective."""
+    """Reads the leader's messages on a thread of its own, so that its death is seen even inside a collective."""
     try:
         while True:
             messages.put(pickle.load(sys.stdin.buffer))
@@ -44,6 +44,6 @@ if __name__ == "__main__":
     try:
         _follow(inbox, Path(sys.argv[1]))
     except SetupError as error:
-        time.sleep(10)  # the leader probably meets the same error, raises it and ends this process
+        time.sleep(10)  # The leader probably meets the same error, raises it and ends this process.
         print(error, file=sys.stderr, flush=True)
         os._exit(1)

@@ -1,4 +1,4 @@
-"""The processes that share one model. The leader schedules and samples; the followers repeat its device work.
+"""Starts the processes that share one model. The leader schedules and samples, and followers repeat its device work.
 
 Steps reach the followers through pipes, and tensors through torch.distributed, which meets in a private folder and
 listens on loopback. If any process dies, all do: the others could only hang in their next collective.
@@ -26,7 +26,7 @@ log = logging.getLogger("paged.engine")
 
 
 class Followers:
-    """The leader's handle on the other ranks. Each runs `follower.py`, and ends when its input does."""
+    """This is the leader's handle on the other ranks. Each runs `follower.py`, and ends when its input does."""
 
     def __init__(self, groups: list[Group], setup: Setup) -> None:
         if dist.is_initialized():
@@ -37,7 +37,7 @@ class Followers:
         self._folder = tempfile.TemporaryDirectory(prefix="paged-ranks-")
         meeting = Path(self._folder.name, "meeting")
         command = [sys.executable, "-P", "-m", f"{__package__}.follower", str(meeting)]
-        with brief_spinning():  # and in sessions of their own, so that Ctrl-C reaches only the leader
+        with brief_spinning():  # They get sessions of their own, so that Ctrl-C reaches only the leader.
             self._processes = [
                 subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) for _ in groups[1:]
             ]
@@ -69,5 +69,5 @@ class Followers:
 
 def _send(process: subprocess.Popen[bytes], message: object) -> None:
     assert process.stdin
-    pickle.dump(message, process.stdin)  # a private pipe to our own child
+    pickle.dump(message, process.stdin)  # This is a private pipe to our own child.
     process.stdin.flush()

@@ -1,4 +1,4 @@
-"""CUDA graphs of the forward pass. Lengths and block tables live in device memory, so one graph serves many steps."""
+"""Captures the forward pass in CUDA graphs. Lengths and page tables are device data, so one serves many steps."""
 
 from collections.abc import Callable
 
@@ -13,17 +13,21 @@ from .layout import PADDED_ROWS, Shape
 FEW_ROWS = (1, 2, 4, 8, 16, 24)
 DECODE_ROWS = (*FEW_ROWS, *range(32, 256, 16), *range(256, 1025, 64))
 MIXED_ROWS = (32, 64, 96, 128, *range(192, 512, 64), *range(512, PADDED_ROWS + 1, 128))
-SPARE_TILES = 24  # for every PADDED_ROWS: each chunk ends in a partial tile
+SPARE_TILES = 24  # Each chunk ends in a partial tile, so a graph has this many more for every PADDED_ROWS.
 
 
 def graph_shapes(spec: ModelSpec, config: Settled, tile_rows: int, *, adapters: bool) -> list[Shape]:
-    """The shapes to capture, cheapest first. Only a step with an adapter pays for their kernels."""
+    """Returns the shapes to capture, cheapest first. Only a step with a LoRA adapter pays for adapters' kernels."""
     shapes = _generating(config, tile_rows)
     if spec.task != "generate":
         shapes = [shape._replace(decodes=0, drafts=False) for shape in shapes if shape.tiles]
     if spec.pooling and spec.pooling.rule.positions == "all":
         shapes = [shape._replace(outputs=shape.rows) for shape in shapes]
-    return shapes + [shape._replace(adapted=True) for shape in shapes if adapters]
+    return _also_adapted(shapes) if adapters else shapes
+
+
+def _also_adapted(shapes: list[Shape]) -> list[Shape]:
+    return shapes + [shape._replace(adapted=True) for shape in shapes]
 
 
 def _generating(config: Settled, tile_rows: int) -> list[Shape]:
@@ -36,21 +40,23 @@ def _generating(config: Settled, tile_rows: int) -> list[Shape]:
 
     shapes = [_decoding(rows, drafts=False) for rows in up_to(min(config.max_num_seqs, budget), DECODE_ROWS)]
     shapes += [_decoding(rows, drafts=True) for rows in up_to(drafted, DECODE_ROWS) if rows > 1]
-    for rows in up_to(budget, (*MIXED_ROWS, budget)):  # while prompts are waiting, every step is full
-        decodes, tiles = min(rows, most_decodes), rows // tile_rows + SPARE_TILES * -(-rows // PADDED_ROWS)
+    for rows in up_to(budget, (*MIXED_ROWS, budget)):  # While prompts are waiting, every step is full.
+        decodes = min(rows, most_decodes)
+        tiles = rows // tile_rows + SPARE_TILES * -(-rows // PADDED_ROWS)
         shapes.append(Shape(rows=rows, decodes=decodes, tiles=tiles, outputs=decodes, drafts=bool(drafted)))
     return shapes
 
 
 def compiled_shapes(shapes: list[Shape]) -> list[Shape]:
-    """Steps that reach every kernel that any step can, with a graph or without.
+    """Returns steps that reach every kernel that any step can, with a graph or without.
 
     A product's tiling depends on its rows. Scoring can bring the last layer any number of them, and so can a step
     that fits no graph.
     """
     sizes = sorted({*FEW_ROWS, *(shape.rows for shape in shapes)})
     exact = [Shape(rows=rows, decodes=0, tiles=1, outputs=rows, drafts=False) for rows in sizes]
-    return shapes + exact + [shape._replace(adapted=True) for shape in exact if shapes[-1].adapted]
+    has_adapters = any(shape.adapted for shape in shapes)
+    return shapes + (_also_adapted(exact) if has_adapters else exact)
 
 
 def _decoding(rows: int, *, drafts: bool) -> Shape:
@@ -61,7 +67,8 @@ class Graphs:
     def __init__(self, forward: Callable[[Shape, Tensor], Tensor], shapes: list[Shape], device: torch.device) -> None:
         self._forward = forward
         self._data = torch.empty(max(shape.size for shape in shapes), dtype=torch.int32, device=device)
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
         self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
 
     def run(self, shape: Shape, data: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,14 +87,15 @@ class Graphs:
         self._captured.clear()
 
     def _capture(self, shape: Shape) -> None:
-        graph, inputs = torch.cuda.CUDAGraph(), self._data[: shape.size]
-        inputs.copy_(torch.from_numpy(shape.blank().data))  # a real step must not run twice: it would advance states
+        graph = torch.cuda.CUDAGraph()
+        inputs = self._data[: shape.size]
+        inputs.copy_(torch.from_numpy(shape.blank().data))  # A real step would advance states twice.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            if not self._captured:  # cuBLAS and NCCL set themselves up on first use, which cannot be captured
+            if not self._captured:  # cuBLAS and NCCL set themselves up on first use, which cannot be captured.
                 self._forward(shape, inputs)
-                torch.cuda.empty_cache()  # no other stream could use what that left
-            graph.capture_begin(self._pool, "relaxed")  # torch.cuda.graph would empty the allocator each time
+                torch.cuda.empty_cache()  # No other stream could use what that left.
+            graph.capture_begin(self._pool, "relaxed")  # torch.cuda.graph would empty the allocator each time.
             hidden = self._forward(shape, inputs)
             graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)

@@ -1,4 +1,4 @@
-"""Turns a plan into the integers that the device needs. They are all that a tensor-parallel rank is told."""
+"""Turns a plan into the integers that the device needs for its forward pass."""
 
 import math
 from dataclasses import dataclass, field
@@ -10,74 +10,94 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..ops.records import CudnnChunk
-from ..schedule.plan import Plan
+from ..schedule.plan import Plan, Span
 from .cudnn_chunks import cudnn_chunks
 from .shared_tiles import SHARED_TILES, fill_shared
+from .slots import aligned
 
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
-PADDED_ROWS = 2048  # above it, padding costs more than launching kernels one by one, so a step gets little
+PADDED_ROWS = 2048  # Above this, padding costs more than launching kernels one by one, so a step gets only a little.
 LITTLE_PADDING = 128
 COLUMNS = {"tiles": 2, "output_tiles": 2, "chunks": 2, "shared_tiles": 4, "shared_rows": 3}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Fields(Generic[Array]):
-    """Views of a step's one array, on the host or on the device. Rows are the decodes, then the chunks."""
+    """Holds views of a step's one array, on the host or on the device. The rows are the decodes, then the chunks.
 
-    slots: Array  # [rows], -1 for padding
-    positions: Array  # [rows], of chunks only
-    decode_slots: Array  # [decodes], -1 for padding
-    tiles: Array  # [tiles, 2]: first row, and row count
-    chunks: Array  # [tiles, 2]: likewise for whole chunks, of which there are no more than tiles
-    outputs: Array  # [outputs]: the rows that sample, of which decodes are the first, then those that score or pool
-    output_tiles: Array  # [tiles, 2]: see `Batch`
-    sample_slots: Array  # [outputs], for those that sample
-    ahead: Array  # [outputs], likewise: see `DecodeRows`
-    shared_tiles: Array  # see `Shared`
+    `Batch`, `DecodeRows`, `Shared` and `Cudnn` explain the fields that are passed on to them.
+    """
+
+    slots: Array  # [rows]. Padding has -1.
+    positions: Array  # [rows]. Only the chunks' are filled in.
+    decode_slots: Array  # [decodes]. Padding has -1.
+    tiles: Array  # [tiles, 2]
+    chunks: Array  # [tiles, 2]. There are never more chunks than tiles.
+    outputs: Array  # [outputs]. Decodes come first, then other rows that sample, then those that score or pool.
+    output_tiles: Array  # [tiles, 2]
+    sample_slots: Array  # [outputs]. Only those that sample are filled in.
+    ahead: Array  # [outputs]. Only those that sample are filled in.
+    shared_tiles: Array
     shared_rows: Array
-    cudnn_places: Array  # see `Cudnn`
-    adapters: Array  # [rows] if any has one, -1 for none
-    output_adapters: Array  # [outputs], likewise
+    cudnn_places: Array
+    adapters: Array  # [rows], or empty if no row has one. A row without one has -1.
+    output_adapters: Array  # [outputs], or empty if no row has one.
 
 
 class Shape(NamedTuple):
-    """The sizes of a step, which fix every kernel launch in it. A CUDA graph serves all steps that fit its shape."""
+    """Holds the sizes of a step, which fix every kernel launch in it. A CUDA graph serves all steps that fit it."""
 
     rows: int
-    decodes: int  # rows, drafts included
+    decodes: int  # These are rows, drafts included.
     tiles: int
     outputs: int
     drafts: bool
     adapted: bool = False
     cudnn: bool = False
 
-    def fits(self, other: "Shape") -> bool:
-        return bool(self.tiles) == bool(other.tiles) and all(a <= b for a, b in zip(self, other, strict=True))
+    def fits(self, graph: "Shape") -> bool:
+        """Tells whether a step of this shape can be padded to the graph's."""
+        has_room = (
+            self.rows <= graph.rows
+            and self.decodes <= graph.decodes
+            and self.tiles <= graph.tiles
+            and self.outputs <= graph.outputs
+        )
+        return has_room and self.has_chunks == graph.has_chunks and self.features <= graph.features
+
+    @property
+    def has_chunks(self) -> bool:
+        return self.tiles > 0
+
+    @property
+    def features(self) -> frozenset[str]:
+        """Names the optional kernels that it launches. A step that does not need them can still run them."""
+        flags = {"drafts": self.drafts, "adapters": self.adapted, "cudnn": self.cudnn}
+        return frozenset(name for name, is_on in flags.items() if is_on)
 
     @property
     def shares(self) -> bool:
-        """Whether it has `Shared` tiles. Plain decodes and full steps of prompts would only pay for them."""
-        return bool(self.tiles) and (self.rows <= PADDED_ROWS or self.cudnn)
+        """Tells whether it has `Shared` tiles. Plain decodes and full prefill steps would only pay for them."""
+        return self.tiles > 0 and (self.rows <= PADDED_ROWS or self.cudnn)
 
     @property
     def size(self) -> int:
-        return sum(map(_aligned, self._lengths().values()))
+        return sum(map(aligned, self._lengths().values()))
 
     def fields(self, data: Array) -> Fields[Array]:
-        views, start = {}, 0
+        views = {}
+        start = 0
         for name, length in self._lengths().items():
             views[name] = data[start : start + length]
-            start += _aligned(length)
+            start += aligned(length)
         for name, columns in COLUMNS.items():
             views[name] = views[name].reshape(len(views[name]) // columns, columns)
         return Fields(**views)
 
     def blank(self) -> "Layout":
-        """All padding: a step that launches every kernel and changes nothing."""
+        """Returns a step that is all padding. It launches every kernel and changes nothing."""
         data = np.zeros(self.size, np.int32)
-        fields = self.fields(data)
-        fields.slots[:] = fields.decode_slots[:] = fields.adapters[:] = fields.output_adapters[:] = -1
-        fields.cudnn_places[:] = -1
+        _pad(self.fields(data))
         return Layout(shape=self, data=data, samples=0)
 
     def _lengths(self) -> dict[str, int]:
@@ -103,76 +123,67 @@ class Shape(NamedTuple):
 class Layout:
     shape: Shape
     data: NDArray[np.int32]
-    samples: int  # the leading output rows; the others score or pool
+    samples: int  # So many leading output rows sample. The others score or pool.
     cudnn_chunks: list[CudnnChunk] = field(default_factory=list)
-    other_tiles: int = 0  # see `Cudnn`
+    other_tiles: int = 0  # See `Cudnn`.
 
 
 class _Tile(NamedTuple):
-    is_ours: bool  # not cuDNN's
+    is_ours: bool  # Otherwise cuDNN takes its rows.
     position: int
     row: int
     rows: int
 
 
 def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_cudnn_pairs: float = math.inf) -> Layout:
-    """Pad the plan to the first of `shapes` that it fits, if any."""
-    decode_slots = [span.slot for span in plan.decodes for _ in range(span.rows)]
-    decodes = rows = len(decode_slots)
-    sampling, sample_slots = list(range(decodes)), decode_slots[:]
-    scoring: list[int] = []
-    tiles: list[_Tile] = []
+    """Pads the plan to the first of `shapes` that it fits, if there is one."""
+    sample_slots = [span.slot for span in plan.decodes for _ in range(span.rows)]
+    decodes = len(sample_slots)
     cudnn = cudnn_chunks(plan.chunks, decodes, least_cudnn_pairs)
     cudnn_rows = {chunk.slot: len(chunk.rows) for chunk in cudnn}
+
+    rows = decodes
+    sampling = list(range(decodes))
+    scoring: list[int] = []
+    tiles: list[_Tile] = []
     for span in plan.chunks:
-        taken = cudnn_rows.get(span.slot, 0)
-        tiles += (
-            _Tile(is_ours=done >= taken, position=span.start + done, row=rows + done, rows=end - done)
-            for done, end in pairwise([*range(0, taken, tile_rows), *range(taken, span.rows, tile_rows), span.rows])
-        )
-        # A token's score is in the row before it.
-        scoring += (rows + position - 1 - span.start for position in span.scored)
-        scoring += range(rows + span.pooled.start - span.start, rows + span.pooled.stop - span.start)
+        tiles += _tiles_of(span, first_row=rows, tile_rows=tile_rows, cudnn_rows=cudnn_rows.get(span.slot, 0))
+        position_to_row = rows - span.start
+        scoring += [position - 1 + position_to_row for position in span.scored]  # A token's logits are a row before it.
+        scoring += range(span.pooled.start + position_to_row, span.pooled.stop + position_to_row)
         rows += span.rows
         if span.samples:
             sampling.append(rows - 1)
             sample_slots.append(span.slot)
-    outputs, drafts = sampling + scoring, decodes > len(plan.decodes)
-    adapted = any(span.adapter >= 0 for span in plan.spans)
+    outputs = sampling + scoring
+
     exact = Shape(
         rows=rows,
         decodes=decodes,
-        tiles=len(tiles) or min(1, len(plan.shared)),
+        tiles=len(tiles) or min(1, len(plan.shared)),  # Only shapes with tiles can read shared prefixes once.
         outputs=max(1, len(outputs)),
-        drafts=drafts,
-        adapted=adapted,
+        drafts=decodes > len(plan.decodes),
+        adapted=any(span.adapter >= 0 for span in plan.spans),
         cudnn=bool(cudnn),
     )
-    most = max(PADDED_ROWS, rows + LITTLE_PADDING)
-    shape = next((shape for shape in shapes if rows <= shape.rows <= most and exact.fits(shape)), exact)
+    most_rows = max(PADDED_ROWS, rows + LITTLE_PADDING)
+    shape = next((shape for shape in shapes if rows <= shape.rows <= most_rows and exact.fits(shape)), exact)
 
-    data = shape.blank().data
+    data = np.zeros(shape.size, np.int32)
     fields = shape.fields(data)
+    _pad(fields)
     fields.sample_slots[: len(sampling)] = sample_slots
     fields.slots[:decodes] = fields.decode_slots[:decodes] = fields.sample_slots[:decodes]
-    if drafts:
+    if exact.drafts:
         fields.ahead[:decodes] = [ahead for span in plan.decodes for ahead in range(span.rows)]
-    row = decodes
-    for index, span in enumerate(plan.chunks):
-        fields.chunks[index] = row, span.rows
-        fields.slots[row : row + span.rows] = span.slot
-        fields.positions[row : row + span.rows] = np.arange(span.start, span.start + span.rows)
-        row += span.rows
-    if shape.tiles:  # without any, every row is an output
+    _fill_chunks(fields, plan.chunks, first_row=decodes)
+    if shape.has_chunks:  # Without any, every row is an output.
         fields.outputs[: len(outputs)] = outputs
     if shape.shares:
         fill_shared(plan, tile_rows, cudnn_rows, fields.shared_tiles, fields.shared_rows)
     if tiles:
-        tiles.sort(reverse=True)  # ours, then cuDNN's. Late positions have the most to read, so they start first
-        fields.tiles[: len(tiles)] = [(tile.row, tile.rows) for tile in tiles]
-        has_output = _hold_any(fields.tiles, fields.outputs[: len(outputs)])
-        fields.output_tiles[has_output] = fields.tiles[has_output]
-    if adapted:
+        _fill_tiles(fields, tiles, fields.outputs[: len(outputs)])
+    if exact.adapted:
         fields.adapters[:rows] = np.repeat([span.adapter for span in plan.spans], [span.rows for span in plan.spans])
         fields.output_adapters[: len(outputs)] = fields.adapters[outputs]
     for chunk in cudnn:
@@ -181,11 +192,34 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_cudnn_pairs: 
     return Layout(shape=shape, data=data, samples=len(sampling), cudnn_chunks=cudnn, other_tiles=other_tiles)
 
 
-def _hold_any(tiles: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.bool_]:
-    (firsts, counts), ordered = tiles.T, np.sort(rows)
-    return np.less(ordered.searchsorted(firsts), ordered.searchsorted(firsts + counts))
+def _pad(fields: Fields[NDArray[np.int32]]) -> None:
+    """Marks every row of a zeroed array as padding."""
+    for array in fields.slots, fields.decode_slots, fields.adapters, fields.output_adapters, fields.cudnn_places:
+        array[:] = -1
 
 
-def _aligned(length: int) -> int:
-    """Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes."""
-    return -(-length // 4) * 4
+def _tiles_of(span: Span, *, first_row: int, tile_rows: int, cudnn_rows: int) -> list[_Tile]:
+    """Cuts a chunk into tiles. None straddles the end of the leading rows that cuDNN takes."""
+    edges = [*range(0, cudnn_rows, tile_rows), *range(cudnn_rows, span.rows, tile_rows), span.rows]
+    return [
+        _Tile(is_ours=start >= cudnn_rows, position=span.start + start, row=first_row + start, rows=end - start)
+        for start, end in pairwise(edges)
+    ]
+
+
+def _fill_chunks(fields: Fields[NDArray[np.int32]], chunks: list[Span], *, first_row: int) -> None:
+    row = first_row
+    for index, span in enumerate(chunks):
+        fields.chunks[index] = row, span.rows
+        fields.slots[row : row + span.rows] = span.slot
+        fields.positions[row : row + span.rows] = np.arange(span.start, span.start + span.rows)
+        row += span.rows
+
+
+def _fill_tiles(fields: Fields[NDArray[np.int32]], tiles: list[_Tile], outputs: NDArray[np.int32]) -> None:
+    """Puts our tiles before cuDNN's. Late positions have the most to read, so they start first."""
+    fields.tiles[: len(tiles)] = [(tile.row, tile.rows) for tile in sorted(tiles, reverse=True)]
+    first_rows, counts = fields.tiles.T
+    ordered = np.sort(outputs)
+    has_output = ordered.searchsorted(first_rows) < ordered.searchsorted(first_rows + counts)
+    fields.output_tiles[has_output] = fields.tiles[has_output]

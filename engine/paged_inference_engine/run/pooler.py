@@ -19,11 +19,11 @@ from .slots import upload
 
 class Pooler(Protocol):
     def pool(self, plan: Plan, outputs: Tensor) -> dict[int, Tensor]:
-        """By slot, for each prompt that ends in this step. The values are on their way to the host."""
+        """Returns, by slot, the values of each prompt that ends in this step. They are on their way to the host."""
 
 
 class MeanPooler:
-    """A prompt may take several steps, so each slot has a running sum of its pooled rows."""
+    """Averages the pooled rows. A prompt may take several steps, so each slot has a running sum."""
 
     def __init__(self, model: Decoder[Any], slots: int) -> None:
         self._model = model
@@ -51,7 +51,8 @@ class MeanPooler:
             ]
         )
         normed = self._model.ops.normalize(outputs[:rows], self._model.norm).float()
-        sums = F.embedding_bag(torch.arange(rows, device=normed.device), normed, first_rows, mode="sum")  # no atomics
+        # An embedding bag sums without atomics, so a result repeats to the last bit.
+        sums = F.embedding_bag(torch.arange(rows, device=normed.device), normed, first_rows, mode="sum")
         self._sums[slots] = sums + self._sums[slots].where(earlier_rows[:, None] > 0, 0)
 
     def _columns(self, rows: list[tuple[int, ...]]) -> Tensor:
@@ -59,16 +60,22 @@ class MeanPooler:
 
 
 class DecisionPooler:
+    """Runs a decision head over the hidden states that a prompt's pages have kept."""
+
     def __init__(self, head: DecisionHead, table: Table, hidden: Tensor) -> None:
-        self._head, self._table, self._hidden = head, table, hidden
+        self._head = head
+        self._table = table
+        self._hidden = hidden
 
     def pool(self, plan: Plan, outputs: Tensor) -> dict[int, Tensor]:
         results = {}
         for span in plan.chunks:
-            request, length = span.seq.request, span.start + span.rows
+            request = span.seq.request
+            length = span.start + span.rows
             if isinstance(request.pooling, Questions) and span.live and length == len(request.tokens):
-                blocks = self._table.blocks[span.slot, : -(-length // self._hidden.shape[1])]
-                hidden = self._hidden.index_select(0, blocks).flatten(0, 1)[:length]
+                block_size = self._hidden.shape[1]
+                pages = self._table.blocks[span.slot, : -(-length // block_size)]
+                hidden = self._hidden.index_select(0, pages).flatten(0, 1)[:length]
                 asked = _asked(request.pooling, hidden.device)
                 logits = self._head(hidden, self._table.tokens[span.slot, :length], asked)
                 results[span.slot] = logits.to("cpu", non_blocking=True)

@@ -1,11 +1,13 @@
-"""Requests that reach every kernel and library call which serving can need, beyond those in the graphs."""
+"""Makes requests that reach every kernel and cuBLAS call that serving can need, beyond those in the graphs."""
 
 from collections.abc import Iterator
 
 from ..api import MAX_TOP_LOGPROBS, Info, PoolingParams, Question, Questions, Request, Sampling
 
 
-class _Anything:
+class _FirstTokens:
+    """This constraint allows the first eight tokens, so that the kernels for masks run."""
+
     def mask(self) -> bytes:
         return b"\xff"
 
@@ -14,7 +16,7 @@ class _Anything:
 
 
 def rehearsals(info: Info) -> Iterator[list[Request]]:
-    """Batches to run one after another. Steering changes the type of the logits, so it gets batches of its own."""
+    """Yields batches to run one after another. Steering changes the type of the logits, so it gets its own batch."""
     if info.task == "decision":
         if info.limits.context >= 3:
             asked = Questions([Question("noul", wording=(0, 1), options=[(1, 2), (2, 3)])], state_end=0)
@@ -25,6 +27,6 @@ def rehearsals(info: Info) -> Iterator[list[Request]]:
         return
     plain = Sampling(max_tokens=3, top_k=2, logprobs=MAX_TOP_LOGPROBS)
     steered = plain.model_copy(update={"repetition_penalty": 2.0, "logit_bias": {0: 1.0}})
-    for length in (8, 32):  # few rows and more are scored by different kernels
+    for length in (8, 32):  # A few rows and many are scored by different kernels.
         yield [Request("plain", [0] * min(length, info.limits.context - 1), plain, score_from=1)]
-    yield [Request(f"steered {n}", [0], steered, constraint=_Anything()) for n in range(2)]
+    yield [Request(f"steered {n}", [0], steered, constraint=_FirstTokens()) for n in range(2)]

@@ -1,1 +1,1 @@
-"""What each step computes, and where its KV goes. Nothing here knows tensors, sockets or clocks."""
+"""This package decides what each step computes, and in which pages. Nothing here knows tensors, sockets or clocks."""

@@ -26,7 +26,7 @@ def check_request(request: Request, info: Info) -> None:
 
 
 def _are_integers(tokens: object) -> bool:
-    """By their sum, which is far quicker than a look at each."""
+    """Judges the tokens by the type of their sum, which is far quicker than a look at each."""
     try:
         return isinstance(tokens, list | tuple | range) and isinstance(sum(tokens), Integral)
     except TypeError:

@@ -1,1 +1,1 @@
-"""A model as frozen data: its parts, their sizes and the names of their weights. Nothing here loads torch."""
+"""This package describes a model as frozen data: its parts, their weights and their memory. It never loads torch."""

@@ -1,12 +1,13 @@
-"""The activations, by the names that both a model's description and the operations use."""
+"""Names the activations, for both a model's description and the operations."""
 
 from typing import Literal
 
 # The gated ones take the first half of their input as gates. gelu and geglu use tanh. The last is gpt-oss's.
 Activation = Literal["gelu", "exact_gelu", "swiglu", "geglu", "clamped_swiglu"]
-CLAMP, CLAMPED_SLOPE = 7.0, 1.702
+CLAMP = 7.0
+CLAMPED_SLOPE = 1.702
 
 
 def halves(activation: Activation | None) -> int:
-    """Inputs for each of its outputs."""
+    """Returns how many inputs the activation takes for each of its outputs."""
     return 2 if activation in ("swiglu", "geglu", "clamped_swiglu") else 1

@@ -1,6 +1,11 @@
-"""A model as frozen data, with every weight's name. It needs only config.json, so checks come before a download.
+"""Describes a model as frozen data, with every weight's name. It needs only config.json, so checks precede a download.
 
-A *part* is half a layer: a norm, some products, and their sum with the part's input.
+A *part* is usually half a layer: a norm, some products, and their sum with the part's input. Every part's spec has:
+
+- `width`, the number of inputs of its last product;
+- `divided`, the counts that tensor parallelism divides among the ranks, by name;
+- `working_values`, the number of values that it holds at once for each row;
+- `weights_read(rows)`, the number of weights that a step with so many rows reads.
 """
 
 import math
@@ -20,10 +25,10 @@ from .weights import ExpertLayout, LinearSpec, NormSpec, Piece, SharedExpert
 
 @dataclass(frozen=True, slots=True)
 class EndingSpec:
-    """A norm of a part's output, before that is added to its input."""
+    """An ending norms a part's output before that is added to its input."""
 
     norm: NormSpec
-    scale: str | None = field(default=None, compare=False)  # one stored number, which multiplies the sum
+    scale: str | None = field(default=None, compare=False)  # This one stored number multiplies the sum.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,35 +39,32 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     dim: int
-    scale: float  # of the scores
+    scale: float  # It multiplies the scores.
     rope: RopeSpec | None
-    window: int = 0  # positions seen; 0 is all
+    window: int = 0  # A row sees so many positions, or all if this is 0.
     q_norm: NormSpec | None = None
     k_norm: NormSpec | None = None
-    gated: bool = False  # as stored, each head of Q is followed by as many gates for its result
-    causal: bool = True  # otherwise each position sees the whole prompt
+    gated: bool = False  # As stored, each head of Q is followed by as many gates for its result.
+    causal: bool = True  # Otherwise each position sees the whole prompt.
     norms_values: bool = False
     sinks: str | None = field(default=None, compare=False)
-    borrows: int | None = None  # it has only Q, and reads the KV of this one of `ModelSpec.keepers`
+    borrows: int | None = None  # It has only Q, and reads the KV of this one of `ModelSpec.keepers`.
     ending: EndingSpec | None = None
 
     @property
     def width(self) -> int:
-        """Inputs of its last product."""
         return self.out.inputs
 
     @property
     def divided(self) -> dict[str, int]:
-        """What tensor parallelism divides among the ranks."""
         return {"attention heads": self.heads, "KV heads": self.kv_heads}
 
     @property
     def working_values(self) -> int:
-        """How many it holds at once for each row. What cuDNN adds for long chunks fits in the MLP's share."""
+        # What cuDNN adds for long chunks fits in the MLP's share.
         return self.norm.width + self.qkv.outputs + self.width
 
     def weights_read(self, rows: float) -> float:
-        """How many a step with that many rows reads."""
         return self.qkv.size + self.out.size
 
     def need(self, cache: CacheConfig) -> Need:
@@ -76,7 +78,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeltaSpec:
-    """A gated delta net. `ops.records.Delta` says what it computes."""
+    """Describes a gated delta net. `ops.records.Delta` says what it computes."""
 
     norm: NormSpec
     projection: LinearSpec
@@ -91,7 +93,7 @@ class DeltaSpec:
 
     @property
     def convolved(self) -> tuple[Piece, ...]:
-        """Q, K and V."""
+        """Returns the pieces that pass the convolution, which are Q, K and V."""
         return self.projection.pieces[:3]
 
     @property
@@ -104,7 +106,7 @@ class DeltaSpec:
 
     @property
     def working_values(self) -> int:
-        return self.norm.width + 2 * self.projection.outputs + self.width  # a prompt's scratch is no larger than that
+        return self.norm.width + 2 * self.projection.outputs + self.width  # A prefill's scratch fits in that too.
 
     def weights_read(self, rows: float) -> float:
         return self.projection.size + self.out.size
@@ -149,18 +151,19 @@ class MlpSpec:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ExpertsSpec:
+    """Describes a mixture of experts (MoE)."""
+
     norm: NormSpec
-    layouts: tuple[ExpertLayout, ...] = field(compare=False)  # each way in which this family is saved
+    layouts: tuple[ExpertLayout, ...] = field(compare=False)  # The family may be saved in any of these ways.
     count: int
     chosen: int
-    width: int  # of each expert
+    width: int  # This is each expert's.
     renormalize: bool
-    scale: float = 1.0  # of the result
-    shared: SharedExpert | None = None  # beside `count` and `chosen`
+    scale: float = 1.0  # It multiplies the result.
+    shared: SharedExpert | None = None  # Neither `count` nor `chosen` includes it.
     activation: Activation = "swiglu"
-    router_gains: str | None = field(
-        default=None, compare=False
-    )  # of the router's own norm, over the root of its width
+    # The router's own norm has these gains, divided by the root of its width.
+    router_gains: str | None = field(default=None, compare=False)
     share_scales: str | None = field(default=None, compare=False)
 
     @property
@@ -170,17 +173,18 @@ class ExpertsSpec:
     @property
     def working_values(self) -> int:
         taken = self.chosen + (1 if self.shared else 0)
-        return self.norm.width + taken * (self.width + self.norm.width) + 2 * self.count  # the last, for routing
+        routing = 2 * self.count
+        return self.norm.width + taken * (self.width + self.norm.width) + routing
 
     def weights_read(self, rows: float) -> float:
-        """On average, if the rows choose evenly."""
+        """Returns the average for rows that choose evenly."""
         used = self.count * (1 - (1 - self.chosen / self.count) ** rows) + (1 if self.shared else 0)
         return self.norm.width * (self.count + used * 3 * self.width)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BesideSpec:
-    """Experts that read the same input as an MLP. The two results are each normed, and then summed."""
+    """These experts read the same input as an MLP. The two results are each normed, and then summed."""
 
     experts: ExpertsSpec
     mlp_norm: NormSpec
@@ -243,20 +247,20 @@ class DenseSpec:
     outputs: int
     bias: bool
     squash: Squash | None = None
-    file: Path | None = None  # if it is not in the checkpoint
+    file: Path | None = None  # It has a file of its own if it is not in the checkpoint.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PoolingSpec:
-    """The mean of some positions' normed hidden states, then small products."""
+    """Pooling takes the mean of some positions' normed hidden states, and then applies small products."""
 
     rule: PoolingRule
     steps: tuple[DenseSpec, ...] = ()
-    answers: TokenScorer | None = None  # instead of steps: these rows of the language model's head
+    answers: TokenScorer | None = None  # These rows of the language model's head take the place of `steps`.
 
 
 class SegmentsSpec(NamedTuple):
-    """An embedding that says which text of a pair a token is in."""
+    """This embedding says which text of a pair a token is in."""
 
     name: str
     rows: int
@@ -266,12 +270,12 @@ class SegmentsSpec(NamedTuple):
 class ModelSpec:
     vocab_size: int
     max_positions: int
-    dtype: str | None  # of the stored weights
+    dtype: str | None  # The weights are stored in this type.
     quantization: Quantization | None = None
     embedding: str
     embedding_scale: float = 1.0
     position_embedding: str | None = None
-    first_position: int = 0  # its row for position 0
+    first_position: int = 0  # This row of the position embedding is for position 0.
     segments: SegmentsSpec | None = None
     layer_inputs: LayerInputsSpec | None = None
     layers: tuple[tuple[PartSpec, ...], ...]
@@ -279,13 +283,13 @@ class ModelSpec:
     head: str = "lm_head.weight"
     tied_head: bool
     logit_scale: float = 1.0
-    logit_cap: float | None = None  # logits are this times tanh(logit / this)
+    logit_cap: float | None = None  # Each logit becomes this times tanh(logit / this).
     outgrows_float16: bool = False
-    decision_head: DecisionHeadSpec | None = None  # it takes the place of `head`
-    pooling: PoolingSpec | None = None  # and so does this
-    classifier: tuple[str, ...] = ("score",)  # the layers of its head, where it is saved ForSequenceClassification
-    prefixes: tuple[str, ...]  # that may come before these names in a checkpoint, longest first
-    ignored: tuple[str, ...]  # patterns for the start of a name: tensors that may be left unread
+    decision_head: DecisionHeadSpec | None = None  # It takes the place of `head`.
+    pooling: PoolingSpec | None = None  # It takes the place of `head`.
+    classifier: tuple[str, ...] = ("score",)  # These are the layers of a ForSequenceClassification head.
+    prefixes: tuple[str, ...]  # A checkpoint may put one of these before each name. The longest comes first.
+    ignored: tuple[str, ...]  # A tensor may be left unread if its name starts with one of these patterns.
 
     @property
     def hidden(self) -> int:
@@ -301,12 +305,12 @@ class ModelSpec:
 
     @property
     def keepers(self) -> list[AttentionSpec]:
-        """The parts that keep KV, in order."""
+        """Returns the parts that keep KV, in order."""
         return [attention for attention in self.attentions if attention.borrows is None]
 
     @property
     def deltas(self) -> list[DeltaSpec]:
-        """The parts that keep a recurrent state, in order."""
+        """Returns the parts that keep a recurrent state, in order."""
         return [part for part in self.parts if isinstance(part, DeltaSpec)]
 
     @property
@@ -356,7 +360,7 @@ class ModelSpec:
 
     @property
     def largest_matrix(self) -> int:
-        """A bound on the values in one product of the layers, experts apart."""
+        """Returns a bound on the weights in one product of the layers, apart from the experts'."""
         return int(max(part.weights_read(1) for part in self.parts if not isinstance(part, ExpertsSpec)))
 
     @property
@@ -364,5 +368,5 @@ class ModelSpec:
         return any(isinstance(part, ExpertsSpec) or (isinstance(part, MlpSpec) and part.beside) for part in self.parts)
 
     def weights_read(self, rows: float = math.inf) -> float:
-        """In all the layers. By default, all that they hold."""
+        """Returns how many of the layers' weights a step with so many rows reads. By default, that is all of them."""
         return sum(part.weights_read(rows) for part in self.parts)

@@ -1,4 +1,4 @@
-"""How a model that embeds or scores reads a prompt. The model's spec holds it, and the scheduler obeys it."""
+"""Says how a model that embeds or scores reads a prompt. The model's spec holds it, and the scheduler obeys it."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,11 @@ from ..files.task import Positions
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PoolingRule:
     positions: Positions
-    at_once: bool  # an encoder looks ahead, so its prompt is never cut and none of it can be cached
-    pad_token: int | None = None  # a classifier's last position is the last that does not hold this
+    at_once: bool  # An encoder looks ahead, so its prompt is never cut and none of it can be cached.
+    pad_token: int | None = None  # A classifier's last position is the last that does not hold this.
 
     def pooled(self, tokens: list[int], skipped: int) -> range:
-        """The positions whose hidden states are averaged."""
+        """Returns the positions whose hidden states are averaged."""
         end = len(tokens)
         while end - 1 > skipped and tokens[end - 1] == self.pad_token:
             end -= 1

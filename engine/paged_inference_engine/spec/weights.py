@@ -1,4 +1,4 @@
-"""Where in a checkpoint a weight lies. Names take no part in equality, so that layers which compute alike are equal."""
+"""Says where in a checkpoint a weight lies. Names take no part in equality, so layers that compute alike are equal."""
 
 from dataclasses import dataclass, field
 
@@ -8,28 +8,28 @@ class NormSpec:
     name: str = field(compare=False)
     width: int
     eps: float
-    layer_norm: bool = False  # otherwise RMSNorm
-    gains_from_zero: bool = False  # it multiplies by 1 + what is stored
-    replaces_input: bool = False  # a part adds its output to the normed values, not to those that it was given
+    layer_norm: bool = False  # Otherwise it is RMSNorm.
+    gains_from_zero: bool = False  # It multiplies by 1 + what is stored.
+    replaces_input: bool = False  # A part adds its output to the normed values, not to those that it was given.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Piece:
-    """Consecutive outputs of one stored matrix. Ranks divide each piece on its own, so that Q, K and V stay in step."""
+    """A piece is consecutive outputs of one stored matrix. Ranks divide each on its own, so Q, K and V stay in step."""
 
     name: str = field(compare=False)
     first: int
     count: int
-    stored: int  # outputs in the whole matrix
+    stored: int  # The whole matrix has so many outputs.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LinearSpec:
-    pieces: tuple[Piece, ...]  # stacked in this order
+    pieces: tuple[Piece, ...]  # They are stacked in this order.
     inputs: int
     bias: bool = False
-    transposed: bool = False  # stored as [inputs, outputs]
-    scale: float = 1.0  # of the result
+    transposed: bool = False  # It is stored as [inputs, outputs].
+    scale: float = 1.0  # It multiplies the result.
 
     @property
     def outputs(self) -> int:
@@ -41,12 +41,12 @@ class LinearSpec:
 
 
 def separate(outputs: dict[str, int]) -> tuple[Piece, ...]:
-    """Whole matrices, by name."""
+    """Returns one piece for each whole matrix, given their names and outputs."""
     return tuple(Piece(name=name, first=0, count=count, stored=count) for name, count in outputs.items())
 
 
 def fused(name: str, *counts: int) -> tuple[Piece, ...]:
-    """One matrix that holds pieces of these sizes."""
+    """Returns the pieces of one matrix that holds several, given their sizes."""
     return tuple(
         Piece(name=name, first=sum(counts[:index]), count=count, stored=sum(counts))
         for index, count in enumerate(counts)
@@ -74,11 +74,11 @@ class SeparateExperts:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class InterleavedExperts:
-    """Stacked, but each gate is followed by what it gates, plain matrices are transposed, and all have biases."""
+    """The experts are stacked, with each gate beside what it gates. All have biases, and plain ones are transposed."""
 
     router: str
     router_bias: str
-    gate_up: str  # a bias's name ends in _bias
+    gate_up: str  # A bias's name ends in _bias.
     down: str
 
 
@@ -87,9 +87,9 @@ ExpertLayout = StackedExperts | SeparateExperts | InterleavedExperts
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SharedExpert:
-    """One more expert of the same width, which every row takes."""
+    """Every row takes this one more expert, which is as wide as the others."""
 
-    share: str = field(compare=False)  # one more row for the router
+    share: str = field(compare=False)  # This is one more row for the router.
     gate: str = field(compare=False)
     up: str = field(compare=False)
     down: str = field(compare=False)

@@ -1,4 +1,4 @@
-"""The operations as a CPU runs them fastest. Those on the slot table cost next to nothing, so they are the oracle's."""
+"""These are the operations tuned for a CPU. Those on the slot table cost next to nothing, so they are the oracle's."""
 
 from ..reference import append, locate, propose
 from .attention import attend, tile_rows

@@ -1,4 +1,4 @@
-"""Paged attention: gather each sequence's blocks through its table, and attend for many sequences in one call."""
+"""Paged attention gathers each sequence's blocks through its table, and attends for many sequences in one call."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,63 +10,90 @@ from torch import Tensor
 from ..records import KV, LARGEST_KV, Attention, Batch, Rotation, Spread
 from .linear import normalize
 
-GATHERED = 2**13  # positions to copy for one call; sequences that share a prefix could add up to far more than the pool
+# One call copies about this many positions. Sequences that share a prefix could add up to far more than the pool.
+GATHERED = 2**13
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """Describes rows that attend in one call. They are decodes of similar length, or one tile."""
+
+    rows: slice
+    slots: Tensor  # [sequence, 1]
+    blocks: Tensor  # [1, block]. These are indexes within a sequence.
+    mask: Tensor  # [sequence, 1, row, position]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Prepared:
+    """Holds what all layers with the same window share in one step."""
+
+    rows: int  # Padding does not count.
+    slots: Tensor
+    positions: Tensor
+    rope: tuple[Tensor, Tensor] | None  # These multiply a head, and that head with its halves swapped.
+    query_scales: Tensor | None
+    calls: list[_Call]
+
+
+@dataclass(frozen=True, slots=True)
+class _Places:
+    """Holds flat indexes into a layer's cache. Layers without a window share them."""
+
+    stored: Tensor  # Each row's K heads and then its V heads go to these (K or V, page, kv head, token).
+    seen: list[Tensor]  # Each call reads these (K or V, page, kv head), as [K or V, sequence, kv head, block].
 
 
 def tile_rows(attention: Attention) -> int:
-    """Here it only bounds the size of the mask."""
+    """On a CPU, the size of a tile only bounds the size of the mask."""
     return 512
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
     if not attention.causal:
         return _attend_within_chunks(qkv, attention, batch)
-    heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.dim
-    dtype = kv.data.dtype if kv.scales is None else qkv.dtype  # to attend in
-    step = _step(batch, kv.data.shape[3], dtype, attention.rotation, attention.window)
+    heads = attention.heads
+    width = heads * attention.dim
+    dtype = kv.data.dtype if kv.scales is None else qkv.dtype
+    step = _prepare(batch, kv.data.shape[3], dtype, attention.rotation, attention.window)
     places = _places(batch, step, kv.data.shape, kv.spread)
-    given = 0 if attention.borrows else kv_heads
-    rows = qkv.view(len(qkv), -1, dim)[: step.rows, : heads + 2 * given]
-    qk = rows[:, : heads + given]
+
+    new_heads = 0 if attention.borrows else attention.kv_heads
+    rows = qkv.view(len(qkv), -1, attention.dim)[: step.rows, : heads + 2 * new_heads]
+    _norm_and_rotate(rows, attention, step, new_heads)
+    queries, new_kv = rows.to(dtype).split_with_sizes((heads, 2 * new_heads), 1)
+    if new_heads:
+        _store(new_kv, kv, places.stored)
+
+    results = [
+        _attend_once(queries[call.rows], attention, kv, call, seen_heads).reshape(-1, width)
+        for call, seen_heads in zip(step.calls, places.seen, strict=True)
+    ]
+    if step.rows < qkv.shape[0]:
+        results.append(queries.new_zeros(len(qkv) - step.rows, width))
+    attended = torch.cat(results) if len(results) > 1 else results[0]
+    return attended * qkv[:, -width:].sigmoid() if attention.gated else attended
+
+
+def _norm_and_rotate(rows: Tensor, attention: Attention, step: _Prepared, new_heads: int) -> None:
+    """Applies the heads' norms and RoPE in place. `rows` is [row, heads of Q K V, dim]."""
+    heads = attention.heads
+    qk = rows[:, : heads + new_heads]
     if attention.q_norm:
         rows[:, :heads] = normalize(qk[:, :heads], attention.q_norm)
     if attention.k_norm:
         qk[:, heads:] = normalize(qk[:, heads:], attention.k_norm)
         if attention.norms_values:
-            rows[:, heads + given :] = F.rms_norm(rows[:, heads + given :].float(), [dim], eps=attention.k_norm.eps)
-    if step.turn:
-        cos, sin = step.turn
-        turned = qk if cos.shape[2] == dim else qk[:, :, : cos.shape[2]]
-        swapped = turned.roll(cos.shape[2] // 2, 2)
-        turned.mul_(cos).addcmul_(swapped, sin)
+            values = rows[:, heads + new_heads :]
+            values.copy_(F.rms_norm(values.float(), [attention.dim], eps=attention.k_norm.eps))
+    if step.rope:
+        cos, sin = step.rope
+        rotary_dim = cos.shape[2]
+        rotated = qk if rotary_dim == attention.dim else qk[:, :, :rotary_dim]
+        swapped = rotated.roll(rotary_dim // 2, 2)
+        rotated.mul_(cos).addcmul_(swapped, sin)
     if step.query_scales is not None:
         rows[:, :heads].mul_(step.query_scales)
-    q, new = rows.to(dtype).split_with_sizes((heads, 2 * given), 1)
-    if given:
-        _store(new, kv, places.stored)
-
-    results = []
-    for group, seen_heads in zip(step.groups, places.seen, strict=True):
-        sequences, _, count, length = group.mask.shape
-        seen = kv.data.flatten(0, 2).index_select(0, seen_heads)
-        if kv.scales is not None:
-            seen = (seen * kv.scales.flatten(0, 2).index_select(0, seen_heads)[..., None].float()).to(dtype)
-        keys, values = seen.view(2, sequences, kv_heads, length, dim).unbind()
-        if attention.sinks is not None:
-            result = _attend_with_sinks(q[group.rows], keys, values, group.mask, attention.scale, attention.sinks)
-        elif count == 1:  # the heads that share K and V pose as rows, which reads them once
-            queries = q[group.rows].view(sequences, kv_heads, -1, dim)
-            result = F.scaled_dot_product_attention(queries, keys, values, group.mask, scale=attention.scale)
-        else:
-            queries = q[None, group.rows].transpose(1, 2)
-            result = F.scaled_dot_product_attention(
-                queries, keys, values, group.mask, scale=attention.scale, enable_gqa=True
-            ).transpose(1, 2)
-        results.append(result.reshape(-1, heads * dim))
-    if step.rows < qkv.shape[0]:
-        results.append(q.new_zeros(len(qkv) - step.rows, heads * dim))
-    attended = torch.cat(results) if len(results) > 1 else results[0]
-    return attended * qkv[:, -heads * dim :].sigmoid() if attention.gated else attended
 
 
 def _store(new: Tensor, kv: KV, places: Tensor) -> None:
@@ -78,8 +105,25 @@ def _store(new: Tensor, kv: KV, places: Tensor) -> None:
     kv.data.view(-1, new.shape[1]).index_copy_(0, places, new)
 
 
-def _attend_with_sinks(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, sinks: Tensor) -> Tensor:
-    """cuDNN's attention has no place for them."""
+def _attend_once(queries: Tensor, attention: Attention, kv: KV, call: _Call, seen_heads: Tensor) -> Tensor:
+    sequences, _, rows_each, length = call.mask.shape
+    seen = kv.data.flatten(0, 2).index_select(0, seen_heads)
+    if kv.scales is not None:
+        scales = kv.scales.flatten(0, 2).index_select(0, seen_heads)
+        seen = (seen * scales[..., None].float()).to(queries.dtype)
+    keys, values = seen.view(2, sequences, attention.kv_heads, length, attention.dim).unbind()
+    if attention.sinks is not None:
+        return _attend_with_sinks(queries, keys, values, call.mask, scale=attention.scale, sinks=attention.sinks)
+    if rows_each == 1:  # The heads that share K and V pose as rows, which reads those once.
+        queries = queries.view(sequences, attention.kv_heads, -1, attention.dim)
+        return F.scaled_dot_product_attention(queries, keys, values, call.mask, scale=attention.scale)
+    queries = queries[None].transpose(1, 2)
+    attended = F.scaled_dot_product_attention(queries, keys, values, call.mask, scale=attention.scale, enable_gqa=True)
+    return attended.transpose(1, 2)
+
+
+def _attend_with_sinks(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, *, scale: float, sinks: Tensor) -> Tensor:
+    """Attends by plain products, because PyTorch's fused attention has no place for sinks."""
     sequences, kv_heads, _, dim = keys.shape
     queries = q.view(sequences, mask.shape[2], kv_heads, -1, dim)
     scores = torch.einsum("srkgd,skpd->skgrp", queries, keys).float().mul_(scale).add_(mask[:, None])
@@ -88,7 +132,7 @@ def _attend_with_sinks(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sc
 
 
 def _attend_within_chunks(qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
-    """An encoder's rows need nothing from the cache. Its heads are plain: no rotation, norms, groups or gates."""
+    """Attends for an encoder, whose rows need no cache. Its heads have no RoPE, norms, groups or gates."""
     queries, keys, values = qkv.view(1, len(qkv), 3, attention.heads, attention.dim).permute(2, 0, 3, 1, 4)
     attended = qkv.new_zeros(len(qkv), attention.heads, attention.dim)
     for first, count in batch.chunks.tolist():
@@ -101,82 +145,56 @@ def _attend_within_chunks(qkv: Tensor, attention: Attention, batch: Batch) -> Te
     return attended.flatten(1)
 
 
-@dataclass(frozen=True, slots=True)
-class _Group:
-    """Rows that attend in one call: decodes of similar length, or one tile."""
-
-    rows: slice
-    slots: Tensor  # [sequence, 1]
-    blocks: Tensor  # [1, block]: their numbers in a sequence
-    mask: Tensor  # [sequence, 1, row, position]
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Step:
-    """What layers with the same window share."""
-
-    rows: int  # without padding
-    slots: Tensor
-    positions: Tensor
-    turn: tuple[Tensor, Tensor] | None  # RoPE's factors for a head and for that head with its halves swapped
-    query_scales: Tensor | None
-    groups: list[_Group]
-
-
-@dataclass(frozen=True, slots=True)
-class _Places:
-    """In a layer's cache. Those without a window share them."""
-
-    stored: Tensor  # of each row's K heads, then V heads: indexes (K or V, block, kv head, token)
-    seen: list[Tensor]  # by each group: indexes (K or V, block, kv head), as [K or V, sequence, kv head, block]
-
-
-@lru_cache(maxsize=2)  # so that a layer with a window does not evict what those around it share
-def _places(batch: Batch, step: _Step, cache_shape: torch.Size, spread: Spread | None) -> _Places:
-    _, total, page_heads, size, _ = cache_shape
-    in_entry, in_first_page = spread.places.long().unbind(1) if spread else (0, torch.arange(page_heads))
-    first_heads = torch.arange(2)[:, None] * total * page_heads + in_first_page  # [K or V, kv head]
+@lru_cache(maxsize=2)  # A layer with a window must not evict what those around it share.
+def _places(batch: Batch, step: _Prepared, cache_shape: torch.Size, spread: Spread | None) -> _Places:
+    _, pages, page_heads, block_size, _ = cache_shape
+    page_in_block, head_in_page = spread.places.long().unbind(1) if spread else (0, torch.arange(page_heads))
+    first_heads = torch.arange(2)[:, None] * pages * page_heads + head_in_page  # [K or V, kv head]
+    tables = batch.window_pages if spread else batch.blocks
 
     def heads_of(slots: Tensor, blocks: Tensor) -> Tensor:
-        """With two more dimensions: K or V, and kv head."""
-        tables, columns = (batch.window_pages, blocks * spread.pages) if spread else (batch.blocks, blocks)
-        return tables[slots[..., None, None], columns[..., None, None] + in_entry] * page_heads + first_heads
+        """Returns the cache's heads for these blocks, with two more dimensions: K or V, and kv head."""
+        columns = blocks * spread.pages if spread else blocks
+        return tables[slots[..., None, None], columns[..., None, None] + page_in_block] * page_heads + first_heads
 
-    heads = heads_of(step.slots, step.positions // size).flatten(1)
+    heads = heads_of(step.slots, step.positions // block_size).flatten(1)
     return _Places(
-        stored=(heads * size + (step.positions % size)[:, None]).flatten(),
-        seen=[heads_of(group.slots, group.blocks).permute(2, 0, 3, 1).flatten() for group in step.groups],
+        stored=(heads * block_size + (step.positions % block_size)[:, None]).flatten(),
+        seen=[heads_of(call.slots, call.blocks).permute(2, 0, 3, 1).flatten() for call in step.calls],
     )
 
 
-@lru_cache(maxsize=2)  # with and without a window
-def _step(batch: Batch, size: int, dtype: torch.dtype, rotation: Rotation | None, window: int) -> _Step:
-    """`size` is a block's."""
+@lru_cache(maxsize=2)  # There is one for the layers with a window, and one for the others.
+def _prepare(batch: Batch, block_size: int, dtype: torch.dtype, rotation: Rotation | None, window: int) -> _Prepared:
     rows = int((batch.slots >= 0).sum())
-    slots, positions = batch.slots[:rows].long(), batch.positions[:rows].long()
-    turn = query_scales = None
+    slots = batch.slots[:rows].long()
+    positions = batch.positions[:rows].long()
+    rope = query_scales = None
     if rotation:
         cos, sin = rotation.table[positions, None].chunk(2, 2)
-        turn = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
+        rope = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
         if rotation.query_scales is not None:
             query_scales = rotation.query_scales[positions, None, None]
 
-    def group(first: int, sequences: int, count: int) -> _Group:
-        span = slice(first, first + sequences * count)
-        at = positions[span].view(sequences, 1, count, 1)
-        start = max(0, int(at.min()) + 1 - window) // size if window else 0
-        stop = int(at.max()) // size + 1
-        behind = at - torch.arange(start * size, stop * size)
+    def call(first: int, *, sequences: int, rows_each: int) -> _Call:
+        own = slice(first, first + sequences * rows_each)
+        at = positions[own].view(sequences, 1, rows_each, 1)
+        start = max(0, int(at.min()) + 1 - window) // block_size if window else 0
+        stop = int(at.max()) // block_size + 1
+        behind = at - torch.arange(start * block_size, stop * block_size)
         seen = (behind >= 0) & (behind < window) if window else behind >= 0
         mask = torch.where(seen, 0.0, -torch.inf).to(dtype)
-        return _Group(rows=span, slots=slots[span][::count, None], blocks=torch.arange(start, stop)[None], mask=mask)
+        return _Call(rows=own, slots=slots[own][::rows_each, None], blocks=torch.arange(start, stop)[None], mask=mask)
 
-    groups, first = [], 0
+    calls = []
+    first = 0
     lengths = positions[: int((batch.decodes >= 0).sum())].tolist()
-    for row in range(1, len(lengths) + 1):  # a group is padded to its longest, so much shorter ones start another
-        full = (row - first) * lengths[first] > GATHERED
-        if row == len(lengths) or full or 2 * lengths[row] + 128 < lengths[first]:
-            groups.append(group(first, row - first, 1))
+    for row in range(
+        1, len(lengths) + 1
+    ):  # A call is padded to its longest decode, so much shorter ones start another.
+        is_full = (row - first) * lengths[first] > GATHERED
+        if row == len(lengths) or is_full or 2 * lengths[row] + 128 < lengths[first]:
+            calls.append(call(first, sequences=row - first, rows_each=1))
             first = row
-    groups += [group(first, 1, count) for first, count in sorted(batch.tiles.tolist()) if count]
-    return _Step(rows=rows, slots=slots, positions=positions, turn=turn, query_scales=query_scales, groups=groups)
+    calls += [call(first, sequences=1, rows_each=count) for first, count in sorted(batch.tiles.tolist()) if count]
+    return _Prepared(rows=rows, slots=slots, positions=positions, rope=rope, query_scales=query_scales, calls=calls)

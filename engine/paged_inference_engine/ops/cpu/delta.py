@@ -1,4 +1,4 @@
-"""The gated delta net: plain decodes all together, and longer spans in tiles of tokens, by matrix products."""
+"""Runs the gated delta rule by matrix products. Plain decodes go together, and longer spans in tiles of tokens."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,23 +12,23 @@ from torch import Tensor
 from ..records import CONV_HISTORY, INPUT_ROWS, Batch, Delta, States
 from .linear import normalize
 
-TILE = 64  # tokens
-TOGETHER = 4  # decodes, so that their states stay in the cache between the passes over them
+TILE = 64  # A tile has so many tokens.
+TOGETHER = 4  # So many decodes go together, so that their states stay in the cache between the passes over them.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class _Group:
-    """Spans in consecutive rows, each with the same counts."""
+class _Spans:
+    """Describes spans in consecutive rows that all have the same counts."""
 
     slots: Tensor
     rows: slice
-    known: Tensor  # [span]: positions that its state holds
-    pending: int  # tokens between those and its rows
-    kept: int  # of the pending tokens and the rows, how many go into the stored state
+    known: Tensor  # [span]. Its state holds so many positions.
+    pending: int  # So many tokens lie between those and its rows.
+    kept: int  # So many of the pending tokens and the rows go into the stored state.
 
 
 class _Tokens(NamedTuple):
-    """Each is [span, head, token, dim or 1]."""
+    """Each of these tensors is [span, head, token, dim or 1]."""
 
     queries: Tensor
     keys: Tensor
@@ -41,25 +41,28 @@ class _Tokens(NamedTuple):
 
 
 def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
-    heads, dim = net.heads, net.dim
+    heads = net.heads
+    dim = net.dim
     sizes = [(2 * net.key_heads + heads) * dim, heads * dim, 2 * heads]
     qkv, output_gates, gates = projected.float()[:, : sum(sizes)].split(sizes, 1)
     gates = F.pad(gates.unflatten(1, (2, heads)).mT, (0, dim - 2))
     inputs = torch.cat([_by_head(qkv, net), gates[:, :, None]], 2)  # [row, head, INPUT_ROWS, dim]
-    recalled = inputs.new_zeros(len(projected), heads, dim)
-    for group in _groups(batch, states.interval):
+    outputs = inputs.new_zeros(len(projected), heads, dim)
+    for group in _alike_spans(batch, states.interval):
         by_span = inputs[group.rows].unflatten(0, (len(group.slots), -1)).transpose(1, 2)
         pages = batch.state_pages[group.slots].long()
-        recalled[group.rows] = _run(group, by_span, net, states, pages).transpose(1, 2).flatten(0, 1)
-    return normalize(recalled, net.norm).flatten(1).mul_(F.silu(output_gates))
+        outputs[group.rows] = _run(group, by_span, net, states, pages).transpose(1, 2).flatten(0, 1)
+    return normalize(outputs, net.norm).flatten(1).mul_(F.silu(output_gates))
 
 
-def _run(group: _Group, inputs: Tensor, net: Delta, states: States, pages: Tensor) -> Tensor:
-    """[span, head, row, INPUT_ROWS, dim] gives [span, head, row, dim]."""
-    dim, stored, count = net.dim, states.values.view(-1, net.dim), group.pending + inputs.shape[2]
+def _run(group: _Spans, inputs: Tensor, net: Delta, states: States, pages: Tensor) -> Tensor:
+    """Advances the spans' states. `inputs` is [span, head, row, INPUT_ROWS, dim], and the result lacks INPUT_ROWS."""
+    dim = net.dim
+    stored = states.values.view(-1, net.dim)
+    count = group.pending + inputs.shape[2]
 
     def places_of_inputs(start: int, stop: int) -> Tensor:
-        """Counted from the first token that the state lacks."""
+        """Locates the kept inputs of some tokens, which are counted from the first that the state lacks."""
         entries = (group.known[:, None] + torch.arange(start, stop)) % states.recent
         by_head = torch.arange(net.heads)[:, None] * states.recent + entries[:, None]
         rows = states.inputs_at + by_head[..., None] * INPUT_ROWS + torch.arange(INPUT_ROWS)
@@ -90,7 +93,8 @@ def _run(group: _Group, inputs: Tensor, net: Delta, states: States, pages: Tenso
 
 def _tokens(inputs: Tensor, net: Delta) -> _Tokens:
     """The first CONV_HISTORY of `inputs` are there only for the convolution."""
-    count, taps = inputs.shape[2] - CONV_HISTORY, _by_head(net.conv, net)[:, :, None]
+    count = inputs.shape[2] - CONV_HISTORY
+    taps = _by_head(net.conv, net)[:, :, None]
     convolved = inputs[:, :, :count, :3] * taps[0]
     for tap in range(1, len(taps)):
         convolved.addcmul_(inputs[:, :, tap : tap + count, :3], taps[tap])
@@ -102,43 +106,49 @@ def _tokens(inputs: Tensor, net: Delta) -> _Tokens:
 
 
 def _advance(state: Tensor, tokens: _Tokens) -> Tensor:
-    """Take one tile into `state`, and return what its queries recall.
+    """Takes one tile into `state`, and returns what its queries read.
 
     Each token's correction depends on those of the tokens before it, which is a triangular system.
     """
     queries, keys, values, strengths, log_decays = tokens
     since_start = log_decays.cumsum(2)
-    between = (since_start - since_start.mT).clamp_(max=0).exp_().tril_()  # the decay from one token to a later one
+    between = (
+        (since_start - since_start.mT).clamp_(max=0).exp_().tril_()
+    )  # This is the decay from one token to a later one.
     from_state = torch.cat([keys, queries], 2) @ state
-    expected, recalled = (each * since_start.exp() for each in from_state.chunk(2, 2))
+    expected, outputs = (each * since_start.exp() for each in from_state.chunk(2, 2))
     corrections = (values - expected) * strengths
     if keys.shape[2] > 1:
         overlaps = (keys @ keys.mT) * between * strengths
         corrections = torch.linalg.solve_triangular(overlaps, corrections, upper=False, unitriangular=True)
     state *= since_start[:, :, -1:].exp()
     state.flatten(0, 1).baddbmm_((keys.mT * between[:, :, -1:]).flatten(0, 1), corrections.flatten(0, 1))
-    return recalled + ((queries @ keys.mT) * between) @ corrections
+    return outputs + ((queries @ keys.mT) * between) @ corrections
 
 
 def _by_head(channels: Tensor, net: Delta) -> Tensor:
-    """[n, channels of Q K V] gives [n, head, Q K or V, dim]."""
+    """Rearranges [n, channels of Q K V] as [n, head, Q K or V, dim]."""
     key_head = torch.arange(net.heads) // (net.heads // net.key_heads)
     order = torch.stack([key_head, net.key_heads + key_head, 2 * net.key_heads + torch.arange(net.heads)], 1)
     return channels.unflatten(1, (-1, net.dim))[:, order]
 
 
 def _places(states: States, pages: Tensor, rows: Tensor) -> Tensor:
-    """Where these [span, n] rows of each span's memory lie among all the arena's rows."""
+    """Returns where these [span, n] rows of each span's memory lie among all the arena's rows."""
     slabs, page_count, slab_rows, _ = states.values.shape
     page = pages.gather(1, rows // (slab_rows * slabs))
-    return ((rows // slab_rows % slabs * page_count + page) * slab_rows + rows % slab_rows).flatten()
+    slab = rows // slab_rows % slabs
+    return ((slab * page_count + page) * slab_rows + rows % slab_rows).flatten()
 
 
 @lru_cache(maxsize=1)
-def _groups(batch: Batch, interval: int) -> list[_Group]:
-    """All layers share them."""
-    slots, positions, lengths = batch.slots.tolist(), batch.positions.tolist(), batch.state_lengths.tolist()
-    decodes, spans = int((batch.decodes >= 0).sum()), []
+def _alike_spans(batch: Batch, interval: int) -> list[_Spans]:
+    """Groups the step's spans. All layers share the result."""
+    slots = batch.slots.tolist()
+    positions = batch.positions.tolist()
+    lengths = batch.state_lengths.tolist()
+    decodes = int((batch.decodes >= 0).sum())
+    spans = []
     for slot, span in groupby(range(len(slots)), slots.__getitem__):
         first, *others = span
         if slot >= 0:
@@ -149,6 +159,7 @@ def _groups(batch: Batch, interval: int) -> list[_Group]:
     groups = []
     for (rows, pending, kept), alike in groupby(spans, lambda span: span[1]):
         for firsts in torch.tensor([first for first, _ in alike]).split(TOGETHER):
-            covered, known = slice(int(firsts[0]), int(firsts[-1]) + rows), batch.positions[firsts].long() - pending
-            groups.append(_Group(slots=batch.slots[firsts], rows=covered, known=known, pending=pending, kept=kept))
+            covered = slice(int(firsts[0]), int(firsts[-1]) + rows)
+            known = batch.positions[firsts].long() - pending
+            groups.append(_Spans(slots=batch.slots[firsts], rows=covered, known=known, pending=pending, kept=kept))
     return groups

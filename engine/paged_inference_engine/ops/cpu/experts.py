@@ -1,4 +1,4 @@
-"""A mixture of experts: sort the rows by expert, and multiply by each chosen expert's weights once."""
+"""A mixture of experts (MoE) sorts the rows by expert, and multiplies by each chosen expert's weights once."""
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +10,11 @@ from .packing import Products
 
 
 def moe(x: Tensor, experts: Experts[Products], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
-    """`slots` is not needed: only a CUDA graph pads a step."""
-    given, x = x, normalize(x, norm)
-    routed = normalize(given, experts.router_norm) if experts.router_norm else x
+    """Ignores `slots`, since only a CUDA graph pads a step."""
+    normed = normalize(x, norm)
+    routed = normalize(x, experts.router_norm) if experts.router_norm else normed
     shares, chosen = _choose(F.linear(routed, experts.router, experts.router_bias), experts)
-    expert_of_pair, pairs = chosen.flatten().sort(stable=True)  # a pair is a row and one of its experts
+    expert_of_pair, pairs = chosen.flatten().sort(stable=True)  # A pair is a row and one of its experts.
     used, counts = (each.tolist() for each in expert_of_pair.unique_consecutive(return_counts=True))
 
     def multiply(inputs: Tensor, products: Products, biases: Tensor | None) -> Tensor:
@@ -22,18 +22,21 @@ def moe(x: Tensor, experts: Experts[Products], *, norm: Norm, slots: Tensor | No
         return y if biases is None else y.add_(biases[expert_of_pair])
 
     rows = pairs // chosen.shape[1]
-    wide = activate(multiply(x[rows], experts.up, experts.up_bias), experts.activation)
+    wide = activate(multiply(normed[rows], experts.up, experts.up_bias), experts.activation)
     results = multiply(wide, experts.down, experts.down_bias) * shares.view(-1, 1)[pairs]
-    y = torch.zeros_like(x) if add_to is None else add_to.float()
+    y = torch.zeros_like(normed) if add_to is None else add_to.float()
     return y.index_add_(0, rows, results, alpha=experts.scale)
 
 
 def _choose(scores: Tensor, experts: Experts[Products]) -> tuple[Tensor, Tensor]:
-    shares, chosen = (scores[:, :-1] if experts.shared else scores).softmax(1).topk(experts.chosen)
+    """Returns each row's shares, and the experts that they are for. A shared expert comes last."""
+    rivals = scores[:, :-1] if experts.shared else scores
+    shares, chosen = rivals.softmax(1).topk(experts.chosen)
     if experts.renormalize:
         shares /= shares.sum(1, keepdim=True)
     if experts.share_scales is not None:
         shares *= experts.share_scales[chosen]
     if experts.shared:
-        return torch.cat([shares, scores[:, -1:].sigmoid()], 1), F.pad(chosen, (0, 1), value=scores.shape[1] - 1)
+        shares = torch.cat([shares, scores[:, -1:].sigmoid()], 1)
+        chosen = F.pad(chosen, (0, 1), value=scores.shape[1] - 1)
     return shares, chosen

@@ -1,4 +1,4 @@
-"""Matrix products, with the norm before them and the activation or residual after."""
+"""Runs matrix products, with the norm before them and the activation or residual after."""
 
 from functools import cache
 
@@ -19,7 +19,9 @@ def linear(
     activation: Activation | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    (product,), x = layer.weight, normalize(x, norm) if norm else x
+    if norm:
+        x = normalize(x, norm)
+    (product,) = layer.weight
     y = product(x)
     if layer.more:
         y = torch.cat([y, *(other(x) for (other,) in layer.more)], 1)
@@ -34,7 +36,8 @@ def linear(
 def adapted(
     x: Tensor, layer: Linear[Products], adapters: Tensor, *, activation: Activation | None, add_to: Tensor | None
 ) -> Tensor:
-    y, low_rank = linear(x, layer, add_to=add_to), layer.low_rank
+    y = linear(x, layer, add_to=add_to)
+    low_rank = layer.low_rank
     assert low_rank
     matrices = low_rank.matrices.long()
     for adapter in set(adapters.tolist()) - {-1}:
@@ -45,7 +48,7 @@ def adapted(
 
 
 def activate(y: Tensor, activation: Activation | None) -> Tensor:
-    """It may overwrite `y`."""
+    """Applies the activation, and may overwrite `y`."""
     if activation is None:
         return y
     if halves(activation) == 1:
@@ -69,7 +72,8 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
     """RMSNorm gives float32, in four calls where torch's own makes eight. With few rows, calls are what costs."""
     if norm.bias is not None:
         return torch.layer_norm(x.to(norm.gain.dtype), norm.gain.shape, norm.gain, norm.bias, norm.eps)
-    x, root = x.float(), x.shape[-1] ** 0.5
+    x = x.float()
+    root = x.shape[-1] ** 0.5
     length = torch.linalg.vector_norm(x, 2, -1, True).hypot_(_scalar(root * norm.eps**0.5))
     return torch.addcmul(_scalar(0.0), x / length, norm.gain, value=root)
 

@@ -1,4 +1,4 @@
-"""Sampling that never sorts: find the lowest score that the filters keep, then take the noisy maximum above it."""
+"""Samples without sorting. It finds the lowest score that the filters keep, and takes the noisy maximum above it."""
 
 import torch
 import triton
@@ -12,19 +12,25 @@ from .keys import HIGHEST_KEY, LOWEST_KEY, MINUS_INFINITY_KEY, to_key
 from .launch import await_inputs, launch
 from .tokens import cells_of
 
-LENGTH, TOP_K = tl.constexpr(records.LENGTH), tl.constexpr(records.TOP_K)
-SEED_LOW, SEED_HIGH = tl.constexpr(records.SEED_LOW), tl.constexpr(records.SEED_HIGH)
-TEMPERATURE, TOP_P, MIN_P = tl.constexpr(records.TEMPERATURE), tl.constexpr(records.TOP_P), tl.constexpr(records.MIN_P)
+LENGTH = tl.constexpr(records.LENGTH)
+TOP_K = tl.constexpr(records.TOP_K)
+SEED_LOW = tl.constexpr(records.SEED_LOW)
+SEED_HIGH = tl.constexpr(records.SEED_HIGH)
+TEMPERATURE = tl.constexpr(records.TEMPERATURE)
+TOP_P = tl.constexpr(records.TOP_P)
+MIN_P = tl.constexpr(records.MIN_P)
 NOT_FINITE = tl.constexpr(no_token.NOT_FINITE)
 NONE_ALLOWED = tl.constexpr(no_token.NONE_ALLOWED)
-LANES = tl.constexpr(4096)  # of the floor's passes over a row
-WIDTH = tl.constexpr(512)  # of its passes over the candidates
-PIECE = tl.constexpr(2048)  # of a row, for each program that draws
+LANES = tl.constexpr(4096)  # `_floor` reads so many of a row's logits at a time.
+WIDTH = tl.constexpr(512)  # It reads so many of the candidates at a time.
+PIECE = tl.constexpr(2048)  # Each program of `_draw` takes so many of a row's logits.
 
 
 def pick(logits: Tensor, table: Table, rows: DecodeRows, *, filtered: bool) -> Tensor:
-    (count, vocab), cells = logits.shape, cells_of(table)
-    floors, tokens = rows.slots.new_empty(count), rows.slots.new_empty(count)
+    (count, vocab) = logits.shape
+    cells = cells_of(table)
+    floors = rows.slots.new_empty(count)
+    tokens = rows.slots.new_empty(count)
     if filtered:
         launch(
             _floor, grid=(count,), num_warps=8,
@@ -57,9 +63,12 @@ def _scores(logits, tokens, temperature, VOCAB: tl.constexpr):
 
 @triton.jit
 def _cutoff(scores, count, best, target, BY_MASS: tl.constexpr, BITS: tl.constexpr):
-    """The highest key such that the scores from it upwards reach `target`, in number or in mass. Its leading BITS
-    bits are found, four in each pass, and the rest are 0."""
-    key, n = tl.full([], LOWEST_KEY, tl.int32), tl.arange(0, WIDTH)
+    """Returns the highest key such that the scores from it upwards reach `target`, in number or in mass.
+
+    Its leading BITS bits are found, four in each pass, and the rest are 0.
+    """
+    key = tl.full([], LOWEST_KEY, tl.int32)
+    n = tl.arange(0, WIDTH)
     for digit in range(BITS // 4):
         pivots = key + (tl.arange(0, 16) << (28 - 4 * digit))
         sums = tl.zeros([16, WIDTH], tl.float32)
@@ -73,7 +82,8 @@ def _cutoff(scores, count, best, target, BY_MASS: tl.constexpr, BITS: tl.constex
 
 @triton.jit
 def _mass(values, count, scale, best, floor, AT_ONCE: tl.constexpr):
-    masses, n = tl.zeros([AT_ONCE], tl.float32), tl.arange(0, AT_ONCE)
+    masses = tl.zeros([AT_ONCE], tl.float32)
+    n = tl.arange(0, AT_ONCE)
     for first in tl.range(0, count, AT_ONCE, num_stages=3):
         x = tl.load(values + first + n, first + n < count, -float("inf")).to(tl.float32) * scale
         masses += tl.where(to_key(x) >= floor, tl.exp(x - best), 0.0)
@@ -82,23 +92,29 @@ def _mass(values, count, scale, best, floor, AT_ONCE: tl.constexpr):
 
 @triton.jit
 def _keep(to, values, kept):
-    """Store the kept values side by side, and count them."""
+    """Stores the kept values side by side, and counts them."""
     tl.store(to + tl.cumsum(kept.to(tl.int32), 0) - 1, values, kept)
     return tl.sum(kept.to(tl.int32))
 
 
 @triton.jit
 def _floor(logits, cells, slots, floors, lanes, scratch, VOCAB: tl.constexpr, OVERLAP: tl.constexpr):
-    """A lane is every LANES-th token. The lanes' maxima are a subset of the row, so their cutoff is a bound on the
-    row's. Only the few lanes that reach it are read again, and only their scores that reach it are searched."""
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    """Finds the key of the lowest score that each row's top-k, top-p and min-p keep.
+
+    A lane is every LANES-th token. The lanes' maxima are a subset of the row, so their cutoff is a bound on the row's.
+    Only the few lanes that reach it are read again, and only their scores that reach it are searched.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    lane = tl.arange(0, LANES)
     await_inputs(OVERLAP)
     logits += row * VOCAB
     lanes += row * LANES
     scratch += row * max(VOCAB, LANES)
     header = cells.header + tl.load(slots + row).to(tl.int64) * cells.stride
-    top_k, temperature = tl.load(header + TOP_K), _setting(header, TEMPERATURE)
-    top_p, min_p = _setting(header, TOP_P), _setting(header, MIN_P)
+    top_k = tl.load(header + TOP_K)
+    temperature = _setting(header, TEMPERATURE)
+    top_p = _setting(header, TOP_P)
+    min_p = _setting(header, MIN_P)
     floor = tl.full([], LOWEST_KEY, tl.int32)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
         maxima = tl.full([LANES], -float("inf"), tl.float32)
@@ -109,13 +125,15 @@ def _floor(logits, cells, slots, floors, lanes, scratch, VOCAB: tl.constexpr, OV
             tl.store(scratch + lane, maxima)
             tl.debug_barrier()
             if top_k > 0:
-                mass, bound = best, _cutoff(scratch, LANES, best, top_k, BY_MASS=False, BITS=20)
+                mass = best
+                bound = _cutoff(scratch, LANES, best, top_k, BY_MASS=False, BITS=20)
             else:
                 mass = _mass(logits, VOCAB, 1 / temperature, best, floor, LANES)
                 bound = _cutoff(scratch, LANES, best, top_p * mass, BY_MASS=True, BITS=20)
                 # Tokens this unlikely weigh less than 1 - top_p, all together.
                 bound = tl.maximum(bound, to_key(best + tl.log(tl.minimum((1 - top_p) * mass / VOCAB, 1.0))))
-            reaching, count = _keep(lanes, lane, to_key(maxima) >= bound), 0
+            reaching = _keep(lanes, lane, to_key(maxima) >= bound)
+            count = 0
             tl.debug_barrier()
             for first in range(0, reaching * tl.cdiv(VOCAB, LANES), LANES):
                 tokens = tl.load(lanes + (first + lane) % reaching) + (first + lane) // reaching * LANES
@@ -153,8 +171,12 @@ def _gumbel(header, ahead, tokens):
 
 @triton.jit(do_not_specialize=["filtered"])
 def _draw(logits, cells, slots, ahead, floors, filtered, winners, VOCAB: tl.constexpr, OVERLAP: tl.constexpr):
-    """A winner has its key in the high half and its token's complement in the low, so the earliest wins a tie."""
-    row, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * PIECE + tl.arange(0, PIECE)
+    """Finds the winner of one piece of one row.
+
+    A winner has its key in the high half and its token's complement in the low half, so the earliest wins a tie.
+    """
+    row = tl.program_id(1).to(tl.int64)
+    tokens = tl.program_id(0) * PIECE + tl.arange(0, PIECE)
     await_inputs(OVERLAP)
     header = cells.header + tl.load(slots + row).to(tl.int64) * cells.stride
     temperature = _setting(header, TEMPERATURE)

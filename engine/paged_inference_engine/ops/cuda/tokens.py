@@ -1,4 +1,4 @@
-"""Tokens in and out of the slot table. Drafts sit just past a slot's length until they are accepted or overwritten."""
+"""Moves tokens in and out of the slot table. Drafts sit just past a slot's length until accepted or overwritten."""
 
 from typing import NamedTuple
 
@@ -11,14 +11,15 @@ from .. import records
 from ..records import DecodeRows, Table
 from .launch import await_inputs, launch
 
-LENGTH, LONGEST_NGRAM = tl.constexpr(records.LENGTH), tl.constexpr(records.LONGEST_NGRAM)
+LENGTH = tl.constexpr(records.LENGTH)
+LONGEST_NGRAM = tl.constexpr(records.LONGEST_NGRAM)
 STATE_LENGTH = tl.constexpr(records.STATE_LENGTH)
-LOCATED = tl.constexpr(128)  # rows for each program
-MATCHED = tl.constexpr(1024)  # earlier positions at a time
+LOCATED = tl.constexpr(128)  # Each program locates so many rows.
+MATCHED = tl.constexpr(1024)  # So many earlier positions are matched at a time.
 
 
 class Cells(NamedTuple):
-    """A `Table` as kernels take it: a slot's header and its tokens each start at slot * stride."""
+    """This is a `Table` as kernels take it. A slot's header and its tokens each start at slot * stride."""
 
     header: Tensor
     tokens: Tensor
@@ -31,7 +32,7 @@ def cells_of(table: Table) -> Cells:
 
 def locate(table: Table, slots: Tensor, positions: Tensor, decodes: DecodeRows) -> tuple[Tensor, Tensor]:
     rows = len(slots)
-    # Zeros, because these index the embeddings even while kernels are only being compiled.
+    # These start as zeros, because they index the embeddings even while kernels are only compiled.
     found, tokens = slots.new_zeros(2, triton.cdiv(rows, 4) * 4)[:, :rows]
     launch(
         _locate, grid=(triton.cdiv(rows, LOCATED.value),),
@@ -46,8 +47,9 @@ def _locate(cells, slots, given, rows, decode_slots, ahead, decodes, positions, 
     row = tl.program_id(0) * LOCATED + tl.arange(0, LOCATED)
     slot = tl.load(slots + row, row < rows, -1).to(tl.int64)
     decoding = tl.load(decode_slots + row, row < decodes, -1) >= 0
-    tip = tl.load(cells.header + slot * cells.stride + LENGTH, decoding, 0) - 1 + tl.load(ahead + row, row < decodes, 0)
-    position = tl.where(decoding, tip, tl.load(given + row, row < rows, 0))
+    newest = tl.load(cells.header + slot * cells.stride + LENGTH, decoding, 0) - 1
+    decode_position = newest + tl.load(ahead + row, row < decodes, 0)
+    position = tl.where(decoding, decode_position, tl.load(given + row, row < rows, 0))
     tl.store(positions + row, position, row < rows)
     tl.store(tokens + row, tl.load(cells.tokens + slot * cells.stride + position, slot >= 0, 0), row < rows)
 
@@ -65,16 +67,19 @@ def append(table: Table, rows: DecodeRows, tokens: Tensor) -> Tensor:
 @triton.jit
 def _append(cells, slots, ahead, tokens, kept, STATE_INTERVAL: tl.constexpr, OVERLAP: tl.constexpr):
     """The program of a span's first row walks the whole span."""
-    row, rows = tl.program_id(0), tl.num_programs(0)
+    row = tl.program_id(0)
+    rows = tl.num_programs(0)
     await_inputs(OVERLAP)
     if tl.load(ahead + row) == 0:
         at = tl.load(slots + row).to(tl.int64) * cells.stride
         previous_length = tl.load(cells.header + at + LENGTH)
-        length, behind = previous_length, previous_length - tl.load(cells.header + at + STATE_LENGTH)
-        foreseen = row >= 0  # true, as a value that the loop can carry
+        length = previous_length
+        behind = previous_length - tl.load(cells.header + at + STATE_LENGTH)
+        foreseen = row >= 0  # This is true, as a value that the loop can carry.
         more = foreseen
         while more:
-            token, draft = tl.load(tokens + row), tl.load(cells.tokens + at + length, foreseen, -1)
+            token = tl.load(tokens + row)
+            draft = tl.load(cells.tokens + at + length, foreseen, -1)
             tl.store(kept + row, tl.where(foreseen, token, -1))
             tl.store(cells.tokens + at + length, tl.maximum(token, 0), foreseen)
             length += foreseen.to(tl.int32)
@@ -97,11 +102,14 @@ def _propose(cells, slots, ahead):
     draft = tl.load(ahead + tl.program_id(0)) - 1
     if draft >= 0:
         at = tl.load(slots + tl.program_id(0)).to(tl.int64) * cells.stride
-        length, row = tl.load(cells.header + at + LENGTH), cells.tokens + at
-        best = tl.zeros([MATCHED], tl.int32)  # tokens matched in the high bits, the continuation's start in the low 24
+        length = tl.load(cells.header + at + LENGTH)
+        row = cells.tokens + at
+        # The high bits count the tokens that match, and the low 24 say where the continuation starts.
+        best = tl.zeros([MATCHED], tl.int32)
         for first in range(0, length, MATCHED):
             start = first + tl.arange(0, MATCHED)
-            matching, rank = start < length, start
+            matching = start < length
+            rank = start
             for back in tl.static_range(1, LONGEST_NGRAM + 1):
                 earlier = tl.load(row + start - back, (start >= back) & (start < length), -1)
                 matching &= earlier == tl.load(row + length - back, length >= back, -2)

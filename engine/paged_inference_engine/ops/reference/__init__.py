@@ -1,4 +1,4 @@
-"""The oracle: each operation as its definition, in float32, a row at a time. Keep it obvious, and never tune it."""
+"""The oracle follows each operation's definition, in float32, a row at a time. Keep it obvious, and never tune it."""
 
 from .attention import attend, tile_rows
 from .delta import delta_rule

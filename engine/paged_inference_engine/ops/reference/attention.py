@@ -1,4 +1,4 @@
-"""Attention through a block table."""
+"""Defines attention through a page table."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ def tile_rows(attention: Attention) -> int:
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
-    heads, kv_heads, rotation = attention.heads, attention.kv_heads, attention.rotation
+    heads = attention.heads
+    kv_heads = attention.kv_heads
+    rotation = attention.rotation
     given = 0 if attention.borrows else kv_heads
     sizes = [heads, given, given, heads if attention.gated else 0]
     queries, keys, values, gates = qkv.float().view(len(qkv), -1, attention.dim).split(sizes, 1)
@@ -26,8 +28,9 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     places = zip(batch.slots.tolist(), batch.positions.tolist(), strict=True)
     tables = batch.window_pages if kv.spread else batch.blocks
     rows = [(row, tables[slot], position) for row, (slot, position) in enumerate(places) if slot >= 0]
-    for row, blocks, position in [] if attention.borrows else rows:
-        _store(kv, blocks, position, torch.stack([keys[row], values[row]]))
+    if not attention.borrows:
+        for row, blocks, position in rows:
+            _store(kv, blocks, position, torch.stack([keys[row], values[row]]))
     results = torch.zeros_like(queries)
     for row, blocks, position in rows:
         first = max(0, position + 1 - attention.window) if attention.window else 0
@@ -47,12 +50,12 @@ def _rotate(heads: Tensor, rotation: Rotation | None, positions: Tensor) -> Tens
         return heads
     cos, sin = rotation.table[positions, None].chunk(2, 2)
     half = cos.shape[2]
-    first, second, unturned = heads.tensor_split([half, 2 * half], 2)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, unturned], 2)
+    first, second, unrotated = heads.tensor_split([half, 2 * half], 2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], 2)
 
 
 def _store(kv: KV, blocks: Tensor, position: int, new: Tensor) -> None:
-    """`new` is [K or V, kv head, dim]."""
+    """Stores one position. `new` is [K or V, kv head, dim]."""
     (places,) = _places(kv, blocks, torch.tensor([position]))
     new = torch.where(new.abs() <= LARGEST_KV, new, 0)
     if kv.scales is not None:
@@ -63,19 +66,20 @@ def _store(kv: KV, blocks: Tensor, position: int, new: Tensor) -> None:
 
 
 def _read(kv: KV, blocks: Tensor, positions: Tensor) -> Tensor:
-    """[position, K or V, kv head, dim]"""
+    """Returns the stored values, as [position, K or V, kv head, dim]."""
     places = _places(kv, blocks, positions)
     stored = kv.data.flatten(0, 3)[places].float()
     return stored if kv.scales is None else stored * kv.scales.view(-1)[places, None]
 
 
 def _places(kv: KV, blocks: Tensor, positions: Tensor) -> Tensor:
-    """[position, K or V, kv head]: rows of the cache."""
+    """Returns rows of the cache, as [position, K or V, kv head]."""
     _, pages, page_heads, block_size, _ = kv.data.shape
-    block, token = positions[:, None] // block_size, positions[:, None, None] % block_size
+    block = positions[:, None] // block_size
+    token = positions[:, None, None] % block_size
     if kv.spread:
-        in_entry, in_first_page = kv.spread.places.unbind(1)
-        heads = blocks[block * kv.spread.pages + in_entry] * page_heads + in_first_page
+        page_in_block, in_first_page = kv.spread.places.unbind(1)
+        heads = blocks[block * kv.spread.pages + page_in_block] * page_heads + in_first_page
     else:
         heads = blocks[block] * page_heads + torch.arange(page_heads)
     return torch.stack([heads, heads + pages * page_heads], 1) * block_size + token

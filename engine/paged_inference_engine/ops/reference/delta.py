@@ -1,4 +1,4 @@
-"""The gated delta net, a token at a time."""
+"""Defines the gated delta rule, a token at a time."""
 
 import math
 from itertools import groupby
@@ -12,15 +12,18 @@ from .products import normalize
 
 
 def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
-    projected, slots, dim = projected.float(), batch.slots.tolist(), net.dim
+    projected = projected.float()
+    slots = batch.slots.tolist()
+    dim = net.dim
     results = torch.zeros(len(projected), net.heads, dim)
     for slot, span in groupby(range(len(slots)), slots.__getitem__):
         if slot < 0:
             continue
         rows = {int(batch.positions[row]): row for row in span}
-        first, decoding = min(rows), slot in batch.decodes.tolist()
-        known = int(batch.state_lengths[slot]) if decoding else first  # positions that the state holds
-        kept = first + 1 if decoding else max(rows) + 1  # and that it will hold
+        first = min(rows)
+        decoding = slot in batch.decodes.tolist()
+        known = int(batch.state_lengths[slot]) if decoding else first  # The state holds so many positions.
+        kept = first + 1 if decoding else max(rows) + 1  # It will hold so many.
         if decoding and kept - known < states.interval:
             kept = known
         state_places = _places(states, batch.state_pages[slot], states.states_at, net.heads, dim)
@@ -31,11 +34,11 @@ def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> T
         state = states.values[state_places] if known else torch.zeros(net.heads, dim, dim)
         for at in range(known, max(rows) + 1):
             window = [inputs.get(each, torch.zeros_like(inputs[at])) for each in range(at - CONV_HISTORY, at + 1)]
-            state, recalled = _advance(state, window, net)
+            state, output = _advance(state, window, net)
             if at + 1 == kept:
                 states.values[state_places] = state
             if at in rows:
-                results[rows[at]] = normalize(recalled, net.norm) * F.silu(_output_gates(projected[rows[at]], net))
+                results[rows[at]] = normalize(output, net.norm) * F.silu(_output_gates(projected[rows[at]], net))
             if at in rows and at >= kept - CONV_HISTORY:
                 recent[:, at % states.recent] = inputs[at]
         states.values[input_places] = recent
@@ -43,7 +46,7 @@ def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> T
 
 
 def _advance(state: Tensor, window: list[Tensor], net: Delta) -> tuple[Tensor, Tensor]:
-    """`window` has the inputs of a token, after those of the tokens just before it."""
+    """Takes one token into the state. `window` has the inputs of the tokens just before it, and then its own."""
     convolved = sum(_by_head(taps, net) * inputs[:, :3] for taps, inputs in zip(net.conv, window, strict=True))
     query, key, value = F.silu(torch.as_tensor(convolved)).unbind(1)
     query, key = (each * (each.square().sum(1, keepdim=True) + 1e-6).rsqrt() for each in (query, key))
@@ -56,7 +59,7 @@ def _advance(state: Tensor, window: list[Tensor], net: Delta) -> tuple[Tensor, T
 
 
 def _by_head(channels: Tensor, net: Delta) -> Tensor:
-    """[head, Q K or V, dim], from the leading channels of a row."""
+    """Rearranges the leading channels of a row as [head, Q K or V, dim]."""
     heads = channels[: (2 * net.key_heads + net.heads) * net.dim].view(-1, net.dim)
     queries, keys, values = heads.split([net.key_heads, net.key_heads, net.heads])
     key_head = torch.arange(net.heads) // (net.heads // net.key_heads)
@@ -68,13 +71,13 @@ def _output_gates(row: Tensor, net: Delta) -> Tensor:
 
 
 def _inputs(row: Tensor, net: Delta) -> Tensor:
-    """[head, INPUT_ROWS, dim]"""
+    """Returns what is kept of one token, as [head, INPUT_ROWS, dim]."""
     strengths_and_decays = row[2 * (net.key_heads + net.heads) * net.dim :][: 2 * net.heads].view(2, net.heads).T
     return torch.cat([_by_head(row, net), F.pad(strengths_and_decays, (0, net.dim - 2))[:, None]], 1)
 
 
 def _places(states: States, pages: Tensor, first: int, *shape: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The slab, page and row of consecutive rows of a sequence's memory, arranged in `shape`."""
+    """Returns the slab, page and row of consecutive rows of a sequence's memory, arranged in `shape`."""
     slabs, _, slab_rows, _ = states.values.shape
     rows = first + torch.arange(math.prod(shape)).view(shape)
     return rows // slab_rows % slabs, pages[rows // (slab_rows * slabs)].long(), rows % slab_rows

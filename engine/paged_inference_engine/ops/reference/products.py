@@ -1,4 +1,4 @@
-"""Matrix products, dense and by experts."""
+"""Defines the matrix products, both dense and by a mixture of experts (MoE)."""
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +33,8 @@ def linear(
 def adapted(
     x: Tensor, layer: Linear[Tensor], adapters: Tensor, *, activation: Activation | None, add_to: Tensor | None
 ) -> Tensor:
-    y, low_rank = linear(x, layer, add_to=add_to), layer.low_rank
+    y = linear(x, layer, add_to=add_to)
+    low_rank = layer.low_rank
     assert low_rank
     for row, adapter in enumerate(adapters.tolist()):
         if adapter >= 0:
@@ -46,12 +47,14 @@ def moe(x: Tensor, experts: Experts[Tensor], *, norm: Norm, slots: Tensor | None
     def bias(stack: Tensor | None, expert: int) -> Tensor | None:
         return None if stack is None else stack[expert]
 
-    x, routed = normalize(x, norm), normalize(x, experts.router_norm or norm)
+    routed = normalize(x, experts.router_norm or norm)
+    x = normalize(x, norm)
     y = torch.zeros_like(x)
     for row in range(len(x)):
         if slots is None or slots[row] >= 0:
             scores = linear(routed[row], Linear(experts.router, experts.router_bias))
-            shares, chosen = (scores[:-1] if experts.shared else scores).softmax(0).topk(experts.chosen)
+            rivals = scores[:-1] if experts.shared else scores
+            shares, chosen = rivals.softmax(0).topk(experts.chosen)
             if experts.renormalize:
                 shares = shares / shares.sum()
             if experts.share_scales is not None:

@@ -1,4 +1,4 @@
-"""Sampling: filters by sorting, and the noise that every set of operations must reproduce."""
+"""Defines sampling. The filters sort, and every set of operations must reproduce the noise."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from ..records import LENGTH, MIN_P, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TO
 from .tokens import each_decode_row
 
 Scores = NDArray[np.float32]
-Floor = Callable[[Scores, int, float, float], float]  # as `sorted_floor`
+Floor = Callable[[Scores, int, float, float], float]  # It does what `sorted_floor` does.
 
 
 def pick(logits: Tensor, table: Table, rows: DecodeRows, *, filtered: bool) -> Tensor:
@@ -20,7 +20,7 @@ def pick(logits: Tensor, table: Table, rows: DecodeRows, *, filtered: bool) -> T
 
 
 def sorted_floor(scores: Scores, top_k: int, top_p: float, min_p: float) -> float:
-    """The lowest score that survives top-k, then top-p, then min-p. Ties at the edge all survive."""
+    """Returns the lowest score that survives top-k, then top-p, then min-p. Ties at the edge all survive."""
     kept = np.sort(scores)[::-1]
     if top_k:
         kept = kept[kept >= kept[top_k - 1]]
@@ -64,7 +64,7 @@ def _gumbel(header: NDArray[np.uint32], position: int, tokens: NDArray[np.uint32
 
 
 def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """With MurmurHash3's constants."""
+    """Mixes the bits of each number, with MurmurHash3's constants."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return np.bitwise_xor(x, x >> 16)

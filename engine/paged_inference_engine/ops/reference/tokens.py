@@ -1,4 +1,4 @@
-"""Tokens in and out of the slot table. Drafts sit just past a slot's length until they are accepted or overwritten."""
+"""Moves tokens in and out of the slot table. Drafts sit just past a slot's length until accepted or overwritten."""
 
 import numpy as np
 import torch
@@ -11,19 +11,21 @@ from ..records import LENGTH, LONGEST_NGRAM, STATE_LENGTH, DecodeRows, Table
 def propose(table: Table, decodes: DecodeRows) -> None:
     for slot, ahead in each_decode_row(decodes):
         if ahead:
-            row, length = table.tokens[slot].numpy(), int(table.header[slot, LENGTH])
-            starts = np.arange(length)  # where a continuation could begin
+            row = table.tokens[slot].numpy()
+            length = int(table.header[slot, LENGTH])
+            starts = np.arange(length)  # A continuation could begin at any of these.
             for back in range(1, min(LONGEST_NGRAM, length) + 1):
                 matching = starts[(starts >= back) & (row[starts - back] == row[length - back])]
                 if not len(matching):
                     break
                 starts = matching
             draft = ahead - 1
-            row[length + draft] = row[starts[-1] + draft % (length - starts[-1])]  # a match near the end repeats
+            row[length + draft] = row[starts[-1] + draft % (length - starts[-1])]  # A match near the end repeats.
 
 
 def locate(table: Table, slots: Tensor, positions: Tensor, decodes: DecodeRows) -> tuple[Tensor, Tensor]:
-    lengths, found = table.header[:, LENGTH].numpy(), positions.numpy().copy()
+    lengths = table.header[:, LENGTH].numpy()
+    found = positions.numpy().copy()
     for row, (slot, ahead) in enumerate(each_decode_row(decodes)):
         if slot >= 0:
             found[row] = lengths[slot] - 1 + ahead
@@ -32,9 +34,11 @@ def locate(table: Table, slots: Tensor, positions: Tensor, decodes: DecodeRows) 
 
 
 def append(table: Table, rows: DecodeRows, tokens: Tensor) -> Tensor:
-    lengths, history = table.header[:, LENGTH].numpy(), table.tokens.numpy()
+    lengths = table.header[:, LENGTH].numpy()
+    history = table.tokens.numpy()
     state_lengths = table.header[:, STATE_LENGTH].numpy()
-    kept, foreseen = [], False
+    kept = []
+    foreseen = False
     for token, (slot, ahead) in zip(tokens.tolist(), each_decode_row(rows), strict=True):
         if ahead and not foreseen:
             kept.append(REJECTED)
@@ -49,5 +53,5 @@ def append(table: Table, rows: DecodeRows, tokens: Tensor) -> Tensor:
 
 
 def each_decode_row(decode_rows: DecodeRows) -> list[tuple[int, int]]:
-    """(slot, ahead)"""
+    """Returns each row's slot, and how far ahead of its newest token the row is."""
     return list(zip(decode_rows.slots.tolist(), decode_rows.ahead.tolist(), strict=True))
