@@ -8,7 +8,6 @@ from tests.engine.driving import assert_update_matches, oracle, prompt, run
 from tests.quantizing import PRODUCTS, compress
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +24,21 @@ def assert_matches(engine, model):
             assert_update_matches(tokens, update, model, 5e-4)
 
 
+def test_a_small_model_prefills_and_decodes(load, tmp_path):
+    """It has one layer, to be quick. Its steps are a prefill, a prefill beside a decode, and a decode alone."""
+    folder = tiny_checkpoint(tmp_path, "qwen3", num_hidden_layers=1)
+    prompts, model = [prompt(17), prompt(3)], oracle(folder)
+    updates = run(load(folder, max_num_batched_tokens=17), prompts, logprobs=20, max_tokens=2)
+    for tokens, update in zip(prompts, updates, strict=True):
+        assert_update_matches(tokens, update, model, 5e-4)
+
+
+@pytest.mark.slow
 def test_windows_sinks_and_experts(load, tiny):
     assert_matches(load(tiny("gpt_oss"), max_num_batched_tokens=37), oracle(tiny("gpt_oss")))
 
 
+@pytest.mark.slow
 def test_formats_mixed_by_matrix(load, tmp_path):
     plain = tiny_checkpoint(
         tmp_path / "plain", "qwen3_5_moe_text", num_hidden_layers=2, layer_types=None, full_attention_interval=2

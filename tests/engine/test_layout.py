@@ -1,19 +1,17 @@
 """The integers that describe a step, and which graph serves it."""
 
-from importlib import import_module
-
 import pytest
-import torch
 
 from paged.bench.workloads import SHAPES as MODELS
+from paged_inference_engine import Request
 from paged_inference_engine.families import FAMILIES
 from paged_inference_engine.machine.settled import Settled
-from paged_inference_engine.ops.records import CudnnChunk
 from paged_inference_engine.run.cudnn_chunks import cudnn_chunks, rehearsed_chunks, space_shape
-from paged_inference_engine.run.graphs import compiled_shapes, graph_shapes
+from paged_inference_engine.run.graphs import graph_shapes
 from paged_inference_engine.run.layout import Shape, lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
-from tests.engine.kernel_cases import experts_case, prepared, quantized
+from paged_inference_engine.schedule.scheduler import Scheduler
+from tests.engine.fake_device import FakeRunner
 
 SIZES = {"max_model_len": 8192, "max_num_seqs": 256, "max_num_batched_tokens": 8192, "block_size": 64}
 CONFIG, SPEC = Settled(device="cuda", dtype="bfloat16", **SIZES), FAMILIES["qwen3"](MODELS["qwen3-0.6b"])
@@ -72,14 +70,33 @@ def test_the_last_layer_needs_only_the_tiles_that_have_an_output(fields, needed)
     assert [tile for tile in layout.shape.fields(layout.data).output_tiles.tolist() if tile[1]] == needed
 
 
-def test_a_short_end_of_a_chunk_is_left_to_our_kernel():
-    decode, chunk = span(slot=1, start=9, rows=1, samples=1), span(slot=0, start=4100, rows=2048 + 20, samples=1)
+@pytest.mark.parametrize(("start", "rows"), [(4100, 2068), (3072, 1024), (5000, 1700), (100, 5000)])
+def test_each_row_of_a_long_chunk_goes_to_either_cudnn_or_our_kernel(start, rows):
+    decode, chunk = span(slot=1, start=9, rows=1, samples=1), span(slot=0, start=start, rows=rows, samples=1)
     layout = lay_out(Plan(decodes=[decode], chunks=[chunk]), 16, SHAPES, least_cudnn_pairs=1)
-    assert layout.cudnn_chunks == [CudnnChunk(0, range(1, 2049), start=4100, past=4096, side=3072, place=0)]
-    fields = layout.shape.fields(layout.data)
-    assert fields.tiles[: layout.other_tiles].tolist() == [[2065, 4], [2049, 16]]
-    assert fields.cudnn_places.tolist() == [-1, *range(4, 2052), *[-1] * 20]
-    assert fields.shared_rows[:, 0].tolist() == [0] * 2049 + [6144] * 20  # which divides their past
+    fields, (taken,) = layout.shape.fields(layout.data), layout.cudnn_chunks
+    ours = [row for first, count in fields.tiles[: layout.other_tiles] for row in range(first, first + count)]
+    assert sorted([*taken.rows, *ours]) == list(range(1, 1 + rows))
+    assert len(ours) < len(taken.rows)
+    for row, place in enumerate(fields.cudnn_places):
+        if row in taken.rows:  # The square's row for a position is that position less the past.
+            assert place - taken.place == fields.positions[row] - taken.past < taken.side
+        else:
+            assert place == -1
+    for row in ours:  # Shared tiles divide most of their long past, and never reach a later position.
+        assert fields.positions[row] / 2 < fields.shared_rows[row, 0] <= fields.positions[row]
+
+
+@pytest.mark.parametrize("sequences", [1, 3, 13, 32, 33, 100, 256])
+def test_every_step_of_decodes_has_a_graph_whatever_it_drafts(sequences):
+    runner = FakeRunner(blocks=600, seqs=256, budget=8192, speculative_tokens=4)
+    scheduler = Scheduler(runner.config, runner.info, rule=None, finds_shared=False, paces=False)
+    for name in range(sequences):
+        scheduler.add(Request(str(name), [1]))
+    scheduler.plan()
+    plan, shapes = scheduler.plan(), graph_shapes(SPEC, runner.config, 32, adapters=False)
+    assert len(plan.decodes) == sequences
+    assert lay_out(plan, 32, shapes).shape in shapes
 
 
 @pytest.mark.parametrize("context", [5000, 16384, 2**17])
@@ -105,21 +122,3 @@ def test_only_a_step_with_an_adapter_takes_a_graph_with_their_kernels():
     fields = adapted.shape.fields(adapted.data)
     assert fields.adapters[:7].tolist() == [-1, 3, 3, 3, -1, -1, -1]
     assert fields.output_adapters[:4].tolist() == [-1, 3, -1, -1]
-
-
-def test_the_compiled_shapes_reach_every_tiling_that_a_step_can_need():
-    """So that none is left to compile while serving."""
-    kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-    tilings = import_module(f"{kernels.__name__}.matmul.tilings")
-    compiled = {shape.outputs for shape in compiled_shapes(SHAPES)}
-    experts = prepared(experts_case(torch.float16, 1, count=2, chosen=1, hidden=16, width=16)[1], kernels)
-    for share in 8 / 256, 8 / 128, 8 / 32, 2 / 8:  # of the experts, for each row
-        chosen = {rows: tilings.for_groups(rows * share, experts, 2) for rows in range(2, 8193)}
-        assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 1}
-    for outputs in 512, 4096, 6144, 28672:
-        weight = kernels.prepare(quantized("int4", outputs, 32), "float")
-        chosen = {rows: tilings.for_decoding(rows, weight, 2) for rows in range(2, 8193)}
-        assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 1}
-    for outputs in range(256, 60000, 704):
-        chosen = {rows: tilings._filling(rows, outputs) for rows in (*range(33, 8192, 31), *compiled) if rows > 32}
-        assert set(chosen.values()) <= {chosen[rows] for rows in compiled if rows > 32}

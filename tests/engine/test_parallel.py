@@ -1,8 +1,9 @@
-"""Tensor parallelism with real processes. One GPU is enough: two ranks share it over gloo, and NCCL runs one rank."""
+"""Tensor parallelism with real processes. On one GPU, two ranks share it over gloo, and NCCL runs only one rank."""
 
 import subprocess
 import sys
 from contextlib import closing
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -39,22 +40,45 @@ def on_one_device(folder, device, ranks, backend, **settings):
         pytest.param("gpt_oss", 2, "gloo", marks=pytest.mark.slow),  # sinks, biases and windows
         pytest.param("gemma4_text", 2, "gloo", marks=pytest.mark.slow),  # norms of summed outputs
         pytest.param("gemma4", 2, "gloo", marks=pytest.mark.slow),
-        ("qwen3_moe", 1, "nccl"),
+        ("qwen3_moe", 1, "nccl"),  # Its sums change nothing, but graphs must still capture them.
     ],
 )
 def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
     if (backend, device) == ("nccl", "cpu"):
         pytest.skip("needs a GPU: make test-gpu")
-    prompts, sampling = [[7] * 30, prompt(5) * 9, prompt(60)], {"max_tokens": 50, "temperature": 0.2, "seed": 1}
     threads = torch.get_num_threads()
     with on_one_device(tiny(family), device, ranks, backend) as engine:
         with pytest.raises(SetupError, match="close the other engine"):
             on_one_device(tiny(family), device, ranks, backend)
-        assert_logprobs_match(engine, oracle(tiny(family)))
-        assert generate(engine, prompts, **sampling) == generate(load(tiny(family)), prompts, **sampling)
-        assert engine.stats().drafted_tokens > 0
-        assert engine.stats().preemptions > 0
+        assert_equals_one_process(engine, load(tiny(family)), oracle(tiny(family)))
     assert torch.get_num_threads() == threads
+
+
+def assert_equals_one_process(engine, alone, model):
+    """Many short prompts all start at once, and then outgrow the pool, whichever stores the model has."""
+    prompts = [[7] * 30, prompt(5) * 9, prompt(60), *(prompt(3, seed) for seed in range(4))]
+    sampling = {"max_tokens": 50, "temperature": 0.2, "seed": 1}
+    assert_logprobs_match(engine, model)
+    assert generate(engine, prompts, **sampling) == generate(alone, prompts, **sampling)
+    assert engine.stats().drafted_tokens > 0
+    assert engine.stats().preemptions > 0
+
+
+def test_nccl_sums_across_two_gpus(gpu_only, load, tiny):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    folder = tiny("qwen3_moe")
+    with closing(load(folder, tensor_parallel_size=2, **SETTINGS)) as engine:
+        assert_equals_one_process(engine, load(folder), oracle(folder))
+
+
+def test_a_group_waits_for_a_slow_rank_and_is_left_without_a_collective_call(tiny, device, monkeypatch):
+    """Torch's store gives up after five minutes, and NCCL's orderly shutdown waits for ranks that have been killed."""
+    monkeypatch.setattr(torch.distributed.ProcessGroup, "shutdown", lambda _: pytest.fail("it would hang"))
+    with on_one_device(tiny(), device, 1, "nccl" if device == "cuda" else "gloo"):
+        assert torch.distributed.distributed_c10d._get_default_store().timeout >= timedelta(hours=1)
+        assert torch.distributed.group.WORLD.bound_device_id == (torch.device("cuda", 0) if device == "cuda" else None)
+    assert not torch.distributed.is_initialized()
 
 
 def test_graphs_are_destroyed_before_the_group_whose_collectives_they_hold(gpu_only, tiny, monkeypatch):

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from paged_inference_engine.ops.cpu import packing
 from tests.checkpoints import WITH_EXPERTS
-from tests.engine.driving import assert_logprobs_match, generate, oracle, typical_error
+from tests.engine.driving import assert_logprobs_match, generate, oracle, poisoned, typical_error
 
 ROUNDING = 1e-4  # an error below it means that the setting was ignored
 
@@ -16,17 +17,46 @@ def test_weights_stored_in_16_bits_keep_float32_results(load, tiny, tmp_path):
     assert_logprobs_match(load(tmp_path), oracle(tmp_path))
 
 
+class ProductsSeen(TorchDispatchMode):
+    """Notes which of torch's matrix products run."""
+
+    PRODUCTS = "linear_dynamic_fp16", "_linear_pointwise", "embedding_bag_byte_rowwise_offsets", "linear"
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names |= {operator.overloadpacket.__name__} & set(self.PRODUCTS)
+        return operator(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
-@pytest.mark.parametrize("form", ["float16", "bfloat16", "oneDNN", "unpacked", "int8"])
-def test_every_form_of_weights_in_16_bits_on_a_cpu(load, tiny, monkeypatch, family, form):
+@pytest.mark.parametrize(
+    ("form", "product"),
+    [
+        ("float16", "linear_dynamic_fp16"),
+        ("bfloat16", "linear_dynamic_fp16"),
+        ("oneDNN", "_linear_pointwise"),
+        ("unpacked", "linear"),
+        ("int8", "embedding_bag_byte_rowwise_offsets"),
+    ],
+)
+def test_every_form_of_weights_in_16_bits_on_a_cpu(load, tiny, monkeypatch, family, form, product):
+    if form not in ("unpacked", "int8") and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        pytest.skip("torch has packed forms on x86 only")
     if form == "oneDNN" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN has no bfloat16 on this CPU")
     monkeypatch.setattr(packing, "native_bfloat16", lambda: form == "oneDNN")
     if form == "unpacked":  # as on ARM
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
     settings = {"float16": {"dtype": "float16"}, "int8": {"quantization": "int8"}}.get(form, {})
-    engine = load(tiny(family), **{"device": "cpu", "dtype": "bfloat16"} | settings)
-    assert_logprobs_match(engine, oracle(tiny(family)), 0.03 if form == "float16" else 0.35)
+    engine, model = load(tiny(family), **{"device": "cpu", "dtype": "bfloat16"} | settings), oracle(tiny(family))
+    assert_logprobs_match(engine, model, 0.03 if form == "float16" else 0.35)
+    assert typical_error(engine, model, streams=1) > ROUNDING
+    with ProductsSeen() as seen:
+        generate(engine, [[5]], max_tokens=1)
+    assert seen.names == {product}
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
@@ -83,11 +113,14 @@ def test_a_request_that_overflows_harms_no_other(load, edited, kv_cache_dtype, v
     path = edited() / "model.safetensors"
     weights = load_file(path)
     weights["model.embed_tokens.weight"][:, 0] = 0
-    weights["model.embed_tokens.weight"][9, 0] = value if value == torch.inf else 1
+    weights["model.embed_tokens.weight"][9, 0] = 1
     for name in "kv" if value < torch.inf else "":
         weights[f"model.layers.0.self_attn.{name}_proj.weight"][:, 0] = value
     save_file(weights, path)
     engine = load(path.parent, kv_cache_dtype=kv_cache_dtype)
+    if value == torch.inf:
+        poisoned(engine, 9)
     before = generate(engine, [[5, 6, 7]])
+    assert len(before[0]) == 12
     generate(engine, [[5] * 8 + [9] * 4], max_tokens=2)
     assert generate(engine, [[5, 6, 7]]) == before

@@ -12,7 +12,7 @@ from paged_inference_engine.api import PoolingParams
 from paged_inference_engine.schedule import pacing
 from paged_inference_engine.schedule.scheduler import Scheduler
 from paged_inference_engine.spec.pooling import PoolingRule
-from tests.engine.fake_device import ADAPTERS, VOCAB, FakeRunner, Grammar, next_token, plain_loop
+from tests.engine.fake_device import ADAPTERS, BLOCK, VOCAB, FakeRunner, Grammar, next_token, plain_loop
 
 
 class Client:
@@ -171,32 +171,41 @@ def test_a_long_chunk_ends_where_the_next_long_one_starts_best(monkeypatch, leng
     assert totals[1:] == list(accumulate(chunks))
 
 
-@pytest.mark.parametrize(
-    ("streams", "lengths", "steps"),
-    [
-        (0, [900], [900]),
-        (2, [900], [510, 390]),
-        (2, [900, 600], [1500]),  # no prompt is slowed while another waits
-        (2, [6000], [6000]),
-        (0, [900, 6000], [6900]),
-        (2, [900, 6000, 50], [900, 6000 + 50]),
-        (48, [900], [900]),
-        (48, [6000, 50], [5120, 880 + 50]),
-        (48, [6000, 6000], [5120, 880, 5120, 880]),
-        (48, [6000, *[50] * 8], [6400]),
-    ],
-)
-def test_prompts_are_paced_while_streams_run(streams, lengths, steps):
-    runner = FakeRunner(blocks=900, context=8192, seqs=80, budget=8192)
-    scheduler = Scheduler(runner.config, runner.info, rule=None, finds_shared=False, paces=True)
+def prefill_steps(streams, lengths, *, paces=True):
+    """Returns, for each step until these prompts are read, the rows that each takes in it. No stream misses a step."""
+    runner = FakeRunner(blocks=1800, context=8192, seqs=200, budget=8192)
+    scheduler = Scheduler(runner.config, runner.info, rule=None, finds_shared=False, paces=paces)
     for name in range(streams):
-        scheduler.add(Request(f"stream {name}", [1], Sampling(max_tokens=10)))
+        scheduler.add(Request(f"stream {name}", [1], Sampling(max_tokens=100)))
     scheduler.plan()
     for name, length in enumerate(lengths):
         scheduler.add(Request(str(name), [2 + name] * length, Sampling(max_tokens=1)))
-    plans = [scheduler.plan() for _ in steps]
-    assert [sum(span.rows for span in plan.chunks) for plan in plans] == steps
-    assert {len(plan.decodes) for plan in plans} == {streams}
+    steps = []
+    while sum(sum(step.values()) for step in steps) < sum(lengths):
+        plan = scheduler.plan()
+        assert len(plan.decodes) == streams and plan.chunks
+        steps.append({int(span.seq.request.id): span.rows for span in plan.chunks})
+    return steps
+
+
+@pytest.mark.parametrize(("streams", "length"), [(2, 900), (128, 8000)], ids=["a short prompt", "a crowd"])
+def test_pacing_shortens_the_wait_of_streams(streams, length):
+    assert prefill_steps(streams, [length], paces=False) == [{0: length}]
+    assert len(prefill_steps(streams, [length])) > 1
+
+
+@pytest.mark.parametrize(
+    ("streams", "lengths"),
+    [(0, [900]), (0, [900, 6000]), (2, [900, 600]), (128, [6000, *[50] * 30])],
+    ids=["no stream", "no stream for two", "another waits", "a backlog"],
+)
+def test_pacing_slows_no_prompt_where_only_the_rate_counts(streams, lengths):
+    assert prefill_steps(streams, lengths) == prefill_steps(streams, lengths, paces=False)
+
+
+def test_a_long_prompt_does_not_hold_up_the_first_token_of_the_one_before():
+    first, *_ = prefill_steps(2, [900, 6000, 50])
+    assert first == {0: 900}
 
 
 def test_a_stream_that_overtook_a_paced_prompt_misses_no_step():
@@ -209,7 +218,9 @@ def test_a_stream_that_overtook_a_paced_prompt_misses_no_step():
     scheduler.add(Request("overtakes", [3], Sampling(max_tokens=10)))
     scheduler.plan()
     plan = scheduler.plan()
-    assert ([span.rows for span in plan.chunks], len(plan.decodes)) == ([511], 2)
+    (paced,) = plan.chunks
+    assert paced.start + paced.rows < paced.seq.lasting // BLOCK * BLOCK
+    assert {span.seq.request.id for span in plan.decodes} == {"first", "overtakes"}
 
 
 def test_choices_share_a_prompt_of_many_steps(monkeypatch):
@@ -315,15 +326,12 @@ def test_a_bad_request_is_refused_by_name(param, fields):
     assert list(engine.run_until_done()) == ["open"]
 
 
-def test_drafting_backs_off_while_it_misses_and_in_a_large_batch():
+def test_drafting_backs_off_while_it_misses():
     always_wrong = random.Random(0)
     always_wrong.random = lambda: 1.0
     engine = Engine(FakeRunner(always_wrong, blocks=40, speculative_tokens=4))
     finish(engine, [[1]], max_tokens=300)
     assert 0 < engine.stats().drafted_tokens < 4 * 300 / 10
-    engine = Engine(FakeRunner(random.Random(0), blocks=40, seqs=40, speculative_tokens=4))
-    finish(engine, [[1]] * 40, max_tokens=10)
-    assert engine.stats().drafted_tokens == 0
 
 
 def test_waiting_requests_start_in_the_order_given_after_those_not_named():

@@ -1,6 +1,8 @@
 """Models whose parts are arranged as in no family that is served, against Transformers."""
 
+import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -106,6 +108,20 @@ def test_a_window_never_reads_what_a_state_left_in_its_pages(load_with, hybrid, 
     layers, model = with_windows(hybrid, [1])
     engine = load_with(hybrid, layers, dtype=half, kv_cache_dtype=kv_cache_dtype, num_blocks=24)
     assert typical_error(engine, model, streams=6) < (0.1 if half == "bfloat16" else 0.04)
+
+
+def test_steps_that_start_at_once_and_deferred_ones_mix_in_any_order(load_with, hybrid, device, monkeypatch):
+    """A GPU defers only a few steps, and a CPU all of them. Here a coin decides, and a CPU has a stand-in event."""
+    layers, model = with_windows(hybrid, [1])
+    engine = load_with(hybrid, layers, num_blocks=18, max_num_batched_tokens=20, speculative_tokens=2)
+    coin = random.Random(0)
+    monkeypatch.setattr(engine._runner, "_would_hold_back", lambda _: coin.random() < 0.5)
+    if device == "cpu":
+        monkeypatch.setattr(engine._runner, "_done", SimpleNamespace(record=tuple, synchronize=tuple))
+    prompts = [prompt(70), prompt(70), prompt(30, 1), prompt(3, 2)]
+    for tokens, update in zip(prompts, run(engine, prompts, logprobs=20, max_tokens=30), strict=True):
+        assert len(update.tokens) == 30
+        assert_update_matches(tokens, update, model)
 
 
 def test_the_pool_keeps_to_a_cap_in_bytes(load, tiny):
