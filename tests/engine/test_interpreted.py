@@ -25,9 +25,16 @@ def assert_matches(engine, model):
 
 
 def test_a_small_model_prefills_and_decodes(load, tmp_path):
-    """It has one layer, to be quick. Its steps are a prefill, a prefill beside a decode, and a decode alone."""
-    folder = tiny_checkpoint(tmp_path, "qwen3", num_hidden_layers=1)
-    prompts, model = [prompt(17), prompt(3)], oracle(folder)
+    """It is tiny, to be quick. Its steps are a prefill, a prefill beside a decode, and a decode alone."""
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+    }
+    folder = tiny_checkpoint(tmp_path, "qwen3", num_hidden_layers=1, vocab_size=32, **sizes)
+    prompts, model = [list(range(3, 20)), [9, 4, 30]], oracle(folder)
     updates = run(load(folder, max_num_batched_tokens=17), prompts, logprobs=20, max_tokens=2)
     for tokens, update in zip(prompts, updates, strict=True):
         assert_update_matches(tokens, update, model, 5e-4)
