@@ -39,6 +39,9 @@ class Checkpoint(Protocol):
     def unmap(self) -> None:
         """Lets the pages that have been read leave this process's memory."""
 
+    def check_tails(self) -> None:
+        """Refuses a file in which the last of the matrices that were read are a broken download's zeros."""
+
     def check_all_read(self, ignored: tuple[str, ...]) -> None:
         """Refuses a tensor that nothing has read, since it means some other model, unless `ignored` matches it."""
 
@@ -99,7 +102,6 @@ class Safetensors:
         return [name for name in sorted(self._unread) if not harmless.match(name)]
 
     def check_tails(self) -> None:
-        """Refuses a file in which the last of the matrices that were read are a broken download's zeros."""
         read = [place for name, place in self._places.items() if name not in self._unread]
         keys = {place.key for place in read}
         for path in sorted({place.path for place in read}):
@@ -170,6 +172,9 @@ class RandomWeights:
         return torch.randint(256, shape, dtype=torch.uint8, device=self.device, generator=self._seeded_for(name))
 
     def unmap(self) -> None:
+        pass
+
+    def check_tails(self) -> None:
         pass
 
     def check_all_read(self, ignored: tuple[str, ...]) -> None:

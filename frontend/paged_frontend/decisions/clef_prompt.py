@@ -1,4 +1,4 @@
-"""The prompt that a Clef model was trained on. Its wording is Cloudflare's, from their Apache-2.0 release.
+"""Builds the prompt that a Clef model was trained on. Its wording is Cloudflare's, from their Apache-2.0 release.
 
 Each piece is tokenized by itself, and the head is told where the questions and the options are.
 """
@@ -11,6 +11,7 @@ from typing import Any
 from paged_inference_engine.api import PromptTooLong, Question, QuestionKind, Questions
 
 from ..jobs.long_text import check_written_size
+from ..threads.cancellation import check_cancelled
 
 OPENING = (
     "<|im_start|>system\nRead the complete state and schema. Decide every field jointly. Each answer must be exactly "
@@ -24,7 +25,7 @@ Place = tuple[int, int]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SchemaField:
-    """Clef's word for a question."""
+    """A field is what Clef's prompt calls a question."""
 
     id: str
     kind: QuestionKind
@@ -35,14 +36,16 @@ class SchemaField:
 def clef_prompt(
     state: Any, fields: list[SchemaField], encode: Encode, *, longest: int, may_cut: bool
 ) -> tuple[list[int], Questions]:
-    """With `may_cut`, the end of the state is dropped to keep within `longest` tokens."""
-    opening, schema = encode(OPENING), _Schema(encode, longest)
+    """Returns the tokens and the questions' places. With `may_cut`, the state loses its end to fit in `longest`."""
+    opening = encode(OPENING)
+    schema = _Schema(encode, longest)
     schema.add("\n\nSCHEMA FIELDS:\n")
     questions = [schema.add_field(number, field) for number, field in enumerate(fields, 1)]
     schema.add(CLOSING)
-    room, state_tokens = longest - len(opening) - len(schema.tokens), encode(_rendered(state))
+    room = longest - len(opening) - len(schema.tokens)
     if room < 0:
         raise schema.too_long()
+    state_tokens = encode(_rendered(state))
     if len(state_tokens) > room and not may_cut:
         remedy = "shorten it, or set truncate_prompt_tokens to -1 to drop its end"
         raise PromptTooLong(f"the state has {len(state_tokens)} tokens, and the questions leave it {room}: {remedy}")
@@ -56,13 +59,15 @@ def clef_prompt(
 
 
 class _Schema:
-    """All that follows the state."""
+    """Collects the tokens that follow the state."""
 
     def __init__(self, encode: Encode, longest: int) -> None:
         self.tokens: list[int] = []
-        self._encode, self._longest = encode, longest
+        self._encode = encode
+        self._longest = longest
 
     def add(self, piece: str) -> Place:
+        check_cancelled()
         start = len(self.tokens)
         self.tokens += self._encode(piece)
         if len(self.tokens) > self._longest:

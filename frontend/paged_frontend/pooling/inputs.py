@@ -1,4 +1,4 @@
-"""One input's tokens, in parts: those that truncation may drop, and those that the model needs around them."""
+"""Keeps one input's tokens in parts: those that truncation may drop, and those that the model needs around them."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
@@ -8,7 +8,7 @@ Side = Literal["left", "right"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Input:
-    """The parts are in order. A single text is `last` alone."""
+    """The fields are in the order of the input. A single text is `last` alone."""
 
     opening: list[int] = field(default_factory=list)
     first: list[int] = field(default_factory=list)
@@ -28,16 +28,22 @@ class Input:
     def fixed_length(self) -> int:
         return len(self.opening) + len(self.between) + len(self.ending)
 
-    def cut_to(self, length: int, side: Side) -> Self:
-        """As Transformers' `longest_first`: the shorter text keeps up to half of the room, and the longer the rest."""
-        room, first, last = length - self.fixed_length, len(self.first), len(self.last)
-        for_shorter = min(first, last, room // 2)
-        for_first = for_shorter if first <= last else room - for_shorter
-        return replace(self, first=kept(self.first, for_first, side), last=kept(self.last, room - for_first, side))
+    @property
+    def length(self) -> int:
+        return self.fixed_length + len(self.first) + len(self.last)
+
+    def truncated_to(self, length: int, side: Side) -> Self:
+        """Follows Transformers' `longest_first`: the shorter text keeps up to half the room, and the other the rest."""
+        room = length - self.fixed_length
+        for_shorter = min(len(self.first), len(self.last), room // 2)
+        for_first = for_shorter if len(self.first) <= len(self.last) else room - for_shorter
+        first = truncated(self.first, for_first, side)
+        last = truncated(self.last, room - for_first, side)
+        return replace(self, first=first, last=last)
 
 
-def kept(tokens: list[int], count: int | None, side: Side = "right") -> list[int]:
-    """The rest is dropped from that side."""
+def truncated(tokens: list[int], count: int | None, side: Side = "right") -> list[int]:
+    """Keeps up to `count` tokens, and drops the rest from that side."""
     if count is None or len(tokens) <= count:
         return tokens
     return tokens[len(tokens) - count :] if side == "left" else tokens[:count]

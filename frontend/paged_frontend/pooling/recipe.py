@@ -1,18 +1,29 @@
-"""What sentence-transformers does before and after the model, as a folder's files describe it."""
+"""Reads what sentence-transformers does before and after the model, as a folder's files describe it."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from paged_common.sources.config_overrides import language_config
-from paged_common.sources.model_files import MODEL_SETTINGS, TRANSFORMER_SETTINGS
 from paged_inference_engine.api import SetupError
+from paged_inference_engine.families.rerankers import reads_token_types, trained_pair_template
 from paged_inference_engine.files.json_files import Json, problem_in, read_optional
-from paged_inference_engine.files.task import Classifier, Embedder, Task, read_pooler_config, read_task
+from paged_inference_engine.files.task import (
+    MODEL_SETTINGS,
+    TRANSFORMER_SETTINGS,
+    Classifier,
+    Embedder,
+    Task,
+    read_pooler_config,
+    read_task,
+)
+
+from .tokenizing import Tokenizing, read_tokenizing
 
 Activation = Literal["none", "sigmoid", "tanh", "softmax"]
+Similarity = Literal["cosine", "dot", "dot_product", "euclidean", "manhattan"]
 
 ACTIVATIONS: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 PROBLEM_TYPES: dict[str, Activation] = {"regression": "none", "multi_label_classification": "sigmoid"}
@@ -21,16 +32,17 @@ PROBLEM_TYPES: dict[str, Activation] = {"regression": "none", "multi_label_class
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recipe:
     task: Task
-    model_type: str
-    longest: int | None  # tokens in one input. Often fewer than the model has positions for
-    lowercases: bool
+    tokenizing: Tokenizing
+    reads_token_types: bool  # The model is told where a pair's second text starts.
+    trained_pair_template: str | None  # for a reranker whose files lack the chat template that it needs
     prompts: dict[str, str]  # by name
     default_prompt: str
-    templated: bool  # every input goes through the chat template
+    templated: bool  # Every input goes through the chat template.
     template_variables: Json
     width: int  # of the engine's values
     dimensions: int  # of an embedding, unless a request asks for others
     activation: Activation  # of logits
+    similarity: Similarity  # of two embeddings
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -46,6 +58,7 @@ class _ModelSettings(_Keys):
     default_prompt_name: str | None = None
     truncate_dim: int | None = Field(None, gt=0)
     activation_fn: str | None = None
+    similarity_fn_name: Similarity | None = None
 
 
 class _TransformerSettings(_Keys):
@@ -53,23 +66,25 @@ class _TransformerSettings(_Keys):
     do_lower_case: bool = False
     modality_config: dict[str, Any] = {}
     processing_kwargs: dict[str, Json] | None = None
-
-
-class _TokenizerSettings(_Keys):
-    model_max_length: float | None = Field(None, gt=0)  # 1e30 if there is none
+    tokenizer_args: Json | None = Field(None, validation_alias=AliasChoices("tokenizer_args", "processor_kwargs"))
 
 
 Keys = TypeVar("Keys", bound=_Keys)
 
 
 def read_recipe(folder: Path) -> Recipe | None:
-    """None is a model that generates or decides."""
+    """Returns None for a model that generates or decides."""
     if (task := read_task(folder)) is None:
         return None
     config = language_config(read_optional(folder / "config.json"))
     model = _read(_ModelSettings, folder / MODEL_SETTINGS)
     transformer = _read(_TransformerSettings, folder / TRANSFORMER_SETTINGS)
-    longest = transformer.max_seq_length or _read(_TokenizerSettings, folder / "tokenizer_config.json").model_max_length
+    tokenizing = read_tokenizing(
+        folder,
+        transformer.tokenizer_args or {},
+        max_seq_length=transformer.max_seq_length,
+        lowercases=transformer.do_lower_case,
+    )
     prompts = {name: text or "" for name, text in (model.prompts or {}).items()}
     if model.default_prompt_name and model.default_prompt_name not in prompts:
         raise SetupError(f"{folder / MODEL_SETTINGS} has no prompt for its default, {model.default_prompt_name!r}")
@@ -77,9 +92,9 @@ def read_recipe(folder: Path) -> Recipe | None:
     is_raw = isinstance(task, Embedder) or read_pooler_config(folder).use_activation is False
     return Recipe(
         task=task,
-        model_type=str(config.get("model_type")),
-        longest=int(longest) if longest else None,
-        lowercases=transformer.do_lower_case,
+        tokenizing=tokenizing,
+        reads_token_types=reads_token_types(config),
+        trained_pair_template=trained_pair_template(config, task),
         prompts=prompts,
         default_prompt=prompts.get(model.default_prompt_name or "", ""),
         templated="message" in transformer.modality_config,
@@ -87,6 +102,7 @@ def read_recipe(folder: Path) -> Recipe | None:
         width=width,
         dimensions=min(model.truncate_dim or width, width),
         activation="none" if is_raw else _activation(model, config, labels=width),
+        similarity=model.similarity_fn_name or "cosine",
     )
 
 
@@ -100,7 +116,7 @@ def _width(task: Task, config: Json) -> int:
 
 
 def _activation(model: _ModelSettings, config: Json, labels: int) -> Activation:
-    """Each generation of the library has kept it in another place. Several labels always become probabilities."""
+    """Finds the activation, which each generation of the library keeps elsewhere. Several labels always get one."""
     earlier = config.get("sentence_transformers")
     named = (
         model.activation_fn

@@ -1,6 +1,5 @@
-"""`POST /v1/systemone` for a Clef model, answered as Cloudflare's own code answers it."""
+"""Serves `POST /v1/systemone` for a Clef model, and answers as Cloudflare's own code does."""
 
-import asyncio
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any, Literal
@@ -17,12 +16,13 @@ from ...http.route import JsonRoute
 from ...jobs.maker import MAX_TOKENIZED
 from ...pooling.values import softmax
 from ...serving.service import service_for
+from ...threads.cancellation import in_thread
 from ..shared.body import Body, JsonObject
 from ..shared.fields import Priority, TruncateTo
 from .systemone import Answers, Box, ChoiceAnswer, NoulAnswer, ScoreAnswer, SystemOneRequest, without_boxes
 
 DECIMALS = 4
-MAX_OPTIONS = 2**14  # far more than fit in a prompt, so that no time goes on sorting them
+MAX_OPTIONS = 2**14  # This is far more than fit in a prompt, and few enough to sort at once.
 YES_AND_NO = {
     "true": "The proposition is true or the answer is yes.",
     "false": "The proposition is false or the answer is no.",
@@ -42,8 +42,8 @@ class Noul(Body):
     def options(self) -> JsonObject:
         return {id: self.criteria.get(id, default) for id, default in YES_AND_NO.items()}
 
-    def answer(self, p: Probabilities) -> NoulAnswer:
-        return {"type": "noul", "noul": round(p["true"], DECIMALS)}
+    def answer(self, probabilities: Probabilities) -> NoulAnswer:
+        return {"type": "noul", "noul": round(probabilities["true"], DECIMALS)}
 
 
 class Selection(Body):
@@ -55,9 +55,9 @@ class Selection(Body):
     def options(self) -> JsonObject:
         return {name: self.criteria[name] for name in sorted(self.criteria)}
 
-    def answer(self, p: Probabilities) -> ChoiceAnswer:
-        shown = {name: round(p[name], DECIMALS) for name in self.criteria}
-        choice = max(self.criteria, key=p.__getitem__)
+    def answer(self, probabilities: Probabilities) -> ChoiceAnswer:
+        shown = {name: round(probabilities[name], DECIMALS) for name in self.criteria}
+        choice = max(self.criteria, key=probabilities.__getitem__)
         return {"type": "choice", "choice": choice, "confidence": shown[choice], "probabilities": shown}
 
 
@@ -70,11 +70,11 @@ class Score(Body):
     def options(self) -> JsonObject:
         return {str(level): description for level, description in enumerate(self.criteria)}
 
-    def answer(self, p: Probabilities) -> ScoreAnswer:
-        shown = {level: round(each, DECIMALS) for level, each in p.items()}
+    def answer(self, probabilities: Probabilities) -> ScoreAnswer:
+        shown = {level: round(each, DECIMALS) for level, each in probabilities.items()}
         return {
             "type": "score",
-            "score": round(sum(int(level) * each for level, each in p.items()), DECIMALS),
+            "score": round(sum(int(level) * each for level, each in probabilities.items()), DECIMALS),
             "confidence": max(shown.values()),
             "legend": self.options,
             "probabilities": shown,
@@ -97,27 +97,30 @@ class ClefRequest(Body):
 @router.post("/v1/systemone")
 async def systemone(body: ClefRequest, request: Request) -> Answers:
     """Answers from the model's own head, which sees all the questions and options at once."""
-    service, questions = service_for(request), without_boxes(body.questions)
-    if body.model in service.adapters:  # any other name is the model's own
+    service = service_for(request)
+    questions = without_boxes(body.questions)
+    if body.model in service.adapters:  # Any other name is the model's own.
         service = service.serving(body.model)
     if "" in questions:
         raise RequestError("a question's id is empty, and this model reads the ids", "questions")
-    longest, most = service.pool.limits.context, body.truncate_prompt_tokens
+    context = service.pool.limits.context
+    truncate_to = body.truncate_prompt_tokens
 
     def prepare() -> tuple[list[SchemaField], Job]:
         fields = [
             SchemaField(id=id, kind=each.type, instructions=each.instructions, options=each.options)
             for id, each in questions.items()
         ]
-        encode = partial(service.jobs.encode, add_special_tokens=False, most=MAX_TOKENIZED if most else longest)
-        limit = longest if most is None or most < 0 else min(most, longest)
-        tokens, pooling = clef_prompt(body.state, fields, encode, longest=limit, may_cut=bool(most))
+        encode = partial(service.jobs.encode, add_special_tokens=False, most=MAX_TOKENIZED if truncate_to else context)
+        longest = context if truncate_to is None or truncate_to < 0 else min(truncate_to, context)
+        tokens, pooling = clef_prompt(body.state, fields, encode, longest=longest, may_cut=bool(truncate_to))
         return fields, Job(tokens, Sampling(max_tokens=0), pooling=pooling)
 
-    fields, job = await asyncio.to_thread(prepare)
+    fields, job = await in_thread(prepare)
     generation = await service.start(request, [job], Terms(priority=body.priority, streamed=False))
     await generation.collect()
-    logits, answers = iter(generation.choices[0].pooled), {}
+    logits = iter(generation.choices[0].pooled)
+    answers = {}
     for field in fields:
         probabilities = softmax(list(islice(logits, len(field.options))))
         answers[field.id] = questions[field.id].answer(dict(zip(field.options, probabilities, strict=True)))

@@ -1,4 +1,4 @@
-"""TypeSafe's `POST /v1/systemone`: typed questions about one state, answered with probabilities."""
+"""Serves TypeSafe's `POST /v1/systemone`: typed questions about one state, answered with probabilities."""
 
 import json
 from collections.abc import Mapping
@@ -18,7 +18,9 @@ from ...serving.service import service_for
 from ..shared.body import Body, JsonObject
 from ..shared.fields import Priority
 
-MAX_QUESTIONS, MAX_OPTIONS, MAX_LEVELS = 256, 255, 10
+MAX_QUESTIONS = 256
+MAX_OPTIONS = 255
+MAX_LEVELS = 10
 ALIASES = ("jev-latest", "jev-preview")  # the SDK's names for "whatever is served"
 
 router = APIRouter(route_class=JsonRoute)
@@ -63,10 +65,10 @@ class Noul(Body):
             raise RequestError(f"{param} needs instructions, or a description in criteria", param)
         notes = [f"{word} means: {_text(meaning)}." for word, meaning in meanings.items() if meaning]
         text = " ".join([_text(self.instructions or "Which is it?"), YES_OR_NO, *notes])
-        return Question(text, list(meanings), discount_prior=False)  # with no state the answer leans to No
+        return Question(text, list(meanings), discount_prior=False)  # With no state, the answer leans to No.
 
-    def answer(self, p: list[float]) -> NoulAnswer:
-        return {"type": "noul", "noul": p[0]}
+    def answer(self, probabilities: list[float]) -> NoulAnswer:
+        return {"type": "noul", "noul": probabilities[0]}
 
 
 class Selection(Body):
@@ -80,11 +82,12 @@ class Selection(Body):
         options = [_text(description or name) for name, description in self.criteria.items()]
         return Question(_text(self.instructions or "What describes the text?"), options, discount_prior=True)
 
-    def answer(self, p: list[float]) -> ChoiceAnswer:
-        chance, probabilities = 1 / len(p), dict(zip(self.criteria, p, strict=True))
-        confidence = max(0, (max(p) - chance) / (1 - chance)) if len(p) > 1 else 1
-        choice = max(probabilities, key=probabilities.__getitem__)
-        return {"type": "choice", "choice": choice, "confidence": confidence, "probabilities": probabilities}
+    def answer(self, probabilities: list[float]) -> ChoiceAnswer:
+        chance = 1 / len(probabilities)
+        by_name = dict(zip(self.criteria, probabilities, strict=True))
+        confidence = max(0, (max(probabilities) - chance) / (1 - chance)) if len(probabilities) > 1 else 1
+        choice = max(by_name, key=by_name.__getitem__)
+        return {"type": "choice", "choice": choice, "confidence": confidence, "probabilities": by_name}
 
 
 class Score(Body):
@@ -98,21 +101,23 @@ class Score(Body):
         levels = list(map(_text, self.criteria))
         return Question(_text(self.instructions or "What describes the text?"), levels, discount_prior=True)
 
-    def answer(self, p: list[float]) -> ScoreAnswer:
-        levels, likeliest = range(len(p)), p.index(max(p))
-        spread = sum(p[i] * abs(i - likeliest) for i in levels)
-        even_spread = sum(abs(i - (len(p) - 1) / 2) for i in levels) / len(p)
+    def answer(self, probabilities: list[float]) -> ScoreAnswer:
+        levels = range(len(probabilities))
+        likeliest = probabilities.index(max(probabilities))
+        middle = (len(probabilities) - 1) / 2
+        spread = sum(probabilities[level] * abs(level - likeliest) for level in levels)
+        even_spread = sum(abs(level - middle) for level in levels) / len(probabilities)
         return {
             "type": "score",
-            "score": sum(i * p[i] for i in levels),
-            "confidence": max(0, 1 - spread / even_spread) if len(p) > 1 else 1,
-            "probabilities": {str(i): p[i] for i in levels},
-            "legend": {str(i): self.criteria[i] for i in levels},
+            "score": sum(level * probabilities[level] for level in levels),
+            "confidence": max(0, 1 - spread / even_spread) if len(probabilities) > 1 else 1,
+            "probabilities": {str(level): probabilities[level] for level in levels},
+            "legend": {str(level): self.criteria[level] for level in levels},
         }
 
 
 class Box(Body):
-    """Refused: it needs an image."""
+    """A box question is refused, since it needs an image."""
 
     type: Literal["box"]
 
@@ -136,7 +141,7 @@ class Answers(TypedDict):
 
 @router.post("/v1/systemone")
 async def systemone(body: SystemOneRequest, request: Request) -> Answers:
-    """Answers read from the served model's likelihoods. They are not calibrated."""
+    """Answers from the served model's likelihoods, which are not calibrated."""
     service = service_for(request)
     if body.model not in (*ALIASES, *service.names, *service.adapters):
         raise ApiError(400, f"the model {body.model[:200]!r} is not served here: use {service.name!r}", "model")
@@ -151,7 +156,7 @@ async def systemone(body: SystemOneRequest, request: Request) -> Answers:
 
     state, questions = await over_body(request, worded)
     results, tokens = await request.app.state.readout.ask(service, request, state, questions, body.priority)
-    answers = {id: question.answer(p) for (id, question), p in zip(asked.items(), results, strict=True)}
+    answers = {id: question.answer(result) for (id, question), result in zip(asked.items(), results, strict=True)}
     return {"model": service.name, "usage": {"input_tokens": tokens, "output_tokens": 0}, "answers": answers}
 
 

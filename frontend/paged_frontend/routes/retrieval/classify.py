@@ -1,4 +1,4 @@
-"""vLLM's `POST /classify`."""
+"""Serves vLLM's `POST /classify`."""
 
 import time
 from typing import Literal
@@ -21,8 +21,8 @@ class ClassifyRequest(TextFields):
     input: Inputs
 
     def classify(self, maker: PoolingMaker) -> work.Work[list[list[float]]]:
-        reading = self.reading(maker, "input")
-        return work.classify(maker, listed(self.input), reading, activate=self.use_activation is not False)
+        options = self.input_options(maker, "input")
+        return work.classify(maker, listed(self.input), options, activate=self.use_activation is not False)
 
 
 class Classified(TypedDict):
@@ -43,7 +43,7 @@ class Classes(TypedDict):
 
 @router.post("/classify", response_model=Classes)
 async def classify(body: ClassifyRequest, request: Request) -> Response:
-    """For each text, the probability of every label, and the name of the likeliest."""
+    """Returns, for each text, the probability of every label and the name of the likeliest."""
     service = service_for(request, body.model)
     rows, tokens = await service.run_pooling(request, body.classify, body.terms)
     assert service.recipe

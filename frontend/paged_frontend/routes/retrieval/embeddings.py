@@ -1,4 +1,4 @@
-"""OpenAI's `POST /v1/embeddings`."""
+"""Serves OpenAI's `POST /v1/embeddings`."""
 
 import struct
 import time
@@ -14,7 +14,7 @@ from ...http.route import JsonRoute
 from ...serving.service import service_for
 from .fields import EmbeddingFields, Inputs, PoolingUsage, listed, usage
 
-VECTORS_AT_ONCE = 8  # each may have thousands of values
+VECTORS_AT_ONCE = 8  # Each may have thousands of values.
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -44,13 +44,13 @@ class Embeddings(TypedDict):
 
 @router.post("/v1/embeddings", response_model=Embeddings)
 async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
-    """A vector for each text, pooled and normalised as the model's sentence-transformers files say."""
+    """Returns a vector for each text, pooled and normalised as the model's sentence-transformers files say."""
     service = service_for(request, body.model)
     vectors, tokens = await service.run_pooling(
         request, lambda maker: body.embed(maker, listed(body.input), "input"), body.terms
     )
-    spelt = map(_base64, vectors) if body.encoding_format == "base64" else vectors
-    data = (Embedding(object="embedding", index=index, embedding=each) for index, each in enumerate(spelt))
+    encoded = map(_base64, vectors) if body.encoding_format == "base64" else vectors
+    data = (Embedding(object="embedding", index=index, embedding=each) for index, each in enumerate(encoded))
     return json_response(
         Embeddings(
             id=f"embd-{request.scope['request_id']}",

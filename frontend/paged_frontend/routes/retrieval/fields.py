@@ -1,4 +1,4 @@
-"""What the routes of a model that embeds or scores have in common. `LLM` takes the same fields as keywords."""
+"""Holds the fields that the routes of a pooling model share. `LLM` takes the same fields as keywords."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from paged_inference_engine.files.task import Embedder
 
 from ...generations.generation import Terms
 from ...pooling import work
-from ...pooling.jobs import PoolingMaker, Reading
+from ...pooling.jobs import InputOptions, PoolingMaker
 from ..shared.body import Body, Items, JsonObject
 from ..shared.fields import Priority, TokenIds, TruncateTo
 
@@ -37,7 +37,7 @@ class PoolingFields(Body):
     prompt_name: str | None = Field(None, description="One of the model's prompts, such as `query`.")
     instruction: str | None = Field(None, max_length=2**14, description="A prompt of your own. Empty is none.")
     truncate_prompt_tokens: TruncateTo = None
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] | None = Field(None, description="Default: the tokenizer's, or right.")
     use_activation: bool | None = Field(
         None,
         validation_alias=AliasChoices("use_activation", "normalize", "activation", "softmax"),
@@ -50,12 +50,12 @@ class PoolingFields(Body):
     def terms(self) -> Terms:
         return Terms(priority=self.priority, streamed=False)
 
-    def reading(self, maker: PoolingMaker, param: str, usual_prompts: Sequence[str] = ()) -> Reading:
-        return Reading(
+    def input_options(self, maker: PoolingMaker, param: str, usual_prompts: Sequence[str] = ()) -> InputOptions:
+        return InputOptions(
             param=param,
             prompt=maker.prompt(self.instruction, self.prompt_name, usual_prompts),
             truncate_to=self.truncate_prompt_tokens,
-            truncation_side=self.truncation_side,
+            truncation_side=self.truncation_side or maker.recipe.tokenizing.truncation_side,
             variables=self.chat_template_kwargs,
             cache_salt=self.cache_salt,
         )
@@ -64,8 +64,9 @@ class PoolingFields(Body):
 class TextFields(PoolingFields):
     add_special_tokens: bool = True
 
-    def reading(self, maker: PoolingMaker, param: str, usual_prompts: Sequence[str] = ()) -> Reading:
-        return replace(super().reading(maker, param, usual_prompts), add_special_tokens=self.add_special_tokens)
+    def input_options(self, maker: PoolingMaker, param: str, usual_prompts: Sequence[str] = ()) -> InputOptions:
+        options = super().input_options(maker, param, usual_prompts)
+        return replace(options, add_special_tokens=self.add_special_tokens)
 
 
 class EmbeddingFields(TextFields):
@@ -74,7 +75,8 @@ class EmbeddingFields(TextFields):
     def embed(
         self, maker: PoolingMaker, texts: Sequence[str] | Sequence[list[int]], param: str
     ) -> work.Work[Iterator[list[float]]]:
-        return work.embed(maker, texts, self.reading(maker, param), self.dimensions, self.use_activation)
+        options = self.input_options(maker, param)
+        return work.embed(maker, texts, options, dimensions=self.dimensions, normalize=self.use_activation)
 
 
 class PairFields(PoolingFields):
@@ -85,17 +87,17 @@ class PairFields(PoolingFields):
         self, maker: PoolingMaker, queries: Sequence[str], documents: Sequence[str], query_param: str = "query"
     ) -> work.Work[list[float]]:
         usual_prompts = ["query"] if isinstance(maker.recipe.task, Embedder) else []
-        reading = replace(
-            self.reading(maker, "documents", usual_prompts),
+        options = replace(
+            self.input_options(maker, "documents", usual_prompts),
             query_param=query_param,
             most_in_query=self.max_tokens_per_query or None,
             most_in_text=self.max_tokens_per_doc or None,
         )
-        return work.score(maker, queries, documents, reading, activate=self.use_activation is not False)
+        return work.score(maker, queries, documents, options, activate=self.use_activation is not False)
 
 
 def listed(inputs: Inputs) -> list[str] | list[list[int]]:
-    """A text alone, or its token ids, is a list of one. So is an empty list, which is then refused as empty."""
+    """Makes a list of one from a text or its token ids. An empty list counts as ids, and is refused as empty."""
     if isinstance(inputs, str):
         return [inputs]
     return inputs if inputs and not isinstance(inputs[0], int) else [inputs]  # type: ignore[return-value]

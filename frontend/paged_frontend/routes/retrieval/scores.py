@@ -1,4 +1,4 @@
-"""Queries against documents: `POST /v1/rerank` as Cohere and Jina define it, and vLLM's `POST /score`."""
+"""Scores documents against queries: Jina's `POST /v1/rerank`, Cohere's `POST /v2/rerank` and vLLM's `POST /score`."""
 
 import time
 from typing import Annotated, Literal, NotRequired
@@ -7,12 +7,15 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
+from paged_inference_engine.files.task import Embedder
+
 from ...http.output import json_response
 from ...http.pieces import lazy
 from ...http.route import JsonRoute
-from ...pooling.values import best_first
+from ...pooling.values import best_first, in_unit_range
 from ...serving.service import service_for
 from ..shared.body import Body, Items, T
+from ..shared.fields import TruncateTo
 from .fields import MAX_INPUTS, PairFields, PoolingUsage, Texts, usage
 
 router = APIRouter(route_class=JsonRoute)
@@ -38,6 +41,13 @@ class RerankRequest(PairFields):
         return [each if isinstance(each, str) else each.text for each in _several(self.documents)]
 
 
+class CohereRerankRequest(RerankRequest):
+    """Cohere's API truncates a long input unasked."""
+
+    max_tokens_per_doc: int = Field(4096, ge=0, description="Cuts each document to so many, or to fewer if it must.")
+    truncate_prompt_tokens: TruncateTo = -1
+
+
 class Ranked(TypedDict):
     index: int
     relevance_score: float
@@ -52,7 +62,7 @@ class Ranking(TypedDict):
 
 
 class ScoreRequest(PairFields):
-    """One query for all the documents, or one for each."""
+    """There is one query for all the documents, or one for each."""
 
     queries: str | Texts = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
     documents: str | Texts = Field(validation_alias=AliasChoices("documents", "text_2", "data_2", "items"))
@@ -74,18 +84,34 @@ class PairScores(TypedDict):
 
 
 @router.post("/rerank", include_in_schema=False)
-@router.post("/v2/rerank", include_in_schema=False)
 @router.post("/v1/rerank", response_model=Ranking)
 async def rerank(body: RerankRequest, request: Request) -> Response:
-    """The documents, best first. Also at `/v2/rerank` and `/rerank`."""
-    service, texts = service_for(request, body.model), body.texts()
+    """Returns the documents, best first, with the model's own scores. It is also at `/rerank`."""
+    return await _rank(body, request, from_0_to_1=False)
+
+
+@router.post("/v2/rerank", response_model=Ranking)
+async def cohere_rerank(body: CohereRerankRequest, request: Request) -> Response:
+    """Returns the documents, best first, with scores from 0 to 1. Long documents are truncated."""
+    return await _rank(body, request, from_0_to_1=body.use_activation is not False)
+
+
+async def _rank(body: RerankRequest, request: Request, *, from_0_to_1: bool) -> Response:
+    service = service_for(request, body.model)
+    texts = body.texts()
     scores, tokens = await service.run_pooling(
         request, lambda maker: body.score(maker, [body.query], texts), body.terms
     )
+    recipe = service.recipe
+    assert recipe
+    kind = recipe.similarity if isinstance(recipe.task, Embedder) else recipe.activation
 
     def ranked(index: int) -> Ranked:
-        result = Ranked(index=index, relevance_score=scores[index])
-        return {**result, "document": {"text": texts[index]}} if body.return_documents else result
+        relevance = in_unit_range(scores[index], kind) if from_0_to_1 else scores[index]
+        result = Ranked(index=index, relevance_score=relevance)
+        if body.return_documents:
+            result["document"] = {"text": texts[index]}
+        return result
 
     results = lazy(map(ranked, best_first(scores, body.top_n)))
     id = f"rerank-{request.scope['request_id']}"
@@ -95,8 +121,10 @@ async def rerank(body: RerankRequest, request: Request) -> Response:
 @router.post("/v1/score", include_in_schema=False)
 @router.post("/score", response_model=PairScores)
 async def score(body: ScoreRequest, request: Request) -> Response:
-    """A score for each document, in order. An embedding model gives the cosine. Also at `/v1/score`."""
-    service, queries, documents = service_for(request, body.model), _several(body.queries), _several(body.documents)
+    """Returns a score for each document, in order. An embedding model gives its similarity. Also at `/v1/score`."""
+    service = service_for(request, body.model)
+    queries = _several(body.queries)
+    documents = _several(body.documents)
     scores, tokens = await service.run_pooling(
         request, lambda maker: body.score(maker, queries, documents, "queries"), body.terms
     )
