@@ -1,4 +1,4 @@
-"""LoRA adapters as a launch line names them, and whether each was made for the model that is served."""
+"""Parses the LoRA adapters that a launch line names, and checks that each was made for the model that is served."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ class Adapter:
 
 
 def parse_adapters(entries: Iterable[object]) -> list[Adapter]:
-    """Raises `ValueError` with the reason."""
+    """Raises `ValueError` with the reason if an entry is not valid."""
     adapters = list(map(_parse, entries))
     names = [adapter.name for adapter in adapters]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -36,7 +36,7 @@ def parse_adapters(entries: Iterable[object]) -> list[Adapter]:
 
 
 def fetch_adapters(adapters: Iterable[Adapter], *, weights: bool) -> dict[str, Path]:
-    """The folder of each, by name."""
+    """Returns the folder of each adapter, by name."""
     return {adapter.name: fetch_adapter(adapter.source, weights=weights) for adapter in adapters}
 
 
@@ -49,7 +49,8 @@ def check_bases(adapters: Iterable[Adapter], folders: dict[str, Path], model: st
         base = read_json(folders[adapter.name] / ADAPTER_CONFIG).get("base_model_name_or_path")
         if adapter.base == model or not (base and isinstance(base, str)):
             continue
-        ours, theirs = _last_part(model), _last_part(base)
+        ours = _last_part(model)
+        theirs = _last_part(base)
         problem = f"adapter {adapter.name} was made for {base!r}, and the model is {model}"
         if ours not in theirs and theirs not in ours and _is_hub_id(model) and _is_hub_id(base):
             meant = json.dumps({"name": adapter.name, "path": adapter.source, "base_model_name": model})

@@ -1,17 +1,19 @@
-"""`--hf-overrides`: a model's config.json with some keys changed, as Transformers would see it."""
+"""Applies `--hf-overrides` to a model's config.json, as Transformers would."""
 
 from paged_inference_engine.api import SetupError
 from paged_inference_engine.files.json_files import Json
 
-ROPE_NAMES = ("rope_parameters", "rope_scaling")  # two names for one object. The second wins if a file has both
-BESIDE_ROPE = ("rope_theta", "partial_rotary_factor")  # may stand in that object, or beside it
+ROPE_NAMES = ("rope_parameters", "rope_scaling")  # These name one object. The second wins if a file has both.
+BESIDE_ROPE = ("rope_theta", "partial_rotary_factor")  # These may stand in that object, or beside it.
 
 
 def overridden(config: Json, overrides: Json) -> Json:
     """A value replaces the one in the file, except that a model inside this one (`text_config`) is merged."""
-    changed, overrides = _one_spelling(config), _one_spelling(overrides)
+    changed = _one_spelling(config)
+    overrides = _one_spelling(overrides)
     if "text_config" in overrides:
-        inner, changes = changed.get("text_config"), overrides["text_config"]
+        inner = changed.get("text_config")
+        changes = overrides["text_config"]
         if not (isinstance(inner, dict) and isinstance(changes, dict)):
             raise SetupError("--hf-overrides has a text_config that the model's does not match: give its keys outside")
         overrides["text_config"] = _merged(_one_spelling(inner), _one_spelling(changes))
@@ -29,7 +31,7 @@ def _merged(values: Json, changes: Json) -> Json:
 
 
 def _one_spelling(config: Json) -> Json:
-    """Otherwise a key in the file would hide an override that is spelt the other way."""
+    """Spells RoPE's keys one way, so that a key in the file cannot hide an override that is spelt the other way."""
     rest = {key: value for key, value in config.items() if key not in ROPE_NAMES}
     if len(rest) == len(config):
         return rest

@@ -1,16 +1,13 @@
 """Turns the name of a model (a Hugging Face id, a path or an S3 URL) into one local folder in the usual layout.
 
-Only files that the server reads are fetched. The hub's and S3's clients are slow to import, so each loads on demand.
+Only files that the server reads are fetched.
 """
 
-import hashlib
 import json
-import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -20,25 +17,24 @@ from paged_inference_engine.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paged_inference_engine.files.decision_head import HEAD_FILES
 from paged_inference_engine.files.json_files import Json, read_json
 from paged_inference_engine.files.quantization import OWN_FILES
-from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names
+from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names, two_sets_of_weights
 from paged_inference_engine.files.task import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS, list_modules
 
 from .config_overrides import overridden
+from .locations import Files, Source, cache_folder, one_folder, open_source
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-CONFIG_FILES = ["config.json", "generation_config.json", *OWN_FILES, *HEAD_FILES]
+GENERATION_CONFIG = "generation_config.json"
+CONFIG_FILES = ["config.json", GENERATION_CONFIG, *OWN_FILES, *HEAD_FILES]
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values()]
-
-Files = dict[str, Path]  # a file's usual name -> where it is
-Source = Callable[[list[str]], Files]  # fetches those of the named files that it has
 
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """How the files that are served differ from the model's latest ones."""
+    """Says how the files that are served differ from the model's latest ones."""
 
-    revision: str | None = None  # only a model on Hugging Face has any
+    revision: str | None = None  # Only a model on Hugging Face has any.
     tokenizer: str | None = None  # another model, to take the tokenizer and the chat template from
     tokenizer_revision: str | None = None
     config_overrides: Json | None = None
@@ -64,7 +60,7 @@ class ModelVariables(BaseSettings):
 
 
 def model_name(model: str | None) -> str:
-    """What to call the model in replies and messages."""
+    """Returns what to call the model in replies and messages."""
     if model:
         return model
     named = ModelVariables()
@@ -74,50 +70,66 @@ def model_name(model: str | None) -> str:
 
 
 def fetch_model(model: str | None, *, weights: bool, variant: Variant = AS_PUBLISHED) -> Path:
-    """A folder with the model's config and tokenizer, and its weights if asked. Several processes may call at once."""
+    """Returns a folder with the model's config and tokenizer, and its weights if asked. Processes may call at once."""
     with _storing(model_name(model)):
-        return _one_folder(model_files(model, weights=weights, variant=variant), "config.json")
+        return one_folder(model_files(model, weights=weights, variant=variant), "config.json")
 
 
 def fetch_adapter(name: str, *, weights: bool) -> Path:
-    """A folder with a PEFT adapter's config, and its weights if asked."""
+    """Returns a folder with a PEFT adapter's config, and its weights if asked."""
     wanted = [ADAPTER_CONFIG, ADAPTER_WEIGHTS] if weights else [ADAPTER_CONFIG]
     with _storing(name):
-        files = _source(name, "", ADAPTER_WEIGHTS, None)(wanted)
+        files = open_source(name, main=ADAPTER_WEIGHTS)(wanted)
         if missing := [file for file in wanted if file not in files]:
             raise SetupError(f"found no {missing[0]} at {name}: name an adapter that PEFT has saved as safetensors")
-        return _one_folder(files, ADAPTER_CONFIG)
+        return one_folder(files, ADAPTER_CONFIG)
 
 
 def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLISHED) -> Files:
-    """Fetch the files, and say where each one is."""
+    """Fetches the files, and says where each one is."""
     name = model_name(model)
-    named = ModelVariables.model_construct() if model else ModelVariables()
-    checkpoint = _source(name, named.checkpoint_path, WEIGHTS, variant.revision)
-    if variant.tokenizer or variant.tokenizer_revision:
-        tokenizer_name, target = variant.tokenizer or name, ""
-    else:
-        tokenizer_name, target = named.url(named.s3_key_tokenizer) or named.tokenizer_path, named.tokenizer_path
-    if tokenizer_name:
-        revision = variant.tokenizer_revision or (variant.revision if tokenizer_name == name else None)
-        tokenizer = _source(tokenizer_name, target, "tokenizer.json", revision)
-        files = checkpoint(CONFIG_FILES)
-        describer = checkpoint if "config.json" in files else tokenizer
-        files |= tokenizer([file for file in CONFIG_FILES + TOKENIZER_FILES if file not in files])
-        if "tokenizer.json" not in files:
-            raise SetupError(f"there is no tokenizer.json at {tokenizer_name}: name that file or its folder")
-    else:
-        files, describer = checkpoint(CONFIG_FILES + TOKENIZER_FILES), checkpoint
+    variables = ModelVariables.model_construct() if model else ModelVariables()
+    checkpoint = open_source(name, main=WEIGHTS, target=variables.checkpoint_path, revision=variant.revision)
+    files, config_source = _configs_and_tokenizer(checkpoint, name, variables, variant)
     if "config.json" not in files:
         _refuse_adapter(checkpoint, name)
         raise SetupError(f"there is no config.json with {name}: name a model saved by Transformers' save_pretrained")
     if (variant.config_overrides or {}).get("runner") != "generate":
-        files |= _sentence_transformers_files(describer, name, weights)
+        files |= _sentence_transformers_files(config_source, name, weights)
     if variant.config_overrides:
-        files["config.json"] = _stored_config(overridden(read_json(files["config.json"]), variant.config_overrides))
+        config = overridden(read_json(files["config.json"]), variant.config_overrides)
+        files["config.json"] = _stored("config.json", config)
     if variant.generation_config:
-        files["generation_config.json"] = _generation_config_in(variant.generation_config)
-    return files | _weights(checkpoint, name) | _head_weights(checkpoint, name, files) if weights else files
+        files[GENERATION_CONFIG] = _generation_config_in(variant.generation_config, own=files.get(GENERATION_CONFIG))
+    if weights:
+        files |= _weights(checkpoint, name)
+        files |= _head_weights(checkpoint, name, files)
+    return files
+
+
+def _configs_and_tokenizer(
+    checkpoint: Source, name: str, variables: ModelVariables, variant: Variant
+) -> tuple[Files, Source]:
+    """Also returns the source that had config.json. For a bare weights file, that may be the tokenizer's."""
+    if variant.tokenizer or variant.tokenizer_revision:
+        tokenizer_name = variant.tokenizer or name
+        target = ""
+    else:
+        tokenizer_name = variables.url(variables.s3_key_tokenizer) or variables.tokenizer_path
+        target = variables.tokenizer_path
+    if not tokenizer_name:
+        return checkpoint(CONFIG_FILES + TOKENIZER_FILES), checkpoint
+
+    revision = variant.tokenizer_revision or (variant.revision if tokenizer_name == name else None)
+    tokenizer = open_source(tokenizer_name, main="tokenizer.json", target=target, revision=revision)
+    files = checkpoint(CONFIG_FILES)
+    config_source = checkpoint if "config.json" in files else tokenizer
+    # Another model's quantisation says nothing about a checkpoint that has its own config.json.
+    borrowed = [file for file in CONFIG_FILES if file not in OWN_FILES or config_source is tokenizer]
+    files |= tokenizer([file for file in borrowed + TOKENIZER_FILES if file not in files])
+    if "tokenizer.json" not in files:
+        raise SetupError(f"there is no tokenizer.json at {tokenizer_name}: name that file or its folder")
+    return files, config_source
 
 
 @contextmanager
@@ -129,34 +141,47 @@ def _storing(name: str) -> Iterator[None]:
         raise SetupError(f"cannot read or store the files of {name} ({error}): {remedy}") from error
 
 
-def _stored_config(config: Json) -> Path:
-    """In the cache. It appears whole or not at all, since other processes may be reading it."""
+def _stored(name: str, config: Json) -> Path:
+    """Writes a config into the cache. It appears whole or not at all, since other processes may be reading it."""
     text = json.dumps(config, indent=2)
-    folder = _cache_folder("configs", text)
+    folder = cache_folder("configs", text)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        draft = Path(scratch, "config.json")
+        draft = Path(scratch, name)
         draft.write_text(text)
-        return draft.replace(folder / "config.json")
+        return draft.replace(folder / name)
 
 
-def _generation_config_in(folder: str) -> Path:
-    path = Path(folder, "generation_config.json").absolute()
+def _generation_config_in(folder: str, *, own: Path | None) -> Path:
+    """Returns the operator's file, joined with what the model's own file says about its tokens.
+
+    That is no preference which another file could replace: the model was trained never to write a suppressed token.
+    """
+    path = Path(folder, GENERATION_CONFIG).absolute()
     if not path.is_file():
         raise SetupError(f"there is no {path}: --generation-config takes auto, vllm or a folder with that file")
-    return path
+    chosen = read_json(path)
+    published = read_json(own) if own else {}
+    kept = {key: published[key] for key in ("suppress_tokens", "begin_suppress_tokens") if published.get(key)}
+    if chosen.get("eos_token_id") is None and published.get("eos_token_id") is not None:
+        kept["eos_token_id"] = published["eos_token_id"]
+    return _stored(GENERATION_CONFIG, chosen | kept) if kept else path
 
 
 def _weights(source: Source, name: str) -> Files:
-    files = source([INDEX])
+    files = source([INDEX, WEIGHTS])  # If there are both, the engine checks that they hold the same weights.
     shards = shard_names(files.get(INDEX))
-    files |= source(shards)
-    if missing := [shard for shard in shards if shard not in files]:
-        if INDEX not in files:
-            _refuse_adapter(source, name)  # some come with their base model's config.json
-        remedy = "copy the whole model" if INDEX in files else "check the name, or convert the weights to safetensors"
-        raise SetupError(f"found no {missing[0]} at {name}: {remedy}")
-    return files
+    if INDEX in files:
+        files |= source(shards)
+    missing = [shard for shard in shards if shard not in files]
+    if not missing:
+        return files
+    if WEIGHTS in files:
+        raise two_sets_of_weights(name)
+    if INDEX in files:
+        raise SetupError(f"found no {missing[0]} at {name}: copy the whole model")
+    _refuse_adapter(source, name)  # Some adapters come with their base model's config.json.
+    raise SetupError(f"found no {WEIGHTS} at {name}: check the name, or convert the weights to safetensors")
 
 
 def _head_weights(source: Source, name: str, configs: Files) -> Files:
@@ -168,20 +193,20 @@ def _head_weights(source: Source, name: str, configs: Files) -> Files:
 
 
 def _sentence_transformers_files(source: Source, name: str, weights: bool) -> Files:
-    """Its settings, and those of each step after the transformer, which has a folder of its own."""
+    """Fetches that library's settings, and those of each step after the transformer, which has a folder of its own."""
     files = source([MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS])
     modules = list_modules(files[MODULES].parent) if MODULES in files else []
     wanted = [f"{folder}/config.json" for kind, folder in modules if kind != "Normalize"]
     wanted += [f"{folder}/{WEIGHTS}" for kind, folder in modules if kind == "Dense" and weights]
     if wanted:
-        files |= source([MODULES, *wanted])  # a source looks beside and below the first
+        files |= source([MODULES, *wanted])  # A source looks beside and below the first name.
     if missing := [file for file in wanted if file not in files]:
         raise SetupError(f"found no {missing[0]} at {name}: copy the whole model, with its weights as safetensors")
     return files
 
 
 def _refuse_adapter(source: Source, name: str) -> None:
-    """Only for what is not a whole model: a merged one may still have its adapter's files beside it."""
+    """Call this only for what is not a whole model, since a merged one may still have its adapter's files."""
     if not (config := source([ADAPTER_CONFIG]).get(ADAPTER_CONFIG)):
         return
     try:
@@ -190,69 +215,3 @@ def _refuse_adapter(source: Source, name: str) -> None:
         base = ""
     target = f"its base model, {base}," if base else "its base model"
     raise SetupError(f"{name} is an adapter, not a whole model: serve {target} with --lora-modules NAME={name}")
-
-
-def _source(name: str, target: str, main: str, revision: str | None) -> Source:
-    """`target` is where files from S3 go, if not to the cache."""
-    if name.endswith((".bin", ".pt", ".pth", ".gguf")):
-        raise SetupError(f"{name} is not a safetensors file: convert the weights to safetensors")
-    if name.startswith("s3://"):
-        path = Path(target).expanduser() if target else _cache_folder("s3", name.rstrip("/"))
-        return partial(_from_s3, name, path, main)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for an unknown user)
-    if path.exists():
-        return partial(_from_disk, path, main)
-    if target or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise SetupError(f"{name} does not exist: check the path")
-    repo, _, pinned = name.partition("@")
-    if pinned:
-        raise SetupError(f"a model's name cannot hold its revision: give {repo} --revision {pinned}")
-    return partial(_from_hub, name, revision)
-
-
-def _locate(location: str, main: str, names: list[str]) -> dict[str, str]:
-    """Where each file would be. A path or URL that ends in a file names `main`, and the others lie beside it."""
-    folder, _, last = location.rpartition("/")
-    if not last.endswith(Path(main).suffix):
-        return {name: f"{location.rstrip('/')}/{name}" for name in names}
-    return {name: location if name == main else f"{folder}/{name}" for name in names if name != INDEX}
-
-
-def _from_disk(path: Path, main: str, names: list[str]) -> Files:
-    files = _locate(f"{path.absolute()}{'/' * path.is_dir()}", main, names)
-    return {name: Path(file) for name, file in files.items() if Path(file).is_file()}
-
-
-def _from_s3(url: str, path: Path, main: str, names: list[str]) -> Files:
-    from .s3 import download
-
-    files = _locate(str(path.absolute()), main, names)
-    download({source: Path(files[name]) for name, source in _locate(url, main, names).items() if name in files})
-    return _from_disk(path, main, names)
-
-
-def _from_hub(repo: str, revision: str | None, names: list[str]) -> Files:
-    from .hub import download
-
-    return _from_disk(download(repo, revision, names), WEIGHTS, names)
-
-
-def _one_folder(files: Files, config: str) -> Path:
-    """Their own folder if the files lie together under their usual names; otherwise a folder of links to them."""
-    folder = files[config].parent
-    together = all(path == folder / name for name, path in files.items())
-    shadowed = WEIGHTS in files and INDEX not in files and (folder / INDEX).exists()  # the engine prefers an index
-    if together and not shadowed:
-        return folder
-    folder = _cache_folder("links", repr(sorted(files.items())))
-    for name, path in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            (folder / name).symlink_to(path)
-    return folder
-
-
-def _cache_folder(kind: str, key: str) -> Path:
-    """Named by a hash, so that nothing in `key` can lead out of the cache."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "paged" / kind / hashlib.sha256(key.encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""From config.json to a `ModelSpec`. Only this folder knows one family from another, and nothing in it loads torch."""
+"""Turns config.json into a `ModelSpec`. Only this folder knows one family from another, and it never loads torch."""
 
 import re
 from collections.abc import Callable
@@ -31,7 +31,7 @@ from .qwen import qwen2, qwen3
 from .qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from .qwen3_moe import qwen3_moe
 
-# By `model_type`, which is how Transformers chooses. Trainers rename the class, as in FSDPLlamaForCausalLM.
+# The key is `model_type`, as in Transformers. Trainers rename the class, as in FSDPLlamaForCausalLM.
 FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "bert": bert,
     "gemma3": gemma3,

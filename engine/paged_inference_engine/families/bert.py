@@ -1,4 +1,4 @@
-"""The encoders: BERT, and RoBERTa with XLM-RoBERTa. Each row attends to the whole prompt, and nothing is generated.
+"""Describes the encoders BERT, RoBERTa and XLM-RoBERTa. Each row attends to the whole prompt, and none generates.
 
 They norm after each sum. Here that norm opens the next part and replaces its input, so the embeddings' norm opens the
 first part and the last layer's is the model's.
@@ -28,7 +28,7 @@ class BertConfig(Stored):
 
 
 class RobertaConfig(BertConfig):
-    pad_token_id: Count = 1  # positions are numbered from the one after it
+    pad_token_id: Count = 1  # Positions are numbered from the one after it.
 
 
 def bert(config: Json) -> ModelSpec:
@@ -36,16 +36,19 @@ def bert(config: Json) -> ModelSpec:
 
 
 def roberta(config: Json) -> ModelSpec:
-    c = RobertaConfig.model_validate(config)
-    model, first = _encoder(c, "roberta.", classifier=("classifier.dense", "classifier.out_proj")), c.pad_token_id + 1
+    keys = RobertaConfig.model_validate(config)
+    model = _encoder(keys, "roberta.", classifier=("classifier.dense", "classifier.out_proj"))
+    first = keys.pad_token_id + 1
     return replace(model, first_position=first, max_positions=model.max_positions - first)
 
 
-def _encoder(c: BertConfig, prefix: str, *, classifier: tuple[str, str]) -> ModelSpec:
-    hidden, width, dim = c.hidden_size, c.intermediate_size, max(1, c.hidden_size // c.num_attention_heads)
+def _encoder(keys: BertConfig, model_prefix: str, *, classifier: tuple[str, str]) -> ModelSpec:
+    hidden = keys.hidden_size
+    width = keys.intermediate_size
+    dim = max(1, hidden // keys.num_attention_heads)
 
     def norm(owner: str) -> NormSpec:
-        return NormSpec(f"{owner}.LayerNorm", hidden, c.layer_norm_eps, layer_norm=True, replaces_input=True)
+        return NormSpec(f"{owner}.LayerNorm", hidden, keys.layer_norm_eps, layer_norm=True, replaces_input=True)
 
     def norm_before(layer: int) -> NormSpec:
         return norm(f"encoder.layer.{layer - 1}.output" if layer else "embeddings")
@@ -53,37 +56,37 @@ def _encoder(c: BertConfig, prefix: str, *, classifier: tuple[str, str]) -> Mode
     def linear(*names: str, inputs: int = hidden, outputs: int = hidden) -> LinearSpec:
         return LinearSpec(pieces=separate(dict.fromkeys(names, outputs)), inputs=inputs, bias=True)
 
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
         attention = AttentionSpec(
             norm=norm_before(index),
-            qkv=linear(*(f"{at}.attention.self.{name}" for name in ("query", "key", "value"))),
-            out=linear(f"{at}.attention.output.dense"),
-            heads=c.num_attention_heads,
-            kv_heads=c.num_attention_heads,
+            qkv=linear(*(f"{prefix}.attention.self.{name}" for name in ("query", "key", "value"))),
+            out=linear(f"{prefix}.attention.output.dense"),
+            heads=keys.num_attention_heads,
+            kv_heads=keys.num_attention_heads,
             dim=dim,
             scale=dim**-0.5,
             rope=None,
             causal=False,
         )
         mlp = MlpSpec(
-            norm=norm(f"{at}.attention.output"),
-            up=linear(f"{at}.intermediate.dense", outputs=width),
-            down=linear(f"{at}.output.dense", inputs=width),
-            activation="exact_gelu" if c.hidden_act == "gelu" else "gelu",
+            norm=norm(f"{prefix}.attention.output"),
+            up=linear(f"{prefix}.intermediate.dense", outputs=width),
+            down=linear(f"{prefix}.output.dense", inputs=width),
+            activation="exact_gelu" if keys.hidden_act == "gelu" else "gelu",
         )
         return attention, mlp
 
     return ModelSpec(
-        vocab_size=c.vocab_size,
-        max_positions=c.max_position_embeddings,
-        dtype=c.stored_dtype,
+        vocab_size=keys.vocab_size,
+        max_positions=keys.max_position_embeddings,
+        dtype=keys.stored_dtype,
         embedding="embeddings.word_embeddings.weight",
         position_embedding="embeddings.position_embeddings.weight",
-        segments=SegmentsSpec("embeddings.token_type_embeddings.weight", c.type_vocab_size),
-        layers=tuple(layer(index, f"encoder.layer.{index}") for index in range(c.num_hidden_layers)),
-        norm=norm_before(c.num_hidden_layers),
+        segments=SegmentsSpec("embeddings.token_type_embeddings.weight", keys.type_vocab_size),
+        layers=tuple(layer(index, f"encoder.layer.{index}") for index in range(keys.num_hidden_layers)),
+        norm=norm_before(keys.num_hidden_layers),
         tied_head=True,
         classifier=classifier,
-        prefixes=(prefix,),
-        ignored=(r"embeddings\.(position|token_type)_ids$", r"pooler\.", r"cls\."),  # the last is for pre-training
+        prefixes=(model_prefix,),
+        ignored=(r"embeddings\.(position|token_type)_ids$", r"pooler\.", r"cls\."),  # The last is for pre-training.
     )

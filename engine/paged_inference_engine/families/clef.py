@@ -1,4 +1,4 @@
-"""Cloudflare's Clef: a head that decides questions, in place of the backbone's own."""
+"""Describes Cloudflare's Clef, which has a head that decides questions in place of the backbone's own."""
 
 from dataclasses import replace
 
@@ -24,21 +24,21 @@ class HeadConfig(Config):
 
 def with_decision_head(backbone: ModelSpec, files: HeadFiles) -> ModelSpec:
     try:
-        c = HeadConfig.model_validate(read_json(files.config))
+        keys = HeadConfig.model_validate(read_json(files.config))
     except ValidationError as errors:
         raise SetupError(f"{files.config} {problem_in(errors)}") from None
-    if c.hidden_size != backbone.hidden:
+    if keys.hidden_size != backbone.hidden:
         raise SetupError(
-            f"{files.config} has hidden_size {c.hidden_size}, but the model beside it has {backbone.hidden}"
+            f"{files.config} has hidden_size {keys.hidden_size}, but the model beside it has {backbone.hidden}"
         )
-    if c.width % c.heads:
-        raise SetupError(f"{files.config} has width {c.width}, which heads {c.heads} does not divide")
+    if keys.width % keys.heads:
+        raise SetupError(f"{files.config} has width {keys.width}, which heads {keys.heads} does not divide")
     head = DecisionHeadSpec(
         file=files.weights,
-        width=c.width,
-        heads=c.heads,
-        feedforward=c.feedforward,
-        option_layers=c.routing_layers,
-        question_layers=c.layers,
+        width=keys.width,
+        heads=keys.heads,
+        feedforward=keys.feedforward,
+        option_layers=keys.routing_layers,
+        question_layers=keys.layers,
     )
     return replace(backbone, decision_head=head, max_positions=min(backbone.max_positions, LONGEST_PROMPT))

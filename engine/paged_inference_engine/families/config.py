@@ -1,4 +1,4 @@
-"""config.json as typed records. A family's class names the keys that it reads, with Transformers' defaults."""
+"""Reads config.json as typed records. A family's class names the keys that it reads, with Transformers' defaults."""
 
 from types import NoneType
 from typing import Annotated, Any, get_args
@@ -12,7 +12,7 @@ def _not_text(value: object) -> object:
     return value
 
 
-Count = Annotated[int, BeforeValidator(_not_text), Field(ge=0)]  # 512.0 counts
+Count = Annotated[int, BeforeValidator(_not_text), Field(ge=0)]  # 512.0 is accepted too.
 Size = Annotated[Count, Field(gt=0)]
 Factor = Annotated[float, Field(gt=0)]
 
@@ -31,7 +31,7 @@ class Config(BaseModel):
 
 
 class Stored(Config):
-    """The type of the stored weights, under either of its keys."""
+    """The type of the stored weights may be under either of two keys."""
 
     dtype: str | None = None
     torch_dtype: str | None = None

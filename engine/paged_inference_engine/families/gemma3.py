@@ -1,4 +1,4 @@
-"""The text part of Gemma 3, and what Gemma 4 keeps of it. Each part's output is normed before it is added."""
+"""Describes the text part of Gemma 3, on which Gemma 4 builds. Each part's output is normed before it is added."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,14 +17,14 @@ OTHER_MEDIA = (
 
 
 class GemmaConfig(Windowed):
-    """For the layers of one type: see `by_layer_type`."""
+    """One of these describes the layers of one type: see `by_layer_type`."""
 
     vocab_size: Size = 262208
     num_attention_heads: Size = 8
     num_key_value_heads: Size | None = 4
     head_dim: Size = 256
     max_position_embeddings: Size = 131072
-    hidden_act: str = ""  # type: ignore[assignment]  # some files have it, and nothing reads it
+    hidden_act: str = ""  # type: ignore[assignment]  # Some files have it, and nothing reads it.
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     tie_word_embeddings: bool = True
     attention_bias: bool = False
@@ -44,9 +44,10 @@ class Gemma3Config(GemmaConfig):
 
 
 def by_layer_type(config: Json, *, slides: bool, default_rope: Json | None = None) -> Json:
-    """config.json as if all layers were of one type. Only those without a window take the older keys of RoPE."""
-    each = config.get("rope_parameters")
-    own = each.get("sliding_attention" if slides else "full_attention") if isinstance(each, dict) else None
+    """Returns config.json as if all layers were of one type. Only those without a window take RoPE's older keys."""
+    layer_type = "sliding_attention" if slides else "full_attention"
+    by_type = config.get("rope_parameters")
+    own = by_type.get(layer_type) if isinstance(by_type, dict) else None
     if slides:
         return config | {
             "rope_parameters": own,
@@ -57,11 +58,14 @@ def by_layer_type(config: Json, *, slides: bool, default_rope: Json | None = Non
 
 
 def gemma3_text(config: Json) -> ModelSpec:
-    full, sliding = (Gemma3Config.model_validate(by_layer_type(config, slides=slides)) for slides in (False, True))
+    full = Gemma3Config.model_validate(by_layer_type(config, slides=False))
+    sliding = Gemma3Config.model_validate(by_layer_type(config, slides=True))
 
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        c = sliding if full.slides(index) else full
-        return gemma_attention(c, index, at, score_scale=c.query_pre_attn_scalar**-0.5), gemma_mlp(c, at)
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        keys = sliding if full.slides(index) else full
+        return gemma_attention(keys, index, prefix, score_scale=keys.query_pre_attn_scalar**-0.5), gemma_mlp(
+            keys, prefix
+        )
 
     return gemma_model(full, layer)
 
@@ -70,23 +74,27 @@ def gemma3(config: Json) -> ModelSpec:
     return text_of(config, gemma3_text)
 
 
-def gemma_attention(c: GemmaConfig, index: int, at: str, *, score_scale: float) -> AttentionSpec:
-    window, bias = c.sliding_window if c.slides(index) else None, c.attention_bias
-    attends = attention(c, at, window=window, qk_norm=True, qkv_bias=bias, out_bias=bias, score_scale=score_scale)
-    return replace(attends, ending=EndingSpec(rms_norm(c, f"{at}.post_attention_layernorm")))
+def gemma_attention(keys: GemmaConfig, index: int, prefix: str, *, score_scale: float) -> AttentionSpec:
+    window = keys.sliding_window if keys.slides(index) else None
+    bias = keys.attention_bias
+    attends = attention(
+        keys, prefix, window=window, qk_norm=True, qkv_bias=bias, out_bias=bias, score_scale=score_scale
+    )
+    return replace(attends, ending=EndingSpec(rms_norm(keys, f"{prefix}.post_attention_layernorm")))
 
 
-def gemma_mlp(c: GemmaConfig, at: str) -> MlpSpec:
-    before, after = (rms_norm(c, f"{at}.{when}_feedforward_layernorm") for when in ("pre", "post"))
-    return replace(mlp(c, at), norm=before, activation="geglu", ending=EndingSpec(after))
+def gemma_mlp(keys: GemmaConfig, prefix: str) -> MlpSpec:
+    before = rms_norm(keys, f"{prefix}.pre_feedforward_layernorm")
+    after = rms_norm(keys, f"{prefix}.post_feedforward_layernorm")
+    return replace(mlp(keys, prefix), norm=before, activation="geglu", ending=EndingSpec(after))
 
 
-def gemma_model(c: GemmaConfig, layer: Callable[[int, str], tuple[PartSpec, ...]]) -> ModelSpec:
-    model = language_model(c, layer)
+def gemma_model(keys: GemmaConfig, layer: Callable[[int, str], tuple[PartSpec, ...]]) -> ModelSpec:
+    model = language_model(keys, layer)
     return replace(
         model,
-        embedding_scale=c.hidden_size**0.5,
-        logit_cap=c.final_logit_softcapping,
+        embedding_scale=keys.hidden_size**0.5,
+        logit_cap=keys.final_logit_softcapping,
         outgrows_float16=True,
         prefixes=("model.language_model.", "language_model.model.", "language_model.", "model."),
         ignored=(*model.ignored, OTHER_MEDIA),

@@ -1,5 +1,7 @@
-"""The text part of Gemma 4. Layers without a window have wider heads, and each size of model adds something:
-experts beside the MLP, or an embedding for each layer and layers that borrow an earlier one's KV.
+"""Describes the text part of Gemma 4.
+
+Layers without a window have wider heads. Each size of model adds something: MoE experts beside the MLP, or an
+embedding for each layer and layers that borrow an earlier one's KV.
 """
 
 from dataclasses import replace
@@ -59,7 +61,8 @@ class Gemma4Config(GemmaConfig):
             raise ValueError("has a vocab_size_per_layer_input unlike its vocab_size, which is not supported")
         if self.top_k_experts > self.num_experts:
             raise ValueError(f"has top_k_experts {self.top_k_experts}, of {self.num_experts} experts")
-        if any(map(self.slides, filter(self.num_hidden_layers.__gt__, self.per_layer_config or ()))):
+        configured = [layer for layer in self.per_layer_config or () if layer < self.num_hidden_layers]
+        if any(self.slides(layer) for layer in configured):
             raise ValueError("has a per_layer_config for a layer with a window, which is not supported")
         return self
 
@@ -68,6 +71,7 @@ class Gemma4Config(GemmaConfig):
 
     @property
     def global_heads(self) -> Json:
+        """Returns the keys that give the heads of the layers without a window."""
         if self.per_layer_config is None:
             kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
             return {"head_dim": self.global_head_dim, "num_key_value_heads": kv_heads or self.kv_heads}
@@ -85,13 +89,16 @@ def gemma4_text(config: Json) -> ModelSpec:
     )
     keepers = full.num_hidden_layers - full.num_kv_shared_layers
 
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        c = sliding if full.slides(index) else full
-        attends, feeds = _attention(c, index, at, keepers), _mlp(c, at, borrows=index >= keepers)
-        scalar = f"{at}.layer_scalar"
-        if c.hidden_size_per_layer_input:
-            return attends, feeds, _layer_input(c, index, at, scalar)
-        return attends, replace(feeds, ending=EndingSpec(rms_norm(c, f"{at}.post_feedforward_layernorm"), scalar))
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        keys = sliding if full.slides(index) else full
+        attends = _attention(keys, index, prefix, keepers)
+        feeds = _mlp(keys, prefix, borrows=index >= keepers)
+        scalar = f"{prefix}.layer_scalar"
+        if keys.hidden_size_per_layer_input:
+            return attends, feeds, _layer_input(keys, index, prefix, scalar)
+        return attends, replace(
+            feeds, ending=EndingSpec(rms_norm(keys, f"{prefix}.post_feedforward_layernorm"), scalar)
+        )
 
     model = gemma_model(full, layer)
     unused = (rf"layers\.{index}\.self_attn\.[kv]_" for index in range(keepers, full.num_hidden_layers))
@@ -99,9 +106,8 @@ def gemma4_text(config: Json) -> ModelSpec:
 
 
 def gemma4_unified_text(config: Json) -> ModelSpec:
-    return gemma4_text(
-        {"sliding_window": 1024, "max_position_embeddings": 262144} | config | {"hidden_size_per_layer_input": 0}
-    )
+    defaults = {"sliding_window": 1024, "max_position_embeddings": 262144}
+    return gemma4_text(defaults | config | {"hidden_size_per_layer_input": 0})
 
 
 def gemma4(config: Json) -> ModelSpec:
@@ -112,60 +118,67 @@ def gemma4_unified(config: Json) -> ModelSpec:
     return text_of(config, gemma4_unified_text)
 
 
-def _attention(c: Gemma4Config, index: int, at: str, keepers: int) -> AttentionSpec:
-    attends = gemma_attention(c, index, at, score_scale=1.0)
+def _attention(keys: Gemma4Config, index: int, prefix: str, keepers: int) -> AttentionSpec:
+    attends = gemma_attention(keys, index, prefix, score_scale=1.0)
     q, k, v = attends.qkv.pieces
     if index < keepers:
-        v = k if c.attention_k_eq_v and not c.slides(index) else v
+        v = k if keys.attention_k_eq_v and not keys.slides(index) else v
         return replace(attends, qkv=replace(attends.qkv, pieces=(q, k, v)), norms_values=True)
-    alike = [earlier for earlier in range(keepers) if c.slides(earlier) == c.slides(index)]
+    alike = [earlier for earlier in range(keepers) if keys.slides(earlier) == keys.slides(index)]
     if not alike:
         raise SetupError(f"num_kv_shared_layers leaves layer {index} no earlier layer of its type to take KV from")
     return replace(attends, qkv=replace(attends.qkv, pieces=(q,)), k_norm=None, borrows=alike[-1])
 
 
-def _mlp(c: Gemma4Config, at: str, *, borrows: bool) -> MlpSpec:
-    if borrows and c.use_double_wide_mlp:
-        c = c.model_copy(update={"intermediate_size": 2 * c.intermediate_size})
-    if not c.enable_moe_block:
-        return gemma_mlp(c, at)
+def _mlp(keys: Gemma4Config, prefix: str, *, borrows: bool) -> MlpSpec:
+    if borrows and keys.use_double_wide_mlp:
+        keys = keys.model_copy(update={"intermediate_size": 2 * keys.intermediate_size})
+    if not keys.enable_moe_block:
+        return gemma_mlp(keys, prefix)
 
     def apart(owner: str) -> SeparateExperts:
-        """As quantising tools leave them."""
+        """Quantising tools save each expert's matrices apart."""
         each = {name: f"{owner}.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")}
-        return SeparateExperts(router=f"{at}.router.proj.weight", **each)
+        return SeparateExperts(router=f"{prefix}.router.proj.weight", **each)
 
     experts = ExpertsSpec(
-        norm=rms_norm(c, f"{at}.pre_feedforward_layernorm_2"),
-        layouts=(as_in_memory(at, router="router.proj"), apart(f"{at}.experts"), apart(f"{at}.moe.experts")),
-        count=c.num_experts,
-        chosen=c.top_k_experts,
-        width=c.moe_intermediate_size,
+        norm=rms_norm(keys, f"{prefix}.pre_feedforward_layernorm_2"),
+        layouts=(
+            as_in_memory(prefix, router="router.proj"),
+            apart(f"{prefix}.experts"),
+            apart(f"{prefix}.moe.experts"),
+        ),
+        count=keys.num_experts,
+        chosen=keys.top_k_experts,
+        width=keys.moe_intermediate_size,
         renormalize=True,
         activation="geglu",
-        router_gains=f"{at}.router.scale",
-        share_scales=f"{at}.router.per_expert_scale",
+        router_gains=f"{prefix}.router.scale",
+        share_scales=f"{prefix}.router.per_expert_scale",
     )
-    mlp_norm, experts_norm = (rms_norm(c, f"{at}.post_feedforward_layernorm_{number}") for number in (1, 2))
-    return replace(gemma_mlp(c, at), beside=BesideSpec(experts=experts, mlp_norm=mlp_norm, experts_norm=experts_norm))
+    mlp_norm = rms_norm(keys, f"{prefix}.post_feedforward_layernorm_1")
+    experts_norm = rms_norm(keys, f"{prefix}.post_feedforward_layernorm_2")
+    return replace(
+        gemma_mlp(keys, prefix), beside=BesideSpec(experts=experts, mlp_norm=mlp_norm, experts_norm=experts_norm)
+    )
 
 
-def _layer_input(c: Gemma4Config, index: int, at: str, scalar: str) -> LayerInputSpec:
-    width = c.hidden_size_per_layer_input
+def _layer_input(keys: Gemma4Config, index: int, prefix: str, scalar: str) -> LayerInputSpec:
+    width = keys.hidden_size_per_layer_input
     return LayerInputSpec(
         layer=index,
-        gate=LinearSpec(pieces=separate({f"{at}.per_layer_input_gate": width}), inputs=c.hidden_size),
-        out=LinearSpec(pieces=separate({f"{at}.per_layer_projection": c.hidden_size}), inputs=width),
-        ending=EndingSpec(rms_norm(c, f"{at}.post_per_layer_input_norm"), scalar),
+        gate=LinearSpec(pieces=separate({f"{prefix}.per_layer_input_gate": width}), inputs=keys.hidden_size),
+        out=LinearSpec(pieces=separate({f"{prefix}.per_layer_projection": keys.hidden_size}), inputs=width),
+        ending=EndingSpec(rms_norm(keys, f"{prefix}.post_per_layer_input_norm"), scalar),
     )
 
 
-def _layer_inputs(c: Gemma4Config) -> LayerInputsSpec | None:
-    if not (width := c.hidden_size_per_layer_input):
+def _layer_inputs(keys: Gemma4Config) -> LayerInputsSpec | None:
+    if not (width := keys.hidden_size_per_layer_input):
         return None
-    pieces = separate({"per_layer_model_projection": c.num_hidden_layers * width})
+    pieces = separate({"per_layer_model_projection": keys.num_hidden_layers * width})
     return LayerInputsSpec(
         table="embed_tokens_per_layer.weight",
-        projection=LinearSpec(pieces=pieces, inputs=c.hidden_size, scale=c.hidden_size**-0.5),
-        norm=rms_norm(c, "per_layer_projection_norm", width=width),
+        projection=LinearSpec(pieces=pieces, inputs=keys.hidden_size, scale=keys.hidden_size**-0.5),
+        norm=rms_norm(keys, "per_layer_projection_norm", width=width),
     )

@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, LayerNorm, GELU, and matrices stored the other way round."""
+"""Describes GPT-2, which has learned positions, LayerNorm, GELU, and matrices stored the other way round."""
 
 from typing import Literal
 
@@ -24,43 +24,45 @@ class Gpt2Config(Stored):
 
 
 def gpt2(config: Json) -> ModelSpec:
-    c = Gpt2Config.model_validate(config)
-    hidden, width, dim = c.n_embd, c.n_inner or 4 * c.n_embd, max(1, c.n_embd // c.n_head)
+    keys = Gpt2Config.model_validate(config)
+    hidden = keys.n_embd
+    width = keys.n_inner or 4 * hidden
+    dim = max(1, hidden // keys.n_head)
 
     def norm(name: str) -> NormSpec:
-        return NormSpec(name, hidden, c.layer_norm_epsilon, layer_norm=True)
+        return NormSpec(name, hidden, keys.layer_norm_epsilon, layer_norm=True)
 
     def linear(name: str, *, inputs: int, outputs: list[int]) -> LinearSpec:
         return LinearSpec(pieces=fused(name, *outputs), inputs=inputs, bias=True, transposed=True)
 
-    def layer(at: str) -> tuple[PartSpec, ...]:
+    def layer(prefix: str) -> tuple[PartSpec, ...]:
         attention = AttentionSpec(
-            norm=norm(f"{at}.ln_1"),
-            qkv=linear(f"{at}.attn.c_attn", inputs=hidden, outputs=[hidden] * 3),
-            out=linear(f"{at}.attn.c_proj", inputs=hidden, outputs=[hidden]),
-            heads=c.n_head,
-            kv_heads=c.n_head,
+            norm=norm(f"{prefix}.ln_1"),
+            qkv=linear(f"{prefix}.attn.c_attn", inputs=hidden, outputs=[hidden] * 3),
+            out=linear(f"{prefix}.attn.c_proj", inputs=hidden, outputs=[hidden]),
+            heads=keys.n_head,
+            kv_heads=keys.n_head,
             dim=dim,
             scale=dim**-0.5,
             rope=None,
         )
         mlp = MlpSpec(
-            norm=norm(f"{at}.ln_2"),
-            up=linear(f"{at}.mlp.c_fc", inputs=hidden, outputs=[width]),
-            down=linear(f"{at}.mlp.c_proj", inputs=width, outputs=[hidden]),
+            norm=norm(f"{prefix}.ln_2"),
+            up=linear(f"{prefix}.mlp.c_fc", inputs=hidden, outputs=[width]),
+            down=linear(f"{prefix}.mlp.c_proj", inputs=width, outputs=[hidden]),
             activation="gelu",
         )
         return attention, mlp
 
     return ModelSpec(
-        vocab_size=c.vocab_size,
-        max_positions=c.n_positions,
-        dtype=c.stored_dtype,
+        vocab_size=keys.vocab_size,
+        max_positions=keys.n_positions,
+        dtype=keys.stored_dtype,
         embedding="wte.weight",
         position_embedding="wpe.weight",
-        layers=tuple(layer(f"h.{index}") for index in range(c.n_layer)),
+        layers=tuple(layer(f"h.{index}") for index in range(keys.n_layer)),
         norm=norm("ln_f"),
-        tied_head=c.tie_word_embeddings,
+        tied_head=keys.tie_word_embeddings,
         prefixes=("transformer.",),
         ignored=(r"h\.\d+\.attn\.(masked_)?bias$",),  # the causal mask, which older versions of Transformers saved
     )

@@ -1,4 +1,4 @@
-"""OpenAI's gpt-oss: experts with biases, sinks, and a short window in every other layer."""
+"""Describes OpenAI's gpt-oss, which has MoE experts with biases, sinks, and a short window in every other layer."""
 
 from dataclasses import replace
 
@@ -29,19 +29,19 @@ class GptOssConfig(Windowed, Routed):
 
 
 def gpt_oss(config: Json) -> ModelSpec:
-    c = GptOssConfig.model_validate(config)
+    keys = GptOssConfig.model_validate(config)
 
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        window, bias = c.window(index, by_default=index % 2 == 0), c.attention_bias
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        window = keys.window(index, by_default=index % 2 == 0)
+        bias = keys.attention_bias
         layout = InterleavedExperts(
-            router=f"{at}.mlp.router.weight",
-            router_bias=f"{at}.mlp.router.bias",
-            gate_up=f"{at}.mlp.experts.gate_up_proj",
-            down=f"{at}.mlp.experts.down_proj",
+            router=f"{prefix}.mlp.router.weight",
+            router_bias=f"{prefix}.mlp.router.bias",
+            gate_up=f"{prefix}.mlp.experts.gate_up_proj",
+            down=f"{prefix}.mlp.experts.down_proj",
         )
-        return (
-            replace(attention(c, at, window=window, qkv_bias=bias, out_bias=bias), sinks=f"{at}.self_attn.sinks"),
-            replace(experts(c, at, layouts=(layout,), width=c.intermediate_size), activation="clamped_swiglu"),
-        )
+        attends = attention(keys, prefix, window=window, qkv_bias=bias, out_bias=bias)
+        moe = experts(keys, prefix, layouts=(layout,), width=keys.intermediate_size)
+        return replace(attends, sinks=f"{prefix}.self_attn.sinks"), replace(moe, activation="clamped_swiglu")
 
-    return language_model(c, layer)
+    return language_model(keys, layer)

@@ -1,4 +1,4 @@
-"""IBM's Granite 3, dense or with experts: Llama with four multipliers."""
+"""Describes IBM's Granite 3, dense or MoE, which is Llama with four multipliers."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,9 +14,9 @@ from .parts import as_in_memory, attention, experts, language_model, mlp
 
 class GraniteConfig(LlamaConfig):
     embedding_multiplier: Factor = 1.0
-    attention_multiplier: Factor = 1.0  # replaces the usual scale of the scores
+    attention_multiplier: Factor = 1.0  # This replaces the usual scale of the scores.
     residual_multiplier: Factor = 1.0
-    logits_scaling: Factor = 1.0  # divides
+    logits_scaling: Factor = 1.0  # This one divides.
 
 
 class GraniteMoeConfig(GraniteConfig, Routed):
@@ -24,29 +24,37 @@ class GraniteMoeConfig(GraniteConfig, Routed):
 
 
 def granite(config: Json) -> ModelSpec:
-    c = GraniteConfig.model_validate(config)
-    return _model(c, lambda at: mlp(c, at, bias=c.mlp_bias, out_scale=c.residual_multiplier))
+    keys = GraniteConfig.model_validate(config)
+    return _model(keys, lambda prefix: mlp(keys, prefix, bias=keys.mlp_bias, out_scale=keys.residual_multiplier))
 
 
 def granite_moe(config: Json) -> ModelSpec:
-    c = GraniteMoeConfig.model_validate(config)
+    keys = GraniteMoeConfig.model_validate(config)
 
-    def mixture(at: str) -> PartSpec:
-        name = f"{at}.block_sparse_moe"
+    def moe(prefix: str) -> PartSpec:
+        name = f"{prefix}.block_sparse_moe"
         published = StackedExperts(
             router=f"{name}.router.layer.weight",
             gate_up=f"{name}.input_linear.weight",
             down=f"{name}.output_linear.weight",
         )
         layouts = published, as_in_memory(name, router="router")
-        return experts(c, at, layouts=layouts, width=c.intermediate_size, out_scale=c.residual_multiplier)
+        return experts(keys, prefix, layouts=layouts, width=keys.intermediate_size, out_scale=keys.residual_multiplier)
 
-    return _model(c, mixture)
+    return _model(keys, moe)
 
 
-def _model(c: GraniteConfig, second_part: Callable[[str], PartSpec]) -> ModelSpec:
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        bias, scores, out = c.attention_bias, c.attention_multiplier, c.residual_multiplier
-        return attention(c, at, qkv_bias=bias, out_bias=bias, score_scale=scores, out_scale=out), second_part(at)
+def _model(keys: GraniteConfig, second_part: Callable[[str], PartSpec]) -> ModelSpec:
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        attends = attention(
+            keys,
+            prefix,
+            qkv_bias=keys.attention_bias,
+            out_bias=keys.attention_bias,
+            score_scale=keys.attention_multiplier,
+            out_scale=keys.residual_multiplier,
+        )
+        return attends, second_part(prefix)
 
-    return replace(language_model(c, layer), embedding_scale=c.embedding_multiplier, logit_scale=1 / c.logits_scaling)
+    model = language_model(keys, layer)
+    return replace(model, embedding_scale=keys.embedding_multiplier, logit_scale=1 / keys.logits_scaling)

@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and the models that borrow their architecture, such as SmolLM2."""
+"""Describes Llama 2 and 3, and the models that borrow their architecture, such as SmolLM2."""
 
 from ..files.json_files import Json
 from ..spec.model import ModelSpec, PartSpec
@@ -12,9 +12,10 @@ class LlamaConfig(LlamaLike):
 
 
 def llama(config: Json) -> ModelSpec:
-    c = LlamaConfig.model_validate(config)
+    keys = LlamaConfig.model_validate(config)
 
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        return attention(c, at, qkv_bias=c.attention_bias, out_bias=c.attention_bias), mlp(c, at, bias=c.mlp_bias)
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        attends = attention(keys, prefix, qkv_bias=keys.attention_bias, out_bias=keys.attention_bias)
+        return attends, mlp(keys, prefix, bias=keys.mlp_bias)
 
-    return language_model(c, layer)
+    return language_model(keys, layer)

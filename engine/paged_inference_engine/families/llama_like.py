@@ -1,4 +1,4 @@
-"""The keys that Llama and its many descendants share."""
+"""Lists the keys that Llama and its many descendants share."""
 
 from functools import cached_property
 from typing import ClassVar, Literal, Self
@@ -14,7 +14,7 @@ LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class LlamaLike(Stored):
-    gains_from_zero: ClassVar[bool] = False  # its norms multiply by 1 + what is stored
+    gains_from_zero: ClassVar[bool] = False  # If set, the norms multiply by 1 + what is stored.
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -39,7 +39,7 @@ class LlamaLike(Stored):
         if self.num_attention_heads % self.kv_heads:
             heads = f"num_attention_heads {self.num_attention_heads}"
             raise ValueError(f"has {heads}, which num_key_value_heads {self.kv_heads} does not divide")
-        _ = self.rope  # so that its problems are reported as this file's
+        _ = self.rope  # Reading it here reports its problems as this file's.
         return self
 
     @property
@@ -52,7 +52,7 @@ class LlamaLike(Stored):
 
     @property
     def rope_keys(self) -> Json:
-        """Gathered from the old places and the new, with Transformers' order of precedence."""
+        """Gathers RoPE's keys from the old places and the new, with Transformers' order of precedence."""
         inner = {key: value for key, value in (self.rope_scaling or self.rope_parameters).items() if value is not None}
         fallbacks = self.model_dump(include={"rope_theta", "partial_rotary_factor"})
         outer = {"max_position_embeddings", "original_max_position_embeddings"}

@@ -1,4 +1,4 @@
-"""Mistral, Ministral (a window in only some layers), Ministral 3, and the text part of Mistral 3."""
+"""Describes Mistral, Ministral (a window in only some layers), Ministral 3, and the text part of Mistral 3."""
 
 from dataclasses import replace
 from typing import Literal
@@ -48,9 +48,9 @@ def ministral3(config: Json) -> ModelSpec:
 
 
 def mistral3(config: Json) -> ModelSpec:
-    c = Mistral3Config.model_validate(config)
-    family = ministral3 if c.text_config.model_type == "ministral3" else mistral
-    text = text_of(config | {"tie_word_embeddings": c.tie_word_embeddings}, family)
+    keys = Mistral3Config.model_validate(config)
+    family = ministral3 if keys.text_config.model_type == "ministral3" else mistral
+    text = text_of(config | {"tie_word_embeddings": keys.tie_word_embeddings}, family)
     return replace(
         text,
         prefixes=("model.language_model.", "language_model.model.", "language_model.", "model."),
@@ -58,8 +58,8 @@ def mistral3(config: Json) -> ModelSpec:
     )
 
 
-def _model(c: MistralConfig) -> ModelSpec:
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        return attention(c, at, window=c.window(index, by_default=True)), mlp(c, at)
+def _model(keys: MistralConfig) -> ModelSpec:
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        return attention(keys, prefix, window=keys.window(index, by_default=True)), mlp(keys, prefix)
 
-    return language_model(c, layer)
+    return language_model(keys, layer)

@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with experts in every layer."""
+"""Describes Mixtral, which is Mistral with MoE experts in every layer."""
 
 from ..files.json_files import Json
 from ..spec.model import ModelSpec, PartSpec
@@ -16,16 +16,17 @@ class MixtralConfig(Routed):
 
 
 def mixtral(config: Json) -> ModelSpec:
-    c = MixtralConfig.model_validate(config)
+    keys = MixtralConfig.model_validate(config)
 
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
         published = SeparateExperts(
-            router=f"{at}.block_sparse_moe.gate.weight",
-            gate=f"{at}.block_sparse_moe.experts.{{}}.w1.weight",
-            up=f"{at}.block_sparse_moe.experts.{{}}.w3.weight",
-            down=f"{at}.block_sparse_moe.experts.{{}}.w2.weight",
+            router=f"{prefix}.block_sparse_moe.gate.weight",
+            gate=f"{prefix}.block_sparse_moe.experts.{{}}.w1.weight",
+            up=f"{prefix}.block_sparse_moe.experts.{{}}.w3.weight",
+            down=f"{prefix}.block_sparse_moe.experts.{{}}.w2.weight",
         )
-        layouts = as_in_memory(f"{at}.mlp", router="gate"), published
-        return attention(c, at, window=c.sliding_window), experts(c, at, layouts=layouts, width=c.intermediate_size)
+        layouts = as_in_memory(f"{prefix}.mlp", router="gate"), published
+        moe = experts(keys, prefix, layouts=layouts, width=keys.intermediate_size)
+        return attention(keys, prefix, window=keys.sliding_window), moe
 
-    return language_model(c, layer)
+    return language_model(keys, layer)

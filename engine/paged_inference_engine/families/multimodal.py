@@ -14,6 +14,7 @@ class MultimodalConfig(Stored):
 
 
 def text_of(config: Json, family: Callable[[Json], ModelSpec]) -> ModelSpec:
-    c = MultimodalConfig.model_validate(config)
-    text = family(c.text_config)
-    return replace(text, dtype=c.stored_dtype or text.dtype, tied_head=c.tie_word_embeddings or text.tied_head)
+    keys = MultimodalConfig.model_validate(config)
+    text = family(keys.text_config)
+    tied_head = keys.tie_word_embeddings or text.tied_head
+    return replace(text, dtype=keys.stored_dtype or text.dtype, tied_head=tied_head)

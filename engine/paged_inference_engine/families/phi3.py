@@ -1,4 +1,4 @@
-"""Phi-3, Phi-3.5-mini, Phi-4 and Phi-4-mini: Llama with its matrices stored fused."""
+"""Describes Phi-3, Phi-3.5-mini, Phi-4 and Phi-4-mini, which are Llama with its matrices stored fused."""
 
 from ..files.json_files import Json
 from ..spec.model import ModelSpec, PartSpec
@@ -14,15 +14,16 @@ class Phi3Config(LlamaLike):
 
     @property
     def rope_keys(self) -> Json:
-        keys = super().rope_keys
-        early_name = keys.get("rope_type", keys.get("type")) in ("su", "yarn") and "long_factor" in keys
-        return keys | {"rope_type": "longrope"} if early_name else keys
+        """Early configs call LongRoPE by other names."""
+        rope = super().rope_keys
+        has_early_name = rope.get("rope_type", rope.get("type")) in ("su", "yarn") and "long_factor" in rope
+        return rope | {"rope_type": "longrope"} if has_early_name else rope
 
 
 def phi3(config: Json) -> ModelSpec:
-    c = Phi3Config.model_validate(config)
+    keys = Phi3Config.model_validate(config)
 
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        return attention(c, at, window=c.sliding_window, fused_qkv=True), mlp(c, at, fused_gate=True)
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        return attention(keys, prefix, window=keys.sliding_window, fused_qkv=True), mlp(keys, prefix, fused_gate=True)
 
-    return language_model(c, layer)
+    return language_model(keys, layer)

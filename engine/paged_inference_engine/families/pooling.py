@@ -1,4 +1,4 @@
-"""Any family as a model that embeds or scores: pooled hidden states take the place of the logits."""
+"""Turns any family into a model that embeds or scores: pooled hidden states take the place of the logits."""
 
 import re
 from dataclasses import replace
@@ -21,7 +21,8 @@ def with_pooling(model: ModelSpec, task: Task, config: Json) -> ModelSpec:
         case Embedder():
             pooling = _embedding(model, task)
         case Classifier():
-            pooling = _classes(model, len(task.labels), _Padding.model_validate(config.get("text_config", config)))
+            padding = _Padding.model_validate(config.get("text_config", config))
+            pooling = _classes(model, len(task.labels), padding)
         case TokenScorer():
             pooling = _answer(model, task)
         case _:
@@ -33,12 +34,22 @@ def with_pooling(model: ModelSpec, task: Task, config: Json) -> ModelSpec:
 
 
 def _embedding(model: ModelSpec, task: Embedder) -> PoolingSpec:
-    steps, width = [], model.hidden
+    steps = []
+    width = model.hidden
     for module in task.dense:
         if module.inputs != width:
             raise SetupError(f"{module.weights.parent} takes {module.inputs} values, but would be given {width}")
-        sizes, width = {"inputs": module.inputs, "outputs": module.outputs}, module.outputs
-        steps.append(DenseSpec(name="linear", file=module.weights, bias=module.bias, squash=module.squash, **sizes))
+        width = module.outputs
+        steps.append(
+            DenseSpec(
+                name="linear",
+                file=module.weights,
+                inputs=module.inputs,
+                outputs=module.outputs,
+                bias=module.bias,
+                squash=module.squash,
+            )
+        )
     return PoolingSpec(rule=PoolingRule(positions=task.positions, at_once=not model.causal), steps=tuple(steps))
 
 

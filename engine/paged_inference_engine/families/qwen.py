@@ -1,4 +1,4 @@
-"""The dense Qwen2, Qwen2.5 and Qwen3."""
+"""Describes the dense Qwen2, Qwen2.5 and Qwen3."""
 
 from ..files.json_files import Json
 from ..spec.model import ModelSpec, PartSpec
@@ -9,7 +9,7 @@ from .parts import attention, language_model, mlp
 
 class Qwen2Config(Windowed):
     use_sliding_window: bool = False
-    max_window_layers: int = 28  # despite its name, the first layer that has the window
+    max_window_layers: int = 28  # Despite its name, this is the first layer that has the window.
 
     def window_of(self, layer: int) -> int | None:
         return self.window(layer, by_default=layer >= self.max_window_layers) if self.use_sliding_window else None
@@ -21,19 +21,20 @@ class Qwen3Config(Qwen2Config):
 
 
 def qwen2(config: Json) -> ModelSpec:
-    c = Qwen2Config.model_validate(config)
+    keys = Qwen2Config.model_validate(config)
 
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        return attention(c, at, window=c.window_of(index), qkv_bias=True), mlp(c, at)
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        return attention(keys, prefix, window=keys.window_of(index), qkv_bias=True), mlp(keys, prefix)
 
-    return language_model(c, layer)
+    return language_model(keys, layer)
 
 
 def qwen3(config: Json) -> ModelSpec:
-    c = Qwen3Config.model_validate(config)
+    keys = Qwen3Config.model_validate(config)
 
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        bias = c.attention_bias
-        return attention(c, at, window=c.window_of(index), qk_norm=True, qkv_bias=bias, out_bias=bias), mlp(c, at)
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        bias = keys.attention_bias
+        attends = attention(keys, prefix, window=keys.window_of(index), qk_norm=True, qkv_bias=bias, out_bias=bias)
+        return attends, mlp(keys, prefix)
 
-    return language_model(c, layer)
+    return language_model(keys, layer)

@@ -1,4 +1,4 @@
-"""The text part of Qwen3.5, 3.6 and 3.8, dense or with experts. Three layers in four are gated delta nets."""
+"""Describes the text part of Qwen3.5, 3.6 and 3.8, dense or MoE. Three layers in four are gated delta nets."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -51,7 +51,7 @@ class Qwen35Config(LlamaLike):
 
 
 class Qwen35MoeConfig(Qwen35Config, Routed):
-    intermediate_size: Size = 1  # no layer is dense
+    intermediate_size: Size = 1  # No layer is dense.
     num_key_value_heads: Size | None = 2
     num_experts_per_tok: Size = 8
     moe_intermediate_size: Size = 512
@@ -65,23 +65,23 @@ class Qwen35MoeConfig(Qwen35Config, Routed):
 
 
 def qwen3_5_text(config: Json) -> ModelSpec:
-    c = Qwen35Config.model_validate(config)
-    return _model(c, lambda at: mlp(c, at))
+    keys = Qwen35Config.model_validate(config)
+    return _model(keys, lambda prefix: mlp(keys, prefix))
 
 
 def qwen3_5_moe_text(config: Json) -> ModelSpec:
-    c = Qwen35MoeConfig.model_validate(config)
+    keys = Qwen35MoeConfig.model_validate(config)
 
-    def mixture(at: str) -> PartSpec:
+    def moe(prefix: str) -> PartSpec:
         shared = SharedExpert(
-            share=f"{at}.mlp.shared_expert_gate.weight",
-            gate=f"{at}.mlp.shared_expert.gate_proj.weight",
-            up=f"{at}.mlp.shared_expert.up_proj.weight",
-            down=f"{at}.mlp.shared_expert.down_proj.weight",
+            share=f"{prefix}.mlp.shared_expert_gate.weight",
+            gate=f"{prefix}.mlp.shared_expert.gate_proj.weight",
+            up=f"{prefix}.mlp.shared_expert.up_proj.weight",
+            down=f"{prefix}.mlp.shared_expert.down_proj.weight",
         )
-        return experts(c, at, layouts=expert_layouts(at), width=c.moe_intermediate_size, shared=shared)
+        return experts(keys, prefix, layouts=expert_layouts(prefix), width=keys.moe_intermediate_size, shared=shared)
 
-    return _model(c, mixture)
+    return _model(keys, moe)
 
 
 def qwen3_5(config: Json) -> ModelSpec:
@@ -92,31 +92,36 @@ def qwen3_5_moe(config: Json) -> ModelSpec:
     return text_of(config, qwen3_5_moe_text)
 
 
-def _model(c: Qwen35Config, second_part: Callable[[str], PartSpec]) -> ModelSpec:
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        if not c.attends(index):
-            return _delta(c, at), second_part(at)
-        bias = c.attention_bias
-        return attention(c, at, qk_norm=True, gated=True, qkv_bias=bias, out_bias=bias), second_part(at)
+def _model(keys: Qwen35Config, second_part: Callable[[str], PartSpec]) -> ModelSpec:
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        if not keys.attends(index):
+            return _delta(keys, prefix), second_part(prefix)
+        bias = keys.attention_bias
+        attends = attention(keys, prefix, qk_norm=True, gated=True, qkv_bias=bias, out_bias=bias)
+        return attends, second_part(prefix)
 
-    model = language_model(c, layer)
+    model = language_model(keys, layer)
     prefixes = "model.language_model.", "language_model.", "model."
     return replace(model, prefixes=prefixes, ignored=(*model.ignored, r"visual\.", r"mtp\."))
 
 
-def _delta(c: Qwen35Config, at: str) -> DeltaSpec:
-    name, heads, dim = f"{at}.linear_attn", c.linear_num_value_heads, c.linear_key_head_dim
-    keys, values = c.linear_num_key_heads * dim, heads * dim
-    gates = separate({f"{name}.in_proj_z": values, f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads})
+def _delta(keys: Qwen35Config, prefix: str) -> DeltaSpec:
+    name = f"{prefix}.linear_attn"
+    heads = keys.linear_num_value_heads
+    dim = keys.linear_key_head_dim
+    key_size = keys.linear_num_key_heads * dim
+    value_size = heads * dim
+    qkv = fused(f"{name}.in_proj_qkv", key_size, key_size, value_size)
+    gates = separate({f"{name}.in_proj_z": value_size, f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads})
     return DeltaSpec(
-        norm=rms_norm(c, f"{at}.input_layernorm"),
-        projection=LinearSpec(pieces=fused(f"{name}.in_proj_qkv", keys, keys, values) + gates, inputs=c.hidden_size),
-        out=LinearSpec(pieces=separate({f"{name}.out_proj": c.hidden_size}), inputs=values),
-        key_heads=c.linear_num_key_heads,
+        norm=rms_norm(keys, f"{prefix}.input_layernorm"),
+        projection=LinearSpec(pieces=qkv + gates, inputs=keys.hidden_size),
+        out=LinearSpec(pieces=separate({f"{name}.out_proj": keys.hidden_size}), inputs=value_size),
+        key_heads=keys.linear_num_key_heads,
         heads=heads,
         dim=dim,
         conv=f"{name}.conv1d.weight",
         log_decay_rates=f"{name}.A_log",
         decay_biases=f"{name}.dt_bias",
-        head_norm=NormSpec(f"{name}.norm", dim, c.rms_norm_eps),  # the one whose gains are stored as they are
+        head_norm=NormSpec(f"{name}.norm", dim, keys.rms_norm_eps),  # Only this norm's gains do not count from zero.
     )

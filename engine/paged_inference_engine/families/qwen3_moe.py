@@ -1,4 +1,4 @@
-"""Qwen3 with experts, such as Qwen3-30B-A3B and Qwen3-Coder. Some layers may stay dense."""
+"""Describes Qwen3's MoE models, such as Qwen3-30B-A3B and Qwen3-Coder. Some layers may stay dense."""
 
 from ..files.json_files import Json
 from ..spec.model import ModelSpec, PartSpec
@@ -21,24 +21,26 @@ class Qwen3MoeConfig(Routed):
 
 
 def qwen3_moe(config: Json) -> ModelSpec:
-    c = Qwen3MoeConfig.model_validate(config)
+    keys = Qwen3MoeConfig.model_validate(config)
 
-    def layer(index: int, at: str) -> tuple[PartSpec, ...]:
-        window, bias = c.sliding_window if c.use_sliding_window else None, c.attention_bias
-        attends = attention(c, at, window=window, qk_norm=True, qkv_bias=bias, out_bias=bias)
-        if index in c.mlp_only_layers or (index + 1) % c.decoder_sparse_step:
-            return attends, mlp(c, at)
-        layouts = expert_layouts(at)
-        return attends, experts(c, at, layouts=layouts, width=c.moe_intermediate_size, renormalize=c.norm_topk_prob)
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        window = keys.sliding_window if keys.use_sliding_window else None
+        bias = keys.attention_bias
+        attends = attention(keys, prefix, window=window, qk_norm=True, qkv_bias=bias, out_bias=bias)
+        if index in keys.mlp_only_layers or (index + 1) % keys.decoder_sparse_step:
+            return attends, mlp(keys, prefix)
+        layouts = expert_layouts(prefix)
+        moe = experts(keys, prefix, layouts=layouts, width=keys.moe_intermediate_size, renormalize=keys.norm_topk_prob)
+        return attends, moe
 
-    return language_model(c, layer)
+    return language_model(keys, layer)
 
 
-def expert_layouts(at: str) -> tuple[ExpertLayout, ...]:
+def expert_layouts(prefix: str) -> tuple[ExpertLayout, ...]:
     apart = SeparateExperts(
-        router=f"{at}.mlp.gate.weight",
-        gate=f"{at}.mlp.experts.{{}}.gate_proj.weight",
-        up=f"{at}.mlp.experts.{{}}.up_proj.weight",
-        down=f"{at}.mlp.experts.{{}}.down_proj.weight",
+        router=f"{prefix}.mlp.gate.weight",
+        gate=f"{prefix}.mlp.experts.{{}}.gate_proj.weight",
+        up=f"{prefix}.mlp.experts.{{}}.up_proj.weight",
+        down=f"{prefix}.mlp.experts.{{}}.down_proj.weight",
     )
-    return as_in_memory(f"{at}.mlp", router="gate"), apart
+    return as_in_memory(f"{prefix}.mlp", router="gate"), apart

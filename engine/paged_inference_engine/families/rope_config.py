@@ -1,4 +1,4 @@
-"""RoPE's keys in config.json, which are the same for every family."""
+"""Reads RoPE's keys in config.json, which are the same for every family."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -58,15 +58,16 @@ class RopeConfig(Config):
         return max(self.max_position_embeddings, reach)
 
     def spec(self, head_dim: int) -> RopeSpec:
-        turned = int(head_dim * self.partial_rotary_factor)
-        if turned < 2 or turned % 2:
-            raise ValueError(f"has RoPE turn {turned} of a head's {head_dim} channels, and it turns them in pairs")
-        if self.rope_type == "proportional":  # pairs span the whole head, and the slowest stand still
-            turning = [each / (self.factor or 1) for each in plain(self.rope_theta, head_dim)[: turned // 2]]
-            return RopeSpec(
-                frequencies=(*turning, *[0.0] * ((head_dim - turned) // 2)), original_positions=self.original
-            )
-        frequencies, long_frequencies, amplitude = plain(self.rope_theta, turned), None, 1.0
+        rotary_dim = int(head_dim * self.partial_rotary_factor)
+        if rotary_dim < 2 or rotary_dim % 2:
+            raise ValueError(f"has RoPE turn {rotary_dim} of a head's {head_dim} channels, and it turns them in pairs")
+        if self.rope_type == "proportional":  # The pairs span the whole head, and the slowest do not rotate.
+            rotating = [each / (self.factor or 1) for each in plain(self.rope_theta, head_dim)[: rotary_dim // 2]]
+            still = [0.0] * ((head_dim - rotary_dim) // 2)
+            return RopeSpec(frequencies=(*rotating, *still), original_positions=self.original)
+        frequencies = plain(self.rope_theta, rotary_dim)
+        long_frequencies = None
+        amplitude = 1.0
         if self.rope_type == "longrope":
             long_frequencies = _divided(frequencies, self.long_factor, "long_factor")
             frequencies = _divided(frequencies, self.short_factor, "short_factor")
@@ -84,12 +85,18 @@ class RopeConfig(Config):
         )
 
     def _kept(self, frequencies: Frequencies) -> list[float]:
+        """Returns the share of each frequency that stretching leaves as it is."""
         if self.rope_type == "llama3":
             return kept_by_llama3(frequencies, self.original, fewest=self.low_freq_factor, most=self.high_freq_factor)
         if self.rope_type == "yarn":
-            turned = 2 * len(frequencies)
+            rotary_dim = 2 * len(frequencies)
             return kept_by_yarn(
-                self.rope_theta, turned, self.original, fewest=self.beta_slow, most=self.beta_fast, whole=self.truncate
+                self.rope_theta,
+                rotary_dim,
+                self.original,
+                fewest=self.beta_slow,
+                most=self.beta_fast,
+                whole=self.truncate,
             )
         return [0.0] * len(frequencies)
 

@@ -1,9 +1,9 @@
-"""Clef's two files. Its config.json is that of a plain Qwen3.5, so only they tell the two apart."""
+"""Finds Clef's two files. Its config.json is that of a plain Qwen3.5, so only they tell the two apart."""
 
 from pathlib import Path
 from typing import NamedTuple
 
-# Each config with its weights: as Cloudflare publishes them, and as the `clef_vllm` plugin's conversions do.
+# The first pair is as Cloudflare publishes them, and the second as the `clef_vllm` plugin's conversions do.
 HEAD_FILES = {
     "joint_head_config.json": "joint_head.safetensors",
     "clef_head/joint_head_config.json": "clef_head/joint_head.safetensors",
@@ -12,7 +12,7 @@ HEAD_FILES = {
 
 class HeadFiles(NamedTuple):
     config: Path
-    weights: Path  # which may not have been fetched
+    weights: Path  # This file may not have been fetched.
 
 
 def find_head(folder: Path) -> HeadFiles | None:

@@ -1,4 +1,4 @@
-"""JSON objects from a model folder."""
+"""Reads JSON objects from a model folder."""
 
 import json
 from pathlib import Path
@@ -26,13 +26,14 @@ def read_optional(path: Path) -> Json:
 
 
 def problem_in(errors: ValidationError) -> str:
-    """The first of them, naming its key, in words that follow the file's name."""
+    """Describes the first error, with its key, in words that can follow the file's name."""
     error = errors.errors()[0]
-    key, reason = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    key = ".".join(map(str, error["loc"]))
+    reason = error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":
         return f"lacks {key!r}"
     if error["type"] == "literal_error":
         return f"has {key} {error['input']!r}, which is not supported; supported: {error['ctx']['expected']}"
-    if not key:  # a check of several keys, which names them itself
+    if not key:  # A check of several keys names them itself.
         return reason
     return f"has a bad {key}, {error['input']!r}: {reason[0].lower()}{reason[1:]}"

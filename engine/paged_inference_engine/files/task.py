@@ -1,4 +1,4 @@
-"""What a model is for, if not to generate. sentence-transformers' files say so, or else the class in config.json.
+"""Reads what a model is for, if not to generate. sentence-transformers' files say so, or else config.json's class.
 
 The keys `runner`, `convert` and `pooler_config` of config.json stand for vLLM's flags, and go before both.
 """
@@ -33,7 +33,7 @@ SQUASHES: dict[str, Squash | None] = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DenseModule:
-    weights: Path  # which may not have been fetched
+    weights: Path  # This file may not have been fetched.
     inputs: int
     outputs: int
     bias: bool
@@ -44,8 +44,8 @@ class DenseModule:
 class Embedder:
     positions: Positions = "all"
     dense: tuple[DenseModule, ...] = ()
-    includes_prompt: bool = True  # otherwise a request should have the prompt's tokens `skipped`
-    normalizes: bool = False  # left to the caller, who may shorten the vector first
+    includes_prompt: bool = True  # If not, a request should have the prompt's tokens `skipped`.
+    normalizes: bool = False  # This is left to the caller, who may shorten the vector first.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class Classifier:
 
 @dataclass(frozen=True, slots=True)
 class TokenScorer:
-    """A language model whose one logit is that of answering yes, less that of answering no."""
+    """The checkpoint is a language model, whose one logit is that of answering yes, less that of answering no."""
 
     yes: int
     no: int | None
@@ -74,7 +74,7 @@ class PoolerConfig(_Keys):
     pooling_type: Literal["CLS", "MEAN", "LAST"] | None = Field(
         None, validation_alias=AliasChoices("pooling_type", "seq_pooling_type")
     )
-    use_activation: bool | None = Field(  # for an embedding, that is to normalise it
+    use_activation: bool | None = Field(  # For an embedding, the activation is to normalise it.
         None, validation_alias=AliasChoices("use_activation", "normalize", "activation", "softmax")
     )
 
@@ -113,7 +113,7 @@ Keys = TypeVar("Keys", bound=_Keys)
 
 
 def read_task(folder: Path) -> Task | None:
-    """None is a model that generates."""
+    """Returns None for a model that generates."""
     model = _read(_Model, folder / "config.json")
     if model.runner == "generate":
         return None
@@ -143,7 +143,8 @@ def _as_configured(task: Task | None, pooler: PoolerConfig) -> Task | None:
 
 
 def _published_task(folder: Path, model: _Model) -> Task | None:
-    classes, modules = model.architectures or [], list_modules(folder)
+    classes = model.architectures or []
+    modules = list_modules(folder)
     if model.classifier_from_token:
         no, yes = (_token_id(folder, text) for text in model.classifier_from_token)
         return TokenScorer(yes=yes, no=no)
@@ -157,12 +158,12 @@ def _published_task(folder: Path, model: _Model) -> Task | None:
         labels = model.id2label or {index: f"LABEL_{index}" for index in range(model.num_labels)}
         return Classifier(tuple(labels[index] for index in sorted(labels)))
     if any(name.endswith(("BertModel", "RobertaModel", "ForMaskedLM", "ForPreTraining")) for name in classes):
-        return Embedder()  # as sentence-transformers takes a plain encoder
+        return Embedder()  # sentence-transformers mean-pools a plain encoder.
     return None
 
 
 def list_modules(folder: Path) -> list[tuple[str, str]]:
-    """The class and the folder of each step that follows the transformer."""
+    """Returns the class and the folder of each step that follows the transformer."""
     path = folder / MODULES
     if not path.exists():
         return []
@@ -198,7 +199,7 @@ def _embedder(folder: Path, modules: list[tuple[str, str]]) -> Embedder:
 
 
 def _pooling_mode(pooling: Json) -> str:
-    """Older files have a flag for each mode. Several modes are joined, which no table has."""
+    """Older files have a flag for each mode. Several modes give one joined name, which is then refused."""
     flags = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
     modes = pooling.get("pooling_mode") or [OLD_POOLING_FLAGS.get(flag, flag) for flag in flags] or "mean"
     return " and ".join(map(str, modes)) if isinstance(modes, list) else str(modes)

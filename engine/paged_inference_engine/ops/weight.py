@@ -1,4 +1,4 @@
-"""A matrix in any format, as every set of operations is given it. Checkpoints' many layouts all become one of these."""
+"""Defines the one form in which every set of operations is given a matrix, whatever a checkpoint's layout was."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -86,13 +86,15 @@ class PairScores(TypedDict):
 @router.post("/rerank", include_in_schema=False)
 @router.post("/v1/rerank", response_model=Ranking)
 async def rerank(body: RerankRequest, request: Request) -> Response:
-    """Returns the documents, best first, with the model's own scores. It is also at `/rerank`."""
+    """Returns the documents, best first, with the model's own scores. It is also at `/rerank`.
+
+    `/v2/rerank` takes the same fields, but gives scores from 0 to 1 and truncates long documents, as Cohere's API does.
+    """
     return await _rank(body, request, from_0_to_1=False)
 
 
-@router.post("/v2/rerank", response_model=Ranking)
+@router.post("/v2/rerank", include_in_schema=False)
 async def cohere_rerank(body: CohereRerankRequest, request: Request) -> Response:
-    """Returns the documents, best first, with scores from 0 to 1. Long documents are truncated."""
     return await _rank(body, request, from_0_to_1=body.use_activation is not False)
 
 
