@@ -118,7 +118,8 @@ def as_awq(weight_packed, weight_scale, weight_zero_point, weight_shape):
 def as_gptq(weight_packed, weight_scale, weight_shape, weight_zero_point=None, offset=1):
     zeros = torch.full(weight_scale.T.shape, 8) if weight_zero_point is None else _nibbles(weight_zero_point.T)
     groups, bias = torch.arange(weight_shape[1]).int() // 32, torch.zeros(len(weight_scale))
-    stored = {"qweight": weight_packed.T, "qzeros": _words(zeros - offset), "scales": weight_scale.T}
+    zero_words = _words(zeros) - offset * 0x11111111  # GPTQModel packs the zero points, and then offsets whole words.
+    stored = {"qweight": weight_packed.T, "qzeros": zero_words, "scales": weight_scale.T}
     return stored | {"g_idx": groups, "bias": bias}
 
 

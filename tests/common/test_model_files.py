@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from paged_common.sources.model_files import DEFAULT_MODEL, INDEX, ModelVariables, fetch_model, model_name
+from paged_common.sources.model_files import DEFAULT_MODEL, INDEX, ModelVariables, Variant, fetch_model, model_name
 from paged_inference_engine import SetupError
 from tests.common.stores import mock_hub, mock_s3
 
@@ -65,6 +65,15 @@ def test_two_paths_in_a_windows_env_file_make_one_folder(tmp_path, monkeypatch):
     assert fetch_model("text", weights=False) == tmp_path / "text"  # MODEL wins
 
 
+def test_another_generation_config_keeps_the_models_own_tokens(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    own = {"suppress_tokens": [7], "eos_token_id": [2, 3]}
+    (save(tmp_path / "model", "config.json") / "generation_config.json").write_text(json.dumps(own | {"top_k": 9}))
+    (save(tmp_path / "chosen") / "generation_config.json").write_text('{"temperature": 0.5, "suppress_tokens": []}')
+    folder = fetch_model("model", weights=False, variant=Variant(generation_config="chosen"))
+    assert json.loads((folder / "generation_config.json").read_text()) == own | {"temperature": 0.5}
+
+
 def test_the_name_comes_from_the_model_then_the_variables(monkeypatch):
     assert model_name(None) == DEFAULT_MODEL
     monkeypatch.setenv("S3_BUCKET", "models")
@@ -80,6 +89,7 @@ def test_the_name_comes_from_the_model_then_the_variables(monkeypatch):
         (["model.safetensors"], None, "no config.json"),
         (["config.json", "pytorch_model.bin"], None, "convert the weights to safetensors"),
         (["config.json", "a.safetensors"], {"x": "a.safetensors", "y": "b.safetensors"}, "no b.safetensors"),
+        (["config.json", "model.safetensors"], {"x": "a.safetensors"}, f"both model.safetensors and a {INDEX}"),
         (["config.json"], {"x": "../a.safetensors"}, "beside it"),
         (["config.json"], ["a.safetensors"], "not valid"),
     ],

@@ -10,13 +10,12 @@ import pytest
 import torch
 
 from paged import supervisor
-from paged.bench.workloads import write_shape
 from paged_common.settings import ServeSettings, WorkerSettings
-from paged_inference_engine import Engine, EngineConfig, SetupError
+from paged_inference_engine import Engine, SetupError
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.machine import host_memory, spinning
 from paged_inference_engine.machine import settle as machine
-from tests.checkpoints import LLAMA3_ROPE, YARN
+from tests.checkpoints import LLAMA3_ROPE, YARN, add_modules
 from tests.engine.driving import assert_logprobs_match, oracle
 
 
@@ -60,14 +59,6 @@ def test_dtype_has_two_spellings_and_a_default(load, edited, device):
     assert settled() == ("bfloat16" if device == "cuda" else "float32")
 
 
-def test_fp8_runs_only_in_bfloat16(edited):
-    spec = read_spec(edited(dtype="float16"))
-    assert machine._precision(EngineConfig(), spec, gpu=True) == "float16"
-    assert machine._precision(EngineConfig(quantization="fp8"), spec, gpu=True) == "bfloat16"
-    with pytest.raises(SetupError, match="fp8 cannot run in float16: use --dtype bfloat16"):
-        machine._precision(EngineConfig(quantization="fp8", dtype="float16"), spec, gpu=True)
-
-
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -94,7 +85,6 @@ def test_fp8_runs_only_in_bfloat16(edited):
         ({"family": "ministral", "layer_types": ["full_attention"]}, "1 layer_types for 2 layers"),
         ({"family": "mistral3", "text_config": {"model_type": "mistral4"}}, "text_config.model_type 'mistral4'"),
         ({"family": "phi3", "rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "in long_factor"),
-        ({"family": "qwen3_5_text", "layer_types": ["linear_attention"] * 3}, "no layer with full_attention"),
         ({"family": "qwen3_5_text", "linear_value_head_dim": 32}, "linear_value_head_dim unlike"),
         ({"family": "qwen3_5_text", "linear_num_key_heads": 4}, "linear_num_key_heads that does not divide"),
         ({"family": "qwen3_5_text", "linear_conv_kernel_dim": 3}, "linear_conv_kernel_dim 3, which is not supported"),
@@ -125,15 +115,6 @@ def test_a_model_that_cannot_run_is_refused_in_one_line_before_the_download(edit
 def test_settings_that_cannot_run_stop_start_up(load, edited, config, settings, message):
     with pytest.raises(SetupError, match=message):
         load(edited(**config), **settings)
-
-
-@pytest.mark.parametrize(
-    ("config", "quantization", "message"),
-    [({"head_dim": 40}, None, "head size 40 is not supported"), ({"intermediate_size": 100}, "fp8", "16, not 100")],
-)
-def test_sizes_that_the_kernels_cannot_take_are_named(edited, config, quantization, message):
-    with pytest.raises(SetupError, match=message):
-        machine._check_kernels(EngineConfig(quantization=quantization), read_spec(edited(**config)))
 
 
 @pytest.mark.parametrize(
@@ -174,6 +155,65 @@ def test_end_tokens_come_from_both_configs_and_the_tokenizer(load, edited):
     assert load(folder).info.eos_token_ids == (7, 9, 12)
 
 
+def test_a_stale_end_token_in_config_json_counts_only_if_it_is_special(load, edited):
+    folder = edited(eos_token_id=[7, 8])
+    (folder / "generation_config.json").write_text('{"eos_token_id": 9}')
+    added = [{"id": 8, "content": "<turn>", "special": True}, {"id": 11, "content": "<end>", "special": True}]
+    (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    assert load(folder).info.eos_token_ids == (8, 9, 11)
+    (folder / "generation_config.json").write_text('{"temperature": 0.6}')
+    assert load(folder).info.eos_token_ids == (7, 8, 11)
+
+
+def test_longrope_keeps_to_its_original_context_unless_more_is_asked_for(load, edited):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 18, "long_factor": [4.0] * 18}
+    folder = edited("phi3", rope_parameters=rope, original_max_position_embeddings=128)
+    engine = load(folder)
+    assert engine.info.limits.max_model_len == 128
+    assert_logprobs_match(engine, oracle(folder), lengths=(1, 19))
+    assert load(folder, max_model_len=512).info.limits.max_model_len == 512
+
+
+OWN_CODE = {"AutoModel": "modeling_own.OwnModel", "AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"auto_map": OWN_CODE}, "auto_map to modeling_own.OwnModel"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention True"),
+        ({"causal": False}, "causal False"),
+        ({"attn_type": "bidirectional"}, "attn_type 'bidirectional'"),
+        ({"architectures": ["LlamaBidirectionalModel"]}, "LlamaBidirectionalModel"),
+    ],
+)
+def test_an_embedder_that_is_not_the_stock_model_is_refused_but_a_generator_is_not(edited, changes, message):
+    folder = edited(**changes)
+    Engine.check(folder)
+    with pytest.raises(SetupError, match=message):
+        Engine.check(add_modules(folder, Pooling={}))
+
+
+def test_sentence_transformers_own_arguments_may_change_attentions_direction(edited):
+    folder = add_modules(edited(), Pooling={})
+    (folder / "sentence_bert_config.json").write_text('{"config_args": {"is_causal": false}}')
+    with pytest.raises(SetupError, match=r"sentence_bert_config\.json has is_causal False"):
+        Engine.check(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("phi3", {"auto_map": {"AutoModel": "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3Model"}}),
+        ("llama", {"auto_map": {"AutoTokenizer": ["tokenization_own.Own", None]}}),
+        ("llama", {"is_causal": True, "use_bidirectional_attention": False, "is_decoder": False}),
+    ],
+)
+def test_an_embedder_may_have_keys_that_change_nothing(edited, family, changes):
+    assert read_spec(add_modules(edited(family, **changes), Pooling={})).pooling
+
+
 def test_a_multimodal_model_keeps_its_end_token_with_its_text(load, edited):
     folder = edited("mistral3")
     (folder / "generation_config.json").unlink()
@@ -200,17 +240,6 @@ def test_experts_take_all_free_gpu_memory_unless_the_server_was_given_a_share(ti
     (worker,), _ = supervisor.plan_workers(settings)
     config = WorkerSettings(**worker.orders["settings"]).engine_config
     assert machine.settle(config, read_spec(tiny(family))).gpu_memory_utilization == share
-
-
-@pytest.mark.parametrize(
-    ("shape", "gigabytes", "rows"),
-    [("qwen3.5-35b-a3b-fp8", 80, 16384), ("qwen3.5-35b-a3b-fp8", 48, 8192), ("qwen3-30b-a3b", 140, 8192)],
-)
-def test_a_gpu_with_room_takes_longer_steps_where_experts_get_few_rows(monkeypatch, tmp_path, shape, gigabytes, rows):
-    monkeypatch.setattr(machine, "_check_gpu", lambda _: None)
-    monkeypatch.setattr(machine, "_memory_bytes", lambda _: gigabytes * 2**30)
-    config = machine.settle(EngineConfig(device="cuda"), read_spec(write_shape(shape, tmp_path)))
-    assert config.max_num_batched_tokens == rows
 
 
 def test_importing_the_engine_leaves_the_environment_alone():

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paged.bench.workloads import write_shape
+from paged_common.sources.model_files import fetch_model
 from paged_inference_engine import Engine, SetupError
 from paged_inference_engine.ops.interface import ops_for
 from tests.checkpoints import SMOL, download, tiny_checkpoint
@@ -28,7 +29,12 @@ MIXED = {
     PRODUCTS: "nvfp4",
 }
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int", "sym": False}
 OTHER_TOOLS = {
+    "auto-round-gptq": ("int4", AUTO_ROUND | {"sym": True, "extra_config": {"lm_head": {"bits": 16}}}, as_gptq),
+    "auto-round-gptq-zeros": ("int4-zeros", AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}, as_gptq),
+    "auto-round-awq": ("int4-zeros", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}, as_awq),
+    "auto-round-own": ("int4-zeros", AUTO_ROUND | {"packing_format": "auto_round"}, partial(as_gptq, offset=0)),
     "awq": ("int4-zeros", {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}, as_awq),
     "gptq": ("int4-zeros", GPTQ | {"sym": False}, as_gptq),
     "gptq-v2": ("int4-zeros", GPTQ | {"sym": False, "checkpoint_format": "gptq_v2"}, partial(as_gptq, offset=0)),
@@ -71,6 +77,56 @@ def test_other_tools_layouts(load, tiny, tmp_path, tool):
     packed, twin = compress(tiny(), tmp_path, {r".*_proj": kind})
     rewrite(packed, config, change)
     assert_logprobs_match(load(packed, quantization="fp8"), oracle(twin), TOLERANCE)  # the flag gives way
+
+
+def test_a_gptq_zero_point_of_0_borrows_from_its_neighbour(load, edited, tmp_path):
+    plain = edited()
+    tensors = load_file(plain / "model.safetensors")
+    tensors["model.layers.0.mlp.up_proj.weight"][2::4].abs_()  # A group with no negative value gets the zero point 0.
+    save_file(tensors, plain / "model.safetensors")
+    packed, twin = compress(plain, tmp_path, {r".*_proj": "int4-zeros"})
+    rewrite(packed, GPTQ | {"sym": False}, as_gptq)
+    stored = load_file(packed / "model.safetensors")["model.layers.0.mlp.up_proj.qzeros"]
+    assert (stored >> 8 & 15 == 15).all()
+    assert_logprobs_match(load(packed), oracle(twin), TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("file", "config", "change"),
+    [
+        ("quantize_config.json", {"bits": 4, "group_size": 32, "sym": False, "desc_act": False}, as_gptq),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}, as_awq),
+    ],
+)
+def test_int4_described_only_in_a_file_of_its_own(load, tiny, tmp_path, file, config, change):
+    packed, twin = compress(tiny(), tmp_path, {r".*_proj": "int4-zeros"})
+    rewrite(packed, None, change)
+    (packed / file).write_text(json.dumps(config))
+    assert_logprobs_match(load(fetch_model(str(packed), weights=True)), oracle(twin), TOLERANCE)
+
+
+FP8_KV = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+QUARK_KV = {"*k_proj": {"weight": None, "output_tensors": {"dtype": "fp8_e4m3"}}}
+
+
+@pytest.mark.parametrize(
+    ("config", "scale"),
+    [
+        ({"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"}, "k_proj.k_scale"),
+        ({"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": FP8_KV}, "k_zero_point"),
+        ({"quant_method": "quark", "global_quant_config": {}, "layer_quant_config": QUARK_KV}, "k_proj.output_scale"),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "v_proj.output_scale"),
+        (None, "v_proj.v_scale"),
+    ],
+)
+def test_a_checkpoint_that_quantises_only_its_kv_cache_is_plain(load, tiny, edited, config, scale):
+    folder = edited(quantization_config=config)
+    if config is None:
+        own_file = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+        (folder / "hf_quant_config.json").write_text(json.dumps(own_file))
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {f"model.layers.0.self_attn.{scale}": torch.tensor(0.02)}, path)
+    assert generate(load(folder), [[5, 6]]) == generate(load(tiny()), [[5, 6]])
 
 
 def test_the_awq_layout_here_is_the_one_that_compressed_tensors_reads(tiny, tmp_path):
@@ -173,12 +229,13 @@ def test_random_weights_have_the_formats_of_their_config(load, tmp_path, prepare
     assert len(generate(engine, [[5, 6, 7]], max_tokens=3)[0]) == 3
     assert formats_of(prepared) == formats
     assert {weight.outputs for weight in prepared if weight.format == "float"} <= {300, 32}  # the head, and the gates
-    assert all(0.5 < weight.widen().float().std() * weight.inputs**0.5 < 2 for weight in prepared)
+    assert all(0.5 < weight.dequantize().float().std() * weight.inputs**0.5 < 2 for weight in prepared)
 
 
 PEAK_WHILE_LOADING = """
 import sys
 import paged_inference_engine.model.loader, paged_inference_engine.ops.cpu
+from paged_common.sources.model_files import fetch_model
 from paged_inference_engine import Engine, EngineConfig
 
 def status(key):
@@ -223,6 +280,9 @@ def scheme(**weights):
         ({"quant_method": "awq", "version": "gemv"}, "has version 'gemv'"),
         ({"quant_method": "awq", "format": "gemv"}, "has format 'gemv'"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "has the layout of llm-awq"),
+        (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "has packing_format 'auto_round:llm_comp"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 8}}}, r"has extra_config\.lm_head\.bits 8"),
+        ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}, "quant_method 'quark'"),
         ({"load_in_4bit": True}, "names no quant_method"),
         ({"quant_method": "fp8", "weight_block_size": [0, 0]}, "has a bad weight_block_size"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "has fmt 'e5m2'"),

@@ -4,6 +4,7 @@ import pytest
 from typesafe_sdk import Choice, Noul, Score, TypeSafeBadRequestError
 
 NOUL = {"type": "noul", "instructions": "Is it?"}
+WIDE_CHOICE = {"type": "choice", "criteria": dict.fromkeys(range(255))}
 
 
 def test_three_kinds_of_question(smol):
@@ -69,6 +70,7 @@ def test_models_and_errors_through_the_sdk(scripted):
         ({"questions": {"q": {"type": "noul"}}}, 400, "questions.q"),
         ({"questions": {"q": {"type": "box"}}}, 400, "questions"),
         ({"questions": dict.fromkeys(range(257), NOUL)}, 400, "questions"),
+        ({"state": "sky " * 2000, "questions": dict.fromkeys(range(256), WIDE_CHOICE)}, 400, "questions"),
         ({"assets": {"a": {}}}, 400, "assets"),
         ({"model": "other"}, 400, "model"),
     ],

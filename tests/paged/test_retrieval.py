@@ -62,6 +62,33 @@ def test_embeddings_follow_the_files(tmp_path, model_type, pooling, options):
         llm.generate_text("Hello")
 
 
+def test_an_embedder_gets_the_end_token_that_only_its_settings_ask_for(tmp_path):
+    """Transformers 5 drops `add_eos_token`, so the oracle is the same model with that token in tokenizer.json."""
+    expected = embedder(tmp_path / "framed", "qwen3", "lasttoken", ending="$A </s>").encode(TEXTS)
+    folder = tmp_path / "bare"
+    assert np.abs(embedder(folder, "qwen3", "lasttoken").encode(TEXTS) - expected).max() > 0.01
+
+    def ours(folder):
+        return LLM(folder, **SETTINGS).embed(TEXTS, truncate_prompt_tokens=-1)
+
+    for each in folder, tmp_path / "framed":
+        change(each / "tokenizer_config.json", eos_token="</s>", add_eos_token=True)
+        assert_close(ours(each), expected)
+    change(folder / "tokenizer_config.json", add_eos_token=False, model_max_length=512)
+    change(folder / "sentence_bert_config.json", tokenizer_args={"add_eos_token": True, "model_max_length": 64})
+    assert_close(ours(folder), expected)
+    change(folder / "sentence_bert_config.json", tokenizer_args={"add_prefix_space": True})
+    with pytest.raises(SetupError, match="passes the tokenizer another add_prefix_space"):
+        ours(folder)
+
+
+@pytest.mark.parametrize("name", ["dot", "euclidean", "manhattan"])
+def test_an_embedder_scores_by_the_similarity_that_it_names(tmp_path, name):
+    theirs = embedder(tmp_path, "bert", "mean", similarity_fn_name=name)
+    expected = theirs.similarity(theirs.encode(QUERY), theirs.encode(TEXTS[:3]))[0]
+    assert_close(scores(LLM(tmp_path, **SETTINGS), QUERY, TEXTS[:3]), expected)
+
+
 @pytest.mark.parametrize("model_type", ["bert", "xlm-roberta", "qwen3"])
 def test_pairs_are_framed_and_cut_as_a_cross_encoder_does(tmp_path, model_type):
     from sentence_transformers import CrossEncoder

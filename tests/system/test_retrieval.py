@@ -9,13 +9,16 @@ import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import cohere
 import pytest
 
 from tests.fake_engine.fake_engine import summary
 from tests.retrievers import fake_model
-from tests.servers import Paged, Server, free_endpoint, serve
+from tests.servers import HTTP, Paged, Server, free_endpoint, serve
 
 SLOTS = 16
+MANY = [str(number) for number in range(4096)]
+REPEATING = {"instruction": "a word. " * 2000, "truncate_prompt_tokens": 16}
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +72,20 @@ def test_an_embedding_model_scores_by_cosine(server):
     assert reply["results"] == [{"index": 1, "relevance_score": pytest.approx(1), "document": {"text": "q: a"}}]
 
 
+def test_coheres_rerank_truncates_and_scores_from_0_to_1(tmp_path):
+    identity = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}  # as MS MARCO's have
+    folder = fake_model(tmp_path, architectures=["LlamaForSequenceClassification"], num_labels=1, **identity)
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 8}')
+    with serve(folder, fake=True) as server:
+        client = cohere.ClientV2(api_key="dummy", base_url=server.url, httpx_client=HTTP)
+        results = client.rerank(model=str(folder), query="a", documents=["b", "a long document"]).results
+        raw = server.post("/v1/rerank", query="a", documents=["b"]).json()["results"]
+    logits = [8, 2]  # The fake engine's logit is the length of the input.
+    assert [each.index for each in results] == [1, 0]
+    assert [each.relevance_score for each in results] == pytest.approx([1 / (1 + math.exp(-x)) for x in logits])
+    assert raw[0]["relevance_score"] == 2
+
+
 @pytest.mark.parametrize(
     ("path", "body", "param", "words"),
     [
@@ -83,9 +100,11 @@ def test_an_embedding_model_scores_by_cosine(server):
         ("/v1/embeddings", {"input": "x", "dimensions": 5}, "dimensions", "embeddings have 4"),
         ("/v1/embeddings", {"input": "x", "prompt_name": "other"}, "prompt_name", "it has 'query'"),
         ("/v1/embeddings", {"input": "x", "embed_dtype": "float16"}, "embed_dtype", "float32"),
-        ("/v2/rerank", {"query": "x", "documents": ["ok", "x" * 33]}, "documents.1", "documents[1]: prompt is too"),
+        ("/v1/rerank", {"query": "x", "documents": ["ok", "x" * 33]}, "documents.1", "documents[1]: prompt is too"),
         ("/v1/rerank", {"query": "x", "documents": [{"title": "x"}]}, "documents.0.text", "required"),
         ("/v1/rerank", {"query": "x", "documents": []}, "documents", "at least 1 item"),
+        ("/score", REPEATING | {"queries": MANY, "documents": MANY}, "queries", "read again for each input"),
+        ("/v1/embeddings", REPEATING | {"input": MANY}, "input", "read again for each input"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["a"]}, "queries", "one for each of the 1 documents"),
         (
             "/v1/chat/completions",

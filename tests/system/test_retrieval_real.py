@@ -58,25 +58,25 @@ def test_minilm_through_openais_sdk(servers):
 
 
 def test_ms_marco_through_coheres_sdk(servers):
+    import torch
     from sentence_transformers import CrossEncoder
 
     theirs, server = CrossEncoder(MS_MARCO, device="cpu"), servers[1]
     connection = {"api_key": "dummy", "base_url": server.url, "httpx_client": HTTP}
     first, second = cohere.Client(**connection), cohere.ClientV2(**connection)
 
-    def check(reply, texts, top_k=None):
-        expected = theirs.rank(QUERY, texts, top_k=top_k)
+    def check(reply, texts, **options):
+        expected = theirs.rank(QUERY, texts, **options)
         assert [each.index for each in reply.results] == [each["corpus_id"] for each in expected]
         assert_close([each.relevance_score for each in reply.results], [each["score"] for each in expected])
 
-    check(second.rerank(model=MS_MARCO, query=QUERY, documents=TEXTS), TEXTS)
     longer = [*TEXTS, TOO_LONG]
-    check(second.rerank(model=MS_MARCO, query=QUERY, documents=longer, max_tokens_per_doc=4096), longer)
+    check(second.rerank(model=MS_MARCO, query=QUERY, documents=longer), longer, activation_fn=torch.nn.Sigmoid())
     reply = first.rerank(query=QUERY, documents=[{"text": text} for text in TEXTS], top_n=2, return_documents=True)
     check(reply, TEXTS, top_k=2)
     assert reply.results[0].document.text == TEXTS[1]
     with pytest.raises(cohere.BadRequestError, match=r"documents\[5\]: prompt is too long"):
-        second.rerank(model=MS_MARCO, query=QUERY, documents=longer)
+        first.rerank(query=QUERY, documents=longer)
     scored = server.post("/score", text_1=[QUERY, TEXTS[0]], text_2=TEXTS[:2]).json()["data"]
     assert_close([each["score"] for each in scored], theirs.predict([(QUERY, TEXTS[0]), (TEXTS[0], TEXTS[1])]))
 

@@ -1,4 +1,4 @@
-"""Files from Hugging Face.
+"""Fetches files from Hugging Face.
 
 A cached model is used as it is: start-up needs no network, and a restarted worker loads the same revision.
 """
@@ -18,11 +18,11 @@ log = logging.getLogger("paged.files")
 
 
 def download(repo: str, revision: str | None, names: list[str]) -> Path:
-    """The cache's folder for `repo`, holding those of `names` that the model has."""
-    partial = None  # the folder, if it is known to lack some of them
+    """Returns the cache's folder for `repo`, which holds those of `names` that the model has."""
+    partial = None  # the cache's folder, if it is known to lack some of them
     try:
         try:
-            get_cached_repo_tree(repo, revision=revision)  # without it, a partial snapshot would pass for a whole one
+            get_cached_repo_tree(repo, revision=revision)  # Or a partial snapshot would pass for a whole one.
             return Path(snapshot_download(repo, allow_patterns=names, revision=revision, local_files_only=True))
         except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError) as miss:
             log.info("Downloading the %s of %s", "weights" if "safetensors" in names[0] else "config", repo)
@@ -43,18 +43,24 @@ def download(repo: str, revision: str | None, names: list[str]) -> Path:
 
 
 def _explain(repo: str, error: BaseException, partial: Path | None) -> str:
+    """Words a failed download in one line, with the hub's own reason and a remedy.
+
+    The client's messages cannot be passed on. They take five to seven lines, call an expired token "Repository Not
+    Found", and end a 403 or a 429 by asking the user to check the internet connection.
+    """
     refusal = _refusal_behind(error)
     if refusal is None:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         remedy = "check the network" if partial else "check the name and the network"
     else:
-        cause, remedy = _reason(refusal), _remedy(refusal)
-        if not _token_rejected(refusal):  # the client takes most 401s for a missing model, even "the token is expired"
+        cause = _reason(refusal)
+        remedy = _remedy(refusal)
+        if not _token_rejected(refusal):
             if isinstance(refusal, errors.GatedRepoError):
                 return f"{repo} is gated ({cause}): accept its terms at https://huggingface.co/{repo} and {remedy}"
             if isinstance(refusal, errors.RepositoryNotFoundError):
                 return _not_found(repo)
-    if partial:  # what is missing may be the template or the end tokens, so it is not used unasked
+    if partial:  # What is missing may be the template or the end tokens, so the rest is not used unasked.
         return f"{repo} is only partly cached ({cause}): {remedy}, or give the folder {partial} to use it as it is"
     return f"{repo} is not cached and Hugging Face did not supply it ({cause}): {remedy}, or give a folder"
 
@@ -65,14 +71,14 @@ def _not_found(repo: str) -> str:
 
 
 def _refusal_behind(error: BaseException | None) -> errors.HfHubHTTPError | None:
-    """The hub's answer, if it gave one. The client wraps most of them in an error about its cache."""
+    """Returns the hub's answer, if it gave one. The client wraps most of them in an error about its cache."""
     while error is not None and not isinstance(error, errors.HfHubHTTPError):
         error = error.__cause__
     return error
 
 
 def _reason(refusal: errors.HfHubHTTPError) -> str:
-    """The status and the hub's own words, as one short line: a proxy may answer with a whole page."""
+    """Returns the status and the hub's own words as one short line, since a proxy may answer with a whole page."""
     words = refusal.server_message or refusal.response.reason_phrase
     printable = "".join(letter if letter.isprintable() else " " for letter in words)
     return textwrap.shorten(f"{refusal.response.status_code} {printable}", 300, placeholder=" ...")
@@ -105,7 +111,7 @@ def _token_rejected(refusal: errors.HfHubHTTPError) -> bool:
 
 
 class _Progress(tqdm):
-    """Log lines in place of the hub's three bars, which would garble a log that several processes share."""
+    """Writes log lines in place of the hub's three bars, which would garble a log that several processes share."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         self._reported = options.get("name") == "huggingface_hub.snapshot_download"  # the bar of bytes stored

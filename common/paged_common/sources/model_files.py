@@ -100,7 +100,8 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
         config = overridden(read_json(files["config.json"]), variant.config_overrides)
         files["config.json"] = _stored("config.json", config)
     if variant.generation_config:
-        files[GENERATION_CONFIG] = _generation_config_in(variant.generation_config, own=files.get(GENERATION_CONFIG))
+        own = files.get(GENERATION_CONFIG, files["config.json"])
+        files[GENERATION_CONFIG] = _generation_config_in(variant.generation_config, own=own)
     if weights:
         files |= _weights(checkpoint, name)
         files |= _head_weights(checkpoint, name, files)
@@ -152,7 +153,7 @@ def _stored(name: str, config: Json) -> Path:
         return draft.replace(folder / name)
 
 
-def _generation_config_in(folder: str, *, own: Path | None) -> Path:
+def _generation_config_in(folder: str, *, own: Path) -> Path:
     """Returns the operator's file, joined with what the model's own file says about its tokens.
 
     That is no preference which another file could replace: the model was trained never to write a suppressed token.
@@ -161,7 +162,7 @@ def _generation_config_in(folder: str, *, own: Path | None) -> Path:
     if not path.is_file():
         raise SetupError(f"there is no {path}: --generation-config takes auto, vllm or a folder with that file")
     chosen = read_json(path)
-    published = read_json(own) if own else {}
+    published = read_json(own)
     kept = {key: published[key] for key in ("suppress_tokens", "begin_suppress_tokens") if published.get(key)}
     if chosen.get("eos_token_id") is None and published.get("eos_token_id") is not None:
         kept["eos_token_id"] = published["eos_token_id"]

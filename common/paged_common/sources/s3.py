@@ -35,7 +35,7 @@ MIB = 2**20
 
 @dataclass(frozen=True, slots=True)
 class _Copy:
-    """One version of an object, and where it goes."""
+    """This is one version of an object, and the path that it goes to."""
 
     bucket: str
     key: str
@@ -54,7 +54,7 @@ class _Copy:
 
 
 def download(targets: dict[str, Path]) -> None:
-    """Mirror each URL to its path. All lie under the first one's prefix; those that name no object are passed over."""
+    """Mirrors each URL to its path. All lie under the first one's prefix; one that names no object is passed over."""
     if not targets:
         return
     prefix = posixpath.dirname(next(iter(targets))) + "/"
@@ -63,9 +63,9 @@ def download(targets: dict[str, Path]) -> None:
         client = boto3.Session().client("s3", config=config)
         listed = _list(client, prefix, targets)
         for url in targets.keys() - listed.keys():
-            if _origin(targets[url])[:1] == [url]:  # our copy of an object that has since been deleted
+            if _origin(targets[url])[:1] == [url]:  # This is our copy of an object that has been deleted.
                 targets[url].unlink(missing_ok=True)
-        copies = [_Copy(*listed[url], path) for url, path in sorted(targets.items()) if url in listed]
+        copies = [_copy_of(listed[url], url, path) for url, path in sorted(targets.items()) if url in listed]
         _transfer(client, [copy for copy in copies if not copy.current])
     except NoCredentialsError as error:
         remedy = "attach a role, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
@@ -80,8 +80,8 @@ def download(targets: dict[str, Path]) -> None:
         raise SetupError(f"cannot download {prefix} ({cause}): check the URL, the network and AWS_*") from error
 
 
-def _list(client: Any, prefix: str, wanted: Collection[str]) -> dict[str, tuple[str, str, str, int]]:
-    """The objects at `prefix`, and in those folders under it that hold something `wanted`."""
+def _list(client: Any, prefix: str, wanted: Collection[str]) -> dict[str, Any]:
+    """Lists the objects at `prefix`, and in those folders under it that hold something `wanted`, by URL."""
     bucket, _, folder = prefix.removeprefix("s3://").partition("/")
     pages_of = partial(client.get_paginator("list_objects_v2").paginate, Bucket=bucket, Delimiter="/")
     pages = list(pages_of(Prefix=folder))
@@ -91,15 +91,20 @@ def _list(client: Any, prefix: str, wanted: Collection[str]) -> dict[str, tuple[
     objects = [entry for page in pages for entry in page.get("Contents", [])]
     if not objects:
         raise SetupError(f"there are no files at {prefix}: name the prefix that holds them")
-    return {f"s3://{bucket}/{entry['Key']}": (bucket, entry["Key"], entry["ETag"], entry["Size"]) for entry in objects}
+    return {f"s3://{bucket}/{entry['Key']}": entry for entry in objects}
+
+
+def _copy_of(entry: Any, url: str, path: Path) -> _Copy:
+    bucket = url.removeprefix("s3://").partition("/")[0]
+    return _Copy(bucket=bucket, key=entry["Key"], etag=entry["ETag"], size=entry["Size"], path=path)
 
 
 def _transfer(client: Any, copies: list[_Copy]) -> None:
     with ExitStack() as stack:
-        for copy in copies:  # every process locks in this order
+        for copy in copies:  # Every process locks in this order.
             copy.path.parent.mkdir(parents=True, exist_ok=True)
             fcntl.flock(stack.enter_context(_beside(copy.path, "stamp").open("a")), fcntl.LOCK_EX)
-        copies = [copy for copy in copies if not copy.current]  # another process may have fetched them meanwhile
+        copies = [copy for copy in copies if not copy.current]  # Another process may have fetched them meanwhile.
         files = []
         for copy in copies:
             stack.callback(_beside(copy.path, "part").unlink, missing_ok=True)
@@ -119,33 +124,41 @@ def _transfer(client: Any, copies: list[_Copy]) -> None:
 
 
 def _intact(client: Any, copy: _Copy, path: Path) -> bool:
-    """An ETag is the object's MD5, or the MD5 of its parts' MD5s, except under KMS or in a directory bucket."""
+    """Checks a file against its ETag, which is the object's MD5 or the MD5 of its parts' MD5s, except under KMS.
+
+    boto3's own validation cannot replace this: it skips ranged downloads and the checksums of multipart uploads, which
+    all large weights have. With it alone, each of the damaged downloads in the tests landed.
+    """
     if path.stat().st_size != copy.size:
         return False
     etag = re.fullmatch(r'"([0-9a-f]{32})(?:-(\d+))?"', copy.etag)
-    if not etag or copy.bucket.endswith("--x-s3"):
+    if not etag or copy.bucket.endswith("--x-s3"):  # A directory bucket's ETags are no MD5s.
         return True
 
     def headers(**part: int) -> Any:
-        reply = client.get_object(Bucket=copy.bucket, Key=copy.key, **part)  # some servers ignore PartNumber in a HEAD
+        reply = client.get_object(Bucket=copy.bucket, Key=copy.key, **part)  # Some servers ignore PartNumber in a HEAD.
         reply["Body"].close()
         return reply
 
     parts = int(etag[2] or 0)
     first = headers(PartNumber=1) if parts else headers()
-    if "kms" in first.get("ServerSideEncryption", "") or (parts > 1 and first["ContentLength"] in (0, copy.size)):
-        return True  # no MD5, or the server does not say where the parts end
+    has_no_md5 = "kms" in first.get("ServerSideEncryption", "")
+    hides_part_sizes = parts > 1 and first["ContentLength"] in (0, copy.size)
+    if has_no_md5 or hides_part_sizes:
+        return True
     with path.open("rb") as file:
         if not parts:
             return hashlib.file_digest(file, "md5").hexdigest() == etag[1]
         even = [first["ContentLength"]] * parts
-        exact = (headers(PartNumber=number)["ContentLength"] for number in range(1, parts + 1))  # a request for each
+        # The exact sizes take a request each, so they are asked for only if even ones do not fit.
+        exact = (headers(PartNumber=number)["ContentLength"] for number in range(1, parts + 1))
         return any(_md5_of_parts(file, sizes) == etag[1] for sizes in (even, exact))
 
 
 def _md5_of_parts(file: BinaryIO, sizes: Iterable[int]) -> str:
     file.seek(0)
-    return hashlib.md5(b"".join(hashlib.md5(file.read(size)).digest() for size in sizes)).hexdigest()
+    digests = [hashlib.md5(file.read(size)).digest() for size in sizes]
+    return hashlib.md5(b"".join(digests)).hexdigest()
 
 
 class _Progress(BaseSubscriber):
@@ -164,7 +177,8 @@ class _Progress(BaseSubscriber):
     def on_progress(self, future: Any, bytes_transferred: int, **kwargs: Any) -> None:
         step = max(self._copy.size // 10, 16 * MIB)
         with self._lock:
-            before, self._done = self._done, self._done + bytes_transferred
+            before = self._done
+            self._done += bytes_transferred
             if self._done // step > before // step:
                 log.info("Downloading %s: %.0f%%", self._copy.url, 100 * self._done / self._copy.size)
 
@@ -174,6 +188,6 @@ def _beside(path: Path, kind: str) -> Path:
 
 
 def _origin(path: Path) -> list[str]:
-    """The URL and ETag that `path` was downloaded from, if it was."""
+    """Returns the URL and ETag that `path` was downloaded from, if it was."""
     stamp = _beside(path, "stamp")
     return stamp.read_text().splitlines() if stamp.exists() else []

@@ -36,8 +36,6 @@ class Qwen35Config(LlamaLike):
     def _supported(self) -> Self:
         if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
             raise ValueError(f"has {len(self.layer_types)} layer_types for {self.num_hidden_layers} layers")
-        if not any(map(self.attends, range(self.num_hidden_layers))):
-            raise ValueError("has no layer with full_attention, which is not supported")
         if self.linear_value_head_dim != self.linear_key_head_dim:
             raise ValueError("has a linear_value_head_dim unlike its linear_key_head_dim, which is not supported")
         if self.linear_num_value_heads % self.linear_num_key_heads:

@@ -10,27 +10,25 @@ import json
 from pathlib import Path
 
 from ..files.end_tokens import read_end_tokens
-from ..files.json_files import read_optional
+from ..files.suppressed_tokens import read_suppressed_tokens
 from ..spec.model import ModelSpec
 from ..spec.rope import RopeSpec
 from .settled import Settled
 
 # These fields of a `ModelSpec` say how a checkpoint is stored, or what it allows, and not what it computes.
 NOT_COMPUTED = ("dtype", "max_positions", "outgrows_float16", "prefixes", "ignored", "quantization")
-SUPPRESSING_KEYS = ("suppress_tokens", "begin_suppress_tokens")
 
 
 def digest_computation(folder: Path, spec: ModelSpec, config: Settled) -> str:
     model = _fields_of(spec, config.max_model_len)
     stored = spec.quantization
-    generation = read_optional(folder / "config.json") | read_optional(folder / "generation_config.json")
     described = {
         "model": {name: value for name, value in model.items() if name not in NOT_COMPUTED},
         "stored formats": [stored.zeros, *sorted(stored.schemes)] if stored else None,
         "quantization": config.quantization,
         "kv_cache_dtype": config.kv_cache_dtype,
         "end tokens": sorted(read_end_tokens(folder, spec.vocab_size)),
-        "suppressed tokens": [generation.get(key) or None for key in SUPPRESSING_KEYS],
+        "suppressed tokens": read_suppressed_tokens(folder, spec.vocab_size),
     }
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 

@@ -87,9 +87,6 @@ def _check_model(config: EngineConfig, spec: ModelSpec) -> None:
         for name, count in part.divided.items():
             if count % ranks:
                 raise SetupError(f"--tp {ranks} does not divide the model's {count} {name}; choose a number that does")
-    for full in (attention for attention in spec.keepers if not attention.window):
-        if any(full.kv_heads // ranks * full.dim % other.dim for other in spec.keepers):
-            raise SetupError("the KV of this model's layers with a window cannot share pages with the others'")
 
 
 def _check_kernels(config: EngineConfig, spec: ModelSpec) -> None:
