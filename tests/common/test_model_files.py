@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import fields
 
 import pytest
 
@@ -18,8 +19,8 @@ SAYS_ADAPTER = "is an adapter.* serve its base model, org/base, with --lora-modu
 @pytest.fixture(autouse=True)
 def no_variables(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ModelVariables.model_fields:
-        monkeypatch.delenv(name.upper(), raising=False)
+    for field in fields(ModelVariables):
+        monkeypatch.delenv(field.name.upper(), raising=False)
 
 
 def save(folder, *names):

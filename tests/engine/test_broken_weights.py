@@ -109,6 +109,18 @@ def test_a_file_may_end_in_a_zero_projection_zero_norms_and_unused_zeros(load, e
     load(path.parent)
 
 
+def test_a_part_that_a_parallel_download_left_out_is_refused_but_rows_of_zeros_are_not(load, edited):
+    path = edited("qwen2", vocab_size=40_000) / "model.safetensors"
+    embedding = torch.randn(40_000, 96)
+    embedding[5_000:30_000] = 0  # Tokens that are reserved may lie anywhere in a vocabulary.
+    save_file(load_file(path) | {"model.embed_tokens.weight": embedding}, path)
+    load(path.parent)
+    embedding.normal_().view(-1)[500_000 : 500_000 + 2**21] = 0
+    save_file(load_file(path) | {"model.embed_tokens.weight": embedding}, path)
+    with pytest.raises(SetupError, match=r"a long run of zeros that starts inside model\.embed_tokens"):
+        load(path.parent)
+
+
 def test_a_fresh_adapter_is_served_and_a_zeroed_one_is_not(load, tiny, tmp_path):
     lora(tmp_path, tiny(), seed=0, r=32, init_lora_weights=True)
     load(tiny(), {"fresh": tmp_path})

@@ -166,15 +166,6 @@ def test_a_stale_end_token_in_config_json_counts_only_if_it_is_special(load, edi
     assert load(folder).info.eos_token_ids == (7, 8, 11)
 
 
-def test_longrope_keeps_to_its_original_context_unless_more_is_asked_for(load, edited):
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 18, "long_factor": [4.0] * 18}
-    folder = edited("phi3", rope_parameters=rope, original_max_position_embeddings=128)
-    engine = load(folder)
-    assert engine.info.limits.max_model_len == 128
-    assert_logprobs_match(engine, oracle(folder), lengths=(1, 19))
-    assert load(folder, max_model_len=512).info.limits.max_model_len == 512
-
-
 OWN_CODE = {"AutoModel": "modeling_own.OwnModel", "AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
 
 

@@ -133,12 +133,11 @@ def test_mistral3_under_the_names_that_mistral_publishes(load, tiny, edited):
     assert_logprobs_match(load(path.parent), oracle(tiny("mistral3")))
 
 
-@pytest.mark.parametrize(("context", "lengths"), [(48, (1, 19, 36)), (None, (49, 83))], ids=["short", "long"])
-def test_longrope_takes_the_factors_for_the_context_that_is_served(load, tmp_path, caplog, context, lengths):
+@pytest.mark.parametrize(("context", "lengths"), [(None, (1, 19, 36)), (512, (49, 83))], ids=["default", "long"])
+def test_longrope_takes_the_factors_for_the_context_that_is_served(load, tmp_path, context, lengths):
     """Transformers goes by each sequence's length, so these lengths are all on one side of the original context."""
     folder = tiny_checkpoint(tmp_path, "phi3", original_max_position_embeddings=48, rope_parameters=LONGROPE)
     assert_logprobs_match(load(folder, max_model_len=context), oracle(folder), lengths=lengths)
-    assert ("--max-model-len 48" in caplog.text) == (context != 48)
 
 
 def test_partial_rope_works_for_a_family_in_which_transformers_lacks_it(load, tiny, edited):

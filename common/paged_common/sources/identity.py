@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-from paged_inference_engine.api import EngineConfig, Info
+from paged_inference_engine.api import Info
 from paged_inference_engine.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paged_inference_engine.files.decision_head import find_head
 from paged_inference_engine.files.end_tokens import read_tokenizer_config
@@ -99,16 +99,6 @@ class Fingerprinter:
             config = read_optional(self._folders[name] / ADAPTER_CONFIG)
             digests[name] = _digest([tensors.result(), *(config.get(key) or None for key in ADAPTER_SCALING)])
         return digests
-
-
-def weights_identity(folder: Path, engine: EngineConfig) -> str:
-    with Fingerprinter(folder, {}, load_format=engine.load_format) as fingerprinter:
-        return f"fp_{_digest([fingerprinter._model.result(), ''])}"
-
-
-def adapter_identity(folder: Path) -> str:
-    with Fingerprinter(folder, {"": folder}, load_format="dummy") as fingerprinter:
-        return fingerprinter.adapters()[""]
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -7,10 +7,9 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from typing import Self
 
 from paged_inference_engine.api import SetupError
 from paged_inference_engine.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -21,6 +20,7 @@ from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names, two
 from paged_inference_engine.files.task import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS, list_modules
 
 from .config_overrides import overridden
+from .environment import read_variables
 from .locations import Files, Source, cache_folder, one_folder, open_source
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -44,16 +44,20 @@ class Variant:
 AS_PUBLISHED = Variant()
 
 
-class ModelVariables(BaseSettings):
-    """The unprefixed variables that name the model when MODEL is not given."""
-
-    model_config = SettingsConfigDict(env_file=".env", env_file_encoding="utf-8-sig", extra="ignore")
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelVariables:
+    """These variables have no prefix. They name the model when MODEL is not given."""
 
     s3_bucket: str = ""
     s3_key_checkpoint: str = ""
     s3_key_tokenizer: str = ""
     checkpoint_path: str = ""
     tokenizer_path: str = ""
+
+    @classmethod
+    def read(cls) -> Self:
+        variables = read_variables()
+        return cls(**{field.name: variables.get(field.name.upper(), "") for field in fields(cls)})
 
     def url(self, key: str) -> str:
         return f"s3://{self.s3_bucket}/{key.lstrip('/')}" if self.s3_bucket and key else ""
@@ -63,7 +67,7 @@ def model_name(model: str | None) -> str:
     """Returns what to call the model in replies and messages."""
     if model:
         return model
-    named = ModelVariables()
+    named = ModelVariables.read()
     if bool(named.s3_bucket) != bool(named.s3_key_checkpoint):
         raise SetupError("S3_BUCKET and S3_KEY_CHECKPOINT go together: set both, or neither")
     return named.url(named.s3_key_checkpoint) or named.checkpoint_path or DEFAULT_MODEL
@@ -88,7 +92,7 @@ def fetch_adapter(name: str, *, weights: bool) -> Path:
 def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLISHED) -> Files:
     """Fetches the files, and says where each one is."""
     name = model_name(model)
-    variables = ModelVariables.model_construct() if model else ModelVariables()
+    variables = ModelVariables() if model else ModelVariables.read()
     checkpoint = open_source(name, main=WEIGHTS, target=variables.checkpoint_path, revision=variant.revision)
     files, config_source = _configs_and_tokenizer(checkpoint, name, variables, variant)
     if "config.json" not in files:

@@ -96,9 +96,8 @@ def gemma4_text(config: Json) -> ModelSpec:
         scalar = f"{prefix}.layer_scalar"
         if keys.hidden_size_per_layer_input:
             return attends, feeds, _layer_input(keys, index, prefix, scalar)
-        return attends, replace(
-            feeds, ending=EndingSpec(rms_norm(keys, f"{prefix}.post_feedforward_layernorm"), scalar)
-        )
+        ending = EndingSpec(rms_norm(keys, f"{prefix}.post_feedforward_layernorm"), scalar)
+        return attends, replace(feeds, ending=ending)
 
     model = gemma_model(full, layer)
     unused = (rf"layers\.{index}\.self_attn\.[kv]_" for index in range(keepers, full.num_hidden_layers))
@@ -158,9 +157,8 @@ def _mlp(keys: Gemma4Config, prefix: str, *, borrows: bool) -> MlpSpec:
     )
     mlp_norm = rms_norm(keys, f"{prefix}.post_feedforward_layernorm_1")
     experts_norm = rms_norm(keys, f"{prefix}.post_feedforward_layernorm_2")
-    return replace(
-        gemma_mlp(keys, prefix), beside=BesideSpec(experts=experts, mlp_norm=mlp_norm, experts_norm=experts_norm)
-    )
+    beside = BesideSpec(experts=experts, mlp_norm=mlp_norm, experts_norm=experts_norm)
+    return replace(gemma_mlp(keys, prefix), beside=beside)
 
 
 def _layer_input(keys: Gemma4Config, index: int, prefix: str, scalar: str) -> LayerInputSpec:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..api import SetupError
 from ..files.safetensors_header import unreadable
-from ..files.zeroed_tail import check_tail
+from ..files.zeroed import check_not_zeroed
 from .finite import is_finite, not_finite
 
 log = logging.getLogger("paged.engine")
@@ -40,7 +40,7 @@ class Checkpoint(Protocol):
         """Lets the pages that have been read leave this process's memory."""
 
     def check_tails(self) -> None:
-        """Refuses a file in which the last of the matrices that were read are a broken download's zeros."""
+        """Refuses a file in which the matrices that were read hold a broken download's zeros, at its tail or before."""
 
     def check_all_read(self, ignored: tuple[str, ...]) -> None:
         """Refuses a tensor that nothing has read, since it means some other model, unless `ignored` matches it."""
@@ -105,7 +105,7 @@ class Safetensors:
         read = [place for name, place in self._places.items() if name not in self._unread]
         keys = {place.key for place in read}
         for path in sorted({place.path for place in read}):
-            check_tail(path, keys)
+            check_not_zeroed(path, keys)
 
     def check_all_read(self, ignored: tuple[str, ...]) -> None:
         self.check_tails()
