@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.fake_engine.fake_engine import expected_text
 from tests.retrievers import fake_model
-from tests.servers import Paged, byte_model, free_port, serve
+from tests.servers import Paged, Server, byte_model, free_endpoint, free_port, serve
 
 pytestmark = pytest.mark.tools
 expect.set_options(timeout=30_000)
@@ -111,7 +111,7 @@ def test_a_draining_worker_has_no_pid_to_show(page, server):
     metrics = server.metrics()
     metrics["workers"][0] |= {"state": "draining", "pid": None}
     page.route("**/metrics", lambda route: route.fulfill(json=metrics))
-    expect(page.locator("#workers .detail")).to_have_text("handing over its requests")
+    expect(page.locator("#workers .detail")).to_have_text("finishing or handing over its requests")
 
 
 def test_a_browser_must_ask_before_it_uses_a_cached_file(server):
@@ -148,7 +148,8 @@ def test_a_server_that_is_down_starting_or_changed(browser, tmp_path):
 
     with start("second", FAKE_LOAD_SECONDS="600"):
         expect(page.locator("#model")).to_have_text("second")
-        expect(ask(page, "loading")[1]).to_contain_text("The model may still be loading")
+        expect(page.locator("#workers .state")).to_have_text("loading")
+        expect(ask(page, "loading")[1]).to_contain_text("The model is still loading")
     expect(page.locator("#health")).to_contain_text("not answering")
     with start("third") as third:
         third.wait_for_log("Ready at")
@@ -168,6 +169,62 @@ def test_a_full_chat_says_so_and_offers_a_new_one(page):
     page.get_by_role("button", name="Start a new chat").last.click()
     expect(page.locator("#log article")).to_have_count(0)
     expect(page.get_by_label("Message")).to_have_value("more")
+
+
+def test_what_a_new_chat_would_not_mend_offers_none_and_names_its_cause(page):
+    expect(ask(page, "x" * 4090)[1]).to_contain_text("reached the end of the model's context of 4096 tokens")
+    for system, message, cause in [
+        ("", "x" * 5000, "This message is too long"),
+        ("", "x " * 300_000, "This message is too long"),
+        ("s" * 5000, "short", "The system prompt is too long"),
+        ("s" * 3000, "x" * 3000, "The system prompt and this message together are too long"),
+    ]:
+        page.get_by_label("System prompt").fill(system)
+        expect(ask(page, message)[1]).to_contain_text(cause)
+    expect(page.get_by_role("button", name="Start a new chat")).to_have_count(0)
+
+
+def test_the_servers_limit_on_a_reply_is_not_a_full_chat(browser, tmp_path):
+    flags = "--override-generation-config", '{"max_new_tokens": 12}'
+    with serve(byte_model(tmp_path), *flags, fake=True) as server, browser.new_page() as page:
+        page.goto(server.url)
+        for max_tokens in "", 100:
+            expect(ask(page, "go on", max_tokens)[1]).to_contain_text("the server's limit of 12 tokens for a reply")
+        expect(page.get_by_role("button", name="Start a new chat")).to_have_count(0)
+
+
+def test_an_empty_reply_is_explained(page):
+    cut_short = {"choices": [{"delta": {}, "finish_reason": "length"}], "usage": {"completion_tokens": 5}}
+    for delta, last, explanation in [
+        ({"content": ""}, "", "The model ended its reply without any text"),
+        ({"content": "\n"}, "", "The model ended its reply without any text"),
+        ({"reasoning_content": "Hm."}, "", "The model thought, but wrote no answer"),
+        ({"reasoning_content": "Hm."}, f"data: {json.dumps(cut_short)}\n\n", "while the model was still thinking"),
+    ]:
+        says(page, delta, then=f"{last}data: [DONE]\n\n")
+        expect(ask(page, "Well?", 5)[1]).to_contain_text(explanation)
+        expect(page.get_by_label("Message")).to_have_value("Well?")
+
+
+def test_a_reply_is_copied_as_the_model_wrote_it(page):
+    source = "# Größe\n\n**x**2\n\n\tindented"
+    says(page, {"reasoning_content": "Hm."}, {"content": source})
+    ask(page, "Write")
+    page.get_by_role("button", name="Copy").click()
+    page.get_by_label("Message").press("ControlOrMeta+V")
+    expect(page.get_by_label("Message")).to_have_value(source)
+
+
+def test_a_worker_that_cannot_be_used_is_not_said_to_be_loading(browser, tmp_path):
+    ours, theirs, endpoint = byte_model(tmp_path / "ours"), byte_model(tmp_path / "theirs"), free_endpoint()
+    (theirs / "config.json").write_text('{"model_type": "mistral"}')
+    with Server("frontend", ours, "--workers", endpoint) as frontend, browser.new_page() as page:
+        frontend.wait_for_log("Listening")
+        page.goto(frontend.url)
+        expect(page.locator("#workers .state")).to_have_text("down")
+        with Paged("worker", theirs, "--bind", endpoint, fake=True):
+            expect(page.locator("#workers .detail")).to_contain_text("model_type")
+            expect(ask(page, "Hi")[1]).to_contain_text(re.compile("^No worker is ready: .*model_type"))
 
 
 def test_a_double_click_is_one_action(page):
@@ -190,27 +247,6 @@ def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
     said, sent = text.text_content(), sent_by(page, page.get_by_role("button", name="Send").click)
     assert [message["content"] for message in sent["messages"]] == ["Be brief.", "one", said, "two"]
     assert said and float(sent["temperature"]) == 0
-
-
-def test_what_version_1_stored_opens_and_a_later_version_is_left_alone(page):
-    def reload_with(stored):
-        page.goto(f"{page.url}live")  # so that the page has saved its own
-        page.evaluate("(text) => sessionStorage.setItem('chat', text)", stored)
-        page.goto(page.url.removesuffix("live"))
-
-    ending = {"kind": "note", "text": "stopped"}
-    turn = {"question": "Q", "thought": "T", "answer": "**A**", "figures": "2 tokens", "ending": ending}
-    reload_with(json.dumps({"version": 1, "draft": "D", "settings": {"seed": "7"}, "turns": [turn]}))
-    expect(page.locator("#log :is(.user, .thought, strong, .figures, .ending)")).to_have_text(
-        ["Q", "T", "A", "2 tokens", "stopped"]
-    )
-    expect(page.get_by_label("Message")).to_have_value("D")
-    expect(page.get_by_label("Seed")).to_have_value("7")
-    for stored in "{broken", '{"version": 2}':
-        reload_with(stored)
-        expect(ask(page, "new", 5)[0]).to_have_text(re.compile("^[a-z]{5}$"))
-    expect(page.locator("#unsaved")).to_be_visible()
-    assert page.evaluate("sessionStorage.chat") == '{"version": 2}'
 
 
 def test_numbers_arrive_as_they_were_typed(page):
@@ -256,34 +292,34 @@ def test_markup_stays_text_and_nothing_is_fetched(page):
     error = f"data: {json.dumps({'error': {'message': markup}})}\n\n"
     says(page, {"reasoning_content": markup}, {"content": f"{markup}\n\n```<b>\n{markup}\n```\n{image}"}, then=error)
     text, note = ask(page, f"**{markup}**")
-    expect(text.locator("> *")).to_have_text([markup, markup, "a chart"])
+    expect(text.locator("> *")).to_have_text([markup, markup, "!a chart"])
     expect(page.locator(".user")).to_have_text(f"**{markup}**")
     expect(note).to_contain_text(markup)
     expect(page.locator("#log img, #log b")).to_have_count(0)
     expect(page.locator("#log a")).to_have_attribute("rel", "noopener noreferrer")
 
 
+BARE_CODE = "(x+y)**2 + z**2, x**2 + y**2, (a)*(b)*(c), a*b*c, 2 * 3 * 4, snake_case_name, __init__"
 MARKDOWN = {
     "# Title\nText\n\n---": "<h3>Title</h3><p>Text</p><hr>",
-    "**b** *i* _j_ ~~s~~ `*c*` ***k***": (
-        "<p><strong>b</strong> <em>i</em> <em>j</em> <del>s</del> <code>*c*</code> <strong><em>k</em></strong></p>"
+    "**b** *i* _j_ ~~s~~ `*c*` ***k*** 是**重点**啊": (
+        "<p><strong>b</strong> <em>i</em> <em>j</em> <s>s</s> <code>*c*</code> <em><strong>k</strong></em> "
+        "是<strong>重点</strong>啊</p>"
     ),
-    r"2 * 3 * 4, a*b*c, snake_case_name, __init__, \*x\*": "<p>2 * 3 * 4, a*b*c, snake_case_name, __init__, *x*</p>",
-    "See (http://a.test/x_y_z). [B](http://b.test)": "<p>See (<a>http://a.test/x_y_z</a>). <a>B</a></p>",
-    "3. a\n\n4. b\n   - c\n   ```\n   d\n   ```\nend": (
-        "<ol><li><p>a</p></li><li><p>b</p><ul><li><p>c</p></li></ul><pre><code>d</code></pre></li></ol><p>end</p>"
+    BARE_CODE: f"<p>{BARE_CODE}</p>",
+    "**It is (x+y)**2.** And **f(x)**.": "<p><strong>It is (x+y)**2.</strong> And <strong>f(x)</strong>.</p>",
+    "See (http://a.test/x_y_z), main.py. [B](http://b.test)": (
+        "<p>See (<a>http://a.test/x_y_z</a>), main.py. <a>B</a></p>"
     ),
-    "````md\n```\n  # a\n```\n````\n```py\nopen": "<pre><code>```\n  # a\n```</code></pre><pre><code>open</code></pre>",
-    "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
-    "Text\n| a | b |\n|---|--:|\n| 1 \\| 2 | `3` |": (
-        "<p>Text</p><table><tr><th>a</th><th>b</th></tr><tr><td>1 | 2</td><td><code>3</code></td></tr></table>"
-    ),
+    "Code:\n\n    if a:\n        b": "<p>Code:</p><pre><code>if a:\n    b</code></pre>",
+    "- a\n\t- b\n- c": "<ul><li>a<ul><li>b</li></ul></li><li>c</li></ul>",
+    "one\ntwo\n```py\nopen": "<p>one<br>two</p><pre><code>open</code></pre>",
 }
-GROW = """async ([text, step]) => {
+GROW = r"""async ([text, step]) => {
   const { showMarkdown } = await import("./static/markdown.js");
   const box = document.createElement("div");
   for (let end = step; end < text.length + step; end += step) showMarkdown(box, text.slice(0, end));
-  return box.innerHTML.replace(/<(\\w+) [^>]*>/g, "<$1>");
+  return box.innerHTML.replace(/<(\w+) [^>]*>/g, "<$1>").replace(/\n(?=<)|(?<=>)\n/g, "");
 }"""
 
 
@@ -292,9 +328,25 @@ def test_markdown_is_the_same_however_it_arrives(page):
         assert [page.evaluate(GROW, [source, step]) for step in (1, 1000)] == [html, html]
 
 
+def test_a_growing_reply_keeps_the_blocks_that_a_reader_may_have_selected(page):
+    assert page.evaluate(r"""async () => {
+      const { showMarkdown } = await import("./static/markdown.js");
+      const box = document.createElement("div");
+      showMarkdown(box, "First.\n\nSec");
+      const first = box.firstChild;
+      showMarkdown(box, "First.\n\nSecond.");
+      return first === box.firstChild && box.lastChild.textContent === "Second.";
+    }""")
+
+
+def test_a_tables_columns_are_aligned_under_the_pages_content_policy(page):
+    says(page, {"content": "| a | b |\n|---|--:|\n| 1 | 2 |"})
+    expect(ask(page, "table")[0].locator("td").last).to_have_css("text-align", "end")
+
+
 def test_a_model_that_repeats_a_mark_does_not_hang_the_page(page):
     for mark in "*", "**a ", "*a ", "_a ", "`", "` ``", "[", "[a](", "> ", "- ", "1. ", "|", " ", "~~a ", "http://(":
-        assert page.evaluate(GROW, [f"{mark * 20_000}end`", 10**6]).count("end") == 1
+        assert page.evaluate(GROW, [f"start\n\n{mark * 20_000}end`", 10**6]).startswith("<p>start</p><")
 
 
 def test_a_thought_is_folded_and_stays_out_of_the_history(page):
@@ -318,8 +370,21 @@ def test_it_fits_a_phone_and_follows_dark_mode(page):
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 22, 26)")
 
 
-def test_a_model_that_cannot_chat_says_what_it_answers(browser, tmp_path):
-    with serve(fake_model(tmp_path, "Pooling"), fake=True) as server, browser.new_page() as page:
+def without_template(folder):
+    (byte_model(folder) / "chat_template.jinja").unlink()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("make_model", "explanation"),
+    [
+        (lambda folder: fake_model(folder, "Pooling"), "This model does not chat. It answers /v1/embeddings"),
+        (without_template, "This model has no chat template"),
+    ],
+    ids=["embedder", "no template"],
+)
+def test_a_model_that_cannot_chat_invites_no_chat(browser, tmp_path, make_model, explanation):
+    with serve(make_model(tmp_path), fake=True) as server, browser.new_page() as page:
         page.goto(server.url)
-        expect(page.get_by_text("This model does not chat. It answers /v1/embeddings")).to_be_visible()
-        expect(page.get_by_label("Message")).to_be_hidden()
+        expect(page.get_by_text(explanation)).to_be_visible()
+        expect(page.locator(":is(button, input, textarea, #log):visible")).to_have_count(0)

@@ -1,55 +1,100 @@
-// Calls to the server. Every failure becomes a `Failure`, in words for the person at the page.
+// Calls to the server. Every failure becomes a `Failure`, whose message is written for the person at the page.
 
 export class Failure extends Error {
-  /** `code` is the server's own, or "key" when it wants another key. */
-  constructor(message, code) {
+  /** `status` is the HTTP status, if there was one, and `code` is the `error.code` of the server's own errors. */
+  constructor(message, { status, code } = {}) {
     super(message);
+    this.status = status;
     this.code = code;
+  }
+
+  get needsKey() {
+    return this.status === 401;
   }
 }
 
 const NO_ANSWER = "The server is not answering. It may be stopped, or still starting.";
 const CUT_OFF = "The connection to the server was lost before the reply ended.";
-const BY_STATUS = {
-  429: "The server is too busy. Try again in a moment.",
-  502: NO_ANSWER, // from a proxy
-  503: "No worker is ready. The model may still be loading: try again in a moment.",
-  504: NO_ANSWER,
-};
+const GATEWAY_STATUSES = [502, 503, 504];
+const METRICS_TIMEOUT_MS = 5000;
 
-async function call(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new Failure(NO_ANSWER);
-  });
-  if (response.ok) return response;
-  if (response.status === 401) throw new Failure("The server needs its API key.", "key");
+/** Keeps the API key until the tab closes. A key that no header can carry cannot be right, so it is dropped. */
+export function useKey(key) {
+  const fitsHeader = /^[ -\xff]*$/.test(key);
+  sessionStorage.setItem("key", fitsHeader ? key : "");
+}
+
+async function failureOf(response) {
+  const { status } = response;
+  if (status === 401) return new Failure("The server needs its API key.", { status });
   const error = (await response.json().catch(() => null))?.error; // a proxy's errors are not JSON
-  const message = BY_STATUS[response.status] ?? error?.message ?? `The server answered with status ${response.status}.`;
-  throw new Failure(message, error?.code);
+  if (error?.message) return new Failure(error.message, { status, code: error.code });
+  if (GATEWAY_STATUSES.includes(status)) return new Failure(NO_ANSWER);
+  return new Failure(`The server answered with status ${status}.`, { status });
+}
+
+/** Sends a POST if there is a body, and otherwise a GET. */
+async function call(path, { body, signal } = {}) {
+  const headers = { Accept: "application/json", "Content-Type": "application/json" };
+  const key = sessionStorage.getItem("key");
+  if (key) headers.Authorization = `Bearer ${key}`;
+  let response;
+  try {
+    response = await fetch(path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
+  } catch {
+    throw new Failure(NO_ANSWER);
+  }
+  if (!response.ok) throw await failureOf(response);
+  return response;
 }
 
 export async function servedModel() {
-  return (await (await call("v1/models")).json()).data[0];
+  const response = await call("v1/models");
+  return (await response.json()).data[0];
 }
 
-/** The chunks of a chat completion. It names no model, so it suits whichever is served by then. */
+export async function metrics() {
+  const response = await call("metrics", { signal: AbortSignal.timeout(METRICS_TIMEOUT_MS) });
+  return response.json();
+}
+
+/** Resolves to whether these messages leave any room for a reply in the model's context. */
+export async function fitsContext(messages) {
+  try {
+    const response = await call("tokenize", { body: { messages } });
+    const { count, max_model_len } = await response.json();
+    return count < max_model_len;
+  } catch (failure) {
+    if (failure.code === "context_length_exceeded") return false; // they are too long even to count
+    throw failure;
+  }
+}
+
+/** Yields the data of each server-sent event. `EventSource` would not do: it can neither POST nor send a key. */
+async function* eventsOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let partialLine = "";
+  while (true) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const lines = (partialLine + value).split("\n");
+    partialLine = lines.pop();
+    for (const line of lines) {
+      if (line.startsWith("data: ")) yield line.slice("data: ".length);
+    }
+  }
+}
+
+/** Yields the chunks of a chat completion. The request names no model, so it suits whichever is served by then. */
 export async function* completion(fields, signal) {
   const usage = { include_usage: true, continuous_usage_stats: true }; // so that a stopped reply has its count too
-  const body = JSON.stringify({ ...fields, stream: true, stream_options: usage });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let partial = "";
-  for (let chunk; !(chunk = await reader.read().catch(() => ({ done: true }))).done; ) {
-    const lines = (partial + chunk.value).split("\n");
-    partial = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const event = JSON.parse(line.slice(6));
-      if (event.error) throw new Failure(event.error.message, event.error.code);
-      yield event;
-    }
+  const body = { ...fields, stream: true, stream_options: usage };
+  const response = await call("v1/chat/completions", { body, signal });
+  for await (const data of eventsOf(response)) {
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new Failure(chunk.error.message, { code: chunk.error.code });
+    yield chunk;
   }
   throw new Failure(CUT_OFF);
 }

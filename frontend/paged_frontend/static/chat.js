@@ -1,100 +1,114 @@
-// Asking and answering: the composer, the settings and the key.
+// Asks and answers: the composer, the settings, and the turns of the chat.
+//
+// A turn is { question, thought, answer, figures, ending }. The first four are text, and endings.js describes the last.
 
-import { completion, servedModel } from "./api.js";
+import { completion } from "./api.js";
+import { byId } from "./dom.js";
+import { STOPPED, WAITING, endingForFailure, endingForReply } from "./endings.js";
 import { addTurn, clearLog } from "./log.js";
+import { askForKeyIfNeeded, showModelName } from "./model.js";
 import { onSample } from "./monitor.js";
-import { keep, kept } from "./store.js";
+import { loadChat, saveChat } from "./store.js";
 
-const $ = (id) => document.getElementById(id);
-const FULL = { kind: "full", text: "This chat is full: the model's context has no room for more." };
-const note = (text) => ({ kind: "note", text });
-const WAITING = note("waiting for a worker");
+const saved = loadChat();
+let turns = saved.turns;
+let running = null; // the reply that is being written: { turn, stopper, showSoon }
 
-let turns = kept.turns;
-let running = null; // the reply being written: { turn, stopper, showSoon }
+function readSettings() {
+  return Object.fromEntries(new FormData(byId("settings")));
+}
 
-const settings = () => Object.fromEntries(new FormData($("settings")));
-const answered = () => turns.filter((turn) => turn.answer); // the model is shown no others
+function hasAnswer(turn) {
+  return Boolean(turn.answer.trim());
+}
 
+/** Saves the chat as a reload would leave it, with the running reply stopped. */
 function save() {
-  const ended = turns.map((turn) => (turn === running?.turn ? { ...turn, ending: note("stopped") } : turn));
-  const unanswered = running && !running.turn.answer ? running.turn.question : "";
-  $("unsaved").hidden = keep({ draft: $("prompt").value || unanswered, settings: settings(), turns: ended });
+  const endedTurns = turns.map((turn) => (turn === running?.turn ? { ...turn, ending: STOPPED } : turn));
+  const unanswered = running && !hasAnswer(running.turn) ? running.turn.question : "";
+  const draft = byId("prompt").value || unanswered;
+  byId("unsaved").hidden = saveChat({ draft, settings: readSettings(), turns: endedTurns });
 }
 
-/** Numbers go as text, which the server reads exactly. A JavaScript number would round a large seed. */
 function requestFor(question) {
-  const { system, ...numbers } = settings();
-  const given = Object.entries(numbers).filter(([, text]) => text.trim());
-  const history = answered().flatMap((turn) => [
-    { role: "user", content: turn.question },
-    { role: "assistant", content: turn.answer },
-  ]);
-  return {
-    ...Object.fromEntries(given.map(([name, text]) => [name, text.trim().replace(",", ".")])),
-    messages: [...(system ? [{ role: "system", content: system }] : []), ...history, { role: "user", content: question }],
-  };
+  const { system, ...numbers } = readSettings();
+  const messages = system ? [{ role: "system", content: system }] : [];
+  for (const turn of turns.filter(hasAnswer)) {
+    messages.push({ role: "user", content: turn.question }, { role: "assistant", content: turn.answer });
+  }
+  messages.push({ role: "user", content: question });
+
+  // Numbers go as text, which the server reads exactly. A JavaScript number would round a large seed.
+  const request = { messages };
+  for (const [name, text] of Object.entries(numbers)) {
+    if (text.trim()) request[name] = text.trim().replace(",", ".");
+  }
+  return request;
 }
 
-function figures({ start, first, last, tokens }) {
-  const rate = (1000 * (tokens - 1)) / Math.max(last - first, 1);
-  const speed = tokens > 1 ? ` · ${tokens} tokens · ${rate.toFixed(1)} tokens/s` : "";
-  return `first token in ${Math.round(first - start)} ms${speed}`;
+function describeSpeed({ askedAt, firstTokenAt, lastTokenAt }, tokens) {
+  const wait = `first token in ${Math.round(firstTokenAt - askedAt)} ms`;
+  if (tokens < 2) return wait;
+  const rate = (1000 * (tokens - 1)) / Math.max(lastTokenAt - firstTokenAt, 1);
+  return `${wait} · ${tokens} tokens · ${rate.toFixed(1)} tokens/s`;
 }
 
-async function write({ turn, stopper, showSoon }) {
-  const request = requestFor(turn.question);
-  const times = { start: performance.now() };
-  for await (const { choices: [choice], usage, model } of completion(request, stopper.signal)) {
-    if (model && model !== $("model").textContent) $("model").textContent = model;
-    turn.thought += choice?.delta.reasoning_content ?? "";
-    turn.answer += choice?.delta.content ?? "";
-    if (choice && usage?.completion_tokens) {
-      times.last = performance.now();
-      times.first ??= times.last;
-      turn.figures = figures({ ...times, tokens: usage.completion_tokens });
-      turn.ending = null;
-    }
-    if (choice?.finish_reason === "length") {
-      turn.ending = usage.completion_tokens >= Number(request.max_tokens) ? note("reached the token limit") : FULL;
+/** Streams the reply into its turn. Resolves to how the server says that it finished. */
+async function receive(request, { turn, stopper, showSoon }) {
+  const times = { askedAt: performance.now() };
+  const finish = {};
+  for await (const { choices, usage, model } of completion(request, stopper.signal)) {
+    if (model) showModelName(model);
+    finish.usage = usage ?? finish.usage;
+    const [choice] = choices;
+    if (!choice) continue;
+    finish.finishReason = choice.finish_reason;
+    turn.thought += choice.delta.reasoning_content ?? "";
+    turn.answer += choice.delta.content ?? "";
+    if (usage?.completion_tokens) {
+      times.lastTokenAt = performance.now();
+      times.firstTokenAt ??= times.lastTokenAt;
+      turn.figures = describeSpeed(times, usage.completion_tokens);
+      turn.ending = null; // it is not waiting for a worker
     }
     showSoon();
   }
-}
-
-function endingFor(failure) {
-  if (failure.code !== "context_length_exceeded") return { kind: "error", text: failure.message };
-  return answered().length ? FULL : { kind: "error", text: "This message is too long for the model's context." };
+  return finish;
 }
 
 function setRunning(reply) {
-  if (document.activeElement.matches("#send, #stop")) $("prompt").focus();
+  if (document.activeElement.matches("#send, #stop")) byId("prompt").focus();
   running = reply;
-  $("send").hidden = Boolean(running);
-  $("stop").hidden = !running;
+  byId("send").hidden = Boolean(running);
+  byId("stop").hidden = !running;
   save();
 }
 
 async function ask(question) {
+  const request = requestFor(question);
   const turn = { question, thought: "", answer: "", figures: "", ending: null };
-  const show = addTurn(turn, newChat);
+  const show = addTurn(turn, startNewChat);
+  const stopper = new AbortController();
   let frame;
-  const showSoon = () => {
+
+  function showSoon() {
     cancelAnimationFrame(frame);
-    frame = requestAnimationFrame(() => show(true));
-  };
-  turns.push(turn);
-  setRunning({ turn, stopper: new AbortController(), showSoon });
-  show(true);
-  try {
-    await write(running);
-  } catch (failure) {
-    turn.ending = running.stopper.signal.aborted ? note("stopped") : endingFor(failure);
-    askForKeyAfter(failure);
+    frame = requestAnimationFrame(() => show({ isBusy: true }));
   }
-  if (!turn.answer && turns.includes(turn)) $("prompt").value ||= question; // so that it can be sent again
+
+  turns.push(turn);
+  setRunning({ turn, stopper, showSoon });
+  show({ isBusy: true });
+  try {
+    const finish = await receive(request, running);
+    turn.ending = await endingForReply(request, turn, finish);
+  } catch (failure) {
+    turn.ending = stopper.signal.aborted ? STOPPED : await endingForFailure(request, failure);
+    askForKeyIfNeeded(failure);
+  }
+  if (!hasAnswer(turn) && turns.includes(turn)) byId("prompt").value ||= question; // so that it can be sent again
   cancelAnimationFrame(frame);
-  show(false);
+  show({ isBusy: false });
   setRunning(null);
 }
 
@@ -102,83 +116,61 @@ function stop() {
   running?.stopper.abort();
 }
 
-function newChat() {
+function startNewChat() {
   stop();
   turns = [];
   clearLog();
   save();
-  $("prompt").focus();
+  byId("prompt").focus();
 }
 
-function askForKeyAfter(failure) {
-  if (failure.code !== "key" || !$("login").hidden) return;
-  $("login").hidden = false;
-  $("key").focus();
+function isForInputMethod(event) {
+  return event.isComposing || event.keyCode === 229; // Safari sets only the second
 }
 
-async function showModel() {
-  const { id, routes } = await servedModel();
-  const chats = routes?.includes("/v1/chat/completions") ?? true;
-  $("model").textContent = id;
-  $("composer").hidden = !chats;
-  $("no-chat").hidden = chats;
-  $("no-chat").textContent = chats ? "" : `This model does not chat. It answers ${routes.join(", ")}.`;
+/** Send and Stop take each other's place, so the second click of a double click would land on the other. */
+function isRepeatedClick(event) {
+  return event.detail > 1;
 }
 
-$("composer").onsubmit = (event) => {
+byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  const question = $("prompt").value;
-  if (running || !question.trim() || !$("settings").reportValidity()) return;
-  $("prompt").value = "";
+  const question = byId("prompt").value;
+  if (running || !question.trim() || !byId("settings").reportValidity()) return;
+  byId("prompt").value = "";
   ask(question);
 };
 
-// Send and Stop take each other's place, so the second click of a double click would land on the other.
-$("send").onclick = (event) => event.detail < 2;
-$("stop").onclick = (event) => {
-  if (event.detail < 2) stop();
+byId("send").onclick = (event) => {
+  if (isRepeatedClick(event)) event.preventDefault();
 };
-$("clear").onclick = newChat;
 
-const isForInputMethod = (event) => event.isComposing || event.keyCode === 229; // Safari sets only the second
+byId("stop").onclick = (event) => {
+  if (!isRepeatedClick(event)) stop();
+};
 
-$("prompt").onkeydown = (event) => {
+byId("clear").onclick = startNewChat;
+
+byId("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || isForInputMethod(event)) return;
   event.preventDefault();
-  if (!event.repeat) $("composer").requestSubmit();
+  if (!event.repeat) byId("composer").requestSubmit();
 };
 
 document.onkeydown = (event) => {
   if (event.key === "Escape" && !isForInputMethod(event)) stop();
 };
 
-$("login").onsubmit = async (event) => {
-  event.preventDefault();
-  const key = $("key").value.trim();
-  const fitsHeader = /^[ -\xff]*$/.test(key);
-  sessionStorage.setItem("key", fitsHeader ? key : "");
-  try {
-    await showModel();
-    $("login").hidden = true;
-    $("key-error").textContent = "";
-    $("prompt").focus();
-  } catch (failure) {
-    $("key-error").textContent = failure.code === "key" ? "The server did not accept that key." : failure.message;
-  }
-};
-
-onSample((now, before) => {
-  if (now && before === null) showModel().catch(askForKeyAfter); // a server that is back may have another model or key
+onSample((now) => {
   if (running && now?.ready === 0) {
     running.turn.ending ??= WAITING;
     running.showSoon();
   }
 });
 
-$("prompt").value = kept.draft;
-for (const field of $("settings").elements) field.value = kept.settings[field.name] ?? "";
-for (const turn of turns) addTurn(turn, newChat);
-showModel().catch(askForKeyAfter);
+byId("prompt").value = saved.draft;
+for (const field of byId("settings").elements) field.value = saved.settings[field.name] ?? "";
+for (const turn of turns) addTurn(turn, startNewChat);
 addEventListener("beforeunload", stop); // or leaving would pass for a lost connection
 addEventListener("pagehide", save);
-document.onvisibilitychange = save; // a phone may discard a hidden tab without a word
+document.onvisibilitychange = save; // a phone may discard a hidden tab without any other event

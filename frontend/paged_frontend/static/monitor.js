@@ -1,79 +1,98 @@
-// The workers and the plots, from /metrics once a second. That route needs no key.
+// Shows the workers and the plots, from a sample of /metrics each second.
 
-const $ = (id) => document.getElementById(id);
-const POINTS = 61; // the plots' viewBox is 60 by 20
+import { metrics } from "./api.js";
+import { byId, setText } from "./dom.js";
 
-const kvUse = ({ free_blocks, total_blocks }) => (total_blocks ? 100 * (1 - free_blocks / total_blocks) : 0);
-const rounded = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
+const SAMPLE_MS = 1000;
+const PLOT_WIDTH = 60; // in samples. These two are the viewBox in index.html
+const PLOT_HEIGHT = 20;
 
-function throughput(now, before) {
-  return before ? Math.max(0, (1000 * (now.generated_tokens - before.generated_tokens)) / (now.time - before.time)) : 0;
+function kvUse({ free_blocks, total_blocks }) {
+  return total_blocks ? 100 * (1 - free_blocks / total_blocks) : 0;
 }
 
-function plot(title, measure, { unit = "", leastTop }) {
-  const figure = $("plot").content.firstElementChild.cloneNode(true);
+function throughput(now, before) {
+  if (!before) return 0;
+  const tokens = Math.max(now.generated_tokens - before.generated_tokens, 0); // a restart resets the counter
+  return (1000 * tokens) / (now.time - before.time);
+}
+
+function rounded(value) {
+  return value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
+}
+
+/** Adds a plot whose scale reaches at least `leastTop`. Returns the listener that gives it each sample. */
+function addPlot({ title, measure, unit = "", leastTop }) {
+  const figure = byId("plot").content.firstElementChild.cloneNode(true);
   const values = [];
   figure.querySelector("span").textContent = title;
-  $("plots").append(figure);
+  byId("plots").append(figure);
   return (now, before) => {
     values.push(now ? measure(now, before) : 0);
-    if (values.length > POINTS) values.shift();
+    if (values.length > PLOT_WIDTH + 1) values.shift();
     const top = Math.max(leastTop, ...values);
-    const left = POINTS - values.length;
-    const points = values.map((value, i) => `${left + i},${19.5 - (18 * value) / top}`).join(" ");
+    const left = PLOT_WIDTH + 1 - values.length;
+    const yOf = (value) => PLOT_HEIGHT - 0.5 - ((PLOT_HEIGHT - 2) * value) / top; // with room for the line's width
+    const line = values.map((value, index) => `${left + index},${yOf(value)}`).join(" ");
+    const area = `${left},${PLOT_HEIGHT} ${line} ${PLOT_WIDTH},${PLOT_HEIGHT}`;
     figure.querySelector("b").textContent = now ? rounded(values.at(-1)) + unit : "–";
-    figure.querySelector("polyline").setAttribute("points", points);
-    figure.querySelector("polygon").setAttribute("points", `${left},20 ${points} 60,20`);
+    figure.querySelector("polyline").setAttribute("points", line);
+    figure.querySelector("polygon").setAttribute("points", area);
   };
 }
 
-const plots = [
-  plot("Tokens/s", throughput, { leastTop: 10 }),
-  plot("KV use", kvUse, { unit: "%", leastTop: 5 }),
-  plot("Running", (now) => now.running, { leastTop: 4 }),
-  plot("Queued", (now) => now.waiting, { leastTop: 4 }),
+const listeners = [
+  addPlot({ title: "Tokens/s", measure: throughput, leastTop: 10 }),
+  addPlot({ title: "KV use", measure: kvUse, unit: "%", leastTop: 5 }),
+  addPlot({ title: "Running", measure: (now) => now.running, leastTop: 4 }),
+  addPlot({ title: "Queued", measure: (now) => now.waiting, leastTop: 4 }),
 ];
 
-/** Leaves an unchanged element alone, so that a pid can be selected and a screen reader stays quiet. */
-function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text;
-}
-
-function showWorkers(workers) {
-  const list = $("workers");
-  while (list.children.length > workers.length) list.lastElementChild.remove();
-  while (list.children.length < workers.length) list.append($("worker").content.cloneNode(true));
-  workers.forEach((worker, i) => {
-    const [state, endpoint, detail] = list.children[i].children;
-    const load = `pid ${worker.pid} · ${worker.running} running · KV ${rounded(kvUse(worker))}%`;
-    list.children[i].dataset.state = worker.state;
-    endpoint.title = worker.endpoint;
-    setText(state, worker.state);
-    setText(endpoint, worker.endpoint.split("/").at(-1));
-    setText(detail, { ready: load, draining: "handing over its requests", down: "not answering" }[worker.state]);
-  });
-}
-
-async function sample() {
-  const options = { headers: { Accept: "application/json" }, signal: AbortSignal.timeout(5000) };
-  const response = await fetch("metrics", options);
-  if (!response.ok) throw new Error(`HTTP ${response.status}`);
-  const metrics = await response.json();
-  const ready = metrics.workers.filter((worker) => worker.state === "ready").length;
-  return { ...metrics, ready, time: performance.now() };
-}
-
-const listeners = [...plots];
-
-/** It is called with each sample and the one before. A sample is null if the server did not answer. */
+/** The listener is called with each sample and the one before it. A sample is null if the server did not answer. */
 export function onSample(listener) {
   listeners.push(listener);
 }
 
+function describeWorker(worker) {
+  switch (worker.state) {
+    case "ready": {
+      const load = `${worker.running} running · KV ${rounded(kvUse(worker))}%`;
+      return worker.pid ? `pid ${worker.pid} · ${load}` : load;
+    }
+    case "loading":
+      return "loading the model";
+    case "draining":
+      return "finishing or handing over its requests";
+    default:
+      return worker.reason ?? "not answering";
+  }
+}
+
+function showWorkers(workers) {
+  const list = byId("workers");
+  while (list.children.length > workers.length) list.lastElementChild.remove();
+  while (list.children.length < workers.length) list.append(byId("worker").content.cloneNode(true));
+  workers.forEach((worker, index) => {
+    const item = list.children[index];
+    const [state, endpoint, detail] = item.children;
+    item.dataset.state = worker.state;
+    endpoint.title = worker.endpoint;
+    setText(state, worker.state);
+    setText(endpoint, worker.endpoint.split("/").at(-1));
+    setText(detail, describeWorker(worker));
+  });
+}
+
+async function takeSample() {
+  const sample = await metrics();
+  const ready = sample.workers.filter((worker) => worker.state === "ready").length;
+  return { ...sample, ready, time: performance.now() };
+}
+
 async function watch(before) {
-  const now = await sample().catch(() => null);
-  setTimeout(watch, 1000, now);
-  setText($("health"), now ? `${now.ready} ready · ${now.resumes} resumed` : "the server is not answering");
+  const now = await takeSample().catch(() => null);
+  setTimeout(watch, SAMPLE_MS, now);
+  setText(byId("health"), now ? `${now.ready} ready · ${now.resumes} resumed` : "the server is not answering");
   showWorkers(now?.workers ?? []);
   for (const listener of listeners) listener(now, before);
 }

@@ -1,31 +1,18 @@
-// What a tab keeps across a reload. It is a stored format: later pages must go on reading every version.
-//
-// Version 1 is { version, draft, settings: { name: text }, turns: [{ question, thought, answer, figures, ending }] }.
-// `figures` and the three before it are text. `ending` is null or { kind: "note" | "error" | "full", text }.
+// What a tab keeps across a reload: { draft, settings: { name: text }, turns }. chat.js describes a turn.
 
 const KEY = "chat";
-const VERSION = 1;
 
-function read() {
-  try {
-    return JSON.parse(sessionStorage.getItem(KEY));
-  } catch {
-    return null;
-  }
+export function loadChat() {
+  const empty = { draft: "", settings: {}, turns: [] };
+  return { ...empty, ...JSON.parse(sessionStorage.getItem(KEY)) };
 }
 
-const found = read();
-const isFromLaterPage = found?.version > VERSION; // as after a rollback. It is left for that page
-
-export const kept = found?.version === VERSION ? found : { draft: "", settings: {}, turns: [] };
-
-/** False if it could not be kept. */
-export function keep(state) {
-  if (isFromLaterPage) return false;
+/** Returns false if the chat is over the browser's quota, which is about 5 MB. */
+export function saveChat(chat) {
   try {
-    sessionStorage.setItem(KEY, JSON.stringify({ version: VERSION, ...state }));
+    sessionStorage.setItem(KEY, JSON.stringify(chat));
     return true;
   } catch {
-    return false; // the browser's quota, of about 5 MB
+    return false;
   }
 }
