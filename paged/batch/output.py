@@ -1,4 +1,4 @@
-"""A batch's output, which is also the only record of how far it has got.
+"""A batch's output, which is also the only record of how far the batch has got, and of the weights that answered.
 
 An answer is appended as soon as it is whole, so a kill loses at most a torn last line. The file is written afresh, and
 renamed into place, when a run starts (without failures and torn lines) and when it ends (in the input's order).
@@ -10,105 +10,119 @@ import json
 import os
 import shutil
 import sqlite3
-from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from paged_common.text.json_text import to_json
 from paged_inference_engine.api import SetupError
 
-from .rows import ID_PREFIX, Row
+from .lines import ForeignLine, Response, Span, copy_line, find_lines, read_line, write_line
+from .rows import BatchRow
 
-_OPENING = f'{{"id": "{ID_PREFIX}'.encode()  # of every line
+# A custom_id is kept as JSON, so that 7 and "7" differ. Each `line` is a line of the input.
 _TABLES = """
     CREATE TABLE requests (custom_id TEXT PRIMARY KEY, id TEXT UNIQUE, line INTEGER);
-    CREATE TABLE answers (line INTEGER PRIMARY KEY, start INTEGER);
+    CREATE TABLE answers (line INTEGER PRIMARY KEY, start INTEGER, size INTEGER);
 """
 
 
 class Output:
     def __init__(self, path: Path, file: BinaryIO, index: sqlite3.Connection) -> None:
-        self.total = self.written = self.failed = 0  # rows
-        self._path, self._file, self._index = path, file, index
+        self.path = path
+        self.total = 0  # rows in the input
+        self.written = 0  # rows that have their line, failed or not
+        self.failed = 0
+        self.fingerprints: dict[str, str] = {}  # the weights that its answers must come from, by model name
+        self._file = file
+        self._index = index
 
-    def resume(self, rows: Iterable[Row], models: list[str]) -> None:
-        """Keep the answers that an earlier run got to these rows. A file with anything else in it is left as it is."""
+    def resume(self, rows: Iterable[BatchRow], models: list[str]) -> None:
+        """Finds the answers that an earlier run got to these rows, and refuses a file with anything else in it.
+
+        It changes nothing in the file.
+        """
         for row in rows:
             self.total += 1
             if not row.problem:
-                request = row.custom_id, row.id, row.line
+                request = (json.dumps(row.custom_id), row.id, row.line)
                 self._index.execute("INSERT OR IGNORE INTO requests VALUES (?, ?, ?)", request)
-        self._file.seek(0)
-        start = 0
-        for number, text in enumerate(self._file, 1):
-            if not _is_torn(text) and (line := self._line_answered(text, models, number)):
-                self._index.execute("INSERT OR IGNORE INTO answers VALUES (?, ?)", (line, start))
-            start += len(text)
-        self.rewrite()
+        for number, span in enumerate(find_lines(self._file), 1):
+            if line := self._find_answered_line(span, number, models):
+                inserted = self._index.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?)", (line, *span))
+                self.written += inserted.rowcount
 
-    def unanswered(self, rows: Iterable[Row]) -> Iterator[Row]:
+    def require_weights(self, model: str, fingerprint: str) -> None:
+        """Refuses any weights for this model but the first that were seen, in the file or in this run."""
+        first = self.fingerprints.setdefault(model, fingerprint)
+        if fingerprint != first:
+            raise SetupError(
+                f"{self.path} was begun with other weights for {model} ({first}, not {fingerprint}): "
+                "serve those again with the same flags, or choose another output file"
+            )
+
+    def unanswered(self, rows: Iterable[BatchRow]) -> Iterator[BatchRow]:
         for row in rows:
-            if self._find("SELECT line FROM answers WHERE line = ?", row.line):
+            if self._find_line("SELECT line FROM answers WHERE line = ?", row.line):
                 continue
-            first = None if row.problem else self._find("SELECT line FROM requests WHERE custom_id = ?", row.custom_id)
-            yield row if first in (None, row.line) else replace(row, problem=f"line {first} has the same custom_id")
+            first = self._find_line("SELECT line FROM requests WHERE custom_id = ?", json.dumps(row.custom_id))
+            if row.problem or first in (None, row.line):
+                yield row
+            else:
+                yield replace(row, problem=f"line {first} has the same custom_id")
 
-    def append(self, row: Row, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
-        answer = {"id": row.id, "custom_id": row.custom_id, "response": response, "error": error}
-        self._index.execute("INSERT INTO answers VALUES (?, ?)", (row.line, self._file.seek(0, os.SEEK_END)))
-        self._file.write(to_json(answer).encode() + b"\n")
+    def append(self, row: BatchRow, response: Response | None, error: dict[str, Any] | None) -> None:
+        start = self._file.seek(0, os.SEEK_END)
+        write_line(self._file, row, response, error)
         self._file.flush()
+        self._index.execute("INSERT INTO answers VALUES (?, ?, ?)", (row.line, start, self._file.tell() - start))
         self.written += 1
-        self.failed += bool(error)
+        if error:
+            self.failed += 1
 
     def rewrite(self) -> None:
-        """With only the answers that the index has, in the order of their rows."""
-        draft = self._path.with_name(f".{self._path.name}.new")
-        new = _locked(draft)
-        new.truncate(0)
-        new.seek(0)
-        self.written = 0
-        for line, start in self._index.execute("SELECT line, start FROM answers ORDER BY line"):
-            self._file.seek(start)
-            self._index.execute("UPDATE answers SET start = ? WHERE line = ?", (new.tell(), line))
-            new.write(self._file.readline().removeprefix(BOM_UTF8).rstrip() + b"\n")
-            self.written += 1
-        new.flush()
-        os.fsync(new.fileno())
-        shutil.copymode(self._path, draft)
-        draft.replace(self._path)
+        """Replaces the file by one with only the lines that the index has, in the order of their rows."""
+        draft_path = self.path.with_name(f".{self.path.name}.new")
+        draft = _open_locked(draft_path)
+        draft.truncate(0)
+        draft.seek(0)
+        for line, start, size in self._index.execute("SELECT line, start, size FROM answers ORDER BY line"):
+            self._index.execute("UPDATE answers SET start = ? WHERE line = ?", (draft.tell(), line))
+            copy_line(self._file, Span(start, size), draft)
+        draft.flush()
+        os.fsync(draft.fileno())
+        shutil.copymode(self.path, draft_path)
+        draft_path.replace(self.path)
         self._file.close()
-        self._file = new
+        self._file = draft
 
     def close(self) -> None:
         self._file.close()
 
-    def _line_answered(self, text: bytes, models: list[str], number: int) -> int | None:
-        """In the input. None for a failure, which is tried again."""
+    def _find_answered_line(self, span: Span, number: int, models: list[str]) -> int | None:
+        """Returns the input's line that the output's line `number` answers, or None if it is torn or a failure."""
 
-        def foreign(what: str) -> SetupError:
-            return SetupError(f"line {number} of {self._path} {what}: remove it, or choose another output file")
+        def refusal(what: str) -> SetupError:
+            return SetupError(f"line {number} of {self.path} {what}: remove it, or choose another output file")
 
         try:
-            answer = json.loads(text.decode("utf-8-sig"))
-            id, failed = str(answer["id"]), answer["error"]
-            answered_by = None if failed else answer["response"]["body"]["model"]
-        except (ValueError, LookupError, TypeError):
-            id = ""
-        if not id.startswith(ID_PREFIX):
-            raise foreign("was not written by `paged run-batch`")
-        if failed:
+            stored = read_line(self._file, span)
+        except ForeignLine:
+            raise refusal("was not written by `paged run-batch`") from None
+        if stored is None or stored.error or stored.response is None:
             return None
-        if answered_by not in models:
-            raise foreign(f"was answered by {answered_by}, not {' or '.join(models)}")
-        if not (line := self._find("SELECT line FROM requests WHERE id = ?", id)):
-            raise foreign(f"answers a request ({answer.get('custom_id')!r}) that the input does not have")
+        model = stored.response.body.model
+        if model not in models:
+            raise refusal(f"was answered by {model}, not {' or '.join(models)}")
+        if stored.response.system_fingerprint:
+            self.require_weights(model, stored.response.system_fingerprint)
+        line = self._find_line("SELECT line FROM requests WHERE id = ?", stored.id)
+        if line is None:
+            raise refusal(f"answers a request ({stored.custom_id!r}) that the input does not have")
         return line
 
-    def _find(self, query: str, key: object) -> int | None:
+    def _find_line(self, query: str, key: object) -> int | None:
         found = self._index.execute(query, (key,)).fetchone()
         return found[0] if found else None
 
@@ -117,21 +131,16 @@ class Output:
 def open_output(path: Path) -> Iterator[Output]:
     if path.exists() and not path.is_file():
         raise SetupError(f"the output {path} must be a plain file")
-    with closing(sqlite3.connect("")) as index, closing(Output(path, _locked(path), index)) as output:
+    with closing(sqlite3.connect("")) as index, closing(Output(path, _open_locked(path), index)) as output:
         index.executescript(_TABLES)
         yield output
 
 
-def _locked(path: Path) -> BinaryIO:
-    """The lock ends with the process, however that ends."""
+def _open_locked(path: Path) -> BinaryIO:
+    """Opens a file for reading and appending. The lock ends with the process, however that ends."""
     file = path.open("a+b")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise SetupError(f"another run is writing {path}") from None
     return file
-
-
-def _is_torn(text: bytes) -> bool:
-    """One of our lines that a kill cut short. A blank line holds nothing either."""
-    return not text.strip() or (not text.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)]))

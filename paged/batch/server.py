@@ -1,45 +1,68 @@
 """A server with no port: the frontend's app in this process, and workers that are restarted as under `paged serve`."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message
 
 from paged_common.settings import FrontendSettings, ServeSettings
 from paged_frontend.app import create_app
+from paged_frontend.http.gate import FINGERPRINT_HEADER
+from paged_frontend.workers.pool import Pool
 
 from ..supervised import Child
 from ..supervisor import POLL_SECONDS, plan_workers
+from .lines import Response
 
 # Nobody else can call it, and the batch limits its own queue.
 _PRIVATE: dict[str, Any] = {"api_key": None, "root_path": None, "max_queued_requests": 2**31}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class PrivateServer:
     app: ASGIApp
-    models: list[str]  # the names that its replies carry
-    slots: int  # sequences that its workers can run at once
+    pool: Pool
+    models: list[str]  # the names that its replies carry: the model's, and then its adapters'
+    slots: int  # the sequences that its workers can run at once
 
-    async def post(self, path: str, body: bytes) -> tuple[int, str, dict[str, Any]]:
-        """The reply's status, request id and JSON."""
+    async def post(self, path: str, body: bytes, reply: IO[bytes]) -> Response:
+        """Calls a route, and writes the body of its response to `reply` piece by piece.
+
+        httpx.ASGITransport holds the whole body twice over, even for a streaming call: 144 MB for a reply of 73 MB.
+        """
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
-        sent: list[Message] = []
+        start: Message = {}
 
         async def send(message: Message) -> None:
-            sent.append(message)
+            if message["type"] == "http.response.start":
+                start.update(message)
+            else:
+                reply.write(message["body"])
 
-        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+        request_headers = [(b"host", b"localhost")]
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": request_headers}
         await self.app(scope, inbox.get, send)
-        head, *pieces = sent
-        reply = json.loads(b"".join(piece["body"] for piece in pieces))
-        return head["status"], Headers(raw=head["headers"])["x-request-id"], reply
+        headers = Headers(raw=start["headers"])
+        return Response(
+            status_code=start["status"],
+            request_id=headers["x-request-id"],
+            system_fingerprint=headers.get(FINGERPRINT_HEADER),
+            body=reply,
+        )
+
+    def fingerprints(self) -> Iterator[tuple[str, str]]:
+        """Yields each model's name with the fingerprint of each set of weights that is ready to answer for it."""
+        base, *adapters = self.models
+        for fingerprint in self.pool.fingerprints(None):
+            yield base, fingerprint
+        for adapter in adapters:
+            for fingerprint in self.pool.fingerprints(adapter):
+                yield adapter, fingerprint
 
 
 def answering_names(settings: ServeSettings) -> list[str]:
@@ -48,15 +71,16 @@ def answering_names(settings: ServeSettings) -> list[str]:
 
 @asynccontextmanager
 async def private_server(settings: ServeSettings, tasks: asyncio.TaskGroup) -> AsyncIterator[PrivateServer]:
-    """Once a worker is ready. One that fails to start raises its `SetupError` in `tasks`."""
+    """Yields the server once a worker is ready. A worker that fails to start raises its `SetupError` in `tasks`."""
     workers, link = plan_workers(settings)
     app = create_app(FrontendSettings(**settings.model_dump(exclude_unset=True) | _PRIVATE | link))
+    pool: Pool = app.state.pool
     tending = tasks.create_task(_tend(workers))
     try:
         async with app.router.lifespan_context(app):
-            await app.state.pool.was_ready.wait()
-            slots = app.state.pool.info.max_num_seqs * len(workers)
-            yield PrivateServer(app, models=answering_names(settings), slots=slots)
+            await pool.was_ready.wait()
+            slots = pool.info.max_num_seqs * len(workers)
+            yield PrivateServer(app=app, pool=pool, models=answering_names(settings), slots=slots)
     finally:
         tending.cancel()
         for worker in workers:
