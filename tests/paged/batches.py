@@ -14,9 +14,9 @@ def request(name, prompt=None, **fields):
     return {"custom_id": name, "method": "POST", "url": "/v1/chat/completions", "body": body | fields}
 
 
-def write_rows(path, count):
+def write_rows(path, count, **fields):
     with path.open("w") as file:
-        file.writelines(json.dumps(request(f"row {i}", f"{i}{PADDING}")) + "\n" for i in range(count))
+        file.writelines(json.dumps(request(f"row {i}", f"{i}{PADDING}", **fields)) + "\n" for i in range(count))
 
 
 def run_batch(model, folder, *flags, **options):

@@ -201,11 +201,11 @@ def test_a_killed_run_carries_on_and_outlives_its_worker(model, tmp_path):
 
 @pytest.mark.slow
 def test_memory_is_flat(model, tmp_path):
-    write_rows(tmp_path / "in.jsonl", 10_000)
+    write_rows(tmp_path / "in.jsonl", 3_000, ignored="x" * 20_000)
     with run_batch(model, tmp_path, "--max-num-seqs", 64) as run:
-        samples = watch_memory(run, tmp_path, until=9_900)
-    settled = [sum(sample) for done, sample in samples.items() if done > 2_000]
-    assert max(samples) > 9_000 and max(settled) - settled[0] < 5  # megabytes. The later rows alone hold 8
+        samples = watch_memory(run, tmp_path, until=2_900)
+    settled = [sum(sample) for done, sample in samples.items() if done > 1_000]
+    assert max(samples) > 2_500 and max(settled) - settled[0] < 15  # megabytes. The later rows alone hold 30
 
 
 def test_what_is_known_of_each_row_stays_on_disk(tmp_path):
