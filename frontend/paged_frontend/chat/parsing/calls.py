@@ -31,6 +31,7 @@ class Calling:
     dialect: Dialect
     tools: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)  # their parameters, by name
     known: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)  # likewise, with those not on offer
+    restricted: bool = False  # The client has ruled out every tool that is not on offer.
     parallel: bool = True
     enforced: bool = False  # a grammar vouches for the calls, so their arguments can go out as they come
     formatted: bool = False  # an answer that does not open with a call is an output format's, whatever it holds
