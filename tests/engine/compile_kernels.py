@@ -1,4 +1,4 @@
-"""Compiles the kernels for the given sm number, with no GPU, and prints a JSON line of facts about each."""
+"""Compiles the kernels for the given sm number and shared memory, with no GPU, and prints facts about each."""
 
 import json
 import re
@@ -14,9 +14,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from paged_inference_engine.ops import cuda
-from paged_inference_engine.ops.cuda.attention import cudnn as cudnn
+from paged_inference_engine.ops.cuda.attention import cudnn
+from paged_inference_engine.ops.cuda.matmul import tilings
+from paged_inference_engine.ops.cuda.matmul.epilogue import result_in
+from paged_inference_engine.ops.cuda.matmul.kernels import multiply
+from paged_inference_engine.ops.cuda.matmul.quantize import quantize_by_group
 from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
 from paged_inference_engine.ops.records import Branch, DecodeRows, Linear
+from paged_inference_engine.ops.weight import Weight
 from tests.engine.kernel_cases import (
     adapt_case,
     attention_case,
@@ -62,10 +67,11 @@ def compile_only(kernel, *args, run=triton.JITFunction.run, **options):
     print(json.dumps(facts), flush=True)
 
 
-def main(arch):
+def main(arch, kilobytes):
     target = GPUTarget("cuda", arch, 32)
+    utils = SimpleNamespace(get_device_properties=lambda _: {"max_shared_mem": kilobytes * 1024})
     triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int, utils=utils)
     )
     triton.JITFunction.run = compile_only
     attention()
@@ -78,6 +84,7 @@ def main(arch):
     adapters()
     tokens()
     experts(arch)
+    candidates()
 
 
 def attention():
@@ -127,6 +134,8 @@ def products(arch):
     cuda.add_branches(wide[:8], Branch(wide[:8], before), Branch(wide[:8], before), before, 0.5)
     if arch >= 89:
         normalize_to_fp8(wide[:64], before)
+        quantize_by_group(wide[:6], norm=before)
+        quantize_by_group(wide[:6], gate="swiglu")
         cuda.linear(wide[:1], prepared(Linear(wide[:64]), cuda, "fp8"), norm=before, activation="swiglu")
 
 
@@ -143,6 +152,18 @@ def formats():
         packed = replace(mixture, up=draw(8, 1024, 512), down=draw(8, 512, 512))
         for rows in 1, 16, 512:
             cuda.moe(x.repeat(rows, 1), prepared(packed, cuda), norm=norm(512, BF16), slots=None, add_to=None)
+
+
+def candidates():
+    """Every way that timing can choose for a gated product, but for how many programs split its inputs."""
+    y = torch.zeros(128, 128, dtype=BF16)
+    for weight in Weight(torch.zeros(256, 8192, dtype=BF16)), in_whole_blocks(256, 8192), quantized("int4", 256, 8192):
+        matrix = cuda.prepare(weight, "float")
+        for rows in 1, 16, 64, 128:
+            x = torch.zeros(rows, 8192, dtype=BF16)
+            for way in tilings.candidates(tilings.Product(matrix, rows, 8192, BF16, has_activation=True)):
+                if way.splits == 1 and way != tilings.CUBLAS:
+                    multiply(x, matrix, norm(8192, BF16), result_in(y[:rows], activation="swiglu"), way)
 
 
 def adapters():
@@ -173,4 +194,4 @@ def experts(arch):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))

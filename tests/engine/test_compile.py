@@ -1,8 +1,8 @@
 """Every kernel compiles for each GPU generation, within its shared memory and with wide loads. This needs no GPU."""
 
+import ast
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +14,11 @@ kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton 
 MAY_SPILL = {"delta_scan": 96, "delta_solve": 64}
 
 
-@pytest.mark.parametrize(("arch", "kilobytes"), [(80, 163), (89, 99), (90, 227), (120, 99)])
+@pytest.mark.parametrize(("arch", "kilobytes"), [(80, 163), (89, 99), (90, 227), (100, 227), (120, 99)])
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_kernels_compile(arch, kilobytes):
-    command = [sys.executable, "-m", "tests.engine.compile_kernels", str(arch)]
+    command = [sys.executable, "-m", "tests.engine.compile_kernels", str(arch), str(kilobytes)]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     compiled = [json.loads(line) for line in output.splitlines()]
     assert [kernel for kernel in compiled if kernel["shared"] > kilobytes * 1024] == []
@@ -29,10 +29,23 @@ def test_kernels_compile(arch, kilobytes):
     if arch == 90:  # where they were tuned. Some spill with heads of 512 bytes, or rank 512
         spilling = {kernel["name"] for kernel in compiled if kernel["spilled"] > MAY_SPILL.get(kernel["name"], 0)}
         assert spilling <= {"prefill", "shared_prefix", "expand"}
-    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.rglob("*.py"))
-    missed = set(re.findall(r"  (?:launch|_launch_tiles)\(\s*(?!kernel,)(\w+),", source)) ^ {
-        kernel["name"] for kernel in compiled
-    }
-    assert missed == (
-        set() if arch == 90 else {"many_rows", "gather", "join_results"} | ({"prepare_queries"} if arch < 90 else set())
-    )
+    unused = set() if arch == 90 else {"gather", "join_results"}  # cuDNN attends only on an sm_90
+    if arch < 90:
+        unused |= {"tma_gemm", "prepare_queries"}
+    if arch < 89:
+        unused.add("_quantize_by_group")
+    assert launched_kernels() - unused == {kernel["name"] for kernel in compiled}
+
+
+def launched_kernels():
+    """Returns the names of the jitted functions that some code outside a kernel refers to."""
+    jitted, referred = set(), set()
+    for path in Path(kernels.__file__).parent.rglob("*.py"):
+        for function in ast.walk(ast.parse(path.read_text())):
+            if isinstance(function, ast.FunctionDef):
+                if any(ast.unparse(each).startswith("triton.jit") for each in function.decorator_list):
+                    jitted.add(function.name)
+                else:
+                    calls = [node for node in ast.walk(function) if isinstance(node, ast.Call) and node.args]
+                    referred |= {call.args[0].id for call in calls if isinstance(call.args[0], ast.Name)}
+    return jitted & referred

@@ -12,7 +12,7 @@ from paged_inference_engine.ops.reference.products import normalize
 from tests.engine.kernel_cases import TOLERANCE, assert_near, experts_case, ints, moved, norm, prepared, widened
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-tilings = import_module(f"{kernels.__name__}.matmul.tilings")
+tilings = import_module(f"{kernels.__name__}.experts.tilings")
 
 
 def check_moe(ops, device, x, experts, *, code="float", padding=0, add=True):
@@ -71,7 +71,7 @@ def test_moe_with_biases_and_a_router_of_its_own(tuned, half, rows):
 @pytest.mark.slow
 def test_moe_with_several_tiles_of_inputs_in_float32_and_fp8(device, half, monkeypatch, rows, code):
     for name in "for_one_row_up", "for_one_row_down":
-        monkeypatch.setattr(tilings, name, lambda *_: tilings.Tiling(rows=1, outputs=4, depth=32, warps=1))
+        monkeypatch.setattr(tilings, name, lambda *_: tilings.Tiling("gemv", rows=1, outputs=4, depth=32, warps=1))
     dtype = torch.float32 if code == "float" else getattr(torch, half)
     sizes = {"hidden": 80, "width": 48} if rows == 1 else {"hidden": 48, "width": 272}
     check_moe(kernels, device, *experts_case(dtype, rows, count=4, chosen=2, **sizes), code=code)

@@ -1,7 +1,5 @@
 """Products and norms, against the oracle."""
 
-from importlib import import_module
-
 import pytest
 import torch
 
@@ -11,9 +9,6 @@ from paged_inference_engine.ops.reference.products import normalize
 from tests.engine.kernel_cases import TOLERANCE, adapt_case, assert_near, in_fp8, moved, norm, prepared, widened
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-launching = import_module(f"{kernels.__name__}.launch")
-products = import_module(f"{kernels.__name__}.matmul.dispatch")
-tilings = import_module(f"{kernels.__name__}.matmul.tilings")
 
 
 def check_linear(ops, device, x, layer, tolerance, **options):
@@ -46,34 +41,6 @@ def test_linear(tuned, half, rows, inputs, norm_kind, activation, bias, add, sca
         "add_to": torch.randn(rows, outputs).to(dtype) if add else None,
     }
     check_linear(*tuned, torch.randn(rows, inputs).to(dtype) + 1, layer, TOLERANCE[dtype], **options)
-
-
-@pytest.mark.parametrize(
-    "tiling",
-    sorted(
-        {
-            tilings.UP_TO_16_ROWS,
-            tilings.UP_TO_16_ROWS_IN_ONE_ROUND,
-            tilings.UP_TO_32_ROWS,
-            *tilings.UP_TO_64_ROWS,
-            *tilings.LARGEST_FIRST,
-        }
-    ),
-    ids=lambda tiling: f"{tiling.rows}x{tiling.outputs}x{tiling.depth}",
-)
-@pytest.mark.parametrize("activation", ["swiglu", "gelu", None])
-@pytest.mark.slow
-def test_each_tiling_of_many_rows(device, half, monkeypatch, tiling, activation):
-    """No size is a multiple of its tile's. One case has a second group of bands, and more tiles than programs."""
-    if device == "cuda" and launching.architecture() != 90:
-        pytest.skip("these tilings are for sm_90")
-    monkeypatch.setattr(products, "multiprocessors", lambda: 5)
-    monkeypatch.setattr(tilings, "for_many_rows", lambda *_: tiling)
-    dtype, rows = getattr(torch, half), tiling.rows * (17 if activation == "swiglu" else 1) + 3
-    layer = Linear((torch.randn(280, 328) / 18).to(dtype), torch.randn(280).to(dtype) if activation else None)
-    options = {"activation": activation} if activation else {"add_to": torch.randn(rows, 280).to(dtype)}
-    x = torch.randn(rows, 328).to(dtype)
-    check_linear(kernels, device, x, layer, TOLERANCE[dtype], norm=norm(328, dtype), **options)
 
 
 @pytest.mark.parametrize("rows", [1, 2])

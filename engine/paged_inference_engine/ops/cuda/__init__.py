@@ -4,7 +4,7 @@ from .attention.dispatch import attend
 from .attention.tilings import tile_rows
 from .delta.dispatch import delta_rule
 from .experts.dispatch import moe
-from .matmul.dispatch import linear
+from .matmul.dispatch import linear, mlp
 from .matmul.lora import adapted
 from .matmul.weight import prepare
 from .pointwise import add_branches, add_normed, normalize
@@ -20,6 +20,7 @@ __all__ = [
     "delta_rule",
     "linear",
     "locate",
+    "mlp",
     "moe",
     "normalize",
     "pick",

@@ -10,7 +10,7 @@ from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...records import KV, Attention, Batch, Cudnn, Norm, Shared
-from ..launch import hopper, launch
+from ..launch import is_sm90_or_later, launch
 from .cudnn import attend_by_cudnn
 from .decode import MOST_SPLITS, SPLIT_ROWS, decode, merge
 from .kv import Cache, HeadPrep, Heads, heads_together, prepare_queries, store
@@ -92,7 +92,7 @@ def _turns_queries_first(layer: _Layer, batch: Batch) -> bool:
     attention = layer.attention
     if not len(batch.tiles) or not (attention.rotation or attention.q_norm):
         return False
-    return hopper() and layer.padded_dim in (64, 256) and not 0 < attention.window < LONG_WINDOW
+    return is_sm90_or_later() and layer.padded_dim in (64, 256) and not 0 < attention.window < LONG_WINDOW
 
 
 def _with_queries_turned(layer: _Layer, batch: Batch, *, places: Tensor | None, apart: Tensor | None) -> _Layer:
@@ -119,7 +119,7 @@ def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **
     tiling, cache_rows = for_prompts(layer.head_size), layer.cache.data.view(-1, layer.attention.dim)
     keys, queries = min(tiling.keys, layer.cache.BLOCK_SIZE.value), min(tiling.queries, most_queries(layer.attention))
     pieces = cdiv(batch.tile_rows, rows_with(queries, layer.attention))
-    by_tma = hopper() and layer.padded_dim <= 256
+    by_tma = is_sm90_or_later() and layer.padded_dim <= 256
     launch(
         kernel, grid=(layer.attention.kv_heads, count, pieces), num_warps=tiling.warps, num_stages=tiling.stages,
         qkv=layer.qkv, slots=batch.slots, positions=batch.positions, q_prep=layer.q_prep, cache=layer.cache,

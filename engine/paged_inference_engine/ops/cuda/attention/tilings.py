@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...records import Attention
-from ..launch import architecture, hopper
+from ..launch import architecture, is_sm90_or_later
 
 PREFILL_TILE = 64  # queries. With heads of 128, twice as many are 10% slower
 WIDE_TILE = 128
@@ -43,13 +43,13 @@ def for_prompts(size: HeadSize) -> Tiling:
     head_bytes = dim * itemsize
     if (dim, itemsize) == (256, 2) and architecture() == 90 and not int8:  # later cards may lack the shared memory
         return Tiling(keys=64, warps=8, stages=3, queries=WIDE_TILE)
-    if (dim, itemsize) == (256, 2) and hopper() and not int8:
+    if (dim, itemsize) == (256, 2) and is_sm90_or_later() and not int8:
         return Tiling(keys=32, warps=4, stages=3)
-    if (dim, itemsize) == (512, 2) and hopper() and not int8:
+    if (dim, itemsize) == (512, 2) and is_sm90_or_later() and not int8:
         return Tiling(keys=32, warps=4, stages=2)
     if head_bytes > 256:
         return Tiling(keys=16, warps=4, stages=1)
-    return Tiling(keys=64, warps=4, stages=5 if head_bytes == 256 and hopper() and not int8 else 2)
+    return Tiling(keys=64, warps=4, stages=5 if head_bytes == 256 and is_sm90_or_later() and not int8 else 2)
 
 
 def for_decodes(size: HeadSize, *, kv_heads: int, rows: int, independent: bool) -> Tiling:

@@ -7,7 +7,7 @@ from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...records import Batch, Delta, States
-from ..launch import architecture, hopper, launch
+from ..launch import architecture, is_sm90_or_later, launch
 from .decode import delta_step
 from .heads import Memory, Net
 from .prefill import Rows, Solved, Tiled, delta_convolve, delta_finish, delta_scan, delta_solve
@@ -51,11 +51,13 @@ def _delta_rule_chunks(projected: Tensor, out: Tensor, net: Delta, states: State
         projected=projected, convolved=heads, solved=Solved(*squares, *decays), batch=batch_rows, rows=rows,
         decodes=decodes, net=compiled, TILE=tile,
     )  # fmt: skip
-    solved = Solved(*(_tiled(each, tile, tile) for each in squares), *(_tiled(each, 1, tile) for each in decays))
+    mixing, scores = (_tiled(each, tile, tile) for each in squares)
+    since_start, to_end = (_tiled(each, 1, tile) for each in decays)
     launch(
         delta_scan, grid=(net.heads * net.dim // channels, min(chunks, SCANS)), num_warps=4,
-        num_stages=3 if hopper() else 2,
-        projected=projected, heads=heads, values=_tiled(convolved, tile, channels), solved=solved, out=out,
+        num_stages=3 if is_sm90_or_later() else 2,
+        projected=projected, heads=heads, values=_tiled(convolved, tile, channels), out=out,
+        mixing=mixing, scores=scores, since_start=since_start, to_end=to_end,
         batch=batch_rows, chunks=batch.chunks, most_chunks=chunks, tiles=tiles, states_at=states.states_at,
         inputs_at=states.inputs_at, memory=memory, net=compiled, TILE=tile, CHANNELS=channels,
     )  # fmt: skip
@@ -66,7 +68,7 @@ def _delta_rule_chunks(projected: Tensor, out: Tensor, net: Delta, states: State
 
 
 def _tiled(matrix: Tensor, rows: int, columns: int) -> Tiled:
-    by_tma = hopper() and rows * columns * matrix.itemsize % TMA_ALIGNMENT == 0
+    by_tma = is_sm90_or_later() and rows * columns * matrix.itemsize % TMA_ALIGNMENT == 0
     return TensorDescriptor.from_tensor(matrix, [rows, columns]) if by_tma else matrix
 
 

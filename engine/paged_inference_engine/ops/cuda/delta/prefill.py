@@ -176,13 +176,16 @@ def _inverse(matrix, EXACT: tl.constexpr):
 
 @triton.jit(do_not_specialize=["most_chunks", "tiles", "states_at", "inputs_at"])
 def delta_scan(
-    projected, heads, values, solved, out, batch, chunks, most_chunks, tiles, states_at, inputs_at, memory, net,
+    projected, heads, values, mixing, scores, since_start, to_end, out, batch, chunks, most_chunks, tiles, states_at,
+    inputs_at, memory, net,
     TILE: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program has some channels of one head's V. Those that have the same share out the chunks.
 
-    `heads` and `values` are both the convolved rows, in tiles of different widths.
+    `heads` and `values` are both the convolved rows, in tiles of different widths. The four parts of a `Solved` come
+    one by one, since Triton 3.6 cannot launch a kernel with a TMA descriptor inside a tuple.
     """
+    solved = mixing, scores, since_start, to_end
     SPLITS: tl.constexpr = net.DIM // CHANNELS
     head, first_channel = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS * CHANNELS
     index, channel = tl.program_id(1), first_channel + tl.arange(0, CHANNELS)
@@ -225,8 +228,8 @@ def _take_tile(state, queries, keys, values, solved, tile, live):
     """All is transposed here, so that the state is on the left of its products and can stay in registers."""
     DTYPE: tl.constexpr = keys.dtype
     TILE: tl.constexpr = keys.shape[0]
-    mixing, scores = [_load(each, tile * TILE, 0, TILE, TILE, TILE) for each in (solved.mixing, solved.scores)]
-    since_start, to_end = [_load(each, tile, 0, 1, TILE, TILE) for each in (solved.since_start, solved.to_end)]
+    mixing, scores = [_load(each, tile * TILE, 0, TILE, TILE, TILE) for each in (solved[0], solved[1])]
+    since_start, to_end = [_load(each, tile, 0, 1, TILE, TILE) for each in (solved[2], solved[3])]
     before = state.to(DTYPE)
     whole_decay = tl.min(tl.where(live[None, :], since_start, 1.0), 1, keep_dims=True)
     expected, recalled = _product(before, keys.T), _product(before, queries.T)

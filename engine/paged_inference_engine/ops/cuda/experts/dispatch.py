@@ -10,23 +10,22 @@ from triton.language import constexpr
 
 from ...records import Experts, Norm
 from ...weight import Weight
-from ..launch import launch
-from ..matmul import tilings
-from ..matmul.dispatch import describe_weight, multiplies_in_fp8, multiply_one_row
-from ..matmul.epilogue import Result, result_in
+from ..launch import architecture, launch
+from ..matmul.epilogue import Epilogue, result_in
+from ..matmul.kernels import describe_weight, multiply
 from ..matmul.tilings import Tiling, suits_tma
 from ..matmul.weight import Matrix, prepare
 from ..pointwise import normalize, normalize_to_fp8
+from . import tilings
 from .products import combine, grouped, one_row_down, one_row_up
 from .routing import Choices, Groups, Routing, group, route, score
 
-ONE_ROW_ROUTER = Tiling(rows=1, outputs=1, depth=2048, warps=4)
 COMBINED = 512  # columns for each program
 
 
 def moe(x: Tensor, experts: Experts[Matrix], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
     y = torch.empty_like(x) if add_to is None else add_to
-    if len(x) == 1 and experts.up.suits_one_row and experts.down.suits_one_row:
+    if len(x) == 1 and experts.up.suits_gemv(x.dtype) and experts.down.suits_gemv(x.dtype):
         _moe_one_row(x, experts, norm, y, add_to)
     else:
         _moe_batch(x, experts, norm, slots, y, add_to)
@@ -34,28 +33,28 @@ def moe(x: Tensor, experts: Experts[Matrix], *, norm: Norm, slots: Tensor | None
 
 
 def _moe_one_row(x: Tensor, experts: Experts[Matrix], norm: Norm, y: Tensor, add_to: Tensor | None) -> None:
-    (count, hidden), width, routing = experts.router.shape, experts.up.outputs // 2, _routing(experts)
-    logits, wide = x.new_empty(1, count, dtype=torch.float32), x.new_empty(routing.CHOSEN.value, width)
-    multiply_one_row(
-        x,
-        prepare(Weight(experts.router), "float"),
-        experts.router_norm or norm,
-        result_in(logits, bias=experts.router_bias),
-        ONE_ROW_ROUTER,
-    )
-    tiling = tilings.for_one_row_up(experts.up)
+    count, hidden = experts.router.shape
+    width = experts.up.outputs // 2
+    routing = _routing(experts)
+    chosen = routing.CHOSEN.value
+    logits = x.new_empty(1, count, dtype=torch.float32)
+    router = prepare(Weight(experts.router), "float")
+    scored = result_in(logits, bias=experts.router_bias)
+    multiply(x, router, experts.router_norm or norm, scored, tilings.ONE_ROW_ROUTER)
+
+    activated = x.new_empty(chosen, width)
+    tiling = tilings.for_one_row_up(experts.up, chosen)
     launch(
-        one_row_up, grid=(cdiv(2 * width, tiling.outputs), len(wide)), num_warps=tiling.warps,
-        x=x, logits=logits, weight=experts.up, gain=norm.gain, eps=norm.eps,
-        result=result_in(wide, bias=experts.up_bias, activation=experts.activation), routing=routing,
-        INPUTS=hidden, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+        one_row_up, grid=(cdiv(2 * width, tiling.outputs), chosen), num_warps=tiling.warps,
+        x=x, logits=logits, weight=experts.up, gain=norm.gain, eps=norm.eps, inputs=hidden,
+        result=result_in(activated, bias=experts.up_bias, activation=experts.activation), routing=routing,
+        OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
-    tiling = tilings.for_one_row_down(experts.down, routing.PADDED_CHOSEN.value)
+    tiling = tilings.for_one_row_down(experts.down, chosen)
     launch(
         one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
-        wide=wide, logits=logits, weight=experts.down, bias=experts.down_bias,
-        result=result_in(y, add_to=add_to), routing=routing,
-        INPUTS=width, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+        activated=activated, logits=logits, weight=experts.down, bias=experts.down_bias, inputs=width,
+        result=result_in(y, add_to=add_to), routing=routing, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
     )  # fmt: skip
 
 
@@ -107,18 +106,23 @@ def _route(
 
 
 def _multiply(
-    x: Tensor, weight: Matrix, result: Result, groups: Groups, routing: Routing, tiling: Tiling, *, up: bool
+    x: Tensor, weight: Matrix, result: Epilogue, groups: Groups, routing: Routing, tiling: Tiling, *, up: bool
 ) -> None:
-    outputs, inputs, x_scales = weight.outputs, x.shape[1], None
-    by_tma = tiling.rows >= 64 and weight.FORMAT == "float" and suits_tma(weight.codes)  # no faster for smaller tiles
-    if weight.is_fp8_in_blocks and multiplies_in_fp8(x, weight):
+    outputs = weight.outputs
+    inputs = x.shape[1]
+    x_scales = None
+    # TMA is no faster for smaller tiles, and has been timed only on an sm_90.
+    by_tma = tiling.rows >= 64 and weight.FORMAT == "float" and architecture() == 90 and suits_tma(weight.codes)
+    if weight.is_fp8_in_blocks and weight.multiplies_in_fp8(x.dtype):
         x, x_scales = normalize_to_fp8(x, None)
+    across = cdiv(outputs, tiling.outputs) // tiling.series
     launch(
-        grouped, grid=(len(groups.experts) * cdiv(outputs, tiling.outputs) // tiling.series,),
+        grouped, grid=(len(groups.experts) * across,),
         num_warps=tiling.warps, num_stages=tiling.stages,
         descriptor=describe_weight(weight.codes, result, tiling) if by_tma else None,
         x=x, x_scales=x_scales, weight=weight, groups=groups, result=result, routing=routing, UP=up,
-        INPUTS=inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth, SERIES=tiling.series,
+        INPUTS=inputs, ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+        ACROSS=across, SERIES=tiling.series,
     )  # fmt: skip
 
 

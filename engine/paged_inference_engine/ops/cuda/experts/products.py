@@ -4,18 +4,18 @@ import triton
 import triton.language as tl
 
 from ..launch import await_inputs, await_inputs_first
-from ..matmul.dequantize import multiply_decoded
+from ..matmul.dequantize import multiply_dequantized
 from ..matmul.epilogue import store_tile, tile_outputs, with_row_scales
 from ..matmul.gemm import add_product, by_rows, empty_sums
-from ..matmul.gemv import load_first, multiply_row, multiply_words
-from ..matmul.weight import load_codes, load_weights
+from ..matmul.gemv import load_lanes, multiply_row, sum_by_lane
+from ..matmul.weight import load_codes
 from .routing import choose
 
 
 @triton.jit
 def one_row_up(
-    x, logits, weight, gain, eps, result, routing,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    x, logits, weight, gain, eps, inputs, result, routing,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The result has a row for each choice. Every program routes for itself, in less time than a kernel takes."""
     choice = tl.program_id(1)
@@ -23,80 +23,42 @@ def one_row_up(
     await_inputs_first(OVERLAP)
     experts, _, _ = choose(logits, tl.zeros([1, 1], tl.int32), routing)
     expert = tl.sum(tl.where(tl.arange(0, routing.PADDED_CHOSEN)[None, :] == choice, experts, 0))
-    stack_rows = expert * 2 * result.COLUMNS + weight_rows
-    rows = stack_rows.to(tl.int64)[:, None]
-    out = multiply_row(x, weight, rows, load_first(weight, rows, INPUTS, DEPTH), gain, eps, INPUTS)
+    stack_rows = expert * 2 * result.columns + weight_rows
+    rows = stack_rows[:, None]
+    out = multiply_row(x, weight, rows, load_lanes(weight, rows, 0, inputs, DEPTH), gain, eps, inputs, DEPTH)
     store_tile(with_row_scales(out, weight, stack_rows), result, choice, True, first_column, stack_rows)
 
 
 @triton.jit
 def one_row_down(
-    wide, logits, weight, bias, result, routing,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    activated, logits, weight, bias, inputs, result, routing,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Sums over the choices too. It starts reading while `one_row_up` runs, which has waited for the logits."""
     CHOICES: tl.constexpr = routing.PADDED_CHOSEN
     first_column, weight_rows = tile_outputs(tl.program_id(0), result, OUTPUTS)
     experts, shares, _ = choose(logits, tl.zeros([1, 1], tl.int32), routing)
-    stack_rows = experts.reshape(CHOICES, 1) * result.COLUMNS + weight_rows[None, :]
-    factors = shares.reshape(CHOICES, 1)
+    # A padding choice has no share. It reads a chosen expert again, which the cache already holds.
+    experts = tl.where(tl.arange(0, CHOICES)[None, :] < routing.CHOSEN, experts, tl.max(experts, 1, keep_dims=True))
+    stack_rows = weight_rows[:, None] + experts * result.columns  # [output, choice]
+    factors = shares
     if weight.row_scales is not None:
         factors = factors * tl.load(weight.row_scales + stack_rows)
-    if weight.codes.dtype.element_ty.is_int32():
-        each = _multiply_chosen_words(wide, weight, stack_rows, routing, INPUTS, DEPTH, OVERLAP) * factors
-    else:
-        each = _multiply_chosen(wide, weight, stack_rows, routing, INPUTS, DEPTH, OVERLAP) * factors
+    rows = stack_rows.reshape(OUTPUTS * CHOICES, 1)
+    tile = load_lanes(weight, rows, 0, inputs, DEPTH)
+    await_inputs(OVERLAP)
+    x = activated + tl.minimum(tl.arange(0, CHOICES), routing.CHOSEN - 1)[:, None] * inputs
+    sums, _ = sum_by_lane(x, weight, rows, tile, None, inputs, CHOICES, DEPTH)
+    by_choice = tl.sum(sums.reshape(OUTPUTS, CHOICES, sums.shape[1] // CHOICES), 2) * factors
     if bias is not None:
-        each += tl.load(bias + stack_rows) * shares.reshape(CHOICES, 1)
-    out = tl.sum(each, 0)[None, :]
-    store_tile(out, result, 0, True, first_column, weight_rows)
-
-
-@triton.jit
-def _multiply_chosen_words(
-    wide, weight, stack_rows, routing, INPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
-):
-    rows = stack_rows.T.reshape(stack_rows.numel, 1).to(tl.int64)
-    starts = wide + tl.minimum(tl.arange(0, routing.PADDED_CHOSEN), routing.CHOSEN - 1)[:, None] * INPUTS
-    words = load_codes(weight, rows, 0, INPUTS, DEPTH)
-    await_inputs(OVERLAP)
-    each, _ = multiply_words(starts, weight, rows, words, None, INPUTS)
-    return each
-
-
-@triton.jit
-def _multiply_chosen(
-    wide, weight, stack_rows, routing, INPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
-):
-    choice, inputs = tl.arange(0, routing.PADDED_CHOSEN)[:, None, None], tl.arange(0, DEPTH)[None, None, :]
-    tile = _load_chosen(weight, stack_rows, 0, (choice < routing.CHOSEN) & (inputs < INPUTS), INPUTS)
-    await_inputs(OVERLAP)
-    sums = tl.zeros(tile.shape, tl.float32)
-    for done in tl.static_range(0, INPUTS, DEPTH):
-        inside = (choice < routing.CHOSEN) & (done + inputs < INPUTS)
-        if done:
-            tile = _load_chosen(weight, stack_rows, done, inside, INPUTS)
-        sums += tile.to(tl.float32) * tl.load(wide + choice * INPUTS + done + inputs, inside, 0.0)
-    return tl.sum(sums, 2)
-
-
-@triton.jit
-def _load_chosen(weight, stack_rows, done, inside, INPUTS: tl.constexpr):
-    """[choice, output, input]. A quantised weight's padding is read too, and counts for nothing."""
-    CHOICES: tl.constexpr = stack_rows.shape[0]
-    OUTPUTS: tl.constexpr = stack_rows.shape[1]
-    DEPTH: tl.constexpr = inside.shape[2]
-    rows = stack_rows.to(tl.int64)[:, :, None]
-    if weight.scales is None and not weight.codes.dtype.element_ty.is_uint8():
-        return tl.load(weight.codes + rows * INPUTS + done + tl.arange(0, DEPTH)[None, None, :], inside, 0.0)
-    else:
-        tile = load_weights(weight, rows.reshape(CHOICES * OUTPUTS, 1), done, INPUTS, DEPTH, tl.float32)
-        return tile.reshape(CHOICES, OUTPUTS, DEPTH)
+        by_choice += tl.load(bias + stack_rows) * shares
+    store_tile(tl.sum(by_choice, 1)[None, :], result, 0, True, first_column, weight_rows)
 
 
 @triton.jit
 def grouped(
-    x, x_scales, weight, descriptor, groups, result, routing, UP: tl.constexpr, SERIES: tl.constexpr,
+    x, x_scales, weight, descriptor, groups, result, routing, UP: tl.constexpr,
+    ACROSS: tl.constexpr, SERIES: tl.constexpr,
     INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One tile of pairs times a SERIES of tiles of its expert's outputs. A TMA `descriptor` may read the weight.
@@ -105,7 +67,6 @@ def grouped(
     row for each pair. So sorting copies nothing.
     """
     HALVES: tl.constexpr = 2 if UP else 1
-    ACROSS: tl.constexpr = (HALVES * result.COLUMNS + OUTPUTS - 1) // OUTPUTS // SERIES
     tile, row = tl.program_id(0) // ACROSS, tl.arange(0, ROWS)[:, None]
     await_inputs(OVERLAP)
     used, expert, size = tl.load(groups.used), tl.load(groups.experts + tile), tl.load(groups.sizes + tile)
@@ -116,9 +77,10 @@ def grouped(
     x_rows = pair // routing.CHOSEN if UP else place
     for index in tl.range(SERIES, flatten=SERIES > 1):
         first_column, weight_rows = tile_outputs(tl.program_id(0) % ACROSS * SERIES + index, result, OUTPUTS)
-        stack_rows = expert * HALVES * result.COLUMNS + weight_rows
+        stack_rows = expert * HALVES * result.columns + weight_rows
         if weight.FORMAT != "float":
-            out = multiply_decoded(x, x_scales, x_rows, live, weight, stack_rows, 0, INPUTS, INPUTS, DEPTH)
+            steps = (INPUTS + DEPTH - 1) // DEPTH
+            out = multiply_dequantized(x, x_scales, x_rows, live, weight, stack_rows, 0, steps, INPUTS, DEPTH)
         else:
             first_tile = expert * HALVES, first_column
             out = _multiply_floats(x, x_rows, live, weight, stack_rows, descriptor, first_tile, INPUTS, DEPTH)
@@ -151,6 +113,6 @@ def combine(by_pair, choices, result, routing, COLUMNS: tl.constexpr, OVERLAP: t
     choice, columns = tl.arange(0, routing.PADDED_CHOSEN)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
     pair, real = row * routing.CHOSEN + choice, choice < routing.CHOSEN
     await_inputs(OVERLAP)
-    values = tl.load(by_pair + pair * result.COLUMNS + columns, real & (columns < result.COLUMNS), 0.0)
+    values = tl.load(by_pair + pair * result.columns + columns, real & (columns < result.columns), 0.0)
     out = tl.sum(values.to(tl.float32) * tl.load(choices.shares + pair, real, 0.0), 0)[None, :]
     store_tile(out, result, row, True, first_column, None)

@@ -15,24 +15,27 @@ from ....spec.activation import Activation, halves
 from ..launch import await_inputs, launch
 from ..pointwise import apply_gate, gelu
 
-FINISHED = tl.constexpr(512)  # columns for each program
+# The columns for each program of `_finish`. Programs cannot start as fast as memory is read unless each has much to do,
+# but splits have few rows, and need many programs to fill the GPU.
+FINISHED_COLUMNS = 2048
+FINISHED_COLUMNS_OF_SPLITS = 512
 
 
-class Result(NamedTuple):
-    """y = ACTIVATION((product + bias) * SCALE) + add_to"""
+class Epilogue(NamedTuple):
+    """Says how a product becomes a result: y = ACTIVATION((product + bias) * SCALE) + add_to."""
 
     y: Tensor
     bias: Tensor | None
     add_to: Tensor | None
-    COLUMNS: tl.constexpr
-    ROW_STRIDE: tl.constexpr
+    columns: int
+    row_stride: int
     SCALE: tl.constexpr
     ACTIVATION: tl.constexpr
     HALVES: tl.constexpr  # 2 if it is gated
 
     @property
     def is_plain(self) -> bool:
-        """The product, and no more."""
+        """A plain result is the product itself, with nothing applied to it."""
         return self.bias is None and self.add_to is None and self.SCALE.value == 1 and not self.ACTIVATION.value
 
 
@@ -43,47 +46,52 @@ def result_in(
     scale: float = 1.0,
     activation: Activation | None = None,
     add_to: Tensor | None = None,
-) -> Result:
-    return Result(
+) -> Epilogue:
+    return Epilogue(
         y=y,
         bias=bias,
         add_to=add_to,
-        COLUMNS=constexpr(y.shape[1]),
-        ROW_STRIDE=constexpr(y.stride(0)),
+        columns=y.shape[1],
+        row_stride=y.stride(0),
         SCALE=constexpr(scale),
         ACTIVATION=constexpr(activation),
         HALVES=constexpr(halves(activation)),
     )
 
 
-def finish(products: Tensor, result: Result) -> None:
-    """For products that were stored as they are. With several times the result's rows, they are shares to sum."""
+def finish(products: Tensor, result: Epilogue) -> None:
+    """Applies the epilogue to stored products. If they have several times the result's rows, they are splits to sum."""
     rows, columns = result.y.shape
     if result.is_plain and len(products) == rows:  # too rare for the warm-up to have compiled a kernel
         result.y.copy_(products)
         return
+    splits = len(products) // rows
+    each = FINISHED_COLUMNS if splits == 1 else FINISHED_COLUMNS_OF_SPLITS
     launch(
-        _finish, grid=(triton.cdiv(columns, FINISHED.value), rows), num_warps=2,
-        products=products, result=result, SHARES=len(products) // rows,
+        _finish, grid=(triton.cdiv(columns, each), rows), num_warps=4 if splits == 1 else 2,
+        products=products, result=result, SPLITS=splits, COLUMNS=each,
     )  # fmt: skip
 
 
 @triton.jit
-def _finish(products, result, SHARES: tl.constexpr, OVERLAP: tl.constexpr):
-    row, first_column = tl.program_id(1).to(tl.int64), tl.program_id(0) * FINISHED
-    columns = first_column + tl.arange(0, FINISHED)[None, :]
+def _finish(products, result, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr):
+    row = tl.program_id(1).to(tl.int64)
+    first_column = tl.program_id(0) * COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)[None, :]
     await_inputs(OVERLAP)
-    out = _sum_of_shares(products, result, row, columns, 0, SHARES)
+    out = _sum_of_splits(products, result, row, columns, 0, SPLITS)
     if result.HALVES == 2:
-        out = apply_gate(out, _sum_of_shares(products, result, row, columns, 1, SHARES), result.ACTIVATION)
-    _store(out, result, row, True, first_column)
+        out = apply_gate(out, _sum_of_splits(products, result, row, columns, 1, SPLITS), result.ACTIVATION)
+    store_finished(out, result, row, True, first_column)
 
 
 @triton.jit
-def _sum_of_shares(products, result, row, columns, half: tl.constexpr, SHARES: tl.constexpr):
-    inside, outputs, total = columns < result.COLUMNS, half * result.COLUMNS + columns, 0.0
-    for share in tl.static_range(SHARES):
-        starts = products + (share * tl.num_programs(1) + row) * result.HALVES * result.COLUMNS
+def _sum_of_splits(products, result, row, columns, half: tl.constexpr, SPLITS: tl.constexpr):
+    inside = columns < result.columns
+    outputs = half * result.columns + columns
+    total = 0.0
+    for split in tl.static_range(SPLITS):
+        starts = products + (split * tl.num_programs(1) + row) * result.HALVES * result.columns
         total += tl.load(starts + outputs, inside).to(tl.float32)
     if result.bias is not None:
         total += tl.load(result.bias + outputs, inside)
@@ -99,32 +107,42 @@ def with_row_scales(out, weight, weight_rows):
 
 @triton.jit
 def tile_outputs(index, result, OUTPUTS: tl.constexpr):
-    """The first column of the result in the `index`th tile across, and that tile's rows of the weight."""
+    """Returns the result's first column in the `index`th tile across, and that tile's rows of the weight."""
     COLUMNS: tl.constexpr = OUTPUTS // result.HALVES
-    first_column, output = index * COLUMNS, tl.arange(0, OUTPUTS)
-    column, half = tl.minimum(first_column + output % COLUMNS, result.COLUMNS - 1), output // COLUMNS
-    return first_column, column + half * result.COLUMNS
+    first_column = index * COLUMNS
+    output = tl.arange(0, OUTPUTS)
+    column = tl.minimum(first_column + output % COLUMNS, result.columns - 1)
+    half = output // COLUMNS
+    return first_column, column + half * result.columns
 
 
 @triton.jit
 def store_tile(out, result, row, live, first_column, weight_rows):
-    """Finish a tile of products, and store its `live` rows as those rows of the result."""
+    """Finishes a tile of products, and stores its `live` rows as those rows of the result."""
+    out = scaled_with_bias(out, result, weight_rows)
+    if result.HALVES == 2:
+        gate, up = out.reshape(out.shape[0], 2, out.shape[1] // 2).permute(0, 2, 1).split()
+        out = apply_gate(gate, up, result.ACTIVATION)
+    store_finished(out, result, row, live, first_column)
+
+
+@triton.jit
+def scaled_with_bias(out, result, weight_rows):
     if result.bias is not None:
         out += tl.load(result.bias + weight_rows)[None, :]
     if result.SCALE != 1:
         out *= result.SCALE
-    if result.HALVES == 2:
-        gate, up = out.reshape(out.shape[0], 2, out.shape[1] // 2).permute(0, 2, 1).split()
-        out = apply_gate(gate, up, result.ACTIVATION)
-    _store(out, result, row, live, first_column)
+    return out
 
 
 @triton.jit
-def _store(out, result, row, live, first_column):
+def store_finished(out, result, row, live, first_column):
+    """Stores a tile that has had its bias, its scale and any gate. A GELU and the residual are applied here."""
     if result.ACTIVATION == "gelu" or result.ACTIVATION == "exact_gelu":
         out = gelu(out, result.ACTIVATION)
     columns = first_column + tl.arange(0, out.shape[1])[None, :]
-    inside, at = (columns < result.COLUMNS) & live, tl.cast(row, tl.int64) * result.ROW_STRIDE + columns
+    inside = (columns < result.columns) & live
+    at = tl.cast(row, tl.int64) * result.row_stride + columns
     if result.add_to is not None:
         out += tl.load(result.add_to + at, inside)
     tl.store(result.y + at, out, inside)

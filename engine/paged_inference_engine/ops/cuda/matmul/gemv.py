@@ -1,135 +1,192 @@
-"""Products of one row with a matrix, which need no tensor cores. They start reading while earlier kernels run."""
+"""Products of one row with a matrix (GEMV), which need no tensor cores.
+
+A *lane* is 16 consecutive bytes of a weight's row, which one thread loads with one instruction. A program takes a tile
+of [rows, lanes] at a time, with a thread for each lane. That thread also loads the inputs which its lanes meet, so
+nothing passes between threads until the end. Sums take few registers, so many warps fit and keep the memory busy.
+
+Every load has one dimension, or two of which the last is consecutive in memory. For any other, Triton's releases lay
+the threads out differently, and some would move each tile through shared memory.
+"""
 
 import triton
 import triton.language as tl
 
-from ..launch import await_inputs, prefetch
+from ..launch import HAS_PTX, await_inputs, prefetch
 from .epilogue import store_tile, tile_outputs, with_row_scales
-from .weight import as_scales, load_codes, load_tile, load_weights, words_in_row
+from .four_bits import lane_sums
+from .weight import as_floats, as_scales, codes_in_row, groups_in_row
 
-LIFT = tl.constexpr(2.0**100)  # of x, since four-bit codes become tiny floats
-FETCHERS = tl.constexpr(128)  # the first programs, which find room while earlier kernels run
+FETCHERS = tl.constexpr(128)  # the first programs, which find room on the GPU while earlier kernels still run
 
 
-@triton.jit
-def one_row(
-    x, weight, gain, eps, result,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """Each of the FETCHERS also has the cache fetch AHEAD bytes, from each half of a gated weight."""
+@triton.jit(do_not_specialize=["ahead"])
+def gemv(
+    x, weight, gain, eps, inputs, ahead, result, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
+):
+    """Multiplies one row by OUTPUTS rows of the weight, and applies an RMSNorm first if there is a `gain`.
+
+    While earlier kernels still run, a program loads its first tile. Each of the FETCHERS also has the L2 cache fetch
+    `ahead` bytes from each half of a gated weight.
+    """
     first_column, weight_rows = tile_outputs(tl.program_id(0), result, OUTPUTS)
-    rows = weight_rows.to(tl.int64)[:, None]
-    first_tile = load_first(weight, rows, INPUTS, DEPTH)
-    if AHEAD > 0 and tl.program_id(0) < FETCHERS:
+    rows = weight_rows[:, None]
+    tile = load_lanes(weight, rows, 0, inputs, DEPTH)
+    if OVERLAP and (ahead > 0) & (tl.program_id(0) < FETCHERS):
         for half in tl.static_range(result.HALVES):
-            start = (weight.codes + half * result.COLUMNS * INPUTS).to(tl.pointer_type(tl.int8))
-            prefetch(start + tl.program_id(0) * AHEAD, AHEAD)
+            start = weight.codes + tl.cast(half * result.columns, tl.int64) * codes_in_row(weight, inputs)
+            prefetch(start.to(tl.pointer_type(tl.int8)) + tl.program_id(0) * ahead, ahead)
     await_inputs(OVERLAP)
-    out = multiply_row(x, weight, rows, first_tile, gain, eps, INPUTS)
+    out = multiply_row(x, weight, rows, tile, gain, eps, inputs, DEPTH)
     store_tile(with_row_scales(out, weight, weight_rows), result, 0, True, first_column, weight_rows)
 
 
-@triton.jit
-def load_first(weight, rows, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
-    """For `multiply_row`."""
-    if weight.codes.dtype.element_ty.is_int32():
-        return load_codes(weight, rows, 0, INPUTS, DEPTH)
-    else:
-        return _load_values(weight, rows, 0, INPUTS, DEPTH)
+@triton.constexpr_function
+def inputs_in_lane(code_type: tl.dtype) -> int:
+    """Returns how many inputs 16 bytes of codes stand for. An int32 holds eight four-bit codes."""
+    return 32 if code_type.is_int32() else 128 // code_type.primitive_bitwidth
 
 
 @triton.jit
-def multiply_row(x, weight, rows, tile, gain, eps, INPUTS: tl.constexpr):
-    """[1, outputs], given the weight's first `tile`. With a `gain` it also does RMSNorm, whose factor can come last."""
-    if weight.codes.dtype.element_ty.is_int32():
-        out, squares = multiply_words(x, weight, rows, tile, gain, INPUTS)
+def load_lanes(weight, rows, done, inputs, DEPTH: tl.constexpr):
+    """Returns the tile of DEPTH inputs after the first `done`. Lanes past the end of a row are zero.
+
+    A tile is its codes as int32 words, and the scale and the zero of each lane. A lane of NVFP4 has two groups, so
+    those are given for the first half of a lane and for the second.
+    """
+    INPUTS_IN_LANE: tl.constexpr = inputs_in_lane(weight.codes.dtype.element_ty)
+    LANES: tl.constexpr = DEPTH // INPUTS_IN_LANE
+    length = codes_in_row(weight, inputs) // (32 // weight.codes.dtype.element_ty.primitive_bitwidth)
+    starts = weight.codes.to(tl.pointer_type(tl.int32)) + rows.to(tl.int64) * length
+    at = done // DEPTH * (LANES * 4) + tl.arange(0, LANES * 4)[None, :]
+    words = tl.load(starts + at, at < length, 0, eviction_policy="evict_first")
+    lane_rows = tl.broadcast_to(rows, (rows.shape[0], LANES)).ravel()
+    first_input = done + tl.arange(0, rows.shape[0] * LANES) % LANES * INPUTS_IN_LANE
+    first_half = _load_group(weight, lane_rows, first_input, inputs)
+    if weight.GROUP < INPUTS_IN_LANE:
+        second_half = _load_group(weight, lane_rows, first_input + INPUTS_IN_LANE // 2, inputs)
     else:
-        out, squares = _multiply_values(x, weight, rows, tile, gain, INPUTS)
+        second_half = first_half
+    return words, first_half, second_half
+
+
+@triton.jit
+def _load_group(weight, rows, first_input, inputs):
+    """Returns the stored scale and the zero of the group that holds each of those inputs."""
+    scales = 1
+    zeros = 8
+    if weight.block_scales is not None:
+        at = rows // 128 * (inputs // 128) + first_input // 128
+        scales = tl.load(weight.block_scales + at, first_input < inputs, 0)
+    elif weight.scales is not None:
+        at = rows * groups_in_row(weight.scales, weight.GROUP, inputs) + first_input // weight.GROUP
+        scales = tl.load(weight.scales + at, first_input < inputs, 0)
+    if weight.zeros is not None:
+        at = rows * groups_in_row(weight.zeros, weight.GROUP, inputs) + first_input // weight.GROUP
+        zeros = tl.load(weight.zeros + at, first_input < inputs, 0)
+    return scales, zeros
+
+
+@triton.jit
+def multiply_row(x, weight, rows, tile, gain, eps, inputs, DEPTH: tl.constexpr):
+    """Returns the products as [1, rows], given the weight's first `tile`. An RMSNorm's factor is applied last."""
+    sums, squares = sum_by_lane(x, weight, rows, tile, gain, inputs, 1, DEPTH)
+    out = tl.sum(sums, 1)[None, :]
     if gain is not None:
-        out *= tl.rsqrt(squares / INPUTS + eps)[:, None]
+        out *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)[:, None]
     return out
 
 
 @triton.jit
-def _load_values(weight, rows, done, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
-    DTYPE: tl.constexpr = weight.codes.dtype.element_ty
-    return load_weights(
-        weight, rows, done, INPUTS, DEPTH, tl.float32 if weight.scales is not None or DTYPE.is_uint8() else DTYPE
-    )
+def sum_by_lane(x, weight, rows, tile, gain, inputs, X_ROWS: tl.constexpr, DEPTH: tl.constexpr):
+    """Goes along the weight's [n, 1] rows, and returns each lane's sum of products and its sum of x's squares.
 
-
-@triton.jit
-def _multiply_values(x, weight, rows, tile, gain, INPUTS: tl.constexpr):
-    DEPTH: tl.constexpr = tile.shape[1]
-    sums, squares = tl.zeros(tile.shape, tl.float32), tl.zeros([1, DEPTH], tl.float32)
-    for done in tl.static_range(0, INPUTS, DEPTH):
-        inputs = tl.arange(0, DEPTH)[None, :]
-        if done:
-            tile = _load_values(weight, rows, done, INPUTS, DEPTH)
-        values = tl.load(x + done + inputs, done + inputs < INPUTS, 0.0).to(tl.float32)
-        if gain is not None:
-            squares += values * values
-            values *= tl.load(gain + done + inputs, done + inputs < INPUTS, 0.0)
-        sums += tile.to(tl.float32) * values
-    return tl.sum(sums, 1)[None, :], tl.sum(squares, 1)
-
-
-@triton.jit
-def multiply_words(x, weight, rows, words, gain, INPUTS: tl.constexpr):
-    """For four-bit codes. `x` is a pointer, or [m, 1] of them, which the [n, 1] `rows` take in turn.
-
-    A code costs little more than a mask and a multiply-add, since scales and zeros wait for a block's sum.
+    `x` is one pointer, or [X_ROWS, 1] of them which the weight's rows take in turn. The rows of one such turn lie side
+    by side in the sums, which are [n / X_ROWS, X_ROWS * lanes].
     """
-    DEPTH: tl.constexpr = words.shape[1] * 8
-    UNIT: tl.constexpr = (2.0**149 if weight.FORMAT == "int4" else 2.0**126) / LIFT
-    PARTS: tl.constexpr = 2 if weight.GROUP == 16 else 1  # of a block, with a scale each
-    sums, squares = 0.0, 0.0
-    for done in tl.static_range(0, INPUTS, DEPTH):
-        if done:
-            words = load_codes(weight, rows, done, INPUTS, DEPTH)
-        values = load_tile(x, done, INPUTS, DEPTH).to(tl.float32)
-        if gain is not None:
-            squares += tl.sum(values * values, 1)
-            values *= load_tile(gain, done, INPUTS, DEPTH)
-        by_h = values.reshape(1, values.shape[0], DEPTH // 32, 2, 2, 4, 2).permute(0, 1, 2, 5, 3, 4, 6).split()
-        blocks = words.reshape(rows.shape[0] // values.shape[0], values.shape[0], DEPTH // 32, 4)
-        for part in tl.static_range(PARTS):
-            products, total = -0.0, -0.0
-            for j in tl.static_range(4 // PARTS * part, 4 // PARTS * (part + 1)):
-                for h in tl.static_range(2):
-                    own = by_h[h].split()[j % 2].split()[j // 2]
-                    total += own
-                    products += _product(blocks, own, j, h, weight)
-            products, first = tl.sum(products, 3), done + 32 * tl.arange(0, DEPTH // 32)[None, :] + 16 * part
-            if weight.FORMAT == "int4":
-                zeros = (
-                    8
-                    if weight.zeros is None
-                    else _load_for(weight.zeros, weight, rows, first, INPUTS).reshape(products.shape)
-                )
-                products -= zeros * (tl.sum(total, 3) / UNIT)
-            sums += products * as_scales(_load_for(weight.scales, weight, rows, first, INPUTS), weight).reshape(
-                products.shape
-            )
-    return tl.sum(sums, 2).T * UNIT, squares
+    LANES: tl.constexpr = DEPTH // inputs_in_lane(weight.codes.dtype.element_ty)
+    sums = tl.zeros([rows.shape[0] // X_ROWS, X_ROWS * LANES], tl.float32)
+    squares = tl.zeros([1, X_ROWS * LANES], tl.float32)
+    for done in tl.range(0, inputs, DEPTH, num_stages=1):
+        next_tile = load_lanes(weight, rows, done + DEPTH, inputs, DEPTH)
+        if weight.codes.dtype.element_ty.is_int32():
+            sums, squares = _add_four_bit_products(sums, squares, x, gain, weight, tile, done, inputs, DEPTH)
+        else:
+            sums, squares = _add_float_products(sums, squares, x, gain, weight, tile, done, inputs, DEPTH)
+        tile = next_tile
+    return sums, squares
 
 
 @triton.jit
-def _load_for(table, weight, rows, inputs, INPUTS: tl.constexpr):
-    """The scales or zeros of those inputs."""
-    IN_WORD: tl.constexpr = 32 // table.dtype.element_ty.primitive_bitwidth
-    IN_ROW: tl.constexpr = words_in_row(INPUTS, weight.GROUP, IN_WORD) * IN_WORD
-    return tl.load(table + rows * IN_ROW + inputs // weight.GROUP, inputs < INPUTS, 0)
+def _load_inputs(x, gain, squares, first, inputs, COUNT: tl.constexpr, STRIDE: tl.constexpr, DEPTH: tl.constexpr):
+    """Returns COUNT values of x for each lane, times their gains, and adds their squares to `squares`.
+
+    The first lane's start at `first`, and each next lane's lie STRIDE further on.
+    """
+    index = tl.arange(0, DEPTH // STRIDE * COUNT)[None, :]
+    at = first + index // COUNT * STRIDE + index % COUNT
+    values = tl.load(x + at, at < inputs, 0.0).to(tl.float32).reshape(1, squares.shape[1], COUNT)
+    if gain is not None:
+        squares += tl.sum(values * values, 2)
+        values *= tl.load(gain + at, at < inputs, 0.0).reshape(values.shape)
+    return values, squares
 
 
 @triton.jit
-def _product(words, values, j: tl.constexpr, h: tl.constexpr, weight):
-    """With one code of each word, which is used as a tiny float32 where it lies."""
-    if weight.FORMAT == "int4":
-        BIT: tl.constexpr = 16 * h + 4 * j
-        DOWN: tl.constexpr = 8 if BIT > 20 else 0  # higher bits are no longer in proportion
-        return (words >> DOWN & 15 << BIT - DOWN).to(tl.float32, bitcast=True) * (values * (LIFT / 2 ** (BIT - DOWN)))
+def _add_float_products(sums, squares, x, gain, weight, tile, done, inputs, DEPTH: tl.constexpr):
+    """Adds a tile of plain or FP8 codes. A lane of FP8 meets 32 bytes of x, which take two loads."""
+    COUNT: tl.constexpr = inputs_in_lane(weight.codes.dtype.element_ty)
+    words, group, _ = tile
+    if COUNT == 16:
+        first, squares = _load_inputs(x, gain, squares, done, inputs, 8, 16, DEPTH)
+        second, squares = _load_inputs(x, gain, squares, done + 8, inputs, 8, 16, DEPTH)
+        values = tl.join(first, second).permute(0, 1, 3, 2).reshape(1, sums.shape[1], 16)
     else:
-        pair = (words >> j // 2 * 8).to(tl.uint32) & 0xF000F << j % 2 * 4
-        copies = pair * ((0x1040 if h else 0x10400000) >> j % 2 * 4)
-        return (copies & 0x81C00000).to(tl.float32, bitcast=True) * (values * LIFT)
+        values, squares = _load_inputs(x, gain, squares, done, inputs, COUNT, COUNT, DEPTH)
+    weights = _unpack_floats(words, weight.codes.dtype.element_ty).reshape(sums.shape[0], sums.shape[1], COUNT)
+    products = tl.sum(weights * values, 2)
+    if weight.scales is not None:
+        products *= group[0].to(tl.float32).reshape(sums.shape)
+    return sums + products, squares
+
+
+@triton.jit
+def _unpack_floats(words, DTYPE: tl.constexpr):
+    """Returns the floats of that type which int32 words hold, in order, as float32."""
+    if DTYPE.is_fp32():
+        return words.to(tl.float32, bitcast=True)
+    elif DTYPE.is_bf16():
+        return tl.join(words << 16, words & -65536).to(tl.float32, bitcast=True)
+    elif DTYPE.is_fp8() and HAS_PTX:  # Triton's own cast would first take the bytes apart, at twice the cost
+        first, second, third, fourth = tl.inline_asm_elementwise(
+            """{ .reg .b16 low, high, a, b, c, d; .reg .b32 first_pair, second_pair;
+            mov.b32 {low, high}, $4;
+            cvt.rn.f16x2.e4m3x2 first_pair, low; cvt.rn.f16x2.e4m3x2 second_pair, high;
+            mov.b32 {a, b}, first_pair; mov.b32 {c, d}, second_pair;
+            cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; cvt.f32.f16 $2, c; cvt.f32.f16 $3, d; }""",
+            "=f,=f,=f,=f,r", [words], dtype=(tl.float32, tl.float32, tl.float32, tl.float32), is_pure=True, pack=1,
+        )  # fmt: skip
+        return tl.join(tl.join(first, third), tl.join(second, fourth))
+    else:
+        bits = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+        if DTYPE.primitive_bitwidth == 8:
+            bits = tl.join(bits.to(tl.uint8), (bits >> 8).to(tl.uint8))
+        return as_floats(bits.to(DTYPE, bitcast=True)).to(tl.float32)
+
+
+@triton.jit
+def _add_four_bit_products(sums, squares, x, gain, weight, tile, done, inputs, DEPTH: tl.constexpr):
+    words, first_group, second_group = tile
+    first_8, squares = _load_inputs(x, gain, squares, done, inputs, 8, 32, DEPTH)
+    second_8, squares = _load_inputs(x, gain, squares, done + 8, inputs, 8, 32, DEPTH)
+    third_8, squares = _load_inputs(x, gain, squares, done + 16, inputs, 8, 32, DEPTH)
+    fourth_8, squares = _load_inputs(x, gain, squares, done + 24, inputs, 8, 32, DEPTH)
+    values = first_8, second_8, third_8, fourth_8
+    zeros = first_group[1]
+    if weight.zeros is not None:
+        zeros = zeros.reshape(sums.shape)
+    words = words.reshape(sums.shape[0], sums.shape[1], 4)
+    first, second = lane_sums(words, values, zeros, weight.FORMAT, weight.GROUP == 16)
+    sums += first * as_scales(first_group[0], weight).reshape(sums.shape)
+    if weight.GROUP == 16:
+        sums += second * as_scales(second_group[0], weight).reshape(sums.shape)
+    return sums, squares

@@ -16,7 +16,7 @@ from triton.language import constexpr
 from ....spec.activation import Activation, halves
 from ...records import Linear
 from ..launch import await_inputs, launch
-from .dispatch import linear, takes_many_rows
+from .dispatch import lets_next_kernel_read_early, linear
 from .epilogue import result_in, store_tile
 from .weight import Matrix
 
@@ -55,7 +55,7 @@ def adapted(
         shrink, grid=(matrices * tiling.splits, count, row_tiles),
         x=x, down=low_rank.down, adapters=adapters, narrow=narrow, rows=rows, sizes=sizes,
         INPUTS=inputs, ROWS=tiling.rows, DEPTH=max(16, tiling.down_bytes // (rank * x.itemsize)),
-        EARLY=takes_many_rows(x, layer),
+        EARLY=lets_next_kernel_read_early(x, layer),
     )  # fmt: skip
     result = y.new_empty(rows, outputs // 2) if halves(activation) == 2 else y
     tile_outputs = tiling.outputs if rank <= 128 else 32
@@ -108,14 +108,14 @@ def expand(
     COLUMNS: tl.constexpr = OUTPUTS // HALVES
     first_column, place = tl.program_id(0) * COLUMNS, tl.arange(0, OUTPUTS)
     column = first_column + place % COLUMNS
-    output, exists = column + place // COLUMNS * result.COLUMNS, column < result.COLUMNS
+    output, exists = column + place // COLUMNS * result.columns, column < result.columns
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     adapter, matrix_of = tl.load(adapters + row, row < rows, -1), tl.load(matrices + output, exists, 0)
     first = _next_adapter(adapter, 0, sizes)
     weights = _load_up(up, output, exists, first, sizes, TOGETHER)
     first_matrix, last_matrix = tl.min(tl.where(exists, matrix_of, sizes.MATRICES)), tl.max(matrix_of)
     await_inputs(OVERLAP)
-    products = y + row.to(tl.int64) * HALVES * result.COLUMNS + output[None, :]
+    products = y + row.to(tl.int64) * HALVES * result.columns + output[None, :]
     base, sums = tl.load(products, (row < rows) & exists[None, :], 0.0), tl.zeros([ROWS, OUTPUTS], tl.float32)
     while first < sizes.ADAPTERS:
         own = (adapter - first)[:, :, None] == tl.arange(0, TOGETHER)[None, :, None]

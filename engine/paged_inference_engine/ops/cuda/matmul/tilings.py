@@ -1,190 +1,225 @@
-"""How a product is cut into tiles.
+"""The ways to run a product: which kernel, with which tiles.
 
-The choices are the fastest found for the benchmark's shapes: on an H100, and on an H200 for several rows of a quantised
-weight. Time a one-row tiling inside its model, since kernels overlap: alone, another often wins.
+Up to MOST_TIMED_ROWS a product waits for memory, and small differences between cards decide which way is fastest. So a
+few candidates are timed on the card (see `tuning.py`). Beyond that it waits for arithmetic, and a rule chooses tiles
+that fill the card. Nothing here knows the sizes of any model.
 """
 
-from collections.abc import Iterable
-from math import ceil, gcd
-from typing import NamedTuple
+from collections.abc import Iterator
+from math import ceil
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
-from ....spec.activation import Activation
-from ...records import Experts
-from ..launch import architecture, multiprocessors
+from ..launch import architecture, is_sm90_or_later, multiprocessors, shared_memory
 from .weight import Matrix
 
 
 class Tiling(NamedTuple):
-    rows: int
-    outputs: int  # weight rows
-    depth: int  # inputs at a time
-    warps: int
+    kernel: Literal["gemv", "split_k", "tma", "cublas", "grouped"]
+    rows: int = 0
+    outputs: int = 0  # rows of the weight
+    depth: int = 0  # inputs at a time
+    warps: int = 4
     stages: int = 1
     persistent: bool = False
-    shares: int = 1  # programs that divide the inputs
+    splits: int = 1  # programs that divide the inputs
     series: int = 1  # tiles side by side that one program takes in turn
+    ahead: int = 0  # bytes of the weight that the L2 cache fetches while earlier kernels run
 
 
-# For `many_rows`. They take up to 200 KB of shared memory.
-UP_TO_16_ROWS = Tiling(rows=16, outputs=64, depth=256, warps=4, stages=5)
-UP_TO_16_ROWS_IN_ONE_ROUND = UP_TO_16_ROWS._replace(depth=128)
-UP_TO_32_ROWS = Tiling(rows=32, outputs=64, depth=128, warps=4, stages=4)
-SMALL_SQUARE = Tiling(rows=64, outputs=64, depth=128, warps=4, stages=4)
-UP_TO_64_ROWS = Tiling(rows=64, outputs=32, depth=256, warps=4, stages=4), SMALL_SQUARE
-LARGEST_FIRST = (
-    Tiling(rows=128, outputs=256, depth=64, warps=8, stages=3, persistent=True),
-    Tiling(rows=128, outputs=128, depth=64, warps=8, stages=5, persistent=True),
-    Tiling(rows=64, outputs=128, depth=64, warps=4, stages=4),
-    SMALL_SQUARE,
-)
-# For `decoding_rows`.
-DECODING = (
-    Tiling(rows=16, outputs=64, depth=256, warps=4, stages=3),
-    Tiling(rows=64, outputs=64, depth=256, warps=4, stages=3),
-    Tiling(rows=128, outputs=64, depth=128, warps=4, stages=3),
-    Tiling(rows=256, outputs=128, depth=128, warps=8, stages=3),
-)
-SHARES = 1, 2, 4
-WARMED_ROWS = 2048  # more rows are tiled as these are, so that nothing compiles after start-up
-BUSY_SHARE = 0.7  # of the multiprocessors: a tiling must give work to more
+class Product(NamedTuple):
+    """Holds all that decides which ways are open to a product."""
+
+    weight: Matrix
+    rows: int
+    inputs: int  # of x, which unlike the weight is never padded
+    dtype: torch.dtype  # of x
+    has_activation: bool
+
+
+class GemvShape(NamedTuple):
+    """A GEMV's tile, in terms that hold for every format. See `gemv.py` for lanes."""
+
+    outputs: int
+    warps: int
+    lanes: int  # of each row, for each thread
+
+
 MIB = 2**20
+WARP = 32  # threads
+MOST_TIMED_ROWS = 128
+MOST_SPLIT_K_ROWS = 1024  # for more, a quantized weight is first written out as a plain one
+WARMED_ROWS = 2048  # more rows are tiled as these are, so that nothing compiles after start-up
+BUSY_SHARE = 0.7  # a tiling must give work to more than this share of the multiprocessors
+SPLITS = 1, 2, 3, 4, 6, 8
+
+CUBLAS = Tiling("cublas")
+# The narrower the codes, the more rows of the weight must share the work that is done on each input.
+GEMV_SHAPES = {
+    16: [GemvShape(*each) for each in ((4, 4, 1), (8, 4, 1), (4, 1, 1), (8, 8, 1), (2, 8, 1), (4, 8, 2), (2, 4, 2))],
+    8: [GemvShape(*each) for each in ((8, 2, 1), (8, 1, 1), (4, 1, 1), (4, 2, 1), (8, 4, 1), (2, 4, 1), (4, 2, 2))],
+    4: [GemvShape(*each) for each in ((8, 2, 1), (8, 1, 1), (16, 1, 1), (16, 2, 1), (8, 4, 1), (16, 4, 1), (4, 4, 1))],
+}
+LARGE_TMA_TILINGS = (  # the largest first
+    Tiling("tma", rows=128, outputs=256, depth=64, warps=8, stages=3, persistent=True),
+    Tiling("tma", rows=128, outputs=128, depth=64, warps=8, stages=5, persistent=True),
+    Tiling("tma", rows=64, outputs=128, depth=64, warps=4, stages=4),
+    Tiling("tma", rows=64, outputs=64, depth=128, warps=4, stages=4),
+)
+
+
+def row_class(rows: int) -> int:
+    """Returns the rows that stand for these when candidates are timed. Tensor cores take no fewer than 16."""
+    return 1 if rows == 1 else max(16, next_power_of_2(rows))
+
+
+def candidates(product: Product) -> list[Tiling]:
+    """Returns the ways that are worth timing. The first fits any card, and serves until they have been timed."""
+    weight = product.weight
+    if product.rows == 1 and weight.suits_gemv(product.dtype):
+        gemvs = gemv_tilings(weight, GEMV_SHAPES[min(16, 128 // weight.inputs_in_lane)])
+        # With the way of a larger batch among them, one row is never much slower than several.
+        return [*gemvs, by_rule(product._replace(rows=16))]
+    ways = [by_rule(product)]
+    if product.dtype != torch.float32:
+        ways += [tiling for tiling in _tensor_core_tilings(product) if _fits(tiling, product)]
+    if _suits_cublas(product):
+        ways.append(CUBLAS)
+    return list(dict.fromkeys(ways))
+
+
+def gemv_tilings(weight: Matrix, shapes: list[GemvShape], x_rows: int = 1) -> list[Tiling]:
+    """Returns those tiles of which at least half lies inside a row, or else the shallowest."""
+    tilings = []
+    for shape in shapes:
+        lanes = max(1, shape.warps * WARP * shape.lanes // x_rows)
+        depth = lanes * weight.inputs_in_lane
+        tilings.append(Tiling("gemv", rows=1, outputs=shape.outputs, depth=depth, warps=shape.warps))
+    well_filled = [tiling for tiling in tilings if tiling.depth <= 2 * weight.inputs]
+    return well_filled or [min(tilings, key=lambda tiling: tiling.depth)]
+
+
+def bytes_ahead_candidates(weight: Matrix) -> list[int]:
+    """Returns how much of its weight a GEMV could have the L2 cache fetch while it waits for its input."""
+    if not suits_tma(weight.codes):
+        return [0]
+    return [ahead for ahead in (4 * MIB, 0, 8 * MIB) if ahead <= weight.codes.nbytes]
+
+
+def by_rule(product: Product) -> Tiling:
+    """Returns a good way for several rows, from the card's properties and the matrix's shape."""
+    weight = product.weight
+    if weight.multiplies_in_fp8(product.dtype):
+        is_for_cublas = product.rows > MOST_TIMED_ROWS or not weight.is_fp8_in_blocks
+        return CUBLAS if is_for_cublas and _suits_cublas(product) else _split_k_by_rule(product)
+    if weight.FORMAT != "float" and product.rows <= MOST_SPLIT_K_ROWS:
+        return _split_k_by_rule(product)
+    # On later cards our large tiles have never been timed against cuBLAS.
+    if architecture() != 90 or product.dtype == torch.float32 or not _plain_suits_tma(product):
+        return CUBLAS
+    if product.rows <= 16:
+        return Tiling("tma", rows=16, outputs=64, depth=128, stages=5)
+    if not product.has_activation:
+        return CUBLAS
+    return _filling_tiles(product) or CUBLAS  # ours win by not writing and reading the activation's input
 
 
 def suits_tma(codes: Tensor) -> bool:
-    """It needs rows that start at multiples of 16 bytes, and our tilings for it need an sm_90's shared memory."""
-    return architecture() == 90 and codes.stride(-2) * codes.itemsize % 16 == 0
+    """TMA needs an sm_90 or later, and rows that start at multiples of 16 bytes."""
+    return is_sm90_or_later() and codes.stride(-2) * codes.itemsize % 16 == 0
 
 
-def for_decoding(rows: int, weight: Matrix, itemsize: int) -> Tiling:
-    if itemsize == 4:
-        return DECODING[0]._replace(depth=32, stages=2)
-    tiling = next((tiling for tiling in DECODING if rows <= tiling.rows), DECODING[-1])
-    if weight.FORMAT == "fp8":  # a scale serves 128 inputs
-        tiling = tiling._replace(rows=min(tiling.rows, 128), depth=128, stages=4)
-    if architecture() not in (0, 90):  # for the shared memory
-        tiling = tiling._replace(rows=min(tiling.rows, 64), depth=128, stages=3)
-    warps = cdiv(min(rows, WARMED_ROWS), tiling.rows) * cdiv(weight.outputs, tiling.outputs) * tiling.warps
+def _plain_suits_tma(product: Product) -> bool:
+    """Says whether TMA can read x, and the weight as a plain matrix."""
+    return is_sm90_or_later() and product.inputs * product.dtype.itemsize % 16 == 0
+
+
+def _suits_cublas(product: Product) -> bool:
+    """Says whether cuBLAS can multiply by the weight as it is stored."""
+    weight = product.weight
+    if not weight.multiplies_in_fp8(product.dtype):
+        return weight.FORMAT == "float"
+    if weight.is_fp8_in_blocks:
+        return weight.block_scales is not None and architecture() == 90 and weight.inputs % 512 == 0
+    return weight.outputs % 16 == 0
+
+
+def _tensor_core_tilings(product: Product) -> Iterator[Tiling]:
+    weight = product.weight
+    rows = max(16, product.rows)
+    if weight.FORMAT == "float":
+        if _plain_suits_tma(product):
+            yield from _tma_tilings(rows)
+        tiles = [Tiling("split_k", rows=rows, outputs=64, depth=128, stages=4)] if rows <= 64 else []
+    elif weight.FORMAT == "fp8":  # a scale serves 128 inputs
+        tiles = [Tiling("split_k", rows=rows, outputs=64, depth=128, stages=stages) for stages in (4, 7)]
+    else:
+        tiles = [
+            Tiling("split_k", rows=rows, outputs=64, depth=256, stages=3),
+            Tiling("split_k", rows=rows, outputs=128, depth=256, stages=3, warps=8),
+            Tiling("split_k", rows=rows, outputs=128, depth=256 if rows == 16 else 128, stages=3 if rows == 16 else 4),
+        ]
+    for tile in tiles:
+        warps = cdiv(weight.outputs, tile.outputs) * tile.warps
+        for splits in SPLITS:
+            has_room = splits * warps <= 24 * multiprocessors() and 2 * splits * tile.depth <= weight.inputs
+            if splits == 1 or has_room:
+                yield tile._replace(splits=splits)
+
+
+def _tma_tilings(rows: int) -> Iterator[Tiling]:
+    if rows > 64:
+        yield from LARGE_TMA_TILINGS[1:]
+        return
+    yield Tiling("tma", rows=rows, outputs=64, depth=128, stages=4 if rows < 64 else 5)
+    if rows < 64:
+        yield Tiling("tma", rows=rows, outputs=64, depth=256, stages=5 if rows == 16 else 4)
+    else:  # only now can the weight go on the right, where a tile may have fewer than 64 outputs
+        yield Tiling("tma", rows=rows, outputs=32, depth=256, stages=4)
+    if rows > 16:
+        yield Tiling("tma", rows=rows, outputs=128, depth=128, stages=4)
+
+
+def _fits(tiling: Tiling, product: Product) -> bool:
+    """Says whether the tiles of all stages fit in shared memory. One that still does not is passed over when timed."""
+    weight = product.weight
+    x_bytes = 1 if weight.multiplies_in_fp8(product.dtype) else product.dtype.itemsize
+    bytes_for_each_input = tiling.rows * x_bytes + tiling.outputs * 16 / weight.inputs_in_lane
+    return tiling.stages * tiling.depth * bytes_for_each_input < shared_memory()
+
+
+def _split_k_by_rule(product: Product) -> Tiling:
+    weight = product.weight
+    rows = min(max(16, next_power_of_2(product.rows)), 256)
+    if product.dtype == torch.float32:
+        return Tiling("split_k", rows=16, outputs=64, depth=32, stages=2)
+    if architecture() not in (0, 90):  # these fit the least shared memory that a card has
+        tiling = Tiling("split_k", rows=min(rows, 64), outputs=64, depth=128, stages=3)
+    elif weight.FORMAT == "fp8" and rows <= 128:  # a scale serves 128 inputs
+        tiling = Tiling("split_k", rows=rows, outputs=64, depth=128, stages=4)
+    elif weight.FORMAT == "fp8":
+        tiling = Tiling("split_k", rows=128, outputs=128, depth=128, warps=8, stages=4)
+    elif rows <= 128:
+        tiling = Tiling("split_k", rows=rows, outputs=64, depth=256 if rows <= 64 else 128, stages=3)
+    else:
+        tiling = Tiling("split_k", rows=rows, outputs=128, depth=128, warps=8, stages=3)
+    warps = _tiles(product, tiling) * tiling.warps
     room = multiprocessors() * (12 if tiling.rows <= 64 else 8)  # for warps that run at once
-    return tiling._replace(shares=max((shares for shares in SHARES if shares * warps <= room), default=1))
+    return tiling._replace(splits=max((splits for splits in (1, 2, 4) if splits * warps <= room), default=1))
 
 
-def for_one_row(weight: Matrix) -> Tiling:
-    outputs, width = weight.codes.shape
-    if weight.has_four_bits:
-        return _one_row_of_four_bits(outputs, inputs=8 * width)
-    if weight.is_fp8_in_blocks and outputs > 8192:
-        return Tiling(rows=1, outputs=4, depth=512, warps=1)
-    if weight.FORMAT == "fp8":
-        return Tiling(rows=1, outputs=8 if weight.is_fp8_in_blocks else 4, depth=2048, warps=4)
-    return _one_row_of_floats(outputs, inputs=width)
-
-
-def _one_row_of_four_bits(outputs: int, *, inputs: int) -> Tiling:
-    if outputs <= inputs == 4096:
-        return Tiling(rows=1, outputs=16, depth=4096, warps=8)
-    return Tiling(rows=1, outputs=16 if outputs > 8192 else 8, depth=2048, warps=4)
-
-
-def _one_row_of_floats(outputs: int, *, inputs: int) -> Tiling:
-    is_odd = inputs % 1024 or (outputs % 1024 and outputs < 4096)
-    if is_odd and inputs > 2048:
-        return Tiling(rows=1, outputs=2 if 4096 < outputs <= 16384 else 4, depth=1024, warps=4)
-    if inputs > 8192:
-        return Tiling(rows=1, outputs=4, depth=2048, warps=4)
-    if outputs == inputs == 4096:
-        return Tiling(rows=1, outputs=4, depth=512, warps=2)
-    if inputs >= 4096 or (inputs >= 2048 and outputs == 1024):
-        return Tiling(rows=1, outputs=8, depth=2048, warps=8)
-    if outputs > 4096:
-        return Tiling(rows=1, outputs=8, depth=1024, warps=4)
-    if inputs <= 1024:
-        return Tiling(rows=1, outputs=2, depth=1024, warps=4)
-    return Tiling(rows=1, outputs=4, depth=1024 if inputs % 2048 else 2048, warps=4)
-
-
-def bytes_ahead(weight: Matrix) -> int:
-    """What `one_row` has the L2 cache fetch while it waits. Four-bit codes, which decoding holds up, gain little."""
-    outputs, inputs = weight.codes.shape
-    if weight.has_four_bits or not suits_tma(weight.codes) or weight.codes.nbytes < 4 * MIB:
-        return 0
-    return min(weight.codes.nbytes, 8 * MIB if outputs <= inputs else 4 * MIB)
-
-
-def for_many_rows(rows: int, codes: Tensor, activation: Activation | None) -> Tiling | None:
-    if codes.itemsize != 2 or not suits_tma(codes):
-        return None
-    if rows <= 16:
-        shallow = None if activation else _in_one_round([UP_TO_16_ROWS_IN_ONE_ROUND], outputs=len(codes))
-        return shallow or UP_TO_16_ROWS
-    if activation:  # we win by not writing and reading its input
-        return UP_TO_32_ROWS if rows <= 32 else _filling(rows, outputs=len(codes))
-    return _in_one_round(UP_TO_64_ROWS, outputs=len(codes)) if rows <= 64 else None
-
-
-def _in_one_round(candidates: Iterable[Tiling], outputs: int) -> Tiling | None:
-    """Tiles of which most multiprocessors get one, and none gets two."""
-    for tiling in candidates:
-        if BUSY_SHARE < cdiv(outputs, tiling.outputs) / multiprocessors() <= 1:
-            return tiling
-    return None
-
-
-def _filling(rows: int, outputs: int) -> Tiling | None:
-    """The largest tiles that give most multiprocessors work, unless their last round would leave many idle."""
-    for tiling in LARGEST_FIRST:
-        rounds = cdiv(min(rows, WARMED_ROWS), tiling.rows) * cdiv(outputs, tiling.outputs) / multiprocessors()
-        if rounds > BUSY_SHARE and tiling.rows < rows + 64:
+def _filling_tiles(product: Product) -> Tiling | None:
+    """Returns the largest tiles that give most multiprocessors work, unless their last round would leave many idle."""
+    for tiling in LARGE_TMA_TILINGS:
+        rounds = _tiles(product, tiling) / multiprocessors()
+        if rounds > BUSY_SHARE and tiling.rows < product.rows + 64:
             break
-    return tiling if rows <= 128 or rounds <= 1 or rounds >= 0.9 * ceil(rounds) else None
+    fills_last_round = rounds <= 1 or rounds >= 0.9 * ceil(rounds)
+    return tiling if product.rows <= 128 or fills_last_round else None
 
 
-def for_one_row_up(weight: Matrix) -> Tiling:
-    if weight.is_fp8_in_blocks and weight.codes.shape[-1] > 2048:  # one warp would spill
-        return Tiling(rows=1, outputs=8, depth=2048, warps=4)
-    return Tiling(rows=1, outputs=4, depth=1024, warps=1)
-
-
-def for_one_row_down(weight: Matrix, choices: int) -> Tiling:
-    if weight.has_four_bits:
-        return Tiling(rows=1, outputs=8, depth=1024, warps=4 if choices <= 4 else 8)
-    if choices >= 8:
-        return Tiling(rows=1, outputs=2, depth=128, warps=1)
-    return Tiling(rows=1, outputs=2, depth=2048 // choices, warps=2)
-
-
-def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Tiling:
-    """By the mean rows for each expert. While memory is the limit, nearly every expert's rows should fit one tile."""
-    is_plain = experts.up.FORMAT == experts.down.FORMAT == "float"
-    in_blocks = experts.up.is_fp8_in_blocks or experts.down.is_fp8_in_blocks
-    if itemsize == 4:
-        return Tiling(rows=16, outputs=64, depth=32, warps=4, stages=2)
-    if rows_each <= 8 and experts.up.has_four_bits and experts.down.has_four_bits:
-        return Tiling(rows=16, outputs=64, depth=256, warps=4, stages=3)
-    if rows_each <= 8:
-        return Tiling(rows=16, outputs=64, depth=128, warps=4, stages=4)
-    if rows_each <= (48 if in_blocks else 24):
-        return Tiling(rows=32, outputs=64, depth=128, warps=4, stages=4)
-    if in_blocks:  # a scale serves 128 inputs
-        return Tiling(rows=64, outputs=128, depth=128, warps=4, stages=3)
-    if rows_each <= 64 or architecture() not in (0, 90):  # other GPUs lack the shared memory for the largest
-        return Tiling(rows=64, outputs=128, depth=64, warps=4, stages=3)
-    return Tiling(rows=128, outputs=256 if is_plain else 128, depth=64, warps=8, stages=4)
-
-
-def for_groups_down(tiling: Tiling, weight: Matrix) -> Tiling:
-    """With so few inputs, a program that had one tile would spend most of its time starting."""
-    if weight.is_fp8_in_blocks and tiling.rows == 64 and weight.codes.shape[-1] <= 512 and architecture() in (0, 90):
-        return tiling._replace(stages=4, series=gcd(cdiv(weight.outputs, tiling.outputs), 8))
-    return tiling
-
-
-def for_router(rows: int, experts: int, tile_rows: int, itemsize: int) -> Tiling:
-    """Its rows are also the length of a run."""
-    if tile_rows <= 32:
-        too_many = cdiv(rows, 16) * cdiv(experts, 16) > multiprocessors()  # of the smallest tiles
-        outputs = 64 if too_many and architecture() == 90 else 16
-        return Tiling(rows=16, outputs=outputs, depth=512 // itemsize, warps=4, stages=4)
-    return Tiling(rows=64, outputs=64, depth=64, warps=4, stages=4)
+def _tiles(product: Product, tiling: Tiling) -> int:
+    return cdiv(min(product.rows, WARMED_ROWS), tiling.rows) * cdiv(product.weight.outputs, tiling.outputs)

@@ -1,0 +1,77 @@
+"""How the experts' products are cut into tiles.
+
+For one row, the candidates are timed on the card. For a batch the tiles follow from the rows that an expert gets.
+"""
+
+from math import gcd
+
+from triton import cdiv, next_power_of_2
+
+from ...records import Experts
+from ..launch import architecture, multiprocessors
+from ..matmul.tilings import GemvShape, Tiling, gemv_tilings
+from ..matmul.weight import Matrix
+from ..tuning import fastest
+
+# Every rank must choose the same experts, so the router's sums always run in one order, and it is not timed.
+ONE_ROW_ROUTER = Tiling(kernel="gemv", rows=1, outputs=1, depth=2048, warps=4)
+
+
+def for_one_row_up(weight: Matrix, chosen: int) -> Tiling:
+    return fastest(("experts up", weight.form, *weight.codes.shape[1:], chosen), lambda: one_row_up_candidates(weight))
+
+
+def for_one_row_down(weight: Matrix, chosen: int) -> Tiling:
+    key = ("experts down", weight.form, *weight.codes.shape[1:], chosen)
+    return fastest(key, lambda: one_row_down_candidates(weight, chosen))
+
+
+def one_row_up_candidates(weight: Matrix) -> list[Tiling]:
+    """A program routes before it reads, which one warp does fastest. It then needs deep tiles to hide the latency."""
+    if weight.has_four_bits:
+        shapes = [GemvShape(8, 1, 1), GemvShape(4, 1, 1), GemvShape(16, 1, 1), GemvShape(8, 2, 1), GemvShape(4, 1, 2)]
+    else:
+        shapes = [GemvShape(4, 1, 2), GemvShape(4, 1, 4), GemvShape(2, 1, 4), GemvShape(8, 1, 1), GemvShape(8, 2, 2)]
+    return gemv_tilings(weight, [*shapes, GemvShape(4, 4, 1)])
+
+
+def one_row_down_candidates(weight: Matrix, chosen: int) -> list[Tiling]:
+    """A program has its outputs' rows of every chosen expert, and its threads are divided among those experts."""
+    shapes = [GemvShape(4, 4, 1), GemvShape(8, 4, 1), GemvShape(8, 8, 1), GemvShape(4, 2, 2), GemvShape(2, 1, 4)]
+    shapes += [GemvShape(4, 1, 1), GemvShape(2, 4, 2)]
+    return gemv_tilings(weight, shapes, x_rows=next_power_of_2(chosen))
+
+
+def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Tiling:
+    """By the mean rows for each expert. While memory is the limit, nearly every expert's rows should fit one tile."""
+    is_plain = experts.up.FORMAT == experts.down.FORMAT == "float"
+    in_blocks = experts.up.is_fp8_in_blocks or experts.down.is_fp8_in_blocks
+    if itemsize == 4:
+        return Tiling(kernel="grouped", rows=16, outputs=64, depth=32, warps=4, stages=2)
+    if rows_each <= 8 and experts.up.has_four_bits and experts.down.has_four_bits:
+        return Tiling(kernel="grouped", rows=16, outputs=64, depth=256, warps=4, stages=3)
+    if rows_each <= 8:
+        return Tiling(kernel="grouped", rows=16, outputs=64, depth=128, warps=4, stages=4)
+    if rows_each <= (48 if in_blocks else 24):
+        return Tiling(kernel="grouped", rows=32, outputs=64, depth=128, warps=4, stages=4)
+    if in_blocks:  # a scale serves 128 inputs
+        return Tiling(kernel="grouped", rows=64, outputs=128, depth=128, warps=4, stages=3)
+    if rows_each <= 64 or architecture() not in (0, 90):  # other GPUs lack the shared memory for the largest
+        return Tiling(kernel="grouped", rows=64, outputs=128, depth=64, warps=4, stages=3)
+    return Tiling(kernel="grouped", rows=128, outputs=256 if is_plain else 128, depth=64, warps=8, stages=4)
+
+
+def for_groups_down(tiling: Tiling, weight: Matrix) -> Tiling:
+    """With so few inputs, a program that had one tile would spend most of its time starting."""
+    if weight.is_fp8_in_blocks and tiling.rows == 64 and weight.codes.shape[-1] <= 512 and architecture() in (0, 90):
+        return tiling._replace(stages=4, series=gcd(cdiv(weight.outputs, tiling.outputs), 8))
+    return tiling
+
+
+def for_router(rows: int, experts: int, tile_rows: int, itemsize: int) -> Tiling:
+    """Its rows are also the length of a run."""
+    if tile_rows <= 32:
+        too_many = cdiv(rows, 16) * cdiv(experts, 16) > multiprocessors()  # of the smallest tiles
+        outputs = 64 if too_many and architecture() == 90 else 16
+        return Tiling(kernel="grouped", rows=16, outputs=outputs, depth=512 // itemsize, warps=4, stages=4)
+    return Tiling(kernel="grouped", rows=64, outputs=64, depth=64, warps=4, stages=4)
