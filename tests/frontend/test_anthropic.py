@@ -113,6 +113,11 @@ def test_tools_and_their_results(scripted):
         assert message.content[0].text == "very blue"
 
 
+def test_a_call_to_an_unlisted_tool_is_a_call(scripted):
+    for message in both_ways(scripted, messages=say("@tide"), tools=TOOLS):
+        assert (message.content[0].name, message.stop_reason) == ("mcp__harbour__tide", "tool_use")
+
+
 def test_a_last_assistant_message_is_continued(scripted):
     for message in both_ways(scripted, messages=[*say("@fox"), {"role": "assistant", "content": "@sky"}]):
         assert message.content[0].text == " very blue"

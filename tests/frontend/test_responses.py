@@ -61,7 +61,7 @@ def test_a_tool_that_a_search_found_is_called_in_its_namespace(scripted):
     for response in both_ways(scripted, input="@search", tools=tools):
         (search,) = response.output
         assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"query": "tide"})
-    assert scripted.openai.responses.create(input="@tide", tools=tools).output[0].type == "message"  # not found yet
+    assert "mcp__harbour__tide" not in [tool.name for tool in chat_of("Hi", tools=tools).tools]  # not found yet
     found = {"type": "tool_search_output", "call_id": search.call_id, "tools": [HARBOUR]}
     history = [*say("Hi"), search.model_dump(), found, *say("@tide")]
     for response in both_ways(scripted, input=history, tools=tools):
@@ -70,6 +70,15 @@ def test_a_tool_that_a_search_found_is_called_in_its_namespace(scripted):
     messages = chat_of([*history, call.model_dump()], tools=tools).messages
     called = [call["function"]["name"] for message in messages for call in message.get("tool_calls", [])]
     assert called == ["tool_search", "mcp__harbour__tide"] and "mcp__harbour__tide" in messages[2]["content"]
+
+
+def test_a_call_to_a_deferred_or_unlisted_tool_is_an_item(scripted):
+    for response in both_ways(scripted, input="@tide", tools=[SEARCH, HARBOUR]):
+        (call,) = response.output
+        assert (call.type, call.namespace, call.name) == ("function_call", "mcp__harbour", "tide")
+    for response in both_ways(scripted, input="@tide", tools=TOOLS):
+        (call,) = response.output
+        assert (call.type, call.name, call.arguments) == ("function_call", "mcp__harbour__tide", "{}")
 
 
 def test_a_custom_tool_takes_free_text(scripted):

@@ -83,7 +83,7 @@ class HostedTool(Body):
     def _is_not_the_clients(self) -> Self:
         is_clients = self.type.startswith(_RUN_BY_CLIENTS) and not is_container(self.environment)
         if is_clients or self.execution == "client":
-            raise ValueError(f"tools of the type {self.type[:64]} are not supported here: describe it as a function")
+            raise ValueError(f"tools of the type {self.type[:64]} are not supported here: send a function instead")
         return self
 
 
