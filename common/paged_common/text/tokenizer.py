@@ -24,7 +24,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i,
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PairFrame:
-    """The special tokens that a tokenizer puts around two texts."""
+    """A tokenizer puts these special tokens around two texts."""
 
     opening: list[int]
     between: list[int]

@@ -1,4 +1,4 @@
-"""Corrections to the `tokenizer.json` of some families, whose files split text unlike the model's training did.
+"""Corrects the `tokenizer.json` of some families, whose files split text unlike the model's training did.
 
 Transformers makes the same corrections as it loads them, and the tests compare the two.
 """

@@ -28,7 +28,7 @@ MAX_PROMPT_LOGPROBS = 2**21  # in one request, alternatives included. All are he
 
 @dataclass(frozen=True, slots=True)
 class Controls:
-    """What a request says about its prompts and replies, whatever its API calls it."""
+    """Holds what a request says about its prompts and replies, whatever its API calls it."""
 
     sampling: dict[str, Any]  # only the fields that it set
     stop: Sequence[str] = ()

@@ -65,7 +65,7 @@ def learn(template: ChatTemplate, vocabulary: Container[str]) -> Habits:
 
 
 class _Trial(NamedTuple):
-    """Conversations of one awkward kind, and the cures for a template that fails on them, mildest first."""
+    """A trial has conversations of one awkward kind, and cures for a template that fails on them, mildest first."""
 
     conversations: list[list[Message]]
     cures: list[Reshape]

@@ -31,7 +31,7 @@ _CUT = secrets.token_hex(16)  # marks the end of a message that the reply contin
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """A prompt's text, and how to read what the model writes after it. `JobMaker.encode_chat` tokenizes one."""
+    """A prompt has its text, and says how to read the reply to it. Tokenize a chat with `JobMaker.encode_chat`."""
 
     text: str
     dialect: Dialect
@@ -50,7 +50,7 @@ class Prompt:
 
 
 class _Attempt(NamedTuple):
-    """One way to fit a chat to a template."""
+    """An attempt is one way to fit a chat to a template."""
 
     steps: Sequence[Reshape]
     tools_place: ToolsPlace

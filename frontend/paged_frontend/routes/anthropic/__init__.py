@@ -1,1 +1,1 @@
-"""Anthropic's Messages API."""
+"""Serves Anthropic's Messages API."""

@@ -1,4 +1,4 @@
-"""The tools that Anthropic's API defines and its clients run. A request names only the type, so the schema is ours.
+"""Anthropic's API defines these tools, and its clients run them. A request names only the type, so schemas are ours.
 
 The arguments have the names that clients expect. Claude is trained on these tools, but other models must be told.
 """

@@ -132,8 +132,9 @@ class Turn(Body):
 
 
 def conversation(system: Text, turns: list[Turn]) -> list[Message]:
-    """Two things in a request from Claude Code would keep each of its conversations from the prefix cache.
+    """Translates the system prompt and the turns into messages.
 
+    Two things in a request from Claude Code would keep each of its conversations from the prefix cache.
     Its first system block is a billing line that changes, and is left out. And it describes the machine in a system
     turn after the first question, so system turns from before the first reply join the system prompt.
     """

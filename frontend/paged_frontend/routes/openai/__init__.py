@@ -1,1 +1,1 @@
-"""OpenAI's APIs for generation: chat completions, completions and Responses."""
+"""Serves OpenAI's APIs for generation: chat completions, completions and Responses."""

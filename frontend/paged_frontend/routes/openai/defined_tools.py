@@ -1,6 +1,7 @@
-"""The tools that the Responses API defines and its clients run. A request names only the type, so the schema is ours.
+"""The Responses API defines these tools, and its clients run them. A request names only the type.
 
-The model sees each as a function with the type's name. A call's arguments become one field of an item of its own type.
+The model sees each as a function with the type's name and a schema of ours. A call's arguments become one field of an
+item of its own type.
 """
 
 from dataclasses import dataclass

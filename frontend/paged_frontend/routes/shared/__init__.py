@@ -1,1 +1,1 @@
-"""The request fields that several APIs spell alike."""
+"""Holds the request fields that several APIs spell alike."""

@@ -34,7 +34,7 @@ def by_type(*known: str, absent: str = "other") -> Callable[[Any], str]:
 
 
 class Foreign(Body):
-    """A block whose type has no meaning of its own here. Images, audio, video and files are not supported."""
+    """This block's type has no meaning of its own here. Images, audio, video and files are not supported."""
 
     model_config = Body.model_config | ConfigDict(extra="allow")
 
@@ -73,7 +73,7 @@ class TextPart(Body):
 
 
 class HostedTool(Body):
-    """A tool that the server would have to run, such as a web search. The model is not told of it."""
+    """The server would have to run this tool, as with a web search. The model is not told of it."""
 
     type: str
     execution: Any = None

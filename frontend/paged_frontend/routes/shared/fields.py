@@ -41,7 +41,7 @@ TruncateTo = Annotated[
 
 
 class GenerationFields(FormatFields, Sampling):
-    """The engine's sampling fields, and the rest of what any route that generates takes."""
+    """Every route that generates takes these fields, which include the engine's sampling fields."""
 
     model_config = Body.model_config
     REFUSED = {
