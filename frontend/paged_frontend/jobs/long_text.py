@@ -85,7 +85,3 @@ def _next_cut(encode: Callable[[str], list[int]], text: str, start: int) -> int:
     if len(text) - start > LONGEST_SLICE:
         raise PromptTooLong(f"it runs for over {LONGEST_SLICE - SLICE} characters without a break between words")
     return len(text)
-
-
-def special_tokens_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    return tokenizer.special_tokens_around()
