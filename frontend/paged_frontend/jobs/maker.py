@@ -110,6 +110,7 @@ class JobMaker:
             dialect=prompt.dialect,
             tools={tool.name: tool.parameters for tool in tools},
             known={tool.name: tool.parameters for tool in [*chat.deferred_tools, *chat.tools]},
+            restricted=chat.allowed_tools is not None,
             parallel=chat.parallel,
             enforced=bool(grammar),
             formatted=bool(chat.output),
