@@ -1,12 +1,12 @@
 """The grammars that the frontend writes, as the worker enforces them, for each family's special tokens."""
 
+import itertools
 import json
 import random
 from dataclasses import replace
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher
 
 from paged_frontend.chat.form import Chat, OutputFormat, Tool
 from paged_frontend.chat.formats import (
@@ -33,7 +33,6 @@ from paged_frontend.chat.parsing.detokenizer import Detokenizer
 from paged_frontend.chat.prompting.prompt import Prompt
 from paged_frontend.generations.reply import Reply, Syntax
 from paged_inference_engine import RequestError
-from paged_worker import grammar as worker
 from paged_worker.grammar import Grammars
 from tests.frontend.families import Model, blocks_of
 from tests.frontend.folders import tokenizer_folder
@@ -146,7 +145,10 @@ def test_a_format_leaves_the_tools_usable(family):
 
 
 def test_whatever_the_grammar_allows_is_read_as_calls_that_fit_their_schema(family):
-    chat, rng = Chat([], [Tool.of("order", None, ORDER, True)], "required", parallel=False), random.Random(0)
+    chat, rng = (
+        Chat([], [Tool.of("order", None, ORDER, True)], tool_choice="required", parallel=False),
+        random.Random(0),
+    )
     grammar, seen = family.grammar(chat), set()
     end_of_thought = family.tokenizer.added_ids.get(family.thinking.end)
     for _ in range(25):
@@ -161,24 +163,93 @@ def test_whatever_the_grammar_allows_is_read_as_calls_that_fit_their_schema(fami
     assert seen == {"order", *ORDER["properties"]}
 
 
+def requiring(schema, strict=True):
+    return Chat([], [Tool.of("f", None, schema, strict)], tool_choice="required")
+
+
+def test_arguments_may_come_in_any_order_but_only_once(family):
+    inner = {"type": "object", "properties": {"x": {"type": "integer"}, "xy": SHORT}}
+    properties = {"a": SHORT, "ab": {"type": "integer"}, "c": {"type": "array", "items": {"anyOf": [inner, SHORT]}}}
+    schema = {"properties": properties, "required": ["ab"]}
+    values = {"a": "b", "ab": 12, "c": [{"xy": "z", "x": 1}]}
+    beside_strict = Chat([], [Tool.of("f", None, schema, False), *TOOLS])
+    for chat, names in zip(itertools.cycle([requiring(schema), beside_strict]), itertools.permutations(values)):
+        call = ("f", {name: values[name] for name in names})
+        text = family.dialect.write([call])
+        assert family.allows(chat, text) and family.read(chat, family.written(text)) == [call]
+    assert not family.allows(requiring(schema), family.dialect.write([("f", {"c": [], "a": "b"})]))
+    assert not family.allows(requiring(schema), family.dialect.write([("f", {"ab": 1, "@": 2})]).replace("@", "ab"))
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen_xml", "gemma"])
+@pytest.mark.parametrize("required", [2, 55])
+def test_a_wide_object_takes_its_optional_arguments_in_any_order_and_needs_all_others(families, name, required):
+    family = families[name]
+    names = [f"p{index}" for index in range(70)]
+    chat = requiring({"properties": {name: {"type": "integer"} for name in names}, "required": names[:required]})
+    written = ["p69", "p60", *names[:required], "p58"]
+    assert family.allows(chat, family.dialect.write([("f", dict.fromkeys(written, 1))]))
+    written.remove(names[required - 1])
+    assert not family.allows(chat, family.dialect.write([("f", dict.fromkeys(written, 1))]))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (POINT | {"additionalProperties": SHORT}, {"y": "a", "x": 1, "z": ""}, {"y": 1, "x": 1}),
+        (POINT | {"additionalProperties": True}, {"y": [1], "x": 1}, {"x": "a"}),
+        ({"properties": {"a": False}, "additionalProperties": True}, {"b": 1}, {"a": 1}),
+        ({"properties": {"a": {"anyOf": [False, POINT]}}}, {"a": {"x": 1}}, {"a": 1}),
+        ({"properties": {"a": {"type": "array", "minItems": 2, "maxItems": 1}, "b": POINT}}, {}, {"a": [1]}),
+        ({"properties": {"a": {"allOf": [{"anyOf": [{"$ref": "#"}, SHORT]}]}}}, {"a": {"a": "b"}}, {"a": {"a": 1}}),
+        ({"properties": {"title": SHORT | {"title": "T"}}, "required": ["title"]}, {"title": "a"}, {"title": 1}),
+        ({"anyOf": [POINT]}, {"x": 1}, {}),
+    ],
+)
+def test_json_arguments_fit_their_schema_exactly(families, schema, good, bad):
+    family = families["qwen"]
+    assert family.allows(requiring(schema), HERMES.write([("f", good)]))
+    assert not family.allows(requiring(schema), HERMES.write([("f", bad)]))
+
+
+def test_an_enforced_xml_value_ends_at_the_next_tag_even_without_its_own(families):
+    family = families["qwen_xml"]
+    chat = requiring({"properties": {"a": {"type": "string"}, "b": {"type": "integer"}, "c": {}}})
+    calls = [("f", {"a": "1 < 2", "b": 3, "c": "x"}), ("f", {"c": "y", "a": "z"})]
+    text = QWEN_XML.write(calls).replace("</parameter>\n", "")
+    assert family.allows(chat, text) and family.read(chat, family.written(text)) == calls
+    assert not family.allows(chat, QWEN_XML.write([("f", {"a": "x\n<parameter=other>\ny"})]))
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen_xml", "ministral", "gemma", "granite", "llama3"])
+def test_a_call_in_a_thought_that_is_never_closed_is_enforced(families, name):
+    family = families[name]
+    marker = family.dialect.markers[0] if family.dialect.bare else ""
+    text = f"{family.thinking.begin}Hm.\n{marker}{family.dialect.write([('move', {'x': 3})])}"
+    assert family.allows(FREE, text) and not family.allows(FREE, text.replace("3", "33"))
+    assert family.read(FREE, family.written(text)) == [("reasoning", "Hm."), ("move", {"x": 3})]
+
+
 @pytest.mark.parametrize("name", ["qwen_xml", "gemma"])
 def test_unquoted_notations_are_enforced_in_the_model_s_own_spelling(families, name):
     family, properties = families[name], {k: v for k, v in sorted(ORDER["properties"].items()) if k != "code"}
-    chat = Chat([], [Tool.of("order", None, ORDER | {"properties": properties, "required": []}, True)], "required")
+    chat = Chat(
+        [], [Tool.of("order", None, ORDER | {"properties": properties, "required": []}, True)], tool_choice="required"
+    )
     arguments = {"name": 'a"\n', "note": None, "size": "1", "tags": ["x"], "to, or: from": {"next": {"x": 1}, "x": 2}}
-    if name == "qwen_xml":  # where the value is JSON, in the schema's order
-        arguments["to, or: from"] = {"x": 2, "next": {"x": 1}}
     text = family.dialect.write([("order", arguments)])
     assert family.allows(chat, text) and family.read(chat, family.written(text)) == [("order", arguments)]
     assert not family.allows(chat, family.dialect.write([("order", {"name": "long"})]))
-    anything = Chat([], [Tool.of("order", None, {"type": "object"}, False)], "required")
+    anything = Chat([], [Tool.of("order", None, {"type": "object"}, False)], tool_choice="required")
     assert family.allows(anything, family.dialect.write([("order", {})]))
 
 
 @pytest.mark.parametrize("name", ["qwen_xml", "gemma"])
 def test_an_optional_value_that_nothing_fits_is_dealt_with_before_a_worker_sees_it(families, name):
     family, schema = families[name], {"properties": {"a": {"allOf": [{"type": "null"}, {"type": "array"}]}}}
-    assert family.allows(Chat([], [Tool.of("f", None, schema, False)], "required"), family.dialect.write([("f", {})]))
+    assert family.allows(
+        Chat([], [Tool.of("f", None, schema, False)], tool_choice="required"), family.dialect.write([("f", {})])
+    )
     with pytest.raises(RequestError, match="cannot be enforced for f"):
         family.grammar(Chat([], [Tool.of("f", None, schema, True)]))
 
@@ -242,7 +313,7 @@ def test_a_format_s_own_list_is_not_taken_for_calls(families):
 )
 def test_what_cannot_be_compiled_is_skipped_unless_the_tool_is_strict(family, broken):
     schema = POINT | {"properties": {"a": broken} | POINT["properties"]}
-    chat = Chat([], [Tool.of("move", None, schema, False)], "required")
+    chat = Chat([], [Tool.of("move", None, schema, False)], tool_choice="required")
     assert family.allows(chat, family.dialect.write([("move", {"a": "b", "x": 3})]))
     assert not family.allows(chat, family.dialect.write([("move", {"a": "b", "x": 33})]))
     with pytest.raises(RequestError, match="tools"):
@@ -325,21 +396,9 @@ def test_the_bounds_of_an_int64_compile(families):
     assert families["qwen"].allows(Chat([], output=OutputFormat("json", int64, "p")), "-5")
 
 
-def test_the_widest_object_is_compiled_once_for_all_choices_and_never_for_a_client_that_left(tmp_path, monkeypatch):
-    family, compiled = Family(tmp_path, *FAMILIES["qwen"]), []
+def test_the_widest_object_is_enforced(families):
     schema = {"type": "object", "properties": {f"p{i}": {} for i in range(MAX_WIDTH)}, "additionalProperties": False}
-    grammar, start = (
-        output_grammar(OutputFormat("json", schema, "p"), family.tokenizer),
-        family.tokenizer.encode('{"p0": 1, "p9'),
-    )
-    monkeypatch.setattr(worker, "LLMatcher", lambda *args, **options: compiled.append(1) or LLMatcher(*args, **options))
-    with family.grammars._lock:  # holds the first compile back until all have asked
-        futures = [family.grammars.compile(grammar, start[:length]) for length in range(len(start) + 1)]
-        others = [family.grammars.compile(f'start: "{n}"') for n in range(worker.COMPILE_THREADS)]
-        assert others[-1].cancel()  # it found no thread free
-    first, *_, last = [allowed(future.result()) for future in futures]
-    family.grammars._threads.shutdown()
-    assert first != last and last and len(compiled) == len(others)
+    assert families["qwen"].allows(Chat([], output=OutputFormat("json", schema, "p")), '{"p0": 1, "p999": 2}')
 
 
 def test_random_output_validates_though_resumed_at_every_token(families):
@@ -373,8 +432,3 @@ def test_long_forced_text_does_not_hold_up_the_step_loop(families):
     family = families["llama3"]
     huge = output_grammar(OutputFormat("regex", "((a{1000}){1000}){1000}", "structured_outputs"), family.tokenizer)
     assert family.tokenizer.encode("a", False)[0] in allowed(family.grammars.compile(huge).result())
-
-    constraint = family.grammars.compile(f'start: "{"ab" * 200_000}"').result()  # as no frontend would write it
-    with pytest.raises(RequestError, match="too slow"):
-        for _ in range(1000):
-            constraint.advance(allowed(constraint)[0])

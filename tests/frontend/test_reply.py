@@ -2,6 +2,7 @@
 
 import random
 import sys
+import tracemalloc
 
 import pytest
 
@@ -24,7 +25,7 @@ from paged_frontend.chat.formats import (
     THINK,
     THINKINGS,
 )
-from paged_frontend.chat.parsing.calls import Calling
+from paged_frontend.chat.parsing.calls import Calling, CallReader
 from paged_frontend.chat.parsing.thoughts import ThoughtSplitter
 from paged_frontend.chat.schema import type_of
 from paged_frontend.generations.choice import Event
@@ -40,10 +41,10 @@ def syntax_of(dialect, thinking=THINK, place="start", tools=TOOLS, **calling):
     return Syntax(Calling(dialect, tools, **calling), CHANNELS if dialect is HARMONY else thinking, place)
 
 
-def parse(syntax, *chunks):
+def parse(syntax, *chunks, truncated=False):
     reply, sent = Reply(syntax), []
     for index, chunk in enumerate(chunks):
-        for delta in reply.feed(chunk, last=index == len(chunks) - 1):
+        for delta in reply.feed(chunk, last=index == len(chunks) - 1, truncated=truncated):
             sent += [""] * delta.opens
             sent[-1] += delta.text
     assert sent == [block.text for block in reply.blocks]  # as a client would rebuild them
@@ -166,7 +167,7 @@ def test_xml_values_are_typed_by_the_schema(schema, written, value):
         'See <tool_call>{"name": "ping", "arguments": {oops}}</tool_call>',
         '<tool_call>{"name": "ping", "arguments": {"x": NaN}}',
         '<tool_call>{"name": "ping", "arguments": {"x": "\\ud800"}}',
-        '[TOOL_CALLS][{"name": "unknown", "arguments": {}}]',
+        '[TOOL_CALLS][{"name": "no such name", "arguments": {}}]',
         '{"name": "move", "parameters": {"to": ',
         "<tool_call>\n<function=move>\n<parameter=note>\ncut sho",
         "<|tool_call>call:move{to:nowhere}<tool_call|>",
@@ -182,7 +183,7 @@ def test_text_between_calls_loses_neither(dialect):
     ping, prose = dialect.write([("ping", {})]), "[1] And again."
     check(syntax_of(dialect), f"{ping}\n{prose}\n{ping}", [("ping", {}), ("text", prose), ("ping", {})])
     check(syntax_of(dialect, parallel=False), f"{ping}\n{prose}\n{ping}", [("ping", {}), ("text", prose)])
-    for wrong in dialect.write([("other", {})]), ping.replace("{}", "{oops}").replace("</function>", "oops"):
+    for wrong in dialect.write([("no such name", {})]), ping.replace("{}", "{oops}").replace("</function>", "oops"):
         check(syntax_of(dialect), f"{ping}\n{wrong}", [("ping", {}), ("text", wrong)])
         check(syntax_of(dialect), f"{wrong}\n{ping}", [("text", wrong), ("ping", {})])
 
@@ -198,9 +199,13 @@ def test_any_text_splits_the_same_wherever_it_is_cut(dialect):
     for _ in range(300):
         syntax = syntax_of(dialect, rng.choice(THINKINGS))
         whole = dialect.write(CALLS)
-        pieces = [whole, whole[: rng.randrange(len(whole))], syntax.thinking.begin, "{}", "ping", *" \n[]{},<"]
+        gap = rng.randrange(len(whole))
+        slipped = whole[:gap] + whole[gap + rng.choice([1, 12, 13, 37]) :]
+        pieces = [whole, whole[:gap], slipped, syntax.thinking.begin, "{}", "ping", *" \n[]{},<"]
         text = "".join(rng.choices([*pieces, *dialect.tags, *syntax.thinking.tags], k=8))
         assert parse(syntax, *text, "") == parse(syntax, text), text
+        found = CallReader(syntax.calling, in_thought=rng.random() < 0.5).feed(text, last=True)
+        assert "".join(each.text for each in found if each.kind in ("text", "markup")) == text
         splitter = ThoughtSplitter(syntax.thinking, "start")
         assert "".join(piece.text for piece in splitter.feed(text) + splitter.feed("", last=True)) == text
 
@@ -208,12 +213,21 @@ def test_any_text_splits_the_same_wherever_it_is_cut(dialect):
 @pytest.mark.parametrize("enforced", [False, True])
 @pytest.mark.parametrize("dialect", [HERMES, QWEN_XML, GEMMA, HARMONY])
 def test_no_text_is_kept_to_be_read_again(dialect, enforced):
-    """That keeps parsing linear. The cursors hold no more than their look ahead, however long the call is."""
+    """A piece is copied together with whatever is kept, so the memory that it takes shows how much that is."""
     reply = Reply(syntax_of(dialect, enforced=enforced))
-    text = dialect.write([("move", {"note": "if (a) { b }\n</parameter> " * 500})])
-    for start in range(0, len(text), 4):
-        reply.feed(text[start : start + 4])
-        assert len(reply._thoughts._cursor._text) + len(reply._call_reader._cursor._text) < 500
+    text = dialect.write([("move", {"note": ("if (a) { b }" * 40 + "\n</parameter> ") * 200})])
+    *body, ending = (text[start : start + 200] for start in range(0, len(text), 200))
+    reply.feed(body[0])
+    tracemalloc.start()
+    try:
+        for piece in body[1:-1]:
+            tracemalloc.reset_peak()
+            reply.feed(piece)
+            kept, peak = tracemalloc.get_traced_memory()
+            assert peak - kept < len(text) // 5
+    finally:
+        tracemalloc.stop()
+    reply.feed(body[-1] + ending, last=True)
     assert reply.calls == 1
 
 

@@ -7,11 +7,12 @@ from typing import Any, Literal
 from .cursor import BLANK
 from .notations import GemmaNotation, JsonNotation, Notation, XmlNotation
 
-TAG = r"<[^<>\s=]+>|\[/?[A-Z_]+\]"  # the parts of a description that a vocabulary may have as single tokens
+TAG = r"<[^<>\s=]+>|\[/?[A-Z_]+\]"  # A vocabulary may have these parts of a description as single tokens.
+TOOL_NAME = re.compile(r"[\w.:-]*")
 
 _JSON = JsonNotation()
-_GAP = f"{BLANK}{{0,8}}"  # bounded, or a model under a grammar could write nothing else
-# A call that is one JSON object, up to the tool's name. Python and llguidance read this alike.
+_GAP = f"{BLANK}{{0,8}}"  # Without a bound, a model under a grammar could write nothing else.
+# This matches a call that is one JSON object, up to the tool's name. Python and llguidance read it alike.
 JSON_OPENING = rf'\{{{_GAP}("type":{_GAP}"function",{_GAP})?"name":{_GAP}"'
 
 
@@ -19,17 +20,18 @@ JSON_OPENING = rf'\{{{_GAP}("type":{_GAP}"function",{_GAP})?"name":{_GAP}"'
 class Dialect:
     """Calls are written as: begin, then head + arguments + tail for each with `between` between, then end."""
 
-    markers: tuple[str, ...]  # each announces calls, anywhere in a reply. `begin` has the first, unless `bare`
+    markers: tuple[str, ...]  # Each announces calls, anywhere in a reply. `begin` has the first, unless `bare`.
     begin: str
     between: str
     end: str
     head: str = '{"name": "%s", "arguments": '
     tail: str = "}"
     notation: Notation = _JSON
-    bare: bool = False  # calls open the reply, and need no marker
-    most: int | None = None  # calls that a grammar allows in one reply
-    other_tags: tuple[str, ...] = ()  # that models write around a call, though we do not
-    stop: str = ""  # the token with which a model waits for results, if that is not its usual end
+    bare: bool = False  # Calls open the reply, and need no marker.
+    most: int | None = None  # A grammar allows this many calls in one reply.
+    other_tags: tuple[str, ...] = ()  # Models write these around a call, though we do not.
+    stop: str = ""  # With this token a model waits for results, if that is not its usual end.
+    in_header: bool = False  # The head is part of a message's header, so it is never prose.
 
     @property
     def wrapped(self) -> bool:
@@ -42,9 +44,32 @@ class Dialect:
         return self.end == "]"
 
     @property
+    def may_be_unmarked(self) -> bool:
+        return self.bare or self.listed
+
+    @property
     def unmarked_opening(self) -> str:
-        """A pattern for the start of a reply that opens with a call and no marker, if it is `bare` or `listed`."""
-        return (r"\[" if self.listed else "") + _GAP + JSON_OPENING
+        """This pattern matches the start of a reply that opens with a call and no marker."""
+        bracket = r"\[" if self.listed else ""
+        return bracket + _GAP + JSON_OPENING
+
+    @property
+    def before_name(self) -> str:
+        return self.head.partition("%s")[0]
+
+    @property
+    def after_name(self) -> str:
+        return self.head.partition("%s")[2]
+
+    @property
+    def head_end(self) -> str:
+        """This tag or sign comes just before the arguments."""
+        tags = re.findall(TAG, self.after_name)
+        return tags[-1] if tags else self.after_name.strip()
+
+    @property
+    def closing_tags(self) -> tuple[str, ...]:
+        return tuple(re.findall(TAG, " ".join([self.end, *self.other_tags])))
 
     @property
     def tags(self) -> list[str]:
@@ -56,11 +81,11 @@ class Dialect:
         return self.begin + self.between.join(written) + self.end
 
 
-HERMES = Dialect(  # also Qwen2.5, Qwen3 and Granite 4.0
+HERMES = Dialect(  # Qwen2.5, Qwen3 and Granite 4.0 write this too.
     markers=("<tool_call>",), begin="<tool_call>\n", between="\n</tool_call>\n<tool_call>\n", end="\n</tool_call>"
 )
 QWEN_XML = Dialect(
-    markers=("<tool_call>", "<function="),  # the Coder models often leave out the first
+    markers=("<tool_call>", "<function="),  # The Coder models often leave out the first.
     begin=HERMES.begin,
     between=HERMES.between,
     end=HERMES.end,
@@ -95,7 +120,7 @@ GEMMA = Dialect(
     notation=GemmaNotation(),
     stop="<|tool_response>",
 )
-HARMONY = Dialect(  # the marker is inside a message's header, and `CHANNELS` deals with what comes before it
+HARMONY = Dialect(  # The marker is inside a message's header, and `CHANNELS` deals with what comes before it.
     markers=("to=functions.",),
     begin="<|channel|>commentary to=functions.",
     between="<|call|><|start|>assistant<|channel|>commentary to=functions.",
@@ -104,13 +129,14 @@ HARMONY = Dialect(  # the marker is inside a message's header, and `CHANNELS` de
     tail="",
     most=1,
     stop="<|call|>",
+    in_header=True,
 )
-# Ours, taught in the prompt when the template knows no tools. Such models may never close the list by themselves.
+# The prompt teaches this dialect when the template knows no tools. Such models may never close the list by themselves.
 PLAIN = Dialect(markers=("<tool_call>",), begin="[", between=", ", end="]", bare=True, most=4)
 
 DIALECTS = HERMES, QWEN_XML, MISTRAL, MISTRAL_ARGS, GRANITE, PHI, GEMMA, HARMONY, LLAMA, PLAIN
 
-# Where a prompt leaves the model: before anything, just after a thought's opening, further into one, or in the answer.
+# A prompt leaves the model before anything, just after a thought's opening, further into one, or in the answer.
 Place = Literal["start", "thought_start", "thought", "answer"]
 
 
@@ -123,7 +149,7 @@ class Thinking:
     gap: str = ""
     answer_begin: str = ""
     answer_end: str = ""
-    channels: bool = False  # a reply is any number of messages, each with a header that says what it is
+    channels: bool = False  # A reply is any number of messages, each with a header that says what it is.
 
     @property
     def tags(self) -> list[str]:
@@ -133,7 +159,7 @@ class Thinking:
         return self.begin + thought + self.end + self.gap + self.answer_begin + answer + self.answer_end
 
     def place_after(self, opening: str, prefill: str) -> Place:
-        """`opening` is the prompt from the end of the last message that the model did not write."""
+        """Says where the model is left. `opening` is the prompt after the last message that it did not write."""
         _, begin, thought = opening.rpartition(self.begin)
         if begin and self.end not in thought:
             return "thought" if thought.strip() else "thought_start"

@@ -6,11 +6,14 @@ A schema comes from the client unchecked, so anything that is not understood her
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
 TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
+MAX_CONSULTED = 1000  # Replies are read on the event loop, so only this many nodes are asked about one value.
 
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _ASSERTIONS = {
     *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "type", "enum", "const"),
     *("minLength", "maxLength", "pattern", "format"),
@@ -19,7 +22,7 @@ _ASSERTIONS = {
     *("properties", "required", "additionalProperties", "patternProperties", "propertyNames"),
     *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
 }
-_OF_TEXT = {"type", "enum", "const", "minLength", "maxLength"}
+_TEXT_ASSERTIONS = {"type", "enum", "const", "minLength", "maxLength"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,73 +38,102 @@ class Schema:
 
     @property
     def assertions(self) -> set[str]:
-        """Its keywords that rule values out."""
+        """These are the node's keywords that rule values out."""
         return self.node.keys() & _ASSERTIONS
 
     @property
     def listed(self) -> list[Any] | None:
-        """The only values that it allows, if it lists them."""
+        """These are the only values that the node allows, if it lists them."""
         values = [self.node["const"]] if "const" in self.node else self.node.get("enum")
         return values if isinstance(values, list) else None
 
     def child(self, node: Any) -> "Schema":
+        if node is False:  # No value fits this schema.
+            return Schema({"enum": []}, self.root)
         return Schema(node if isinstance(node, dict) else {}, self.root)
 
     def target(self) -> "Schema | None":
-        """What its `$ref` points to."""
-        ref, node = self.node.get("$ref"), self.root
-        if isinstance(ref, str) and (ref == "#" or ref.startswith("#/")):
-            with suppress(LookupError, TypeError, ValueError):
-                for step in unquote(ref).split("/")[1:]:
-                    node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
-                return self.child(node)
+        """Returns what the node's `$ref` points to."""
+        ref = self.node.get("$ref")
+        if not isinstance(ref, str) or not (ref == "#" or ref.startswith("#/")):
+            return None
+        node: Any = self.root
+        with suppress(LookupError, TypeError, ValueError):
+            for step in unquote(ref).split("/")[1:]:
+                name = step.replace("~1", "/").replace("~0", "~")
+                node = node[int(name)] if isinstance(node, list) else node[name]
+            return self.child(node)
         return None
 
     def options(self) -> list["Schema"]:
-        """Schemas of which a value must fit one: those that plain references and unions lead to, or else this one."""
-        return [each for each in self._reach(exact=True) if not each._branches(exact=True)]
+        """Returns the schemas of which a value must fit one: where plain references and unions lead, or else this."""
+        return [each for each in self._reach(exact=True) if not each._has_branches(exact=True)]
 
     def member(self, name: str) -> "Schema":
-        for each in self._reach(exact=False):
-            if isinstance(properties := each.node.get("properties"), dict) and name in properties:
+        for properties in self._properties():
+            if name in properties:
                 return self.child(properties[name])
         return self.child(self.node.get("additionalProperties"))
 
+    def lists_member(self, name: str) -> bool:
+        return any(name in properties for properties in self._properties())
+
     def types(self) -> frozenset[str]:
-        """An integer counts as a number."""
+        """Returns the types that a value may have. An integer counts as a number."""
         if own := self._own_types():
             return own
-        leaves = (each for each in self._reach(exact=False) if each._own_types() or not each._branches(exact=False))
-        return frozenset().union(*(each._own_types() or TYPES for each in leaves)) or TYPES
+        found: frozenset[str] = frozenset()
+        for count, each in enumerate(self._reach(exact=False)):
+            own = each._own_types()
+            if count == MAX_CONSULTED or not (own or each._has_branches(exact=False)):
+                return TYPES
+            found |= own
+        return found or TYPES
 
     def is_text(self) -> bool:
-        """A string, or maybe null, about which it says no more than a grammar can enforce without JSON's quotes."""
-        return self.types() - {"null"} == {"string"} and all(each.assertions <= _OF_TEXT for each in self.options())
+        """Says whether values are strings, or maybe null, that a grammar can enforce without JSON's quotes."""
+        if self.types() - {"null"} != {"string"}:
+            return False
+        return all(option.assertions <= _TEXT_ASSERTIONS for option in self.options())
+
+    def _properties(self) -> Iterator[dict[str, Any]]:
+        for each in islice(self._reach(exact=False), MAX_CONSULTED):
+            properties = each.node.get("properties")
+            if isinstance(properties, dict):
+                yield properties
 
     def _own_types(self) -> frozenset[str]:
-        named = self.node.get("type")
-        listed = named if isinstance(named, list) else [named]
-        names = {"number" if name == "integer" else str(name) for name in listed}
-        return (TYPES & names) or frozenset(map(type_of, self.listed or ()))
+        declared = self.node.get("type")
+        names = declared if isinstance(declared, list) else [declared]
+        known = TYPES.intersection("number" if name == "integer" else str(name) for name in names)
+        return known or frozenset(_TYPE_NAMES.get(kind, "null") for kind in set(map(type, self.listed or ())))
 
-    def _branches(self, exact: bool) -> list["Schema"]:
-        """`exact`: only if fitting one of them is all that it asks."""
+    def _has_branches(self, exact: bool) -> bool:
+        return next(self._branches(exact), None) is not None
+
+    def _branches(self, exact: bool) -> Iterator["Schema"]:
+        """Yields the members of unions and the target. If `exact`, fitting one of them must be all that is asked."""
         if exact and self.assertions not in ({"$ref"}, {"anyOf"}):
-            return []
-        unions = (self.node.get(keyword) for keyword in ("anyOf", "oneOf", "allOf"))
-        branches = [self.child(node) for union in unions if isinstance(union, list) for node in union]
-        return [*branches, target] if (target := self.target()) else branches
+            return
+        for keyword in "anyOf", "oneOf", "allOf":
+            union = self.node.get(keyword)
+            if isinstance(union, list):
+                yield from map(self.child, union)
+        if target := self.target():
+            yield target
 
     def _reach(self, exact: bool) -> Iterator["Schema"]:
-        found, seen = [self], {id(self.node)}
+        """Yields this schema, and once each all that its branches lead to."""
+        yield self
+        found = [self]
+        seen = {id(self.node)}
         for each in found:
-            yield each
             for branch in each._branches(exact):
                 if id(branch.node) not in seen:
                     seen.add(id(branch.node))
                     found.append(branch)
+                    yield branch
 
 
 def type_of(value: Any) -> str:
-    names = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-    return names.get(type(value), "null")
+    return _TYPE_NAMES.get(type(value), "null")

@@ -1,50 +1,51 @@
 """A grammar that a client wrote, in GBNF or Lark, as one rule of ours.
 
-llguidance trusts its input: a long chain of rules overflows its stack, and a repeat takes memory by its count. So the
-text is measured before llguidance sees it.
+llguidance trusts its input: a long chain of rules overflows its stack, and a repeat takes memory by its count. The
+limits here give such a grammar a precise error at once. The request's budget stops whatever else is costly.
 """
 
 import re
 
-from llguidance.gbnf_to_lark import gbnf_to_lark
-
 from paged_inference_engine.api import RequestError
 
-from .lark import NO_FORCING, grammar_problem
+from .budget import Budget
+from .lark import NO_FORCING
 from .schemas import MAX_PATTERNS
 
-MAX_LENGTH = 2**16  # characters. Converting GBNF is quadratic
-MAX_PARTS = 1000  # rules and groups. A chain of 3,000 overflowed the stack
-MAX_REPEATS = 100_000  # all counts together. Two of a million took 200 MB
+MAX_LENGTH = 2**16  # Converting GBNF takes time by the square of these characters.
+MAX_PARTS = 1000  # This counts rules and groups. A chain of 3,000 overflowed the stack.
+MAX_REPEATS = 100_000  # This is for all counts together. Two of a million took 200 MB.
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
-_LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#)[^\n]*|(?P<regex>/(?:\\.|[^/\\])+/)', re.DOTALL)  # or a comment
+# This matches a string, a comment or a regex. One that is never closed matches too, so no text is scanned twice.
+_LITERAL = re.compile(r'"(?:\\.|[^"\\])*"?|(?://|#)[^\n]*|(?P<regex>/(?:\\.|[^/\\])+/?)', re.DOTALL)
 _INNER_LANGUAGE = re.compile(r"%(json|lark|regex)\b")
 
 
-def client_rule(text: str, param: str) -> str:
+def client_rule(text: str, param: str, budget: Budget) -> str:
     if len(text) > MAX_LENGTH:
         raise RequestError(f"{param} is longer than {MAX_LENGTH} characters", param)
-    lark = _from_gbnf(text, param) if _GBNF_RULE.search(text) else text
+    budget.earn(len(text))
+    lark = _from_gbnf(text, param, budget) if _GBNF_RULE.search(text) else text
     if reason := _excess(lark):
         raise RequestError(f"{param} {reason}", param)
-    # Tried by itself, so that it cannot close our brace. The option goes last, so that errors count the client's lines.
-    if reason := grammar_problem(f"{lark}\n{NO_FORCING}"):
+    # It is tried by itself, so that it cannot close our brace. With the option last, errors count the client's lines.
+    if reason := budget.problem(f"{lark}\n{NO_FORCING}"):
         raise RequestError(f"{param} cannot be enforced: {reason}", param)
     return f"%lark {{\n{lark}\n}}"
 
 
-def _from_gbnf(text: str, param: str) -> str:
+def _from_gbnf(text: str, param: str, budget: Budget) -> str:
     if text.count("::=") > MAX_PARTS:
         raise RequestError(f"{param} has more than {MAX_PARTS} rules and groups", param)
-    try:
-        return _as_one_lexeme(gbnf_to_lark(text))
-    except Exception as error:  # the library raises plain Exception
-        raise RequestError(f"{param} is not valid GBNF: {str(error)[:500]}", param) from None
+    outcome = budget.run("convert_gbnf", text)
+    if outcome.reason:
+        raise RequestError(f"{param} is not valid GBNF: {outcome.reason}", param)
+    return _as_one_lexeme(outcome.result)
 
 
 def _as_one_lexeme(lark: str) -> str:
-    """If no rule recurs, the converter has made a lexeme (in capitals) of each but the start.
+    """Makes the start a lexeme too, if no rule recurs and the converter has thus made one (in capitals) of each other.
 
     GBNF has no lexer, and ours never goes back: after the lexeme `[a-z]+`, an "s" could never come. Within one it can.
     """
@@ -54,6 +55,7 @@ def _as_one_lexeme(lark: str) -> str:
 
 
 def _excess(lark: str) -> str:
+    """Says which limit a grammar breaks, or returns ""."""
     if inner := _INNER_LANGUAGE.search(lark):
         return f"uses {inner[0]}, which is not supported: write it as rules"
     if sum(len(literal["regex"] or "") for literal in _LITERAL.finditer(lark)) > MAX_PATTERNS:

@@ -7,17 +7,15 @@ And the lexer takes the longest match and never goes back, so free text shares a
 import json
 import re
 from collections.abc import Mapping
-from functools import cache, lru_cache
 from typing import Any
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from paged_inference_engine.api import RequestError
 
 from ..formats import TAG
+from .budget import Budget
 
-MAX_RULE = 256 * 1024  # characters of one schema or list of choices
-MAX_FORCED = 50_000  # characters. Looking through 200,000 took 80 ms for each token
+MAX_RULE = 256 * 1024  # One schema or list of choices has at most this many characters.
+MAX_FORCED = 50_000  # Looking through 200,000 characters of forced text took 80 ms for each token.
 
 ANY_TEXT = "/(?s:.*)/"
 NO_FORCING = '%llguidance {"no_forcing": true}'
@@ -25,28 +23,36 @@ NO_FORCING = '%llguidance {"no_forcing": true}'
 _JSON_LEXEMES = r'"[^"]*"|[:,] |[\[\]{}]'
 # Free whitespace would let a model write nothing else until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_TOKEN = re.compile(r"<\[\d+\]>")
+_TOKEN_OF_CHECKER = "<[256]>"  # The checker's vocabulary has only bytes and a few special tokens, such as this.
 
 
 class Rules:
     """One grammar, in the making. Its methods return expressions, and keep the rules that those refer to."""
 
-    def __init__(self, added: Mapping[str, int]) -> None:
+    def __init__(self, added: Mapping[str, int], budget: Budget) -> None:
         """`added` has the ids of the tokens that the tokenizer never splits."""
         self.added = added
-        self.size = 0  # characters so far
+        self.budget = budget
         self.may_force = True
         self._bodies: dict[str, str] = {}
+        self._parametric: set[str] = set()
         self._names: dict[tuple[str, str], str] = {}
 
     def reserve(self, prefix: str = "rule") -> str:
-        """A name to `define` later, so that a rule can refer to itself."""
+        """Returns a name to `define` later, so that a rule can refer to itself."""
         name = f"{prefix}{len(self._bodies)}"
         self._bodies[name] = ""
         return name
 
+    def reserve_parametric(self) -> str:
+        """Returns a name to `define` later, for a rule that takes 64 bits of state."""
+        name = self.reserve()
+        self._parametric.add(name)
+        return name
+
     def define(self, name: str, body: str) -> str:
         self._bodies[name] = body
-        self.size += len(body)
         return name
 
     def rule(self, body: str, prefix: str = "rule") -> str:
@@ -58,37 +64,64 @@ class Rules:
         return self.rule(body, "LEXEME")
 
     def literal(self, text: str, like_json: bool = False) -> str:
-        """`like_json` cuts it into lexemes as JSON is cut, for where it competes with JSON."""
-        parts = filter(None, re.split(f"({TAG}|{_JSON_LEXEMES})" if like_json else f"({TAG})", text))
+        """Returns an expression for exact text. Where it competes with JSON, `like_json` cuts it as JSON is cut."""
+        lexeme = f"({TAG}|{_JSON_LEXEMES})" if like_json else f"({TAG})"
+        parts = filter(None, re.split(lexeme, text))
         return " ".join(f"<[{self.added[part]}]>" if self._is_token(part) else quoted(part) for part in parts)
 
-    def text_until(self, end: str, text: str = ANY_TEXT, before_end: str = "") -> str:
-        """A match of `text` that does not hold `end`, then `before_end` and `end`."""
-        inner = f"(({text}) & ~({ANY_TEXT} {quoted(end)} {ANY_TEXT})) {quoted(before_end) if before_end else ''}"
-        if self._is_token(end):
-            return f"{self.lexeme(inner)} {self.literal(end)}"
-        return self.lexeme(f"{inner} {quoted(end)}")
+    def text_until(self, end: str, text: str = ANY_TEXT) -> str:
+        """Returns an expression for a match of `text` that does not hold `end`, and then `end`."""
+        return self.text_before(end, f"(({text}) & ~({containing(end)}))")
 
-    def grammar(self, start: str, source: Any = None) -> str:
-        """Text that a grammar leaves no choice about is forced in its usual tokens, without which small models derail.
+    def text_before(self, ending: str, text: str) -> str:
+        """Returns an expression for a match of `text` and then `ending`, which share a lexeme up to the first token."""
+        tokens = (tag for tag in re.finditer(TAG, ending) if self._is_token(tag[0]))
+        first_token = next((tag.start() for tag in tokens), len(ending))
+        letters = ending[:first_token]
+        lexeme = self.lexeme(f"{text} {quoted(letters)}" if letters else text)
+        return f"{lexeme} {self.literal(ending[first_token:])}"
 
+    def problem(self, rule: str, as_lexeme: bool = False) -> str:
+        """Returns the reason why llguidance refuses an expression that refers to no rule, or ""."""
+        rules = f"start: START\nSTART: {rule}" if as_lexeme else f"start: {rule}"
+        return self.budget.problem(f"{NO_FORCING}\n{rules}")
+
+    def checked(self, rule: str, param: str, as_lexeme: bool = False) -> str:
+        """Returns an expression that refers to no rule, or raises if it cannot be enforced."""
+        if len(rule) > MAX_RULE:
+            raise RequestError(f"{param} is longer than {MAX_RULE} characters", param)
+        if reason := self.problem(rule, as_lexeme):
+            raise RequestError(f"{param} cannot be enforced: {reason}", param)
+        return rule
+
+    def grammar(self, start: str, source: Any, param: str) -> str:
+        """Returns the whole grammar, which has been compiled once within the budget.
+
+        Text that a grammar leaves no choice about is forced in its usual tokens, without which small models derail.
         But each mask then looks through all such text, which for `(a{1000}){1000}` stops the step loop for seconds.
         And if the client's `source` spells out `<think>`, forcing would write that token, which the grammar refuses.
         """
-        text = "\n".join(f"{name}: {body}" for name, body in {"start": start, **self._bodies}.items())
+        lines = [f"start: {start}"]
+        for name, body in self._bodies.items():
+            is_parametric = name in self._parametric and body
+            lines.append(f"{name}::_: {body}" if is_parametric else f"{name}: {body}")
+        text = "\n".join(lines)
+        without_forcing = f"{NO_FORCING}\n{text}"
+        if reason := self.budget.problem(_TOKEN.sub(_TOKEN_OF_CHECKER, without_forcing), task="rehearse"):
+            raise RequestError(f"{param} cannot be enforced: {reason}", param)
         forcing = self.may_force and _forces_little(text) and not self._spells_a_token(source)
-        return text if forcing else f"{NO_FORCING}\n{text}"
+        return text if forcing else without_forcing
 
     def _spells_a_token(self, source: Any) -> bool:
-        spelt = json.dumps(source, ensure_ascii=False).replace("\\", "")  # a regex escapes some characters of a token
-        return source is not None and any(token in spelt for token in self.added)
+        spelt = json.dumps(source, ensure_ascii=False).replace("\\", "")  # A regex escapes some characters of a token.
+        return any(token in spelt for token in self.added)
 
     def _is_token(self, text: str) -> bool:
         return text in self.added and bool(re.fullmatch(TAG, text))
 
 
 def _forces_little(grammar: str) -> bool:
-    """At worst, all of it is forced and its repeats are nested."""
+    """Says so for the worst case, in which all of the grammar is forced and its repeats are nested."""
     length = len(grammar)
     for count in re.findall(r'(?:\{|"minItems": )0*([1-9]\d{0,8})', grammar):
         length = min(length * int(count), MAX_FORCED)
@@ -96,39 +129,14 @@ def _forces_little(grammar: str) -> bool:
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # JSON may hold DEL raw; Lark may not
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # JSON may hold DEL raw, but Lark may not.
 
 
 def json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
-    """Unless `lenient`, a keyword that cannot be enforced is an error."""
+    """Returns llguidance's rule for a schema. Unless `lenient`, a keyword that it cannot enforce is an error."""
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})
 
 
-def checked(rule: str, param: str, as_lexeme: bool = False) -> str:
-    if len(rule) > MAX_RULE:
-        raise RequestError(f"{param} is longer than {MAX_RULE} characters", param)
-    if reason := problem(rule, as_lexeme):
-        raise RequestError(f"{param} cannot be enforced: {reason}", param)
-    return rule
-
-
-@lru_cache(maxsize=256)
-def problem(rule: str, as_lexeme: bool = False) -> str:
-    """Why llguidance refuses it, or ""."""
-    rules = Rules({})
-    return grammar_problem(rules.grammar(rules.lexeme(rule) if as_lexeme else rule))
-
-
-def grammar_problem(grammar: str) -> str:
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(_bytes_vocabulary(), grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # a schema that only refers to itself compiles, and then allows no first byte
-    error = matcher.get_error()
-    if error.startswith("NoExtension"):
-        return "no output can match it"
-    return re.sub(r"^at \d+\(\d+\): |\s+\d+ \| .*", "", error, flags=re.DOTALL)[:500]  # without the quoted grammar
-
-
-@cache
-def _bytes_vocabulary() -> LLTokenizer:
-    return LLTokenizer("byte")
+def containing(*words: str) -> str:
+    """Returns a pattern for any text that holds one of the words."""
+    return f"{ANY_TEXT} ({' | '.join(map(quoted, words))}) {ANY_TEXT}"

@@ -1,4 +1,4 @@
-"""Tells an answer's calls from its prose, as the text arrives. What is not a well-formed call stays prose."""
+"""Tells an answer's calls from its prose, as the text arrives. What is not a sound call stays prose."""
 
 import re
 from collections.abc import Mapping
@@ -9,18 +9,30 @@ from typing import Any, Literal, NamedTuple
 from paged_common.text.json_text import json_object, to_json
 
 from ..cursor import Cursor, Reading, Trimmed
-from ..formats import JSON_OPENING, TAG, Dialect
-from ..notations import copy_json_object
+from ..formats import JSON_OPENING, TOOL_NAME, Dialect
+from ..notations import Followers, JsonNotation
+from ..notations.plain_json import read_object
 from ..schema import Schema
 
-_NAME = re.compile(r"[\w.:-]*")
+_VALID_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _LOOKS_LIKE_CALL = re.compile(r'\[?\s*\{\s*"(name|type|arguments)"')
 _ENFORCED_HEAD = re.compile(JSON_OPENING + r'(?P<name>[^"]+)", "(arguments|parameters)": (?=\{)')
-_LONGEST_OPENING, _LONGEST_HEAD = 80, 400  # characters
+_MID_SENTENCE = re.compile(r"""[\w,] |\s["'(]""")
+_ARGUMENT_KEYS = {"arguments", "parameters"}
+_HEAD_KEYS = {"name", "type", "id"}
+_LONGEST_OPENING = 80  # characters
+_LONGEST_HEAD = 400  # characters
+
+FoundKind = Literal["text", "markup", "name", "arguments"]
 
 
 class Found(NamedTuple):
-    kind: Literal["text", "name", "arguments"]  # a name starts a call, and its arguments follow as JSON
+    """A name starts a call, and its arguments follow as JSON. Markup is the text that calls were read from.
+
+    Text and markup add up to exactly what the reader was fed.
+    """
+
+    kind: FoundKind
     text: str
 
 
@@ -29,129 +41,240 @@ class Calling:
     """What to expect of one request's calls."""
 
     dialect: Dialect
-    tools: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)  # their parameters, by name
-    known: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)  # likewise, with those not on offer
+    # These map names to parameters: first for the tools on offer, and then for all that the request describes.
+    tools: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)
+    known: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)
     restricted: bool = False  # The client has ruled out every tool that is not on offer.
     parallel: bool = True
-    enforced: bool = False  # a grammar vouches for the calls, so their arguments can go out as they come
-    formatted: bool = False  # an answer that does not open with a call is an output format's, whatever it holds
+    enforced: bool = False  # A grammar vouches for the calls, so their arguments can go out as they come.
+    formatted: bool = False  # An answer that does not open with a call is an output format's, whatever it holds.
+
+    def describes(self, name: str) -> bool:
+        return name in self.tools or name in self.known
+
+    def schema(self, name: str) -> Schema:
+        return Schema.of(self.tools.get(name) or self.known.get(name))
 
 
 class CallReader:
-    def __init__(self, calling: Calling) -> None:
+    def __init__(self, calling: Calling, in_thought: bool = False) -> None:
+        """A call that needs no marker must open an answer, but may stand anywhere `in_thought`."""
+        dialect = calling.dialect
         self.calls = 0
-        self.unfinished = False  # the last call has gone out only in part
-        self._calling, self._dialect, self._cursor = calling, calling.dialect, Cursor()
+        self.unfinished = False  # The last call has gone out only in part.
+        self._calling = calling
+        self._dialect = dialect
+        self._followers = Followers(tags=(*dialect.closing_tags, *dialect.markers), in_list=dialect.may_be_unmarked)
+        self._cursor = Cursor()
         self._found: list[Found] = []
         self._prose = Trimmed(partial(self._emit, "text"))
-        self._reading = self._read()
+        self._prose_end = ""  # These are the last two characters of prose since the last call.
+        self._backticks = 0
+        self._reading = self._read_thought() if in_thought else self._read_answer()
 
-    def feed(self, text: str, last: bool = False) -> list[Found]:
-        self._cursor.add(text, last)
+    def feed(self, text: str, last: bool = False, truncated: bool = False) -> list[Found]:
+        """Returns what the text settles. The last piece is `truncated` unless the model itself ended the reply."""
+        self._cursor.add(text, last, truncated)
         next(self._reading, None)
-        found, self._found = self._found, []
+        found = self._found
+        self._found = []
         return found
 
-    def _read(self) -> Reading[None]:
-        calling, cursor = self._calling, self._cursor
-        self._prose.write((yield from cursor.blanks()))
+    def _read_answer(self) -> Reading[None]:
+        cursor = self._cursor
         markers = self._dialect.markers
+        self._write_prose((yield from cursor.blanks()))
         if (yield from cursor.peek(*markers)) or (yield from self._opens_unmarked()):
-            yield from self._calls()
-        if not calling.formatted:  # there, calls come first or never
-            while (yield from cursor.copy_until(markers, self._prose.write)):
-                yield from self._calls()
+            yield from self._read_calls()
+        if not self._calling.formatted:  # Beside a format, calls come first or never.
+            while (yield from cursor.copy_until(markers, self._write_prose)):
+                yield from self._read_calls()
         self._emit("text", self._prose.release())
         yield from cursor.copy_until((), partial(self._emit, "text"))
 
+    def _read_thought(self) -> Reading[None]:
+        cursor = self._cursor
+        openings = markers = self._dialect.markers
+        if self._dialect.may_be_unmarked and not self._calling.enforced:  # A grammar checks only marked calls here.
+            openings = (*markers, "[", "{")
+        while (yield from cursor.copy_until(openings, self._write_prose)):
+            if (yield from cursor.peek(*markers)) or (yield from self._opens_unmarked()):
+                yield from self._read_calls()
+            else:
+                self._write_prose(cursor.advance(1))
+        self._emit("text", self._prose.release())
+
     def _opens_unmarked(self) -> Reading[bool]:
-        dialect, enforced = self._dialect, self._calling.enforced
-        possible = dialect.bare or (dialect.listed and not self._calling.formatted)
-        if not possible or not (yield from self._cursor.peek("[", "{")):
+        dialect = self._dialect
+        is_possible = dialect.bare or (dialect.listed and not self._calling.formatted)
+        if not is_possible or not (yield from self._cursor.peek("[", "{")):
             return False
-        opening = re.compile(dialect.unmarked_opening) if enforced else _LOOKS_LIKE_CALL
+        opening = re.compile(dialect.unmarked_opening) if self._calling.enforced else _LOOKS_LIKE_CALL
         return bool((yield from self._cursor.look(opening, _LONGEST_OPENING)))
 
-    def _calls(self) -> Reading[None]:
+    def _read_calls(self) -> Reading[None]:
         """Reads calls until something is not one, and gives that back as prose."""
-        cursor, dialect = self._cursor, self._dialect
-        closing_tags = tuple(re.findall(TAG, " ".join([dialect.end, *dialect.other_tags])))
+        cursor = self._cursor
         while True:
             cursor.start_recording()
-            yield from self._skip(dialect.markers, "[")
-            was_call = yield from self._call()
-            text = cursor.stop_recording()
+            is_marked = yield from self._skip(self._dialect.markers, signs="[")
+            if self._calling.enforced:
+                was_call = yield from self._stream_call()
+            else:
+                was_call = yield from self._read_unchecked_call(is_marked)
             if not was_call:
-                cut_short = self._calling.enforced and self.calls
-                self._prose.write("" if cut_short else text)
+                self._give_back(cursor.stop_recording())
                 return
-            yield from self._skip(closing_tags, ",;]}")
+            yield from self._skip(self._dialect.closing_tags, signs=",;]}")
+            self._emit("markup", cursor.stop_recording())
 
-    def _skip(self, tags: tuple[str, ...], signs: str) -> Reading[None]:
-        yield from self._cursor.blanks()
-        while (yield from self._cursor.take(*tags)) or (yield from self._cursor.take(*signs)):
+    def _skip(self, tags: tuple[str, ...], signs: str) -> Reading[bool]:
+        """Passes over these tags and signs, and blanks. Says whether there was a tag."""
+        had_tag = False
+        while True:
             yield from self._cursor.blanks()
+            if (yield from self._cursor.take(*tags)):
+                had_tag = True
+            elif not (yield from self._cursor.take(*signs)):
+                return had_tag
 
-    def _call(self) -> Reading[bool]:
-        calling, cursor, pieces = self._calling, self._cursor, list[str]()
-        if self._dialect.wrapped and not calling.enforced:  # its keys may come in any order
-            whole = yield from copy_json_object(cursor, pieces.append)
-            call = (whole and json_object("".join(pieces))) or {}
-            return self._offer(call.get("name"), _arguments_of(call))
-        name = yield from (self._json_head() if self._dialect.wrapped else self._head())
-        if name not in calling.tools:
+    def _give_back(self, text: str) -> None:
+        """Deals with text that was read as a call, and is none."""
+        if self._calling.enforced and self.calls:  # It is the start of a call that was truncated.
+            self._emit("markup", text)
+            return
+        if isinstance(self._dialect.notation, JsonNotation):  # A string that lacks its quote runs into the next call.
+            next_call = max(text.rfind(f"\n{marker}") for marker in self._dialect.markers)
+            if next_call > 0:
+                self._cursor.unread(text[next_call:])
+                text = text[:next_call]
+        if self._dialect.in_header:
+            header, body_tag, body = text.partition(self._dialect.head_end)
+            if body_tag:
+                self._end_prose()
+                self._emit("markup", header + body_tag)
+                text = body
+        self._write_prose(text)
+
+    def _stream_call(self) -> Reading[bool]:
+        name = yield from (self._read_enforced_json_head() if self._dialect.wrapped else self._read_head())
+        if name not in self._calling.tools:
             return False
-        yield from cursor.blanks()
-        read = partial(self._dialect.notation.read, schema=Schema.of(calling.tools[name]), enforced=calling.enforced)
-        if not calling.enforced:
-            return (yield from read(cursor, pieces.append)) and self._offer(name, "".join(pieces))
-        self._prose.release()
+        yield from self._cursor.blanks()
+        self._end_prose()
         self._open(name)
         self.unfinished = True
-        self.unfinished = not (yield from read(cursor, partial(self._emit, "arguments")))
-        return not self.unfinished
+        write = partial(self._emit, "arguments")
+        is_whole = yield from self._dialect.notation.stream(self._cursor, write, self._calling.schema(name))
+        self.unfinished = not is_whole
+        return is_whole
 
-    def _json_head(self) -> Reading[str]:
-        """The tool's name, or "". Only the grammar's own spelling counts: the rest is an output format's JSON."""
+    def _read_unchecked_call(self, is_marked: bool) -> Reading[bool]:
+        """Reads a call that no grammar has checked, and sends it if it is sound and meant."""
+        if self._dialect.wrapped:
+            name, arguments = yield from self._read_wrapped_call(is_marked)
+        else:
+            name, arguments = yield from self._read_headed_call()
+        if arguments is None or json_object(arguments) is None or not self._is_meant(name):
+            return False
+        self._end_prose()
+        if self._calling.parallel or not self.calls:
+            self._open(name)
+            self._emit("arguments", arguments)
+        return True
+
+    def _read_wrapped_call(self, is_marked: bool) -> Reading[tuple[str, str | None]]:
+        """Returns the name and the arguments from one JSON object, whose keys may come in any order."""
+        text = yield from read_object(self._cursor, self._followers)
+        call = json_object(text or "") or {}
+        name = call.get("name")
+        if not isinstance(name, str):
+            return "", None
+        has_arguments = bool(call.keys() & _ARGUMENT_KEYS)
+        has_other_keys = bool(call.keys() - _ARGUMENT_KEYS - _HEAD_KEYS)
+        if is_marked or self._calling.describes(name):
+            is_call = has_arguments or not has_other_keys
+        else:  # Only its shape tells it from data that has a name.
+            is_call = has_arguments and not has_other_keys
+        return name, _arguments_of(call) if is_call else None
+
+    def _read_headed_call(self) -> Reading[tuple[str, str | None]]:
+        name = yield from self._read_head()
+        if not name:
+            return "", None
+        yield from self._cursor.blanks()
+        is_prose = not self._dialect.in_header and _MID_SENTENCE.fullmatch(self._prose_end)
+        if is_prose and (yield from self._cursor.is_finished()):  # The last sentence only names a call's head.
+            return "", None
+        arguments = yield from self._dialect.notation.read(self._cursor, self._calling.schema(name), self._followers)
+        return name, arguments
+
+    def _read_enforced_json_head(self) -> Reading[str]:
+        """Returns the tool's name, or "". Only the grammar's own spelling counts: the rest is an output format's."""
         cursor = self._cursor
         if (yield from cursor.peek("{")) and (head := (yield from cursor.look(_ENFORCED_HEAD, _LONGEST_HEAD))):
             cursor.advance(len(head[0]))
             return head["name"]
         return ""
 
-    def _head(self) -> Reading[str]:
-        """The tool's name, or "". Between it and the head's last tag, models put ids, channels and content types."""
-        cursor, (before, after) = self._cursor, self._dialect.head.split("%s")
-        if before and before not in self._dialect.markers and not (yield from cursor.take(before)):
+    def _read_head(self) -> Reading[str]:
+        """Returns the tool's name, or "". Between it and the head's last tag, models put ids and content types."""
+        cursor = self._cursor
+        dialect = self._dialect
+        before_name = dialect.before_name
+        if before_name and before_name not in dialect.markers and not (yield from cursor.take(before_name)):
             return ""
-        name = yield from cursor.run(_NAME)
-        last_tag = re.findall(TAG, after)[-1:] or [after.strip()]
-        rest = re.compile(r"[^{\n]*?" + re.escape(last_tag[0]))
-        if name in self._calling.tools and (match := (yield from cursor.look(rest, _LONGEST_OPENING))):
+        name = yield from cursor.run(TOOL_NAME)
+        if not name or not (self._calling.describes(name) or (yield from self._head_goes_on())):
+            return ""
+        markers = "|".join(map(re.escape, dialect.markers))
+        rest_of_head = re.compile(rf"((?!{markers})[^{{\n])*?{re.escape(dialect.head_end)}")
+        if match := (yield from cursor.look(rest_of_head, _LONGEST_OPENING)):
             cursor.advance(len(match[0]))
             return name
         return ""
 
-    def _offer(self, name: object, arguments: str) -> bool:
-        """Sends a call that no grammar has checked, if it is sound."""
-        if not isinstance(name, str) or name not in self._calling.tools or json_object(arguments) is None:
+    def _head_goes_on(self) -> Reading[bool]:
+        """Says whether a tag of the head comes next. Without one, an unknown name is just a word."""
+        return bool((yield from self._cursor.peek(self._dialect.head_end or "{", *self._dialect.other_tags)))
+
+    def _is_meant(self, name: str) -> bool:
+        """Tells a call from a mention of one. Examples have made-up names, so those are taken with more care."""
+        if self._calling.restricted and name not in self._calling.tools:  # The client might have that tool, and run it.
             return False
-        self._prose.release()
-        if self._calling.parallel or not self.calls:
-            self._open(name)
-            self._emit("arguments", arguments)
-        return True
+        if self._dialect.in_header:
+            return bool(_VALID_NAME.fullmatch(name))
+        in_code = self._backticks % 2 == 1
+        if self._calling.describes(name):
+            return not (in_code and self._prose_end.endswith("`"))
+        return bool(_VALID_NAME.fullmatch(name)) and not in_code and not _MID_SENTENCE.fullmatch(self._prose_end)
+
+    def _write_prose(self, text: str) -> None:
+        self._backticks += text.count("`")
+        self._prose_end = (self._prose_end + text)[-2:]
+        self._prose.write(text)
+
+    def _end_prose(self) -> None:
+        self._emit("markup", self._prose.release())
+        self._prose_end = ""
 
     def _open(self, name: str) -> None:
         self.calls += 1
         self._emit("name", name)
 
-    def _emit(self, kind: Literal["text", "name", "arguments"], text: str) -> None:
+    def _emit(self, kind: FoundKind, text: str) -> None:
         if text:
             self._found.append(Found(kind, text))
 
 
-def _arguments_of(call: dict[str, Any]) -> str:
-    """A call may leave them out. An object that has other fields instead is just data with a name."""
-    arguments = call.get("arguments", call.get("parameters", {} if call.keys() <= {"name", "type", "id"} else None))
-    return arguments if isinstance(arguments, str) else to_json(arguments)
+def _arguments_of(call: dict[str, Any]) -> str | None:
+    """Returns a call's arguments as JSON. Models also leave them out, or write their JSON inside a string."""
+    arguments = call.get("arguments", call.get("parameters"))
+    if arguments is None or arguments == "":
+        return "{}"
+    if not isinstance(arguments, str):
+        return to_json(arguments)
+    cursor = Cursor()
+    cursor.add(arguments.strip(), last=True)
+    mended = cursor.complete(read_object(cursor, Followers()))
+    return mended if cursor.complete(cursor.is_finished()) else None

@@ -1,96 +1,106 @@
 """Tells a reply's thought from its answer, as the text arrives."""
 
-import re
 from functools import partial
 from typing import Literal, NamedTuple
 
-from ..cursor import Cursor, Reading, Trimmed
+from ..cursor import Cursor, Reading, Trimmed, Write
 from ..formats import HARMONY, Place, Thinking
+from .headers import BODY_TAG, HEADER_TAGS, read_header, recipient_opens_header
 
-Part = Literal["mark", "thought", "answer"]  # a mark is a tag or a header, and the whitespace around it
+Part = Literal["mark", "thought", "answer"]  # A mark is a tag or a header, with the whitespace around it.
 
-_MESSAGE_STARTS = "<|start|>", "<|channel|>", "<|constrain|>"
-_MESSAGE_ENDS = "<|end|>", "<|call|>", "<|return|>"
-_BODY = "<|message|>"
-_RECIPIENT = "to="
-_ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
+_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_BODY_INTERRUPTIONS = (*HEADER_TAGS, *_MESSAGE_ENDS, BODY_TAG, *HARMONY.markers)
 
 
 class Piece(NamedTuple):
     part: Part
     text: str
+    tool: str = ""  # A header names this tool, and so the answer that follows is its arguments.
 
 
 class ThoughtSplitter:
-    """Its pieces add up to exactly the text that it was fed. Calls are part of the answer."""
+    """Splits a reply into pieces that add up to exactly the text that it was fed. Calls are part of the answer."""
 
     def __init__(self, thinking: Thinking, place: Place) -> None:
         self.has_thought = place in ("thought_start", "thought")
-        self._thinking, self._cursor = thinking, Cursor()
+        self.thought_is_closed = False
+        self.is_done = False  # All further text is answer, and need not be fed.
+        self._thinking = thinking
+        self._cursor = Cursor()
         self._pieces: list[Piece] = []
-        self.is_done = False  # all further text is answer, and need not be fed
-        self._reading = self._read_channels(place) if thinking.channels else self._read_tags(place)
+        self._reading = self._read_messages(place) if thinking.channels else self._read_tags(place)
 
-    def feed(self, text: str, last: bool = False) -> list[Piece]:
-        self._cursor.add(text, last)
+    def feed(self, text: str, last: bool = False, truncated: bool = False) -> list[Piece]:
+        self._cursor.add(text, last, truncated)
         next(self._reading, None)
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return pieces
 
     def _read_tags(self, place: Place) -> Reading[None]:
-        """Only a reply that opens with the tag has a thought."""
-        cursor, thinking = self._cursor, self._thinking
-        if place in ("start", "thought_start"):  # a model may repeat the tag that its prompt ended with
-            space = yield from cursor.blanks()
-            self.has_thought |= bool(begin := (yield from cursor.take(thinking.begin)))
-            self._emit("mark" if self.has_thought else "answer", space + begin)
+        """Reads a reply that has a thought only if it opens with the tag, or its prompt ended in one."""
+        cursor = self._cursor
+        thinking = self._thinking
+        write_answer = partial(self._emit, "answer")
+        if place in ("start", "thought_start"):  # A model may repeat the tag that its prompt ended with.
+            blanks = yield from cursor.blanks()
+            begin = yield from cursor.take(thinking.begin)
+            self.has_thought = self.has_thought or bool(begin)
+            self._emit("mark" if self.has_thought else "answer", blanks + begin)
         if self.has_thought:
-            yield from self._thought((thinking.end,), fresh=place != "thought")
-            self._emit("mark", (yield from cursor.take(thinking.end)) + (yield from cursor.blanks()))
+            if place != "thought":
+                self._emit("mark", (yield from cursor.blanks()))
+            thought = Trimmed(partial(self._emit, "thought"))
+            end = yield from cursor.copy_until((thinking.end,), thought.write)
+            self.thought_is_closed = bool(end)
+            self._emit("mark", thought.release() + cursor.advance(len(end)))
+            self._emit("mark", (yield from cursor.blanks()))
             if thinking.answer_begin and (yield from cursor.take(thinking.answer_begin)):
                 self._emit("mark", thinking.answer_begin)
-                yield from self._answer((thinking.answer_end,))
+                yield from cursor.copy_until((thinking.answer_end,), write_answer)
                 self._emit("mark", (yield from cursor.take(thinking.answer_end)))
         self.is_done = True
-        yield from self._answer(())
+        yield from cursor.copy_until((), write_answer)
 
-    def _read_channels(self, place: Place) -> Reading[None]:
-        part: Part = "thought" if self.has_thought else "answer"
+    def _read_messages(self, place: Place) -> Reading[None]:
+        """Reads a reply that is a series of messages, each of which has a header and a body."""
+        is_thought = self.has_thought
         if place == "start":
-            part = yield from self._header()
+            is_thought = yield from self._read_header()
         while True:
-            ends = *_MESSAGE_STARTS, *_MESSAGE_ENDS
-            if not (yield from self._thought(ends, place != "thought") if part == "thought" else self._answer(ends)):
+            if is_thought:
+                if place != "thought":
+                    self._emit("mark", (yield from self._cursor.blanks()))
+                thought = Trimmed(partial(self._emit, "thought"))
+                has_more = yield from self._copy_body(thought.write)
+                self._emit("mark", thought.release())
+            else:
+                has_more = yield from self._copy_body(partial(self._emit, "answer"))
+            if not has_more:
                 return
-            self._emit("mark", (yield from self._cursor.take(*_MESSAGE_ENDS)))
-            part = yield from self._header()
+            tag = yield from self._cursor.take(BODY_TAG, *_MESSAGE_ENDS)
+            self._emit("mark", tag)
+            if tag != BODY_TAG:  # A stray tag of that kind changes nothing.
+                is_thought = yield from self._read_header()
 
-    def _header(self) -> Reading[Part]:
-        """Says what the body is. A call's header goes into the answer, from its recipient on."""
-        cursor, pieces = self._cursor, list[str]()
-        self._emit("mark", (yield from cursor.blanks()))
-        if not (yield from cursor.peek(*_MESSAGE_STARTS, *HARMONY.markers)):
-            return "answer"
-        yield from cursor.copy_until((_BODY,), pieces.append)
-        header = "".join(pieces) + (yield from cursor.take(_BODY))
-        before, recipient, after = header.partition(_RECIPIENT)
-        self._emit("mark", before)
-        self._emit("answer", recipient + after)
-        if recipient or not _ANALYSIS.search(header):
-            return "answer"
-        self.has_thought = True
-        return "thought"
+    def _read_header(self) -> Reading[bool]:
+        """Says whether the body that follows is a thought."""
+        header = yield from read_header(self._cursor)
+        if text := "".join(header.pieces):
+            self._pieces.append(Piece("mark", text, header.tool))
+        is_thought = header.channel == "analysis" and not header.tool
+        self.has_thought = self.has_thought or is_thought
+        return is_thought
 
-    def _thought(self, ends: tuple[str, ...], fresh: bool) -> Reading[str]:
-        if fresh:
-            self._emit("mark", (yield from self._cursor.blanks()))
-        thought = Trimmed(partial(self._emit, "thought"))
-        end = yield from self._cursor.copy_until(ends, thought.write)
-        self._emit("mark", thought.release())
-        return end
-
-    def _answer(self, ends: tuple[str, ...]) -> Reading[str]:
-        return self._cursor.copy_until(ends, partial(self._emit, "answer"))
+    def _copy_body(self, write: Write) -> Reading[bool]:
+        """Copies a message's body, and says whether a tag or another header ended it."""
+        cursor = self._cursor
+        while word := (yield from cursor.copy_until(_BODY_INTERRUPTIONS, write)):
+            if word not in HARMONY.markers or (yield from recipient_opens_header(cursor)):
+                return True
+            write(cursor.advance(len(word)))
+        return False
 
     def _emit(self, part: Part, text: str) -> None:
         if text:
