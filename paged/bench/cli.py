@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
@@ -13,7 +14,7 @@ from rich.table import Table
 
 from paged_inference_engine import EngineConfig, SetupError
 
-from .workloads import SHAPES, WORKLOADS, write_shape
+from .workloads import SHAPES, WORKLOADS, folder_for_config, write_shape
 
 Uncached = Literal["single", "batch16", "mixed", "prefill", "long", "short", "short16", "long32k"]
 Name = Literal[Uncached, "deep", "agents", "embed"]
@@ -38,8 +39,10 @@ def engine(
 
     Parameters
     ----------
-    model: Any model, or a shape with random weights: qwen3-0.6b, llama-3.2-1b, llama-3.1-8b, qwen3-30b-a3b, qwen3.5-9b,
-        llama-3.1-8b-int4, qwen3.5-35b-a3b-fp8, gpt-oss-20b, gemma-4-26b-a4b, qwen3-embedding-0.6b.
+    model: Any model. Or, with random weights, the path of a config.json or one of these shapes: qwen3-0.6b,
+        llama-3.2-1b, llama-3.1-8b, llama-3.1-8b-int4, qwen3-8b, qwen3-32b-int4, qwen3-30b-a3b, qwen3.5-9b,
+        qwen3.5-27b-fp8, qwen3.5-35b-a3b-fp8, gpt-oss-20b, gpt-oss-120b, gemma-4-26b-a4b, gemma-4-31b,
+        qwen3-embedding-0.6b.
     workload: Default: the first four on a GPU, short and short16 on a CPU, and embed for a model that embeds.
     peer: Another engine to time in the same run, with its own defaults. It shares the dtype, sampling and
         context; vLLM and SGLang also the quantization and --tensor-parallel-size.
@@ -54,8 +57,9 @@ def engine(
     from .engine import compare
 
     config = config or EngineConfig()
-    if model in SHAPES:
-        folder, config = write_shape(model), config.model_copy(update={"load_format": "dummy"})
+    if model in SHAPES or Path(model).is_file():
+        folder = write_shape(model) if model in SHAPES else folder_for_config(Path(model))
+        config = config.model_copy(update={"load_format": "dummy"})
     else:
         folder = fetch_model(model, weights=config.load_format != "dummy")
     filters = {name: value for name, value in (("top_k", top_k), ("top_p", top_p)) if value}
@@ -79,7 +83,9 @@ def _print_engines(model: str, report: dict[str, Any]) -> None:
         table.add_row(name, *(f"{each:,.0f}" for each in (rate, *theirs)), *ratios, f"{rate / limit:.0%}")
     table.add_row("start to first token", *(f"{each['first_token_seconds']} s" for each in (ours, *others)))
     settings = ", ".join(f"{name}={value}" for name, value in report["settings"].items())
-    Console(markup=False).print(f"{model} on {report['hardware']['name']}; {settings}", table)
+    hardware = report["hardware"]
+    rates = f"{hardware['bytes_per_second'] / 1e12:.2f} TB/s and {hardware['flops'] / 1e12:.3g} TFLOP/s"
+    Console(markup=False).print(f"{model} on {hardware['name']}, measured at {rates}; {settings}", table)
 
 
 @app.command
@@ -115,7 +121,10 @@ def http(
 
     from .load import drive
 
-    api_key = next(iter(several(api_key)), None)
+    try:
+        api_key = next(iter(several(api_key)), None)
+    except ValueError as error:
+        raise SetupError(f"--api-key cannot be that: {error}") from None
     chosen = WORKLOADS[workload]
     sizes = [chosen.sizes[n % len(chosen.sizes)] for n in range(requests or len(chosen.sizes))]
     with _progress() as progress:

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -19,63 +20,86 @@ class Hardware:
     name: str
     bytes_per_second: float
     flops: float
+    fp8_flops: float | None = None  # where the card multiplies in FP8
 
 
 def measure(config: Settled) -> Hardware:
-    """The best of several large copies, and of several large matrix products."""
-    gpu = config.device == "cuda"
-
-    def seconds(work: Callable[[], torch.Tensor]) -> float:
-        times = []
-        for _ in range(5):
-            start = time.perf_counter()
-            for _ in range(8 if gpu else 1):
-                result = work()
-            result.view(-1)[0].item()
-            times.append((time.perf_counter() - start) / (8 if gpu else 1))
-        return min(times)
-
-    side = 8192 if gpu else 1024
-    source, target = torch.ones(2, 2**30 if gpu else 2**28, dtype=torch.uint8, device=config.device)
-    dtype = getattr(torch, config.dtype) if gpu or native_bfloat16() else torch.float32  # as the engine multiplies
+    """Measures the best of several large copies, and of several large matrix products."""
+    on_gpu = config.device == "cuda"
+    source, target = torch.ones(2, 2**30 if on_gpu else 2**28, dtype=torch.uint8, device=config.device)
+    side = 8192 if on_gpu else 1024
+    dtype = getattr(torch, config.dtype) if on_gpu or native_bfloat16() else torch.float32  # as the engine multiplies
     matrix = torch.randn(side, side, dtype=dtype, device=config.device)
-    return Hardware(
-        torch.cuda.get_device_name() if gpu else f"CPU, {torch.get_num_threads()} threads",
-        2 * source.nbytes / seconds(lambda: target.copy_(source)),
-        2 * side**3 / seconds(lambda: matrix @ matrix.T),
-    )
+    fp8_flops = None
+    bytes_per_second = 2 * source.nbytes / _best_seconds(lambda: target.copy_(source), on_gpu)
+    flops = 2 * side**3 / _best_seconds(lambda: matrix @ matrix.T, on_gpu)
+    if on_gpu and torch.cuda.get_device_capability() >= (8, 9):
+        codes = matrix.to(torch.float8_e4m3fn)
+        scale = torch.ones((), device=config.device)
+        product = partial(torch._scaled_mm, codes, codes.T, scale, scale, out_dtype=torch.bfloat16, use_fast_accum=True)
+        fp8_flops = 2 * side**3 / _best_seconds(product, on_gpu)
+    name = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    return Hardware(name=name, bytes_per_second=bytes_per_second, flops=flops, fp8_flops=fp8_flops)
+
+
+def _best_seconds(work: Callable[[], torch.Tensor], on_gpu: bool) -> float:
+    repeats = 8 if on_gpu else 1
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            result = work()
+        result.view(-1)[0].item()
+        times.append((time.perf_counter() - start) / repeats)
+    return min(times)
 
 
 def limit(workload: Workload, spec: ModelSpec, config: Settled, hardware: Hardware) -> float:
-    """Tokens per second, if all requests ran together and each step read the memory and weights that it needs once."""
-    stored = 2 if config.device == "cpu" and spec.dtype in ("bfloat16", "float16") else config.itemsize
+    """Returns the tokens per second if all requests ran together, and each step read what it needs exactly once."""
+    decode_seconds = decode_bytes(workload, spec, config) / hardware.bytes_per_second
+    seconds = decode_seconds + _prefill_seconds(workload, spec, config, hardware)
+    return workload.counted * config.tensor_parallel_size / seconds
+
+
+def decode_bytes(workload: Workload, spec: ModelSpec, config: Settled) -> float:
+    """Counts the weights, the KV and the recurrent states that all the decodes read, and the states that they write."""
+    stored = _stored_bytes(spec, config)
     head_bytes = spec.vocab_size * spec.hidden * (1 if config.quantization == "int8" else stored)
     outputs = [output for _, output in workload.sizes if output]
-    steps = Counter(
-        sum(output > step for output in outputs) for step in range(1, max(outputs, default=0))
-    )  # by their rows
-    sized = [(part, _bytes_each(part, spec, config, stored)) for part in spec.parts]
-    read = sum(
-        count * (sum(part.weights_read(rows) * each for part, each in sized) + head_bytes)
-        for rows, count in steps.items()
-    )
+    rows_by_step = (sum(output > step for output in outputs) for step in range(1, max(outputs, default=0)))
+    sized_parts = [(part, _bytes_each(part, spec, config)) for part in spec.parts]
+    read = 0.0
+    for rows, steps in Counter(rows_by_step).items():
+        read += steps * (sum(part.weights_read(rows) * each for part, each in sized_parts) + head_bytes)
     for attention in spec.attentions:
         head_size = attention.dim + 2 if config.kv_cache_dtype == "int8" else attention.dim * config.itemsize
         read += 2 * attention.kv_heads * head_size * _positions_read(workload, attention.window)
     state_bytes = sum(4 * delta.heads * delta.dim**2 for delta in spec.deltas)
-    read += (1 + 1 / config.state_interval) * state_bytes * sum(output - 1 for output in outputs)  # and written back
+    decodes = sum(output - 1 for output in outputs)
+    return read + (1 + 1 / config.state_interval) * state_bytes * decodes
 
-    product = spec.weights_read(1) * (1 if config.quantization == "fp8" else 2)  # fp8 arithmetic is twice as fast
-    flops = product * sum(prompt for prompt, _ in workload.sizes)
+
+def _prefill_seconds(workload: Workload, spec: ModelSpec, config: Settled, hardware: Hardware) -> float:
+    tokens = sum(prompt for prompt, _ in workload.sizes)
+    seconds = 0.0
+    for part in spec.parts:
+        is_fp8 = _bytes_each(part, spec, config) == 1
+        rate = hardware.fp8_flops if is_fp8 and hardware.fp8_flops else hardware.flops
+        seconds += 2 * part.weights_read(1) * tokens / rate
     for attention in spec.attentions:
         pairs = sum(_seen(workload.prefix, prompt, attention.window) for prompt, _ in workload.sizes)
-        flops += 4 * attention.heads * attention.dim * pairs * (1 if attention.causal else 2)
-    seconds = read / hardware.bytes_per_second + flops / hardware.flops
-    return workload.counted * config.tensor_parallel_size / seconds
+        seconds += 4 * attention.heads * attention.dim * pairs * (1 if attention.causal else 2) / hardware.flops
+    return seconds
 
 
-def _bytes_each(part: PartSpec, spec: ModelSpec, config: Settled, stored: int) -> float:
-    """Without their scales."""
+def _stored_bytes(spec: ModelSpec, config: Settled) -> int:
+    """Returns the size of a plain weight. A CPU keeps 16-bit weights as they are, whatever it computes in."""
+    return 2 if config.device == "cpu" and spec.dtype in ("bfloat16", "float16") else config.itemsize
+
+
+def _bytes_each(part: PartSpec, spec: ModelSpec, config: Settled) -> float:
+    """Returns the size of one of the part's weights, without its scale."""
+    stored = _stored_bytes(spec, config)
     if config.quantization or not spec.quantization:
         return 1 if config.quantization else stored
     name = part.out.pieces[0].name if isinstance(part, AttentionSpec) else ""  # which some checkpoints leave plain
@@ -84,7 +108,7 @@ def _bytes_each(part: PartSpec, spec: ModelSpec, config: Settled, stored: int) -
 
 
 def _positions_read(workload: Workload, window: int) -> float:
-    """By all the decodes, in one layer. A prefix that they share counts once a step."""
+    """Counts the positions that all the decodes read in one layer. A prefix that they share counts once a step."""
     decodes = [(prompt, output - 1) for prompt, output in workload.sizes if output]
     if workload.shared and not window:
         return sum(_seen(*each, 0) for each in decodes) + workload.prefix * max(count for _, count in decodes)
@@ -92,6 +116,6 @@ def _positions_read(workload: Workload, window: int) -> float:
 
 
 def _seen(before: int, rows: int, window: int) -> float:
-    """The positions that consecutive rows attend to, in all."""
+    """Counts the positions that so many consecutive rows attend to, in all."""
     growing = min(rows, max(0, window - before)) if window else rows
     return growing * (before + growing / 2) + (rows - growing) * window

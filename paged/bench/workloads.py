@@ -1,5 +1,6 @@
 """The model shapes and the workloads behind the published figures."""
 
+import hashlib
 import json
 import random
 import string
@@ -134,7 +135,7 @@ _FP8_BLOCKS = {
     "quant_method": "fp8",
     "activation_scheme": "dynamic",
     "weight_block_size": [128, 128],
-    "modules_to_not_convert": ["lm_head", *(f"model.layers.{n}.{name}" for n in range(40) for name in _LEFT_PLAIN)],
+    "modules_to_not_convert": ["lm_head", *(f"model.layers.{n}.{name}" for n in range(64) for name in _LEFT_PLAIN)],
 }
 
 # Each is a config.json, run with random weights. Speed does not depend on what a model has learned, once its routing
@@ -149,6 +150,37 @@ SHAPES: dict[str, dict[str, Any]] = {
 SHAPES["llama-3.1-8b-int4"] = SHAPES["llama-3.1-8b"] | {"quantization_config": _INT4}
 SHAPES["qwen3.5-35b-a3b-fp8"] = SHAPES["qwen3.5-9b"] | _HYBRID_EXPERTS | {"quantization_config": _FP8_BLOCKS}
 SHAPES["gpt-oss-20b"], SHAPES["gemma-4-26b-a4b"] = _GPT_OSS, _GEMMA4
+SHAPES["qwen3-8b"] = _QWEN | {"num_attention_heads": 32} | dict(zip(_SIZES, (4096, 12288, 36, 128, False), strict=True))
+SHAPES["qwen3-32b-int4"] = SHAPES["qwen3-8b"] | {
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 64,
+    "quantization_config": _INT4,
+}
+SHAPES["qwen3.5-27b-fp8"] = SHAPES["qwen3.5-9b"] | {
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "quantization_config": _FP8_BLOCKS,
+}
+SHAPES["gpt-oss-120b"] = _GPT_OSS | {
+    "num_hidden_layers": 36,
+    "layer_types": [_SLIDING, _FULL] * 18,
+    "num_local_experts": 128,
+}
+SHAPES["gemma-4-31b"] = _GEMMA4 | {
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 60,
+    "layer_types": ([_SLIDING] * 5 + [_FULL]) * 10,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+    "enable_moe_block": False,
+}
 SHAPES["qwen3-embedding-0.6b"] = SHAPES["qwen3-0.6b"]
 _OTHER_FILES = {"qwen3-embedding-0.6b": _LAST_TOKEN}
 
@@ -161,6 +193,15 @@ def write_shape(name: str, folder: Path | None = None, **changes: Any) -> Path:
         (folder / file).write_text(json.dumps(content))
     if name in _OTHER_FILES:  # vLLM does not embed without one
         write_tokenizer(folder, SHAPES[name]["vocab_size"])
+    return folder
+
+
+def folder_for_config(file: Path) -> Path:
+    """Returns a model folder that holds this file as its config.json. The same content always gets the same folder."""
+    content = file.read_bytes()
+    folder = Path(tempfile.gettempdir(), "paged-shapes", hashlib.sha256(content).hexdigest()[:16])
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_bytes(content)
     return folder
 
 

@@ -75,6 +75,28 @@ def test_a_missing_peer_is_refused_before_anything_is_timed(python):
     assert result.stderr.strip().endswith("with vllm: install it, or give --peer-python")
 
 
+@pytest.mark.slow
+def test_engine_takes_a_config_file_of_any_name_and_gives_the_limit_from_rates_that_it_measures(tmp_path):
+    config = (tiny_checkpoint(tmp_path / "model") / "config.json").rename(tmp_path / "my shape.json")
+    result = bench("engine", config, "--workload", "short", "--runs", 1, "--device", "cpu", "--json")
+    report = json.loads(result.stdout or pytest.fail(result.stderr))
+    assert report["hardware"]["bytes_per_second"] > 0
+    assert 0 < report["engines"]["paged"]["short"]["median"] < report["limits"]["short"]
+
+
+def test_prompts_in_fp8_are_limited_by_the_rate_of_fp8_products(tmp_path):
+    sizes = {"max_model_len": 4096, "max_num_seqs": 64, "max_num_batched_tokens": 8192, "block_size": 64}
+    config, spec = (
+        Settled(device="cuda", dtype="bfloat16", **sizes),
+        read_spec(write_shape("qwen3.5-27b-fp8", tmp_path)),
+    )
+    with_fp8, without = (
+        limit(WORKLOADS["prefill"], spec, config, Hardware("", 4e12, 8e14, fp8)) for fp8 in (16e14, None)
+    )
+    assert with_fp8 == pytest.approx(16e14 / (2 * 24.35e9), 0.03)
+    assert without == pytest.approx(8e14 / (2 * 24.35e9), 0.03)
+
+
 def test_a_bad_setting_names_its_flag():
     result = bench("engine", "--block-size", 7)
     assert result.stderr == "error: --block-size cannot be '7': must be 16, 32, 64, 128 or 256\n"
