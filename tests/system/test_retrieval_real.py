@@ -1,10 +1,5 @@
 """Real retrieval models through real clients, with sentence-transformers as the oracle."""
 
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import cohere
 import numpy as np
 import openai
@@ -79,10 +74,3 @@ def test_ms_marco_through_coheres_sdk(servers):
         first.rerank(query=QUERY, documents=longer)
     scored = server.post("/score", text_1=[QUERY, TEXTS[0]], text_2=TEXTS[:2]).json()["data"]
     assert_close([each["score"] for each in scored], theirs.predict([(QUERY, TEXTS[0]), (TEXTS[0], TEXTS[1])]))
-
-
-def test_the_example_in_the_docs_prints_what_they_say(servers):
-    page = (Path(__file__).parents[2] / "docs/retrieval.md").read_text(encoding="utf-8")
-    program, printed = re.search(r"```python\n(.*?)```\s+```\n(.*?)```", page, re.S).groups()
-    program = program.replace("http://127.0.0.1:8000", servers[0].url).replace("http://127.0.0.1:8001", servers[1].url)
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == printed

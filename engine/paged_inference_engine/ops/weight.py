@@ -66,9 +66,6 @@ class Weight:
             return replace(self, codes=(self.codes * factors[:, None]).to(self.codes.dtype))
         return replace(self, row_scales=factors.float() * (1 if self.row_scales is None else self.row_scales))
 
-    def widen(self) -> Tensor:
-        return self.dequantize()
-
     def dequantize(self) -> Tensor:
         """Returns the matrix's values, which are in float32 unless the matrix is not quantised."""
         if self.format == "float":
