@@ -93,6 +93,25 @@ def test_logits_that_are_not_finite_end_their_request_alone(load, tmp_path, draf
     assert engine.stats().free_blocks == engine.stats().total_blocks
 
 
+@pytest.mark.parametrize("first_is_aborted", [False, True])
+def test_an_overflow_early_in_a_prompt_ends_all_who_share_it_and_is_not_cached(load, tmp_path, first_is_aborted):
+    """That row's KV is stored as zeros, so the last row's logits are finite, and wrong."""
+    engine = poisoned(load(tiny_checkpoint(tmp_path, tie_word_embeddings=False)), POISON)
+    spoilt, sound = [5, POISON, *range(20, 60)], [5, *range(20, 60)]
+    (expected,) = generate(engine, [sound])
+    greedy = Sampling(temperature=0, max_tokens=12, ignore_eos=True)
+    for name, tokens in {"first": spoilt, "shares": spoilt, "sound": sound}.items():
+        engine.add(Request(name, tokens, greedy))
+    engine.step()
+    if first_is_aborted:
+        engine.abort("first")
+    done = engine.run_until_done()
+    assert done.pop("sound").tokens == expected
+    assert len(done) == (1 if first_is_aborted else 2)
+    for update in [*done.values(), *run(engine, [spoilt])]:
+        assert_failed(update, [])
+
+
 def test_a_bad_logit_that_a_mask_hides_never_becomes_a_logprob(load, tiny, device, monkeypatch):
     engine = load(tiny())
     decoder = type(engine._runner._rank.model)

@@ -1,8 +1,9 @@
 """Holds the one forward pass. Families differ only in their parts, and devices only in `ops`."""
 
 from dataclasses import dataclass, replace
-from typing import Generic, Self
+from typing import Generic, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from ..ops.interface import Ops
@@ -11,6 +12,15 @@ from .decision_head import DecisionHead
 from .layer_inputs import LayerInputs
 from .part import KeepsMemory, Part, View
 from .pooling_head import Dense
+
+
+class Forward(NamedTuple):
+    """Holds the results of a forward pass."""
+
+    hidden: Tensor  # These are the hidden states of the output rows.
+    # A step with chunks sums each row's hidden state before rows are dropped. A row that overflowed stores zeros as
+    # its KV, so no later row's logits would show it, but its sum is not finite.
+    row_sums: Tensor | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,6 +32,7 @@ class Decoder(Generic[Packed]):
     segment_embedding: Tensor | None  # It has one row for the first text of a pair, and one for the second.
     layer_inputs: LayerInputs[Packed] | None
     parts: list[Part]
+    last_parts: int  # So many of them run from the last one that mixes rows on.
     norm: Norm
     head: Linear[Packed] | None  # Only the leading rank has a head, and only one of these three.
     decision_head: DecisionHead | None
@@ -43,8 +54,8 @@ class Decoder(Generic[Packed]):
                 hidden_states = view.arrays[0][0, :, 0]
         return replace(self, parts=parts, hidden_states=hidden_states)
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Puts every row into its sequence's memory, and returns the hidden states of the output rows."""
+    def forward(self, batch: Batch) -> Forward:
+        """Puts every row into its sequence's memory, and finishes the output rows."""
         x = self.embedding.index_select(0, batch.tokens)
         if self.embedding_scale != 1:
             x *= self.embedding_scale
@@ -55,13 +66,16 @@ class Decoder(Generic[Packed]):
             x += self.segment_embedding.index_select(0, in_second_text.int())
         if self.layer_inputs:
             batch = replace(batch, layer_inputs=self.layer_inputs(x, batch.tokens))
-        for part in self.parts:
+        for part in self.parts[: -self.last_parts]:
+            x = part(x, batch)
+        row_sums = None if batch.outputs is None else x.sum(1, dtype=torch.float32)
+        for part in self.parts[-self.last_parts :]:
             x = part(x, batch)
         if self.hidden_states is not None:
             block_size = self.hidden_states.shape[1]
             pages = batch.blocks[batch.slots, batch.positions // block_size].where(batch.slots >= 0, -1)
             self.hidden_states[pages, batch.positions % block_size] = x.to(self.hidden_states.dtype)
-        return x
+        return Forward(x, row_sums)
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head

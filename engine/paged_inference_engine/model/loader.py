@@ -99,6 +99,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         position_embedding=read_position_embedding(spec, reader),
         segment_embedding=read_segment_embedding(spec, reader),
         parts=[load_part(part, index) for index, part in enumerate(spec.parts)],
+        last_parts=len(spec.parts) - last_mixer,
         norm=norm,
         head=None if head is None or spec.pooling else near_logits.pack(Linear(head, scale=head_scale)),
         logit_cap=spec.logit_cap,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..machine.settled import Settled
+from ..model.decoder import Forward
 from ..schedule.scheduler import DRAFT_ROWS
 from ..spec.model import ModelSpec
 from .layout import PADDED_ROWS, Shape
@@ -64,21 +65,21 @@ def _decoding(rows: int, *, drafts: bool) -> Shape:
 
 
 class Graphs:
-    def __init__(self, forward: Callable[[Shape, Tensor], Tensor], shapes: list[Shape], device: torch.device) -> None:
+    def __init__(self, forward: Callable[[Shape, Tensor], Forward], shapes: list[Shape], device: torch.device) -> None:
         self._forward = forward
         self._data = torch.empty(max(shape.size for shape in shapes), dtype=torch.int32, device=device)
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
-        self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Forward]] = {}
 
-    def run(self, shape: Shape, data: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the data on the device and the hidden states, both valid until the next call."""
+    def run(self, shape: Shape, data: Tensor) -> tuple[Tensor, Forward]:
+        """Returns the data on the device and the results, both valid until the next call."""
         if shape not in self._captured:
             self._capture(shape)
-        graph, inputs, hidden = self._captured[shape]
+        graph, inputs, results = self._captured[shape]
         inputs.copy_(data, non_blocking=True)
         graph.replay()
-        return inputs, hidden
+        return inputs, results
 
     def destroy(self) -> None:
         torch.cuda.synchronize()
@@ -96,7 +97,7 @@ class Graphs:
                 self._forward(shape, inputs)
                 torch.cuda.empty_cache()  # No other stream could use what that left.
             graph.capture_begin(self._pool, "relaxed")  # torch.cuda.graph would empty the allocator each time.
-            hidden = self._forward(shape, inputs)
+            results = self._forward(shape, inputs)
             graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
-        self._captured[shape] = graph, inputs, hidden
+        self._captured[shape] = graph, inputs, results

@@ -12,7 +12,7 @@ from ..api import Limits
 from ..machine.group import Group
 from ..machine.settled import Settled
 from ..model.attention import AttentionPart
-from ..model.decoder import Decoder
+from ..model.decoder import Decoder, Forward
 from ..model.loader import Setup, load_decoder
 from ..ops.interface import ops_for
 from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Cudnn, DecodeRows, Shared
@@ -45,6 +45,7 @@ class Outputs:
     """Holds the results of a forward pass, which stay valid until the next one."""
 
     hidden: Tensor  # These are the hidden states of the output rows.
+    row_sums: Tensor | None  # See `Forward`.
     sampling: DecodeRows  # These are the leading output rows, which each sample a token.
 
 
@@ -96,13 +97,13 @@ class Rank:
             return None
         shape = layout.shape
         if self.graphs and shape in self.shapes:
-            data, hidden = self.graphs.run(shape, staged(layout.data, self.device))
+            data, results = self.graphs.run(shape, staged(layout.data, self.device))
         else:
             data = upload(layout.data, self.device)
-            hidden = self._forward(self.model, shape, data, self._cudnn(layout, data))
+            results = self._forward(self.model, shape, data, self._cudnn(layout, data))
         fields = shape.fields(data)
         sampling = DecodeRows(slots=fields.sample_slots[: layout.samples], ahead=fields.ahead[: layout.samples])
-        return Outputs(hidden=hidden, sampling=sampling)
+        return Outputs(hidden=results.hidden, row_sums=results.row_sums, sampling=sampling)
 
     def finish(self, outputs: Outputs, tokens: Tensor) -> Tensor:
         """Appends the leader's tokens to every rank's slots. Returns them as `Ops.append` does."""
@@ -117,7 +118,7 @@ class Rank:
         places = layout.shape.fields(data).cudnn_places
         return Cudnn(chunks=layout.cudnn_chunks, places=places, other_tiles=layout.other_tiles, space=self._cudnn_space)
 
-    def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor, cudnn: Cudnn | None = None) -> Tensor:
+    def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor, cudnn: Cudnn | None = None) -> Forward:
         table = self.slots.table
         fields = shape.fields(data)
         decodes = DecodeRows(slots=fields.decode_slots, ahead=fields.ahead[: shape.decodes])
@@ -157,7 +158,7 @@ class Rank:
         with compiling_together():
             for shape in compiled_shapes(self.shapes):
                 data = upload(shape.blank().data, self.device)
-                hidden = self._forward(abridged, shape, data)
+                hidden = self._forward(abridged, shape, data).hidden
                 if self.model.head:
                     self._compile_sampling(spec, shape, data, hidden)
             if self._cudnn_space.numel():  # Meanwhile, cuDNN makes its plans.

@@ -7,6 +7,7 @@ since launching a long prompt's kernels one by one takes up to 100 ms. At most o
 
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,6 +72,7 @@ class Runner:
         self._tokens: Tensor | None = None
         self._logprobs: list[PendingLogprobs] = []
         self._pooled: dict[int, Tensor] = {}
+        self._row_sums: Tensor | None = None
 
     @classmethod
     def start(cls, setup: Setup) -> Self:
@@ -121,7 +123,10 @@ class Runner:
             logprobs=read_logprobs(self._logprobs),
             pooled={slot: values.tolist() for slot, values in self._pooled.items()},
         )
+        if self._row_sums is not None:
+            result.overflowed = np.flatnonzero(~np.isfinite(self._row_sums.numpy())).tolist()
         self._tokens = None
+        self._row_sums = None
         self._logprobs = []
         self._pooled = {}
         return result
@@ -167,5 +172,7 @@ class Runner:
             self._logprobs += self._sampler.score(plan, outputs.hidden, samples)
             if self._pooler:
                 self._pooled = self._pooler.pool(plan, outputs.hidden)
+            if plan.chunks and outputs.row_sums is not None:
+                self._row_sums = outputs.row_sums.to("cpu", non_blocking=True)
         if self._done:
             self._done.record()

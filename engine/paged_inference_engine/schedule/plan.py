@@ -77,3 +77,5 @@ class StepResult:
     tokens: list[int]  # Each sampling row has a token, or one of the negative numbers of `spec.tokens`.
     logprobs: dict[int, Logprob]  # Only the rows that asked have one.
     pooled: dict[int, list[float]] = field(default_factory=dict)  # The key is the slot.
+    # These rows of the batch, in order, had a hidden state that was not finite. Only those of chunks mean anything.
+    overflowed: list[int] = field(default_factory=list)

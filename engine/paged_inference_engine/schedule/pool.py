@@ -85,6 +85,11 @@ class PagePool:
         for index, page in enumerate(pages):
             self.publish(page, page_identity(digest, index))
 
+    def forget_all(self) -> None:
+        """Empties the prefix cache. Whoever holds a page keeps it."""
+        self._by_hash.clear()
+        self._hash_of.clear()
+
     def release(self, pages: list[int]) -> None:
         """Drops one holder of each page. The last page is evicted first, so that a prefix outlives what follows it."""
         for page in reversed(pages):

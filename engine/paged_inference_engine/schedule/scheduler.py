@@ -5,6 +5,7 @@ sequences released since. Plans run in order on the device, which makes a releas
 """
 
 import math
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
@@ -112,6 +113,8 @@ class Scheduler:
 
     def commit(self, plan: Plan, result: StepResult) -> list[Update]:
         """Takes in a finished step. Returns its updates, after any others that have arisen since the last call."""
+        if result.overflowed:
+            self._fail_overflowed(plan, result.overflowed)
         row = len(result.tokens)
         for span in plan.chunks:
             if span.live:
@@ -284,6 +287,23 @@ class Scheduler:
         index = seq.score_from if is_scoring else len(seq.tokens)
         self._updates.append(Update(seq.request.id, index, [], finish="error", error=error, fault=fault))
         self._close(seq)
+
+    def _fail_overflowed(self, plan: Plan, overflowed: list[int]) -> None:
+        """Ends the requests in whose prefill a row was not finite, and those that share that row's KV.
+
+        The chunk was published when it was planned, and its sequence may have been aborted since. Whatever has been
+        cached on top of it is wrong, in any store, so the whole prefix cache is dropped.
+        """
+        row = sum(span.rows for span in plan.decodes)
+        for span in plan.chunks:
+            index = bisect_left(overflowed, row)
+            if index < len(overflowed) and overflowed[index] < row + span.rows:
+                self._memory.pool.forget_all()
+                length = span.start + overflowed[index] - row + 1
+                for seq in list(self._running):
+                    if seq.adapter == span.adapter and seq.tokens[:length] == span.seq.tokens[:length]:
+                        self._fail_without_token(seq, NOT_FINITE)
+            row += span.rows
 
     def _fail_without_token(self, seq: Sequence, reason: int) -> None:
         """Ends a request for one of the reasons in `spec.tokens`."""
