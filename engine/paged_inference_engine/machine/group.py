@@ -2,6 +2,9 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -12,6 +15,18 @@ from torch import Tensor
 
 # One rank may read its weights long after another has. None waits for a dead one, since any rank's death ends them all.
 PATIENCE = timedelta(hours=24)
+
+_is_alone = ContextVar("is_alone", default=False)
+
+
+@contextmanager
+def working_alone() -> Iterator[None]:
+    """Makes `Group.sum` do nothing. Ranks time their kernels in turn, so they cannot meet in collectives meanwhile."""
+    before = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(before)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +82,7 @@ class Group:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Returns the sum over all ranks. This is the model's one all-reduce."""
-        if self.backend:
+        if self.backend and not _is_alone.get():
             tensor = tensor.contiguous()  # Gloo sums a strided one wrongly, and says nothing.
             dist.all_reduce(tensor)
         return tensor

@@ -35,8 +35,12 @@ class MlpPart(Generic[Packed]):
         site = self.site
         adapters = site.kept_adapters(batch)
         x, norm = site.enter(x, self.norm)
-        wide = site.linear(x, self.up, adapters, norm=norm, activation=self.activation)
-        y = site.group.sum(site.linear(wide, self.down, adapters, add_to=site.residual(x)))
+        if adapters is not None and (self.up.low_rank or self.down.low_rank):
+            wide = site.linear(x, self.up, adapters, norm=norm, activation=self.activation)
+            y = site.linear(wide, self.down, adapters, add_to=site.residual(x))
+        else:
+            y = site.ops.mlp(x, self.up, self.down, norm=norm, activation=self.activation, add_to=site.residual(x))
+        y = site.group.sum(y)
         if not self.beside:
             return site.end(x, y)
         assert site.ending

@@ -36,6 +36,18 @@ class Ops(Protocol[Packed]):
     ) -> Tensor:
         """Returns activation(layer(norm(x))) + add_to. It may overwrite `add_to`."""
 
+    def mlp(
+        self,
+        x: Tensor,
+        up: Linear[Packed],
+        down: Linear[Packed],
+        *,
+        norm: Norm | None,
+        activation: Activation,
+        add_to: Tensor | None,
+    ) -> Tensor:
+        """Returns down(activation(up(norm(x)))) + add_to. It may overwrite `add_to`."""
+
     def adapted(
         self,
         x: Tensor,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..api import Limits
-from ..machine.group import Group
+from ..machine.group import Group, working_alone
 from ..machine.settled import Settled
 from ..model.attention import AttentionPart
 from ..model.decoder import Decoder, Forward
@@ -82,8 +82,12 @@ class Rank:
         if group.capturable:
             self.shapes = graph_shapes(spec, config, self.tile_rows, adapters=bool(setup.adapters))
         if self.shapes:
+            from ..ops.cuda.tuning_cache import keep_kernels_compilable
+
+            keep_kernels_compilable()
             self.graphs = Graphs(partial(self._forward, self.model), self.shapes, self.device)
             if config.warmup:
+                self._tune(spec)
                 self._compile(spec, config)
 
     def begin(self, step: Step) -> Outputs | None:
@@ -149,6 +153,17 @@ class Rank:
         )
         return model.forward(batch)
 
+    def _tune(self, spec: ModelSpec) -> None:
+        """Chooses the kernels of matrix products, by timing them on this card unless an earlier start has."""
+        from ..ops.cuda.tuning import tune
+        from .tuning_passes import tuning_passes
+
+        def forward(model: Decoder[Any], shape: Shape, data: Tensor) -> Tensor:
+            return self._forward(model, shape, data).hidden
+
+        with working_alone():
+            tune(tuning_passes(self.model, spec, self.shapes, forward))
+
     def _compile(self, spec: ModelSpec, config: Settled) -> None:
         """Compiles side by side the kernels that warming up would meet one at a time. No result means anything here."""
         from ..ops.cuda.launch import compiling_together
@@ -160,17 +175,17 @@ class Rank:
                 data = upload(shape.blank().data, self.device)
                 hidden = self._forward(abridged, shape, data).hidden
                 if self.model.head:
-                    self._compile_sampling(spec, shape, data, hidden)
+                    self._compile_sampling(shape, data, hidden)
             if self._cudnn_space.numel():  # Meanwhile, cuDNN makes its plans.
                 shape = Shape(rows=RUN_ROWS, decodes=1, tiles=1, outputs=1, drafts=False, cudnn=True)
                 layout = replace(shape.blank(), cudnn_chunks=rehearsed_chunks(config), other_tiles=1)
                 data = upload(layout.data, self.device)
                 self._forward(abridged, shape, data, self._cudnn(layout, data))
 
-    def _compile_sampling(self, spec: ModelSpec, shape: Shape, data: Tensor, hidden: Tensor) -> None:
+    def _compile_sampling(self, shape: Shape, data: Tensor, hidden: Tensor) -> None:
         table = self.slots.table
         most_logits = max(SCORED_ROWS, len(table.header))
-        if spec.quantization and len(hidden) <= most_logits:  # A quantised head is not left to cuBLAS.
+        if len(hidden) <= most_logits:
             self.model.logits(hidden)
         if shape.rows <= 2:  # The head has one kernel for a single row, and one for a few.
             logits = self.model.logits(hidden)

@@ -4,7 +4,7 @@ from ..reference import append, locate, propose
 from .attention import attend, tile_rows
 from .delta import delta_rule
 from .experts import moe
-from .linear import adapted, add_branches, add_normed, linear, normalize
+from .linear import adapted, add_branches, add_normed, linear, mlp, normalize
 from .packing import prepare
 from .sampling import pick
 
@@ -17,6 +17,7 @@ __all__ = [
     "delta_rule",
     "linear",
     "locate",
+    "mlp",
     "moe",
     "normalize",
     "pick",

@@ -33,6 +33,18 @@ def linear(
     return y if add_to is None else y.add_(add_to)
 
 
+def mlp(
+    x: Tensor,
+    up: Linear[Products],
+    down: Linear[Products],
+    *,
+    norm: Norm | None,
+    activation: Activation,
+    add_to: Tensor | None,
+) -> Tensor:
+    return linear(linear(x, up, norm=norm, activation=activation), down, add_to=add_to)
+
+
 def adapted(
     x: Tensor, layer: Linear[Products], adapters: Tensor, *, activation: Activation | None, add_to: Tensor | None
 ) -> Tensor:

@@ -2,7 +2,7 @@
 
 from .attention import attend, tile_rows
 from .delta import delta_rule
-from .products import adapted, add_branches, add_normed, linear, moe, normalize, prepare
+from .products import adapted, add_branches, add_normed, linear, mlp, moe, normalize, prepare
 from .sampling import pick
 from .tokens import append, locate, propose
 
@@ -15,6 +15,7 @@ __all__ = [
     "delta_rule",
     "linear",
     "locate",
+    "mlp",
     "moe",
     "normalize",
     "pick",

@@ -30,6 +30,18 @@ def linear(
     return y if add_to is None else y + add_to
 
 
+def mlp(
+    x: Tensor,
+    up: Linear[Tensor],
+    down: Linear[Tensor],
+    *,
+    norm: Norm | None,
+    activation: Activation,
+    add_to: Tensor | None,
+) -> Tensor:
+    return linear(linear(x, up, norm=norm, activation=activation), down, add_to=add_to)
+
+
 def adapted(
     x: Tensor, layer: Linear[Tensor], adapters: Tensor, *, activation: Activation | None, add_to: Tensor | None
 ) -> Tensor:
