@@ -301,7 +301,8 @@ class Scheduler:
                 self._memory.pool.forget_all()
                 length = span.start + overflowed[index] - row + 1
                 for seq in list(self._running):
-                    if seq.adapter == span.adapter and seq.tokens[:length] == span.seq.tokens[:length]:
+                    may_share = seq.published * self._config.block_size >= length and seq.adapter == span.adapter
+                    if seq is span.seq or (may_share and seq.tokens[:length] == span.seq.tokens[:length]):
                         self._fail_without_token(seq, NOT_FINITE)
             row += span.rows
 
