@@ -263,6 +263,13 @@ def test_a_message_that_is_no_call_shows_only_its_body():
     reads(HARMONY, "<|channel|>final to=7, or to=functions.ping {}", [("text", "to=7, or to=functions.ping {}")])
 
 
+def test_a_call_ends_with_its_message():
+    call = '<|channel|>commentary to=functions.write<|message|>{"path": "a'
+    answer = '<|end|><|start|>assistant<|channel|>final<|message|>Done"}'
+    reads(HARMONY, f'{call}"{answer}', [("write", {"path": "a"}), ("text", 'Done"}')])
+    reads(HARMONY, call + answer, [("text", '{"path": "aDone"}')])
+
+
 def test_a_header_that_is_truncated_shows_nothing():
     header = "<|start|>assistant<|channel|>commentary to=functions.ping <|constrain|>json"
     for length in range(len(header)):

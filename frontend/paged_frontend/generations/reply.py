@@ -101,9 +101,12 @@ class Reply:
             return self._add("reasoning", thought)
         if piece.part == "answer":
             return self._feed_answer(piece.text)
-        if piece.tool and self._call_reader:  # However the header was written, the reader gets its plainest form.
-            return self._feed_answer(f"\n{HARMONY.markers[0]}{piece.tool}{HARMONY.head_end}")
-        return []
+        if not self._call_reader or not piece.ends_message:
+            return []
+        deltas = self._add_found(self._call_reader.end_message())
+        if piece.tool:  # However the header was written, the reader gets its plainest form.
+            deltas += self._feed_answer(HARMONY.markers[0] + piece.tool + HARMONY.head_end)
+        return deltas
 
     def _feed_answer(self, text: str) -> list[Delta]:
         if not self._call_reader or not text:

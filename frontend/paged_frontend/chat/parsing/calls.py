@@ -80,6 +80,13 @@ class CallReader:
         self._found = []
         return found
 
+    def end_message(self) -> list[Found]:
+        """Returns what the end of a message settles, and starts afresh. No call goes on into the next message."""
+        found = self.feed("", last=True)
+        self._cursor = Cursor()
+        self._reading = self._read_answer()
+        return found
+
     def _read_answer(self) -> Reading[None]:
         cursor = self._cursor
         markers = self._dialect.markers

@@ -18,6 +18,11 @@ class Piece(NamedTuple):
     text: str
     tool: str = ""  # A header names this tool, and so the answer that follows is its arguments.
 
+    @property
+    def ends_message(self) -> bool:
+        """A call's header ends the message before it, even if the closing tag was left out."""
+        return self.part == "mark" and (self.text in _MESSAGE_ENDS or bool(self.tool))
+
 
 class ThoughtSplitter:
     """Splits a reply into pieces that add up to exactly the text that it was fed. Calls are part of the answer."""
