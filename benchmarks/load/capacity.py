@@ -28,11 +28,18 @@ async def measure(server, tokenizer, streams, tokens):
             peak = max(peak, server.process.memory_info().rss)
             await asyncio.sleep(0.2)
 
-    peak, watcher = 0, asyncio.create_task(peak_memory())
-    started, cpu = time.monotonic(), sum(server.process.cpu_times()[:2])
+    def cpu_seconds():
+        times = server.process.cpu_times()
+        return times.user + times.system
+
+    peak = 0
+    watcher = asyncio.create_task(peak_memory())
+    started = time.monotonic()
+    cpu_before = cpu_seconds()
     calls = (complete(server.port, Reply(), prompt=prompt, max_tokens=tokens, temperature=0) for prompt in prompts)
     replies = await asyncio.gather(*calls)
-    seconds, cpu = time.monotonic() - started, sum(server.process.cpu_times()[:2]) - cpu
+    seconds = time.monotonic() - started
+    cpu = cpu_seconds() - cpu_before
     watcher.cancel()
     for prompt, reply in zip(prompts, replies, strict=True):
         assert reply.error is None, reply.error
@@ -50,7 +57,8 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
     allow_connections()
-    endpoint, pace = free_endpoint(), {"FAKE_STEP_SECONDS": str(options.streams / options.rate)}
+    endpoint = free_endpoint()
+    pace = {"FAKE_STEP_SECONDS": str(options.streams / options.rate)}
     model = fetch_model(options.model, weights=False)
     flags = "--bind", endpoint, "--max-num-seqs", options.streams, "--load-format", "dummy"
     with (

@@ -19,8 +19,10 @@ from pathlib import Path
 from tests.load.client import Reply, allow_connections, complete
 from tests.servers import Server, byte_model
 
-WAITING, BATCH, STREAMS = 1000, 1024, 4
-PROMPTS = WAITING + 300  # for those that run, and those that are being sent again
+WAITING = 1000
+BATCH = 1024
+STREAMS = 4
+PROMPTS = WAITING + 300  # The extra ones make up for those that run, or are being sent again.
 FAULTS = {"kill": [signal.SIGKILL], "drain": [signal.SIGTERM], "two kills": [signal.SIGKILL] * 2}
 STEADY = {"ignore_eos": True, "temperature": 0}
 
@@ -36,16 +38,17 @@ async def in_background(calls):
         await asyncio.wait(tasks)
         for task in tasks:
             if not task.cancelled():
-                task.result()  # a failure must not pass for a quiet client
+                task.result()  # A failure must not pass for a quiet client.
 
 
 def crowd_of(server, kind, tokens, replies):
-    """As two large batches, as a request for each prompt, or as a stream for each. Each is sent again when it ends."""
+    """Returns clients that send the prompts again and again: as two batches, as single requests, or as streams."""
 
     async def client(prompt, chance):
         while True:
             body = {"stream": kind == "streams", "max_tokens": chance.randint(tokens // 2, tokens * 3 // 2), **STEADY}
-            replies.append(reply := Reply())
+            reply = Reply()
+            replies.append(reply)
             await complete(server.port, reply, prompt=prompt, **body)
             assert not reply.error, reply.error
 
@@ -55,15 +58,18 @@ def crowd_of(server, kind, tokens, replies):
 
 
 async def pause(server, kind, tokens, signals):
-    """The longest pause of a few older streams, that of any, and the fewest prompts that were waiting at a fault."""
-    replies, others, waiting = [Reply() for _ in range(STREAMS)], [], []
-    body = {"max_tokens": 2**30, "logprobs": 0, **STEADY}  # an event for every token
+    """Returns the longest pause of a few older streams, that of any, and the fewest prompts waiting at a fault."""
+    replies = [Reply() for _ in range(STREAMS)]
+    others = []
+    waiting = []
+    body = {"max_tokens": 2**30, "logprobs": 0, **STEADY}  # Logprobs give an event for every token.
 
     async def until(condition):
         await asyncio.to_thread(server.wait_for, condition, 120)
 
     async def all_speak():
-        moment, begun = time.monotonic(), [*replies, *(reply for reply in others if reply.last_at)]
+        moment = time.monotonic()
+        begun = [*replies, *(reply for reply in others if reply.last_at)]
         await until(lambda: all(reply.last_at > moment or not reply.error for reply in begun))
 
     streams = [complete(server.port, reply, prompt=f"Chapter {i}", **body) for i, reply in enumerate(replies)]
@@ -80,12 +86,16 @@ async def pause(server, kind, tokens, signals):
                 os.kill(victim["pid"], number)
                 await until(lambda gone=victim["pid"]: len({w["pid"] for w in server.ready_workers()} - {gone}) == 2)
                 await all_speak()
-    return *(max(reply.longest_pause for reply in group) for group in (replies, replies + others)), min(waiting)
+    longest_of_older = max(reply.longest_pause for reply in replies)
+    longest_of_any = max(reply.longest_pause for reply in replies + others)
+    return longest_of_older, longest_of_any, min(waiting)
 
 
 async def beside_a_batch(server, tokens):
-    """The seconds that a batch takes, and those of each short request that is sent while it runs."""
-    prompts, waits, started = [f"{i} is a number" for i in range(BATCH)], [], time.monotonic()
+    """Returns the seconds that a batch takes, and those of each short request that is sent while it runs."""
+    prompts = [f"{i} is a number" for i in range(BATCH)]
+    waits = []
+    started = time.monotonic()
     call = complete(server.port, Reply(), stream=False, prompt=prompts, max_tokens=tokens, **STEADY)
     async with in_background([call]) as (batch,):
         while not (await asyncio.wait([batch], timeout=0.5))[0]:
@@ -126,7 +136,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         fake = [byte_model(Path(folder)), "--max-num-seqs", 64]
         with Server("serve", *(flags or fake), "--dp", 2, fake=not flags, env={"FAKE_STEP_SECONDS": "0.02"}) as server:
-            server.wait_for(server.ready_workers, 600)  # the first start may download and compile
+            server.wait_for(server.ready_workers, 600)  # The first start may download and compile.
             measure(server, options)
 
 

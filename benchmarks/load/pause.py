@@ -19,7 +19,7 @@ FAULTS = {"kill": signal.SIGKILL, "drain": signal.SIGTERM, "freeze": signal.SIGS
 
 async def measure(server, fault, streams):
     replies = [Reply() for _ in range(streams)]
-    body = {"max_tokens": 2**30, "ignore_eos": True, "temperature": 0, "logprobs": 0}  # an event for every token
+    body = {"max_tokens": 2**30, "ignore_eos": True, "temperature": 0, "logprobs": 0}  # Every token is then an event.
     tasks = [
         asyncio.create_task(complete(server.port, reply, prompt=f"Chapter {i}. Once upon a time", **body))
         for i, reply in enumerate(replies)
@@ -57,8 +57,8 @@ def main():
     parser.add_argument("--dp", type=int, default=1)
     options, flags = parser.parse_known_args()
     with Server("serve", *flags, "--dp", options.dp, env={"OMP_NUM_THREADS": str(psutil.cpu_count())}) as server:
-        server.wait_for(server.ready_workers, 600)  # the first start may download and compile
-        for fault in FAULTS if options.dp > 1 else ["kill"]:  # nothing replaces a lone worker that is only frozen
+        server.wait_for(server.ready_workers, 600)  # The first start may download and compile.
+        for fault in FAULTS if options.dp > 1 else ["kill"]:  # The others need a second worker to take over.
             pauses = []
             for _ in range(options.rounds):
                 server.wait_ready(options.dp).wait_idle()
