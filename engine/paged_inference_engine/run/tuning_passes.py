@@ -46,3 +46,11 @@ def _sampled_parts(spec: ModelSpec) -> list[int]:
         return list(range(len(spec.parts)))
     distinct = [index for index in spec.parts_with_distinct_kernels if index < spec.last_mixer]
     return [*range(parts), *(index for index in distinct if spec.parts[index] not in spec.parts[:parts])]
+
+
+def _largest_of_each_class(shapes: list[Shape]) -> list[Shape]:
+    """Returns one shape for each class of rows, without adapters and with them. Plain decodes are preferred."""
+    timed = [shape for shape in shapes if shape.rows <= MOST_TIMED_ROWS]
+    timed.sort(key=lambda shape: (not shape.tiles, not shape.drafts, shape.rows))
+    best = {(row_class(shape.rows), shape.adapted): shape for shape in timed}
+    return sorted(best.values(), key=lambda shape: bool(shape.tiles))
