@@ -14,12 +14,13 @@ def prompt(length, seed=0):
     return random.Random(seed).choices(range(3, 300), k=length)
 
 
-def run(engine, prompts, score_from=None, **sampling):
+def run(engine, prompts, score_from=None, may_fail=False, **sampling):
     """Greedy and past any end token, unless told otherwise. Checks that every block comes back."""
     sampling = Sampling(**{"temperature": 0, "max_tokens": 12, "ignore_eos": True} | sampling)
     for index, tokens in enumerate(prompts):
         engine.add(Request(str(index), tokens, sampling, score_from=score_from))
     done = engine.run_until_done()
+    assert may_fail or not any(update.error for update in done.values())
     assert engine.stats().free_blocks == engine.stats().total_blocks
     return [done[str(index)] for index in range(len(prompts))]
 

@@ -108,7 +108,7 @@ def test_an_overflow_early_in_a_prompt_ends_all_who_share_it_and_is_not_cached(l
     done = engine.run_until_done()
     assert done.pop("sound").tokens == expected
     assert len(done) == (1 if first_is_aborted else 2)
-    for update in [*done.values(), *run(engine, [spoilt])]:
+    for update in [*done.values(), *run(engine, [spoilt], may_fail=True)]:
         assert_failed(update, [])
 
 

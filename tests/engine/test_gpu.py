@@ -64,7 +64,7 @@ def test_nothing_compiles_after_warm_up(shaped, monkeypatch, shape, settings):
             sampling = Sampling(max_tokens=rng.randint(2, 40), **rng.choice(options))
             tokens = prompt(rng.choice([1, 2, 16, 65, 700, 3000]), rng.random())
             engine.add(Request(str(n), tokens, sampling, score_from=rng.choice([None, None, 1])))
-        assert len(engine.run_until_done()) == count
+        assert [update.error for update in engine.run_until_done().values()] == [None] * count
     assert compiled == []
 
 

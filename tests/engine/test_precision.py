@@ -122,5 +122,5 @@ def test_a_request_that_overflows_harms_no_other(load, edited, kv_cache_dtype, v
         poisoned(engine, 9)
     before = generate(engine, [[5, 6, 7]])
     assert len(before[0]) == 12
-    generate(engine, [[5] * 8 + [9] * 4], max_tokens=2)
+    generate(engine, [[5] * 8 + [9] * 4], max_tokens=2, may_fail=True)
     assert generate(engine, [[5, 6, 7]]) == before

@@ -71,13 +71,13 @@ class Sampler:
             row += span.samples
 
         logits = self._model.logits(hidden)
-        if not reported:
-            self._suppress(logits, plan)
-            return self._pick(self._steer(logits, steered, masks), rows, filtered), []
-        reported_rows = self._indexes([row for row, _ in reported])
-        unedited = logits[reported_rows]  # This is a copy, so logprobs stay the model's own.
+        if reported:
+            reported_rows = self._indexes([row for row, _ in reported])
+            unedited = logits[reported_rows]  # This is a copy, so logprobs stay the model's own.
         self._suppress(logits, plan)
-        tokens = self._pick(self._steer(logits, steered, masks), rows, filtered)
+        tokens = self._model.ops.pick(self._steer(logits, steered, masks), self._table, rows, filtered=filtered)
+        if not reported:
+            return tokens, []
         chosen = tokens[reported_rows].clamp_(min=0)  # A row without a token must still give a valid index.
         return tokens, [_fetch_logprobs(reported, unedited, chosen)]
 
@@ -92,9 +92,6 @@ class Sampler:
             tokens = self._indexes([seq.tokens[position] for seq, position in some])
             pending.append(_fetch_logprobs(rows, self._model.logits(hidden[row : row + len(some)]), tokens))
         return pending
-
-    def _pick(self, logits: Tensor, rows: DecodeRows, filtered: bool) -> Tensor:
-        return self._model.ops.pick(logits, self._table, rows, filtered=filtered)
 
     def _suppress(self, logits: Tensor, plan: Plan) -> None:
         """Forbids the model's suppressed tokens in place. It touches only their columns, and is the same for drafts."""

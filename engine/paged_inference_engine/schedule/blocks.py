@@ -1,4 +1,4 @@
-"""The store of layers that keep every position. A sequence holds one page for each of its blocks until it ends."""
+"""This store serves layers that keep every position. A sequence holds a page for each of its blocks until it ends."""
 
 from .plan import Plan
 from .sequence import Sequence

@@ -1,4 +1,4 @@
-"""All that the scheduler knows about memory. It loops over the model's stores, and knows none of them by kind.
+"""Manages the scheduler's memory by looping over the model's stores. It treats no kind of store apart.
 
 Lookups go through the stores in order, since the first is the quickest to shorten a prefix. Changes go in reverse. A
 snapshot is then copied before its pages can be cleared for KV, and is evicted before the blocks that lead up to it.

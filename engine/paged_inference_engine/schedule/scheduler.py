@@ -5,7 +5,6 @@ sequences released since. Plans run in order on the device, which makes a releas
 """
 
 import math
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
@@ -16,6 +15,7 @@ from ..spec.pooling import PoolingRule
 from ..spec.tokens import NONE_ALLOWED, NOT_FINITE, REJECTED
 from .checks import check_request
 from .memory import Memory
+from .overflow import depends_on, overflowed_chunks
 from .pacing import aligned_end, paced_rows
 from .plan import Plan, Span, StepResult
 from .sequence import Sequence
@@ -294,17 +294,11 @@ class Scheduler:
         The chunk was published when it was planned, and its sequence may have been aborted since. Whatever has been
         cached on top of it is wrong, in any store, so the whole prefix cache is dropped.
         """
-        row = sum(span.rows for span in plan.decodes)
-        for span in plan.chunks:
-            index = bisect_left(overflowed, row)
-            if index < len(overflowed) and overflowed[index] < row + span.rows:
-                self._memory.pool.forget_all()
-                length = span.start + overflowed[index] - row + 1
-                for seq in list(self._running):
-                    may_share = seq.published * self._config.block_size >= length and seq.adapter == span.adapter
-                    if seq is span.seq or (may_share and seq.tokens[:length] == span.seq.tokens[:length]):
-                        self._fail_without_token(seq, NOT_FINITE)
-            row += span.rows
+        for span, position in overflowed_chunks(plan, overflowed):
+            self._memory.pool.forget_all()
+            for seq in list(self._running):
+                if depends_on(seq, span, position, self._config.block_size):
+                    self._fail_without_token(seq, NOT_FINITE)
 
     def _fail_without_token(self, seq: Sequence, reason: int) -> None:
         """Ends a request for one of the reasons in `spec.tokens`."""

@@ -1,4 +1,4 @@
-"""The engine's state for one request. It has no phase: there are only tokens known, against positions planned."""
+"""A sequence is the engine's state for one request. It has no phase, only tokens known against positions planned."""
 
 import random
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The store of recurrent states, and the snapshots by which the prefix cache keeps them.
+"""This store holds recurrent states, and the snapshots by which the prefix cache keeps them.
 
 A running sequence's state is private, since it cannot be rewound. A snapshot is a copy of it at a block boundary. It is
 as large as a thousand tokens' KV or more, so a sequence makes at most two, and ends a chunk at each.

@@ -1,4 +1,4 @@
-"""The store of layers that see only a window. A sequence holds the blocks that its next rows can see, and no others.
+"""This store serves layers with a sliding window. A sequence holds only the blocks that its next rows can see.
 
 A block of these layers takes several pages. It is published before it is let go, so it stays in the prefix cache until
 its pages are wanted. A prompt can start at any block whose whole window is there.

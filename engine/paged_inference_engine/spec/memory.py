@@ -1,4 +1,4 @@
-"""What a part keeps of each sequence. Parts declare it here once, and all code that handles memory follows from it."""
+"""A part declares once, in these records, what it keeps of each sequence. All code that handles memory follows that."""
 
 import math
 from dataclasses import dataclass

@@ -48,7 +48,7 @@ def pack_int8(weight: Tensor) -> Product:
 
 
 def pack_int4(weight: Weight) -> Product:
-    """The table holds each code less 8. A bag sums one group of inputs, and the group's scale and zero come after."""
+    """Packs each code less 8. A bag sums one group of inputs, and the group's scale and zero are applied after."""
     assert weight.scales is not None
     outputs = weight.outputs
     group = weight.group
