@@ -75,6 +75,17 @@ def test_pages_pass_between_states_and_narrower_kv(load, tiny, half, family, kv_
     assert typical_error(engine, oracle(tiny(family)), streams=8) < (0.1 if half == "bfloat16" else 0.03)
 
 
+def test_a_short_decode_beside_a_long_one_reads_no_page_but_its_own(load, tiny, half):
+    """A table's unused columns are stale. They may name a page that holds a state, whose bits can read as NaN."""
+    engine = load(tiny("qwen3_5"), dtype=half, num_blocks=14, enable_prefix_caching=False)
+    rank = engine._runner._rank
+    (kv,) = [part.kv for part in rank.model.parts if hasattr(part, "kv")]
+    with torch.inference_mode():
+        rank.slots.table.blocks[:] = 13
+        kv.data[:, 13] = torch.nan
+    assert [len(tokens) for tokens in generate(engine, [prompt(70), prompt(3)], max_tokens=4)] == [4, 4]
+
+
 def test_a_pool_that_a_state_would_fill_is_refused(load, tiny):
     with pytest.raises(SetupError, match="--num-blocks must be at least 3: a sequence's state takes 2"):
         load(tiny("qwen3_5"), num_blocks=2)

@@ -20,7 +20,7 @@ class _Call:
 
     rows: slice
     slots: Tensor  # [sequence, 1]
-    blocks: Tensor  # [1, block]. These are indexes within a sequence.
+    blocks: Tensor  # [sequence, block]. These are indexes within a sequence.
     mask: Tensor  # [sequence, 1, row, position]
 
 
@@ -184,7 +184,13 @@ def _prepare(batch: Batch, block_size: int, dtype: torch.dtype, rotation: Rotati
         behind = at - torch.arange(start * block_size, stop * block_size)
         seen = (behind >= 0) & (behind < window) if window else behind >= 0
         mask = torch.where(seen, 0.0, -torch.inf).to(dtype)
-        return _Call(rows=own, slots=slots[own][::rows_each, None], blocks=torch.arange(start, stop)[None], mask=mask)
+        # Padding repeats a sequence's own blocks. Its other columns are stale, and may name a page that holds a state,
+        # whose bits can read as NaN. A mask does not hide that.
+        by_sequence = at.view(sequences, rows_each)
+        blocks = torch.arange(start, stop).minimum(by_sequence[:, -1:] // block_size)
+        if window:
+            blocks = blocks.maximum((by_sequence[:, :1] + 1 - window) // block_size)
+        return _Call(rows=own, slots=slots[own][::rows_each, None], blocks=blocks, mask=mask)
 
     calls = []
     first = 0
