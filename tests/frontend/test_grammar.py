@@ -221,6 +221,25 @@ def test_an_enforced_xml_value_ends_at_the_next_tag_even_without_its_own(familie
     assert not family.allows(chat, QWEN_XML.write([("f", {"a": "x\n<parameter=other>\ny"})]))
 
 
+def test_an_xml_tag_at_the_wrong_time_is_put_right(families):
+    family = families["qwen_xml"]
+    chat = requiring({"properties": {"a": {"type": "string"}, "b": {"type": "string"}}, "required": ["b"]})
+    too_early = "<tool_call>\n<function=f>\n<parameter=a>\nx\n</function>"
+    text = too_early + "\n<parameter=b>\ny\n<parameter=</function>\n</tool_call>"
+    assert not family.allows(chat, f"{too_early}\n</tool_call>")
+    assert family.allows(chat, text) and family.read(chat, family.written(text)) == [("f", {"a": "x", "b": "y"})]
+
+
+@pytest.mark.parametrize("bounds", [{"maxLength": 100}, {"minLength": 1}, {"minLength": 10, "maxLength": 65_536}])
+def test_an_xml_string_may_have_limits_on_its_length(families, bounds):
+    family = families["qwen_xml"]
+    chat = requiring({"properties": {"a": {"type": "string"} | bounds}})
+    call = ("f", {"a": "<b>The sky is very blue\n<p>and so on</p>"})
+    text = QWEN_XML.write([call])
+    assert family.allows(chat, text) and family.read(chat, family.written(text)) == [call]
+    assert family.allows(chat, QWEN_XML.write([("f", {"a": ""})])) == ("minLength" not in bounds)
+
+
 @pytest.mark.parametrize("name", ["qwen", "qwen_xml", "ministral", "gemma", "granite", "llama3"])
 def test_a_call_in_a_thought_that_is_never_closed_is_enforced(families, name):
     family = families[name]

@@ -3,6 +3,7 @@
 A schema comes from the client unchecked, so anything that is not understood here just says nothing.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,6 +47,11 @@ class Schema:
         """These are the only values that the node allows, if it lists them."""
         values = [self.node["const"]] if "const" in self.node else self.node.get("enum")
         return values if isinstance(values, list) else None
+
+    @property
+    def length_bounds(self) -> tuple[int, float]:
+        """These are the fewest and the most characters of a string. The node must have passed llguidance's check."""
+        return int(self.node.get("minLength", 0)), self.node.get("maxLength", math.inf)
 
     def child(self, node: Any) -> "Schema":
         if node is False:  # No value fits this schema.

@@ -32,7 +32,7 @@ class AnyOrder:
         """Returns the body of a parametric rule that matches any member that may come next, and all that follows."""
         options = []
         for place, member in enumerate(sorted(members, key=lambda each: (each.repeats, not each.required))):
-            start = f"{member.text} {member.then}"
+            start = f"{member.text} {member.then.removesuffix('::_')}"
             if place < self._flagged:
                 options.append(f"{start}::set_bit({place}) %if bit_clear({place})")
             elif member.required:
@@ -41,14 +41,27 @@ class AnyOrder:
                 options.append(f"{start}::_")
         return " | ".join(options)
 
-    def continuation(self, separator: str, choice: str, end: str) -> str:
-        """Returns the body of a parametric rule that matches the `end`, or a `separator` and the rule `choice`."""
-        more = f"{separator} {choice}::_"
-        if not self._is_endless:  # Nothing could follow a separator after the last member.
+    def continuation(self, more: str, end: str) -> str:
+        """Returns the body of a parametric rule that matches `more` if a member may come, and `end` if none must."""
+        if not self._is_endless:
             more += f" %if not({self._have_come(self._flagged)})"
         if self._flagged_required:
             end += f" %if {self._have_come(self._flagged_required)}"
         return f"{more} | {end}"
+
+    def more_or_else(self, more: str, otherwise: str) -> str:
+        """Returns the body of a parametric rule that matches `more` if a member may come, and else `otherwise`."""
+        if self._is_endless:
+            return more
+        is_full = self._have_come(self._flagged)
+        return f"{more} %if not({is_full}) | {otherwise} %if {is_full}"
+
+    def end_or_else(self, end: str, otherwise: str) -> str:
+        """Returns the body of a rule that matches `end` if no member must come, and else `otherwise`."""
+        if not self._flagged_required:
+            return end
+        is_complete = self._have_come(self._flagged_required)
+        return f"{end} %if {is_complete} | {otherwise} %if not({is_complete})"
 
     def _have_come(self, flags: int) -> str:
         condition = f"is_ones([0:{flags}])"

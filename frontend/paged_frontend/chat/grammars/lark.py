@@ -36,7 +36,7 @@ class Rules:
         self.budget = budget
         self.may_force = True
         self._bodies: dict[str, str] = {}
-        self._parametric: set[str] = set()
+        self._suffixes: dict[str, str] = {}  # These follow the names of some rules where they are defined.
         self._names: dict[tuple[str, str], str] = {}
 
     def reserve(self, prefix: str = "rule") -> str:
@@ -48,7 +48,7 @@ class Rules:
     def reserve_parametric(self) -> str:
         """Returns a name to `define` later, for a rule that takes 64 bits of state."""
         name = self.reserve()
-        self._parametric.add(name)
+        self._suffixes[name] = "::_"
         return name
 
     def define(self, name: str, body: str) -> str:
@@ -59,6 +59,18 @@ class Rules:
         if (prefix, body) not in self._names:
             self._names[prefix, body] = self.define(self.reserve(prefix), body)
         return self._names[prefix, body]
+
+    def parametric(self, body: str) -> str:
+        """Returns a rule for use inside a parametric one. It takes over that rule's state, if its body needs it."""
+        if "::_" not in body and "%if" not in body:
+            return self.rule(body)
+        return self.define(self.reserve_parametric(), body) + "::_"
+
+    def lazy(self, pattern: str) -> str:
+        """Returns a rule for a lexeme that ends as soon as it matches."""
+        name = self.rule(pattern, "lazy")
+        self._suffixes[name] = "[lazy]"
+        return name
 
     def lexeme(self, body: str) -> str:
         return self.rule(body, "LEXEME")
@@ -71,15 +83,10 @@ class Rules:
 
     def text_until(self, end: str, text: str = ANY_TEXT) -> str:
         """Returns an expression for a match of `text` that does not hold `end`, and then `end`."""
-        return self.text_before(end, f"(({text}) & ~({containing(end)}))")
-
-    def text_before(self, ending: str, text: str) -> str:
-        """Returns an expression for a match of `text` and then `ending`, which share a lexeme up to the first token."""
-        tokens = (tag for tag in re.finditer(TAG, ending) if self._is_token(tag[0]))
-        first_token = next((tag.start() for tag in tokens), len(ending))
-        letters = ending[:first_token]
-        lexeme = self.lexeme(f"{text} {quoted(letters)}" if letters else text)
-        return f"{lexeme} {self.literal(ending[first_token:])}"
+        inner = f"({text}) & ~({containing(end)})"
+        if self._is_token(end):
+            return f"{self.lexeme(inner)} {self.literal(end)}"
+        return self.lexeme(f"({inner}) {quoted(end)}")
 
     def problem(self, rule: str, as_lexeme: bool = False) -> str:
         """Returns the reason why llguidance refuses an expression that refers to no rule, or ""."""
@@ -103,8 +110,8 @@ class Rules:
         """
         lines = [f"start: {start}"]
         for name, body in self._bodies.items():
-            is_parametric = name in self._parametric and body
-            lines.append(f"{name}::_: {body}" if is_parametric else f"{name}: {body}")
+            suffix = self._suffixes.get(name, "") if body else ""
+            lines.append(f"{name}{suffix}: {body}")
         text = "\n".join(lines)
         without_forcing = f"{NO_FORCING}\n{text}"
         if reason := self.budget.problem(_TOKEN.sub(_TOKEN_OF_CHECKER, without_forcing), task="rehearse"):

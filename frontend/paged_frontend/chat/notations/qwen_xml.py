@@ -22,7 +22,7 @@ CALL_END = "</tool_call>"
 _LOOK_AHEAD = 256  # This many characters hold a few tags and the longest name of a tool.
 _NAME = re.compile(r"[^>\n]*")
 _NEXT_TAG = f"(?={PARAMETER}|{FUNCTION_END})"
-_ENFORCED_VALUE_END = re.compile(f"\n({PARAMETER_END}\n)?{_NEXT_TAG}")
+_ENFORCED_VALUE_END = re.compile(f"(\n?{PARAMETER_END})?\n{_NEXT_TAG}")
 _VALUE_END = re.compile(f"{PARAMETER_END}{BLANK}*{_NEXT_TAG}")
 _PARAMETER_TAG = re.compile(f"(?s){PARAMETER}(?P<name>[^>\n]*)>(?P<after>.)")
 _CALL_OPENING = re.compile(
@@ -45,20 +45,29 @@ class XmlNotation:
         return "".join(parameters) + FUNCTION_END
 
     def stream(self, cursor: Cursor, write: Write, schema: Schema) -> Reading[bool]:
+        """It passes over a tag that came at the wrong time, after which the grammar has forced the right one."""
         write("{")
+        required = schema.node.get("required")
+        missing = set(map(str, required)) if isinstance(required, list) else set()
         comma = ""
-        while (yield from cursor.take(PARAMETER)):
+        while tag := (yield from cursor.take(PARAMETER, FUNCTION_END)):
+            if tag == FUNCTION_END and missing:
+                if (yield from cursor.take(f"\n{PARAMETER}")):
+                    tag = PARAMETER
+                elif (yield from cursor.truncated_rest(within=len(PARAMETER) + 1)) is not None:
+                    return False
+            if tag == FUNCTION_END or (yield from cursor.take(FUNCTION_END)):
+                write("}")
+                return True
             name = yield from cursor.run(_NAME)
             if not (yield from cursor.take(">\n")):
                 return False
+            missing.discard(name)
             write(f"{comma}{to_json(name)}: ")
             if not (yield from _stream_value(cursor, write, schema.member(name))):
                 return False
             comma = ", "
-        if not (yield from cursor.take(FUNCTION_END)):
-            return False
-        write("}")
-        return True
+        return False
 
     def read(self, cursor: Cursor, schema: Schema, followers: Followers) -> Reading[str | None]:
         arguments: dict[str, Any] = {}
@@ -100,7 +109,7 @@ def _stream_value(cursor: Cursor, write: Write, schema: Schema) -> Reading[bool]
 
 
 def _copy_enforced_text(cursor: Cursor, write: Write) -> Reading[bool]:
-    endings = (f"\n{PARAMETER_END}", f"\n{PARAMETER}", f"\n{FUNCTION_END}")
+    endings = (PARAMETER_END, f"\n{PARAMETER_END}", f"\n{PARAMETER}", f"\n{FUNCTION_END}")
     while (yield from cursor.copy_until(endings, write)):
         if end := (yield from cursor.look(_ENFORCED_VALUE_END, within=32)):
             cursor.advance(len(end[0]))
