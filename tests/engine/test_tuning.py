@@ -9,6 +9,11 @@ from importlib import import_module
 import pytest
 import torch
 
+from paged_inference_engine.families import read_spec
+from paged_inference_engine.run import rank
+from paged_inference_engine.run.graphs import graph_shapes
+from paged_inference_engine.run.slots import upload
+
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 triton = import_module("triton")
 tuning = import_module(f"{kernels.__name__}.tuning")
@@ -95,3 +100,22 @@ def test_a_later_start_times_nothing_and_computes_the_same_bits(gpu_only, tiny, 
     first, later = (subprocess.run(command, env=variables, capture_output=True, text=True, check=True) for _ in "12")
     assert "Timing kernels" in first.stderr and "Timing kernels" not in later.stderr
     assert json.loads(first.stdout) == json.loads(later.stdout)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gemma4"])
+def test_the_timed_passes_meet_every_choice_that_a_step_can(load, tiny, monkeypatch, family):
+    monkeypatch.setattr(rank, "ops_for", lambda _: kernels)
+    monkeypatch.setattr(tuning, "_chosen", {})
+    runner = load(tiny(family), dtype="bfloat16", max_num_seqs=40, max_num_batched_tokens=128, num_blocks=400)._runner
+    model, spec = runner._rank.model, read_spec(tiny(family))
+    shapes = graph_shapes(spec, runner.config, runner._rank.tile_rows, adapters=False)
+
+    def forward(model, shape, data):
+        return runner._rank._forward(model, shape, data).hidden
+
+    def step(shape):
+        model.logits(forward(model, shape, upload(shape.blank().data, model.embedding.device)))
+
+    passes = import_module("paged_inference_engine.run.tuning_passes").tuning_passes(model, spec, shapes, forward)
+    *met_by_passes, met_only_by_steps = tuning._open_choices([*passes, lambda: [step(shape) for shape in shapes]])
+    assert any(met_by_passes) and not met_only_by_steps
