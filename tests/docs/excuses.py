@@ -15,7 +15,7 @@ EXCUSES = {
     r"--ssl-certfile cert\.pem": "needs the reader's own certificate",
     r"\./clef-flash": "needs Clef's weights, and two GPUs",
     r"Qwen/Qwen3-Reranker": "downloads over a gigabyte",
-    r"^plan = scheduler\.plan\(\)|^\"\"\"Mixtral": "is an excerpt of the source, not a program",
+    r"^plan = scheduler\.plan\(\)|^\"\"\"Describes Mixtral": "is an excerpt of the source, not a program",
 }
 
 
