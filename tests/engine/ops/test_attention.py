@@ -1,4 +1,4 @@
-"""Attention, against the oracle."""
+"""These tests compare the attention kernels with the oracle."""
 
 import dataclasses
 import random
@@ -74,7 +74,8 @@ def test_attend(tuned, half, model, spans):
 
 
 def test_attend_as_an_encoder(tuned, half):
-    (ops, device), chunks = tuned, [(0, 70), (0, 1), (0, 64), (0, 9)]
+    ops, device = tuned
+    chunks = [(0, 70), (0, 1), (0, 64), (0, 9)]
     args = attention_case(ops, getattr(torch, half), 3, 3, 32, 16, [], chunks, turned=0, extras="encoder")
     assert_near(ops.attend(*moved(args, device))[:-1], reference.attend(*args)[:-1], TOLERANCE[args[0].dtype])
 
@@ -93,7 +94,7 @@ def test_attend_at_full_size(gpu_only, int8):
 
 @pytest.mark.slow
 def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
-    """cuDNN's chunks, whose runs tiles of 21 rows do not divide, and the pasts of few rows."""
+    """The batch has cuDNN's chunks, whose runs tiles of 21 rows do not divide, and a few rows with deep pasts."""
 
     def plain(queries, keys, values, scale, *, causal):
         scores = torch.einsum("rhd,pd->hrp", queries.float(), keys[:, 0].float()) * scale
@@ -108,7 +109,7 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
     for name, small in {"CHUNK_MULTIPLE": 64, "LEAST_ROWS": 20, "EARLIEST_END": 0}.items():
         monkeypatch.setattr(f"paged_inference_engine.run.cudnn_chunks.{name}", small)
     monkeypatch.setattr("paged_inference_engine.run.shared_tiles.DEEP", 256)
-    if device == "cpu":  # it has no cuDNN
+    if device == "cpu":  # The CPU has no cuDNN.
         monkeypatch.setattr(cudnn, "cudnn_attention", plain)
     chunks = [(70, 84), (530, 25), (256, 35), (9, 33)]
     args = cudnn_case(kernels, getattr(torch, half), 3, 1, 64, chunks, extras="norm gates sinks")
@@ -119,7 +120,8 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
     ]
     pieces = [[21, 0, 256], [21, 256, 512], [4, 0, 256], [4, 256, 512], [3, 0, 256], [0] * 3]
     assert args[3].shared.tiles[:6, 1:].tolist() == pieces
-    outputs, last_layer = args[3].outputs, kernels.attend(*moved(args, device), only_outputs=True)
+    outputs = args[3].outputs
+    last_layer = kernels.attend(*moved(args, device), only_outputs=True)
     check_attend(device, args)
     assert_near(last_layer[outputs], reference.attend(*args)[outputs], TOLERANCE[last_layer.dtype])
 
@@ -131,7 +133,8 @@ def test_attend_by_cudnn_at_full_size(gpu_only, monkeypatch, sizes):
     args = cudnn_case(kernels, torch.bfloat16, *sizes, chunks, turned=32, extras="norm gates scales sinks")
     assert [(chunk.past, chunk.side) for chunk in args[3].cudnn.chunks] == [(3072, 3072), (0, 5120)]
     ours = kernels.attend(*moved((*args[:3], dataclasses.replace(args[3], cudnn=None, shared=None)), "cuda"))
-    args, new_empty = moved(args, "cuda"), torch.Tensor.new_empty
+    args = moved(args, "cuda")
+    new_empty = torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *sizes, **kind: new_empty(*sizes, **kind).fill_(torch.nan))
     assert_near(kernels.attend(*args)[:-1], ours[:-1].cpu(), 0.01)
 
@@ -140,7 +143,7 @@ def check_attend(device, args, ops=kernels):
     qkv, _, kv, _ = args
     theirs = moved(args, device)
     tolerance = max(TOLERANCE[qkv.dtype], 0 if kv.scales is None else 0.02)
-    assert_near(ops.attend(*theirs)[:-1], reference.attend(*args)[:-1], tolerance)  # the last row is padding
+    assert_near(ops.attend(*theirs)[:-1], reference.attend(*args)[:-1], tolerance)  # The last row is padding.
     assert_near(theirs[2].data, kv.data, tolerance)
     if kv.scales is not None:
         assert_near(theirs[2].scales, kv.scales, tolerance)

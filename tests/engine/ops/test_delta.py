@@ -1,4 +1,4 @@
-"""The delta net, against the oracle."""
+"""These tests compare the gated delta net's kernels with the oracle."""
 
 from importlib import import_module
 
@@ -14,8 +14,9 @@ kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton 
 def check_delta_rule(ops, device, args, *, together=2):
     """States are compared by slab, or by more dimensions `together`: a row of one can be all but zero."""
     projected, _, states, _ = args
-    theirs, tolerance = moved(args, device), TOLERANCE[projected.dtype] * 2
-    assert_near(ops.delta_rule(*theirs)[:-1], reference.delta_rule(*args)[:-1], tolerance)  # the last row is padding
+    theirs = moved(args, device)
+    tolerance = TOLERANCE[projected.dtype] * 2
+    assert_near(ops.delta_rule(*theirs)[:-1], reference.delta_rule(*args)[:-1], tolerance)  # The last row is padding.
     assert_near(theirs[2].values.flatten(-together), states.values.flatten(-together), tolerance)
 
 

@@ -1,4 +1,4 @@
-"""Norms and activations."""
+"""These are the kernels of RMSNorm and LayerNorm, and the activations that other kernels fuse."""
 
 import torch
 import triton
@@ -11,7 +11,8 @@ from .launch import await_inputs, launch
 from .matmul import weight
 
 FP8_MAX = tl.constexpr(weight.FP8_MAX)
-CLAMP, CLAMPED_SLOPE = tl.constexpr(activation.CLAMP), tl.constexpr(activation.CLAMPED_SLOPE)
+CLAMP = tl.constexpr(activation.CLAMP)
+CLAMPED_SLOPE = tl.constexpr(activation.CLAMPED_SLOPE)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -19,8 +20,15 @@ def _normalize(
     x, gain, bias, y, scales, add_to, factor, eps, rows,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    at, inside = row * WIDTH + columns, (row < rows) & (columns < WIDTH)
+    """Norms ROWS rows of `x` into `y`. A `gain` alone gives RMSNorm, and with a `bias` it gives LayerNorm.
+
+    With `add_to`, that residual is added and the sum is multiplied by `factor`. With `scales`, each row is then
+    quantized to FP8, and its scale is written there.
+    """
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, PADDED)[None, :]
+    at = row * WIDTH + columns
+    inside = (row < rows) & (columns < WIDTH)
     if gain is not None:
         gains = tl.load(gain + columns, columns < WIDTH, 0.0).to(tl.float32)
     await_inputs(OVERLAP)
@@ -41,35 +49,46 @@ def _normalize(
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
-    return _normalize_into(torch.empty_like(x), x, norm, scales=None)
+    return _normalize_into(torch.empty_like(x), x, norm)
 
 
 def add_normed(x: Tensor, y: Tensor, norm: Norm, scale: float) -> Tensor:
-    return _normalize_into(torch.empty_like(x), y, norm, scales=None, add_to=x, factor=scale)
+    """Returns (x + norm(y)) * scale."""
+    return _normalize_into(torch.empty_like(x), y, norm, add_to=x, factor=scale)
 
 
 def normalize_to_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
-    """The codes, and a scale for each row."""
+    """Applies the norm if there is one, and quantizes to FP8. It returns the codes, and a scale for each row."""
     scales = x.new_empty(len(x), 1, dtype=torch.float32)
-    return _normalize_into(torch.empty_like(x, dtype=torch.float8_e4m3fn), x, norm, scales), scales
+    codes = _normalize_into(torch.empty_like(x, dtype=torch.float8_e4m3fn), x, norm, scales=scales)
+    return codes, scales
 
 
 def _normalize_into(
-    y: Tensor, x: Tensor, norm: Norm | None, scales: Tensor | None, add_to: Tensor | None = None, factor: float = 1.0
+    y: Tensor,
+    x: Tensor,
+    norm: Norm | None,
+    *,
+    scales: Tensor | None = None,
+    add_to: Tensor | None = None,
+    factor: float = 1.0,
 ) -> Tensor:
     rows, width = x.shape
     gain, bias, eps = (norm.gain, norm.bias, norm.eps) if norm else (None, None, 0.0)
-    together = 4 if width <= 512 else 1  # with less work each, programs cannot start as fast as memory is read
+    program_rows = 4 if width <= 512 else 1  # With less work each, programs cannot start as fast as memory is read.
     launch(
-        _normalize, grid=(triton.cdiv(rows, together),), num_warps=_warps(together * width),
+        _normalize, grid=(triton.cdiv(rows, program_rows),), num_warps=_warps(program_rows * width),
         x=x, gain=gain, bias=bias, y=y, scales=scales, add_to=add_to, factor=factor, eps=eps, rows=rows,
-        WIDTH=width, PADDED=triton.next_power_of_2(width), ROWS=together,
+        WIDTH=width, PADDED=triton.next_power_of_2(width), ROWS=program_rows,
     )  # fmt: skip
     return y
 
 
 def add_branches(x: Tensor, first: Branch, second: Branch, norm: Norm, scale: float) -> Tensor:
-    (rows, width), y, norms = x.shape, torch.empty_like(x), (first.norm, second.norm, norm)
+    """Returns (x + norm(first + second)) * scale, where each branch has had its own norm."""
+    rows, width = x.shape
+    y = torch.empty_like(x)
+    norms = (first.norm, second.norm, norm)
     launch(
         _add_branches, grid=(rows,), num_warps=_warps(width),
         x=x, first=first.values, second=second.values, y=y, factor=scale,
@@ -83,9 +102,10 @@ def add_branches(x: Tensor, first: Branch, second: Branch, norm: Norm, scale: fl
 def _add_branches(
     x, first, second, y, factor, gains, epsilons, WIDTH: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr
 ):
-    """The norms are of `first`, of `second`, and of their sum."""
+    """Does `add_branches` for one row. The gains and epsilons are for `first`, for `second`, and for their sum."""
     columns = tl.arange(0, PADDED)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
     gains = [tl.load(gain + columns, inside, 0.0) for gain in gains]
     await_inputs(OVERLAP)
     x, first, second = [tl.load(each + at, inside, 0.0).to(tl.float32) for each in (x, first, second)]
@@ -109,6 +129,7 @@ def silu(x):
 
 @triton.jit
 def gelu(x, ACTIVATION: tl.constexpr):
+    """Applies GELU, either exactly or in its tanh approximation, which is written here as a sigmoid."""
     if ACTIVATION == "exact_gelu":
         return x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
     else:
@@ -117,6 +138,7 @@ def gelu(x, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def apply_gate(gate, up, ACTIVATION: tl.constexpr):
+    """Applies a gated activation: SwiGLU, GeGLU, or else the clamped SwiGLU."""
     if ACTIVATION == "swiglu":
         return silu(gate) * up
     elif ACTIVATION == "geglu":

@@ -1,1 +1,1 @@
-"""Paged attention. `dispatch.py` chooses the kernels for a batch, and each other file holds one kind of them."""
+"""These are the kernels of paged attention. `dispatch.py` chooses among them for a batch."""

@@ -1,7 +1,7 @@
-"""Attention for decodes. A tile is one token times the query heads that share one KV head.
+"""This is attention for decodes. A tile is one token times the query heads that share one KV head.
 
-A context that is long for its batch is split among several programs, whose results `merge` joins. That fills the GPU
-for one stream, and keeps one long context from holding up many short ones. Rows come longest first.
+It uses split-KV: a context that is long for its batch is split among several programs, whose parts `merge` joins. That
+fills the GPU for one stream, and keeps one long context from holding up many short ones. Rows come longest first.
 """
 
 import triton
@@ -12,100 +12,133 @@ from .kv import block_table, gated, load_heads, store_heads, unpadded
 from .loop import PART_TAIL, accumulate, empty_softmax, first_seen, join_sinks, store_part
 from .shared import join_parts, shared_positions
 
-SPLIT_ROWS = tl.constexpr(64)  # only these first rows can be split
+SPLIT_ROWS = tl.constexpr(64)  # Only this many leading rows can be split.
 MOST_SPLITS = tl.constexpr(16)
+SUMMED_ROWS = tl.constexpr(256)  # The batch's lengths are added up this many at a time.
 
 
 @triton.jit
-def _lengths(slots, positions, prefixes, row, rows, heads, KEYS: tl.constexpr):
-    """In tiles of keys."""
-    lengths = tl.where(tl.load(slots + row, row < rows, -1) < 0, 0, tl.load(positions + row, row < rows, 0) + 1)
+def _key_tiles(slots, positions, prefixes, row, rows, heads, KEYS: tl.constexpr):
+    """Returns how many tiles of keys each of the rows `row` has to read."""
+    is_padding = tl.load(slots + row, row < rows, -1) < 0
+    lengths = tl.where(is_padding, 0, tl.load(positions + row, row < rows, 0) + 1)
     if prefixes is not None:
         lengths -= shared_positions(prefixes, row, row < rows)
-    return ((tl.minimum(lengths, heads.WINDOW) if heads.WINDOW else lengths) + KEYS - 1) // KEYS
+    if heads.WINDOW:
+        lengths = tl.minimum(lengths, heads.WINDOW)
+    return (lengths + KEYS - 1) // KEYS
 
 
 @triton.jit
-def _splits(slots, positions, prefixes, rows, heads, KEYS: tl.constexpr, PIECES: tl.constexpr):
-    """For each of the first rows, its share of PIECES by length. They come to at most PIECES more than one each."""
-    total = tl.zeros([256], tl.int32)
-    for first in range(0, rows, 256):
-        total += _lengths(slots, positions, prefixes, first + tl.arange(0, 256), rows, heads, KEYS)
-    fair = tl.maximum(tl.cdiv(tl.sum(total), PIECES), 1)
-    lengths = _lengths(slots, positions, prefixes, tl.arange(0, SPLIT_ROWS), rows, heads, KEYS)
-    return tl.minimum(tl.maximum((lengths + fair * 2 // 3) // fair, 1), MOST_SPLITS)
+def _split_counts(slots, positions, prefixes, rows, heads, KEYS: tl.constexpr, SPLITS: tl.constexpr):
+    """Shares out about SPLITS splits among the first SPLIT_ROWS rows, by their lengths.
+
+    Every row gets at least one, and together they get at most SPLITS more than that.
+    """
+    all_tiles = tl.zeros([SUMMED_ROWS], tl.int32)
+    for first in range(0, rows, SUMMED_ROWS):
+        row = first + tl.arange(0, SUMMED_ROWS)
+        all_tiles += _key_tiles(slots, positions, prefixes, row=row, rows=rows, heads=heads, KEYS=KEYS)
+    fair_share = tl.maximum(tl.cdiv(tl.sum(all_tiles), SPLITS), 1)
+    tiles = _key_tiles(slots, positions, prefixes, row=tl.arange(0, SPLIT_ROWS), rows=rows, heads=heads, KEYS=KEYS)
+    wanted = (tiles + fair_share * 2 // 3) // fair_share
+    return tl.minimum(tl.maximum(wanted, 1), MOST_SPLITS)
 
 
 @triton.jit
-def _part(parts, row, q_head, split, heads):
+def _splits_of(row, split_counts):
+    """Returns one row's entry of `split_counts`, or 1 for a row past their end."""
+    return tl.max(tl.where(tl.arange(0, SPLIT_ROWS) == row, split_counts, 1))
+
+
+@triton.jit
+def _part_at(parts, row, q_head, split, heads):
     return parts + ((row * heads.QUERIES + q_head) * MOST_SPLITS + split) * (heads.PADDED_DIM + PART_TAIL)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def decode(
     qkv, out, parts, slots, positions, prefixes, rows, sinks, q_prep, k_prep, cache, heads, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, PIECES: tl.constexpr, TRIM: tl.constexpr, STORE: tl.constexpr, OVERLAP: tl.constexpr,
+    KEYS: tl.constexpr, SPLITS: tl.constexpr, TRIM: tl.constexpr, STORE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """With STORE, the program whose part of the context ends in the new token first stores that token's K and V."""
+    """Attends to one split of one row's context. The grid is (KV head, the splits of all rows in order).
+
+    With STORE, the program whose split ends in the new token first stores that token's K and V.
+    """
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
-    kv_head, piece = tl.program_id(0), tl.program_id(1)
-    each = _splits(slots, positions, prefixes, rows, heads, KEYS, PIECES)
-    before = tl.cumsum(each, 0) <= piece
-    row, split = tl.sum(before.to(tl.int32)), piece - tl.sum(tl.where(before, each, 0))
-    splits = tl.max(tl.where(tl.arange(0, SPLIT_ROWS) == row, each, 1))
-    if row == SPLIT_ROWS:
+    kv_head = tl.program_id(0)
+    split_in_batch = tl.program_id(1)
+    split_counts = _split_counts(slots, positions, prefixes, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    is_earlier_row = tl.cumsum(split_counts, 0) <= split_in_batch
+    row = tl.sum(is_earlier_row.to(tl.int32))
+    split = split_in_batch - tl.sum(tl.where(is_earlier_row, split_counts, 0))
+    splits = _splits_of(row, split_counts)
+    if row == SPLIT_ROWS:  # From here on, each row has one program.
         row += split
         split = 0
-    slot, position = tl.load(slots + row, row < rows, -1), tl.load(positions + row, row < rows, 0)
+    slot = tl.load(slots + row, row < rows, -1)
+    position = tl.load(positions + row, row < rows, 0)
     await_inputs(OVERLAP)
     if slot < 0:
         return
     blocks = block_table(cache, slot)
     start = first_seen(position, heads, KEYS) if prefixes is None else shared_positions(prefixes, row, row < rows)
-    share = tl.cdiv(position + 1 - start, splits * KEYS) * KEYS
-    start += split * share
-    stop = tl.minimum(start + share, position + 1)
+    split_length = tl.cdiv(position + 1 - start, splits * KEYS) * KEYS
+    start += split * split_length
+    stop = tl.minimum(start + split_length, position + 1)
 
-    qkv += row * heads.IN_ROW * heads.DIM
-    place, channel = tl.arange(0, QUERIES)[:, None], tl.arange(0, heads.PADDED_DIM)[None, :]
-    q_head, live = kv_head * GROUP + place, place < GROUP
-    query = load_heads(qkv + q_head * heads.DIM, live, position, q_prep, heads).to(qkv.dtype.element_ty)
+    qkv_row = qkv + row * heads.IN_ROW * heads.DIM
+    place = tl.arange(0, QUERIES)[:, None]
+    channel = tl.arange(0, heads.PADDED_DIM)[None, :]
+    q_head = kv_head * GROUP + place
+    live = place < GROUP
+    query = load_heads(qkv_row + q_head * heads.DIM, live, position, q_prep, heads).to(qkv.dtype.element_ty)
     if STORE:
-        mine = tl.zeros([1, 1], tl.int32) + kv_head
-        ends_here = (mine >= 0) & (start <= position) & (position < stop)
-        store_heads(qkv, mine, ends_here, position, k_prep, cache, blocks, heads)
-        tl.debug_barrier()
+        own_head = tl.zeros([1, 1], tl.int32) + kv_head
+        has_new_token = (own_head >= 0) & (start <= position) & (position < stop)
+        store_heads(
+            qkv_row=qkv_row, kv_head=own_head, live=has_new_token, position=position,
+            k_prep=k_prep, cache=cache, blocks=blocks, heads=heads,
+        )  # fmt: skip
+        tl.debug_barrier()  # Other threads read what was stored.
     softmax = accumulate(
         empty_softmax(QUERIES, heads), query, positions=position, start=start, stop=stop, kv_head=kv_head,
         cache=cache, blocks=blocks, descriptor=None, heads=heads, KEYS=KEYS, MASKED=True, TRIM=TRIM,
     )  # fmt: skip
     if prefixes is not None:
-        softmax = join_parts(softmax, prefixes, row, 0, split, splits, q_head, live, heads)
+        softmax = join_parts(
+            softmax, prefixes, row=row, token=0, split=split, splits=splits, q_head=q_head, live=live, heads=heads
+        )
     if sinks is not None:
         softmax = join_sinks(softmax, sinks, q_head, live & (split == 0))
-    weighted, top, total = softmax
-    total = tl.maximum(total, 1e-30)  # a split may be empty
-    result = gated(weighted * (1 / total)[:, None], qkv + q_head * heads.DIM, live, heads)
+
+    weighted, max_score, weight_sum = softmax
+    weight_sum = tl.maximum(weight_sum, 1e-30)  # A split may be empty.
+    result = gated(weighted * (1 / weight_sum)[:, None], qkv_row + q_head * heads.DIM, live, heads)
     if splits == 1:
         tl.store(out + (row * heads.QUERIES + q_head) * heads.DIM + channel, result, unpadded(live, heads))
     else:
-        store_part(_part(parts, row, q_head, split, heads), result, top, total, live, heads)
+        part = _part_at(parts, row, q_head, split, heads)
+        store_part(part, result, max_score=max_score, weight_sum=weight_sum, live=live, heads=heads)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def merge(
     parts, out, slots, positions, prefixes, rows, heads,
-    KEYS: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr,
+    KEYS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    q_head, row = tl.program_id(0), tl.program_id(1)
-    split, channel = tl.arange(0, MOST_SPLITS), tl.arange(0, heads.PADDED_DIM)
-    each = _splits(slots, positions, prefixes, rows, heads, KEYS, PIECES)
-    splits = tl.max(tl.where(tl.arange(0, SPLIT_ROWS) == row, each, 1))
+    """Joins the parts of each row that `decode` has split. The grid is (query head, row)."""
+    q_head = tl.program_id(0)
+    row = tl.program_id(1)
+    split = tl.arange(0, MOST_SPLITS)
+    channel = tl.arange(0, heads.PADDED_DIM)
+    split_counts = _split_counts(slots, positions, prefixes, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    splits = _splits_of(row, split_counts)
     await_inputs(OVERLAP)
     if splits > 1:
-        part = _part(parts, row, q_head, split, heads)
-        logs = tl.load(part + heads.PADDED_DIM, split < splits, -float("inf"))
+        part = _part_at(parts, row, q_head, split, heads)
+        log_sum_exps = tl.load(part + heads.PADDED_DIM, split < splits, -float("inf"))
         results = tl.load(part[:, None] + channel[None, :], split[:, None] < splits, 0.0)
-        weights = tl.exp2(logs - tl.max(logs))
+        weights = tl.exp2(log_sum_exps - tl.max(log_sum_exps))
         merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
         tl.store(out + (row * heads.QUERIES + q_head) * heads.DIM + channel, merged, channel < heads.DIM)

@@ -13,17 +13,17 @@ from ...records import KV, Attention, Batch, Cudnn, Norm, Shared
 from ..launch import is_sm90_or_later, launch
 from .cudnn import attend_by_cudnn
 from .decode import MOST_SPLITS, SPLIT_ROWS, decode, merge
-from .kv import Cache, HeadPrep, Heads, heads_together, prepare_queries, store
+from .kv import Cache, HeadPrep, Heads, heads_per_program, prepare_queries, store
 from .loop import PART_TAIL
 from .prefill import prefill
 from .shared import Prefixes, shared_prefix
-from .tilings import HeadSize, for_decodes, for_prompts, most_queries, rows_with
+from .tilings import HeadSize, for_decodes, for_prefill, most_queries, rows_with
 
-LONG_WINDOW = 512  # positions. Within a shorter one, attention is too quick to repay a pass over the queries
+LONG_WINDOW = 512  # Within a window of fewer positions, attention is too quick to repay a pass over the queries.
 
 
 class _Layer(NamedTuple):
-    """What each of a layer's kernels needs."""
+    """Holds what each of a layer's kernels needs."""
 
     qkv: Tensor
     out: Tensor
@@ -50,20 +50,22 @@ class _Layer(NamedTuple):
 
 
 def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outputs: bool = False) -> Tensor:
-    if only_outputs:  # mostly a row or two of each chunk
+    """Stores the batch's K and V, and attends. See `Ops.attend`."""
+    if only_outputs:  # Those are mostly a row or two of each chunk.
         batch = replace(batch, tiles=batch.output_tiles, cudnn=None)
     rotation = attention.rotation
-    rope, query_scales = (rotation.table, rotation.query_scales) if rotation else (None, None)
+    rope = rotation.table if rotation else None
+    query_scales = rotation.query_scales if rotation else None
     layer = _Layer(
         qkv=qkv,
         out=qkv.new_empty(len(qkv), attention.heads * attention.dim),
         attention=attention,
         heads=_heads(attention),
         cache=_cache(kv, batch),
-        q_prep=_turn(attention.q_norm, rope, query_scales),
-        k_prep=_turn(attention.k_norm, rope, None),
+        q_prep=_head_prep(attention.q_norm, rope=rope, position_scales=query_scales),
+        k_prep=_head_prep(attention.k_norm, rope=rope, position_scales=None),
     )
-    if not (batch.independent or attention.borrows):
+    if not (batch.independent or attention.borrows):  # In an independent batch, `decode` stores K and V itself.
         launch(
             store, grid=(len(qkv),), num_warps=2,
             qkv=qkv, slots=batch.slots, positions=batch.positions, k_prep=layer.k_prep, cache=layer.cache,
@@ -72,8 +74,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     if batch.cudnn and not attention.window:
         layer = _attend_by_cudnn(layer, batch, batch.cudnn)
         batch = replace(batch, tiles=batch.tiles[: batch.cudnn.other_tiles])
-    elif _turns_queries_first(layer, batch):
-        layer = _with_queries_turned(layer, batch, places=None, apart=None)
+    elif _prepares_queries_first(layer, batch):
+        layer = _with_queries_prepared(layer, batch, places=None, cudnn_queries=None)
     prefixes = None
     if batch.shared and attention.causal and not attention.window:
         prefixes = _attend_shared(layer, batch, batch.shared)
@@ -84,40 +86,48 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     return layer.out
 
 
-def _turns_queries_first(layer: _Layer, batch: Batch) -> bool:
-    """A pass of its own costs 1% of a layer, so the attention kernels mostly turn queries as they load them.
+def _prepares_queries_first(layer: _Layer, batch: Batch) -> bool:
+    """Says whether the queries get QK-norm and RoPE in a pass of their own.
 
-    With heads of 64 and 256, Triton then keeps them in registers, and each product waits for the one before.
+    That pass costs 1% of a layer, so the attention kernels mostly do its work as they load the queries. But with heads
+    of 64 and 256, Triton then keeps the queries in registers, and each product waits for the one before.
     """
     attention = layer.attention
     if not len(batch.tiles) or not (attention.rotation or attention.q_norm):
         return False
-    return is_sm90_or_later() and layer.padded_dim in (64, 256) and not 0 < attention.window < LONG_WINDOW
+    has_short_window = 0 < attention.window < LONG_WINDOW
+    return is_sm90_or_later() and layer.padded_dim in (64, 256) and not has_short_window
 
 
-def _with_queries_turned(layer: _Layer, batch: Batch, *, places: Tensor | None, apart: Tensor | None) -> _Layer:
-    together = heads_together(layer.heads)
+def _with_queries_prepared(
+    layer: _Layer, batch: Batch, *, places: Tensor | None, cudnn_queries: Tensor | None
+) -> _Layer:
+    """Applies QK-norm and RoPE to all queries, and returns a layer whose kernels do not apply them again."""
+    program_heads = heads_per_program(layer.heads)
     launch(
-        prepare_queries, grid=(len(layer.qkv), cdiv(layer.attention.heads, together)), num_warps=2,
-        qkv=layer.qkv, positions=batch.positions, places=places, apart=apart, q_prep=layer.q_prep, heads=layer.heads,
-        HEADS=together,
+        prepare_queries, grid=(len(layer.qkv), cdiv(layer.attention.heads, program_heads)), num_warps=2,
+        qkv=layer.qkv, positions=batch.positions, places=places, cudnn_queries=cudnn_queries, q_prep=layer.q_prep,
+        heads=layer.heads, HEADS=program_heads,
     )  # fmt: skip
-    return layer._replace(q_prep=_turn(None, None, None))
+    return layer._replace(q_prep=_head_prep(None, rope=None, position_scales=None))
 
 
 def _attend_by_cudnn(layer: _Layer, batch: Batch, cudnn: Cudnn) -> _Layer:
-    """It cannot turn queries, so all are turned first."""
-    attention, rows = layer.attention, max(chunk.place + chunk.side for chunk in cudnn.chunks)
-    queries = layer.qkv.new_empty(rows, attention.heads, attention.dim)  # a row of padding spoils no other
-    layer = _with_queries_turned(layer, batch, places=cudnn.places, apart=queries)
+    """Attends for cuDNN's chunks. cuDNN cannot apply RoPE, so all of the batch's queries are prepared first."""
+    attention = layer.attention
+    rows = max(chunk.place + chunk.side for chunk in cudnn.chunks)
+    queries = layer.qkv.new_empty(rows, attention.heads, attention.dim)  # A row of padding spoils no other.
+    layer = _with_queries_prepared(layer, batch, places=cudnn.places, cudnn_queries=queries)
     attend_by_cudnn(layer.qkv, queries, layer.out, cudnn, sinks=attention.sinks, heads=layer.heads, cache=layer.cache)
     return layer
 
 
 def _launch_tiles(kernel: object, layer: _Layer, batch: Batch, count: int, /, **arguments: object) -> None:
-    """A kernel whose programs each take several rows, for one KV head."""
-    tiling, cache_rows = for_prompts(layer.head_size), layer.cache.data.view(-1, layer.attention.dim)
-    keys, queries = min(tiling.keys, layer.cache.BLOCK_SIZE.value), min(tiling.queries, most_queries(layer.attention))
+    """Launches a kernel on `count` tiles. Each of its programs takes several rows, for one KV head."""
+    tiling = for_prefill(layer.head_size)
+    cache_rows = layer.cache.data.view(-1, layer.attention.dim)
+    keys = min(tiling.keys, layer.cache.BLOCK_SIZE.value)
+    queries = min(tiling.queries, most_queries(layer.attention))
     pieces = cdiv(batch.tile_rows, rows_with(queries, layer.attention))
     by_tma = is_sm90_or_later() and layer.padded_dim <= 256
     launch(
@@ -145,40 +155,43 @@ def _attend_shared(layer: _Layer, batch: Batch, shared: Shared) -> Prefixes:
 
 
 def _attend_decodes(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> None:
-    rows, attention = len(batch.decodes), layer.attention
+    rows = len(batch.decodes)
+    attention = layer.attention
     tiling = for_decodes(layer.head_size, kv_heads=attention.kv_heads, rows=rows, independent=batch.independent)
-    keys, pieces = min(tiling.keys, layer.cache.BLOCK_SIZE.value), cdiv(tiling.programs, attention.kv_heads)
-    split_rows, all_pieces = min(rows, SPLIT_ROWS.value), min(rows + pieces, rows * MOST_SPLITS.value)
+    keys = min(tiling.keys, layer.cache.BLOCK_SIZE.value)
+    wanted_splits = cdiv(tiling.programs, attention.kv_heads)
+    most_splits = min(rows + wanted_splits, rows * MOST_SPLITS.value)
+    split_rows = min(rows, SPLIT_ROWS.value)
     parts = layer.new_parts(split_rows, attention.heads, MOST_SPLITS.value)
     launch(
-        decode, grid=(attention.kv_heads, all_pieces), num_warps=tiling.warps, num_stages=tiling.stages,
+        decode, grid=(attention.kv_heads, most_splits), num_warps=tiling.warps, num_stages=tiling.stages,
         qkv=layer.qkv, out=layer.out, parts=parts, slots=batch.decodes, positions=batch.positions, prefixes=prefixes,
         rows=rows, sinks=attention.sinks, q_prep=layer.q_prep, k_prep=layer.k_prep, cache=layer.cache,
-        heads=layer.heads, QUERIES=max(16, layer.padded_group), KEYS=keys, PIECES=pieces, TRIM=tiling.trim,
+        heads=layer.heads, QUERIES=max(16, layer.padded_group), KEYS=keys, SPLITS=wanted_splits, TRIM=tiling.trim,
         STORE=batch.independent and not attention.borrows,
     )  # fmt: skip
     launch(
         merge, grid=(attention.heads, split_rows), num_warps=1,
         parts=parts, out=layer.out, slots=batch.decodes, positions=batch.positions, prefixes=prefixes, rows=rows,
-        heads=layer.heads, KEYS=keys, PIECES=pieces,
+        heads=layer.heads, KEYS=keys, SPLITS=wanted_splits,
     )  # fmt: skip
 
 
 def _heads(attention: Attention) -> Heads:
+    gate_heads = attention.heads if attention.gated else 0
+    key_and_value_heads = 0 if attention.borrows else 2 * attention.kv_heads
     return Heads(
         QUERIES=constexpr(attention.heads),
         KV=constexpr(attention.kv_heads),
         DIM=constexpr(attention.dim),
         PADDED_DIM=constexpr(next_power_of_2(attention.dim)),
-        TURNED=constexpr(attention.rotation.table.shape[1] if attention.rotation else attention.dim),
+        ROPE_DIM=constexpr(attention.rotation.table.shape[1] if attention.rotation else attention.dim),
         WINDOW=constexpr(attention.window),
         SCALE=constexpr(attention.scale),
         GATED=constexpr(attention.gated),
         CAUSAL=constexpr(attention.causal),
         NORMS_VALUES=constexpr(attention.norms_values),
-        IN_ROW=constexpr(
-            attention.heads * (2 if attention.gated else 1) + (0 if attention.borrows else 2 * attention.kv_heads)
-        ),
+        IN_ROW=constexpr(attention.heads + key_and_value_heads + gate_heads),
     )
 
 
@@ -198,6 +211,7 @@ def _cache(kv: KV, batch: Batch) -> Cache:
     )
 
 
-def _turn(norm: Norm | None, rope: Tensor | None, position_scales: Tensor | None) -> HeadPrep:
-    gain, eps = (norm.gain, norm.eps) if norm else (None, 0.0)
+def _head_prep(norm: Norm | None, *, rope: Tensor | None, position_scales: Tensor | None) -> HeadPrep:
+    gain = norm.gain if norm else None
+    eps = norm.eps if norm else 0.0
     return HeadPrep(gain=gain, eps=eps, rope=rope, position_scales=position_scales)

@@ -1,4 +1,11 @@
-"""The inner loop of attention, in the style of FlashAttention-2, reading K and V through a block table."""
+"""This is the inner loop of attention, in the style of FlashAttention-2. It reads K and V through a block table.
+
+An *online softmax* takes the keys a tile at a time. For each query it keeps the weighted sum of the values, the largest
+score so far, and the sum of the weights. Scores are in base 2, and weights are relative to the largest score.
+
+A *part* is the finished result of some of a context's positions, followed by the logarithm of its sum of weights (the
+log-sum-exp). Parts can be joined into the result of the whole context.
+"""
 
 import triton
 import triton.language as tl
@@ -6,14 +13,16 @@ import triton.language as tl
 from .kv import cache_row, head_place, unpadded
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-PART_TAIL = tl.constexpr(4)  # after the result of part of a context: the log of its weight, padded to 16 bytes
+PART_TAIL = tl.constexpr(4)  # A part's log-sum-exp is padded to this many values, which are 16 bytes.
 
 
 @triton.jit
 def empty_softmax(QUERIES: tl.constexpr, heads):
-    """A running softmax, kept in base 2: the weighted values, the largest score, and the sum of the weights."""
+    """Returns an online softmax that has seen no keys."""
     weighted = tl.zeros([QUERIES, heads.PADDED_DIM], tl.float32)
-    return weighted, tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    max_score = tl.full([QUERIES], -1e30, tl.float32)
+    weight_sum = tl.zeros([QUERIES], tl.float32)
+    return weighted, max_score, weight_sum
 
 
 @triton.jit
@@ -21,38 +30,48 @@ def accumulate(
     softmax, query, positions, start, stop, kv_head, cache, blocks, descriptor, heads,
     KEYS: tl.constexpr, MASKED: tl.constexpr, TRIM: tl.constexpr,
 ):  # fmt: skip
-    """Fold the positions from `start` to `stop` into a running softmax, KEYS at a time.
+    """Folds the positions from `start` to `stop` into an online softmax, KEYS at a time.
 
-    With a TMA `descriptor` of the cache, that does the reading. With TRIM, nothing past `stop` is read from memory.
+    If MASKED, a query sees no key after its entry of `positions`, and none before its window. If there is a TMA
+    `descriptor` of the cache, it does the reading. With TRIM, nothing past `stop` is read from memory.
     """
     SCALE: tl.constexpr = LOG2_E * heads.SCALE
-    weighted, top, total = softmax
-    key, place = tl.arange(0, KEYS), head_place(cache, blocks, kv_head, heads)
-    # From 0: in a loop from `start`, Triton 3.7 and 3.8 lose the tiles' alignment and load one value at a time.
+    weighted, max_score, weight_sum = softmax
+    key = tl.arange(0, KEYS)
+    place = head_place(cache, blocks, kv_head, heads)
+    # In a loop that counts from `start`, Triton 3.7 and 3.8 lose the tiles' alignment and load one value at a time.
     for done in range(0, stop - start, KEYS):
         first = start + done
-        row = tl.multiple_of(cache_row(cache, place, first), KEYS)
-        keys = _tile(cache, descriptor, row, stop - first, heads, KEYS, TRIM).to(query.dtype)
-        scores = tl.dot(query, keys.T, input_precision="ieee")
-        if cache.scales is not None:
-            scores *= tl.load(cache.scales + row + key)[None, :]
+        key_row = tl.multiple_of(cache_row(cache, place, first), KEYS)
+        keys = _load_tile(cache, descriptor, key_row, used=stop - first, heads=heads, KEYS=KEYS, TRIM=TRIM)
+        scores = tl.dot(query, keys.to(query.dtype).T, input_precision="ieee")
+        if cache.scales is not None:  # Scaling the scores dequantizes int8 keys.
+            scores *= tl.load(cache.scales + key_row + key)[None, :]
         if MASKED:
-            behind = positions - (first + key)[None, :]
-            seen = (behind >= 0) & (behind < heads.WINDOW) if heads.WINDOW else behind >= 0
+            distance = positions - (first + key)[None, :]
+            seen = distance >= 0
+            if heads.WINDOW:
+                seen = seen & (distance < heads.WINDOW)
             scores = tl.where(seen, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        weights, decay = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * decay + tl.sum(weights, 1)
-        row = tl.multiple_of(row + cache.values_at, KEYS)
-        if cache.scales is not None:
-            weights *= tl.load(cache.scales + row + key)[None, :]
-        values = _tile(cache, descriptor, row, stop - first, heads, KEYS, TRIM).to(query.dtype)
-        weighted = tl.dot(weights.to(query.dtype), values, weighted * decay[:, None], input_precision="ieee")
-    return weighted, top, total
+
+        new_max = tl.maximum(max_score, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_max[:, None])
+        rescale = tl.exp2(max_score - new_max)
+        max_score = new_max
+        weight_sum = weight_sum * rescale + tl.sum(weights, 1)
+
+        value_row = tl.multiple_of(key_row + cache.values_at, KEYS)
+        if cache.scales is not None:  # Scaling the weights dequantizes int8 values.
+            weights *= tl.load(cache.scales + value_row + key)[None, :]
+        values = _load_tile(cache, descriptor, value_row, used=stop - first, heads=heads, KEYS=KEYS, TRIM=TRIM)
+        values = values.to(query.dtype)
+        weighted = tl.dot(weights.to(query.dtype), values, weighted * rescale[:, None], input_precision="ieee")
+    return weighted, max_score, weight_sum
 
 
 @triton.jit
-def _tile(cache, descriptor, row, used, heads, KEYS: tl.constexpr, TRIM: tl.constexpr):
+def _load_tile(cache, descriptor, row, used, heads, KEYS: tl.constexpr, TRIM: tl.constexpr):
+    """Reads KEYS rows of the cache from `row` on. Only the first `used` of them are needed."""
     if descriptor is not None:
         return descriptor.load([row, 0])
     else:
@@ -65,43 +84,65 @@ def _tile(cache, descriptor, row, used, heads, KEYS: tl.constexpr, TRIM: tl.cons
 
 
 @triton.jit
-def join(softmax, result, log_weight):
-    """Fold in the finished result of other positions."""
-    weighted, top, total = softmax
-    new_top = tl.maximum(top, log_weight)
-    weight, decay = tl.exp2(log_weight - new_top), tl.exp2(top - new_top)
-    return weighted * decay[:, None] + result * weight[:, None], new_top, total * decay + weight
+def join(softmax, result, log_sum_exp):
+    """Folds the finished result of other positions into an online softmax."""
+    weighted, max_score, weight_sum = softmax
+    new_max = tl.maximum(max_score, log_sum_exp)
+    weight = tl.exp2(log_sum_exp - new_max)
+    rescale = tl.exp2(max_score - new_max)
+    weighted = weighted * rescale[:, None] + result * weight[:, None]
+    weight_sum = weight_sum * rescale + weight
+    return weighted, new_max, weight_sum
 
 
 @triton.jit
 def join_sinks(softmax, sinks, q_head, live):
-    """For [n, 1] heads. A sink takes its weight from the others, and has no value."""
+    """Folds in the attention sinks of [n, 1] heads. A sink takes weight from the keys, and has no value."""
     scores = tl.load(sinks + q_head, live, -float("inf")).reshape(q_head.shape[0])
     return join(softmax, 0.0, scores * LOG2_E)
 
 
 @triton.jit
 def own_rows(tile, heads, QUERIES: tl.constexpr, PIECES: tl.constexpr):
-    """A tile's first row and its row count, and how many of its rows are before them.
+    """Returns this program's first row, its number of rows, and how many rows of its tile come before them.
 
-    Tiles are cut for the layer that takes the most rows at a time, so another may have PIECES programs for each.
+    Tiles are cut for the layer that takes the most rows at a time, so another layer may have PIECES programs for each.
     """
-    row, count = tl.load(tile), tl.load(tile + 1)
+    row = tl.load(tile)
+    count = tl.load(tile + 1)
     if PIECES == 1:
         return row, count, 0
     else:
         ROWS: tl.constexpr = QUERIES // (heads.QUERIES // heads.KV)
-        before = tl.where(tl.program_id(2) * ROWS < count, tl.program_id(2) * ROWS, 0)
-        return row + before, tl.minimum(tl.maximum(count - tl.program_id(2) * ROWS, 0), ROWS), before
+        offset = tl.program_id(2) * ROWS
+        before = tl.where(offset < count, offset, 0)  # A program without rows still points at one that exists.
+        return row + before, tl.minimum(tl.maximum(count - offset, 0), ROWS), before
 
 
 @triton.jit
-def store_part(part, result, top, total, live, heads):
+def tile_queries(count, kv_head, heads, QUERIES: tl.constexpr):
+    """Lays out `count` tokens times a KV head's group of query heads as a tile of [QUERIES, 1].
+
+    It returns each query's token, its head, and whether it is real. Padding repeats the last token.
+    """
+    GROUP: tl.constexpr = heads.QUERIES // heads.KV
+    place = tl.arange(0, QUERIES)[:, None]
+    token = tl.minimum(place // GROUP, count - 1)
+    q_head = kv_head * GROUP + place % GROUP
+    live = place < count * GROUP
+    return token, q_head, live
+
+
+@triton.jit
+def store_part(part, result, max_score, weight_sum, live, heads):
     tl.store(part + tl.arange(0, heads.PADDED_DIM)[None, :], result, live)
-    tl.store(part + heads.PADDED_DIM, (top + tl.log2(total))[:, None], live)
+    tl.store(part + heads.PADDED_DIM, (max_score + tl.log2(weight_sum))[:, None], live)
 
 
 @triton.jit
 def first_seen(position, heads, KEYS: tl.constexpr):
-    """The start of the first tile of keys that `position` attends to."""
-    return tl.maximum(position + 1 - heads.WINDOW, 0) // KEYS * KEYS if heads.WINDOW else position * 0
+    """Returns the start of the first tile of keys that `position` attends to."""
+    if heads.WINDOW:
+        return tl.maximum(position + 1 - heads.WINDOW, 0) // KEYS * KEYS
+    else:
+        return position * 0

@@ -1,11 +1,11 @@
-"""Attention for prompt chunks. A tile is a few tokens times the query heads that share one KV head."""
+"""This is attention for prefill. A tile is a few tokens of a chunk times the query heads that share one KV head."""
 
 import triton
 import triton.language as tl
 
 from ..launch import await_inputs
 from .kv import block_table, gated, load_heads, unpadded
-from .loop import accumulate, empty_softmax, first_seen, join_sinks, own_rows
+from .loop import accumulate, empty_softmax, first_seen, join_sinks, own_rows, tile_queries
 from .shared import join_parts, shared_positions
 
 
@@ -14,41 +14,48 @@ def prefill(
     qkv, out, tiles, slots, positions, lengths, prefixes, sinks, q_prep, cache, descriptor, heads,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    GROUP: tl.constexpr = heads.QUERIES // heads.KV
-    kv_head, tile = tl.program_id(0), tiles + 2 * tl.program_id(1)
+    """Attends for the rows of chunks, whose K and V are in the cache. The grid is (KV head, tile, piece of it)."""
+    kv_head = tl.program_id(0)
+    tile = tiles + 2 * tl.program_id(1)
     row, count, _before = own_rows(tile, heads, QUERIES, PIECES)
-    slot, position = tl.load(slots + row), tl.load(positions + row)
+    slot = tl.load(slots + row)
+    position = tl.load(positions + row)
     blocks = block_table(cache, slot)
     await_inputs(OVERLAP)
     if count == 0:
         return
-    place = tl.arange(0, QUERIES)[:, None]
-    token, q_head, live = tl.minimum(place // GROUP, count - 1), kv_head * GROUP + place % GROUP, place < count * GROUP
+    token, q_head, live = tile_queries(count, kv_head, heads, QUERIES)
     starts = qkv + ((row + token).to(tl.int64) * heads.IN_ROW + q_head) * heads.DIM
     query = load_heads(starts, live, position + token, q_prep, heads).to(qkv.dtype.element_ty)
-    last_seen, stop = position + token, position + count
-    if not heads.CAUSAL:  # every row sees what the prompt's last one does
+    last_seen = position + token
+    stop = position + count
+    if not heads.CAUSAL:  # Every row sees what the prompt's last one does.
         stop = tl.load(lengths + slot.to(tl.int64) * cache.table_stride)
         position = stop - 1
         last_seen = position + tl.zeros_like(token)
+
     softmax = empty_softmax(QUERIES, heads)
-    start = first_seen(position, heads, KEYS)
-    near = 0 if prefixes is None else shared_positions(prefixes, row, count > 0)  # the first that is left to us
-    if not heads.WINDOW:  # every row sees all of these keys
-        start = position // KEYS * KEYS
+    masked_start = first_seen(position, heads, KEYS)
+    prefix_end = 0 if prefixes is None else shared_positions(prefixes, row, count > 0)
+    if not heads.WINDOW:  # Every row sees all the tiles of keys before the first row's own, so they need no mask.
+        masked_start = position // KEYS * KEYS
         softmax = accumulate(
-            softmax, query, positions=last_seen, start=near, stop=start, kv_head=kv_head,
+            softmax, query, positions=last_seen, start=prefix_end, stop=masked_start, kv_head=kv_head,
             cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=False, TRIM=False,
         )  # fmt: skip
     softmax = accumulate(
-        softmax, query, positions=last_seen, start=start, stop=stop, kv_head=kv_head,
+        softmax, query, positions=last_seen, start=masked_start, stop=stop, kv_head=kv_head,
         cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=True, TRIM=False,
     )  # fmt: skip
+
     out_head = (row + token).to(tl.int64) * heads.QUERIES + q_head
-    results = out + out_head * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
+    targets = out + out_head * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
     if prefixes is not None:
-        softmax = join_parts(softmax, prefixes, row, token, 0, 1, q_head, live, heads)
+        softmax = join_parts(
+            softmax, prefixes, row=row, token=token, split=0, splits=1, q_head=q_head, live=live, heads=heads
+        )
     if sinks is not None:
         softmax = join_sinks(softmax, sinks, q_head, live)
-    weighted, _, total = softmax
-    tl.store(results, gated(weighted * (1 / total)[:, None], starts, live, heads), unpadded(live, heads))
+    weighted, _, weight_sum = softmax
+    result = gated(weighted * (1 / weight_sum)[:, None], starts, live, heads)
+    tl.store(targets, result, unpadded(live, heads))

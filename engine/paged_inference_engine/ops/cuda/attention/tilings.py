@@ -1,75 +1,92 @@
-"""How attention is cut into tiles. The choices are the fastest found on an H100."""
+"""Says how attention is cut into tiles, from the size of a head and the card's generation.
+
+The choices are the fastest that were found on an H100.
+"""
 
 from typing import NamedTuple
 
 from ...records import Attention
 from ..launch import architecture, is_sm90_or_later
 
-PREFILL_TILE = 64  # queries. With heads of 128, twice as many are 10% slower
+PREFILL_TILE = 64  # A tile has this many queries. With heads of 128, twice as many are 10% slower.
 WIDE_TILE = 128
+FEW_DECODES = 4  # Up to this many rows, latency counts for more than bandwidth.
+LARGE_PROGRAMS = 128  # This is about one for each multiprocessor of an sm_90.
 
 
 class HeadSize(NamedTuple):
     padded_dim: int
-    itemsize: int  # of a query
-    int8: bool  # whether the KV is
+    itemsize: int  # Each value of a query has this many bytes.
+    int8: bool  # The KV cache is quantized to int8.
+
+    @property
+    def bytes(self) -> int:
+        return self.padded_dim * self.itemsize
+
+    @property
+    def has_16_bit_kv(self) -> bool:
+        return self.itemsize == 2 and not self.int8
 
 
 class Tiling(NamedTuple):
-    keys: int  # positions at a time
+    keys: int  # The loop takes this many positions at a time.
     warps: int
-    stages: int  # looking up the block takes half of them
-    programs: int = 0  # how many decoding programs it takes to saturate memory
-    trim: bool = False  # read nothing past a context's end: 3% faster for 256 sequences, 1.5% slower for 16
-    queries: int = PREFILL_TILE  # of a prompt, unless `most_queries` is lower
+    stages: int  # Looking up the block takes half of the pipeline's stages.
+    programs: int = 0  # It takes this many decoding programs to saturate memory.
+    trim: bool = False  # Reading nothing past a context's end is 3% faster for 256 sequences, and 1.5% slower for 16.
+    queries: int = PREFILL_TILE  # A prefill's tile has this many, unless `most_queries` is lower.
 
 
 def tile_rows(attention: Attention) -> int:
+    """Returns how many rows of a chunk the largest tile of this layer holds."""
     return rows_with(most_queries(attention), attention)
 
 
 def rows_with(queries: int, attention: Attention) -> int:
-    return max(1, queries // (attention.heads // attention.kv_heads))
+    """Returns how many rows a tile of `queries` holds. A row takes one for each query head that shares a KV head."""
+    group = attention.heads // attention.kv_heads
+    return max(1, queries // group)
 
 
 def most_queries(attention: Attention) -> int:
-    if attention.dim > 256:  # as the registers allow
+    if attention.dim > 256:  # The registers hold no more.
         return PREFILL_TILE // 2
-    return WIDE_TILE if attention.dim > 128 and architecture() == 90 else PREFILL_TILE
+    if attention.dim > 128 and architecture() == 90:
+        return WIDE_TILE
+    return PREFILL_TILE
 
 
-def for_prompts(size: HeadSize) -> Tiling:
-    dim, itemsize, int8 = size
-    head_bytes = dim * itemsize
-    if (dim, itemsize) == (256, 2) and architecture() == 90 and not int8:  # later cards may lack the shared memory
-        return Tiling(keys=64, warps=8, stages=3, queries=WIDE_TILE)
-    if (dim, itemsize) == (256, 2) and is_sm90_or_later() and not int8:
-        return Tiling(keys=32, warps=4, stages=3)
-    if (dim, itemsize) == (512, 2) and is_sm90_or_later() and not int8:
-        return Tiling(keys=32, warps=4, stages=2)
-    if head_bytes > 256:
+def for_prefill(size: HeadSize) -> Tiling:
+    if size.has_16_bit_kv and is_sm90_or_later():
+        if size.padded_dim == 512:
+            return Tiling(keys=32, warps=4, stages=2)
+        if size.padded_dim == 256 and architecture() == 90:  # Later cards may lack the shared memory for this.
+            return Tiling(keys=64, warps=8, stages=3, queries=WIDE_TILE)
+        if size.padded_dim == 256:
+            return Tiling(keys=32, warps=4, stages=3)
+    if size.bytes > 256:
         return Tiling(keys=16, warps=4, stages=1)
-    return Tiling(keys=64, warps=4, stages=5 if head_bytes == 256 and is_sm90_or_later() and not int8 else 2)
+    if size.bytes == 256 and is_sm90_or_later() and not size.int8:
+        return Tiling(keys=64, warps=4, stages=5)
+    return Tiling(keys=64, warps=4, stages=2)
 
 
 def for_decodes(size: HeadSize, *, kv_heads: int, rows: int, independent: bool) -> Tiling:
-    dim, itemsize, int8 = size
-    head_bytes = dim * itemsize
-    few = independent and rows <= 4
-    # One large program for each multiprocessor. Smaller ones crowd onto those that the product before has left idle.
-    if architecture() == 90 and itemsize == 2 and not int8:
-        if dim == 512:
-            return Tiling(keys=32, warps=4, stages=5, programs=128)
-        if dim == 256 and few:
-            return Tiling(keys=64, warps=4, stages=5, programs=128)
-        if dim == 128 and independent and 1 < rows <= 128 // kv_heads:
-            return Tiling(keys=64, warps=4, stages=9, programs=128)
-    if (dim, itemsize) == (256, 2) and not (few or int8):
+    few = independent and rows <= FEW_DECODES
+    # Each multiprocessor gets one large program. Smaller ones crowd onto those that the product before has left idle.
+    if size.has_16_bit_kv and architecture() == 90:
+        if size.padded_dim == 512:
+            return Tiling(keys=32, warps=4, stages=5, programs=LARGE_PROGRAMS)
+        if size.padded_dim == 256 and few:
+            return Tiling(keys=64, warps=4, stages=5, programs=LARGE_PROGRAMS)
+        if size.padded_dim == 128 and independent and rows > 1 and rows * kv_heads <= LARGE_PROGRAMS:
+            return Tiling(keys=64, warps=4, stages=9, programs=LARGE_PROGRAMS)
+    if size.has_16_bit_kv and size.padded_dim == 256 and not few:
         return Tiling(keys=32, warps=2, stages=5, programs=128, trim=True)
-    if head_bytes > 256:
+    if size.bytes > 256:
         return Tiling(keys=16, warps=4, stages=2, programs=256)
-    if few:  # latency counts, not bandwidth
+    if few:
         return Tiling(keys=64, warps=2, stages=2, programs=256)
-    if int8:
+    if size.int8:
         return Tiling(keys=64, warps=1, stages=2, programs=1024)
-    return Tiling(keys=32, warps=1, stages=5, programs=128 if head_bytes == 256 else 256, trim=True)
+    return Tiling(keys=32, warps=1, stages=5, programs=128 if size.bytes == 256 else 256, trim=True)

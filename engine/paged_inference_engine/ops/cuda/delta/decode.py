@@ -1,4 +1,8 @@
-"""The delta net for decodes. One program does all for one head of one span, so it reads the state once."""
+"""This is the recurrent form of the gated delta rule, for decodes.
+
+A *span* is a sequence's newest token and its drafts. One program does everything for one head of one span, so it reads
+the state once.
+"""
 
 import triton
 import triton.language as tl
@@ -7,20 +11,22 @@ from .... import api
 from ..launch import await_inputs
 from ..pointwise import silu
 from .heads import (
+    DECAY,
     GATES,
     INPUT_ROWS,
     KEY,
     QUERY,
+    STRENGTH,
     VALUE,
     column_of,
     conv_weights,
-    finished,
+    gated_norm,
     kept_inputs,
+    l2_normalized,
     load_inputs,
     log_decay,
     output_gate_column,
     state_of,
-    unit,
 )
 
 LONGEST_SPAN = tl.constexpr(triton.next_power_of_2(1 + api.MAX_DRAFTS))
@@ -28,66 +34,93 @@ LONGEST_SPAN = tl.constexpr(triton.next_power_of_2(1 + api.MAX_DRAFTS))
 
 @triton.jit(do_not_specialize=["rows", "states_at", "inputs_at"])
 def delta_step(
-    projected, out, slots, positions, rows, state_lengths, states_at, inputs_at, memory, net, OVERLAP: tl.constexpr
+    projected, out, slots, positions, rows, state_lengths, states_at, inputs_at, cache, net, OVERLAP: tl.constexpr
 ):
-    """It catches the state up while earlier kernels run: in this step, only this program writes to that memory."""
-    head, row = tl.program_id(0), tl.program_id(1)
-    slot, position = tl.load(slots + row), tl.load(positions + row)
-    if (slot < 0) | (slot == tl.load(slots + row - 1, row > 0, -1)):  # padding, or a draft
+    """Runs the convolution, the delta rule and the gated norm for a span. The grid is (head, row).
+
+    The stored state may be some tokens behind. It is caught up while earlier kernels still run, which is safe because
+    in this step only this program writes to that state and its kept inputs.
+    """
+    head = tl.program_id(0)
+    row = tl.program_id(1)
+    slot = tl.load(slots + row)
+    position = tl.load(positions + row)
+    is_padding = slot < 0
+    is_draft = slot == tl.load(slots + row - 1, row > 0, -1)
+    if is_padding | is_draft:
         await_inputs(OVERLAP)
         return
-    later = row + tl.arange(0, LONGEST_SPAN)
-    span = tl.sum((tl.load(slots + later, later < rows, -1) == slot).to(tl.int32))
-    known = tl.load(state_lengths + slot.to(tl.int64) * memory.table_stride)
-    stored = state_of(memory, slot, states_at, head, tl.arange(0, net.DIM), net)
+    later_rows = row + tl.arange(0, LONGEST_SPAN)
+    span = tl.sum((tl.load(slots + later_rows, later_rows < rows, -1) == slot).to(tl.int32))
+    state_length = tl.load(state_lengths + slot.to(tl.int64) * cache.table_stride)
+    stored = state_of(cache, slot, states_at, head=head, value_channels=tl.arange(0, net.DIM), net=net)
     state = tl.load(stored)
-    oldest = _earlier(memory, slot, inputs_at, head, known - 3, net)
-    older = _earlier(memory, slot, inputs_at, head, known - 2, net)
-    old = _earlier(memory, slot, inputs_at, head, known - 1, net)
-    kind, channel = tl.arange(0, INPUT_ROWS)[:, None], tl.arange(0, net.DIM)[None, :]
-    columns = column_of(kind, head, net) + channel
-    for_oldest, for_older = conv_weights(0, columns, kind < GATES, net), conv_weights(1, columns, kind < GATES, net)
-    for_old, for_new = conv_weights(2, columns, kind < GATES, net), conv_weights(3, columns, kind < GATES, net)
-    rate, bias = tl.load(net.decay_rates + head), tl.load(net.decay_biases + head)
 
-    for ahead in range(known - position, span):  # what the state lacks, the newest token at 0, then new drafts
-        its_row, at = row + ahead, position + ahead
+    oldest = _load_kept(cache, slot, inputs_at, head=head, position=state_length - 3, net=net)
+    older = _load_kept(cache, slot, inputs_at, head=head, position=state_length - 2, net=net)
+    old = _load_kept(cache, slot, inputs_at, head=head, position=state_length - 1, net=net)
+    kind = tl.arange(0, INPUT_ROWS)[:, None]
+    channel = tl.arange(0, net.DIM)[None, :]
+    columns = column_of(kind, head, net) + channel
+    oldest_tap = conv_weights(0, columns, kind < GATES, net)
+    older_tap = conv_weights(1, columns, kind < GATES, net)
+    old_tap = conv_weights(2, columns, kind < GATES, net)
+    new_tap = conv_weights(3, columns, kind < GATES, net)
+    rate = tl.load(net.decay_rates + head)
+    bias = tl.load(net.decay_biases + head)
+
+    # Below 0 come the tokens that the state lacks. The newest token is at 0, and its drafts follow.
+    for ahead in range(state_length - position, span):
+        token_row = row + ahead
+        token_position = position + ahead
         if ahead == 0:
             await_inputs(OVERLAP)
         if ahead < 0:
-            new = _earlier(memory, slot, inputs_at, head, at, net)
+            new = _load_kept(cache, slot, inputs_at, head=head, position=token_position, net=net)
         else:
-            new = load_inputs(projected + its_row * net.WIDTH, head, net)
-        heads = silu(oldest * for_oldest + older * for_older + old * for_old + new * for_new)
+            new = load_inputs(projected + token_row * net.WIDTH, head, net)
+        qkv = silu(oldest * oldest_tap + older * older_tap + old * old_tap + new * new_tap)
         oldest, older, old = older, old, new
-        heads = tl.where(kind < VALUE, unit(heads), heads)
-        key, value = _row(heads, KEY)[:, None], _row(heads, VALUE)
-        state *= tl.exp(log_decay(_gate(new, 1), rate, bias))
-        state += (tl.sigmoid(_gate(new, 0)) * (value - tl.sum(state * key, 0)))[None, :] * key
+        qkv = tl.where(kind < VALUE, l2_normalized(qkv), qkv)
+        key = _row(qkv, KEY)[:, None]
+        value = _row(qkv, VALUE)
+
+        alpha = tl.exp(log_decay(_gate(new, DECAY), rate, bias))
+        state *= alpha
+        beta = tl.sigmoid(_gate(new, STRENGTH))
+        correction = beta * (value - tl.sum(state * key, 0))
+        state += correction[None, :] * key
+
         if ahead == 0:
-            tl.debug_barrier()  # every thread has read the inputs that are now overwritten
-            if position + 1 - known >= memory.INTERVAL:
+            tl.debug_barrier()  # Every thread must have read the kept inputs before they are overwritten.
+            if position + 1 - state_length >= cache.INTERVAL:
                 tl.store(stored, state)
         if ahead >= 0:
-            tl.store(kept_inputs(memory, slot, inputs_at, head, at, kind, kind >= 0, net), new)
-            recalled = tl.sum(state * _row(heads, QUERY)[:, None], 0, keep_dims=True) * net.DIM**-0.5
-            output_gates = tl.load(projected + its_row * net.WIDTH + output_gate_column(head, net) + channel)
-            tl.store(out + (its_row * net.HEADS + head) * net.DIM + channel, finished(recalled, output_gates, net))
+            kept = kept_inputs(
+                cache, slot, inputs_at, head=head, position=token_position, kind=kind, live=kind >= 0, net=net
+            )
+            tl.store(kept, new)
+            output = tl.sum(state * _row(qkv, QUERY)[:, None], 0, keep_dims=True) * net.DIM**-0.5
+            output_gates = tl.load(projected + token_row * net.WIDTH + output_gate_column(head, net) + channel)
+            tl.store(out + (token_row * net.HEADS + head) * net.DIM + channel, gated_norm(output, output_gates, net))
 
 
 @triton.jit
-def _earlier(memory, slot, inputs_at, head, position, net):
-    """Zeros before a sequence's start."""
+def _load_kept(cache, slot, inputs_at, head, position, net):
+    """Reads the inputs that a head has kept for a position. Before a sequence's start, they are zeros."""
     kind = tl.arange(0, INPUT_ROWS)[:, None]
     exists = (kind >= 0) & (position >= 0)
-    return tl.load(kept_inputs(memory, slot, inputs_at, head, position, kind, exists, net), exists, 0.0)
+    kept = kept_inputs(cache, slot, inputs_at, head=head, position=position, kind=kind, live=exists, net=net)
+    return tl.load(kept, exists, 0.0)
 
 
 @triton.jit
 def _row(inputs, KIND: tl.constexpr):
+    """Picks one row of a token's inputs. Triton cannot index a tile, so this sums it under a mask."""
     return tl.sum(tl.where(tl.arange(0, INPUT_ROWS)[:, None] == KIND, inputs, 0.0), 0)
 
 
 @triton.jit
-def _gate(inputs, INDEX: tl.constexpr):
-    return tl.sum(tl.where(tl.arange(0, inputs.shape[1]) == INDEX, _row(inputs, GATES), 0.0))
+def _gate(inputs, CHANNEL: tl.constexpr):
+    """Picks one value of the row of gates."""
+    return tl.sum(tl.where(tl.arange(0, inputs.shape[1]) == CHANNEL, _row(inputs, GATES), 0.0))

@@ -9,23 +9,25 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...records import Batch, Delta, States
 from ..launch import architecture, is_sm90_or_later, launch
 from .decode import delta_step
-from .heads import Memory, Net
+from .heads import Net, StateCache
 from .prefill import Rows, Solved, Tiled, delta_convolve, delta_finish, delta_scan, delta_solve
 
-CONVOLVED_ROWS = 16  # for each program
-SCANS = 16  # chunks that are scanned at once
-SCANNED_CHANNELS = 64  # of V, for each program: the fewest that the fastest instructions take
-TMA_ALIGNMENT = 128  # bytes. Triton lays a loop's stages of a tile end to end, whatever their size
+CONVOLVED_ROWS = 16  # Each program of the convolution, and of the final norm, takes this many rows.
+SCANS = 16  # This many chunks are scanned at once.
+SCANNED_CHANNELS = 64  # Each program scans this many channels of V, the fewest that the fastest instructions take.
+TMA_ALIGNMENT = 128  # A tile's bytes must be a multiple of this, since Triton lays a loop's stages of it end to end.
+SOLVE_REGISTERS = 168  # With this many for each thread, three programs fit a multiprocessor.
 
 
 def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
+    """Runs a gated delta net on the batch's decodes and chunks, and updates their states. See `Ops.delta_rule`."""
     out = projected.new_empty(len(projected), net.heads * net.dim)
     if decodes := len(batch.decodes):
         launch(
-            delta_step, grid=(net.heads, decodes), num_warps=4,  # with more, Triton keeps the state in two layouts
+            delta_step, grid=(net.heads, decodes), num_warps=4,  # With more, Triton keeps the state in two layouts.
             projected=projected, out=out, slots=batch.decodes, positions=batch.positions, rows=decodes,
             state_lengths=batch.state_lengths, states_at=states.states_at, inputs_at=states.inputs_at,
-            memory=_memory(states, batch), net=_net(net, projected),
+            cache=_state_cache(states, batch), net=_net(net, projected),
         )  # fmt: skip
     if len(batch.chunks):
         _delta_rule_chunks(projected, out, net, states, batch)
@@ -33,41 +35,52 @@ def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> T
 
 
 def _delta_rule_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, batch: Batch) -> None:
-    rows, decodes, chunks = len(projected), len(batch.decodes), len(batch.chunks)
-    tile = 64 if projected.itemsize == 2 and architecture() in (0, 80, 90) else 16  # as shared memory allows
-    tiles, compiled, memory = cdiv(rows, tile), _net(net, projected), _memory(states, batch)
+    rows = len(projected)
+    decodes = len(batch.decodes)
+    chunks = len(batch.chunks)
+    tile = _tile_rows(projected)
+    tiles = cdiv(rows, tile)
+    channels = min(net.dim, SCANNED_CHANNELS)
+    kernel_net = _net(net, projected)
+    cache = _state_cache(states, batch)
     batch_rows = Rows(slots=batch.slots, positions=batch.positions, decode_slots=batch.decodes)
-    convolved, channels = projected.new_empty(tiles * tile, net.conv.shape[1]), min(net.dim, SCANNED_CHANNELS)
-    squares = projected.new_empty(2, net.heads * tiles * tile, tile)
-    decays = projected.new_empty(2, net.heads * tiles, tile, dtype=torch.float32)
+    convolved = projected.new_empty(tiles * tile, net.conv.shape[1])
+    mixing, scores = projected.new_empty(2, net.heads * tiles * tile, tile)
+    since_start, to_end = projected.new_empty(2, net.heads * tiles, tile, dtype=torch.float32)
+    solved = Solved(mixing=mixing, scores=scores, since_start=since_start, to_end=to_end)
     launch(
         delta_convolve, grid=(2 * net.key_heads + net.heads, len(convolved) // CONVOLVED_ROWS), num_warps=4,
         projected=projected, convolved=convolved, batch=batch_rows, rows=rows, decodes=decodes,
-        inputs_at=states.inputs_at, memory=memory, net=compiled, TILE=CONVOLVED_ROWS,
+        inputs_at=states.inputs_at, cache=cache, net=kernel_net, TILE=CONVOLVED_ROWS,
     )  # fmt: skip
     heads = _tiled(convolved, tile, net.dim)
     launch(
-        delta_solve, grid=(net.heads, tiles), num_warps=4, maxnreg=168,  # so that three programs fit a multiprocessor
-        projected=projected, convolved=heads, solved=Solved(*squares, *decays), batch=batch_rows, rows=rows,
-        decodes=decodes, net=compiled, TILE=tile,
+        delta_solve, grid=(net.heads, tiles), num_warps=4, maxnreg=SOLVE_REGISTERS,
+        projected=projected, convolved=heads, solved=solved, batch=batch_rows, rows=rows,
+        decodes=decodes, net=kernel_net, TILE=tile,
     )  # fmt: skip
-    mixing, scores = (_tiled(each, tile, tile) for each in squares)
-    since_start, to_end = (_tiled(each, 1, tile) for each in decays)
     launch(
         delta_scan, grid=(net.heads * net.dim // channels, min(chunks, SCANS)), num_warps=4,
         num_stages=3 if is_sm90_or_later() else 2,
         projected=projected, heads=heads, values=_tiled(convolved, tile, channels), out=out,
-        mixing=mixing, scores=scores, since_start=since_start, to_end=to_end,
+        mixing=_tiled(mixing, tile, tile), scores=_tiled(scores, tile, tile),
+        since_start=_tiled(since_start, 1, tile), to_end=_tiled(to_end, 1, tile),
         batch=batch_rows, chunks=batch.chunks, most_chunks=chunks, tiles=tiles, states_at=states.states_at,
-        inputs_at=states.inputs_at, memory=memory, net=compiled, TILE=tile, CHANNELS=channels,
+        inputs_at=states.inputs_at, cache=cache, net=kernel_net, TILE=tile, CHANNELS=channels,
     )  # fmt: skip
     launch(
         delta_finish, grid=(net.heads, cdiv(rows, CONVOLVED_ROWS)), num_warps=4,
-        projected=projected, out=out, batch=batch_rows, rows=rows, decodes=decodes, net=compiled, TILE=CONVOLVED_ROWS,
+        projected=projected, out=out, batch=batch_rows, rows=rows, decodes=decodes, net=kernel_net, TILE=CONVOLVED_ROWS,
     )  # fmt: skip
 
 
+def _tile_rows(projected: Tensor) -> int:
+    """Returns how many rows a tile has. Only some cards have the shared memory for 64, and only in 16 bits."""
+    return 64 if projected.itemsize == 2 and architecture() in (0, 80, 90) else 16
+
+
 def _tiled(matrix: Tensor, rows: int, columns: int) -> Tiled:
+    """Returns a TMA descriptor for tiles of the given size, or the matrix itself where TMA cannot read them."""
     by_tma = is_sm90_or_later() and rows * columns * matrix.itemsize % TMA_ALIGNMENT == 0
     return TensorDescriptor.from_tensor(matrix, [rows, columns]) if by_tma else matrix
 
@@ -86,9 +99,9 @@ def _net(net: Delta, projected: Tensor) -> Net:
     )
 
 
-def _memory(states: States, batch: Batch) -> Memory:
+def _state_cache(states: States, batch: Batch) -> StateCache:
     slabs, pages, slab_rows, _ = states.values.shape
-    return Memory(
+    return StateCache(
         data=states.values,
         pages=pages,
         page_tables=batch.state_pages,

@@ -1,4 +1,4 @@
-"""What the delta net's kernels share: where a head's inputs and memory lie, and its small formulas."""
+"""The delta net's kernels share these helpers, which find a head's inputs and state, and hold its small formulas."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,17 @@ from torch import Tensor
 from ... import records
 from ..pointwise import silu
 
-CONV_HISTORY, INPUT_ROWS = tl.constexpr(records.CONV_HISTORY), tl.constexpr(records.INPUT_ROWS)
-QUERY, KEY, VALUE, GATES = map(tl.constexpr, range(records.INPUT_ROWS))  # the kinds of those rows
+CONV_HISTORY = tl.constexpr(records.CONV_HISTORY)
+INPUT_ROWS = tl.constexpr(records.INPUT_ROWS)
+# A token's inputs to a head are one row of each of these *kinds*.
+QUERY, KEY, VALUE, GATES = map(tl.constexpr, range(records.INPUT_ROWS))
+# The row of gates has the inputs of beta and of alpha in these channels.
+STRENGTH = tl.constexpr(0)
+DECAY = tl.constexpr(1)
 
 
 class Net(NamedTuple):
-    """A `Delta` as kernels take it."""
+    """Holds a `records.Delta` in the form that kernels take."""
 
     conv: Tensor
     decay_rates: Tensor
@@ -24,11 +29,11 @@ class Net(NamedTuple):
     KEY_HEADS: tl.constexpr
     HEADS: tl.constexpr
     DIM: tl.constexpr
-    WIDTH: tl.constexpr  # of a projected row
+    WIDTH: tl.constexpr  # A projected row has this many values.
 
 
-class Memory(NamedTuple):
-    """`States`, with the slots' tables of pages."""
+class StateCache(NamedTuple):
+    """Holds a `records.States` in the form that kernels take, with the slots' tables of pages."""
 
     data: Tensor
     pages: int
@@ -41,36 +46,37 @@ class Memory(NamedTuple):
 
 
 @triton.jit
-def state_of(memory, slot, states_at, head, value_channels, net):
-    """Pointers to that head's [channel of K, those channels of V]."""
-    first, channel = states_at + head * net.DIM, tl.arange(0, net.DIM)
-    if memory.SLAB_ROWS % net.DIM == 0:  # it lies in one slab, and one address saves many registers
-        starts = _row_start(memory, slot, first, first >= 0, net) + channel[:, None] * net.DIM
+def state_of(cache, slot, states_at, head, value_channels, net):
+    """Returns pointers to a head's state, as [channel of K, the given channels of V]."""
+    first = states_at + head * net.DIM
+    channel = tl.arange(0, net.DIM)
+    if cache.SLAB_ROWS % net.DIM == 0:  # The state lies in one slab, and one address saves many registers.
+        starts = _row_start(cache, slot, first, first >= 0, net) + channel[:, None] * net.DIM
     else:
-        starts = _row_start(memory, slot, first + channel[:, None], channel[:, None] >= 0, net)
+        starts = _row_start(cache, slot, first + channel[:, None], channel[:, None] >= 0, net)
     return starts + value_channels[None, :]
 
 
 @triton.jit
-def kept_inputs(memory, slot, inputs_at, head, position, kind, live, net):
-    """Pointers to where a head keeps that kind of row for that position, as [n, DIM]."""
-    row = inputs_at + (head * memory.RECENT + position % memory.RECENT) * INPUT_ROWS + kind
-    return _row_start(memory, slot, row, live, net) + tl.arange(0, net.DIM)[None, :]
+def kept_inputs(cache, slot, inputs_at, head, position, kind, live, net):
+    """Returns [n, DIM] pointers to where a head keeps the inputs of a kind for a position (its convolution state)."""
+    row = inputs_at + (head * cache.RECENT + position % cache.RECENT) * INPUT_ROWS + kind
+    return _row_start(cache, slot, row, live, net) + tl.arange(0, net.DIM)[None, :]
 
 
 @triton.jit
-def _row_start(memory, slot, row, live, net):
-    table = memory.page_tables + slot.to(tl.int64) * memory.table_stride
-    page = tl.load(table + row // (memory.SLABS * memory.SLAB_ROWS), live, 0)
-    slab = (row // memory.SLAB_ROWS % memory.SLABS * memory.pages + page).to(tl.int64)
-    return memory.data + (slab * memory.SLAB_ROWS + row % memory.SLAB_ROWS) * net.DIM
+def _row_start(cache, slot, row, live, net):
+    table = cache.page_tables + slot.to(tl.int64) * cache.table_stride
+    page = tl.load(table + row // (cache.SLABS * cache.SLAB_ROWS), live, 0)
+    slab = (row // cache.SLAB_ROWS % cache.SLABS * cache.pages + page).to(tl.int64)
+    return cache.data + (slab * cache.SLAB_ROWS + row % cache.SLAB_ROWS) * net.DIM
 
 
 @triton.jit
 def column_of(kind, head, net):
-    """Where that head's Q, K or V starts in a projected row, and in the convolution's weights."""
-    shared = kind * net.KEY_HEADS + head // (net.HEADS // net.KEY_HEADS)
-    return tl.where(kind < VALUE, shared, 2 * net.KEY_HEADS + head) * net.DIM
+    """Returns where a head's Q, K or V starts in a projected row, and in the convolution's weights."""
+    query_or_key = kind * net.KEY_HEADS + head // (net.HEADS // net.KEY_HEADS)
+    return tl.where(kind < VALUE, query_or_key, 2 * net.KEY_HEADS + head) * net.DIM
 
 
 @triton.jit
@@ -85,19 +91,21 @@ def output_gate_column(head, net):
 
 @triton.jit
 def strength_column(head, net):
-    """The decay's is HEADS further on."""
+    """Returns where the input of a head's beta lies in a projected row. That of its alpha is HEADS further on."""
     return 2 * (net.KEY_HEADS + net.HEADS) * net.DIM + head
 
 
 @triton.jit
 def load_inputs(projected_row, head, net):
-    """One token's, as float32 [INPUT_ROWS, DIM]."""
-    kind, channel = tl.arange(0, INPUT_ROWS)[:, None], tl.arange(0, net.DIM)[None, :]
+    """Reads one token's inputs to a head, as float32 [INPUT_ROWS, DIM]."""
+    kind = tl.arange(0, INPUT_ROWS)[:, None]
+    channel = tl.arange(0, net.DIM)[None, :]
     qkv = tl.load(projected_row + column_of(kind, head, net) + channel, kind < GATES, 0.0)
     gates = projected_row + strength_column(head, net)
-    strength, decay = tl.load(gates).to(tl.float32), tl.load(gates + net.HEADS).to(tl.float32)
-    last_row = tl.where(channel == 0, strength, tl.where(channel == 1, decay, 0.0))
-    return tl.where(kind < GATES, qkv.to(tl.float32), last_row)
+    strength = tl.load(gates).to(tl.float32)
+    decay = tl.load(gates + net.HEADS).to(tl.float32)
+    gates_row = tl.where(channel == STRENGTH, strength, tl.where(channel == DECAY, decay, 0.0))
+    return tl.where(kind < GATES, qkv.to(tl.float32), gates_row)
 
 
 @triton.jit
@@ -106,18 +114,19 @@ def conv_weights(tap, columns, live, net):
 
 
 @triton.jit
-def unit(rows):
+def l2_normalized(rows):
     return rows * tl.rsqrt(tl.sum(rows * rows, 1, keep_dims=True) + 1e-6)
 
 
 @triton.jit
 def log_decay(given, rate, bias):
+    """Returns the logarithm of alpha, which is -rate * softplus(given + bias). This form of it cannot overflow."""
     x = given + bias
-    return -rate * (tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x))))  # softplus, which cannot overflow
+    return -rate * (tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x))))
 
 
 @triton.jit
-def finished(recalled, output_gates, net):
-    """Norm and gate [n, DIM] results."""
-    scale = tl.rsqrt(tl.sum(recalled * recalled, 1, keep_dims=True) / net.DIM + net.eps)
-    return recalled * scale * tl.load(net.gain + tl.arange(0, net.DIM)[None, :]) * silu(output_gates.to(tl.float32))
+def gated_norm(outputs, output_gates, net):
+    """Applies RMSNorm to [n, DIM] outputs, and multiplies them by SiLU of their gates."""
+    scale = tl.rsqrt(tl.sum(outputs * outputs, 1, keep_dims=True) / net.DIM + net.eps)
+    return outputs * scale * tl.load(net.gain + tl.arange(0, net.DIM)[None, :]) * silu(output_gates.to(tl.float32))

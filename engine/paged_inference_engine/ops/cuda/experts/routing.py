@@ -17,33 +17,33 @@ from ..matmul.weight import load_tile
 
 
 class Routing(NamedTuple):
-    """What a routing kernel is compiled for. A tile's sides are padded to powers of two."""
+    """A routing kernel is compiled for these facts about an MoE layer. A tile's sides are padded to powers of two."""
 
     share_scales: Tensor | None
     EXPERTS: tl.constexpr
     PADDED_EXPERTS: tl.constexpr
-    PADDED_RIVALS: tl.constexpr  # without a shared expert, which would double it
-    CHOSEN: tl.constexpr
+    PADDED_RIVALS: tl.constexpr  # *Rivals* are the routed experts. Counting a shared one too would double this.
+    CHOSEN: tl.constexpr  # This is the k of top-k routing.
     PADDED_CHOSEN: tl.constexpr
     RENORMALIZE: tl.constexpr
     SCALE: tl.constexpr
-    SHARED: tl.constexpr  # 1 if the last expert is every row's last choice. The counts above include it
+    SHARED: tl.constexpr  # This is 1 if the last expert is every row's last choice. EXPERTS and CHOSEN include it.
 
 
 class Choices(NamedTuple):
-    """From `route`, which takes the rows in runs."""
+    """Holds the results of `route`, which takes the rows in runs."""
 
-    experts: Tensor  # [pair], -1 for padding
-    shares: Tensor  # [pair]
-    counts: Tensor  # [row, padded expert]: how many rows of its run, up to this one, chose that expert
+    experts: Tensor  # [pair]. Padding has -1.
+    shares: Tensor  # [pair]. These are the routing weights.
+    counts: Tensor  # [row, padded expert]. So many rows of its run, up to and including this one, chose that expert.
 
 
 class Groups(NamedTuple):
-    """From `group`. Tiles come in order of expert, and only an expert's last one may be partly empty."""
+    """Holds the results of `group`. Tiles are in order of expert, and only an expert's last may be partly empty."""
 
-    used: Tensor  # [1]: how many tiles there are
+    used: Tensor  # [1]. This is the number of tiles.
     experts: Tensor  # [tile]
-    sizes: Tensor  # [tile]: its pairs
+    sizes: Tensor  # [tile]. Each tile has so many pairs.
     pairs: Tensor  # [tile, row]
 
 
@@ -52,17 +52,19 @@ def score(
     x, router, bias, logits, rows, routing,
     INPUTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """The router's product, in float32. Small tiles spread so small a matrix over enough multiprocessors."""
+    """Computes the router's logits, in float32. Small tiles spread so small a matrix over enough multiprocessors."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     x_starts = x + tl.minimum(row, rows - 1).to(tl.int64) * INPUTS
-    router_starts = router + expert[:, None] % routing.EXPERTS * INPUTS  # reading one row many times over is slow
+    router_starts = router + expert[:, None] % routing.EXPERTS * INPUTS  # Padding wraps: rereading one row is slow.
     await_inputs(OVERLAP)
     sums = empty_sums(ROWS, OUTPUTS)
     for done in range(0, INPUTS, DEPTH):
-        values, weights = load_tile(x_starts, done, INPUTS, DEPTH), load_tile(router_starts, done, INPUTS, DEPTH)
+        values = load_tile(x_starts, done, INPUTS, DEPTH)
+        weights = load_tile(router_starts, done, INPUTS, DEPTH)
         sums = add_product(sums, values, weights)
-    inside, scores = (row < rows) & (expert[None, :] < routing.EXPERTS), by_rows(sums, ROWS)
+    inside = (row < rows) & (expert[None, :] < routing.EXPERTS)
+    scores = by_rows(sums, ROWS)
     if bias is not None:
         scores += tl.load(bias + expert, expert < routing.EXPERTS, 0.0)[None, :]
     tl.store(logits + row * routing.EXPERTS + expert[None, :], scores, inside)
@@ -70,50 +72,62 @@ def score(
 
 @triton.jit
 def choose(logits, row, routing):
-    """For [n, 1] rows: their experts and shares as [n, padded choices], and which were taken as [n, padded rivals].
+    """Picks the top-k experts of [n, 1] rows.
 
-    A logit gives up its last few bits to its expert's number, so that one maximum finds both. Even NaN chooses.
+    It returns the experts and their shares as [n, padded choices], and a mask of the rivals that were taken as
+    [n, padded rivals]. A logit gives up its last few bits to its expert's number, so that one maximum finds both. Even
+    a row of NaN gets real experts.
     """
     LAST: tl.constexpr = routing.PADDED_RIVALS - 1
     RIVALS: tl.constexpr = routing.EXPERTS - routing.SHARED
     WINNERS: tl.constexpr = routing.CHOSEN - routing.SHARED
-    expert, choice = tl.arange(0, routing.PADDED_RIVALS)[None, :], tl.arange(0, routing.PADDED_CHOSEN)[None, :]
-    starts, rival = logits + row * routing.EXPERTS, expert < RIVALS
-    scores = tl.load(starts + expert, rival, 0.0, cache_modifier=".cg")  # past the L1 cache
-    keys = tl.where(rival, (to_key(scores) | LAST) - expert, LOWEST_KEY)  # the first wins a tie
-    best_keys, left = tl.zeros([row.shape[0], routing.PADDED_CHOSEN], tl.int32), keys
-    for turn in tl.static_range(WINNERS):
-        best = tl.max(left, 1, keep_dims=True)
-        if turn == 0:
-            top = from_key(best)
-        best_keys = tl.where(choice == turn, best, best_keys)
-        left = tl.where(left == best, LOWEST_KEY, left)
-    taken, real = rival & (keys >= best), choice < WINNERS
-    total = tl.sum(tl.where(taken if routing.RENORMALIZE else rival, tl.exp(scores - top), 0.0), 1, keep_dims=True)
-    shares = tl.where(real, tl.exp(from_key(best_keys) - top) * (routing.SCALE / total), 0.0)
-    experts = tl.where(real, LAST - (best_keys & LAST), 0)
+    expert = tl.arange(0, routing.PADDED_RIVALS)[None, :]
+    choice = tl.arange(0, routing.PADDED_CHOSEN)[None, :]
+    starts = logits + row * routing.EXPERTS
+    rival = expert < RIVALS
+    scores = tl.load(starts + expert, rival, 0.0, cache_modifier=".cg")  # This reads past the L1 cache.
+    keys = tl.where(rival, (to_key(scores) | LAST) - expert, LOWEST_KEY)  # The first expert wins a tie.
+    best_keys = tl.zeros([row.shape[0], routing.PADDED_CHOSEN], tl.int32)
+    remaining = keys
+    for place in tl.static_range(WINNERS):
+        best = tl.max(remaining, 1, keep_dims=True)
+        if place == 0:
+            max_score = from_key(best)
+        best_keys = tl.where(choice == place, best, best_keys)
+        remaining = tl.where(remaining == best, LOWEST_KEY, remaining)
+    taken = rival & (keys >= best)
+    is_winner = choice < WINNERS
+
+    in_softmax = taken if routing.RENORMALIZE else rival
+    total = tl.sum(tl.where(in_softmax, tl.exp(scores - max_score), 0.0), 1, keep_dims=True)
+    shares = tl.where(is_winner, tl.exp(from_key(best_keys) - max_score) * (routing.SCALE / total), 0.0)
+    experts = tl.where(is_winner, LAST - (best_keys & LAST), 0)
     if routing.share_scales is not None:
         shares *= tl.load(routing.share_scales + experts)
     if routing.SHARED:
         share = tl.sigmoid(tl.load(starts + RIVALS, cache_modifier=".cg")) * routing.SCALE
-        experts, shares = tl.where(choice == WINNERS, RIVALS, experts), tl.where(choice == WINNERS, share, shares)
+        experts = tl.where(choice == WINNERS, RIVALS, experts)
+        shares = tl.where(choice == WINNERS, share, shares)
     return experts, shares, taken
 
 
 @triton.jit(do_not_specialize=["rows"])
 def route(logits, slots, rows, choices, routing, RUN: tl.constexpr, OVERLAP: tl.constexpr):
-    """One program for each run of rows."""
+    """Chooses the rows' experts, and counts the choices. Each program takes one run of RUN rows."""
     row = tl.program_id(0) * RUN + tl.arange(0, RUN)[:, None]
     live = row < rows
     if slots is not None:
         live = tl.load(slots + row, live, -1) >= 0
     await_inputs(OVERLAP)
     experts, shares, taken = choose(logits, tl.minimum(row, rows - 1), routing)
-    expert, choice = tl.arange(0, routing.PADDED_RIVALS)[None, :], tl.arange(0, routing.PADDED_CHOSEN)[None, :]
-    pair, inside = row * routing.CHOSEN + choice, (row < rows) & (choice < routing.CHOSEN)
+    expert = tl.arange(0, routing.PADDED_RIVALS)[None, :]
+    choice = tl.arange(0, routing.PADDED_CHOSEN)[None, :]
+    pair = row * routing.CHOSEN + choice
+    inside = (row < rows) & (choice < routing.CHOSEN)
     tl.store(choices.experts + pair, tl.where(live, experts, -1), inside)
     tl.store(choices.shares + pair, shares, inside)
-    counts, rivals = choices.counts + row * routing.PADDED_EXPERTS, routing.EXPERTS - routing.SHARED
+    counts = choices.counts + row * routing.PADDED_EXPERTS
+    rivals = routing.EXPERTS - routing.SHARED
     tl.store(counts + expert, tl.cumsum((taken & live).to(tl.int32), 0), expert < rivals)
     if routing.SHARED:
         tl.store(counts + rivals, tl.cumsum(live.to(tl.int32), 0))
@@ -121,19 +135,27 @@ def route(logits, slots, rows, choices, routing, RUN: tl.constexpr, OVERLAP: tl.
 
 @triton.jit(do_not_specialize=["rows"])
 def group(rows, choices, groups, routing, RUN: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr):
-    """One program for each run of rows. A tile's first pair describes it."""
-    run, runs, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, routing.PADDED_EXPERTS)
+    """Sorts the pairs into tiles by expert. Each program takes one run of RUN rows.
+
+    A pair's *rank* is the number of earlier pairs that have its expert. The program that has a tile's first pair also
+    writes that tile's expert and size.
+    """
+    run = tl.program_id(0)
+    runs = tl.num_programs(0)
+    expert = tl.arange(0, routing.PADDED_EXPERTS)
     place = tl.arange(0, RUN * routing.PADDED_CHOSEN)
     pair = run * RUN * routing.CHOSEN + place
     await_inputs(OVERLAP)
     chosen = tl.load(choices.experts + pair, (place < RUN * routing.CHOSEN) & (pair < rows * routing.CHOSEN), -1)
-    live, chosen = chosen >= 0, tl.maximum(chosen, 0)
+    live = chosen >= 0
+    chosen = tl.maximum(chosen, 0)
     rank_in_run = tl.load(choices.counts + pair // routing.CHOSEN * routing.PADDED_EXPERTS + chosen, live, 1) - 1
 
-    totals, in_earlier_runs = tl.zeros(expert.shape, tl.int32), tl.zeros(expert.shape, tl.int32)
+    totals = tl.zeros(expert.shape, tl.int32)
+    in_earlier_runs = tl.zeros(expert.shape, tl.int32)
     for first in range(0, runs, RUN):
         other = first + tl.arange(0, RUN)[:, None]
-        last_row = other * RUN + RUN - 1
+        last_row = other * RUN + RUN - 1  # A run's last row has the counts of the whole run.
         counts = tl.load(
             choices.counts + last_row * routing.PADDED_EXPERTS + expert, (other < runs) & (expert < routing.EXPERTS), 0
         )
@@ -141,9 +163,10 @@ def group(rows, choices, groups, routing, RUN: tl.constexpr, TILE: tl.constexpr,
         in_earlier_runs += tl.sum(tl.where(other < run, counts, 0), 0)
     tiles = tl.cdiv(totals, TILE)
     rank = rank_in_run + tl.gather(in_earlier_runs, chosen, 0)
-    tile = tl.gather(tl.cumsum(tiles, 0) - tiles, chosen, 0) + rank // TILE
+    first_tiles = tl.cumsum(tiles, 0) - tiles
+    tile = tl.gather(first_tiles, chosen, 0) + rank // TILE
     tl.store(groups.pairs + tile * TILE + rank % TILE, pair, live)
-    opens = live & (rank % TILE == 0)
-    tl.store(groups.experts + tile, chosen, opens)
-    tl.store(groups.sizes + tile, tl.minimum(tl.gather(totals, chosen, 0) - rank, TILE), opens)
+    opens_tile = live & (rank % TILE == 0)
+    tl.store(groups.experts + tile, chosen, opens_tile)
+    tl.store(groups.sizes + tile, tl.minimum(tl.gather(totals, chosen, 0) - rank, TILE), opens_tile)
     tl.store(groups.used, tl.sum(tiles), run == 0)
