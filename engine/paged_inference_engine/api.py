@@ -17,8 +17,6 @@ Finish = Literal["stop", "length", "error"]
 Fault = Literal["request", "model"]
 # A "pooling" model embeds or scores, and a "decision" model answers `Questions`. Neither generates tokens.
 ModelTask = Literal["generate", "pooling", "decision"]
-# A part keeps something for all positions, for those in a window, or as one recurrent state.
-Keeps = Literal["all", "window", "state"]
 QuestionKind = Literal["noul", "choice", "score"]
 QUESTION_KINDS = get_args(QuestionKind)  # This is the order in which Clef's head knows them.
 
@@ -242,7 +240,7 @@ class Update(NamedTuple):
 class StoreShape:
     """Says how many pages a sequence holds in one *store*, which is one kind of its memory."""
 
-    keeps: Keeps
+    keeps: str  # This names its kind, such as "all", "window" or "state".
     pages_per_block: int = 0
     fixed_pages: int = 0  # A sequence holds these whatever its length.
     window: int = 0  # If this is not 0, the store keeps only so many of the latest positions.

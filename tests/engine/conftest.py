@@ -1,6 +1,7 @@
 import gc
 import json
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -57,3 +58,19 @@ def load(device):
 
     defaults = {"device": device, "dtype": "float32", "block_size": 16, "num_blocks": 128, "warmup": False}
     return lambda folder, adapters=None, **settings: Engine.load(folder, EngineConfig(**defaults | settings), adapters)
+
+
+@pytest.fixture
+def load_with(load, monkeypatch):
+    """Loads a folder with other layers than its family gives it."""
+    from paged_inference_engine import engine as engine_module
+    from paged_inference_engine.families import read_spec
+
+    def load_changed(folder, layers, ignored=(), **settings):
+        spec = read_spec(folder)
+        spec = replace(spec, layers=tuple(layers), ignored=(*spec.ignored, *ignored))
+        with monkeypatch.context() as patch:
+            patch.setattr(engine_module, "read_spec", lambda _: spec)
+            return load(folder, **settings)
+
+    return load_changed

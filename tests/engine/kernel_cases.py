@@ -236,9 +236,7 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
     ends = torch.zeros_like(pages)[:, 0].copy_(ints([start + rows for start, rows in spans]))
     padded_tiles = ints([*tiles, (0, 0)] if tiles else []).view(-1, 2)
     return Batch(
-        blocks=pages,
-        window_pages=pages,
-        state_pages=pages,
+        page_tables={"all": pages, "window": pages, "state": pages},
         state_lengths=lengths,
         lengths=ends,
         second_texts=ends,
@@ -258,10 +256,8 @@ def batch_of(decodes, chunks, pages_each, tile_rows, state_lengths=()):
 
 def table_of(histories, width=64, state_interval=1):
     cells = torch.zeros(len(histories), records.HEADER + 8 + width, dtype=torch.int32)
-    header, blocks, states, tokens = cells.tensor_split([records.HEADER, records.HEADER + 4, records.HEADER + 8], 1)
-    table = Table(
-        header=header, blocks=blocks, windows=blocks, states=states, tokens=tokens, state_interval=state_interval
-    )
+    header, blocks, tokens = cells.tensor_split([records.HEADER, records.HEADER + 8], 1)
+    table = Table(header=header, page_tables={"all": blocks}, tokens=tokens, state_interval=state_interval)
     for slot, history in enumerate(histories):
         table.header[slot, records.LENGTH] = len(history)
         table.tokens[slot, : len(history)] = ints(history)

@@ -81,7 +81,7 @@ def test_a_short_decode_beside_a_long_one_reads_no_page_but_its_own(load, tiny, 
     rank = engine._runner._rank
     (kv,) = [part.kv for part in rank.model.parts if hasattr(part, "kv")]
     with torch.inference_mode():
-        rank.slots.table.blocks[:] = 13
+        rank.slots.table.page_tables["all"][:] = 13
         kv.data[:, 13] = torch.nan
     assert [len(tokens) for tokens in generate(engine, [prompt(70), prompt(3)], max_tokens=4)] == [4, 4]
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from paged_inference_engine import Engine, EngineConfig, SetupError
-from paged_inference_engine import engine as engine_module
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.spec.model import AttentionSpec
 from tests.checkpoints import tiny_checkpoint
@@ -23,20 +22,6 @@ from tests.engine.driving import (
 )
 
 WINDOW = 20
-
-
-@pytest.fixture
-def load_with(load, monkeypatch):
-    """Loads a folder with other layers than its family gives it."""
-
-    def load_changed(folder, layers, ignored=(), **settings):
-        spec = read_spec(folder)
-        spec = replace(spec, layers=tuple(layers), ignored=(*spec.ignored, *ignored))
-        with monkeypatch.context() as patch:
-            patch.setattr(engine_module, "read_spec", lambda _: spec)
-            return load(folder, **settings)
-
-    return load_changed
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])

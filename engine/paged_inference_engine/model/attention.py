@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Generic, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.records import KV, Attention, Batch, Linear, Norm, Packed, Rotation
+from ..ops.records import KV, Attention, Batch, Linear, Norm, Packed, Rotation, Spread
 from ..ops.weight import Weight
 from ..spec.model import AttentionSpec
 from ..spec.rope import RopeSpec
@@ -26,7 +27,8 @@ class AttentionPart(Generic[Packed]):
 
     def with_memory(self, view: View) -> Self:
         data, *scales = view.arrays
-        return replace(self, kv=KV(data, scales[0].squeeze(4) if scales else None, view.spread))
+        spread = _spread(view, self.attention.kv_heads) if view.store.window else None
+        return replace(self, kv=KV(data, scales[0].squeeze(4) if scales else None, spread))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         assert self.kv
@@ -35,6 +37,18 @@ class AttentionPart(Generic[Packed]):
         only_outputs = self.site.kept_rows(batch) is not None
         attended = self.site.ops.attend(qkv, self.attention, self.kv, batch, only_outputs=only_outputs)
         return self.site.add_mixed(x, attended, self.out, batch)
+
+
+def _spread(view: View, kv_heads: int) -> Spread:
+    """Finds the heads of a layer with a window. They fill one pair of slabs, for K and V, after another."""
+    data = view.arrays[0]
+    slabs, pages, slab_heads, _, _ = data.shape
+    pages_per_block = view.store.pages_per_block
+    heads = np.arange(kv_heads) + view.firsts[0]
+    page, pair, head_in_slab = np.unravel_index(heads, (pages_per_block, slabs // 2, slab_heads))
+    heads_in_pair = 2 * pages * slab_heads
+    places = np.stack([page, pair * heads_in_pair + head_in_slab], 1)
+    return Spread(torch.tensor(places, dtype=torch.int32, device=data.device), pages_per_block)
 
 
 def load_attention(

@@ -27,7 +27,7 @@ class DeltaPart(Generic[Packed]):
     states: States | None = None
 
     def with_memory(self, view: View) -> Self:
-        states_at, inputs_at = view.first_rows
+        states_at, inputs_at = view.firsts
         states = States(
             values=view.arrays[0],
             states_at=states_at,

@@ -5,9 +5,10 @@ from typing import Generic, Protocol, Self, runtime_checkable
 
 from torch import Tensor
 
+from ..api import StoreShape
 from ..machine.group import Group
 from ..ops.interface import Ops
-from ..ops.records import Batch, Linear, Norm, Packed, Spread
+from ..ops.records import Batch, Linear, Norm, Packed
 from ..spec.activation import Activation
 
 
@@ -19,8 +20,8 @@ class View:
     """
 
     arrays: tuple[Tensor, ...]
-    spread: Spread | None = None  # A window shares its tensors with other parts, and this says where its heads lie.
-    first_rows: tuple[int, ...] = ()  # So does a state, and this says where each of its arrays starts.
+    firsts: tuple[int, ...]  # Where parts share a tensor, this one's heads or rows start at these. See `Place.first`.
+    store: StoreShape
 
 
 class Part(Protocol):

@@ -168,9 +168,7 @@ class Table:
     """Holds views of one int32 matrix with a row for each slot, so that all have the same row stride."""
 
     header: Tensor
-    blocks: Tensor
-    windows: Tensor  # See `Spread`.
-    states: Tensor  # These are the pages of the slot's recurrent state.
+    page_tables: dict[str, Tensor]  # Each of the model's stores has one, [slot, column], under the name of its kind.
     tokens: Tensor
     state_interval: int  # See `States`.
 
@@ -229,9 +227,7 @@ class Cudnn:
 class Batch:
     """Describes one step's rows: the decodes, then the chunks, then padding. All tensors are int32."""
 
-    blocks: Tensor  # Table.blocks
-    window_pages: Tensor  # Table.windows
-    state_pages: Tensor  # Table.states
+    page_tables: dict[str, Tensor]  # These are `Table.page_tables`.
     state_lengths: Tensor  # [slot], strided like the tables. A decoding slot's state holds so many positions.
     lengths: Tensor  # [slot], strided like the tables
     second_texts: Tensor  # [slot], strided like the tables. A pair's second text starts at this position.
@@ -250,3 +246,16 @@ class Batch:
     adapters: Tensor | None = None  # [rows], with -1 for none. It is None if no row has one.
     output_adapters: Tensor | None = None  # This is like `adapters`, for `outputs`.
     independent: bool  # No row reads K or V that another row stores in this step.
+
+    @property
+    def blocks(self) -> Tensor:
+        return self.page_tables["all"]
+
+    @property
+    def window_pages(self) -> Tensor:
+        """Returns the page table of the layers with a window. See `Spread`."""
+        return self.page_tables["window"]
+
+    @property
+    def state_pages(self) -> Tensor:
+        return self.page_tables["state"]

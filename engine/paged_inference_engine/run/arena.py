@@ -1,4 +1,4 @@
-"""Allocates the pool's pages on one rank's device, and cuts out each part's view of them as `spec.paging` planned.
+"""Allocates the pool's pages on one rank's device, and cuts out each part's view of them as a `Paging` says.
 
 Each array is ordered by slab and then by page, so that one layer's KV is one tensor.
 """
@@ -10,21 +10,25 @@ import torch
 from torch import Tensor
 
 from ..model.part import View
-from ..ops.records import Spread
 from ..schedule.plan import Move
-from ..spec.memory import ArraySpec, Need
-from ..spec.paging import Paging
+from ..spec.memory import ArraySpec
+from ..spec.paging import Paging, Place
 from .slots import upload
 
 
 class Arena:
     def __init__(self, paging: Paging, pages: int, device: torch.device) -> None:
-        self._paging = paging
         self._device = device
         self._arrays = [_allocate(array, pages, paging.geometry.block_size, device) for array in paging.arrays]
         self._words = [array.flatten(2).view(torch.int64) for array in self._arrays]  # Wide copies are faster.
-        cutters = {"all": self._whole_view, "window": self._window_view, "state": self._state_view}
-        views = {need: cutters[need.keeps](need) for need in paging.places}
+        stores = {store.keeps: store for store in paging.geometry.stores}
+        views = {}
+        for need, places in paging.places.items():
+            views[need] = View(
+                arrays=tuple(self._cut(place) for place in places),
+                firsts=tuple(place.first for place in places),
+                store=stores[need.keeps],
+            )
         self.views = [views[need] if need else None for need in paging.needs]
 
     def move(self, moves: list[Move]) -> None:
@@ -39,38 +43,11 @@ class Arena:
                 else:
                     words.index_fill_(1, target, 0)
 
-    def _whole_view(self, need: Need) -> View:
-        arrays = []
-        for array, place in zip(need.arrays, self._paging.places[need], strict=True):
-            own_slabs = array.shape[0]
-            arrays.append(self._arrays[place.array][place.first : place.first + own_slabs])
-        return View(arrays=tuple(arrays))
-
-    def _window_view(self, need: Need) -> View:
-        """Gives a layer the whole arrays, and the places of its heads. They fill one pair of slabs after another."""
-        places = self._paging.places[need]
-        arrays = []
-        for array, place in zip(need.arrays, places, strict=True):
-            slabs, pages, _, block_size, _ = self._arrays[place.array].shape
-            arrays.append(self._arrays[place.array].view(slabs, pages, -1, block_size, array.shape[2]))
-
-        slabs, pages, slab_heads, _, _ = arrays[0].shape
-        own_slabs, own_heads, _ = need.arrays[0].shape  # The slabs are K and V.
-        store = next(store for store in self._paging.geometry.stores if store.keeps == need.keeps)
-        heads = np.arange(own_heads) + places[0].first
-        page, pair, head_in_slab = np.unravel_index(heads, (store.pages_per_block, slabs // own_slabs, slab_heads))
-        heads_in_k_and_v = own_slabs * pages * slab_heads
-        first_row = pair * heads_in_k_and_v + head_in_slab
-        head_places = torch.tensor(np.stack([page, first_row], 1), dtype=torch.int32, device=self._device)
-        return View(arrays=tuple(arrays), spread=Spread(head_places, store.pages_per_block))
-
-    def _state_view(self, need: Need) -> View:
-        places = self._paging.places[need]
-        arrays = []
-        for array, place in zip(need.arrays, places, strict=True):
-            values = self._arrays[place.array].flatten(2).view(getattr(torch, array.dtype))
-            arrays.append(values.unflatten(2, (-1, array.shape[1])))
-        return View(arrays=tuple(arrays), first_rows=tuple(place.first for place in places))
+    def _cut(self, place: Place) -> Tensor:
+        array = self._arrays[place.array]
+        if place.slabs is not None:
+            array = array[place.slabs.start : place.slabs.stop]
+        return array.flatten(2).view(getattr(torch, place.dtype)).unflatten(2, place.shape)
 
 
 def _allocate(array: ArraySpec, pages: int, block_size: int, device: torch.device) -> Tensor:

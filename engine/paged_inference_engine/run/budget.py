@@ -7,8 +7,9 @@ import torch
 from ..api import Geometry, SetupError
 from ..machine.host_memory import GIB, free_memory
 from ..machine.settled import Settled
+from ..schedule.kinds import plan_pages
 from ..spec.model import ModelSpec
-from ..spec.paging import Paging, plan_pages
+from ..spec.paging import Paging
 from .cudnn_chunks import cudnn_layer, space_shape
 from .sampler import PENALIZED_TOKENS, SCORED_ROWS
 

@@ -74,7 +74,7 @@ class DecisionPooler:
             length = span.start + span.rows
             if isinstance(request.pooling, Questions) and span.live and length == len(request.tokens):
                 block_size = self._hidden.shape[1]
-                pages = self._table.blocks[span.slot, : -(-length // block_size)]
+                pages = self._table.page_tables["all"][span.slot, : -(-length // block_size)]
                 hidden = self._hidden.index_select(0, pages).flatten(0, 1)[:length]
                 asked = _asked(request.pooling, hidden.device)
                 logits = self._head(hidden, self._table.tokens[span.slot, :length], asked)

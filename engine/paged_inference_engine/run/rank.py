@@ -130,9 +130,7 @@ class Rank:
             self._ops.propose(table, decodes)
         positions, tokens = self._ops.locate(table, fields.slots, fields.positions, decodes)
         batch = Batch(
-            blocks=table.blocks,
-            window_pages=table.windows,
-            state_pages=table.states,
+            page_tables=table.page_tables,
             state_lengths=table.header[:, STATE_LENGTH],
             lengths=table.header[:, LENGTH],
             second_texts=table.header[:, SECOND_TEXT],

@@ -60,15 +60,7 @@ class SlotTable:
 
         header, *page_tables, tokens = self._cells.tensor_split([*self._tables_at, self._tokens_at], 1)
         by_kind = {store.keeps: table for store, table in zip(stores, page_tables, strict=True)}
-        unused = tokens[:, :0]
-        self.table = Table(
-            header=header,
-            blocks=by_kind.get("all", unused),
-            windows=by_kind.get("window", unused),
-            states=by_kind.get("state", unused),
-            tokens=tokens,
-            state_interval=config.state_interval,
-        )
+        self.table = Table(header=header, page_tables=by_kind, tokens=tokens, state_interval=config.state_interval)
 
     def changes(self, plan: Plan) -> Changes | None:
         """Works out on the host which cells the plan changes."""

@@ -1,11 +1,27 @@
 """This store serves layers that keep every position. A sequence holds a page for each of its blocks until it ends."""
 
+from ..api import StoreShape
+from ..spec.memory import ArraySpec, Need
+from ..spec.paging import PagePlanner, without_slabs
 from .plan import Plan
 from .sequence import Sequence
 from .store import Admission, Store, Wanted
 
 
 class BlockStore(Store):
+    KEEPS = "all"
+
+    @classmethod
+    def main_array(cls, needs: list[Need], block_size: int) -> ArraySpec | None:
+        """Proposes an empty stack, which `place` fills. Other stores could not step over a spare page."""
+        return next((without_slabs(need.arrays[0]) for need in needs if not need.arrays[0].spare_page), None)
+
+    @classmethod
+    def place(cls, needs: list[Need], planner: PagePlanner) -> StoreShape:
+        for need in needs:
+            planner.places[need] = tuple(planner.stack(array) for array in need.arrays)
+        return StoreShape(keeps=cls.KEEPS, pages_per_block=1)
+
     def usable(self, admission: Admission) -> int:
         return min(admission.reused, len(admission.found))
 

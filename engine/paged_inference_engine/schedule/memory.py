@@ -4,16 +4,12 @@ Lookups go through the stores in order, since the first is the quickest to short
 snapshot is then copied before its pages can be cleared for KV, and is evicted before the blocks that lead up to it.
 """
 
-from ..api import Keeps, Limits
-from .blocks import BlockStore
+from ..api import Limits
+from .kinds import kind_named
 from .plan import Plan
 from .pool import PagePool
 from .sequence import Held, Sequence
-from .states import StateStore
-from .store import UNLIMITED, Admission, Store
-from .windows import WindowStore
-
-STORES: dict[Keeps, type[Store]] = {"all": BlockStore, "window": WindowStore, "state": StateStore}
+from .store import UNLIMITED, Admission
 
 
 class Memory:
@@ -23,7 +19,7 @@ class Memory:
         self._context = limits.context
         self._caching = caching
         self._stores = [
-            STORES[shape.keeps](self.pool, shape, index=index, block_size=limits.block_size)
+            kind_named(shape.keeps)(self.pool, shape, index=index, block_size=limits.block_size)
             for index, shape in enumerate(limits.geometry.stores)
         ]
 

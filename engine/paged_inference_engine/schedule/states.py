@@ -4,7 +4,12 @@ A running sequence's state is private, since it cannot be rewound. A snapshot is
 as large as a thousand tokens' KV or more, so a sequence makes at most two, and ends a chunk at each.
 """
 
-from ..api import StoreShape
+import math
+from dataclasses import replace
+
+from ..api import SetupError, StoreShape
+from ..spec.memory import ITEM_BYTES, ArraySpec, Need
+from ..spec.paging import MAIN, PagePlanner, Place
 from .plan import Move, Plan
 from .pool import PagePool
 from .sequence import Sequence
@@ -12,10 +17,41 @@ from .store import UNLIMITED, Admission, Store, Wanted
 
 
 class StateStore(Store):
+    KEEPS = "state"
+
     def __init__(self, pool: PagePool, shape: StoreShape, *, index: int, block_size: int) -> None:
         super().__init__(pool, shape, index=index, block_size=block_size)
         self._cuts: dict[Sequence, list[int]] = {}  # A chunk must end at each of these positions, for a snapshot.
         self._due: dict[bytes, Sequence] = {}  # The next plan takes these snapshots. The key is their last block's.
+
+    @classmethod
+    def main_array(cls, needs: list[Need], block_size: int) -> ArraySpec:
+        """Where no layer attends, a page holds one sequence's whole state."""
+        first = needs[0].arrays[0]
+        dim = first.shape[1]
+        heads = math.ceil(dim / block_size)  # A slab then has room for a square matrix.
+        rows = sum(array.shape[0] for need in needs for array in need.arrays)
+        return replace(first, shape=(math.ceil(rows / (heads * block_size)), heads, dim))
+
+    @classmethod
+    def place(cls, needs: list[Need], planner: PagePlanner) -> StoreShape:
+        """Numbers the rows of every layer's first array, then those of every layer's second, and so on."""
+        page_bytes = planner.block_size * planner.main.bytes
+        slab_bytes = page_bytes // planner.main.shape[0]
+        row_sizes = {array.shape[1] * ITEM_BYTES[array.dtype] for need in needs for array in need.arrays}
+        row_bytes = row_sizes.pop()
+        if row_sizes or slab_bytes % row_bytes:
+            raise SetupError("this model's recurrent states cannot share pages with its KV")
+
+        rows = 0
+        for index in range(max(len(need.arrays) for need in needs)):
+            for need in needs:
+                if index < len(need.arrays):
+                    own_rows, dim = need.arrays[index].shape
+                    place = Place(array=MAIN, shape=(-1, dim), dtype=need.arrays[index].dtype, first=rows)
+                    planner.places[need] = (*planner.places.get(need, ()), place)
+                    rows += own_rows
+        return StoreShape(keeps=cls.KEEPS, fixed_pages=math.ceil(rows * row_bytes / page_bytes))
 
     def begin(self, running: list[Sequence], plan: Plan) -> None:
         """Takes the snapshots that are due, while their states are still at the cuts. One without room is skipped."""
@@ -24,7 +60,7 @@ class StateStore(Store):
                 pages = self._pool.take(self._shape.fixed_pages)
                 plan.moves.append(Move(source=seq.held[self._index].pages, target=pages))
                 self._pool.spoil(pages)
-                self._pool.publish_whole(pages, _snapshot_identity(digest))
+                self._pool.publish_whole(pages, self._identity(digest))
                 self._pool.release(pages)
         self._due.clear()
 
@@ -80,12 +116,7 @@ class StateStore(Store):
         return pages
 
     def _find(self, digest: bytes) -> list[int]:
-        return self._pool.find_whole(_snapshot_identity(digest), self._shape.fixed_pages)
+        return self._pool.find_whole(self._identity(digest), self._shape.fixed_pages)
 
     def _digest_before(self, seq: Sequence, position: int) -> bytes:
         return seq.hashes(position // self._block_size, self._block_size)[-1]
-
-
-def _snapshot_identity(digest: bytes) -> bytes:
-    """Tells a snapshot's pages from those that another store publishes for the same block."""
-    return b"state" + digest

@@ -1,13 +1,17 @@
 """A *store* is one kind of memory that each running sequence holds in pages of the pool. Each has its own page table.
 
-A new way to keep memory is one subclass of `Store`, named in `memory.STORES`.
+A subclass of `Store` holds all that is known about its kind: where its arrays lie in the pages, which pages a sequence
+holds, and what the prefix cache keeps. A new way to keep memory is one such subclass, listed in `kinds.KINDS`.
 """
 
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from ..api import StoreShape
+from ..spec.memory import ArraySpec, Need
+from ..spec.paging import PagePlanner
 from .plan import Move, Plan, TableWrite
 from .pool import PagePool
 from .sequence import Sequence
@@ -36,11 +40,23 @@ class Wanted:
 
 
 class Store(ABC):
+    KEEPS: ClassVar[str]  # A `Need` asks for this kind by this name, and `Batch.page_tables` has its table under it.
+
     def __init__(self, pool: PagePool, shape: StoreShape, *, index: int, block_size: int) -> None:
         self._pool = pool
         self._shape = shape
         self._index = index  # This is its place in `Geometry.stores`, and so in `Sequence.held`.
         self._block_size = block_size
+
+    @classmethod
+    @abstractmethod
+    def main_array(cls, needs: list[Need], block_size: int) -> ArraySpec | None:
+        """Proposes the main array of a page. The first of a model's stores that proposes one decides."""
+
+    @classmethod
+    @abstractmethod
+    def place(cls, needs: list[Need], planner: PagePlanner) -> StoreShape:
+        """Gives each of the needs its `planner.places`, and returns how many pages they take together."""
 
     def begin(self, running: list[Sequence], plan: Plan) -> None:  # noqa: B027
         """Does what is due between two plans, before any span is planned."""
@@ -74,6 +90,10 @@ class Store(ABC):
     @abstractmethod
     def release(self, seq: Sequence) -> None:
         """Gives all the sequence's pages back to the pool."""
+
+    def _identity(self, digest: bytes) -> bytes:
+        """Tells this store's pages from those that another publishes for the same block."""
+        return self.KEEPS.encode() + digest
 
     def _append(self, seq: Sequence, pages: list[int], plan: Plan) -> None:
         """Adds pages to the end of those that the sequence holds, on the host and in its slot."""

@@ -4,12 +4,52 @@ A block of these layers takes several pages. It is published before it is let go
 its pages are wanted. A prompt can start at any block whose whole window is there.
 """
 
+import math
+from dataclasses import replace
+
+from ..api import SetupError, StoreShape
+from ..spec.memory import ArraySpec, Need
+from ..spec.paging import MAIN, PagePlanner, Place
 from .plan import Plan
 from .sequence import Sequence
 from .store import Admission, Store, Wanted
 
 
 class WindowStore(Store):
+    KEEPS = "window"
+
+    @classmethod
+    def main_array(cls, needs: list[Need], block_size: int) -> ArraySpec:
+        """Where no layer keeps all positions, a page holds one block of the layers that have a window."""
+        values = needs[0].arrays[0]
+        slabs, heads, dim = values.shape
+        return replace(values, shape=(slabs * len(needs), heads, dim))
+
+    @classmethod
+    def place(cls, needs: list[Need], planner: PagePlanner) -> StoreShape:
+        """Lays the layers' heads side by side in the main array. Scales get an array with a place for each head."""
+        main = planner.main
+        main_slabs, main_heads, main_dim = main.shape
+        values, *companions = needs[0].arrays
+        own_slabs, _, dim = values.shape
+        alike = all(_without_heads(need.arrays[0]) == _without_heads(values) for need in needs)
+        if not alike or values.dtype != main.dtype or main_heads * main_dim % dim or main_slabs % own_slabs:
+            raise SetupError("the KV of this model's layers with a window cannot share pages with the others'")
+
+        slab_heads = main_heads * main_dim // dim
+        places = [Place(array=MAIN, shape=(slab_heads, planner.block_size, dim), dtype=values.dtype)]
+        for companion in companions:
+            width = companion.shape[2]
+            array = planner.find_or_add(replace(companion, shape=(main_slabs, slab_heads, width)))
+            places.append(Place(array=array, shape=(slab_heads, planner.block_size, width), dtype=companion.dtype))
+        heads = 0
+        for need in needs:
+            planner.places[need] = tuple(replace(place, first=heads) for place in places)
+            heads += need.arrays[0].shape[1]
+        page_heads = main_slabs // own_slabs * slab_heads
+        window = max(need.window for need in needs)
+        return StoreShape(keeps=cls.KEEPS, pages_per_block=math.ceil(heads / page_heads), window=window)
+
     def begin(self, running: list[Sequence], plan: Plan) -> None:
         """Lets go of the blocks that no later row can see. A plan's rows all run together, so this waits until now."""
         index = self._index
@@ -54,7 +94,7 @@ class WindowStore(Store):
         held = seq.held[self._index]
         count = self._shape.pages_per_block
         first = (block - held.first_block) * count
-        self._pool.publish_whole(held.pages[first : first + count], digest)
+        self._pool.publish_whole(held.pages[first : first + count], self._identity(digest))
 
     def release(self, seq: Sequence) -> None:
         self._release_oldest_first(seq.held[self._index].pages)
@@ -64,8 +104,13 @@ class WindowStore(Store):
         self._pool.release(pages[::-1])
 
     def _find(self, digest: bytes) -> list[int]:
-        return self._pool.find_whole(digest, self._shape.pages_per_block)
+        return self._pool.find_whole(self._identity(digest), self._shape.pages_per_block)
 
     def _first_seen(self, position: int) -> int:
         """Returns the first block that this position attends to."""
         return max(0, position + 1 - self._shape.window) // self._block_size
+
+
+def _without_heads(array: ArraySpec) -> ArraySpec:
+    slabs, _, dim = array.shape
+    return replace(array, shape=(slabs, dim))

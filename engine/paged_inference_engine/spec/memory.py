@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from ..api import Keeps
-
 DType = Literal["int8", "bfloat16", "float16", "float32"]
 ITEM_BYTES: dict[DType, int] = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
@@ -47,6 +45,6 @@ class ArraySpec:
 class Need:
     """Says what one part keeps, and for how long. Parts that have the very same `Need` object share that memory."""
 
-    keeps: Keeps
-    window: int = 0  # With "window", only this many of the latest positions are kept.
+    keeps: str  # This is the `KEEPS` of a kind of store, such as "all", "window" or "state".
+    window: int = 0  # If this is not 0, only so many of the latest positions are kept.
     arrays: tuple[ArraySpec, ...]
