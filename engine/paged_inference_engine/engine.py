@@ -111,12 +111,17 @@ class Engine:
         self._runner.close()
 
     def _warm_up(self) -> None:
+        """Runs every kind of step, and then leaves the pages as the next engine's new pool takes them to be."""
         log.info("Warming up")
         self._runner.capture()
         for requests in rehearsals(self.info):
             for request in requests:
                 self.add(request)
             self.run_until_done()
+        clearing = self._scheduler.plan_clearing()
+        self._runner.forward(clearing)
+        self._runner.sample(clearing, {})
+        self._runner.wait()
 
 
 def _checked_settings(config: EngineConfig | None, spec: ModelSpec) -> Settled:

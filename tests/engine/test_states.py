@@ -86,6 +86,13 @@ def test_a_short_decode_beside_a_long_one_reads_no_page_but_its_own(load, tiny, 
     assert [len(tokens) for tokens in generate(engine, [prompt(70), prompt(3)], max_tokens=4)] == [4, 4]
 
 
+def test_warming_up_leaves_no_state_where_kv_will_go(load, tiny, half):
+    engine = load(tiny("qwen3_5"), dtype=half, warmup=True, block_size=64, max_num_seqs=4, max_num_batched_tokens=128)
+    (kv,) = [part.kv for part in engine._runner._rank.model.parts if hasattr(part, "kv")]
+    assert kv.data.abs().max() < 1000
+    assert [len(tokens) for tokens in generate(engine, [prompt(64), prompt(200, 1)])] == [12, 12]
+
+
 def test_a_pool_that_a_state_would_fill_is_refused(load, tiny):
     with pytest.raises(SetupError, match="--num-blocks must be at least 3: a sequence's state takes 2"):
         load(tiny("qwen3_5"), num_blocks=2)

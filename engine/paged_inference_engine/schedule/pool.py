@@ -102,7 +102,7 @@ class PagePool:
         """Notes that these pages hold bits that could read as NaN in KV."""
         self._spoiled.update(pages)
 
-    def take_spoiled(self, pages: list[int]) -> list[int]:
+    def take_spoiled(self, pages: Iterable[int]) -> list[int]:
         """Returns those of these pages that the caller must clear before they hold KV."""
         spoiled = [page for page in pages if page in self._spoiled]
         self._spoiled.difference_update(spoiled)

@@ -17,7 +17,7 @@ from .checks import check_request
 from .memory import Memory
 from .overflow import depends_on, overflowed_chunks
 from .pacing import aligned_end, paced_rows
-from .plan import Plan, Span, StepResult
+from .plan import Move, Plan, Span, StepResult
 from .sequence import Sequence
 from .sharing import arrange
 
@@ -95,6 +95,12 @@ class Scheduler:
         if self._finds_shared and len(plan.decodes) > 1:
             plan.decodes, plan.shared = arrange(plan.decodes, self._config.block_size)
         return plan
+
+    def plan_clearing(self) -> Plan:
+        """Plans to clear the pages that states have left unfit for KV. Only this scheduler knows which they are."""
+        pool = self._memory.pool
+        spoiled = pool.take_spoiled(range(pool.total))
+        return Plan(moves=[Move(source=None, target=spoiled)] if spoiled else [])
 
     def masks(self, plan: Plan) -> dict[int, bytes]:
         """Returns the allowed tokens of each slot that has a limit on them. The step before must be committed."""
