@@ -48,10 +48,11 @@ def accumulate(
         if cache.scales is not None:  # Scaling the scores dequantizes int8 keys.
             scores *= tl.load(cache.scales + key_row + key)[None, :]
         if MASKED:
-            distance = positions - (first + key)[None, :]
-            seen = distance >= 0
             if heads.WINDOW:
-                seen = seen & (distance < heads.WINDOW)
+                distance = positions - (first + key)[None, :]
+                seen = (distance >= 0) & (distance < heads.WINDOW)
+            else:  # Under Triton 3.6, adding `first` to each key would make this loop a quarter longer.
+                seen = key[None, :] <= positions - first
             scores = tl.where(seen, scores, -float("inf"))
 
         new_max = tl.maximum(max_score, tl.max(scores, 1) * SCALE)
