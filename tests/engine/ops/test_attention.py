@@ -23,6 +23,25 @@ def test_only_values_in_range_are_stored(tuned, int8):
     assert (kv.data * kv.scales[..., None].float() if int8 else kv.data).abs().max() <= LARGEST_KV
 
 
+@pytest.mark.parametrize("chunks", [[], [(70, 4)]], ids=["decode-stores", "store-kernel"])
+def test_a_row_whose_k_or_v_is_out_of_range_gets_nan(device, chunks):
+    """The first decode's context is split, so its NaN has to pass through the merge."""
+    qkv, attention, kv, batch = moved(attention_case(kernels, torch.float32, 2, 2, 16, 16, [70, 9, 3], chunks), device)
+    assert batch.independent == (not chunks)
+    last_key, last_value = 4 * 16 - 1, 6 * 16 - 1
+    qkv[0, last_value] = 1e7
+    qkv[2, last_key] = torch.inf
+    bad_rows = [0, 2]
+    if chunks:
+        qkv[4, last_value] = torch.nan
+        bad_rows.append(4)
+    out = kernels.attend(qkv, attention, kv, batch)[:-1]  # The last row is padding.
+    assert out.isnan().any(1).nonzero().flatten().tolist() == bad_rows
+    assert kv.data.abs().max() <= LARGEST_KV
+    if chunks:  # A model's last layer skips most rows, and finds their NaN here.
+        assert qkv[bad_rows, : 2 * 16].isnan().any(1).all()
+
+
 @pytest.mark.parametrize(
     "spans",
     [

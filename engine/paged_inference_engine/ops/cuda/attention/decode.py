@@ -63,7 +63,8 @@ def decode(
 ):  # fmt: skip
     """Attends to one split of one row's context. The grid is (KV head, the splits of all rows in order).
 
-    With STORE, the program whose split ends in the new token first stores that token's K and V.
+    With STORE, the program whose split ends in the new token first stores that token's K and V. If the cache cannot
+    hold one of their values, that program's results are NaN, and they stay so through `merge`.
     """
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
     kv_head = tl.program_id(0)
@@ -96,7 +97,7 @@ def decode(
     if STORE:
         own_head = tl.zeros([1, 1], tl.int32) + kv_head
         has_new_token = (own_head >= 0) & (start <= position) & (position < stop)
-        store_heads(
+        overflowed = store_heads(
             qkv_row=qkv_row, kv_head=own_head, live=has_new_token, position=position,
             k_prep=k_prep, cache=cache, blocks=blocks, heads=heads,
         )  # fmt: skip
@@ -115,6 +116,8 @@ def decode(
     weighted, max_score, weight_sum = softmax
     weight_sum = tl.maximum(weight_sum, 1e-30)  # A split may be empty.
     result = gated(weighted * (1 / weight_sum)[:, None], qkv_row + q_head * heads.DIM, live, heads)
+    if STORE:
+        result = tl.where(overflowed, float("nan"), result)
     if splits == 1:
         tl.store(out + (row * heads.QUERIES + q_head) * heads.DIM + channel, result, unpadded(live, heads))
     else:

@@ -120,7 +120,11 @@ def gated(result, query_starts, live, heads):
 
 @triton.jit
 def store_heads(qkv_row, kv_head, live, position, k_prep, cache, blocks, heads):
-    """Stores one token's K and V for the [n, 1] heads `kv_head`."""
+    """Stores one token's K and V for the [n, 1] heads `kv_head`.
+
+    It returns whether any of their values was NaN or out of range. The cache gets 0 for such a value, so the caller
+    must put a NaN in the token's result, or it would be wrong without a sign.
+    """
     rows = cache_row(cache, head_place(cache, blocks, kv_head, heads), position).to(tl.int64)
     keys = qkv_row + (heads.QUERIES + kv_head) * heads.DIM
     values = keys + heads.KV * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
@@ -130,12 +134,24 @@ def store_heads(qkv_row, kv_head, live, position, k_prep, cache, blocks, heads):
         value *= tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / heads.DIM + k_prep.eps)
     _store_rows(key, live, cache, rows, heads)
     _store_rows(value, live, cache, rows + cache.values_at, heads)
+    return _any_out_of_range(key, live) | _any_out_of_range(value, live)
+
+
+@triton.jit
+def _any_out_of_range(x, live):
+    return tl.max((live & ~_is_in_range(x)).to(tl.int32)) > 0
+
+
+@triton.jit
+def _is_in_range(x):
+    """Says which values the cache can hold. NaN is not one of them."""
+    return tl.abs(x) <= LARGEST_KV
 
 
 @triton.jit
 def _store_rows(x, live, cache, rows, heads):
     """Writes heads to rows of the cache, and quantizes them if it is int8. NaN and values out of range become 0."""
-    x = tl.where(tl.abs(x) <= LARGEST_KV, x, 0.0)
+    x = tl.where(_is_in_range(x), x, 0.0)
     if cache.scales is not None:
         scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) / 127, 1e-6).to(tl.float16)
         tl.store(cache.scales + rows, scale, live)
@@ -145,17 +161,22 @@ def _store_rows(x, live, cache, rows, heads):
 
 @triton.jit
 def store(qkv, slots, positions, k_prep, cache, heads, PADDED_KV: tl.constexpr, OVERLAP: tl.constexpr):
-    """Stores the batch's K and V in the cache. Each program takes one row."""
+    """Stores the batch's K and V in the cache. Each program takes one row.
+
+    If the cache cannot hold one of a row's values, its Q gets a NaN in place, which attention carries to its result.
+    """
     row = tl.program_id(0).to(tl.int64)
     kv_head = tl.arange(0, PADDED_KV)[:, None]
     slot = tl.load(slots + row)
     position = tl.load(positions + row)
     await_inputs(OVERLAP)
     if slot >= 0:
-        store_heads(
-            qkv_row=qkv + row * heads.IN_ROW * heads.DIM, kv_head=kv_head, live=kv_head < heads.KV, position=position,
+        qkv_row = qkv + row * heads.IN_ROW * heads.DIM
+        overflowed = store_heads(
+            qkv_row=qkv_row, kv_head=kv_head, live=kv_head < heads.KV, position=position,
             k_prep=k_prep, cache=cache, blocks=block_table(cache, slot), heads=heads,
         )  # fmt: skip
+        tl.store(qkv_row, float("nan"), overflowed)
 
 
 @triton.jit
