@@ -1,5 +1,6 @@
 """The format of one line of a batch's output. A reply can be gigabytes long, so no line is ever copied into memory."""
 
+import codecs
 import json
 import mmap
 import shutil
@@ -73,12 +74,16 @@ def write_line(file: IO[bytes], row: BatchRow, response: Response | None, error:
 
 
 def find_lines(file: IO[bytes]) -> Iterator[Span]:
+    """Leaves out a byte-order mark before a line, which an editor may have added."""
     start = file.seek(0)
     while chunk := file.readline(CHUNK_BYTES):
+        if chunk.startswith(codecs.BOM_UTF8):
+            start += len(codecs.BOM_UTF8)
         while chunk and not chunk.endswith(b"\n"):
             chunk = file.readline(CHUNK_BYTES)
         end = file.tell()
-        yield Span(start, end - start)
+        if end > start:
+            yield Span(start, end - start)
         start = end
 
 

@@ -1,5 +1,6 @@
 """`paged run-batch`, on the fake engine."""
 
+import codecs
 import io
 import json
 import shutil
@@ -126,6 +127,18 @@ def test_what_release_0_1_0_left_half_done_carries_on_with_every_answer_kept(tmp
     numbered = json.loads(lines[4])
     assert (numbered["custom_id"], text_of(numbered)) == (7, expected_text("Größe 7", TOKENS, alphabet="A"))
     assert answer_all(tmp_path / "in.jsonl", tmp_path / "out.jsonl", model="letters") == [3, 4]
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+def test_an_output_that_an_editor_saved_again_keeps_its_answers(tmp_path, line_end):
+    shutil.copytree(HALF_DONE, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "out.jsonl"
+    kept = [line for line in map(json.loads, whole_lines(tmp_path)) if not line["error"]]
+    path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", line_end))
+    with open_output(path) as output:
+        output.resume(read_rows(tmp_path / "in.jsonl"), ["letters"])
+        output.rewrite()
+    assert [json.loads(line) for line in path.read_text().splitlines()] == kept
 
 
 def test_a_run_on_other_weights_is_refused_and_changes_nothing(tmp_path):
