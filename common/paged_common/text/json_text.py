@@ -1,14 +1,17 @@
 """Makes JSON from outside into values that all later code can trust: bounded in depth, finite and encodable."""
 
 import json
+import json.scanner
 import math
 from typing import Any
 
+import msgspec
 from pydantic_core import from_json
 
 from paged_inference_engine.api import RequestError
 
 MAX_DEPTH = 64
+QUICK_PARTS = 100_000  # A compiled parser builds this many keys and arrays in about 0.04 s.
 
 Location = tuple[str | int, ...]  # the keys and indexes that lead to a value
 
@@ -20,10 +23,21 @@ def to_json(value: Any) -> str:
 def json_value(text: str | bytes, unfinished: bool = False) -> Any:
     """Parses the text, or raises `ValueError`. An `unfinished` text gives the values that it has completed."""
     data = text.encode() if isinstance(text, str) else text  # a lone surrogate is a ValueError only in this step
-    # The parser holds the GIL, and its cache of strings makes it a quarter slower on the body with the most keys.
-    value = from_json(data, allow_partial=unfinished, cache_strings=False)
+    is_quick = unfinished or data.count(b":") + data.count(b"[") <= QUICK_PARTS
+    value = from_json(data, allow_partial=unfinished) if is_quick else _parse_in_python(data)
     check_json(value)
     return value
+
+
+def _parse_in_python(data: bytes) -> Any:
+    """Lets other threads run meanwhile. The compiled parsers all hold the GIL, for 0.2 s on 499,000 keys."""
+    decoder: Any = json.JSONDecoder()
+    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    try:
+        msgspec.json.decode(data, type=msgspec.Raw)  # This builds nothing, and refuses lone surrogates.
+        return decoder.decode(data.decode())
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def json_object(text: str, unfinished: bool = False) -> dict[str, Any] | None:
