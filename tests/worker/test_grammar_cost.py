@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import RequestError
-from paged_worker import allowance, matcher
+from paged_worker import allowance, mask_thread, matcher
 from paged_worker.constraints import Constraints
 from paged_worker.grammar import COMPILE_THREADS
 from tests.frontend.folders import tokenizer_folder
@@ -26,6 +26,7 @@ class Worker:
         self._constraints = Constraints(folder, tokenizer.vocab_size, [EOS])
         self.compiles = []
         self.masks = []
+        self.refusals = set()
         self.before_compile = self.before_slow_mask = lambda: None
 
     def prepare(self, grammar, group, output=()):
@@ -43,7 +44,8 @@ class Worker:
                     call(choice)
                     left.append(choice)
                 except RequestError as error:
-                    assert "too slow" in str(error) and error.param == "grammar"
+                    assert error.param == "grammar"
+                    self.refusals.add(str(error))
             choices = left
         return choices
 
@@ -118,7 +120,34 @@ def test_all_choices_of_a_request_share_one_allowance(worker):
     assert worker.step(slow + others) == others
     affordable = (allowance.DEBT_SECONDS + 64 * allowance.DEBT_SECONDS_PER_CHOICE) / 0.02
     assert worker.masks.count(SLOW) <= affordable + 2
+    assert worker.refusals == {allowance.TOO_SLOW}
     assert worker.step(others) == others
+
+
+def test_requests_that_would_each_be_within_their_allowance_do_not_add_up(worker, monkeypatch):
+    monkeypatch.setattr(allowance, "SHARED_STEP_SECONDS", allowance.STEP_SECONDS)
+    monkeypatch.setattr(allowance, "DEBT_SECONDS", 0.05)
+    alone = worker.choices(SLOW, "alone", 1)
+    crowd = [worker.choices(SLOW, f"crowd {number}", 1)[0] for number in range(8)]
+    others = worker.choices(PLAIN, "other", 2)
+    worker.before_slow_mask = lambda: burn(0.02)
+    for _ in range(6):
+        assert worker.step(alone) == alone
+    for _ in range(6):
+        crowd = [choice for choice in worker.step(crowd + others) if choice not in others]
+    assert len(crowd) <= 1
+    assert worker.step(others) == others
+    assert worker.refusals == {allowance.TOO_SLOW}
+
+
+def test_a_step_in_which_many_requests_turn_slow_at_once_ends_the_youngest(worker, monkeypatch):
+    monkeypatch.setattr(mask_thread, "LONGEST_STEP_SECONDS", 0.1)
+    older = worker.choices(PLAIN, "older", 2)
+    crowd = [worker.choices(SLOW, f"crowd {number}", 1)[0] for number in range(64)]
+    worker.before_slow_mask = lambda: burn(0.05)
+    left = worker.step(older + crowd)
+    assert 2 < len(left) < 34 and left == (older + crowd)[: len(left)]
+    assert worker.refusals == {allowance.TOO_MANY}
 
 
 def test_many_choices_with_ordinary_masks_are_never_ended(worker):

@@ -9,12 +9,15 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple, Protocol
+from typing import Protocol
 from weakref import WeakSet
 
-from .allowance import Allowance
+from .allowance import TOO_MANY, TOO_SLOW, Allowance
 
 POLL_SECONDS = 0.02
+# Hundreds of requests may all run into debt in one step. After this long the youngest are ended, before the watchdog
+# would end the worker. It leaves 40 ms each for 256 requests that reach a slow part of one schema together.
+LONGEST_STEP_SECONDS = 10.0
 MAX_THREADS = 1024  # One is in use, unless abandoned masks hold others. No worker runs more sequences than this.
 
 
@@ -38,31 +41,36 @@ class MaskThread:
 
     def compute_all(self) -> None:
         """Returns when every matcher has its mask, or has overdrawn its allowance. A step needs one call."""
-        queue = deque(self._stale)
+        queue = deque(sorted(self._stale, key=lambda matcher: matcher.allowance.created_at))
         self._stale.clear()
-        for allowance, choices in Counter(matcher.allowance for matcher in queue).items():
-            allowance.begin_step(choices)
+        choices = Counter(matcher.allowance for matcher in queue)
+        debtors = sum(allowance.is_in_debt for allowance in choices)
+        for allowance, count in choices.items():
+            allowance.begin_step(choices=count, debtors=debtors)
+        step = _Stopwatch()
         while queue:
-            self._watch(_Batch(queue))
+            self._watch(_Batch(queue), step)
 
-    def _watch(self, batch: "_Batch") -> None:
+    def _watch(self, batch: "_Batch", step: "_Stopwatch") -> None:
         future = self._threads.submit(batch.run)
         while not wait([future], POLL_SECONDS).done:
+            if step.seconds > LONGEST_STEP_SECONDS:
+                batch.end_the_rest()
             if batch.abandon_if_overdue():
                 self._on_abandoned(future)
                 return
         future.result()
 
 
-class _Running(NamedTuple):
-    allowance: Allowance
-    wall_start: float
-    cpu_start: float
+class _Stopwatch:
+    def __init__(self) -> None:
+        self._wall_start = time.monotonic()
+        self._cpu_start = time.process_time()
 
     @property
     def seconds(self) -> float:
         """Both clocks overstate one thread's work: the first on a busy machine, and the second in a busy process."""
-        return min(time.monotonic() - self.wall_start, time.process_time() - self.cpu_start)
+        return min(time.monotonic() - self._wall_start, time.process_time() - self._cpu_start)
 
 
 class _Batch:
@@ -73,7 +81,7 @@ class _Batch:
         self._lock = threading.Lock()
         self._is_abandoned = False
         self._allowance: Allowance | None = None  # This pays for the mask that is being computed.
-        self._seen: _Running | None = None  # The watcher notes here when it first saw that mask.
+        self._seen: _Stopwatch | None = None  # The watcher starts this when it first sees that mask.
 
     def run(self) -> None:
         while matcher := self._next():
@@ -87,11 +95,19 @@ class _Batch:
             self._seen = None
             return matcher
 
+    def end_the_rest(self) -> None:
+        """Ends every request that is still waiting for a mask."""
+        with self._lock:
+            while self._queue:
+                self._queue.pop().allowance.end(TOO_MANY)
+
     def abandon_if_overdue(self) -> bool:
         with self._lock:
-            if self._seen is None and self._allowance:
-                self._seen = _Running(self._allowance, wall_start=time.monotonic(), cpu_start=time.process_time())
-            elif self._seen and self._seen.seconds > self._seen.allowance.seconds_left:
-                self._seen.allowance.is_overdrawn = True
+            if self._allowance is None:
+                return False
+            if self._seen is None:
+                self._seen = _Stopwatch()
+            elif self._seen.seconds > self._allowance.seconds_left:
+                self._allowance.end(TOO_SLOW)
                 self._is_abandoned = True
             return self._is_abandoned
