@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import zmq
 
-from paged_common.link.messages import Ping
+from paged_common.link.messages import Hello, Ping
 from paged_common.link.wire import encode
 from paged_frontend.workers import link
 from tests.servers import HTTP, Paged, Server, free_endpoint
@@ -85,7 +85,7 @@ def test_a_flooded_link_is_read_only_once_in_a_turn(monkeypatch):
         read.append(time.sleep(0.002))
 
     async def flood(router, address):
-        flooded = link.Link(address, None, read_slowly, on_end=pytest.fail)
+        flooded = link.Link(address, None, read_slowly, on_end=pytest.fail, hello=Hello())
         while not router.poll(10):
             await asyncio.sleep(0)
         peer, _ = router.recv_multipart()

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.fake_engine.fake_engine import expected_text
+from tests.proxy import Proxy
 from tests.servers import Paged, Server, free_endpoint
 from tests.system.cluster import Cluster
 from tests.system.streams import Stream, start_streams
@@ -52,6 +53,24 @@ def test_a_draining_worker_hands_over_as_soon_as_the_same_weights_are_ready(clus
     assert old.wait(10) == 0
     stream.wait_for_more(20)
     assert is_all_from_the_first_version(stream.hang_up())
+
+
+def test_a_link_that_is_reset_during_a_drain_is_made_again(model):
+    endpoint = free_endpoint()
+    with (
+        Paged("worker", model, "--bind", endpoint, "--shutdown-timeout", 600, *ROOMY, fake=True) as worker,
+        Proxy(endpoint) as proxy,
+        Server("frontend", model, "--workers", proxy.endpoint, "--resume-timeout", 5).wait_ready() as server,
+    ):
+        (stream,) = start_streams(server, 1, max_tokens=ENDLESS)
+        worker.process.terminate()
+        server.wait_for_log("requests that only it can finish: 1")
+        proxy.reset()
+        server.wait_for(lambda: server.log.count("requests that only it can finish: 1") == 2, 10)
+        stream.wait_for_more(20)
+        assert server.get("/health").status_code == 503
+        assert is_all_from_the_first_version(stream.hang_up())
+        assert worker.wait(10) == 0
 
 
 @pytest.mark.parametrize("ending", ["kill", pytest.param("terminate", marks=pytest.mark.slow)])

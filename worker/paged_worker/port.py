@@ -42,6 +42,7 @@ log = logging.getLogger("paged.worker")
 READ_SECONDS = 0.05  # One call reads for no longer, so that a flood holds up neither the engine nor the heartbeat.
 DRAINING_BEAT_SECONDS = 0.02  # Only a send shows that a frontend has hung up, and the exit waits for that.
 GOODBYE_SECONDS = 1.0
+RETURN_SECONDS = 1.0  # A frontend whose link was cut dials again within half of this.
 DRAINED = Goodbye("its --shutdown-timeout has passed", draining=True)
 
 
@@ -64,6 +65,7 @@ class Port:
         self._welcome = welcome
         self._same_user_only = same_user_only
         self._exit_at: float | None = None  # It is set once the worker drains.
+        self._return_by = 0.0  # A drain lasts at least until then.
         self._lock = threading.Lock()  # It guards all that follows, and is free during a step.
         self._socket = socket
         self._peers: dict[bytes, Peer] = {}
@@ -81,10 +83,18 @@ class Port:
         is_first_call = self._exit_at is None
         self._exit_at = time.monotonic() + (seconds if is_first_call else 0)
 
+    def expect_return(self) -> None:
+        """Notes that a link has ended with requests open. If it was cut, they may have no other worker to go to."""
+        self._return_by = time.monotonic() + RETURN_SECONDS
+
     @property
     def drained(self) -> bool:
         """Says whether the step loop should end."""
-        return self._exit_at is not None and (not self._peers or time.monotonic() >= self._exit_at)
+        if self._exit_at is None:
+            return False
+        now = time.monotonic()
+        is_needed = self._peers or self.inbox or now < self._return_by
+        return not is_needed or now >= self._exit_at
 
     def pump(self, wait_seconds: float) -> None:
         """Fills the inbox, answers whatever needs no engine, and sends a heartbeat if one is due."""
@@ -157,7 +167,7 @@ class Port:
                 raise BadMessage("it sent a message in several frames")
             message = decode(frame.bytes)
             if isinstance(message, Hello) and not peer:
-                self._greet(routing_id, frame)
+                self._greet(routing_id, frame, is_returning=message.is_returning)
             elif not isinstance(message, Submit | Abort | Proceed | Ping):
                 raise BadMessage(f"it sent an unexpected {type(message).__name__}")
             elif peer:
@@ -170,17 +180,19 @@ class Port:
             warn_seldom(f"Dropped a frontend: {error}")
             self._drop(routing_id, Goodbye("it could not read our message"))
 
-    def _greet(self, routing_id: bytes, hello: zmq.Frame) -> None:
+    def _greet(self, routing_id: bytes, hello: zmq.Frame, is_returning: bool) -> None:
         if self._same_user_only and not is_from_same_user(hello):
             # A frontend that gave up while we were loading fails the check too, but cannot be answered.
             if self._transmit(routing_id, Goodbye(OTHER_USER)):
                 warn_seldom(f"Refused a connection: {OTHER_USER}")
-        elif self._exit_at is not None:
+        elif self._exit_at is not None and not is_returning:
             self._transmit(routing_id, Goodbye("it is draining", draining=True))
         else:
             peer = Peer(routing_id, heard_at=time.monotonic())
             self._peers[routing_id] = peer
             self._send(peer, structs.replace(self._welcome, stats=self._stats))
+            if self._drain_is_told:
+                self._send(peer, Draining())
 
     def _send_updates(self, peer: Peer) -> None:
         if peer.updates:

@@ -124,6 +124,7 @@ class Server:
         ids = [id for id, owner in self._owners.items() if owner is peer]
         if ids:
             log.info("A frontend is gone; requests dropped: %d", len(ids))
+            self._port.expect_return()
         for id in ids:
             self._drop(id)
 

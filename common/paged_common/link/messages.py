@@ -26,6 +26,8 @@ TokenRun = Annotated[tuple[TokenId, ...], Meta(min_length=1)]
 class Hello(Struct, frozen=True):
     """Opens a link."""
 
+    is_returning: bool = False  # This frontend's last link was cut, so even a draining worker takes it back.
+
 
 class Ping(Struct, frozen=True):
     """Tells the worker that the frontend is alive."""

@@ -47,6 +47,7 @@ class Link:
         secret: str | None,
         on_message: Callable[[LinkMessage], None],
         on_end: Callable[[Loss], None],
+        hello: Hello,
     ) -> None:
         self._on_message = on_message
         self._on_end = on_end
@@ -62,7 +63,7 @@ class Link:
         self._loop.add_reader(self._socket.FD, self._read_unless_due)
         self._loop.add_reader(self._monitor.FD, self._check_monitor)
         self._loop.call_soon(self._check_monitor)
-        self.send(Hello())
+        self.send(hello)
 
     def send(self, message: LinkMessage) -> None:
         with suppress(zmq.Again):  # There is no queue limit, so the connection is gone, as the monitor will say.
