@@ -75,10 +75,12 @@ def engine(
 
 
 def _print_engines(model: str, report: dict[str, Any]) -> None:
-    names, (ours, *others) = list(report["engines"]), report["engines"].values()
+    names = list(report["engines"])
+    ours, *others = report["engines"].values()
     table = Table("tokens/s", *names, *(f"vs {name}" for name in names[1:]), "of the limit")
     for name, limit in report["limits"].items():
-        rate, theirs = ours[name]["median"], [other[name]["median"] for other in others]
+        rate = ours[name]["median"]
+        theirs = [other[name]["median"] for other in others]
         ratios = [f"{rate / other:.2f}x" for other in theirs]
         table.add_row(name, *(f"{each:,.0f}" for each in (rate, *theirs)), *ratios, f"{rate / limit:.0%}")
     table.add_row("start to first token", *(f"{each['first_token_seconds']} s" for each in (ours, *others)))

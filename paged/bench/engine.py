@@ -38,7 +38,8 @@ def compare(
     """
     if config.speculative_tokens:
         raise SetupError("--speculative-tokens would be flattered by random prompts: use benchmarks/drafts.py")
-    spec, changed = read_spec(folder), config.model_dump(exclude_defaults=True) | filters
+    spec = read_spec(folder)
+    changed = config.model_dump(exclude_defaults=True) | filters
     needed = [WORKLOADS[name].context for name in names]
     context = config.max_model_len or min(max([CONTEXT, *needed]), spec.max_positions)
     config = settle(config.model_copy(update={"max_model_len": context}), spec)
@@ -79,7 +80,7 @@ def compare(
 
 
 def _check_installed(peer: str, python: str) -> None:
-    """Before anything is timed, which takes minutes."""
+    """Refuses a missing peer before anything is timed, which takes minutes."""
     code = f"from importlib.util import find_spec; raise SystemExit(not find_spec({peer!r}))"
     try:
         subprocess.run([python, "-P", "-c", code], capture_output=True, check=True)
@@ -91,7 +92,8 @@ def _check_installed(peer: str, python: str) -> None:
 def _rates(
     contender: "_Contender", workload: Workload, vocab_size: int, filters: dict[str, Any], runs: int
 ) -> dict[str, float]:
-    sampling, lengths = {"temperature": workload.temperature} | filters, [n for _, n in workload.sizes]
+    sampling = {"temperature": workload.temperature} | filters
+    lengths = [output for _, output in workload.sizes]
     warm = workload.prompts("warm", vocab_size)  # an engine may compile for each length, and for each size of batch
     contender.seconds(warm[:32], [min(n, 8) for n in lengths[:32]], sampling)
     contender.seconds([prompt[:32] for prompt in warm], [math.ceil(n / 16) for n in lengths], sampling)
@@ -106,7 +108,8 @@ def _rates(
 
 class _Contender:
     def __init__(self, python: str, name: str, folder: Path, config: EngineConfig) -> None:
-        self._name, self._setup = name, [name, str(folder), config.model_dump()]
+        self._name = name
+        self._setup = [name, str(folder), config.model_dump()]
         self._command = [python, "-P", str(Path(__file__).with_name("contender.py"))]
 
     def __enter__(self) -> "_Contender":

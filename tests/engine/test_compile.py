@@ -22,8 +22,9 @@ def test_kernels_compile(arch, kilobytes):
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     compiled = [json.loads(line) for line in output.splitlines()]
     assert [kernel for kernel in compiled if kernel["shared"] > kilobytes * 1024] == []
-    # A Triton that cannot prove a tile aligned gives the right results, slowly. Biases and scales may be narrow.
-    assert [kernel for kernel in compiled if kernel["narrow_loads"] > 32] == []
+    # A Triton that cannot prove a tile aligned gives the right results, slowly. Biases and scales may be narrow,
+    # and the largest tile takes 40 loads for its biases.
+    assert [kernel for kernel in compiled if kernel["narrow_loads"] > 40] == []
     assert [kernel for kernel in compiled if kernel["wants_prefetch"] and not kernel["prefetches"]] == []
     assert [kernel for kernel in compiled if kernel["stalls"]] == []
     if arch == 90:  # where they were tuned. Some spill with heads of 512 bytes, or rank 512

@@ -20,9 +20,11 @@ LEAST_WEIGHTS = 2**28  # so many outgrow the L2 cache in any format, so they com
 Forward = Callable[[Decoder[Any], Shape, Tensor], Tensor]
 
 
-def tuning_passes(model: Decoder[Any], spec: ModelSpec, shapes: list[Shape], forward: Forward) -> list[Pass]:
+def tuning_passes(
+    model: Decoder[Any], spec: ModelSpec, shapes: list[Shape], forward: Forward, ranks: int = 1
+) -> list[Pass]:
     """Each pass is a blank step, which changes no sequence's memory. Those of plain decodes come first."""
-    sample = replace(model, parts=[model.parts[index] for index in _sampled_parts(spec)])
+    sample = replace(model, parts=[model.parts[index] for index in _sampled_parts(spec, ranks)])
     passes: list[Pass] = []
     for shape in _largest_of_each_class(shapes):
         passes.append(partial(forward, sample, shape, upload(shape.blank().data, model.embedding.device)))
@@ -32,13 +34,13 @@ def tuning_passes(model: Decoder[Any], spec: ModelSpec, shapes: list[Shape], for
     return passes
 
 
-def _sampled_parts(spec: ModelSpec) -> list[int]:
+def _sampled_parts(spec: ModelSpec, ranks: int) -> list[int]:
     """Returns the parts of the first few layers, and one of each kind that comes only later."""
     parts = 0
     weights = 0.0
     for layers, layer in enumerate(spec.layers, 1):
         parts += len(layer)
-        weights += sum(part.weights_read(1) for part in layer)
+        weights += sum(part.weights_read(1) for part in layer) / ranks
         if layers >= LEAST_LAYERS and weights >= LEAST_WEIGHTS:
             break
     # The parts from the last mixer on work on fewer rows than the others, so they are taken only all together.

@@ -102,4 +102,6 @@ def test_each_candidate_for_one_row_of_experts(device, half, monkeypatch, kind):
         up, down = ups[index % len(ups)], downs[index % len(downs)]
         monkeypatch.setattr(expert_tilings, "for_one_row_up", lambda *_, way=up: way)
         monkeypatch.setattr(expert_tilings, "for_one_row_down", lambda *_, way=down: way)
+        fetched = ("nothing", "own rows", "both products")[index % 3]
+        monkeypatch.setattr(expert_tilings, "fetches_ahead", lambda *_, way=fetched: way)
         assert_near(kernels.moe(x.to(device), ours, **moved(options, device)), expected, 0.04)

@@ -75,7 +75,6 @@ def tune(passes: Sequence[Pass]) -> None:
                     _chosen[key] = winner
                     cache.remember(key, winner)
         cache.save()
-    torch.cuda.empty_cache()
 
 
 @contextmanager
@@ -124,6 +123,7 @@ def _time_choices(run: Pass, choices: dict[Key, Sequence[Any]]) -> dict[Key, Any
     for _ in ("heats", "finals"):
         for key, options in contenders.items():
             times = _time_variants(run, [best | {key: option} for option in options])
+            torch.cuda.empty_cache()  # nothing else could use the memory of those graphs, and the KV pool leaves little
             ranking = sorted(zip(times, options, strict=True), key=lambda timed: timed[0])
             log.debug("Timed %s", key, extra={"key": key, "ranking": ranking})
             contenders[key] = [option for _, option in ranking[:FINALISTS]]

@@ -1,7 +1,4 @@
-"""Chooses and launches the kernels for a mixture of experts. Buffers' sizes depend only on the number of rows.
-
-Up to a few hundred rows of Qwen3-30B-A3B, they read at 3.1 TB/s on an H100.
-"""
+"""Chooses and launches the kernels for a mixture of experts. Buffers' sizes depend only on the number of rows."""
 
 import torch
 from torch import Tensor
@@ -17,15 +14,16 @@ from ..matmul.tilings import Tiling, suits_tma
 from ..matmul.weight import Matrix, prepare
 from ..pointwise import normalize, normalize_to_fp8
 from . import tilings
-from .products import combine, grouped, one_row_down, one_row_up
+from .products import Ahead, combine, grouped, one_row_down, one_row_up
 from .routing import Choices, Groups, Routing, group, route, score
 
-COMBINED = 512  # columns for each program
+COMBINED_COLUMNS = 512  # for each program of `combine`
 
 
 def moe(x: Tensor, experts: Experts[Matrix], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
     y = torch.empty_like(x) if add_to is None else add_to
-    if len(x) == 1 and experts.up.suits_gemv(x.dtype) and experts.down.suits_gemv(x.dtype):
+    router_is_in_words = experts.router[0].nbytes % 4 == 0
+    if len(x) == 1 and router_is_in_words and experts.up.suits_gemv(x.dtype) and experts.down.suits_gemv(x.dtype):
         _moe_one_row(x, experts, norm, y, add_to)
     else:
         _moe_batch(x, experts, norm, slots, y, add_to)
@@ -40,56 +38,83 @@ def _moe_one_row(x: Tensor, experts: Experts[Matrix], norm: Norm, y: Tensor, add
     logits = x.new_empty(1, count, dtype=torch.float32)
     router = prepare(Weight(experts.router), "float")
     scored = result_in(logits, bias=experts.router_bias)
-    multiply(x, router, experts.router_norm or norm, scored, tilings.ONE_ROW_ROUTER)
+    multiply(x, router, experts.router_norm or norm, scored, tilings.for_one_row_router(router))
 
     activated = x.new_empty(chosen, width)
     tiling = tilings.for_one_row_up(experts.up, chosen)
+    programs = cdiv(2 * width, tiling.outputs)
     launch(
-        one_row_up, grid=(cdiv(2 * width, tiling.outputs), chosen), num_warps=tiling.warps,
+        one_row_up, grid=(programs, chosen), num_warps=tiling.warps,
         x=x, logits=logits, weight=experts.up, gain=norm.gain, eps=norm.eps, inputs=hidden,
+        ahead=_ahead(experts, chosen, programs),
         result=result_in(activated, bias=experts.up_bias, activation=experts.activation), routing=routing,
-        OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+        OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages,
     )  # fmt: skip
     tiling = tilings.for_one_row_down(experts.down, chosen)
     launch(
         one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
         activated=activated, logits=logits, weight=experts.down, bias=experts.down_bias, inputs=width,
-        result=result_in(y, add_to=add_to), routing=routing, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+        result=result_in(y, add_to=add_to), routing=routing,
+        OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages,
     )  # fmt: skip
+
+
+def _ahead(experts: Experts[Matrix], chosen: int, programs: int) -> Ahead:
+    """Divides an expert's bytes among its programs. The pieces are rounded down, so none reaches past its end."""
+    fetched = tilings.fetches_ahead(experts, chosen)
+    half_bytes = experts.up.codes.nbytes // len(experts.router) // 2
+    down_bytes = experts.down.codes.nbytes // len(experts.router)
+    return Ahead(
+        half_bytes=half_bytes,
+        piece_bytes=0 if fetched == "nothing" else half_bytes // programs // 16 * 16,
+        down=experts.down.codes,
+        down_bytes=down_bytes,
+        down_piece_bytes=down_bytes // programs // 16 * 16 if fetched == "both products" else 0,
+    )
 
 
 def _moe_batch(
     x: Tensor, experts: Experts[Matrix], norm: Norm, slots: Tensor | None, y: Tensor, add_to: Tensor | None
 ) -> None:
-    given, x = x, normalize(x, norm)
-    routed = normalize(given, experts.router_norm) if experts.router_norm else x
-    (count, hidden), width, routing = experts.router.shape, experts.up.outputs // 2, _routing(experts)
+    normed = normalize(x, norm)
+    router_input = normalize(x, experts.router_norm) if experts.router_norm else normed
+    count, hidden = experts.router.shape
+    routing = _routing(experts)
     pairs = len(x) * routing.CHOSEN.value
     tiling = tilings.for_groups(pairs / count, experts, x.itemsize)
-    choices, groups = _route(routed, experts, slots, routing, tiling.rows)
-    wide, by_pair = x.new_empty(groups.pairs.numel(), width), x.new_empty(pairs, hidden)
-    activated = result_in(wide, bias=experts.up_bias, activation=experts.activation)
-    _multiply(x, experts.up, activated, groups, routing, tiling, up=True)
-    tiling = tilings.for_groups_down(tiling, experts.down)
-    _multiply(wide, experts.down, result_in(by_pair, bias=experts.down_bias), groups, routing, tiling, up=False)
+    choices, groups = _route(router_input, experts, slots, routing, tiling.rows)
+
+    activated = x.new_empty(groups.pairs.numel(), experts.up.outputs // 2)
+    up_result = result_in(activated, bias=experts.up_bias, activation=experts.activation)
+    _multiply(normed, experts.up, up_result, groups, routing, tiling, up=True)
+
+    by_pair = x.new_empty(pairs, hidden)
+    down_result = result_in(by_pair, bias=experts.down_bias)
+    down_tiling = tilings.for_groups_down(tiling, experts.down)
+    _multiply(activated, experts.down, down_result, groups, routing, down_tiling, up=False)
     launch(
-        combine, grid=(cdiv(hidden, COMBINED), len(x)), num_warps=2,
-        by_pair=by_pair, choices=choices, result=result_in(y, add_to=add_to), routing=routing, COLUMNS=COMBINED,
+        combine, grid=(cdiv(hidden, COMBINED_COLUMNS), len(x)), num_warps=2,
+        by_pair=by_pair, choices=choices, result=result_in(y, add_to=add_to), routing=routing,
+        COLUMNS=COMBINED_COLUMNS,
     )  # fmt: skip
 
 
 def _route(
     x: Tensor, experts: Experts[Matrix], slots: Tensor | None, routing: Routing, tile_rows: int
 ) -> tuple[Choices, Groups]:
-    (rows, hidden), count = x.shape, len(experts.router)
+    rows, hidden = x.shape
+    count = len(experts.router)
     tiling = tilings.for_router(rows, count, tile_rows, x.itemsize)
-    run, pairs = tiling.rows, rows * routing.CHOSEN.value
-    runs, tiles = cdiv(rows, run), pairs // tile_rows + min(count, pairs)  # each expert's last may be partly empty
+    run = tiling.rows
+    runs = cdiv(rows, run)
+    pairs = rows * routing.CHOSEN.value
+    tiles = pairs // tile_rows + min(count, pairs)  # each expert's last tile may be partly empty
 
     def integers(*shape: int) -> Tensor:
         return x.new_empty(shape, dtype=torch.int32)
 
-    logits, shares = x.new_empty(rows, count, dtype=torch.float32), x.new_empty(pairs, dtype=torch.float32)
+    logits = x.new_empty(rows, count, dtype=torch.float32)
+    shares = x.new_empty(pairs, dtype=torch.float32)
     choices = Choices(experts=integers(pairs), shares=shares, counts=integers(runs * run, routing.PADDED_EXPERTS.value))
     groups = Groups(used=integers(1), experts=integers(tiles), sizes=integers(tiles), pairs=integers(tiles, tile_rows))
     launch(

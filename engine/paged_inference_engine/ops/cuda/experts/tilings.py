@@ -4,21 +4,33 @@ For one row, the candidates are timed on the card. For a batch the tiles follow 
 """
 
 from math import gcd
+from typing import Literal
 
 from triton import cdiv, next_power_of_2
 
 from ...records import Experts
 from ..launch import architecture, multiprocessors
-from ..matmul.tilings import GemvShape, Tiling, gemv_tilings
+from ..matmul.tilings import GemvShape, Tiling, gemv_tilings, suits_tma
 from ..matmul.weight import Matrix
 from ..tuning import fastest
 
-# Every rank must choose the same experts, so the router's sums always run in one order, and it is not timed.
-ONE_ROW_ROUTER = Tiling(kernel="gemv", rows=1, outputs=1, depth=2048, warps=4)
+
+def for_one_row_router(router: Matrix) -> Tiling:
+    """A program reads one expert's row at once. It is not timed, since every rank must sum alike to route alike."""
+    depth = min(max(next_power_of_2(router.inputs), 1024), 8192)
+    return Tiling("gemv", outputs=1, depth=depth, warps=4)
 
 
 def for_one_row_up(weight: Matrix, chosen: int) -> Tiling:
     return fastest(("experts up", weight.form, *weight.codes.shape[1:], chosen), lambda: one_row_up_candidates(weight))
+
+
+def fetches_ahead(experts: Experts[Matrix], chosen: int) -> Literal["nothing", "own rows", "both products"]:
+    """Says what the L2 cache fetches once a program of the first product knows its expert."""
+    options: list[Literal["nothing", "own rows", "both products"]] = ["nothing"]
+    if suits_tma(experts.up.codes) and suits_tma(experts.down.codes):
+        options += ["own rows", "both products"]
+    return fastest(("experts ahead", experts.up.form, *experts.up.codes.shape[1:], chosen), lambda: options)
 
 
 def for_one_row_down(weight: Matrix, chosen: int) -> Tiling:
@@ -29,21 +41,37 @@ def for_one_row_down(weight: Matrix, chosen: int) -> Tiling:
 def one_row_up_candidates(weight: Matrix) -> list[Tiling]:
     """A program routes before it reads, which one warp does fastest. It then needs deep tiles to hide the latency."""
     if weight.has_four_bits:
-        shapes = [GemvShape(8, 1, 1), GemvShape(4, 1, 1), GemvShape(16, 1, 1), GemvShape(8, 2, 1), GemvShape(4, 1, 2)]
-    else:
-        shapes = [GemvShape(4, 1, 2), GemvShape(4, 1, 4), GemvShape(2, 1, 4), GemvShape(8, 1, 1), GemvShape(8, 2, 2)]
-    return gemv_tilings(weight, [*shapes, GemvShape(4, 4, 1)])
+        shapes = [GemvShape(outputs, warps=1, stages=stages) for outputs in (8, 4) for stages in (1, 2)]
+        return gemv_tilings(weight, [*shapes, GemvShape(outputs=16, warps=1)])
+    shapes = [
+        GemvShape(outputs=4, warps=1, lanes=2),
+        GemvShape(outputs=4, warps=1, lanes=4),
+        GemvShape(outputs=4, warps=1, lanes=2, stages=2),
+        GemvShape(outputs=2, warps=1, lanes=4),
+        GemvShape(outputs=8, warps=1),
+        GemvShape(outputs=8, warps=2, lanes=2),
+        GemvShape(outputs=4, warps=4),
+    ]
+    return gemv_tilings(weight, shapes)
 
 
 def one_row_down_candidates(weight: Matrix, chosen: int) -> list[Tiling]:
     """A program has its outputs' rows of every chosen expert, and its threads are divided among those experts."""
-    shapes = [GemvShape(4, 4, 1), GemvShape(8, 4, 1), GemvShape(8, 8, 1), GemvShape(4, 2, 2), GemvShape(2, 1, 4)]
-    shapes += [GemvShape(4, 1, 1), GemvShape(2, 4, 2)]
+    shapes = [
+        GemvShape(outputs=4, warps=4),
+        GemvShape(outputs=8, warps=4),
+        GemvShape(outputs=8, warps=8),
+        GemvShape(outputs=4, warps=4, stages=2),
+        GemvShape(outputs=8, warps=4, stages=2),
+        GemvShape(outputs=4, warps=2, lanes=2),
+        GemvShape(outputs=2, warps=1, lanes=4),
+        GemvShape(outputs=2, warps=4, lanes=4),
+    ]
     return gemv_tilings(weight, shapes, x_rows=next_power_of_2(chosen))
 
 
 def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Tiling:
-    """By the mean rows for each expert. While memory is the limit, nearly every expert's rows should fit one tile."""
+    """Chooses by an expert's mean rows. While memory is the limit, nearly every expert's rows should fit one tile."""
     is_plain = experts.up.FORMAT == experts.down.FORMAT == "float"
     in_blocks = experts.up.is_fp8_in_blocks or experts.down.is_fp8_in_blocks
     if itemsize == 4:
@@ -62,14 +90,15 @@ def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Til
 
 
 def for_groups_down(tiling: Tiling, weight: Matrix) -> Tiling:
-    """With so few inputs, a program that had one tile would spend most of its time starting."""
-    if weight.is_fp8_in_blocks and tiling.rows == 64 and weight.codes.shape[-1] <= 512 and architecture() in (0, 90):
+    """A program whose tile takes hardly more steps than its pipeline has stages would mostly be starting up."""
+    is_shallow = cdiv(weight.inputs, tiling.depth) <= tiling.stages + 1
+    if is_shallow and weight.is_fp8_in_blocks and tiling.rows == 64 and architecture() in (0, 90):
         return tiling._replace(stages=4, series=gcd(cdiv(weight.outputs, tiling.outputs), 8))
     return tiling
 
 
 def for_router(rows: int, experts: int, tile_rows: int, itemsize: int) -> Tiling:
-    """Its rows are also the length of a run."""
+    """Returns the tiles of the router's product. Their rows are also the length of a run in `routing.py`."""
     if tile_rows <= 32:
         too_many = cdiv(rows, 16) * cdiv(experts, 16) > multiprocessors()  # of the smallest tiles
         outputs = 64 if too_many and architecture() == 90 else 16

@@ -14,25 +14,28 @@ from .weight import load_codes, load_scales, load_weights, shrinkage
 @triton.jit(do_not_specialize=["rows", "steps"])
 def split_k_gemm(
     x, x_scales, weight, rows, inputs, steps, result,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, WHOLE_TILES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program sums `steps` times DEPTH of the inputs. Each such split has its own rows of the result."""
     first_column, weight_rows = tile_outputs(tl.program_id(1), result, OUTPUTS)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     split = tl.program_id(2)
     await_inputs(OVERLAP)
-    out = multiply_dequantized(x, x_scales, row, row < rows, weight, weight_rows, split * steps, steps, inputs, DEPTH)
+    out = multiply_dequantized(
+        x, x_scales, row, row < rows, weight, weight_rows, split * steps, steps, inputs, DEPTH, WHOLE_TILES
+    )
     store_tile(out, result, split * rows + row, row < rows, first_column, weight_rows)
 
 
 @triton.jit
 def multiply_dequantized(
-    x, x_scales, x_rows, live, weight, weight_rows, first_step, steps, inputs, DEPTH: tl.constexpr
-):
+    x, x_scales, x_rows, live, weight, weight_rows, first_step, steps, inputs,
+    DEPTH: tl.constexpr, WHOLE_TILES: tl.constexpr,
+):  # fmt: skip
     """Returns the products as [rows, outputs]. With `x_scales`, x is in FP8 too and nothing is dequantized.
 
     The weight goes on the left, where it can stay in registers. There a thread has rows that are 8 apart, so the tile's
-    halves take turns: a gate then meets what it gates.
+    halves take turns: a gate then meets what it gates. WHOLE_TILES says that DEPTH divides the inputs.
     """
     ROWS: tl.constexpr = x_rows.shape[0]
     OUTPUTS: tl.constexpr = weight_rows.shape[0]
@@ -42,7 +45,7 @@ def multiply_dequantized(
     for step in range(first_step, tl.minimum(first_step + steps, tl.cdiv(inputs, DEPTH))):
         done = step * DEPTH
         at = done + tl.arange(0, DEPTH)[None, :]
-        values = tl.load(starts + at, live & (at < inputs), 0.0)
+        values = tl.load(starts + at, live if WHOLE_TILES else live & (at < inputs), 0.0)
         if x_scales is None:
             weights = load_weights(weight, rows, done, inputs, DEPTH, values.dtype)
             sums = tl.dot(weights, values.T, sums, input_precision="ieee")

@@ -44,8 +44,10 @@ def lane_sums(words, values, zeros, FORMAT: tl.constexpr, HALVES_APART: tl.const
         return tl.sum(first, 2) * step - zeros * (first_total + second_total), 0.0
     else:
         second = tl.zeros(words.shape, tl.int32)
+        # `step` is always positive. The compiler would load a plain constant into a register before each use.
+        low_table = tl.where(step > 0, FP4_LOW, 0)[:, :, None]
         for h in tl.static_range(2):
-            codes = _fp4_as_bytes(words, h)  # its bytes are j from 0 to 3
+            codes = _fp4_as_bytes(words, h, low_table)  # its bytes are j from 0 to 3
             first = _add_two_products(first, _pair(by_h[0][h], by_h[1][h]), codes, "lo")
             if HALVES_APART:
                 second = _add_two_products(second, _pair(by_h[2][h], by_h[3][h]), codes, "hi")
@@ -69,27 +71,27 @@ def _pair(low, high):
 
 
 @triton.jit
-def _fp4_as_bytes(words, h: tl.constexpr):
+def _fp4_as_bytes(words, h: tl.constexpr, low_table):
     """Turns the four FP4 codes in that half of each word into four bytes."""
     negated = words ^ -0x77777778  # every code's sign bit, which is 0x88888888
-    positive = _look_up_magnitudes(words >> (16 * h))
-    negative = _look_up_magnitudes(negated >> (16 * h))
+    positive = _look_up_magnitudes(words >> (16 * h), low_table)
+    negative = _look_up_magnitudes(negated >> (16 * h), low_table)
     return positive + FP4_ZERO * 0x01010101 - negative
 
 
 @triton.jit
-def _look_up_magnitudes(codes):
+def _look_up_magnitudes(codes, low_table):
     """Returns a byte for each of four FP4 codes: twice its value if its sign bit is clear, and otherwise zero."""
     if HAS_PTX:
         return tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [tl.cast(FP4_LOW, tl.int32), tl.cast(FP4_HIGH, tl.int32), codes],
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low_table, tl.cast(FP4_HIGH, tl.int32), codes],
             dtype=tl.int32, is_pure=True, pack=1,
         )  # fmt: skip
     else:
         result = tl.zeros(codes.shape, tl.int32)
         for place in tl.static_range(4):
             code = (codes >> (4 * place)) & 15
-            magnitude = (tl.where(code < 4, FP4_LOW, FP4_HIGH) >> (code % 4 * 8)) & 255
+            magnitude = (tl.where(code < 4, low_table, FP4_HIGH) >> (code % 4 * 8)) & 255
             result |= tl.where(code < 8, magnitude, 0) << (8 * place)
         return result
 

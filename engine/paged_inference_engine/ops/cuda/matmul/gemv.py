@@ -21,8 +21,9 @@ FETCHERS = tl.constexpr(128)  # the first programs, which find room on the GPU w
 
 @triton.jit(do_not_specialize=["ahead"])
 def gemv(
-    x, weight, gain, eps, inputs, ahead, result, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
-):
+    x, weight, gain, eps, inputs, ahead, result,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     """Multiplies one row by OUTPUTS rows of the weight, and applies an RMSNorm first if there is a `gain`.
 
     While earlier kernels still run, a program loads its first tile. Each of the FETCHERS also has the L2 cache fetch
@@ -36,7 +37,7 @@ def gemv(
             start = weight.codes + tl.cast(half * result.columns, tl.int64) * codes_in_row(weight, inputs)
             prefetch(start.to(tl.pointer_type(tl.int8)) + tl.program_id(0) * ahead, ahead)
     await_inputs(OVERLAP)
-    out = multiply_row(x, weight, rows, tile, gain, eps, inputs, DEPTH)
+    out = multiply_row(x, weight, rows, tile, gain, eps, inputs, DEPTH, STAGES)
     store_tile(with_row_scales(out, weight, weight_rows), result, 0, True, first_column, weight_rows)
 
 
@@ -87,9 +88,9 @@ def _load_group(weight, rows, first_input, inputs):
 
 
 @triton.jit
-def multiply_row(x, weight, rows, tile, gain, eps, inputs, DEPTH: tl.constexpr):
+def multiply_row(x, weight, rows, tile, gain, eps, inputs, DEPTH: tl.constexpr, STAGES: tl.constexpr):
     """Returns the products as [1, rows], given the weight's first `tile`. An RMSNorm's factor is applied last."""
-    sums, squares = sum_by_lane(x, weight, rows, tile, gain, inputs, 1, DEPTH)
+    sums, squares = sum_by_lane(x, weight, rows, tile, gain, inputs, 1, DEPTH, STAGES)
     out = tl.sum(sums, 1)[None, :]
     if gain is not None:
         out *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)[:, None]
@@ -97,17 +98,22 @@ def multiply_row(x, weight, rows, tile, gain, eps, inputs, DEPTH: tl.constexpr):
 
 
 @triton.jit
-def sum_by_lane(x, weight, rows, tile, gain, inputs, X_ROWS: tl.constexpr, DEPTH: tl.constexpr):
+def sum_by_lane(x, weight, rows, tile, gain, inputs, X_ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr):
     """Goes along the weight's [n, 1] rows, and returns each lane's sum of products and its sum of x's squares.
 
     `x` is one pointer, or [X_ROWS, 1] of them which the weight's rows take in turn. The rows of one such turn lie side
     by side in the sums, which are [n / X_ROWS, X_ROWS * lanes].
+
+    The compiler saves registers by putting a tile's loads off until the one before it is used up. With two STAGES it
+    cannot, so a warp's arithmetic overlaps its own loads, but fewer warps fit.
     """
     LANES: tl.constexpr = DEPTH // inputs_in_lane(weight.codes.dtype.element_ty)
     sums = tl.zeros([rows.shape[0] // X_ROWS, X_ROWS * LANES], tl.float32)
     squares = tl.zeros([1, X_ROWS * LANES], tl.float32)
     for done in tl.range(0, inputs, DEPTH, num_stages=1):
         next_tile = load_lanes(weight, rows, done + DEPTH, inputs, DEPTH)
+        if STAGES == 2:
+            tl.debug_barrier()  # no load is moved past this
         if weight.codes.dtype.element_ty.is_int32():
             sums, squares = _add_four_bit_products(sums, squares, x, gain, weight, tile, done, inputs, DEPTH)
         else:

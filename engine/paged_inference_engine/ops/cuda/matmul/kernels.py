@@ -56,7 +56,8 @@ def _by_gemv(x: Tensor, weight: Matrix, norm: Norm | None, result: Epilogue, til
     launch(
         gemv, grid=(cdiv(weight.outputs, tiling.outputs),), num_warps=tiling.warps,
         x=x, weight=weight, gain=norm.gain if norm else None, eps=norm.eps if norm else 0.0, inputs=x.shape[1],
-        ahead=tiling.ahead // fetchers // 16 * 16, result=result, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+        ahead=tiling.ahead // fetchers // 16 * 16, result=result,
+        OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages,
     )  # fmt: skip
 
 
@@ -67,9 +68,9 @@ def _by_split_k(x: Tensor, x_scales: Tensor | None, weight: Matrix, result: Epil
     stored = result if splits == 1 else result_in(x.new_empty(splits * rows, weight.outputs, dtype=torch.float32))
     launch(
         split_k_gemm, grid=(cdiv(rows, tiling.rows), cdiv(weight.outputs, tiling.outputs), splits),
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
         x=x, x_scales=x_scales, weight=weight, rows=rows, inputs=inputs, steps=steps, result=stored,
-        ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth,
+        ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth, WHOLE_TILES=inputs % tiling.depth == 0,
     )  # fmt: skip
     if splits > 1:
         finish(stored.y, result)

@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
     persistent: bool = False
     splits: int = 1  # programs that divide the inputs
     series: int = 1  # tiles side by side that one program takes in turn
+    registers: int | None = None  # a limit for each thread, so that more programs fit a multiprocessor
     ahead: int = 0  # bytes of the weight that the L2 cache fetches while earlier kernels run
 
 
@@ -45,7 +46,8 @@ class GemvShape(NamedTuple):
 
     outputs: int
     warps: int
-    lanes: int  # of each row, for each thread
+    lanes: int = 1  # of each row, for each thread
+    stages: int = 1
 
 
 MIB = 2**20
@@ -57,11 +59,40 @@ BUSY_SHARE = 0.7  # a tiling must give work to more than this share of the multi
 SPLITS = 1, 2, 3, 4, 6, 8
 
 CUBLAS = Tiling("cublas")
-# The narrower the codes, the more rows of the weight must share the work that is done on each input.
+# These are by the bits of a code. The narrower the codes,
+# the more rows of the weight must share the work that is done on each input.
 GEMV_SHAPES = {
-    16: [GemvShape(*each) for each in ((4, 4, 1), (8, 4, 1), (4, 1, 1), (8, 8, 1), (2, 8, 1), (4, 8, 2), (2, 4, 2))],
-    8: [GemvShape(*each) for each in ((8, 2, 1), (8, 1, 1), (4, 1, 1), (4, 2, 1), (8, 4, 1), (2, 4, 1), (4, 2, 2))],
-    4: [GemvShape(*each) for each in ((8, 2, 1), (8, 1, 1), (16, 1, 1), (16, 2, 1), (8, 4, 1), (16, 4, 1), (4, 4, 1))],
+    16: [
+        GemvShape(outputs=4, warps=4),
+        GemvShape(outputs=8, warps=4),
+        GemvShape(outputs=4, warps=1),
+        GemvShape(outputs=8, warps=8),
+        GemvShape(outputs=2, warps=8),
+        GemvShape(outputs=4, warps=8, lanes=2),
+        GemvShape(outputs=2, warps=4, lanes=2),
+        GemvShape(outputs=2, warps=4, stages=2),
+        GemvShape(outputs=4, warps=4, stages=2),
+    ],
+    8: [
+        GemvShape(outputs=8, warps=2),
+        GemvShape(outputs=8, warps=1),
+        GemvShape(outputs=4, warps=1),
+        GemvShape(outputs=8, warps=4),
+        GemvShape(outputs=2, warps=4),
+        GemvShape(outputs=4, warps=2, lanes=2),
+        GemvShape(outputs=4, warps=2, stages=2),
+        GemvShape(outputs=8, warps=1, stages=2),
+    ],
+    4: [
+        GemvShape(outputs=8, warps=2),
+        GemvShape(outputs=8, warps=1),
+        GemvShape(outputs=16, warps=1),
+        GemvShape(outputs=16, warps=4),
+        GemvShape(outputs=8, warps=4),
+        GemvShape(outputs=8, warps=1, stages=2),
+        GemvShape(outputs=8, warps=2, stages=2),
+        GemvShape(outputs=8, warps=4, stages=2),
+    ],
 }
 LARGE_TMA_TILINGS = (  # the largest first
     Tiling("tma", rows=128, outputs=256, depth=64, warps=8, stages=3, persistent=True),
@@ -97,7 +128,7 @@ def gemv_tilings(weight: Matrix, shapes: list[GemvShape], x_rows: int = 1) -> li
     for shape in shapes:
         lanes = max(1, shape.warps * WARP * shape.lanes // x_rows)
         depth = lanes * weight.inputs_in_lane
-        tilings.append(Tiling("gemv", rows=1, outputs=shape.outputs, depth=depth, warps=shape.warps))
+        tilings.append(Tiling("gemv", outputs=shape.outputs, depth=depth, warps=shape.warps, stages=shape.stages))
     well_filled = [tiling for tiling in tilings if tiling.depth <= 2 * weight.inputs]
     return well_filled or [min(tilings, key=lambda tiling: tiling.depth)]
 
@@ -156,17 +187,25 @@ def _tensor_core_tilings(product: Product) -> Iterator[Tiling]:
         tiles = [Tiling("split_k", rows=rows, outputs=64, depth=128, stages=4)] if rows <= 64 else []
     elif weight.FORMAT == "fp8":  # a scale serves 128 inputs
         tiles = [Tiling("split_k", rows=rows, outputs=64, depth=128, stages=stages) for stages in (4, 7)]
+    elif rows > 64:
+        tiles = [
+            Tiling("split_k", rows=rows, outputs=64, depth=128, stages=3),
+            Tiling("split_k", rows=rows, outputs=128, depth=128, stages=3, warps=8),
+        ]
     else:
         tiles = [
             Tiling("split_k", rows=rows, outputs=64, depth=256, stages=3),
             Tiling("split_k", rows=rows, outputs=128, depth=256, stages=3, warps=8),
-            Tiling("split_k", rows=rows, outputs=128, depth=256 if rows == 16 else 128, stages=3 if rows == 16 else 4),
         ]
+        if rows == 16:  # with more rows, this limit would make it spill
+            tiles.append(Tiling("split_k", rows=rows, outputs=64, depth=256, stages=3, registers=96))
+        else:
+            tiles.append(Tiling("split_k", rows=rows, outputs=128, depth=128, stages=4))
     for tile in tiles:
         warps = cdiv(weight.outputs, tile.outputs) * tile.warps
         for splits in SPLITS:
             has_room = splits * warps <= 24 * multiprocessors() and 2 * splits * tile.depth <= weight.inputs
-            if splits == 1 or has_room:
+            if splits == 1 or has_room or (splits == 2 and weight.has_four_bits):
                 yield tile._replace(splits=splits)
 
 

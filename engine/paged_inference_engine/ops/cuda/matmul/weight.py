@@ -1,4 +1,4 @@
-"""A weight as the kernels read it. They decode a quantised one tile by tile, in registers.
+"""This is a weight as the kernels read it. They dequantize a quantized one tile by tile, in registers.
 
 Four-bit codes lie in int32 words, four to a *block* of 32 inputs. Input 8j + 2t + h of a block is in word t, at bit
 16h + 4j. So a shift and a mask give two neighbours as 16-bit floats, in the very thread whose tensor core wants them.
@@ -19,17 +19,17 @@ from ..launch import architecture
 
 FP8_MAX = 448.0
 BLOCK_BYTES = 16
-REORDERED_ROWS = 2**14  # at a time, which bounds the memory that it takes
+REORDERED_ROWS = 2**14  # so many are reordered at a time, which bounds the memory that it takes
 
 
 class Matrix(NamedTuple):
-    """A `Weight`, prepared. To a kernel, a stack is one tall matrix."""
+    """Holds a `Weight` that is ready to multiply by. To a kernel, a stack of experts is one tall matrix."""
 
     codes: Tensor
     scales: Tensor | None  # a row is padded to whole words, since Triton prefetches nothing narrower
-    zeros: Tensor | None  # likewise
+    zeros: Tensor | None  # these are padded in the same way
     row_scales: Tensor | None
-    block_scales: Tensor | None  # of fp8 in whole blocks of 128 by 128, one for each
+    block_scales: Tensor | None  # FP8 in whole blocks of 128 by 128 has one scale here for each block
     FORMAT: tl.constexpr
     GROUP: tl.constexpr
 
@@ -102,7 +102,8 @@ def prepare(weight: Weight, code: Code) -> Matrix:
 
 
 def _block_scales(weight: Weight) -> Tensor | None:
-    scales, in_blocks = weight.scales, (weight.format, weight.group) == ("fp8", 128)
+    scales = weight.scales
+    in_blocks = weight.format == "fp8" and weight.group == 128
     if scales is None or not in_blocks or weight.outputs % 128 or weight.inputs % 128:
         return None
     by_block = scales.reshape(-1, 128, scales.shape[-1])
@@ -114,13 +115,13 @@ def _in_words(pairs: Tensor) -> Tensor:
     padded = _padded(pairs, BLOCK_BYTES)
     for rows in padded.view(-1, padded.shape[-1]).split(REORDERED_ROWS):
         even, odd = rows.view(-1, 2, 2, 4).unbind(2)  # by j. Each is [block, j // 2, t], and a byte holds both h
-        by_h = torch.stack([even & 15 | odd << 4, even >> 4 | odd & 240], 1)
+        by_h = torch.stack([(even & 15) | (odd << 4), (even >> 4) | (odd & 240)], 1)
         rows.view(-1, 4, 2, 2).copy_(by_h.permute(0, 3, 1, 2))
     return padded.view(torch.int32)
 
 
 def _padded(rows: Tensor, multiple: int) -> Tensor:
-    """A copy, whose rows take a multiple of so many bytes."""
+    """Returns a copy whose rows take a multiple of so many bytes."""
     return F.pad(rows, (0, -rows.shape[-1] % (multiple // rows.itemsize))).contiguous()
 
 
@@ -229,7 +230,7 @@ def as_floats(codes):
 
 @triton.jit
 def load_scales(weight, rows, done, inputs, DEPTH: tl.constexpr):
-    """float32 [n, groups, 1]"""
+    """Returns the scales of a tile's groups, as float32 [n, groups, 1]."""
     return as_scales(_load_groups(weight.scales, weight.GROUP, rows, done, inputs, DEPTH), weight)
 
 
@@ -251,7 +252,7 @@ def _grouped(values, GROUP: tl.constexpr):
 
 @triton.jit
 def _load_groups(table, GROUP: tl.constexpr, rows, done, inputs, DEPTH: tl.constexpr):
-    """A tile's scales or zeros as [n, groups, 1], read in whole words."""
+    """Returns a tile's scales or zeros as [n, groups, 1]. They are read in whole words."""
     BITS: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
     IN_WORD: tl.constexpr = 32 // BITS
     GROUPS: tl.constexpr = (DEPTH + GROUP - 1) // GROUP
@@ -286,7 +287,7 @@ def _tiny_fp4(words, DTYPE: tl.constexpr):
 
 @triton.jit
 def _in_order(pairs):
-    """From [n, words] of pairs for each j, to [n, inputs] of 16 bits."""
+    """Turns [n, words] of pairs for each j into [n, inputs] of 16 bits each."""
     ROWS: tl.constexpr = pairs[0].shape[0]
     BLOCKS: tl.constexpr = pairs[0].shape[1] // 4
     by_j = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
@@ -296,7 +297,7 @@ def _in_order(pairs):
 
 @triton.jit
 def _from_bfloat16(bits, DTYPE: tl.constexpr):
-    """In float32, unless that type is wanted."""
+    """Reads the bits as bfloat16 values, and returns them in float32 unless DTYPE is bfloat16."""
     if DTYPE.is_bf16():
         return bits.to(tl.bfloat16, bitcast=True)
     else:
@@ -305,6 +306,6 @@ def _from_bfloat16(bits, DTYPE: tl.constexpr):
 
 @triton.jit
 def _from_e4m3(byte):
-    """Its exponent and fraction, put in float16, give its value over a power of two."""
+    """Converts FP8 where the GPU cannot. A code's exponent and fraction, put in a float16, give its value over 256."""
     bits = byte.to(tl.uint16)
     return ((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True) * 256.0
