@@ -24,6 +24,8 @@ from .rank import Step
 
 log = logging.getLogger("paged.engine")
 
+SHARED_MEMORY = "/dev/shm"  # It is out of reach of a full disk, and of whatever cleans the temp folder. macOS lacks it.
+
 
 class Followers:
     """This is the leader's handle on the other ranks. Each runs `follower.py`, and ends when its input does."""
@@ -34,7 +36,8 @@ class Followers:
         self._group = groups[0]
         self._closing = False
         self._threads = torch.get_num_threads()
-        self._folder = tempfile.TemporaryDirectory(prefix="paged-ranks-")
+        parent = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else None
+        self._folder = tempfile.TemporaryDirectory(prefix="paged-ranks-", dir=parent, ignore_cleanup_errors=True)
         meeting = Path(self._folder.name, "meeting")
         command = [sys.executable, "-P", "-m", f"{__package__}.follower", str(meeting)]
         with brief_spinning():  # They get sessions of their own, so that Ctrl-C reaches only the leader.
@@ -64,6 +67,7 @@ class Followers:
         if not self._closing:
             log.critical("Tensor-parallel rank %d ended with status %d, so this process ends too", rank, status)
             self._folder.cleanup()
+            logging.shutdown()  # A thread may still have to write that line.
             os._exit(1)
 
 
