@@ -3,6 +3,7 @@
 import random
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from paged_inference_engine import Request, Sampling
@@ -43,6 +44,23 @@ def poisoned(engine, token):
     with torch.inference_mode():
         engine._runner._rank.model.embedding[token] = torch.inf
     return engine
+
+
+def overflowing(folder, *, token, layer, matrix):
+    """Edits a Llama so that one token has a finite hidden state, but a last K or V head that is out of range.
+
+    Only that token has channel 0, and nothing else writes to it.
+    """
+    path = folder / "model.safetensors"
+    weights = load_file(path)
+    for name, weight in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight[0] = 0
+    weights["model.embed_tokens.weight"][:, 0] = 0
+    weights["model.embed_tokens.weight"][token, 0] = 100
+    weights[f"model.layers.{layer}.self_attn.{matrix}_proj.weight"][-1, 0] = 60_000
+    save_file(weights, path)
+    return folder
 
 
 def assert_failed(update, tokens):

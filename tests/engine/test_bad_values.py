@@ -8,7 +8,7 @@ import torch
 
 from paged_inference_engine import Engine, Request, Sampling, SetupError
 from tests.checkpoints import tiny_checkpoint
-from tests.engine.driving import assert_failed, generate, oracle, poisoned, prompt, run
+from tests.engine.driving import assert_failed, generate, oracle, overflowing, poisoned, prompt, run
 
 POISON = 9
 
@@ -110,6 +110,27 @@ def test_an_overflow_early_in_a_prompt_ends_all_who_share_it_and_is_not_cached(l
     assert len(done) == (1 if first_is_aborted else 2)
     for update in [*done.values(), *run(engine, [spoilt], may_fail=True)]:
         assert_failed(update, [])
+
+
+@pytest.mark.parametrize(
+    ("layer", "matrix", "dtype", "kv_cache_dtype"),
+    [
+        (0, "k", "float16", "auto"),
+        (0, "v", "float32", "int8"),
+        (1, "k", "float32", "auto"),
+        (1, "v", "float16", "auto"),
+    ],
+)
+def test_a_k_or_v_out_of_range_ends_its_request_alone(load, edited, layer, matrix, dtype, kv_cache_dtype):
+    """Layer 1 is the last, where a prompt's early rows have no result that could show it."""
+    folder = overflowing(edited(), token=POISON, layer=layer, matrix=matrix)
+    engine = load(folder, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
+    sound, early, last = run(engine, [[5, 6], [5, POISON, *range(20, 200)], [5, POISON]], may_fail=True, max_tokens=1)
+    assert sound.finish == "length"
+    assert_failed(early, [])
+    assert_failed(last, [])
+    (in_mid_reply,) = run(engine, [[5]], may_fail=True, logit_bias={POISON: 100})
+    assert_failed(in_mid_reply, [POISON])
 
 
 def test_a_bad_logit_that_a_mask_hides_never_becomes_a_logprob(load, tiny, device, monkeypatch):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import closing
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ from paged_inference_engine.machine.group import Group
 from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.model.loader import Setup
 from paged_inference_engine.run.runner import Runner
-from tests.engine.driving import assert_logprobs_match, generate, oracle, prompt
+from tests.engine.driving import assert_failed, assert_logprobs_match, generate, oracle, overflowing, prompt, run
 
 SETTINGS = {"dtype": "float32", "num_blocks": 12, "block_size": 16, "speculative_tokens": 3}
 
@@ -98,10 +99,19 @@ def test_ranks_sum_int8_products_whose_rows_are_padded(tiny, dtype):
         assert_logprobs_match(engine, oracle(tiny("gpt2")), 0.2)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a folder in shared memory")
+def test_ranks_need_no_temp_folder_and_report_an_overflow_in_a_followers_head(edited, tmp_path, monkeypatch):
+    folder = overflowing(edited(), token=9, layer=1, matrix="v")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+    with on_one_device(folder, "cpu", 2, "gloo") as engine:
+        sound, spoilt = run(engine, [[5, 6, 7], [5, 9, 7]], may_fail=True, max_tokens=1)
+    assert sound.finish == "length"
+    assert_failed(spoilt, [])
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.slow
-def test_the_death_of_any_rank_ends_all(tiny, victim, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+def test_the_death_of_any_rank_ends_all(tiny, victim):
     program = (
         "import sys; from paged_inference_engine import *;"
         "engine = Engine.load(sys.argv[1], EngineConfig(device='cpu', tensor_parallel_size=2));"
@@ -113,7 +123,9 @@ def test_the_death_of_any_rank_ends_all(tiny, victim, tmp_path, monkeypatch):
         assert leader.stdout.readline() == b"\n"
         ranks = [psutil.Process(leader.pid), *psutil.Process(leader.pid).children()]
         assert len(ranks) == 2
+        folder = Path(ranks[1].cmdline()[-1]).parent
+        assert folder.exists()
         ranks[victim].kill()
         assert leader.wait(30) != 0
         assert leader.communicate(timeout=30)[0] == b""  # both ranks hold this pipe open while they live
-    assert not list(tmp_path.glob("paged-ranks-*"))
+    assert not folder.exists()

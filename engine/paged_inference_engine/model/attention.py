@@ -36,6 +36,8 @@ class AttentionPart(Generic[Packed]):
         qkv = self.site.linear(x, self.qkv, batch.adapters, norm=norm)
         only_outputs = self.site.kept_rows(batch) is not None
         attended = self.site.ops.attend(qkv, self.attention, self.kv, batch, only_outputs=only_outputs)
+        if only_outputs and batch.row_sums is not None:  # No result shows that a dropped row's K or V overflowed.
+            batch.row_sums.add_(self.site.group.sum(qkv[:, 0].float()))
         return self.site.add_mixed(x, attended, self.out, batch)
 
 

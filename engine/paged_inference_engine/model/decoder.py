@@ -18,9 +18,7 @@ class Forward(NamedTuple):
     """Holds the results of a forward pass."""
 
     hidden: Tensor  # These are the hidden states of the output rows.
-    # A step with chunks sums each row's hidden state before rows are dropped. A row that overflowed stores zeros as
-    # its KV, so no later row's logits would show it, but its sum is not finite.
-    row_sums: Tensor | None
+    row_sums: Tensor | None  # See `Batch.row_sums`.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,14 +66,15 @@ class Decoder(Generic[Packed]):
             batch = replace(batch, layer_inputs=self.layer_inputs(x, batch.tokens))
         for part in self.parts[: -self.last_parts]:
             x = part(x, batch)
-        row_sums = None if batch.outputs is None else x.sum(1, dtype=torch.float32)
+        if batch.row_sums is not None:
+            torch.sum(x, 1, dtype=torch.float32, out=batch.row_sums)
         for part in self.parts[-self.last_parts :]:
             x = part(x, batch)
         if self.hidden_states is not None:
             block_size = self.hidden_states.shape[1]
             pages = batch.blocks[batch.slots, batch.positions // block_size].where(batch.slots >= 0, -1)
             self.hidden_states[pages, batch.positions % block_size] = x.to(self.hidden_states.dtype)
-        return Forward(x, row_sums)
+        return Forward(x, batch.row_sums)
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head

@@ -75,6 +75,9 @@ class Ops(Protocol[Packed]):
 
         It may overwrite `qkv`. Padding rows store nothing, and their results mean nothing. With `only_outputs`, nor do
         the results of any rows but `Batch.outputs`.
+
+        A row whose K or V cannot be stored (see `KV`) has a NaN in its result. Unless the batch is `independent`, the
+        first value of its row of `qkv` is left as NaN too, which shows the overflow where the result is skipped.
         """
 
     def delta_rule(self, projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:

@@ -225,7 +225,7 @@ class Cudnn:
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Batch:
-    """Describes one step's rows: the decodes, then the chunks, then padding. All tensors are int32."""
+    """Describes one step's rows: the decodes, then the chunks, then padding. Its indexes are int32."""
 
     page_tables: dict[str, Tensor]  # These are `Table.page_tables`.
     state_lengths: Tensor  # [slot], strided like the tables. A decoding slot's state holds so many positions.
@@ -240,6 +240,9 @@ class Batch:
     chunks: Tensor  # This is like `tiles` for whole chunks, with the padding last.
     outputs: Tensor | None  # These rows need logits. None means all.
     output_tiles: Tensor  # This is `tiles`, with padding in place of those that have no output row.
+    # float32 [rows]. A step that drops rows sums each one's values here first. A row that overflowed stores zeros as
+    # its KV, so no later row's logits would show it, but its sum is not finite.
+    row_sums: Tensor | None = None
     layer_inputs: Tensor | None = None  # [rows, layer, width], in a model that has them
     shared: Shared | None = None
     cudnn: Cudnn | None = None

@@ -45,7 +45,7 @@ class Outputs:
     """Holds the results of a forward pass, which stay valid until the next one."""
 
     hidden: Tensor  # These are the hidden states of the output rows.
-    row_sums: Tensor | None  # See `Forward`.
+    row_sums: Tensor | None  # See `Batch.row_sums`.
     sampling: DecodeRows  # These are the leading output rows, which each sample a token.
 
 
@@ -56,6 +56,10 @@ class Rank:
         self.device = group.device
         self._group = group
         self._ops = ops_for(self.device.type)
+        if self.device.type == "cuda":  # Even preparing a weight can make Triton compile something.
+            from ..ops.cuda.tuning_cache import keep_kernels_compilable
+
+            keep_kernels_compilable()
         log.info("Loading weights: %d layers, %s on %s", len(spec.layers), config.dtype, self.device)
         model = load_decoder(setup, self._ops, group)
         group.connect()
@@ -82,9 +86,6 @@ class Rank:
         if group.capturable:
             self.shapes = graph_shapes(spec, config, self.tile_rows, adapters=bool(setup.adapters))
         if self.shapes:
-            from ..ops.cuda.tuning_cache import keep_kernels_compilable
-
-            keep_kernels_compilable()
             self.graphs = Graphs(partial(self._forward, self.model), self.shapes, self.device)
             if config.warmup:
                 self._tune(spec)
@@ -143,6 +144,7 @@ class Rank:
             chunks=fields.chunks,
             outputs=fields.outputs if shape.tiles else None,
             output_tiles=fields.output_tiles,
+            row_sums=data.new_empty(len(tokens), dtype=torch.float32) if shape.tiles else None,
             shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.shares else None,
             cudnn=cudnn,
             adapters=fields.adapters if shape.adapted else None,

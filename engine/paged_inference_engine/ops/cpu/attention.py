@@ -62,8 +62,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     rows = qkv.view(len(qkv), -1, attention.dim)[: step.rows, : heads + 2 * new_heads]
     _norm_and_rotate(rows, attention, step, new_heads)
     queries, new_kv = rows.to(dtype).split_with_sizes((heads, 2 * new_heads), 1)
-    if new_heads:
-        _store(new_kv, kv, places.stored)
+    overflowed = _store(new_kv, kv, places.stored) if new_heads else None
 
     results = [
         _attend_once(queries[call.rows], attention, kv, call, seen_heads).reshape(-1, width)
@@ -72,6 +71,9 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     if step.rows < qkv.shape[0]:
         results.append(queries.new_zeros(len(qkv) - step.rows, width))
     attended = torch.cat(results) if len(results) > 1 else results[0]
+    if overflowed is not None:
+        attended[overflowed] = torch.nan
+        qkv[overflowed, 0] = torch.nan
     return attended * qkv[:, -width:].sigmoid() if attention.gated else attended
 
 
@@ -96,13 +98,20 @@ def _norm_and_rotate(rows: Tensor, attention: Attention, step: _Prepared, new_he
         rows[:, :heads].mul_(step.query_scales)
 
 
-def _store(new: Tensor, kv: KV, places: Tensor) -> None:
-    new = new.where(new.abs() < LARGEST_KV, 0).flatten(0, 1)
+def _store(new: Tensor, kv: KV, places: Tensor) -> Tensor | None:
+    """Stores [row, heads of K V, dim]. Returns the rows that had a value out of range, if any had."""
+    in_range = new.abs() < LARGEST_KV
+    overflowed = None
+    if not in_range.all():
+        overflowed = (~in_range).flatten(1).any(1).nonzero()[:, 0]
+        new = new.where(in_range, 0)
+    new = new.flatten(0, 1)
     if kv.scales is not None:
         scales = (new.abs().amax(1).float() / 127).clamp_(min=1e-6).half()
         kv.scales.view(-1).index_copy_(0, places, scales)
         new = (new.float() / scales[..., None]).round_().clamp_(-127, 127).to(torch.int8)
     kv.data.view(-1, new.shape[1]).index_copy_(0, places, new)
+    return overflowed
 
 
 def _attend_once(queries: Tensor, attention: Attention, kv: KV, call: _Call, seen_heads: Tensor) -> Tensor:

@@ -28,9 +28,13 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     places = zip(batch.slots.tolist(), batch.positions.tolist(), strict=True)
     tables = batch.window_pages if kv.spread else batch.blocks
     rows = [(row, tables[slot], position) for row, (slot, position) in enumerate(places) if slot >= 0]
+    overflowed = []
     if not attention.borrows:
         for row, blocks, position in rows:
-            _store(kv, blocks, position, torch.stack([keys[row], values[row]]))
+            new = torch.stack([keys[row], values[row]])
+            _store(kv, blocks, position, new)
+            if not (new.abs() <= LARGEST_KV).all():
+                overflowed.append(row)
     results = torch.zeros_like(queries)
     for row, blocks, position in rows:
         first = max(0, position + 1 - attention.window) if attention.window else 0
@@ -42,6 +46,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
             scores = torch.cat([scores, attention.sinks.view(kv_heads, -1, 1)], 2)
         weights = scores.softmax(2)[:, :, : len(seen_keys)]
         results[row] = torch.einsum("kgp,pkd->kgd", weights, seen_values).flatten(0, 1)
+    results[overflowed] = torch.nan
+    qkv[overflowed, 0] = torch.nan
     return (results * gates.sigmoid() if attention.gated else results).flatten(1)
 
 
