@@ -1,0 +1,56 @@
+"""Defines everything that crosses the engine's boundary, with its bounds. Importing this never loads torch."""
+
+from .config import MAX_DRAFTS, EngineConfig
+from .errors import PromptTooLong, RequestError, SetupError
+from .limits import Geometry, Limits, StoreShape
+from .requests import (
+    MAX_LISTED_TOKENS,
+    MAX_TOP_LOGPROBS,
+    QUESTION_KINDS,
+    Constraint,
+    Count,
+    Fault,
+    Finish,
+    Logprob,
+    Pooling,
+    PoolingParams,
+    Question,
+    QuestionKind,
+    Questions,
+    Request,
+    Sampling,
+    TokenId,
+    Update,
+)
+from .status import Info, ModelTask, Stats
+
+__all__ = [
+    "MAX_DRAFTS",
+    "MAX_LISTED_TOKENS",
+    "MAX_TOP_LOGPROBS",
+    "QUESTION_KINDS",
+    "Constraint",
+    "Count",
+    "EngineConfig",
+    "Fault",
+    "Finish",
+    "Geometry",
+    "Info",
+    "Limits",
+    "Logprob",
+    "ModelTask",
+    "Pooling",
+    "PoolingParams",
+    "PromptTooLong",
+    "Question",
+    "QuestionKind",
+    "Questions",
+    "Request",
+    "RequestError",
+    "Sampling",
+    "SetupError",
+    "Stats",
+    "StoreShape",
+    "TokenId",
+    "Update",
+]

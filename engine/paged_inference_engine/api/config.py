@@ -1,0 +1,74 @@
+"""Holds the engine's settings, with their bounds."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+MAX_DRAFTS = 15
+
+
+class EngineConfig(BaseModel):
+    """Holds the engine's settings. Each description is the help text of the flag with that name."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="Where to run. auto takes a GPU if there is one."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="Precision. auto follows the checkpoint, or is float32 on a CPU without native bfloat16."
+    )
+    max_model_len: int | None = Field(
+        None,
+        ge=2,
+        le=2**24,
+        description="Longest prompt plus reply, in tokens. "
+        "Default: the model's own limit, or with LongRoPE its original context.",
+    )
+    max_num_seqs: int | None = Field(
+        None, ge=1, le=1024, description="Most requests running at once. Default: 256 on a GPU, 64 on a CPU."
+    )
+    max_num_batched_tokens: int | None = Field(
+        None,
+        ge=1,
+        le=2**15,
+        description="Most tokens in one step. Default: 8192 on a GPU, or 16384 with many experts and room; "
+        "256 on a CPU, or 1024 to embed or score.",
+    )
+    gpu_memory_utilization: float = Field(
+        0.9,
+        gt=0,
+        le=1,
+        description="Share of the GPU's memory to use in all. Unless set, experts take all that is free.",
+    )
+    cpu_kv_share: float = Field(
+        0.25, gt=0, le=1, description="On a CPU, the KV pool's share of the free memory, counting at most 32 GiB."
+    )
+    block_size: int | None = Field(
+        None, description="Tokens in a KV block: 16, 32, 64, 128 or 256. Default: 64 on a GPU, 16 on a CPU."
+    )
+    num_blocks: int | None = Field(None, ge=1, description="Size of the KV pool. Default: sized from free memory.")
+    kv_cache_memory_bytes: int | None = Field(
+        None,
+        ge=1,
+        description="Most bytes that the KV pool takes on each device, in place of --gpu-memory-utilization "
+        "and --cpu-kv-share.",
+    )
+    kv_cache_dtype: Literal["auto", "int8"] = Field("auto", description="int8 nearly doubles the tokens that fit.")
+    quantization: Literal["fp8", "int8"] | None = Field(
+        None, description="8-bit weights, made at load: fp8 on a GPU (sm_89 or later), int8 on a CPU."
+    )
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV of prompt prefixes seen before.")
+    speculative_tokens: int = Field(
+        0, ge=0, le=MAX_DRAFTS, description="Tokens to draft per step from n-gram matches. 0 is off."
+    )
+    warmup: bool = Field(True, description="Compile kernels and capture CUDA graphs before reporting ready.")
+    load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes random weights, for benchmarks.")
+    tensor_parallel_size: int = Field(1, ge=1, le=64, description="Processes (one GPU each) that share one model.")
+
+    @field_validator("block_size")
+    @classmethod
+    def _tileable(cls, size: int | None) -> int | None:
+        if size not in (None, 16, 32, 64, 128, 256):
+            raise ValueError("must be 16, 32, 64, 128 or 256")
+        return size

@@ -1,0 +1,38 @@
+"""These records say what a loaded engine is, and what it has done."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .limits import Limits
+
+# A "pooling" model embeds or scores, and a "decision" model answers `Questions`. Neither generates tokens.
+ModelTask = Literal["generate", "pooling", "decision"]
+
+
+@dataclass(frozen=True, slots=True)
+class Info:
+    """Says what a loaded engine settled on."""
+
+    device: str
+    dtype: str
+    limits: Limits
+    max_num_seqs: int
+    eos_token_ids: tuple[int, ...]  # These are from generation_config.json, or else config.json, and the tokenizer.
+    max_num_batched_tokens: int
+    task: ModelTask = "generate"
+    adapters: tuple[str, ...] = ()  # These are their names.
+    computation: str = ""  # This is a digest of all that decides the answers, apart from the weights' bytes.
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    free_blocks: int  # These are pages of the pool. Cached ones that no request holds count as free.
+    total_blocks: int
+    waiting: int
+    running: int
+    # The rest count up from the engine's start.
+    preemptions: int = 0
+    prefix_query_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

@@ -1,0 +1,34 @@
+"""Describes a model as frozen data, with every weight's name. It needs only config.json, so checks precede a download.
+
+A *part* is usually half a layer: a norm, some products, and their sum with the part's input. Every part's spec has:
+
+- `width`, the number of inputs of its last product;
+- `divided`, the counts that tensor parallelism divides among the ranks, by name;
+- `working_values`, the number of values that it holds at once for each row;
+- `weights_read(rows)`, the number of weights that a step with so many rows reads.
+"""
+
+from .ending import EndingSpec
+from .feedforward import BesideSpec, ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec
+from .heads import DecisionHeadSpec, DenseSpec, PoolingSpec
+from .mixers import AttentionSpec, DeltaSpec, MixerSpec, recent_tokens
+from .whole import ModelSpec, PartSpec, SegmentsSpec
+
+__all__ = [
+    "AttentionSpec",
+    "BesideSpec",
+    "DecisionHeadSpec",
+    "DeltaSpec",
+    "DenseSpec",
+    "EndingSpec",
+    "ExpertsSpec",
+    "LayerInputSpec",
+    "LayerInputsSpec",
+    "MixerSpec",
+    "MlpSpec",
+    "ModelSpec",
+    "PartSpec",
+    "PoolingSpec",
+    "SegmentsSpec",
+    "recent_tokens",
+]

@@ -1,0 +1,108 @@
+"""Describes the parts that work on each row alone."""
+
+from dataclasses import dataclass, field
+
+from ..activation import Activation
+from ..weights import ExpertLayout, LinearSpec, NormSpec, SharedExpert
+from .ending import EndingSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MlpSpec:
+    norm: NormSpec
+    up: LinearSpec
+    down: LinearSpec
+    activation: Activation
+    beside: "BesideSpec | None" = None
+    ending: EndingSpec | None = None
+
+    @property
+    def width(self) -> int:
+        return self.down.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"MLP units": self.width} | (self.beside.experts.divided if self.beside else {})
+
+    @property
+    def working_values(self) -> int:
+        return self.norm.width + 4 * self.width + (self.beside.experts.working_values if self.beside else 0)
+
+    def weights_read(self, rows: float) -> float:
+        return self.up.size + self.down.size + (self.beside.experts.weights_read(rows) if self.beside else 0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExpertsSpec:
+    """Describes a mixture of experts (MoE)."""
+
+    norm: NormSpec
+    layouts: tuple[ExpertLayout, ...] = field(compare=False)  # The family may be saved in any of these ways.
+    count: int
+    chosen: int
+    width: int  # This is each expert's.
+    renormalize: bool
+    scale: float = 1.0  # It multiplies the result.
+    shared: SharedExpert | None = None  # Neither `count` nor `chosen` includes it.
+    activation: Activation = "swiglu"
+    # The router's own norm has these gains, divided by the root of its width.
+    router_gains: str | None = field(default=None, compare=False)
+    share_scales: str | None = field(default=None, compare=False)
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"units in each expert": self.width}
+
+    @property
+    def working_values(self) -> int:
+        taken = self.chosen + (1 if self.shared else 0)
+        routing = 2 * self.count
+        return self.norm.width + taken * (self.width + self.norm.width) + routing
+
+    def weights_read(self, rows: float) -> float:
+        """Returns the average for rows that choose evenly."""
+        used = self.count * (1 - (1 - self.chosen / self.count) ** rows) + (1 if self.shared else 0)
+        return self.norm.width * (self.count + used * 3 * self.width)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BesideSpec:
+    """These experts read the same input as an MLP. The two results are each normed, and then summed."""
+
+    experts: ExpertsSpec
+    mlp_norm: NormSpec
+    experts_norm: NormSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerInputSpec:
+    """Adds this layer's own embedding of the token, gated by the hidden state. Every rank does all of it."""
+
+    layer: int = field(compare=False)
+    gate: LinearSpec
+    out: LinearSpec
+    ending: EndingSpec
+
+    @property
+    def width(self) -> int:
+        return self.out.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {}
+
+    @property
+    def working_values(self) -> int:
+        return 2 * (self.width + self.gate.inputs)
+
+    def weights_read(self, rows: float) -> float:
+        return self.gate.size + self.out.size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerInputsSpec:
+    """Makes those embeddings: a table's row, plus a normed product with the token's usual embedding."""
+
+    table: str
+    projection: LinearSpec
+    norm: NormSpec

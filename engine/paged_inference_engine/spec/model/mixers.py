@@ -1,0 +1,105 @@
+"""Describes the parts that mix rows, and the memory that each needs."""
+
+from dataclasses import dataclass, field
+
+from ..memory import CONV_HISTORY, INPUT_ROWS, ArraySpec, CacheConfig, Need
+from ..rope import RopeSpec
+from ..weights import LinearSpec, NormSpec, Piece
+from .ending import EndingSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AttentionSpec:
+    norm: NormSpec
+    qkv: LinearSpec
+    out: LinearSpec
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float  # It multiplies the scores.
+    rope: RopeSpec | None
+    window: int = 0  # A row sees so many positions, or all if this is 0.
+    q_norm: NormSpec | None = None
+    k_norm: NormSpec | None = None
+    gated: bool = False  # As stored, each head of Q is followed by as many gates for its result.
+    causal: bool = True  # Otherwise each position sees the whole prompt.
+    norms_values: bool = False
+    sinks: str | None = field(default=None, compare=False)
+    borrows: int | None = None  # It has only Q, and reads the KV of this one of `ModelSpec.keepers`.
+    ending: EndingSpec | None = None
+
+    @property
+    def width(self) -> int:
+        return self.out.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"attention heads": self.heads, "KV heads": self.kv_heads}
+
+    @property
+    def working_values(self) -> int:
+        # What cuDNN adds for long chunks fits in the MLP's share.
+        return self.norm.width + self.qkv.outputs + self.width
+
+    def weights_read(self, rows: float) -> float:
+        return self.qkv.size + self.out.size
+
+    def need(self, cache: CacheConfig) -> Need:
+        """Declares K and V, and then their scales if they are kept as int8."""
+        kv_heads = self.kv_heads // cache.ranks
+        arrays = [ArraySpec(shape=(2, kv_heads, self.dim), dtype="int8" if cache.int8_kv else cache.dtype)]
+        if cache.int8_kv:
+            arrays.append(ArraySpec(shape=(2, kv_heads, 1), dtype="float16"))
+        return Need(keeps="window" if self.window else "all", window=self.window, arrays=tuple(arrays))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeltaSpec:
+    """Describes a gated delta net. `ops.records.Delta` says what it computes."""
+
+    norm: NormSpec
+    projection: LinearSpec
+    out: LinearSpec
+    key_heads: int
+    heads: int
+    dim: int
+    conv: str = field(compare=False)
+    log_decay_rates: str = field(compare=False)
+    decay_biases: str = field(compare=False)
+    head_norm: NormSpec
+
+    @property
+    def convolved(self) -> tuple[Piece, ...]:
+        """Returns the pieces that pass the convolution, which are Q, K and V."""
+        return self.projection.pieces[:3]
+
+    @property
+    def width(self) -> int:
+        return self.out.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"delta-net key heads": self.key_heads}
+
+    @property
+    def working_values(self) -> int:
+        return self.norm.width + 2 * self.projection.outputs + self.width  # A prefill's scratch fits in that too.
+
+    def weights_read(self, rows: float) -> float:
+        return self.projection.size + self.out.size
+
+    def need(self, cache: CacheConfig) -> Need:
+        """Declares each head's state, and then the inputs of its recent tokens."""
+        heads = self.heads // cache.ranks
+        states = ArraySpec(shape=(heads * self.dim, self.dim), dtype="float32")
+        inputs = ArraySpec(shape=(heads * recent_tokens(cache) * INPUT_ROWS, self.dim), dtype="float32")
+        return Need(keeps="state", arrays=(states, inputs))
+
+
+def recent_tokens(cache: CacheConfig) -> int:
+    """Returns how many tokens' inputs a delta net keeps: its convolution's, those that its state lacks, and drafts."""
+    return CONV_HISTORY + cache.state_interval - 1 + cache.speculative_tokens
+
+
+# A mixer's result for one position depends on other positions. So it keeps memory, which its `need` declares.
+MixerSpec = AttentionSpec | DeltaSpec
