@@ -162,7 +162,7 @@ class Rank:
             return self._forward(model, shape, data).hidden
 
         with working_alone():
-            tune(tuning_passes(self.model, spec, self.shapes, forward))
+            tune(tuning_passes(self.model, spec, self.shapes, forward, ranks=self._group.size))
 
     def _compile(self, spec: ModelSpec, config: Settled) -> None:
         """Compiles side by side the kernels that warming up would meet one at a time. No result means anything here."""
