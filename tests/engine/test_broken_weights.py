@@ -109,6 +109,18 @@ def test_a_file_may_end_in_a_zero_projection_zero_norms_and_unused_zeros(load, e
     load(path.parent)
 
 
+def test_a_shard_may_end_in_a_pruned_expert_but_not_in_zeros_that_start_inside_one(load, edited):
+    folder = edited("qwen3_moe")
+    names = sorted(name for name in load_file(folder / "model.safetensors") if ".layers.1.mlp.experts." in name)
+    path = shard_last(folder, *names)
+    for name in names[-3:]:
+        change(path, name, torch.Tensor.zero_)
+    load(folder)
+    change(path, names[-4], lambda tensor: tensor.view(-1)[-500:].zero_())
+    with pytest.raises(SetupError, match=r"b\.safetensors holds only zeros from .*experts"):
+        load(folder)
+
+
 def test_a_part_that_a_parallel_download_left_out_is_refused_but_rows_of_zeros_are_not(load, edited):
     path = edited("qwen2", vocab_size=40_000) / "model.safetensors"
     embedding = torch.randn(40_000, 96)

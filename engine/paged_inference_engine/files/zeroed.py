@@ -1,7 +1,7 @@
 """Refuses a weights file that has its full length but is partly zeros, as an interrupted download or copy leaves it.
 
-Good files hold zeros too: biases, norms, padding rows, and a projection that starts out as zeros. Those fill whole rows
-of one matrix, whereas damage starts anywhere and runs on through whatever follows.
+Good files hold zeros too: biases, norms, padding rows, a projection that starts out as zeros, and pruned experts. Those
+fill whole rows of one matrix, or whole experts, whereas damage starts anywhere and runs on through whatever follows.
 """
 
 import math
@@ -16,9 +16,10 @@ from .safetensors_header import StoredTensor, stored_tensors
 SCANNED_BYTES = 2**20  # at a time
 SHORTEST_DAMAGE = 4096  # Fewer zero bytes than a disk's block may be chance in a pruned matrix.
 SHORTEST_ROW_END = 64  # The same holds for fewer zero bytes than this at the end of a row.
-LARGEST_ZERO_SHARE = 0.45  # No padding, and no single projection, takes this share of a file.
+LARGEST_ZERO_SHARE = 0.45  # No padding, single projection or pruned expert takes this share of a file.
 PROBE_SPACING = 2**22  # Parallel downloads fetch parts of 8 MiB or more, so a probe falls well inside each.
 SHORTEST_HOLE = 2**20
+ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 OFTEN_ALL_ZEROS = re.compile(r".*(lora_B\.weight|qzeros|zero_point|_bias|token_type_embeddings\.weight)")
 
 
@@ -39,8 +40,15 @@ def _start_of_zeroed_tail(file: BinaryIO, matrices: list[StoredTensor], file_siz
     if not zeroed or file_size - zeros_start < SHORTEST_DAMAGE:
         return None
     first = zeroed[0]
-    is_large = first.end - max(first.start, zeros_start) >= LARGEST_ZERO_SHARE * file_size
-    return first if len(zeroed) > 1 or is_large or _cuts_a_row(file, first, zeros_start) else None
+    are_whole_experts = 0 <= first.start - zeros_start < SHORTEST_ROW_END and all(map(_is_expert, zeroed))
+    if len(zeroed) > 1 and not are_whole_experts:
+        return first
+    is_large = zeroed[-1].end - max(first.start, zeros_start) >= LARGEST_ZERO_SHARE * file_size
+    return first if is_large or _cuts_a_row(file, first, zeros_start) else None
+
+
+def _is_expert(matrix: StoredTensor) -> bool:
+    return bool(ONE_EXPERT.search(matrix.key))
 
 
 def _start_of_hole(file: BinaryIO, matrices: list[StoredTensor]) -> StoredTensor | None:
