@@ -62,6 +62,12 @@ def test_embeddings_follow_the_files(tmp_path, model_type, pooling, options):
         llm.generate_text("Hello")
 
 
+def test_roberta_refuses_its_padding_token_which_would_shift_every_later_position(tmp_path):
+    embedder(tmp_path, "xlm-roberta", "cls")
+    with pytest.raises(ValueError, match=r"texts\[1\]: the padding token <pad> .* remove it"):
+        LLM(tmp_path, **SETTINGS).embed(["the rain", "the <pad> rain"])
+
+
 def test_an_embedder_gets_the_end_token_that_only_its_settings_ask_for(tmp_path):
     """Transformers 5 drops `add_eos_token`, so the oracle is the same model with that token in tokenizer.json."""
     expected = embedder(tmp_path / "framed", "qwen3", "lasttoken", ending="$A </s>").encode(TEXTS)

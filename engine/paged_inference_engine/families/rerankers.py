@@ -1,4 +1,4 @@
-"""Holds what a frontend must know of a family to put a query and a document into one input."""
+"""Holds what a frontend must know of a family to build a pooling model's inputs, such as a query with a document."""
 
 from ..files.json_files import Json
 from ..files.task import Task, TokenScorer
@@ -32,3 +32,8 @@ def trained_pair_template(config: Json, task: Task) -> str | None:
 def reads_token_types(config: Json) -> bool:
     """Says whether the model is told which text of a pair a token is in. RoBERTa has that embedding, but is not."""
     return config.get("model_type") == "bert"
+
+
+def positionless_token(config: Json) -> int | None:
+    """Returns the token that the model skips as it numbers positions, which the engine never does."""
+    return config.get("pad_token_id", 1) if config.get("model_type") in ("roberta", "xlm-roberta") else None

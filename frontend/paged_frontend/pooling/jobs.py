@@ -191,6 +191,7 @@ class PoolingMaker:
                 pooling = params_of(fitted)
                 limits.check(tokens, sampling)
                 pooling.check(len(tokens))
+                self._check_positions(tokens)
                 total += len(tokens)
                 if self._most_tokens and total > self._most_tokens:
                     raise RequestError(f"the inputs so far come to more than {self._most_tokens} tokens", "prompt")
@@ -199,6 +200,13 @@ class PoolingMaker:
         except RequestError as error:
             raise _placed(error, options.param, len(jobs)) from None
         return jobs
+
+    def _check_positions(self, tokens: list[int]) -> None:
+        padding = self.recipe.positionless_token
+        if padding is not None and padding in tokens:
+            spelling = self._tokenizer.special_tokens.get("pad_token", "<pad>")
+            problem = f"the padding token {spelling} (id {padding}) is not supported inside this model's input"
+            raise RequestError(f"{problem}: remove it", "prompt")
 
     def _encode(self, texts: Iterable[str], options: InputOptions) -> Iterator[list[int]]:
         may_be_long = options.may_truncate or options.most_in_query

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from paged_common.sources.config_overrides import language_config
 from paged_inference_engine.api import SetupError
-from paged_inference_engine.families.rerankers import reads_token_types, trained_pair_template
+from paged_inference_engine.families.rerankers import positionless_token, reads_token_types, trained_pair_template
 from paged_inference_engine.files.json_files import Json, problem_in, read_optional
 from paged_inference_engine.files.task import (
     MODEL_SETTINGS,
@@ -34,6 +34,7 @@ class Recipe:
     task: Task
     tokenizing: Tokenizing
     reads_token_types: bool  # The model is told where a pair's second text starts.
+    positionless_token: int | None  # An input that holds it is refused.
     trained_pair_template: str | None  # for a reranker whose files lack the chat template that it needs
     prompts: dict[str, str]  # by name
     default_prompt: str
@@ -94,6 +95,7 @@ def read_recipe(folder: Path) -> Recipe | None:
         task=task,
         tokenizing=tokenizing,
         reads_token_types=reads_token_types(config),
+        positionless_token=positionless_token(config),
         trained_pair_template=trained_pair_template(config, task),
         prompts=prompts,
         default_prompt=prompts.get(model.default_prompt_name or "", ""),
