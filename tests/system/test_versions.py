@@ -1,5 +1,6 @@
 """One reply comes from one version of a model, while workers are replaced by those of another."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -8,7 +9,7 @@ import pytest
 
 from tests.fake_engine.fake_engine import expected_text
 from tests.proxy import Proxy
-from tests.servers import Paged, Server, free_endpoint
+from tests.servers import HTTP, Paged, Server, free_endpoint
 from tests.system.cluster import Cluster
 from tests.system.streams import Stream, start_streams
 
@@ -97,6 +98,20 @@ def test_with_only_other_weights_left_a_stream_fails_and_a_whole_reply_starts_ov
         assert [choice["text"] for choice in reply["choices"]] == texts
         assert reply["usage"]["completion_tokens"] == 2006
         assert reply["system_fingerprint"] not in fingerprints(stream)
+
+
+def test_a_chat_that_moves_before_its_first_token_names_only_the_weights_that_answer(cluster, tuned):
+    server = cluster.server
+    old = cluster.worker(0)
+    old.process.suspend()
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "temperature": 0, "stream": True}
+    with HTTP.stream("POST", f"{server.url}/v1/chat/completions", json=body) as reply:
+        old.process.kill()
+        cluster.worker(1, model=tuned)
+        chunks = [json.loads(line.removeprefix("data: ")) for line in reply.iter_lines() if "{" in line]
+    assert chunks[0]["choices"][0]["delta"]["role"] == "assistant"
+    assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks).isupper()
+    assert len({chunk["system_fingerprint"] for chunk in chunks}) == 1
 
 
 def test_a_frontend_uses_another_version_only_if_it_takes_nothing_that_differs_from_its_own(model, tuned, tmp_path):

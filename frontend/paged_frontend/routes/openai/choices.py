@@ -104,19 +104,24 @@ async def stream_choices(
     choice_of: Callable[[Event], object | None],
     usage: Callable[[], Usage],
 ) -> AsyncIterator[Pieces]:
-    """Yields the `opening` chunks, then one for each choice that has news. All that are ready go out in one write."""
+    """Yields a chunk for each choice that has news. All that are ready go out in one write.
+
+    The `opening` chunks wait for the first news, since until then the request may still move to other weights.
+    """
 
     def running_usage() -> dict[str, Usage | None]:
         if not options.include_usage:
             return {}
         return {"usage": usage() if options.continuous_usage_stats else None}
 
-    yield chain.from_iterable(data({**envelope(), **chunk, **running_usage()}) for chunk in opening)
     async for events in generation:
-        choices = [choice for event in events if (choice := choice_of(event))]
+        chunks: list[dict[str, Any]] = [{"choices": [choice]} for event in events if (choice := choice_of(event))]
+        if events and opening:
+            chunks = [*opening, *chunks]
+            opening = ()
         head = envelope()
         tail = running_usage()
-        yield chain.from_iterable(data({**head, "choices": [choice], **tail}) for choice in choices)
+        yield chain.from_iterable(data({**head, **chunk, **tail}) for chunk in chunks)
     last_chunk = data({**envelope(), "choices": [], "usage": usage()}) if options.include_usage else ()
     yield [*last_chunk, DONE]
 
