@@ -158,6 +158,40 @@ def test_the_analysis_messages_of_gpt_oss_share_one_budget(models):
     assert model.text(output) == first + "zz" + model.closing
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>analysis ",
+        "<|channel|> analysis<|message|>",
+        "<|channel|>analysis code<|message|>",
+        "<|start|>assistant<|channel|><|channel|>analysis<|message|>",
+        "analysis<|message|>",
+        "<|channel|>analysis<|message|>to=<|end|><|channel|>analysis<|message|>",
+    ],
+)
+def test_a_malformed_header_does_not_escape_the_budget(models, header):
+    model = models["harmony"]
+    output = model.write(model.starter(5, "start"), model.tokens(header) + model.tokens("z") * 30)
+    assert model.text(output).endswith("z" + model.closing)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>analysis to=functions.write<|constrain|>json<|message|>",
+        " to=functions.write<|channel|>analysis<|message|>",
+        "<|channel|>analysis<|channel|>final<|message|>",
+        "<|channel|>final<|message|>My analysis is that ",
+    ],
+)
+def test_a_call_or_an_answer_whose_header_says_analysis_is_not_cut(models, header):
+    model = models["harmony"]
+    constraint = model.starter(5, "start")()
+    for token in model.tokens(header) + model.tokens("z") * 300:
+        assert constraint.mask() is None
+        constraint.advance(token)
+
+
 def test_gpt_oss_may_call_a_tool_after_the_closing_but_not_think_again(models):
     model = models["harmony"]
     start = model.starter(1, may_call=True)

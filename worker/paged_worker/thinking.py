@@ -4,6 +4,7 @@ It follows the reply as text, as the frontend's parser does, since a tag may be 
 only on the reply's tokens, so a worker that resumes a reply closes the thought at the same place.
 """
 
+import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
@@ -12,6 +13,8 @@ from paged_inference_engine.api import Constraint
 
 from . import bitmask
 from .vocabulary import MAX_MISSING_BYTES, Vocabulary
+
+_LONGEST_HEADER = 256  # These bytes hold a message's tags and the longest name of a tool.
 
 
 class _Phase(Enum):
@@ -40,10 +43,10 @@ class ThinkingLimit:
         self._completable_within = vocabulary.completable_within
 
         self._begin = budget.begin.encode()
-        self._begin_again = budget.begin_again.encode()
+        self._begin_again = re.compile(budget.begin_again.encode()) if budget.begin_again else None
         self._ends = [end.encode() for end in budget.ends]
         self._closings = [closing.encode() for closing in budget.closings]
-        self._longest_tag = max(map(len, [self._begin_again, *self._ends]))
+        self._longest_tag = max(map(len, self._ends))
 
         self._tokens_left = budget.tokens
         self._text = b""  # This is the end of what the current phase has written.
@@ -119,11 +122,11 @@ class ThinkingLimit:
     def _follow_between(self, text: bytes) -> None:
         if not self._begin_again:
             self._phase = _Phase.FREE
-        elif self._begin_again in text:
-            self._think_on(text.partition(self._begin_again)[2])
+        elif (header := self._begin_again.match(text)) and header.end() > len(self._text):  # The last token ended it.
+            self._think_on(text[header.end() :])
         else:
             self._phase = _Phase.BETWEEN
-            self._text = text[-self._longest_tag :]
+            self._text = text[-_LONGEST_HEADER:]
 
     def _think_on(self, text: bytes) -> None:
         """Goes on with a thought that ends with `text` so far, or starts to close it if the budget is spent."""

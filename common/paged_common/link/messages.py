@@ -40,7 +40,7 @@ class ThoughtBudget:
     tokens: Count
     is_open: bool  # The prompt has opened a thought already.
     begin: str  # A reply that starts with this text opens a thought.
-    begin_again: str  # This text opens a thought anywhere later. It is empty if a reply has only one.
+    begin_again: str  # A later thought opens when this regex matches the latest text. It is empty if none can.
     ends: tuple[str, ...]  # Each of these texts ends a thought.
     closings: tuple[str, ...]  # The model must write one of these texts when the budget is spent.
 

@@ -13,6 +13,11 @@ MAX_BANNED_TOKENS = 2**14  # This counts every spelling. A worker indexes them b
 # In gpt-oss's format, any of these ends a message, and a tool call goes to this channel.
 _MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|start|>", "<|channel|>")
 _CALL_CHANNEL = "<|channel|>commentary"
+# This matches up to the start of a thought's body, whichever parts of its header are missing or repeated.
+_ANALYSIS_HEADER = r"""(?sx)
+    (?! .* to= (?! .* <\|end\|> ) )  # A message to a recipient is a call, which must not be cut.
+    .* (?: <\|channel\|> \s* analysis [^<]{17} | analysis (?: [^<] | <\|constrain\|> ){0,16} <\|message\|> )
+"""
 
 
 def token_filter(
@@ -48,7 +53,7 @@ def thought_budget(
     if thinking.channels:
         # The closing includes the next message's channel, or else the model would just begin another thought.
         next_message = thinking.end + thinking.gap
-        begin_again = thinking.gap + thinking.begin
+        begin_again = _ANALYSIS_HEADER
         ends = _MESSAGE_ENDS
         closings = [next_message + thinking.answer_begin]
         if may_call:
