@@ -131,6 +131,9 @@ def test_an_xml_value_may_be_about_markup(value):
         ('"a\n\tb\r\n"}', "a\n\tb\r\n"),
         ('"\n<tool_call>\n[TOOL_CALLS]"}', "\n<tool_call>\n[TOOL_CALLS]"),
         (r'"\d+ \'\u00e9\\ \users"}', "\\d+ 'é\\ \\users"),
+        (r'"C:\new\dir\temp"}', r"C:\new\dir\temp"),
+        (r'"import re\nre.match(\"\b\d+\", \"\frac\")"}', 'import re\nre.match("\\b\\d+", "\\frac")'),
+        (r'"C:\new\b"}', "C:\new\b"),  # This is sound JSON, so nothing is mended.
         ("[True, None, ], }", [True, None]),
         ('"a"', "a"),
         ("[{}, 1]", [{}, 1]),

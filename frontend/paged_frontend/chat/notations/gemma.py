@@ -9,7 +9,7 @@ from paged_common.text.json_text import to_json
 from ..cursor import Cursor, Reading, Write
 from ..schema import Schema
 from .interface import Followers
-from .plain_json import CLOSERS, PYTHON_WORDS, copy_rest_of_string, escaping
+from .plain_json import CLOSERS, PYTHON_WORDS, escaping, mend_rest_of_string
 
 _WORD = re.compile(r'[^{}\[\],:<"\n]*')
 
@@ -77,7 +77,7 @@ class GemmaNotation:
             return bool(word)
         write('"')
         if quote != self.QUOTE:
-            return (yield from copy_rest_of_string(cursor, write))
+            return (yield from mend_rest_of_string(cursor, write))
         yield from cursor.copy_until((self.QUOTE,), escaping(write))
         if not (yield from cursor.take(self.QUOTE)):
             return False

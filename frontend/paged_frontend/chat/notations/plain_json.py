@@ -15,10 +15,9 @@ CLOSERS = {"{": "}", "[": "]"}
 
 _BETWEEN_BRACKETS = re.compile(r"[ \t\r\n,:0-9.+\-a-zE]*")  # All that JSON has outside of strings, but for brackets.
 _WORD = re.compile(r"[0-9A-Za-z.+\-]*")
-_PLAIN_CHARACTERS = re.compile(r'[^"\\\x00-\x1f]*')
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f]*")
-_ESCAPES = tuple(f"\\{letter}" for letter in '"\\/bfnrt')
-_UNICODE_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)|[\x00-\x1f]", re.DOTALL)  # It also matches what needs an escape.
+_ESCAPED_LETTERS = "\"'\\/bfnrt"
+_WINDOWS_PATH = re.compile(r"""(^|[\s"'=(])([A-Za-z]:|\.\.?)\\(?![\\"])""")
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def read_object(cursor: Cursor, followers: Followers) -> Reading[str | None]:
         if sign == awaited[-1] and previous == ",":
             pieces.pop()
         pieces.append(blanks + (sign or PYTHON_WORDS.get(word, word)))
-        if sign == '"' and not (yield from copy_rest_of_string(cursor, pieces.append)):
+        if sign == '"' and not (yield from mend_rest_of_string(cursor, pieces.append)):
             return None
         if sign in CLOSERS:
             awaited.append(CLOSERS[sign])
@@ -98,26 +97,41 @@ def _lacks_only_braces(cursor: Cursor, followers: Followers, awaited: list[str],
 
 
 def copy_rest_of_string(cursor: Cursor, write: Write) -> Reading[bool]:
-    """Copies a string from after its opening quote, and says whether it was closed.
+    """Copies a string as it is written, from after its opening quote, and says whether it was closed."""
+    while sign := (yield from cursor.copy_until(('"', '\\"', "\\\\"), write)):
+        write(cursor.advance(len(sign)))
+        if sign == '"':
+            return True
+    return False
 
-    Raw control characters are escaped, and so is a backslash that starts no escape, as in a regular expression.
+
+def mend_rest_of_string(cursor: Cursor, write: Write) -> Reading[bool]:
+    """Copies a string that no grammar has checked, once it is closed. Says whether it was."""
+    pieces: list[str] = []
+    is_closed = yield from copy_rest_of_string(cursor, pieces.append)
+    if is_closed:
+        write(_mended("".join(pieces)))
+    return is_closed
+
+
+def _mended(written: str) -> str:
+    r"""Escapes raw control characters, and each backslash that was meant as itself.
+
+    A backslash that starts no escape shows that the model has not doubled them. Then `\b` is a regular expression's and
+    `\f` is LaTeX's, and in a Windows path `\n`, `\r` and `\t` begin names too.
     """
-    while True:
-        yield from cursor.copy_run(_PLAIN_CHARACTERS, write)
-        if sign := (yield from cursor.take('"', *_ESCAPES)):
-            write(sign)
-            if sign == '"':
-                return True
-        elif (yield from cursor.take("\\'")):
-            write("'")
-        elif (yield from cursor.peek("\\")):
-            starts_escape = yield from cursor.look(_UNICODE_ESCAPE, within=6)
-            backslash = cursor.advance(1)
-            write(backslash if starts_escape else backslash * 2)
-        elif controls := (yield from cursor.run(_CONTROL_CHARACTERS)):
-            escaping(write)(controls)
-        else:
-            return False
+    literal_letters = ""
+    if any(len(letter) == 1 and letter not in _ESCAPED_LETTERS for letter in _ESCAPE.findall(written)):
+        literal_letters = "bfnrt" if _WINDOWS_PATH.search(written) else "bf"
+
+    def mend(escape: re.Match[str]) -> str:
+        letter = escape[1]
+        if letter == "'":
+            return letter
+        is_sound = letter and (len(letter) > 1 or (letter in _ESCAPED_LETTERS and letter not in literal_letters))
+        return escape[0] if is_sound else to_json(escape[0])[1:-1]
+
+    return _ESCAPE.sub(mend, written)
 
 
 def escaping(write: Write) -> Write:
