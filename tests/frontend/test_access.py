@@ -71,6 +71,19 @@ def test_a_right_guess_at_another_key_s_prompt_finds_no_more_than_a_wrong_one(de
     assert hits(BOB, text(1)) == hits(BOB, text(3)) < hits(ALICE, text(1))
 
 
+def test_the_priors_of_options_are_kept_for_one_key_only(deployment):
+    server = deployment.first
+
+    def tokens_read(key):
+        question = {"type": "choice", "criteria": {"port": None, "starboard": None}}
+        [before] = server.series("paged_prefix_query_tokens_total")
+        post(server, key, "/v1/systemone", model="jev-latest", state="Left", questions={"q": question})
+        server.wait_idle()
+        return server.series("paged_prefix_query_tokens_total")[0] - before
+
+    assert tokens_read(ALICE) == tokens_read(BOB) > tokens_read(ALICE)
+
+
 @pytest.mark.slow
 def test_texts_to_embed_are_cached_for_one_key_only(tmp_path):
     with serve(scripted_checkpoint(tmp_path), "--convert", "embed", "--api-key", ALICE, BOB) as server:

@@ -4,6 +4,7 @@ The model has SmolLM2's vocabulary, so that prompts have their usual length. Its
 what the conversation holds, so the loop gets further only if the agent's last result has reached the prompt.
 """
 
+import base64
 import json
 import os
 import shutil
@@ -24,10 +25,17 @@ pytestmark = pytest.mark.tools
 MCP_SERVER = Path(__file__).with_name("mcp_server.py")
 ANSWER = "Sail at noon."
 END_OF_TURN = 2
+PNG = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+)
+PDF = b"%PDF-1.4\n1 0 obj<</Type/Catalog>>endobj\ntrailer<</Root 1 0 R>>\n%%EOF\n"
 CUES = """
 {%- set results = messages | selectattr('role', 'equalto', 'tool') | map(attribute='content') | join %}
 {%- set names = (tools or []) | map(attribute='function.name') | list %}
+{%- set said = messages | map(attribute='content') | join %}
 {%- if 'High water in Oban is at noon.' in results or not tools %}@answer
+{%- elif 'Look at chart.' in said %}
+    {{- '@answer' if messages | selectattr('tool_calls') | list else '@png' if 'chart.png' in said else '@pdf' }}
 {%- elif 'moored-42' not in results %}{{ '@bash' if 'Bash' in names else '@exec' }}
 {%- elif 'mcp__harbour__tide' in names %}@tide
 {%- else %}{{ '@select' if 'ToolSearch' in names else '@search' }}
@@ -44,6 +52,8 @@ SCRIPTS = {
     "@select": calling("ToolSearch", query="select:mcp__harbour__tide"),
     "@search": calling("tool_search", query="high water"),
     "@tide": calling("mcp__harbour__tide", port="Oban"),
+    "@png": calling("Read", file_path="chart.png"),
+    "@pdf": calling("Read", file_path="chart.pdf"),
     "@answer": [ANSWER],
 }
 
@@ -71,22 +81,27 @@ def run(home, *command, **variables):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+def ask_claude_code(server, home, question, *flags):
+    quiet = "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"
+    variables = dict.fromkeys(quiet, "1") | {
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_AUTH_TOKEN": KEY,
+        "ANTHROPIC_MODEL": "scripted",
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": "scripted",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "32768",
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "2048",
+        "ENABLE_TOOL_SEARCH": "true",
+    }
+    as_events = "--output-format", "stream-json", "--verbose", "--max-turns", "6"
+    return run(home, "claude", "-p", question, *as_events, *flags, **variables)
+
+
 def test_claude_code_finds_and_calls_tools_and_its_next_conversation_is_cached(model, home):
     mcp = {"mcpServers": {"harbour": {"command": sys.executable, "args": [str(MCP_SERVER)]}}}
-    flags = "--output-format", "stream-json", "--verbose", "--max-turns", "6", "--mcp-config", json.dumps(mcp)
-    quiet = "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"
+    flags = "--mcp-config", json.dumps(mcp), "--allowedTools", "Bash(cat:*),mcp__harbour"
     with serve(model, "--served-model-name", "scripted", "--api-key", KEY) as server:
-        variables = dict.fromkeys(quiet, "1") | {
-            "ANTHROPIC_BASE_URL": server.url,
-            "ANTHROPIC_AUTH_TOKEN": KEY,
-            "ANTHROPIC_MODEL": "scripted",
-            "ANTHROPIC_DEFAULT_HAIKU_MODEL": "scripted",
-            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "32768",
-            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "2048",
-            "ENABLE_TOOL_SEARCH": "true",
-        }
         first, second = (
-            run(home, "claude", "-p", question, *flags, "--allowedTools", "Bash(cat:*),mcp__harbour", **variables)
+            ask_claude_code(server, home, question, *flags)
             for question in ("When can we sail?", "Is there a tide tomorrow that suits a deep keel?")
         )
     replies = [event["message"] for event in first if event["type"] == "assistant"]
@@ -96,6 +111,16 @@ def test_claude_code_finds_and_calls_tools_and_its_next_conversation_is_cached(m
     cached, fresh = usage["cache_read_input_tokens"], usage["input_tokens"]
     print(f"{cached} of {cached + fresh} tokens were cached")
     assert cached > 0.9 * (cached + fresh)
+
+
+def test_claude_code_goes_on_without_an_image_or_a_pdf_that_it_has_read(model, home):
+    with serve(model, "--served-model-name", "scripted", "--api-key", KEY) as server:
+        for name, content in ("chart.png", PNG), ("chart.pdf", PDF):
+            (home / name).write_bytes(content)
+            before = sum(server.series("paged_refusals_total"))
+            events = ask_claude_code(server, home, f"Look at {name}", "--allowedTools", "Read")
+            assert events[-1]["result"] == ANSWER
+            assert sum(server.series("paged_refusals_total")) > before
 
 
 @pytest.mark.parametrize("name", ["scripted", "gpt-5.5"])  # it searches for tools only with a model that it knows

@@ -25,6 +25,12 @@ def test_an_image_is_refused_in_the_words_that_make_claude_code_drop_it(scripted
     assert "Could not process image" in refusal(send(scripted, MESSAGES, say([block])))
 
 
+def test_a_pdf_is_refused_in_the_words_that_make_claude_code_drop_it(scripted):
+    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": DATA}}
+    for block in pdf, {"type": "tool_result", "tool_use_id": "1", "content": [pdf]}:
+        assert "Could not process PDF" in refusal(send(scripted, MESSAGES, say([block])))
+
+
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
 @pytest.mark.parametrize("words", [17_000, 200_000])
 def test_a_long_prompt_is_refused_in_the_words_that_clients_look_for(scripted, path, words):
@@ -46,11 +52,17 @@ def test_parts_that_hold_data_are_refused_by_their_type(scripted, path):
     assert "images is not supported" in refusal(send(scripted, path, [say("Hi")[0] | {"images": [DATA]}]))
 
 
+def test_ollama_s_images_are_refused_in_a_body_too(scripted):
+    for path, body in (CHAT, {"messages": say("Hi")}), ("/v1/completions", {"prompt": "Hi"}):
+        assert "images is not supported" in refusal(scripted.post(path, **body, images=[DATA]))
+
+
 def test_parts_that_only_look_like_data_are_served(scripted):
     for part in (
         {"type": "gene", "sequence": "ACGT" * 100, "checksum": "0f" * 200, "bytes": 400},
         {"type": "run_result", "stdout": DATA, "encrypted_stdout": DATA},
         {"type": "server_tool_use", "input": {"blob": DATA}},
+        {"type": "mcp_list_tools", "tools": [{"input_schema": {"properties": {"bytes": {"type": "integer"}}}}]},
     ):
         assert send(scripted, MESSAGES, say([part])).status_code == 200
     assert send(scripted, CHAT, [say(DATA)[0] | {"images": []}]).status_code == 200
@@ -59,6 +71,7 @@ def test_parts_that_only_look_like_data_are_served(scripted):
 @pytest.mark.parametrize(
     ("path", "tool"),
     [
+        *((path, {"type": "telescope_20270101"}) for path in (CHAT, RESPONSES, MESSAGES)),
         (CHAT, {"type": "shell"}),
         (CHAT, {"type": "apply_patch"}),
         (CHAT, {"type": "bash_20250124", "name": "bash"}),

@@ -1,6 +1,7 @@
 """The Responses API through the `openai` package."""
 
 import json
+import re
 from typing import Literal
 
 import pydantic
@@ -89,6 +90,13 @@ def test_a_custom_tool_takes_free_text(scripted):
     calling, result = chat_of([call.model_dump(), output]).messages
     assert calling["tool_calls"][0]["function"] == {"name": "files__patch", "arguments": {"input": "+ a\n"}}
     assert (result["role"], result["content"]) == ("tool", "Done.")
+
+
+def test_a_custom_tool_s_regular_expression_is_enforced(scripted):
+    grammar = {"type": "grammar", "syntax": "regex", "definition": r'^"\d{3}"$|^north$'}
+    tool = {"type": "custom", "name": "steer", "format": grammar}
+    for response in both_ways(scripted, input="Go", tools=[tool], tool_choice={"type": "custom", "name": "steer"}):
+        assert re.fullmatch(grammar["definition"], response.output[-1].input)
 
 
 def test_hosted_tools_and_other_items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag
 
@@ -26,19 +26,27 @@ class FunctionTool(Body):
 
 
 class CustomTool(Body):
-    """This tool takes free text. The model is shown the text's grammar, which is not enforced."""
+    """This tool takes free text, and the model is shown the text's grammar.
+
+    A regular expression is enforced. Lark is not, since the model writes the text escaped, inside a call's arguments.
+    """
 
     type: Literal["custom"]
     name: ToolName
     description: str | None = None
     format: JsonObject = {"type": "text"}
     defer_loading: bool = False
-    strict: ClassVar[bool] = False
+
+    @property
+    def strict(self) -> bool:
+        return self.format.get("syntax") == "regex" and "definition" in self.format
 
     @property
     def parameters(self) -> JsonObject:
         grammar = f" It must fit this grammar:\n{self.format['definition']}" if "definition" in self.format else ""
         text = {"type": "string", "description": f"The tool's whole input.{grammar}"}
+        if self.strict:
+            text["pattern"] = f"^(?:{self.format['definition']})$"
         return {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
 
 

@@ -15,10 +15,10 @@ from .media import is_opaque, refuse_media_inside, refuse_media_type
 
 TextType = Literal["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
 
-# Clients run the tools whose types start with these words. An API that has no place for one must refuse it.
-_RUN_BY_CLIENTS = (
-    *("function", "custom", "namespace", "shell", "local_shell", "apply_patch"),
-    *("bash_", "text_editor_", "memory_", "wait_", "computer", "browser_toolset"),
+# The APIs' own servers run the tools whose types start with these words. A client may await a call to any other.
+_HOSTED = (
+    *("web_search", "web_fetch", "file_search", "tool_search", "code_interpreter", "code_execution"),
+    *("programmatic_tool_calling", "image_generation", "mcp", "advisor"),
 )
 
 
@@ -80,9 +80,9 @@ class HostedTool(Body):
     environment: Any = None
 
     @model_validator(mode="after")
-    def _is_not_the_clients(self) -> Self:
-        is_clients = self.type.startswith(_RUN_BY_CLIENTS) and not is_container(self.environment)
-        if is_clients or self.execution == "client":
+    def _is_known_to_be_hosted(self) -> Self:
+        is_hosted = self.type.startswith(_HOSTED) or (self.type == "shell" and is_container(self.environment))
+        if not is_hosted or self.execution == "client":
             raise ValueError(f"tools of the type {self.type[:64]} are not supported here: send a function instead")
         return self
 

@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-# Claude Code sends its whole history in each turn. These opening words make it drop the image and go on.
+# Claude Code sends its whole history in each turn. These opening words make it drop the attachment and go on.
 _IMAGES_REFUSED = "Could not process image. Images are not supported"
+_PDFS_REFUSED = "Could not process PDF. Files are not supported"
 ONLY_TEXT = "this server takes only text"
 OLLAMA_IMAGES = {"images": ONLY_TEXT}  # a body's `REFUSED` field, in which Ollama's clients send base64
 
@@ -16,7 +17,7 @@ _REFUSALS_BY_WORD = {
 }
 _FILE_TYPES = "file", "input_file", "container_upload", "base64", "url"
 _HOLDERS = "content", "output", "source"  # the fields in which a block holds others
-_TEXT_FIELDS = "text", "input", "arguments", "stdout", "stderr"  # these are meant to be read, whatever they hold
+_TEXT_FIELDS = "text", "input", "arguments", "stdout", "stderr", "input_schema"  # These are read, whatever they hold.
 _DATA_FIELDS = "base64", "b64_json", "blob", "bytes", "inline_data", "inlineData"
 _DATA_URL = re.compile(r"data:[^,\s]{0,200};base64,")
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]{256,}={0,2}")
@@ -47,6 +48,8 @@ def refuse_media_inside(type: str, fields: dict[str, Any]) -> None:
 
 def _refuse_held_blocks(held: Any) -> None:
     if isinstance(held, dict):
+        if held.get("media_type") == "application/pdf":
+            raise ValueError(f"{_PDFS_REFUSED}: {ONLY_TEXT}")
         refuse_media_type(str(held.get("type")))
         _refuse_held_blocks([held.get(key) for key in _HOLDERS])
     elif isinstance(held, list):
