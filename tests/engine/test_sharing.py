@@ -2,6 +2,8 @@
 
 import dataclasses
 import random
+from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +19,9 @@ from tests.engine.driving import assert_update_matches, oracle, prompt, run
 from tests.engine.kernel_cases import attention_case, batch_of, moved
 
 BLOCK = 64
+
+# The interpreter is patched only if the kernels have been imported by the time that tests are collected.
+kernels = import_module("paged_inference_engine.ops.cuda") if find_spec("triton") else None
 
 
 def decodes_of(tables, rows=1):
@@ -96,7 +101,8 @@ def test_each_rows_tiles_cover_just_the_blocks_that_it_shares():
     ids=["gated", "int8", "window"],
 )
 def test_the_kernels_read_a_shared_prefix_through_the_first_rows_table_alone(device, half, monkeypatch, model):
-    kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
+    if kernels is None:
+        pytest.skip("Triton exists for Linux only")
     monkeypatch.setattr(sharing, "WORTHWHILE", 1)
     torch.manual_seed(0)
     paths = [[("a", 9), (own, own)] for own in (0, 1, 4)] + [[("b", 4)]] * 2 + [[("alone", 5)]]
