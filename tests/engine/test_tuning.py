@@ -116,6 +116,6 @@ def test_the_timed_passes_meet_every_choice_that_a_step_can(load, tiny, monkeypa
     def step(shape):
         model.logits(forward(model, shape, upload(shape.blank().data, model.embedding.device)))
 
-    passes = import_module("paged_inference_engine.run.tuning_passes").tuning_passes(model, spec, shapes, forward)
+    passes = import_module("paged_inference_engine.run.tuning_passes").tuning_passes(model, spec, shapes, forward, 1)
     *met_by_passes, met_only_by_steps = tuning._open_choices([*passes, lambda: [step(shape) for shape in shapes]])
     assert any(met_by_passes) and not met_only_by_steps

@@ -21,7 +21,7 @@ Forward = Callable[[Decoder[Any], Shape, Tensor], Tensor]
 
 
 def tuning_passes(
-    model: Decoder[Any], spec: ModelSpec, shapes: list[Shape], forward: Forward, ranks: int = 1
+    model: Decoder[Any], spec: ModelSpec, shapes: list[Shape], forward: Forward, ranks: int
 ) -> list[Pass]:
     """Each pass is a blank step, which changes no sequence's memory. Those of plain decodes come first."""
     sample = replace(model, parts=[model.parts[index] for index in _sampled_parts(spec, ranks)])
