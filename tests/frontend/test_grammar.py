@@ -135,6 +135,29 @@ def test_strict_auto_allows_prose_or_valid_calls(family):
         assert not family.allows(FREE, "One moment.\n" + write([("move", {})]))
 
 
+def test_beside_a_strict_tool_an_unlisted_one_is_called_by_its_own_name(family):
+    write = family.dialect.write
+    loose = Tool.of("look", None, None, False)
+    for chat in Chat([], [*TOOLS, loose]), Chat([], TOOLS, deferred_tools=[loose]):
+        for call in ("mov", {}), ("move_on", {}), ("move", {"x": 3}):
+            text = write([call])
+            assert family.allows(chat, text) and family.read(chat, family.written(text)) == [call]
+        assert not family.allows(chat, write([("move", {"x": 33})]))
+    if family.dialect is not GEMMA:  # Without a schema, its grammar has the arguments written as JSON.
+        text = write([("tide", {"port": "Oban"})])
+        assert family.allows(chat, text) and family.read(chat, family.written(text)) == [("tide", {"port": "Oban"})]
+    assert not family.allows(FREE, write([("mov", {})]))
+
+
+def test_a_tool_that_the_client_has_ruled_out_cannot_be_written(family):
+    tools = [Tool.of(name, None, None, False) for name in ("look", "delete")]
+    chat = Chat([], tools, allowed_tools=["look"])
+    assert chat.needs_grammar and not replace(chat, allowed_tools=["look", "delete"]).needs_grammar
+    assert family.allows(chat, family.dialect.write([("look", {})]))
+    assert not family.allows(chat, family.dialect.write([("delete", {})]))
+    assert not replace(chat, allowed_tools=[]).shown_tools
+
+
 def test_a_format_leaves_the_tools_usable(family):
     chat = replace(FREE, output=ANSWER)
     assert family.allows(chat, family.header + '{"x": 3}')
@@ -182,6 +205,26 @@ def test_arguments_may_come_in_any_order_but_only_once(family):
 
 
 @pytest.mark.parametrize("name", ["qwen", "qwen_xml", "gemma"])
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_tagged_union_and_a_wrapped_reference_take_their_members_in_any_order(families, name, strict):
+    def shape(kind):
+        return {"type": "object", "properties": {"size": SHORT, "kind": {"const": kind}}, "required": ["kind"]}
+
+    family = families[name]
+    properties = {"a": {"oneOf": [shape("dot"), shape("line")]}, "b": {"allOf": [{"$ref": "#/$defs/dot"}]}}
+    chat = requiring({"properties": properties, "$defs": {"dot": shape("dot")}}, strict)
+    call = ("f", {"a": {"kind": "line", "size": "big"}, "b": {"kind": "dot", "size": "wee"}})
+    text = family.dialect.write([call])
+    assert family.allows(chat, text) and family.read(chat, family.written(text)) == [call]
+    assert not family.allows(chat, text.replace("line", "ring"))
+
+
+def test_a_strict_union_whose_members_overlap_is_refused(families):
+    with pytest.raises(RequestError, match="oneOf"):
+        families["qwen"].grammar(requiring({"properties": {"a": {"oneOf": [POINT, {"type": "object"}]}}}))
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen_xml", "gemma"])
 @pytest.mark.parametrize("required", [2, 55])
 def test_a_wide_object_takes_its_optional_arguments_in_any_order_and_needs_all_others(families, name, required):
     family = families[name]
@@ -219,6 +262,14 @@ def test_an_enforced_xml_value_ends_at_the_next_tag_even_without_its_own(familie
     text = QWEN_XML.write(calls).replace("</parameter>\n", "")
     assert family.allows(chat, text) and family.read(chat, family.written(text)) == calls
     assert not family.allows(chat, QWEN_XML.write([("f", {"a": "x\n<parameter=other>\ny"})]))
+
+
+def test_an_empty_xml_value_takes_in_no_tag(families):
+    family = families["qwen_xml"]
+    chat = requiring({"properties": {"a": {"type": "string"}, "b": {}}})
+    calls = [("f", {"a": "", "b": "x"}), ("f", {"b": "", "a": ""})]
+    text = QWEN_XML.write(calls).replace(">\n\n</parameter>", ">")
+    assert family.allows(chat, text) and family.read(chat, family.written(text)) == calls
 
 
 def test_an_xml_tag_at_the_wrong_time_is_put_right(families):

@@ -64,7 +64,7 @@ class Chat:
 
     @property
     def shown_tools(self) -> list[Tool]:
-        return [] if self.tool_choice == "none" else self.tools
+        return [] if self.tool_choice == "none" or self.allowed_tools == [] else self.tools
 
     @property
     def is_exact(self) -> bool:
@@ -73,7 +73,21 @@ class Chat:
 
     @property
     def needs_grammar(self) -> bool:
-        return self.is_exact or any(tool.strict for tool in self.callable_tools())
+        """A grammar also keeps the model from the tools that it is shown but may not call."""
+        if self.is_exact:
+            return True
+        tools = self.callable_tools()
+        return len(tools) < len(self.shown_tools) or any(tool.strict for tool in tools)
+
+    @property
+    def may_call_unlisted(self) -> bool:
+        """A grammar that steered such a call to a listed name would make the client run the wrong tool.
+
+        But a client relies on the names if it has limited them, or if all of its tools are strict.
+        """
+        if self.is_exact or self.allowed_tools is not None:
+            return False
+        return bool(self.deferred_tools) or not all(tool.strict for tool in self.tools)
 
     def callable_tools(self) -> list[Tool]:
         names = {tool.name for tool in self.tools}

@@ -119,7 +119,7 @@ class Schema:
 
     def _branches(self, exact: bool) -> Iterator["Schema"]:
         """Yields the members of unions and the target. If `exact`, fitting one of them must be all that is asked."""
-        if exact and self.assertions not in ({"$ref"}, {"anyOf"}):
+        if exact and not self._is_only_a_choice():
             return
         for keyword in "anyOf", "oneOf", "allOf":
             union = self.node.get(keyword)
@@ -127,6 +127,12 @@ class Schema:
                 yield from map(self.child, union)
         if target := self.target():
             yield target
+
+    def _is_only_a_choice(self) -> bool:
+        """llguidance takes a strict `oneOf` only if no value fits two members, and then it is the same as `anyOf`."""
+        if self.assertions == {"allOf"}:
+            return isinstance(self.node["allOf"], list) and len(self.node["allOf"]) == 1
+        return self.assertions in ({"$ref"}, {"anyOf"}, {"oneOf"})
 
     def _reach(self, exact: bool) -> Iterator["Schema"]:
         """Yields this schema, and once each all that its branches lead to."""

@@ -81,6 +81,13 @@ class Rules:
         parts = filter(None, re.split(lexeme, text))
         return " ".join(f"<[{self.added[part]}]>" if self._is_token(part) else quoted(part) for part in parts)
 
+    def between(self, before: str, pattern: str, after: str) -> str:
+        """Returns an expression for a pattern between exact texts, cut into lexemes as `literal` would cut a match."""
+        *earlier, left = re.split(f"({TAG})", before)
+        right, *later = re.split(f"({TAG})", after)
+        middle = self.lexeme(f"{quoted(left)} {pattern} {quoted(right)}")
+        return f"{self.literal(''.join(earlier))} {middle} {self.literal(''.join(later))}"
+
     def text_until(self, end: str, text: str = ANY_TEXT) -> str:
         """Returns an expression for a match of `text` that does not hold `end`, and then `end`."""
         inner = f"({text}) & ~({containing(end)})"

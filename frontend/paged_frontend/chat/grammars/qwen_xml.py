@@ -12,7 +12,7 @@ import math
 from paged_inference_engine.api import RequestError
 
 from ..form import Tool
-from ..notations.qwen_xml import FUNCTION_END, PARAMETER, PARAMETER_END
+from ..notations.qwen_xml import FUNCTION_END, PARAMETER, PARAMETER_END, may_be_empty
 from ..schema import Schema
 from .any_order import Member
 from .bracketed import OBJECT_ASSERTIONS, Bracketed, CannotStandAlone, Values, is_closed, order_of, properties_of
@@ -79,10 +79,11 @@ class Xml:
             return [f"{json} {quoted(ending)}" for ending in (f"\n{PARAMETER_END}", _NEXT_PARAMETER, _END)]
         text = " | ".join(free + listed)
         before_closing_tag = " | ".join([*free, f'({text}) "\\n"'])
+        before_other_tag = f'(({text}) "\\n")' + ("?" if may_be_empty(schema) else "")
         return [
             rules.lazy(f"({before_closing_tag}) {quoted(PARAMETER_END)}"),
-            rules.lazy(f"({text}) {quoted(_NEXT_PARAMETER)}"),
-            rules.lazy(f"({text}) {quoted(_END)}"),
+            rules.lazy(f"{before_other_tag} {quoted(PARAMETER)}"),
+            rules.lazy(f"{before_other_tag} {quoted(FUNCTION_END)}"),
         ]
 
     def _json(self, schema: Schema) -> str:

@@ -22,6 +22,9 @@ from .schemas import check_size, within_doubles, without_annotations
 
 MAX_TOOL_SCHEMAS = 2**20  # All the tools' schemas together have at most this many characters.
 
+_ANY_NAME = "/[A-Za-z0-9_.-]{1,128}/"
+_UNLISTED_TOOL = Tool.of("unlisted", None, {"type": "object"}, strict=False)
+
 
 def output_grammar(output: OutputFormat, tokenizer: Tokenizer) -> str:
     """Returns the grammar for a plain completion."""
@@ -86,6 +89,7 @@ class _Calls:
         self._rules = rules
         self._dialect = dialect
         self._arguments = {tool.name: arguments_rule(rules, tool, dialect.notation) for tool in tools}
+        self._unlisted = arguments_rule(rules, _UNLISTED_TOOL, dialect.notation) if chat.may_call_unlisted else ""
         self._most = dialect.most if chat.parallel else 1
         self._like_json = bool(chat.output) and dialect.bare
 
@@ -158,7 +162,10 @@ class _Calls:
 
     def _call(self, opening: str) -> str:
         after_name = self._dialect.after_name
-        heads = (f"{self._literal(opening + name + after_name)} {rule}" for name, rule in self._arguments.items())
+        heads = [f"{self._literal(opening + name + after_name)} {rule}" for name, rule in self._arguments.items()]
+        if self._unlisted:
+            other_name = self._rules.lexeme(f"{_ANY_NAME} & ~({' | '.join(map(quoted, self._arguments))})")
+            heads.append(f"{self._rules.between(opening, other_name, after_name)} {self._unlisted}")
         return self._rules.rule(f"({' | '.join(heads)}) {self._literal(self._dialect.tail)}")
 
     def _literal(self, text: str) -> str:

@@ -92,7 +92,18 @@ class XmlNotation:
         return to_json(arguments) if is_whole else None
 
 
+def may_be_empty(schema: Schema) -> bool:
+    """Says whether a value is free text that needs no characters, so that the next tag may follow its own at once."""
+    if not schema.assertions:
+        return True
+    free_texts = (each for each in schema.options() if each.listed is None and "string" in each.types())
+    return schema.is_text() and any(not each.node.get("minLength") for each in free_texts)
+
+
 def _stream_value(cursor: Cursor, write: Write, schema: Schema) -> Reading[bool]:
+    if (yield from cursor.peek(PARAMETER, FUNCTION_END)) and may_be_empty(schema):
+        write('""')
+        return True
     types = schema.types()
     is_json = bool(schema.assertions) and not schema.is_text()  # The grammar has such a value written as JSON.
     if types == {"string"} and not is_json:

@@ -165,7 +165,7 @@ class CallReader:
 
     def _stream_call(self) -> Reading[bool]:
         name = yield from (self._read_enforced_json_head() if self._dialect.wrapped else self._read_head())
-        if name not in self._calling.tools:
+        if not name or (self._calling.formatted and name not in self._calling.tools):
             return False
         yield from self._cursor.blanks()
         self._end_prose()
