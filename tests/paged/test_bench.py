@@ -99,7 +99,7 @@ def test_prompts_in_fp8_are_limited_by_the_rate_of_fp8_products(tmp_path):
 
 def test_a_bad_setting_names_its_flag():
     result = bench("engine", "--block-size", 7)
-    assert result.stderr == "error: --block-size cannot be '7': must be 16, 32, 64, 128 or 256\n"
+    assert result.stderr == "error: --block-size cannot be 7: must be 16, 32, 64, 128 or 256\n"
 
 
 @pytest.mark.parametrize(

@@ -187,9 +187,10 @@ def test_idle_connections_leave_descriptors_for_a_link_and_room_for_clients(mode
         [stream] = start_streams(server, 1, max_tokens=400)
         for _ in range(220):
             stack.enter_context(connect(server))
-        stream.wait_for_more(10)  # by then it has accepted all that it will
+        server.wait_for(lambda: server.process.num_fds() > 110, 30)
+        stream.wait_for_more(10)  # by then it would have accepted the rest
         first_worker.process.suspend()
-        assert 100 < server.process.num_fds() < 150
+        assert server.process.num_fds() < 150
         first_worker.kill()
         server.wait_for_log("the connection was lost")
         for _ in range(20):  # these would take what the lost link has freed

@@ -155,7 +155,8 @@ class Port:
     def _tell_of_drain(self, seconds_left: float) -> None:
         if not self._drain_is_told:
             self._drain_is_told = True
-            log.info("Finishing what no other worker can, for up to %.0f s; Ctrl-C stops at once", seconds_left)
+            if self._stats.running:
+                log.info("Finishing what no other worker can, for up to %.0f s; Ctrl-C stops at once", seconds_left)
             self._send_to_all(Draining())
 
     def _receive(self) -> None:
