@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from paged.bench.workloads import WORKLOADS, write_shape
+from paged.bench.shapes import write_shape
+from paged.bench.workloads import WORKLOADS
 from paged_inference_engine import Engine, EngineConfig, Request, Sampling
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.spec.model import ModelSpec

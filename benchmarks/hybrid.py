@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from paged.bench.workloads import write_shape
+from paged.bench.shapes import write_shape
 from paged_inference_engine import Engine, EngineConfig, Request, Sampling
 from paged_inference_engine.api import Question, Questions
 

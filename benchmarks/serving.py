@@ -15,7 +15,7 @@ from pathlib import Path
 
 import httpx
 
-from paged.bench.workloads import SHAPES, write_shape, write_tokenizer
+from paged.bench.shapes import SHAPES, write_shape, write_tokenizer
 
 PAGED = [sys.executable, "-m", "paged"]
 

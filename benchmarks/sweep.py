@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 import torch
 
 from paged.bench.limit import Hardware, decode_bytes, measure
-from paged.bench.workloads import SHAPES, Workload
-from paged_inference_engine import Engine, EngineConfig, Request, Sampling
+from paged.bench.shapes import SHAPES
+from paged.bench.workloads import Workload
+from paged_inference_engine import Engine, EngineConfig, Request, Sampling, Update
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.machine.settle import settle
 
@@ -40,7 +41,6 @@ PUBLISHED = {
     "Llama-2-13B": Shape("llama", 5120, 13824, 40, 40, 40, 128, 32000),
     "Llama-3.1-8B": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256),
     "Llama-3.1-70B": Shape("llama", 8192, 28672, 80, 64, 8, 128, 128256),
-    "Llama-3.1-405B": Shape("llama", 16384, 53248, 126, 128, 8, 128, 128256),
     "CodeLlama-34B": Shape("llama", 8192, 22016, 48, 64, 8, 128, 32000),
     "Yi-1.5-9B": Shape("llama", 4096, 11008, 48, 32, 4, 128, 64000),
     "Mistral-7B-v0.3": Shape("mistral", 4096, 14336, 32, 32, 8, 128, 32768),
@@ -55,13 +55,22 @@ PUBLISHED = {
     "Qwen3-14B": Shape("qwen3", 5120, 17408, 40, 40, 8, 128, 151936),
     "Qwen3-32B": Shape("qwen3", 5120, 25600, 64, 64, 8, 128, 151936),
 }
+# These were chosen only after the kernels' candidates were final, so nothing can have been fitted to them.
+HELD_OUT = {
+    "Yi-1.5-34B": Shape("llama", 7168, 20480, 60, 56, 8, 128, 64000),
+    "Phi-4": Shape("phi3", 5120, 17920, 40, 40, 10, 128, 100352),
+    "Gemma-3-12B": Shape("gemma3_text", 3840, 15360, 48, 16, 8, 256, 262208),
+    "Gemma-3-27B": Shape("gemma3_text", 5376, 21504, 62, 32, 16, 128, 262208),
+    "Granite-3.3-8B": Shape("granite", 4096, 12800, 40, 32, 8, 128, 49159),
+}
+ALL_SHAPES = PUBLISHED | HELD_OUT
 FORMATS = {
     "bf16": (2, None),
     "fp8": (1, SHAPES["qwen3.5-27b-fp8"]["quantization_config"]),
     "int4": (0.5, SHAPES["qwen3-32b-int4"]["quantization_config"]),
 }
 LEAST_LAYERS = 4
-LEAST_BYTES = 3e9  # in the layers, so that a step takes the GPU longer than it takes the host
+LEAST_BYTES = 2.5e9  # in the layers, so that a step takes the GPU longer than it takes the host
 PROMPT = 128
 STEPS = 64  # that are timed, after the prompts and a few more
 
@@ -88,18 +97,26 @@ def cut_config(shape: Shape, format: str) -> dict[str, Any]:
     return config | {"quantization_config": quantization} if quantization else config
 
 
+def checked_step(engine: Engine) -> list[Update]:
+    """A request that had ended would make the steps look fast."""
+    updates = engine.step()
+    if ended := [update for update in updates if update.finish]:
+        raise RuntimeError(f"a request ended early: {ended[0].error}")
+    return updates
+
+
 def step_seconds(engine: Engine, rows: int) -> float:
     sampling = Sampling(temperature=0, ignore_eos=True, use_prefix_cache=False)
     for index in range(rows):
         engine.add(Request(str(index), [(7 * index + n) % 100 + 10 for n in range(PROMPT)], sampling))
     decoding: set[str] = set()
     while len(decoding) < rows:
-        decoding |= {update.id for update in engine.step() if update.tokens}
+        decoding |= {update.id for update in checked_step(engine) if update.tokens}
     for _ in range(4):
-        engine.step()
+        checked_step(engine)
     start = time.perf_counter()
     for _ in range(STEPS):
-        engine.step()
+        checked_step(engine)
     seconds = (time.perf_counter() - start) / STEPS
     for index in range(rows):
         engine.abort(str(index))
@@ -133,18 +150,18 @@ def time_shape(shape: Shape, format: str, row_counts: list[int], hardware: Hardw
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"Default: all of {', '.join(PUBLISHED)}")
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"Default: all of {', '.join(ALL_SHAPES)}")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 16])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     options = parser.parse_args()
-    if unknown := set(options.shapes) - set(PUBLISHED):
+    if unknown := set(options.shapes) - set(ALL_SHAPES):
         parser.error(f"there is no shape {min(unknown)}")
     print(f"| Shape | {' | '.join(options.formats)} |\n{'|---' * (1 + len(options.formats))}|")
     hardware = None
-    for name in options.shapes or PUBLISHED:
+    for name in options.shapes or ALL_SHAPES:
         cells = []
         for format in options.formats:
-            cell, hardware = time_shape(PUBLISHED[name], format, options.rows, hardware)
+            cell, hardware = time_shape(ALL_SHAPES[name], format, options.rows, hardware)
             cells.append(cell)
             gc.collect()
             torch.cuda.empty_cache()

@@ -14,7 +14,8 @@ from rich.table import Table
 
 from paged_inference_engine import EngineConfig, SetupError
 
-from .workloads import SHAPES, WORKLOADS, folder_for_config, write_shape
+from .shapes import SHAPES, folder_for_config, write_shape
+from .workloads import WORKLOADS
 
 Uncached = Literal["single", "batch16", "mixed", "prefill", "long", "short", "short16", "long32k"]
 Name = Literal[Uncached, "deep", "agents", "embed"]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from paged.bench.workloads import write_shape
+from paged.bench.shapes import write_shape
 from paged_inference_engine import EngineConfig
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.machine.computation import digest_computation

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from paged.bench.workloads import write_shape
+from paged.bench.shapes import write_shape
 from paged_common.sources.model_files import fetch_model
 from paged_inference_engine import Engine, SetupError
 from paged_inference_engine.ops.interface import ops_for

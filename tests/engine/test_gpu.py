@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from paged.bench.workloads import SHAPES, write_shape
+from paged.bench.shapes import SHAPES, write_shape
 from paged_inference_engine import Engine, EngineConfig, Request, Sampling
 from tests.engine.driving import prompt, run, values
 

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 import torch
 
-from paged.bench.workloads import write_shape
+from paged.bench.shapes import write_shape
 from paged_inference_engine import Engine, EngineConfig, SetupError
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.machine.settle import settle

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paged.bench.workloads import SHAPES as MODELS
+from paged.bench.shapes import SHAPES as MODELS
 from paged_inference_engine import Request
 from paged_inference_engine.families import FAMILIES
 from paged_inference_engine.machine.settled import Settled

@@ -8,7 +8,8 @@ import pytest
 
 from paged.bench.limit import Hardware, limit
 from paged.bench.load import due_times
-from paged.bench.workloads import WORKLOADS, write_shape
+from paged.bench.shapes import write_shape
+from paged.bench.workloads import WORKLOADS
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.machine.settled import Settled
 from tests.checkpoints import tiny_checkpoint
