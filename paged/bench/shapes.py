@@ -160,9 +160,8 @@ SHAPES["llama-3.1-8b-int4"] = SHAPES["llama-3.1-8b"] | {"quantization_config": _
 SHAPES["qwen3.5-35b-a3b-fp8"] = SHAPES["qwen3.5-9b"] | _HYBRID_EXPERTS | {"quantization_config": _FP8_BLOCKS}
 SHAPES["gpt-oss-20b"] = _GPT_OSS
 SHAPES["gemma-4-26b-a4b"] = _GEMMA4
-SHAPES["qwen3-8b"] = (
-    _QWEN | {"num_attention_heads": 32} | _sizes(hidden=4096, intermediate=12288, layers=36, head_dim=128, tied=False)
-)
+SHAPES["qwen3-8b"] = _QWEN | _sizes(hidden=4096, intermediate=12288, layers=36, head_dim=128, tied=False)
+SHAPES["qwen3-8b"] |= {"num_attention_heads": 32}
 SHAPES["qwen3-32b-int4"] = SHAPES["qwen3-8b"] | {
     "hidden_size": 5120,
     "intermediate_size": 25600,
