@@ -35,7 +35,7 @@ MISHAPS = {
 
 def letters(tokens, prompt_len, seed, alphabet="a"):
     """The tokens that follow `tokens`, without end."""
-    state = prompt_len * SEEDS + seed % SEEDS
+    state = prompt_len * SEEDS + (seed or 0) % SEEDS
     for position in count():
         token = tokens[position] if position < len(tokens) else ord(alphabet) + (state >> 16) % 26
         if position >= len(tokens):

@@ -142,6 +142,7 @@ def test_knowing_the_workers_public_key_is_not_enough(worker):
         stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
         stranger.curve_serverkey, stranger.linger = sockets.key_pair(SECRET, "worker")[0], 0
         with sockets.watch(stranger, sockets.HANDSHAKE_FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED) as monitor:
+            monitor.rcvtimeo = 30_000
             stranger.connect(worker.endpoint)
             event = recv_monitor_message(monitor)["event"]
             stranger.disable_monitor()
