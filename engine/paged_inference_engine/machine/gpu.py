@@ -5,6 +5,7 @@ import shutil
 import sysconfig
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import pynvml
 import torch
@@ -13,6 +14,13 @@ from ..api import EngineConfig, SetupError
 
 OLDEST_DRIVERS = {12: 525, 13: 580}  # by the major version of CUDA
 OR_THE_CPU = "or run on the CPU with --device cpu"
+
+
+class Card(NamedTuple):
+    """Holds what the settings depend on in a GPU, which need not be in this machine."""
+
+    memory: int  # These are all of its bytes, as CUDA reports them.
+    capability: tuple[int, int]
 
 
 def uses_gpu(config: EngineConfig) -> bool:
@@ -29,16 +37,23 @@ def uses_gpu(config: EngineConfig) -> bool:
     return False
 
 
-def check_gpu(config: EngineConfig) -> None:
-    """Raises `SetupError` unless the kernels can be compiled here, and can run on these cards."""
+def usable_card(config: EngineConfig) -> Card:
+    """Describes this machine's GPU. Raises `SetupError` unless the kernels can be compiled here, and can run on it."""
     if torch.cuda.device_count() < config.tensor_parallel_size:
         raise SetupError(f"--tp {config.tensor_parallel_size} needs that many GPUs; found {torch.cuda.device_count()}")
-    major, minor = torch.cuda.get_device_capability()
+    card = Card(memory=torch.cuda.get_device_properties().total_memory, capability=torch.cuda.get_device_capability())
+    check_card(config, card)
+    _check_build_tools()
+    return card
+
+
+def check_card(config: EngineConfig, card: Card) -> None:
+    """Raises `SetupError` unless the kernels that the settings ask for can run on such a card."""
+    major, minor = card.capability
     if major < 8:
         raise SetupError(f"this GPU is sm_{major}{minor}, and the kernels need sm_80 or later; try --device cpu")
     if config.quantization == "fp8" and (major, minor) < (8, 9):
         raise SetupError(f"--quantization fp8 needs sm_89 or later, and this GPU is sm_{major}{minor}")
-    _check_build_tools()
 
 
 def _why_the_card_is_unusable() -> str | None:

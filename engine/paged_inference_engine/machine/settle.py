@@ -1,11 +1,9 @@
 """Settles what was left to the engine, from the model and the machine, or says why they cannot run together."""
 
-import torch
-
 from ..api import EngineConfig, SetupError
 from ..ops.cpu.packing import native_bfloat16
 from ..spec.model import ExpertsSpec, ModelSpec
-from .gpu import check_gpu, uses_gpu
+from .gpu import Card, check_card, usable_card, uses_gpu
 from .host_memory import GIB, total_memory
 from .settled import Precision, Settled
 
@@ -16,19 +14,24 @@ WIDEST_GPU_HEAD = 512
 GPU_ALIGNMENT = 16  # This many values keep each row at a multiple of 16 bytes, even in 8 bits.
 
 
-def settle(config: EngineConfig, spec: ModelSpec) -> Settled:
-    gpu = uses_gpu(config)
+def settle(config: EngineConfig, spec: ModelSpec, card: Card | None = None) -> Settled:
+    """Settles for this machine or, if a `card` is given, for one that has enough such cards."""
+    gpu = card is not None or uses_gpu(config)
     if spec.quantization:  # The checkpoint has chosen a format for each matrix.
         config = config.model_copy(update={"quantization": None})
     if config.quantization not in (None, "fp8" if gpu else "int8"):
         raise SetupError(f"--quantization {config.quantization} cannot run here: a GPU takes fp8, a CPU takes int8")
     _check_model(config, spec)
+    if card:
+        check_card(config, card)
+    elif gpu:
+        card = usable_card(config)
     if gpu:
-        check_gpu(config)
         _check_kernels(config, spec)
-    _check_weights_fit(config, spec, gpu)
+    memory = card.memory if card else total_memory()
+    _check_weights_fit(config, spec, gpu, memory)
     context = config.max_model_len or _default_context(spec)
-    step_rows = config.max_num_batched_tokens or _step_rows(config, spec, gpu)
+    step_rows = config.max_num_batched_tokens or _step_rows(config, spec, gpu, memory)
     chosen: dict[str, object] = {
         "device": "cuda" if gpu else "cpu",
         "dtype": _precision(config, spec, gpu),
@@ -53,12 +56,12 @@ def _default_context(spec: ModelSpec) -> int:
     return min([spec.max_positions, *original_contexts])
 
 
-def _step_rows(config: EngineConfig, spec: ModelSpec, gpu: bool) -> int:
+def _step_rows(config: EngineConfig, spec: ModelSpec, gpu: bool, memory: int) -> int:
     if not gpu:  # A long step holds up every stream, but a pooling model has no streams.
         return 1024 if spec.pooling else 256
     moe_parts = [part for part in spec.parts if isinstance(part, ExpertsSpec)]
     experts_get_few_rows = any(GPU_STEP_ROWS * part.chosen / part.count < EXPERT_ROWS for part in moe_parts)
-    has_room = _weight_bytes(config, spec, gpu) < _memory_bytes(gpu) / 2  # A longer step takes memory from the KV.
+    has_room = _weight_bytes(config, spec, gpu) < memory / 2  # A longer step takes memory from the KV.
     return 2 * GPU_STEP_ROWS if experts_get_few_rows and has_room else GPU_STEP_ROWS
 
 
@@ -113,16 +116,11 @@ def _weight_bytes(config: EngineConfig, spec: ModelSpec, gpu: bool) -> float:
     return spec.weights_read() * _least_bytes(config, spec) / sharing + 2 * spec.vocab_size * spec.hidden
 
 
-def _memory_bytes(gpu: bool) -> int:
-    return torch.cuda.get_device_properties().total_memory if gpu else total_memory()
-
-
-def _check_weights_fit(config: EngineConfig, spec: ModelSpec, gpu: bool) -> None:
+def _check_weights_fit(config: EngineConfig, spec: ModelSpec, gpu: bool, memory: int) -> None:
     """Refuses before the download. On a CPU, Linux would hand out the memory and then kill the process in silence."""
     least = _weight_bytes(config, spec, gpu)
-    there_is = _memory_bytes(gpu)
-    if least > there_is:
-        sizes = f"the weights need at least {least / GIB:.1f} GiB, and there is {there_is / GIB:.1f} GiB"
+    if least > memory:
+        sizes = f"the weights need at least {least / GIB:.1f} GiB, and there is {memory / GIB:.1f} GiB"
         remedy = "--quantization fp8, more GPUs with --tp" if gpu else "--quantization int8"
         if spec.quantization:
             remedy = "more GPUs with --tp" if gpu else "a machine with more"

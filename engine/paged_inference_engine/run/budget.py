@@ -1,6 +1,10 @@
-"""Works out how many pages the pool can have, once the weights are loaded."""
+"""Works out how many pages the pool can have, once the weights are loaded.
+
+Only `count_pages` measures a device. A forecast gives `gpu_room` and `pages_in` the figures that it expects instead.
+"""
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +22,14 @@ CUDA_CONTEXT = 3 * GIB // 4  # This is already taken when the pool is sized.
 KERNELS_AND_GRAPHS = 3 * GIB // 4  # This is still to come.
 CPU_FREE_MOST = 32 * GIB  # The pool takes its share of at most this. A page takes memory only once it is used.
 MOST_PAGES = 2**17  # Only the smallest models could have more.
+
+
+class GpuMemory(NamedTuple):
+    """Holds the bytes of one card, once its weights are loaded."""
+
+    total: int
+    free: int
+    reserved: int  # Torch's allocator holds these.
 
 
 def paging_of(spec: ModelSpec, config: Settled) -> Paging:
@@ -38,12 +50,30 @@ def check_pool_size(spec: ModelSpec, config: Settled) -> None:
 
 def count_pages(spec: ModelSpec, config: Settled, geometry: Geometry, device: torch.device) -> int:
     if config.num_blocks:
-        return config.num_blocks * _pages_per_block(geometry)
-    if device.type == "cuda":
-        room = _gpu_room(config, device) - _working_bytes(spec, config, geometry)
+        return pages_of_blocks(config.num_blocks, geometry)
+    room = gpu_room(spec, config, geometry, _measure(device)) if device.type == "cuda" else _cpu_room(config)
+    return pages_in(room, spec, config, geometry)
+
+
+def pages_of_blocks(blocks: int, geometry: Geometry) -> int:
+    """Returns the pages of the pool that --num-blocks asks for."""
+    return blocks * _pages_per_block(geometry)
+
+
+def gpu_room(spec: ModelSpec, config: Settled, geometry: Geometry, memory: GpuMemory) -> float:
+    """Returns the bytes that a card has left for the pool."""
+    usable: float = memory.free
+    if not (config.kv_cache_memory_bytes or config.num_blocks):
+        allowed = memory.total * config.gpu_memory_utilization - memory.reserved - CUDA_CONTEXT
+        usable = min(memory.free, allowed)
+    return usable - KERNELS_AND_GRAPHS - _working_bytes(spec, config, geometry)
+
+
+def pages_in(room: float, spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
+    """Returns the pages that the pool takes of so many bytes, or raises `SetupError` if they hold no sequence."""
+    if config.device == "cuda":
         remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens"
     else:
-        room = _cpu_room(config)
         remedy = "raise --cpu-kv-share"
     if config.kv_cache_memory_bytes:
         room = min(room, config.kv_cache_memory_bytes)
@@ -66,13 +96,10 @@ def _pages_per_block(geometry: Geometry) -> int:
     return max(1, geometry.pages_per_block)
 
 
-def _gpu_room(config: Settled, device: torch.device) -> float:
+def _measure(device: torch.device) -> GpuMemory:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    if config.kv_cache_memory_bytes:
-        return free - KERNELS_AND_GRAPHS
-    allowed = total * config.gpu_memory_utilization - torch.cuda.memory_reserved(device) - CUDA_CONTEXT
-    return min(free, allowed) - KERNELS_AND_GRAPHS
+    return GpuMemory(total=total, free=free, reserved=torch.cuda.memory_reserved(device))
 
 
 def _cpu_room(config: Settled) -> float:
