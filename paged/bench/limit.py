@@ -3,14 +3,14 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from paged_inference_engine.machine.settled import Settled
 from paged_inference_engine.ops.cpu.packing import native_bfloat16
-from paged_inference_engine.spec.model import AttentionSpec, ModelSpec, PartSpec
+from paged_inference_engine.spec.model import ExpertsSpec, MlpSpec, ModelSpec, PartSpec
 
 from .workloads import Workload
 
@@ -63,11 +63,10 @@ def limit(workload: Workload, spec: ModelSpec, config: Settled, hardware: Hardwa
 
 def decode_bytes(workload: Workload, spec: ModelSpec, config: Settled) -> float:
     """Counts the weights, the KV and the recurrent states that all the decodes read, and the states that they write."""
-    stored = _stored_bytes(spec, config)
-    head_bytes = spec.vocab_size * spec.hidden * (1 if config.quantization == "int8" else stored)
+    head_bytes = spec.vocab_size * spec.hidden * _head_bytes_each(spec, config)
     outputs = [output for _, output in workload.sizes if output]
     rows_by_step = (sum(output > step for output in outputs) for step in range(1, max(outputs, default=0)))
-    sized_parts = [(part, _bytes_each(part, spec, config)) for part in spec.parts]
+    sized_parts = [(part, _bytes_each(part, spec, config)) for part in _parts(spec)]
     read = 0.0
     for rows, steps in Counter(rows_by_step).items():
         read += steps * (sum(part.weights_read(rows) * each for part, each in sized_parts) + head_bytes)
@@ -82,7 +81,7 @@ def decode_bytes(workload: Workload, spec: ModelSpec, config: Settled) -> float:
 def _prefill_seconds(workload: Workload, spec: ModelSpec, config: Settled, hardware: Hardware) -> float:
     tokens = sum(prompt for prompt, _ in workload.sizes)
     seconds = 0.0
-    for part in spec.parts:
+    for part in _parts(spec):
         is_fp8 = _bytes_each(part, spec, config) == 1
         rate = hardware.fp8_flops if is_fp8 and hardware.fp8_flops else hardware.flops
         seconds += 2 * part.weights_read(1) * tokens / rate
@@ -92,19 +91,38 @@ def _prefill_seconds(workload: Workload, spec: ModelSpec, config: Settled, hardw
     return seconds
 
 
+def _parts(spec: ModelSpec) -> list[PartSpec]:
+    """Lists the experts beside an MLP as a part of their own, since they may have another format."""
+    parts: list[PartSpec] = []
+    for part in spec.parts:
+        if isinstance(part, MlpSpec) and part.beside:
+            parts += [replace(part, beside=None), part.beside.experts]
+        else:
+            parts.append(part)
+    return parts
+
+
 def _stored_bytes(spec: ModelSpec, config: Settled) -> int:
     """Returns the size of a plain weight. A CPU keeps 16-bit weights as they are, whatever it computes in."""
     return 2 if config.device == "cpu" and spec.dtype in ("bfloat16", "float16") else config.itemsize
 
 
 def _bytes_each(part: PartSpec, spec: ModelSpec, config: Settled) -> float:
-    """Returns the size of one of the part's weights, without its scale."""
-    stored = _stored_bytes(spec, config)
-    if config.quantization or not spec.quantization:
-        return 1 if config.quantization else stored
-    name = part.out.pieces[0].name if isinstance(part, AttentionSpec) else ""  # which some checkpoints leave plain
-    scheme = spec.quantization.scheme_of([prefix + name for prefix in spec.prefixes])
-    return scheme.bytes_each if scheme else stored
+    """Returns the size of one of the part's weights, without its scale. Its last product stands for them all."""
+    if config.quantization:
+        return 1
+    if isinstance(part, ExpertsSpec):
+        scheme = spec.scheme_of(*part.names_of("down"))
+    else:
+        last_product = part.down if isinstance(part, MlpSpec) else part.out
+        scheme = spec.scheme_of(last_product.pieces[0].name)
+    return scheme.bytes_each if scheme else _stored_bytes(spec, config)
+
+
+def _head_bytes_each(spec: ModelSpec, config: Settled) -> float:
+    if scheme := spec.scheme_of(spec.head):
+        return scheme.bytes_each
+    return 1 if config.quantization == "int8" else _stored_bytes(spec, config)
 
 
 def _positions_read(workload: Workload, window: int) -> float:

@@ -1,12 +1,14 @@
 """Reads how a checkpoint is quantised. A variant that could be misread is refused here, before the download.
 
-Loading goes by each matrix's own tensors, since checkpoints mix formats. The targets here serve random weights.
+Loading goes by each matrix's own tensors, since checkpoints mix formats. The targets here serve random weights and
+forecasts.
 """
 
 import fnmatch
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -28,6 +30,7 @@ from .quantization_keys import (
 # Some tools describe the quantisation only in a file of their own, which need not name its method.
 OWN_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 EVERY_MATRIX = ".*"
+_compiled = cache(re.compile)  # A checkpoint may list more patterns than `re` itself keeps compiled.
 
 ZeroPoints = Literal["awq", "gptq", "gptq_v2", "symmetric"]
 AUTO_ROUND_PACKINGS: dict[str, ZeroPoints] = {
@@ -59,6 +62,8 @@ class Quantization:
     targets: tuple[tuple[str, Scheme], ...]  # patterns for whole module names. The first that matches counts
     skipped: tuple[str, ...] = ()
     zeros: ZeroPoints | None = None  # for the layouts with a `qweight`
+    # A forecast asks about each matrix many times, and each search may try thousands of patterns.
+    _found: dict[tuple[str, ...], Scheme | None] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def schemes(self) -> set[Scheme]:
@@ -66,9 +71,14 @@ class Quantization:
 
     def scheme_of(self, names: list[str]) -> Scheme | None:
         """Returns the scheme of a module that may have any of these names, or None if it stays plain."""
+        key = tuple(names)
+        if key not in self._found:
+            self._found[key] = self._search(names)
+        return self._found[key]
 
+    def _search(self, names: list[str]) -> Scheme | None:
         def matches(pattern: str) -> bool:
-            return any(re.fullmatch(pattern, name) for name in names)
+            return any(map(_compiled(pattern).fullmatch, names))
 
         if any(map(matches, self.skipped)):
             return None

@@ -1,9 +1,10 @@
 """Describes the parts that work on each row alone."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ..activation import Activation
-from ..weights import ExpertLayout, LinearSpec, NormSpec, SharedExpert
+from ..weights import ExpertLayout, LinearSpec, NormSpec, SeparateExperts, SharedExpert
 from .ending import EndingSpec
 
 
@@ -48,6 +49,18 @@ class ExpertsSpec:
     # The router's own norm has these gains, divided by the root of its width.
     router_gains: str | None = field(default=None, compare=False)
     share_scales: str | None = field(default=None, compare=False)
+
+    def names_of(self, product: Literal["up", "down"]) -> list[str]:
+        """Returns every name under which a config may say how that product of the routed experts is quantised."""
+        names = []
+        for layout in self.layouts:
+            if isinstance(layout, SeparateExperts):  # All experts have one format, so the first stands for them.
+                names.append((layout.up if product == "up" else layout.down).format(0))
+            else:
+                stack = layout.gate_up if product == "up" else layout.down
+                owner = stack.rpartition(".")[0]
+                names += [stack, owner]
+        return names
 
     @property
     def divided(self) -> dict[str, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...api import ModelTask
-from ...files.quantization import Quantization
+from ...files.quantization import Quantization, Scheme
 from ..memory import ArraySpec, CacheConfig, Need
 from ..weights import NormSpec
 from .feedforward import ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec
@@ -122,6 +122,13 @@ class ModelSpec:
     @property
     def has_experts(self) -> bool:
         return any(isinstance(part, ExpertsSpec) or (isinstance(part, MlpSpec) and part.beside) for part in self.parts)
+
+    def scheme_of(self, *names: str) -> Scheme | None:
+        """Returns how config.json says that the matrix with one of these names is quantised, or None if it is plain."""
+        if not self.quantization:
+            return None
+        modules = [name.removesuffix(".weight") for name in names]
+        return self.quantization.scheme_of([prefix + module for module in modules for prefix in (*self.prefixes, "")])
 
     def weights_read(self, rows: float = math.inf) -> float:
         """Returns how many of the layers' weights a step with so many rows reads. By default, that is all of them."""

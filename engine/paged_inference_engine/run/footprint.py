@@ -1,0 +1,230 @@
+"""Counts, from a model's spec alone, the bytes that its loaded weights take on one GPU.
+
+A real start measures them instead. This count follows `model/loader.py` and the packing in `ops/cuda/matmul/weight.py`,
+and tests hold it to the bytes that those two really leave.
+"""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import assert_never
+
+from ..api import QUESTION_KINDS
+from ..files.quantization import Scheme
+from ..machine.settled import Settled
+from ..model.delta import ROW_MULTIPLE
+from ..ops.weight import LARGEST_GROUP
+from ..spec.memory import CONV_HISTORY
+from ..spec.model import (
+    AttentionSpec,
+    BesideSpec,
+    DecisionHeadSpec,
+    DeltaSpec,
+    EndingSpec,
+    ExpertsSpec,
+    LayerInputSpec,
+    MlpSpec,
+    ModelSpec,
+    PartSpec,
+)
+from ..spec.weights import InterleavedExperts, LinearSpec, NormSpec
+
+FLOAT32 = 4
+FOUR_BIT_BLOCK = 16  # A row of four-bit codes is padded to a multiple of so many bytes,
+WORD = 4  # and a row of scales or of zero points to a multiple of so many.
+FP8_BLOCK = 128  # FP8 in whole blocks of this side has a second table, with one scale for each block.
+
+
+def weight_bytes(spec: ModelSpec, config: Settled, rank: int) -> int:
+    """Returns the bytes of one rank's weights, with its tables for RoPE."""
+    count = _Count(spec=spec, config=config, rank=rank, ranks=config.tensor_parallel_size)
+    with_fp8 = replace(count, makes_fp8=config.quantization == "fp8")
+    last_mixer = spec.last_mixer  # From this part on, --quantization fp8 leaves the weights as they are.
+    total = count.embeddings() + count.rope_tables() + count.norm(spec.norm)
+    total += sum(map(with_fp8.part, spec.parts[:last_mixer]))
+    total += sum(map(count.part, spec.parts[last_mixer:]))
+    return total + (count.head() if count.leads else 0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Count:
+    """Each method returns the bytes of this rank's share of what it names."""
+
+    spec: ModelSpec
+    config: Settled
+    rank: int
+    ranks: int
+    makes_fp8: bool = False  # Plain matrices are quantised as they are loaded.
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def unsplit(self) -> "_Count":
+        """Counts weights that every rank has in full."""
+        return replace(self, rank=0, ranks=1)
+
+    @property
+    def stored_itemsize(self) -> int:
+        return FLOAT32 if self.spec.dtype == "float32" else 2
+
+    def embeddings(self) -> int:
+        spec = self.spec
+        rows = spec.vocab_size
+        if spec.position_embedding:
+            rows += spec.first_position + spec.max_positions
+        if spec.segments:
+            rows += 2
+        total = rows * spec.hidden * self.config.itemsize
+        if inputs := spec.layer_inputs:
+            total += spec.vocab_size * inputs.projection.outputs * self.stored_itemsize
+            total += self.unsplit.split_outputs(inputs.projection) + self.norm(inputs.norm)
+        return total
+
+    def rope_tables(self) -> int:
+        context = self.config.max_model_len
+        values = 0
+        for rope in {attention.rope for attention in self.spec.attentions if attention.rope}:
+            scales_queries = rope.query_growth and context > rope.original_positions
+            values += 2 * len(rope.frequencies) + (1 if scales_queries else 0)
+        return context * values * FLOAT32
+
+    def head(self) -> int:
+        spec = self.spec
+        if spec.pooling and spec.pooling.answers:
+            return spec.hidden * FLOAT32
+        if spec.pooling:
+            return sum(step.outputs * (step.inputs + step.bias) for step in spec.pooling.steps) * FLOAT32
+        scheme = spec.scheme_of(spec.head)
+        is_the_embedding = spec.tied_head and not scheme
+        total = 0 if is_the_embedding else self.matrix(scheme, outputs=spec.vocab_size, inputs=spec.hidden)
+        if spec.decision_head:
+            total += _decision_head_values(spec.decision_head, spec.hidden) * self.config.itemsize
+        return total
+
+    def part(self, part: PartSpec) -> int:
+        return self.norms(part) + self.products(part)
+
+    def products(self, part: PartSpec) -> int:
+        match part:
+            case AttentionSpec():
+                sinks = part.heads // self.ranks * FLOAT32 if part.sinks else 0
+                return self.split_outputs(part.qkv) + self.split_inputs(part.out) + sinks
+            case DeltaSpec():
+                return self.delta(part)
+            case MlpSpec():
+                beside = self.experts(part.beside.experts) if part.beside else 0
+                return self.split_outputs(part.up) + self.split_inputs(part.down) + beside
+            case ExpertsSpec():
+                return self.experts(part)
+            case LayerInputSpec():
+                return self.unsplit.split_outputs(part.gate) + self.unsplit.split_outputs(part.out)
+        assert_never(part)
+
+    def norms(self, record: PartSpec | BesideSpec | EndingSpec) -> int:
+        total = 0
+        for field in fields(record):
+            value = getattr(record, field.name)
+            if isinstance(value, NormSpec):
+                total += self.norm(value)
+            elif isinstance(value, ExpertsSpec | BesideSpec | EndingSpec):
+                total += self.norms(value)
+        return total
+
+    def norm(self, norm: NormSpec) -> int:
+        if norm.gains_from_zero:
+            return norm.width * FLOAT32
+        return norm.width * self.config.itemsize * (2 if norm.layer_norm else 1)
+
+    def delta(self, delta: DeltaSpec) -> int:
+        projection = delta.projection
+        repeated = -(projection.outputs // self.ranks) % ROW_MULTIPLE
+        last_scheme = self.spec.scheme_of(projection.pieces[-1].name)
+        padding = self.matrix(last_scheme, outputs=repeated, inputs=projection.inputs)
+        taps = (CONV_HISTORY + 1) * sum(piece.count for piece in delta.convolved)
+        taps_and_decays = (taps + 2 * delta.heads) // self.ranks * FLOAT32
+        return self.split_outputs(projection) + padding + taps_and_decays + self.split_inputs(delta.out)
+
+    def experts(self, experts: ExpertsSpec) -> int:
+        hidden = experts.norm.width
+        width = experts.width // self.ranks
+
+        def one_expert(up_names: list[str], down_names: list[str]) -> int:
+            up = self.matrix(self.spec.scheme_of(*up_names), outputs=2 * width, inputs=hidden)
+            down = self.matrix(self.spec.scheme_of(*down_names), outputs=hidden, inputs=experts.width, split=True)
+            router_row = hidden * self.config.itemsize
+            return up + down + router_row
+
+        total = experts.count * one_expert(experts.names_of("up"), experts.names_of("down"))
+        if experts.shared:
+            total += one_expert([experts.shared.up], [experts.shared.down])
+        if isinstance(experts.layouts[0], InterleavedExperts):
+            biases = 1 + 2 * width + (hidden if self.leads else 0)
+            total += experts.count * biases * self.config.itemsize
+        if experts.router_gains:
+            total += hidden * FLOAT32
+        if experts.share_scales:
+            total += experts.count * FLOAT32
+        return total
+
+    def split_outputs(self, linear: LinearSpec) -> int:
+        total = linear.outputs // self.ranks * self.config.itemsize if linear.bias else 0
+        for piece in linear.pieces:
+            scheme = self.spec.scheme_of(piece.name)
+            total += self.matrix(scheme, outputs=piece.count // self.ranks, inputs=linear.inputs)
+        return total
+
+    def split_inputs(self, linear: LinearSpec) -> int:
+        total = linear.outputs * self.config.itemsize if linear.bias and self.leads else 0
+        for piece in linear.pieces:
+            total += self.matrix(self.spec.scheme_of(piece.name), outputs=piece.count, inputs=linear.inputs, split=True)
+        return total
+
+    def matrix(self, scheme: Scheme | None, *, outputs: int, inputs: int, split: bool = False) -> int:
+        """With `split`, the ranks divide the inputs. A share that starts inside a group gets smaller groups."""
+        own_inputs = inputs // self.ranks if split else inputs
+        if scheme is None and not self.makes_fp8:
+            return outputs * own_inputs * self.config.itemsize
+        if scheme is None or (scheme.format == "fp8" and not scheme.group):
+            return outputs * (own_inputs + FLOAT32)
+        first_input = self.rank * own_inputs if split else 0
+        group = math.gcd(scheme.group or inputs, first_input, LARGEST_GROUP)
+        groups = math.ceil(own_inputs / group)
+        if scheme.format != "fp8":
+            return outputs * (_padded(own_inputs // 2, FOUR_BIT_BLOCK) + self.four_bit_tables(scheme, groups))
+        in_blocks = scheme.rows == group == FP8_BLOCK and not (outputs % FP8_BLOCK or own_inputs % FP8_BLOCK)
+        blocks = outputs // FP8_BLOCK * groups if in_blocks else 0
+        return outputs * (own_inputs + groups * FLOAT32) + blocks * FLOAT32
+
+    def four_bit_tables(self, scheme: Scheme, groups: int) -> int:
+        """Counts the scales and the zero points of one row."""
+        byte_for_each_group = _padded(groups, WORD)
+        if scheme.format == "mxfp4":
+            return byte_for_each_group
+        if scheme.format == "nvfp4":
+            return byte_for_each_group + FLOAT32
+        assert self.spec.quantization
+        layout = self.spec.quantization.zeros  # AWQ's and GPTQ's layouts have one, and their scales take 16 bits.
+        scales = _padded(groups * (2 if layout else self.stored_itemsize), WORD)
+        has_zeros = scheme.must_have_zeros or layout not in (None, "symmetric")
+        return scales + (byte_for_each_group if has_zeros else 0)
+
+
+def _decision_head_values(head: DecisionHeadSpec, hidden: int) -> int:
+    width = head.width
+
+    def linear(inputs: int, outputs: int) -> int:
+        return (inputs + 1) * outputs
+
+    norm = 2 * width
+    attention = 4 * linear(width, width)
+    mlp = linear(width, head.feedforward) + linear(head.feedforward, width)
+    option_layers = head.option_layers * (3 * norm + attention + mlp)
+    question_layers = head.question_layers * (3 * norm + 2 * attention + mlp)
+    before_layers = 2 * hidden + 6 * hidden * width + len(QUESTION_KINDS) * width  # a norm, projections and a table
+    scorer = 3 * norm + linear(4 * width, width) + linear(width, 1)
+    return before_layers + option_layers + question_layers + scorer
+
+
+def _padded(size: int, multiple: int) -> int:
+    return size + -size % multiple
