@@ -29,7 +29,12 @@ _with_own_parser(
     help="Answer a file of requests, in OpenAI's batch format. It takes the flags of `paged serve` too.",
     sort_key=5,
 )
-app.command("paged.bench.cli:app", name="bench", help="Benchmark the engine, or a server over HTTP.", sort_key=6)
+_with_own_parser(
+    "paged.fit.cli:fit",
+    help="Say which GPUs a model fits, with no GPU and no weights. It takes the flags of `paged serve` too.",
+    sort_key=6,
+)
+app.command("paged.bench.cli:app", name="bench", help="Benchmark the engine, or a server over HTTP.", sort_key=7)
 
 
 def run() -> None:
