@@ -225,9 +225,14 @@ def _tma_tilings(rows: int) -> Iterator[Tiling]:
 def _fits(tiling: Tiling, product: Product) -> bool:
     """Says whether the tiles of all stages fit in shared memory. One that still does not is passed over when timed."""
     weight = product.weight
-    x_bytes = 1 if weight.multiplies_in_fp8(product.dtype) else product.dtype.itemsize
+    is_in_fp8 = weight.multiplies_in_fp8(product.dtype)
+    x_bytes = 1 if is_in_fp8 else product.dtype.itemsize
     bytes_for_each_input = tiling.rows * x_bytes + tiling.outputs * 16 / weight.inputs_in_lane
-    return tiling.stages * tiling.depth * bytes_for_each_input < shared_memory()
+    needed = tiling.stages * tiling.depth * bytes_for_each_input
+    is_dequantized = weight.FORMAT != "float" and not is_in_fp8
+    if is_dequantized and architecture() != 90:  # Only an sm_90 keeps the dequantized tile in registers.
+        needed += tiling.outputs * tiling.depth * product.dtype.itemsize
+    return needed < shared_memory()
 
 
 def _split_k_by_rule(product: Product) -> Tiling:
