@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from paged_inference_engine.ops import reference
-from paged_inference_engine.ops.records import LARGEST_KV
+from paged_inference_engine.ops.records import LARGEST_KV, Shared
+from paged_inference_engine.run.layout import Shape, lay_out
+from paged_inference_engine.schedule.plan import Plan, Span
 from tests.engine.kernel_cases import TOLERANCE, assert_near, attention_case, cudnn_case, moved
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
@@ -143,6 +145,25 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
     last_layer = kernels.attend(*moved(args, device), only_outputs=True)
     check_attend(device, args)
     assert_near(last_layer[outputs], reference.attend(*args)[outputs], TOLERANCE[last_layer.dtype])
+
+
+def test_decodes_beside_a_deep_chunk_in_a_graph_with_room_for_more_decodes(device, monkeypatch):
+    """The chunk's rows lie where more decodes could. Their shared prefix must not count in how decodes are split."""
+    monkeypatch.setattr("paged_inference_engine.run.shared_tiles.DEEP", 256)
+    tiling = kernels.attention.tilings.Tiling(keys=64, warps=4, stages=2, programs=1)
+    monkeypatch.setattr(kernels.attention.dispatch, "for_decodes", lambda *_, **__: tiling)
+    decodes, chunk = [700, 700, 3], (768, 3)
+    qkv, attention, kv, batch = attention_case(kernels, torch.float32, 1, 1, 16, 64, decodes, [chunk])
+    spans = [
+        Span(seq=None, epoch=0, slot=slot, start=start, rows=rows, samples=1)
+        for slot, (start, rows) in enumerate([*((position, 1) for position in decodes), chunk])
+    ]
+    graph = Shape(rows=len(qkv), decodes=len(qkv), tiles=1, outputs=len(qkv), drafts=False)
+    layout = lay_out(Plan(decodes=spans[:-1], chunks=spans[-1:]), batch.tile_rows, [graph])
+    fields = graph.fields(torch.from_numpy(layout.data))
+    assert fields.shared_rows[len(decodes), 0] == 768
+    shared = Shared(tiles=fields.shared_tiles, rows=fields.shared_rows)
+    check_attend(device, (qkv, attention, kv, dataclasses.replace(batch, decodes=fields.decode_slots, shared=shared)))
 
 
 @pytest.mark.parametrize("sizes", [(14, 2, 64), (4, 1, 128), (4, 2, 256)])

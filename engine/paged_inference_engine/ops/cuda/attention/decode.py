@@ -19,11 +19,15 @@ SUMMED_ROWS = tl.constexpr(256)  # The batch's lengths are added up this many at
 
 @triton.jit
 def _key_tiles(slots, positions, prefixes, row, rows, heads, KEYS: tl.constexpr):
-    """Returns how many tiles of keys each of the rows `row` has to read."""
-    is_padding = tl.load(slots + row, row < rows, -1) < 0
-    lengths = tl.where(is_padding, 0, tl.load(positions + row, row < rows, 0) + 1)
+    """Returns how many tiles of keys each of the rows `row` has to read.
+
+    A graph has room for more decodes than most steps bring. The other rows read none here, even if they belong to a
+    chunk that has a shared prefix.
+    """
+    is_decode = tl.load(slots + row, row < rows, -1) >= 0
+    lengths = tl.load(positions + row, is_decode, -1) + 1
     if prefixes is not None:
-        lengths -= shared_positions(prefixes, row, row < rows)
+        lengths -= shared_positions(prefixes, row, is_decode)
     if heads.WINDOW:
         lengths = tl.minimum(lengths, heads.WINDOW)
     return (lengths + KEYS - 1) // KEYS
