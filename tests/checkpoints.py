@@ -5,6 +5,7 @@ from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 LLAMA3_ROPE = {
@@ -52,6 +53,12 @@ QWEN3_5_MOE = QWEN3_5 | {
     "num_experts_per_tok": 2,
 }
 QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
+# As in SmolVLM-2.2B, a tile is not whole patches. It has 6 x 6 of them, and so 9 image tokens.
+SIGLIP = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3, "num_attention_heads": 2}
+SIGLIP |= {"image_size": 26, "patch_size": 4}
+IMAGE_TOKEN = 299
+IMAGE_PROCESSOR = {"size": {"longest_edge": 52}, "max_image_size": {"longest_edge": 26}}
+IMAGE_PROCESSOR |= {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA3 = LLAMA_LIKE | {
     "head_dim": 32,
@@ -88,6 +95,8 @@ FAMILIES = {
     | {"head_dim": 16, "intermediate_size": 64, "sliding_window": 20, "num_local_experts": 8, "num_experts_per_tok": 3}
     | {"rope_parameters": YARN | {"truncate": False}},
     "llama": LLAMA_LIKE | {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 10000.0}},
+    "idefics3": LLAMA_LIKE,
+    "smolvlm": LLAMA_LIKE | {"attention_bias": True},
     "mistral": LLAMA_LIKE | {"sliding_window": 24},
     "ministral": LLAMA_LIKE
     | {"head_dim": 16, "sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]},
@@ -116,7 +125,8 @@ ENCODERS = {
     "xlm-roberta": ENCODER | {"type_vocab_size": 1},
 }
 WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe", "qwen3_5_moe")
-MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")
+WITH_IMAGES = ("idefics3", "smolvlm")
+MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", *WITH_IMAGES)
 
 
 def download(model):
@@ -151,6 +161,10 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **
         keys = {"text_config": text, "vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}
     elif family.startswith("gemma") and family in MULTIMODAL:
         keys = {"text_config": keys} | ({"vision_config": VISION} if family == "gemma3" else {})
+    elif family in WITH_IMAGES:
+        image_token = keys.pop("image_token_id", IMAGE_TOKEN)
+        vision = keys.pop("vision_config", SIGLIP)
+        keys = {"text_config": keys, "vision_config": dict(vision), "image_token_id": image_token, "pad_token_id": 0}
     elif family in MULTIMODAL:
         keys = {"text_config": keys, "vision_config": QWEN_VISION | {"out_hidden_size": keys["hidden_size"]}}
     model = (kind or model_class(family)).from_config(AutoConfig.for_model(family, **keys))
@@ -166,6 +180,8 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)
     model.save_pretrained(folder, save_original_format=not as_in_memory)
+    if family in WITH_IMAGES:
+        Path(folder, "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSOR))
     return Path(folder)
 
 

@@ -33,7 +33,12 @@ class Engine:
         self.info: Info = runner.info
         self._runner = runner
         self._scheduler = Scheduler(
-            runner.config, self.info, rule=runner.rule, finds_shared=runner.reads_shared, paces=runner.gains_by_pacing
+            runner.config,
+            self.info,
+            rule=runner.rule,
+            finds_shared=runner.reads_shared,
+            paces=runner.gains_by_pacing,
+            tower_cost=runner.tower_cost,
         )
         self._in_flight = Plan()
         self._in_step = False

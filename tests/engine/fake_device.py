@@ -81,6 +81,7 @@ class FakeRunner:
         task = "pooling" if rule else "generate"
         self.info = Info("cpu", "float32", limits, seqs, (EOS,), 8192, task=task, adapters=ADAPTERS)
         self.rule, self.reads_shared, self.gains_by_pacing = rule, False, True
+        self.tower_cost = None
         self.rng = rng
         self.stores = limits.geometry.stores
         self.state_pages, self.state_interval = state_pages, state_interval

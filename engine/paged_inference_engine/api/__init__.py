@@ -2,6 +2,7 @@
 
 from .config import MAX_DRAFTS, EngineConfig
 from .errors import PromptTooLong, RequestError, SetupError
+from .images import Image, ImageInput, Pixels
 from .limits import Geometry, Limits, StoreShape
 from .requests import (
     MAX_LISTED_TOKENS,
@@ -35,10 +36,13 @@ __all__ = [
     "Fault",
     "Finish",
     "Geometry",
+    "Image",
+    "ImageInput",
     "Info",
     "Limits",
     "Logprob",
     "ModelTask",
+    "Pixels",
     "Pooling",
     "PoolingParams",
     "PromptTooLong",

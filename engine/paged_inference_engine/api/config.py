@@ -62,6 +62,7 @@ class EngineConfig(BaseModel):
     speculative_tokens: int = Field(
         0, ge=0, le=MAX_DRAFTS, description="Tokens to draft per step from n-gram matches. 0 is off."
     )
+    language_model_only: bool = Field(False, description="Leave out the vision tower, and refuse images.")
     warmup: bool = Field(True, description="Compile kernels and capture CUDA graphs before reporting ready.")
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes random weights, for benchmarks.")
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="Processes (one GPU each) that share one model.")

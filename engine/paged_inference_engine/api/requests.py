@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple, Protocol, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from .errors import RequestError
+from .images import Image
 
 MAX_TOP_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024  # One request's logit_bias may have so many entries, and so may its stop_token_ids.
@@ -120,6 +121,7 @@ class Request:
     constraint: Constraint | None = None  # It has already advanced over tokens[prompt_len:].
     pooling: Pooling | None = None  # A model that generates nothing needs this, with max_tokens=0.
     adapter: str | None = None  # This names a LoRA adapter that the engine was loaded with.
+    images: tuple[Image, ...] = ()  # These are in the prompt, in order.
 
 
 class Logprob(NamedTuple):

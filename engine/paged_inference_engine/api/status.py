@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from .images import ImageInput
 from .limits import Limits
 
 # A "pooling" model embeds or scores, and a "decision" model answers `Questions`. Neither generates tokens.
@@ -22,6 +23,7 @@ class Info:
     task: ModelTask = "generate"
     adapters: tuple[str, ...] = ()  # These are their names.
     computation: str = ""  # This is a digest of all that decides the answers, apart from the weights' bytes.
+    images: ImageInput | None = None  # An engine without a vision tower has None.
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from ..api import SetupError
 from ..files.decision_head import find_head
 from ..files.json_files import Json, problem_in, read_json
+from ..files.processor import read_image_processor
 from ..files.quantization import read_quantization
 from ..files.task import read_task
 from ..spec.model import ModelSpec
@@ -21,6 +23,7 @@ from .gemma4 import gemma4, gemma4_text, gemma4_unified, gemma4_unified_text
 from .gpt2 import gpt2
 from .gpt_oss import gpt_oss
 from .granite import granite, granite_moe
+from .idefics3 import Idefics3Processor, idefics3, idefics3_vision
 from .llama import llama
 from .mistral import ministral3, mistral, mistral3
 from .mixtral import mixtral
@@ -30,6 +33,7 @@ from .pooling import with_pooling
 from .qwen import qwen2, qwen3
 from .qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from .qwen3_moe import qwen3_moe
+from .vision import ProcessorConfig, Vision
 
 # The key is `model_type`, as in Transformers. Trainers rename the class, as in FSDPLlamaForCausalLM.
 FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
@@ -44,6 +48,7 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "gpt_oss": gpt_oss,
     "granite": granite,
     "granitemoe": granite_moe,
+    "idefics3": idefics3,
     "llama": llama,
     "ministral": mistral,
     "ministral3": ministral3,
@@ -59,7 +64,13 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "qwen3_5_text": qwen3_5_text,
     "qwen3_moe": qwen3_moe,
     "roberta": roberta,
+    "smolvlm": idefics3,
     "xlm-roberta": roberta,
+}
+# These families read images. Each has the keys of its image processor, and a function of config.json and those keys.
+VISION_FAMILIES: dict[str, tuple[type[ProcessorConfig], Callable[[Json, Any], Vision]]] = {
+    "idefics3": (Idefics3Processor, idefics3_vision),
+    "smolvlm": (Idefics3Processor, idefics3_vision),
 }
 TASKS = "CausalLM", "ConditionalGeneration", "SequenceClassification", "MaskedLM", "PreTraining"
 ANOTHER_TASK = re.compile(rf"For(?!({'|'.join(TASKS)})$)[A-Z]")  # in the name of an architecture
@@ -83,8 +94,37 @@ def read_spec(folder: Path) -> ModelSpec:
         raise SetupError(f"{path} {problem_in(errors)}") from None
     if not spec.causal:
         raise SetupError(f"{path} is an encoder's, but its architectures name none: save the model again")
-    head = find_head(folder)
-    return with_decision_head(spec, head) if head else spec
+    if head := find_head(folder):
+        return with_decision_head(spec, head)
+    vision = read_vision(folder)
+    return replace(spec, tower=vision.tower) if vision else spec
+
+
+def read_vision(folder: Path, overrides: Json | None = None) -> Vision | None:
+    """Describes how a model reads images. Returns None if its family does not, or if it has no processor's file.
+
+    `overrides` are the operator's --mm-processor-kwargs.
+    """
+    path = folder / "config.json"
+    config = read_json(path)
+    family = VISION_FAMILIES.get(str(config.get("model_type")))
+    settings = read_image_processor(folder) if family else None
+    if family is None or settings is None:
+        return None
+    keys, describe = family
+    overrides = overrides or {}
+    if others := [key for key in overrides if key not in keys.adjustable]:
+        supported = ", ".join(keys.adjustable)
+        raise SetupError(f"--mm-processor-kwargs cannot set {others[0]} for this model; supported: {supported}")
+    source = f"the image processor in {folder}"
+    try:
+        keys.model_validate(settings)
+        source = "--mm-processor-kwargs"
+        processor = keys.model_validate(settings | overrides)
+        source = str(path)
+        return describe(config, processor)
+    except ValidationError as errors:
+        raise SetupError(f"{source} {problem_in(errors)}") from None
 
 
 def _family(model: _Identity) -> Callable[[Json], ModelSpec]:

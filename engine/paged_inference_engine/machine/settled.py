@@ -4,6 +4,7 @@ from typing import Literal
 
 from ..api import EngineConfig
 from ..spec.memory import CacheConfig
+from ..spec.model import ModelSpec, TowerSpec
 
 Precision = Literal["bfloat16", "float16", "float32"]
 
@@ -26,6 +27,10 @@ class Settled(EngineConfig):
     def state_interval(self) -> int:
         """Returns how often a decode writes its state. Skipping writes pays only on a GPU, and there only this far."""
         return 2 if self.device == "cuda" else 1
+
+    def tower_of(self, spec: ModelSpec) -> TowerSpec | None:
+        """Returns the model's vision tower, unless these settings leave it out."""
+        return None if self.language_model_only else spec.tower
 
     @property
     def cache(self) -> CacheConfig:

@@ -12,6 +12,7 @@ from .decision_head import DecisionHead
 from .layer_inputs import LayerInputs
 from .part import KeepsMemory, Part, View
 from .pooling_head import Dense
+from .tower import Tower
 
 
 class Forward(NamedTuple):
@@ -35,6 +36,7 @@ class Decoder(Generic[Packed]):
     head: Linear[Packed] | None  # Only the leading rank has a head, and only one of these three.
     decision_head: DecisionHead | None
     pooling_head: list[Dense]
+    tower: Tower | None  # Only the leading rank has it. It runs before `forward`, which gets its features.
     logit_cap: float | None  # `head` divides by it.
     # A decision head reads the last part's output at every position: [page, token, hidden]. Padding has the last page.
     hidden_states: Tensor | None = None
@@ -57,6 +59,8 @@ class Decoder(Generic[Packed]):
         x = self.embedding.index_select(0, batch.tokens)
         if self.embedding_scale != 1:
             x *= self.embedding_scale
+        if batch.images:
+            x = torch.where(batch.images.is_image, batch.images.features, x)
         if self.position_embedding is not None:
             x += self.position_embedding.index_select(0, batch.positions)
         if self.segment_embedding is not None:

@@ -29,6 +29,7 @@ from .layer_inputs import load_layer_input, load_layer_inputs
 from .mlp import load_mlp
 from .part import Ending, Part, Site
 from .pooling_head import Dense, answer_logit, load_dense
+from .tower import load_tower
 
 # Random layers soon make all rows alike, and they would all choose the same few experts. Embeddings that outweigh the
 # layers spread the rows evenly, which is what a trained router is pushed towards, and the most weights to read.
@@ -91,6 +92,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         decision_head = DecisionHead(spec.decision_head, weights, dtype, final_norm=norm, vocabulary=head)
         head = None
     head_scale = spec.logit_scale / (spec.logit_cap or 1)
+    tower = config.tower_of(spec)
     decoder = Decoder(
         ops=ops,
         embedding=embedding,
@@ -105,12 +107,15 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         logit_cap=spec.logit_cap,
         decision_head=decision_head,
         pooling_head=_pooling_head(spec, config, reader, head) if group.leads else [],
+        tower=load_tower(tower, reader) if tower and group.leads else None,
     )
+    ignored = tuple(pattern for pattern in spec.ignored if not (tower and pattern in tower.patterns))
     for adapter in adapters:
         adapter.check_embeddings(spec, checkpoint)
-        adapter.check_all_read(spec.ignored)
+        if group.leads or not tower:  # The others skip the tower, which may be all that an adapter changes.
+            adapter.check_all_read(ignored)
     if group.leads:  # The others skip the head and some biases.
-        checkpoint.check_all_read((*spec.ignored, FOR_ACTIVATIONS) if spec.quantization else spec.ignored)
+        checkpoint.check_all_read((*ignored, FOR_ACTIVATIONS) if spec.quantization else ignored)
     return decoder
 
 

@@ -224,6 +224,14 @@ class Cudnn:
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class ImageRows:
+    """Holds the features that take the place of some rows' embeddings."""
+
+    is_image: Tensor  # bool [rows, 1]
+    features: Tensor  # [rows, hidden]. The other rows hold whatever an earlier step left.
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Batch:
     """Describes one step's rows: the decodes, then the chunks, then padding. Its indexes are int32."""
 
@@ -244,6 +252,7 @@ class Batch:
     # its KV, so no later row's logits would show it, but its sum is not finite.
     row_sums: Tensor | None = None
     layer_inputs: Tensor | None = None  # [rows, layer, width], in a model that has them
+    images: ImageRows | None = None  # Only a step with chunks has them, and only in a model with a tower.
     shared: Shared | None = None
     cudnn: Cudnn | None = None
     adapters: Tensor | None = None  # [rows], with -1 for none. It is None if no row has one.

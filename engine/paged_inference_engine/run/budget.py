@@ -15,6 +15,7 @@ from ..schedule.kinds import plan_pages
 from ..spec.model import ModelSpec
 from ..spec.paging import Paging
 from .cudnn_chunks import cudnn_layer, space_shape
+from .image_features import image_working_bytes
 from .sampler import PENALIZED_TOKENS, SCORED_ROWS
 
 # Torch's allocator counts neither of these two.
@@ -124,6 +125,8 @@ def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
 
     if spec.decision_head:  # It norms a whole prompt in float32.
         total += 16 * config.max_model_len * spec.hidden
+    if tower := config.tower_of(spec):
+        total += image_working_bytes(tower, config)
     if layer := cudnn_layer(spec, config):
         total += math.prod(space_shape(layer, config)) * config.itemsize
     if spec.quantization:  # A product with many rows dequantizes its whole matrix first.

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -50,6 +51,8 @@ class Followers:
         self._group.join(meeting)
 
     def send(self, step: Step) -> None:
+        if step.image_tiles:  # The followers get features by a broadcast, and have no use for pixels.
+            step = replace(step, image_tiles=[])
         for process in self._processes:
             _send(process, step)
 

@@ -25,6 +25,7 @@ from ..spec.model import (
     MlpSpec,
     ModelSpec,
     PartSpec,
+    TowerSpec,
 )
 from ..spec.weights import InterleavedExperts, LinearSpec, NormSpec
 
@@ -42,7 +43,11 @@ def weight_bytes(spec: ModelSpec, config: Settled, rank: int) -> int:
     total = count.embeddings() + count.rope_tables() + count.norm(spec.norm)
     total += sum(map(with_fp8.part, spec.parts[:last_mixer]))
     total += sum(map(count.part, spec.parts[last_mixer:]))
-    return total + (count.head() if count.leads else 0)
+    if count.leads:
+        total += count.head()
+        if tower := config.tower_of(spec):
+            total += count.tower(tower)
+    return total
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,6 +106,15 @@ class _Count:
         if spec.decision_head:
             total += _decision_head_values(spec.decision_head, spec.hidden) * self.config.itemsize
         return total
+
+    def tower(self, tower: TowerSpec) -> int:
+        """Counts a vision tower, which is neither split among ranks nor kept quantised."""
+        products = [tower.projector, *(product for layer in tower.layers for product in layer.products)]
+        norms = [tower.norm, *(norm for layer in tower.layers for norm in (layer.attention_norm, layer.mlp_norm))]
+        values = sum(product.outputs * (product.inputs + product.bias) for product in products)
+        values += tower.width * (tower.patch_values + 1 + tower.tile_patches)  # the embeddings, and one bias
+        pixel_tables = (len(tower.pixel_scales) + len(tower.pixel_shifts)) * FLOAT32
+        return values * self.config.itemsize + sum(map(self.norm, norms)) + pixel_tables
 
     def part(self, part: PartSpec) -> int:
         return self.norms(part) + self.products(part)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..api import Limits
@@ -17,11 +19,13 @@ from ..model.loader import Setup, load_decoder
 from ..ops.interface import ops_for
 from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Cudnn, DecodeRows, Shared
 from ..schedule.plan import Move
+from ..schedule.tiles import TileWork
 from ..spec.model import ModelSpec
 from .arena import Arena
 from .budget import count_pages, paging_of
 from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
 from .graphs import Graphs, compiled_shapes, graph_shapes
+from .image_features import ImageFeatures
 from .layout import Layout, Shape
 from .sampler import SCORED_ROWS
 from .slots import Changes, SlotTable, staged, upload
@@ -37,6 +41,8 @@ class Step:
 
     moves: list[Move] = field(default_factory=list)
     changes: Changes | None = None
+    image_tiles: list[TileWork] = field(default_factory=list)  # Only the leader is told of these.
+    feature_rows: NDArray[np.int64] | None = None  # These rows of the batch take the tiles' features.
     layout: Layout | None = None  # A step without one has no forward pass.
 
 
@@ -72,6 +78,9 @@ class Rank:
         self._arena = Arena(paging, pages, self.device)
         self.model = model.with_memory(self._arena.views)
         self.slots = SlotTable(config, self.limits, self.device)
+        self._images = None
+        if config.tower_of(spec):
+            self._images = ImageFeatures(model.tower, model.embedding, config, group)
 
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
         self.tile_rows = max(map(self._ops.tile_rows, attentions), default=TILE_ROWS_WITHOUT_ATTENTION)
@@ -97,6 +106,8 @@ class Rank:
             self._arena.move(step.moves)
         if step.changes is not None:
             self.slots.write(step.changes)
+        if self._images:
+            self._images.write(step.image_tiles, step.feature_rows)
         layout = step.layout
         if layout is None:
             return None
@@ -145,6 +156,7 @@ class Rank:
             outputs=fields.outputs if shape.tiles else None,
             output_tiles=fields.output_tiles,
             row_sums=data.new_empty(len(tokens), dtype=torch.float32) if shape.tiles else None,
+            images=self._images.rows(len(tokens)) if self._images and shape.tiles else None,
             shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.shares else None,
             cudnn=cudnn,
             adapters=fields.adapters if shape.adapted else None,

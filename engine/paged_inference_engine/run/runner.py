@@ -18,7 +18,9 @@ from ..machine.computation import digest_computation
 from ..machine.group import Group, place_ranks
 from ..model.loader import Setup
 from ..schedule.plan import Plan, StepResult
+from ..schedule.tiles import TowerCost
 from .followers import Followers
+from .image_features import feature_rows
 from .layout import PADDED_ROWS, Layout, lay_out
 from .pooler import pooler_for
 from .rank import Outputs, Rank, Step
@@ -39,6 +41,8 @@ class Runner:
         self.rule = spec.pooling.rule if spec.pooling else None
         self.reads_shared = config.device == "cuda" and any(not attention.window for attention in spec.attentions)
         self.gains_by_pacing = not spec.has_experts  # Even a short chunk reads every expert.
+        tower = config.tower_of(spec)
+        self.tower_cost = TowerCost(tower, spec.weights_read(1) / config.tensor_parallel_size) if tower else None
         end_tokens = read_end_tokens(setup.folder, spec.vocab_size)
         suppressed = read_suppressed_tokens(setup.folder, spec.vocab_size)
 
@@ -60,6 +64,7 @@ class Runner:
             task=spec.task,
             adapters=tuple(setup.adapters),
             computation=digest_computation(setup.folder, spec, config),
+            images=tower.input if tower else None,
         )
 
         self._done = torch.cuda.Event() if config.device == "cuda" else None
@@ -96,9 +101,15 @@ class Runner:
         defers = True
         if self._done:
             self._run_deferred()
-            defers = self._would_hold_back(layout)
+            defers = self._would_hold_back(layout, plan)
             self._rows_before = layout.shape.rows if layout else 0
-        step = Step(moves=plan.moves, changes=rank.slots.changes(plan), layout=layout)
+        step = Step(
+            moves=plan.moves,
+            changes=rank.slots.changes(plan),
+            image_tiles=plan.image_tiles,
+            feature_rows=feature_rows(plan) if plan.image_tiles else None,
+            layout=layout,
+        )
         if defers:
             self._not_begun = step
         else:
@@ -146,9 +157,10 @@ class Runner:
             self._followers.close()
             self._followers = None
 
-    def _would_hold_back(self, layout: Layout | None) -> bool:
+    def _would_hold_back(self, layout: Layout | None, plan: Plan) -> bool:
         lacks_graph = bool(layout and self._rank.graphs and layout.shape not in self._rank.shapes)
-        return lacks_graph and 0 < self._rows_before <= PADDED_ROWS
+        runs_tower = any(work.layers for work in plan.image_tiles)  # No graph holds its kernels.
+        return (lacks_graph or runs_tower) and 0 < self._rows_before <= PADDED_ROWS
 
     def _run_deferred(self) -> None:
         if self._deferred:

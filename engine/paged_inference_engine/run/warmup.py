@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from ..api import MAX_TOP_LOGPROBS, Info, PoolingParams, Question, Questions, Request, Sampling
+import numpy as np
+
+from ..api import MAX_TOP_LOGPROBS, Image, Info, Pixels, PoolingParams, Question, Questions, Request, Sampling
 
 
 class _FirstTokens:
@@ -30,3 +32,9 @@ def rehearsals(info: Info) -> Iterator[list[Request]]:
     for length in (8, 32):  # A few rows and many are scored by different kernels.
         yield [Request("plain", [0] * min(length, info.limits.context - 1), plain, score_from=1)]
     yield [Request(f"steered {n}", [0], steered, constraint=_FirstTokens()) for n in range(2)]
+    if info.images:
+        side = info.images.tile_side
+        tokens = [info.images.token_id] * info.images.tokens_in(side, side)
+        image = Image(Pixels(np.zeros((1, side, side, 3), np.uint8)), start=0, end=len(tokens))
+        if info.limits.fits(len(tokens), plain):
+            yield [Request("image", tokens, plain, images=(image,))]

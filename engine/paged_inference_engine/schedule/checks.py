@@ -2,7 +2,7 @@
 
 from numbers import Integral
 
-from ..api import Info, PoolingParams, Questions, Request, RequestError
+from ..api import ImageInput, Info, PoolingParams, Questions, Request, RequestError
 
 
 def check_request(request: Request, info: Info) -> None:
@@ -14,6 +14,8 @@ def check_request(request: Request, info: Info) -> None:
             raise RequestError(f"{name} must be from 1 to the number of tokens, {len(request.tokens)}", name)
     if request.adapter is not None and request.adapter not in info.adapters:
         raise RequestError(f"there is no adapter {request.adapter!r}; loaded: {list(info.adapters)}", "adapter")
+    if request.images:
+        _check_images(request, info.images)
     if isinstance(request.pooling, Questions) and info.task != "decision":
         raise RequestError("this model has no head that decides questions", "pooling")
     if isinstance(request.pooling, PoolingParams) and info.task != "pooling":
@@ -23,6 +25,25 @@ def check_request(request: Request, info: Info) -> None:
             kind = "a decision" if info.task == "decision" else "an embedding or scoring"
             raise RequestError(f"this is {kind} model, which gives neither text nor logprobs", "model")
         request.pooling.check(len(request.tokens))
+
+
+def _check_images(request: Request, takes: ImageInput | None) -> None:
+    if takes is None:
+        raise RequestError("this model is served without a vision tower, so it takes no images", "images")
+    end_before = 0
+    for index, image in enumerate(request.images):
+        if not end_before <= image.start < image.end <= (request.prompt_len or len(request.tokens)):
+            raise RequestError(f"image {index} must lie inside the prompt, after the image before it", "images")
+        end_before = image.end
+        tiles, height, width, _ = image.pixels.tiles.shape
+        if not height == width == takes.tile_side:
+            sizes = f"{width} x {height} pixels, but the model takes {takes.tile_side} x {takes.tile_side}"
+            raise RequestError(f"image {index} has tiles of {sizes}", "images")
+        needed = tiles * takes.tokens_in(height, width)
+        found = request.tokens[image.start : image.end].count(takes.token_id)
+        if found != needed:
+            problem = f"needs {needed} image tokens (id {takes.token_id}), but its place in the prompt has {found}"
+            raise RequestError(f"image {index} {problem}", "images")
 
 
 def _are_integers(tokens: object) -> bool:

@@ -25,4 +25,5 @@ def depends_on(seq: Sequence, span: Span, position: int, block_size: int) -> boo
     if seq is span.seq:
         return True
     may_share = position < seq.published * block_size and seq.adapter == span.adapter
-    return may_share and seq.tokens[: position + 1] == span.seq.tokens[: position + 1]
+    has_same_images = seq.images_in(0, position + 1) == span.seq.images_in(0, position + 1)
+    return may_share and has_same_images and seq.tokens[: position + 1] == span.seq.tokens[: position + 1]

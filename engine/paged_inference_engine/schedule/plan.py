@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..api import Logprob
 from .sequence import Sequence
+from .tiles import TileWork
 
 CHUNK_MULTIPLE = 1024  # A GPU attends fastest in a long chunk that starts at a multiple of this position.
 
@@ -59,6 +60,7 @@ class Plan:
     table_writes: list[TableWrite] = field(default_factory=list)
     decodes: list[Span] = field(default_factory=list)  # Each is a slot's newest token, and then any drafts.
     chunks: list[Span] = field(default_factory=list)  # Each prefills tokens that the host loaded.
+    image_tiles: list[TileWork] = field(default_factory=list)  # The tower works on these before the forward pass.
     shared: list[SharedPrefix] = field(default_factory=list)  # A runner may read each of these just once.
     admits: bool = True  # More sequences may still start in this step.
 

@@ -9,9 +9,12 @@ from collections.abc import Iterable
 from hashlib import blake2s, sha256
 
 
-def chain(parent: bytes, tokens: list[int]) -> bytes:
-    """Returns a block's identity, from its tokens and all before them. No prompt can pose as another under SHA-256."""
-    return sha256(parent + struct.pack(f"{len(tokens)}i", *tokens)).digest()
+def chain(parent: bytes, tokens: list[int], images: bytes = b"") -> bytes:
+    """Returns a block's identity, from its tokens and all before them. No prompt can pose as another under SHA-256.
+
+    All images have the same tokens, so `images` identifies those that start in the block.
+    """
+    return sha256(parent + struct.pack(f"{len(tokens)}i", *tokens) + images).digest()
 
 
 def root(salt: str, adapter: str | None) -> bytes:

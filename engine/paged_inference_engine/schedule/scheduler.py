@@ -20,6 +20,7 @@ from .pacing import aligned_end, paced_rows
 from .plan import Move, Plan, Span, StepResult
 from .sequence import Sequence
 from .sharing import arrange
+from .tiles import Tiles, TowerCost
 
 DRAFT_ROWS = 64  # Drafts stop where decodes would pass this many rows. Beyond it, extra rows are not nearly free.
 LONGEST_DRAFT_PAUSE = 24  # A drafting step costs up to 1.5 plain ones, so futile tries then cost about 2%.
@@ -27,13 +28,21 @@ LONGEST_DRAFT_PAUSE = 24  # A drafting step costs up to 1.5 plain ones, so futil
 
 class Scheduler:
     def __init__(
-        self, config: Settled, info: Info, *, rule: PoolingRule | None, finds_shared: bool, paces: bool
+        self,
+        config: Settled,
+        info: Info,
+        *,
+        rule: PoolingRule | None,
+        finds_shared: bool,
+        paces: bool,
+        tower_cost: TowerCost | None = None,
     ) -> None:
         self._config = config
         self._info = info
         self._rule = rule
         self._finds_shared = finds_shared
         self._paces = paces
+        self._tower_cost = tower_cost
         self._memory = Memory(info.limits, caching=config.enable_prefix_caching)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_id: dict[str, Sequence] = {}
@@ -148,6 +157,8 @@ class Scheduler:
         self._free_slots.pop()
         seq.loaded = length
         seq.planned = reused
+        if self._tower_cost and seq.request.images:
+            seq.image_tiles = Tiles(seq.request, self._tower_cost, cached=reused, slot=seq.slot, adapter=seq.adapter)
         plan.loads.append(seq)
         if not seq.announced:
             seq.announced = True
@@ -157,14 +168,17 @@ class Scheduler:
         return True
 
     def _plan_chunk(self, plan: Plan, seq: Sequence, budget: int) -> int:
-        """Plans the next piece of a prefill. Returns the rows that it takes."""
+        """Plans the next piece of a prefill. Returns the rows that it takes, with those that the tower is charged."""
         start = seq.planned
+        tiles = seq.image_tiles
         if not self._make_room(plan, seq, start + 1):
             return 0
-        wanted = self._chunk_end(plan, seq, budget)
-        if wanted == start:  # Pacing has left it for the next step.
+        allowance = min(budget, self._paced_rows(plan, seq))
+        rows = tiles.affordable_rows(start, allowance) if tiles else allowance
+        if not rows:  # Pacing has left it for the next step, or its next tile costs more than this step has left.
             plan.admits = False
-            return 0
+            return min(budget, tiles.prepare(allowance, plan.image_tiles)) if tiles and allowance else 0
+        wanted = aligned_end(start, min(start + rows, seq.loaded), seq.loaded)
         end = self._memory.reach(seq, wanted, plan)
         token_follows = end == seq.loaded and end < seq.limit
         span = _next_span(seq, rows=end - start, samples=1 if token_follows else 0)
@@ -175,13 +189,19 @@ class Scheduler:
         self._memory.confirm(seq, end)  # A sequence that is admitted in this very step can already share them.
         if end == wanted < seq.loaded:  # A request that started in the rows that are left would miss its later blocks.
             plan.admits = False
-        return end - start
+        tower_rows = tiles.read(start, end, plan.image_tiles) if tiles else 0
+        if tiles:  # Some are still left, and the device keeps an unfinished tile for only one sequence.
+            plan.admits = False
+        return end - start + tower_rows
 
-    def _chunk_end(self, plan: Plan, seq: Sequence, budget: int) -> int:
-        rows = seq.loaded - seq.planned
-        if self._paces:
-            rows = paced_rows(rows, streams=len(plan.decodes), waiting=len(self._waiting), follows=bool(plan.chunks))
-        return aligned_end(seq.planned, seq.planned + min(rows, budget), seq.loaded)
+    def _paced_rows(self, plan: Plan, seq: Sequence) -> int:
+        """Returns the most rows that a prompt may take in this step, where its tiles count as rows too."""
+        left = seq.loaded - seq.planned
+        if seq.image_tiles:
+            left += seq.image_tiles.cost
+        if not self._paces:
+            return left
+        return paced_rows(left, streams=len(plan.decodes), waiting=len(self._waiting), follows=bool(plan.chunks))
 
     def _plan_decode(self, plan: Plan, seq: Sequence, drafts: int) -> int:
         """Plans one row for the newest token, and one for each draft. Returns the rows that it takes."""

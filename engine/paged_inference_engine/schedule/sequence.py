@@ -1,11 +1,14 @@
 """A sequence is the engine's state for one request. It has no phase, only tokens known against positions planned."""
 
 import random
+from bisect import bisect_left
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from ..api import Info, PoolingParams, Questions, Request
 from ..spec.pooling import PoolingRule
 from .pool import chain, root
+from .tiles import Tiles
 
 # A template ends a prompt with up to this many tokens, such as <think>, that the next turn's history lacks.
 REPLY_OPENING = 8
@@ -58,6 +61,7 @@ class Sequence:
         self.epoch = 0  # It rises at each release, which voids the spans that are still in flight.
         self.loaded = 0  # The host put so many tokens in the slot. Later ones are sampled there.
         self.planned = 0  # So many positions are computed, if all the drafts in flight are accepted.
+        self.image_tiles: Tiles | None = None  # This is true while the prompt has tiles that no chunk has read.
         self.draft_at = 0  # Drafts are tried again from this length on.
         self.draft_pause = 0  # So many tokens pass between tries. It grows while drafts miss.
         # `Memory` writes these. The last two spare most decodes any call to a store.
@@ -85,5 +89,14 @@ class Sequence:
         """Returns the identities of the first `count` blocks."""
         for index in range(len(self._hashes), count):
             parent = self._hashes[-1] if index else root(self.sampling.cache_salt, self.request.adapter)
-            self._hashes.append(chain(parent, self.tokens[index * block_size : (index + 1) * block_size]))
+            start = index * block_size
+            images = self.images_in(start, start + block_size) if self.request.images else b""
+            self._hashes.append(chain(parent, self.tokens[start : start + block_size], images))
         return self._hashes[:count]
+
+    def images_in(self, start: int, end: int) -> bytes:
+        """Identifies the images that start at these positions, by their places and their contents."""
+        images = self.request.images
+        first = bisect_left(images, start, key=attrgetter("start"))
+        stop = bisect_left(images, end, key=attrgetter("start"))
+        return b"".join(int(image.start).to_bytes(4) + image.pixels.digest for image in images[first:stop])

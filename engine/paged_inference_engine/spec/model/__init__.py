@@ -12,6 +12,7 @@ from .ending import EndingSpec
 from .feedforward import BesideSpec, ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec
 from .heads import DecisionHeadSpec, DenseSpec, PoolingSpec
 from .mixers import AttentionSpec, DeltaSpec, MixerSpec, recent_tokens
+from .tower import TowerLayerSpec, TowerSpec
 from .whole import ModelSpec, PartSpec, SegmentsSpec
 
 __all__ = [
@@ -30,5 +31,7 @@ __all__ = [
     "PartSpec",
     "PoolingSpec",
     "SegmentsSpec",
+    "TowerLayerSpec",
+    "TowerSpec",
     "recent_tokens",
 ]

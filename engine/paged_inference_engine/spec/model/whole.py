@@ -11,6 +11,7 @@ from ..weights import NormSpec
 from .feedforward import ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec
 from .heads import DecisionHeadSpec, PoolingSpec
 from .mixers import AttentionSpec, DeltaSpec, MixerSpec
+from .tower import TowerSpec
 
 PartSpec = MixerSpec | MlpSpec | ExpertsSpec | LayerInputSpec
 
@@ -43,6 +44,7 @@ class ModelSpec:
     outgrows_float16: bool = False
     decision_head: DecisionHeadSpec | None = None  # It takes the place of `head`.
     pooling: PoolingSpec | None = None  # It takes the place of `head`.
+    tower: TowerSpec | None = None  # A model that reads images has one. See `Settled.tower_of`.
     classifier: tuple[str, ...] = ("score",)  # These are the layers of a ForSequenceClassification head.
     prefixes: tuple[str, ...]  # A checkpoint may put one of these before each name. The longest comes first.
     ignored: tuple[str, ...]  # A tensor may be left unread if its name starts with one of these patterns.

@@ -1,0 +1,132 @@
+"""Plans the vision tower's work for a prompt, so that an image holds up other streams no longer than text does.
+
+The tower reads each tile on its own, and only once a chunk reaches that tile's first image token. Its work is charged
+to the step as the number of the decoder's rows that compute as much. A tile that costs more than a step has left is
+spread over several steps, a few layers in each.
+
+A step may therefore leave one tile unfinished: either its layers have not all run, or its features have not all been
+read. The device keeps that one tile for the next step. The scheduler admits nothing while a sequence has tiles left,
+so no two sequences ever need that place.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..api import Request
+from ..spec.model import TowerSpec
+
+
+class TowerCost(NamedTuple):
+    tower: TowerSpec
+    row_multiplications: float  # One rank computes so many for a row of the decoder. The leader runs the tower alone.
+
+    def rows_per_layer(self, height: int, width: int) -> int:
+        multiplications = self.tower.layer_multiplications(self.tower.patches_in(height, width))
+        return math.ceil(multiplications / self.row_multiplications)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class TileWork:
+    """Says what one step does with one tile. Unless `layers` starts at 0, it is the tile that the device has kept."""
+
+    slot: int
+    adapter: int
+    pixels: NDArray[np.uint8]
+    layers: range  # These run now. There are none if the features are ready.
+    features: slice  # The step's chunk reads these features of the tile,
+    positions: NDArray[np.intp]  # at these positions.
+    is_kept: bool  # The next step goes on with this tile.
+
+
+@dataclass(slots=True, kw_only=True)
+class _Tile:
+    pixels: NDArray[np.uint8]
+    positions: NDArray[np.intp]  # Its image tokens are at these.
+    rows_per_layer: int
+    layers_left: int
+
+    @property
+    def first(self) -> int:
+        return int(self.positions[0])
+
+    @property
+    def cost(self) -> int:
+        return self.layers_left * self.rows_per_layer
+
+
+class Tiles:
+    """Holds the tiles that a running sequence has yet to read, in order."""
+
+    def __init__(self, request: Request, cost: TowerCost, *, cached: int, slot: int, adapter: int) -> None:
+        """Leaves out the tiles that lie wholly in the first `cached` positions."""
+        self._slot = slot
+        self._adapter = adapter
+        self._layers = len(cost.tower.layers)
+        self._left: deque[_Tile] = deque()
+        for image in request.images:
+            if image.end <= cached:
+                continue
+            count, height, width, _ = image.pixels.tiles.shape
+            rows_per_layer = cost.rows_per_layer(height, width)
+            is_image_token = np.array(request.tokens[image.start : image.end]) == cost.tower.token_id
+            positions_by_tile = (image.start + np.flatnonzero(is_image_token)).reshape(count, -1)
+            self._left += [
+                _Tile(pixels=pixels, positions=positions, rows_per_layer=rows_per_layer, layers_left=self._layers)
+                for pixels, positions in zip(image.pixels.tiles, positions_by_tile, strict=True)
+                if positions[-1] >= cached
+            ]
+
+    def __bool__(self) -> bool:
+        return bool(self._left)
+
+    @property
+    def cost(self) -> int:
+        """Returns the rows that all the tower's remaining work is charged as."""
+        return sum(tile.cost for tile in self._left)
+
+    def affordable_rows(self, start: int, allowance: int) -> int:
+        """Returns how many rows a chunk from `start` may have, if the allowance pays for them and for their tiles."""
+        for tile in self._left:
+            rows_before = max(0, tile.first - start)
+            if rows_before + tile.cost >= allowance:
+                return min(rows_before, allowance)
+            allowance -= tile.cost
+        return allowance
+
+    def prepare(self, allowance: int, work: list[TileWork]) -> int:
+        """Plans as many of the next tile's layers as the allowance pays for, and at least one. Returns their cost."""
+        tile = self._left[0]
+        layers = min(tile.layers_left, max(1, allowance // tile.rows_per_layer))
+        work.append(self._run(tile, layers=layers, features=slice(0, 0)))
+        return layers * tile.rows_per_layer
+
+    def read(self, start: int, end: int, work: list[TileWork]) -> int:
+        """Plans the features for a chunk of these positions, with all the layers that they lack. Returns their cost."""
+        cost = 0
+        while self._left and self._left[0].first < end:
+            tile = self._left[0]
+            cost += tile.cost
+            first, stop = tile.positions.searchsorted([start, end]).tolist()
+            work.append(self._run(tile, layers=tile.layers_left, features=slice(first, stop)))
+            if work[-1].is_kept:
+                break
+            self._left.popleft()
+        return cost
+
+    def _run(self, tile: _Tile, *, layers: int, features: slice) -> TileWork:
+        done = self._layers - tile.layers_left
+        tile.layers_left -= layers
+        return TileWork(
+            slot=self._slot,
+            adapter=self._adapter,
+            pixels=tile.pixels,
+            layers=range(done, done + layers),
+            features=features,
+            positions=tile.positions[features],
+            is_kept=features.stop < len(tile.positions),
+        )
