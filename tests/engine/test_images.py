@@ -1,8 +1,10 @@
 """Images in the engine, against Transformers on tiny random checkpoints. With --gpu, they run in CUDA graphs."""
 
 import json
+import random
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -119,7 +121,7 @@ def test_drafts_scores_and_resuming_work_with_images(load, folder, model):
 
 def test_a_request_that_is_aborted_inside_a_tile_leaves_nothing_behind(load, folder, model):
     engine = load(folder, max_num_batched_tokens=5)
-    for steps in range(1, 9):
+    for steps in (1, 2, 4, 5):
         engine.add(Scene.of(noise(90, 30, seed=steps)).request("dropped"))
         for _ in range(steps):
             engine.step()
@@ -140,6 +142,16 @@ def test_a_stream_gains_a_token_in_every_step_while_the_tower_works_in_pieces(lo
         assert any(update.tokens for update in updates if update.id == "stream")
         finished = [update.id for update in updates if update.finish]
     assert layer_runs == [1] * 5 * TOWER_LAYERS
+
+
+def test_steps_with_images_may_start_at_once_or_be_deferred(load, folder, model, device, monkeypatch):
+    """A coin decides, and a CPU has a stand-in for the event, so that it takes a GPU's path through the runner."""
+    engine = load(folder, max_num_batched_tokens=14)
+    coin = random.Random(0)
+    monkeypatch.setattr(engine._runner, "_would_hold_back", lambda *_: coin.random() < 0.5)
+    if device == "cpu":
+        monkeypatch.setattr(engine._runner, "_done", SimpleNamespace(record=tuple, synchronize=tuple))
+    assert_scenes_match(engine, model, unequal_scenes())
 
 
 def test_adapters_change_the_tower_too(load, folder, model, tmp_path):

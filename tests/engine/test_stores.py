@@ -100,7 +100,7 @@ def test_steps_that_start_at_once_and_deferred_ones_mix_in_any_order(load_with, 
     layers, model = with_windows(hybrid, [1])
     engine = load_with(hybrid, layers, num_blocks=18, max_num_batched_tokens=20, speculative_tokens=2)
     coin = random.Random(0)
-    monkeypatch.setattr(engine._runner, "_would_hold_back", lambda _: coin.random() < 0.5)
+    monkeypatch.setattr(engine._runner, "_would_hold_back", lambda *_: coin.random() < 0.5)
     if device == "cpu":
         monkeypatch.setattr(engine._runner, "_done", SimpleNamespace(record=tuple, synchronize=tuple))
     prompts = [prompt(70), prompt(70), prompt(30, 1), prompt(3, 2)]
