@@ -43,6 +43,11 @@ def free_endpoint():
     return f"tcp://127.0.0.1:{free_port()}"
 
 
+def bearer(key):
+    """The headers that send this key, if there is one."""
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def wait_until(condition, seconds=30):
     """The condition's first true value. The limit only ends a failing test: it measures nothing."""
     deadline = time.monotonic() + seconds
@@ -140,17 +145,16 @@ class Server(Paged):
     def get(self, path, **options):
         return HTTP.get(self.url + path, **options)
 
-    def post(self, path, **body):
-        return HTTP.post(self.url + path, json=body)
+    def post(self, path, key=None, **body):
+        return HTTP.post(self.url + path, json=body, headers=bearer(key))
 
     def metrics(self):
         return self.get("/metrics", headers={"Accept": "application/json"}).json()
 
-    def series(self, name, **labels):
+    def series(self, name, key=None, **labels):
         """The values of a Prometheus metric, one for each set of labels that matches."""
-        samples = [
-            each for family in text_string_to_metric_families(self.get("/metrics").text) for each in family.samples
-        ]
+        text = self.get("/metrics", headers=bearer(key)).text
+        samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
         return [each.value for each in samples if each.name == name and labels.items() <= each.labels.items()]
 
     def ready_workers(self):

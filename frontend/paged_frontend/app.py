@@ -1,5 +1,6 @@
 """Builds the HTTP app: the routes that the model answers, the page, and the gate in front of them."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -23,8 +24,10 @@ from .http.gate import FINGERPRINT_HEADER, ID_HEADERS, Gate
 from .http.refusals import Refusals
 from .routes import status, tokens
 from .routes.offer import Offer, offer_of
+from .serving.catalog import Catalog
 from .serving.service import Service
 from .telemetry.tracing import HTTP_SPANS, Collector
+from .tenants.quotas import Quotas
 
 STATIC = Path(__file__).parent / "static"
 ASK_EACH_TIME = {"cache-control": "no-cache"}  # or, after an upgrade, a browser would mix the files of two releases
@@ -47,15 +50,18 @@ class PageFiles(StaticFiles):
 
 
 def create_app(settings: FrontendSettings) -> FastAPI:
+    keys = ApiKeys(settings)
     folder = fetch_model(settings.model, weights=False, variant=settings.variant)
-    service = Service(settings, folder)
+    service = Service(settings, folder, Quotas())
     offer = offer_of(folder, service.recipe)
     collector = Collector(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        following = asyncio.create_task(keys.follow_tenants())
         async with service.pool:
             yield
+        following.cancel()
         if collector:
             collector.close()
 
@@ -69,17 +75,17 @@ def create_app(settings: FrontendSettings) -> FastAPI:
         telemetry=HTTP_SPANS,
     )
     app.state.service = service
+    app.state.catalog = Catalog([service])
     app.state.pool = service.pool
     app.state.offer = offer
     app.state.readout = Readout()
     app.state.refusals = Refusals(service.pool.metrics)
-    _add_gate(app, settings)
+    _add_gate(app, settings, keys)
     _add_routes(app, offer, has_chat_template=service.prompter is not None)
     return app
 
 
-def _add_gate(app: FastAPI, settings: FrontendSettings) -> None:
-    keys = ApiKeys(settings.api_keys)
+def _add_gate(app: FastAPI, settings: FrontendSettings, keys: ApiKeys) -> None:
     hosts = AllowedHosts(settings.allowed_hosts)
     app.add_middleware(Gate, keys=keys, hosts=hosts, refusals=app.state.refusals)
     if settings.cors_origins:  # this goes outside the gate, since a browser sends no key with its preflight

@@ -132,5 +132,6 @@ async def _announce(service: Service, offer: Offer, url: str) -> None:
     else:
         sizes = f"context {info.limits.context:,} tokens, KV cache {info.limits.pool_tokens:,} tokens"
     log.info("Ready at %s: %s on %s, %s, %s", url, service.name, info.device, info.dtype, sizes)
-    key_option = ' -H "Authorization: Bearer $PAGED_API_KEY"' if pool.settings.api_keys else ""
+    needs_key = pool.settings.api_keys or pool.settings.tenants
+    key_option = ' -H "Authorization: Bearer $PAGED_API_KEY"' if needs_key else ""
     log.info("Try: curl %s%s%s -d '%s'", url, offer.example_path, key_option, offer.example_body)

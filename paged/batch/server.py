@@ -19,7 +19,7 @@ from ..supervisor import POLL_SECONDS, plan_workers
 from .lines import Response
 
 # Nobody else can call it, and the batch limits its own queue.
-_PRIVATE: dict[str, Any] = {"api_key": None, "root_path": None, "max_queued_requests": 2**31}
+_PRIVATE: dict[str, Any] = {"api_key": None, "tenants": None, "root_path": None, "max_queued_requests": 2**31}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

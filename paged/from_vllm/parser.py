@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from paged_common.settings import flag_of
-from paged_common.settings.variables import SECRETS
+from paged_common.settings.variables import GUARDS
 from paged_inference_engine.api import SetupError
 
 from .config_file import read_config
@@ -108,7 +108,7 @@ class Parser(argparse.ArgumentParser):
             if flag == "--config":
                 raise SetupError("a --config file cannot name another")
             if value is None or value == []:
-                if flag in map(flag_of, SECRETS):
+                if flag in map(flag_of, GUARDS):
                     remedy = "give it one, or remove the line to run without one"
                     raise SetupError(f"--config {path} gives {flag.removeprefix('--')} no value: {remedy}")
             elif flag in self._switches:

@@ -71,6 +71,19 @@ def test_a_right_guess_at_another_key_s_prompt_finds_no_more_than_a_wrong_one(de
     assert hits(BOB, text(1)) == hits(BOB, text(3)) < hits(ALICE, text(1))
 
 
+def test_a_tenant_s_keys_share_a_cache_that_a_salt_divides(deployment, tmp_path):
+    def cached(key, **fields):
+        reply = post(server, key, "/v1/completions", prompt=[8] * 100, max_tokens=1, **fields)
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    tenants = tmp_path / "tenants.yaml"
+    tenants.write_text("[{name: ours, keys: [old, new]}, {name: theirs, keys: [other]}]")
+    with Server("frontend", deployment.model, "--workers", deployment.endpoint, "--tenants", tenants) as server:
+        server.wait_ready()
+        assert [cached("old"), cached("new"), cached("other")] == [0, 96, 0]
+        assert [cached(key, cache_salt="x") for key in ("old", "new", "other")] == [0, 96, 0]
+
+
 def test_the_priors_of_options_are_kept_for_one_key_only(deployment):
     server = deployment.first
 

@@ -30,10 +30,12 @@ def allow_connections():
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))
 
 
-async def complete(port, reply, stream=True, **body):
+async def complete(port, reply, stream=True, key=None, **body):
     """Reads /v1/completions into `reply`."""
     data = json.dumps(body | {"stream": stream, "stream_options": {"include_usage": True}}).encode()
     head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(data)}"
+    if key:
+        head += f"\r\nAuthorization: Bearer {key}"
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:
         writer.write(f"{head}\r\n\r\n".encode() + data)

@@ -5,18 +5,18 @@ import socket
 import threading
 
 from tests.fake_engine.fake_engine import expected_text
-from tests.servers import HTTP, wait_until
+from tests.servers import HTTP, bearer, wait_until
 
 
 class Stream:
-    def __init__(self, server, path="/v1/completions", **body):
+    def __init__(self, server, path="/v1/completions", key=None, **body):
         self.body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}} | body
         self.lines, self.response, self._wanted = [], None, True
-        self._thread = threading.Thread(target=self._read, args=(server.url + path,), daemon=True)
+        self._thread = threading.Thread(target=self._read, args=(server.url + path, key), daemon=True)
         self._thread.start()
 
-    def _read(self, url):
-        with HTTP.stream("POST", url, json=self.body) as self.response:
+    def _read(self, url, key):
+        with HTTP.stream("POST", url, json=self.body, headers=bearer(key)) as self.response:
             for line in self.response.iter_lines():
                 self.lines.append(line)
                 if not self._wanted:
@@ -69,14 +69,14 @@ class Stream:
         assert (self.usage["prompt_tokens"], self.usage["completion_tokens"]) == (len(prompt), length)
 
 
-def raw_request(server, **body):
+def raw_request(server, key=None, **body):
     """The socket of a request whose reply nobody reads."""
     client, data = socket.socket(), json.dumps(body).encode()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     client.connect(("127.0.0.1", server.port))
-    client.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
-    )
+    headers = {"Host": "localhost", "Content-Length": len(data), **bearer(key)}
+    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n".encode() + data)
     return client
 
 

@@ -97,6 +97,23 @@ def test_a_trace_spans_a_workers_death(model, collector):
 
 
 @pytest.mark.slow
+def test_a_trace_names_the_tenant_and_not_its_key(model, tmp_path):
+    received = []
+    tenants = tmp_path / "tenants.yaml"
+    tenants.write_text("- {name: search, keys: [sesame]}")
+    with (
+        over_http(received) as (endpoint, env),
+        serve(model, "--otlp-traces-endpoint", endpoint, "--tenants", tenants, fake=True, env=env) as server,
+    ):
+        assert server.post("/generate", key="sesame", prompt="Hi", max_tokens=3).is_success
+        server.process.terminate()
+        assert server.wait() == 0
+    batches = [scope.spans for export in received for each in export.resource_spans for scope in each.scope_spans]
+    [request] = (span for batch in batches for span in batch if span.name == "llm_request")
+    assert attributes(request)["paged.tenant"] == "search" and "sesame" not in str(received)
+
+
+@pytest.mark.slow
 def test_a_collector_that_is_down_holds_up_nothing(model):
     with serve(model, "--otlp-traces-endpoint", f"grpc://127.0.0.1:{free_port()}", fake=True) as server:
         assert server.post("/generate", prompt="Hi", max_tokens=3).is_success

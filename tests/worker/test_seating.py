@@ -133,13 +133,37 @@ def test_who_does_not_yield():
     assert room.yielded == [*(("urgent batch", i) for i in range(13, 7, -1)), ("unwatched", 0)]
 
 
+def test_tenants_come_to_equal_shares_whether_they_send_batches_or_single_requests():
+    room = Room(seqs=40, blocks=1000, budget=1000)
+    for index in range(60):
+        room.submit(f"single {index}", tenant="a", streamed=index >= 20)
+    room.run(3)
+    room.submit("batch", choices=60, tenant="b")
+    room.run(30)
+    assert room.running()["batch"] == 20
+    assert room.yielded == [(f"single {index}", 0) for index in range(19, -1, -1)]  # those that nobody watches
+
+
+def test_a_tenant_keeps_a_small_share_and_its_more_urgent_requests():
+    room = Room(seqs=32, blocks=1000, budget=1000)
+    room.submit("urgent", choices=16, tenant="a", priority=-1)
+    room.submit("small", choices=8, tenant="b")
+    room.submit("small too", choices=8, tenant="c")
+    room.run(3)
+    room.submit("chat", tenant="d")
+    room.run(10)
+    assert not room.yielded and not room.running()["chat"]
+
+
+@pytest.mark.parametrize("tenants", [[""], ["a", "b", "c"]])
 @pytest.mark.parametrize("seed", range(30))
-def test_any_crowd_is_served_whole_with_few_yields(seed):
+def test_any_crowd_is_served_whole_with_few_yields(seed, tenants):
     chance, wanted = random.Random(seed), {}
     room = Room(seqs=chance.choice([1, 4, 24]), blocks=chance.choice([5, 12, 200]), budget=chance.choice([7, 200]))
     for group in map(str, range(12)):
         prompt, tokens = chance.choices(range(3, 9), k=chance.randint(1, 40)), chance.randint(1, 30)
         terms = {"priority": chance.randint(0, 1), "streamed": chance.random() < 0.5}
+        terms["tenant"] = tenants[int(group) % len(tenants)]
         terms["interrupted"] = terms["streamed"] and chance.random() < 0.3
         room.submit(group, chance.choice([1, 1, 3, 20]), prompt, tokens, **terms)
         wanted[group] = plain_loop(prompt, Sampling(max_tokens=tokens, ignore_eos=True), 80)[0][len(prompt) :]

@@ -1,12 +1,19 @@
 """The requests in the engine, from all frontends: which starts next, and which must give up its slot for that."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from paged_common.link.messages import Submit
-from paged_common.link.ordering import SMALL_SHARE, QueueKey, queue_key
+from paged_common.link.ordering import SMALL_SHARE, QueueKey, queue_key, starting_order
 from paged_inference_engine.api import Update
 
-RequestKey = tuple[str, int]  # All choices of one HTTP request share a group's name and a priority.
+
+class RequestKey(NamedTuple):
+    """All choices of one HTTP request share these."""
+
+    group: str
+    priority: int
+    tenant: str
 
 
 class Seating:
@@ -16,6 +23,7 @@ class Seating:
         self._running: dict[str, Submit] = {}  # The oldest is first. Those that the engine has preempted stay here.
         self._prefilling: set[str] = set()  # These are running, and not yet through their prompts.
         self._held: Counter[RequestKey] = Counter()  # This counts each request's running choices.
+        self._tenant_held: Counter[str] = Counter()  # This counts each tenant's running choices.
         self._order: list[Submit] = []
         self._changed = False  # It is true if `_order` is out of date.
         # This one was first in line and did not start, in a step that had a slot and time for it.
@@ -31,6 +39,9 @@ class Seating:
             self._held[_request_of(submit)] -= 1
             if not self._held[_request_of(submit)]:
                 del self._held[_request_of(submit)]
+            self._tenant_held[submit.tenant] -= 1
+            if not self._tenant_held[submit.tenant]:
+                del self._tenant_held[submit.tenant]
         self._waiting.pop(id, None)
         self._changed = True
         self._short_of_blocks = None
@@ -47,6 +58,7 @@ class Seating:
                 self._running[update.id] = submit
                 self._prefilling.add(update.id)
                 self._held[_request_of(submit)] += 1
+                self._tenant_held[submit.tenant] += 1
                 served.add(_request_of(submit))
             elif update.id in self._prefilling and update.index >= len(self._running[update.id].tokens):
                 self._prefilling.remove(update.id)
@@ -69,41 +81,67 @@ class Seating:
 
     def _sorted_waiting(self) -> list[Submit]:
         ahead: Counter[RequestKey] = Counter()
-        keys: dict[str, QueueKey] = {}
+        waiting: list[tuple[Submit, QueueKey, str]] = []
         for arrival, submit in enumerate(self._waiting.values()):
             request = _request_of(submit)
             held = self._held[request] + ahead[request]
-            keys[submit.id] = queue_key(
-                interrupted=submit.interrupted, priority=submit.priority, held=held, arrival=arrival
-            )
+            key = queue_key(interrupted=submit.interrupted, priority=submit.priority, held=held, arrival=arrival)
+            waiting.append((submit, key, submit.tenant))
             ahead[request] += 1
-        return sorted(self._waiting.values(), key=lambda submit: keys[submit.id])
+        return starting_order(waiting, running=self._tenant_held)
 
     def _make_room(self, waiting: list[Submit], free: int) -> list[str]:
         yielded: list[str] = []
         starting: Counter[RequestKey] = Counter()
+        tenant_starting: Counter[str] = Counter()
         for submit in waiting:
             request = _request_of(submit)
+            held = self._held[request] + starting[request]
+            tenant_held = self._tenant_held[submit.tenant] + tenant_starting[submit.tenant]
             if free > 0:
                 free -= 1
-            elif leaver := self._who_yields_to(submit, held=self._held[request] + starting[request]):
+            elif leaver := self._from_larger_tenant(submit, tenant_held) or self._who_yields_to(submit, held):
                 self.remove(leaver.id)
                 yielded.append(leaver.id)
             else:
                 break
             starting[request] += 1
+            tenant_starting[submit.tenant] += 1
         return yielded
 
+    def _may_keep(self, rival_holds: int) -> int:
+        """Returns how many slots a batch or a tenant may hold while a rival waits.
+
+        Having yielded, it must not hold fewer than the rival, or they would take the slot from each other.
+        """
+        return max(min(len(self._running) // 2, SMALL_SHARE), rival_holds + 1)
+
+    def _from_larger_tenant(self, submit: Submit, tenant_held: int) -> Submit | None:
+        """Picks a choice of the tenant that holds the most slots, if those are more than its share."""
+        if self._tenant_held.keys() <= {submit.tenant}:
+            return None
+        youngest_first = reversed(self._running.values())
+        rivals = [each for each in youngest_first if each.tenant != submit.tenant and each.priority >= submit.priority]
+        counts = Counter(each.tenant for each in rivals)
+        largest = max(counts, key=counts.__getitem__, default="")
+        if counts[largest] <= self._may_keep(tenant_held):
+            return None
+
+        def dispensability(choice: Submit) -> tuple[int, int, bool]:
+            return choice.priority, self._held[_request_of(choice)], not choice.streamed
+
+        return max((each for each in rivals if each.tenant == largest), key=dispensability)
+
     def _who_yields_to(self, submit: Submit, held: int) -> Submit | None:
-        """Picks the youngest choice of the largest batch or, for an interrupted stream, a reply that nobody watches."""
+        """Picks the youngest choice of the largest batch or, for an interrupted stream, a reply that nobody watches.
+
+        Only such a stream takes from another tenant's batch here, since that tenant may be within its share.
+        """
         goes_first = submit.interrupted and held < SMALL_SHARE
-        # Having yielded, a batch must not hold fewer than the other, or they would take the slot from each other.
-        allowed = max(min(len(self._running) // 2, SMALL_SHARE), held + 1)
-        batches = [
-            (name, priority)
-            for (name, priority), count in self._held.items()
-            if count > allowed and (goes_first or priority >= submit.priority)
-        ]
+        allowed = self._may_keep(held)
+        batches = [request for request, count in self._held.items() if count > allowed]
+        if not goes_first:
+            batches = [each for each in batches if each.tenant == submit.tenant and each.priority >= submit.priority]
         youngest_first = reversed(self._running.values())
         if batches:
             largest = max(batches, key=self._held.__getitem__)
@@ -115,4 +153,4 @@ class Seating:
 
 
 def _request_of(submit: Submit) -> RequestKey:
-    return submit.group or submit.id, submit.priority
+    return RequestKey(submit.group or submit.id, submit.priority, submit.tenant)

@@ -68,6 +68,7 @@ class Submit(Struct, frozen=True):
     questions: Questions | None = None  # A decision model gets these in place of `pooling`.
     adapter: str | None = None  # The worker must have listed it in its `Welcome`.
     group: str = ""  # All choices of one request have the same group, and queue as one.
+    tenant: str = ""  # Tenants take turns, and share a worker's slots.
     priority: int = 0
     streamed: bool = True  # Someone would see it pause.
     interrupted: bool = False  # It is a stream that was running when it lost its worker.

@@ -3,7 +3,11 @@
 A frontend orders its queue by this rule, and a worker orders by it what all of its frontends have sent.
 """
 
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 # One request may run this many choices undisturbed. Beyond these it is a batch, which yields slots to others and does
 # not go first when it is interrupted.
@@ -11,7 +15,7 @@ SMALL_SHARE = 8
 
 
 class QueueKey(NamedTuple):
-    """Sorts waiting choices. The one with the lowest key starts first."""
+    """Sorts the waiting choices of one tenant. The one with the lowest key starts first."""
 
     can_wait: bool
     priority: int
@@ -19,6 +23,29 @@ class QueueKey(NamedTuple):
     arrival: int
 
 
+class Turn(NamedTuple):
+    """Sorts the choices of different tenants. At equal urgency, the tenant that holds fewer goes first."""
+
+    can_wait: bool
+    priority: int
+    held: int  # This many choices of the same tenant are ahead of it, running or not.
+
+
 def queue_key(*, interrupted: bool, priority: int, held: int, arrival: int) -> QueueKey:
     goes_first = interrupted and held < SMALL_SHARE
     return QueueKey(not goes_first, priority, held, arrival)
+
+
+def turn_of(key: QueueKey, tenant_holds: int) -> Turn:
+    return Turn(key.can_wait, key.priority, tenant_holds)
+
+
+def starting_order(waiting: Iterable[tuple[T, QueueKey, str]], running: Counter[str]) -> list[T]:
+    """Orders choices, each given with its key and its tenant. `running` counts each tenant's running choices."""
+    held = running.copy()
+    turns: list[tuple[Turn, T]] = []
+    for choice, key, tenant in sorted(waiting, key=lambda entry: entry[1]):
+        turns.append((turn_of(key, held[tenant]), choice))
+        held[tenant] += 1
+    turns.sort(key=lambda entry: entry[0])
+    return [choice for _, choice in turns]

@@ -9,7 +9,7 @@ from paged_inference_engine.api import SetupError
 
 from ..sources.model_files import model_name
 from .model import ServerSettings
-from .values import JsonObject, OneOrMoreTexts, Texts, Words
+from .values import JsonObject, OneOrMoreTexts, Text, Texts, Words
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z+.-]*://[a-z0-9_.:\[\]-]+")
 _HOST_NAME = re.compile(r"\*|(\*\.)?[a-z0-9_.-]+")
@@ -20,6 +20,8 @@ class HttpSettings(ServerSettings):
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on. 0 takes a free one.")
     served_model_name: Texts = Field([], description="The model's names in the API. Default: MODEL.")
     api_key: OneOrMoreTexts | None = Field(None, repr=False, description="Keys, of which a client must send one.")
+    tenants: Text | None = Field(None, description="A YAML file of named clients, with their keys and limits.")
+    admin_key: OneOrMoreTexts | None = Field(None, repr=False, description="Keys that may change the server.")
     ssl_certfile: str | None = Field(None, description="Serve HTTPS, with the certificates in this PEM file.")
     ssl_keyfile: str | None = Field(None, description="Their private key, if it is in a file of its own.")
     ssl_ca_certs: str | None = None
@@ -49,7 +51,7 @@ class HttpSettings(ServerSettings):
 
     @property
     def api_keys(self) -> list[str]:
-        """Lists the keys. A server that is open has none."""
+        """Lists the keys of --api-key."""
         return self.api_key or []
 
     @property

@@ -11,7 +11,8 @@ from ..sources.environment import read_variables
 log = logging.getLogger("paged.settings")
 
 PREFIX = "PAGED_"
-SECRETS = ("api_key", "link_secret")
+SECRETS = ("api_key", "admin_key", "link_secret")
+GUARDS = (*SECRETS, "tenants")  # If an empty value of one of these counted as unset, the server could start open.
 FALLBACKS = {"api_key": "VLLM_API_KEY"}  # A server that had a key under vLLM must never come up open.
 SHORT_NAMES = {"tp": "tensor_parallel_size", "dp": "data_parallel_size"}
 TYPO_LIKENESS = 0.75  # A name that is this much like a setting's is taken for a misspelling of it.
@@ -34,7 +35,7 @@ def values_from_variables(settings: Collection[str], dotenv: str | None) -> dict
         texts = [variables[name] for name in names if variables[name]]
         if texts:
             values[setting] = texts[0]
-        elif names and setting in SECRETS:
+        elif names and setting in GUARDS:
             raise SetupError(f"{names[0]} is set but empty: give it a value, or remove it to run without one")
     return values
 

@@ -153,7 +153,7 @@ def _settled(sampling: Sampling, cache_scope: str) -> Sampling:
     """Returns the sampling that workers get. It always has a seed, so that the next worker draws the same noise."""
     seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
     salt = sampling.cache_salt
-    if cache_scope:
+    if cache_scope or salt:  # With no scope a salt is hashed too, so that none can be chosen to match another scope's.
         salt = hashlib.sha256(f"{cache_scope}:{salt}".encode()).hexdigest()
     return sampling.model_copy(update={"seed": seed, "cache_salt": salt})
 

@@ -14,6 +14,7 @@ from paged_inference_engine.api import Logprob, RequestError
 
 from ..telemetry.metrics import Metrics, Outcome
 from ..telemetry.tracing import Trace
+from ..tenants.tenant import Tenant
 from .choice import Choice, Event, Job, NormalFinish
 
 log = logging.getLogger("paged.request")
@@ -40,8 +41,14 @@ class Terms:
     priority: int = 0  # A lower number goes sooner.
     streamed: bool = True
     adapter: str | None = None  # This is its name.
-    cache_scope: str = ""  # This is a digest of the client's API key. Cached blocks are shared only within a scope.
+    tenant: Tenant | None = None
+    cache_scope: str = ""  # This stands for the client's tenant or key. Cached blocks are shared only within a scope.
     in_waves: bool = False  # More jobs follow when these are done, until the route calls `Generation.complete`.
+
+    @property
+    def tenant_name(self) -> str:
+        """Is empty for a request that belongs to no tenant."""
+        return self.tenant.name if self.tenant else ""
 
 
 class Generation:
@@ -50,6 +57,7 @@ class Generation:
     def __init__(self, request_id: str, terms: Terms, tokenizer: Tokenizer, metrics: Metrics) -> None:
         self.request_id = request_id
         self.terms = terms
+        self.tenant_name = terms.tenant_name
         self.choices: list[Choice] = []  # These are of the present wave.
         self.open: set[Choice] = set()
         self.ended = False
@@ -63,7 +71,7 @@ class Generation:
         self._last_token_at = 0.0
         self._tokenizer = tokenizer
         self._metrics = metrics
-        self._trace = Trace(request_id)
+        self._trace = Trace(request_id, tenant=self.tenant_name)
         # These two count the tokens of all waves.
         self._prompt_tokens = 0
         self._completion_tokens = 0
@@ -139,7 +147,7 @@ class Generation:
     def note_start(self, choice: Choice, cached_tokens: int, now: float) -> None:
         choice.started = True
         choice.cached_tokens = cached_tokens
-        self._metrics.count_prompt(choice.prompt_tokens)
+        self._metrics.count_prompt(self.tenant_name, choice.prompt_tokens)
         if not self.started_at:
             self.started_at = now
             self._metrics.queue_time.observe(now - self.created_at)
@@ -157,7 +165,7 @@ class Generation:
             self._trace.carry_on(choice)
         if gained := choice.receive(tokens, logprobs, finish):
             self._completion_tokens += gained
-            self._metrics.tally(gained, now - choice.last_token_at if choice.last_token_at else None)
+            self._metrics.tally(self.tenant_name, gained, now - choice.last_token_at if choice.last_token_at else None)
             self._last_token_at = now
             choice.last_token_at = now
             if not self._first_token_at:
@@ -223,6 +231,8 @@ class Generation:
             "seconds": round(now - self.created_at, 3),
             "resumes": self.resumes,
         }
+        if self.tenant_name:
+            facts["tenant"] = self.tenant_name
         if isinstance(self._error, Unavailable):  # The text of a RequestError may quote the request.
             log.warning("Request %s: %s", outcome, self._error, extra=facts)
         else:

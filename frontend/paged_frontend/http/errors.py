@@ -15,6 +15,7 @@ from paged_inference_engine.api import PromptTooLong, RequestError
 
 from ..generations.generation import Unavailable
 from ..telemetry.metrics import RefusalReason
+from ..tenants.quotas import QuotaExceeded
 
 log = logging.getLogger("paged.http")
 
@@ -77,6 +78,8 @@ def as_api_error(error: Exception) -> ApiError:
         case Unavailable():
             headers = {"retry-after": str(error.retry_after)} if error.retry_after else _DO_NOT_RETRY
             return ApiError(error.status, str(error), headers=headers)
+        case QuotaExceeded():
+            return ApiError(429, str(error), headers={"retry-after": "1"}, reason="tenant_limit")
         case RequestValidationError():
             return _from_violations(list(error.errors()), error.body)
         case ValidationError():  # `Sampling` raises it, once the defaults are in

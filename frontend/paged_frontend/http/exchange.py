@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from starlette.requests import Request
 
 from ..generations.generation import Generation
+from .access import Caller
 from .errors import ApiError
 
 SCOPE_KEY = "paged.exchange"
@@ -14,8 +15,7 @@ SCOPE_KEY = "paged.exchange"
 class Exchange:
     # The gate writes these.
     request_id: str
-    is_authorized: bool  # it sent a right key, or the server has none
-    cache_scope: str  # requests share cached blocks only within one scope. It is empty on a server with no key
+    caller: Caller
     media_type: str = ""  # as it was sent, in lower case
     body: bytes = b""  # as it was sent, until the route takes it
     is_large: bool = False  # work on its body is done in a thread

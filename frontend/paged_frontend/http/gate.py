@@ -71,22 +71,20 @@ class Gate:
 
     def _open_exchange(self, headers: Headers) -> Exchange:
         given_id = headers.get("x-request-id", "")
-        cache_scope = self._keys.cache_scope(headers) if self._keys.are_required else ""
         return Exchange(
             request_id=given_id if USABLE_ID.fullmatch(given_id) else new_request_id(),
-            is_authorized=cache_scope is not None,
-            cache_scope=cache_scope or "",
+            caller=self._keys.caller(headers),
         )
 
     def _check_access(self, path: str, headers: Headers, exchange: Exchange) -> None:
         if not self._keys.are_required and path != "/live":  # it tells nothing, and a balancer may ask under any name
             self._hosts.check(headers)
         is_open = path in OPEN_PATHS or path.startswith("/static/")
-        if not (exchange.is_authorized or is_open):
+        if not (exchange.caller.is_authorized or is_open):
             raise _wrong_key()
 
     async def _serve_post(self, scope: Scope, receive: Receive, send: Send, exchange: Exchange) -> None:
-        if not exchange.is_authorized:  # no open path takes a body, so a stranger's is never read
+        if not exchange.caller.is_authorized:  # no open path takes a body, so a stranger's is never read
             raise _wrong_key()
         headers = Headers(scope=scope)
         exchange.media_type = headers.get("content-type", "").lower()
@@ -116,7 +114,7 @@ class Gate:
 
     def _report(self, error: ApiError, scope: Scope, exchange: Exchange) -> None:
         route = scope["route"].path if "route" in scope else None
-        self._refusals.report(error, request_id=exchange.request_id, route=route)
+        self._refusals.report(error, request_id=exchange.request_id, route=route, tenant=exchange.caller.tenant)
         was_for_the_model = scope["method"] == "POST" and route is not None and error.status != 405
         if was_for_the_model and exchange.generation is None:
             self._refusals.count_unadmitted(error)

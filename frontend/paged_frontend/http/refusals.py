@@ -6,6 +6,7 @@ An error's message may quote the request, and so may its path. The log gets neit
 import logging
 
 from ..telemetry.metrics import Metrics, Outcome, RefusalReason
+from ..tenants.tenant import Tenant
 from .errors import PROMPT_TOO_LONG, ApiError
 
 log = logging.getLogger("paged.request")
@@ -33,11 +34,14 @@ class Refusals:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
 
-    def report(self, error: ApiError, *, request_id: str, route: str | None = None) -> None:
+    def report(
+        self, error: ApiError, *, request_id: str, route: str | None = None, tenant: Tenant | None = None
+    ) -> None:
         """Logs and counts a request that is answered with an error. `route` is the route's pattern, if one matched."""
         reason = _reason_for(error)
         facts = {
             "request_id": request_id,
+            "tenant": tenant.name if tenant else None,
             "status": error.status,
             "reason": reason,
             "route": route,

@@ -13,7 +13,7 @@ from ..generations.choice import Event
 from ..http.output import DONE, STREAMS, EventStream, data, json_response
 from ..http.pieces import Pieces
 from ..http.route import JsonRoute
-from ..serving.service import service_for
+from ..serving.catalog import service_for
 from .openai.choices import TokenLogprob, Usage, token_logprobs, usage_of
 from .shared.fields import GenerationFields, TokenIds
 

@@ -9,7 +9,8 @@ from typing_extensions import TypedDict
 from ..http.errors import ApiError, ErrorBody, error_response
 from ..http.exchange import exchange_of
 from ..http.output import json_response
-from ..serving.service import service_for
+from ..serving.catalog import catalog_of, service_for
+from ..serving.service import Service
 from ..telemetry.scrape import Scrape
 
 router = APIRouter()
@@ -41,26 +42,31 @@ class Models(TypedDict):
 
 @router.get("/v1/models")
 async def models(request: Request) -> Models:
-    """Lists the one model that is served, under each of its names, and then its adapters."""
-    service = service_for(request)
-    summary = {"name": service.name, "description": "The served model.", "release_date": str(service.started.date())}
-    described = [_describe(request, name) for name in (*service.names, *service.adapters)]
-    return {"object": "list", "data": described, "has_more": False, "models": [summary]}
+    """Lists the model under each of its names, and then its adapters. A tenant sees those that it may use."""
+    listed = dict(catalog_of(request).listed_for(exchange_of(request).caller.tenant))
+    summaries = [
+        {"name": name, "description": "The served model.", "release_date": str(service.started.date())}
+        for name, service in listed.items()
+        if name == service.names[0]
+    ]
+    described = [_describe(request, name, service) for name, service in listed.items()]
+    return {"object": "list", "data": described, "has_more": False, "models": summaries}
 
 
 @router.get("/v1/models/{id:path}")
 async def model(id: str, request: Request) -> Model:
-    return _describe(request, id or service_for(request).name)
+    service = service_for(request, id)
+    return _describe(request, id or service.name, service)
 
 
 @router.get("/health", response_model=dict[str, str], responses={503: {"model": ErrorBody}})
 @router.head("/health", include_in_schema=False)
 async def health(request: Request) -> Response:
     """Answers 200 while at least one worker is loaded, warm and stepping."""
-    problem = service_for(request).pool.problem()
+    problem = catalog_of(request).services[0].pool.problem()
     if not problem:
         return json_response({"status": "ok"})
-    if not exchange_of(request).is_authorized:  # the reasons may name a model's path or a worker's address
+    if not exchange_of(request).caller.is_authorized:  # the reasons may name a model's path or a worker's address
         problem = "no worker is ready: send the API key to see why"
     # This 503 is the probe's answer and no refusal, so it is not raised for the gate to log and count.
     return error_response("/health", ApiError(503, problem, headers={"retry-after": "1"}))
@@ -82,17 +88,18 @@ async def version(request: Request) -> dict[str, str]:
 @router.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
     """Gives Prometheus text, or a summary with `Accept: application/json`."""
-    service = service_for(request)
-    is_authorized = exchange_of(request).is_authorized
-    model_name = service.name if is_authorized else service.public_name
-    scrape = Scrape(service.pool.metrics, model_name=model_name, shows_addresses=is_authorized)
+    service = catalog_of(request).services[0]
+    caller = exchange_of(request).caller
+    model_name = service.name if caller.is_authorized else service.public_name
+    scrape = Scrape(
+        service.pool.metrics, model_name=model_name, shows_addresses=caller.is_authorized, shows_tenant=caller.may_see
+    )
     if "application/json" in request.headers.get("accept", ""):
         return json_response(scrape.summary())
     return Response(scrape.text(), media_type="text/plain; version=0.0.4")
 
 
-def _describe(request: Request, name: str) -> Model:
-    service = service_for(request, name)
+def _describe(request: Request, name: str, service: Service) -> Model:
     usable_tokens = service.limits.max_model_len if service.limits else None
     return {
         "id": name,

@@ -14,7 +14,7 @@ from ..http.output import json_response
 from ..http.pieces import lazy
 from ..http.route import JsonRoute, over_body
 from ..jobs.maker import MAX_TOKENIZED
-from ..serving.service import service_for
+from ..serving.catalog import service_for
 from ..threads.cancellation import in_thread
 from .openai.chat import AnyTool, ChatMessage, functions
 from .shared.body import Body, Items, JsonObject

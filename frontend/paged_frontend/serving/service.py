@@ -19,7 +19,6 @@ from ..chat.prompting.prompt import Prompter
 from ..generations.choice import Job
 from ..generations.generation import Generation, Terms, Unavailable
 from ..generations.reply import Syntax
-from ..http.errors import ApiError
 from ..http.exchange import exchange_of
 from ..jobs.maker import MAX_TOKENIZED, Controls, JobMaker
 from ..jobs.sampling_policy import SamplingPolicy
@@ -27,6 +26,7 @@ from ..pooling.jobs import PoolingMaker
 from ..pooling.recipe import read_recipe
 from ..pooling.values import Values
 from ..pooling.work import Work
+from ..tenants.quotas import Quotas
 from ..threads.cancellation import in_thread
 from ..workers.pool import Pool
 
@@ -37,7 +37,7 @@ GRAMMAR_THREADS = 8
 
 
 class Service:
-    def __init__(self, settings: FrontendSettings, model_dir: Path) -> None:
+    def __init__(self, settings: FrontendSettings, model_dir: Path, quotas: Quotas) -> None:
         self.names = settings.model_names
         self.name = self.names[0]  # replies carry this one
         self.public_name = _public_name(settings)
@@ -55,7 +55,7 @@ class Service:
             self._pooling_maker = PoolingMaker(model_dir, recipe, self.tokenizer, template, lambda: self.pool.limits)
         else:
             self.prompter = Prompter.load(model_dir, self.tokenizer, template, variables)
-        self.pool = Pool(settings, model_dir, self.tokenizer)
+        self.pool = Pool(settings, model_dir, self.tokenizer, quotas)
         settle = SamplingPolicy(settings, model_dir).settle
         self.jobs = JobMaker(self.tokenizer, self.prompter, settle=settle, limits=lambda: self.pool.limits)
         # Requests with grammars have threads of their own, so that the others never wait for them.
@@ -80,17 +80,11 @@ class Service:
         names = dict.fromkeys(self._named_adapters + self.pool.adapters)
         return [name for name in names if name not in self.names]
 
-    def serving(self, model: str | None) -> Self:
-        """Returns the service for a name. An adapter gets a view of it that answers with that adapter."""
-        if not model or model in self.names:
-            return self
-        if model not in self.adapters:
-            others = ", or an adapter that /v1/models lists" if self.adapters else ""
-            message = f"the model {model[:200]!r} is not served here: use {self.name!r}{others}"
-            raise ApiError(404, message, "model", "model_not_found")
+    def with_adapter(self, adapter: str) -> Self:
+        """Returns a view of the service that answers with one of its adapters."""
         view = copy.copy(self)
-        view.name = model
-        view.adapter = model
+        view.name = adapter
+        view.adapter = adapter
         return view
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
@@ -132,18 +126,20 @@ class Service:
         return await in_thread(work.finish, rows), work.tokens
 
     async def start(self, request: Request, jobs: list[Job], terms: Terms) -> Generation:
-        """Every route's jobs reach the pool through here, and so get the adapter and the API key's cache scope.
+        """Every route's jobs reach the pool through here, and so get the adapter and the caller's terms.
 
         The generation ends with the request's task, which the gate cancels when the client hangs up.
         """
         exchange = exchange_of(request)
-        terms = replace(terms, adapter=self.adapter, cache_scope=exchange.cache_scope)
+        tenant = exchange.caller.tenant
+        terms = replace(
+            terms,
+            priority=max(terms.priority, tenant.min_priority) if tenant else terms.priority,
+            adapter=self.adapter,
+            tenant=tenant,
+            cache_scope=exchange.caller.cache_scope,
+        )
         return await self.pool.start(exchange.request_id, jobs, terms, on_admitted=exchange.note_admitted)
-
-
-def service_for(request: Request, model: str | None = None) -> Service:
-    service: Service = request.app.state.service
-    return service.serving(model)
 
 
 def _public_name(settings: FrontendSettings) -> str:

@@ -38,6 +38,7 @@ RefusalReason = Literal[
     "prompt_too_long",
     # The server cannot serve it.
     "queue_full",
+    "tenant_limit",
     "unavailable",
     "server_error",
     # The connection is closed with no reply.
@@ -68,7 +69,7 @@ class WorkerState(NamedTuple):
 
 
 class Metrics:
-    def __init__(self, workers: Callable[[], list[WorkerState]], model_name: str) -> None:
+    def __init__(self, workers: Callable[[], list[WorkerState]], model_name: str, has_tenants: bool = False) -> None:
         disable_created_metrics()
         self.workers = workers
         self._registry = CollectorRegistry()
@@ -90,8 +91,12 @@ class Metrics:
         refusals = counter("refusals", "Error replies and dropped connections, by their reason.", "reason")
         self._refusals = {reason: refusals.labels(reason) for reason in get_args(RefusalReason)}
         self._engine = {name: counter(name, help, "worker") for name, help in ENGINE_COUNTERS.items()}
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that have started.")
-        self._generated_tokens = counter("generated_tokens", "Tokens generated.")
+        self._has_tenants = has_tenants
+        by_tenant = ["tenant"] if has_tenants else []
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that have started.", *by_tenant)
+        self._generated_tokens = counter("generated_tokens", "Tokens generated.", *by_tenant)
+        self._count_tokens(self._prompt_tokens, tenant="", tokens=0)
+        self._count_tokens(self._generated_tokens, tenant="", tokens=0)
         self.resumes = counter("resumes", "Times that a request had to be sent to a worker again.")
         self.yields = counter("yields", "Times that a choice gave its slot to a request whose turn it was.")
         self._dropped_lines = counter("dropped_log_lines", "Log lines that frontends dropped while stderr was full.")
@@ -102,7 +107,7 @@ class Metrics:
         self.queue_time = seconds("queue_time", "From arrival until a worker starts on the request.")
         self._time_to_first_token = seconds("time_to_first_token", "From arrival until the first token.")
         self._time_between_tokens = seconds("time_between_tokens", "Gaps in a reply, pauses to resume included.")
-        self._tallied_tokens = 0
+        self._tallied_tokens: defaultdict[str, int] = defaultdict(int)  # by tenant
         self._tallied_gaps: defaultdict[float, int] = defaultdict(int)
 
     def count_request(self, outcome: Outcome) -> None:
@@ -114,8 +119,8 @@ class Metrics:
     def count_refusal(self, reason: RefusalReason) -> None:
         self._refusals[reason].inc()
 
-    def count_prompt(self, tokens: int) -> None:
-        self._prompt_tokens.inc(tokens)
+    def count_prompt(self, tenant: str, tokens: int) -> None:
+        self._count_tokens(self._prompt_tokens, tenant, tokens)
         self.vllm.prompt_tokens.inc(tokens)
 
     def time_first_token(self, seconds: float) -> None:
@@ -148,9 +153,9 @@ class Metrics:
             with suppress(KeyError):
                 counter.remove(worker)
 
-    def tally(self, tokens: int, gap: float | None) -> None:
+    def tally(self, tenant: str, tokens: int, gap: float | None) -> None:
         """Runs for every token, so it only keeps count until `flush`. All the gaps of one step are the same number."""
-        self._tallied_tokens += tokens
+        self._tallied_tokens[tenant] += tokens
         if gap is not None:
             self._tallied_gaps[gap / tokens if tokens > 1 else gap] += tokens
 
@@ -171,11 +176,16 @@ class Metrics:
             else:
                 yield family
 
+    def _count_tokens(self, counter: Counter, tenant: str, tokens: int) -> None:
+        series = counter.labels(tenant) if self._has_tenants else counter
+        series.inc(tokens)
+
     def _flush_tally(self) -> None:
-        self._generated_tokens.inc(self._tallied_tokens)
-        self.vllm.generated_tokens.inc(self._tallied_tokens)
+        for tenant, tokens in self._tallied_tokens.items():
+            self._count_tokens(self._generated_tokens, tenant, tokens)
+            self.vllm.generated_tokens.inc(tokens)
         for gap, times in self._tallied_gaps.items():
             self._time_between_tokens.observe(gap, times)
             self.vllm.gaps.observe(gap, times)
-        self._tallied_tokens = 0
+        self._tallied_tokens.clear()
         self._tallied_gaps.clear()

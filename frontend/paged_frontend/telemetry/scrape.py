@@ -1,13 +1,15 @@
 """Writes the metrics for /metrics, as Prometheus text or as a JSON summary.
 
 That route needs no key. A client without one gets the same series under other labels, which name no path or address.
+The tokens of the tenants that a client may not see are added up in one series, whose `tenant` is empty.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.samples import Sample
 
 from .metrics import Metrics, WorkerState
 
@@ -22,10 +24,13 @@ WORKER_GAUGES = {  # by field of `Stats`
 class Scrape:
     """One reading of the metrics. `model_name` is the label that vLLM's series get."""
 
-    def __init__(self, metrics: Metrics, *, model_name: str, shows_addresses: bool) -> None:
+    def __init__(
+        self, metrics: Metrics, *, model_name: str, shows_addresses: bool, shows_tenant: Callable[[str], bool]
+    ) -> None:
         self._metrics = metrics
         self._model_name = model_name
         self._shows_addresses = shows_addresses
+        self._shows_tenant = shows_tenant
         self._workers = metrics.workers()
         if shows_addresses:
             self._worker_labels = {worker.address: worker.address for worker in self._workers}
@@ -71,7 +76,7 @@ class Scrape:
                 labels = self._shown(sample.labels)
                 if labels is not None:
                     samples.append(sample._replace(labels=labels))
-            family.samples = samples
+            family.samples = _added_up(samples)
             yield family
 
     def _shown(self, labels: dict[str, str]) -> dict[str, str] | None:
@@ -79,6 +84,8 @@ class Scrape:
         shown = dict(labels)
         if "model_name" in shown:
             shown["model_name"] = self._model_name
+        if "tenant" in shown and not self._shows_tenant(shown["tenant"]):
+            shown["tenant"] = ""
         if "worker" in shown:
             if shown["worker"] not in self._worker_labels:
                 return None
@@ -99,6 +106,16 @@ class Scrape:
             for worker in self._workers:
                 gauge.add_metric([worker.address], getattr(worker.stats, field))
             yield gauge
+
+
+def _added_up(samples: list[Sample]) -> list[Sample]:
+    """Joins the samples that have come to have the same name and labels."""
+    totals: dict[tuple[str, frozenset[tuple[str, str]]], Sample] = {}
+    for sample in samples:
+        series = sample.name, frozenset(sample.labels.items())
+        earlier = totals.get(series)
+        totals[series] = sample._replace(value=earlier.value + sample.value) if earlier else sample
+    return list(totals.values())
 
 
 def _pseudonyms(workers: list[WorkerState]) -> dict[str, str]:

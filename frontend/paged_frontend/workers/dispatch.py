@@ -6,6 +6,9 @@ another worker could run it.
 
 import asyncio
 import time
+from collections import Counter
+
+from paged_common.link.ordering import QueueKey, Turn, turn_of
 
 from .line import Line
 from .remote import Remote
@@ -25,7 +28,7 @@ class Dispatcher:
 
     def run_soon(self) -> None:
         """Has `run` called once, however many messages the event loop reads before then."""
-        if self.line and not self._due:
+        if self.line.choices and not self._due:
             self._due = True
             asyncio.get_running_loop().call_soon(self.run)
 
@@ -35,13 +38,12 @@ class Dispatcher:
         deadline = time.monotonic() + SLICE_SECONDS
         workers = len(self._roster.linked)
         full: set[Remote] = set()
-        place = 0
-        while place < len(self.line) and len(full) < workers:
-            ticket = self.line[place]
+        passed_over: Counter[str] = Counter()  # This counts tickets, by tenant.
+        while len(full) < workers and (ticket := self.line.next_due(passed_over)):
             remotes = [remote for remote in self._roster.eligible(ticket) if remote not in full]
             if not (remotes and self._place(ticket, remotes)):
                 full.update(remotes)
-                place += 1
+                passed_over[ticket.tenant] += 1
             elif time.monotonic() > deadline:
                 return self.run_soon()
 
@@ -81,13 +83,32 @@ class Dispatcher:
             candidates = [remote for remote in remotes if remote.workload.has_room(first) or _is_just_full(remote)]
             self._send(ticket, choose(candidates, first))
             return True
-        key = ticket.key
-        later_spares = {remote: spare for remote in remotes if (spare := _last_spare(remote)) and key < spare.key}
+        later_spares = {remote: spare for remote in remotes if (spare := self._spare_due_after(ticket, remote))}
         if later_spares:
             remote = choose(list(later_spares), first)
             self._requeue(later_spares[remote])
             self._send(ticket, remote)
         return bool(later_spares)
+
+    def _spare_due_after(self, ticket: Ticket, remote: Remote) -> Assignment | None:
+        """Returns the worker's last spare, if the ticket goes before it. At an equal turn, another tenant's stays."""
+        own_key = ticket.key
+        own_turn = turn_of(own_key, self.line.placed(ticket.tenant))
+        later: list[tuple[Turn, QueueKey, Assignment]] = []
+        for spare in reversed(remote.workload.waiting.values()):
+            if spare.solo:
+                continue
+            key = spare.key
+            tenant = spare.ticket.tenant
+            if tenant == ticket.tenant:
+                turn = turn_of(key, own_turn.held)
+                is_later = key > own_key
+            else:
+                turn = turn_of(key, self.line.placed(tenant) - 1)
+                is_later = turn > own_turn
+            if is_later:
+                later.append((turn, key, spare))
+        return max(later, key=lambda entry: entry[:2])[-1] if later else None
 
     def _send(self, ticket: Ticket, remote: Remote) -> None:
         if not remote.has_weights_of(ticket):
@@ -105,11 +126,6 @@ class Dispatcher:
 
 def _is_just_full(remote: Remote) -> bool:
     return len(remote.workload.waiting) < remote.workload.spares + PREFIX_WORTH
-
-
-def _last_spare(remote: Remote) -> Assignment | None:
-    spares = [assignment for assignment in reversed(remote.workload.waiting.values()) if not assignment.solo]
-    return max(spares, key=lambda assignment: assignment.key, default=None)
 
 
 def _is_movable(assignment: Assignment) -> bool:

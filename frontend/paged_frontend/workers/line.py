@@ -1,32 +1,73 @@
-"""The requests that have choices queued, in the order in which they are due."""
+"""The requests that have choices queued, in the order in which they are due. Each tenant has a lane of its own."""
 
 from bisect import bisect_left, insort
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
 
-from paged_common.link.ordering import QueueKey
+from paged_common.link.ordering import QueueKey, Turn, turn_of
 
 from .ticket import Ticket
+
+
+class _Filing(NamedTuple):
+    """Says how a ticket stood when it was last filed."""
+
+    key: QueueKey | None  # It has none while no choice of it is queued.
+    queued: int
+    placed: int
+
+
+_NOT_FILED = _Filing(key=None, queued=0, placed=0)
+
+
+@dataclass(slots=True)
+class _Lane:
+    served_at: int  # Of tenants that hold equally many choices, the one that was served longest ago goes first.
+    placed: int = 0  # Workers hold this many of the tenant's choices.
+    # No two keys are equal, so tickets are never compared.
+    order: list[tuple[QueueKey, Ticket]] = field(default_factory=list)
 
 
 class Line:
     def __init__(self) -> None:
         self.choices = 0  # This many are queued in all.
-        self._order: list[tuple[QueueKey, Ticket]] = []  # No two keys are equal, so tickets are never compared.
-        self._filed: dict[Ticket, tuple[QueueKey, int]] = {}  # Each had this key and this many choices when filed.
+        self._lanes: dict[str, _Lane] = {}  # Each tenant that has open choices is here, by name.
+        self._filed: dict[Ticket, _Filing] = {}
+        self._clock = count()
 
-    def __len__(self) -> int:
-        return len(self._order)
+    def placed(self, tenant: str) -> int:
+        """Counts the choices that workers hold for a tenant that has open ones."""
+        return self._lanes[tenant].placed
 
-    def __getitem__(self, place: int) -> Ticket:
-        return self._order[place][1]
+    def next_due(self, passed_over: Counter[str]) -> Ticket | None:
+        """Returns the ticket whose turn it is, leaving out so many at the head of each tenant's lane."""
+        heads: list[tuple[Turn, int, Ticket]] = []
+        for tenant, lane in self._lanes.items():
+            place = passed_over[tenant]
+            if place < len(lane.order):
+                key, ticket = lane.order[place]
+                heads.append((turn_of(key, lane.placed), lane.served_at, ticket))
+        return min(heads)[-1] if heads else None
 
     def update(self, ticket: Ticket) -> None:
         """Files a ticket again. Call it after every change to the ticket."""
-        if filed := self._filed.pop(ticket, None):
-            key, queued = filed
-            del self._order[bisect_left(self._order, (key,))]
-            self.choices -= queued
-        if ticket.queued:
-            key = ticket.key
-            self._filed[ticket] = (key, ticket.queued)
-            insort(self._order, (key, ticket))
-            self.choices += ticket.queued
+        before = self._filed.pop(ticket, _NOT_FILED)
+        now = _Filing(key=ticket.key if ticket.queued else None, queued=ticket.queued, placed=len(ticket.placed))
+        if now != _NOT_FILED:
+            self._filed[ticket] = now
+        self.choices += now.queued - before.queued
+
+        lane = self._lanes.get(ticket.tenant) or _Lane(served_at=next(self._clock))
+        if before.key:
+            del lane.order[bisect_left(lane.order, (before.key,))]
+        if now.key:
+            insort(lane.order, (now.key, ticket))
+        lane.placed += now.placed - before.placed
+        if now.placed > before.placed:
+            lane.served_at = next(self._clock)
+        if lane.order or lane.placed:
+            self._lanes[ticket.tenant] = lane
+        else:
+            self._lanes.pop(ticket.tenant, None)

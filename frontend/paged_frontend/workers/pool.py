@@ -19,6 +19,7 @@ from paged_inference_engine.api import Info, Limits, RequestError, Stats
 from ..generations.choice import Job
 from ..generations.generation import Generation, Terms, Unavailable
 from ..telemetry.metrics import Metrics, WorkerState
+from ..tenants.quotas import Quotas
 from .compatibility import Compatibility
 from .discovery import Discovery
 from .dispatch import Dispatcher
@@ -39,11 +40,12 @@ NO_STATS = Stats(free_blocks=0, total_blocks=0, waiting=0, running=0)
 class Pool:
     """Holds all the workers of one frontend. Use it inside `async with`, from one event loop."""
 
-    def __init__(self, settings: FrontendSettings, model_dir: Path, tokenizer: Tokenizer) -> None:
+    def __init__(self, settings: FrontendSettings, model_dir: Path, tokenizer: Tokenizer, quotas: Quotas) -> None:
         self.settings = settings
-        self.metrics = Metrics(self.workers, settings.model_names[0])
+        self.metrics = Metrics(self.workers, settings.model_names[0], has_tenants=bool(settings.tenants))
         self.was_ready = asyncio.Event()
         self._tokenizer = tokenizer
+        self._quotas = quotas
         self._compatibility = Compatibility(settings, model_dir)
         self._roster = Roster(settings.resume_timeout)
         new_remote = partial(Remote, secret=settings.link_secret, owner=self)
@@ -111,7 +113,9 @@ class Pool:
         await self._check_jobs(jobs)
         if terms.adapter and terms.adapter not in self.adapters:
             raise Unavailable(503, f"no worker has the adapter {terms.adapter}: give it in their --lora-modules")
-        self._check_queue(len(jobs))
+        self._check_queue(len(jobs), terms.tenant_name)
+        if terms.tenant:
+            self._quotas.take(terms.tenant)
         generation = Generation(request_id, terms, self._tokenizer, self.metrics)
         if on_admitted:
             on_admitted(generation)
@@ -195,14 +199,21 @@ class Pool:
                 checked = 0
                 await asyncio.sleep(0)
 
-    def _check_queue(self, choices: int) -> None:
-        """Refuses a newcomer if the queue is full. Requests alternate, so none counts with more choices than it has."""
+    def _check_queue(self, choices: int, tenant: str) -> None:
+        """Refuses a newcomer if too many choices would go before its own.
+
+        Requests alternate, so none counts with more choices than the newcomer has. Tenants alternate too, so none
+        counts with more than the newcomer's tenant would have.
+        """
         workloads = [remote.workload for remote in self._roster.ready]
         limit = self.settings.max_queued_requests + sum(workload.free_slots for workload in workloads)
         if self._dispatcher.line.choices + sum(len(workload.waiting) for workload in workloads) < limit:
             return
         placed = Counter(assignment.ticket for workload in workloads for assignment in workload.waiting.values())
-        ahead = sum(min(ticket.queued + placed.get(ticket, 0), choices) for ticket in self._tickets.values())
+        waiting: Counter[str] = Counter()
+        for ticket in self._tickets.values():
+            waiting[ticket.tenant] += min(ticket.queued + placed.get(ticket, 0), choices)
+        ahead = sum(min(count, waiting[tenant] + choices) for count in waiting.values())
         if ahead >= limit:
             raise Unavailable(429, f"the queue is full, with {ahead} requests waiting: try again shortly")
 
@@ -233,6 +244,8 @@ class Pool:
 
     def _withdraw(self, ticket: Ticket) -> None:
         del self._tickets[ticket.generation]
+        if tenant := ticket.generation.terms.tenant:
+            self._quotas.release(tenant)
         self._stranded.pop(ticket, None)
         self._dispatcher.withdraw(ticket)
 

@@ -56,6 +56,7 @@ class Assignment:
         terms = self.ticket.generation.terms
         return structs.replace(
             self.choice.submit(self.id, group=self.ticket.group, adapter=terms.adapter),
+            tenant=self.ticket.tenant,
             priority=terms.priority,
             streamed=terms.streamed,
             interrupted=self.interrupted,
@@ -90,6 +91,7 @@ class Ticket:
     def __init__(self, generation: Generation, arrivals: Iterator[int]) -> None:
         self.generation = generation
         self.adapter = generation.terms.adapter
+        self.tenant = generation.tenant_name
         self.group = secrets.token_hex(8)  # The request's id would not do, since clients choose it and may repeat it.
         self.assignments: list[Assignment] = []
         self.placed: set[Assignment] = set()

@@ -1,5 +1,8 @@
 """The choices that one worker holds for this frontend, and how much room it has for more."""
 
+from collections import Counter
+
+from paged_common.link.ordering import starting_order
 from paged_inference_engine.api import Info, Stats
 
 from .ticket import Assignment
@@ -62,7 +65,9 @@ class Workload:
         free_tokens = self._free_tokens
         step_tokens = 0
         starting = []
-        for assignment in sorted(self.waiting.values(), key=lambda assignment: assignment.key)[:free_slots]:
+        waiting = [(assignment, assignment.key, assignment.ticket.tenant) for assignment in self.waiting.values()]
+        running = Counter(assignment.ticket.tenant for assignment in self.running.values())
+        for assignment in starting_order(waiting, running)[:free_slots]:
             step_is_full = step_tokens >= self._info.max_num_batched_tokens
             step_tokens += assignment.choice.length
             free_tokens -= self._pool_tokens_for(assignment)

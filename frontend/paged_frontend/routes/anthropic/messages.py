@@ -17,7 +17,7 @@ from ...generations.reply import Block, Reply
 from ...http.output import STREAMS, EventStream, json_response, named
 from ...http.pieces import Pieces
 from ...http.route import JsonRoute, over_body
-from ...serving.service import service_for
+from ...serving.catalog import service_for
 from ..shared.body import Body, Items
 from ..shared.content import Text
 from ..shared.fields import ChatFields, Stops, ToolName

@@ -15,7 +15,7 @@ from ...generations.generation import Terms
 from ...http.route import JsonRoute
 from ...jobs.maker import MAX_TOKENIZED
 from ...pooling.values import softmax
-from ...serving.service import service_for
+from ...serving.catalog import service_or_default
 from ...threads.cancellation import in_thread
 from ..shared.body import Body, JsonObject
 from ..shared.fields import Priority, TruncateTo
@@ -97,10 +97,8 @@ class ClefRequest(Body):
 @router.post("/v1/systemone")
 async def systemone(body: ClefRequest, request: Request) -> Answers:
     """Answers from the model's own head, which sees all the questions and options at once."""
-    service = service_for(request)
+    service = service_or_default(request, body.model)
     questions = without_boxes(body.questions)
-    if body.model in service.adapters:  # Any other name is the model's own.
-        service = service.serving(body.model)
     if "" in questions:
         raise RequestError("a question's id is empty, and this model reads the ids", "questions")
     context = service.pool.limits.context

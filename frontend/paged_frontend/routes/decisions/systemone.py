@@ -14,7 +14,7 @@ from ...decisions.readout import YES_OR_NO, Question
 from ...http.errors import ApiError
 from ...http.route import JsonRoute, over_body
 from ...jobs.long_text import check_written_size
-from ...serving.service import service_for
+from ...serving.catalog import service_or_default
 from ..shared.body import Body, JsonObject
 from ..shared.fields import Priority
 
@@ -142,11 +142,9 @@ class Answers(TypedDict):
 @router.post("/v1/systemone")
 async def systemone(body: SystemOneRequest, request: Request) -> Answers:
     """Answers from the served model's likelihoods, which are not calibrated."""
-    service = service_for(request)
-    if body.model not in (*ALIASES, *service.names, *service.adapters):
+    service = service_or_default(request, body.model)
+    if body.model not in (*ALIASES, *service.names, service.name):
         raise ApiError(400, f"the model {body.model[:200]!r} is not served here: use {service.name!r}", "model")
-    if body.model in service.adapters:
-        service = service.serving(body.model)
     if len(body.questions) > MAX_QUESTIONS:
         raise RequestError(f"questions has more than {MAX_QUESTIONS} entries", "questions")
     asked = without_boxes(body.questions)

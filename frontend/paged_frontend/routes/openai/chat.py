@@ -16,7 +16,7 @@ from ...generations.reply import Delta, Reply
 from ...http.output import STREAMS, EventStream, json_response
 from ...http.pieces import later, lazy
 from ...http.route import JsonRoute, over_body
-from ...serving.service import service_for
+from ...serving.catalog import service_for
 from ..shared.body import Body, Items, JsonObject
 from ..shared.content import HostedTool, Text, by_type, text_of
 from ..shared.fields import ChatFields, ToolName

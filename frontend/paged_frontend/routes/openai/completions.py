@@ -17,7 +17,7 @@ from ...generations.logprobs import Logprobs, with_alternatives
 from ...http.output import STREAMS, EventStream, json_response
 from ...http.pieces import lazy
 from ...http.route import JsonRoute
-from ...serving.service import service_for
+from ...serving.catalog import service_for
 from ...threads.cancellation import in_thread
 from ..shared.body import Items
 from ..shared.fields import GenerationFields, TokenIds

@@ -15,7 +15,7 @@ from ...chat.template import Message
 from ...generations.reply import Reply
 from ...http.output import STREAMS, EventStream, json_response
 from ...http.route import JsonRoute, over_body
-from ...serving.service import service_for
+from ...serving.catalog import service_for
 from ..shared.body import Body, Items, JsonObject
 from ..shared.content import HostedTool, by_type
 from ..shared.fields import ChatFields, ToolName

@@ -11,7 +11,7 @@ from ...http.pieces import lazy
 from ...http.route import JsonRoute
 from ...pooling import work
 from ...pooling.jobs import PoolingMaker
-from ...serving.service import service_for
+from ...serving.catalog import service_for
 from .fields import Inputs, PoolingUsage, TextFields, listed, usage
 
 router = APIRouter(route_class=JsonRoute)

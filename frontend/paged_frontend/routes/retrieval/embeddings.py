@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from ...http.output import json_response
 from ...http.pieces import lazy
 from ...http.route import JsonRoute
-from ...serving.service import service_for
+from ...serving.catalog import service_for
 from .fields import EmbeddingFields, Inputs, PoolingUsage, listed, usage
 
 VECTORS_AT_ONCE = 8  # Each may have thousands of values.

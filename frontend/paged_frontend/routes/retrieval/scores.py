@@ -13,7 +13,7 @@ from ...http.output import json_response
 from ...http.pieces import lazy
 from ...http.route import JsonRoute
 from ...pooling.values import best_first, in_unit_range
-from ...serving.service import service_for
+from ...serving.catalog import service_for
 from ..shared.body import Body, Items, T
 from ..shared.fields import TruncateTo
 from .fields import MAX_INPUTS, PairFields, PoolingUsage, Texts, usage
