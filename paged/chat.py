@@ -72,7 +72,7 @@ def chat(
     api_key
         The server's key, if it has one. Default: PAGED_API_KEY.
     model
-        One of the server's LoRA adapters. Default: the model itself.
+        One of the server's models or LoRA adapters. Default: the first that can chat.
     system
         A system prompt.
     temperature
@@ -133,10 +133,10 @@ def _ask(connect: Connect, body: dict[str, Any]) -> str:
 
 
 async def _find_chat_model(connect: Connect) -> str:
-    """Returns the served model's name, once it is clear that the server answers and that the model can chat."""
+    """Returns the name of the first model that can chat, once it is clear that the server answers and has one."""
     async with connect(silence_seconds=LIST_MODELS_SECONDS) as client:
         try:
-            model = await client.first_model()
+            model = await client.first_model(CHAT)
         except Refused as error:
             raise SetupError(f"{client.url} refused: {_describe(error)}") from error
         except CallFailed as error:

@@ -43,13 +43,14 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def first_model(self) -> dict[str, Any]:
-        """Returns the first entry of /v1/models, which is the served model itself."""
+    async def first_model(self, route: str = "/v1/completions") -> dict[str, Any]:
+        """Returns the first entry of /v1/models that answers the route or, if none says that it does, the first."""
         async with self._call("GET", "/v1/models") as reply:
             text = await reply.read()
         try:
-            return json.loads(text)["data"][0]
-        except (ValueError, LookupError, TypeError):
+            models = json.loads(text)["data"]
+            return next((model for model in models if route in model.get("routes", ())), models[0])
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise CallFailed("/v1/models is not a list of models") from None
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:

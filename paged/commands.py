@@ -12,6 +12,7 @@ from paged_common.settings import (
     ALL_SETTINGS,
     DEFAULT_ENDPOINT,
     FrontendSettings,
+    HttpSettings,
     ServerSettings,
     ServeSettings,
     Settings,
@@ -69,7 +70,7 @@ def parse_settings(command: str, arguments: list[str]) -> ServerSettings:
     line = read_line(command, arguments)
     if command == "run-batch":
         _batch_flags(line)
-    return SETTINGS[command](**line.settings)
+    return _settings_of(SETTINGS[command], line)
 
 
 def serve(*arguments: Unparsed) -> None:
@@ -130,9 +131,16 @@ def _batch_flags(line: Line) -> BatchFlags:
         raise SetupError(bad_value(errors)) from None
 
 
+def _settings_of(kind: type[S], line: Line) -> S:
+    settings = kind(**line.settings)
+    if isinstance(settings, HttpSettings):
+        settings.each_model()  # This reports a bad entry of `models` before anything starts.
+    return settings
+
+
 def _begin(kind: type[S], line: Line) -> S:
     """Does what each of the servers does first, and returns its settings."""
-    settings = kind(**line.settings)
+    settings = _settings_of(kind, line)
     process.prepare()
     setup_logging(settings.log_format)
     check_names(ALL_SETTINGS)

@@ -31,6 +31,8 @@ class Child:
 
     role: str  # This is "worker" or "frontend".
     index: int
+    model: str | None = None  # Messages name a worker's model, if the server has several.
+    must_start: bool = True  # Otherwise, one that has never been ready is tried again like any other.
     listener: socket.socket  # Each process inherits this, so no other program can take its port in between.
     orders: dict[str, Any]
     variables: dict[str, str] = field(default_factory=dict)
@@ -38,6 +40,7 @@ class Child:
     frozen_seconds: float | None = None  # It may stay stopped for this long before it is replaced.
 
     def __post_init__(self) -> None:
+        self.failure_to_start = ""  # This says why it has never been ready, once it has tried.
         self._name = f"{self.role} {self.index}"
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: socket.socket
@@ -53,7 +56,7 @@ class Child:
         return self._process is not None and self._process.poll() is None
 
     def tend(self) -> None:
-        """Starts or restarts the process if that is due. Raises `SetupError` if it ends without ever being ready."""
+        """Starts or restarts the process if that is due. Raises `SetupError` if it must start and cannot."""
         now = time.monotonic()
         if self._process is None:
             if now >= self._start_at:
@@ -80,16 +83,21 @@ class Child:
             said = self._channel.recv(2**16, socket.MSG_DONTWAIT).decode(errors="replace")
             if said.startswith(READY):
                 self._was_ever_ready = True
+                self.failure_to_start = ""
                 self._ready_at = now
             elif said:
                 self._complaint = said
 
     def _plan_restart(self, pid: int, status: int, now: float) -> None:
         reason = self._complaint or f"{self._name} {_describe(status)}"
+        if self.model:
+            reason = f"{self.model}: {reason}"
         if not self._was_ever_ready:
             if status == -signal.SIGKILL:
                 reason += "; if memory ran out, lower --num-blocks or use a smaller model"
-            raise SetupError(reason)
+            if self.must_start:
+                raise SetupError(reason)
+            self.failure_to_start = reason
         if self._ready_at and now - self._ready_at > STEADY_SECONDS:
             self._restarts = 0
         delay = BACK_OFF_SECONDS[min(self._restarts, len(BACK_OFF_SECONDS) - 1)]

@@ -11,6 +11,7 @@ from typing import Any
 
 from paged_common.link.endpoints import Endpoint
 from paged_common.settings import FrontendSettings, ServeSettings
+from paged_inference_engine.api import SetupError
 
 from .counters import SharedCounters
 from .devices import share_devices
@@ -24,11 +25,11 @@ def supervise(settings: ServeSettings | FrontendSettings, listener: socket.socke
     """Runs until SIGTERM or SIGINT. Frontends stop first, so that open requests finish. A second signal ends all."""
     signals = _catch_signals()
     workers: list[Child] = []
-    link: dict[str, Any] = {}
+    given = settings.model_dump(exclude_unset=True)
     if isinstance(settings, ServeSettings):
-        workers, link = plan_workers(settings)
+        workers, given = plan_workers(settings)
     counters = SharedCounters() if settings.api_server_count > 1 else None
-    frontends = _plan_frontends(settings, listener, link, counters)
+    frontends = _plan_frontends(settings, listener, given, counters)
 
     def stop(children: list[Child], seconds: float, still_needed: list[Child]) -> None:
         deadline = time.monotonic() + seconds
@@ -40,6 +41,7 @@ def supervise(settings: ServeSettings | FrontendSettings, listener: socket.socke
     try:
         while not signals:
             _tend(workers + frontends)
+            _check_any_can_start(workers)
         listener.close()
         stop(frontends, settings.shutdown_timeout + EXIT_SECONDS, still_needed=workers)
         stop(workers, EXIT_SECONDS, still_needed=[])  # With no frontend left, they have nothing to finish.
@@ -50,54 +52,70 @@ def supervise(settings: ServeSettings | FrontendSettings, listener: socket.socke
             counters.close()
 
 
-def plan_workers(settings: ServeSettings) -> tuple[list[Child], dict[str, Any]]:
-    """Returns the workers, which have not been started, and the settings with which a frontend reaches them."""
-    shares = share_devices(settings)
+def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple[list[Child], dict[str, Any]]:
+    """Returns the workers, which have not been started, and the settings of a frontend that reaches them.
+
+    A worker that cannot start ends the server if it has one model. With several, it is tried again while the others
+    serve, unless `all_must_start`.
+    """
+    models = settings.each_model()
     secret = secrets.token_hex()
     workers = []
     endpoints = []
-    for index, variables in enumerate(shares):
-        listener = socket.create_server(("127.0.0.1", 0))
-        listener.setblocking(False)  # ZeroMQ expects this of a socket that it takes over.
-        endpoint = str(Endpoint(*listener.getsockname()))
-        orders = _orders(
-            settings,
-            bind=endpoint,
-            link_secret=secret,
-            cpu_kv_share=settings.cpu_kv_share / len(shares),
-            # A service manager may signal all of our processes at once, and then both sides have the same time.
-            shutdown_timeout=settings.shutdown_timeout,
-        )
-        worker = Child(
-            role="worker",
-            index=index,
-            listener=listener,
-            orders=orders,
-            variables=variables,
-            frozen_seconds=settings.step_timeout,
-        )
-        workers.append(worker)
-        endpoints.append(endpoint)
-    return workers, {"workers": ",".join(endpoints), "link_secret": secret}
+    for model, shares in zip(models, share_devices(settings), strict=True):
+        given = model.model_dump(exclude_unset=True)  # The engine tells a default from the same value given.
+        # A service manager may signal all of our processes at once, and then both sides have the same time.
+        given |= {"link_secret": secret, "shutdown_timeout": settings.shutdown_timeout}
+        own_endpoints = []
+        for index, share in enumerate(shares):
+            listener = socket.create_server(("127.0.0.1", 0))
+            listener.setblocking(False)  # ZeroMQ expects this of a socket that it takes over.
+            endpoint = str(Endpoint(*listener.getsockname()))
+            worker = Child(
+                role="worker",
+                index=index,
+                model=model.model_names[0] if len(models) > 1 else None,
+                must_start=all_must_start or len(models) == 1,
+                listener=listener,
+                orders=_orders(settings, given | share.settings | {"bind": endpoint}),
+                variables=share.variables,
+                frozen_seconds=model.step_timeout,
+            )
+            workers.append(worker)
+            own_endpoints.append(endpoint)
+        endpoints.append(",".join(own_endpoints))
+    return workers, settings.for_frontend(endpoints) | {"link_secret": secret}
 
 
 def _plan_frontends(
     settings: ServeSettings | FrontendSettings,
     listener: socket.socket,
-    link: dict[str, Any],
+    given: dict[str, Any],
     counters: SharedCounters | None,
 ) -> list[Child]:
     frontends = []
     for index in range(settings.api_server_count):
-        seed = None if settings.seed is None else settings.seed + index  # With one seed, all would draw alike.
-        orders = _orders(settings, seed=seed, **link)
+        own = _with_seed_of(index, given)
+        own["models"] = [_with_seed_of(index, entry) for entry in given.get("models", [])]
+        orders = _orders(settings, own)
         frontends.append(Child(role="frontend", index=index, listener=listener, orders=orders, counters=counters))
     return frontends
 
 
-def _orders(settings: ServeSettings | FrontendSettings, **changes: object) -> dict[str, Any]:
-    given = settings.model_dump(exclude_unset=True)  # The engine tells a default from the same value given.
-    return {"log_format": settings.log_format, "settings": given | changes}
+def _with_seed_of(index: int, given: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy with a seed for one frontend process. With the same seed, all would draw alike."""
+    if given.get("seed") is None:
+        return dict(given)
+    return given | {"seed": int(given["seed"]) + index}
+
+
+def _orders(settings: ServeSettings | FrontendSettings, given: dict[str, Any]) -> dict[str, Any]:
+    return {"log_format": settings.log_format, "settings": given}
+
+
+def _check_any_can_start(workers: list[Child]) -> None:
+    if workers and all(worker.failure_to_start for worker in workers):
+        raise SetupError(workers[0].failure_to_start)
 
 
 def _catch_signals() -> list[int]:

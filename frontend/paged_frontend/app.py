@@ -1,4 +1,4 @@
-"""Builds the HTTP app: the routes that the model answers, the page, and the gate in front of them."""
+"""Builds the HTTP app: the routes that the models answer, the page, and the gate in front of them."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -23,9 +23,10 @@ from .http.errors import ErrorBody
 from .http.gate import FINGERPRINT_HEADER, ID_HEADERS, Gate
 from .http.refusals import Refusals
 from .routes import status, tokens
-from .routes.offer import Offer, offer_of
+from .routes.offer import offer_of, routers_for
 from .serving.catalog import Catalog
 from .serving.service import Service
+from .telemetry.registry import Registry
 from .telemetry.tracing import HTTP_SPANS, Collector
 from .tenants.quotas import Quotas
 
@@ -51,15 +52,15 @@ class PageFiles(StaticFiles):
 
 def create_app(settings: FrontendSettings) -> FastAPI:
     keys = ApiKeys(settings)
-    folder = fetch_model(settings.model, weights=False, variant=settings.variant)
-    service = Service(settings, folder, Quotas())
-    offer = offer_of(folder, service.recipe)
+    models = settings.each_model()
+    registry = Registry(has_several_models=len(models) > 1, has_tenants=bool(settings.tenants))
+    catalog = _catalog_of(models, registry)
     collector = Collector(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         following = asyncio.create_task(keys.follow_tenants())
-        async with service.pool:
+        async with catalog.running():
             yield
         following.cancel()
         if collector:
@@ -74,15 +75,24 @@ def create_app(settings: FrontendSettings) -> FastAPI:
         openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
         telemetry=HTTP_SPANS,
     )
-    app.state.service = service
-    app.state.catalog = Catalog([service])
-    app.state.pool = service.pool
-    app.state.offer = offer
+    app.state.catalog = catalog
+    app.state.registry = registry
     app.state.readout = Readout()
-    app.state.refusals = Refusals(service.pool.metrics)
+    app.state.refusals = Refusals(registry)
     _add_gate(app, settings, keys)
-    _add_routes(app, offer, has_chat_template=service.prompter is not None)
+    _add_routes(app, catalog)
     return app
+
+
+def _catalog_of(models: list[FrontendSettings], registry: Registry) -> Catalog:
+    quotas = Quotas()
+    entries = []
+    for model in models:
+        folder = fetch_model(model.model, weights=False, variant=model.variant)
+        service = Service(model, folder, registry=registry, quotas=quotas)
+        abilities = offer_of(service).abilities(has_chat_template=service.prompter is not None)
+        entries.append((service, abilities))
+    return Catalog(entries)
 
 
 def _add_gate(app: FastAPI, settings: FrontendSettings, keys: ApiKeys) -> None:
@@ -100,10 +110,10 @@ def _add_gate(app: FastAPI, settings: FrontendSettings, keys: ApiKeys) -> None:
         app.add_exception_handler(error, _leave_to_gate)
 
 
-def _add_routes(app: FastAPI, offer: Offer, has_chat_template: bool) -> None:
+def _add_routes(app: FastAPI, catalog: Catalog) -> None:
     refused = {"model": ErrorBody, "description": "Bad input, a wrong key, an unknown model or a full queue."}
     unavailable = {"model": ErrorBody, "description": "No worker is ready."}
-    for router in *offer.routers, offer.refusals(has_chat_template):
+    for router in routers_for([offer_of(service) for service in catalog.services]):
         app.include_router(router, responses={"4XX": refused, 503: unavailable})
     for router in tokens.router, status.router:
         app.include_router(router, responses={"4XX": refused})

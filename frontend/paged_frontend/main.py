@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import json
 import logging
+import shlex
 import socket
 import ssl
 import sys
@@ -21,7 +23,8 @@ from .http.acceptor import Acceptor
 from .http.connection import Connection
 from .http.gate import ARRIVALS_PER_TURN
 from .http.tls import tls_context
-from .routes.offer import GENERATOR, Offer
+from .routes.offer import GENERATOR, offer_of
+from .serving.catalog import Catalog
 from .serving.service import Service
 
 log = logging.getLogger("paged.frontend")
@@ -64,6 +67,7 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._state = app.state
+        self._catalog: Catalog = app.state.catalog
         self._settings = settings
         self._listener = listener
         self._tls = tls
@@ -76,9 +80,7 @@ class _Server(uvicorn.Server):
         acceptor.start()
         gc.freeze()
         self._on_ready()
-        announcement = None
-        if self._announces:
-            announcement = asyncio.create_task(_announce(self._state.service, self._state.offer, self._url()))
+        announcement = asyncio.create_task(_announce(self._catalog, self._url())) if self._announces else None
 
         await super().main_loop()
 
@@ -88,7 +90,7 @@ class _Server(uvicorn.Server):
             announcement.cancel()
             if self.server_state.tasks:
                 log.info("Finishing open requests, for up to %g s; Ctrl-C stops at once", timeout)
-        asyncio.get_running_loop().call_later(timeout, self._state.pool.fail_all)
+        asyncio.get_running_loop().call_later(timeout, self._catalog.fail_all)
 
     def _new_acceptor(self) -> Acceptor:
         new_connection = partial(
@@ -105,7 +107,7 @@ class _Server(uvicorn.Server):
             self._listener,
             new_connection=new_connection,
             connections=cast(Collection[Connection], self.server_state.connections),
-            count_workers=lambda: len(self._state.pool.workers()),
+            count_workers=lambda: sum(len(service.pool.workers()) for service in self._catalog.services),
             refusals=self._state.refusals,
             per_turn=1 if shares_port else ARRIVALS_PER_TURN,
             tls=self._tls,
@@ -118,13 +120,20 @@ class _Server(uvicorn.Server):
         return f"{scheme}://{host_and_port(host, port)}"
 
 
-async def _announce(service: Service, offer: Offer, url: str) -> None:
+async def _announce(catalog: Catalog, url: str) -> None:
+    services = catalog.services
+    if not all(service.pool.was_ready.is_set() for service in services):
+        log.info("Listening on %s, and waiting for a worker", url)
+    await asyncio.gather(*(_announce_model(service, url, is_alone=len(services) == 1) for service in services))
+
+
+async def _announce_model(service: Service, url: str, is_alone: bool) -> None:
     """Logs what is served and how to try it, as soon as a worker is ready."""
     pool = service.pool
+    offer = offer_of(service)
     if offer is GENERATOR and not service.prompter:
-        log.warning("This model has no chat template, so it can only complete text: to chat, give --chat-template")
-    if not pool.was_ready.is_set():
-        log.info("Listening on %s, and waiting for a worker", url)
+        subject = "This model" if is_alone else service.name
+        log.warning("%s has no chat template, so it can only complete text: to chat, give --chat-template", subject)
     await pool.was_ready.wait()
     info = pool.info
     if service.recipe and service.limits:
@@ -134,4 +143,8 @@ async def _announce(service: Service, offer: Offer, url: str) -> None:
     log.info("Ready at %s: %s on %s, %s, %s", url, service.name, info.device, info.dtype, sizes)
     needs_key = pool.settings.api_keys or pool.settings.tenants
     key_option = ' -H "Authorization: Bearer $PAGED_API_KEY"' if needs_key else ""
-    log.info("Try: curl %s%s%s -d '%s'", url, offer.example_path, key_option, offer.example_body)
+    body = json.loads(offer.example_body)
+    if not is_alone:
+        body["model"] = service.name
+    data = shlex.quote(json.dumps(body, ensure_ascii=False))
+    log.info("Try: curl %s%s%s -d %s", url, offer.example_path, key_option, data)

@@ -120,7 +120,8 @@ def _record_answer(output: Output, row: BatchRow, response: Response, server: Pr
     if row.url == "/v1/systemone":  # Clef repeats whatever name it was sent, and a later run checks the name
         body = _parse_body(response)
         if body["model"] not in server.models:
-            body["model"] = server.models[0]
+            by_weights = {weights: model for model, weights in output.fingerprints.items()}
+            body["model"] = by_weights[str(response.system_fingerprint)]
         response = replace(response, body=io.BytesIO(json.dumps(body, ensure_ascii=False).encode()))
     output.append(row, response, None)
 

@@ -12,21 +12,18 @@ from starlette.types import ASGIApp, Message
 from paged_common.settings import FrontendSettings, ServeSettings
 from paged_frontend.app import create_app
 from paged_frontend.http.gate import FINGERPRINT_HEADER
-from paged_frontend.workers.pool import Pool
+from paged_frontend.serving.catalog import Catalog
 
 from ..supervised import Child
 from ..supervisor import POLL_SECONDS, plan_workers
 from .lines import Response
 
-# Nobody else can call it, and the batch limits its own queue.
-_PRIVATE: dict[str, Any] = {"api_key": None, "tenants": None, "root_path": None, "max_queued_requests": 2**31}
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PrivateServer:
     app: ASGIApp
-    pool: Pool
-    models: list[str]  # the names that its replies carry: the model's, and then its adapters'
+    catalog: Catalog
+    models: list[str]  # the names that its replies carry: each model's, and then its adapters'
     slots: int  # the sequences that its workers can run at once
 
     async def post(self, path: str, body: bytes, reply: IO[bytes]) -> Response:
@@ -57,34 +54,44 @@ class PrivateServer:
 
     def fingerprints(self) -> Iterator[tuple[str, str]]:
         """Yields each model's name with the fingerprint of each set of weights that is ready to answer for it."""
-        base, *adapters = self.models
-        for fingerprint in self.pool.fingerprints(None):
-            yield base, fingerprint
-        for adapter in adapters:
-            for fingerprint in self.pool.fingerprints(adapter):
-                yield adapter, fingerprint
+        for service in self.catalog.services:
+            for adapter in None, *service.adapters:
+                for fingerprint in service.pool.fingerprints(adapter):
+                    yield adapter or service.name, fingerprint
 
 
 def answering_names(settings: ServeSettings) -> list[str]:
-    return [settings.model_names[0], *(adapter.name for adapter in settings.adapters)]
+    names = []
+    for model in settings.each_model():
+        names += [model.model_names[0], *(adapter.name for adapter in model.adapters)]
+    return names
 
 
 @asynccontextmanager
 async def private_server(settings: ServeSettings, tasks: asyncio.TaskGroup) -> AsyncIterator[PrivateServer]:
-    """Yields the server once a worker is ready. A worker that fails to start raises its `SetupError` in `tasks`."""
-    workers, link = plan_workers(settings)
-    app = create_app(FrontendSettings(**settings.model_dump(exclude_unset=True) | _PRIVATE | link))
-    pool: Pool = app.state.pool
+    """Yields the server once each model has a worker. One that fails to start raises its `SetupError` in `tasks`."""
+    workers, frontend_settings = plan_workers(settings, all_must_start=True)
+    app = create_app(FrontendSettings(**_private(frontend_settings)))
+    catalog: Catalog = app.state.catalog
     tending = tasks.create_task(_tend(workers))
     try:
         async with app.router.lifespan_context(app):
-            await pool.was_ready.wait()
-            slots = pool.info.max_num_seqs * len(workers)
-            yield PrivateServer(app=app, pool=pool, models=answering_names(settings), slots=slots)
+            slots = 0
+            for service, model in zip(catalog.services, settings.each_model(), strict=True):
+                await service.pool.was_ready.wait()
+                slots += service.pool.info.max_num_seqs * model.data_parallel_size
+            yield PrivateServer(app=app, catalog=catalog, models=answering_names(settings), slots=slots)
     finally:
         tending.cancel()
         for worker in workers:
             worker.kill()
+
+
+def _private(given: dict[str, Any]) -> dict[str, Any]:
+    """Adapts a frontend's settings to a batch. Nobody else can call the server, and the batch limits its own queue."""
+    unlimited = {"max_queued_requests": 2**31}
+    models = [entry | unlimited for entry in given.get("models", [])]
+    return given | unlimited | {"models": models, "api_key": None, "tenants": None, "root_path": None}
 
 
 async def _tend(workers: list[Child]) -> None:

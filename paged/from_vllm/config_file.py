@@ -13,7 +13,10 @@ from .spelling import set_key, split_name
 
 
 def read_config(path: str) -> dict[str, Any]:
-    """Returns each flag's value: a text, a list, a JSON object, or None if the file gives it no value."""
+    """Returns each flag's value: a text, a list, a JSON object, or None if the file gives it no value.
+
+    The value of `--models` is a list, with such a dictionary of flags for each model.
+    """
     try:
         data = Path(path).read_bytes()
     except OSError as error:
@@ -38,9 +41,15 @@ def _flags(loader: yaml.SafeLoader, root: yaml.MappingNode) -> dict[str, Any]:
             if not isinstance(flags.get(flag), dict):
                 flags[flag] = {}
             set_key(flags[flag], keys, text)
+        elif flag == "--models" and isinstance(node, yaml.SequenceNode):
+            flags[flag] = [_model_flags(loader, entry) for entry in node.value]
         elif isinstance(node, yaml.MappingNode):
             # A JSON object needs its numbers and booleans, but JSON has no dates.
             flags[flag] = json.loads(json.dumps(loader.construct_object(node, deep=True), default=str))
         else:
             flags[flag] = as_typed(node)
     return flags
+
+
+def _model_flags(loader: yaml.SafeLoader, entry: yaml.Node) -> dict[str, Any]:
+    return _flags(loader, entry) if isinstance(entry, yaml.MappingNode) else {"--model": as_typed(entry)}

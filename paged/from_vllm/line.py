@@ -43,7 +43,10 @@ def translate(given: Given, settings: Collection[str]) -> Line:
         raise SetupError(". ".join(refusals))
 
     for flag, row in honoured.items():
-        _honour(flag, given[flag], row, line)
+        if flag == "--models" and isinstance(given[flag], list):
+            _honour_models(given[flag], settings, line)
+        else:
+            _honour(flag, given[flag], row, line)
     for notice, flags in ignored.items():
         line.notices.append(f"Ignoring {', '.join(flags)}: {notice}")
     for name in line.settings:
@@ -51,6 +54,18 @@ def translate(given: Given, settings: Collection[str]) -> Line:
             remedy = "see `paged serve`, `paged frontend` and `paged worker` in docs/configuration.md"
             raise SetupError(f"this command does not take {flag_of(name)}: {remedy}")
     return line
+
+
+def _honour_models(entries: list[Given], settings: Collection[str], line: Line) -> None:
+    if "models" not in settings:
+        raise SetupError("a worker serves one model: start one for each")
+    line.settings["models"] = []
+    for entry in entries:
+        own = translate(entry, settings)
+        if own.variables:
+            raise SetupError("--hf-token and --download-dir hold for the whole server: give them outside `models`")
+        line.settings["models"].append(own.settings)
+        line.notices += own.notices
 
 
 def _honour(flag: str, value: Any, row: Honoured, line: Line) -> None:

@@ -6,6 +6,7 @@ vLLM's flags are argparse's, so argparse reads ours too, and the same rules hold
 import argparse
 import difflib
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
@@ -30,7 +31,7 @@ class Parser(argparse.ArgumentParser):
         """Knows the flags in vLLM's table, and one for each of `fields`. `--help` lists only those in `shown`."""
         super().__init__(
             prog=f"paged {command}",
-            usage="%(prog)s [MODEL] [FLAGS]",
+            usage="%(prog)s [MODEL] [FLAGS]" if command == "worker" else "%(prog)s [MODEL ...] [FLAGS]",
             description="MODEL is a Hugging Face id, a folder or s3://bucket/prefix.",
             epilog="docs/configuration.md has the rarer flags, and docs/from-vllm.md has those of vLLM.",
             argument_default=argparse.SUPPRESS,
@@ -75,23 +76,26 @@ class Parser(argparse.ArgumentParser):
         for argument in others:
             if argument.startswith("-") and argument != "--":
                 self._refuse_unknown(argument.partition("=")[0])
-        filed = self._read_file(typed.pop("--config")) if "--config" in typed else {}
+        path = typed.pop("--config", None)
+        filed = {} if path is None else self._from_file(path, read_config(path))
 
         models = [argument for argument in others if argument != "--"]
         if "--model" in typed:
             models.append(typed["--model"])
         lists = {flag: value for flag, value in typed.items() if isinstance(value, list)}
-        if not models and "--model" not in filed:
+        if not (models or {"--model", "--models"} & filed.keys()):
             models = _take_extra_words([words for uses in lists.values() for words in uses])
-        if len(set(models)) > 1:  # The words are not quoted, since one of them may be a key.
-            raise SetupError("the line has more than one MODEL: put it first, where a flag has several values")
-        if models:
-            typed["--model"] = models[0]
+        typed |= _model_flag(list(dict.fromkeys(models)), arguments)
 
         for flag, uses in lists.items():
             words = uses[-1]
             typed[flag] = words if len(words) > 1 else words[0]
-        return filed | typed
+        given = filed | typed
+        if "--model" in given and "--models" in given:
+            raise SetupError("both a MODEL and a list of models are given: put them all in the list")
+        if len(models) > 1 and "--models" in filed:
+            raise SetupError("the line and --config both have models: put them all in the file")
+        return given
 
     def _without_value(self, argument: str) -> str:
         """Rewrites `--warmup=false` as `--no-warmup`, since argparse lets no switch have a value."""
@@ -100,9 +104,10 @@ class Parser(argparse.ArgumentParser):
             return argument
         return name if _boolean(name, text) else f"--no-{name.removeprefix('--')}"
 
-    def _read_file(self, path: str) -> Given:
+    def _from_file(self, path: str, written: dict[str, Any]) -> Given:
+        """Gives each flag of a file, or of one model in it, its first name and its value."""
         given: Given = {}
-        for name, value in read_config(path).items():
+        for name, value in written.items():
             is_negated = name.startswith("--no-")
             flag = self._flag_named(name.replace("--no-", "--", 1))
             if flag == "--config":
@@ -115,6 +120,10 @@ class Parser(argparse.ArgumentParser):
                 given[flag] = _boolean(flag, value) != is_negated
             elif is_negated:
                 self._refuse_unknown(name)
+            elif flag == "--models":
+                if not isinstance(value, list):
+                    raise SetupError(f"in --config {path}, `models` must be a list of entries such as `- model: NAME`")
+                given[flag] = [self._from_file(path, entry) for entry in value]
             else:
                 given[flag] = value
         return given
@@ -132,6 +141,16 @@ class Parser(argparse.ArgumentParser):
         near = difflib.get_close_matches(name, self._flags, n=1, cutoff=TYPO_LIKENESS)
         hint = f"did you mean {near[0]}?" if near else "see --help, and docs/from-vllm.md for vLLM's"
         raise SetupError(f"{name} is not a flag: {hint}")
+
+
+def _model_flag(models: list[str], arguments: list[str]) -> Given:
+    """Several models must open the line. Elsewhere, a second word is more likely a flag's value, and may be a key."""
+    if len(models) <= 1:
+        return {"--model": models[0]} if models else {}
+    opening_words = takewhile(lambda argument: not argument.startswith("-"), arguments)
+    if not set(models) <= set(opening_words):
+        raise SetupError("the line has more than one MODEL: put each MODEL first, before the flags")
+    return {"--models": [{"--model": model} for model in models]}
 
 
 def _take_extra_words(uses: Sequence[list[str]]) -> list[str]:

@@ -7,20 +7,21 @@ from contextlib import ExitStack
 
 import uvloop
 
+from paged_common.settings import HttpSettings
 from paged_frontend.http.acceptor import Acceptor
 from paged_frontend.http.access import AllowedHosts, ApiKeys
 from paged_frontend.http.gate import ARRIVALS_PER_TURN, Gate
 from paged_frontend.http.refusals import Refusals
-from paged_frontend.telemetry.metrics import Metrics
+from paged_frontend.telemetry.registry import Registry
 from paged_frontend.threads.cancellation import WorkCancelled, check_cancelled, in_thread
 
 
 def refusals():
-    return Refusals(Metrics(list, "model"))
+    return Refusals(Registry())
 
 
 def open_gate(route):
-    return Gate(route, keys=ApiKeys([]), hosts=AllowedHosts([]), refusals=refusals())
+    return Gate(route, keys=ApiKeys(HttpSettings()), hosts=AllowedHosts([]), refusals=refusals())
 
 
 async def post(gate, inbox):

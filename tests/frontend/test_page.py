@@ -388,3 +388,26 @@ def test_a_model_that_cannot_chat_invites_no_chat(browser, tmp_path, make_model,
         page.goto(server.url)
         expect(page.get_by_text(explanation)).to_be_visible()
         expect(page.locator(":is(button, input, textarea, #log):visible")).to_have_count(0)
+
+
+def test_with_several_models_a_chat_goes_to_the_one_that_is_picked(browser, tmp_path):
+    fake_model(tmp_path / "vectors", "Pooling")
+    byte_model(tmp_path / "lower")
+    byte_model(tmp_path / "upper", alphabet="A")
+    pace = {"FAKE_STEP_SECONDS": "0.01", "FAKE_LOAD_SECONDS": "2"}
+    with Server("serve", "vectors", "lower", "upper", fake=True, cwd=tmp_path, env=pace).wait_ready(3) as server:
+        page = browser.new_page()
+        page.goto(server.url)
+        picker = page.get_by_label("Model")
+        expect(picker.locator("option")).to_have_text(["lower", "upper"])
+        expect(page.locator("#workers .endpoint")).to_have_text(["vectors", "lower", "upper"])
+        picker.select_option("upper")
+        page.reload()
+        expect(picker).to_have_value("upper")
+        page.get_by_label("Temperature").fill("0")
+        text, note = ask(page, "survive", 300)
+        expect(text).not_to_be_empty()
+        os.kill(server.ready_workers()[2]["pid"], signal.SIGKILL)
+        expect(note).to_contain_text("waiting for a worker")
+        expect(text).to_have_text(expected_text("survive", 300, alphabet="A"))
+        page.close()

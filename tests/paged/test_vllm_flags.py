@@ -162,7 +162,7 @@ def test_flags_for_qwens_states_are_not_said_to_be_for_other_models():
         ("m --link-secret=", "--link-secret .* must not be empty"),
         (
             "--api-key sesame open m",
-            "^the line has more than one MODEL: put it first, where a flag has several values$",
+            "^the line has more than one MODEL: put each MODEL first, before the flags$",
         ),
         ("m --warmup=maybe", "--warmup cannot be 'maybe'"),
         ("m --config missing.yaml", "cannot read --config missing.yaml"),

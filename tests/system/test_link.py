@@ -15,6 +15,7 @@ from paged_common.link.wire import PROTOCOL, decode, encode
 from paged_common.settings import FrontendSettings
 from paged_common.sources.identity import traits
 from paged_common.text.tokenizer import Tokenizer
+from paged_frontend.telemetry.registry import Registry
 from paged_frontend.tenants.quotas import Quotas
 from paged_frontend.workers import discovery, pool
 from paged_inference_engine.api import Stats
@@ -219,7 +220,7 @@ def test_a_name_is_resolved_again_as_workers_come_and_go(model, monkeypatch):
                 await asyncio.sleep(0.02)
 
     def labelled():
-        samples = [sample for family in workers.metrics.families() for sample in family.samples]
+        samples = [sample for family in registry.families() for sample in family.samples]
         return {sample.labels["worker"] for sample in samples if "worker" in sample.labels}
 
     async def scenario():
@@ -240,6 +241,13 @@ def test_a_name_is_resolved_again_as_workers_come_and_go(model, monkeypatch):
     monkeypatch.setattr(discovery, "RESOLVE_SECONDS", 0.05)
     monkeypatch.setattr(discovery, "FORGET_SECONDS", 0.5)
     old, new = f"tcp://127.0.0.2:{port}", f"tcp://127.0.0.3:{port}"
-    workers = pool.Pool(FrontendSettings(workers=f"workers.localhost:{port}"), model, Tokenizer(model), Quotas())
+    registry = Registry()
+    workers = pool.Pool(
+        FrontendSettings(workers=f"workers.localhost:{port}"),
+        model,
+        Tokenizer(model),
+        registry=registry,
+        quotas=Quotas(),
+    )
     with Paged("worker", model, "--bind", old, fake=True) as leaving, Paged("worker", model, "--bind", new, fake=True):
         asyncio.run(scenario())

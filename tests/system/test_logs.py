@@ -13,12 +13,12 @@ FLOOD = f"""
 import logging, sys
 from paged import process
 from paged_common.settings.logs import setup_logging
-from paged_frontend.telemetry.metrics import Metrics
+from paged_frontend.telemetry.registry import Registry
 
 def run():
     for _ in range({LINES}):
         logging.getLogger("paged").info("x" * 1000)
-    [family] = (each for each in Metrics(list, "model").families() if each.name == "paged_dropped_log_lines")
+    [family] = (each for each in Registry().families() if each.name == "paged_dropped_log_lines")
     print(int(family.samples[0].value), flush=True)
     sys.stdin.read()
 

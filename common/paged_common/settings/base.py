@@ -27,6 +27,8 @@ class Settings(BaseModel):
     def __init__(self, _env_file: str | None = DOTENV, **flags: Any) -> None:
         """Settings that `flags` leaves out come from the environment, and then from `_env_file`."""
         left_out = type(self).model_fields.keys() - flags.keys()
+        if flags.get("model"):  # A MODEL on the line beats PAGED_MODELS, as any flag beats a variable.
+            left_out.discard("models")
         variables = values_from_variables(left_out, _env_file)
         try:
             super().__init__(**variables, **flags)

@@ -2,20 +2,36 @@
 
 import ipaddress
 import re
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from paged_inference_engine.api import SetupError
 
 from ..sources.model_files import model_name
+from .base import flag_of
 from .model import ServerSettings
-from .values import JsonObject, OneOrMoreTexts, Text, Texts, Words
+from .values import JsonObject, OneOrMoreTexts, Text, Texts, Words, several
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z+.-]*://[a-z0-9_.:\[\]-]+")
 _HOST_NAME = re.compile(r"\*|(\*\.)?[a-z0-9_.-]+")
 
+# These hold for a whole frontend process, so one model of several cannot have its own.
+SERVER_WIDE = {
+    *("models", "host", "port", "root_path", "api_server_count", "client_timeout", "shutdown_timeout"),
+    *("api_key", "tenants", "admin_key", "link_secret", "allowed_origins", "allowed_hosts"),
+    *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"),
+    *("disable_fastapi_docs", "log_format", "otlp_traces_endpoint"),
+}
+
+
+def _model_entries(value: object) -> list[Any]:
+    """Reads a list of models. A bare name stands for a model with no settings of its own."""
+    return [{"model": entry} if isinstance(entry, str) else entry for entry in several(value)]
+
 
 class HttpSettings(ServerSettings):
+    models: Annotated[list[dict[str, Any]], BeforeValidator(_model_entries)] = []  # Each has its own settings, by name.
     host: str = Field("127.0.0.1", description="Address to listen on. 0.0.0.0 accepts other machines.")
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on. 0 takes a free one.")
     served_model_name: Texts = Field([], description="The model's names in the API. Default: MODEL.")
@@ -48,6 +64,34 @@ class HttpSettings(ServerSettings):
     )
     api_server_count: int = Field(1, ge=1, le=64, description="Frontend processes that share the port.")
     otlp_traces_endpoint: str | None = Field(None, description="An OpenTelemetry collector to send traces to.")
+
+    def each_model(self) -> list[Self]:
+        """Returns the settings of each model that is served. What a model's entry leaves out comes from these."""
+        if not self.models:
+            return [self]
+        each = [self._of_entry(number, entry) for number, entry in enumerate(self.models, 1)]
+        taken: set[str] = set()
+        for settings in each:
+            names = {*settings.model_names, *(adapter.name for adapter in settings.adapters)}
+            if repeated := names & taken:
+                remedy = "give each its own served-model-name or lora-modules, under `models:` in --config"
+                raise SetupError(f"two of the models or their adapters are named {min(repeated)}: {remedy}")
+            taken |= names
+        return each
+
+    def _of_entry(self, number: int, entry: dict[str, Any]) -> Self:
+        if not entry.get("model"):
+            raise SetupError(f"entry {number} of `models` has no `model`")
+        try:
+            for name in entry:
+                if name in SERVER_WIDE:
+                    raise SetupError(f"{flag_of(name)} holds for the whole server: give it outside `models`")
+                if name not in type(self).model_fields:
+                    raise SetupError(f"{name} is not a setting of this command")
+            shared = self.model_dump(exclude_unset=True, exclude={"models"})
+            return type(self)(_env_file=None, **shared | entry)
+        except SetupError as error:
+            raise SetupError(f"{entry['model']}: {error}") from None
 
     @property
     def api_keys(self) -> list[str]:

@@ -1,10 +1,10 @@
 """The settings of each kind of process: a frontend, a worker, and `paged serve`, which runs both."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from paged_inference_engine.api import EngineConfig
+from paged_inference_engine.api import EngineConfig, SetupError
 
 from ..link.endpoints import Endpoint
 from .base import Settings
@@ -24,6 +24,13 @@ class FrontendSettings(HttpSettings):
     @property
     def endpoints(self) -> list[Endpoint]:
         return _parse_endpoints(self.workers)
+
+    def each_model(self) -> list[Self]:
+        each = super().each_model()
+        endpoints = [endpoint for settings in each for endpoint in set(settings.endpoints)]
+        if len(set(endpoints)) < len(endpoints):  # A frontend cannot tell two fine-tunes of one model apart.
+            raise SetupError("a worker serves one model: give each model its own workers, under `models:` in --config")
+        return each
 
     @field_validator("workers")
     @classmethod
@@ -75,6 +82,17 @@ class ServeSettings(EngineSettings, HttpSettings):
     data_parallel_size: int = Field(
         1, ge=1, le=64, description="Workers to run, each with its own GPUs or its share of the CPU cores."
     )
+
+    def for_frontend(self, workers: list[str]) -> dict[str, Any]:
+        """Returns what was given, as a frontend takes it. `workers` has the endpoints of each model's workers."""
+        given = self.model_dump(exclude_unset=True)
+        if not self.models:
+            return given | {"workers": workers[0]}
+        entries = []
+        for entry, endpoints in zip(self.models, workers, strict=True):
+            taken = {name: value for name, value in entry.items() if name in FrontendSettings.model_fields}
+            entries.append(taken | {"workers": endpoints})
+        return given | {"models": entries}
 
 
 ALL_SETTINGS = {*ServeSettings.model_fields, *FrontendSettings.model_fields, *WorkerSettings.model_fields}

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Logprob, RequestError
 
-from ..telemetry.metrics import Metrics, Outcome
+from ..telemetry.metrics import Metrics
+from ..telemetry.registry import Outcome
 from ..telemetry.tracing import Trace
 from ..tenants.tenant import Tenant
 from .choice import Choice, Event, Job, NormalFinish
@@ -71,7 +72,7 @@ class Generation:
         self._last_token_at = 0.0
         self._tokenizer = tokenizer
         self._metrics = metrics
-        self._trace = Trace(request_id, tenant=self.tenant_name)
+        self._trace = Trace(request_id, tenant=self.tenant_name, model=metrics.labels.get("model_name"))
         # These two count the tokens of all waves.
         self._prompt_tokens = 0
         self._completion_tokens = 0
@@ -230,6 +231,7 @@ class Generation:
             "completion_tokens": self._completion_tokens,
             "seconds": round(now - self.created_at, 3),
             "resumes": self.resumes,
+            **self._metrics.labels,
         }
         if self.tenant_name:
             facts["tenant"] = self.tenant_name

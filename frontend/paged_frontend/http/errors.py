@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 from paged_inference_engine.api import PromptTooLong, RequestError
 
 from ..generations.generation import Unavailable
-from ..telemetry.metrics import RefusalReason
+from ..telemetry.registry import RefusalReason
 from ..tenants.quotas import QuotaExceeded
 
 log = logging.getLogger("paged.http")

@@ -19,6 +19,8 @@ class Exchange:
     media_type: str = ""  # as it was sent, in lower case
     body: bytes = b""  # as it was sent, until the route takes it
     is_large: bool = False  # work on its body is done in a thread
+    # The catalog writes this, once it has chosen a model. It is that model's first name.
+    model_name: str = ""
     # The service writes this, once the pool has admitted the request.
     generation: Generation | None = None
     # A stream writes this, if its last event was an error.

@@ -117,7 +117,7 @@ class Gate:
         self._refusals.report(error, request_id=exchange.request_id, route=route, tenant=exchange.caller.tenant)
         was_for_the_model = scope["method"] == "POST" and route is not None and error.status != 405
         if was_for_the_model and exchange.generation is None:
-            self._refusals.count_unadmitted(error)
+            self._refusals.count_unadmitted(error, exchange.model_name)
 
 
 def _settle_path(scope: Scope) -> str:

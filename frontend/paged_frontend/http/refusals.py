@@ -5,7 +5,7 @@ An error's message may quote the request, and so may its path. The log gets neit
 
 import logging
 
-from ..telemetry.metrics import Metrics, Outcome, RefusalReason
+from ..telemetry.registry import Outcome, RefusalReason, Registry
 from ..tenants.tenant import Tenant
 from .errors import PROMPT_TOO_LONG, ApiError
 
@@ -31,8 +31,8 @@ _OUTCOME_BY_STATUS: dict[int, Outcome] = {429: "rejected", 500: "failed", 503: "
 
 
 class Refusals:
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
 
     def report(
         self, error: ApiError, *, request_id: str, route: str | None = None, tenant: Tenant | None = None
@@ -48,17 +48,17 @@ class Refusals:
             "field": _top_level_field(error) if reason == "bad_field" else None,
             "rule": error.violation["type"] if error.violation else None,
         }
-        self._metrics.count_refusal(reason)
+        self._registry.count_refusal(reason)
         level = logging.WARNING if error.status >= 500 else logging.INFO
         log.log(level, "Request refused", extra={name: value for name, value in facts.items() if value is not None})
 
-    def count_unadmitted(self, error: ApiError) -> None:
+    def count_unadmitted(self, error: ApiError, model_name: str) -> None:
         """Counts the outcome of a request that never became a generation, which would have counted its own."""
-        self._metrics.count_request(_OUTCOME_BY_STATUS.get(error.status, "invalid"))
+        self._registry.requests(model_name, _OUTCOME_BY_STATUS.get(error.status, "invalid")).inc()
 
     def report_dropped(self, reason: RefusalReason) -> None:
         """Logs and counts a connection that is closed with no reply."""
-        self._metrics.count_refusal(reason)
+        self._registry.count_refusal(reason)
         log.info("Connection dropped", extra={"reason": reason})
 
 

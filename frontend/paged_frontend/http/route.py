@@ -14,6 +14,7 @@ from .errors import ApiError
 from .exchange import exchange_of
 
 T = TypeVar("T")
+B = TypeVar("B", bound=BaseModel)
 
 
 class JsonRoute(APIRoute):
@@ -58,6 +59,11 @@ def _validated_body(request: Request, model: type[BaseModel]) -> BaseModel:
     encoding = request.headers.get("content-encoding", "").lower()
     parsed = read_body(exchange.take_body(), encoding)
     check_cancelled()
+    return validated(model, parsed)
+
+
+def validated(model: type[B], parsed: dict[str, Any]) -> B:
+    """Checks a request's JSON against its model, and fails as FastAPI itself would."""
     try:
         return model.model_validate(parsed)
     except ValidationError as errors:

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from ..http.errors import ApiError, ErrorBody, error_response
 from ..http.exchange import exchange_of
 from ..http.output import json_response
-from ..serving.catalog import catalog_of, service_for
+from ..serving.catalog import Catalog, catalog_of, service_for
 from ..serving.service import Service
 from ..telemetry.scrape import Scrape
 
@@ -42,7 +42,7 @@ class Models(TypedDict):
 
 @router.get("/v1/models")
 async def models(request: Request) -> Models:
-    """Lists the model under each of its names, and then its adapters. A tenant sees those that it may use."""
+    """Lists each model under each of its names, and then the adapters. A tenant sees those that it may use."""
     listed = dict(catalog_of(request).listed_for(exchange_of(request).caller.tenant))
     summaries = [
         {"name": name, "description": "The served model.", "release_date": str(service.started.date())}
@@ -62,12 +62,10 @@ async def model(id: str, request: Request) -> Model:
 @router.get("/health", response_model=dict[str, str], responses={503: {"model": ErrorBody}})
 @router.head("/health", include_in_schema=False)
 async def health(request: Request) -> Response:
-    """Answers 200 while at least one worker is loaded, warm and stepping."""
-    problem = catalog_of(request).services[0].pool.problem()
+    """Answers 200 while every model has a worker that is loaded, warm and stepping."""
+    problem = _problem(catalog_of(request), exchange_of(request).caller.is_authorized)
     if not problem:
         return json_response({"status": "ok"})
-    if not exchange_of(request).caller.is_authorized:  # the reasons may name a model's path or a worker's address
-        problem = "no worker is ready: send the API key to see why"
     # This 503 is the probe's answer and no refusal, so it is not raised for the gate to log and count.
     return error_response("/health", ApiError(503, problem, headers={"retry-after": "1"}))
 
@@ -88,15 +86,30 @@ async def version(request: Request) -> dict[str, str]:
 @router.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
     """Gives Prometheus text, or a summary with `Accept: application/json`."""
-    service = catalog_of(request).services[0]
+    catalog = catalog_of(request)
     caller = exchange_of(request).caller
-    model_name = service.name if caller.is_authorized else service.public_name
     scrape = Scrape(
-        service.pool.metrics, model_name=model_name, shows_addresses=caller.is_authorized, shows_tenant=caller.may_see
+        request.app.state.registry,
+        [service.pool.metrics for service in catalog.services],
+        model_names=catalog.shown_names(caller.is_authorized),
+        shows_addresses=caller.is_authorized,
+        shows_tenant=caller.may_see,
     )
     if "application/json" in request.headers.get("accept", ""):
         return json_response(scrape.summary())
     return Response(scrape.text(), media_type="text/plain; version=0.0.4")
+
+
+def _problem(catalog: Catalog, is_authorized: bool) -> str:
+    """Says which models are not ready, and why. It is empty if all are."""
+    names = catalog.shown_names(is_authorized)
+    problems = []
+    for service in catalog.services:
+        if problem := service.pool.problem():
+            if not is_authorized:  # the reasons may name a model's path or a worker's address
+                problem = "no worker is ready: send the API key to see why"
+            problems.append(f"{names[service.name]}: {problem}" if len(names) > 1 else problem)
+    return ". ".join(problems)
 
 
 def _describe(request: Request, name: str, service: Service) -> Model:
@@ -113,5 +126,5 @@ def _describe(request: Request, name: str, service: Service) -> Model:
         "lifecycle": "active",
         "max_input_tokens": usable_tokens,
         "parent": service.names[0] if service.adapter else None,
-        "routes": request.app.state.offer.paths(has_chat_template=service.prompter is not None),
+        "routes": catalog_of(request).abilities(service).paths,
     }

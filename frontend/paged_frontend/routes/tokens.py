@@ -89,9 +89,9 @@ async def detokenize(body: DetokenizeRequest, request: Request) -> Detokenized:
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(request: Request) -> dict[str, Any]:
+async def tokenizer_info(request: Request, model: str | None = None) -> dict[str, Any]:
     """Returns the special tokens and the chat template."""
-    service = service_for(request)
+    service = service_for(request, model)
     return {
         "tokenizer_class": service.tokenizer.config.get("tokenizer_class"),
         **{name: service.tokenizer.special_tokens.get(name) for name in SPECIAL_NAMES},

@@ -1,4 +1,4 @@
-"""Gives routes the served model: texts and chats go in, and generations come out. Slow work runs in threads."""
+"""Gives routes one served model: texts and chats go in, and generations come out. Slow work runs in threads."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from starlette.requests import Request
 from paged_common.settings import FrontendSettings
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Limits
+from paged_inference_engine.files.decision_head import find_head
 
 from ..chat.form import Chat, OutputFormat
 from ..chat.prompting.prompt import Prompter
@@ -26,26 +27,27 @@ from ..pooling.jobs import PoolingMaker
 from ..pooling.recipe import read_recipe
 from ..pooling.values import Values
 from ..pooling.work import Work
+from ..telemetry.registry import Registry
 from ..tenants.quotas import Quotas
 from ..threads.cancellation import in_thread
 from ..workers.pool import Pool
 
 T = TypeVar("T")
 
-HIDDEN_NAME = "model"  # stands for a name that is a path, before clients that have no key
 GRAMMAR_THREADS = 8
 
 
 class Service:
-    def __init__(self, settings: FrontendSettings, model_dir: Path, quotas: Quotas) -> None:
+    def __init__(self, settings: FrontendSettings, model_dir: Path, *, registry: Registry, quotas: Quotas) -> None:
         self.names = settings.model_names
         self.name = self.names[0]  # replies carry this one
-        self.public_name = _public_name(settings)
+        self.is_named_by_location = _is_named_by_location(settings)
         self.adapter: str | None = None
         self._named_adapters = [adapter.name for adapter in settings.adapters]
         self.started = datetime.now(UTC)
         self.tokenizer = Tokenizer(model_dir)
         self.recipe = read_recipe(model_dir)
+        self.has_decision_head = self.recipe is None and find_head(model_dir) is not None
         self.prompter: Prompter | None = None
         self._pooling_maker: PoolingMaker | None = None
         template = settings.chat_template
@@ -55,7 +57,7 @@ class Service:
             self._pooling_maker = PoolingMaker(model_dir, recipe, self.tokenizer, template, lambda: self.pool.limits)
         else:
             self.prompter = Prompter.load(model_dir, self.tokenizer, template, variables)
-        self.pool = Pool(settings, model_dir, self.tokenizer, quotas)
+        self.pool = Pool(settings, model_dir, self.tokenizer, registry=registry, quotas=quotas)
         settle = SamplingPolicy(settings, model_dir).settle
         self.jobs = JobMaker(self.tokenizer, self.prompter, settle=settle, limits=lambda: self.pool.limits)
         # Requests with grammars have threads of their own, so that the others never wait for them.
@@ -142,10 +144,7 @@ class Service:
         return await self.pool.start(exchange.request_id, jobs, terms, on_admitted=exchange.note_admitted)
 
 
-def _public_name(settings: FrontendSettings) -> str:
-    """Returns the model's name, unless that only says in which folder or bucket it is kept."""
+def _is_named_by_location(settings: FrontendSettings) -> bool:
+    """Says whether the model's name only tells in which folder or bucket it is kept."""
     name = settings.model_names[0]
-    if settings.served_model_name:
-        return name
-    is_location = "://" in name or Path(name).expanduser().exists()
-    return HIDDEN_NAME if is_location else name
+    return not settings.served_model_name and ("://" in name or Path(name).expanduser().exists())

@@ -48,9 +48,10 @@ async function call(path, { body, signal } = {}) {
   return response;
 }
 
-export async function servedModel() {
+/** Resolves to the list of models: `data` has every name and adapter, and `models` has each model once. */
+export async function servedModels() {
   const response = await call("v1/models");
-  return (await response.json()).data[0];
+  return response.json();
 }
 
 export async function metrics() {
@@ -59,9 +60,9 @@ export async function metrics() {
 }
 
 /** Resolves to whether these messages leave any room for a reply in the model's context. */
-export async function fitsContext(messages) {
+export async function fitsContext(model, messages) {
   try {
-    const response = await call("tokenize", { body: { messages } });
+    const response = await call("tokenize", { body: { model, messages } });
     const { count, max_model_len } = await response.json();
     return count < max_model_len;
   } catch (failure) {
@@ -85,7 +86,7 @@ async function* eventsOf(response) {
   }
 }
 
-/** Yields the chunks of a chat completion. The request names no model, so it suits whichever is served by then. */
+/** Yields the chunks of a chat completion. */
 export async function* completion(fields, signal) {
   const usage = { include_usage: true, continuous_usage_stats: true }; // so that a stopped reply has its count too
   const body = { ...fields, stream: true, stream_options: usage };

@@ -6,13 +6,13 @@ import { completion } from "./api.js";
 import { byId } from "./dom.js";
 import { STOPPED, WAITING, endingForFailure, endingForReply } from "./endings.js";
 import { addTurn, clearLog } from "./log.js";
-import { askForKeyIfNeeded, showModelName } from "./model.js";
+import { askForKeyIfNeeded, pickedModel, showModelName, workersOf } from "./model.js";
 import { onSample } from "./monitor.js";
 import { loadChat, saveChat } from "./store.js";
 
 const saved = loadChat();
 let turns = saved.turns;
-let running = null; // the reply that is being written: { turn, stopper, showSoon }
+let running = null; // the reply that is being written: { request, turn, stopper, showSoon }
 
 function readSettings() {
   return Object.fromEntries(new FormData(byId("settings")));
@@ -39,7 +39,7 @@ function requestFor(question) {
   messages.push({ role: "user", content: question });
 
   // Numbers go as text, which the server reads exactly. A JavaScript number would round a large seed.
-  const request = { messages };
+  const request = { model: pickedModel(), messages };
   for (const [name, text] of Object.entries(numbers)) {
     if (text.trim()) request[name] = text.trim().replace(",", ".");
   }
@@ -97,7 +97,7 @@ async function ask(question) {
   }
 
   turns.push(turn);
-  setRunning({ turn, stopper, showSoon });
+  setRunning({ request, turn, stopper, showSoon });
   show({ isBusy: true });
   try {
     const finish = await receive(request, running);
@@ -162,7 +162,8 @@ document.onkeydown = (event) => {
 };
 
 onSample((now) => {
-  if (running && now?.ready === 0) {
+  if (!running || !now) return;
+  if (!workersOf(running.request, now.workers).some((worker) => worker.state === "ready")) {
     running.turn.ending ??= WAITING;
     running.showSoon();
   }

@@ -1,7 +1,8 @@
 // Works out why a reply ended early or never came. An ending is { kind: "note" | "error" | "full", text }.
 // Only "full" offers a new chat, so it is kept for the cases that a new chat would mend.
 
-import { fitsContext, metrics, servedModel } from "./api.js";
+import { fitsContext, metrics, servedModels } from "./api.js";
+import { workersOf } from "./model.js";
 
 const note = (text) => ({ kind: "note", text });
 const error = (text) => ({ kind: "error", text });
@@ -16,11 +17,16 @@ function partsOf({ messages }) {
   return { system, history: messages.slice(system.length, -1), question: messages.slice(-1) };
 }
 
+async function contextOf(request) {
+  const { data } = await servedModels();
+  return data.find(({ id }) => !request.model || id === request.model).max_model_len;
+}
+
 /** The API says "length" for the user's limit, the server's limit and the end of the context alike. */
 async function endingForLength(request, usage) {
   const tokens = usage.completion_tokens;
   if (tokens >= Number(request.max_tokens)) return note("reached the token limit");
-  const context = (await servedModel().catch(() => null))?.max_model_len;
+  const context = await contextOf(request).catch(() => null);
   if (!context) return note(`was cut off after ${tokens} tokens`);
   if (usage.total_tokens < context) return note(`reached the server's limit of ${tokens} tokens for a reply`);
   if (partsOf(request).history.length) return FULL;
@@ -43,18 +49,18 @@ export async function endingForReply(request, turn, { finishReason, usage }) {
 async function endingForLongPrompt(request) {
   const { system, history, question } = partsOf(request);
   const blankQuestion = { role: "user", content: "" };
-  if (system.length && !(await fitsContext([...system, blankQuestion]))) {
+  if (system.length && !(await fitsContext(request.model, [...system, blankQuestion]))) {
     return error("The system prompt is too long for the model's context.");
   }
-  if (!(await fitsContext(question))) return error("This message is too long for the model's context.");
-  if (system.length && !(await fitsContext([...system, ...question]))) {
+  if (!(await fitsContext(request.model, question))) return error("This message is too long for the model's context.");
+  if (system.length && !(await fitsContext(request.model, [...system, ...question]))) {
     return error("The system prompt and this message together are too long for the model's context.");
   }
   return history.length ? FULL : null;
 }
 
-async function endingForNoWorker() {
-  const { workers } = await metrics();
+async function endingForNoWorker(request) {
+  const workers = workersOf(request, (await metrics()).workers);
   const states = workers.map((worker) => worker.state);
   if (states.includes("ready")) return null;
   if (states.includes("loading")) return error("The model is still loading. Try again in a moment.");
@@ -66,6 +72,6 @@ async function endingForNoWorker() {
 export async function endingForFailure(request, failure) {
   let ending = null;
   if (failure.code === "context_length_exceeded") ending = await endingForLongPrompt(request).catch(() => null);
-  else if (failure.status === 503) ending = await endingForNoWorker().catch(() => null);
+  else if (failure.status === 503) ending = await endingForNoWorker(request).catch(() => null);
   return ending ?? error(failure.message);
 }

@@ -1,8 +1,25 @@
 // Shows which model is served and whether it can chat, and asks for the API key when the server wants one.
+// With several models, it offers those that can chat.
 
-import { servedModel, useKey } from "./api.js";
+import { servedModels, useKey } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { onSample } from "./monitor.js";
+
+const CHAT = "/v1/chat/completions";
+const picker = byId("model-picker");
+let offered = []; // the entries of /v1/models that a chat could go to
+
+/** Returns the `model` for a request. With one model there is none, so the request suits whichever is served by then. */
+export function pickedModel() {
+  return picker.hidden ? undefined : picker.value;
+}
+
+/** Keeps the workers of a request's model. They name their model only on a server that has several. */
+export function workersOf(request, workers) {
+  const model = offered.find(({ id }) => id === request.model) ?? offered[0];
+  if (!model) return workers;
+  return workers.filter((worker) => !worker.model_name || worker.model_name === (model.parent ?? model.id));
+}
 
 export function showModelName(name) {
   setText(byId("model"), name);
@@ -14,20 +31,36 @@ export function askForKeyIfNeeded(failure) {
   byId("key").focus();
 }
 
-function describeNoChat(routes) {
+function describeNoChat(names, entries) {
+  const routes = [...new Set(entries.flatMap((entry) => entry.routes))];
+  if (!routes.length) return "This key may use none of the models that are served here.";
+  if (names.length > 1) return `None of these models can chat. They answer ${routes.join(", ")}.`;
   const answers = `It answers ${routes.join(", ")}.`;
   if (!routes.includes("/v1/completions")) return `This model does not chat. ${answers}`;
   return `This model has no chat template, so it cannot chat unless the server is given --chat-template. ${answers}`;
 }
 
+function showPicker(hasSeveral) {
+  const wanted = picker.value || sessionStorage.getItem("model");
+  picker.replaceChildren(...offered.map(({ id }) => new Option(id, id, false, id === wanted)));
+  picker.hidden = !hasSeveral || !offered.length;
+  byId("model").hidden = !picker.hidden;
+}
+
 async function showModel() {
-  const { id, routes } = await servedModel();
-  const canChat = routes.includes("/v1/chat/completions");
-  showModelName(id);
+  const { data, models } = await servedModels();
+  const names = models.map(({ name }) => name);
+  const distinct = data.filter(({ id, parent }) => parent || names.includes(id));
+  offered = distinct.filter(({ routes }) => routes.includes(CHAT));
+  const canChat = offered.length > 0;
+  showPicker(names.length > 1);
+  showModelName(offered[0]?.id ?? names.join(", "));
   for (const element of document.querySelectorAll("[data-for-chat]")) element.hidden = !canChat;
   byId("no-chat").hidden = canChat;
-  setText(byId("no-chat"), canChat ? "" : describeNoChat(routes));
+  setText(byId("no-chat"), canChat ? "" : describeNoChat(names, data));
 }
+
+picker.onchange = () => sessionStorage.setItem("model", picker.value);
 
 byId("login").onsubmit = async (event) => {
   event.preventDefault();

@@ -78,7 +78,7 @@ function showWorkers(workers) {
     item.dataset.state = worker.state;
     endpoint.title = worker.endpoint;
     setText(state, worker.state);
-    setText(endpoint, worker.endpoint.split("/").at(-1));
+    setText(endpoint, (worker.model_name ?? worker.endpoint).split("/").at(-1));
     setText(detail, describeWorker(worker));
   });
 }

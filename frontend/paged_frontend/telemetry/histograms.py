@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from operator import itemgetter
 
 from prometheus_client import CollectorRegistry, Counter, Metric
 from prometheus_client.core import HistogramMetricFamily
@@ -24,8 +25,9 @@ class Histogram:
         self._bounds = bounds
         self._labels = labels
         self._edges = [*map(floatToGoString, bounds), "+Inf"]
-        self._buckets = [parts.labels(name, edge) for edge in self._edges]
-        self._sum = parts.labels(name, "sum")
+        self._model = labels.get("model_name", "")
+        self._buckets = [parts.labels(name, self._model, edge) for edge in self._edges]
+        self._sum = parts.labels(name, self._model, "sum")
         self._new_counts: defaultdict[int, int] = defaultdict(int)  # by bucket
         self._new_sum = 0.0
 
@@ -40,17 +42,17 @@ class Histogram:
         self._new_counts.clear()
         self._new_sum = 0.0
 
-    def family(self, totals: dict[tuple[str, str], float]) -> Metric:
-        counts = accumulate(totals[self._name, edge] for edge in self._edges)
+    def family(self, totals: dict[tuple[str, str, str], float]) -> Metric:
+        counts = accumulate(totals[self._name, self._model, edge] for edge in self._edges)
         family = HistogramMetricFamily(self._name, self._help, labels=list(self._labels))
         buckets = list(zip(self._edges, counts, strict=True))
-        family.add_metric(list(self._labels.values()), buckets, totals[self._name, "sum"])
+        family.add_metric(list(self._labels.values()), buckets, totals[self._name, self._model, "sum"])
         return family
 
 
 class Histograms:
     def __init__(self, registry: CollectorRegistry | None) -> None:
-        self._parts = Counter(PARTS, "Buckets and sums.", ["histogram", "part"], registry=registry)
+        self._parts = Counter(PARTS, "Buckets and sums.", ["histogram", "model", "part"], registry=registry)
         self._all: list[Histogram] = []
 
     def add(self, name: str, help: str, bounds: Sequence[float], **labels: str) -> Histogram:
@@ -64,5 +66,6 @@ class Histograms:
 
     def families(self, parts: Metric) -> Iterator[Metric]:
         """Builds every histogram from the counters of its parts, as a scrape collected them."""
-        totals = {(sample.labels["histogram"], sample.labels["part"]): sample.value for sample in parts.samples}
+        key_of = itemgetter("histogram", "model", "part")
+        totals = {key_of(sample.labels): sample.value for sample in parts.samples}
         return (histogram.family(totals) for histogram in self._all)

@@ -1,52 +1,17 @@
-"""Counts what /metrics reports. Counters live in the frontend, so they outlast any worker.
+"""Counts what /metrics reports about one model."""
 
-Frontend processes that share a port add up their counters through PROMETHEUS_MULTIPROC_DIR, which the supervisor
-sets. So do their queues. The workers' gauges need no sharing: every process hears from every worker.
-"""
-
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, disable_created_metrics
-from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client import Counter
 
-from paged_common.settings.logs import dropped_lines
 from paged_inference_engine.api import Stats
 
-from .histograms import PARTS, Histogram, Histograms
+from .histograms import Histogram
+from .registry import Outcome, Registry, series_of
 from .vllm_metrics import VllmMetrics
-
-Outcome = Literal["completed", "cancelled", "invalid", "rejected", "unavailable", "failed"]
-RefusalReason = Literal[
-    # The client may not come in.
-    "wrong_key",
-    "foreign_host",
-    "cross_site",
-    # The request is at fault.
-    "bad_http",
-    "headers_too_large",
-    "unknown_path",
-    "wrong_method",
-    "unsupported_route",
-    "body_too_large",
-    "bad_body",
-    "bad_field",
-    "unknown_model",
-    "prompt_too_long",
-    # The server cannot serve it.
-    "queue_full",
-    "tenant_limit",
-    "unavailable",
-    "server_error",
-    # The connection is closed with no reply.
-    "tls_handshake",
-    "slow_request",
-    "reply_unread",
-    "too_many_connections",
-]
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 ENGINE_COUNTERS = {  # by field of `Stats`
@@ -69,41 +34,31 @@ class WorkerState(NamedTuple):
 
 
 class Metrics:
-    def __init__(self, workers: Callable[[], list[WorkerState]], model_name: str, has_tenants: bool = False) -> None:
-        disable_created_metrics()
+    def __init__(self, registry: Registry, model_name: str, workers: Callable[[], list[WorkerState]]) -> None:
+        self.model_name = model_name
+        self.labels = registry.labels_of(model_name)  # Each of our own series has these.
         self.workers = workers
-        self._registry = CollectorRegistry()
-        self._is_shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ
-        if self._is_shared:
-            MultiProcessCollector(self._registry)
-        registry = None if self._is_shared else self._registry
-        self._histograms = Histograms(registry)
-        self.vllm = VllmMetrics(model_name, registry, self._histograms)
+        self.vllm = VllmMetrics(model_name, registry)
+        self._registry = registry
 
-        def counter(name: str, help: str, *labels: str) -> Counter:
-            return Counter(f"paged_{name}_total", help, labels, registry=registry)
+        def counter(name: str, help: str, *more_labels: str) -> Counter:
+            return registry.counter(f"paged_{name}", help, [*self.labels, *more_labels])
 
         def seconds(name: str, help: str) -> Histogram:
-            return self._histograms.add(f"paged_{name}_seconds", help, SECONDS)
+            return registry.histograms.add(f"paged_{name}_seconds", help, SECONDS, **self.labels)
 
-        requests = counter("requests", "Requests for the model, by how they ended.", "outcome")
-        self._requests = {outcome: requests.labels(outcome) for outcome in get_args(Outcome)}
-        refusals = counter("refusals", "Error replies and dropped connections, by their reason.", "reason")
-        self._refusals = {reason: refusals.labels(reason) for reason in get_args(RefusalReason)}
+        self._requests = {outcome: registry.requests(model_name, outcome) for outcome in get_args(Outcome)}
         self._engine = {name: counter(name, help, "worker") for name, help in ENGINE_COUNTERS.items()}
-        self._has_tenants = has_tenants
-        by_tenant = ["tenant"] if has_tenants else []
+        by_tenant = ["tenant"] if registry.has_tenants else []
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that have started.", *by_tenant)
         self._generated_tokens = counter("generated_tokens", "Tokens generated.", *by_tenant)
         self._count_tokens(self._prompt_tokens, tenant="", tokens=0)
         self._count_tokens(self._generated_tokens, tenant="", tokens=0)
-        self.resumes = counter("resumes", "Times that a request had to be sent to a worker again.")
-        self.yields = counter("yields", "Times that a choice gave its slot to a request whose turn it was.")
-        self._dropped_lines = counter("dropped_log_lines", "Log lines that frontends dropped while stderr was full.")
-        self._dropped_lines_counted = 0
-        self._parked = Gauge(
-            "paged_parked_requests", "Requests that no worker has yet.", registry=registry, multiprocess_mode="livesum"
-        )
+        resumes = counter("resumes", "Times that a request had to be sent to a worker again.")
+        self.resumes = series_of(resumes, self.labels)
+        yields = counter("yields", "Times that a choice gave its slot to a request whose turn it was.")
+        self.yields = series_of(yields, self.labels)
+        self._parked = registry.gauge("paged_parked_requests", "Requests that no worker has yet.", self.labels)
         self.queue_time = seconds("queue_time", "From arrival until a worker starts on the request.")
         self._time_to_first_token = seconds("time_to_first_token", "From arrival until the first token.")
         self._time_between_tokens = seconds("time_between_tokens", "Gaps in a reply, pauses to resume included.")
@@ -115,9 +70,6 @@ class Metrics:
         self._flush_tally()
         for histogram in self.queue_time, self._time_to_first_token, self._time_between_tokens:
             histogram.flush()  # so that any process reports a reply as soon as it has ended
-
-    def count_refusal(self, reason: RefusalReason) -> None:
-        self._refusals[reason].inc()
 
     def count_prompt(self, tenant: str, tokens: int) -> None:
         self._count_tokens(self._prompt_tokens, tenant, tokens)
@@ -137,21 +89,21 @@ class Metrics:
         """Adds what a worker has reported. With no stats, it starts that worker's series at zero."""
         if stats is None:
             for counter in self._engine.values():
-                counter.labels(worker).inc(0)
+                counter.labels(*self.labels.values(), worker).inc(0)
             return
         for field, counter in self._engine.items():
             gained = getattr(stats, field)
             if gained > 0:
-                counter.labels(worker).inc(gained)
+                counter.labels(*self.labels.values(), worker).inc(gained)
         self.vllm.count_engine(stats)
 
     def forget(self, worker: str) -> None:
         """Removes a worker's series. Shared counters cannot be removed, so a scrape leaves those out."""
-        if self._is_shared:
+        if self._registry.is_shared:
             return
         for counter in self._engine.values():
             with suppress(KeyError):
-                counter.remove(worker)
+                counter.remove(*self.labels.values(), worker)
 
     def tally(self, tenant: str, tokens: int, gap: float | None) -> None:
         """Runs for every token, so it only keeps count until `flush`. All the gaps of one step are the same number."""
@@ -162,23 +114,11 @@ class Metrics:
     def flush(self) -> None:
         """Writes what has gathered. The pool calls it twice a second, for the scrapes that other processes answer."""
         self._flush_tally()
-        self._histograms.flush()
-        dropped = dropped_lines()
-        self._dropped_lines.inc(dropped - self._dropped_lines_counted)
-        self._dropped_lines_counted = dropped
-
-    def families(self) -> Iterator[Metric]:
-        """Yields all that has been counted, by this process and by those that share its port."""
-        self.flush()
-        for family in self._registry.collect():
-            if family.name == PARTS:
-                yield from self._histograms.families(family)
-            else:
-                yield family
+        self._registry.flush()
 
     def _count_tokens(self, counter: Counter, tenant: str, tokens: int) -> None:
-        series = counter.labels(tenant) if self._has_tenants else counter
-        series.inc(tokens)
+        labels = self.labels | {"tenant": tenant} if self._registry.has_tenants else self.labels
+        series_of(counter, labels).inc(tokens)
 
     def _flush_tally(self) -> None:
         for tenant, tokens in self._tallied_tokens.items():

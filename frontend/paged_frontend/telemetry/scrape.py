@@ -12,6 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.samples import Sample
 
 from .metrics import Metrics, WorkerState
+from .registry import Registry
 
 WORKER_GAUGES = {  # by field of `Stats`
     "free_blocks": ("paged_free_blocks", "KV blocks that no request holds."),
@@ -22,20 +23,27 @@ WORKER_GAUGES = {  # by field of `Stats`
 
 
 class Scrape:
-    """One reading of the metrics. `model_name` is the label that vLLM's series get."""
+    """One reading of the metrics. `model_names` has the name that this client sees, for each model's own."""
 
     def __init__(
-        self, metrics: Metrics, *, model_name: str, shows_addresses: bool, shows_tenant: Callable[[str], bool]
+        self,
+        registry: Registry,
+        models: list[Metrics],
+        *,
+        model_names: dict[str, str],
+        shows_addresses: bool,
+        shows_tenant: Callable[[str], bool],
     ) -> None:
-        self._metrics = metrics
-        self._model_name = model_name
+        self._registry = registry
+        self._model_names = model_names
         self._shows_addresses = shows_addresses
         self._shows_tenant = shows_tenant
-        self._workers = metrics.workers()
+        self._workers = {metrics: metrics.workers() for metrics in models}
+        all_workers = [worker for workers in self._workers.values() for worker in workers]
         if shows_addresses:
-            self._worker_labels = {worker.address: worker.address for worker in self._workers}
+            self._worker_labels = {worker.address: worker.address for worker in all_workers}
         else:
-            self._worker_labels = _pseudonyms(self._workers)
+            self._worker_labels = _pseudonyms(all_workers)
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -47,9 +55,10 @@ class Scrape:
             matching = (each for each in samples if each.name == name and labels.items() <= each.labels.items())
             return int(sum(each.value for each in matching))
 
-        def describe(worker: WorkerState) -> dict[str, Any]:
+        def describe(metrics: Metrics, worker: WorkerState) -> dict[str, Any]:
             label = self._worker_labels[worker.address]
             return {
+                **{name: self._model_names[model] for name, model in metrics.labels.items()},
                 "endpoint": label,
                 "state": worker.state,
                 "reason": worker.reason if self._shows_addresses else None,
@@ -65,12 +74,16 @@ class Scrape:
             "preemptions": total("paged_preemptions_total"),
             "generated_tokens": total("paged_generated_tokens_total"),
             "resumes": total("paged_resumes_total"),
-            "workers": [describe(worker) for worker in self._workers],
+            "workers": [describe(metrics, worker) for metrics, workers in self._workers.items() for worker in workers],
         }
 
     def collect(self) -> Iterator[Metric]:
         """prometheus-client calls this, as it would on a registry."""
-        for family in *self._metrics.families(), *self._worker_gauges():
+        gauges: list[Metric] = []
+        for metrics, workers in self._workers.items():
+            metrics.flush()
+            gauges += _worker_gauges(metrics, workers)
+        for family in _joined([*self._registry.families(), *gauges]):
             samples = []
             for sample in family.samples:
                 labels = self._shown(sample.labels)
@@ -82,8 +95,8 @@ class Scrape:
     def _shown(self, labels: dict[str, str]) -> dict[str, str] | None:
         """Returns the labels as this client may see them, or None if they name a worker that is forgotten."""
         shown = dict(labels)
-        if "model_name" in shown:
-            shown["model_name"] = self._model_name
+        if shown.get("model_name"):
+            shown["model_name"] = self._model_names[shown["model_name"]]
         if "tenant" in shown and not self._shows_tenant(shown["tenant"]):
             shown["tenant"] = ""
         if "worker" in shown:
@@ -92,20 +105,35 @@ class Scrape:
             shown["worker"] = self._worker_labels[shown["worker"]]
         return shown
 
-    def _worker_gauges(self) -> Iterator[Metric]:
-        ready = [worker for worker in self._workers if worker.state == "ready"]
-        block_size = ready[0].block_size if ready else 0
-        yield from self._metrics.vllm.cache([worker.stats for worker in ready], block_size)
-        yield GaugeMetricFamily("paged_ready_workers", "Workers that are ready.", len(ready))
-        readiness = GaugeMetricFamily("paged_worker_ready", "1 while the worker is ready.", labels=["worker"])
-        for worker in self._workers:
-            readiness.add_metric([worker.address], worker.state == "ready")
-        yield readiness
-        for field, (name, help) in WORKER_GAUGES.items():
-            gauge = GaugeMetricFamily(name, help, labels=["worker"])
-            for worker in self._workers:
-                gauge.add_metric([worker.address], getattr(worker.stats, field))
-            yield gauge
+
+def _worker_gauges(metrics: Metrics, workers: list[WorkerState]) -> Iterator[Metric]:
+    def by_worker(name: str, help: str, values: list[int]) -> Metric:
+        gauge = GaugeMetricFamily(name, help, labels=[*metrics.labels, "worker"])
+        for worker, value in zip(workers, values, strict=True):
+            gauge.add_metric([*metrics.labels.values(), worker.address], value)
+        return gauge
+
+    ready = [worker for worker in workers if worker.state == "ready"]
+    block_size = ready[0].block_size if ready else 0
+    yield from metrics.vllm.cache([worker.stats for worker in ready], block_size)
+    count = GaugeMetricFamily("paged_ready_workers", "Workers that are ready.", labels=list(metrics.labels))
+    count.add_metric(list(metrics.labels.values()), len(ready))
+    yield count
+    readiness = [int(worker.state == "ready") for worker in workers]
+    yield by_worker("paged_worker_ready", "1 while the worker is ready.", readiness)
+    for field, (name, help) in WORKER_GAUGES.items():
+        yield by_worker(name, help, [getattr(worker.stats, field) for worker in workers])
+
+
+def _joined(families: list[Metric]) -> list[Metric]:
+    """Joins the families that different models have under one name, since Prometheus' text may have each only once."""
+    by_name: dict[str, Metric] = {}
+    for family in families:
+        if first := by_name.get(family.name):
+            first.samples += family.samples
+        else:
+            by_name[family.name] = family
+    return list(by_name.values())
 
 
 def _added_up(samples: list[Sample]) -> list[Sample]:

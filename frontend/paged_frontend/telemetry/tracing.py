@@ -51,8 +51,10 @@ class Collector:
 class Trace:
     """Holds the spans of one generation: its phases one after another, and beside them a pause for each resume."""
 
-    def __init__(self, request_id: str, *, tenant: str) -> None:
+    def __init__(self, request_id: str, *, tenant: str, model: str | None) -> None:
         self._whole = _tracer.start_span("llm_request", attributes={"gen_ai.request.id": request_id})
+        if model:
+            self._whole.set_attribute("gen_ai.request.model", model)
         if tenant:
             self._whole.set_attribute("paged.tenant", tenant)
         self._phase = self._start("queue")

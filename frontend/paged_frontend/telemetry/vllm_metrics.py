@@ -1,17 +1,19 @@
 """Keeps the series that vLLM's dashboard, KEDA and the Gateway API inference extension read, under vLLM's names.
 
-A frontend poses as one vLLM server with one engine. It counts only its own requests, so frontends can be summed.
+A frontend poses as a vLLM server with one engine for each model.
+It counts only its own requests, so frontends can be summed.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
+from prometheus_client import Counter, Gauge, Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from paged_inference_engine.api import Stats
 
-from .histograms import Histogram, Histograms
+from .histograms import Histogram
+from .registry import Registry
 
 FinishedReason = Literal["stop", "length", "abort", "error"]
 
@@ -30,27 +32,26 @@ ENGINE_COUNTERS = {  # by field of `Stats`
 
 
 class VllmMetrics:
-    def __init__(self, model_name: str, registry: CollectorRegistry | None, histograms: Histograms) -> None:
+    def __init__(self, model_name: str, registry: Registry) -> None:
         labels = {"model_name": model_name, "engine": "0"}
         self._labels = labels
+        self._model_labels = registry.labels_of(model_name)
 
         def counter(name: str, help: str) -> Counter:
-            return Counter(f"vllm:{name}_total", help, labels, registry=registry).labels(**labels)
+            return registry.counter(f"vllm:{name}", help, labels).labels(**labels)
 
         def gauge(name: str, help: str) -> Gauge:
-            return Gauge(f"vllm:{name}", help, labels, registry=registry, multiprocess_mode="livesum").labels(**labels)
+            return registry.gauge(f"vllm:{name}", help, labels)
 
         def histogram(name: str, help: str, bounds: Sequence[float]) -> Histogram:
-            return histograms.add(f"vllm:{name}", help, bounds, **labels)
+            return registry.histograms.add(f"vllm:{name}", help, bounds, **labels)
 
         self.running = gauge("num_requests_running", "Choices that a worker has started.")
         self.waiting = gauge("num_requests_waiting", "Choices that wait for a worker, or at one.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of choices that have started.")
         self.generated_tokens = counter("generation_tokens", "Tokens generated.")
         self._engine = {field: counter(name, help) for field, (name, help) in ENGINE_COUNTERS.items()}
-        ended = Counter(
-            "vllm:request_success_total", "Choices, by how they ended.", [*labels, "finished_reason"], registry=registry
-        )
+        ended = registry.counter("vllm:request_success", "Choices, by how they ended.", [*labels, "finished_reason"])
         self._ended = {reason: ended.labels(**labels, finished_reason=reason) for reason in get_args(FinishedReason)}
         self._prompt = histogram("request_prompt_tokens", "Tokens in a choice's prompt.", TOKENS)
         self._reply = histogram("request_generation_tokens", "Tokens in a choice's reply.", TOKENS)
@@ -91,7 +92,7 @@ class VllmMetrics:
         usage.add_metric(list(self._labels.values()), 1 - free / total if total else 0)
         yield usage
         if total:
-            sizes = {"block_size": str(block_size), "num_gpu_blocks": str(total), "engine": "0"}
+            sizes = {"block_size": str(block_size), "num_gpu_blocks": str(total), "engine": "0", **self._model_labels}
             info = GaugeMetricFamily("vllm:cache_config_info", "The size of the KV pools.", labels=list(sizes))
             info.add_metric(list(sizes.values()), 1)
             yield info

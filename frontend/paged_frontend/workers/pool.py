@@ -19,6 +19,7 @@ from paged_inference_engine.api import Info, Limits, RequestError, Stats
 from ..generations.choice import Job
 from ..generations.generation import Generation, Terms, Unavailable
 from ..telemetry.metrics import Metrics, WorkerState
+from ..telemetry.registry import Registry
 from ..tenants.quotas import Quotas
 from .compatibility import Compatibility
 from .discovery import Discovery
@@ -38,11 +39,13 @@ NO_STATS = Stats(free_blocks=0, total_blocks=0, waiting=0, running=0)
 
 
 class Pool:
-    """Holds all the workers of one frontend. Use it inside `async with`, from one event loop."""
+    """Holds a frontend's workers for one model. Use it inside `async with`, from one event loop."""
 
-    def __init__(self, settings: FrontendSettings, model_dir: Path, tokenizer: Tokenizer, quotas: Quotas) -> None:
+    def __init__(
+        self, settings: FrontendSettings, model_dir: Path, tokenizer: Tokenizer, *, registry: Registry, quotas: Quotas
+    ) -> None:
         self.settings = settings
-        self.metrics = Metrics(self.workers, settings.model_names[0], has_tenants=bool(settings.tenants))
+        self.metrics = Metrics(registry, settings.model_names[0], self.workers)
         self.was_ready = asyncio.Event()
         self._tokenizer = tokenizer
         self._quotas = quotas
