@@ -51,7 +51,7 @@ HONOURED = [
         --ssl-certfile --ssl-keyfile --ssl-ca-certs --ssl-cert-reqs --ssl-ciphers
         --device --tensor-parallel-size,-tp,--tp --data-parallel-size,-dp,--dp
         --gpu-memory-utilization,--device-memory-utilization""",
-        switches="--enable-prefix-caching --disable-fastapi-docs --enable-lora",
+        switches="--enable-prefix-caching --disable-fastapi-docs --enable-lora --return-tokens-as-token-ids",
     ),
     Honoured("--served-model-name --api-key --lora-modules", several=True),
     Honoured("--runner --convert --pooler-config"),
@@ -248,7 +248,7 @@ REFUSED = [
         "it changes what replies hold, and nothing here does the same",
         """--logprobs-mode --masked-token-ids --watermark-config --response-role --reasoning-config
         --reasoning-effort-map --anthropic-disabled-thinking-effort --aux-output-config""",
-        switches="--return-tokens-as-token-ids --return-sampling-mask --enable-return-routed-experts",
+        switches="--return-sampling-mask --enable-return-routed-experts",
         unless=("raw_logprobs", "assistant", "auto"),
     ),
     Refused("set `strict` on each tool that must follow its schema", "--tool-strict-level", unless=("auto",)),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paged_common.settings.values import parse_json
-from paged_inference_engine.api import MAX_DRAFTS, MAX_TOP_LOGPROBS
+from paged_inference_engine.api import LOGPROBS_CEILING, MAX_DRAFTS
 
 UNSET = "none"  # This value leaves a setting to the engine, whatever a variable says.
 STORED_METHODS = ("awq", "gptq", "compressed-tensors", "compressed_tensors", "modelopt", "mxfp4", "moe_wna16", "marlin")
@@ -125,10 +125,9 @@ def grammar_backend(text: str) -> Reading:
 
 
 def logprobs_limit(text: str) -> Reading:
-    """A lower limit than ours hides a model's distribution from clients, so it cannot be ignored. -1 is no limit."""
-    if text != "-1" and not (text.isdecimal() and int(text) >= MAX_TOP_LOGPROBS):
-        raise ValueError(f"that limit is fixed at {MAX_TOP_LOGPROBS}: keep a lower one in a proxy")
-    return Reading(None, f"a request may ask for up to {MAX_TOP_LOGPROBS} logprobs")
+    if text == "-1":  # To vLLM, this means no limit.
+        return Reading(str(LOGPROBS_CEILING), f"{LOGPROBS_CEILING} is the most here, and is used")
+    return at_most(LOGPROBS_CEILING)(text)
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from paged_frontend.jobs.maker import Controls
 from paged_frontend.routes.openai.chat import ConversationFields
 from paged_frontend.routes.retrieval.fields import EmbeddingFields, PairFields
 from paged_frontend.routes.shared.fields import MAX_CHOICES
-from paged_inference_engine.api import MAX_TOP_LOGPROBS, RequestError
+from paged_inference_engine.api import LOGPROBS_CEILING, RequestError
 
 
 class Options(ConversationFields):
@@ -25,7 +25,7 @@ class Options(ConversationFields):
     REFUSED = {"chat_template": "give it to LLM()"}
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0, le=LOGPROBS_CEILING)
     stop: list[str] = []  # Unlike a server's, this list has no limit.
 
     @field_validator("stop", mode="before")

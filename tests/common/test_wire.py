@@ -32,6 +32,7 @@ SUBMIT = messages.Submit(
 UPDATE = Update("id", 2, [5], [Logprob(-1.0, [(5, -1.0)])], "error", cached=1, error="why", pooled=[0.5], fault="model")
 REPORT = messages.Report([messages.LinkUpdate(*UPDATE)], submits=1, stats=STATS)
 EXAMPLES = [
+    messages.Switches(paused=True, paused_stamp=2**62, cache_stamp=7),
     messages.Hello(),
     messages.Ping(),
     SUBMIT,

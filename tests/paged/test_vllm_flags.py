@@ -68,7 +68,7 @@ def test_every_flag_that_is_not_honoured_is_named_with_its_reason():
 
 
 def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
-    only_checked = "--structured-outputs-config", "--max-logprobs"
+    only_checked = ["--structured-outputs-config"]
     for row in [row for row in HONOURED if not row.variable]:
         for flag, *_ in spellings(f"{row.flags} {row.switches}"):
             assert (row.setting or flag[2:].replace("-", "_")) in ALL_SETTINGS or flag in only_checked
@@ -99,8 +99,8 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
         ("--runner pooling --task embedding", {"runner": "pooling", "convert": "embed"}),
         ("--override-pooler-config.pooling_type MEAN", {"pooler_config": {"pooling_type": "MEAN"}}),
         ("m --lora-modules a=b c=d --max-loras 2", {"model": "m", "lora_modules": ["a=b", "c=d"]}),
-        ("--max-logprobs 20", {}),
-        ("--max-logprobs -1", {}),
+        ("--max-logprobs 5 --return-tokens-as-token-ids", {"max_logprobs": 5, "return_tokens_as_token_ids": True}),
+        ("--max-logprobs -1", {"max_logprobs": 1024}),
         ("--chat-template '{{ a.b_c }}' --root-path=/a_b.c", {"chat_template": "{{ a.b_c }}", "root_path": "/a_b.c"}),
         ("--trust-remote-code my_model.v2", {"model": "my_model.v2"}),
         ("m --api-key a b", {"model": "m", "api_key": ["a", "b"]}),
@@ -149,7 +149,7 @@ def test_flags_for_qwens_states_are_not_said_to_be_for_other_models():
         ("m -q gguf", "--quantization gguf cannot be used: that method is not supported"),
         ("m --load-format gguf", "--load-format gguf cannot be used: only safetensors"),
         ("m --structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace would change"),
-        ("m --max-logprobs 0", "--max-logprobs 0 cannot be used: that limit is fixed at 20"),
+        ("m --max-logprobs -2", "--max-logprobs .* cannot be"),
         ("m -sc '{'", "--speculative-config { cannot be used: it is not JSON"),
         ("m --hf-overrides.a", "--hf-overrides.a needs a value"),
         ("m --seed", "--seed: expected one argument"),

@@ -25,6 +25,8 @@ models:
   - model: upper
     served-model-name: large
     lora-modules: signs=signs
+    max-logprobs: 50
+    return-tokens-as-token-ids: true
 """
 TENANTS = "[{name: all, keys: [key], admin: true}, {name: some, keys: [some-key], models: [large]}]"
 HELLO = {"prompt": "Hi", "max_tokens": 5, "temperature": 0}
@@ -85,6 +87,24 @@ def test_model_chooses_and_without_it_the_first_that_can_answers(server):
     assert server.post("/rerank", "key", query="a", documents=["b"]).json()["model"] == "vectors"
 
 
+def test_logprobs_may_name_tokens_by_id_and_have_the_model_s_own_limit(server):
+    def tokens(model, **fields):
+        reply = server.post("/v1/completions", "key", model=model, logprobs=2, **HELLO, **fields)
+        return reply.json()["choices"][0]["logprobs"]["tokens"]
+
+    lower, upper = expected_text("Hi", 5), expected_text("Hi", 5, alphabet="A")
+    assert tokens("small") == list(lower) and tokens("large", return_tokens_as_token_ids=False) == list(upper)
+    assert tokens("small", return_tokens_as_token_ids=True) == [f"token_id:{ord(letter)}" for letter in lower]
+    chat = {"messages": CHAT, "max_tokens": 1, "temperature": 0, "logprobs": True, "top_logprobs": 50}
+    [first] = server.post("/v1/chat/completions", "key", model="large", **chat).json()["choices"][0]["logprobs"][
+        "content"
+    ]
+    assert (first["token"], first["bytes"]) == (f"token_id:{ord(upper[0])}", [ord(upper[0])])
+    assert [each["token"] for each in first["top_logprobs"]] == [f"token_id:{ord(upper[0]) + n}" for n in range(50)]
+    refusal = error_of(server.post("/v1/chat/completions", "key", model="small", **chat))
+    assert refusal == (400, "top_logprobs is above the server's --max-logprobs of 20")
+
+
 def test_a_wrong_model_or_route_is_told_what_would_do(server):
     status, message = error_of(server.post("/generate", "key", model="other", **HELLO))
     assert status == 404 and "use 'vectors' or 'small' or 'large', or an adapter" in message
@@ -96,6 +116,17 @@ def test_a_wrong_model_or_route_is_told_what_would_do(server):
     assert status == 400 and message.startswith("this is a model that generates text")
     status, message = error_of(server.post("/classify", "key"))
     assert status == 400 and message.startswith("none of the models answers this route: use /v1/embeddings")
+
+
+def test_one_model_can_be_paused_alone(server):
+    def paused():
+        queries = "", "?model=small", "?model=large"
+        return [server.get(f"/is_paused{query}", headers=bearer("key")).json()["is_paused"] for query in queries]
+
+    assert server.post("/pause?model=large", "key").is_success and paused() == [True, False, True]
+    Stream(server, key="key", model="small", **HELLO).check()
+    assert server.post("/pause", "key").is_success and paused() == [True, True, True]
+    assert server.post("/resume", "key").is_success and paused() == [False, False, False]
 
 
 def check_metrics(server):
@@ -111,8 +142,9 @@ def check_metrics(server):
     assert server.post("/generate", "key", model="signs", **HELLO).is_success
     after = np.array([by_model(name) for name in counters])
     assert (after - before).tolist() == [[0, 5], [0, 5], [0, 1]]
+    small, large = by_model("paged_requests_total", outcome="invalid")
     assert server.post("/generate", "key", model="small", prompt="long" * 100).status_code == 400
-    assert by_model("paged_requests_total", outcome="invalid") == [1, 0]
+    assert by_model("paged_requests_total", outcome="invalid") == [small + 1, large]
     server.wait_for(lambda: by_model("paged_ready_workers") == [1, 1])
     assert [worker["model_name"] for worker in server.metrics()["workers"]] == ["model-1", "small", "large"]
     text = server.get("/metrics").text

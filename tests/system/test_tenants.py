@@ -71,6 +71,12 @@ def test_only_listed_keys_get_in(server):
     assert server.post("/generate", "root-key", **SHORT).status_code == 200
 
 
+def test_only_admin_keys_may_change_the_server(server):
+    statuses = [server.post("/reset_prefix_cache", key).status_code for key in (None, "chat-key", "root-key")]
+    assert statuses == [401, 403, 200]
+    assert server.post("/reset_prefix_cache", "ops-key").status_code == 404  # It is an admin, but of no model here.
+
+
 def test_a_tenant_sees_and_uses_only_its_models(server):
     def listed(key):
         return [each["id"] for each in server.get("/v1/models", headers=bearer(key)).json()["data"]]

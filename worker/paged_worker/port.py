@@ -19,16 +19,15 @@ from paged_common.link.messages import (
     BEAT_SECONDS,
     COUNTERS,
     FRONTEND_SILENCE_SECONDS,
-    Abort,
     Draining,
     Goodbye,
     Hello,
     LinkMessage,
     LinkUpdate,
+    Order,
     Ping,
-    Proceed,
     Report,
-    Submit,
+    Switches,
     Welcome,
 )
 from paged_common.link.same_user import OTHER_USER, is_from_same_user
@@ -61,7 +60,7 @@ class Peer:
 class Port:
     def __init__(self, socket: zmq.Socket, welcome: Welcome, *, same_user_only: bool) -> None:
         # None in place of a message means that the link has ended.
-        self.inbox: deque[tuple[Peer, Submit | Abort | Proceed | None]] = deque()
+        self.inbox: deque[tuple[Peer, Order | None]] = deque()
         self._welcome = welcome
         self._same_user_only = same_user_only
         self._exit_at: float | None = None  # It is set once the worker drains.
@@ -129,6 +128,12 @@ class Port:
         with self._lock:
             self._send(peer, message)
 
+    def announce(self, switches: Switches) -> None:
+        """Tells every frontend, and those that link later, which switches are now in force."""
+        with self._lock:
+            self._welcome = structs.replace(self._welcome, switches=switches)
+            self._send_to_all(switches)
+
     def see_off(self) -> None:
         """Waits for every frontend to hang up. If we went first, one could miss the goodbye and suspect a crash."""
         deadline = time.monotonic() + GOODBYE_SECONDS
@@ -169,7 +174,7 @@ class Port:
             message = decode(frame.bytes)
             if isinstance(message, Hello) and not peer:
                 self._greet(routing_id, frame, is_returning=message.is_returning)
-            elif not isinstance(message, Submit | Abort | Proceed | Ping):
+            elif not isinstance(message, Order | Ping):
                 raise BadMessage(f"it sent an unexpected {type(message).__name__}")
             elif peer:
                 peer.heard_at = time.monotonic()

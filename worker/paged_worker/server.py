@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from paged_common.link.messages import Abort, Accepted, LinkUpdate, Proceed, Refused, Returned, Submit
-from paged_inference_engine.api import Logprob, RequestError, Stats, Update
+from paged_common.link.messages import Abort, Accepted, LinkUpdate, Order, Proceed, Refused, Returned, Submit, Switches
+from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, Request, RequestError, Stats, Update
 
 from .port import Peer, Port
 from .preparing import Preparation, Preparer
@@ -33,6 +33,7 @@ class Server:
         self._seating = Seating(engine.info.max_num_seqs)  # This orders those that the engine has.
         self._solo: str | None = None  # This request has the engine to itself, until it gains a token.
         self._solo_may_run = False  # It waits until its frontend says `Proceed`.
+        self._switches = Switches()
 
     def run(self, watchdog: Watchdog) -> None:
         """Serves until the port has drained."""
@@ -55,6 +56,8 @@ class Server:
 
     @property
     def _can_step(self) -> bool:
+        if self._switches.paused:
+            return False
         return self._engine.busy and (self._solo_may_run or not self._has_solo)
 
     def _wait_seconds(self) -> float:
@@ -88,9 +91,12 @@ class Server:
 
     def _add_in_parts(self, peer: Peer, update: Update, logprobs: list[Logprob]) -> None:
         """Spreads an update over several reports, since one step can score thousands of a prompt's tokens."""
-        for start in range(0, len(logprobs), LOGPROBS_PER_REPORT):
-            end = min(start + LOGPROBS_PER_REPORT, len(logprobs))
-            if peer.logprobs + end - start > LOGPROBS_PER_REPORT:
+        weight = max(1, len(logprobs[0].top) // MAX_TOP_LOGPROBS)  # One with more alternatives counts as several.
+        at_once = LOGPROBS_PER_REPORT // weight
+        for start in range(0, len(logprobs), at_once):
+            end = min(start + at_once, len(logprobs))
+            size = (end - start) * weight
+            if peer.logprobs + size > LOGPROBS_PER_REPORT:
                 self._port.flush(peer)
             part = update._replace(
                 index=update.index + start,
@@ -99,9 +105,9 @@ class Server:
                 finish=update.finish if end == len(logprobs) else None,
             )
             peer.updates.append(LinkUpdate(*part))
-            peer.logprobs += end - start
+            peer.logprobs += size
 
-    def _take(self, peer: Peer, message: Submit | Abort | Proceed | None) -> None:
+    def _take(self, peer: Peer, message: Order | None) -> None:
         match message:
             case Submit():
                 self._take_submit(peer, message)
@@ -109,8 +115,16 @@ class Server:
                 self._drop(id)
             case Proceed(id=id) if id == self._solo:
                 self._solo_may_run = True
+            case Switches():
+                self._take_switches(message)
             case None:
                 self._drop_all_of(peer)
+
+    def _take_switches(self, heard: Switches) -> None:
+        merged = self._switches.merged(heard)
+        if merged != self._switches:
+            self._switches = merged
+            self._port.announce(merged)
 
     def _take_submit(self, peer: Peer, submit: Submit) -> None:
         peer.taken += 1
@@ -151,7 +165,7 @@ class Server:
         peer = self._owners[submit.id]
         del self._held[submit.id]
         try:
-            self._engine.add(preparation.result())
+            self._engine.add(self._in_present_cache(preparation.result()))
         except RequestError as error:
             del self._owners[submit.id]
             self._port.send(peer, Refused(submit.id, reason=str(error), param=error.param))
@@ -159,6 +173,13 @@ class Server:
             self._seating.add(submit)
             if submit.grammar or submit.solo:
                 self._port.send(peer, Accepted(submit.id))
+
+    def _in_present_cache(self, request: Request) -> Request:
+        """Salts a request with the last reset. Older blocks can then never be found, and are evicted as any others."""
+        if not self._switches.cache_stamp:
+            return request
+        salt = f"{self._switches.cache_stamp}:{request.sampling.cache_salt}"
+        return replace(request, sampling=request.sampling.model_copy(update={"cache_salt": salt}))
 
     def _clear_engine(self) -> None:
         self._hand_back([id for id in self._owners if id not in self._held], yielded=False)

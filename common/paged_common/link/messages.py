@@ -20,6 +20,26 @@ TokenId = Count
 TokenRun = Annotated[tuple[TokenId, ...], Meta(min_length=1)]
 
 
+# Both sides send the following.
+
+
+class Switches(Struct, frozen=True):
+    """Holds what an admin has ordered for one model.
+
+    Every frontend and worker of the model keeps a copy, and tells the others when its copy changes. So an order reaches
+    frontends that know nothing of each other, and outlasts any one process. Of two orders, the later stamp wins.
+    """
+
+    paused: bool = False
+    paused_stamp: int = 0  # This says when `paused` was last set.
+    cache_stamp: int = 0  # This says when the prefix cache was last reset.
+
+    def merged(self, other: "Switches") -> "Switches":
+        paused_stamp, paused = max((self.paused_stamp, self.paused), (other.paused_stamp, other.paused))
+        cache_stamp = max(self.cache_stamp, other.cache_stamp)
+        return Switches(paused=paused, paused_stamp=paused_stamp, cache_stamp=cache_stamp)
+
+
 # A frontend sends the following.
 
 
@@ -101,6 +121,7 @@ class Welcome(Struct, frozen=True):
     traits: dict[str, str]  # A frontend's model must agree with these.
     weights: str  # This is the model's fingerprint.
     adapters: dict[str, str] = {}  # These are the adapters' digests, by name.
+    switches: Switches = Switches()
 
     def weights_with(self, adapter: str | None) -> str | None:
         """Returns the fingerprint of the model with this adapter, or None if the worker lacks the adapter."""
@@ -174,6 +195,5 @@ class Goodbye(Struct, frozen=True):
     draining: bool = False
 
 
-LinkMessage = (
-    Hello | Ping | Submit | Abort | Proceed | Welcome | Report | Accepted | Refused | Returned | Draining | Goodbye
-)
+Order = Submit | Abort | Proceed | Switches  # A worker's step loop acts on these.
+LinkMessage = Hello | Ping | Order | Welcome | Report | Accepted | Refused | Returned | Draining | Goodbye

@@ -4,6 +4,7 @@ from .config import MAX_DRAFTS, EngineConfig
 from .errors import PromptTooLong, RequestError, SetupError
 from .limits import Geometry, Limits, StoreShape
 from .requests import (
+    LOGPROBS_CEILING,
     MAX_LISTED_TOKENS,
     MAX_TOP_LOGPROBS,
     QUESTION_KINDS,
@@ -25,6 +26,7 @@ from .requests import (
 from .status import Info, ModelTask, Stats
 
 __all__ = [
+    "LOGPROBS_CEILING",
     "MAX_DRAFTS",
     "MAX_LISTED_TOKENS",
     "MAX_TOP_LOGPROBS",

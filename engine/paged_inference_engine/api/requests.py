@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from .errors import RequestError
 
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 20  # This is OpenAI's limit on alternatives, and a server's unless --max-logprobs changes it.
+LOGPROBS_CEILING = 1024  # The engine reports no more alternatives than this.
 MAX_LISTED_TOKENS = 1024  # One request's logit_bias may have so many entries, and so may its stop_token_ids.
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -37,7 +38,7 @@ class Sampling(BaseModel):
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop_token_ids: tuple[TokenId, ...] = Field((), max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False  # The model's own end tokens then do not stop it, but stop_token_ids still do.
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)  # It counts the alternatives to report.
+    logprobs: int | None = Field(None, ge=0, le=LOGPROBS_CEILING)  # It counts the alternatives to report.
     cache_salt: str = Field("", max_length=1024)  # Only requests with the same salt share cached blocks.
     use_prefix_cache: bool = True
 

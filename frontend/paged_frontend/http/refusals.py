@@ -13,6 +13,7 @@ log = logging.getLogger("paged.request")
 
 _REASON_BY_CODE: dict[str | None, RefusalReason] = {
     PROMPT_TOO_LONG: "prompt_too_long",
+    "admin_required": "not_admin",
     "host_not_allowed": "foreign_host",
     "model_not_found": "unknown_model",
     "unsupported_route": "unsupported_route",

@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 from paged_common.settings import FrontendSettings
 from paged_common.text.tokenizer import Tokenizer
-from paged_inference_engine.api import Limits
+from paged_inference_engine.api import Limits, RequestError
 from paged_inference_engine.files.decision_head import find_head
 
 from ..chat.form import Chat, OutputFormat
@@ -44,6 +44,8 @@ class Service:
         self.is_named_by_location = _is_named_by_location(settings)
         self.adapter: str | None = None
         self._named_adapters = [adapter.name for adapter in settings.adapters]
+        self._max_logprobs = settings.max_logprobs
+        self.names_tokens_by_id = settings.return_tokens_as_token_ids  # in logprobs, unless a request says otherwise
         self.started = datetime.now(UTC)
         self.tokenizer = Tokenizer(model_dir)
         self.recipe = read_recipe(model_dir)
@@ -104,6 +106,7 @@ class Service:
         output: OutputFormat | None = None,
     ) -> tuple[Generation, list[list[int]]]:
         """Continues each prompt `controls.n` times. Also returns the prompts as tokens."""
+        self._check_logprobs(controls, param="logprobs")
         executor = self._grammar_threads if output else None
         jobs = await in_thread(self.jobs.for_texts, prompts, controls, output, executor=executor)
         generation = await self.start(request, jobs, controls.terms)
@@ -111,6 +114,7 @@ class Service:
 
     async def converse(self, request: Request, chat: Chat, controls: Controls) -> tuple[Generation, Syntax, list[int]]:
         """Answers a chat `controls.n` times. Also returns how to read the replies, and the prompt as tokens."""
+        self._check_logprobs(controls, param="top_logprobs")
         executor = self._grammar_threads if chat.needs_grammar else None
         jobs, syntax = await in_thread(self.jobs.for_chat, chat, controls, executor=executor)
         generation = await self.start(request, jobs, controls.terms)
@@ -142,6 +146,13 @@ class Service:
             cache_scope=exchange.caller.cache_scope,
         )
         return await self.pool.start(exchange.request_id, jobs, terms, on_admitted=exchange.note_admitted)
+
+    def _check_logprobs(self, controls: Controls, param: str) -> None:
+        """Holds a request to --max-logprobs. `param` is its API's name for the number of a reply's alternatives."""
+        asked = {param: controls.sampling.get("logprobs"), "prompt_logprobs": controls.prompt_logprobs}
+        for name, count in asked.items():
+            if count and count > self._max_logprobs:
+                raise RequestError(f"{name} is above the server's --max-logprobs of {self._max_logprobs}", name)
 
 
 def _is_named_by_location(settings: FrontendSettings) -> bool:

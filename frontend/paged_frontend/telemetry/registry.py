@@ -21,6 +21,7 @@ Outcome = Literal["completed", "cancelled", "invalid", "rejected", "unavailable"
 RefusalReason = Literal[
     # The client may not come in.
     "wrong_key",
+    "not_admin",
     "foreign_host",
     "cross_site",
     # The request is at fault.

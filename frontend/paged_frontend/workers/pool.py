@@ -26,6 +26,7 @@ from .discovery import Discovery
 from .dispatch import Dispatcher
 from .remote import Remote
 from .roster import Roster
+from .switchboard import Switchboard
 from .ticket import Assignment, Ticket
 
 log = logging.getLogger("paged.pool")
@@ -54,6 +55,7 @@ class Pool:
         new_remote = partial(Remote, secret=settings.link_secret, owner=self)
         self._discovery = Discovery(self._roster, new_remote, on_forget=self.metrics.forget)
         self._dispatcher = Dispatcher(self._roster)
+        self.switchboard = Switchboard(self._roster, settings.model_names[0])
         self._tickets: dict[Generation, Ticket] = {}
         self._arrivals = count()
         self._stranded: dict[Ticket, float] = {}  # No worker may serve these. The earliest deadline is first.
@@ -152,6 +154,7 @@ class Pool:
         self._compatibility.check(welcome)
 
     def joined(self, remote: Remote) -> None:
+        self.switchboard.compare_with(remote)  # This comes before any request is sent to it.
         self.metrics.count_engine(remote.address, None)
         self.was_ready.set()
         for ticket in self._tickets.values():
@@ -166,6 +169,9 @@ class Pool:
 
     def lost(self, remote: Remote) -> None:
         self._review(time.monotonic())
+
+    def switched(self, remote: Remote) -> None:
+        self.switchboard.compare_with(remote)
 
     def reported(self, remote: Remote) -> None:
         self.metrics.count_engine(remote.address, remote.workload.stats)
@@ -288,7 +294,8 @@ class Pool:
             self._review(now)
             for remote in self._roster.draining:
                 self._relieve(remote)
-            self._dispatcher.rebalance(time.monotonic())
+            if not self.switchboard.is_paused:  # No worker would start what another has passed over.
+                self._dispatcher.rebalance(time.monotonic())
             self._fail_the_overdue(now)
             self.metrics.set_load(
                 parked=self._dispatcher.line.choices,

@@ -19,6 +19,7 @@ from paged_common.link.messages import (
     Refused,
     Report,
     Returned,
+    Switches,
     Welcome,
 )
 from paged_common.link.wire import BadMessage
@@ -47,6 +48,8 @@ class Owner(Protocol):
 
     def lost(self, remote: "Remote") -> None: ...
 
+    def switched(self, remote: "Remote") -> None: ...
+
     def reported(self, remote: "Remote") -> None: ...
 
     def finished(self, assignment: Assignment) -> None: ...
@@ -65,6 +68,7 @@ class Remote:
         self.loss: Loss | None = NO_ANSWER  # This says why it is not ready.
         self.lost_at = float("-inf")  # It was last linked at this time.
         self.boot = ""  # This is from its latest welcome.
+        self.switches = Switches()  # It last said that these were in force.
         # These two exist once it has been linked.
         self.welcome: Welcome
         self.workload: Workload
@@ -103,6 +107,10 @@ class Remote:
         assignment.address = self.address
         assignment.sent_at = time.monotonic()
         self.workload.add(assignment)
+
+    def tell(self, switches: Switches) -> None:
+        if self.linked and self._link:
+            self._link.send(switches)
 
     def take_back(self, assignment: Assignment) -> None:
         """Makes a choice ours again at once. Whatever the worker still says of it is ignored."""
@@ -155,6 +163,9 @@ class Remote:
                     assignment.refuse(reason, param)
             case Returned(ids=ids, yielded=yielded) if self.linked:
                 self._note_returned(ids, yielded)
+            case Switches() if self.linked:
+                self.switches = message
+                self._owner.switched(self)
             case Draining() if self.ready:
                 self.loss = DRAINING
                 self._owner.began_draining(self)
@@ -232,6 +243,7 @@ class Remote:
         self._owner.check(welcome)
         self.welcome = welcome
         self.boot = welcome.boot
+        self.switches = welcome.switches
         self.workload = Workload(welcome.info, welcome.stats)
         self.linked = True
         self.loss = None

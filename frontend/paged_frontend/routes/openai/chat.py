@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Discriminator, Field, ModelWrapValidatorHandler, PrivateAttr, Tag, field_validator, model_validator
 from typing_extensions import TypedDict
 
-from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
+from paged_inference_engine.api import LOGPROBS_CEILING, Count, RequestError
 
 from ...chat.form import MAX_TOOLS, Chat, Effort, Tool, tool_call
 from ...chat.template import Message
@@ -181,7 +181,7 @@ class ChatRequest(ConversationFields, ChoiceFields):
     messages: Items[ChatMessage] = Field(min_length=1)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=LOGPROBS_CEILING)
     modalities: Items[Literal["text"]] = []
     verbosity: Literal["medium"] = "medium"
 
@@ -252,7 +252,8 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
             }
         if body.logprobs:
             logprobs = with_alternatives(event.logprobs, body.top_logprobs)
-            choice["logprobs"] = {"content": token_logprobs(service.tokenizer, event.tokens, logprobs)}
+            by_id = body.names_tokens_by_id(service)
+            choice["logprobs"] = {"content": token_logprobs(service.tokenizer, event.tokens, logprobs, by_id)}
         if body.return_token_ids:
             choice["token_ids"] = event.tokens
         return choice if message or reply.finish or body.logprobs or body.return_token_ids else None

@@ -9,13 +9,14 @@ from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from paged_common.text.tokenizer import Tokenizer
-from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, RequestError
+from paged_inference_engine.api import LOGPROBS_CEILING, Logprob, RequestError
 
 from ...generations.choice import Event
 from ...generations.generation import Generation
 from ...generations.logprobs import with_alternatives
 from ...http.output import DONE, data
 from ...http.pieces import Pieces, lazy
+from ...serving.service import Service
 from ..shared.body import Body
 from ..shared.fields import MAX_CHOICES
 
@@ -30,13 +31,18 @@ class ChoiceFields(Body):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS, description="Alternatives for each token.")
+    return_tokens_as_token_ids: bool | None = Field(None, description="Logprobs name each token as `token_id:ID`.")
+    prompt_logprobs: int | None = Field(None, ge=0, le=LOGPROBS_CEILING, description="Alternatives for each token.")
 
     @model_validator(mode="after")
     def _scores_are_not_streamed(self) -> Self:
         if self.prompt_logprobs is not None and self.stream:
             raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         return self
+
+    def names_tokens_by_id(self, service: Service) -> bool:
+        asked = self.return_tokens_as_token_ids
+        return service.names_tokens_by_id if asked is None else asked
 
 
 class Usage(TypedDict):
@@ -126,8 +132,10 @@ async def stream_choices(
     yield [*last_chunk, DONE]
 
 
-def token_text(tokenizer: Tokenizer, token: int) -> str:
+def token_text(tokenizer: Tokenizer, token: int, by_id: bool = False) -> str:
     """Spells a token. Part of a character is spelt as OpenAI does, which keeps such tokens apart."""
+    if by_id:
+        return f"token_id:{token}"
     raw = tokenizer.token_bytes(token)
     try:
         return raw.decode()
@@ -136,12 +144,13 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
 
 
 def token_logprobs(
-    tokenizer: Tokenizer, tokens: Iterable[int], logprobs: Iterable[Logprob] | None
+    tokenizer: Tokenizer, tokens: Iterable[int], logprobs: Iterable[Logprob] | None, by_id: bool = False
 ) -> list[TokenLogprob]:
     """Returns logprobs in the shape that chat and the Responses API use. The list is `lazy`."""
 
     def entry(token: int, value: float) -> TokenLogprob:
-        return {"token": token_text(tokenizer, token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
+        text = token_text(tokenizer, token, by_id)
+        return {"token": text, "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
 
     def with_top(token: int, logprob: Logprob) -> TokenLogprob:
         return {**entry(token, logprob.value), "top_logprobs": [entry(*alternative) for alternative in logprob.top]}

@@ -18,6 +18,7 @@ from ...http.output import STREAMS, EventStream, json_response
 from ...http.pieces import lazy
 from ...http.route import JsonRoute
 from ...serving.catalog import service_for
+from ...serving.service import Service
 from ...threads.cancellation import in_thread
 from ..shared.body import Items
 from ..shared.fields import GenerationFields, TokenIds
@@ -95,7 +96,7 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
         echo_of = partial(_echo, service.tokenizer, truncated=bool(body.truncate_prompt_tokens))
         echoes = await in_thread(lambda: list(map(echo_of, prompts, tokens)))
     writers = [
-        _Writer(body, service.tokenizer, prompt=prompt, echo=echo)
+        _Writer(body, service, prompt=prompt, echo=echo)
         for prompt, echo in zip(tokens, echoes, strict=True)
         for _ in range(body.n)
     ]
@@ -130,9 +131,10 @@ def _echo(tokenizer: Tokenizer, prompt: str | list[int], tokens: list[int], trun
 class _Writer:
     """Writes one choice's events as chunks. The echoed prompt and its scores go out with the first new token."""
 
-    def __init__(self, body: CompletionRequest, tokenizer: Tokenizer, prompt: list[int], echo: _Echo) -> None:
+    def __init__(self, body: CompletionRequest, service: Service, prompt: list[int], echo: _Echo) -> None:
         self._body = body
-        self._tokenizer = tokenizer
+        self._tokenizer = service.tokenizer
+        self._by_id = body.names_tokens_by_id(service)
         self._prompt = prompt
         self._echo = echo.text
         self._unwritten: list[Logprobs] = []
@@ -176,7 +178,7 @@ class _Writer:
             return chain([None] if echoed else [], known)  # nothing predicts a prompt's first token
 
         return CompletionLogprobs(
-            tokens=lazy(token_text(self._tokenizer, token) for token in tokens),
+            tokens=lazy(token_text(self._tokenizer, token, self._by_id) for token in tokens),
             token_logprobs=lazy(logprob.value if logprob else None for logprob in logprobs()),
             top_logprobs=lazy(map(self._top, tokens, logprobs())),
             text_offset=lazy(max(offset, 0) for offset in self._offsets(echoed, new)),
@@ -187,7 +189,8 @@ class _Writer:
             return None
         top: dict[str, float] = {}
         for id, value in *logprob.top, (token, logprob.value):
-            top.setdefault(token_text(self._tokenizer, id), value)  # of two that are spelt alike, keep the likelier
+            text = token_text(self._tokenizer, id, self._by_id)
+            top.setdefault(text, value)  # of two that are spelt alike, keep the likelier
         return top
 
     def _offsets(self, echoed: list[int], new: list[int]) -> list[int]:

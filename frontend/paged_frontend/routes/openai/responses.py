@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Discriminator, Field, Tag
 
-from paged_inference_engine.api import MAX_TOP_LOGPROBS, Count, RequestError
+from paged_inference_engine.api import LOGPROBS_CEILING, Count, RequestError
 
 from ...chat.form import Chat, Effort, one_turn
 from ...chat.template import Message
@@ -96,7 +96,7 @@ class ResponsesRequest(ChatFields):
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
     include: Items[str] = []
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=LOGPROBS_CEILING)
     metadata: JsonObject = {}
 
     @cached_property

@@ -55,7 +55,7 @@ class GenerationFields(FormatFields, Sampling):
         "prompt_embeds": "send text or token ids",
         "prompt_logprobs": "use /v1/completions or /v1/chat/completions",
         "logprob_token_ids": "ask for logprobs with alternatives, or score each token with prompt_logprobs",
-        "return_tokens_as_token_ids": "use return_token_ids",
+        "return_tokens_as_token_ids": "use /v1/completions or /v1/chat/completions",
         "return_prompt_text": "use return_token_ids and /detokenize",
         "return_weight_versions": "system_fingerprint identifies the weights",
         **dict.fromkeys(("logits_processors", "vllm_xargs"), "this server has no plug-ins"),

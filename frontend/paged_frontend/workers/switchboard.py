@@ -1,0 +1,68 @@
+"""Keeps one frontend's copy of a model's `Switches`, and keeps its workers' copies up with it."""
+
+import asyncio
+import logging
+import time
+
+from msgspec import structs
+
+from paged_common.link.messages import Switches
+
+from .remote import Remote
+from .roster import Roster
+
+log = logging.getLogger("paged.pool")
+
+POLL_SECONDS = 0.005
+
+
+class Switchboard:
+    def __init__(self, roster: Roster, model_name: str) -> None:
+        self._roster = roster
+        self._model_name = model_name
+        self._switches = Switches()
+
+    @property
+    def is_paused(self) -> bool:
+        return self._switches.paused
+
+    @property
+    def can_order(self) -> bool:
+        """Says whether a worker is linked. With none, an order would not reach the other frontends."""
+        return bool(self._roster.linked)
+
+    async def order(self, *, paused: bool | None = None, resets_cache: bool = False) -> None:
+        """Returns once every linked worker has obeyed. One that is not linked obeys before it gets a request."""
+        ordered = self._switches
+        if paused is not None:
+            ordered = structs.replace(ordered, paused=paused, paused_stamp=_stamp_after(ordered.paused_stamp))
+        if resets_cache:
+            ordered = structs.replace(ordered, cache_stamp=_stamp_after(ordered.cache_stamp))
+        self._take(ordered)
+        while any(_is_behind(remote, ordered) for remote in self._roster.linked):
+            await asyncio.sleep(POLL_SECONDS)
+
+    def compare_with(self, remote: Remote) -> None:
+        """Takes in what a worker has said of its switches, and tells it of any orders that it lacks."""
+        self._take(self._switches.merged(remote.switches))
+        if _is_behind(remote, self._switches):
+            remote.tell(self._switches)
+
+    def _take(self, switches: Switches) -> None:
+        if switches == self._switches:
+            return
+        if switches.paused != self.is_paused:
+            log.info("%s is %s", self._model_name, "paused" if switches.paused else "resumed")
+        self._switches = switches
+        for remote in self._roster.linked:
+            if _is_behind(remote, switches):
+                remote.tell(switches)
+
+
+def _is_behind(remote: Remote, switches: Switches) -> bool:
+    return remote.switches.merged(switches) != remote.switches
+
+
+def _stamp_after(last: int) -> int:
+    """Uses the clock, which orders what frontends did apart, but always passes the last stamp that is known here."""
+    return max(time.time_ns(), last + 1)
