@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from paged_common.settings import ServeSettings
 from paged_common.sources.model_files import fetch_model
 from paged_inference_engine.api import SetupError
-from paged_inference_engine.families import read_spec
 from paged_inference_engine.spec.model import AttentionSpec, DeltaSpec, ModelSpec
 
 log = logging.getLogger("paged.supervisor")
@@ -27,6 +26,7 @@ STEP_SEQUENCES = 256
 LOGIT_COPIES = 6  # Sampling holds this many float32 copies of a step's logits.
 POSITION_BYTES = 6  # Each position of each slot has a token, and a part of a page table.
 PENALTY_BYTES = GIB // 4  # Applying penalties to long histories takes this much.
+STEP_MARGIN = 1.3  # This covers what only some models need: cuDNN's workspace, states and dequantized matrices.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -98,6 +98,8 @@ def _demand_of(model: ServeSettings, is_fixed: bool) -> _Demand:
     if model.num_blocks:
         remedy = "give it kv-cache-memory-bytes instead, or a gpu-memory-utilization of its own"
         raise SetupError(f"{name} may have to share a GPU, and num-blocks does not say how much it takes: {remedy}")
+    from paged_inference_engine.families import read_spec  # Most starts have no use for this slow import.
+
     spec = read_spec(fetch_model(model.model, weights=False, variant=model.variant))
     weights = _weight_bytes(spec, model)
     before_kv = weights + _step_bytes(spec, model) + PROCESS_BYTES
@@ -130,7 +132,7 @@ def _step_bytes(spec: ModelSpec, model: ServeSettings) -> float:
     sequences = model.max_num_seqs or STEP_SEQUENCES
     logits = LOGIT_COPIES * 4 * max(sequences, STEP_SEQUENCES) * spec.vocab_size
     token_table = POSITION_BYTES * sequences * (model.max_model_len or spec.max_positions)
-    return activations + logits + token_table + PENALTY_BYTES
+    return STEP_MARGIN * (activations + logits + token_table + PENALTY_BYTES)
 
 
 def _itemsize(model: ServeSettings) -> int:

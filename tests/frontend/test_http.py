@@ -297,7 +297,8 @@ def test_replies_fit_the_openapi_spec(scripted):
             value, content["content"]["application/json"]["schema"] | {"components": spec["components"]}
         )
 
-    assert {path for path, methods in spec["paths"].items() if "post" in methods} == VALID.keys()
+    for_admins = {"/pause", "/resume", "/reset_prefix_cache"}
+    assert {path for path, methods in spec["paths"].items() if "post" in methods} == VALID.keys() | for_admins
     for path, body in VALID.items():
         operation = spec["paths"][path]["post"]
         check(body, operation["requestBody"])

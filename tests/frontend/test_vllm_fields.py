@@ -203,7 +203,7 @@ def test_a_bad_grammar_is_refused_with_its_reason(scripted, grammar, reason):
         ("/generate", {"return_tokens_as_token_ids": True}),
         (COMPLETIONS, {"logprobs": 21}),
         (COMPLETIONS, {"prompt_logprobs": 21}),
-        (CHAT, {"logprobs": True, "top_logprobs": 21}),
+        (CHAT, {"top_logprobs": 21, "logprobs": True}),
         (COMPLETIONS, {"repetition_detection": {"max_pattern_size": 3}}),
         (COMPLETIONS, {"logits_processors": ["my.Processor"]}),
         (COMPLETIONS, {"guided_whitespace_pattern": " *"}),

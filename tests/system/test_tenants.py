@@ -48,16 +48,10 @@ def server(shared_server):
     return shared_server
 
 
-def hold_open(stack, server, key, count, **fields):
-    """Sends endless requests, and waits until each is queued or running."""
-
-    def open_choices():
-        return sum(server.series("vllm:num_requests_running") + server.series("vllm:num_requests_waiting"))
-
-    server.wait_for(lambda: open_choices() == (now := server.metrics())["running"] + now["waiting"])
-    wanted = open_choices() + count
-    clients = [stack.enter_context(raw_request(server, key, **ENDLESS, **fields)) for _ in range(count)]
-    server.wait_for(lambda: open_choices() == wanted)
+def hold_open(stack, server, key, *, running=0, waiting=0, **fields):
+    """Sends endless requests, which are either the first to run or the first to wait, and sees them do that."""
+    clients = [stack.enter_context(raw_request(server, key, **ENDLESS, **fields)) for _ in range(running + waiting)]
+    server.wait_for(lambda: server.metrics()["running" if running else "waiting"] == len(clients))
     return clients
 
 
@@ -102,7 +96,7 @@ def test_a_tenant_sees_and_uses_only_its_models(server):
 
 def test_a_tenant_at_its_limit_gets_429_until_a_request_ends(server):
     with ExitStack() as stack:
-        first, _ = hold_open(stack, server, "capped-key", 2)
+        first, _ = hold_open(stack, server, "capped-key", running=2)
         refused = server.post("/generate", "capped-key-2", **SHORT)
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert "max_concurrent_requests of 2" in refused.json()["error"]["message"]
@@ -116,9 +110,8 @@ def test_a_tenant_at_its_limit_gets_429_until_a_request_ends(server):
 
 def test_a_tenant_that_fills_the_slots_and_the_queue_holds_up_no_other(server):
     with ExitStack() as stack:
-        hold_open(stack, server, "bulk-key", 4, priority=-100)
-        server.wait_for(lambda: server.metrics()["running"] == 4)
-        hold_open(stack, server, "bulk-key", 20, priority=-100)
+        hold_open(stack, server, "bulk-key", running=4, priority=-100)
+        hold_open(stack, server, "bulk-key", waiting=20, priority=-100)
         assert server.post("/generate", "bulk-key", **SHORT).status_code == 429
         check_all([Stream(server, key="chat-key", **SHORT) for _ in range(3)])
 
@@ -129,7 +122,7 @@ def test_tenants_take_turns_and_only_some_may_be_urgent(model, tmp_path):
     with serve_tenants(model, tmp_path, "--max-num-seqs", 1) as server:
         streams = []
         with ExitStack() as stack:
-            hold_open(stack, server, "capped-key", 1)
+            hold_open(stack, server, "capped-key", running=1)
             for name, priority in senders:
                 streams.append(Stream(server, key=f"{name}-key", prompt="wait", max_tokens=10, priority=priority))
                 server.wait_for(lambda: server.metrics()["waiting"] == len(streams))

@@ -5,6 +5,7 @@ A frontend orders its queue by this rule, and a worker orders by it what all of 
 
 from collections import Counter
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -42,10 +43,13 @@ def turn_of(key: QueueKey, tenant_holds: int) -> Turn:
 
 def starting_order(waiting: Iterable[tuple[T, QueueKey, str]], running: Counter[str]) -> list[T]:
     """Orders choices, each given with its key and its tenant. `running` counts each tenant's running choices."""
+    by_key = sorted(waiting, key=itemgetter(1))
+    if len({tenant for _, _, tenant in by_key}) == 1:  # A worker runs this between steps, and usually for one tenant.
+        return [choice for choice, _, _ in by_key]
     held = running.copy()
     turns: list[tuple[Turn, T]] = []
-    for choice, key, tenant in sorted(waiting, key=lambda entry: entry[1]):
+    for choice, key, tenant in by_key:
         turns.append((turn_of(key, held[tenant]), choice))
         held[tenant] += 1
-    turns.sort(key=lambda entry: entry[0])
+    turns.sort(key=itemgetter(0))
     return [choice for _, choice in turns]

@@ -9,7 +9,7 @@ const CHAT = "/v1/chat/completions";
 const picker = byId("model-picker");
 let offered = []; // the entries of /v1/models that a chat could go to
 
-/** Returns the `model` for a request. With one model there is none, so the request suits whichever is served by then. */
+/** Returns the `model` for a request. With one model there is none, so it suits whichever is served by then. */
 export function pickedModel() {
   return picker.hidden ? undefined : picker.value;
 }
