@@ -5,6 +5,7 @@ from .errors import PromptTooLong, RequestError, SetupError
 from .images import Image, ImageInput, Pixels
 from .limits import Geometry, Limits, StoreShape
 from .requests import (
+    LOGPROBS_CEILING,
     MAX_LISTED_TOKENS,
     MAX_TOP_LOGPROBS,
     QUESTION_KINDS,
@@ -26,6 +27,7 @@ from .requests import (
 from .status import Info, ModelTask, Stats
 
 __all__ = [
+    "LOGPROBS_CEILING",
     "MAX_DRAFTS",
     "MAX_LISTED_TOKENS",
     "MAX_TOP_LOGPROBS",

@@ -1,4 +1,4 @@
-"""Gives routes the served model: texts and chats go in, and generations come out. Slow work runs in threads."""
+"""Gives routes one served model: texts and chats go in, and generations come out. Slow work runs in threads."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -12,14 +12,14 @@ from starlette.requests import Request
 
 from paged_common.settings import FrontendSettings
 from paged_common.text.tokenizer import Tokenizer
-from paged_inference_engine.api import Limits
+from paged_inference_engine.api import Limits, RequestError
+from paged_inference_engine.files.decision_head import find_head
 
 from ..chat.form import Chat, OutputFormat
 from ..chat.prompting.prompt import Prompter
 from ..generations.choice import Job
 from ..generations.generation import Generation, Terms, Unavailable
 from ..generations.reply import Syntax
-from ..http.errors import ApiError
 from ..http.exchange import exchange_of
 from ..jobs.maker import MAX_TOKENIZED, Controls, JobMaker
 from ..jobs.sampling_policy import SamplingPolicy
@@ -27,25 +27,29 @@ from ..pooling.jobs import PoolingMaker
 from ..pooling.recipe import read_recipe
 from ..pooling.values import Values
 from ..pooling.work import Work
+from ..telemetry.registry import Registry
+from ..tenants.quotas import Quotas
 from ..threads.cancellation import in_thread
 from ..workers.pool import Pool
 
 T = TypeVar("T")
 
-HIDDEN_NAME = "model"  # stands for a name that is a path, before clients that have no key
 GRAMMAR_THREADS = 8
 
 
 class Service:
-    def __init__(self, settings: FrontendSettings, model_dir: Path) -> None:
+    def __init__(self, settings: FrontendSettings, model_dir: Path, *, registry: Registry, quotas: Quotas) -> None:
         self.names = settings.model_names
         self.name = self.names[0]  # replies carry this one
-        self.public_name = _public_name(settings)
+        self.is_named_by_location = _is_named_by_location(settings)
         self.adapter: str | None = None
         self._named_adapters = [adapter.name for adapter in settings.adapters]
+        self._max_logprobs = settings.max_logprobs
+        self.names_tokens_by_id = settings.return_tokens_as_token_ids  # in logprobs, unless a request says otherwise
         self.started = datetime.now(UTC)
         self.tokenizer = Tokenizer(model_dir)
         self.recipe = read_recipe(model_dir)
+        self.has_decision_head = self.recipe is None and find_head(model_dir) is not None
         self.prompter: Prompter | None = None
         self._pooling_maker: PoolingMaker | None = None
         template = settings.chat_template
@@ -55,7 +59,7 @@ class Service:
             self._pooling_maker = PoolingMaker(model_dir, recipe, self.tokenizer, template, lambda: self.pool.limits)
         else:
             self.prompter = Prompter.load(model_dir, self.tokenizer, template, variables)
-        self.pool = Pool(settings, model_dir, self.tokenizer)
+        self.pool = Pool(settings, model_dir, self.tokenizer, registry=registry, quotas=quotas)
         settle = SamplingPolicy(settings, model_dir).settle
         self.jobs = JobMaker(self.tokenizer, self.prompter, settle=settle, limits=lambda: self.pool.limits)
         # Requests with grammars have threads of their own, so that the others never wait for them.
@@ -80,17 +84,11 @@ class Service:
         names = dict.fromkeys(self._named_adapters + self.pool.adapters)
         return [name for name in names if name not in self.names]
 
-    def serving(self, model: str | None) -> Self:
-        """Returns the service for a name. An adapter gets a view of it that answers with that adapter."""
-        if not model or model in self.names:
-            return self
-        if model not in self.adapters:
-            others = ", or an adapter that /v1/models lists" if self.adapters else ""
-            message = f"the model {model[:200]!r} is not served here: use {self.name!r}{others}"
-            raise ApiError(404, message, "model", "model_not_found")
+    def with_adapter(self, adapter: str) -> Self:
+        """Returns a view of the service that answers with one of its adapters."""
         view = copy.copy(self)
-        view.name = model
-        view.adapter = model
+        view.name = adapter
+        view.adapter = adapter
         return view
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
@@ -108,6 +106,7 @@ class Service:
         output: OutputFormat | None = None,
     ) -> tuple[Generation, list[list[int]]]:
         """Continues each prompt `controls.n` times. Also returns the prompts as tokens."""
+        self._check_logprobs(controls, param="logprobs")
         executor = self._grammar_threads if output else None
         jobs = await in_thread(self.jobs.for_texts, prompts, controls, output, executor=executor)
         generation = await self.start(request, jobs, controls.terms)
@@ -115,6 +114,7 @@ class Service:
 
     async def converse(self, request: Request, chat: Chat, controls: Controls) -> tuple[Generation, Syntax, list[int]]:
         """Answers a chat `controls.n` times. Also returns how to read the replies, and the prompt as tokens."""
+        self._check_logprobs(controls, param="top_logprobs")
         executor = self._grammar_threads if chat.needs_grammar else None
         jobs, syntax = await in_thread(self.jobs.for_chat, chat, controls, executor=executor)
         generation = await self.start(request, jobs, controls.terms)
@@ -132,24 +132,30 @@ class Service:
         return await in_thread(work.finish, rows), work.tokens
 
     async def start(self, request: Request, jobs: list[Job], terms: Terms) -> Generation:
-        """Every route's jobs reach the pool through here, and so get the adapter and the API key's cache scope.
+        """Every route's jobs reach the pool through here, and so get the adapter and the caller's terms.
 
         The generation ends with the request's task, which the gate cancels when the client hangs up.
         """
         exchange = exchange_of(request)
-        terms = replace(terms, adapter=self.adapter, cache_scope=exchange.cache_scope)
+        tenant = exchange.caller.tenant
+        terms = replace(
+            terms,
+            priority=max(terms.priority, tenant.min_priority) if tenant else terms.priority,
+            adapter=self.adapter,
+            tenant=tenant,
+            cache_scope=exchange.caller.cache_scope,
+        )
         return await self.pool.start(exchange.request_id, jobs, terms, on_admitted=exchange.note_admitted)
 
+    def _check_logprobs(self, controls: Controls, param: str) -> None:
+        """Holds a request to --max-logprobs. `param` is its API's name for the number of a reply's alternatives."""
+        asked = {param: controls.sampling.get("logprobs"), "prompt_logprobs": controls.prompt_logprobs}
+        for name, count in asked.items():
+            if count and count > self._max_logprobs:
+                raise RequestError(f"{name} is above the server's --max-logprobs of {self._max_logprobs}", name)
 
-def service_for(request: Request, model: str | None = None) -> Service:
-    service: Service = request.app.state.service
-    return service.serving(model)
 
-
-def _public_name(settings: FrontendSettings) -> str:
-    """Returns the model's name, unless that only says in which folder or bucket it is kept."""
+def _is_named_by_location(settings: FrontendSettings) -> bool:
+    """Says whether the model's name only tells in which folder or bucket it is kept."""
     name = settings.model_names[0]
-    if settings.served_model_name:
-        return name
-    is_location = "://" in name or Path(name).expanduser().exists()
-    return HIDDEN_NAME if is_location else name
+    return not settings.served_model_name and ("://" in name or Path(name).expanduser().exists())
