@@ -1,7 +1,10 @@
 """`paged chat` is a terminal client of the chat API."""
 
 import asyncio
+import base64
+import mimetypes
 import re
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
@@ -23,6 +27,7 @@ LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1])(:|$)")
 LIST_MODELS_SECONDS = 10
 
 Connect = Callable[..., Client]
+Json = dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -60,6 +65,7 @@ def chat(
     api_key: str | None = None,
     model: str | None = None,
     system: str | None = None,
+    image: list[Path] | None = None,
     temperature: float | None = None,
     max_tokens: int | None = None,
 ) -> None:
@@ -75,6 +81,8 @@ def chat(
         One of the server's models or LoRA adapters. Default: the first that can chat.
     system
         A system prompt.
+    image
+        An image to send with the first message. Repeat it for several.
     temperature
         0 always takes the likeliest token. Default: the model's own.
     max_tokens
@@ -84,29 +92,38 @@ def chat(
     url = root_url(url or f"127.0.0.1:{settings.port}")
     api_key = api_key or next(iter(settings.api_keys), None)
     connect = partial(Client, url, api_key=api_key, proxy=_proxy_for(url))
+    images = [_image_part(path) for path in image or ()]
     served = asyncio.run(_find_chat_model(connect))
     model = model or served
     fields = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
     opening = [{"role": "system", "content": system}] if system else []
     if sys.stdin.isatty():
-        _note(f"{model}. Ctrl-C stops a reply, /clear starts over, Ctrl-D leaves.")
-        _converse(connect, fields, opening)
+        _note(f"{model}. Ctrl-C stops a reply, /image FILE adds an image, /clear starts over, Ctrl-D leaves.")
+        _converse(connect, fields, opening, images)
         return
     text = _read_piped_text()
-    if text.strip():
+    if text.strip() or images:
         try:
-            _ask(connect, fields | {"messages": [*opening, _user_message(text)]})
+            _ask(connect, fields | {"messages": [*opening, _user_message(text, images)]})
         except CallFailed as error:
             raise SetupError(_describe(error)) from error
 
 
-def _converse(connect: Connect, fields: dict[str, Any], opening: list[dict[str, str]]) -> None:
+def _converse(connect: Connect, fields: dict[str, Any], opening: list[Json], images: list[Json]) -> None:
+    """`images` go with the next question. If it fails they are dropped, since they may have been the cause."""
     messages = list(opening)
     for line in _read_typed_lines():
         if line.strip() == "/clear":
             messages = list(opening)
+            images = []
+        elif line.startswith("/image "):
+            try:
+                images = [*images, _image_part(_typed_path(line.removeprefix("/image ")))]
+            except SetupError as error:
+                _note(f"error: {error}")
         elif line.strip():
-            question = _user_message(line)
+            question = _user_message(line, images)
+            images = []
             try:
                 if answer := _ask(connect, fields | {"messages": [*messages, question]}):
                     messages += [question, {"role": "assistant", "content": answer}]
@@ -158,8 +175,26 @@ def _proxy_for(url: str) -> str | None:
     return getproxies().get(scheme)
 
 
-def _user_message(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text.rstrip("\r\n")}
+def _user_message(text: str, images: list[Json]) -> Json:
+    text = text.rstrip("\r\n")
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+
+
+def _image_part(path: Path) -> Json:
+    try:
+        data = base64.b64encode(path.expanduser().read_bytes()).decode()
+    except (OSError, RuntimeError) as error:  # The second is for a ~ that names no user.
+        raise SetupError(f"cannot read the image {path}: {error}") from None
+    media_type = mimetypes.guess_type(path)[0] or "image/png"
+    return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{data}"}}
+
+
+def _typed_path(text: str) -> Path:
+    """Reads a path as it is typed, or as a terminal writes a file that is dropped on it: quoted or escaped."""
+    with suppress(ValueError):
+        if len(words := shlex.split(text)) == 1:
+            return Path(words[0])
+    return Path(text.strip())
 
 
 def _read_piped_text() -> str:

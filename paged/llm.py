@@ -4,12 +4,14 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast, overload
 
+from paged_common.settings.images import ImageSettings
 from paged_common.sources.adapters import Adapter, parse_adapters
 from paged_common.sources.model_files import Variant
 from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.chat.prompting.prompt import Prompter
 from paged_frontend.chat.template import Message
 from paged_frontend.generations.generation import Unavailable
+from paged_frontend.images.reader import ImageReader
 from paged_frontend.jobs.maker import JobMaker
 from paged_frontend.jobs.sampling_defaults import sampling_defaults
 from paged_frontend.pooling.jobs import PoolingMaker
@@ -21,6 +23,7 @@ from paged_inference_engine.files.decision_head import find_head
 from paged_inference_engine.files.task import Embedder
 from paged_worker.loading import ModelLoader
 
+from .library.images import with_images_read
 from .library.inputs import (
     EmbeddingOptions,
     Options,
@@ -46,7 +49,7 @@ PerPrompt = Mapping[str, Any] | Iterable[Mapping[str, Any]] | None
 
 
 class LLM:
-    """A loaded model, for use from one thread. `settings` are the worker's, such as `dtype` or `max_model_len`.
+    """A loaded model, for use from one thread. `settings` are the worker's, such as `dtype`, and those for images.
 
     Each method takes the fields of a chat completion as keywords, with `logprobs` as a count. None means the default.
     `model` picks one of `lora_modules`, which are sources by name, or the values of that flag.
@@ -63,6 +66,7 @@ class LLM:
     ):
         if "tp" in settings:
             settings["tensor_parallel_size"] = settings.pop("tp")
+        for_images = {name: settings.pop(name) for name in ImageSettings.model_fields if name in settings}
         config = EngineConfig(**settings)
         loader = ModelLoader(
             str(model) if model else None,
@@ -83,6 +87,7 @@ class LLM:
             PoolingMaker(folder, recipe, tokenizer, chat_template, lambda: limits, most_tokens=None) if recipe else None
         )
         defaults = sampling_defaults(folder)
+        self._image_reader = ImageReader(folder, ImageSettings(**for_images))
 
         loader.fetch_weights()
         self.engine = loader.load()
@@ -232,7 +237,10 @@ class LLM:
         self._check_can("generate")
         if not self._prompter:
             raise RequestError("this model has no chat template: pass chat_template, or use generate_text", "messages")
-        jobs, syntax = self._jobs.for_chat(options.chat_of(messages), options.all_controls())
+        chat = options.chat(messages)
+        if chat.image_sources:
+            chat = with_images_read(chat, self._image_reader, has_tower=self.engine.info.images is not None)
+        jobs, syntax = self._jobs.for_chat(chat, options.all_controls())
         return PreparedPrompt(options, self._worker.prepare(jobs, options.model), syntax)
 
     def _finish(self, by_prompt: Sequence[list[LocalChoice]], doing: str = "Generating") -> None:

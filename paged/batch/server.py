@@ -89,7 +89,7 @@ async def private_server(settings: ServeSettings, tasks: asyncio.TaskGroup) -> A
 
 def _private(given: dict[str, Any]) -> dict[str, Any]:
     """Adapts a frontend's settings to a batch. Nobody else can call the server, and the batch limits its own queue."""
-    unlimited = {"max_queued_requests": 2**31}
+    unlimited = {"max_queued_requests": 2**31, "max_queued_image_bytes": 2**63}
     models = [entry | unlimited for entry in given.get("models", [])]
     return given | unlimited | {"models": models, "api_key": None, "tenants": None, "root_path": None}
 

@@ -54,6 +54,10 @@ HONOURED = [
         switches="--enable-prefix-caching --disable-fastapi-docs --enable-lora --return-tokens-as-token-ids",
     ),
     Honoured("--served-model-name --api-key --lora-modules", several=True),
+    Honoured(
+        "--limit-mm-per-prompt --mm-processor-kwargs --allowed-local-media-path", switches="--language-model-only"
+    ),
+    Honoured("--allowed-media-domains", several=True),
     Honoured("--runner --convert --pooler-config"),
     Honoured("--override-pooler-config", setting="pooler_config"),
     Honoured("--task", read=values.task, setting="convert"),
@@ -146,14 +150,13 @@ ACCEPTED = [
         switches="--enable-fault-tolerance",
     ),
     Accepted(
-        "only text is served, and a request with other media gets 400",
-        """--limit-mm-per-prompt --allowed-local-media-path --allowed-media-domains --media-io-kwargs
-        --mm-processor-kwargs --mm-processor-cache-gb --mm-processor-cache-type --mm-processor-device
+        "images are decoded, cached and scheduled in our own way, and a request with audio or video gets 400",
+        """--media-io-kwargs --mm-processor-cache-gb --mm-processor-cache-type --mm-processor-device
         --mm-hasher-algorithm --mm-shm-cache-max-object-size-mb --mm-shm-cache-buffer-name --mm-encoder-tp-mode
         --mm-encoder-attn-backend --mm-encoder-attn-dtype --mm-encoder-fp8-scale-path --mm-encoder-fp8-scale-save-path
         --mm-encoder-fp8-scale-save-margin --mm-tensor-ipc --mm-ipc-gpu-memory-gb --video-pruning-rate
         --video-pruning-method --encoder-cache-size --default-mm-loras""",
-        switches="""--language-model-only --skip-mm-profiling --interleave-mm-strings --disable-chunked-mm-input
+        switches="""--skip-mm-profiling --interleave-mm-strings --disable-chunked-mm-input
         --mm-encoder-fp8-scale-save-every-wrap --mm-device-do-normalize --trust-request-mm-kwargs
         --disable-mm-preprocessor-cache --enable-tower-connector-lora""",
     ),

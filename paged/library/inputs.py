@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from paged_frontend.chat.form import tool_call
+from paged_frontend.chat.form import Chat, tool_call
+from paged_frontend.chat.images import joined_parts, new_mark
 from paged_frontend.chat.template import Message
 from paged_frontend.generations.generation import Terms
 from paged_frontend.jobs.maker import Controls
@@ -16,6 +17,8 @@ from paged_frontend.routes.openai.chat import ConversationFields
 from paged_frontend.routes.retrieval.fields import EmbeddingFields, PairFields
 from paged_frontend.routes.shared.fields import MAX_CHOICES
 from paged_inference_engine.api import LOGPROBS_CEILING, RequestError
+
+from .images import image_source, is_image_part
 
 
 class Options(ConversationFields):
@@ -37,6 +40,23 @@ class Options(ConversationFields):
     @classmethod
     def _is_for_a_server(cls, value: Any) -> Any:
         raise ValueError("only a server takes this")
+
+    def chat(self, messages: list[Message]) -> Chat:
+        """Makes a chat of checked messages. Their parts are joined, with a mark in each image's place."""
+        sources = {}
+        joined = []
+        for index, message in enumerate(messages):
+            if _has_parts(message["content"]):
+                texts = []
+                for number, part in enumerate(message["content"]):
+                    if is_image_part(part):
+                        texts.append(new_mark())
+                        sources[texts[-1]] = image_source(part, f"messages.{index}.content.{number}")
+                    else:
+                        texts.append(checked_text(part.get("text"), "text"))
+                message = message | {"content": joined_parts(texts)}
+            joined.append(message)
+        return self.with_images(self.chat_of(joined), sources)
 
     def all_controls(self) -> Controls:
         """Returns the controls of a stream, which escape a server's limit on replies. The memory is the caller's."""
@@ -104,27 +124,35 @@ def checked_prompt(prompt: Any) -> str | list[int] | list[Message]:
 
 
 def checked_messages(messages: Any) -> list[Message]:
-    """Returns the messages as the server's routes give them, with text parts joined and arguments as objects.
+    """Returns the messages with their fields checked, and with arguments as objects.
 
     A tool's result may be any data, which some templates write as JSON.
     """
     if not isinstance(messages, list | tuple) or not all(isinstance(one, dict) and "role" in one for one in messages):
         raise RequestError('a conversation is a list of dicts such as {"role": "user", "content": "Hello"}', "messages")
 
-    def joined(message: Message) -> Any:
+    def checked_content(message: Message) -> Any:
         content = message.get("content")
-        if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            return "\n".join(checked_text(part.get("text"), "text") for part in content)
-        return content if content is None or message["role"] == "tool" else checked_text(content, "content")
+        if content is None or _has_parts(content):
+            return content
+        if isinstance(content, list) and (message["role"] != "tool" or any(map(is_image_part, content))):
+            raise RequestError("content must be a string, or a list of parts that are text or images", "content")
+        return content if message["role"] == "tool" else checked_text(content, "content")
 
     def fields(message: Message) -> Message:
         if message.get("images"):
-            raise RequestError("images is not supported: this model takes only text", "messages")
+            raise RequestError("images is not supported: give each image as a part of the content", "messages")
         calls = [_call(call) for call in message.get("tool_calls") or []]
         thought = message.get("reasoning_content") or message.get("reasoning")
-        return {"content": joined(message), "tool_calls": calls, "reasoning_content": thought}
+        return {"content": checked_content(message), "tool_calls": calls, "reasoning_content": thought}
 
     return [message | fields(message) for message in messages]
+
+
+def _has_parts(content: object) -> bool:
+    if not isinstance(content, list):
+        return False
+    return all(is_image_part(part) or (isinstance(part, dict) and part.get("type") == "text") for part in content)
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class LocalWorker:
             info.limits.check(job.tokens, job.sampling)
             choice = Choice(0, job, self._tokenizer)
             submit = choice.submit(next(self._ids), group=group, adapter=adapter)
-            prepared.append(LocalChoice(choice, self._preparer.prepare(submit).result()))
+            prepared.append(LocalChoice(choice, self._preparer.prepare(submit, job.files).result()))
         return prepared
 
     @contextmanager

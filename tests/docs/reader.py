@@ -16,13 +16,14 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
 from paged_common.sources.model_files import fetch_model
+from tests.checkpoints import SMOL_VLM
 from tests.docs import interpreter
 from tests.docs.examples import ASSIGNMENTS
 from tests.retrievers import MINILM, MS_MARCO, lora
 from tests.servers import HTTP, OURS, Paged, free_port
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMALL_MODELS = SMOL, MINILM, MS_MARCO
+SMALL_MODELS = SMOL, SMOL_VLM, MINILM, MS_MARCO
 STAND_INS = {"Qwen/Qwen3-8B": SMOL, "s3://my-bucket/support-lora": "./sql-lora"}
 RUNNABLE = {"paged", "curl", "cat", "echo", "export"}  # a command that starts otherwise must be excused
 

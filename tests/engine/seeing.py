@@ -4,23 +4,17 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import PIL.Image
 import torch
 from transformers import Idefics3ImageProcessorPil
 
 from paged_inference_engine import Image, Pixels, Request, Sampling
 from tests.checkpoints import IMAGE_PROCESSOR, IMAGE_TOKEN
 from tests.engine.driving import assert_update_matches, prompt
+from tests.pictures import noise
 
 TILE_TOKENS = 9
 MARKER = 5
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "logprobs": 20}
-
-
-def noise(width, height, seed=0):
-    """The noise is coarse, so that shrinking leaves much of it."""
-    coarse = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
-    return PIL.Image.fromarray(coarse).resize((width, height), PIL.Image.Resampling.NEAREST)
 
 
 def pixels_of(picture, processor):

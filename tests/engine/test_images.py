@@ -15,9 +15,10 @@ from paged_inference_engine import Image, Pixels, Request, RequestError, Samplin
 from paged_inference_engine.model.tower import TowerLayer
 from tests.checkpoints import IMAGE_PROCESSOR, IMAGE_TOKEN, WITH_IMAGES
 from tests.engine.driving import assert_update_matches, oracle, run, values
-from tests.engine.seeing import GREEDY, Scene, assert_scenes_match, noise, run_scenes, unequal_scenes, words
+from tests.engine.seeing import GREEDY, Scene, assert_scenes_match, run_scenes, unequal_scenes, words
 from tests.engine.test_adapters import adapt
 from tests.engine.test_parallel import on_one_device
+from tests.pictures import noise
 
 TOWER_LAYERS = 3
 

@@ -55,6 +55,7 @@ class Peer:
     counted: int = 0  # The published stats include this many of them.
     updates: list[LinkUpdate] = field(default_factory=list)  # These are from the present step, and not yet sent.
     logprobs: int = 0  # Those updates hold this many logprobs.
+    files: dict[str, dict[bytes, bytes]] = field(default_factory=dict)  # These images are by group and digest.
 
 
 class Port:

@@ -1,5 +1,6 @@
 """The one way from a `Submit` to the engine's `Request`, for a worker and for `LLM` alike."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,20 +9,24 @@ from paged_common.link.messages import Submit
 from paged_inference_engine.api import Constraint, Info, Request
 
 from .constraints import Constraints
+from .images import ImageDecoder, Images
 
 
 @dataclass(frozen=True, slots=True)
 class Preparation:
-    """Holds a request while its slow parts, such as a grammar, are made on other threads."""
+    """Holds a request while its slow parts, a grammar and images, are made on other threads."""
 
     submit: Submit
     constraint: Future[Constraint | None]
+    images: Future[Images] | None
 
     def done(self) -> bool:
-        return self.constraint.done()
+        return self.constraint.done() and (self.images is None or self.images.done())
 
     def cancel(self) -> None:
         self.constraint.cancel()
+        if self.images:
+            self.images.cancel()
 
     def result(self) -> Request:
         """Waits for the request. Raises `RequestError` if it cannot be made."""
@@ -35,19 +40,22 @@ class Preparation:
             constraint=self.constraint.result(),
             pooling=submit.questions or submit.pooling,
             adapter=submit.adapter,
+            images=self.images.result() if self.images else (),
         )
 
 
 class Preparer:
     def __init__(self, model_dir: Path, info: Info) -> None:
         self._constraints = Constraints(model_dir, info.limits.vocab_size, info.eos_token_ids)
+        self._images = ImageDecoder()
 
-    def prepare(self, submit: Submit) -> Preparation:
-        """Returns at once, so that the step loop never waits."""
+    def prepare(self, submit: Submit, files: Mapping[bytes, bytes]) -> Preparation:
+        """Returns at once, so that the step loop never waits. `files` has its images' files, by their digests."""
         constraint = self._constraints.prepare(
             group=submit.group,
             grammar=submit.grammar,
             token_filter=submit.token_filter,
             output=submit.tokens[submit.prompt_len :],
         )
-        return Preparation(submit, constraint)
+        images = self._images.prepare(submit, files) if submit.images else None
+        return Preparation(submit, constraint, images)

@@ -4,7 +4,19 @@ import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from paged_common.link.messages import Abort, Accepted, LinkUpdate, Order, Proceed, Refused, Returned, Submit, Switches
+from paged_common.link.messages import (
+    Abort,
+    Accepted,
+    Attach,
+    Detach,
+    LinkUpdate,
+    Order,
+    Proceed,
+    Refused,
+    Returned,
+    Submit,
+    Switches,
+)
 from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, Request, RequestError, Stats, Update
 
 from .port import Peer, Port
@@ -111,6 +123,10 @@ class Server:
         match message:
             case Submit():
                 self._take_submit(peer, message)
+            case Attach(group=group, digest=digest, file=file):
+                peer.files.setdefault(group, {})[digest] = file
+            case Detach(group=group):
+                peer.files.pop(group, None)
             case Abort(id=id) if self._owners.get(id) is peer:
                 self._drop(id)
             case Proceed(id=id) if id == self._solo:
@@ -132,7 +148,7 @@ class Server:
             self._port.send(peer, Refused(submit.id, reason="this id is in use", param="id"))
         else:
             self._owners[submit.id] = peer
-            self._held[submit.id] = self._preparer.prepare(submit)
+            self._held[submit.id] = self._preparer.prepare(submit, peer.files.get(submit.group, {}))
 
     def _drop_all_of(self, peer: Peer) -> None:
         ids = [id for id, owner in self._owners.items() if owner is peer]
@@ -171,7 +187,7 @@ class Server:
             self._port.send(peer, Refused(submit.id, reason=str(error), param=error.param))
         else:
             self._seating.add(submit)
-            if submit.grammar or submit.solo:
+            if submit.grammar or submit.images or submit.solo:
                 self._port.send(peer, Accepted(submit.id))
 
     def _in_present_cache(self, request: Request) -> Request:

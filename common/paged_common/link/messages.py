@@ -10,6 +10,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from paged_inference_engine.api import Fault, Finish, Info, Logprob, PoolingParams, Questions, Sampling, Stats
+from paged_inference_engine.spec.images import Tiling
 
 BEAT_SECONDS = 0.25  # Each side speaks at least this often.
 WORKER_SILENCE_SECONDS = 3.0  # After this long a frontend gives up on a worker.
@@ -74,6 +75,31 @@ class TokenFilter:
     thought_budget: ThoughtBudget | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class PlacedImage:
+    """Says where an image lies in a prompt, and how to resize it. Its file travels in an `Attach`."""
+
+    start: Count
+    end: Count
+    digest: bytes  # This is the file's SHA-256.
+    tiling: Tiling
+    place: str  # An error names it by this path in the request.
+
+
+class Attach(Struct, frozen=True):
+    """Gives the worker one image's file for all choices of a group, until `Detach` or the end of the link."""
+
+    group: str
+    digest: bytes
+    file: bytes
+
+
+class Detach(Struct, frozen=True):
+    """Says that no further choice of the group will come, so its files can go."""
+
+    group: str
+
+
 class Submit(Struct, frozen=True):
     """Asks for one choice. A resumed one looks like a new one, with its output so far after the prompt in `tokens`."""
 
@@ -86,6 +112,7 @@ class Submit(Struct, frozen=True):
     token_filter: TokenFilter | None = None
     pooling: PoolingParams | None = None
     questions: Questions | None = None  # A decision model gets these in place of `pooling`.
+    images: tuple[PlacedImage, ...] = ()  # Their files have been attached to `group`.
     adapter: str | None = None  # The worker must have listed it in its `Welcome`.
     group: str = ""  # All choices of one request have the same group, and queue as one.
     tenant: str = ""  # Tenants take turns, and share a worker's slots.
@@ -161,7 +188,10 @@ COUNTERS = ("preemptions", "prefix_query_tokens", "prefix_hit_tokens", "drafted_
 
 
 class Accepted(Struct, frozen=True):
-    """Says that the engine has a choice. It is sent only where that is in doubt: for a grammar, and for a solo run."""
+    """Says that the engine has a choice.
+
+    It is sent only where that is in doubt: for a grammar, images or a solo run.
+    """
 
     id: str
 
@@ -195,5 +225,5 @@ class Goodbye(Struct, frozen=True):
     draining: bool = False
 
 
-Order = Submit | Abort | Proceed | Switches  # A worker's step loop acts on these.
+Order = Submit | Attach | Detach | Abort | Proceed | Switches  # A worker's step loop acts on these.
 LinkMessage = Hello | Ping | Order | Welcome | Report | Accepted | Refused | Returned | Draining | Goodbye

@@ -10,6 +10,7 @@ from paged_inference_engine.api import LOGPROBS_CEILING, MAX_TOP_LOGPROBS, Setup
 
 from ..sources.model_files import model_name
 from .base import flag_of
+from .images import ImageSettings
 from .model import ServerSettings
 from .values import JsonObject, OneOrMoreTexts, Text, Texts, Words, several
 
@@ -30,7 +31,9 @@ def _model_entries(value: object) -> list[Any]:
     return [{"model": entry} if isinstance(entry, str) else entry for entry in several(value)]
 
 
-class HttpSettings(ServerSettings):
+class HttpSettings(ImageSettings, ServerSettings):
+    model_config = ServerSettings.model_config
+
     models: Annotated[list[dict[str, Any]], BeforeValidator(_model_entries)] = []  # Each has its own settings, by name.
     host: str = Field("127.0.0.1", description="Address to listen on. 0.0.0.0 accepts other machines.")
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on. 0 takes a free one.")
@@ -60,6 +63,7 @@ class HttpSettings(ServerSettings):
     max_queued_requests: int = Field(
         4096, ge=0, description="With this many requests waiting (not running), new ones get 429."
     )
+    max_queued_image_bytes: int = Field(2**30, ge=0)
     resume_timeout: float = Field(120, ge=0, description="Seconds that a request waits for a worker.")
     client_timeout: float = Field(
         30, gt=0, description="Seconds that a client may take to send its request, or leave its reply unread."

@@ -24,7 +24,7 @@ from paged_inference_engine.files.task import (
 )
 
 from .config_overrides import language_config
-from .model_files import TEMPLATE_FILES
+from .model_files import TEMPLATE_FILES, processor_template
 from .tensor_digests import TensorDigest
 
 # These keys of config.json must be the same for a frontend and its workers.
@@ -111,8 +111,8 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _chat_templates(folder: Path) -> dict[str, str]:
-    """Returns the templates that a frontend would use, whichever of the two possible places holds them."""
-    in_config = read_tokenizer_config(folder).get("chat_template")
+    """Returns the templates that a frontend would use, whichever of the possible places holds them."""
+    in_config = processor_template(folder) or read_tokenizer_config(folder).get("chat_template")
     if isinstance(in_config, list):
         in_config = {entry["name"]: entry["template"] for entry in in_config}
     elif not isinstance(in_config, dict):

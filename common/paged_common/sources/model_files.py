@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Self
 
 from paged_inference_engine.api import SetupError
+from paged_inference_engine.families import VISION_FAMILIES
 from paged_inference_engine.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paged_inference_engine.files.decision_head import HEAD_FILES
-from paged_inference_engine.files.json_files import Json, read_json
+from paged_inference_engine.files.json_files import Json, read_json, read_optional
+from paged_inference_engine.files.processor import PROCESSOR_FILES
 from paged_inference_engine.files.quantization import OWN_FILES
 from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names, two_sets_of_weights
 from paged_inference_engine.files.task import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS, list_modules
@@ -27,6 +29,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GENERATION_CONFIG = "generation_config.json"
 CONFIG_FILES = ["config.json", GENERATION_CONFIG, *OWN_FILES, *HEAD_FILES]
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+PROCESSOR_TEMPLATE = "chat_template.json"
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values()]
 
 
@@ -103,6 +106,8 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
     if variant.config_overrides:
         config = overridden(read_json(files["config.json"]), variant.config_overrides)
         files["config.json"] = _stored("config.json", config)
+    if _reads_images(read_json(files["config.json"])):
+        files |= config_source(["config.json", *PROCESSOR_FILES, PROCESSOR_TEMPLATE]) | files
     if variant.generation_config:
         own = files.get(GENERATION_CONFIG, files["config.json"])
         files[GENERATION_CONFIG] = _generation_config_in(variant.generation_config, own=own)
@@ -110,6 +115,18 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
         files |= _weights(checkpoint, name)
         files |= _head_weights(checkpoint, name, files)
     return files
+
+
+def processor_template(folder: Path) -> str | None:
+    """Returns the template in chat_template.json, if the model reads images. Its tokenizer's may not know of them."""
+    if not (folder / PROCESSOR_TEMPLATE).exists() or not _reads_images(read_optional(folder / "config.json")):
+        return None
+    template = read_json(folder / PROCESSOR_TEMPLATE).get("chat_template")
+    return template if isinstance(template, str) else None
+
+
+def _reads_images(config: Json) -> bool:
+    return str(config.get("model_type")) in VISION_FAMILIES
 
 
 def _configs_and_tokenizer(

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 from paged_common.text.json_text import json_object
 from paged_inference_engine.api import RequestError
 
+from .images import ChatImages, ImageSource
 from .template import Message
 
 MAX_TOOLS = 512
@@ -55,6 +56,9 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # the template gets these as they are
     add_generation_prompt: bool = True
     prefill: bool = False  # the reply continues the last message
+    # A mark stands for each image in the messages' text. `ImageReader` turns the first of these into the second.
+    image_sources: dict[str, ImageSource] = field(default_factory=dict)
+    images: ChatImages | None = None
 
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import jinja2
 
-from paged_common.sources.model_files import TEMPLATE_FILES
+from paged_common.sources.model_files import TEMPLATE_FILES, processor_template
 from paged_common.text.tokenizer import SPECIAL_NAMES, Tokenizer
 from paged_inference_engine.api import RequestError, SetupError
 
@@ -14,6 +14,7 @@ from .sandbox import Sandbox, TooMuchWork
 Message = dict[str, Any]  # role, content (a string), and tool_calls, tool_call_id, name or reasoning_content
 
 _SANDBOX = Sandbox()
+_PROBE = "Where is the harbour?"
 RESERVED = {"messages", "tools", "add_generation_prompt", *SPECIAL_NAMES, *_SANDBOX.globals}
 
 
@@ -27,10 +28,12 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"the chat template has an error on line {error.lineno}: {error.message}") from None
         self._no_tools: list[Any] | None = None  # Transformers passes None for no tools
-        try:
-            self.render([{"role": "user", "content": "Hello"}])
-        except RequestError:  # a template that is meant only for requests with tools loops over them unasked
+        self._needs_parts = False
+        if self._greeting("Hello") is None:  # one that is meant only for requests with tools loops over them unasked
             self._no_tools = []
+        # Some templates of models that read images loop over a content's parts, and write nothing for a string.
+        writes_strings = _PROBE in (self._greeting(_PROBE) or "")
+        self._needs_parts = not writes_strings and _PROBE in (self._greeting([_text_part(_PROBE)]) or "")
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Tokenizer, override: str | Path | None = None) -> Self | None:
@@ -39,7 +42,7 @@ class ChatTemplate:
             return cls(override, tokenizer.special_tokens)
         if override:
             return cls(_read(Path(override)), tokenizer.special_tokens)
-        named: Any = tokenizer.config.get("chat_template")
+        named: Any = processor_template(folder) or tokenizer.config.get("chat_template")
         if isinstance(named, list):  # there are several, as in the Hermes models
             named = {entry["name"]: entry["template"] for entry in named}
         if not isinstance(named, dict):
@@ -61,6 +64,8 @@ class ChatTemplate:
         variables = variables or {}
         if taken := sorted(RESERVED.intersection(variables)):
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
+        if self._needs_parts:
+            messages = list(map(_with_parts, messages))
         ours = {
             "messages": [_without_blanks(message) for message in messages],
             "tools": tools or self._no_tools,
@@ -72,6 +77,22 @@ class ChatTemplate:
             raise
         except Exception as error:  # templates raise whatever Python does, on messages that they did not expect
             raise RequestError(f"the chat template refused these messages: {error}", "messages") from None
+
+    def _greeting(self, content: object) -> str | None:
+        """Renders one message from a user, or returns None if the template refuses it."""
+        try:
+            return self.render([{"role": "user", "content": content}])
+        except RequestError:
+            return None
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _with_parts(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [_text_part(content)]} if isinstance(content, str) else message
 
 
 def _without_blanks(message: Message) -> Message:

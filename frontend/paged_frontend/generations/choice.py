@@ -6,11 +6,11 @@ It holds all that a worker needs, so a worker holds nothing that cannot be rebui
 import hashlib
 import secrets
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from paged_common.link.messages import Submit, TokenFilter
+from paged_common.link.messages import PlacedImage, Submit, TokenFilter
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Logprob, Pooling, PoolingParams, Questions, Sampling
 
@@ -35,6 +35,13 @@ class Job:
     grammar_param: str = "grammar"  # Errors name this field of the request, from which those two were made.
     score_from: int | None = None  # The logprobs of tokens[score_from:] are reported too.
     pooling: Pooling | None = None
+    images: tuple[PlacedImage, ...] = ()
+    files: Mapping[bytes, bytes] = field(default_factory=dict)  # These are the images' files, by their digests.
+
+    @property
+    def needs_preparing(self) -> bool:
+        """Says whether a worker must first compile a grammar or decode images, either of which may fail."""
+        return bool(self.grammar or self.images)
 
 
 @dataclass(slots=True)
@@ -105,6 +112,7 @@ class Choice:
             token_filter=job.token_filter,
             pooling=job.pooling if isinstance(job.pooling, PoolingParams) else None,
             questions=job.pooling if isinstance(job.pooling, Questions) else None,
+            images=job.images,
             adapter=adapter,
             group=group,
         )

@@ -54,7 +54,7 @@ class _ValidatedRequest(Request):
 def _validated_body(request: Request, model: type[BaseModel]) -> BaseModel:
     exchange = exchange_of(request)
     if exchange.media_type.startswith("multipart/"):
-        message = "multipart bodies are not supported: this server takes only text, as JSON"
+        message = "multipart bodies are not supported: send JSON"
         raise ApiError(400, message, reason="bad_body")
     encoding = request.headers.get("content-encoding", "").lower()
     parsed = read_body(exchange.take_body(), encoding)

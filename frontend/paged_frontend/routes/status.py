@@ -31,6 +31,7 @@ class Model(TypedDict):
     max_input_tokens: int | None
     parent: str | None  # an adapter's model
     routes: list[str]  # the paths that it answers
+    input_modalities: list[Literal["text", "image"]]
 
 
 class Models(TypedDict):
@@ -127,4 +128,5 @@ def _describe(request: Request, name: str, service: Service) -> Model:
         "max_input_tokens": usable_tokens,
         "parent": service.names[0] if service.adapter else None,
         "routes": catalog_of(request).abilities(service).paths,
+        "input_modalities": ["text", "image"] if service.takes_images else ["text"],
     }

@@ -1,5 +1,6 @@
 """Serves the tokenizer over HTTP, in vLLM's shapes. None of these routes needs a worker."""
 
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -18,6 +19,7 @@ from ..serving.catalog import service_for
 from ..threads.cancellation import in_thread
 from .openai.chat import AnyTool, ChatMessage, functions
 from .shared.body import Body, Items, JsonObject
+from .shared.content import image_sources
 from .shared.fields import TEMPLATE_FIELDS, TokenIds
 
 router = APIRouter(route_class=JsonRoute)
@@ -40,7 +42,7 @@ class TokenizeRequest(Body):
     return_token_strs: bool = False
 
     def chat(self) -> Chat:
-        return Chat(
+        chat = Chat(
             messages=[message.message() for message in self.messages],
             tools=functions(self.tools),
             effort=self.reasoning_effort,
@@ -48,6 +50,7 @@ class TokenizeRequest(Body):
             add_generation_prompt=self.add_generation_prompt,
             prefill=self.continue_final_message,
         )
+        return replace(chat, image_sources=image_sources(self, chat))
 
 
 class Tokenized(TypedDict):

@@ -21,6 +21,7 @@ from ..generations.choice import Job
 from ..generations.generation import Generation, Terms, Unavailable
 from ..generations.reply import Syntax
 from ..http.exchange import exchange_of
+from ..images.reader import ImageReader
 from ..jobs.maker import MAX_TOKENIZED, Controls, JobMaker
 from ..jobs.sampling_policy import SamplingPolicy
 from ..pooling.jobs import PoolingMaker
@@ -59,6 +60,7 @@ class Service:
             self._pooling_maker = PoolingMaker(model_dir, recipe, self.tokenizer, template, lambda: self.pool.limits)
         else:
             self.prompter = Prompter.load(model_dir, self.tokenizer, template, variables)
+        self._image_reader = ImageReader(model_dir, settings)
         self.pool = Pool(settings, model_dir, self.tokenizer, registry=registry, quotas=quotas)
         settle = SamplingPolicy(settings, model_dir).settle
         self.jobs = JobMaker(self.tokenizer, self.prompter, settle=settle, limits=lambda: self.pool.limits)
@@ -79,6 +81,10 @@ class Service:
         return replace(limits, max_model_len=longest)
 
     @property
+    def takes_images(self) -> bool:
+        return self._image_reader.takes_images and self._may_have_tower()
+
+    @property
     def adapters(self) -> list[str]:
         """The names of the adapters in the settings, and of any more that a worker has."""
         names = dict.fromkeys(self._named_adapters + self.pool.adapters)
@@ -96,7 +102,7 @@ class Service:
         most = max(MAX_TOKENIZED, self.limits.context if self.limits else 0)
         if isinstance(prompt, str):
             return await in_thread(self.jobs.encode, prompt, add_special_tokens is not False, most)
-        return await in_thread(self.jobs.encode_chat, prompt, bool(add_special_tokens), most)
+        return await in_thread(self.jobs.encode_chat, await self._with_images(prompt), bool(add_special_tokens), most)
 
     async def complete(
         self,
@@ -115,6 +121,7 @@ class Service:
     async def converse(self, request: Request, chat: Chat, controls: Controls) -> tuple[Generation, Syntax, list[int]]:
         """Answers a chat `controls.n` times. Also returns how to read the replies, and the prompt as tokens."""
         self._check_logprobs(controls, param="top_logprobs")
+        chat = await self._with_images(chat)
         executor = self._grammar_threads if chat.needs_grammar else None
         jobs, syntax = await in_thread(self.jobs.for_chat, chat, controls, executor=executor)
         generation = await self.start(request, jobs, controls.terms)
@@ -146,6 +153,18 @@ class Service:
             cache_scope=exchange.caller.cache_scope,
         )
         return await self.pool.start(exchange.request_id, jobs, terms, on_admitted=exchange.note_admitted)
+
+    async def _with_images(self, chat: Chat) -> Chat:
+        if not chat.image_sources:
+            return chat
+        return await self._image_reader.read(chat, has_tower=self._may_have_tower())
+
+    def _may_have_tower(self) -> bool:
+        """Says whether the workers have a vision tower. It is assumed until one reports, so tokens can be counted."""
+        try:
+            return self.pool.info.images is not None
+        except Unavailable:
+            return True
 
     def _check_logprobs(self, controls: Controls, param: str) -> None:
         """Holds a request to --max-logprobs. `param` is its API's name for the number of a reply's alternatives."""

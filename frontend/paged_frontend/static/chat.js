@@ -1,8 +1,10 @@
 // Asks and answers: the composer, the settings, and the turns of the chat.
 //
-// A turn is { question, thought, answer, figures, ending }. The first four are text, and endings.js describes the last.
+// A turn is { question, thought, answer, figures, images, ending }. The first four are text, the images are data: URLs,
+// and endings.js describes the last.
 
 import { completion } from "./api.js";
+import { attachedImages, setAttachedImages, showAttachmentProblem, whenRead } from "./attachments.js";
 import { byId } from "./dom.js";
 import { STOPPED, WAITING, endingForFailure, endingForReply } from "./endings.js";
 import { addTurn, clearLog } from "./log.js";
@@ -30,13 +32,20 @@ function save() {
   byId("unsaved").hidden = saveChat({ draft, settings: readSettings(), turns: endedTurns });
 }
 
-function requestFor(question) {
+function userMessage({ question, images }) {
+  if (!images?.length) return { role: "user", content: question };
+  const content = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  if (question) content.push({ type: "text", text: question });
+  return { role: "user", content };
+}
+
+function requestFor(newTurn) {
   const { system, ...numbers } = readSettings();
   const messages = system ? [{ role: "system", content: system }] : [];
   for (const turn of turns.filter(hasAnswer)) {
-    messages.push({ role: "user", content: turn.question }, { role: "assistant", content: turn.answer });
+    messages.push(userMessage(turn), { role: "assistant", content: turn.answer });
   }
-  messages.push({ role: "user", content: question });
+  messages.push(userMessage(newTurn));
 
   // Numbers go as text, which the server reads exactly. A JavaScript number would round a large seed.
   const request = { model: pickedModel(), messages };
@@ -84,9 +93,9 @@ function setRunning(reply) {
   save();
 }
 
-async function ask(question) {
-  const request = requestFor(question);
-  const turn = { question, thought: "", answer: "", figures: "", ending: null };
+async function ask(question, images) {
+  const turn = { question, thought: "", answer: "", figures: "", images, ending: null };
+  const request = requestFor(turn);
   const show = addTurn(turn, startNewChat);
   const stopper = new AbortController();
   let frame;
@@ -106,10 +115,16 @@ async function ask(question) {
     turn.ending = stopper.signal.aborted ? STOPPED : await endingForFailure(request, failure);
     askForKeyIfNeeded(failure);
   }
-  if (!hasAnswer(turn) && turns.includes(turn)) byId("prompt").value ||= question; // so that it can be sent again
+  if (!hasAnswer(turn) && turns.includes(turn)) offerAgain(turn);
   cancelAnimationFrame(frame);
   show({ isBusy: false });
   setRunning(null);
+}
+
+/** Puts a question that got no answer back in the composer, unless something new is there. */
+function offerAgain({ question, images }) {
+  byId("prompt").value ||= question;
+  if (!attachedImages().length) setAttachedImages(images);
 }
 
 function stop() {
@@ -133,12 +148,16 @@ function isRepeatedClick(event) {
   return event.detail > 1;
 }
 
-byId("composer").onsubmit = (event) => {
+byId("composer").onsubmit = async (event) => {
   event.preventDefault();
+  await whenRead();
   const question = byId("prompt").value;
-  if (running || !question.trim() || !byId("settings").reportValidity()) return;
+  const images = attachedImages();
+  if (running || !(question.trim() || images.length) || !byId("settings").reportValidity()) return;
   byId("prompt").value = "";
-  ask(question);
+  setAttachedImages([]);
+  showAttachmentProblem("");
+  ask(question, images);
 };
 
 byId("send").onclick = (event) => {

@@ -1,5 +1,6 @@
 // Shows the conversation. A reply goes through markdown.js, and everything else is only ever set as text.
 
+import { thumbnail } from "./attachments.js";
 import { byId, copyText } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
 
@@ -39,7 +40,8 @@ export function addTurn(turn, onNewChat) {
   const articles = byId("turn").content.cloneNode(true);
   const [question, reply] = articles.children;
   const part = (name) => reply.querySelector(`.${name}`);
-  question.firstElementChild.textContent = turn.question;
+  question.querySelector(".images").append(...(turn.images ?? []).map(thumbnail));
+  question.querySelector(".text").textContent = turn.question;
   part("new-chat").onclick = onNewChat;
   part("copy").onclick = () => copyAnswer(turn, part("copy"));
   log.append(articles);

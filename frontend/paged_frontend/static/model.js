@@ -2,6 +2,7 @@
 // With several models, it offers those that can chat.
 
 import { servedModels, useKey } from "./api.js";
+import { offerImages } from "./attachments.js";
 import { byId, setText } from "./dom.js";
 import { onSample } from "./monitor.js";
 
@@ -47,6 +48,11 @@ function showPicker(hasSeveral) {
   byId("model").hidden = !picker.hidden;
 }
 
+function offerImagesIfRead() {
+  const model = offered.find(({ id }) => id === pickedModel()) ?? offered[0];
+  offerImages(Boolean(model?.input_modalities?.includes("image")));
+}
+
 async function showModel() {
   const { data, models } = await servedModels();
   const names = models.map(({ name }) => name);
@@ -54,13 +60,17 @@ async function showModel() {
   offered = distinct.filter(({ routes }) => routes.includes(CHAT));
   const canChat = offered.length > 0;
   showPicker(names.length > 1);
+  offerImagesIfRead();
   showModelName(offered[0]?.id ?? names.join(", "));
   for (const element of document.querySelectorAll("[data-for-chat]")) element.hidden = !canChat;
   byId("no-chat").hidden = canChat;
   setText(byId("no-chat"), canChat ? "" : describeNoChat(names, data));
 }
 
-picker.onchange = () => sessionStorage.setItem("model", picker.value);
+picker.onchange = () => {
+  sessionStorage.setItem("model", picker.value);
+  offerImagesIfRead();
+};
 
 byId("login").onsubmit = async (event) => {
   event.preventDefault();

@@ -65,6 +65,9 @@ class Dispatcher:
     def withdraw(self, ticket: Ticket) -> None:
         for assignment in ticket.placed:
             self._roster.remotes[assignment.address].take_back(assignment)
+        if ticket.image_bytes:
+            for remote in self._roster.remotes.values():
+                remote.detach(ticket)
         ticket.close()
         self.line.update(ticket)
         self.run_soon()
@@ -129,5 +132,5 @@ def _is_just_full(remote: Remote) -> bool:
 
 
 def _is_movable(assignment: Assignment) -> bool:
-    """Says whether moving a choice loses nothing. One whose grammar is still compiling would start that again."""
-    return not assignment.solo and (assignment.accepted or not assignment.choice.job.grammar)
+    """Says whether moving a choice loses nothing. One that the worker is still preparing would start that again."""
+    return not assignment.solo and (assignment.accepted or not assignment.choice.job.needs_preparing)

@@ -34,7 +34,7 @@ log = logging.getLogger("paged.pool")
 TICK_SECONDS = 0.05
 FIRST_CONTACT_SECONDS = 0.5
 NUDGE_SECONDS = 0.5
-GRAMMAR_SECONDS = 10.0  # A stream with a grammar has its start held back for this long while it is queued.
+PREPARING_SECONDS = 10.0  # A stream with a grammar or images has its start held back for this long while it is queued.
 CHECKED_AT_ONCE = 2**18  # After checking this many prompt tokens, the event loop runs its other work.
 NO_STATS = Stats(free_blocks=0, total_blocks=0, waiting=0, running=0)
 
@@ -57,6 +57,7 @@ class Pool:
         self._dispatcher = Dispatcher(self._roster)
         self.switchboard = Switchboard(self._roster, settings.model_names[0])
         self._tickets: dict[Generation, Ticket] = {}
+        self._image_bytes = 0  # The files of all those tickets' images take so many.
         self._arrivals = count()
         self._stranded: dict[Ticket, float] = {}  # No worker may serve these. The earliest deadline is first.
         self._tasks: list[asyncio.Task[None]] = []
@@ -119,20 +120,24 @@ class Pool:
         if terms.adapter and terms.adapter not in self.adapters:
             raise Unavailable(503, f"no worker has the adapter {terms.adapter}: give it in their --lora-modules")
         self._check_queue(len(jobs), terms.tenant_name)
+        image_bytes = sum(map(len, jobs[0].files.values()))  # A request's jobs share their images.
+        self._check_image_bytes(image_bytes)
         if terms.tenant:
             self._quotas.take(terms.tenant)
         generation = Generation(request_id, terms, self._tokenizer, self.metrics)
         if on_admitted:
             on_admitted(generation)
         ticket = Ticket(generation, self._arrivals)
+        ticket.image_bytes = image_bytes
+        self._image_bytes += image_bytes
         self._tickets[generation] = ticket
         generation.on_end = partial(self._withdraw, ticket)
         task = asyncio.current_task()
         assert task
         task.add_done_callback(lambda _: generation.cancel())
         self._take_on(ticket, jobs)
-        if jobs[0].grammar:
-            await self._await_grammar(ticket)
+        if jobs[0].needs_preparing:
+            await self._await_acceptance(ticket)
         return generation
 
     async def start_wave(self, generation: Generation, jobs: Sequence[Job]) -> None:
@@ -226,20 +231,25 @@ class Pool:
         if ahead >= limit:
             raise Unavailable(429, f"the queue is full, with {ahead} requests waiting: try again shortly")
 
+    def _check_image_bytes(self, more: int) -> None:
+        """Bounds the memory that open requests' images take. A request that is alone always passes."""
+        if more and self._image_bytes and self._image_bytes + more > self.settings.max_queued_image_bytes:
+            raise Unavailable(429, "the images of open requests fill --max-queued-image-bytes: try again shortly")
+
     def _take_on(self, ticket: Ticket, jobs: Sequence[Job]) -> None:
         ticket.generation.take_on(jobs)
         ticket.take_on_choices()
         self._queue(ticket)
         self._dispatcher.run()
 
-    async def _await_grammar(self, ticket: Ticket) -> None:
-        """Waits until a worker has compiled the grammar, so that a bad one is an error before any stream starts.
+    async def _await_acceptance(self, ticket: Ticket) -> None:
+        """Waits until a worker has prepared a choice, so that a bad grammar or image is an error before any stream.
 
         The wait for a worker may take minutes, and only a stream that has started can be kept alive.
         """
         generation = ticket.generation
         while not (ticket.accepted or generation.ended or ticket in self._stranded):
-            if not ticket.placed and time.monotonic() - generation.created_at > GRAMMAR_SECONDS:
+            if not ticket.placed and time.monotonic() - generation.created_at > PREPARING_SECONDS:
                 break
             await generation.news()
         generation.check()
@@ -253,6 +263,7 @@ class Pool:
 
     def _withdraw(self, ticket: Ticket) -> None:
         del self._tickets[ticket.generation]
+        self._image_bytes -= ticket.image_bytes
         if tenant := ticket.generation.terms.tenant:
             self._quotas.release(tenant)
         self._stranded.pop(ticket, None)

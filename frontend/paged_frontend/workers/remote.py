@@ -10,6 +10,8 @@ from typing import Literal, Protocol
 from paged_common.link.messages import (
     Abort,
     Accepted,
+    Attach,
+    Detach,
     Draining,
     Goodbye,
     Hello,
@@ -73,6 +75,7 @@ class Remote:
         self.welcome: Welcome
         self.workload: Workload
         self.prefixes: OrderedDict[int, None] = OrderedDict()  # These hashes were sent here. The oldest is first.
+        self._attached: set[str] = set()  # The present link has carried these groups' images.
         self._secret = secret
         self._owner = owner
         self._link: Link | None = None
@@ -103,6 +106,12 @@ class Remote:
 
     def submit(self, assignment: Assignment) -> None:
         assert self._link
+        group = assignment.ticket.group
+        files = assignment.choice.job.files
+        if files and group not in self._attached:
+            self._attached.add(group)
+            for digest, file in files.items():
+                self._link.send(Attach(group, digest, file))
         self._link.send(assignment.submit())
         assignment.address = self.address
         assignment.sent_at = time.monotonic()
@@ -111,6 +120,12 @@ class Remote:
     def tell(self, switches: Switches) -> None:
         if self.linked and self._link:
             self._link.send(switches)
+
+    def detach(self, ticket: Ticket) -> None:
+        """Lets the worker drop the images of a request that has ended, if it was ever sent them."""
+        if ticket.group in self._attached and self._link:
+            self._attached.remove(ticket.group)
+            self._link.send(Detach(ticket.group))
 
     def take_back(self, assignment: Assignment) -> None:
         """Makes a choice ours again at once. Whatever the worker still says of it is ignored."""
@@ -274,6 +289,7 @@ class Remote:
         self.lost_at = time.monotonic()
         self.workload = Workload(self.welcome.info, self.welcome.stats)
         self.prefixes.clear()
+        self._attached.clear()
         for assignment in running:
             assignment.interrupt()
         if loss.crashed:

@@ -1,6 +1,6 @@
 """Which worker gets a request: the least loaded, with a head start for one that has probably cached its prompt."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -47,8 +47,11 @@ def _prefix_hashes(choice: Choice, adapter: str | None) -> list[int]:
         return []
     tokens = choice.job.tokens
     chain = hash((choice.sampling.cache_salt, adapter))
+    images_by_run = defaultdict(list)  # All images have the same tokens, so each enters the run in which it starts.
+    for image in choice.job.images:
+        images_by_run[image.start // HASHED_TOKENS].append(image.digest)
     hashes = []
-    for end in range(HASHED_TOKENS, len(tokens) + 1, HASHED_TOKENS):
-        chain = hash((chain, *tokens[end - HASHED_TOKENS : end]))
+    for run, end in enumerate(range(HASHED_TOKENS, len(tokens) + 1, HASHED_TOKENS)):
+        chain = hash((chain, *tokens[end - HASHED_TOKENS : end], *images_by_run.get(run, ())))
         hashes.append(chain)
     return hashes

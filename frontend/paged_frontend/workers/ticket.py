@@ -95,7 +95,8 @@ class Ticket:
         self.group = secrets.token_hex(8)  # The request's id would not do, since clients choose it and may repeat it.
         self.assignments: list[Assignment] = []
         self.placed: set[Assignment] = set()
-        self.accepted = False  # Some worker has compiled its grammar.
+        self.accepted = False  # Some worker has compiled its grammar and decoded its images.
+        self.image_bytes = 0  # The files of its images take so many.
         self.least_context = 0  # Its longest choice needs this much for one more token.
         self._whole_context: int | None = None  # It needs this much for the whole reply, if that has a limit.
         self._queue: list[tuple[bool, int, Assignment]] = []  # This heap has the interrupted first, then by index.

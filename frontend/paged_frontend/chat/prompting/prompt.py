@@ -17,6 +17,7 @@ from paged_inference_engine.api import RequestError, SetupError
 
 from ..form import Chat, Tool, thinking_switch
 from ..formats import Dialect, Place, Thinking
+from ..images import ChatImage, images_refused
 from ..parsing.detokenizer import Decoding
 from ..sandbox import TooMuchWork
 from ..template import RESERVED, ChatTemplate, Message
@@ -39,6 +40,7 @@ class Prompt:
     place: Place
     continues: bool  # the reply carries on from some text, so a space at its start is its own
     aliased: str | None = None  # if some special tokens in `text` must stay text, this is encoded instead, as `plain`
+    images: Sequence[ChatImage] = ()  # `text` holds their tokens, in this order
 
     def decoding(self, tokenizer: Tokenizer, calls: bool = False) -> Decoding:
         """Says how to decode the reply. If `calls` are looked for, their markers must stay in the text too."""
@@ -80,8 +82,12 @@ class Prompter:
         return cls(template, tokenizer, variables) if template else None
 
     def prompt(self, chat: Chat) -> Prompt:
+        if chat.image_sources:  # No `ImageReader` has read them.
+            raise images_refused(chat.image_sources, "this route takes only text")
         chat = replace(chat, variables=self._variables | self._effort_variables(chat) | chat.variables)
         prompt = self._written(self._shield.marked(chat))
+        if chat.images:
+            chat.images.check_all_among(prompt.images)
         text = unmarked(prompt.text)
         if text == prompt.text:
             return prompt
@@ -173,7 +179,7 @@ def _attempts(chat: Chat, habits: Habits) -> Iterator[_Attempt]:
 def _whole_prompt(chat: Chat, tracer: Tracer, template: ChatTemplate, habits: Habits, attempt: _Attempt) -> Prompt:
     """Builds the prompt as this attempt would, and raises `RequestError` if anything is missing from it."""
     traced_chat = _fitted(tracer.chat, habits, attempt)
-    traced = _render(traced_chat, template)
+    traced, _ = _render(traced_chat, template)
     if lost := tracer.lost(traced):
         raise RequestError(f"the chat template leaves out {lost}", "messages")
     opens_turn = chat.add_generation_prompt and not chat.prefill
@@ -184,8 +190,10 @@ def _whole_prompt(chat: Chat, tracer: Tracer, template: ChatTemplate, habits: Ha
         place: Place = "answer"
     else:
         place = habits.thinking.place_after(tracer.opening(traced) + prefill, prefill)
-    text = _render(_fitted(chat, habits, attempt), template)
-    return Prompt(text=text, dialect=habits.dialect, thinking=habits.thinking, place=place, continues=bool(prefill))
+    text, images = _render(_fitted(chat, habits, attempt), template)
+    return Prompt(
+        text=text, dialect=habits.dialect, thinking=habits.thinking, place=place, continues=bool(prefill), images=images
+    )
 
 
 def _fitted(chat: Chat, habits: Habits, attempt: _Attempt) -> Chat:
@@ -219,12 +227,18 @@ def _taught(messages: list[Message], tools: list[Tool], dialect: Dialect, place:
     return [first, *rest]
 
 
-def _render(chat: Chat, template: ChatTemplate) -> str:
+def _render(chat: Chat, template: ChatTemplate) -> tuple[str, list[ChatImage]]:
+    """Returns the prompt's text, with each image's tokens spelt out, and those images in order."""
     tools = [tool.shown for tool in chat.tools]
     opens_turn = chat.add_generation_prompt and not chat.prefill
-    text = template.render(chat.messages, tools=tools, add_generation_prompt=opens_turn, variables=chat.variables)
-    if not chat.prefill:
-        return text
+    messages, images = chat.images.as_parts(chat.messages) if chat.images else (chat.messages, [])
+    text = template.render(messages, tools=tools, add_generation_prompt=opens_turn, variables=chat.variables)
+    if chat.images:
+        text = chat.images.expanded(text, images)
+    return _up_to_cut(text) if chat.prefill else text, images
+
+
+def _up_to_cut(text: str) -> str:
     before, cut, after = text.partition(_CUT)
     if not cut:
         raise RequestError("the chat template leaves out the last message, so it cannot be continued", "messages")

@@ -7,6 +7,7 @@ tokenizer's aliases, and then the marks are taken out.
 
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -33,13 +34,21 @@ class Shield:
         self._unmarked_special = re.compile(f"{special}(?!{_MARK})")
 
     def marked(self, chat: Chat) -> Chat:
-        """Returns a copy in which the special tokens of users, tools and documents are marked."""
+        """Returns a copy in which the special tokens of users, tools and documents are marked.
+
+        In a chat with images, so is their placeholder wherever it was typed. Any that is whole is then the template's.
+        """
         variables = dict(chat.variables)
         if "documents" in variables:
             variables["documents"] = self._data(variables["documents"])
+        messages = [self._message(message) for message in chat.messages]
+        if chat.images:
+            placeholder = chat.images.placeholder
+            broken = f"{placeholder[:1]}{_MARK}{placeholder[1:]}"
+            messages, variables = _each_text((messages, variables), lambda text: text.replace(placeholder, broken))
         return replace(
             chat,
-            messages=[self._message(message) for message in chat.messages],
+            messages=messages,
             tools=[self._tool(tool) for tool in chat.tools],
             variables=variables,
         )
@@ -66,15 +75,7 @@ class Shield:
         return replace(tool, name=name, parameters=self._data(tool.parameters), shown=self._data(tool.shown))
 
     def _data(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._text(value)
-        if isinstance(value, dict):
-            return {self._data(key): self._data(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self._data(each) for each in value]
-        if isinstance(value, tuple):  # only `LLM` is given these
-            return tuple(self._data(each) for each in value)
-        return value
+        return _each_text(value, self._text)
 
     def _text(self, text: str) -> str:
         if not self._special.search(f"<{text}></{text}>"):
@@ -84,3 +85,16 @@ class Shield:
         if self._unmarked_special.search(f"<{text}></{text}>"):
             text = f"{text[:1]}{_MARK}{text[1:]}{_MARK}"
         return text
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns a copy of the data with every string changed, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {_each_text(key, change): _each_text(each, change) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_each_text(each, change) for each in value]
+    if isinstance(value, tuple):  # `LLM` may be given these
+        return tuple(_each_text(each, change) for each in value)
+    return value

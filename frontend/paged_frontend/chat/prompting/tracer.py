@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..form import Chat, Tool
+from ..images import without_marks
 from ..template import Message
 from .reshape import SYSTEM_ROLES, calls_of
 from .shield import unmarked
@@ -58,7 +59,7 @@ class Tracer:
         text = content if isinstance(content, str) else ""  # for `LLM`, a result may be any data
         is_thought = bool(calls) and self._text_beside_calls_is_thought
         if role == "tool" or (text.strip() and not is_thought):
-            mark = self._mark(role, f"the {role} message {unmarked(text)[:40]!r}")
+            mark = self._mark(role, f"the {role} message {without_marks(unmarked(text))[:40]!r}")
             content = mark if role == "assistant" else text + mark  # thoughts inside its text may go on purpose
         return message | {"content": content, "tool_calls": list(map(self._call, calls))}
 

@@ -70,7 +70,7 @@ class CountTokensRequest(ChatFields):
             raise RequestError("tool_choice of the type tool needs a name", "tool_choice.name")
         shown, deferred = sorted_tools(self.tools, self.messages, chosen=mode.name)
         switch = thinking_switch(self.thinking.type != "disabled") if self.thinking else {}
-        return Chat(
+        chat = Chat(
             messages=messages,
             tools=shown,
             deferred_tools=deferred,
@@ -82,6 +82,7 @@ class CountTokensRequest(ChatFields):
             variables=switch | self.chat_template_kwargs,
             prefill=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
         )
+        return self.with_images(chat)
 
     def _own_output(self) -> OutputFormat | None:
         if self.output_config.format:

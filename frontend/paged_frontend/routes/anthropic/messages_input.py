@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Tag, model_validator
 
 from ...chat.form import QUOTES_TOOLS, Tool, tool_call, tools_loaded
+from ...chat.images import joined_parts
 from ...chat.template import Message
 from ..shared.body import Body, Items, JsonObject
-from ..shared.content import Foreign, HostedTool, Part, Text, TextPart, by_type
+from ..shared.content import Foreign, HostedTool, ImagePart, Part, Text, TextPart, by_type, text_of
 from ..shared.fields import ToolName
 from ..shared.media import OLLAMA_IMAGES
 from .defined_tools import definition
@@ -85,7 +86,7 @@ class ToolResultBlock(Body):
     status: str = "completed"
 
     def message(self) -> Message:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.as_text() for part in self.content)
+        text = text_of(self.content)
         state = _STATES.get("failed" if self.is_error else self.status, "")
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": state + text}
 
@@ -142,7 +143,7 @@ def conversation(system: Text, turns: list[Turn]) -> list[Message]:
     opening = turns[:first_reply]
     texts = [system] if isinstance(system, str) else [part.as_text() for part in system]
     texts = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
-    prompt = "\n".join(filter(None, texts))
+    prompt = joined_parts(filter(None, texts))
     ordered = [Turn(role="system", content=prompt)] if prompt else []
     ordered += [turn for turn in opening if turn.role == "system"]
     ordered += [turn for turn in opening if turn.role != "system"]
@@ -193,7 +194,7 @@ def _messages(role: str, blocks: list[ContentBlock]) -> list[Message]:
     results = [block.message() for block in blocks if isinstance(block, ToolResultBlock)]
     calls = [tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUseBlock)]
     thought = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
-    text = "\n".join(block.as_text() for block in blocks if isinstance(block, TextPart | Foreign))
+    text = joined_parts(block.as_text() for block in blocks if isinstance(block, TextPart | ImagePart | Foreign))
     if not text and not calls and (results or role == "system"):
         return results
     message: Message = {"role": role, "content": text, "reasoning_content": thought or None, "tool_calls": calls}

@@ -186,7 +186,7 @@ class ChatRequest(ConversationFields, ChoiceFields):
     verbosity: Literal["medium"] = "medium"
 
     def chat(self) -> Chat:
-        return self.chat_of([message.message() for message in self.messages])
+        return self.with_images(self.chat_of([message.message() for message in self.messages]))
 
 
 class AssistantMessage(TypedDict, total=False):

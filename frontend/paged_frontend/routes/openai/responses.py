@@ -122,7 +122,7 @@ class ResponsesRequest(ChatFields):
 
     def chat(self) -> Chat:
         choice = self.tool_choice
-        return Chat(
+        chat = Chat(
             messages=self._messages(),
             tools=[each.tool for each in self.shown],
             deferred_tools=[each.tool for each in self.deferred],
@@ -133,6 +133,7 @@ class ResponsesRequest(ChatFields):
             effort=self._effort(),
             variables=self.chat_template_kwargs,
         )
+        return self.with_images(chat)
 
     @cached_property
     def _given(self) -> list[Offered]:

@@ -3,13 +3,16 @@
 The APIs keep gaining kinds of block. One that is new to us goes into the prompt as JSON, unless it holds media.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import ConfigDict, Discriminator, Tag, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, PrivateAttr, Tag, field_validator, model_validator
 
 from paged_common.text.json_text import to_json
 
+from ...chat.form import Chat
+from ...chat.images import ImageSource, joined_parts, may_have_marks, new_mark
+from ...images.locations import IMAGE_TYPES
 from .body import Body, Items
 from .media import is_opaque, refuse_media_inside, refuse_media_type
 
@@ -34,7 +37,7 @@ def by_type(*known: str, absent: str = "other") -> Callable[[Any], str]:
 
 
 class Foreign(Body):
-    """This block's type has no meaning of its own here. Images, audio, video and files are not supported."""
+    """This block's type has no meaning of its own here. It may hold no images, audio, video or files."""
 
     model_config = Body.model_config | ConfigDict(extra="allow")
 
@@ -72,6 +75,19 @@ class TextPart(Body):
         return self.text or self.refusal
 
 
+class ImagePart(Body):
+    """Its other fields are checked only if the model reads images, so that any other model refuses it for that."""
+
+    model_config = Body.model_config | ConfigDict(extra="allow")
+
+    type: str
+    _mark: str = PrivateAttr(default_factory=new_mark)
+
+    def as_text(self) -> str:
+        """Returns the mark that stands for the image in its message."""
+        return self._mark
+
+
 class HostedTool(Body):
     """The server would have to run this tool, as with a web search. The model is not told of it."""
 
@@ -92,16 +108,39 @@ def is_container(environment: Any) -> bool:
     return isinstance(environment, dict) and environment.get("type") != "local"
 
 
+_known_type = by_type(*get_args(TextType), *IMAGE_TYPES)
+
+
 def _part_kind(part: Any) -> str:
-    return "other" if by_type(*get_args(TextType))(part) == "other" else "plain"
+    kind = _known_type(part)
+    if kind in IMAGE_TYPES:
+        return "picture"  # No field has this name, so an error's location cannot be taken to include it.
+    return "other" if kind == "other" else "plain"
 
 
-Part = Annotated[Annotated[TextPart, Tag("plain")] | Annotated[Foreign, Tag("other")], Discriminator(_part_kind)]
+Part = Annotated[
+    Annotated[TextPart, Tag("plain")] | Annotated[ImagePart, Tag("picture")] | Annotated[Foreign, Tag("other")],
+    Discriminator(_part_kind),
+]
 Text = str | Items[Part]
 
 
 def text_of(content: Text) -> str:
-    return content if isinstance(content, str) else "\n".join(part.as_text() for part in content)
+    return content if isinstance(content, str) else joined_parts(part.as_text() for part in content)
+
+
+def image_sources(body: Body, chat: Chat) -> dict[str, ImageSource]:
+    """Returns the images of the body from which the chat was made, by their marks."""
+    return dict(_find_images(body, "")) if may_have_marks(chat.messages) else {}
+
+
+def _find_images(value: object, place: str) -> Iterator[tuple[str, ImageSource]]:
+    """Yields the mark and the source of each image part in a piece of a request's body, whose path is `place`."""
+    if isinstance(value, ImagePart):
+        yield value.as_text(), ImageSource(place, dict(value))
+    elif isinstance(value, BaseModel | list):
+        for key, each in enumerate(value) if isinstance(value, list) else value:
+            yield from _find_images(each, f"{place}.{key}" if place else str(key))
 
 
 def _readable(value: Any) -> Any:

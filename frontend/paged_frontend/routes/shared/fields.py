@@ -1,15 +1,19 @@
 """Several APIs share these request fields."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, StrictInt, field_validator
 
-from paged_inference_engine.api import MAX_LISTED_TOKENS, Sampling
+from paged_inference_engine.api import MAX_LISTED_TOKENS, RequestError, Sampling
 
+from ...chat.form import Chat
+from ...chat.images import ImageSource
 from ...generations.generation import Terms
 from ...jobs.maker import Controls
 from .body import Body, Items, JsonObject
+from .content import image_sources
 from .formats import FormatFields
 from .media import OLLAMA_IMAGES
 
@@ -132,3 +136,12 @@ class ChatFields(GenerationFields):
     REFUSED = TEMPLATE_FIELDS
 
     chat_template_kwargs: JsonObject = {}
+    mm_processor_kwargs: Any = Field(None, description="Refused beside images, whose cost it would set.")
+
+    def with_images(self, chat: Chat, sources: dict[str, ImageSource] | None = None) -> Chat:
+        """Gives the chat the images that its messages refer to, which by default are those in this body."""
+        sources = image_sources(self, chat) if sources is None else sources
+        if sources and self.mm_processor_kwargs:
+            remedy = "start the server with --mm-processor-kwargs"
+            raise RequestError(f"mm_processor_kwargs is not supported in a request: {remedy}", "mm_processor_kwargs")
+        return replace(chat, image_sources=sources) if sources else chat

@@ -1,12 +1,12 @@
-"""Refuses images, audio, video and files, in whatever kind of block they come. Their data must never enter a prompt."""
+"""Refuses audio, video, files, and images that come in any block but their own. Such data must never enter a prompt."""
 
 import re
 from typing import Any
 
 # Claude Code sends its whole history in each turn. These opening words make it drop the attachment and go on.
-_IMAGES_REFUSED = "Could not process image. Images are not supported"
+_IMAGES_REFUSED = "Could not process image. Images are not supported in this form"
 _PDFS_REFUSED = "Could not process PDF. Files are not supported"
-ONLY_TEXT = "this server takes only text"
+ONLY_TEXT = "this server takes only text, and image parts if the model reads images"
 OLLAMA_IMAGES = {"images": ONLY_TEXT}  # a body's `REFUSED` field, in which Ollama's clients send base64
 
 _REFUSALS_BY_WORD = {
@@ -29,7 +29,7 @@ def is_opaque(field: str) -> bool:
 
 
 def refuse_media_type(type: str) -> None:
-    """Goes by the words in a type's name, so that `image_url`, `input_image` and `image_embeds` are all found."""
+    """Goes by the words in a type's name, so that `video_url`, `input_audio` and `image_embeds` are all found."""
     if type.endswith("_call"):
         return  # the record of a hosted tool's work is refused only if it holds data
     refusals = [_REFUSALS_BY_WORD[word] for word in type.split("_") if word in _REFUSALS_BY_WORD]

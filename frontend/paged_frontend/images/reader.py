@@ -1,0 +1,69 @@
+"""Turns the images that a request names into ones that its prompt can hold. It decodes none of their pixels."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from paged_common.images.header import MAX_PIXELS, BadImage, open_image
+from paged_common.settings.images import ImageSettings
+from paged_inference_engine.families import read_vision
+
+from ..chat.form import Chat
+from ..chat.images import ChatImage, ChatImages, ImageSource, images_refused
+from ..threads.cancellation import check_cancelled, in_thread
+from .fetching import Fetcher
+from .locations import locate, refuses_shrinking
+
+MAX_REQUEST_PIXELS = 2**30  # The workers decode no more for one request. That is over 80 photos of 12 megapixels.
+
+
+class ImageReader:
+    def __init__(self, model_dir: Path, settings: ImageSettings) -> None:
+        """The settings are checked only for a model that reads images, since no other uses them."""
+        self._vision = read_vision(model_dir, settings.mm_processor_kwargs)
+        self._most_images = 0
+        if self._vision:
+            self._most_images = settings.most_images()
+            self._fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path)
+
+    @property
+    def takes_images(self) -> bool:
+        return self._most_images > 0
+
+    async def read(self, chat: Chat, *, has_tower: bool) -> Chat:
+        """Returns the chat with `images` in place of its `image_sources`. `has_tower` describes the engine."""
+        sources = chat.image_sources
+        if not self._vision:
+            raise images_refused(sources, "this model is served for text only")
+        if not has_tower:
+            raise images_refused(sources, "this model is served with --language-model-only")
+        if len(sources) > self._most_images:
+            extra = list(sources.values())[self._most_images]
+            limit = f"--limit-mm-per-prompt allows {self._most_images}"
+            raise BadImage(extra.place, f"the request has {len(sources)} images, and {limit}")
+
+        located = await in_thread(lambda: {source.place: locate(source) for source in sources.values()})
+        files = {place: found for place, found in located.items() if isinstance(found, bytes)}
+        if urls := {place: found for place, found in located.items() if isinstance(found, str)}:
+            files |= await self._fetcher.fetch(urls)
+        return replace(chat, image_sources={}, images=await in_thread(self._laid_out, sources, files))
+
+    def _laid_out(self, sources: dict[str, ImageSource], files: dict[str, bytes]) -> ChatImages:
+        assert self._vision
+        tower, rules = self._vision
+        by_mark = {}
+        pixels = 0
+        for mark, source in sources.items():
+            check_cancelled()
+            place = source.place
+            file = files[place]
+            size = open_image(file, place).size
+            pixels += min(size.width * size.height, MAX_PIXELS)
+            if pixels > MAX_REQUEST_PIXELS:
+                raise BadImage(place, f"a request's images may have {MAX_REQUEST_PIXELS:,} pixels in all")
+            layout = rules.layout(size)
+            read_at = layout.tiling.resizes[-1]
+            if refuses_shrinking(source) and (size.width > read_at.width or size.height > read_at.height):
+                raise BadImage(place, f"the model would read it at only {read_at.width} x {read_at.height} pixels")
+            by_mark[mark] = ChatImage(place=place, file=file, digest=hashlib.sha256(file).digest(), layout=layout)
+        return ChatImages(by_mark=by_mark, placeholder=rules.placeholder, token_id=tower.token_id)
