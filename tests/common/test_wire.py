@@ -8,10 +8,12 @@ from msgspec import msgpack, structs
 from paged_common.link import messages
 from paged_common.link.wire import PROTOCOL, BadMessage, decode, encode
 from paged_inference_engine.api import Logprob, PoolingParams, Question, Questions, Sampling, Stats, Update
+from paged_inference_engine.spec.images import Size, Tiling
 from tests.infos import pretended_info
 
 STATS = Stats(*range(9))
 BUDGET = messages.ThoughtBudget(5, is_open=True, begin="<t>", begin_again="", ends=("</t>",), closings=("\n</t>",))
+TILING = Tiling(resizes=(Size(3, 2), Size(4, 2)), resample=1, tile=Size(2, 2), overview=True)
 SUBMIT = messages.Submit(
     id="id",
     tokens=[1, 2],
@@ -22,6 +24,7 @@ SUBMIT = messages.Submit(
     token_filter=messages.TokenFilter(b"\xff\x00", ((1, 2), (3,)), BUDGET),
     pooling=PoolingParams(skipped=1, second_text=2),
     questions=Questions([Question("choice", (1, 2), [(2, 3)])], state_end=1),
+    images=(messages.PlacedImage(start=0, end=1, digest=b"\xff", tiling=TILING, place="input.0"),),
     adapter="tuned",
     group="group",
     priority=-3,
@@ -36,6 +39,8 @@ EXAMPLES = [
     messages.Hello(),
     messages.Ping(),
     SUBMIT,
+    messages.Attach("group", b"\xff", b"file"),
+    messages.Detach("group"),
     messages.Abort("id"),
     messages.Proceed("id"),
     messages.Welcome("boot", 1, "model", pretended_info(state_pages=2), STATS, {"a": "b"}, "fp_1", {"tuned": "2"}),

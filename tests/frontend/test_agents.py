@@ -123,22 +123,26 @@ def test_claude_code_goes_on_without_an_image_or_a_pdf_that_it_has_read(model, h
             assert sum(server.series("paged_refusals_total")) > before
 
 
+def ask_codex(server, home, question, name="scripted"):
+    (home / ".codex").mkdir()
+    (home / ".codex/config.toml").write_text(f"""
+        model = "{name}"
+        model_provider = "paged"
+        model_providers.paged = {{ name = "paged", base_url = "{server.url}/v1", env_key = "PAGED_API_KEY" }}
+        mcp_servers.harbour = {{ command = "{sys.executable}", args = ["{MCP_SERVER}"], required = true }}
+        check_for_update_on_startup = false
+        analytics.enabled = false
+        feedback.enabled = false
+        otel.metrics_exporter = "none"
+        features = {{ plugins = false, apps = false }}
+    """)
+    return run(home, "codex", "exec", "--json", "--skip-git-repo-check", question, PAGED_API_KEY=KEY)
+
+
 @pytest.mark.parametrize("name", ["scripted", "gpt-5.5"])  # it searches for tools only with a model that it knows
 def test_codex_calls_its_shell_and_an_mcp_tool(model, home, name):
     with serve(model, "--served-model-name", name, "--api-key", KEY) as server:
-        (home / ".codex").mkdir()
-        (home / ".codex/config.toml").write_text(f"""
-            model = "{name}"
-            model_provider = "paged"
-            model_providers.paged = {{ name = "paged", base_url = "{server.url}/v1", env_key = "PAGED_API_KEY" }}
-            mcp_servers.harbour = {{ command = "{sys.executable}", args = ["{MCP_SERVER}"], required = true }}
-            check_for_update_on_startup = false
-            analytics.enabled = false
-            feedback.enabled = false
-            otel.metrics_exporter = "none"
-            features = {{ plugins = false, apps = false }}
-        """)
-        events = run(home, "codex", "exec", "--json", "--skip-git-repo-check", "When can we sail?", PAGED_API_KEY=KEY)
+        events = ask_codex(server, home, "When can we sail?", name)
         requests = sum(server.series("paged_requests_total"))
     items = {event["item"]["type"]: event["item"] for event in events if event["type"] == "item.completed"}
     assert "moored-42" in items["command_execution"]["aggregated_output"]

@@ -12,6 +12,7 @@ import pytest
 from anthropic import Anthropic
 from openai import OpenAI
 
+from paged.commands import parse_settings
 from tests.checkpoints import IMAGE_TOKEN, SMOL_VLM, download
 from tests.pictures import (
     anthropic_part,
@@ -235,6 +236,29 @@ def test_llm_takes_the_apis_parts_and_pillows_images(server, folder, tmp_path):
         assert llm.generate("Hi", max_tokens=1)[0].usage.completion_tokens == 1
         with pytest.raises(RequestError, match=r"Images are not supported: .*--language-model-only"):
             llm.chat([user(parts[0])])
+
+
+@pytest.mark.parametrize("command", ["serve", "frontend", "worker"])
+def test_every_command_takes_vllms_flags_for_images(command):
+    flags = ["--limit-mm-per-prompt", "image=4,video=0", "--language-model-only", "--allowed-local-media-path", ""]
+    flags += ["--allowed-media-domains", "a.example", "b.example", "--mm-processor-kwargs.max_pixels", "5"]
+    settings = parse_settings(command, ["model", *flags])
+    assert (settings.most_images(), settings.language_model_only) == (4, True)
+    assert settings.allowed_media_domains == ["a.example", "b.example"]
+    assert settings.mm_processor_kwargs == {"max_pixels": 5}
+
+
+@pytest.mark.slow
+def test_routing_knows_an_image_by_its_content(folder):
+    """All these prompts have the same tokens. Idle workers take turns, unless one has seen the image."""
+    questions = [user(chat_part(saved(noise(40, 41, seed))), "What is in this picture?") for seed in range(4)]
+    with serve(folder, *FLAGS, "--dp", 2).wait_ready(2) as server:
+        for question in questions:
+            chat(server, question)
+        for question in reversed(questions):
+            assert chat(server, question)["usage"]["prompt_tokens_details"]["cached_tokens"] > 100
+        queried = server.series("paged_prefix_query_tokens_total")
+        assert len(queried) == 2 and min(queried) > 0
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def open_image(data: bytes, place: str) -> Opened:
         raise BadImage(place, "it is not a JPEG, PNG, WebP or GIF file")
     try:
         image = reader(io.BytesIO(data))
-    except Image.DecompressionBombError:  # The reader of GIFs makes this check by itself.
+    except Image.DecompressionBombError:  # Some readers make a looser check by themselves.
         raise BadImage(place, f"it has more than {MAX_PIXELS:,} pixels") from None
     except Exception:  # Pillow's readers raise errors of many kinds.
         raise BadImage(place, f"it is not a valid {reader.format} file") from None

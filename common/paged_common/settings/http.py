@@ -10,7 +10,6 @@ from paged_inference_engine.api import LOGPROBS_CEILING, MAX_TOP_LOGPROBS, Setup
 
 from ..sources.model_files import model_name
 from .base import flag_of
-from .images import ImageSettings
 from .model import ServerSettings
 from .values import JsonObject, OneOrMoreTexts, Text, Texts, Words, several
 
@@ -31,9 +30,7 @@ def _model_entries(value: object) -> list[Any]:
     return [{"model": entry} if isinstance(entry, str) else entry for entry in several(value)]
 
 
-class HttpSettings(ImageSettings, ServerSettings):
-    model_config = ServerSettings.model_config
-
+class HttpSettings(ServerSettings):
     models: Annotated[list[dict[str, Any]], BeforeValidator(_model_entries)] = []  # Each has its own settings, by name.
     host: str = Field("127.0.0.1", description="Address to listen on. 0.0.0.0 accepts other machines.")
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on. 0 takes a free one.")

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from ..sources.adapters import Adapter, parse_adapters
 from ..sources.model_files import Variant
 from .base import Settings
+from .images import ImageSettings
 from .values import JsonObject, several
 
 POOLER_KEYS = ("pooling_type", "seq_pooling_type", "use_activation", "normalize", "activation", "softmax")
@@ -14,7 +15,9 @@ POOLER_KEYS = ("pooling_type", "seq_pooling_type", "use_activation", "normalize"
 AdapterEntries = Annotated[list[str | dict[str, Any]], BeforeValidator(several)]
 
 
-class ServerSettings(Settings):
+class ServerSettings(ImageSettings, Settings):
+    model_config = Settings.model_config
+
     model: str | None = None  # The commands also take it as their first argument.
     revision: str | None = Field(None, description="A branch, tag or commit of a model on Hugging Face.")
     tokenizer: str | None = None
@@ -26,6 +29,7 @@ class ServerSettings(Settings):
     pooler_config: JsonObject = None
     lora_modules: AdapterEntries = Field([], description="LoRA adapters to serve too, each as NAME=SOURCE.")
     enable_lora: bool = True
+    language_model_only: bool = False  # A frontend then refuses images. A worker has `EngineConfig`'s own field.
     log_format: Literal["text", "json"] = Field("text", description="json writes one object a line.")
     shutdown_timeout: float = Field(25, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
 

@@ -15,7 +15,7 @@ from paged_inference_engine.api import SetupError
 from paged_inference_engine.families import VISION_FAMILIES
 from paged_inference_engine.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paged_inference_engine.files.decision_head import HEAD_FILES
-from paged_inference_engine.files.json_files import Json, read_json, read_optional
+from paged_inference_engine.files.json_files import Json, read_json
 from paged_inference_engine.files.processor import PROCESSOR_FILES
 from paged_inference_engine.files.quantization import OWN_FILES
 from paged_inference_engine.files.shards import INDEX, WEIGHTS, shard_names, two_sets_of_weights
@@ -106,7 +106,7 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
     if variant.config_overrides:
         config = overridden(read_json(files["config.json"]), variant.config_overrides)
         files["config.json"] = _stored("config.json", config)
-    if _reads_images(read_json(files["config.json"])):
+    if _reads_images(files["config.json"]):
         files |= config_source(["config.json", *PROCESSOR_FILES, PROCESSOR_TEMPLATE]) | files
     if variant.generation_config:
         own = files.get(GENERATION_CONFIG, files["config.json"])
@@ -119,14 +119,17 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
 
 def processor_template(folder: Path) -> str | None:
     """Returns the template in chat_template.json, if the model reads images. Its tokenizer's may not know of them."""
-    if not (folder / PROCESSOR_TEMPLATE).exists() or not _reads_images(read_optional(folder / "config.json")):
+    if not (folder / PROCESSOR_TEMPLATE).exists() or not _reads_images(folder / "config.json"):
         return None
     template = read_json(folder / PROCESSOR_TEMPLATE).get("chat_template")
     return template if isinstance(template, str) else None
 
 
-def _reads_images(config: Json) -> bool:
-    return str(config.get("model_type")) in VISION_FAMILIES
+def _reads_images(config: Path) -> bool:
+    try:
+        return str(read_json(config).get("model_type")) in VISION_FAMILIES
+    except SetupError:  # Whatever loads the model reports this, after any problem with its other files.
+        return False
 
 
 def _configs_and_tokenizer(

@@ -104,5 +104,5 @@ def joined_parts(texts: Iterable[str]) -> str:
 
 def images_refused(sources: Mapping[str, ImageSource], reason: str) -> RequestError:
     """Claude Code sends its whole history in each turn. The opening words make it drop the image and go on."""
-    first = next(iter(sources.values()))
-    return RequestError(f"Could not process image. Images are not supported: {reason}", f"{first.place}.type")
+    place = next(iter(sources.values())).place
+    return RequestError(f"Could not process image at {place}. Images are not supported: {reason}", f"{place}.type")

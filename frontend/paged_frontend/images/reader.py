@@ -1,6 +1,7 @@
 """Turns the images that a request names into ones that its prompt can hold. It decodes none of their pixels."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,12 +16,14 @@ from .fetching import Fetcher
 from .locations import locate, refuses_shrinking
 
 MAX_REQUEST_PIXELS = 2**30  # The workers decode no more for one request. That is over 80 photos of 12 megapixels.
+HEADER_THREADS = 2  # Merely opening a GIF can fill a canvas of 180 MB, so few files are opened at once.
 
 
 class ImageReader:
     def __init__(self, model_dir: Path, settings: ImageSettings) -> None:
         """The settings are checked only for a model that reads images, since no other uses them."""
         self._vision = read_vision(model_dir, settings.mm_processor_kwargs)
+        self._threads = ThreadPoolExecutor(HEADER_THREADS, "images")
         self._most_images = 0
         if self._vision:
             self._most_images = settings.most_images()
@@ -46,7 +49,8 @@ class ImageReader:
         files = {place: found for place, found in located.items() if isinstance(found, bytes)}
         if urls := {place: found for place, found in located.items() if isinstance(found, str)}:
             files |= await self._fetcher.fetch(urls)
-        return replace(chat, image_sources={}, images=await in_thread(self._laid_out, sources, files))
+        images = await in_thread(self._laid_out, sources, files, executor=self._threads)
+        return replace(chat, image_sources={}, images=images)
 
     def _laid_out(self, sources: dict[str, ImageSource], files: dict[str, bytes]) -> ChatImages:
         assert self._vision

@@ -60,6 +60,7 @@ class Service:
             self._pooling_maker = PoolingMaker(model_dir, recipe, self.tokenizer, template, lambda: self.pool.limits)
         else:
             self.prompter = Prompter.load(model_dir, self.tokenizer, template, variables)
+        self._language_model_only = settings.language_model_only
         self._image_reader = ImageReader(model_dir, settings)
         self.pool = Pool(settings, model_dir, self.tokenizer, registry=registry, quotas=quotas)
         settle = SamplingPolicy(settings, model_dir).settle
@@ -161,6 +162,8 @@ class Service:
 
     def _may_have_tower(self) -> bool:
         """Says whether the workers have a vision tower. It is assumed until one reports, so tokens can be counted."""
+        if self._language_model_only:
+            return False
         try:
             return self.pool.info.images is not None
         except Unavailable:
