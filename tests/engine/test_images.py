@@ -13,12 +13,14 @@ from safetensors.torch import load_file, save_file
 
 from paged_inference_engine import Image, Pixels, Request, RequestError, Sampling, SetupError
 from paged_inference_engine.model.tower import TowerLayer
+from paged_inference_engine.weights.reader import Reader
 from tests.checkpoints import IMAGE_PROCESSOR, IMAGE_TOKEN, WITH_IMAGES
 from tests.engine.driving import assert_update_matches, oracle, run, values
 from tests.engine.seeing import GREEDY, Scene, assert_scenes_match, run_scenes, unequal_scenes, words
 from tests.engine.test_adapters import adapt
 from tests.engine.test_parallel import on_one_device
 from tests.pictures import noise
+from tests.quantizing import compress
 
 TOWER_LAYERS = 3
 
@@ -188,6 +190,30 @@ def test_16_bits_stay_near_float32(load, folder, model, half):
     [blind] = run(load(folder), [scene.tokens], score_from=1, max_tokens=0)
     error = (values(rounded) - values(exact)).abs().mean()
     assert error < (values(blind) - values(exact)).abs().mean() / 10
+
+
+def test_the_tower_runs_in_bfloat16_as_on_a_gpu(load, folder, tmp_path, monkeypatch):
+    """A CPU keeps its tower in float32, so here it is made to load it as a GPU does."""
+    adapt(oracle(folder), tmp_path, r=4)
+    tiles = torch.tensor(Scene.of(noise(40, 40)).images[0].pixels.tiles)
+
+    def features(dtype):
+        tower = load(folder, {"tuned": tmp_path}, dtype=dtype, device="cpu")._runner._rank.model.tower
+        with torch.inference_mode():
+            return tower.project(tower.run(tower.embed(tiles), range(TOWER_LAYERS), adapter=0), adapter=0)
+
+    exact = features("float32")
+    monkeypatch.setattr(Reader, "as_small", lambda self, values: values.to(self.dtype))
+    rounded = features("bfloat16")
+    assert rounded.dtype == torch.bfloat16
+    assert (rounded - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantised", [r".*text_model.*_proj", r".*(_proj|fc\d|projection\.proj)"])
+def test_a_quantised_checkpoint_reads_images_whether_its_tower_is_plain_or_not(load, folder, tmp_path, quantised):
+    packed, twin = compress(folder, tmp_path, {quantised: "fp8-channel"})
+    assert_scenes_match(load(packed), oracle(twin), unequal_scenes()[:1])
 
 
 def test_language_model_only_serves_text_without_the_towers_weights(load, folder, model, tmp_path):
