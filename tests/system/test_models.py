@@ -12,7 +12,7 @@ from tests.clef import tiny_clef
 from tests.fake_engine.fake_engine import expected_text, summary
 from tests.paged.batches import request, text_of, whole_lines
 from tests.retrievers import fake_model
-from tests.servers import Paged, Server, bearer, byte_model, free_endpoint
+from tests.servers import HTTP, Paged, Server, bearer, byte_model, free_endpoint
 from tests.system.streams import Stream
 from tests.system.test_adapters import fake_adapter
 
@@ -129,6 +129,14 @@ def test_one_model_can_be_paused_alone(server):
     assert server.post("/resume", "key").is_success and paused() == [False, False, False]
 
 
+def test_an_order_that_was_meant_for_one_model_never_reaches_all(server):
+    status, message = error_of(server.post("/pause", "key", model="large"))
+    assert status == 400 and message.endswith("add ?model=NAME")
+    assert server.post("/pause?model=", "key").status_code == 400
+    assert server.get("/is_paused", headers=bearer("key")).json() == {"is_paused": False}
+    assert HTTP.post(f"{server.url}/resume", headers=bearer("key")).is_success  # This has no body at all.
+
+
 def check_metrics(server):
     def by_model(name, **labels):
         return [sum(server.series(name, "key", model_name=model, **labels)) for model in ("small", "large")]
@@ -188,6 +196,36 @@ def test_a_frontend_fronts_several_pools_and_one_that_is_down_stops_no_other(fol
         start_worker("upper")
         assert stream.ended().text() == expected_text("Hi", 400, alphabet="A")
         assert "model_name=upper" in server.log
+
+
+@pytest.mark.slow
+def test_a_model_that_is_down_keeps_no_other_paused(folder, tmp_path):
+    endpoints = {"lower": free_endpoint(), "upper": free_endpoint()}
+    entries = [{"model": name, "workers": endpoint} for name, endpoint in endpoints.items()]
+    entries[1]["lora-modules"] = "signs=signs"
+    config = tmp_path / "config.yaml"
+    config.write_text(json.dumps({"models": entries, "admin-key": "key"}))
+    with ExitStack() as stack:
+
+        def start_worker(name):
+            return stack.enter_context(Paged("worker", name, "--bind", endpoints[name], fake=True, cwd=folder))
+
+        start_worker("lower")
+        upper = start_worker("upper")
+        first, second = (stack.enter_context(Server("frontend", "--config", config, cwd=folder)) for _ in range(2))
+        first.wait_ready(2)
+        second.wait_ready(2)
+        assert first.post("/pause", "key").is_success
+        second.wait_for(lambda: second.get("/is_paused?model=upper").json()["is_paused"])
+        upper.kill()
+        first.wait_for(lambda: len(first.ready_workers()) == 1)
+
+        assert first.post("/resume", "key").is_success
+        Stream(second, model="lower", **HELLO).check()
+        status, message = error_of(first.post("/pause", "key"))
+        assert status == 503 and "since upper has no worker" in message
+        start_worker("upper")
+        assert Stream(second, model="upper", **HELLO).ended().text() == expected_text("Hi", 5, alphabet="A")
 
 
 @pytest.mark.slow

@@ -11,8 +11,10 @@ from fastapi import APIRouter, Depends, Request
 from paged_inference_engine.api import RequestError
 
 from ..generations.generation import Unavailable
+from ..http.body import read_body
 from ..http.errors import ApiError
 from ..http.exchange import exchange_of
+from ..http.route import over_body
 from ..serving.catalog import catalog_of, service_for
 from ..serving.service import Service
 
@@ -21,16 +23,25 @@ router = APIRouter()
 
 async def _require_admin(request: Request) -> None:
     if not exchange_of(request).caller.is_admin:
-        remedy = (
-            "start the server with --admin-key (PAGED_ADMIN_KEY), or give a tenant `admin: true`, and send that key"
-        )
-        raise ApiError(403, f"this route changes the server, so it needs an admin key: {remedy}", code="admin_required")
+        problem = "this route changes the server, so it needs an admin key"
+        remedy = "start the server with --admin-key (PAGED_ADMIN_KEY), or give a tenant `admin: true`"
+        raise ApiError(403, f"{problem}: {remedy}, and send that key", code="admin_required")
 
 
-ADMIN_ONLY = [Depends(_require_admin)]
+async def _refuse_unclear_model(request: Request) -> None:
+    """Keeps an order that was meant for one model from reaching all of them."""
+    if request.query_params.get("model") == "":
+        raise RequestError("model is empty: give a name, or leave it out to act on every model", "model")
+    body = exchange_of(request).take_body()
+    encoding = request.headers.get("content-encoding", "").lower()
+    if body and "model" in await over_body(request, lambda: read_body(body, encoding)):
+        raise RequestError("this route takes the model in its URL, and not in its body: add ?model=NAME", "model")
 
 
-@router.post("/pause", dependencies=ADMIN_ONLY)
+ADMIN_CHECKS = [Depends(_require_admin), Depends(_refuse_unclear_model)]
+
+
+@router.post("/pause", dependencies=ADMIN_CHECKS)
 async def pause(
     request: Request,
     model: str | None = None,
@@ -41,13 +52,16 @@ async def pause(
     """Stops computing until /resume. Open requests and new ones wait, and none fails."""
     if mode in ("abort", "wait") or wait_for_inflight_requests:
         raise RequestError("a pause always keeps open requests where they are: use mode=keep, or no mode", "mode")
-    await _order(request, model, paused=True, resets_cache=clear_cache and mode != "keep")
+    services = _services(request, model)
+    _require_workers(services)
+    await _order(services, paused=True, resets_cache=clear_cache and mode != "keep")
     return {"status": "paused"}
 
 
-@router.post("/resume", dependencies=ADMIN_ONLY)
+@router.post("/resume", dependencies=ADMIN_CHECKS)
 async def resume(request: Request, model: str | None = None) -> dict[str, str]:
-    await _order(request, model, paused=False)
+    """Ends a pause. A model that has no worker holds up no other, and its next worker is told when it links."""
+    await _order(_services(request, model), paused=False)
     return {"status": "resumed"}
 
 
@@ -56,19 +70,23 @@ async def is_paused(request: Request, model: str | None = None) -> dict[str, boo
     return {"is_paused": any(service.pool.switchboard.is_paused for service in _services(request, model))}
 
 
-@router.post("/reset_prefix_cache", dependencies=ADMIN_ONLY)
+@router.post("/reset_prefix_cache", dependencies=ADMIN_CHECKS)
 async def reset_prefix_cache(request: Request, model: str | None = None) -> dict[str, bool]:
     """Keeps later requests from finding anything that earlier ones have cached. Open requests carry on."""
-    await _order(request, model, resets_cache=True)
+    services = _services(request, model)
+    _require_workers(services)
+    await _order(services, resets_cache=True)
     return {"success": True}
 
 
-async def _order(request: Request, model: str | None, paused: bool | None = None, resets_cache: bool = False) -> None:
-    """Gives the order for all of the models or, if one has no worker, for none."""
-    services = _services(request, model)
+def _require_workers(services: list[Service]) -> None:
+    """Refuses an order that could not be in force for every frontend by the time of the reply."""
     for service in services:
         if not service.pool.switchboard.can_order:
-            raise Unavailable(503, f"nothing was changed, since {service.name} has no worker: see /health")
+            raise Unavailable(503, f"nothing was changed, since {service.names[0]} has no worker: see /health")
+
+
+async def _order(services: list[Service], *, paused: bool | None = None, resets_cache: bool = False) -> None:
     switchboards = [service.pool.switchboard for service in services]
     await asyncio.gather(*(each.order(paused=paused, resets_cache=resets_cache) for each in switchboards))
 

@@ -28,7 +28,7 @@ class Switchboard:
 
     @property
     def can_order(self) -> bool:
-        """Says whether a worker is linked. With none, an order would not reach the other frontends."""
+        """Says whether a worker is linked. Until one is, an order does not reach the other frontends."""
         return bool(self._roster.linked)
 
     async def order(self, *, paused: bool | None = None, resets_cache: bool = False) -> None:
