@@ -2,9 +2,13 @@
 
 import json
 from contextlib import ExitStack, contextmanager
+from unittest.mock import Mock
 
 import pytest
 
+from paged_common.link.ordering import queue_key
+from paged_frontend.workers import line
+from paged_frontend.workers.dispatch import Dispatcher
 from tests.servers import bearer, serve
 from tests.system.streams import Stream, check_all, raw_request
 from tests.system.test_adapters import fake_adapter
@@ -132,6 +136,18 @@ def test_tenants_take_turns_and_only_some_may_be_urgent(model, tmp_path):
     for served in range(1, len(order)):
         counts = [order[: served + 1].count(name) for name in ("bulk", "chat", "third", "fourth")]
         assert max(counts) - min(counts) <= 2, order
+
+
+def test_passing_over_the_queue_costs_no_more_with_many_tenants(monkeypatch):
+    """A draining worker takes no new request, so the whole queue is passed over after each of its steps."""
+    roster = Mock(linked=["a draining worker"], eligible=Mock(return_value=[]))
+    dispatcher = Dispatcher(roster)
+    for arrival in range(300):
+        key = queue_key(interrupted=False, priority=0, held=0, arrival=arrival)
+        dispatcher.line.update(Mock(tenant=f"tenant {arrival % 100}", key=key, queued=1, placed=()))
+    monkeypatch.setattr(line, "turn_of", Mock(wraps=line.turn_of))
+    dispatcher.run()
+    assert roster.eligible.call_count == line.turn_of.call_count == 300
 
 
 def test_logs_and_counters_name_the_tenant_to_those_who_may_know(server):

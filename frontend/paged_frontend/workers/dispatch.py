@@ -36,15 +36,10 @@ class Dispatcher:
         """Goes down the line. A worker that cannot take one request can take none that comes after it."""
         self._due = False
         deadline = time.monotonic() + SLICE_SECONDS
-        workers = len(self._roster.linked)
         full: set[Remote] = set()
         passed_over: Counter[str] = Counter()  # This counts tickets, by tenant.
-        while len(full) < workers and (ticket := self.line.next_due(passed_over)):
-            remotes = [remote for remote in self._roster.eligible(ticket) if remote not in full]
-            if not (remotes and self._place(ticket, remotes)):
-                full.update(remotes)
-                passed_over[ticket.tenant] += 1
-            elif time.monotonic() > deadline:
+        while self._place_next(full, passed_over):
+            if time.monotonic() > deadline:
                 return self.run_soon()
 
     def rebalance(self, now: float) -> None:
@@ -68,6 +63,18 @@ class Dispatcher:
         ticket.close()
         self.line.update(ticket)
         self.run_soon()
+
+    def _place_next(self, full: set[Remote], passed_over: Counter[str]) -> bool:
+        """Places one choice, if any can be placed. The workers that turn a request down are added to `full`."""
+        workers = len(self._roster.linked)
+        for ticket in self.line.due(passed_over):
+            remotes = [remote for remote in self._roster.eligible(ticket) if remote not in full]
+            if remotes and self._place(ticket, remotes):
+                return True
+            full.update(remotes)
+            if len(full) == workers:
+                break
+        return False
 
     def _others_that_could_start(self, assignment: Assignment, holder: Remote) -> list[Remote]:
         ticket = assignment.ticket

@@ -1,7 +1,9 @@
 """The requests that have choices queued, in the order in which they are due. Each tenant has a lane of its own."""
 
+import heapq
 from bisect import bisect_left, insort
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -22,12 +24,26 @@ class _Filing(NamedTuple):
 _NOT_FILED = _Filing(key=None, queued=0, placed=0)
 
 
+class _Head(NamedTuple):
+    """Holds the next ticket of one lane. No two lanes have the same `served_at`, so tickets are never compared."""
+
+    turn: Turn
+    served_at: int
+    ticket: Ticket
+
+
 @dataclass(slots=True)
 class _Lane:
     served_at: int  # Of tenants that hold equally many choices, the one that was served longest ago goes first.
     placed: int = 0  # Workers hold this many of the tenant's choices.
     # No two keys are equal, so tickets are never compared.
     order: list[tuple[QueueKey, Ticket]] = field(default_factory=list)
+
+    def head(self, place: int) -> _Head | None:
+        if place >= len(self.order):
+            return None
+        key, ticket = self.order[place]
+        return _Head(turn_of(key, self.placed), self.served_at, ticket)
 
 
 class Line:
@@ -41,15 +57,19 @@ class Line:
         """Counts the choices that workers hold for a tenant that has open ones."""
         return self._lanes[tenant].placed
 
-    def next_due(self, passed_over: Counter[str]) -> Ticket | None:
-        """Returns the ticket whose turn it is, leaving out so many at the head of each tenant's lane."""
-        heads: list[tuple[Turn, int, Ticket]] = []
-        for tenant, lane in self._lanes.items():
-            place = passed_over[tenant]
-            if place < len(lane.order):
-                key, ticket = lane.order[place]
-                heads.append((turn_of(key, lane.placed), lane.served_at, ticket))
-        return min(heads)[-1] if heads else None
+    def due(self, passed_over: Counter[str]) -> Iterator[Ticket]:
+        """Yields tickets in their turns, until the line is changed. It leaves out so many at the head of each lane.
+
+        To ask for the next ticket is to pass over the last one, which is then counted in `passed_over`.
+        """
+        heads = [head for tenant, lane in self._lanes.items() if (head := lane.head(passed_over[tenant]))]
+        heapq.heapify(heads)
+        while heads:
+            ticket = heapq.heappop(heads).ticket
+            yield ticket
+            passed_over[ticket.tenant] += 1
+            if head := self._lanes[ticket.tenant].head(passed_over[ticket.tenant]):
+                heapq.heappush(heads, head)
 
     def update(self, ticket: Ticket) -> None:
         """Files a ticket again. Call it after every change to the ticket."""
