@@ -27,6 +27,8 @@ def read_config(path: str) -> dict[str, Any]:
             return {}
         if not isinstance(root, yaml.MappingNode):
             raise SetupError(f"--config {path} must have lines such as `max-model-len: 4096`")
+        if _has_twice(root, "models"):
+            raise SetupError(f"--config {path} has `models` twice: put them all in one list")
         return _flags(loader, root)
 
 
@@ -52,4 +54,14 @@ def _flags(loader: yaml.SafeLoader, root: yaml.MappingNode) -> dict[str, Any]:
 
 
 def _model_flags(loader: yaml.SafeLoader, entry: yaml.Node) -> dict[str, Any]:
-    return _flags(loader, entry) if isinstance(entry, yaml.MappingNode) else {"--model": as_typed(entry)}
+    if not isinstance(entry, yaml.MappingNode):
+        return {"--model": as_typed(entry)}
+    if _has_twice(entry, "model"):
+        where = f"in --config, the entry at line {entry.start_mark.line + 1}"
+        raise SetupError(f"{where} has `model` twice: start each model with a hyphen")
+    return _flags(loader, entry)
+
+
+def _has_twice(mapping: yaml.MappingNode, key: str) -> bool:
+    """Looks for a repeated key, of which YAML would keep only the last. Call it before `<<` is applied."""
+    return sum(name.value == key for name, _ in mapping.value) > 1

@@ -56,6 +56,11 @@ def test_an_entry_is_spelt_as_flags_are_and_beats_what_is_shared(models, monkeyp
     }
 
 
+def test_an_entry_may_take_another_s_settings(models):
+    each = models("serve", "models:\n- &first {model: a, max-num-seqs: 3}\n- {<<: *first, model: b}")
+    assert [(model.model, model.max_num_seqs) for model in each] == [("a", 3), ("b", 3)]
+
+
 def test_a_variable_can_list_models_and_gives_way_to_the_line(models, monkeypatch):
     monkeypatch.setenv("PAGED_MODELS", '["a", "b"]')
     assert [model.model for model in models("serve")] == ["a", "b"]
@@ -73,6 +78,8 @@ def test_a_variable_can_list_models_and_gives_way_to_the_line(models, monkeypatc
         ("serve c", "models: [a, b]", "both a MODEL and a list"),
         ("serve c d", "models: [a, b]", "both have models"),
         ("serve", "models: {model: a}", "`models` must be a list"),
+        ("serve", "models:\n- model: a\n  dtype: half\n  model: b", "line 2 has `model` twice: start each"),
+        ("serve", "models: [a]\nmodels: [b]", "has `models` twice"),
         ("serve", "models: [a, {dtype: half}]", "entry 2 of `models` has no `model`"),
         ("serve", "models: [{model: a, api-key: sesame}]", "^a: --api-key holds for the whole server"),
         ("serve", "models: [{model: a, hf-token: sesame}]", "hold for the whole server"),
