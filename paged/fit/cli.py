@@ -1,4 +1,4 @@
-"""Reads the command's line, which may be any line of `paged serve`, and fetches the model's small files."""
+"""Reads the command's line, which may be any that serves one model, and fetches that model's small files."""
 
 import os
 import sys
@@ -52,7 +52,7 @@ def fit(*arguments: Unparsed) -> None:
         flags = FitFlags(**line.settings)
     except ValidationError as errors:
         raise SetupError(bad_value(errors)) from None
-    settings = EngineSettings(**line.settings)
+    settings = _only_model(ServeSettings(**line.settings))
     os.environ.update(line.variables)
     for notice in line.notices:
         print(notice, file=sys.stderr)
@@ -83,8 +83,16 @@ def _read_line(arguments: list[str]) -> Line:
         "MODEL is a Hugging Face id, a folder, s3://bucket/prefix or a config.json. "
         "The other flags of `paged serve` are taken too."
     )
+    parser.usage = "%(prog)s [MODEL] [FLAGS]"
     parser.epilog = "docs/fit.md explains the figures."
     return translate(parser.read(arguments), own | serving)
+
+
+def _only_model(settings: ServeSettings) -> ServeSettings:
+    first, *others = settings.each_model()
+    if others:
+        raise SetupError("`paged fit` takes one model at a time, and a list of several is given: run it for each")
+    return first
 
 
 def _small_files(settings: EngineSettings) -> Path:

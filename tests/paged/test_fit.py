@@ -111,6 +111,14 @@ def test_settings_come_from_variables_and_config_files_as_for_serve(on_h100, lla
     assert on_h100("--config", tmp_path / "serve.yaml") == by_flags
 
 
+def test_a_list_of_models_is_never_answered_for_the_default_model(on_h100, llama, shape, tmp_path):
+    config = tmp_path / "models.yaml"
+    config.write_text(json.dumps({"models": [{"model": str(llama), "quantization": "fp8"}]}))
+    assert on_h100("--config", config) == on_h100(llama, "--quantization", "fp8")
+    with pytest.raises(SetupError, match="one model at a time"):
+        on_h100(llama, shape("qwen3-8b"))
+
+
 def test_streams_follow_their_length_up_to_the_slots(on_h100, llama):
     long = on_h100(llama, "--stream-len", 65536)
     assert long["streams"] == long["pool_tokens"] // 65536
