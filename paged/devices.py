@@ -14,6 +14,10 @@ from paged_inference_engine.api import SetupError
 
 from .gpu_sharing import Seat, share_gpus
 
+# NVML numbers GPUs in this order. Unless it is told to do the same, CUDA puts the fastest first.
+ORDER_VARIABLE = "CUDA_DEVICE_ORDER"
+BUS_ORDER = "PCI_BUS_ID"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Share:
@@ -60,18 +64,36 @@ def _gpu_shares(settings: ServeSettings, models: dict[int, ServeSettings], gpus:
     if sum(map(_gpus_of, models.values())) <= len(gpus):
         unused = iter(gpus)
         seats = {index: Seat(gpus=list(islice(unused, _gpus_of(model)))) for index, model in models.items()}
+        variables = {}
     else:
+        variables = _numbering_for(gpus)
         fixed = {index for index in models if _sets_its_own(settings, index, "gpu_memory_utilization")}
         seats = share_gpus(models, _memory_of(gpus), utilization=settings.gpu_memory_utilization, fixed=fixed)
-    return {index: list(_shares_of(seats[index], model.tensor_parallel_size)) for index, model in models.items()}
+    return {
+        index: list(_shares_of(seats[index], model.tensor_parallel_size, variables)) for index, model in models.items()
+    }
 
 
-def _shares_of(seat: Seat, ranks: int) -> Iterator[Share]:
+def _numbering_for(gpus: list[str]) -> dict[str, str]:
+    """Returns the variables with which a worker gets a card of the size that its share was worked out for."""
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return {ORDER_VARIABLE: BUS_ORDER}
+    # The user has chosen cards in CUDA's order, so another order could give the workers other cards.
+    if os.environ.get(ORDER_VARIABLE) != BUS_ORDER and any(gpu.isdecimal() for gpu in gpus):
+        sizes = set(_memory_of(_all_gpus()).values())
+        if len(sizes) > 1:
+            problem = "this machine's GPUs differ in size, and CUDA may number them otherwise than nvidia-smi does"
+            remedy = f"set {ORDER_VARIABLE}={BUS_ORDER}, or name them in CUDA_VISIBLE_DEVICES by their UUIDs"
+            raise SetupError(f"{problem}: {remedy}")
+    return {}
+
+
+def _shares_of(seat: Seat, ranks: int, variables: dict[str, str]) -> Iterator[Share]:
     for start in range(0, len(seat.gpus), ranks):
         gpus = seat.gpus[start : start + ranks]
         fractions = [seat.fractions[gpu] for gpu in gpus if gpu in seat.fractions]
         settings = {"gpu_memory_utilization": min(fractions)} if fractions else {}  # All ranks take one value.
-        yield Share(variables={"CUDA_VISIBLE_DEVICES": ",".join(gpus)}, settings=settings)
+        yield Share(variables=variables | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}, settings=settings)
 
 
 def _sets_its_own(settings: ServeSettings, index: int, name: str) -> bool:
@@ -92,15 +114,19 @@ def _nvml() -> Iterator[None]:
         pynvml.nvmlShutdown()
 
 
+def _all_gpus() -> list[str]:
+    with _nvml():
+        return [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
+
+
 def _visible_gpus() -> list[str]:
     try:
-        with _nvml():
-            count = pynvml.nvmlDeviceGetCount()
+        gpus = _all_gpus()
     except pynvml.NVMLError:  # The machine has no NVIDIA driver.
         return []
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
-    return [str(index) for index in range(count)]
+    return gpus
 
 
 def _memory_of(gpus: list[str]) -> dict[str, int]:

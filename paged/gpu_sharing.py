@@ -1,32 +1,48 @@
 """Seats several models on too few GPUs, and gives each a `gpu_memory_utilization` on the cards that it shares.
 
-A worker counts only its own memory against that setting, so the workers of one card can start in any order. Sizes come
-from each model's config.json, so no model waits for another's weights. They are estimates: a worker measures its
-weights once they are loaded, and its KV pool gets whatever is left of its share.
+A worker counts only its own memory against that setting, so the workers of one card can start in any order. Sizes are
+counted from each model's config.json, as `paged fit` counts them, so no model waits for another's weights. A worker
+measures its weights once they are loaded, and its KV pool gets whatever is left of its share.
 """
 
 import logging
+import subprocess
+import sys
 from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
 
 from paged_common.settings import ServeSettings
 from paged_common.sources.model_files import fetch_model
 from paged_inference_engine.api import SetupError
-from paged_inference_engine.spec.model import AttentionSpec, DeltaSpec, ModelSpec
 
 log = logging.getLogger("paged.supervisor")
 
 GIB = 2**30
-PROCESS_BYTES = 3 * GIB // 2  # The engine sets this aside for a CUDA context, its kernels and its graphs.
-LEAST_KV_BYTES = GIB  # This also leaves room for an estimate that is a little low.
-SCALES = 1.125  # Quantised weights take up to this many times their own bytes, with their scales.
-# On a GPU, the engine's steps have these sizes unless the settings give others.
-STEP_TOKENS = 8192
-STEP_SEQUENCES = 256
-LOGIT_COPIES = 6  # Sampling holds this many float32 copies of a step's logits.
-POSITION_BYTES = 6  # Each position of each slot has a token, and a part of a page table.
-PENALTY_BYTES = GIB // 4  # Applying penalties to long histories takes this much.
-STEP_MARGIN = 1.3  # This covers what only some models need: cuDNN's workspace, states and dequantized matrices.
+LEAST_KV_BYTES = GIB
+# A worker's fraction is of the memory that CUDA reports, which is up to 2% less than NVML's figure. Torch's allocator
+# also leaves gaps. A model's share has this much of a margin for the two.
+MARGIN = 1.03
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Question:
+    """Asks `fit/needs.py` about one model."""
+
+    folder: str
+    config: dict[str, Any]  # These are the engine's settings that were given.
+    card_memory: int  # The engine takes longer steps on a larger card.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Need:
+    """Holds one model's bytes on each of its GPUs."""
+
+    weights: int
+    before_pool: float  # This counts the weights, the working memory of steps, and the process.
+    asked_pool: int | None  # The settings may fix the size of the KV pool.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,10 +70,10 @@ def share_gpus(
     models: dict[int, ServeSettings], memory: dict[str, int], *, utilization: float, fixed: Container[int]
 ) -> dict[int, Seat]:
     """`memory` has each GPU's bytes, of which the models use `utilization` in all. The `fixed` ones keep their own."""
-    demands = {index: _demand_of(model, is_fixed=index in fixed) for index, model in models.items()}
+    largest_card = max(memory.values())
+    demands = _demands_of(models, largest_card, fixed)
     free = {gpu: size * utilization for gpu, size in memory.items()}
     seats: dict[int, Seat] = {}
-    largest_card = max(memory.values())
     for index in sorted(models, key=lambda index: demands[index].least_on(largest_card), reverse=True):
         count = models[index].data_parallel_size * models[index].tensor_parallel_size
         emptiest = sorted(free, key=free.__getitem__, reverse=True)[:count]
@@ -91,49 +107,32 @@ def _divide(gpu: str, memory: int, utilization: float, demands: dict[int, _Deman
     return fractions
 
 
-def _demand_of(model: ServeSettings, is_fixed: bool) -> _Demand:
-    name = model.model_names[0]
-    if is_fixed:
-        return _Demand(name=name, least_fraction=model.gpu_memory_utilization)
-    if model.num_blocks:
-        remedy = "give it kv-cache-memory-bytes instead, or a gpu-memory-utilization of its own"
-        raise SetupError(f"{name} may have to share a GPU, and num-blocks does not say how much it takes: {remedy}")
-    from paged_inference_engine.families import read_spec  # Most starts have no use for this slow import.
-
-    spec = read_spec(fetch_model(model.model, weights=False, variant=model.variant))
-    weights = _weight_bytes(spec, model)
-    before_kv = weights + _step_bytes(spec, model) + PROCESS_BYTES
-    if model.kv_cache_memory_bytes:
-        return _Demand(name=name, least_bytes=before_kv + model.kv_cache_memory_bytes)
-    return _Demand(name=name, least_bytes=before_kv + LEAST_KV_BYTES, claim=weights)
-
-
-def _weight_bytes(spec: ModelSpec, model: ServeSettings) -> float:
-    """Estimates the weights on each GPU. Tensor parallelism divides the layers, but not the embeddings."""
-    plain = _itemsize(model)
-    in_mixers = sum(part.weights_read(1) for part in spec.parts if isinstance(part, AttentionSpec | DeltaSpec))
-    in_mlps = spec.weights_read() - in_mixers
-    if spec.quantization:
-        packed = SCALES * max(scheme.bytes_each for scheme in spec.quantization.schemes)
-        # Checkpoints with experts often leave their attention as it was.
-        layers = in_mlps * packed + in_mixers * (plain if spec.has_experts else packed)
-    else:
-        layers = (in_mlps + in_mixers) * (1 if model.quantization else plain)
-    table_width = spec.hidden if spec.tied_head or spec.task != "generate" else 2 * spec.hidden
-    if spec.layer_inputs:
-        table_width += spec.layer_inputs.projection.outputs
-    return layers / model.tensor_parallel_size + spec.vocab_size * table_width * plain
+def _demands_of(models: dict[int, ServeSettings], card_memory: int, fixed: Container[int]) -> dict[int, _Demand]:
+    demands = {}
+    questions = {}
+    for index, model in models.items():
+        if index in fixed:
+            demands[index] = _Demand(name=model.model_names[0], least_fraction=model.gpu_memory_utilization)
+        else:
+            folder = fetch_model(model.model, weights=False, variant=model.variant)
+            config = model.engine_config.model_dump(exclude_unset=True)
+            questions[index] = Question(folder=str(folder), config=config, card_memory=card_memory)
+    if questions:
+        for index, need in zip(questions, _ask(list(questions.values())), strict=True):
+            demands[index] = _demand_for(models[index].model_names[0], need)
+    return demands
 
 
-def _step_bytes(spec: ModelSpec, model: ServeSettings) -> float:
-    """Estimates what the engine keeps free for its steps: two passes' activations, the logits and the tokens."""
-    values_per_token = 2 * spec.hidden + max(sum(part.working_values for part in layer) for layer in spec.layers)
-    activations = 2 * (model.max_num_batched_tokens or STEP_TOKENS) * values_per_token * _itemsize(model)
-    sequences = model.max_num_seqs or STEP_SEQUENCES
-    logits = LOGIT_COPIES * 4 * max(sequences, STEP_SEQUENCES) * spec.vocab_size
-    token_table = POSITION_BYTES * sequences * (model.max_model_len or spec.max_positions)
-    return STEP_MARGIN * (activations + logits + token_table + PENALTY_BYTES)
+def _demand_for(name: str, need: Need | str) -> _Demand:
+    if isinstance(need, str):
+        raise SetupError(f"{name}: {need}")
+    if need.asked_pool:
+        return _Demand(name=name, least_bytes=MARGIN * (need.before_pool + need.asked_pool))
+    return _Demand(name=name, least_bytes=MARGIN * (need.before_pool + LEAST_KV_BYTES), claim=need.weights)
 
 
-def _itemsize(model: ServeSettings) -> int:
-    return 4 if model.dtype == "float32" else 2
+def _ask(questions: list[Question]) -> list[Need | str]:
+    """Has another process count, since that loads torch. A text in the result is the engine's refusal of a model."""
+    command = [sys.executable, "-P", "-m", "paged.fit.needs"]
+    output = subprocess.check_output(command, input=msgspec.json.encode(questions))
+    return msgspec.json.decode(output, type=list[Need | str])

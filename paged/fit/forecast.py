@@ -70,10 +70,22 @@ def forecast(config: EngineConfig, spec: ModelSpec, gpu: Gpu, *, ranks: int, str
         return Forecast(gpu=gpu, ranks=ranks, refusal=str(error))
 
 
+def most_weight_bytes(spec: ModelSpec, config: Settled) -> int:
+    """Counts the weights of the fullest rank, which sizes every pool.
+
+    That is the leader, which has the head, or else the second, whose groups of quantised weights are the smallest.
+    """
+    return max(weight_bytes(spec, config, rank) for rank in range(min(2, config.tensor_parallel_size)))
+
+
+def room_for_pool(spec: ModelSpec, config: Settled, geometry: Geometry, *, memory: int, weights: int) -> float:
+    """Returns the bytes that are left on a card that holds nothing else. They are negative if it is too small."""
+    loaded = budget.GpuMemory(total=memory, free=memory - weights - budget.CUDA_CONTEXT, reserved=weights)
+    return budget.gpu_room(spec, config, geometry, loaded)
+
+
 def _start(spec: ModelSpec, config: Settled, gpu: Gpu, stream_len: int) -> Start:
-    # The fullest rank sizes every pool. That is the leader, which has the head, or else the second, whose groups of
-    # quantised weights are the smallest.
-    weights = max(weight_bytes(spec, config, rank) for rank in range(min(2, config.tensor_parallel_size)))
+    weights = most_weight_bytes(spec, config)
     geometry = budget.paging_of(spec, config).geometry
     pages = _pages(spec, config, geometry, gpu.card, weights)
     limits = Limits.of_pool(
@@ -97,8 +109,7 @@ def _start(spec: ModelSpec, config: Settled, gpu: Gpu, stream_len: int) -> Start
 
 def _pages(spec: ModelSpec, config: Settled, geometry: Geometry, card: Card, weights: int) -> int:
     """Sizes the pool on a card that holds nothing else."""
-    memory = budget.GpuMemory(total=card.memory, free=card.memory - weights - budget.CUDA_CONTEXT, reserved=weights)
-    room = budget.gpu_room(spec, config, geometry, memory)
+    room = room_for_pool(spec, config, geometry, memory=card.memory, weights=weights)
     if not config.num_blocks:
         return budget.pages_in(room, spec, config, geometry)
     pages = budget.pages_of_blocks(config.num_blocks, geometry)

@@ -1,15 +1,21 @@
 """How `--dp` and several models divide a machine. NVML is replaced, since the tests have no GPU."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
-from paged.bench.shapes import write_shape
+from paged import gpu_sharing
+from paged.bench.shapes import SHAPES, write_shape
 from paged.devices import share_devices
+from paged.fit import needs
+from paged.fit.cards import gpus_named
+from paged.fit.forecast import forecast
 from paged.supervisor import plan_workers
 from paged_common.settings import ServeSettings, WorkerSettings
-from paged_inference_engine import SetupError
+from paged_inference_engine import EngineConfig, SetupError
+from paged_inference_engine.families import read_spec
 
 GIB = 2**30
 WEIGHTS_8B, WEIGHTS_1B = 16.06e9, 2.47e9  # These are the sizes of the published files.
@@ -25,10 +31,19 @@ def cards(monkeypatch):
         monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: len(sizes))
         monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: index)
         monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: int(uuid.removeprefix("GPU-")))
-        monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda index: SimpleNamespace(total=sizes[index] * GIB))
+        memory = [SimpleNamespace(total=round(size * GIB)) for size in sizes]
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda index: memory[index])
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
 
     return install
+
+
+@pytest.fixture(autouse=True)
+def counted_here(request, monkeypatch):
+    """Spares the quick tests the process that counts the models' needs, which takes seconds to load torch."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(gpu_sharing, "_ask", lambda questions: list(map(needs.answer, questions)))
 
 
 @pytest.fixture(scope="module")
@@ -100,9 +115,42 @@ def test_a_model_s_own_settings_are_heeded(cards, trio):
     fixed = fractions(models=[small | {"gpu_memory_utilization": 0.3}, large, other])
     assert fixed[0] == pytest.approx(0.3) and sum(fixed) == pytest.approx(0.9)
     capped = [fractions(models=[small, large | {"kv_cache_memory_bytes": size * GIB}]) for size in (2, 10)]
-    assert (capped[1][1] - capped[0][1]) * 80 == pytest.approx(8)
-    with pytest.raises(SetupError, match="num-blocks does not say how much it takes"):
-        fractions(models=[small | {"num_blocks": 100}, large])
+    assert (capped[1][1] - capped[0][1]) * 80 == pytest.approx(8 * gpu_sharing.MARGIN)
+    blocks_in_2_gib = 256  # Each has 64 tokens of 128 KiB.
+    assert fractions(models=[small, large | {"num_blocks": blocks_in_2_gib}]) == capped[0]
+
+
+@pytest.mark.slow
+def test_a_worker_starts_within_its_share_whichever_matrices_are_quantised(cards, trio, tmp_path):
+    [h100] = gpus_named("H100")
+    cards(h100.card.memory / GIB)
+    only_mlps = SHAPES["qwen3-32b-int4"]["quantization_config"] | {"ignore": ["lm_head", "re:.*self_attn.*"]}
+    partly_plain = write_shape("gemma-4-31b", tmp_path, quantization_config=only_mlps)
+    models = [{"model": str(partly_plain)}, trio[1]]
+    shares = fractions(models=models, gpu_memory_utilization=0.83)  # Both fit, with little to spare.
+    for model, share in zip(models, shares, strict=True):
+        config = EngineConfig(gpu_memory_utilization=share)
+        outcome = forecast(config, read_spec(Path(model["model"])), h100, ranks=1, stream_len=4096)
+        assert outcome.start, outcome.refusal
+        assert outcome.start.pages * outcome.start.page_bytes >= GIB
+    with pytest.raises(SetupError, match=r"^small: --max-model-len 9000 is above"):
+        fractions(models=[trio[0] | {"served_model_name": "small", "max_model_len": 9000}, trio[1]])
+
+
+def test_on_unlike_cards_a_share_goes_to_the_card_that_it_was_sized_for(cards, trio, monkeypatch):
+    def orders():
+        shares = share_devices(ServeSettings(models=trio))
+        return {share.variables.get("CUDA_DEVICE_ORDER") for workers in shares for share in workers}
+
+    cards(24, 80)
+    assert orders() == {"PCI_BUS_ID"}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-1")
+    assert orders() == {None}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with pytest.raises(SetupError, match="set CUDA_DEVICE_ORDER=PCI_BUS_ID"):
+        orders()
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert gpus(models=trio) == [["1"]] * 3
 
 
 def test_the_largest_model_gets_a_card_to_itself(cards, trio, monkeypatch):
