@@ -42,6 +42,8 @@ def translate(given: Given, settings: Collection[str]) -> Line:
         refusals = [f"{', '.join(flags)} cannot be used: {reason}" for reason, flags in refused.items()]
         raise SetupError(". ".join(refusals))
 
+    if "max_logprobs" not in settings and honoured.pop("--max-logprobs", None):
+        line.notices.append("Ignoring --max-logprobs: the frontend sets that limit")
     for flag, row in honoured.items():
         if flag == "--models" and isinstance(given[flag], list):
             _honour_models(given[flag], settings, line)

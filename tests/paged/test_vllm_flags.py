@@ -48,6 +48,12 @@ def test_every_flag_of_vllm_is_in_the_table_once_with_its_spellings():
     assert len(every) == len(set(every)) and len(VALUED + SWITCHES) > 300
 
 
+def test_a_worker_leaves_the_limit_on_logprobs_to_its_frontend():
+    line = translated("m --max-logprobs 20", "worker")
+    assert line.settings == {"model": "m"}
+    assert line.notices == ["Ignoring --max-logprobs: the frontend sets that limit"]
+
+
 def test_every_flag_that_is_not_honoured_is_named_with_its_reason():
     def line(kind):
         flags = [flag for flag, row in ROWS.items() if isinstance(row, kind)]

@@ -1,6 +1,8 @@
 """Pausing, resuming and resetting the prefix cache, and the logprobs that trainers ask for."""
 
 import math
+import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -79,6 +81,27 @@ def test_a_pause_holds_every_frontend_s_requests_through_restarts_and_fails_none
         assert third.post("/resume", KEY).json() == {"status": "resumed"}
         check_all(streams)
         assert not is_paused(second)
+
+
+@pytest.mark.slow
+def test_a_paused_request_neither_times_out_nor_takes_the_blame_when_workers_die(model):
+    """Outside a pause, the first restart would outlast its patience, and the fifth death would fail it."""
+    with serve(model, "--admin-key", KEY, "--resume-timeout", 0.1, fake=True) as server:
+
+        def ready_pids():
+            return {worker["pid"] for worker in server.ready_workers()}
+
+        assert server.post("/pause", KEY).is_success
+        stream = Stream(server, **SHORT)
+        killed = set()
+        for _ in range(5):
+            server.wait_for(lambda: server.series("paged_waiting_requests") == [1], seconds=20)
+            [pid] = ready_pids()
+            os.kill(pid, signal.SIGKILL)
+            killed.add(pid)
+            server.wait_for(lambda: ready_pids() - killed)
+        assert server.post("/resume", KEY).is_success
+        stream.check()
 
 
 @pytest.fixture(scope="module")

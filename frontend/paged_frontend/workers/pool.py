@@ -305,9 +305,11 @@ class Pool:
             self._review(now)
             for remote in self._roster.draining:
                 self._relieve(remote)
-            if not self.switchboard.is_paused:  # No worker would start what another has passed over.
+            if self.switchboard.is_paused:  # A request's wait for a worker counts only from the pause's end.
+                self._stranded = dict.fromkeys(self._stranded, now + self.settings.resume_timeout)
+            else:
                 self._dispatcher.rebalance(time.monotonic())
-            self._fail_the_overdue(now)
+                self._fail_the_overdue(now)
             self.metrics.set_load(
                 parked=self._dispatcher.line.choices,
                 waiting_at_workers=sum(len(remote.workload.waiting) for remote in self._roster.linked),

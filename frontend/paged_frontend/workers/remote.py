@@ -292,7 +292,7 @@ class Remote:
         self._attached.clear()
         for assignment in running:
             assignment.interrupt()
-        if loss.crashed:
+        if loss.crashed and not self.switches.paused:  # A paused worker was computing nothing for any of them.
             for assignment in assignments:
                 assignment.blame(self.boot, running=assignment in suspects)
         self._owner.returned(assignments)
