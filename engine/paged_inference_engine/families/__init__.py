@@ -33,6 +33,7 @@ from .pooling import with_pooling
 from .qwen import qwen2, qwen3
 from .qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from .qwen3_moe import qwen3_moe
+from .unsupported import refuse_if_listed
 from .vision import ProcessorConfig, Vision
 
 # The key is `model_type`, as in Transformers. Trainers rename the class, as in FSDPLlamaForCausalLM.
@@ -79,6 +80,7 @@ ANOTHER_TASK = re.compile(rf"For(?!({'|'.join(TASKS)})$)[A-Z]")  # in the name o
 class _Identity(Config):
     model_type: str
     architectures: list[str] = []
+    text_config: Json = {}
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -128,6 +130,8 @@ def read_vision(folder: Path, overrides: Json | None = None) -> Vision | None:
 
 
 def _family(model: _Identity) -> Callable[[Json], ModelSpec]:
+    refuse_if_listed(model.model_type)
+    refuse_if_listed(str(model.text_config.get("model_type")))  # Mistral Small 4 is inside a `mistral3`.
     if model.model_type not in FAMILIES:
         raise SetupError(f"model_type {model.model_type!r} is not supported; supported: {', '.join(FAMILIES)}")
     if model.architectures and all(map(ANOTHER_TASK.search, model.architectures)):
