@@ -16,6 +16,7 @@ from paged_inference_engine.machine.group import Group
 from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.model.loader import Setup
 from paged_inference_engine.run.runner import Runner
+from tests.checkpoints import tiny_checkpoint
 from tests.engine.driving import assert_failed, assert_logprobs_match, generate, oracle, overflowing, prompt, run
 
 SETTINGS = {"dtype": "float32", "num_blocks": 12, "block_size": 16, "speculative_tokens": 3}
@@ -53,6 +54,21 @@ def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
             on_one_device(tiny(family), device, ranks, backend)
         assert_equals_one_process(engine, load(tiny(family)), oracle(tiny(family)))
     assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("qwen2", {"num_attention_heads": 8, "hidden_size": 128}),  # K and V have biases.
+        ("gemma4_text", {}),  # Only the layers without a window need copies.
+    ],
+)
+@pytest.mark.slow
+def test_four_ranks_equal_one_process_with_copies_of_two_kv_heads(load, tmp_path, device, family, sizes):
+    folder = tiny_checkpoint(tmp_path, family, **sizes)
+    assert read_spec(folder).attentions[-1].kv_heads == 2
+    with on_one_device(folder, device, 4, "gloo") as engine:
+        assert_equals_one_process(engine, load(folder), oracle(folder))
 
 
 def assert_equals_one_process(engine, alone, model):

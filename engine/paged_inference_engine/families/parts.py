@@ -1,6 +1,7 @@
 """Makes parts as Llama names and shapes them, for a family to put together. `prefix` starts the names of a layer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..spec.model import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
 from ..spec.weights import ExpertLayout, LinearSpec, NormSpec, SharedExpert, StackedExperts, fused, separate
@@ -40,9 +41,10 @@ def attention(
     kv_size = keys.kv_heads * keys.dim
     q_rows = 2 * q_size if gated else q_size
     if fused_qkv:
-        qkv = fused(f"{name}.qkv_proj", q_rows, kv_size, kv_size)
+        q, k, v = fused(f"{name}.qkv_proj", q_rows, kv_size, kv_size)
     else:
-        qkv = separate({f"{name}.q_proj": q_rows, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size})
+        q, k, v = separate({f"{name}.q_proj": q_rows, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size})
+    qkv = q, replace(k, kv_heads=keys.kv_heads), replace(v, kv_heads=keys.kv_heads)
     return AttentionSpec(
         norm=rms_norm(keys, f"{prefix}.input_layernorm"),
         qkv=LinearSpec(pieces=qkv, inputs=keys.hidden_size, bias=qkv_bias),

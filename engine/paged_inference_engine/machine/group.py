@@ -75,10 +75,15 @@ class Group:
             for values in 1, 2**22:
                 self.broadcast(self.sum(torch.zeros(values, device=self.device)))
 
-    def share(self, count: int, first: int = 0) -> slice:
-        """Returns this rank's part of `count` items that start at `first`."""
-        each = count // self.size
-        return slice(first + self.rank * each, first + (self.rank + 1) * each)
+    def share(self, count: int, first: int = 0, *, shares: int | None = None) -> slice:
+        """Returns this rank's part of `count` items that start at `first`.
+
+        With fewer `shares` than ranks, neighbouring ranks get the same part.
+        """
+        shares = shares or self.size
+        each = count // shares
+        start = first + self.rank * shares // self.size * each
+        return slice(start, start + each)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Returns the sum over all ranks. This is the model's one all-reduce."""

@@ -85,11 +85,8 @@ def _precision(config: EngineConfig, spec: ModelSpec, gpu: bool) -> Precision:
 def _check_model(config: EngineConfig, spec: ModelSpec) -> None:
     if (config.max_model_len or 0) > spec.max_positions:
         raise SetupError(f"--max-model-len {config.max_model_len} is above the model's limit of {spec.max_positions}")
-    ranks = config.tensor_parallel_size
-    for part in spec.parts:
-        for name, count in part.divided.items():
-            if count % ranks:
-                raise SetupError(f"--tp {ranks} does not divide the model's {count} {name}; choose a number that does")
+    if problem := spec.problem_with_ranks(config.tensor_parallel_size):
+        raise SetupError(problem)
 
 
 def _check_kernels(config: EngineConfig, spec: ModelSpec) -> None:

@@ -65,7 +65,7 @@ def load_attention(
     qkv = reader.split_outputs(spec.qkv)
     attention = Attention(
         heads=spec.heads // site.group.size,
-        kv_heads=spec.kv_heads // site.group.size,
+        kv_heads=spec.kv_heads_per_rank(site.group.size),
         dim=spec.dim,
         scale=spec.scale,
         rotation=rotation,

@@ -42,7 +42,7 @@ def least_pairs(attention: AttentionSpec | None, config: Settled) -> float:
 def space_shape(attention: AttentionSpec, config: Settled) -> tuple[int, ...]:
     """Returns the shape of `Cudnn.space`."""
     positions = _side_for(min(config.max_model_len, LATEST_END))
-    return 2, positions, attention.kv_heads // config.tensor_parallel_size, attention.dim
+    return 2, positions, attention.kv_heads_per_rank(config.tensor_parallel_size), attention.dim
 
 
 def cudnn_chunks(spans: list[Span], first_row: int, least: float) -> list[CudnnChunk]:

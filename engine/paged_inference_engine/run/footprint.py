@@ -182,10 +182,11 @@ class _Count:
         return total
 
     def split_outputs(self, linear: LinearSpec) -> int:
-        total = linear.outputs // self.ranks * self.config.itemsize if linear.bias else 0
+        total = 0
         for piece in linear.pieces:
-            scheme = self.spec.scheme_of(piece.name)
-            total += self.matrix(scheme, outputs=piece.count // self.ranks, inputs=linear.inputs)
+            outputs = piece.count // piece.shares(self.ranks)
+            total += self.matrix(self.spec.scheme_of(piece.name), outputs=outputs, inputs=linear.inputs)
+            total += outputs * self.config.itemsize if linear.bias else 0
         return total
 
     def split_inputs(self, linear: LinearSpec) -> int:

@@ -21,6 +21,11 @@ class Piece:
     first: int
     count: int
     stored: int  # The whole matrix has so many outputs.
+    kv_heads: int | None = None  # K and V have so many heads, which are never cut. Further ranks hold copies.
+
+    def shares(self, ranks: int) -> int:
+        """Returns the number of different shares that so many ranks hold."""
+        return min(ranks, self.kv_heads or ranks)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -12,7 +12,7 @@ from ..machine.group import Group
 from ..ops.interface import Ops
 from ..ops.records import Code, Linear, Norm, Packed
 from ..ops.weight import Weight
-from ..spec.weights import LinearSpec, NormSpec
+from ..spec.weights import LinearSpec, NormSpec, Piece
 from .adapters import AdapterFile, low_rank_of
 from .checkpoint import ALL, Checkpoint, Slices
 from .finite import cast
@@ -59,9 +59,13 @@ class Reader(Generic[Packed]):
         gain = self.small(f"{spec.name}.weight", (spec.width,))
         return Norm(gain=gain, bias=bias, eps=spec.eps, replaces_input=spec.replaces_input)
 
+    def share_of(self, piece: Piece) -> slice:
+        """Returns the stored outputs of a piece that this rank holds."""
+        return self.group.share(piece.count, piece.first, shares=piece.shares(self.group.size))
+
     def split_outputs(self, spec: LinearSpec) -> Linear[Weight]:
         """Reads this rank's share of each piece's outputs (column parallelism)."""
-        outputs = [self.group.share(piece.count, piece.first) for piece in spec.pieces]
+        outputs = [self.share_of(piece) for piece in spec.pieces]
         return self._linear(spec, outputs=outputs, inputs=ALL, bias=spec.bias)
 
     def split_inputs(self, spec: LinearSpec) -> Linear[Weight]:

@@ -7,6 +7,8 @@ from ..rope import RopeSpec
 from ..weights import LinearSpec, NormSpec, Piece
 from .ending import EndingSpec
 
+KV_HEADS = "KV heads"  # Of the counts that ranks divide, only this one may be smaller than their number.
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AttentionSpec:
@@ -34,7 +36,11 @@ class AttentionSpec:
 
     @property
     def divided(self) -> dict[str, int]:
-        return {"attention heads": self.heads, "KV heads": self.kv_heads}
+        return {"attention heads": self.heads, KV_HEADS: self.kv_heads}
+
+    def kv_heads_per_rank(self, ranks: int) -> int:
+        """Where there are more ranks than KV heads, each has a copy of the one that its query heads read."""
+        return max(1, self.kv_heads // ranks)
 
     @property
     def working_values(self) -> int:
@@ -46,7 +52,7 @@ class AttentionSpec:
 
     def need(self, cache: CacheConfig) -> Need:
         """Declares K and V, and then their scales if they are kept as int8."""
-        kv_heads = self.kv_heads // cache.ranks
+        kv_heads = self.kv_heads_per_rank(cache.ranks)
         arrays = [ArraySpec(shape=(2, kv_heads, self.dim), dtype="int8" if cache.int8_kv else cache.dtype)]
         if cache.int8_kv:
             arrays.append(ArraySpec(shape=(2, kv_heads, 1), dtype="float16"))

@@ -10,7 +10,7 @@ from ..memory import ArraySpec, CacheConfig, Need
 from ..weights import NormSpec
 from .feedforward import ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec
 from .heads import DecisionHeadSpec, PoolingSpec
-from .mixers import AttentionSpec, DeltaSpec, MixerSpec
+from .mixers import KV_HEADS, AttentionSpec, DeltaSpec, MixerSpec
 from .tower import TowerSpec
 
 PartSpec = MixerSpec | MlpSpec | ExpertsSpec | LayerInputSpec
@@ -124,6 +124,16 @@ class ModelSpec:
     @property
     def has_experts(self) -> bool:
         return any(isinstance(part, ExpertsSpec) or (isinstance(part, MlpSpec) and part.beside) for part in self.parts)
+
+    def problem_with_ranks(self, ranks: int) -> str | None:
+        """Says why so many ranks cannot share the model, or returns None if they can."""
+        for part in self.parts:
+            for name, count in part.divided.items():
+                may_copy = name == KV_HEADS
+                if count % ranks and not (may_copy and ranks % count == 0):
+                    remedy = "choose a number that does" + (", or a multiple of them" if may_copy else "")
+                    return f"--tp {ranks} does not divide the model's {count} {name}; {remedy}"
+        return None
 
     def scheme_of(self, *names: str) -> Scheme | None:
         """Returns how config.json says that the matrix with one of these names is quantised, or None if it is plain."""
