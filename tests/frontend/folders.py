@@ -9,6 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 TEMPLATES = Path(__file__).parent / "templates"
 CORPUS = ['The sky is very blue . a red fox {"name": "move", "arguments": {"to": {"x": 3}}} parameters ping'] * 4
 CHATML = ["<|im_start|>", "<|im_end|>"], ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+PAIR_TAGS = [f"<{slash}{name}>" for name in ("think", "tool_call", "arg_key", "arg_value") for slash in ("", "/")]
+HY3_TAGS = [tag.replace(">", ":opensource>") for tag in [*PAIR_TAGS, "<tool_calls>", "</tool_calls>", "<tool_sep>"]]
 STYLES = {  # special tokens (BOS and EOS first), then added tokens that are not special. Each has a template
     "llama2": (["<s>", "</s>"], []),
     "llama3": (["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"], []),
@@ -22,6 +24,12 @@ STYLES = {  # special tokens (BOS and EOS first), then added tokens that are not
     "gemma": (
         ["<bos>", "<turn|>", "<|turn>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'],
         [],
+    ),
+    "glm": (["<sop>", "<|user|>", "<|system|>", "<|assistant|>", "<|observation|>"], PAIR_TAGS),
+    "hy3": (["<|begin|>", "<|finish|>", "<|User|>", "<|Assistant|>"], HY3_TAGS),
+    "minimax": (
+        ["<|begin|>", "<|finish|>", "<|turn|>"],
+        ["<think>", "</think>", "<minimax:tool_call>", "</minimax:tool_call>"],
     ),
     "harmony": (["<|start|>", "<|return|>", "<|end|>", "<|call|>", "<|channel|>", "<|message|>", "<|constrain|>"], []),
 }

@@ -13,11 +13,15 @@ from paged_frontend.chat.formats import (
     CHANNELS,
     GEMMA,
     GEMMA_THINK,
+    GLM,
     GRANITE,
     GRANITE_THINK,
     HARMONY,
     HERMES,
+    HY3,
+    HY3_THINK,
     LLAMA,
+    MINIMAX,
     MISTRAL,
     MISTRAL_ARGS,
     MISTRAL_THINK,
@@ -68,6 +72,10 @@ FAMILIES = {  # the tokenizer, and so which tags are single tokens; the calls; t
     "granite": ("granite", GRANITE, GRANITE_THINK),
     "phi": ("phi", PHI, THINK),
     "gemma": ("gemma", GEMMA, GEMMA_THINK),
+    "glm": ("glm", GLM, THINK),
+    "glm_spelt_out": ("llama3", GLM, THINK),
+    "hy3": ("hy3", HY3, HY3_THINK),
+    "minimax": ("minimax", MINIMAX, THINK),
     "harmony": ("harmony", HARMONY, CHANNELS),
     "llama2": ("llama2", PLAIN, THINK),
 }
@@ -224,7 +232,7 @@ def test_a_strict_union_whose_members_overlap_is_refused(families):
         families["qwen"].grammar(requiring({"properties": {"a": {"oneOf": [POINT, {"type": "object"}]}}}))
 
 
-@pytest.mark.parametrize("name", ["qwen", "qwen_xml", "gemma"])
+@pytest.mark.parametrize("name", ["qwen", "qwen_xml", "gemma", "glm"])
 @pytest.mark.parametrize("required", [2, 55])
 def test_a_wide_object_takes_its_optional_arguments_in_any_order_and_needs_all_others(families, name, required):
     family = families[name]
@@ -282,16 +290,19 @@ def test_an_xml_tag_at_the_wrong_time_is_put_right(families):
 
 
 @pytest.mark.parametrize("bounds", [{"maxLength": 100}, {"minLength": 1}, {"minLength": 10, "maxLength": 65_536}])
-def test_an_xml_string_may_have_limits_on_its_length(families, bounds):
-    family = families["qwen_xml"]
+@pytest.mark.parametrize("name", ["qwen_xml", "glm", "minimax"])
+def test_an_xml_string_may_have_limits_on_its_length(families, name, bounds):
+    family = families[name]
     chat = requiring({"properties": {"a": {"type": "string"} | bounds}})
     call = ("f", {"a": "<b>The sky is very blue\n<p>and so on</p>"})
-    text = QWEN_XML.write([call])
+    text = family.dialect.write([call])
     assert family.allows(chat, text) and family.read(chat, family.written(text)) == [call]
-    assert family.allows(chat, QWEN_XML.write([("f", {"a": ""})])) == ("minLength" not in bounds)
+    assert family.allows(chat, family.dialect.write([("f", {"a": ""})])) == ("minLength" not in bounds)
 
 
-@pytest.mark.parametrize("name", ["qwen", "qwen_xml", "ministral", "gemma", "granite", "llama3"])
+@pytest.mark.parametrize(
+    "name", ["qwen", "qwen_xml", "ministral", "gemma", "granite", "llama3", "glm", "hy3", "minimax"]
+)
 def test_a_call_in_a_thought_that_is_never_closed_is_enforced(families, name):
     family = families[name]
     marker = family.dialect.markers[0] if family.dialect.bare else ""
@@ -300,7 +311,7 @@ def test_a_call_in_a_thought_that_is_never_closed_is_enforced(families, name):
     assert family.read(FREE, family.written(text)) == [("reasoning", "Hm."), ("move", {"x": 3})]
 
 
-@pytest.mark.parametrize("name", ["qwen_xml", "gemma"])
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma", "glm", "minimax"])
 def test_unquoted_notations_are_enforced_in_the_model_s_own_spelling(families, name):
     family, properties = families[name], {k: v for k, v in sorted(ORDER["properties"].items()) if k != "code"}
     chat = Chat(

@@ -7,7 +7,7 @@ import pytest
 
 from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.chat.form import Chat, OutputFormat, Tool
-from paged_frontend.chat.formats import GEMMA, HERMES, QWEN_XML, THINK
+from paged_frontend.chat.formats import GEMMA, GLM, HERMES, QWEN_XML, THINK
 from paged_frontend.chat.grammars.reply import chat_grammar, output_grammar
 from paged_frontend.chat.prompting.prompt import Prompt
 from paged_frontend.threads.cancellation import WorkCancelled, in_thread
@@ -46,7 +46,7 @@ def agent_schema(index):
     return {"type": "object", "properties": described, "required": ["path"], "$defs": {"edit": edit}}
 
 
-@pytest.mark.parametrize("dialect", [HERMES, QWEN_XML, GEMMA], ids=["json", "xml", "gemma"])
+@pytest.mark.parametrize("dialect", [HERMES, QWEN_XML, GEMMA, GLM], ids=["json", "xml", "gemma", "pairs"])
 @pytest.mark.parametrize("count", [50, pytest.param(512, marks=pytest.mark.slow)])
 def test_an_agent_s_list_of_tools_is_enforced(tokenizer, dialect, count):
     assert f"mcp__server__tool_{count - 1}" in tools_grammar(tokenizer, dialect, map(agent_schema, range(count)))

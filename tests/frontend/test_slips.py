@@ -12,13 +12,16 @@ from paged_frontend.chat.formats import (
     DIALECTS,
     GEMMA,
     GEMMA_THINK,
+    GLM,
     GRANITE_THINK,
     HARMONY,
     HERMES,
     LLAMA,
+    MINIMAX,
     MISTRAL,
     MISTRAL_ARGS,
     MISTRAL_THINK,
+    PAIR_DIALECTS,
     QWEN_XML,
     THINK,
 )
@@ -31,7 +34,7 @@ STRING = {"type": "string"}
 TOOLS = {"ping": None, "write": {"properties": {"path": STRING, "text": STRING, "mode": {"type": "integer"}}}}
 PING = ("ping", {})
 WRITE = ("write", {"path": "a.py", "mode": 6})
-JSON_DIALECTS = [dialect for dialect in DIALECTS if dialect not in (QWEN_XML, GEMMA)]
+JSON_DIALECTS = [dialect for dialect in DIALECTS if dialect not in (QWEN_XML, GEMMA, *PAIR_DIALECTS)]
 MARKED_DIALECTS = [dialect for dialect in DIALECTS if not dialect.bare and dialect is not HARMONY]
 
 
@@ -286,6 +289,9 @@ def test_a_header_that_is_truncated_shows_nothing():
         (QWEN_XML, "", "<tool_call>\n<function=write>\n<parameter=text>\na\n"),
         (QWEN_XML, "", "<function=write>\n<parameter=text>\na\n</function>\n"),
         (QWEN_XML, "<function=write>\n", "<parameter=other>\na\n"),
+        (GLM, "", "<tool_call>write<arg_key>other</arg_key><arg_value>a</tool_call> "),
+        (GLM, "", "<tool_call>write<arg_key>"),
+        (MINIMAX, "", '<invoke name="write"><parameter name="text">a</parameter> b'),
         (HERMES, "", '\n<tool_call>\n{"name": "a'),
         (HERMES, '<tool_call>{"name": "', "\n<tool_call>"),
         (HERMES, "<think>", HERMES.write([PING]) + " or "),

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
 from .cursor import BLANK
-from .notations import GemmaNotation, JsonNotation, Notation, XmlNotation
+from .notations import GemmaNotation, JsonNotation, Notation, PairsNotation, XmlNotation
 
 TAG = r"<[^<>\s=]+>|\[/?[A-Z_]+\]"  # A vocabulary may have these parts of a description as single tokens.
 TOOL_NAME = re.compile(r"[\w.:-]*")
@@ -32,6 +32,7 @@ class Dialect:
     other_tags: tuple[str, ...] = ()  # Models write these around a call, though we do not.
     stop: str = ""  # With this token a model waits for results, if that is not its usual end.
     in_header: bool = False  # The head is part of a message's header, so it is never prose.
+    loose_lines: bool = False  # Its models differ in the line breaks around a thought and between calls.
 
     @property
     def wrapped(self) -> bool:
@@ -68,6 +69,13 @@ class Dialect:
         return tags[-1] if tags else self.after_name.strip()
 
     @property
+    def name_endings(self) -> tuple[str, ...]:
+        """One of these comes right after a tool's name."""
+        if self.head_end:
+            return self.head_end, *self.other_tags
+        return self.notation.openings if isinstance(self.notation, PairsNotation) else ("{", *self.other_tags)
+
+    @property
     def closing_tags(self) -> tuple[str, ...]:
         return tuple(re.findall(TAG, " ".join([self.end, *self.other_tags])))
 
@@ -92,6 +100,55 @@ QWEN_XML = Dialect(
     head="<function=%s>\n",
     tail="",
     notation=XmlNotation(),
+)
+
+
+def _key_value_pairs(suffix: str = "") -> PairsNotation:
+    return PairsNotation(
+        key_begin=f"<arg_key{suffix}>",
+        key_end=f"</arg_key{suffix}>",
+        value_begin=f"<arg_value{suffix}>",
+        value_end=f"</arg_value{suffix}>",
+        end=f"</tool_call{suffix}>",
+    )
+
+
+def _hy3(suffix: str) -> Dialect:
+    return Dialect(
+        markers=(f"<tool_calls{suffix}>", f"<tool_call{suffix}>"),
+        begin=f"<tool_calls{suffix}>\n<tool_call{suffix}>",
+        between=f"<tool_call{suffix}>",
+        end=f"</tool_calls{suffix}>",
+        head=f"%s<tool_sep{suffix}>",
+        tail="",
+        notation=_key_value_pairs(suffix),
+        loose_lines=True,
+    )
+
+
+GLM = Dialect(  # Laguna writes this too.
+    markers=("<tool_call>",),
+    begin="<tool_call>",
+    between="<tool_call>",
+    end="",
+    head="%s",
+    tail="",
+    notation=_key_value_pairs(),
+    loose_lines=True,
+)
+HY3_PREVIEW = _hy3(suffix="")
+HY3 = _hy3(suffix=":opensource")
+MINIMAX = Dialect(
+    markers=("<minimax:tool_call>", '<invoke name="'),
+    begin="<minimax:tool_call>\n",
+    between="",
+    end="</minimax:tool_call>",
+    head='<invoke name="%s">',
+    tail="",
+    notation=PairsNotation(
+        key_begin='<parameter name="', key_end='">', value_begin="", value_end="</parameter>", end="</invoke>"
+    ),
+    loose_lines=True,
 )
 LLAMA = Dialect(
     markers=("<|python_tag|>",), begin="", between="; ", end="", head='{"name": "%s", "parameters": ', bare=True
@@ -134,7 +191,8 @@ HARMONY = Dialect(  # The marker is inside a message's header, and `CHANNELS` de
 # The prompt teaches this dialect when the template knows no tools. Such models may never close the list by themselves.
 PLAIN = Dialect(markers=("<tool_call>",), begin="[", between=", ", end="]", bare=True, most=4)
 
-DIALECTS = HERMES, QWEN_XML, MISTRAL, MISTRAL_ARGS, GRANITE, PHI, GEMMA, HARMONY, LLAMA, PLAIN
+PAIR_DIALECTS = GLM, HY3, HY3_PREVIEW, MINIMAX
+DIALECTS = HERMES, QWEN_XML, MISTRAL, MISTRAL_ARGS, GRANITE, PHI, GEMMA, HARMONY, *PAIR_DIALECTS, LLAMA, PLAIN
 
 # A prompt leaves the model before anything, just after a thought's opening, further into one, or in the answer.
 Place = Literal["start", "thought_start", "thought", "answer"]
@@ -169,6 +227,7 @@ class Thinking:
 
 THINK = Thinking(begin="<think>", end="</think>", gap="\n\n")
 GRANITE_THINK = Thinking(begin="<think>", end="</think>", answer_begin="<response>", answer_end="</response>")
+HY3_THINK = Thinking(begin="<think:opensource>", end="</think:opensource>")
 MISTRAL_THINK = Thinking(begin="[THINK]", end="[/THINK]")
 GEMMA_THINK = Thinking(begin="<|channel>thought", end="<channel|>")
 CHANNELS = Thinking(
@@ -179,4 +238,4 @@ CHANNELS = Thinking(
     channels=True,
 )
 
-THINKINGS = CHANNELS, GEMMA_THINK, MISTRAL_THINK, GRANITE_THINK, THINK
+THINKINGS = CHANNELS, GEMMA_THINK, MISTRAL_THINK, HY3_THINK, GRANITE_THINK, THINK

@@ -5,10 +5,11 @@ from typing import Any
 from paged_common.text.json_text import to_json
 
 from ..form import Tool
-from ..notations import GemmaNotation, Notation, XmlNotation
+from ..notations import GemmaNotation, Notation, PairsNotation, XmlNotation
 from ..schema import Schema
 from .bracketed import Bracketed, CannotStandAlone, Values
 from .lark import Rules, json_rule
+from .pairs import Pairs
 from .qwen_xml import Xml
 from .schemas import check_size, enforceable_part, within_doubles, without_annotations
 
@@ -19,6 +20,8 @@ def arguments_rule(rules: Rules, tool: Tool, notation: Notation) -> str:
     schema = Schema.of(_checked_schema(rules, tool))
     if isinstance(notation, XmlNotation):
         return Xml(rules, tool).arguments(schema)
+    if isinstance(notation, PairsNotation):
+        return Pairs(rules, tool, notation).arguments(schema)
     try:
         return Bracketed(rules, Values(rules, tool), is_gemma=isinstance(notation, GemmaNotation)).value(schema)
     except CannotStandAlone:

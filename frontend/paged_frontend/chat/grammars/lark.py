@@ -18,6 +18,7 @@ MAX_RULE = 256 * 1024  # One schema or list of choices has at most this many cha
 MAX_FORCED = 50_000  # Looking through 200,000 characters of forced text took 80 ms for each token.
 
 ANY_TEXT = "/(?s:.*)/"
+LINE_BREAK = r'"\n"?'  # It is optional.
 NO_FORCING = '%llguidance {"no_forcing": true}'
 
 _JSON_LEXEMES = r'"[^"]*"|[:,] |[\[\]{}]'

@@ -17,7 +17,7 @@ from ..prompting.prompt import Prompt
 from .arguments import arguments_rule
 from .budget import Budget
 from .client import client_rule
-from .lark import ANY_TEXT, Rules, containing, json_rule, quoted
+from .lark import ANY_TEXT, LINE_BREAK, Rules, containing, json_rule, quoted
 from .schemas import check_size, within_doubles, without_annotations
 
 MAX_TOOL_SCHEMAS = 2**20  # All the tools' schemas together have at most this many characters.
@@ -73,7 +73,11 @@ def may_think(chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> bool:
 def _thought_before(answer: str, rules: Rules, prompt: Prompt, space: str, calls: "_Calls") -> str:
     """Returns an expression for the rest of the prompt's thought, or else a whole one or none, and then the answer."""
     thinking = prompt.thinking
-    closed = f"{rules.text_until(thinking.end)} {rules.literal(thinking.gap)} {answer}"
+    gap = rules.literal(thinking.gap)
+    if prompt.dialect.loose_lines:
+        space = f"{space} {LINE_BREAK}"
+        gap = r"/\n{1,3}/?"
+    closed = f"{rules.text_until(thinking.end)} {gap} {answer}"
     rest = " | ".join([closed, *calls.in_thought(thinking)])
     if prompt.place != "start":
         return rest
@@ -166,7 +170,8 @@ class _Calls:
         if self._unlisted:
             other_name = self._rules.lexeme(f"{_ANY_NAME} & ~({' | '.join(map(quoted, self._arguments))})")
             heads.append(f"{self._rules.between(opening, other_name, after_name)} {self._unlisted}")
-        return self._rules.rule(f"({' | '.join(heads)}) {self._literal(self._dialect.tail)}")
+        line_break = LINE_BREAK if self._dialect.loose_lines else ""
+        return self._rules.rule(f"({' | '.join(heads)}) {self._literal(self._dialect.tail)} {line_break}")
 
     def _literal(self, text: str) -> str:
         return self._rules.literal(text, self._like_json)

@@ -2,7 +2,8 @@
 
 from .gemma import GemmaNotation
 from .interface import Followers, Notation
+from .pairs import PairsNotation
 from .plain_json import JsonNotation
 from .qwen_xml import XmlNotation
 
-__all__ = ["Followers", "GemmaNotation", "JsonNotation", "Notation", "XmlNotation"]
+__all__ = ["Followers", "GemmaNotation", "JsonNotation", "Notation", "PairsNotation", "XmlNotation"]

@@ -1,7 +1,7 @@
 """What every notation can do, and what it is told about the text around a call."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from ..cursor import Cursor, Reading, Write
 from ..schema import Schema
@@ -22,7 +22,8 @@ class Followers:
 
 
 class Notation(Protocol):
-    tags: ClassVar[tuple[str, ...]]
+    @property
+    def tags(self) -> tuple[str, ...]: ...
 
     def write(self, arguments: dict[str, Any]) -> str: ...
 

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from paged_common.text.json_text import json_value, to_json
+from paged_common.text.json_text import to_json
 
 from ..cursor import BLANK, Cursor, Reading, Write
-from ..schema import Schema, type_of
+from ..schema import Schema
+from .bare_values import is_written_as_json, text_of, typed
 from .interface import Followers
-from .plain_json import PYTHON_WORDS, escaping
+from .plain_json import escaping
 
 PARAMETER = "<parameter="
 PARAMETER_END = "</parameter>"
@@ -40,8 +41,7 @@ class XmlNotation:
     def write(self, arguments: dict[str, Any]) -> str:
         parameters = []
         for name, value in arguments.items():
-            text = value if isinstance(value, str) else to_json(value)
-            parameters.append(f"{PARAMETER}{name}>\n{text}\n{PARAMETER_END}\n")
+            parameters.append(f"{PARAMETER}{name}>\n{text_of(value)}\n{PARAMETER_END}\n")
         return "".join(parameters) + FUNCTION_END
 
     def stream(self, cursor: Cursor, write: Write, schema: Schema) -> Reading[bool]:
@@ -83,7 +83,7 @@ class XmlNotation:
             text = yield from _UncheckedValue(cursor, is_expected).read()
             if text is None:
                 return None
-            arguments[name] = _typed(text, schema.member(name).types(), is_json=False)
+            arguments[name] = typed(text, schema.member(name).types(), is_json=False)
             yield from cursor.blanks()
             yield from cursor.take(PARAMETER_END)
             yield from cursor.blanks()
@@ -105,7 +105,7 @@ def _stream_value(cursor: Cursor, write: Write, schema: Schema) -> Reading[bool]
         write('""')
         return True
     types = schema.types()
-    is_json = bool(schema.assertions) and not schema.is_text()  # The grammar has such a value written as JSON.
+    is_json = is_written_as_json(schema)
     if types == {"string"} and not is_json:
         write('"')
         if not (yield from _copy_enforced_text(cursor, escaping(write))):
@@ -115,7 +115,7 @@ def _stream_value(cursor: Cursor, write: Write, schema: Schema) -> Reading[bool]
     pieces: list[str] = []
     if not (yield from _copy_enforced_text(cursor, pieces.append)):
         return False
-    write(to_json(_typed("".join(pieces), types, is_json)))
+    write(to_json(typed("".join(pieces), types, is_json)))
     return True
 
 
@@ -127,15 +127,6 @@ def _copy_enforced_text(cursor: Cursor, write: Write) -> Reading[bool]:
             return True
         write(cursor.advance(1))
     return False
-
-
-def _typed(text: str, types: frozenset[str], is_json: bool) -> Any:
-    """Converts a value to one of its types. What fits none of them stays text, for the client to refuse."""
-    try:
-        value = json_value(PYTHON_WORDS.get(text.strip(), text))
-    except ValueError:
-        return text
-    return value if is_json or type_of(value) in types - {"string"} else text
 
 
 class _UncheckedValue:

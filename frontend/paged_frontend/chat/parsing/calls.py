@@ -243,7 +243,7 @@ class CallReader:
 
     def _head_goes_on(self) -> Reading[bool]:
         """Says whether a tag of the head comes next. Without one, an unknown name is just a word."""
-        return bool((yield from self._cursor.peek(self._dialect.head_end or "{", *self._dialect.other_tags)))
+        return bool((yield from self._cursor.peek(*self._dialect.name_endings)))
 
     def _is_meant(self, name: str) -> bool:
         """Tells a call from a mention of one. Examples have made-up names, so those are taken with more care."""
