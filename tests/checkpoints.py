@@ -84,7 +84,27 @@ GEMMA4_MOE |= {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32
 GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 300}
 GEMMA4_SMALL |= {"num_hidden_layers": 5, "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL]}
 GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+SIGMOID_MOE = LLAMA_LIKE | {"head_dim": 32, "moe_intermediate_size": 32, "num_experts_per_tok": 3}
+GLM4_MOE = SIGMOID_MOE | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+GLM4_MOE |= {"attention_bias": True, "use_qk_norm": True}
+LAGUNA = SIGMOID_MOE | {
+    "num_experts": 8,
+    "shared_expert_intermediate_size": 32,
+    "moe_routed_scaling_factor": 2.5,
+    "layer_types": [FULL, SLIDING],
+    "num_attention_heads_per_layer": [4, 6],
+    "sliding_window": 20,
+    "rope_parameters": {
+        FULL: YARN | {"partial_rotary_factor": 0.5, "attention_factor": 1.3},
+        SLIDING: {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0},
+    },
+}
 FAMILIES = {
+    "glm4_moe": GLM4_MOE,
+    "hy_v3": SIGMOID_MOE | {"num_experts": 8},
+    "laguna": LAGUNA,
+    "minimax_m2": LLAMA_LIKE
+    | {"head_dim": 32, "rotary_dim": 16, "intermediate_size": 32, "num_local_experts": 8, "num_experts_per_tok": 3},
     "gemma3": GEMMA3,
     "gemma3_text": GEMMA3 | {"tie_word_embeddings": False},
     "gemma4": GEMMA4_SMALL,
@@ -112,6 +132,7 @@ FAMILIES = {
     "qwen3_5_text": QWEN3_5 | {"layer_types": ["linear_attention"] * 2 + ["full_attention"], "attention_bias": True},
     "qwen3_5_moe": QWEN3_5_MOE,
     "qwen3_5_moe_text": QWEN3_5_MOE | {"tie_word_embeddings": True},
+    "qwen3_next": QWEN3_5_MOE | {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}},
     "granite": GRANITE,
     "granitemoe": GRANITE | {"intermediate_size": 64, "num_local_experts": 8, "num_experts_per_tok": 4},
     "phi3": LLAMA_LIKE
@@ -125,6 +146,7 @@ ENCODERS = {
     "xlm-roberta": ENCODER | {"type_vocab_size": 1},
 }
 WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe", "qwen3_5_moe")
+WITH_SIGMOID_ROUTING = ("glm4_moe", "hy_v3", "laguna", "minimax_m2")
 WITH_IMAGES = ("idefics3", "smolvlm")
 MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", *WITH_IMAGES)
 
@@ -142,7 +164,7 @@ def model_class(family):
 
 
 def counts_from_zero(family, name):
-    return family.startswith(("qwen3_5", "gemma3")) and not name.endswith("linear_attn.norm.weight")
+    return family.startswith(("qwen3_5", "qwen3_next", "gemma3")) and not name.endswith("linear_attn.norm.weight")
 
 
 def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **overrides) -> Path:
@@ -179,6 +201,8 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(2.0, 0.15, generator=generator)
     model.save_pretrained(folder, save_original_format=not as_in_memory)
     if family in WITH_IMAGES:
         Path(folder, "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSOR))

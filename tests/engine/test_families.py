@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from paged_inference_engine import families
-from tests.checkpoints import ENCODERS, FAMILIES, WITH_EXPERTS, YARN, tiny_checkpoint
+from paged_inference_engine import SetupError, families
+from tests.checkpoints import ENCODERS, FAMILIES, WITH_EXPERTS, WITH_SIGMOID_ROUTING, YARN, tiny_checkpoint
 from tests.engine.driving import (
     assert_logprobs_match,
     assert_update_matches,
@@ -75,6 +75,10 @@ def test_logits_match_transformers_however_a_request_is_scheduled(load, tiny, fa
         ("qwen3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.4}}),
         ("qwen3_moe", {"norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 10}),
         ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+        ("qwen3_next", {"norm_topk_prob": False, "mlp_only_layers": [1], "shared_expert_intermediate_size": 48}),
+        ("glm4_moe", {"n_group": 1, "topk_group": 1, "n_shared_experts": 2, "use_qk_norm": False}),
+        ("glm4_moe", {"norm_topk_prob": False, "attention_bias": False, "first_k_dense_replace": 0}),
+        ("laguna", {"gating": "per-element", "shared_expert_intermediate_size": 48, "attention_bias": True}),
         ("mixtral", {"sliding_window": 10}),
         ("gemma3_text", {"attention_bias": True, "final_logit_softcapping": 5.0, "layer_types": None}),
         ("granite", {"attention_bias": True, "mlp_bias": True}),
@@ -86,7 +90,7 @@ def test_variants_match_transformers(load, tmp_path, family, config):
     assert_logprobs_match(load(folder), oracle(folder))
 
 
-@pytest.mark.parametrize("family", [*WITH_EXPERTS, "mistral3"])
+@pytest.mark.parametrize("family", [*WITH_EXPERTS, *WITH_SIGMOID_ROUTING, "mistral3"])
 def test_the_layout_that_transformers_holds_in_memory_loads_too(load, tiny, tmp_path, family):
     folder = tiny_checkpoint(tmp_path, family, as_in_memory=True)
     assert load_file(folder / "model.safetensors").keys() != load_file(tiny(family) / "model.safetensors").keys()
@@ -109,8 +113,28 @@ def test_gemma_as_google_spells_its_config(load, tiny, edited):
     assert_logprobs_match(load(edited("gemma4_text", **old)), oracle(tiny("gemma4_text")))
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
-def test_windows_with_drafts_and_an_int8_cache(load, tiny, family):
+@pytest.mark.parametrize(
+    ("family", "config", "name"),
+    [
+        ("glm4_moe", {"num_nextn_predict_layers": 1}, "model.layers.2.eh_proj.weight"),
+        ("minimax_m2", {"num_mtp_modules": 3}, "model.layers.4.eh_proj.weight"),
+        ("qwen3_next", {}, "mtp.fc.weight"),
+    ],
+)
+def test_an_mtp_head_is_skipped_with_a_notice_but_no_other_layer_is(load, edited, caplog, family, config, name):
+    path = edited(family, **config) / "model.safetensors"
+    weights = load_file(path)
+    save_file(weights | {name: weights[min(weights)].clone()}, path)
+    with caplog.at_level("INFO", "paged.engine"):
+        load(path.parent)
+    assert "Skipped the 1 tensors of the MTP head" in caplog.text
+    save_file(weights | {"model.layers.20.eh_proj.weight": weights[min(weights)].clone()}, path)
+    with pytest.raises(SetupError, match=r"holds model\.layers\.20"):
+        load(path.parent)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "qwen3_next", *WITH_SIGMOID_ROUTING])
+def test_drafts_and_an_int8_cache(load, tiny, family):
     model, tokens = oracle(tiny(family)), [7] * 50 + prompt(5) * 9
     engine = load(tiny(family), speculative_tokens=4, max_num_batched_tokens=40)
     (update,) = run(engine, [tokens], logprobs=20, max_tokens=60)

@@ -42,6 +42,8 @@ def on_one_device(folder, device, ranks, backend, **settings):
         pytest.param("gpt_oss", 2, "gloo", marks=pytest.mark.slow),  # sinks, biases and windows
         pytest.param("gemma4_text", 2, "gloo", marks=pytest.mark.slow),  # norms of summed outputs
         pytest.param("gemma4", 2, "gloo", marks=pytest.mark.slow),
+        pytest.param("qwen3_next", 2, "gloo", marks=pytest.mark.slow),  # delta nets that are stored by key head
+        pytest.param("laguna", 2, "gloo", marks=pytest.mark.slow),  # sigmoid routing, and a gate for each head
         ("qwen3_moe", 1, "nccl"),  # Its sums change nothing, but graphs must still capture them.
     ],
 )
@@ -61,6 +63,7 @@ def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
     [
         ("qwen2", {"num_attention_heads": 8, "hidden_size": 128}),  # K and V have biases.
         ("gemma4_text", {}),  # Only the layers without a window need copies.
+        ("minimax_m2", {"num_attention_heads": 8}),  # Its norm of K spans the heads, and must count each once.
     ],
 )
 @pytest.mark.slow

@@ -20,11 +20,15 @@ from .clef import with_decision_head
 from .config import Config
 from .gemma3 import gemma3, gemma3_text
 from .gemma4 import gemma4, gemma4_text, gemma4_unified, gemma4_unified_text
+from .glm4_moe import glm4_moe
 from .gpt2 import gpt2
 from .gpt_oss import gpt_oss
 from .granite import granite, granite_moe
+from .hy3 import hy3
 from .idefics3 import Idefics3Processor, idefics3, idefics3_vision
+from .laguna import laguna
 from .llama import llama
+from .minimax_m2 import minimax_m2
 from .mistral import ministral3, mistral, mistral3
 from .mixtral import mixtral
 from .own_code import check_is_stock
@@ -33,6 +37,7 @@ from .pooling import with_pooling
 from .qwen import qwen2, qwen3
 from .qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from .qwen3_moe import qwen3_moe
+from .qwen3_next import qwen3_next
 from .unsupported import refuse_if_listed
 from .vision import ProcessorConfig, Vision
 
@@ -45,12 +50,16 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "gemma4_text": gemma4_text,
     "gemma4_unified": gemma4_unified,
     "gemma4_unified_text": gemma4_unified_text,
+    "glm4_moe": glm4_moe,
     "gpt2": gpt2,
     "gpt_oss": gpt_oss,
     "granite": granite,
     "granitemoe": granite_moe,
+    "hy_v3": hy3,
     "idefics3": idefics3,
+    "laguna": laguna,
     "llama": llama,
+    "minimax_m2": minimax_m2,
     "ministral": mistral,
     "ministral3": ministral3,
     "mistral": mistral,
@@ -64,6 +73,7 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "qwen3_5_moe_text": qwen3_5_moe_text,
     "qwen3_5_text": qwen3_5_text,
     "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
     "roberta": roberta,
     "smolvlm": idefics3,
     "xlm-roberta": roberta,

@@ -14,6 +14,7 @@ def _not_text(value: object) -> object:
 
 Count = Annotated[int, BeforeValidator(_not_text), Field(ge=0)]  # 512.0 is accepted too.
 Size = Annotated[Count, Field(gt=0)]
+MtpLayers = Annotated[Count, Field(le=64)]
 Factor = Annotated[float, Field(gt=0)]
 
 

@@ -42,6 +42,12 @@ class LlamaLike(Stored):
         _ = self.rope  # Reading it here reports its problems as this file's.
         return self
 
+    def check_covers_layers(self, key: str) -> None:
+        """Refuses a list that has fewer entries than there are layers. The key may be null."""
+        listed = getattr(self, key)
+        if listed is not None and len(listed) < self.num_hidden_layers:
+            raise ValueError(f"has {len(listed)} {key} for {self.num_hidden_layers} layers")
+
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
@@ -75,8 +81,7 @@ class Windowed(LlamaLike):
 
     @model_validator(mode="after")
     def _a_type_for_each_layer(self) -> Self:
-        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
-            raise ValueError(f"has {len(self.layer_types)} layer_types for {self.num_hidden_layers} layers")
+        self.check_covers_layers("layer_types")
         return self
 
     def window(self, layer: int, *, by_default: bool) -> int | None:
@@ -85,9 +90,11 @@ class Windowed(LlamaLike):
 
 
 class Routed(LlamaLike):
-    """Transformers saves Qwen's `num_experts` under the other name."""
+    """Families have three names for the number of experts, and Transformers saves some under another one."""
 
-    num_local_experts: Size = Field(validation_alias=AliasChoices("num_local_experts", "num_experts"))
+    num_local_experts: Size = Field(
+        validation_alias=AliasChoices("num_local_experts", "num_experts", "n_routed_experts")
+    )
     num_experts_per_tok: Size = 2
 
     @model_validator(mode="after")

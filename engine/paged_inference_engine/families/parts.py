@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..spec.model import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
+from ..spec.model import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec, SigmoidRoutingSpec
 from ..spec.weights import ExpertLayout, LinearSpec, NormSpec, SharedExpert, StackedExperts, fused, separate
 from .llama_like import LlamaLike, Routed
 
@@ -21,6 +21,15 @@ def language_model(keys: LlamaLike, layer: Callable[[int, str], tuple[PartSpec, 
         prefixes=("model.",),
         ignored=(r"(.*\.)?rotary_emb\.",),  # Older versions of Transformers saved RoPE's tables.
     )
+
+
+def with_mtp_layers(model: ModelSpec, count: int) -> ModelSpec:
+    """Lets a checkpoint hold a multi-token prediction head, as so many layers after the last."""
+    if not count:
+        return model
+    numbers = "|".join(str(len(model.layers) + index) for index in range(count))
+    mtp = rf"layers\.({numbers})\."
+    return replace(model, mtp=mtp, ignored=(*model.ignored, mtp))
 
 
 def attention(
@@ -89,6 +98,7 @@ def experts(
     layouts: tuple[ExpertLayout, ...],
     width: int,
     renormalize: bool = True,
+    sigmoid: SigmoidRoutingSpec | None = None,
     shared: SharedExpert | None = None,
     out_scale: float = 1.0,
 ) -> ExpertsSpec:
@@ -99,6 +109,7 @@ def experts(
         chosen=keys.num_experts_per_tok,
         width=width,
         renormalize=renormalize,
+        sigmoid=sigmoid,
         shared=shared,
         scale=out_scale,
     )

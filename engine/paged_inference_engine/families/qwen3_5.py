@@ -15,6 +15,8 @@ from .multimodal import text_of
 from .parts import attention, experts, language_model, mlp, rms_norm
 from .qwen3_moe import expert_layouts
 
+MTP = r"mtp\."
+
 
 class Qwen35Config(LlamaLike):
     gains_from_zero = True
@@ -34,8 +36,7 @@ class Qwen35Config(LlamaLike):
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
-        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
-            raise ValueError(f"has {len(self.layer_types)} layer_types for {self.num_hidden_layers} layers")
+        self.check_covers_layers("layer_types")
         if self.linear_value_head_dim != self.linear_key_head_dim:
             raise ValueError("has a linear_value_head_dim unlike its linear_key_head_dim, which is not supported")
         if self.linear_num_value_heads % self.linear_num_key_heads:
@@ -55,31 +56,15 @@ class Qwen35MoeConfig(Qwen35Config, Routed):
     moe_intermediate_size: Size = 512
     shared_expert_intermediate_size: Size = 512
 
-    @model_validator(mode="after")
-    def _experts_alike(self) -> Self:
-        if self.shared_expert_intermediate_size != self.moe_intermediate_size:
-            raise ValueError("has a shared_expert_intermediate_size unlike its experts', which is not supported")
-        return self
-
 
 def qwen3_5_text(config: Json) -> ModelSpec:
     keys = Qwen35Config.model_validate(config)
-    return _model(keys, lambda prefix: mlp(keys, prefix))
+    return hybrid_model(keys, lambda _, prefix: mlp(keys, prefix))
 
 
 def qwen3_5_moe_text(config: Json) -> ModelSpec:
     keys = Qwen35MoeConfig.model_validate(config)
-
-    def moe(prefix: str) -> PartSpec:
-        shared = SharedExpert(
-            share=f"{prefix}.mlp.shared_expert_gate.weight",
-            gate=f"{prefix}.mlp.shared_expert.gate_proj.weight",
-            up=f"{prefix}.mlp.shared_expert.up_proj.weight",
-            down=f"{prefix}.mlp.shared_expert.down_proj.weight",
-        )
-        return experts(keys, prefix, layouts=expert_layouts(prefix), width=keys.moe_intermediate_size, shared=shared)
-
-    return _model(keys, moe)
+    return hybrid_model(keys, lambda _, prefix: moe(keys, prefix))
 
 
 def qwen3_5(config: Json) -> ModelSpec:
@@ -90,30 +75,48 @@ def qwen3_5_moe(config: Json) -> ModelSpec:
     return text_of(config, qwen3_5_moe_text)
 
 
-def _model(keys: Qwen35Config, second_part: Callable[[str], PartSpec]) -> ModelSpec:
+def moe(keys: Qwen35MoeConfig, prefix: str, *, renormalize: bool = True) -> PartSpec:
+    shared = SharedExpert(
+        modules=(f"{prefix}.mlp.shared_expert",),
+        width=keys.shared_expert_intermediate_size,
+        share=f"{prefix}.mlp.shared_expert_gate.weight",
+    )
+    layouts = expert_layouts(prefix)
+    width = keys.moe_intermediate_size
+    return experts(keys, prefix, layouts=layouts, width=width, renormalize=renormalize, shared=shared)
+
+
+def hybrid_model(
+    keys: Qwen35Config, second_part: Callable[[int, str], PartSpec], *, interleaved: bool = False
+) -> ModelSpec:
+    """`second_part` makes a layer's MLP or experts. For `interleaved`, see `DeltaSpec`."""
+
     def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
         if not keys.attends(index):
-            return _delta(keys, prefix), second_part(prefix)
+            return _delta(keys, prefix, interleaved=interleaved), second_part(index, prefix)
         bias = keys.attention_bias
         attends = attention(keys, prefix, qk_norm=True, gated=True, qkv_bias=bias, out_bias=bias)
-        return attends, second_part(prefix)
+        return attends, second_part(index, prefix)
 
     model = language_model(keys, layer)
     prefixes = "model.language_model.", "language_model.", "model."
-    return replace(model, prefixes=prefixes, ignored=(*model.ignored, r"visual\.", r"mtp\."))
+    return replace(model, prefixes=prefixes, ignored=(*model.ignored, r"visual\.", MTP), mtp=MTP)
 
 
-def _delta(keys: Qwen35Config, prefix: str) -> DeltaSpec:
+def _delta(keys: Qwen35Config, prefix: str, *, interleaved: bool) -> DeltaSpec:
     name = f"{prefix}.linear_attn"
     heads = keys.linear_num_value_heads
     dim = keys.linear_key_head_dim
     key_size = keys.linear_num_key_heads * dim
     value_size = heads * dim
-    qkv = fused(f"{name}.in_proj_qkv", key_size, key_size, value_size)
-    gates = separate({f"{name}.in_proj_z": value_size, f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads})
+    if interleaved:
+        pieces = separate({f"{name}.in_proj_qkvz": 2 * (key_size + value_size), f"{name}.in_proj_ba": 2 * heads})
+    else:
+        pieces = fused(f"{name}.in_proj_qkv", key_size, key_size, value_size)
+        pieces += separate({f"{name}.in_proj_z": value_size, f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads})
     return DeltaSpec(
         norm=rms_norm(keys, f"{prefix}.input_layernorm"),
-        projection=LinearSpec(pieces=qkv + gates, inputs=keys.hidden_size),
+        projection=LinearSpec(pieces=pieces, inputs=keys.hidden_size),
         out=LinearSpec(pieces=separate({f"{name}.out_proj": keys.hidden_size}), inputs=value_size),
         key_heads=keys.linear_num_key_heads,
         heads=heads,
@@ -122,4 +125,5 @@ def _delta(keys: Qwen35Config, prefix: str) -> DeltaSpec:
         log_decay_rates=f"{name}.A_log",
         decay_biases=f"{name}.dt_bias",
         head_norm=NormSpec(f"{name}.norm", dim, keys.rms_norm_eps),  # Only this norm's gains do not count from zero.
+        interleaved=interleaved,
     )

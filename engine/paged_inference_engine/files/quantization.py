@@ -222,9 +222,9 @@ def _compressed_tensors(keys: Json) -> Quantization | None:
             return EVERY_MATRIX
         return _starting_with(target.removeprefix("re:")) if target.startswith("re:") else re.escape(target)
 
-    if keys.get("transform_config"):
-        raise ValueError("a transform_config")
     compressed = CompressedTensorsKeys.model_validate(keys)
+    if keys.get("transform_config") and not (compressed.transform_config and compressed.transform_config.is_folded):
+        raise ValueError("a transform_config that rotates activations")
     groups = [(group.targets, _scheme(group.weights)) for group in compressed.config_groups.values() if group.weights]
     if compressed.format == "naive-quantized" and any(scheme.format != "fp8" for _, scheme in groups):
         raise ValueError("4-bit weights that are not packed (naive-quantized)")

@@ -21,7 +21,7 @@ class SkippingKeys(_Keys):
 
 
 class Fp8Keys(SkippingKeys):
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
 
@@ -83,6 +83,24 @@ class _Sparsity(_Keys):
     format: Literal["dense"] = "dense"
 
 
+class _Transform(_Keys):
+    location: str
+
+
+class _TransformGroup(_Keys):
+    apply: list[_Transform] = []
+
+
+class _Transforms(_Keys):
+    config_groups: dict[str, _TransformGroup] = {}
+
+    @property
+    def is_folded(self) -> bool:
+        """Says whether every rotation was multiplied into the stored weights, so that none is left to run."""
+        locations = {transform.location for group in self.config_groups.values() for transform in group.apply}
+        return bool(locations) and locations <= {"weight_input", "weight_output"}
+
+
 class CompressedTensorsKeys(_Keys):
     format: Literal[
         "float-quantized",
@@ -95,6 +113,7 @@ class CompressedTensorsKeys(_Keys):
     config_groups: dict[str, _Group]
     ignore: list[str] | None = None
     sparsity_config: _Sparsity | None = None
+    transform_config: _Transforms | None = None
 
 
 ModelOptAlgorithm = Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"]

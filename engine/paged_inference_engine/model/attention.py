@@ -5,6 +5,7 @@ from typing import Generic, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.records import KV, Attention, Batch, Linear, Norm, Packed, Rotation, Spread
@@ -12,8 +13,9 @@ from ..ops.weight import Weight
 from ..spec.model import AttentionSpec
 from ..spec.rope import RopeSpec
 from ..weights.reader import Reader, with_outputs
-from .balance import balance
+from .balance import balance, balance_whole_norm
 from .part import Site, View
+from .whole_qk_norm import WholeQkNorm, load_whole_qk_norm
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,6 +25,8 @@ class AttentionPart(Generic[Packed]):
     qkv: Linear[Packed]
     attention: Attention
     out: Linear[Packed]
+    whole_qk_norm: WholeQkNorm | None
+    softplus_gate: Linear[Packed] | None
     kv: KV | None = None
 
     def with_memory(self, view: View) -> Self:
@@ -34,10 +38,15 @@ class AttentionPart(Generic[Packed]):
         assert self.kv
         x, norm = self.site.enter(x, self.norm)
         qkv = self.site.linear(x, self.qkv, batch.adapters, norm=norm)
+        if self.whole_qk_norm:
+            self.whole_qk_norm.apply(qkv, self.site.group)
         only_outputs = self.site.kept_rows(batch) is not None
         attended = self.site.ops.attend(qkv, self.attention, self.kv, batch, only_outputs=only_outputs)
         if only_outputs and batch.row_sums is not None:  # No result shows that a dropped row's K or V overflowed.
             batch.row_sums.add_(self.site.group.sum(qkv[:, 0].float()))
+        if self.softplus_gate:
+            gates = F.softplus(self.site.linear(x, self.softplus_gate, batch.adapters, norm=norm))
+            attended.unflatten(1, (gates.shape[1], -1)).mul_(gates[:, :, None])
         return self.site.add_mixed(x, attended, self.out, batch)
 
 
@@ -80,10 +89,21 @@ def load_attention(
     )
     if spec.gated:
         qkv = _with_gates_last(qkv, attention)
-    if balanced:
+    whole_qk_norm = load_whole_qk_norm(spec, reader)
+    if balanced and whole_qk_norm:
+        whole_qk_norm = balance_whole_norm(whole_qk_norm, attention)
+    elif balanced:
         qkv, attention = balance(qkv, norm, attention)
     out = reader.pack(reader.split_inputs(spec.out))
-    return AttentionPart(site=site, norm=norm, qkv=reader.pack(qkv), attention=attention, out=out)
+    return AttentionPart(
+        site=site,
+        norm=norm,
+        qkv=reader.pack(qkv),
+        attention=attention,
+        out=out,
+        whole_qk_norm=whole_qk_norm,
+        softplus_gate=reader.unquantized.pack(reader.split_outputs(spec.softplus_gate)) if spec.softplus_gate else None,
+    )
 
 
 def _with_gates_last(qkv: Linear[Weight], attention: Attention) -> Linear[Weight]:

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from ..ops.records import Attention, Linear, Norm
 from ..ops.weight import Weight
+from .whole_qk_norm import WholeQkNorm
 
 
 def balance(qkv: Linear[Weight], norm: Norm, attention: Attention) -> tuple[Linear[Weight], Attention]:
     """Returns the balanced layer. The input of `qkv` comes through `norm`. Its bias and adapters change in place."""
-    rotary_dim = attention.rotation.table.shape[1] if attention.rotation else attention.dim
+    rotary_dim = _rotary_dim(attention)
     if attention.q_norm and attention.k_norm:
         k_gain = attention.k_norm.gain
         excess = _excess(k_gain.float().abs(), rotary_dim).to(k_gain.dtype)
@@ -39,6 +40,16 @@ def balance(qkv: Linear[Weight], norm: Norm, attention: Attention) -> tuple[Line
             qkv.low_rank.up.mul_(factors[:, None, None])
         qkv = replace(qkv, weight=first, more=tuple(more))
     return qkv, attention
+
+
+def balance_whole_norm(norm: WholeQkNorm, attention: Attention) -> WholeQkNorm:
+    excess = _excess(norm.k_gain.abs().view(attention.kv_heads, attention.dim), _rotary_dim(attention))
+    for_queries = excess.repeat_interleave(attention.heads // attention.kv_heads, 0)
+    return replace(norm, q_gain=norm.q_gain * for_queries.flatten(), k_gain=norm.k_gain / excess.flatten())
+
+
+def _rotary_dim(attention: Attention) -> int:
+    return attention.rotation.table.shape[1] if attention.rotation else attention.dim
 
 
 def _excess(sizes: Tensor, rotary_dim: int) -> Tensor:

@@ -49,6 +49,8 @@ def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, c
     projection = reader.split_outputs(spec.projection)
     outputs = sum(weight.outputs for weight in projection.weights)
     padded = torch.arange(outputs + -outputs % ROW_MULTIPLE, device=group.device).clamp(max=outputs - 1)
+    if spec.interleaved:
+        padded = _deinterleaved(spec, spec.key_heads // group.size).to(group.device)[padded]
     taps = [
         reader.exact(spec.conv, (piece.stored, 1, CONV_HISTORY + 1), (group.share(piece.count, piece.first), ALL, ALL))
         for piece in spec.convolved
@@ -71,3 +73,13 @@ def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, c
         out=reader.pack(reader.split_inputs(spec.out)),
         cache=cache,
     )
+
+
+def _deinterleaved(spec: DeltaSpec, key_heads: int) -> Tensor:
+    """Returns the stored outputs of so many key heads, in the order in which `Delta` takes them."""
+    heads_each = spec.heads // spec.key_heads
+    first_matrix = [spec.dim, spec.dim, heads_each * spec.dim, heads_each * spec.dim]  # Q, K, V and the output gates
+    second_matrix = [heads_each, heads_each]  # the strengths and the decays
+    first = torch.arange(key_heads * sum(first_matrix)).view(key_heads, -1)
+    second = first.numel() + torch.arange(key_heads * sum(second_matrix)).view(key_heads, -1)
+    return torch.cat([each.flatten() for each in (*first.split(first_matrix, 1), *second.split(second_matrix, 1))])

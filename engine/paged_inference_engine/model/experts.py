@@ -10,16 +10,24 @@ from torch import Tensor
 from ..ops.records import Batch, Experts, Linear, Norm, Packed
 from ..ops.weight import Weight
 from ..spec.model import ExpertsSpec
-from ..weights.experts import read_biases, read_routed, read_router, read_shared, stacked, stored_layout
+from ..weights.experts import (
+    read_biases,
+    read_routed,
+    read_router,
+    read_shared,
+    read_sigmoid_routing,
+    stacked,
+    stored_layout,
+)
 from ..weights.reader import Reader
 from .part import Site
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SharedApart(Generic[Packed]):
-    """Holds a shared expert that cannot join the others' stacks, because its format is another."""
+    """Holds a shared expert that cannot join the others' stacks, because its format or its width is another."""
 
-    share: Linear[Packed]
+    share: Linear[Packed] | None  # Without one, its share is 1.
     up: Linear[Packed]
     down: Linear[Packed]
 
@@ -37,8 +45,9 @@ class ExpertsPart(Generic[Packed]):
         add_to = site.residual(x)
         if apart := self.apart:
             wide = ops.linear(x, apart.up, norm=self.norm, activation="swiglu")
-            share = ops.linear(x, apart.share, norm=self.norm).sigmoid()
-            add_to = ops.linear(wide * share, apart.down, add_to=None if add_to is None else add_to.clone())
+            if apart.share:
+                wide = wide * ops.linear(x, apart.share, norm=self.norm).sigmoid()
+            add_to = ops.linear(wide, apart.down, add_to=None if add_to is None else add_to.clone())
         # The batch's slots do not describe the kept rows. Those are padded with copies of a real one, which all route.
         slots = batch.slots if site.kept_rows(batch) is None else None
         return site.group.sum(ops.moe(x, self.experts, norm=self.norm, slots=slots, add_to=add_to))
@@ -51,19 +60,22 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
     stacks = read_routed(reader, layout, count=spec.count, hidden=hidden, width=spec.width)
     apart = None
     if spec.shared:
-        share = read_router(reader, spec.shared.share, rows=1, hidden=hidden)
-        shared = read_shared(reader, spec.shared, hidden=hidden, width=spec.width)
-        if shared.form == stacks.form:
-            router = torch.cat([router, share])
-            stacks = stacked([stacks, shared], spec.shared.down)
+        share = read_router(reader, spec.shared.share, rows=1, hidden=hidden) if spec.shared.share else None
+        shared = read_shared(reader, spec.shared, hidden=hidden)
+        if shared.form == stacks.form and spec.shared.width == spec.width:
+            router = torch.cat([router, router.new_zeros(1, hidden) if share is None else share])
+            stacks = stacked([stacks, shared], spec.shared.modules[0])
         else:
             up, down = (weight.change(itemgetter(0)) for weight in shared)
             apart = SharedApart(
-                share=reader.pack(Linear(Weight(share.to(reader.dtype)))),
+                share=None if share is None else reader.unquantized.pack(Linear(Weight(share.to(reader.dtype)))),
                 up=reader.pack(Linear(up)),
                 down=reader.pack(Linear(down, scale=spec.scale)),
             )
     biases = read_biases(reader, layout, count=spec.count, hidden=hidden, width=spec.width)
+    sigmoid = None
+    if spec.sigmoid:
+        sigmoid = read_sigmoid_routing(reader, spec.sigmoid, count=spec.count, chosen=spec.chosen)
     router_norm = None
     if spec.router_gains:
         router_norm = Norm(reader.exact(spec.router_gains, (hidden,)) * hidden**-0.5, None, spec.norm.eps)
@@ -73,6 +85,7 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
         down=reader.prepare(stacks.down),
         chosen=spec.chosen,
         renormalize=spec.renormalize,
+        sigmoid=sigmoid,
         scale=spec.scale,
         shared=bool(spec.shared and not apart),
         activation=spec.activation,

@@ -54,7 +54,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     matrices = Matrices(checkpoint=checkpoint, quantization=spec.quantization, prefixes=spec.prefixes, dtype=dtype)
     reader = Reader(matrices=matrices, ops=ops, group=group, code=config.quantization or "float", adapters=adapters)
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
-    near_logits = replace(reader, code="float") if reader.code == "fp8" else reader
+    near_logits = reader.unquantized if reader.code == "fp8" else reader
     rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # Layers share it.
     # A layer that borrows K could not follow a change to it.
     balanced = config.kv_cache_dtype == "int8" and spec.keepers == spec.attentions
@@ -115,7 +115,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         if group.leads or not tower:  # The others skip the tower, which may be all that an adapter changes.
             adapter.check_all_read(ignored)
     if group.leads:  # The others skip the head and some biases.
-        checkpoint.check_all_read((*ignored, FOR_ACTIVATIONS) if spec.quantization else ignored)
+        checkpoint.check_all_read((*ignored, FOR_ACTIVATIONS) if spec.quantization else ignored, mtp=spec.mtp)
     return decoder
 
 

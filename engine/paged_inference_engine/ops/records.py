@@ -18,6 +18,7 @@ HEADER = 12  # It is a multiple of 16 bytes.
 LONGEST_NGRAM = 8
 RUN_ROWS = 1024  # So many rows of a `CudnnChunk` attend to its past in one call.
 LARGEST_KV = 65504.0  # This is float16's limit.
+LEAST_TOTAL_SHARE = 1e-20  # It is added to the sum that divides routing's shares, since every sigmoid may be 0.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,19 +65,35 @@ class Branch:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class SigmoidRouting:
+    """Each expert's score is the sigmoid of its logit. It is chosen by score + bias, but its share is the score alone.
+
+    The experts form `groups` equal runs. A group is as good as the sum of its two best, with their biases, and only the
+    experts of the best `chosen_groups` compete.
+    """
+
+    bias: Tensor  # float32 [routed expert]
+    scale: float = 1.0  # It multiplies the routed experts' shares, but not a shared expert's.
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Experts(Generic[Packed]):
     """The experts of an MoE are gated MLPs.
 
-    A row goes to the `chosen` that its router scores highest, and each has its share of a softmax.
+    A row goes to the `chosen` that its router scores highest, and each has its share of a softmax, or of `sigmoid`.
     """
 
     router: Tensor  # [expert, hidden]
     up: Packed  # [expert, gates then what they gate, hidden]
     down: Packed  # [expert, hidden, width]
     chosen: int
-    renormalize: bool  # The softmax is over the chosen, not over all.
+    renormalize: bool  # The shares of the chosen are divided by their sum.
+    sigmoid: SigmoidRouting | None = None
     scale: float = 1.0  # It multiplies the result.
-    shared: bool = False  # Every row also takes the last expert. That one is no rival: its share is a sigmoid.
+    # Every row also takes the last expert, which is no rival. Its share is its logit's sigmoid, or 1 with `sigmoid`.
+    shared: bool = False
     activation: Activation = "swiglu"
     router_norm: Norm | None = None  # The router may have a norm of its own.
     router_bias: Tensor | None = None

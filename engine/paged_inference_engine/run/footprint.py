@@ -27,7 +27,7 @@ from ..spec.model import (
     PartSpec,
     TowerSpec,
 )
-from ..spec.weights import InterleavedExperts, LinearSpec, NormSpec
+from ..spec.weights import InterleavedExperts, LinearSpec, NormSpec, SharedExpert
 
 FLOAT32 = 4
 FOUR_BIT_BLOCK = 16  # A row of four-bit codes is padded to a multiple of so many bytes,
@@ -117,13 +117,15 @@ class _Count:
         return values * self.config.itemsize + sum(map(self.norm, norms)) + pixel_tables
 
     def part(self, part: PartSpec) -> int:
+        if isinstance(part, AttentionSpec) and part.whole_q_norm:  # Unlike other norms, these two are divided.
+            gains = (part.heads // self.ranks + part.kv_heads_per_rank(self.ranks)) * part.dim
+            return gains * FLOAT32 + self.part(replace(part, whole_q_norm=None, whole_k_norm=None))
         return self.norms(part) + self.products(part)
 
     def products(self, part: PartSpec) -> int:
         match part:
             case AttentionSpec():
-                sinks = part.heads // self.ranks * FLOAT32 if part.sinks else 0
-                return self.split_outputs(part.qkv) + self.split_inputs(part.out) + sinks
+                return self.attention(part)
             case DeltaSpec():
                 return self.delta(part)
             case MlpSpec():
@@ -150,6 +152,14 @@ class _Count:
             return norm.width * FLOAT32
         return norm.width * self.config.itemsize * (2 if norm.layer_norm else 1)
 
+    def attention(self, attention: AttentionSpec) -> int:
+        total = self.split_outputs(attention.qkv) + self.split_inputs(attention.out)
+        if attention.sinks:
+            total += attention.heads // self.ranks * FLOAT32
+        if attention.softplus_gate:
+            total += replace(self, makes_fp8=False).split_outputs(attention.softplus_gate)
+        return total
+
     def delta(self, delta: DeltaSpec) -> int:
         projection = delta.projection
         repeated = -(projection.outputs // self.ranks) % ROW_MULTIPLE
@@ -162,16 +172,23 @@ class _Count:
     def experts(self, experts: ExpertsSpec) -> int:
         hidden = experts.norm.width
         width = experts.width // self.ranks
+        router_row = hidden * self.config.itemsize
 
-        def one_expert(up_names: list[str], down_names: list[str]) -> int:
-            up = self.matrix(self.spec.scheme_of(*up_names), outputs=2 * width, inputs=hidden)
-            down = self.matrix(self.spec.scheme_of(*down_names), outputs=hidden, inputs=experts.width, split=True)
-            router_row = hidden * self.config.itemsize
-            return up + down + router_row
+        def form_of(expert: ExpertsSpec | SharedExpert) -> tuple[int, Scheme | None, Scheme | None]:
+            up_scheme = self.spec.scheme_of(*expert.names_of("up"))
+            down_scheme = self.spec.scheme_of(*expert.names_of("down"))
+            return expert.width, up_scheme, down_scheme
 
-        total = experts.count * one_expert(experts.names_of("up"), experts.names_of("down"))
-        if experts.shared:
-            total += one_expert([experts.shared.up], [experts.shared.down])
+        def one_expert(units: int, up_scheme: Scheme | None, down_scheme: Scheme | None) -> int:
+            up = self.matrix(up_scheme, outputs=2 * units // self.ranks, inputs=hidden)
+            return up + self.matrix(down_scheme, outputs=hidden, inputs=units, split=True)
+
+        total = experts.count * (one_expert(*form_of(experts)) + router_row)
+        if shared := experts.shared:
+            joins_the_stack = form_of(shared) == form_of(experts)
+            total += one_expert(*form_of(shared)) + (router_row if shared.share or joins_the_stack else 0)
+        if experts.sigmoid:
+            total += experts.count * FLOAT32
         if isinstance(experts.layouts[0], InterleavedExperts):
             biases = 1 + 2 * width + (hidden if self.leads else 0)
             total += experts.count * biases * self.config.itemsize

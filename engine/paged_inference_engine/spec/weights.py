@@ -1,6 +1,7 @@
 """Says where in a checkpoint a weight lies. Names take no part in equality, so layers that compute alike are equal."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,9 +93,12 @@ ExpertLayout = StackedExperts | SeparateExperts | InterleavedExperts
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SharedExpert:
-    """Every row takes this one more expert, which is as wide as the others."""
+    """Every row takes this one more expert, which is an MLP with Llama's names for its matrices."""
 
-    share: str = field(compare=False)  # This is one more row for the router.
-    gate: str = field(compare=False)
-    up: str = field(compare=False)
-    down: str = field(compare=False)
+    modules: tuple[str, ...] = field(compare=False)  # It may be saved under any of these names.
+    width: int
+    # Its share is the sigmoid of this one more row for the router. Beside sigmoid routing, its share is always 1.
+    share: str | None = field(default=None, compare=False)
+
+    def names_of(self, product: Literal["up", "down"]) -> list[str]:
+        return [f"{module}.{product}_proj.weight" for module in self.modules]

@@ -42,8 +42,11 @@ class Checkpoint(Protocol):
     def check_tails(self) -> None:
         """Refuses a file in which the matrices that were read hold a broken download's zeros, at its tail or before."""
 
-    def check_all_read(self, ignored: tuple[str, ...]) -> None:
-        """Refuses a tensor that nothing has read, since it means some other model, unless `ignored` matches it."""
+    def check_all_read(self, ignored: tuple[str, ...], *, mtp: str | None = None) -> None:
+        """Refuses a tensor that nothing has read, since it means some other model, unless `ignored` matches it.
+
+        Those that match `mtp` too get a notice of their own.
+        """
 
 
 class _Place(NamedTuple):
@@ -107,7 +110,7 @@ class Safetensors:
         for path in sorted({place.path for place in read}):
             check_not_zeroed(path, keys)
 
-    def check_all_read(self, ignored: tuple[str, ...]) -> None:
+    def check_all_read(self, ignored: tuple[str, ...], *, mtp: str | None = None) -> None:
         self.check_tails()
         if left := self.left_over(ignored):
             others = f" and {len(left) - 1} more tensors" if len(left) > 1 else ""
@@ -116,9 +119,12 @@ class Safetensors:
                 "use: it is a variant that is not supported, or the files belong to different models. To serve it "
                 "without them, load and save it with Transformers"
             )
-        if self._unread:
-            owners = ", ".join(sorted({name.partition(".")[0] for name in self._unread}))
-            log.info("Skipped %d tensors that are not needed for text, under: %s", len(self._unread), owners)
+        of_mtp = {name for name in self._unread if mtp and re.match(mtp, name)}
+        if of_mtp:
+            log.info("Skipped the %d tensors of the MTP head: --speculative-tokens drafts from n-grams", len(of_mtp))
+        if unneeded := self._unread - of_mtp:
+            owners = ", ".join(sorted({name.partition(".")[0] for name in unneeded}))
+            log.info("Skipped %d tensors that are not needed for text, under: %s", len(unneeded), owners)
 
     def _stored(self, name: str) -> Any:
         if name not in self._places:
@@ -177,7 +183,7 @@ class RandomWeights:
     def check_tails(self) -> None:
         pass
 
-    def check_all_read(self, ignored: tuple[str, ...]) -> None:
+    def check_all_read(self, ignored: tuple[str, ...], *, mtp: str | None = None) -> None:
         pass
 
     def _seeded_for(self, name: str) -> torch.Generator:

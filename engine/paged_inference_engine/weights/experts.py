@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from ..api import SetupError
+from ..ops.records import SigmoidRouting
 from ..ops.weight import Weight
+from ..spec.model import SigmoidRoutingSpec
 from ..spec.weights import ExpertLayout, InterleavedExperts, SharedExpert, StackedExperts
 from .checkpoint import ALL
 from .reader import Reader
@@ -64,8 +66,22 @@ def read_biases(reader: Reader[Any], layout: ExpertLayout, *, count: int, hidden
     return Biases(router=reader.small(layout.router_bias, (count,)), up=gates_first, down=down)
 
 
-def read_shared(reader: Reader[Any], shared: SharedExpert, *, hidden: int, width: int) -> Stacks:
-    return _read_one(reader, [shared.gate, shared.up, shared.down], hidden, width)
+def read_shared(reader: Reader[Any], shared: SharedExpert, *, hidden: int) -> Stacks:
+    stored = (module for module in shared.modules if reader.matrices.has(f"{module}.down_proj.weight"))
+    module = next(stored, shared.modules[0])
+    names = [f"{module}.{product}_proj.weight" for product in ("gate", "up", "down")]
+    return _read_one(reader, names, hidden, shared.width)
+
+
+def read_sigmoid_routing(reader: Reader[Any], spec: SigmoidRoutingSpec, *, count: int, chosen: int) -> SigmoidRouting:
+    """Reads the bias, and shifts it so that it is near 0 for the experts that compete, which changes no choice.
+
+    A GPU compares scores without their last few bits, and a large offset would push real differences into those.
+    """
+    name = next(filter(reader.matrices.has, spec.bias_names), spec.bias_names[0])
+    bias = reader.exact(name, (count,))
+    offset = bias.topk(chosen).values[-1]
+    return SigmoidRouting(bias=bias - offset, scale=spec.scale, groups=spec.groups, chosen_groups=spec.chosen_groups)
 
 
 def stacked(stacks: list[Stacks], name: str) -> Stacks:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby
-from typing import Generic
+from typing import Generic, Self
 
 import torch
 from torch import Tensor
@@ -34,6 +34,11 @@ class Reader(Generic[Packed]):
     @property
     def dtype(self) -> torch.dtype:
         return self.matrices.dtype
+
+    @property
+    def unquantized(self) -> Self:
+        """Returns a reader that leaves plain matrices plain, whatever --quantization says."""
+        return replace(self, code="float")
 
     def tensor(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
         """Reads that part of a tensor in the engine's precision."""

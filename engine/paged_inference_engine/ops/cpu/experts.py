@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import Experts, Norm
+from ..records import LEAST_TOTAL_SHARE, Experts, Norm, SigmoidRouting
 from .linear import activate, normalize
 from .packing import Products
 
@@ -31,12 +31,31 @@ def moe(x: Tensor, experts: Experts[Products], *, norm: Norm, slots: Tensor | No
 def _choose(scores: Tensor, experts: Experts[Products]) -> tuple[Tensor, Tensor]:
     """Returns each row's shares, and the experts that they are for. A shared expert comes last."""
     rivals = scores[:, :-1] if experts.shared else scores
-    shares, chosen = rivals.softmax(1).topk(experts.chosen)
-    if experts.renormalize:
-        shares /= shares.sum(1, keepdim=True)
+    if experts.sigmoid:
+        shares, chosen = _choose_by_sigmoid(rivals, experts.sigmoid, experts)
+    else:
+        shares, chosen = rivals.softmax(1).topk(experts.chosen)
+        if experts.renormalize:
+            shares /= shares.sum(1, keepdim=True)
     if experts.share_scales is not None:
         shares *= experts.share_scales[chosen]
     if experts.shared:
-        shares = torch.cat([shares, scores[:, -1:].sigmoid()], 1)
+        shared_share = shares.new_ones(len(shares), 1) if experts.sigmoid else scores[:, -1:].sigmoid()
+        shares = torch.cat([shares, shared_share], 1)
         chosen = F.pad(chosen, (0, 1), value=scores.shape[1] - 1)
     return shares, chosen
+
+
+def _choose_by_sigmoid(logits: Tensor, routing: SigmoidRouting, experts: Experts[Products]) -> tuple[Tensor, Tensor]:
+    scores = logits.sigmoid()
+    biased = scores + routing.bias
+    if routing.chosen_groups < routing.groups:
+        by_group = biased.view(len(biased), routing.groups, -1)
+        group_scores = by_group.topk(2).values.sum(2)
+        losers = group_scores.topk(routing.groups - routing.chosen_groups, largest=False).indices
+        by_group[torch.arange(len(biased))[:, None], losers] = -torch.inf
+    chosen = biased.topk(experts.chosen).indices
+    shares = scores.gather(1, chosen)
+    if experts.renormalize:
+        shares /= shares.sum(1, keepdim=True) + LEAST_TOTAL_SHARE
+    return shares * routing.scale, chosen

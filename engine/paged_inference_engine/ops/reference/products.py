@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec.activation import CLAMP, CLAMPED_SLOPE, Activation
-from ..records import Branch, Code, Experts, Linear, Norm
+from ..records import LEAST_TOTAL_SHARE, Branch, Code, Experts, Linear, Norm, SigmoidRouting
 from ..weight import Weight
 
 
@@ -66,17 +66,31 @@ def moe(x: Tensor, experts: Experts[Tensor], *, norm: Norm, slots: Tensor | None
         if slots is None or slots[row] >= 0:
             scores = linear(routed[row], Linear(experts.router, experts.router_bias))
             rivals = scores[:-1] if experts.shared else scores
-            shares, chosen = rivals.softmax(0).topk(experts.chosen)
+            if experts.sigmoid:
+                chosen = _chosen_by_sigmoid(rivals, experts.sigmoid, experts.chosen)
+                shares = rivals[chosen].sigmoid()
+            else:
+                shares, chosen = rivals.softmax(0).topk(experts.chosen)
             if experts.renormalize:
-                shares = shares / shares.sum()
+                shares = shares / (shares.sum() + LEAST_TOTAL_SHARE)
+            if experts.sigmoid:
+                shares = shares * experts.sigmoid.scale
             if experts.share_scales is not None:
                 shares = shares * experts.share_scales[chosen]
-            always = [(scores[-1].sigmoid(), -1)] if experts.shared else []
+            shared_share = torch.ones_like(scores[-1]) if experts.sigmoid else scores[-1].sigmoid()
+            always = [(shared_share, -1)] if experts.shared else []
             for share, expert in [*zip(shares, chosen.tolist(), strict=True), *always]:
                 up = Linear(experts.up[expert], bias(experts.up_bias, expert))
                 down = Linear(experts.down[expert], bias(experts.down_bias, expert))
                 y[row] += experts.scale * share * linear(linear(x[row], up, activation=experts.activation), down)
     return y if add_to is None else y + add_to
+
+
+def _chosen_by_sigmoid(logits: Tensor, routing: SigmoidRouting, count: int) -> Tensor:
+    by_group = (logits.sigmoid() + routing.bias).view(routing.groups, -1)
+    worst_first = by_group.sort(descending=True).values[:, :2].sum(1).argsort()
+    by_group[worst_first[: routing.groups - routing.chosen_groups]] = -torch.inf
+    return by_group.flatten().topk(count).indices
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

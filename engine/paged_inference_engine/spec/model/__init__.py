@@ -9,7 +9,7 @@ A *part* is usually half a layer: a norm, some products, and their sum with the 
 """
 
 from .ending import EndingSpec
-from .feedforward import BesideSpec, ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec
+from .feedforward import BesideSpec, ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec, SigmoidRoutingSpec
 from .heads import DecisionHeadSpec, DenseSpec, PoolingSpec
 from .mixers import AttentionSpec, DeltaSpec, MixerSpec, recent_tokens
 from .tower import TowerLayerSpec, TowerSpec
@@ -31,6 +31,7 @@ __all__ = [
     "PartSpec",
     "PoolingSpec",
     "SegmentsSpec",
+    "SigmoidRoutingSpec",
     "TowerLayerSpec",
     "TowerSpec",
     "recent_tokens",

@@ -34,6 +34,16 @@ class MlpSpec:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class SigmoidRoutingSpec:
+    """Describes routing by sigmoids. `ops.records.SigmoidRouting` says what it computes."""
+
+    bias_names: tuple[str, ...] = field(compare=False)  # The bias may be saved under any of these.
+    scale: float = 1.0
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ExpertsSpec:
     """Describes a mixture of experts (MoE)."""
 
@@ -43,6 +53,7 @@ class ExpertsSpec:
     chosen: int
     width: int  # This is each expert's.
     renormalize: bool
+    sigmoid: SigmoidRoutingSpec | None = None  # Without it, the router takes a softmax.
     scale: float = 1.0  # It multiplies the result.
     shared: SharedExpert | None = None  # Neither `count` nor `chosen` includes it.
     activation: Activation = "swiglu"
@@ -64,18 +75,21 @@ class ExpertsSpec:
 
     @property
     def divided(self) -> dict[str, int]:
-        return {"units in each expert": self.width}
+        shared = {"units in the shared expert": self.shared.width} if self.shared else {}
+        return {"units in each expert": self.width} | shared
 
     @property
     def working_values(self) -> int:
-        taken = self.chosen + (1 if self.shared else 0)
+        routed = self.chosen * (self.width + self.norm.width)
+        shared = self.shared.width + self.norm.width if self.shared else 0
         routing = 2 * self.count
-        return self.norm.width + taken * (self.width + self.norm.width) + routing
+        return self.norm.width + routed + shared + routing
 
     def weights_read(self, rows: float) -> float:
         """Returns the average for rows that choose evenly."""
-        used = self.count * (1 - (1 - self.chosen / self.count) ** rows) + (1 if self.shared else 0)
-        return self.norm.width * (self.count + used * 3 * self.width)
+        used = self.count * (1 - (1 - self.chosen / self.count) ** rows)
+        units = used * self.width + (self.shared.width if self.shared else 0)
+        return self.norm.width * (self.count + 3 * units)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

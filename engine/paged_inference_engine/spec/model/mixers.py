@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ..memory import CONV_HISTORY, INPUT_ROWS, ArraySpec, CacheConfig, Need
 from ..rope import RopeSpec
-from ..weights import LinearSpec, NormSpec, Piece
+from ..weights import LinearSpec, NormSpec, Piece, fused
 from .ending import EndingSpec
 
 KV_HEADS = "KV heads"  # Of the counts that ranks divide, only this one may be smaller than their number.
@@ -23,7 +23,11 @@ class AttentionSpec:
     window: int = 0  # A row sees so many positions, or all if this is 0.
     q_norm: NormSpec | None = None
     k_norm: NormSpec | None = None
+    # These two norm all heads of Q together, and all heads of K. They take the place of `q_norm` and `k_norm`.
+    whole_q_norm: NormSpec | None = None
+    whole_k_norm: NormSpec | None = None
     gated: bool = False  # As stored, each head of Q is followed by as many gates for its result.
+    softplus_gate: LinearSpec | None = None  # The softplus of each output multiplies a head or a channel of the result.
     causal: bool = True  # Otherwise each position sees the whole prompt.
     norms_values: bool = False
     sinks: str | None = field(default=None, compare=False)
@@ -48,7 +52,7 @@ class AttentionSpec:
         return self.norm.width + self.qkv.outputs + self.width
 
     def weights_read(self, rows: float) -> float:
-        return self.qkv.size + self.out.size
+        return self.qkv.size + self.out.size + (self.softplus_gate.size if self.softplus_gate else 0)
 
     def need(self, cache: CacheConfig) -> Need:
         """Declares K and V, and then their scales if they are kept as int8."""
@@ -73,11 +77,14 @@ class DeltaSpec:
     log_decay_rates: str = field(compare=False)
     decay_biases: str = field(compare=False)
     head_norm: NormSpec
+    # As stored, each key head's Q, K, V and output gates lie together, and then so do its strengths and decays.
+    interleaved: bool = False
 
     @property
     def convolved(self) -> tuple[Piece, ...]:
-        """Returns the pieces that pass the convolution, which are Q, K and V."""
-        return self.projection.pieces[:3]
+        """Returns the convolution's channels, as a piece each for Q, K and V."""
+        key_size = self.key_heads * self.dim
+        return fused(self.conv, key_size, key_size, self.heads * self.dim)
 
     @property
     def width(self) -> int:

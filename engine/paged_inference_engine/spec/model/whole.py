@@ -48,6 +48,7 @@ class ModelSpec:
     classifier: tuple[str, ...] = ("score",)  # These are the layers of a ForSequenceClassification head.
     prefixes: tuple[str, ...]  # A checkpoint may put one of these before each name. The longest comes first.
     ignored: tuple[str, ...]  # A tensor may be left unread if its name starts with one of these patterns.
+    mtp: str | None = None  # This one of `ignored` matches the multi-token prediction head, which is not run.
 
     @property
     def hidden(self) -> int:

@@ -153,8 +153,10 @@ def _multiply(
 
 def _routing(experts: Experts[Matrix]) -> Routing:
     shared = 1 if experts.shared else 0
+    sigmoid = experts.sigmoid
     return Routing(
         share_scales=experts.share_scales,
+        choice_bias=sigmoid.bias if sigmoid else None,
         EXPERTS=constexpr(len(experts.router)),
         PADDED_EXPERTS=constexpr(max(16, next_power_of_2(len(experts.router)))),
         PADDED_RIVALS=constexpr(max(16, next_power_of_2(len(experts.router) - shared))),
@@ -163,4 +165,7 @@ def _routing(experts: Experts[Matrix]) -> Routing:
         RENORMALIZE=constexpr(experts.renormalize),
         SCALE=constexpr(experts.scale),
         SHARED=constexpr(shared),
+        ROUTED_SCALE=constexpr(sigmoid.scale if sigmoid else 1.0),
+        GROUPS=constexpr(sigmoid.groups if sigmoid else 1),
+        CHOSEN_GROUPS=constexpr(sigmoid.chosen_groups if sigmoid else 1),
     )

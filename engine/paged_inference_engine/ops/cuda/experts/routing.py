@@ -10,16 +10,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ... import records
 from ..keys import LOWEST_KEY, from_key, to_key
 from ..launch import await_inputs
 from ..matmul.gemm import add_product, by_rows, empty_sums
 from ..matmul.weight import load_tile
+
+LEAST_TOTAL_SHARE = tl.constexpr(records.LEAST_TOTAL_SHARE)
 
 
 class Routing(NamedTuple):
     """A routing kernel is compiled for these facts about an MoE layer. A tile's sides are padded to powers of two."""
 
     share_scales: Tensor | None
+    choice_bias: Tensor | None  # With one, experts are scored by sigmoids. See `SigmoidRouting`.
     EXPERTS: tl.constexpr
     PADDED_EXPERTS: tl.constexpr
     PADDED_RIVALS: tl.constexpr  # *Rivals* are the routed experts. Counting a shared one too would double this.
@@ -28,6 +32,9 @@ class Routing(NamedTuple):
     RENORMALIZE: tl.constexpr
     SCALE: tl.constexpr
     SHARED: tl.constexpr  # This is 1 if the last expert is every row's last choice. EXPERTS and CHOSEN include it.
+    ROUTED_SCALE: tl.constexpr  # Only sigmoid routing reads these three.
+    GROUPS: tl.constexpr
+    CHOSEN_GROUPS: tl.constexpr
 
 
 class Choices(NamedTuple):
@@ -86,7 +93,11 @@ def choose(logits, row, routing):
     starts = logits + row * routing.EXPERTS
     rival = expert < RIVALS
     scores = tl.load(starts + expert, rival, 0.0, cache_modifier=".cg")  # This reads past the L1 cache.
+    if routing.choice_bias is not None:
+        scores = tl.sigmoid(scores) + tl.load(routing.choice_bias + expert, rival, 0.0)
     keys = tl.where(rival, (to_key(scores) | LAST) - expert, LOWEST_KEY)  # The first expert wins a tie.
+    if routing.CHOSEN_GROUPS < routing.GROUPS:
+        keys = _only_in_best_groups(keys, routing)
     best_keys = tl.zeros([row.shape[0], routing.PADDED_CHOSEN], tl.int32)
     remaining = keys
     for place in tl.static_range(WINNERS):
@@ -98,17 +109,46 @@ def choose(logits, row, routing):
     taken = rival & (keys >= best)
     is_winner = choice < WINNERS
 
-    in_softmax = taken if routing.RENORMALIZE else rival
-    total = tl.sum(tl.where(in_softmax, tl.exp(scores - max_score), 0.0), 1, keep_dims=True)
-    shares = tl.where(is_winner, tl.exp(from_key(best_keys) - max_score) * (routing.SCALE / total), 0.0)
+    if routing.choice_bias is None:
+        in_softmax = taken if routing.RENORMALIZE else rival
+        total = tl.sum(tl.where(in_softmax, tl.exp(scores - max_score), 0.0), 1, keep_dims=True)
+        shares = tl.where(is_winner, tl.exp(from_key(best_keys) - max_score) * (routing.SCALE / total), 0.0)
     experts = tl.where(is_winner, LAST - (best_keys & LAST), 0)
+    if routing.choice_bias is not None:
+        shares = tl.where(is_winner, tl.sigmoid(tl.load(starts + experts, cache_modifier=".cg")), 0.0)
+        if routing.RENORMALIZE:
+            shares /= tl.sum(shares, 1, keep_dims=True) + LEAST_TOTAL_SHARE
+        shares *= routing.ROUTED_SCALE * routing.SCALE
     if routing.share_scales is not None:
         shares *= tl.load(routing.share_scales + experts)
     if routing.SHARED:
-        share = tl.sigmoid(tl.load(starts + RIVALS, cache_modifier=".cg")) * routing.SCALE
+        if routing.choice_bias is None:
+            share = tl.sigmoid(tl.load(starts + RIVALS, cache_modifier=".cg")) * routing.SCALE
+        else:
+            share = routing.SCALE
         experts = tl.where(choice == WINNERS, RIVALS, experts)
         shares = tl.where(choice == WINNERS, share, shares)
     return experts, shares, taken
+
+
+@triton.jit
+def _only_in_best_groups(keys, routing):
+    """Lowers the keys of the experts whose groups lose. Every expert first gets a key for its whole group."""
+    LAST: tl.constexpr = routing.PADDED_RIVALS - 1
+    SIZE: tl.constexpr = (routing.EXPERTS - routing.SHARED) // routing.GROUPS
+    group_of = tl.arange(0, routing.PADDED_RIVALS)[None, :] // SIZE
+    group_keys = tl.full(keys.shape, LOWEST_KEY, tl.int32)
+    for index in tl.static_range(routing.GROUPS):
+        members = tl.where(group_of == index, keys, LOWEST_KEY)
+        first = tl.max(members, 1, keep_dims=True)
+        second = tl.max(tl.where(members == first, LOWEST_KEY, members), 1, keep_dims=True)
+        group_key = (to_key(from_key(first) + from_key(second)) | LAST) - index
+        group_keys = tl.where(group_of == index, group_key, group_keys)
+    remaining = group_keys
+    for _ in tl.static_range(routing.CHOSEN_GROUPS):
+        best = tl.max(remaining, 1, keep_dims=True)
+        remaining = tl.where(remaining == best, LOWEST_KEY, remaining)
+    return tl.where(group_keys >= best, keys, LOWEST_KEY)
 
 
 @triton.jit(do_not_specialize=["rows"])
