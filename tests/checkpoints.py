@@ -99,7 +99,11 @@ LAGUNA = SIGMOID_MOE | {
         SLIDING: {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0},
     },
 }
+MUSE_GLIMMER = LLAMA_LIKE | {"head_dim": 32, "sliding_window": 20, "num_hidden_layers": 3, "post_norm_eps": 0.01}
+MUSE_GLIMMER |= {"output_multiplier": 0.7, "final_logit_softcapping": 8.0}
+MUSE_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 FAMILIES = {
+    "muse_glimmer": MUSE_GLIMMER,
     "glm4_moe": GLM4_MOE,
     "hy_v3": SIGMOID_MOE | {"num_experts": 8},
     "laguna": LAGUNA,
@@ -148,7 +152,7 @@ ENCODERS = {
 WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe", "qwen3_5_moe")
 WITH_SIGMOID_ROUTING = ("glm4_moe", "hy_v3", "laguna", "minimax_m2")
 WITH_IMAGES = ("idefics3", "smolvlm")
-MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", *WITH_IMAGES)
+MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", "muse_glimmer", *WITH_IMAGES)
 
 
 def download(model):
@@ -164,6 +168,8 @@ def model_class(family):
 
 
 def counts_from_zero(family, name):
+    if family == "muse_glimmer":
+        return name.endswith("layernorm.weight")
     return family.startswith(("qwen3_5", "qwen3_next", "gemma3")) and not name.endswith("linear_attn.norm.weight")
 
 
@@ -183,6 +189,9 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **
         keys = {"text_config": text, "vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}
     elif family.startswith("gemma") and family in MULTIMODAL:
         keys = {"text_config": keys} | ({"vision_config": VISION} if family == "gemma3" else {})
+    elif family == "muse_glimmer":
+        keys = {"text_config": keys, "vision_config": dict(MUSE_VISION)}
+        keys |= {"out_hidden_size": 128, "projector_hidden_size": 32}
     elif family in WITH_IMAGES:
         image_token = keys.pop("image_token_id", IMAGE_TOKEN)
         vision = keys.pop("vision_config", SIGLIP)

@@ -79,6 +79,7 @@ def test_logits_match_transformers_however_a_request_is_scheduled(load, tiny, fa
         ("glm4_moe", {"n_group": 1, "topk_group": 1, "n_shared_experts": 2, "use_qk_norm": False}),
         ("glm4_moe", {"norm_topk_prob": False, "attention_bias": False, "first_k_dense_replace": 0}),
         ("laguna", {"gating": "per-element", "shared_expert_intermediate_size": 48, "attention_bias": True}),
+        ("muse_glimmer", {"layer_rope_theta": [0, 10000.0, 10000.0], "tie_word_embeddings": True}),
         ("mixtral", {"sliding_window": 10}),
         ("gemma3_text", {"attention_bias": True, "final_logit_softcapping": 5.0, "layer_types": None}),
         ("granite", {"attention_bias": True, "mlp_bias": True}),
@@ -133,7 +134,7 @@ def test_an_mtp_head_is_skipped_with_a_notice_but_no_other_layer_is(load, edited
         load(path.parent)
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "qwen3_next", *WITH_SIGMOID_ROUTING])
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "qwen3_next", "muse_glimmer", *WITH_SIGMOID_ROUTING])
 def test_drafts_and_an_int8_cache(load, tiny, family):
     model, tokens = oracle(tiny(family)), [7] * 50 + prompt(5) * 9
     engine = load(tiny(family), speculative_tokens=4, max_num_batched_tokens=40)

@@ -31,6 +31,7 @@ STYLES = {  # special tokens (BOS and EOS first), then added tokens that are not
         ["<|begin|>", "<|finish|>", "<|turn|>"],
         ["<think>", "</think>", "<minimax:tool_call>", "</minimax:tool_call>"],
     ),
+    "muse": (["<|begin|>", "<|eot|>", "<|start|>", "<|message|>", "<|eom|>"], []),
     "harmony": (["<|start|>", "<|return|>", "<|end|>", "<|call|>", "<|channel|>", "<|message|>", "<|constrain|>"], []),
 }
 SENTENCEPIECE = "llama2", "mistral"  # with byte fallback. The others are byte-level

@@ -66,6 +66,7 @@ FORMATS = {
     "glm": (formats.GLM, formats.THINK),
     "hy3": (formats.HY3, formats.HY3_THINK),
     "minimax": (formats.MINIMAX, formats.THINK),
+    "muse": (formats.MUSE, formats.ADDRESSED),
     "harmony": (formats.HARMONY, formats.CHANNELS),
 }
 
@@ -140,7 +141,9 @@ def test_each_result_follows_its_own_call_where_a_message_has_only_one(models):
     assert re.findall(r"Word\d", text) == ["Word1", "Word2", "Word3", "Word4"]
 
 
-@pytest.mark.parametrize("style", ["qwen", "qwen_xml", "ministral", "gemma", "harmony", "glm", "hy3", "minimax"])
+@pytest.mark.parametrize(
+    "style", ["qwen", "qwen_xml", "ministral", "gemma", "harmony", "glm", "hy3", "minimax", "muse"]
+)
 def test_the_thought_behind_a_call_goes_back_in_the_model_s_own_marks(models, style):
     text = models[style].text(user("Hi"), calls("Oban", text="Word2") | {"reasoning": "Word1"}, result("Noon"))
     assert re.search(re.escape(FORMATS[style][1].begin) + r"\s*Word1", text) and "Word2" in text

@@ -31,6 +31,7 @@ from .llama import llama
 from .minimax_m2 import minimax_m2
 from .mistral import ministral3, mistral, mistral3
 from .mixtral import mixtral
+from .muse_glimmer import muse_glimmer
 from .own_code import check_is_stock
 from .phi3 import phi3
 from .pooling import with_pooling
@@ -65,6 +66,7 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "mistral": mistral,
     "mistral3": mistral3,
     "mixtral": mixtral,
+    "muse_glimmer": muse_glimmer,
     "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,

@@ -68,7 +68,7 @@ def attention(
         window=window if window and 0 < window < keys.context else 0,
         q_norm=rms_norm(keys, f"{name}.q_norm", width=keys.dim) if qk_norm else None,
         k_norm=rms_norm(keys, f"{name}.k_norm", width=keys.dim) if qk_norm else None,
-        gated=gated,
+        gates="beside_q" if gated else None,
     )
 
 

@@ -81,13 +81,13 @@ def load_attention(
         window=spec.window,
         q_norm=reader.norm(spec.q_norm) if spec.q_norm else None,
         k_norm=reader.norm(spec.k_norm) if spec.k_norm else None,
-        gated=spec.gated,
+        gated=spec.gates is not None,
         causal=spec.causal,
         norms_values=spec.norms_values,
         sinks=reader.exact(spec.sinks, (spec.heads,), (site.group.share(spec.heads),)) if spec.sinks else None,
         borrows=spec.borrows is not None,
     )
-    if spec.gated:
+    if spec.gates == "beside_q":
         qkv = _with_gates_last(qkv, attention)
     whole_qk_norm = load_whole_qk_norm(spec, reader)
     if balanced and whole_qk_norm:

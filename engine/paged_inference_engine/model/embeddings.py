@@ -1,12 +1,15 @@
 """Reads the tables that tokens, positions and segments are looked up in."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.records import Packed
 from ..ops.weight import Weight
 from ..spec.model import ModelSpec
 from ..weights.reader import Reader
+
+NORMED_ROWS = 8192
 
 
 def read_embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Tensor, Weight | None]:
@@ -20,6 +23,14 @@ def read_embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Te
     head = reader.matrices.read(spec.head, shape) if has(spec.head) or not spec.tied_head else Weight(embedding)
     same = spec.tied_head and head.format == "float" and torch.equal(head.codes, embedding)
     return embedding, Weight(embedding) if same else head
+
+
+def normed_embedding(embedding: Tensor, eps: float) -> Tensor:
+    """Norms the table once, so that no step has to. Only a few rows at a time are held in float32."""
+    normed = torch.empty_like(embedding)
+    for source, target in zip(embedding.split(NORMED_ROWS), normed.split(NORMED_ROWS), strict=True):
+        target.copy_(F.rms_norm(source.float(), source.shape[1:], eps=eps))
+    return normed
 
 
 def read_position_embedding(spec: ModelSpec, reader: Reader[Packed]) -> Tensor | None:

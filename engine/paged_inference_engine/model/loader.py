@@ -23,7 +23,7 @@ from .attention import load_attention, make_rotation
 from .decision_head import DecisionHead
 from .decoder import Decoder
 from .delta import load_delta
-from .embeddings import read_embedding_and_head, read_position_embedding, read_segment_embedding
+from .embeddings import normed_embedding, read_embedding_and_head, read_position_embedding, read_segment_embedding
 from .experts import load_experts
 from .layer_inputs import load_layer_input, load_layer_inputs
 from .mlp import load_mlp
@@ -85,6 +85,8 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         assert_never(part)
 
     embedding, head = read_embedding_and_head(spec, reader)
+    if spec.embedding_eps is not None:
+        embedding = normed_embedding(embedding, spec.embedding_eps)
     norm = reader.norm(spec.norm)
     decision_head = None
     if spec.decision_head and head is not None:

@@ -101,7 +101,7 @@ class _Count:
         if spec.pooling:
             return sum(step.outputs * (step.inputs + step.bias) for step in spec.pooling.steps) * FLOAT32
         scheme = spec.scheme_of(spec.head)
-        is_the_embedding = spec.tied_head and not scheme
+        is_the_embedding = spec.tied_head and not scheme and spec.embedding_eps is None
         total = 0 if is_the_embedding else self.matrix(scheme, outputs=spec.vocab_size, inputs=spec.hidden)
         if spec.decision_head:
             total += _decision_head_values(spec.decision_head, spec.hidden) * self.config.itemsize

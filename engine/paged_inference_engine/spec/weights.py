@@ -11,6 +11,7 @@ class NormSpec:
     eps: float
     layer_norm: bool = False  # Otherwise it is RMSNorm.
     gains_from_zero: bool = False  # It multiplies by 1 + what is stored.
+    has_gains: bool = True  # Otherwise nothing is stored for it.
     replaces_input: bool = False  # A part adds its output to the normed values, not to those that it was given.
 
 

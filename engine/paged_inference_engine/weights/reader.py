@@ -58,6 +58,8 @@ class Reader(Generic[Packed]):
         return values.float() if values.is_cpu else values
 
     def norm(self, spec: NormSpec) -> Norm:
+        if not spec.has_gains:
+            return Norm(gain=self.as_small(torch.ones(spec.width, device=self.group.device)), bias=None, eps=spec.eps)
         if spec.gains_from_zero:  # The sum needs more bits than the stored gains have.
             return Norm(gain=1 + self.exact(f"{spec.name}.weight", (spec.width,)), bias=None, eps=spec.eps)
         bias = self.small(f"{spec.name}.bias", (spec.width,)) if spec.layer_norm else None

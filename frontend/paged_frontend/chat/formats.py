@@ -126,6 +126,26 @@ def _hy3(suffix: str) -> Dialect:
     )
 
 
+def _invocations(section: str, namespace: str) -> Dialect:
+    notation = PairsNotation(
+        key_begin=f'<{namespace}parameter name="',
+        key_end='">',
+        value_begin="",
+        value_end=f"</{namespace}parameter>",
+        end=f"</{namespace}invoke>",
+    )
+    return Dialect(
+        markers=(f"<{section}>", f'<{namespace}invoke name="'),
+        begin=f"<{section}>\n",
+        between="",
+        end=f"</{section}>",
+        head=f'<{namespace}invoke name="%s">',
+        tail="",
+        notation=notation,
+        loose_lines=True,
+    )
+
+
 GLM = Dialect(  # Laguna writes this too.
     markers=("<tool_call>",),
     begin="<tool_call>",
@@ -138,18 +158,8 @@ GLM = Dialect(  # Laguna writes this too.
 )
 HY3_PREVIEW = _hy3(suffix="")
 HY3 = _hy3(suffix=":opensource")
-MINIMAX = Dialect(
-    markers=("<minimax:tool_call>", '<invoke name="'),
-    begin="<minimax:tool_call>\n",
-    between="",
-    end="</minimax:tool_call>",
-    head='<invoke name="%s">',
-    tail="",
-    notation=PairsNotation(
-        key_begin='<parameter name="', key_end='">', value_begin="", value_end="</parameter>", end="</invoke>"
-    ),
-    loose_lines=True,
-)
+MINIMAX = _invocations(section="minimax:tool_call", namespace="")
+MUSE = _invocations(section="atem:function_calls", namespace="atem:")  # `ADDRESSED` puts each call in a message.
 LLAMA = Dialect(
     markers=("<|python_tag|>",), begin="", between="; ", end="", head='{"name": "%s", "parameters": ', bare=True
 )
@@ -191,7 +201,7 @@ HARMONY = Dialect(  # The marker is inside a message's header, and `CHANNELS` de
 # The prompt teaches this dialect when the template knows no tools. Such models may never close the list by themselves.
 PLAIN = Dialect(markers=("<tool_call>",), begin="[", between=", ", end="]", bare=True, most=4)
 
-PAIR_DIALECTS = GLM, HY3, HY3_PREVIEW, MINIMAX
+PAIR_DIALECTS = GLM, HY3, HY3_PREVIEW, MINIMAX, MUSE
 DIALECTS = HERMES, QWEN_XML, MISTRAL, MISTRAL_ARGS, GRANITE, PHI, GEMMA, HARMONY, *PAIR_DIALECTS, LLAMA, PLAIN
 
 # A prompt leaves the model before anything, just after a thought's opening, further into one, or in the answer.
@@ -208,6 +218,11 @@ class Thinking:
     answer_begin: str = ""
     answer_end: str = ""
     channels: bool = False  # A reply is any number of messages, each with a header that says what it is.
+    addressed: bool = False  # Likewise, but a header only names a recipient: the model itself, the user or a tool.
+
+    @property
+    def has_headers(self) -> bool:
+        return self.channels or self.addressed
 
     @property
     def tags(self) -> list[str]:
@@ -221,7 +236,7 @@ class Thinking:
         _, begin, thought = opening.rpartition(self.begin)
         if begin and self.end not in thought:
             return "thought" if thought.strip() else "thought_start"
-        in_channel = self.channels and opening.endswith(self.answer_begin + prefill)
+        in_channel = self.has_headers and opening.endswith(self.answer_begin + prefill)
         return "answer" if prefill.strip() or in_channel else "start"
 
 
@@ -237,5 +252,12 @@ CHANNELS = Thinking(
     answer_begin="<|channel|>final<|message|>",
     channels=True,
 )
+ADDRESSED = Thinking(  # Muse Glimmer
+    begin=" to=self<|message|>",
+    end="<|eom|>",
+    gap="<|start|>assistant",
+    answer_begin=" to=user<|message|>",
+    addressed=True,
+)
 
-THINKINGS = CHANNELS, GEMMA_THINK, MISTRAL_THINK, HY3_THINK, GRANITE_THINK, THINK
+THINKINGS = CHANNELS, ADDRESSED, GEMMA_THINK, MISTRAL_THINK, HY3_THINK, GRANITE_THINK, THINK

@@ -1,6 +1,7 @@
 """Describes the parts that mix rows, and the memory that each needs."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ..memory import CONV_HISTORY, INPUT_ROWS, ArraySpec, CacheConfig, Need
 from ..rope import RopeSpec
@@ -26,7 +27,9 @@ class AttentionSpec:
     # These two norm all heads of Q together, and all heads of K. They take the place of `q_norm` and `k_norm`.
     whole_q_norm: NormSpec | None = None
     whole_k_norm: NormSpec | None = None
-    gated: bool = False  # As stored, each head of Q is followed by as many gates for its result.
+    # The sigmoid of a gate multiplies each channel of the result. As stored, each head of Q is followed by its gates,
+    # or else all of them are one more piece of `qkv`.
+    gates: Literal["beside_q", "after_v"] | None = None
     softplus_gate: LinearSpec | None = None  # The softplus of each output multiplies a head or a channel of the result.
     causal: bool = True  # Otherwise each position sees the whole prompt.
     norms_values: bool = False

@@ -31,6 +31,7 @@ class ModelSpec:
     quantization: Quantization | None = None
     embedding: str
     embedding_scale: float = 1.0
+    embedding_eps: float | None = None  # With one, each row of the embedding gets an RMSNorm without gains.
     position_embedding: str | None = None
     first_position: int = 0  # This row of the position embedding is for position 0.
     segments: SegmentsSpec | None = None

@@ -46,20 +46,10 @@ class PairsNotation:
         return "\n" + "".join(pairs) + self.end
 
     def stream(self, cursor: Cursor, write: Write, schema: Schema) -> Reading[bool]:
-        write("{")
-        comma = ""
-        while (yield from cursor.take(self.key_begin)):
-            name = yield from self._read_key(cursor)
-            if name is None:
-                return False
-            write(f"{comma}{to_json(name)}: ")
-            if not (yield from self._stream_value(cursor, write, schema.member(name))):
-                return False
-            comma = ", "
-        if not (yield from cursor.take(self.end)):
-            return False
-        write("}")
-        return True
+        is_whole = yield from self._stream_pairs(cursor, write, schema)
+        if not is_whole:
+            cursor.advance(len((yield from self._truncated_tag(cursor)) or ""))
+        return is_whole
 
     def read(self, cursor: Cursor, schema: Schema, followers: Followers) -> Reading[str | None]:
         arguments: dict[str, Any] = {}
@@ -92,6 +82,22 @@ class PairsNotation:
                 return None
         return "".join(pieces)
 
+    def _stream_pairs(self, cursor: Cursor, write: Write, schema: Schema) -> Reading[bool]:
+        write("{")
+        comma = ""
+        while (yield from cursor.take(self.key_begin)):
+            name = yield from self._read_key(cursor)
+            if name is None:
+                return False
+            write(f"{comma}{to_json(name)}: ")
+            if not (yield from self._stream_value(cursor, write, schema.member(name))):
+                return False
+            comma = ", "
+        if not (yield from cursor.take(self.end)):
+            return False
+        write("}")
+        return True
+
     def _stream_value(self, cursor: Cursor, write: Write, schema: Schema) -> Reading[bool]:
         types = schema.types()
         is_json = is_written_as_json(schema)
@@ -123,15 +129,15 @@ class PairsNotation:
             closing = cursor.advance(len(self.value_end)) + (yield from cursor.blanks())
             if (yield from cursor.peek(self.key_begin, self.end)):
                 return True
-            if (yield from self._is_truncated_in_tag(cursor)):
+            if (yield from self._truncated_tag(cursor)) is not None:
                 return False
             write(closing)
         return False
 
-    def _is_truncated_in_tag(self, cursor: Cursor) -> Reading[bool]:
-        tags = self.key_begin, self.end
-        rest = yield from cursor.truncated_rest(within=max(map(len, tags)))
-        return rest is not None and any(tag.startswith(rest) for tag in tags)
+    def _truncated_tag(self, cursor: Cursor) -> Reading[str | None]:
+        """Returns the rest of a truncated reply, if that is the start of a tag. It may be empty."""
+        rest = yield from cursor.truncated_rest(within=max(map(len, self.tags)))
+        return rest if rest is not None and any(tag.startswith(rest) for tag in self.tags) else None
 
     def _read_unchecked_value(
         self, cursor: Cursor, followers: Followers, is_expected: Callable[[str], bool]

@@ -2,6 +2,8 @@
 
 A sound header is `<|start|>assistant<|channel|>NAME`, perhaps with a recipient and a content type, and `<|message|>`.
 Models leave out, repeat and reorder these parts. So a header ends at the first text that cannot belong to one.
+
+Muse Glimmer's headers are simpler, since they have a recipient and no channel.
 """
 
 import re
@@ -36,6 +38,25 @@ class Header:
     pieces: list[str] = field(default_factory=list)  # These add up to its text.
     channel: str = ""
     tool: str = ""  # The message calls this tool.
+
+
+def read_addressed_header(cursor: Cursor) -> Reading[Header]:
+    """A message to the model itself is a thought. One to a tool needs no note, since its body names the tool again."""
+    header = Header()
+    pieces = header.pieces
+    pieces.append((yield from cursor.blanks()))
+    if (yield from cursor.take(ROLE_TAG)):
+        pieces += [ROLE_TAG, (yield from cursor.take("assistant")), (yield from cursor.blanks())]
+    if (yield from cursor.take("to=")):
+        recipient = yield from cursor.run(TOOL_NAME)
+        pieces += ["to=", recipient, (yield from cursor.blanks())]
+        if recipient == "self":
+            header.channel = "analysis"
+    if (yield from cursor.take(BODY_TAG)):
+        pieces.append(BODY_TAG)
+    elif (rest := (yield from cursor.truncated_rest(len("assistant")))) and _WORD.fullmatch(rest):
+        pieces.append(cursor.advance(len(rest)))  # The reply was truncated within a word of the header.
+    return header
 
 
 def recipient_opens_header(cursor: Cursor) -> Reading[bool]:

@@ -5,12 +5,14 @@ from typing import Literal, NamedTuple
 
 from ..cursor import Cursor, Reading, Trimmed, Write
 from ..formats import HARMONY, Place, Thinking
-from .headers import BODY_TAG, HEADER_TAGS, read_header, recipient_opens_header
+from .headers import BODY_TAG, HEADER_TAGS, ROLE_TAG, read_addressed_header, read_header, recipient_opens_header
 
 Part = Literal["mark", "thought", "answer"]  # A mark is a tag or a header, with the whitespace around it.
 
 _MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _BODY_INTERRUPTIONS = (*HEADER_TAGS, *_MESSAGE_ENDS, BODY_TAG, *HARMONY.markers)
+_ADDRESSED_ENDS = ("<|eom|>", "<|eot|>")
+_ADDRESSED_INTERRUPTIONS = (ROLE_TAG, *_ADDRESSED_ENDS, BODY_TAG)
 
 
 class Piece(NamedTuple):
@@ -21,7 +23,7 @@ class Piece(NamedTuple):
     @property
     def ends_message(self) -> bool:
         """A call's header ends the message before it, even if the closing tag was left out."""
-        return self.part == "mark" and (self.text in _MESSAGE_ENDS or bool(self.tool))
+        return self.part == "mark" and (self.text in _MESSAGE_ENDS + _ADDRESSED_ENDS or bool(self.tool))
 
 
 class ThoughtSplitter:
@@ -34,7 +36,7 @@ class ThoughtSplitter:
         self._thinking = thinking
         self._cursor = Cursor()
         self._pieces: list[Piece] = []
-        self._reading = self._read_messages(place) if thinking.channels else self._read_tags(place)
+        self._reading = self._read_messages(place) if thinking.has_headers else self._read_tags(place)
 
     def feed(self, text: str, last: bool = False, truncated: bool = False) -> list[Piece]:
         self._cursor.add(text, last, truncated)
@@ -79,19 +81,21 @@ class ThoughtSplitter:
                     self._emit("mark", (yield from self._cursor.blanks()))
                 thought = Trimmed(partial(self._emit, "thought"))
                 has_more = yield from self._copy_body(thought.write)
+                self.thought_is_closed = has_more
                 self._emit("mark", thought.release())
             else:
                 has_more = yield from self._copy_body(partial(self._emit, "answer"))
             if not has_more:
                 return
-            tag = yield from self._cursor.take(BODY_TAG, *_MESSAGE_ENDS)
+            tag = yield from self._cursor.take(BODY_TAG, *_MESSAGE_ENDS, *_ADDRESSED_ENDS)
             self._emit("mark", tag)
             if tag != BODY_TAG:  # A stray tag of that kind changes nothing.
                 is_thought = yield from self._read_header()
 
     def _read_header(self) -> Reading[bool]:
         """Says whether the body that follows is a thought."""
-        header = yield from read_header(self._cursor)
+        read = read_addressed_header if self._thinking.addressed else read_header
+        header = yield from read(self._cursor)
         if text := "".join(header.pieces):
             self._pieces.append(Piece("mark", text, header.tool))
         is_thought = header.channel == "analysis" and not header.tool
@@ -101,7 +105,8 @@ class ThoughtSplitter:
     def _copy_body(self, write: Write) -> Reading[bool]:
         """Copies a message's body, and says whether a tag or another header ended it."""
         cursor = self._cursor
-        while word := (yield from cursor.copy_until(_BODY_INTERRUPTIONS, write)):
+        interruptions = _ADDRESSED_INTERRUPTIONS if self._thinking.addressed else _BODY_INTERRUPTIONS
+        while word := (yield from cursor.copy_until(interruptions, write)):
             if word not in HARMONY.markers or (yield from recipient_opens_header(cursor)):
                 return True
             write(cursor.advance(len(word)))
