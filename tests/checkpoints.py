@@ -173,17 +173,10 @@ def counts_from_zero(family, name):
     return family.startswith(("qwen3_5", "qwen3_next", "gemma3")) and not name.endswith("linear_attn.norm.weight")
 
 
-def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **overrides) -> Path:
-    """Every parameter is random, gains, biases and routers too, and large enough that attention is far from uniform.
-
-    Transformers saves the published layout, unless `as_in_memory`. `kind` is one of its Auto classes.
-    """
-    import torch
+def config_of(family, keys):
+    """A multimodal family gets these keys for its text model, and a tiny vision tower."""
     from transformers import AutoConfig
 
-    keys = json.loads(
-        json.dumps(COMMON | (FAMILIES | ENCODERS)[family] | overrides)
-    )  # Transformers edits what it is given
     if family == "mistral3":
         text = keys | {"model_type": "ministral3"}
         keys = {"text_config": text, "vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}
@@ -198,7 +191,20 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **
         keys = {"text_config": keys, "vision_config": dict(vision), "image_token_id": image_token, "pad_token_id": 0}
     elif family in MULTIMODAL:
         keys = {"text_config": keys, "vision_config": QWEN_VISION | {"out_hidden_size": keys["hidden_size"]}}
-    model = (kind or model_class(family)).from_config(AutoConfig.for_model(family, **keys))
+    return AutoConfig.for_model(family, **keys)
+
+
+def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **overrides) -> Path:
+    """Every parameter is random, gains, biases and routers too, and large enough that attention is far from uniform.
+
+    Transformers saves the published layout, unless `as_in_memory`. `kind` is one of its Auto classes.
+    """
+    import torch
+
+    keys = json.loads(
+        json.dumps(COMMON | (FAMILIES | ENCODERS)[family] | overrides)
+    )  # Transformers edits what it is given
+    model = (kind or model_class(family)).from_config(config_of(family, keys))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and name.endswith(("weight", "scale"))

@@ -20,7 +20,7 @@ WEIGHTS = {
     "nvfp4": FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn},
     "mxfp4": FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8},
 }
-PRODUCTS = r".*layers.*(proj|proj_qkv|proj_z|\.w\d)$|lm_head"
+PRODUCTS = r".*layers.*(proj|proj_qkvz?|proj_z|\.w\d)$|lm_head"
 
 
 def compress(source, folder, kinds):

@@ -34,6 +34,7 @@ from tests.engine.kernel_cases import (
     pick_case,
     prepared,
     quantized,
+    sigmoid_case,
 )
 
 BF16 = torch.bfloat16
@@ -85,6 +86,7 @@ def main(arch, kilobytes):
     tokens()
     experts(arch)
     candidates()
+    sigmoid_routing()
 
 
 def attention():
@@ -191,6 +193,14 @@ def experts(arch):
     moe(torch.float32, "float", (16,))
     if arch >= 89:
         moe(BF16, "fp8", (1, 16, 4096))
+
+
+def sigmoid_routing():
+    """GLM-4.7's experts, which have a shared one, and then groups."""
+    for routing in {"count": 161}, {"count": 257, "groups": 8, "chosen_groups": 4}:
+        x, mixture = sigmoid_case(BF16, 1, chosen=8, hidden=512, width=256, shared=True, **routing)
+        for rows in 1, 16:
+            cuda.moe(x.repeat(rows, 1), prepared(mixture, cuda), norm=norm(512, BF16), slots=None, add_to=None)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from paged_inference_engine.ops import records, reference
 from paged_inference_engine.ops.records import (
@@ -19,6 +20,7 @@ from paged_inference_engine.ops.records import (
     Norm,
     Rotation,
     Shared,
+    SigmoidRouting,
     Spread,
     States,
     Table,
@@ -135,6 +137,27 @@ def experts_case(dtype, rows, count, chosen, hidden, width, renormalize=True, sc
     down = torch.randn(count, hidden, width) / width**0.5
     weights = {"router": (router / 4).to(dtype), "up": up.to(dtype), "down": down.to(dtype)}
     return x.to(dtype), Experts(**weights, chosen=chosen, renormalize=renormalize, scale=scale, shared=shared)
+
+
+def sigmoid_case(dtype, rows, count, chosen, hidden, width, groups=1, chosen_groups=1, **options):
+    """The input and experts that route by sigmoids. The biases and the groups change most rows' choices.
+
+    Rows are drawn many times over, and those are kept whose choices would survive more noise than rounding makes.
+    """
+    _, experts = experts_case(dtype, 1, count, chosen, hidden, width, **options)
+    rivals = count - experts.shared
+    bias = torch.randn(rivals) / 4
+    sigmoid = SigmoidRouting(bias=bias, scale=2.5, groups=groups, chosen_groups=chosen_groups)
+    experts = dataclasses.replace(experts, router=experts.router * 4, sigmoid=sigmoid)
+    x = torch.randn(40 * rows + 200, hidden).to(dtype)
+    scores = (F.rms_norm(x.float(), [hidden]) @ experts.router[:rivals].float().T).sigmoid() + bias
+    by_group = scores.view(len(x), groups, -1)
+    group_scores = by_group.topk(2).values.sum(2)
+    ranked_groups = F.pad(group_scores, (0, 1), value=-9).topk(chosen_groups + 1).values
+    by_group[group_scores <= ranked_groups[:, -1:]] = -9
+    ranked = scores.topk(chosen + 1).values
+    margins = torch.minimum(ranked[:, -2] - ranked[:, -1], ranked_groups[:, -2] - ranked_groups[:, -1])
+    return x[margins.topk(rows).indices], experts
 
 
 def attention_case(

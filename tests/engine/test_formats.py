@@ -79,6 +79,32 @@ def test_other_tools_layouts(load, tiny, tmp_path, tool):
     assert_logprobs_match(load(packed, quantization="fp8"), oracle(twin), TOLERANCE)  # the flag gives way
 
 
+ROTATIONS = {"config_groups": {"R1": {"apply": [{"location": "weight_output"}, {"location": "weight_input"}]}}}
+
+
+@pytest.mark.parametrize(
+    ("family", "kinds"),
+    [
+        ("glm4_moe", {r".*layers.*proj": "fp8-channel"}),
+        ("glm4_moe", {r".*\.experts.*proj": "int4"}),  # The shared expert stays plain, and so runs apart.
+        pytest.param("hy_v3", {PRODUCTS: "nvfp4"}, marks=pytest.mark.slow),
+        pytest.param("laguna", {r".*mlp.*proj": "fp8-blocks"}, marks=pytest.mark.slow),
+        pytest.param("minimax_m2", {r".*(proj|\.w\d)": "fp8-blocks"}, marks=pytest.mark.slow),
+        pytest.param("muse_glimmer", {r".*language_model.*proj": "nvfp4"}, marks=pytest.mark.slow),
+        pytest.param("qwen3_next", {PRODUCTS: "fp8-blocks"}, marks=pytest.mark.slow),
+    ],
+)
+def test_families_in_the_forms_that_they_are_published_in(load, tiny, tmp_path, family, kinds):
+    packed, twin = compress(tiny(family), tmp_path, kinds)
+    if family == "minimax_m2":
+        rewrite(packed, {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]}, as_fp8)
+    if family == "laguna":  # Rotations that were multiplied into the weights leave nothing to do.
+        config = json.loads((packed / "config.json").read_text())
+        config["quantization_config"]["transform_config"] = ROTATIONS
+        (packed / "config.json").write_text(json.dumps(config))
+    assert_logprobs_match(load(packed), oracle(twin), TOLERANCE)
+
+
 def test_a_gptq_zero_point_of_0_borrows_from_its_neighbour(load, edited, tmp_path):
     plain = edited()
     tensors = load_file(plain / "model.safetensors")
@@ -293,6 +319,7 @@ def scheme(**weights):
         (scheme() | {"ignore": ["re:*visual"]}, r"has the pattern '\*visual"),
         (scheme() | {"format": "naive-quantized"}, "not packed"),
         (scheme() | {"transform_config": {"config_groups": {"u": {}}}}, "has a transform_config"),
+        (scheme() | {"transform_config": {"config_groups": {"u": {"apply": [{"location": "input"}]}}}}, "rotates act"),
         (scheme() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
     ],
 )

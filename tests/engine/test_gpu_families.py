@@ -4,9 +4,8 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.checkpoints import COMMON, FAMILIES, FULL, SLIDING, counts_from_zero
+from tests.checkpoints import COMMON, FAMILIES, FULL, SLIDING, config_of, counts_from_zero, model_class
 from tests.engine.driving import expected_logprobs, prompt, run, values
 
 pytestmark = pytest.mark.usefixtures("gpu_only", "memory_returned")
@@ -35,7 +34,22 @@ DELTA_NETS = {
 SHARED_EXPERT = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "num_experts_per_tok": 8}
 GEMMA4_WIDTHS = {"head_dim": 256, "global_head_dim": 512, "num_experts": 128, "top_k_experts": 8}
 GEMMA4_WIDTHS |= {"moe_intermediate_size": 704, "num_hidden_layers": 2, "layer_types": [SLIDING, FULL]}
+# These have fewer experts than were published, so that two layers in float32 fit beside the engine's copy.
+SIGMOID = {"head_dim": 128, "num_experts_per_tok": 8}
+GLM_AIR = SIGMOID | {"moe_intermediate_size": 1408, "n_routed_experts": 64, "n_group": 1, "topk_group": 1}
+GLM_AIR |= {"use_qk_norm": False, "routed_scaling_factor": 1.0}
+HY3 = SIGMOID | {"moe_intermediate_size": 1536, "num_experts": 48}
+MINIMAX = SIGMOID | {"rotary_dim": 64, "num_local_experts": 32}
+LAGUNA = SIGMOID | SHARED_EXPERT | {"num_experts": 128, "num_attention_heads_per_layer": [48, 64]}
+QWEN3_NEXT = SHARED_EXPERT | {"num_experts": 256, "num_experts_per_tok": 10}
+MUSE = {"head_dim": 128, "num_hidden_layers": 2, "post_norm_eps": 1e-8, "final_logit_softcapping": 20.0}
 PUBLISHED = {
+    "glm-4.5-air": ("glm4_moe", widths(4096, 10944, 96, 8) | GLM_AIR),
+    "hy3": ("hy_v3", widths(4096, 13312, 64, 8) | HY3),
+    "minimax-m2": ("minimax_m2", widths(3072, 1536, 48, 8) | MINIMAX),
+    "laguna-xs": ("laguna", widths(2048, 8192, 48, 8) | LAGUNA | {"sliding_window": 128}),
+    "muse-glimmer-30b": ("muse_glimmer", widths(6656, 19968, 32, 2) | MUSE | {"sliding_window": 128}),
+    "qwen3-next-80b-a3b": ("qwen3_next", widths(2048, 5120, 16, 2) | DELTA_NETS | QWEN3_NEXT),
     "gemma-4-26b-a4b": ("gemma4_text", widths(2816, 2112, 16, 8) | GEMMA4_WIDTHS | {"sliding_window": 128}),
     "gpt-oss-20b": ("gpt_oss", widths(2880, 2880, 64, 8) | {"head_dim": 64, "num_local_experts": 32}),
     "qwen3.5-9b": ("qwen3_5_text", widths(4096, 12288, 16, 4) | DELTA_NETS),
@@ -56,15 +70,20 @@ def random_model(family, sizes):
     untied = {"tie_word_embeddings": False}  # or a random Granite repeats its input, with every logprob at 0
     keys = copy.deepcopy(COMMON | FAMILIES[family] | sizes | untied)
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **keys), dtype=torch.bfloat16)
+        model = model_class(family).from_config(config_of(family, keys), dtype=torch.bfloat16)
     torch.manual_seed(0)
     for name, parameter in model.requires_grad_(False).named_parameters():
         mean, spread = (1, 0.15) if parameter.dim() == 1 else (0, parameter.shape[-1] ** -0.5)
         if name.endswith(("q_norm.weight", "k_norm.weight")) and family == "gemma4_text":  # its scores are not scaled
             mean, spread = 0.25, 0.03
+        if name.endswith("e_score_correction_bias"):
+            mean, spread = 0, 0.05
         if counts_from_zero(family, name):
             mean = 0
         parameter.normal_(*((-3, 2) if name.endswith("A_log") else (mean, spread)))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.05)
     return model.eval()
 
 

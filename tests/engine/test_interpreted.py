@@ -53,3 +53,10 @@ def test_formats_mixed_by_matrix(load, tmp_path):
     kinds = {r".*(k_proj|shared_expert\..*)": "int4-zeros", r".*proj_qkv": "fp8-blocks", PRODUCTS: "nvfp4"}
     packed, twin = compress(plain, tmp_path, kinds)
     assert_matches(load(packed, max_num_batched_tokens=37), oracle(twin))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["laguna", "minimax_m2"])
+def test_sigmoid_routing_with_gated_heads_or_a_norm_across_heads(load, tmp_path, family):
+    folder = tiny_checkpoint(tmp_path, family, hidden_size=48, head_dim=16, intermediate_size=32, num_experts_per_tok=2)
+    assert_matches(load(folder, max_num_batched_tokens=37), oracle(folder))

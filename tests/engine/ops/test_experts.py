@@ -1,6 +1,7 @@
 """Mixtures of experts, against the oracle."""
 
 import dataclasses
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -9,7 +10,17 @@ import torch
 from paged_inference_engine.ops import cpu, reference
 from paged_inference_engine.ops.records import Norm
 from paged_inference_engine.ops.reference.products import normalize
-from tests.engine.kernel_cases import TOLERANCE, assert_near, experts_case, ints, moved, norm, prepared, widened
+from tests.engine.kernel_cases import (
+    TOLERANCE,
+    assert_near,
+    experts_case,
+    ints,
+    moved,
+    norm,
+    prepared,
+    sigmoid_case,
+    widened,
+)
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 tilings = import_module(f"{kernels.__name__}.experts.tilings")
@@ -66,6 +77,40 @@ def test_moe_with_biases_and_a_router_of_its_own(tuned, half, rows):
     assert_near(actual, reference.moe(x, experts, **options), TOLERANCE[dtype] * 2)
 
 
+def check_sigmoid_moe(ops, device, x, experts):
+    options = {"norm": Norm(torch.ones(x.shape[1], dtype=x.dtype), None, 1e-5), "slots": None, "add_to": None}
+    ours = dataclasses.replace(experts, router=experts.router.float()) if ops is cpu else experts
+    actual = ops.moe(x.to(device), prepared(moved(ours, device), ops), **moved(options, device))
+    assert_near(actual, reference.moe(x, experts, **options), TOLERANCE[x.dtype] * 2)
+
+
+@pytest.mark.parametrize("rows", [1, 19])
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"count": 6, "chosen": 3, "renormalize": False, "scale": 0.5},
+        {"count": 13, "chosen": 3, "shared": True, "groups": 4, "chosen_groups": 2},
+    ],
+    ids=["plain", "groups-and-shared"],
+)
+def test_moe_with_sigmoid_routing(tuned, half, rows, model):
+    check_sigmoid_moe(*tuned, *sigmoid_case(getattr(torch, half), rows, hidden=32, width=16, **model))
+
+
+@pytest.mark.parametrize("rows", [1, 16, 300])
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"count": 161, "shared": True},
+        {"count": 256},
+        {"count": 257, "shared": True, "groups": 8, "chosen_groups": 4},
+    ],
+    ids=["glm-4.7", "minimax-m2", "groups"],
+)
+def test_sigmoid_routing_among_many_experts(gpu_only, rows, model):
+    check_sigmoid_moe(kernels, "cuda", *sigmoid_case(torch.bfloat16, rows, chosen=8, hidden=512, width=96, **model))
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("code", ["float", "fp8"])
 @pytest.mark.slow
@@ -92,8 +137,9 @@ def test_moe_with_many_experts(gpu_only, rows, code):
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-def test_a_row_of_nan_still_chooses_real_experts_and_harms_no_other_row(device, half, rows):
-    x, experts = experts_case(getattr(torch, half), rows, count=5, chosen=2, hidden=32, width=16)
+@pytest.mark.parametrize("case", [experts_case, partial(sigmoid_case, groups=3)], ids=["softmax", "sigmoid"])
+def test_a_row_of_nan_still_chooses_real_experts_and_harms_no_other_row(device, half, rows, case):
+    x, experts = case(getattr(torch, half), rows, count=6, chosen=2, hidden=32, width=16)
     x[0], options = -torch.nan, {"norm": norm(32, x.dtype), "slots": None, "add_to": None}
     actual = kernels.moe(x.to(device), prepared(moved(experts, device), kernels), **moved(options, device))
     assert actual[0].isnan().all()
