@@ -87,6 +87,8 @@ def main(arch, kilobytes):
     experts(arch)
     candidates()
     sigmoid_routing()
+    if arch != 90:  # There it fits in any case, but spills registers.
+        many_experts()
 
 
 def attention():
@@ -201,6 +203,12 @@ def sigmoid_routing():
         x, mixture = sigmoid_case(BF16, 1, chosen=8, hidden=512, width=256, shared=True, **routing)
         for rows in 1, 16:
             cuda.moe(x.repeat(rows, 1), prepared(mixture, cuda), norm=norm(512, BF16), slots=None, add_to=None)
+
+
+def many_experts():
+    """Qwen3-Next's 512, for a prompt. Routing's usual run of rows would outgrow a small card's shared memory."""
+    x, mixture = experts_case(BF16, 1, count=513, chosen=10, hidden=1024, width=128, shared=True)
+    cuda.moe(x.repeat(4096, 1), prepared(mixture, cuda), norm=norm(1024, BF16), slots=None, add_to=None)
 
 
 if __name__ == "__main__":

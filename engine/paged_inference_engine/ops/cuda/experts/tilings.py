@@ -9,7 +9,7 @@ from typing import Literal
 from triton import cdiv, next_power_of_2
 
 from ...records import Experts
-from ..launch import architecture, multiprocessors
+from ..launch import architecture, multiprocessors, shared_memory
 from ..matmul.tilings import GemvShape, Tiling, gemv_tilings, suits_tma
 from ..matmul.weight import Matrix
 from ..tuning import fastest
@@ -99,7 +99,8 @@ def for_groups_down(tiling: Tiling, weight: Matrix) -> Tiling:
 
 def for_router(rows: int, experts: int, tile_rows: int, itemsize: int) -> Tiling:
     """Returns the tiles of the router's product. Their rows are also the length of a run in `routing.py`."""
-    if tile_rows <= 32:
+    long_run_bytes = 64 * next_power_of_2(experts - 1) * 4  # `route` holds an int32 for each row and routed expert.
+    if tile_rows <= 32 or long_run_bytes > shared_memory():
         too_many = cdiv(rows, 16) * cdiv(experts, 16) > multiprocessors()  # of the smallest tiles
         outputs = 64 if too_many and architecture() == 90 else 16
         return Tiling(kernel="grouped", rows=16, outputs=outputs, depth=512 // itemsize, warps=4, stages=4)
