@@ -20,19 +20,26 @@ from .clef import with_decision_head
 from .config import Config
 from .gemma3 import gemma3, gemma3_text
 from .gemma4 import gemma4, gemma4_text, gemma4_unified, gemma4_unified_text
+from .glm4_moe import glm4_moe
 from .gpt2 import gpt2
 from .gpt_oss import gpt_oss
 from .granite import granite, granite_moe
+from .hy3 import hy3
 from .idefics3 import Idefics3Processor, idefics3, idefics3_vision
+from .laguna import laguna
 from .llama import llama
+from .minimax_m2 import minimax_m2
 from .mistral import ministral3, mistral, mistral3
 from .mixtral import mixtral
+from .muse_glimmer import muse_glimmer
 from .own_code import check_is_stock
 from .phi3 import phi3
 from .pooling import with_pooling
 from .qwen import qwen2, qwen3
 from .qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from .qwen3_moe import qwen3_moe
+from .qwen3_next import qwen3_next
+from .unsupported import refuse_if_listed
 from .vision import ProcessorConfig, Vision
 
 # The key is `model_type`, as in Transformers. Trainers rename the class, as in FSDPLlamaForCausalLM.
@@ -44,17 +51,22 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "gemma4_text": gemma4_text,
     "gemma4_unified": gemma4_unified,
     "gemma4_unified_text": gemma4_unified_text,
+    "glm4_moe": glm4_moe,
     "gpt2": gpt2,
     "gpt_oss": gpt_oss,
     "granite": granite,
     "granitemoe": granite_moe,
+    "hy_v3": hy3,
     "idefics3": idefics3,
+    "laguna": laguna,
     "llama": llama,
+    "minimax_m2": minimax_m2,
     "ministral": mistral,
     "ministral3": ministral3,
     "mistral": mistral,
     "mistral3": mistral3,
     "mixtral": mixtral,
+    "muse_glimmer": muse_glimmer,
     "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,
@@ -63,6 +75,7 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "qwen3_5_moe_text": qwen3_5_moe_text,
     "qwen3_5_text": qwen3_5_text,
     "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
     "roberta": roberta,
     "smolvlm": idefics3,
     "xlm-roberta": roberta,
@@ -79,6 +92,7 @@ ANOTHER_TASK = re.compile(rf"For(?!({'|'.join(TASKS)})$)[A-Z]")  # in the name o
 class _Identity(Config):
     model_type: str
     architectures: list[str] = []
+    text_config: Json = {}
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -128,6 +142,8 @@ def read_vision(folder: Path, overrides: Json | None = None) -> Vision | None:
 
 
 def _family(model: _Identity) -> Callable[[Json], ModelSpec]:
+    refuse_if_listed(model.model_type)
+    refuse_if_listed(str(model.text_config.get("model_type")))  # Mistral Small 4 is inside a `mistral3`.
     if model.model_type not in FAMILIES:
         raise SetupError(f"model_type {model.model_type!r} is not supported; supported: {', '.join(FAMILIES)}")
     if model.architectures and all(map(ANOTHER_TASK.search, model.architectures)):

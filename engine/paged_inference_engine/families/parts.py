@@ -1,8 +1,9 @@
 """Makes parts as Llama names and shapes them, for a family to put together. `prefix` starts the names of a layer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from ..spec.model import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec
+from ..spec.model import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, PartSpec, SigmoidRoutingSpec
 from ..spec.weights import ExpertLayout, LinearSpec, NormSpec, SharedExpert, StackedExperts, fused, separate
 from .llama_like import LlamaLike, Routed
 
@@ -20,6 +21,15 @@ def language_model(keys: LlamaLike, layer: Callable[[int, str], tuple[PartSpec, 
         prefixes=("model.",),
         ignored=(r"(.*\.)?rotary_emb\.",),  # Older versions of Transformers saved RoPE's tables.
     )
+
+
+def with_mtp_layers(model: ModelSpec, count: int) -> ModelSpec:
+    """Lets a checkpoint hold a multi-token prediction head, as so many layers after the last."""
+    if not count:
+        return model
+    numbers = "|".join(str(len(model.layers) + index) for index in range(count))
+    mtp = rf"layers\.({numbers})\."
+    return replace(model, mtp=mtp, ignored=(*model.ignored, mtp))
 
 
 def attention(
@@ -40,9 +50,10 @@ def attention(
     kv_size = keys.kv_heads * keys.dim
     q_rows = 2 * q_size if gated else q_size
     if fused_qkv:
-        qkv = fused(f"{name}.qkv_proj", q_rows, kv_size, kv_size)
+        q, k, v = fused(f"{name}.qkv_proj", q_rows, kv_size, kv_size)
     else:
-        qkv = separate({f"{name}.q_proj": q_rows, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size})
+        q, k, v = separate({f"{name}.q_proj": q_rows, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size})
+    qkv = q, replace(k, kv_heads=keys.kv_heads), replace(v, kv_heads=keys.kv_heads)
     return AttentionSpec(
         norm=rms_norm(keys, f"{prefix}.input_layernorm"),
         qkv=LinearSpec(pieces=qkv, inputs=keys.hidden_size, bias=qkv_bias),
@@ -57,7 +68,7 @@ def attention(
         window=window if window and 0 < window < keys.context else 0,
         q_norm=rms_norm(keys, f"{name}.q_norm", width=keys.dim) if qk_norm else None,
         k_norm=rms_norm(keys, f"{name}.k_norm", width=keys.dim) if qk_norm else None,
-        gated=gated,
+        gates="beside_q" if gated else None,
     )
 
 
@@ -87,6 +98,7 @@ def experts(
     layouts: tuple[ExpertLayout, ...],
     width: int,
     renormalize: bool = True,
+    sigmoid: SigmoidRoutingSpec | None = None,
     shared: SharedExpert | None = None,
     out_scale: float = 1.0,
 ) -> ExpertsSpec:
@@ -97,6 +109,7 @@ def experts(
         chosen=keys.num_experts_per_tok,
         width=width,
         renormalize=renormalize,
+        sigmoid=sigmoid,
         shared=shared,
         scale=out_scale,
     )

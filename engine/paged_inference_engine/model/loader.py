@@ -23,7 +23,7 @@ from .attention import load_attention, make_rotation
 from .decision_head import DecisionHead
 from .decoder import Decoder
 from .delta import load_delta
-from .embeddings import read_embedding_and_head, read_position_embedding, read_segment_embedding
+from .embeddings import normed_embedding, read_embedding_and_head, read_position_embedding, read_segment_embedding
 from .experts import load_experts
 from .layer_inputs import load_layer_input, load_layer_inputs
 from .mlp import load_mlp
@@ -54,7 +54,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     matrices = Matrices(checkpoint=checkpoint, quantization=spec.quantization, prefixes=spec.prefixes, dtype=dtype)
     reader = Reader(matrices=matrices, ops=ops, group=group, code=config.quantization or "float", adapters=adapters)
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
-    near_logits = replace(reader, code="float") if reader.code == "fp8" else reader
+    near_logits = reader.unquantized if reader.code == "fp8" else reader
     rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # Layers share it.
     # A layer that borrows K could not follow a change to it.
     balanced = config.kv_cache_dtype == "int8" and spec.keepers == spec.attentions
@@ -85,6 +85,8 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         assert_never(part)
 
     embedding, head = read_embedding_and_head(spec, reader)
+    if spec.embedding_eps is not None:
+        embedding = normed_embedding(embedding, spec.embedding_eps)
     norm = reader.norm(spec.norm)
     decision_head = None
     if spec.decision_head and head is not None:
@@ -115,7 +117,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         if group.leads or not tower:  # The others skip the tower, which may be all that an adapter changes.
             adapter.check_all_read(ignored)
     if group.leads:  # The others skip the head and some biases.
-        checkpoint.check_all_read((*ignored, FOR_ACTIVATIONS) if spec.quantization else ignored)
+        checkpoint.check_all_read((*ignored, FOR_ACTIVATIONS) if spec.quantization else ignored, mtp=spec.mtp)
     return decoder
 
 

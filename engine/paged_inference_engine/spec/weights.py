@@ -1,6 +1,7 @@
 """Says where in a checkpoint a weight lies. Names take no part in equality, so layers that compute alike are equal."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,6 +11,7 @@ class NormSpec:
     eps: float
     layer_norm: bool = False  # Otherwise it is RMSNorm.
     gains_from_zero: bool = False  # It multiplies by 1 + what is stored.
+    has_gains: bool = True  # Otherwise nothing is stored for it.
     replaces_input: bool = False  # A part adds its output to the normed values, not to those that it was given.
 
 
@@ -21,6 +23,11 @@ class Piece:
     first: int
     count: int
     stored: int  # The whole matrix has so many outputs.
+    kv_heads: int | None = None  # K and V have so many heads, which are never cut. Further ranks hold copies.
+
+    def shares(self, ranks: int) -> int:
+        """Returns the number of different shares that so many ranks hold."""
+        return min(ranks, self.kv_heads or ranks)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,9 +94,12 @@ ExpertLayout = StackedExperts | SeparateExperts | InterleavedExperts
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SharedExpert:
-    """Every row takes this one more expert, which is as wide as the others."""
+    """Every row takes this one more expert, which is an MLP with Llama's names for its matrices."""
 
-    share: str = field(compare=False)  # This is one more row for the router.
-    gate: str = field(compare=False)
-    up: str = field(compare=False)
-    down: str = field(compare=False)
+    modules: tuple[str, ...] = field(compare=False)  # It may be saved under any of these names.
+    width: int
+    # Its share is the sigmoid of this one more row for the router. Beside sigmoid routing, its share is always 1.
+    share: str | None = field(default=None, compare=False)
+
+    def names_of(self, product: Literal["up", "down"]) -> list[str]:
+        return [f"{module}.{product}_proj.weight" for module in self.modules]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby
-from typing import Generic
+from typing import Generic, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from ..machine.group import Group
 from ..ops.interface import Ops
 from ..ops.records import Code, Linear, Norm, Packed
 from ..ops.weight import Weight
-from ..spec.weights import LinearSpec, NormSpec
+from ..spec.weights import LinearSpec, NormSpec, Piece
 from .adapters import AdapterFile, low_rank_of
 from .checkpoint import ALL, Checkpoint, Slices
 from .finite import cast
@@ -35,6 +35,11 @@ class Reader(Generic[Packed]):
     def dtype(self) -> torch.dtype:
         return self.matrices.dtype
 
+    @property
+    def unquantized(self) -> Self:
+        """Returns a reader that leaves plain matrices plain, whatever --quantization says."""
+        return replace(self, code="float")
+
     def tensor(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
         """Reads that part of a tensor in the engine's precision."""
         return cast(name, self.plain(name, shape, part), self.dtype)
@@ -53,15 +58,21 @@ class Reader(Generic[Packed]):
         return values.float() if values.is_cpu else values
 
     def norm(self, spec: NormSpec) -> Norm:
+        if not spec.has_gains:
+            return Norm(gain=self.as_small(torch.ones(spec.width, device=self.group.device)), bias=None, eps=spec.eps)
         if spec.gains_from_zero:  # The sum needs more bits than the stored gains have.
             return Norm(gain=1 + self.exact(f"{spec.name}.weight", (spec.width,)), bias=None, eps=spec.eps)
         bias = self.small(f"{spec.name}.bias", (spec.width,)) if spec.layer_norm else None
         gain = self.small(f"{spec.name}.weight", (spec.width,))
         return Norm(gain=gain, bias=bias, eps=spec.eps, replaces_input=spec.replaces_input)
 
+    def share_of(self, piece: Piece) -> slice:
+        """Returns the stored outputs of a piece that this rank holds."""
+        return self.group.share(piece.count, piece.first, shares=piece.shares(self.group.size))
+
     def split_outputs(self, spec: LinearSpec) -> Linear[Weight]:
         """Reads this rank's share of each piece's outputs (column parallelism)."""
-        outputs = [self.group.share(piece.count, piece.first) for piece in spec.pieces]
+        outputs = [self.share_of(piece) for piece in spec.pieces]
         return self._linear(spec, outputs=outputs, inputs=ALL, bias=spec.bias)
 
     def split_inputs(self, spec: LinearSpec) -> Linear[Weight]:

@@ -1,11 +1,14 @@
 """Describes the parts that mix rows, and the memory that each needs."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ..memory import CONV_HISTORY, INPUT_ROWS, ArraySpec, CacheConfig, Need
 from ..rope import RopeSpec
-from ..weights import LinearSpec, NormSpec, Piece
+from ..weights import LinearSpec, NormSpec, Piece, fused
 from .ending import EndingSpec
+
+KV_HEADS = "KV heads"  # Of the counts that ranks divide, only this one may be smaller than their number.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,7 +24,13 @@ class AttentionSpec:
     window: int = 0  # A row sees so many positions, or all if this is 0.
     q_norm: NormSpec | None = None
     k_norm: NormSpec | None = None
-    gated: bool = False  # As stored, each head of Q is followed by as many gates for its result.
+    # These two norm all heads of Q together, and all heads of K. They take the place of `q_norm` and `k_norm`.
+    whole_q_norm: NormSpec | None = None
+    whole_k_norm: NormSpec | None = None
+    # The sigmoid of a gate multiplies each channel of the result. As stored, each head of Q is followed by its gates,
+    # or else all of them are one more piece of `qkv`.
+    gates: Literal["beside_q", "after_v"] | None = None
+    softplus_gate: LinearSpec | None = None  # The softplus of each output multiplies a head or a channel of the result.
     causal: bool = True  # Otherwise each position sees the whole prompt.
     norms_values: bool = False
     sinks: str | None = field(default=None, compare=False)
@@ -34,7 +43,11 @@ class AttentionSpec:
 
     @property
     def divided(self) -> dict[str, int]:
-        return {"attention heads": self.heads, "KV heads": self.kv_heads}
+        return {"attention heads": self.heads, KV_HEADS: self.kv_heads}
+
+    def kv_heads_per_rank(self, ranks: int) -> int:
+        """Where there are more ranks than KV heads, each has a copy of the one that its query heads read."""
+        return max(1, self.kv_heads // ranks)
 
     @property
     def working_values(self) -> int:
@@ -42,11 +55,11 @@ class AttentionSpec:
         return self.norm.width + self.qkv.outputs + self.width
 
     def weights_read(self, rows: float) -> float:
-        return self.qkv.size + self.out.size
+        return self.qkv.size + self.out.size + (self.softplus_gate.size if self.softplus_gate else 0)
 
     def need(self, cache: CacheConfig) -> Need:
         """Declares K and V, and then their scales if they are kept as int8."""
-        kv_heads = self.kv_heads // cache.ranks
+        kv_heads = self.kv_heads_per_rank(cache.ranks)
         arrays = [ArraySpec(shape=(2, kv_heads, self.dim), dtype="int8" if cache.int8_kv else cache.dtype)]
         if cache.int8_kv:
             arrays.append(ArraySpec(shape=(2, kv_heads, 1), dtype="float16"))
@@ -67,11 +80,14 @@ class DeltaSpec:
     log_decay_rates: str = field(compare=False)
     decay_biases: str = field(compare=False)
     head_norm: NormSpec
+    # As stored, each key head's Q, K, V and output gates lie together, and then so do its strengths and decays.
+    interleaved: bool = False
 
     @property
     def convolved(self) -> tuple[Piece, ...]:
-        """Returns the pieces that pass the convolution, which are Q, K and V."""
-        return self.projection.pieces[:3]
+        """Returns the convolution's channels, as a piece each for Q, K and V."""
+        key_size = self.key_heads * self.dim
+        return fused(self.conv, key_size, key_size, self.heads * self.dim)
 
     @property
     def width(self) -> int:
