@@ -58,8 +58,7 @@ def rank_counts(config: EngineConfig, spec: ModelSpec) -> list[int]:
     """Returns the --tp that was given, or else each that divides the model."""
     if "tensor_parallel_size" in config.model_fields_set:
         return [config.tensor_parallel_size]
-    divided = {count for part in spec.parts for count in part.divided.values()}
-    return [ranks for ranks in range(1, MOST_RANKS + 1) if not any(count % ranks for count in divided)]
+    return [ranks for ranks in range(1, MOST_RANKS + 1) if not spec.problem_with_ranks(ranks)]
 
 
 def forecast(config: EngineConfig, spec: ModelSpec, gpu: Gpu, *, ranks: int, stream_len: int) -> Forecast:

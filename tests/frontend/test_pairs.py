@@ -167,3 +167,8 @@ def test_an_addressed_header_shows_nothing_even_if_it_is_truncated_or_lacks_a_re
         if header.count("<", 0, length) == header.count(">", 0, length):  # A tag is one token.
             assert parse(syntax, f" to=self<|message|>Hm.{header[:length]}", truncated=True) == [("reasoning", "Hm.")]
     assert parse(syntax, f"{MUSE_THOUGHT}<|message|>Yes.<|eot|>") == [("reasoning", "Hm."), ("text", "Yes.")]
+
+
+@pytest.mark.parametrize(("effort", "place"), [("none", "start"), ("medium", "thought_start")])
+def test_hy3_thinks_unless_the_effort_is_none(families, effort, place):
+    assert families["hy3"].prompt({"role": "user", "content": "Hi"}, reasoning_effort=effort).place == place

@@ -113,6 +113,19 @@ def test_a_decoder_that_embeds_or_scores_keeps_no_head(tmp_path):
     assert_counted(add_modules(folder, LogitScore={"true_token_id": 5, "false_token_id": 6}))
 
 
+@pytest.mark.parametrize("family", ["qwen2", "minimax_m2"])
+def test_copies_of_kv_heads(tiny, family):
+    assert_counted(tiny(family, hidden_size=128, num_attention_heads=8), rank_counts=[4])
+
+
+@pytest.mark.slow
+def test_a_shared_expert_of_another_width_or_format(tiny, tmp_path):
+    assert_counted(tiny("glm4_moe", n_shared_experts=2))
+    assert_counted(tiny("qwen3_next", shared_expert_intermediate_size=64), rank_counts=[1], quantization="fp8")
+    packed, _ = compress(tiny("glm4_moe"), tmp_path, {r".*\.experts.*proj": "int4"})
+    assert_counted(packed)
+
+
 @pytest.mark.slow
 def test_a_decision_head(tmp_path):
     assert_counted(tiny_clef(tmp_path))

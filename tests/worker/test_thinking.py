@@ -4,7 +4,7 @@ import pytest
 
 from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.chat.form import Chat, OutputFormat
-from paged_frontend.chat.formats import CHANNELS, GEMMA_THINK, HARMONY, HERMES, MISTRAL_THINK, THINK
+from paged_frontend.chat.formats import ADDRESSED, CHANNELS, GEMMA_THINK, HARMONY, HERMES, MISTRAL_THINK, THINK
 from paged_frontend.chat.grammars.reply import chat_grammar
 from paged_frontend.chat.prompting.prompt import Prompt
 from paged_frontend.jobs.token_filter import thought_budget, token_filter
@@ -19,6 +19,7 @@ DIALECTS = {
     "ministral": MISTRAL_THINK,
     "gemma": GEMMA_THINK,
     "harmony": CHANNELS,
+    "muse": ADDRESSED,
     "llama3": THINK,  # Here each tag takes several tokens,
     "llama2": THINK,  # and here they are SentencePiece's.
 }
@@ -30,7 +31,7 @@ class Model:
         self.tokenizer = Tokenizer(tokenizer_folder(folder, style))
         self.constraints = Constraints(folder, self.tokenizer.vocab_size, [EOS])
         self.closing = self.thinking.end
-        if self.thinking.channels:
+        if self.thinking.has_headers:
             self.closing += self.thinking.gap + self.thinking.answer_begin
 
     def tokens(self, text):
@@ -106,7 +107,7 @@ def test_the_answer_after_a_forced_closing_follows_its_grammar(model):
     output = model.write(start, model.tokens("z") * 20)
     assert model.text(output) == "z" * 5 + model.closing
     constraint = start(output)
-    answer = model.tokens("no" if model.thinking.channels else model.thinking.gap + "no")
+    answer = model.tokens("no" if model.thinking.has_headers else model.thinking.gap + "no")
     for token in answer:
         assert token in model.allowed(constraint) and model.tokens("z")[0] not in model.allowed(constraint)
         constraint.advance(token)

@@ -1,5 +1,6 @@
 """Describes `allowed_token_ids`, `bad_words` and a thinking budget to the worker, which enforces them."""
 
+import re
 from collections.abc import Sequence
 
 from paged_common.link.messages import ThoughtBudget, TokenFilter, TokenRun
@@ -58,10 +59,15 @@ def thought_budget(
         closings = [next_message + thinking.answer_begin]
         if may_call:
             closings.append(next_message + _CALL_CHANNEL)
+    elif thinking.addressed:
+        next_message = thinking.end + thinking.gap
+        begin_again = "(?s).*" + re.escape(thinking.begin)
+        # A call's header starts as a thought's does. Another thought would have no tokens left, and close at once.
+        closings = [next_message if may_call else next_message + thinking.answer_begin]
     return ThoughtBudget(
         tokens=tokens,
         is_open=is_open,
-        begin=thinking.begin,
+        begin=thinking.begin.lstrip(),  # The worker passes over the blanks that a reply starts with.
         begin_again=begin_again,
         ends=ends,
         closings=tuple(closings),

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from ..form import EFFORTS, Effort
 
 _INVENTED = "heroic"
+_NO_THINK = "no_think"  # This is Hy3's word for "none".
 _USUAL: tuple[Effort, ...] = "low", "medium", "high"
 
 
-def learn_efforts(prompt_with: Callable[[str], str], source: str) -> dict[Effort, Effort]:
+def learn_efforts(prompt_with: Callable[[str], str], source: str) -> dict[Effort, str]:
     """`prompt_with` renders a small chat with an effort, and returns "" if the template refuses that."""
     known = _known_efforts(prompt_with, source)
-    return {effort: _nearest(effort, known) for effort in EFFORTS}
+    efforts: dict[Effort, str] = {effort: _nearest(effort, known) for effort in EFFORTS}
+    if "none" not in known and _NO_THINK in source and not prompt_with("none") and prompt_with(_NO_THINK):
+        efforts["none"] = _NO_THINK
+    return efforts
 
 
 def _known_efforts(prompt_with: Callable[[str], str], source: str) -> list[Effort]:

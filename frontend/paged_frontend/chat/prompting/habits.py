@@ -10,7 +10,7 @@ from paged_common.text.json_text import to_json
 from paged_inference_engine.api import RequestError
 
 from ..form import Chat, Effort, Tool, thinking_switch, tool_call
-from ..formats import DIALECTS, PHI, PLAIN, THINK, THINKINGS, Dialect, Thinking
+from ..formats import DIALECTS, GRANITE_THINK, PHI, PLAIN, THINK, THINKINGS, Dialect, Thinking
 from ..parsing.calls import Calling, CallReader, Found
 from ..template import ChatTemplate, Message
 from . import reshape
@@ -42,7 +42,7 @@ ToolsPlace = Literal["variable", "system_field", "words"]
 class Habits:
     dialect: Dialect
     thinking: Thinking
-    efforts: Mapping[Effort, Effort]  # each effort becomes the nearest one that the template knows
+    efforts: Mapping[Effort, str]  # each effort becomes the nearest one that the template knows
     tools_place: ToolsPlace
     knows_developer: bool
     opens_after_result: bool  # its generation prompt also comes after a tool's result
@@ -187,6 +187,7 @@ class _Examination:
         conversation = [USER, CALL | {"reasoning_content": _THOUGHT}, RESULT, REPLY, USER]
         prompts = [self._prompt(conversation[:length], variables=_THINKING_ON) for length in (1, 3, 5)]
         written = "".join(prompts) + self._prompt([USER], variables=_THINKING_ON, with_tools=False)
+        written = written.replace(GRANITE_THINK.answer_begin + RESULT["content"], "")  # MiniMax marks a result so.
         by_template = [each for each in THINKINGS if each.begin in written and each.answer_begin in written]
         by_vocabulary = [each for each in reversed(THINKINGS) if all(tag in vocabulary for tag in each.tags)]
         return next(iter(by_template + by_vocabulary), THINK)
