@@ -58,7 +58,7 @@ def test_an_agent_s_list_of_tools_is_enforced(tokenizer, dialect, count):
         ("regex", ".?" * 4900),
         ("regex", "(?i)" + r"[\s\S]" * 1600),
         ("json", {"patternProperties": {f"^a{index}b$": {} for index in range(600)}}),
-        ("grammar", "start: " + '"a"? ' * 13_000),
+        ("grammar", 'A: "a"\nstart: ' + "A?" * 32_000),
     ],
     ids=["optional", "case-blind", "patternProperties", "optional symbols"],
 )
