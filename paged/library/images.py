@@ -3,13 +3,14 @@
 import asyncio
 import io
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 from paged_common.images.decoding import as_seen
-from paged_common.images.header import BadImage, upright_turn
+from paged_common.images.header import TURNS, BadImage
 from paged_frontend.chat.form import Chat
 from paged_frontend.chat.images import ImageSource
 from paged_frontend.images.locations import IMAGE_TYPES
@@ -47,7 +48,15 @@ def with_images_read(chat: Chat, reader: ImageReader, *, has_tower: bool) -> Cha
 
 
 def _as_file(image: Image.Image) -> bytes:
+    image.load()  # Pillow turns a TIFF upright as it loads it, and only then drops its orientation.
+    pixels = as_seen(image, _upright_turn(image))
     file = io.BytesIO()
-    pixels = as_seen(image, upright_turn(image))
     pixels.save(file, "PNG", compress_level=0, icc_profile=None, exif=b"")
     return file.getvalue()
+
+
+def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+    """Returns the change that the image's EXIF data asks for. Broken data asks for none."""
+    with suppress(Exception):  # Pillow's parser raises errors of many kinds.
+        return TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
+    return None

@@ -1,6 +1,8 @@
 """Image files as people really have them, and bad ones."""
 
+import io
 import struct
+import warnings
 import zlib
 
 import numpy as np
@@ -8,6 +10,7 @@ import PIL.Image
 import pytest
 from PIL import ExifTags, ImageOps
 
+from paged.library.images import image_source
 from paged_common.images import header
 from paged_common.images.decoding import cut_into_tiles, decode
 from paged_common.images.header import BadImage, open_image
@@ -22,6 +25,22 @@ WHITE = 255, 255, 255
 
 def colour_of(file):
     return decode(file, PLACE).getpixel((0, 0))
+
+
+def png_with(kind, contents, *, after_pixels=False, times=1):
+    file = saved(noise(30, 20))
+    chunk = struct.pack(">I", len(contents)) + kind + contents + struct.pack(">I", zlib.crc32(kind + contents))
+    at = -12 if after_pixels else 33
+    return file[:at] + chunk * times + file[at:]
+
+
+def jpeg_with(marker, contents, *, times=1):
+    file = saved(noise(30, 20), "JPEG")
+    return file[:2] + (bytes([0xFF, marker]) + struct.pack(">H", 2 + len(contents)) + contents) * times + file[2:]
+
+
+def with_more_scans(file, count):
+    return file[:-2] + file[file.rindex(b"\xff\xda") : -2] * count + file[-2:]
 
 
 def png_claiming(width, height):
@@ -46,6 +65,51 @@ def test_exif_turns_an_image_upright_and_its_header_gives_that_size(tmp_path, fo
 
 def test_broken_exif_is_ignored():
     assert decode(saved(noise(30, 20), "JPEG", exif=b"Exif\0\0nonsense"), PLACE).size == (30, 20)
+
+
+def test_exif_after_a_pngs_pixels_turns_it_too():
+    exif = PIL.Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    file = png_with(b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0"), after_pixels=True)
+    assert open_image(file, PLACE).size == decode(file, PLACE).size == (20, 30)
+
+
+def test_exif_with_many_broken_tags_logs_nothing_and_still_turns_the_image():
+    tags = [struct.pack("<HHII", 1000 + n, 7, 60_000, 8) for n in range(100)] + [struct.pack("<HHII", 274, 3, 1, 6)]
+    file = jpeg_with(0xE1, b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<H", len(tags)) + b"".join(tags))
+    with warnings.catch_warnings(record=True) as logged:
+        warnings.simplefilter("always")
+        assert decode(file, PLACE).size == (20, 30)
+    assert not logged
+
+
+@pytest.mark.parametrize("after_pixels", [False, True])
+def test_a_png_with_megabytes_of_an_editors_history_is_read(after_pixels):
+    xmp = b"XML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(b"<rdf:li/>" * 300_000)
+    assert np.array_equal(decode(png_with(b"iTXt", xmp, after_pixels=after_pixels), PLACE), noise(30, 20))
+
+
+def test_pillow_is_given_no_metadata_to_parse():
+    """It would inflate every colour profile, and join a comment's blocks in quadratic time."""
+    profile = png_with(b"iCCP", b"name\0\0" + zlib.compress(b"profile"))
+    for file in profile, saved(noise(30, 20), "GIF", comment=b"a" * 1000), jpeg_with(0xFE, b"a comment"):
+        assert not {"icc_profile", "comment"} & set(open_image(file, PLACE).image.info)
+        assert np.array_equal(decode(file, PLACE), PIL.Image.open(io.BytesIO(file)).convert("RGB"))
+
+
+def test_a_video_after_a_photo_does_not_count_as_its_scans():
+    assert decode(saved(noise(9, 9), "JPEG", progressive=True) + b"\xff\xda\0\2" * 2000, PLACE).size == (9, 9)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "TIFF"])
+def test_llm_turns_a_pillow_image_upright_once(format):
+    exif = PIL.Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    file = saved(noise(30, 20), format, exif=exif)
+    source = image_source({"type": "image", "image": PIL.Image.open(io.BytesIO(file))}, PLACE)
+    assert np.array_equal(
+        decode(source.part["image"], PLACE), ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(file)))
+    )
 
 
 def test_whatever_is_transparent_is_laid_over_white():
@@ -86,8 +150,10 @@ def test_a_jpeg_beyond_the_limit_is_decoded_at_half_its_size(monkeypatch):
     file = saved(noise(101, 80), "JPEG")
     assert open_image(file, PLACE).size == (101, 80)
     assert decode(file, PLACE).size == (51, 40)
-    with pytest.raises(BadImage, match="101 x 80 pixels"):
-        open_image(saved(noise(101, 80), "JPEG", progressive=True), PLACE)
+    lossless = file.replace(b"\xff\xc0", b"\xff\xc3")
+    for other in saved(noise(101, 80), "JPEG", progressive=True), with_more_scans(file, 2), lossless:
+        with pytest.raises(BadImage, match="101 x 80 pixels"):
+            open_image(other, PLACE)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +168,11 @@ def test_a_jpeg_beyond_the_limit_is_decoded_at_half_its_size(monkeypatch):
         (png_claiming(30_000, 30_000), "30000 x 30000 pixels, and the most is 67,108,864"),
         (png_claiming(1, 70_000), "65,535 a side"),
         (b"GIF89a\xff\xff\xff\xff" + saved(noise(9, 9), "GIF")[10:], "pixels"),
-        (saved(noise(9, 9), "JPEG", progressive=True) + b"\xff\xda" * 1000, "more than 1000 scans"),
+        (with_more_scans(saved(noise(9, 9), "JPEG", progressive=True), 100), "more than 100 scans"),
+        (with_more_scans(saved(noise(9, 9), "JPEG"), 100), "more than 100 scans"),
+        (jpeg_with(0xC0, b"\x08\0\2\0\3\3" + b"\1\x11\0" * 21_000, times=5), "more than 256 KiB of tables"),
+        (png_with(b"noTe", b"", times=2**17), "more than 131,072 blocks"),
+        (saved(noise(9, 9), "GIF")[:15], "not a valid GIF"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -16,7 +16,7 @@ from .fetching import Fetcher
 from .locations import locate, refuses_shrinking
 
 MAX_REQUEST_PIXELS = 2**30  # The workers decode no more for one request. That is over 80 photos of 12 megapixels.
-HEADER_THREADS = 2  # Merely opening a GIF can fill a canvas of 180 MB, so few files are opened at once.
+HEADER_THREADS = 2  # Opening a file copies it, so few are opened at once.
 
 
 class ImageReader:
