@@ -3,7 +3,8 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 
@@ -29,15 +30,38 @@ class ImageDecoder:
 
     def prepare(self, submit: Submit, files: Mapping[bytes, bytes]) -> Future[Images]:
         """Returns at once. `files` has the contents of the request's images, by their digests."""
-        return self._threads.submit(self._images_of, submit, dict(files))
+        result: Future[Images] = Future()
+        self._threads.submit(self._take_turn, submit, dict(files), [], result)
+        return result
 
-    def _images_of(self, submit: Submit, files: Mapping[bytes, bytes]) -> Images:
-        images = []
-        for placed in submit.images:
+    def _take_turn(
+        self, submit: Submit, files: Mapping[bytes, bytes], images: list[Image], result: Future[Images]
+    ) -> None:
+        """Decodes at most one more of a request's images, and then queues the request again behind the others.
+
+        So a request with many large images holds up nobody for long, and cancelling `result` ends its work.
+        """
+        if result.cancelled():
+            return
+        with suppress(InvalidStateError):  # It may be cancelled meanwhile.
+            try:
+                self._add_next(submit, files, images)
+                if len(images) == len(submit.images):
+                    result.set_result(tuple(images))
+                else:
+                    self._threads.submit(self._take_turn, submit, files, images, result)
+            except Exception as error:
+                result.set_exception(error)
+
+    def _add_next(self, submit: Submit, files: Mapping[bytes, bytes], images: list[Image]) -> None:
+        """Extends `images` up to and including the next one that is not remembered."""
+        for placed in submit.images[len(images) :]:
             key = submit.sampling.cache_salt, placed.digest, placed.tiling
-            pixels = self._recall(key) or self._remember(key, _pixels_of(placed, files))
+            remembered = self._recall(key)
+            pixels = remembered or self._remember(key, _pixels_of(placed, files))
             images.append(Image(pixels, placed.start, placed.end))
-        return tuple(images)
+            if not remembered:
+                return
 
     def _recall(self, key: _Key) -> Pixels | None:
         with self._lock:
