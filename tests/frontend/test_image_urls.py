@@ -1,16 +1,21 @@
 """Images by URL. Every URL here leads to the test's own server on loopback, or to its own folder."""
 
 import asyncio
+import base64
 import os
 import threading
+import tracemalloc
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
 
 import pytest
 
 from paged_common.images.header import BadImage
+from paged_frontend.chat.images import ImageSource
 from paged_frontend.images import fetching
 from paged_frontend.images.fetching import Fetcher, is_public
+from paged_frontend.images.locations import locate
 from paged_inference_engine import SetupError
 
 FILE = b"the file"
@@ -102,6 +107,31 @@ def test_size_and_time_are_bounded_and_errors_keep_the_url_to_themselves(host, m
     assert "MiB in all" in refusal(f"{host.url}/large", f"{host.url}/large", **allowed)
     monkeypatch.setattr(fetching, "FETCH_SECONDS", 0.1)
     assert "not fetched within" in refusal(f"{host.url}/slow", **allowed)
+
+
+@pytest.fixture
+def traced_memory():
+    tracemalloc.start()
+    yield tracemalloc.get_traced_memory
+    tracemalloc.stop()
+
+
+def test_a_long_url_is_refused_and_leaves_nothing_in_memory(traced_memory):
+    """A drawing may be written out in a data: URL, and base64 may come without its prefix."""
+    for n in range(10):
+        assert "must start with data:image/TYPE;base64," in refusal(f"data:image/svg+xml,{n}" + "<g/>" * 250_000)
+    held, _ = traced_memory()
+    assert held < 5_000_000
+
+
+def test_escaped_base64_takes_little_memory(traced_memory):
+    file = b"\xfb\xff\xfe" * 100_000 + b"a"
+    escaped = quote(base64.encodebytes(file), safe="")
+    for text in escaped, escaped.replace("%2F", "%2f"):
+        tracemalloc.reset_peak()
+        assert locate(ImageSource("input.0", {"image_url": f"data:image/png;base64,{text}"})) == file
+        _, peak = traced_memory()
+        assert peak < 10 * len(text)
 
 
 def test_only_files_inside_the_folder_are_read(tmp_path):

@@ -20,9 +20,11 @@ from paged_inference_engine.api import SetupError
 MAX_FETCHED_BYTES = 64 * 2**20  # for all of one request's images
 FETCH_SECONDS = 20.0  # likewise
 MAX_REDIRECTS = 5
+MAX_URL_LENGTH = 2**14  # Parsing a URL holds up the event loop, and the parser caches the text.
 CONNECTIONS = 8  # for each request
 _REDIRECTS = 301, 302, 303, 307, 308
 _HOST_PATTERN = re.compile(r"\*|(\*\.)?[a-z0-9_.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*")
+_WANTED_URL = "must start with data:image/TYPE;base64, or with https://, http:// or file://"
 _CARRY_IPV4 = ipaddress.ip_network("64:ff9b::/96"), ipaddress.ip_network("::/96")  # in their last 32 bits
 
 
@@ -73,6 +75,9 @@ class Fetcher:
         return {place: task.result() for place, task in tasks.items()}
 
     async def _fetch_one(self, session: aiohttp.ClientSession, text: str, place: str, budget: _Budget) -> bytes:
+        if len(text) > MAX_URL_LENGTH:
+            limit = f"only the first kind may be longer than {MAX_URL_LENGTH:,} characters"
+            raise BadImage(place, f"its URL {_WANTED_URL}, and {limit}")
         try:
             async with asyncio.timeout(FETCH_SECONDS):
                 url = URL(text)
@@ -106,7 +111,7 @@ class Fetcher:
 
     def _check(self, url: URL) -> None:
         if url.scheme not in ("http", "https") or not url.raw_host:
-            raise _Refusal("its URL must start with data:image/TYPE;base64, or with https://, http:// or file://")
+            raise _Refusal(f"its URL {_WANTED_URL}")
         host = url.raw_host.removesuffix(".")
         if host in self._domains:
             return

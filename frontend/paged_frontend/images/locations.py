@@ -4,7 +4,6 @@ import binascii
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 from paged_common.images.header import BadImage
 
@@ -12,6 +11,7 @@ from ..chat.images import ImageSource
 
 IMAGE_TYPES = "image_url", "input_image", "image"  # of a content part, in chat completions, Responses and Messages
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_ESCAPES = {f"%{ord(letter):02X}".encode(): letter.encode() for letter in "+/=\r\n\t "}
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -44,7 +44,11 @@ def refuses_shrinking(source: ImageSource) -> bool:
 
 def _from_base64(text: str, place: str) -> bytes:
     """Takes either alphabet, with padding or without, in lines as `base64` writes it, and escaped as in a URL."""
-    letters = unquote_to_bytes(text).translate(_FROM_URL_SAFE, delete=b"\r\n\t ").rstrip(b"=")
+    letters = text.encode(errors="replace")
+    if b"%" in letters:  # `urllib`'s own function would take 200 bytes of memory for each escape.
+        for escape, letter in _ESCAPES.items():
+            letters = letters.replace(escape, letter).replace(escape.lower(), letter)
+    letters = letters.translate(_FROM_URL_SAFE, delete=b"\r\n\t ").rstrip(b"=")
     try:
         return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
     except binascii.Error:
