@@ -13,6 +13,7 @@ import pytest
 
 from paged_common.images.header import BadImage
 from paged_frontend.chat.images import ImageSource
+from paged_frontend.generations.generation import Unavailable
 from paged_frontend.images import fetching
 from paged_frontend.images.fetching import Fetcher, is_public
 from paged_frontend.images.locations import locate
@@ -107,6 +108,24 @@ def test_size_and_time_are_bounded_and_errors_keep_the_url_to_themselves(host, m
     assert "MiB in all" in refusal(f"{host.url}/large", f"{host.url}/large", **allowed)
     monkeypatch.setattr(fetching, "FETCH_SECONDS", 0.1)
     assert "not fetched within" in refusal(f"{host.url}/slow", **allowed)
+
+
+def test_all_requests_together_fetch_a_bounded_size_and_one_that_leaves_gives_its_part_back(host, monkeypatch):
+    monkeypatch.setattr(fetching, "MAX_BYTES_UNDER_WAY", len(FILE))
+    fetcher = Fetcher(["127.0.0.1"], None)
+
+    async def fetch_one(path):
+        return await fetcher.fetch({"input.0": host.url + path})
+
+    async def scenario():
+        slow = [asyncio.create_task(fetch_one("/slow")) for _ in range(2)]
+        [refused], [waiting] = await asyncio.wait(slow, return_when=asyncio.FIRST_COMPLETED)
+        assert isinstance(refused.exception(), Unavailable) and refused.exception().status == 429
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        assert [await fetch_one("/file") for _ in range(2)] == [{"input.0": FILE}] * 2
+
+    asyncio.run(scenario())
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ from tests.pictures import (
     url_part,
     user,
 )
-from tests.servers import HTTP, serve
+from tests.servers import HTTP, bearer, serve
 
 CHAT = "/v1/chat/completions"
 WIDE, SQUARE = noise(90, 30, seed=1), noise(40, 41, seed=2)
@@ -184,6 +184,21 @@ def test_open_requests_hold_a_bounded_size_of_images(server):
         chat(server, user("Text is still served."))
     server.wait_idle()
     chat(server, large)
+
+
+@pytest.mark.slow
+def test_one_tenants_images_do_not_lock_another_out(folder, tmp_path):
+    tenants = tmp_path / "tenants.yaml"
+    tenants.write_text("[{name: busy, keys: [busy-key]}, {name: quiet, keys: [quiet-key]}]")
+    question = {"messages": [user(chat_part(WIDE_FILE))], "max_tokens": 1}
+    long_reply = question | GREEDY | {"stream": True, "max_tokens": 3000, "n": 2}
+    with (
+        serve(folder, *FLAGS, "--tenants", tenants, "--max-queued-image-bytes", 1) as server,
+        HTTP.stream("POST", server.url + CHAT, json=long_reply, headers=bearer("busy-key")) as stream,
+    ):
+        assert stream.status_code == 200
+        assert server.post(CHAT, key="quiet-key", **question).status_code == 200
+        assert server.post(CHAT, key="busy-key", **question).status_code == 429
 
 
 @pytest.mark.slow

@@ -8,6 +8,8 @@ import ipaddress
 import re
 import socket
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
@@ -17,8 +19,11 @@ from yarl import URL
 from paged_common.images.header import BadImage
 from paged_inference_engine.api import SetupError
 
+from ..generations.generation import Unavailable
+
 MAX_FETCHED_BYTES = 64 * 2**20  # for all of one request's images
 FETCH_SECONDS = 20.0  # likewise
+MAX_BYTES_UNDER_WAY = 2**30  # for all the requests that are still fetching
 MAX_REDIRECTS = 5
 MAX_URL_LENGTH = 2**14  # Parsing a URL holds up the event loop, and the parser caches the text.
 CONNECTIONS = 8  # for each request
@@ -32,16 +37,28 @@ class _Refusal(Exception):
     """Says what is wrong with a URL. It names no more than the host, since the rest may hold a secret."""
 
 
-class _Budget:
-    """Counts the bytes that one request may still fetch."""
+@dataclass(slots=True)
+class _Total:
+    size: int = 0
 
-    def __init__(self) -> None:
-        self.left = MAX_FETCHED_BYTES
+
+class _Budget:
+    """Counts the bytes that one request has fetched. Until it is closed, they also count in the total of all."""
+
+    def __init__(self, under_way: _Total) -> None:
+        self._under_way = under_way
+        self._spent = 0
 
     def spend(self, size: int) -> None:
-        self.left -= size
-        if self.left < 0:
+        if self._spent + size > MAX_FETCHED_BYTES:
             raise _Refusal(f"the images that a request names by URL may have {MAX_FETCHED_BYTES >> 20} MiB in all")
+        if self._under_way.size + size > MAX_BYTES_UNDER_WAY:
+            raise Unavailable(429, "the server is fetching too many images by URL: try again shortly")
+        self._spent += size
+        self._under_way.size += size
+
+    def close(self) -> None:
+        self._under_way.size -= self._spent
 
 
 class Fetcher:
@@ -53,10 +70,14 @@ class Fetcher:
         self._folder = Path(folder).expanduser().absolute() if folder else None
         if self._folder and not self._folder.is_dir():
             raise SetupError(f"--allowed-local-media-path must be a folder, and {self._folder} is none")
+        self._under_way = _Total()
 
     async def fetch(self, urls: dict[str, str]) -> dict[str, bytes]:
         """Takes URLs by their places in a request, and returns the files by the same places."""
-        budget = _Budget()
+        with closing(_Budget(self._under_way)) as budget:
+            return await self._fetch_all(urls, budget)
+
+    async def _fetch_all(self, urls: dict[str, str], budget: _Budget) -> dict[str, bytes]:
         connector = aiohttp.TCPConnector(resolver=_CheckingResolver(self._domains), limit=CONNECTIONS)
         async with aiohttp.ClientSession(
             connector=connector,
@@ -82,7 +103,9 @@ class Fetcher:
             async with asyncio.timeout(FETCH_SECONDS):
                 url = URL(text)
                 if url.scheme == "file":
-                    return await asyncio.to_thread(self._read_file, url, budget)
+                    path, size = await asyncio.to_thread(self._find_file, url)
+                    budget.spend(size)
+                    return await asyncio.to_thread(_read, path, size)
                 return await self._download(session, url, budget)
         except _Refusal as refusal:
             raise BadImage(place, str(refusal)) from None
@@ -122,7 +145,8 @@ class Fetcher:
         if is_address and not is_public(host):
             raise _not_public(host)
 
-    def _read_file(self, url: URL, budget: _Budget) -> bytes:
+    def _find_file(self, url: URL) -> tuple[Path, int]:
+        """Returns the path and the size of a file that may be read."""
         if not self._folder:
             raise _Refusal("a file: URL needs a server that was started with --allowed-local-media-path")
         try:
@@ -132,10 +156,12 @@ class Fetcher:
             is_allowed = False
         if not is_allowed or url.host not in (None, "localhost"):  # One message tells nothing of what lies outside.
             raise _Refusal("there is no such file in --allowed-local-media-path")
-        size = path.stat().st_size
-        budget.spend(size)
-        with path.open("rb") as file:
-            return file.read(size)
+        return path, path.stat().st_size
+
+
+def _read(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)
 
 
 class _CheckingResolver(aiohttp.ThreadedResolver):

@@ -57,7 +57,7 @@ class Pool:
         self._dispatcher = Dispatcher(self._roster)
         self.switchboard = Switchboard(self._roster, settings.model_names[0])
         self._tickets: dict[Generation, Ticket] = {}
-        self._image_bytes = 0  # The files of all those tickets' images take so many.
+        self._image_bytes: Counter[str] = Counter()  # The files of each tenant's open requests take so many.
         self._arrivals = count()
         self._stranded: dict[Ticket, float] = {}  # No worker may serve these. The earliest deadline is first.
         self._tasks: list[asyncio.Task[None]] = []
@@ -121,7 +121,7 @@ class Pool:
             raise Unavailable(503, f"no worker has the adapter {terms.adapter}: give it in their --lora-modules")
         self._check_queue(len(jobs), terms.tenant_name)
         image_bytes = sum(map(len, jobs[0].files.values()))  # A request's jobs share their images.
-        self._check_image_bytes(image_bytes)
+        self._check_image_bytes(image_bytes, terms.tenant_name)
         if terms.tenant:
             self._quotas.take(terms.tenant)
         generation = Generation(request_id, terms, self._tokenizer, self.metrics)
@@ -129,7 +129,7 @@ class Pool:
             on_admitted(generation)
         ticket = Ticket(generation, self._arrivals)
         ticket.image_bytes = image_bytes
-        self._image_bytes += image_bytes
+        self._image_bytes[ticket.tenant] += image_bytes
         self._tickets[generation] = ticket
         generation.on_end = partial(self._withdraw, ticket)
         task = asyncio.current_task()
@@ -231,9 +231,14 @@ class Pool:
         if ahead >= limit:
             raise Unavailable(429, f"the queue is full, with {ahead} requests waiting: try again shortly")
 
-    def _check_image_bytes(self, more: int) -> None:
-        """Bounds the memory that open requests' images take. A request that is alone always passes."""
-        if more and self._image_bytes and self._image_bytes + more > self.settings.max_queued_image_bytes:
+    def _check_image_bytes(self, more: int, tenant: str) -> None:
+        """Bounds the memory that open requests' images take.
+
+        A tenant that holds none always passes, so that no other can lock it out.
+        """
+        if not more or not self._image_bytes[tenant]:
+            return
+        if self._image_bytes.total() + more > self.settings.max_queued_image_bytes:
             raise Unavailable(429, "the images of open requests fill --max-queued-image-bytes: try again shortly")
 
     def _take_on(self, ticket: Ticket, jobs: Sequence[Job]) -> None:
@@ -263,7 +268,7 @@ class Pool:
 
     def _withdraw(self, ticket: Ticket) -> None:
         del self._tickets[ticket.generation]
-        self._image_bytes -= ticket.image_bytes
+        self._image_bytes[ticket.tenant] -= ticket.image_bytes
         if tenant := ticket.generation.terms.tenant:
             self._quotas.release(tenant)
         self._stranded.pop(ticket, None)
