@@ -90,7 +90,7 @@ def test_a_png_with_megabytes_of_an_editors_history_is_read(after_pixels):
 
 
 def test_pillow_is_given_no_metadata_to_parse():
-    """It would inflate every colour profile, and join a comment's blocks in quadratic time."""
+    """It would inflate each of the thousands of colour profiles that fit in a file."""
     profile = png_with(b"iCCP", b"name\0\0" + zlib.compress(b"profile"))
     for file in profile, saved(noise(30, 20), "GIF", comment=b"a" * 1000), jpeg_with(0xFE, b"a comment"):
         assert not {"icc_profile", "comment"} & set(open_image(file, PLACE).image.info)

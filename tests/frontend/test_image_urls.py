@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import os
 import threading
 import tracemalloc
@@ -139,6 +140,7 @@ def test_a_long_url_is_refused_and_leaves_nothing_in_memory(traced_memory):
     """A drawing may be written out in a data: URL, and base64 may come without its prefix."""
     for n in range(10):
         assert "must start with data:image/TYPE;base64," in refusal(f"data:image/svg+xml,{n}" + "<g/>" * 250_000)
+    gc.collect()  # An error and its traceback refer to each other.
     held, _ = traced_memory()
     assert held < 5_000_000
 

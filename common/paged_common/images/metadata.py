@@ -1,6 +1,6 @@
 """Takes the metadata out of an image file before Pillow sees it, and reads the one fact that matters: its orientation.
 
-Pillow parses all metadata when it opens a file. That can take minutes, logs a warning for each broken EXIF tag, and
+Pillow parses all metadata when it opens a file. That can take a minute, logs a warning for each broken EXIF tag, and
 fails a sound image whose XMP data is large. The functions here only step from one block of a file to the next.
 """
 
