@@ -175,6 +175,15 @@ def test_what_cannot_be_served_is_refused_by_name(server):
     assert (len(truncated), truncated.count(IMAGE_TOKEN)) == (100, 27)
 
 
+@pytest.mark.parametrize(("side", "text_tokens"), [("left", len("user:")), ("right", 1 + len("assistant:"))])
+def test_truncation_may_cut_up_to_an_images_markers_and_no_further(server, side, text_tokens):
+    question = user(chat_part(WIDE_FILE))
+    least = server.post("/tokenize", messages=[question]).json()["count"] - text_tokens
+    assert chat(server, question, truncate_prompt_tokens=least, truncation_side=side)["usage"]["prompt_tokens"] == least
+    error = refusal(server, question, truncate_prompt_tokens=least - 1, truncation_side=side)
+    assert "would cut an image" in error["message"]
+
+
 def test_open_requests_hold_a_bounded_size_of_images(server):
     large = user(chat_part(saved(noise(200, 200), compress_level=0)))  # It is above the limit even by itself.
     body = {"messages": [large], "stream": True, "max_tokens": 3000, "n": 8} | GREEDY

@@ -19,7 +19,7 @@ from ..generations.generation import MAX_HELD_VALUES, Terms
 from ..generations.reply import Syntax
 from ..threads.cancellation import check_cancelled
 from .long_text import check_written_size, encode_within
-from .placed_images import place_images
+from .placed_images import check_images_whole, place_images
 from .token_filter import thought_budget, token_filter
 
 MAX_TOKENIZED = 2**18  # tokens in a text that is counted or truncated, if the context is shorter
@@ -128,8 +128,11 @@ class JobMaker:
         jobs = self._jobs(
             tokens, controls, decoding=decoding, grammar=grammar, output=chat.output, exact=chat.is_exact, budget=budget
         )
-        if chat.images and len(tokens[0]) <= self._limits().context:  # `Limits.check` refuses a longer one
-            placed = place_images(prompt.images, tokens[0], chat.images.token_id, truncated=bool(controls.truncate_to))
+        if chat.images:
+            if controls.truncate_to:
+                encode = partial(self.encode, add_special_tokens=False)
+                check_images_whole(prompt.images, tokens[0], chat.images.token_id, encode)
+            placed = place_images(prompt.images, tokens[0], chat.images.token_id)
             files = {image.digest: image.file for image in prompt.images}
             jobs = [replace(job, images=placed, files=files) for job in jobs]
         syntax = Syntax(calling=calling, thinking=prompt.thinking, place=prompt.place, end_of_thought=end_of_thought)
