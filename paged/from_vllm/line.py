@@ -42,8 +42,11 @@ def translate(given: Given, settings: Collection[str]) -> Line:
         refusals = [f"{', '.join(flags)} cannot be used: {reason}" for reason, flags in refused.items()]
         raise SetupError(". ".join(refusals))
 
-    if "max_logprobs" not in settings and honoured.pop("--max-logprobs", None):
+    if "max_logprobs" not in settings and "--max-logprobs" in honoured:
+        del honoured["--max-logprobs"]
         line.notices.append("Ignoring --max-logprobs: the frontend sets that limit")
+    if "logprobs_mode" not in settings and given.get("--logprobs-mode") == "raw_logprobs":
+        del honoured["--logprobs-mode"]  # The default asks for nothing. Any other mode must be given to the frontend.
     for flag, row in honoured.items():
         if flag == "--models" and isinstance(given[flag], list):
             _honour_models(given[flag], settings, line)

@@ -73,6 +73,7 @@ HONOURED = [
     Honoured("--speculative-config,-sc", read=values.drafts, setting="speculative_tokens"),
     Honoured("--structured-outputs-config", read=values.grammar_backend),
     Honoured("--max-logprobs", read=values.logprobs_limit),
+    Honoured("--logprobs-mode"),
     Honoured("--num-gpu-blocks-override", setting="num_blocks"),
     Honoured("--max-num-queued-reqs", read=values.count, setting="max_queued_requests"),
     Honoured("--download-dir", variable="HF_HUB_CACHE"),
@@ -249,10 +250,10 @@ REFUSED = [
     ),
     Refused(
         "it changes what replies hold, and nothing here does the same",
-        """--logprobs-mode --masked-token-ids --watermark-config --response-role --reasoning-config
+        """--masked-token-ids --watermark-config --response-role --reasoning-config
         --reasoning-effort-map --anthropic-disabled-thinking-effort --aux-output-config""",
         switches="--return-sampling-mask --enable-return-routed-experts",
-        unless=("raw_logprobs", "assistant", "auto"),
+        unless=("assistant", "auto"),
     ),
     Refused("set `strict` on each tool that must follow its schema", "--tool-strict-level", unless=("auto",)),
     Refused("have clients ask for usage with stream_options.include_usage", switches="--enable-force-include-usage"),

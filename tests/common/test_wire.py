@@ -32,7 +32,8 @@ SUBMIT = messages.Submit(
     interrupted=True,
     solo=True,
 )
-UPDATE = Update("id", 2, [5], [Logprob(-1.0, [(5, -1.0)])], "error", cached=1, error="why", pooled=[0.5], fault="model")
+LOGPROB = Logprob(-1.0, [(6, -0.5)], rank=2)
+UPDATE = Update("id", 2, [5], [LOGPROB], "error", cached=1, error="why", pooled=[0.5], fault="model")
 REPORT = messages.Report([messages.LinkUpdate(*UPDATE)], submits=1, stats=STATS)
 EXAMPLES = [
     messages.Switches(paused=True, paused_stamp=2**62, cache_stamp=7),

@@ -176,7 +176,7 @@ class FakeRunner:
                     tokens.append(max(sampled[-1], 0))
                 else:
                     sampled.append(REJECTED)
-        logprobs = {row: Logprob(value, []) for row, value in enumerate(likeliest + scores)}
+        logprobs = {row: Logprob(value, [], rank=1) for row, value in enumerate(likeliest + scores)}
         self.result = StepResult(sampled, logprobs, pooled)
 
     def wait(self):

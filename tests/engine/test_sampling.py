@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from paged_inference_engine import Request, RequestError, Sampling
-from tests.engine.driving import generate, oracle, prompt, run, values
+from tests.engine.driving import assert_failed, generate, oracle, prompt, run, values
 
 
 @pytest.fixture(scope="module")
@@ -99,9 +100,102 @@ def test_stopping(engine):
 def test_logprobs_are_finite_and_ignore_the_filters(engine):
     (plain,), (filtered,) = (run(engine, [[5]], logprobs=4, **more) for more in ({}, {"top_k": 1, "temperature": 0.5}))
     assert filtered.logprobs == plain.logprobs
-    for token, (value, top) in zip(filtered.tokens, filtered.logprobs, strict=True):
+    for token, (value, top, _) in zip(filtered.tokens, filtered.logprobs, strict=True):
         assert top[0] == (token, value)
         assert [math.isfinite(other) for _, other in top] == [True] * 4
+
+
+MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
+FILTERS = [
+    ({}, []),
+    ({"top_k": 6}, [TopKLogitsWarper(6)]),
+    ({"top_k": 1}, [TopKLogitsWarper(1)]),
+    ({"top_k": 2**40}, []),
+    ({"top_p": 0.5}, [TopPLogitsWarper(0.5)]),
+    ({"top_p": 0}, [TopKLogitsWarper(1)]),
+    ({"min_p": 0.2}, [MinPLogitsWarper(0.2)]),
+    ({"top_k": 12, "top_p": 0.7, "min_p": 0.3}, [TopKLogitsWarper(12), TopPLogitsWarper(0.7), MinPLogitsWarper(0.3)]),
+]
+
+
+def assert_reports(logprob, token, scores):
+    """Compares a token's value and rank, and all of its alternatives, with the expected scores of its position."""
+    assert logprob.rank == (scores >= scores[token]).sum()
+    scores = scores.clamp(min=-9999).tolist()
+    assert logprob.value == pytest.approx(scores[token], abs=1e-3)
+    assert dict(logprob.top) == pytest.approx(dict(enumerate(scores)), abs=1e-3)
+
+
+def test_each_mode_reports_its_own_values_in_one_batch(engine, logits_after):
+    """More rows are filtered than are sorted at a time. The prompt's values are raw in every mode."""
+    given = prompt(3)
+    cases = list(product(FILTERS, (0, 0.6, 1, 1.7), MODES))
+    for seed, ((filters, _), temperature, mode) in enumerate(cases):
+        fields = {"temperature": temperature, "logit_bias": {17: 3.0}, "seed": seed, **filters}
+        sampling = Sampling(max_tokens=1, logprobs=1024, logprobs_mode=mode, **fields)
+        engine.add(Request(str(seed), given, sampling, score_from=2))
+        engine.add(Request(f"silent {seed}", given, Sampling(max_tokens=1, **fields)))
+    done = engine.run_until_done()
+
+    of_prompt, of_reply = logits_after(given[:2]), logits_after(given)
+    for seed, ((_, warpers), temperature, mode) in enumerate(cases):
+        scores = of_reply.clone()
+        if mode.startswith("processed"):
+            scores[0, 17] += 3
+            scores /= temperature or 1
+            for warper in warpers if temperature else ():
+                scores = warper(None, scores)
+        expected = torch.cat([of_prompt, scores])
+        if mode.endswith("logprobs"):
+            expected = expected.log_softmax(1)
+        update = done[str(seed)]
+        assert update.tokens[1:] == done[f"silent {seed}"].tokens
+        for logprob, token, row in zip(update.logprobs, update.tokens, expected, strict=True):
+            assert_reports(logprob, token, row)
+
+
+def test_processed_logprobs_are_those_of_the_tokens_that_a_constraint_allows(engine):
+    sampling = Sampling(top_p=0.5, min_tokens=9, logprobs=2, logprobs_mode="processed_logprobs")
+    engine.add(Request("spelt", [5], sampling, constraint=Spelling([299, 8, 2])))
+    logprobs = engine.run_until_done()["spelt"].logprobs
+    assert [(each.value, each.rank, each.top[1][1]) for each in logprobs] == [(0, 1, -9999)] * 3
+
+
+def test_drafts_leave_processed_logprobs_as_they_are(engine, load, tiny):
+    drafting = load(tiny(), speculative_tokens=3)
+    sampling = {"temperature": 0.05, "top_k": 3, "seed": 0, "max_tokens": 40}
+    (plain,), (drafted,) = (
+        run(each, [[5, 6] * 8], logprobs=0, logprobs_mode="processed_logprobs", **sampling)
+        for each in (engine, drafting)
+    )
+    assert drafted.tokens == plain.tokens and drafting.stats().accepted_tokens > 0
+    torch.testing.assert_close(values(drafted), values(plain), atol=1e-2, rtol=0)
+
+
+def with_logits(monkeypatch, engine, edit):
+    decoder = type(engine._runner._rank.model)
+    logits = decoder.logits
+    monkeypatch.setattr(decoder, "logits", lambda *arguments: edit(logits(*arguments)))
+
+
+@pytest.mark.parametrize(("top_k", "survivors"), [(2, 300), (1, 1)])
+def test_ties_share_the_last_of_their_ranks_and_survive_unless_the_draw_is_greedy(
+    engine, monkeypatch, top_k, survivors
+):
+    with_logits(monkeypatch, engine, torch.zeros_like)
+    (update,) = run(engine, [[5]], temperature=1, top_k=top_k, logprobs=0, logprobs_mode="processed_logprobs")
+    assert {each.rank for each in update.logprobs} == {survivors}
+    assert values(update).tolist() == pytest.approx([-math.log(survivors)] * 12)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_bad_logit_of_another_token_fails_a_request_in_every_mode(engine, monkeypatch, device, mode, bad):
+    column = torch.tensor([200], device=device)
+    with_logits(monkeypatch, engine, lambda logits: logits.index_fill_(1, column, bad))
+    asked = {"logprobs": 0, "logprobs_mode": mode, "may_fail": True}
+    assert_failed(*run(engine, [[5, 6]], score_from=1, max_tokens=0, **asked), [])
+    assert_failed(*run(engine, [[5, 6]], temperature=1, top_p=0.9, **asked), [])
 
 
 def test_a_prompt_is_scored_in_full_even_when_it_is_cached(engine):

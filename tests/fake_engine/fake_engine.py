@@ -53,7 +53,7 @@ def summary(tokens, alphabet="a"):
 
 def _logprob(token, index, rivals):
     """Minus its position. Its rivals are itself and the next ids, each less likely by one."""
-    return Logprob(-float(index), [(token + rank, -float(index + rank)) for rank in range(rivals)])
+    return Logprob(-float(index), [(token + rank, -float(index + rank)) for rank in range(rivals)], rank=1)
 
 
 class Sequence:

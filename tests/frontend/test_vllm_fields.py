@@ -86,11 +86,30 @@ def test_prompt_logprobs_agree_with_echo_and_keep_their_own_count(smol):
         own = [entry[str(token)] for entry, token in zip(scores, tokens[1:], strict=True)]
         assert first is None and "".join(each["decoded_token"] for each in own) == prompt.removeprefix("The")
         assert [each["logprob"] for each in own] == pytest.approx(echoed["token_logprobs"][1:], abs=1e-3)
-        assert (own[0]["rank"], own[-1]["rank"]) == (None, 1)
-        assert all(sorted(filter(None, (e["rank"] for e in entry.values()))) == [1, 2, 3] for entry in scores)
+        assert own[0]["rank"] > 3 and own[-1]["rank"] == 1
+        assert all(sorted(each["rank"] for each in entry.values())[:3] == [1, 2, 3] for entry in scores)
         assert [len(top) for top in choice["logprobs"]["top_logprobs"]] == [1] * 8
     (alone,) = answer(smol, prompt="The", prompt_logprobs=2, max_tokens=1)["choices"]
     assert alone["prompt_logprobs"] == [None] and alone["logprobs"] is None
+
+
+def test_a_rank_is_the_same_outside_the_alternatives_as_among_them(smol):
+    def ranks(alternatives):
+        (choice,) = answer(smol, prompt=tokens, prompt_logprobs=alternatives, max_tokens=0)["choices"]
+        scores = zip(choice["prompt_logprobs"][1:], tokens[1:], strict=True)
+        return [entry[str(token)]["rank"] for entry, token in scores]
+
+    tokens = ids(smol, "The capital of Spain is a city")
+    assert ranks(0) == ranks(20) and any(1 < rank <= 20 for rank in ranks(0))
+
+
+def test_a_request_may_choose_its_logprobs_mode(smol):
+    def logprob(**fields):
+        (choice,) = answer(smol, prompt="The", logprobs=0, top_k=1, temperature=1, max_tokens=1, **fields)["choices"]
+        return choice["logprobs"]["token_logprobs"][0]
+
+    assert logprob() < logprob(logprobs_mode="processed_logprobs") == 0
+    assert refusal(smol, logprobs_mode="cooked")["param"] == "logprobs_mode"
 
 
 @pytest.mark.parametrize("max_tokens", [0, 5])

@@ -54,6 +54,12 @@ def test_a_worker_leaves_the_limit_on_logprobs_to_its_frontend():
     assert line.notices == ["Ignoring --max-logprobs: the frontend sets that limit"]
 
 
+def test_a_worker_takes_only_the_default_logprobs_mode():
+    assert translated("m --logprobs-mode raw_logprobs", "worker").settings == {"model": "m"}
+    with pytest.raises(SetupError, match="does not take --logprobs-mode"):
+        translated("m --logprobs-mode processed_logprobs", "worker")
+
+
 def test_every_flag_that_is_not_honoured_is_named_with_its_reason():
     def line(kind):
         flags = [flag for flag, row in ROWS.items() if isinstance(row, kind)]
@@ -106,6 +112,7 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
         ("--override-pooler-config.pooling_type MEAN", {"pooler_config": {"pooling_type": "MEAN"}}),
         ("m --lora-modules a=b c=d --max-loras 2", {"model": "m", "lora_modules": ["a=b", "c=d"]}),
         ("--max-logprobs 5 --return-tokens-as-token-ids", {"max_logprobs": 5, "return_tokens_as_token_ids": True}),
+        ("--logprobs-mode processed_logits", {"logprobs_mode": "processed_logits"}),
         ("--max-logprobs -1", {"max_logprobs": 1024}),
         ("--chat-template '{{ a.b_c }}' --root-path=/a_b.c", {"chat_template": "{{ a.b_c }}", "root_path": "/a_b.c"}),
         ("--trust-remote-code my_model.v2", {"model": "my_model.v2"}),
@@ -155,6 +162,7 @@ def test_flags_for_qwens_states_are_not_said_to_be_for_other_models():
         ("m -q gguf", "--quantization gguf cannot be used: that method is not supported"),
         ("m --load-format gguf", "--load-format gguf cannot be used: only safetensors"),
         ("m --structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace would change"),
+        ("m --logprobs-mode cooked", "--logprobs-mode .* cannot be 'cooked'.*raw_logprobs"),
         ("m --max-logprobs -2", "--max-logprobs .* cannot be"),
         ("m -sc '{'", "--speculative-config { cannot be used: it is not JSON"),
         ("m --hf-overrides.a", "--hf-overrides.a needs a value"),

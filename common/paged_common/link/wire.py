@@ -13,7 +13,7 @@ from paged_inference_engine.api import Sampling
 
 from .messages import LinkMessage
 
-PROTOCOL = 3
+PROTOCOL = 4
 MAX_BYTES = 256 * 2**20  # The largest `Submit` has 2**24 tokens, and the grammar for a whole HTTP body.
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from paged_inference_engine.api import LOGPROBS_CEILING, MAX_TOP_LOGPROBS, SetupError
+from paged_inference_engine.api import LOGPROBS_CEILING, MAX_TOP_LOGPROBS, LogprobsMode, SetupError
 
 from ..sources.model_files import model_name
 from .base import flag_of
@@ -56,6 +56,7 @@ class HttpSettings(ServerSettings):
     override_generation_config: JsonObject = None
     seed: int | None = Field(None, description="Seeds the requests that bring no seed, in order of arrival.")
     max_logprobs: int = Field(MAX_TOP_LOGPROBS, ge=0, le=LOGPROBS_CEILING)
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     return_tokens_as_token_ids: bool = False
     max_queued_requests: int = Field(
         4096, ge=0, description="With this many requests waiting (not running), new ones get 429."

@@ -17,6 +17,8 @@ TokenId = Count
 Finish = Literal["stop", "length", "error"]
 # A request is at fault if its constraint gives up. The model is at fault if it computes NaN or an infinity.
 Fault = Literal["request", "model"]
+# Raw values are the model's own. Processed ones are those that a token was drawn from, so a given token has none.
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 QuestionKind = Literal["noul", "choice", "score"]
 QUESTION_KINDS = get_args(QuestionKind)  # This is the order in which Clef's head knows them.
 
@@ -40,6 +42,7 @@ class Sampling(BaseModel):
     stop_token_ids: tuple[TokenId, ...] = Field((), max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False  # The model's own end tokens then do not stop it, but stop_token_ids still do.
     logprobs: int | None = Field(None, ge=0, le=LOGPROBS_CEILING)  # It counts the alternatives to report.
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     cache_salt: str = Field("", max_length=1024)  # Only requests with the same salt share cached blocks.
     use_prefix_cache: bool = True
 
@@ -126,10 +129,11 @@ class Request:
 
 
 class Logprob(NamedTuple):
-    """A logprob is always finite, and is the model's own: it comes before temperature, penalties and masks."""
+    """Holds a token's logprob, or its logit if the request's `logprobs_mode` says so. Every value is finite."""
 
     value: float
     top: list[tuple[int, float]]  # Each is a token and its logprob. The likeliest comes first.
+    rank: int  # So many tokens are at least as likely as this one, itself included.
 
 
 class Update(NamedTuple):

@@ -4,6 +4,7 @@ Penalties are worked out afresh from the slot's tokens, so preemption and resumi
 """
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..model.decoder import Decoder
 from ..ops.records import DecodeRows, Table
 from ..schedule.plan import Plan
 from ..schedule.sequence import Sequence
+from .processed_logits import processed_logits
 from .slots import upload
 
 SCORED_ROWS = 256  # So many rows are scored at a time. The logits of 8,192 rows by 152k tokens would take 5 GB.
@@ -23,7 +25,7 @@ PENALIZED_TOKENS = 2**22  # So many tokens of history are penalized at a time.
 BANNED = -1e9  # It is finite, so that a grammar with nothing left but a stop token overrules min_tokens.
 LOWEST_LOGPROB = -9999.0
 
-SteeredRows = list[tuple[int, Sequence]]  # Each is a row of the logits, and its sequence.
+Rows = list[tuple[int, Sequence]]  # Each is a row of the logits, and its sequence.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +35,16 @@ class PendingLogprobs:
     rows: list[tuple[int, int]]  # Each is an output row, and the number of alternatives that it wants.
     values: Tensor  # The shape is [row, 1 + alternatives], and the token's own logprob comes first.
     alternatives: Tensor
+    ranks: Tensor
 
 
 def read_logprobs(pending: list[PendingLogprobs]) -> dict[int, Logprob]:
     """Returns the logprobs by output row. The copies to the host must be done."""
     logprobs = {}
     for each in pending:
-        for (row, wanted), values, ids in zip(each.rows, each.values.tolist(), each.alternatives.tolist(), strict=True):
-            logprobs[row] = Logprob(values[0], list(zip(ids[:wanted], values[1:], strict=False)))
+        columns = each.values.tolist(), each.alternatives.tolist(), each.ranks.tolist()
+        for (row, wanted), values, ids, rank in zip(each.rows, *columns, strict=True):
+            logprobs[row] = Logprob(values[0], list(zip(ids[:wanted], values[1:], strict=False)), rank)
     return logprobs
 
 
@@ -57,7 +61,8 @@ class Sampler:
     ) -> tuple[Tensor, list[PendingLogprobs]]:
         """Returns a token for each sampling row, as `Ops.pick` does, and the logprobs that were asked for."""
         steered = []
-        reported = []
+        raw: Rows = []
+        processed: Rows = []
         filtered = False
         row = 0
         for span in plan.spans:
@@ -67,30 +72,40 @@ class Sampler:
                 if seq.steered:
                     steered.append((row, seq))
                 if seq.logprobs is not None:
-                    reported += [(row + draft, seq.logprobs) for draft in range(span.samples)]
+                    reported = processed if seq.reports_processed else raw
+                    reported += [(row + draft, seq) for draft in range(span.samples)]
             row += span.samples
+        raw.sort(key=_reports_logits)  # Neighbours of one kind are fetched together.
+        processed.sort(key=_reports_logits)
 
         logits = self._model.logits(hidden)
-        if reported:
-            reported_rows = self._indexes([row for row, _ in reported])
-            unedited = logits[reported_rows]  # This is a copy, so logprobs stay the model's own.
+        if raw:
+            raw_rows = self._indexes([row for row, _ in raw])
+            unedited = logits[raw_rows]  # This is a copy, so these logprobs stay the model's own.
         self._suppress(logits, plan)
-        tokens = self._model.ops.pick(self._steer(logits, steered, masks), self._table, rows, filtered=filtered)
-        if not reported:
-            return tokens, []
-        chosen = tokens[reported_rows].clamp_(min=0)  # A row without a token must still give a valid index.
-        return tokens, [_fetch_logprobs(reported, unedited, chosen)]
+        logits = self._steer(logits, steered, masks)
+        tokens = self._model.ops.pick(logits, self._table, rows, filtered=filtered)
+
+        pending = []
+        if raw:
+            pending += _fetch_logprobs(raw, unedited, _chosen(tokens, raw_rows))
+        if processed:
+            processed_rows = self._indexes([row for row, _ in processed])
+            chosen = _chosen(tokens, processed_rows)
+            drawn_from = processed_logits(logits[processed_rows], chosen, [seq for _, seq in processed])
+            pending += _fetch_logprobs(processed, drawn_from, chosen)
+        return tokens, pending
 
     def score(self, plan: Plan, hidden: Tensor, first_row: int) -> list[PendingLogprobs]:
-        """Returns the logprobs of given tokens, from the output rows that start at `first_row`."""
+        """Returns the logprobs of given tokens, from the output rows that start at `first_row`. All of them are raw."""
         given = [(span.seq, position) for span in plan.chunks for position in span.scored]
         pending = []
         for start in range(0, len(given), SCORED_ROWS):
             some = given[start : start + SCORED_ROWS]
             row = first_row + start
-            rows = [(row + offset, seq.logprobs or 0) for offset, (seq, _) in enumerate(some)]
+            rows = [(row + offset, seq) for offset, (seq, _) in enumerate(some)]
             tokens = self._indexes([seq.tokens[position] for seq, position in some])
-            pending.append(_fetch_logprobs(rows, self._model.logits(hidden[row : row + len(some)]), tokens))
+            pending += _fetch_logprobs(rows, self._model.logits(hidden[row : row + len(some)]), tokens)
         return pending
 
     def _suppress(self, logits: Tensor, plan: Plan) -> None:
@@ -103,7 +118,7 @@ class Sampler:
                 if span.start + span.rows == span.seq.prompt_len:
                     logits[row].index_fill_(0, self._suppressed_at_start, -torch.inf)
 
-    def _steer(self, logits: Tensor, steered: SteeredRows, masks: dict[int, bytes]) -> Tensor:
+    def _steer(self, logits: Tensor, steered: Rows, masks: dict[int, bytes]) -> Tensor:
         """Applies penalties, then biases and min_tokens, then grammars, to a copy of the logits."""
         steered = [(row, seq) for row, seq in steered if seq.slot in masks or seq.penalized or seq.biased]
         if not steered:
@@ -118,7 +133,7 @@ class Sampler:
             self._mask(logits, masked)
         return logits
 
-    def _penalize(self, logits: Tensor, penalized: SteeredRows) -> None:
+    def _penalize(self, logits: Tensor, penalized: Rows) -> None:
         """Applies the three penalties. Repetition counts the prompt too, but presence and frequency only the reply."""
         facts = [(row, seq.slot, seq.prompt_len, len(seq.tokens)) for row, seq in penalized]
         weights = [
@@ -138,7 +153,7 @@ class Sampler:
         seen = torch.where(seen > 0, seen / repetition, seen * repetition)
         logits[rows, history] = seen - presence * (counts > 0) - frequency * counts
 
-    def _bias(self, logits: Tensor, steered: SteeredRows) -> None:
+    def _bias(self, logits: Tensor, steered: Rows) -> None:
         """Adds each row's logit_bias, and bans its stop tokens while it is below min_tokens."""
         vocab_size = logits.shape[1]
         shifts: dict[int, float] = {}
@@ -163,11 +178,41 @@ class Sampler:
         return upload(np.array(values, np.int64), self._device)
 
 
-def _fetch_logprobs(rows: list[tuple[int, int]], logits: Tensor, tokens: Tensor) -> PendingLogprobs:
-    """Starts copying the tokens' logprobs to the host, where the scheduler looks for the NaN that bad logits leave."""
-    logprobs = logits.log_softmax(1, torch.float32)
+def _reports_logits(row: tuple[int, Sequence]) -> bool:
+    _, seq = row
+    return seq.reports_logits
+
+
+def _chosen(tokens: Tensor, rows: Tensor) -> Tensor:
+    return tokens[rows].clamp_(min=0)  # A row without a token must still give a valid index.
+
+
+def _fetch_logprobs(rows: Rows, logits: Tensor, tokens: Tensor) -> list[PendingLogprobs]:
+    """Starts copying the tokens' logprobs to the host, or their logits where a row asks. It may overwrite `logits`."""
+    pending = []
+    start = 0
+    for reports_logits, neighbours in groupby(rows, key=_reports_logits):
+        wanted = [(row, seq.logprobs or 0) for row, seq in neighbours]
+        end = start + len(wanted)
+        pending.append(_fetch_alike(wanted, logits[start:end], tokens[start:end], as_logits=reports_logits))
+        start = end
+    return pending
+
+
+def _fetch_alike(rows: list[tuple[int, int]], logits: Tensor, tokens: Tensor, *, as_logits: bool) -> PendingLogprobs:
+    """Starts the copies for rows of one kind. A row with a bad logit gets NaN, which the scheduler looks for."""
+    scores = logits.float() if as_logits else logits.log_softmax(1, torch.float32)
     most_wanted = max(wanted for _, wanted in rows)
-    best = logprobs.topk(min(most_wanted, logits.shape[1]))
-    own = logprobs.gather(1, tokens.long()[:, None])
+    best = scores.topk(min(most_wanted, scores.shape[1]))
+    own = scores.gather(1, tokens.long()[:, None])
     values = torch.cat([own, best.values], 1).clamp_(min=LOWEST_LOGPROB)
-    return PendingLogprobs(rows, values.to("cpu", non_blocking=True), best.indices.to("cpu", non_blocking=True))
+    if as_logits:  # No softmax has spread a bad logit over its row.
+        values.masked_fill_(~scores.amax(1, keepdim=True).isfinite(), torch.nan)
+    # Comparing in place takes no memory, and float32 counts exactly up to 2**24.
+    ranks = scores.ge_(own).sum(1).int()
+    return PendingLogprobs(
+        rows=rows,
+        values=values.to("cpu", non_blocking=True),
+        alternatives=best.indices.to("cpu", non_blocking=True),
+        ranks=ranks.to("cpu", non_blocking=True),
+    )

@@ -28,6 +28,8 @@ class Sequence:
         self.request = request
         self.sampling = sampling
         self.logprobs = sampling.logprobs  # Every step reads this, and a pydantic field is slow to read.
+        self.reports_logits = sampling.logprobs_mode in ("raw_logits", "processed_logits")
+        self.reports_processed = sampling.logprobs_mode in ("processed_logprobs", "processed_logits")
         self.tokens = list(request.tokens)  # These are confirmed. The device may already be ahead.
         self.prompt_len = request.prompt_len or len(self.tokens)
         self.adapter = -1 if request.adapter is None else info.adapters.index(request.adapter)

@@ -63,8 +63,14 @@ class Service:
         self._language_model_only = settings.language_model_only
         self._image_reader = ImageReader(model_dir, settings)
         self.pool = Pool(settings, model_dir, self.tokenizer, registry=registry, quotas=quotas)
-        settle = SamplingPolicy(settings, model_dir).settle
-        self.jobs = JobMaker(self.tokenizer, self.prompter, settle=settle, limits=lambda: self.pool.limits)
+        policy = SamplingPolicy(
+            model_dir,
+            seed=settings.seed,
+            logprobs_mode=settings.logprobs_mode,
+            generation_config=settings.generation_config,
+            overrides=settings.override_generation_config,
+        )
+        self.jobs = JobMaker(self.tokenizer, self.prompter, settle=policy.settle, limits=lambda: self.pool.limits)
         # Requests with grammars have threads of their own, so that the others never wait for them.
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
 

@@ -70,7 +70,7 @@ class TokenLogprob(TypedDict):
 
 class RankedLogprob(TypedDict):
     logprob: float
-    rank: int | None  # known only among the alternatives
+    rank: int  # The likeliest token has rank 1.
     decoded_token: str
 
 
@@ -166,11 +166,11 @@ def prompt_logprobs(
     Nothing predicts the first token, so its entry is None.
     """
 
-    def entry(token: int, value: float, rank: int | None) -> RankedLogprob:
+    def entry(token: int, value: float, rank: int) -> RankedLogprob:
         return {"logprob": value, "rank": rank, "decoded_token": token_text(tokenizer, token)}
 
     def position(token: int, logprob: Logprob) -> dict[int, RankedLogprob]:
         ranked = {id: entry(id, value, rank) for rank, (id, value) in enumerate(logprob.top, 1)}
-        return {token: entry(token, logprob.value, None)} | ranked
+        return {token: entry(token, logprob.value, logprob.rank)} | ranked
 
     return lazy(chain([None], map(position, prompt[1:], with_alternatives(scores, alternatives))))
