@@ -13,12 +13,13 @@ from paged_frontend.chat.template import Message
 from paged_frontend.generations.generation import Unavailable
 from paged_frontend.images.reader import ImageReader
 from paged_frontend.jobs.maker import JobMaker
-from paged_frontend.jobs.sampling_defaults import sampling_defaults
+from paged_frontend.jobs.sampling_policy import SamplingPolicy
 from paged_frontend.pooling.jobs import PoolingMaker
 from paged_frontend.pooling.recipe import read_recipe
 from paged_frontend.pooling.values import best_first
 from paged_frontend.pooling.work import Work
 from paged_inference_engine import EngineConfig, RequestError, Sampling, SetupError
+from paged_inference_engine.api import LogprobsMode
 from paged_inference_engine.files.decision_head import find_head
 from paged_inference_engine.files.task import Embedder
 from paged_worker.loading import ModelLoader
@@ -36,6 +37,7 @@ from .library.inputs import (
     is_one_prompt,
     naming_item,
 )
+from .library.keywords import refuse_unknown
 from .library.prompts import PreparedPrompt
 from .library.results import Ranked, Result
 from .library.running import LocalChoice, LocalWorker
@@ -53,24 +55,38 @@ class LLM:
 
     Each method takes the fields of a chat completion as keywords, with `logprobs` as a count. None means the default.
     `model` picks one of `lora_modules`, which are sources by name, or the values of that flag.
+    `seed` seeds the prompts that bring no seed of their own, so the same calls in the same order repeat a run.
     """
 
     def __init__(
         self,
         model: str | Path | None = None,
         *,
+        revision: str | None = None,
+        tokenizer: str | Path | None = None,
+        tokenizer_revision: str | None = None,
+        seed: int | None = None,
+        logprobs_mode: LogprobsMode = "raw_logprobs",
         chat_template: str | Path | None = None,
         lora_modules: Mapping[str, str | Path] | Sequence[str] = (),
         hf_overrides: dict[str, Any] | None = None,
         **settings: Any,
     ):
+        refuse_unknown(settings)
+        checked = Sampling(seed=seed, logprobs_mode=logprobs_mode)
         if "tp" in settings:
             settings["tensor_parallel_size"] = settings.pop("tp")
         for_images = {name: settings.pop(name) for name in ImageSettings.model_fields if name in settings}
         config = EngineConfig(**settings)
+        variant = Variant(
+            revision=revision,
+            tokenizer=str(tokenizer) if tokenizer else None,
+            tokenizer_revision=tokenizer_revision,
+            config_overrides=hf_overrides,
+        )
         loader = ModelLoader(
             str(model) if model else None,
-            variant=Variant(config_overrides=hf_overrides),
+            variant=variant,
             adapters=_adapters_in(lora_modules),
             config=config,
         )
@@ -79,21 +95,23 @@ class LLM:
         if find_head(folder):
             remedy = "send /v1/systemone requests to `paged serve` or `paged run-batch`"
             raise SetupError(f"{loader.name} is a Clef decision model, which writes no text: {remedy}")
-        tokenizer = Tokenizer(folder)
+        loaded_tokenizer = Tokenizer(folder)
         recipe = read_recipe(folder)
         self._recipe = recipe
-        self._prompter = None if recipe else Prompter.load(folder, tokenizer, chat_template)
+        self._prompter = None if recipe else Prompter.load(folder, loaded_tokenizer, chat_template)
         self._pooling_maker = (
-            PoolingMaker(folder, recipe, tokenizer, chat_template, lambda: limits, most_tokens=None) if recipe else None
+            PoolingMaker(folder, recipe, loaded_tokenizer, chat_template, lambda: limits, most_tokens=None)
+            if recipe
+            else None
         )
-        defaults = sampling_defaults(folder)
+        policy = SamplingPolicy(folder, seed=checked.seed, logprobs_mode=checked.logprobs_mode)
         self._image_reader = ImageReader(folder, ImageSettings(**for_images))
 
         loader.fetch_weights()
         self.engine = loader.load()
         limits = self.engine.info.limits
-        self._jobs = JobMaker(tokenizer, self._prompter, lambda asked: Sampling(**defaults | asked), lambda: limits)
-        self._worker = LocalWorker(self.engine, loader.folder, tokenizer)
+        self._jobs = JobMaker(loaded_tokenizer, self._prompter, policy.settle, lambda: limits)
+        self._worker = LocalWorker(self.engine, loader.folder, loaded_tokenizer)
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling: PerPrompt = None, *, raw: bool = False, **shared: Any
@@ -181,6 +199,14 @@ class LLM:
         texts = checked_texts(documents, "documents")
         scores = self._run_pooling(fields.score(maker, [checked_text(query, "query")], texts), fields.model)
         return [Ranked(index=i, score=scores[i], document=texts[i]) for i in best_first(scores, fields.top_n)]
+
+    def reset_prefix_cache(self) -> bool:
+        """Keeps later calls from finding anything that earlier ones have cached. Open streams carry on.
+
+        It cannot fail, so it always returns True, which is how vLLM reports success.
+        """
+        self._worker.reset_prefix_cache()
+        return True
 
     def close(self) -> None:
         self.engine.close()

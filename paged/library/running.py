@@ -11,7 +11,7 @@ from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.generations.choice import Choice, Job
 from paged_inference_engine import Engine, Request, RequestError, Update
 from paged_inference_engine.machine.interrupts import holding_ctrl_c
-from paged_worker.preparing import Preparer
+from paged_worker.preparing import Preparer, in_present_cache
 
 
 @dataclass(slots=True)
@@ -44,6 +44,10 @@ class LocalWorker:
         self._preparer = Preparer(folder, engine.info)
         self._ids = map(str, itertools.count())
         self._open: dict[str, LocalChoice] = {}  # Those of every stream are here, since one step advances them all.
+        self._cache_resets = 0
+
+    def reset_prefix_cache(self) -> None:
+        self._cache_resets += 1
 
     def prepare(self, jobs: Sequence[Job], adapter: str | None) -> list[LocalChoice]:
         """Prepares jobs that a server would get as one request. Raises `RequestError` if any cannot be served."""
@@ -57,7 +61,8 @@ class LocalWorker:
             info.limits.check(job.tokens, job.sampling)
             choice = Choice(0, job, self._tokenizer)
             submit = choice.submit(next(self._ids), group=group, adapter=adapter)
-            prepared.append(LocalChoice(choice, self._preparer.prepare(submit, job.files).result()))
+            request = self._preparer.prepare(submit, job.files).result()
+            prepared.append(LocalChoice(choice, in_present_cache(request, self._cache_resets)))
         return prepared
 
     @contextmanager

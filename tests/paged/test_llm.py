@@ -1,11 +1,16 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from paged import LLM
 from paged_common.sources.model_files import fetch_model
 from paged_inference_engine import RequestError, SetupError
+from tests.checkpoints import tiny_checkpoint
+from tests.common.stores import mock_hub
 from tests.frontend.families import Model
 from tests.servers import Server, byte_model
 
@@ -121,6 +126,73 @@ def test_a_folder_with_no_chat_template_completes_text(tmp_path):
         assert llm.generate_text("Hi", **GREEDY) == llm.generate_text("Hi", raw=True, **GREEDY) != ""
         with pytest.raises(RequestError, match="no chat template"):
             llm.chat([{"role": "user", "content": "Hi"}])
+
+
+def test_a_reset_empties_the_prefix_cache_and_spares_an_open_stream(llm):
+    def cached():
+        return llm.generate(list(range(100, 140)), max_tokens=1)[0].usage.cached_tokens
+
+    numbers = llm.stream("1, 2, 3,", raw=True, **GREEDY)
+    text = next(numbers)
+    for _ in range(2):
+        assert [cached(), cached()] == [0, 32]
+        assert llm.reset_prefix_cache() is True
+    assert text + "".join(numbers) == " 4, 5, 6, 7,"
+
+
+def test_a_seed_repeats_a_run_whose_prompts_still_differ(tmp_path):
+    def replies(seed):
+        with LLM(tmp_path, seed=seed, device="cpu", num_blocks=16, warmup=False) as llm:
+            results = llm.generate(["Hi"] * 3, [{}, {}, {"seed": 7}], temperature=2, max_tokens=8, ignore_eos=True)
+        return [result.choices[0].tokens for result in results]
+
+    byte_model(tiny_checkpoint(tmp_path))
+    first, second, own = replies(seed=0)
+    assert replies(seed=0) == [first, second, own] and first != second
+    other, _, same = replies(seed=1)
+    assert other != first and same == own
+
+
+def test_it_takes_another_tokenizer_and_a_logprobs_mode(tmp_path):
+    model, tokenizer = tiny_checkpoint(tmp_path / "model"), byte_model(tmp_path / "tokenizer")
+    settings = {"device": "cpu", "num_blocks": 16, "warmup": False}
+    with LLM(model, tokenizer=tokenizer, logprobs_mode="processed_logprobs", **settings) as llm:
+        (result,) = llm.generate("Hi", top_k=1, max_tokens=1, logprobs=0)
+    assert result.prompt_tokens == [*b"Hi"]
+    assert result.choices[0].logprobs == [(0, [], 1)]
+
+
+@pytest.mark.slow
+def test_revisions_are_asked_of_the_hub(tmp_path):
+    """It needs a new process, since the hub's client reads its variables once."""
+    code = """
+from paged import LLM
+from paged_inference_engine import SetupError
+for keywords in {"revision": "v2"}, {"tokenizer_revision": "v3"}:
+    try:
+        LLM("some/model", **keywords)
+    except SetupError as error:
+        print(error)
+"""
+    with mock_hub({"config.json": "{}"}) as url:
+        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        errors = subprocess.check_output([sys.executable, "-c", code], env=os.environ | env, text=True)
+    assert "has no revision v2" in errors and "has no revision v3" in errors
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"enforce_eager": True, "colour": 1}, "take enforce_eager: leave it out, since .*kernels.* take colour: "),
+        ({"enable_sleep_mode": True}, "take enable_sleep_mode: a worker cannot sleep"),
+        ({"max_model_length": 9}, "take max_model_length: the nearest setting is max_model_len"),
+        ({"logprobs_mode": "cooked"}, "logprobs_mode"),
+        ({"seed": "soon"}, "seed"),
+    ],
+)
+def test_a_refused_keyword_is_named_before_the_model_is_looked_for(tmp_path, keywords, message):
+    with pytest.raises(ValueError, match=message):
+        LLM(tmp_path / "absent", **keywords)
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_looked_for(tmp_path):

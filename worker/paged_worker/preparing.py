@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paged_common.link.messages import Submit
@@ -59,3 +59,14 @@ class Preparer:
         )
         images = self._images.prepare(submit, files) if submit.images else None
         return Preparation(submit, constraint, images)
+
+
+def in_present_cache(request: Request, last_reset: int) -> Request:
+    """Salts a request with the stamp of the prefix cache's last reset, which is 0 if there has been none.
+
+    Older blocks can then never be found, and are evicted as any others.
+    """
+    if not last_reset:
+        return request
+    salt = f"{last_reset}:{request.sampling.cache_salt}"
+    return replace(request, sampling=request.sampling.model_copy(update={"cache_salt": salt}))

@@ -17,10 +17,10 @@ from paged_common.link.messages import (
     Submit,
     Switches,
 )
-from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, Request, RequestError, Stats, Update
+from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, RequestError, Stats, Update
 
 from .port import Peer, Port
-from .preparing import Preparation, Preparer
+from .preparing import Preparation, Preparer, in_present_cache
 from .seating import Seating
 from .watchdog import Watchdog
 
@@ -181,7 +181,7 @@ class Server:
         peer = self._owners[submit.id]
         del self._held[submit.id]
         try:
-            self._engine.add(self._in_present_cache(preparation.result()))
+            self._engine.add(in_present_cache(preparation.result(), self._switches.cache_stamp))
         except RequestError as error:
             del self._owners[submit.id]
             self._port.send(peer, Refused(submit.id, reason=str(error), param=error.param))
@@ -189,13 +189,6 @@ class Server:
             self._seating.add(submit)
             if submit.grammar or submit.images or submit.solo:
                 self._port.send(peer, Accepted(submit.id))
-
-    def _in_present_cache(self, request: Request) -> Request:
-        """Salts a request with the last reset. Older blocks can then never be found, and are evicted as any others."""
-        if not self._switches.cache_stamp:
-            return request
-        salt = f"{self._switches.cache_stamp}:{request.sampling.cache_salt}"
-        return replace(request, sampling=request.sampling.model_copy(update={"cache_salt": salt}))
 
     def _clear_engine(self) -> None:
         self._hand_back([id for id in self._owners if id not in self._held], yielded=False)
