@@ -31,7 +31,7 @@ $(BIN)/pip:
 	$(BIN)/pip install -c constraints.txt -e .
 	touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.dev: pyproject.toml constraints.txt Makefile | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	$(BIN)/pip install --no-deps clef-finetune==0.1.0  # for its copy of Cloudflare's code, which needs only torch
 	$(BIN)/pip install --no-deps trl==1.21.0  # for its VLLMClient, which needs none of its trainers' packages
