@@ -48,7 +48,7 @@ class Client:
         assert self.tokens == self.expected[0][: len(self.tokens)]
         if update.tokens and (self.position < len(self.prompt) or self.sampling.logprobs is not None):
             positions = range(self.position, self.position + len(update.tokens))
-            assert [value for value, _ in update.logprobs] == [next_token(self.tokens[:n]) for n in positions]
+            assert [each.value for each in update.logprobs] == [next_token(self.tokens[:n]) for n in positions]
         self.position += len(update.tokens)
         if update.finish:
             assert (self.tokens[: self.position], update.finish) == self.expected
