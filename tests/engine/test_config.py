@@ -46,6 +46,15 @@ def test_old_and_new_rope_keys_agree(edited):
     assert old(None) == old({"type": "default"}) == new({"rope_type": "default"}) != new(LLAMA3_ROPE)
 
 
+def test_lagunas_layers_with_a_window_have_their_own_rope_in_older_configs_too(edited):
+    full = YARN | {"rope_theta": 777.0, "partial_rotary_factor": 0.5}
+    sliding = {"rope_theta": 55.0, "partial_rotary_factor": 1.0}
+    newer = read_spec(edited("laguna", rope_parameters={"full_attention": full, "sliding_attention": sliding}))
+    older = read_spec(edited("laguna", rope_parameters=full, swa_rope_parameters=sliding))
+    assert older == newer
+    assert len({attention.rope for attention in older.attentions}) == 2
+
+
 def test_head_dim_may_be_absent_or_null(edited):
     assert [read_spec(edited(head_dim=given)).attentions[0].dim for given in (..., None)] == [16, 16]
 
@@ -98,6 +107,13 @@ def test_dtype_has_two_spellings_and_a_default(load, edited, device):
         ({"family": "hy_v3", "mlp_layer_types": ["dense"]}, "1 mlp_layer_types for 2 layers"),
         ({"family": "laguna", "num_attention_heads_per_layer": [4, 5]}, "that 2 KV heads do not divide"),
         ({"family": "laguna", "moe_router_logit_softcapping": 30.0}, "moe_router_logit_softcapping"),
+        ({"family": "laguna", "moe_router_score_func": "sqrtsoftplus"}, "'sqrtsoftplus', which is not supported"),
+        ({"family": "laguna", "moe_router_use_sigmoid": False}, "moe_router_use_sigmoid False"),
+        ({"family": "laguna", "use_bidirectional_attention": True}, "use_bidirectional_attention True"),
+        ({"family": "laguna", "rope_parameters": {"rope_theta": 777.0}}, "no rope_parameters for its sliding_att"),
+        ({"family": "laguna", "rope_scaling": YARN}, "change rope_parameters instead"),
+        ({"family": "hy_v3", "route_norm": False}, "route_norm False, which is not supported"),
+        ({"family": "hy_v3", "moe_router_use_sigmoid": False}, "moe_router_use_sigmoid False"),
         ({"family": "minimax_m2", "qk_norm_type": "per_head"}, "qk_norm_type 'per_head', which is not supported"),
         ({"intermediate_size": 2**40}, "too little memory: the weights need at least"),
         ({"family": "mixtral", "num_local_experts": 2**30}, "too little memory: the weights need at least"),

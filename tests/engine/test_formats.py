@@ -79,7 +79,9 @@ def test_other_tools_layouts(load, tiny, tmp_path, tool):
     assert_logprobs_match(load(packed, quantization="fp8"), oracle(twin), TOLERANCE)  # the flag gives way
 
 
-ROTATIONS = {"config_groups": {"R1": {"apply": [{"location": "weight_output"}, {"location": "weight_input"}]}}}
+FOLDED = {"apply": [{"location": "weight_output"}, {"location": "weight_input"}]}
+ON_KEYS = {"apply": [{"location": "q_attn"}, {"location": "k_cache"}]}
+ROTATIONS = {"config_groups": {"R1": FOLDED}}
 
 
 @pytest.mark.parametrize(
@@ -142,6 +144,7 @@ QUARK_KV = {"*k_proj": {"weight": None, "output_tensors": {"dtype": "fp8_e4m3"}}
         ({"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": FP8_KV}, "k_zero_point"),
         ({"quant_method": "quark", "global_quant_config": {}, "layer_quant_config": QUARK_KV}, "k_proj.output_scale"),
         ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "v_proj.output_scale"),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "k_cache.scale"),
         (None, "v_proj.v_scale"),
     ],
 )
@@ -320,6 +323,8 @@ def scheme(**weights):
         (scheme() | {"format": "naive-quantized"}, "not packed"),
         (scheme() | {"transform_config": {"config_groups": {"u": {}}}}, "has a transform_config"),
         (scheme() | {"transform_config": {"config_groups": {"u": {"apply": [{"location": "input"}]}}}}, "rotates act"),
+        (scheme() | {"transform_config": {"config_groups": {"u": FOLDED | {"requires_grad": True}}}}, "requires_grad"),
+        (scheme() | {"transform_config": {"config_groups": {"u": FOLDED, "v": ON_KEYS}}}, "rotates act"),
         (scheme() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
     ],
 )

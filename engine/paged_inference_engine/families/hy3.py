@@ -28,6 +28,11 @@ class Hy3Config(Routed):
     num_shared_experts: Count = 1
     router_scaling_factor: Factor = 2.826
     num_nextn_predict_layers: MtpLayers = 1
+    # The published models have these values, and Transformers takes them for granted.
+    qk_norm: Literal[True] = True
+    route_norm: Literal[True] = True
+    moe_router_use_sigmoid: Literal[True] = True
+    moe_router_enable_expert_bias: Literal[True] = True
 
     @model_validator(mode="after")
     def _an_mlp_type_for_each_layer(self) -> Self:

@@ -8,19 +8,54 @@ from pydantic import Field, model_validator
 from ..files.json_files import Json
 from ..spec.model import AttentionSpec, ModelSpec, PartSpec, SigmoidRoutingSpec
 from ..spec.weights import LinearSpec, SharedExpert, separate
-from .config import Factor, Size
+from .config import Config, Factor, Size
 from .llama_like import LayerType, Routed, Windowed
 from .parts import attention, experts, language_model, mlp
 from .qwen3_moe import expert_layouts
 
-DEFAULT_ROPE: dict[LayerType, Json] = {
+DEFAULT_ROPE: dict[str, Json] = {
     "full_attention": {"rope_theta": 500000.0, "partial_rotary_factor": 0.5},
-    "sliding_attention": {"rope_theta": 10000.0},
+    "sliding_attention": {"rope_theta": 10000.0, "partial_rotary_factor": 1.0},
 }
 
 
+class LagunaRopes(Config):
+    """`rope_parameters` has a RoPE for each type of layer.
+
+    In older configs it is only that of full attention, and the layers with a window have `swa_rope_parameters`.
+    """
+
+    layer_types: list[LayerType] = []
+    rope_parameters: Json = {}
+    swa_rope_parameters: Json = {}
+    rope_scaling: Json = {}
+    rope_theta: float | None = None
+
+    @model_validator(mode="after")
+    def _each_layer_has_one(self) -> Self:
+        if self.rope_scaling and self.rope_scaling != self.rope_parameters:
+            raise ValueError("has a rope_scaling, which names no type of layer: change rope_parameters instead")
+        for layer_type in "full_attention", *self.layer_types:
+            if layer_type not in self.by_layer_type:
+                raise ValueError(f"has no rope_parameters for its {layer_type} layers")
+        return self
+
+    @property
+    def by_layer_type(self) -> Json:
+        given = self.rope_parameters
+        if not given and self.rope_theta is None:
+            ropes = {**DEFAULT_ROPE}
+        elif given.keys() & DEFAULT_ROPE.keys():
+            ropes = {layer_type: given[layer_type] for layer_type in DEFAULT_ROPE if given.get(layer_type)}
+        else:
+            ropes = {"full_attention": given}
+        if self.swa_rope_parameters:
+            ropes["sliding_attention"] = self.swa_rope_parameters
+        return ropes
+
+
 class LagunaConfig(Windowed, Routed):
-    """One of these describes the layers of one type: see `_for_layer_type`."""
+    """Holds the keys of config.json, with the RoPE of one type of layer as its `rope_parameters`."""
 
     num_key_value_heads: Size | None = 8
     head_dim: Size = 128
@@ -36,6 +71,9 @@ class LagunaConfig(Windowed, Routed):
     moe_routed_scaling_factor: Factor = 1.0
     moe_router_logit_softcapping: float = Field(0.0, le=0)
     moe_apply_router_weight_on_input: Literal[False] = False
+    moe_router_use_sigmoid: Literal[True] = True
+    moe_router_score_func: Literal["sigmoid"] = "sigmoid"
+    use_bidirectional_attention: Literal[False] = False
 
     @model_validator(mode="after")
     def _layers_fit(self) -> Self:
@@ -50,11 +88,14 @@ class LagunaConfig(Windowed, Routed):
 
 
 def laguna(config: Json) -> ModelSpec:
-    full = _for_layer_type(config, "full_attention")
-    sliding = _for_layer_type(config, "sliding_attention")
+    keys_by_type = {
+        layer_type: LagunaConfig.model_validate(config | {"rope_parameters": rope, "rope_scaling": None})
+        for layer_type, rope in LagunaRopes.model_validate(config).by_layer_type.items()
+    }
+    full = keys_by_type["full_attention"]
 
     def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
-        keys = sliding if full.layer_types and full.layer_types[index] == "sliding_attention" else full
+        keys = keys_by_type[full.layer_types[index]] if full.layer_types else full
         attends = _attention(keys, index, prefix)
         if keys.is_dense(index):
             return attends, mlp(keys, prefix)
@@ -71,13 +112,6 @@ def laguna(config: Json) -> ModelSpec:
         )
 
     return language_model(full, layer)
-
-
-def _for_layer_type(config: Json, layer_type: LayerType) -> LagunaConfig:
-    """Reads config.json with the RoPE of one type of layer."""
-    by_type = config.get("rope_parameters") or DEFAULT_ROPE
-    own = by_type.get(layer_type, by_type) if isinstance(by_type, dict) else by_type
-    return LagunaConfig.model_validate(config | {"rope_parameters": own, "rope_scaling": None})
 
 
 def _attention(keys: LagunaConfig, index: int, prefix: str) -> AttentionSpec:

@@ -89,6 +89,7 @@ class _Transform(_Keys):
 
 class _TransformGroup(_Keys):
     apply: list[_Transform] = []
+    requires_grad: Literal[False] = False  # A rotation that is being trained is kept apart from the weights.
 
 
 class _Transforms(_Keys):

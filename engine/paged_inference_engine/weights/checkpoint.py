@@ -24,6 +24,7 @@ TRAINING_HEADS = r"v_head\.", r"multiple_choice_head\."
 KV_CACHE_SCALES = (
     r".*\.(q|k|v|kv|prob)_(scale|global_scale|zero_point)$",
     r".*\.([qkv]_proj\.|prob_)output_(scale|zero_point)$",
+    r".*\.self_attn\.(q|k_cache|v_cache)\.scale$",  # as in Hy3's FP8 checkpoints
     r".*\.(k_proj\.k|v_proj\.v)_bias$",  # ModelOpt's offsets for a 4-bit cache, not the projections' biases
     r".*\.[qkv]_bmm_quantizer\.",
 )
