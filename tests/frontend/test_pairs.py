@@ -142,6 +142,20 @@ def test_addressed_calls_follow_the_request(families):
     assert not allows(formatted, " to=user<|message|>Hello.")
 
 
+def test_a_name_that_muse_glimmer_doubles_is_its_tool_s_and_is_held_to_that_schema(families):
+    family = families["muse"]
+    doubled = MUSE_MOVE.replace("move", "move.move")
+    for enforced in False, True:
+        assert family.read(FREE, family.written(doubled), enforced=enforced) == [MOVE]
+    with_unlisted = Chat([], [*TOOLS, Tool.of("look", None, None, False)])
+    for chat in REQUIRED, with_unlisted:
+        assert family.allows(chat, doubled)
+        assert not family.allows(chat, doubled.replace("3", "33"))
+
+    both_are_tools = {"move": None, "move.move": None}
+    assert parse(syntax_of(MUSE, ADDRESSED, tools=both_are_tools), doubled) == [("move.move", {"x": 3})]
+
+
 def test_whatever_the_grammar_allows_in_addressed_messages_fits_its_schema(families):
     family = families["muse"]
     rng = random.Random(0)

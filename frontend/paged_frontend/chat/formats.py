@@ -1,7 +1,7 @@
 """How each family of models writes calls and thoughts. One description serves parser, grammar and history."""
 
 import re
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal
 
 from .cursor import BLANK
@@ -33,6 +33,7 @@ class Dialect:
     stop: str = ""  # With this token a model waits for results, if that is not its usual end.
     in_header: bool = False  # The head is part of a message's header, so it is never prose.
     loose_lines: bool = False  # Its models differ in the line breaks around a thought and between calls.
+    doubles_names: bool = False  # Its prompt shows each tool as a namespace, so a model may write NAME.NAME for NAME.
 
     @property
     def wrapped(self) -> bool:
@@ -159,7 +160,8 @@ GLM = Dialect(  # Laguna writes this too.
 HY3_PREVIEW = _hy3(suffix="")
 HY3 = _hy3(suffix=":opensource")
 MINIMAX = _invocations(section="minimax:tool_call", namespace="")
-MUSE = _invocations(section="atem:function_calls", namespace="atem:")  # `ADDRESSED` puts each call in a message.
+# `ADDRESSED` puts each of these calls in a message.
+MUSE = replace(_invocations(section="atem:function_calls", namespace="atem:"), doubles_names=True)
 LLAMA = Dialect(
     markers=("<|python_tag|>",), begin="", between="; ", end="", head='{"name": "%s", "parameters": ', bare=True
 )

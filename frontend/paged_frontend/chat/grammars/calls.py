@@ -12,6 +12,13 @@ _ANY_NAME = "/[A-Za-z0-9_.-]{1,128}/"
 _UNLISTED_TOOL = Tool.of("unlisted", None, {"type": "object"}, strict=False)
 
 
+def _under_doubled_names(arguments: dict[str, str], chat: Chat) -> dict[str, str]:
+    """Returns each tool's rule under NAME.NAME, wherever the parser would read that as NAME."""
+    described = {tool.name for tool in (*chat.tools, *chat.deferred_tools)}
+    doubled = {f"{name}.{name}": rule for name, rule in arguments.items() if "." not in name}
+    return {name: rule for name, rule in doubled.items() if name not in described}
+
+
 class Calls:
     def __init__(self, rules: Rules, chat: Chat, tools: list[Tool], prompt: Prompt) -> None:
         dialect = prompt.dialect
@@ -19,6 +26,8 @@ class Calls:
         self._prompt = prompt
         self._dialect = dialect
         self._arguments = {tool.name: arguments_rule(rules, tool, dialect.notation) for tool in tools}
+        if dialect.doubles_names:
+            self._arguments |= _under_doubled_names(self._arguments, chat)
         self._unlisted = arguments_rule(rules, _UNLISTED_TOOL, dialect.notation) if chat.may_call_unlisted else ""
         self._most = dialect.most if chat.parallel else 1
         self._like_json = bool(chat.output) and dialect.bare

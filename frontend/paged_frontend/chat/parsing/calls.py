@@ -52,6 +52,12 @@ class Calling:
     def describes(self, name: str) -> bool:
         return name in self.tools or name in self.known
 
+    def tool_meant_by(self, written: str) -> str:
+        """Reads NAME.NAME as NAME, if the dialect's models write that and only NAME is a tool."""
+        namespace, _, name = written.partition(".")
+        is_doubled = self.dialect.doubles_names and namespace == name
+        return name if is_doubled and self.describes(name) and not self.describes(written) else written
+
     def schema(self, name: str) -> Schema:
         return Schema.of(self.tools.get(name) or self.known.get(name))
 
@@ -231,7 +237,7 @@ class CallReader:
         before_name = dialect.before_name
         if before_name and before_name not in dialect.markers and not (yield from cursor.take(before_name)):
             return ""
-        name = yield from cursor.run(TOOL_NAME)
+        name = self._calling.tool_meant_by((yield from cursor.run(TOOL_NAME)))
         if not name or not (self._calling.describes(name) or (yield from self._head_goes_on())):
             return ""
         markers = "|".join(map(re.escape, dialect.markers))
