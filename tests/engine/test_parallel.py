@@ -17,17 +17,29 @@ from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.model.loader import Setup
 from paged_inference_engine.run.runner import Runner
 from tests.checkpoints import tiny_checkpoint
-from tests.engine.driving import assert_failed, assert_logprobs_match, generate, oracle, overflowing, prompt, run
+from tests.engine.driving import (
+    assert_failed,
+    assert_logprobs_match,
+    expected_logprobs,
+    generate,
+    oracle,
+    overflowing,
+    prompt,
+    run,
+    values,
+)
+from tests.engine.test_adapters import adapt, run_each
+from tests.quantizing import compress
 
 SETTINGS = {"dtype": "float32", "num_blocks": 12, "block_size": 16, "speculative_tokens": 3}
 
 
-def on_one_device(folder, device, ranks, backend, **settings):
+def on_one_device(folder, device, ranks, backend, adapters=None, **settings):
     spec = read_spec(folder)
     config = settle(EngineConfig(device=device, **SETTINGS | settings), spec)
     config = config.model_copy(update={"tensor_parallel_size": ranks})
     groups = [Group(torch.device(device, 0), rank, ranks, backend) for rank in range(ranks)]
-    return closing(Engine(Runner(Setup(folder, {}, spec, config), groups)))
+    return closing(Engine(Runner(Setup(folder, adapters or {}, spec, config), groups)))
 
 
 @pytest.mark.parametrize(
@@ -72,6 +84,21 @@ def test_four_ranks_equal_one_process_with_copies_of_two_kv_heads(load, tmp_path
     assert read_spec(folder).attentions[-1].kv_heads == 2
     with on_one_device(folder, device, 4, "gloo") as engine:
         assert_equals_one_process(engine, load(folder), oracle(folder))
+
+
+@pytest.mark.slow
+def test_copies_of_kv_heads_work_with_int8_kv_an_adapter_quantised_weights_and_a_window(tmp_path, device):
+    plain = tiny_checkpoint(tmp_path / "plain", "laguna", num_attention_heads_per_layer=[4, 12])
+    packed, twin = compress(plain, tmp_path, {r".*self_attn\.[qkv]_proj": "int4-zeros"})
+    targets = ["q_proj", "k_proj", "v_proj", "g_proj"]
+    models = {None: oracle(twin), "tuned": adapt(oracle(twin), tmp_path / "tuned", r=4, target_modules=targets)}
+    adapters = {"tuned": tmp_path / "tuned"}
+    tokens = prompt(60)
+    with on_one_device(packed, device, 4, "gloo", adapters, kv_cache_dtype="int8", num_blocks=64) as engine:
+        updates = run_each(engine, list(models), tokens)
+    for name, update in updates.items():
+        expected = expected_logprobs(tokens, update, models[name])[range(len(update.tokens)), update.tokens]
+        assert (values(update) - expected).abs().median() < 0.1  # The two models differ by up to 2.
 
 
 def assert_equals_one_process(engine, alone, model):
