@@ -183,6 +183,18 @@ def test_an_addressed_header_shows_nothing_even_if_it_is_truncated_or_lacks_a_re
     assert parse(syntax, f"{MUSE_THOUGHT}<|message|>Yes.<|eot|>") == [("reasoning", "Hm."), ("text", "Yes.")]
 
 
-@pytest.mark.parametrize(("effort", "place"), [("none", "start"), ("medium", "thought_start")])
+@pytest.mark.parametrize(("effort", "place"), [("none", "no_thought"), ("medium", "thought_start")])
 def test_hy3_thinks_unless_the_effort_is_none(families, effort, place):
     assert families["hy3"].prompt({"role": "user", "content": "Hi"}, reasoning_effort=effort).place == place
+
+
+@pytest.mark.parametrize("opening", ["<|assistant|>\n<think></think>", "<assistant></think>"])
+def test_the_line_break_after_a_thought_that_the_prompt_closed_is_no_part_of_the_answer(opening):
+    syntax = syntax_of(GLM, THINK, place=THINK.place_after(opening, ""))
+    assert parse(syntax, "\n", "Yes.") == [("text", "Yes.")]
+    assert parse(syntax, "<think>Hm.</think>Yes.") == [("reasoning", "Hm."), ("text", "Yes.")]
+
+
+def test_an_output_format_keeps_its_first_blank_where_thinking_is_off(families):
+    prompt = families["hy3"].prompt({"role": "user", "content": "Hi"}, structured_outputs={"choice": [" a"]})
+    assert parse(syntax_of(HY3, HY3_THINK, place=prompt.place), " a") == [("text", " a")]

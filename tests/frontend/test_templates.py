@@ -209,6 +209,21 @@ def test_an_effort_switches_thinking_on_whatever_the_template_calls_it(models):
         assert ("<think>" in models["granite"].text(user("Hi"), reasoning_effort=effort)) == asked
 
 
+def with_each_effort(source, tokenizer, efforts):
+    prompter = Prompter(ChatTemplate("{{ messages[0].content }}" + source, {}), tokenizer)
+    return [prompter.prompt(Chat([user("Hi ")], effort=effort)).text.removeprefix("Hi ") for effort in efforts]
+
+
+def test_an_effort_reaches_a_template_that_calls_it_a_strength(models):
+    source = "{{ reasoning_strength or 'high' }}"
+    assert with_each_effort(source, models["muse"].tokenizer, ["none", "medium", None]) == ["low", "medium", "high"]
+
+
+def test_efforts_suit_a_template_that_takes_any_other_word_for_no_think(models):
+    source = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'no_think' }}"
+    assert with_each_effort(source, models["hy3"].tokenizer, ["none", "low", "medium"]) == ["no_think", "low", "high"]
+
+
 def test_a_template_that_takes_tools_for_granted_serves_requests_without(models):
     source = "{% for tool in tools %}{{ tool.function.parameters.type + ' ' + tool.function.name }}{% endfor %}"
     source += "{% for m in messages %}{{ m.content }}{% endfor %}"

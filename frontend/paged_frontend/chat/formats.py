@@ -207,7 +207,9 @@ PAIR_DIALECTS = GLM, HY3, HY3_PREVIEW, MINIMAX, MUSE
 DIALECTS = HERMES, QWEN_XML, MISTRAL, MISTRAL_ARGS, GRANITE, PHI, GEMMA, HARMONY, *PAIR_DIALECTS, LLAMA, PLAIN
 
 # A prompt leaves the model before anything, just after a thought's opening, further into one, or in the answer.
-Place = Literal["start", "thought_start", "thought", "answer"]
+# "no_thought" is a start too, just after the closing tag with which a template switches thinking off.
+Place = Literal["start", "no_thought", "thought_start", "thought", "answer"]
+STARTS: tuple[Place, ...] = "start", "no_thought"
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,7 +241,9 @@ class Thinking:
         if begin and self.end not in thought:
             return "thought" if thought.strip() else "thought_start"
         in_channel = self.has_headers and opening.endswith(self.answer_begin + prefill)
-        return "answer" if prefill.strip() or in_channel else "start"
+        if prefill.strip() or in_channel:
+            return "answer"
+        return "no_thought" if opening.endswith(self.end) and not self.has_headers else "start"
 
 
 THINK = Thinking(begin="<think>", end="</think>", gap="\n\n")

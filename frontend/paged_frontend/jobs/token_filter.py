@@ -7,7 +7,7 @@ from paged_common.link.messages import ThoughtBudget, TokenFilter, TokenRun
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import RequestError
 
-from ..chat.formats import Place, Thinking
+from ..chat.formats import STARTS, Place, Thinking
 
 MAX_BANNED_TOKENS = 2**14  # This counts every spelling. A worker indexes them between two steps.
 
@@ -43,7 +43,7 @@ def thought_budget(
     """
     if tokens is None or place == "answer":
         return None
-    is_open = place != "start"
+    is_open = place not in STARTS
     longest_thought = room if is_open else room - 1  # An opening takes at least one token.
     if tokens >= longest_thought:
         return None

@@ -11,6 +11,7 @@ from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import RequestError
 
 from ..form import Chat, OutputFormat
+from ..formats import STARTS
 from ..prompting.prompt import Prompt
 from .budget import Budget
 from .calls import AddressedCalls, Calls
@@ -60,7 +61,7 @@ def chat_grammar(chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> str:
 
 def may_think(chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> bool:
     """Ahead of an exact reply, a model may open a thought only if it has tokens for that. It may always close one."""
-    if prompt.place == "start":
+    if prompt.place in STARTS:
         return not chat.is_exact or prompt.thinking.channels or prompt.thinking.end in tokenizer.added_ids
     return prompt.place != "answer"
 
@@ -74,7 +75,7 @@ def _thought_before(answer: str, rules: Rules, prompt: Prompt, space: str, calls
         gap = r"/\n{1,3}/?"
     closed = f"{rules.text_until(thinking.end)} {gap} {answer}"
     rest = " | ".join([closed, *calls.in_thought(thinking)])
-    if prompt.place != "start":
+    if prompt.place not in STARTS:
         return rest
     if thinking.end in rules.added:
         begin = f"{space} {rules.literal(thinking.begin)}"

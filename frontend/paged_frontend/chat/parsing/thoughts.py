@@ -4,7 +4,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from ..cursor import Cursor, Reading, Trimmed, Write
-from ..formats import HARMONY, Place, Thinking
+from ..formats import HARMONY, STARTS, Place, Thinking
 from .headers import BODY_TAG, HEADER_TAGS, ROLE_TAG, read_addressed_header, read_header, recipient_opens_header
 
 Part = Literal["mark", "thought", "answer"]  # A mark is a tag or a header, with the whitespace around it.
@@ -50,11 +50,12 @@ class ThoughtSplitter:
         cursor = self._cursor
         thinking = self._thinking
         write_answer = partial(self._emit, "answer")
-        if place in ("start", "thought_start"):  # A model may repeat the tag that its prompt ended with.
+        if place in (*STARTS, "thought_start"):  # A model may repeat the tag that its prompt ended with.
             blanks = yield from cursor.blanks()
             begin = yield from cursor.take(thinking.begin)
             self.has_thought = self.has_thought or bool(begin)
-            self._emit("mark" if self.has_thought else "answer", blanks + begin)
+            is_beside_tag = self.has_thought or place == "no_thought"
+            self._emit("mark" if is_beside_tag else "answer", blanks + begin)
         if self.has_thought:
             if place != "thought":
                 self._emit("mark", (yield from cursor.blanks()))

@@ -1,5 +1,6 @@
 """Learns which reasoning efforts a template knows, and maps each of the APIs' efforts to the nearest of those."""
 
+import re
 from collections.abc import Callable
 
 from ..form import EFFORTS, Effort
@@ -9,11 +10,20 @@ _NO_THINK = "no_think"  # This is Hy3's word for "none".
 _USUAL: tuple[Effort, ...] = "low", "medium", "high"
 
 
+def effort_variables(effort: str) -> dict[str, str]:
+    """Returns the template variables that hold an effort. The second is Muse Glimmer's name."""
+    return {"reasoning_effort": effort, "reasoning_strength": effort}
+
+
 def learn_efforts(prompt_with: Callable[[str], str], source: str) -> dict[Effort, str]:
     """`prompt_with` renders a small chat with an effort, and returns "" if the template refuses that."""
     known = _known_efforts(prompt_with, source)
+    names_no_think = re.search(f"['\"]{_NO_THINK}['\"]", source)
+    without_thought = prompt_with(_NO_THINK) if names_no_think and "none" not in known else ""
+    if without_thought:  # A template may treat every word that it does not know as that one.
+        known = [effort for effort in known if prompt_with(effort) != without_thought]
     efforts: dict[Effort, str] = {effort: _nearest(effort, known) for effort in EFFORTS}
-    if "none" not in known and _NO_THINK in source and not prompt_with("none") and prompt_with(_NO_THINK):
+    if without_thought:
         efforts["none"] = _NO_THINK
     return efforts
 

@@ -14,7 +14,7 @@ from ..formats import DIALECTS, GRANITE_THINK, PHI, PLAIN, THINK, THINKINGS, Dia
 from ..parsing.calls import Calling, CallReader, Found
 from ..template import ChatTemplate, Message
 from . import reshape
-from .efforts import learn_efforts
+from .efforts import effort_variables, learn_efforts
 from .reshape import Reshape, reshaped
 from .tracer import Tracer
 
@@ -199,7 +199,7 @@ class _Examination:
         return DEVELOPER["content"] in prompt and prompt != invented.replace("bystander", "developer")
 
     def _prompt_with_effort(self, effort: str) -> str:
-        return self._prompt([USER], variables=_THINKING_ON | {"reasoning_effort": effort})
+        return self._prompt([USER], variables=_THINKING_ON | effort_variables(effort))
 
     def _opens(self, messages: list[Message]) -> bool:
         return self._prompt(messages) != self._prompt(messages, opened=False)

@@ -22,6 +22,7 @@ from ..parsing.detokenizer import Decoding
 from ..sandbox import TooMuchWork
 from ..template import RESERVED, ChatTemplate, Message
 from . import reshape
+from .efforts import effort_variables
 from .habits import Habits, ToolsPlace, awaits_reply, learn
 from .reshape import Reshape, reshaped
 from .shield import Shield, unmarked
@@ -103,7 +104,7 @@ class Prompter:
         if chat.effort is None:
             return {}
         nearest = self._habits[self._template_for(chat)].efforts[chat.effort]
-        return thinking_switch(chat.effort != "none") | {"reasoning_effort": nearest}
+        return thinking_switch(chat.effort != "none") | effort_variables(nearest)
 
     def _written(self, chat: Chat) -> Prompt:
         """Builds the prompt, which may end inside an assistant's message that the reply continues."""
@@ -190,6 +191,8 @@ def _whole_prompt(chat: Chat, tracer: Tracer, template: ChatTemplate, habits: Ha
         place: Place = "answer"
     else:
         place = habits.thinking.place_after(tracer.opening(traced) + prefill, prefill)
+    if place == "no_thought" and chat.output:  # Blanks at the start of the reply are then the format's own.
+        place = "start"
     text, images = _render(_fitted(chat, habits, attempt), template)
     return Prompt(
         text=text, dialect=habits.dialect, thinking=habits.thinking, place=place, continues=bool(prefill), images=images
