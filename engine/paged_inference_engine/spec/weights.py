@@ -23,7 +23,8 @@ class Piece:
     first: int
     count: int
     stored: int  # The whole matrix has so many outputs.
-    kv_heads: int | None = None  # K and V have so many heads, which are never cut. Further ranks hold copies.
+    # K and V have so many heads, which are never cut. Further ranks hold copies, which changes no result.
+    kv_heads: int | None = field(default=None, compare=False)
 
     def shares(self, ranks: int) -> int:
         """Returns the number of different shares that so many ranks hold."""
