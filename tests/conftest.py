@@ -19,9 +19,13 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs two processes. Only one starts servers, so they are shared and nothing races for a free port."""
+    """`make test` runs two processes. Only one starts servers, so they are shared and nothing races for a free port.
+
+    That one also compiles the kernels, which evens out the two processes' shares of the slow tests.
+    """
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("engine" if item.nodeid.startswith("tests/engine") else "servers"))
+        runs_engine = item.nodeid.startswith("tests/engine") and item.path.name != "test_compile.py"
+        item.add_marker(pytest.mark.xdist_group("engine" if runs_engine else "servers"))
 
 
 @pytest.fixture
