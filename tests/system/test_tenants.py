@@ -93,7 +93,10 @@ def test_a_tenant_sees_and_uses_only_its_models(server):
     assert [answer("tuned-key", model) for model in (None, "base", "upper")] == ["upper", 404, "upper"]
     assert answer("ops-key", None) == 404
     question = {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "So?"}}}
-    assert server.post("/v1/systemone", "plain-key", model="upper", **question).status_code == 404
+    forbidden = server.post("/v1/systemone", "plain-key", model="upper", **question)
+    unknown = server.post("/v1/systemone", "plain-key", model="lower", **question)
+    assert (forbidden.status_code, unknown.status_code) == (404, 404)
+    assert forbidden.json()["error"]["message"].replace("upper", "lower") == unknown.json()["error"]["message"]
     assert server.post("/v1/systemone", "tuned-key", model="jev-latest", **question).json()["model"] == "upper"
     assert server.get("/v1/models/upper", headers=bearer("plain-key")).status_code == 404
 

@@ -13,6 +13,7 @@ from ..tenants.tenant import Tenant
 from .service import Service
 
 HIDDEN_NAME = "model"  # This stands for a name that is a path, before clients that have no key.
+SYSTEM_ONE_NAMES = ("jev-latest", "jev-preview")  # To System One's SDK, these mean whichever model is served.
 UNSUPPORTED = "unsupported_route"
 
 
@@ -130,8 +131,14 @@ def service_for(request: Request, model: str | None = None) -> Service:
 
 
 def service_or_default(request: Request, model: str) -> Service:
-    """Takes a name that no model or adapter has to mean whichever is served, as System One's clients do."""
-    return service_for(request, model if catalog_of(request).has(model) else None)
+    """Takes a name that no model or adapter has to mean whichever is served, as System One's clients do.
+
+    A tenant that may use only some models has only the SDK's names for that, or it could find out the others' names.
+    """
+    tenant = exchange_of(request).caller.tenant
+    may_use_all = tenant is None or tenant.models is None
+    means_default = not catalog_of(request).has(model) and (may_use_all or model in SYSTEM_ONE_NAMES)
+    return service_for(request, None if means_default else model)
 
 
 def _wrong_kind(abilities: Abilities) -> ApiError:

@@ -14,14 +14,13 @@ from ...decisions.readout import YES_OR_NO, Question
 from ...http.errors import ApiError
 from ...http.route import JsonRoute, over_body
 from ...jobs.long_text import check_written_size
-from ...serving.catalog import service_or_default
+from ...serving.catalog import SYSTEM_ONE_NAMES, service_or_default
 from ..shared.body import Body, JsonObject
 from ..shared.fields import Priority
 
 MAX_QUESTIONS = 256
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
-ALIASES = ("jev-latest", "jev-preview")  # the SDK's names for "whatever is served"
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -143,7 +142,7 @@ class Answers(TypedDict):
 async def systemone(body: SystemOneRequest, request: Request) -> Answers:
     """Answers from the served model's likelihoods, which are not calibrated."""
     service = service_or_default(request, body.model)
-    if body.model not in (*ALIASES, *service.names, service.name):
+    if body.model not in (*SYSTEM_ONE_NAMES, *service.names, service.name):
         raise ApiError(400, f"the model {body.model[:200]!r} is not served here: use {service.name!r}", "model")
     if len(body.questions) > MAX_QUESTIONS:
         raise RequestError(f"questions has more than {MAX_QUESTIONS} entries", "questions")
