@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from .api import (
+    Adapter,
     Constraint,
     EngineConfig,
     Image,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 __all__ = [
+    "Adapter",
     "Constraint",
     "Engine",
     "EngineConfig",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-from .api import EngineConfig, Info, Request, Stats, Update
+from .api import Adapter, EngineConfig, Info, Request, Stats, Update
 from .families import read_spec
 from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
@@ -39,6 +39,7 @@ class Engine:
             finds_shared=runner.reads_shared,
             paces=runner.gains_by_pacing,
             tower_cost=runner.tower_cost,
+            adapters=runner.adapters,
         )
         self._in_flight = Plan()
         self._in_step = False
@@ -66,6 +67,10 @@ class Engine:
             runner.close()
             raise
         return cls(runner)
+
+    def read_adapter(self, name: str, folder: str | Path) -> Adapter:
+        """Reads a PEFT folder for requests to use, or raises `SetupError`. Any thread may call this, even in a step."""
+        return self._runner.read_adapter(name, Path(folder))
 
     def add(self, request: Request) -> None:
         """Queues a request, or raises `RequestError` if it can never be served."""

@@ -7,14 +7,14 @@ grammar's mask that is stale or meant for another slot.
 
 from collections import defaultdict
 
-from paged_inference_engine.api import Info, Logprob
+from paged_inference_engine.api import Adapter, Info, Logprob
 from paged_inference_engine.machine.settled import Settled
 from paged_inference_engine.schedule.plan import StepResult
 from paged_inference_engine.spec.tokens import NONE_ALLOWED, REJECTED
 from tests.infos import pretended_limits
 
 BLOCK, VOCAB, EOS = 16, 40, 0
-ADAPTERS = "a", "b"
+ADAPTERS = "a", "b", "c"
 
 
 def next_token(history, mask=None):
@@ -72,6 +72,7 @@ class FakeRunner:
         window=None,
         state_pages=0,
         state_interval=1,
+        places=3,
         **settings,
     ):
         sizes = {"max_model_len": context, "max_num_seqs": seqs, "max_num_batched_tokens": budget}
@@ -79,14 +80,16 @@ class FakeRunner:
         stores = {"keeps_all": keeps_all, "window": window, "state_pages": state_pages}
         limits = pretended_limits(vocab_size=VOCAB, context=context, block_size=BLOCK, pages=blocks, **stores)
         task = "pooling" if rule else "generate"
-        self.info = Info("cpu", "float32", limits, seqs, (EOS,), 8192, task=task, adapters=ADAPTERS)
+        self.info = Info("cpu", "float32", limits, seqs, (EOS,), 8192, task=task, adapters=ADAPTERS, max_loras=places)
+        self.adapters = {name: Adapter(name=name, made_for=self.info, weights=None) for name in ADAPTERS}
+        self.places = {-1: None}  # The name of the adapter that is in each.
         self.rule, self.reads_shared, self.gains_by_pacing = rule, False, True
         self.tower_cost = None
         self.rng = rng
         self.stores = limits.geometry.stores
         self.state_pages, self.state_interval = state_pages, state_interval
         self.tables = defaultdict(dict)  # By store and slot, and then by column.
-        self.tokens, self.adapters, self.sums, self.state_lengths = {}, {}, {}, {}  # By slot.
+        self.tokens, self.adapter_names, self.sums, self.state_lengths = {}, {}, {}, {}  # By slot.
         self.kv = {}  # By page and offset.
         self.states = {}  # By page.
         self.result = StepResult([], {})
@@ -94,7 +97,7 @@ class FakeRunner:
 
     def kv_of(self, span, tokens, position):
         """Yields each store, column and offset that holds this position's KV, and what must be there."""
-        entry = tokens[position], hash((span.adapter, *tokens[:position]))
+        entry = tokens[position], hash((self.places[span.adapter], *tokens[:position]))
         block, offset = divmod(position, BLOCK)
         for store in self.stores:
             for index in range(store.pages_per_block):
@@ -125,14 +128,17 @@ class FakeRunner:
         self.state_lengths[slot] = kept
         for index in range(self.state_pages):
             page = self.tables["state", slot][index]
-            assert known == 0 or self.states[page] == (index, hash((self.adapters[slot], *tokens[:known])))
-            self.write_page(page, (index, hash((self.adapters[slot], *tokens[:kept]))))
+            assert known == 0 or self.states[page] == (index, hash((self.adapter_names[slot], *tokens[:known])))
+            self.write_page(page, (index, hash((self.adapter_names[slot], *tokens[:kept]))))
 
     def forward(self, plan):
         for move in plan.moves:
             contents = [self.states[page] for page in move.source] if move.source else [None] * len(move.target)
             for page, state in zip(move.target, contents, strict=True):
                 self.write_page(page, state)
+        for place, adapter in plan.uploads:
+            assert 0 <= place < self.info.max_loras
+            self.places[place] = adapter.name
         self.rows += sum(span.rows for span in plan.spans)
         assert sum(span.rows for span in plan.spans) <= self.config.max_num_batched_tokens
         self.tokens |= {seq.slot: list(seq.tokens) for seq in plan.loads}
@@ -141,8 +147,8 @@ class FakeRunner:
         self.inputs = []
         for span in plan.spans:
             tokens, start = list(self.tokens[span.slot]), span.start
-            self.adapters[span.slot] = span.adapter
-            assert [*ADAPTERS, None][span.adapter] == span.seq.request.adapter
+            self.adapter_names[span.slot] = self.places[span.adapter]
+            assert self.places[span.adapter] == span.seq.request.adapter
             if span in plan.decodes:
                 start = len(tokens) - 1
                 for _ in range(span.rows - 1):

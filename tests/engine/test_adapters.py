@@ -6,9 +6,10 @@ from contextlib import closing
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from paged_inference_engine import Engine, Request, RequestError, Sampling, SetupError
+from paged_inference_engine import Engine, PoolingParams, Request, RequestError, Sampling, SetupError
 from tests.checkpoints import add_modules, tiny_checkpoint
 from tests.engine.driving import assert_update_matches, expected_logprobs, oracle, pooled_values, prompt, values
 from tests.quantizing import PRODUCTS, compress
@@ -21,7 +22,7 @@ def adapt(model, folder, **options):
     torch.manual_seed(len(str(options)))
     wrapped = get_peft_model(model, LoraConfig(**{"target_modules": "all-linear"} | options))
     for name, parameter in wrapped.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "modules_to_save" in name:
             parameter.data.normal_(std=0.1)
     wrapped.save_pretrained(folder)
     return wrapped.merge_and_unload().eval().requires_grad_(False)
@@ -40,22 +41,22 @@ def two_adapters(base, folder, family):
     return {name: folder / name for name in models if name}, models
 
 
-def run_each(engine, names, tokens, **options):
-    """The same prompt under each name, all in one batch."""
+def run_each(engine, names, tokens, read=None, **options):
+    """The same prompt under each name, all in one batch. `read` has those that the engine was not loaded with."""
     sampling = Sampling(temperature=0, max_tokens=8, ignore_eos=True, logprobs=20)
     for name in names:
-        engine.add(Request(str(name), tokens, sampling, adapter=name, **options))
+        engine.add(Request(str(name), tokens, sampling, adapter=(read or {}).get(name, name), **options))
     done = engine.run_until_done()
     return {name: done[str(name)] for name in names}
 
 
-def assert_each_matches(engine, models, tolerance=3e-4):
+def assert_each_matches(engine, models, tolerance=3e-4, read=None):
     tokens = prompt(45)
     for cached in 0, 32:  # so none used another's blocks
-        for name, update in run_each(engine, models, tokens).items():
+        for name, update in run_each(engine, models, tokens, read).items():
             assert_update_matches(tokens, update, models[name], tolerance)
             assert update.cached == cached
-    scored = run_each(engine, models, tokens, score_from=1)
+    scored = run_each(engine, models, tokens, read, score_from=1)
     for name, update in scored.items():
         assert_update_matches(tokens[:1], update, models[name], tolerance)
         assert not name or (values(update) - values(scored[None])).abs().max() > 0.3
@@ -70,19 +71,56 @@ def test_two_adapters_and_the_base_in_one_batch_match_the_merged_models(load, ti
     assert_each_matches(engine, models)
 
 
+def read_all(engine, folders):
+    return {name: engine.read_adapter(name, folder) for name, folder in folders.items()}
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(("family", "places"), [("qwen3_5", 1), ("gpt2", 1), ("granite", 2)])
+def test_adapters_that_are_read_later_match_and_take_turns_in_one_place(load, tiny, tmp_path, family, places):
+    """Qwen3.5's loader reorders outputs. The adapter of lower rank must leave nothing of the other in its place."""
+    folders, models = two_adapters(tiny(family), tmp_path, family)
+    engine = load(tiny(family), max_lora_rank=20, max_loras=places)
+    assert_each_matches(engine, models, read=read_all(engine, folders))
+
+
+def test_an_adapter_that_is_read_again_shares_no_block_and_disturbs_no_open_request(load, tiny, tmp_path):
+    engine = load(tiny(), max_lora_rank=8)
+    tokens = prompt(45)
+    models = {}
+    for name, rank in ("old", 8), ("new", 4):
+        models[name] = adapt(oracle(tiny()), tmp_path, r=rank)
+        sampling = Sampling(temperature=0, max_tokens=12, ignore_eos=True, logprobs=20)
+        engine.add(Request(name, tokens, sampling, adapter=engine.read_adapter("tuned", tmp_path)))
+    for name, update in engine.run_until_done().items():
+        assert_update_matches(tokens, update, models[name], 3e-4)
+        assert update.cached == 0
+
+
+def test_a_later_adapter_needs_room_of_its_rank_on_its_own_engine(load, tiny, tmp_path):
+    adapt(oracle(tiny()), tmp_path, r=12)
+    with pytest.raises(SetupError, match="start with --max-lora-rank"):
+        load(tiny()).read_adapter("tuned", tmp_path)
+    engine = load(tiny(), {"given": tmp_path}, max_lora_rank=8)  # The limit is only for later ones.
+    with pytest.raises(SetupError, match="has rank 12, but --max-lora-rank is 8"):
+        engine.read_adapter("tuned", tmp_path)
+    foreign = load(tiny(), max_lora_rank=12).read_adapter("tuned", tmp_path)
+    with pytest.raises(RequestError, match="was read by another engine"):
+        engine.add(Request("1", [5], adapter=foreign))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
 def test_across_ranks(load, tiny, tmp_path, family):
     folders, models = two_adapters(tiny(family), tmp_path, family)
-    with closing(load(tiny(family), folders, device="cpu", tensor_parallel_size=2)) as engine:
-        assert_each_matches(engine, models)
+    given = {"some": folders.pop("some")}
+    with closing(load(tiny(family), given, device="cpu", tensor_parallel_size=2, max_lora_rank=4)) as engine:
+        assert_each_matches(engine, models, read=read_all(engine, folders))
 
 
 @pytest.mark.parametrize("lossy", ["weights", "kv"])
 def test_on_quantised_weights_or_kv(load, device, tmp_path, lossy):
     """The error is that of 8 bits, and far below what an adapter changes. Qwen2's K is rescaled for an int8 cache."""
-    from safetensors.torch import load_file, save_file
-
     base = tiny_checkpoint(tmp_path / "base", "qwen2")
     weights = load_file(base / "model.safetensors")
     weights["model.layers.0.self_attn.k_proj.bias"][[7, 23]] = 40 if lossy == "kv" else 0
@@ -179,6 +217,36 @@ def test_a_change_to_a_head_that_scores_is_refused(load, tmp_path):
     adapt(oracle(scorer), tmp_path / "b", target_modules=["q_proj", "lm_head"])
     with pytest.raises(SetupError, match=r"holds .*lm_head"):
         load(scorer, {"tuned": tmp_path / "b"})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("family", "has_head"), [("bert", True), ("llama", True), ("llama", False)])
+def test_each_reranker_scores_with_the_head_that_it_carries(load, tmp_path, family, has_head):
+    kind = AutoModelForSequenceClassification
+    base = tiny_checkpoint(tmp_path / "base", family, kind=kind)
+    models = {None: kind.from_pretrained(base).eval()} if has_head else {}
+    for rank in 4, 8:
+        targets = ["query"] if family == "bert" else ["q_proj"]
+        options = {"r": rank, "target_modules": targets, "task_type": "SEQ_CLS", "lora_alpha": rank**2}
+        models[str(rank)] = adapt(kind.from_pretrained(base), tmp_path / str(rank), **options)
+    if not has_head:
+        weights = load_file(base / "model.safetensors")
+        del weights["score.weight"]
+        save_file(weights, base / "model.safetensors", {"format": "pt"})
+        with pytest.raises(SetupError, match=r"lacks the weight score\.weight"):
+            load(base)
+
+    engine = load(base, {"4": tmp_path / "4"}, max_lora_rank=8)
+    adapters = {None: None, "4": "4", "8": engine.read_adapter("8", tmp_path / "8")}
+    tokens = prompt(30)
+    for name in models:
+        engine.add(Request(str(name), tokens, Sampling(max_tokens=0), pooling=PoolingParams(), adapter=adapters[name]))
+    done = engine.run_until_done()
+    for name, model in models.items():
+        assert done[str(name)].pooled == pytest.approx(model(torch.tensor([tokens])).logits[0].tolist(), abs=1e-4)
+    if not has_head:
+        with pytest.raises(RequestError, match="name an adapter that carries one"):
+            pooled_values(engine, [tokens])
 
 
 def test_an_unknown_adapter_is_refused(load, tiny):

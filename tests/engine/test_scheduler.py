@@ -70,6 +70,7 @@ def simulate(seed, stores):
         "window": window,
         "state_pages": state_pages,
         "state_interval": 1 + seed % 4,
+        "places": 1 + seed // 4 % 3,
     }
     engine = Engine(FakeRunner(rng, **settings))
     stems = [rng.choices(range(VOCAB), k=60) for _ in range(2)]
@@ -340,3 +341,21 @@ def test_waiting_requests_start_in_the_order_given_after_those_not_named():
         engine.add(Request(name, [1, 2], Sampling(max_tokens=2)))
     engine.reorder(["d", "unknown", "a", "c"])
     assert list(engine.run_until_done()) == ["b", "d", "a", "c"]
+
+
+def test_adapters_take_turns_in_one_place_and_the_base_model_never_waits():
+    engine = Engine(FakeRunner(blocks=40, seqs=8, places=1))
+    sampling = Sampling(max_tokens=6, ignore_eos=True)
+
+    def start(*names):
+        for name in names:
+            engine.add(Request(name, [1, 2], sampling, adapter=name[0] if name[0] in ADAPTERS else None))
+        return {update.id for update in engine.step()}
+
+    assert start("a1", "b1", "a2", "b2", "plain1") == {"a1", "a2", "plain1"}
+    assert engine.stats().lacks_adapter_place
+    assert "plain2" in start("a3", "plain2")
+    finished = []
+    while engine.busy:
+        finished.append({update.id for update in engine.step() if update.finish})
+    assert [each for each in finished if each] == [{"a1", "a2", "plain1"}, {"plain2"}, {"b1", "b2"}, {"a3"}]

@@ -14,7 +14,7 @@ import time
 from itertools import count, islice
 from pathlib import Path
 
-from paged_inference_engine.api import Geometry, Info, Limits, Logprob, Stats, StoreShape, Update
+from paged_inference_engine.api import Adapter, Geometry, Info, Limits, Logprob, SetupError, Stats, StoreShape, Update
 from paged_inference_engine.files.task import read_task
 
 BLOCK = 16
@@ -56,6 +56,10 @@ def _logprob(token, index, rivals):
     return Logprob(-float(index), [(token + rank, -float(index + rank)) for rank in range(rivals)], rank=1)
 
 
+def _alphabet_of(adapter_folder):
+    return chr((adapter_folder / "adapter_model.safetensors").read_bytes()[-1])
+
+
 class Sequence:
     def __init__(self, request, context, alphabet):
         self.request, self.length, sampling = request, len(request.tokens), request.sampling
@@ -92,7 +96,8 @@ class Engine:
         geometry = Geometry(block_size=BLOCK, page_bytes=1024, stores=(StoreShape(keeps="all", pages_per_block=1),))
         vocab_size = int(os.environ.get("FAKE_VOCAB_SIZE", 300))
         limits = Limits.of_pool(vocab_size=vocab_size, max_model_len=context, geometry=geometry, pages=self.total)
-        self.info = Info("cpu", "float32", limits, slots, (2,), 8192, task=task, adapters=tuple(alphabets)[1:])
+        adapters = {"adapters": tuple(alphabets)[1:], "max_lora_rank": config.max_lora_rank or 0}
+        self.info = Info("cpu", "float32", limits, slots, (2,), 8192, task=task, **adapters)
         self.waiting, self.running, self.queried = {}, {}, 0
         self.seconds, self.due = float(os.environ.get("FAKE_STEP_SECONDS", 0.005)), 0.0
 
@@ -106,9 +111,7 @@ class Engine:
             Path(record).write_text(config.model_dump_json(exclude_unset=True))
         time.sleep(float(os.environ.get("FAKE_LOAD_SECONDS", 0)))
         weights = b"" if config.load_format == "dummy" else (model_dir / "model.safetensors").read_bytes()
-        adapted = {
-            name: chr((folder / "adapter_model.safetensors").read_bytes()[-1]) for name, folder in adapters.items()
-        }
+        adapted = {name: _alphabet_of(folder) for name, folder in adapters.items()}
         return cls(
             config, {None: weights[-1:].decode() or "a"} | adapted, "pooling" if read_task(model_dir) else "generate"
         )
@@ -117,9 +120,18 @@ class Engine:
     def busy(self):
         return bool(self.waiting or self.running)
 
+    def read_adapter(self, name, folder):
+        if not self.info.max_lora_rank:
+            raise SetupError("no room was kept: start with --max-lora-rank")
+        time.sleep(float(os.environ.get("FAKE_ADAPTER_SECONDS", 0)))
+        return Adapter(name=name, made_for=self.info, weights=_alphabet_of(folder))
+
+    def alphabet_for(self, request):
+        return request.adapter.weights if isinstance(request.adapter, Adapter) else self.alphabets[request.adapter]
+
     def add(self, request):
         self.info.limits.check(request.tokens, request.sampling)
-        self.waiting[request.id] = Sequence(request, self.info.limits.context, self.alphabets[request.adapter])
+        self.waiting[request.id] = Sequence(request, self.info.limits.context, self.alphabet_for(request))
 
     def abort(self, id):
         self.waiting.pop(id, None)
@@ -146,7 +158,7 @@ class Engine:
         for index, update in enumerate(updates):
             if update.finish:
                 if (request := self.running[update.id].request).pooling:
-                    updates[index] = update._replace(pooled=summary(request.tokens, self.alphabets[request.adapter]))
+                    updates[index] = update._replace(pooled=summary(request.tokens, self.alphabet_for(request)))
                 self.abort(update.id)
         return updates
 

@@ -1,6 +1,7 @@
 """Defines everything that crosses the engine's boundary, with its bounds. Importing this never loads torch."""
 
-from .config import MAX_DRAFTS, EngineConfig
+from .adapters import Adapter
+from .config import MAX_DRAFTS, MAX_LORA_RANK, SPARE_ADAPTER_PLACES, EngineConfig
 from .errors import PromptTooLong, RequestError, SetupError
 from .images import Image, ImageInput, Pixels
 from .limits import Geometry, Limits, StoreShape
@@ -31,8 +32,11 @@ __all__ = [
     "LOGPROBS_CEILING",
     "MAX_DRAFTS",
     "MAX_LISTED_TOKENS",
+    "MAX_LORA_RANK",
     "MAX_TOP_LOGPROBS",
     "QUESTION_KINDS",
+    "SPARE_ADAPTER_PLACES",
+    "Adapter",
     "Constraint",
     "Count",
     "EngineConfig",

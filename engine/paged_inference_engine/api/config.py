@@ -5,6 +5,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 MAX_DRAFTS = 15
+MAX_LORA_RANK = 512
+SPARE_ADAPTER_PLACES = 4  # Unless `max_loras` is set, so many adapters that were read later fit on the device at once.
 
 
 class EngineConfig(BaseModel):
@@ -61,6 +63,19 @@ class EngineConfig(BaseModel):
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of prompt prefixes seen before.")
     speculative_tokens: int = Field(
         0, ge=0, le=MAX_DRAFTS, description="Tokens to draft per step from n-gram matches. 0 is off."
+    )
+    max_lora_rank: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_LORA_RANK,
+        description="Keep room for LoRA adapters that are loaded at run time, up to this rank. "
+        "Default: 16 for a server that has an admin.",
+    )
+    max_loras: int | None = Field(
+        None,
+        ge=1,
+        description="Most LoRA adapters on the device at once. Others wait their turn. "
+        f"Default: all that are given at start-up, and {SPARE_ADAPTER_PLACES} that are loaded later.",
     )
     language_model_only: bool = Field(False, description="Leave out the vision tower, and refuse images.")
     warmup: bool = Field(True, description="Compile kernels and capture CUDA graphs before reporting ready.")

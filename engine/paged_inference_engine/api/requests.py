@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple, Protocol, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from .adapters import Adapter
 from .errors import RequestError
 from .images import Image
 
@@ -124,7 +125,7 @@ class Request:
     score_from: int | None = None  # The given tokens from this position on get logprobs too. It is at least 1.
     constraint: Constraint | None = None  # It has already advanced over tokens[prompt_len:].
     pooling: Pooling | None = None  # A model that generates nothing needs this, with max_tokens=0.
-    adapter: str | None = None  # This names a LoRA adapter that the engine was loaded with.
+    adapter: str | Adapter | None = None  # A name refers to a LoRA adapter that the engine was loaded with.
     images: tuple[Image, ...] = ()  # These are in the prompt, in order.
 
 

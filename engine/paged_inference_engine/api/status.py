@@ -21,9 +21,12 @@ class Info:
     eos_token_ids: tuple[int, ...]  # These are from generation_config.json, or else config.json, and the tokenizer.
     max_num_batched_tokens: int
     task: ModelTask = "generate"
-    adapters: tuple[str, ...] = ()  # These are their names.
+    adapters: tuple[str, ...] = ()  # These are the names of those that it was loaded with.
     computation: str = ""  # This is a digest of all that decides the answers, apart from the weights' bytes.
     images: ImageInput | None = None  # An engine without a vision tower has None.
+    max_loras: int = 0  # So many adapters can be on the device at once.
+    max_lora_rank: int = 0  # `Engine.read_adapter` takes adapters up to this rank, and none if it is 0.
+    needs_adapter: bool = False  # The checkpoint lacks its classifier, so only adapters that carry one can answer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,9 +35,10 @@ class Stats:
     total_blocks: int
     waiting: int
     running: int
-    # The rest count up from the engine's start.
+    # The next five count up from the engine's start.
     preemptions: int = 0
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    lacks_adapter_place: bool = False  # The first waiting request cannot start until an adapter leaves the device.

@@ -23,6 +23,8 @@ HARMLESS = re.compile(
     r"|use_.*(cache|checkpoint|reentrant|peft|unsloth|liger|flash|fast|kernel|deepspeed|fsdp|ddp|wandb|tensorboard).*"
     r"|use_.*(\dbit|int8|fp8|bf16|fp16|amp|bnb|quant|cpu|gpu|auth_token|safetensors|template|packing|vllm).*"
 )
+# PEFT saves a classifier's head under `modules_to_save`, and lists the first three names whichever the model has.
+HEAD_MODULES = "classifier", "score", "pre_classifier", "pooler"
 Alpha = Annotated[float, Field(ge=0)]
 
 
@@ -50,6 +52,9 @@ class AdapterConfig(BaseModel):
 def read_adapter_config(folder: Path) -> AdapterConfig:
     path = folder / ADAPTER_CONFIG
     given = {key: value for key, value in read_json(path).items() if value is not None}
+    saved_whole = given.get("modules_to_save")
+    if isinstance(saved_whole, list):
+        given["modules_to_save"] = [module for module in saved_whole if module not in HEAD_MODULES]
     for key, value in given.items():
         if value and VARIANT.fullmatch(key) and not HARMLESS.fullmatch(key):
             remedy = "merge the adapter into its model, and serve that"

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..ops.records import Attention, Linear, Norm
 from ..ops.weight import Weight
+from ..weights.adapter_stacks import AdapterStacks
 from .whole_qk_norm import WholeQkNorm
 
 
@@ -36,8 +37,8 @@ def balance(qkv: Linear[Weight], norm: Norm, attention: Attention) -> tuple[Line
         each = factors.split([weight.outputs for weight in qkv.weights])
         first, *more = map(Weight.times, qkv.weights, each)
         qkv.bias.mul_(factors)
-        if qkv.low_rank:
-            qkv.low_rank.up.mul_(factors[:, None, None])
+        if isinstance(qkv.low_rank, AdapterStacks):
+            qkv.low_rank.factors.mul_(factors)
         qkv = replace(qkv, weight=first, more=tuple(more))
     return qkv, attention
 

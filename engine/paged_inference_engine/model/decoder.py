@@ -35,7 +35,7 @@ class Decoder(Generic[Packed]):
     norm: Norm
     head: Linear[Packed] | None  # Only the leading rank has a head, and only one of these three.
     decision_head: DecisionHead | None
-    pooling_head: list[Dense]
+    pooling_head: list[Dense | None]  # A step that the checkpoint lacks must come from a request's adapter.
     tower: Tower | None  # Only the leading rank has it. It runs before `forward`, which gets its features.
     logit_cap: float | None  # `head` divides by it.
     # A decision head reads the last part's output at every position: [page, token, hidden]. Padding has the last page.

@@ -9,6 +9,7 @@ from ..machine.group import Group
 from ..ops.interface import Ops
 from ..ops.records import Batch, Linear, Norm, Packed
 from ..spec.model import LayerInputSpec, LayerInputsSpec
+from ..weights.adapter_stacks import NO_ROOM
 from ..weights.checkpoint import ALL
 from ..weights.reader import Reader
 from .part import Site
@@ -50,7 +51,7 @@ def load_layer_inputs(spec: LayerInputsSpec, reader: Reader[Packed], vocab_size:
     return LayerInputs(
         ops=reader.ops,
         table=reader.plain(spec.table, (vocab_size, spec.projection.outputs), (ALL,)),
-        projection=reader.pack(replace(_unsplit(reader), adapters=[]).split_outputs(spec.projection)),
+        projection=reader.pack(replace(_unsplit(reader), adapters=NO_ROOM).split_outputs(spec.projection)),
         norm=reader.norm(spec.norm),
     )
 

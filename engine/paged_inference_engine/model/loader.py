@@ -7,6 +7,7 @@ from typing import NamedTuple, assert_never
 
 import torch
 
+from ..api import SPARE_ADAPTER_PLACES
 from ..files.shards import shard_paths
 from ..machine.group import Group
 from ..machine.settled import Settled
@@ -14,7 +15,8 @@ from ..ops.interface import Ops
 from ..ops.records import Linear, Packed
 from ..ops.weight import Weight
 from ..spec.model import AttentionSpec, DeltaSpec, ExpertsSpec, LayerInputSpec, MlpSpec, ModelSpec, PartSpec
-from ..weights.adapters import open_adapters
+from ..weights.adapter_file import AdapterFile
+from ..weights.adapter_stacks import AdapterRoom
 from ..weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from ..weights.formats import FOR_ACTIVATIONS
 from ..weights.matrices import Matrices
@@ -44,13 +46,31 @@ class Setup(NamedTuple):
     spec: ModelSpec
     config: Settled
 
+    @property
+    def adapter_places(self) -> int:
+        """Returns how many adapters can be on the device at once."""
+        given = len(self.adapters)
+        if self.config.max_lora_rank:
+            return self.config.max_loras or given + SPARE_ADAPTER_PLACES
+        return min(given, self.config.max_loras or given)
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        """Returns the patterns of tensors that the model's files, and its adapters', may hold and nothing reads."""
+        tower = self.config.tower_of(self.spec)
+        return tuple(pattern for pattern in self.spec.ignored if not (tower and pattern in tower.patterns))
+
 
 def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed]:
     spec = setup.spec
     config = setup.config
     dtype = getattr(torch, config.dtype)
-    checkpoint = _open(shard_paths(setup.folder), spec, config, group.device)
-    adapters = open_adapters(setup.adapters, spec.prefixes, group.device)
+    checkpoint = open_checkpoint(shard_paths(setup.folder), spec, config, group.device)
+    adapters = AdapterRoom(
+        places=setup.adapter_places,
+        files=[AdapterFile(name, folder, spec.prefixes) for name, folder in setup.adapters.items()],
+        later_rank=config.max_lora_rank or 0,
+    )
     matrices = Matrices(checkpoint=checkpoint, quantization=spec.quantization, prefixes=spec.prefixes, dtype=dtype)
     reader = Reader(matrices=matrices, ops=ops, group=group, code=config.quantization or "float", adapters=adapters)
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
@@ -90,7 +110,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     norm = reader.norm(spec.norm)
     decision_head = None
     if spec.decision_head and head is not None:
-        weights = _open([spec.decision_head.file], spec, config, group.device)
+        weights = open_checkpoint([spec.decision_head.file], spec, config, group.device)
         decision_head = DecisionHead(spec.decision_head, weights, dtype, final_norm=norm, vocabulary=head)
         head = None
     head_scale = spec.logit_scale / (spec.logit_cap or 1)
@@ -108,16 +128,12 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         head=None if head is None or spec.pooling else near_logits.pack(Linear(head, scale=head_scale)),
         logit_cap=spec.logit_cap,
         decision_head=decision_head,
-        pooling_head=_pooling_head(spec, config, reader, head) if group.leads else [],
+        pooling_head=_pooling_head(setup, reader, head) if group.leads else [],
         tower=load_tower(tower, reader) if tower and group.leads else None,
     )
-    ignored = tuple(pattern for pattern in spec.ignored if not (tower and pattern in tower.patterns))
-    for adapter in adapters:
-        adapter.check_embeddings(spec, checkpoint)
-        if group.leads or not tower:  # The others skip the tower, which may be all that an adapter changes.
-            adapter.check_all_read(ignored)
     if group.leads:  # The others skip the head and some biases.
-        checkpoint.check_all_read((*ignored, FOR_ACTIVATIONS) if spec.quantization else ignored, mtp=spec.mtp)
+        ignored = (*setup.ignored, FOR_ACTIVATIONS) if spec.quantization else setup.ignored
+        checkpoint.check_all_read(ignored, mtp=spec.mtp)
     return decoder
 
 
@@ -129,20 +145,26 @@ def _ending(part: PartSpec, reader: Reader[Packed]) -> Ending | None:
     return Ending(norm, scale)
 
 
-def _open(files: list[Path], spec: ModelSpec, config: Settled, device: torch.device) -> Checkpoint:
+def open_checkpoint(files: list[Path], spec: ModelSpec, config: Settled, device: torch.device) -> Checkpoint:
     if config.load_format == "auto":
         return Safetensors(files, spec.prefixes, device)
     return RandomWeights(device, {spec.embedding: ROUTED_EMBEDDING_SPREAD} if spec.has_experts else {})
 
 
-def _pooling_head(spec: ModelSpec, config: Settled, reader: Reader[Packed], head: Weight | None) -> list[Dense]:
+def _pooling_head(setup: Setup, reader: Reader[Packed], head: Weight | None) -> list[Dense | None]:
+    spec = setup.spec
+    config = setup.config
     if not spec.pooling:
         return []
     if spec.pooling.answers and head is not None:
         return [answer_logit(head, spec.pooling.answers, spec.logit_scale)]
-    steps = []
+    steps: list[Dense | None] = []
     for step in spec.pooling.steps:
-        checkpoint = _open([step.file], spec, config, reader.group.device) if step.file else reader.checkpoint
+        is_lacking = config.load_format == "auto" and not (step.file or reader.checkpoint.has(f"{step.name}.weight"))
+        if is_lacking and setup.adapter_places:  # PEFT trains a reranker's head on a model that has none.
+            steps.append(None)
+            continue
+        checkpoint = open_checkpoint([step.file], spec, config, reader.group.device) if step.file else reader.checkpoint
         steps.append(load_dense(step, replace(reader, matrices=replace(reader.matrices, checkpoint=checkpoint))))
         if step.file:
             checkpoint.check_tails()

@@ -31,6 +31,10 @@ class Dense:
         y = F.linear(x, self.weight, self.bias)
         return SQUASHES[self.squash](y) if self.squash else y
 
+    def to(self, device: torch.device) -> "Dense":
+        bias = None if self.bias is None else self.bias.to(device, non_blocking=True)
+        return Dense(self.weight.to(device, non_blocking=True), bias, self.squash)
+
 
 def load_dense(spec: DenseSpec, reader: Reader[Any]) -> Dense:
     bias = reader.exact(f"{spec.name}.bias", (spec.outputs,)) if spec.bias else None

@@ -51,7 +51,7 @@ class TowerLayer:
 class Tower:
     """Its three stages are separate calls, so that a tile's layers can be spread over several steps.
 
-    Hidden states have the shape [tile, patch, width]. `adapter` is the index of a LoRA adapter, or -1 for none.
+    Hidden states have the shape [tile, patch, width]. `adapter` is the place of a LoRA adapter, or -1 for none.
     """
 
     spec: TowerSpec

@@ -1,5 +1,6 @@
 """Takes the sampler's place for requests that want numbers about a whole prompt. Nothing here waits for the device."""
 
+from collections import defaultdict
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -8,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..api import QUESTION_KINDS, Questions
+from ..api import QUESTION_KINDS, Adapter, Questions
 from ..model.decision_head import Asked, DecisionHead, Spans
 from ..model.decoder import Decoder
+from ..model.pooling_head import Dense
 from ..ops.records import Table
 from ..schedule.plan import Plan, Span
 from ..spec.model import ModelSpec
@@ -32,12 +34,23 @@ class MeanPooler:
     def pool(self, plan: Plan, outputs: Tensor) -> dict[int, Tensor]:
         if spans := [span for span in plan.chunks if span.pooled]:
             self._add(spans, outputs)
-        ended = [span for span in plan.chunks if span.start + span.rows == len(span.seq.tokens)]
-        if not ended:
-            return {}
+        by_head: dict[Adapter | None, list[Span]] = defaultdict(list)  # None stands for the model's own head.
+        for span in plan.chunks:
+            if span.start + span.rows == len(span.seq.tokens):
+                adapter = span.seq.adapter
+                by_head[adapter if adapter and adapter.weights.head else None].append(span)
+        results: dict[int, Tensor] = {}
+        for adapter, ended in by_head.items():
+            results |= self._finish(ended, adapter.weights.head if adapter else {})
+        return results
+
+    def _finish(self, ended: list[Span], replaced: dict[int, Dense]) -> dict[int, Tensor]:
+        """Runs the head on these prompts' means, with an adapter's own steps in place of some of the model's."""
         slots, counts = self._columns([(span.slot, len(span.seq.pooled)) for span in ended])
         values = self._sums[slots] / counts[:, None]
-        for step in self._model.pooling_head:
+        for index, own in enumerate(self._model.pooling_head):
+            step = replaced[index].to(values.device) if index in replaced else own
+            assert step
             values = step(values)
         on_host = values.to("cpu", non_blocking=True)
         return {span.slot: row for span, row in zip(ended, on_host, strict=True)}

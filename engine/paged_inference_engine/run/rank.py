@@ -13,6 +13,7 @@ from torch import Tensor
 from ..api import Limits
 from ..machine.group import Group, working_alone
 from ..machine.settled import Settled
+from ..model.adapters import stacks_in
 from ..model.attention import AttentionPart
 from ..model.decoder import Decoder, Forward
 from ..model.loader import Setup, load_decoder
@@ -21,6 +22,7 @@ from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Cu
 from ..schedule.plan import Move
 from ..schedule.tiles import TileWork
 from ..spec.model import ModelSpec
+from ..weights.adapter_file import Pair
 from .arena import Arena
 from .budget import count_pages, paging_of
 from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
@@ -40,6 +42,7 @@ class Step:
     """Holds all that a rank is told about one step. It does these things in this order."""
 
     moves: list[Move] = field(default_factory=list)
+    uploads: dict[int, dict[str, Pair]] = field(default_factory=dict)  # These adapters go to these places.
     changes: Changes | None = None
     image_tiles: list[TileWork] = field(default_factory=list)  # Only the leader is told of these.
     feature_rows: NDArray[np.int64] | None = None  # These rows of the batch take the tiles' features.
@@ -77,6 +80,7 @@ class Rank:
         )
         self._arena = Arena(paging, pages, self.device)
         self.model = model.with_memory(self._arena.views)
+        self._adapter_stacks = list(stacks_in(self.model))
         self.slots = SlotTable(config, self.limits, self.device)
         self._images = None
         if config.tower_of(spec):
@@ -93,7 +97,7 @@ class Rank:
         self.shapes: list[Shape] = []
         self.graphs: Graphs | None = None
         if group.capturable:
-            self.shapes = graph_shapes(spec, config, self.tile_rows, adapters=bool(setup.adapters))
+            self.shapes = graph_shapes(spec, config, self.tile_rows, adapters=setup.adapter_places > 0)
         if self.shapes:
             self.graphs = Graphs(partial(self._forward, self.model), self.shapes, self.device)
             if config.warmup:
@@ -104,6 +108,9 @@ class Rank:
         """Queues the step's work on the device, up to the end of its forward pass."""
         if step.moves:
             self._arena.move(step.moves)
+        for place, pairs in step.uploads.items():
+            for stacks in self._adapter_stacks:
+                stacks.write(place, pairs)
         if step.changes is not None:
             self.slots.write(step.changes)
         if self._images:

@@ -5,17 +5,19 @@ CPU, which cannot work in the background, that is every step. On a GPU it is a s
 since launching a long prompt's kernels one by one takes up to 100 ms. At most one step is deferred at a time.
 """
 
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..api import Info, SetupError
+from ..api import Adapter, Info, SetupError
 from ..files.end_tokens import read_end_tokens
 from ..files.suppressed_tokens import read_suppressed_tokens
 from ..machine.computation import digest_computation
 from ..machine.group import Group, place_ranks
+from ..model.adapters import AdapterReader
 from ..model.loader import Setup
 from ..schedule.plan import Plan, StepResult
 from ..schedule.tiles import TowerCost
@@ -49,6 +51,8 @@ class Runner:
         self._followers = Followers(groups, setup) if groups[0].backend else None
         try:
             self._rank = Rank(setup, groups[0])
+            self._adapter_reader = AdapterReader(setup, self._rank.model)
+            adapters = {name: self._adapter_reader.read(name, folder) for name, folder in setup.adapters.items()}
         except BaseException:
             self._end_followers()
             raise
@@ -65,7 +69,11 @@ class Runner:
             adapters=tuple(setup.adapters),
             computation=digest_computation(setup.folder, spec, config),
             images=tower.input if tower else None,
+            max_loras=setup.adapter_places,
+            max_lora_rank=config.max_lora_rank or 0,
+            needs_adapter=any(step is None for step in self._rank.model.pooling_head),
         )
+        self.adapters = {name: Adapter(name=name, made_for=self.info, weights=each) for name, each in adapters.items()}
 
         self._done = torch.cuda.Event() if config.device == "cuda" else None
         self._rows_before = 0
@@ -92,6 +100,13 @@ class Runner:
             remedy = "try --quantization, --tp, fewer --num-blocks or a smaller model"
             raise SetupError(f"too little memory on {config.device} for this model; {remedy}") from error
 
+    def read_adapter(self, name: str, folder: Path) -> Adapter:
+        """Touches neither the device nor any state, so any thread may call it."""
+        if not self.info.max_lora_rank:
+            raise SetupError("no room was kept for adapters that are loaded at run time: start with --max-lora-rank")
+        weights = self._adapter_reader.read(name, folder, max_rank=self.info.max_lora_rank)
+        return Adapter(name=name, made_for=self.info, weights=weights)
+
     def forward(self, plan: Plan) -> None:
         """Begins the plan's step, unless it must be deferred."""
         rank = self._rank
@@ -105,6 +120,7 @@ class Runner:
             self._rows_before = layout.shape.rows if layout else 0
         step = Step(
             moves=plan.moves,
+            uploads={upload.place: upload.adapter.weights.pairs for upload in plan.uploads},
             changes=rank.slots.changes(plan),
             image_tiles=plan.image_tiles,
             feature_rows=feature_rows(plan) if plan.image_tiles else None,
@@ -160,7 +176,7 @@ class Runner:
     def _would_hold_back(self, layout: Layout | None, plan: Plan) -> bool:
         lacks_graph = bool(layout and self._rank.graphs and layout.shape not in self._rank.shapes)
         runs_tower = any(work.layers for work in plan.image_tiles)  # No graph holds its kernels.
-        return (lacks_graph or runs_tower) and 0 < self._rows_before <= PADDED_ROWS
+        return (lacks_graph or runs_tower or bool(plan.uploads)) and 0 < self._rows_before <= PADDED_ROWS
 
     def _run_deferred(self) -> None:
         if self._deferred:

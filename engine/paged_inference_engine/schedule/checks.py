@@ -2,7 +2,7 @@
 
 from numbers import Integral
 
-from ..api import ImageInput, Info, PoolingParams, Questions, Request, RequestError
+from ..api import Adapter, ImageInput, Info, PoolingParams, Questions, Request, RequestError
 
 
 def check_request(request: Request, info: Info) -> None:
@@ -12,8 +12,13 @@ def check_request(request: Request, info: Info) -> None:
     for name, value in (("prompt_len", request.prompt_len), ("score_from", request.score_from)):
         if value is not None and not 1 <= value <= len(request.tokens):
             raise RequestError(f"{name} must be from 1 to the number of tokens, {len(request.tokens)}", name)
-    if request.adapter is not None and request.adapter not in info.adapters:
+    if isinstance(request.adapter, Adapter):
+        if request.adapter.made_for is not info:
+            raise RequestError(f"the adapter {request.adapter.name!r} was read by another engine", "adapter")
+    elif request.adapter is not None and request.adapter not in info.adapters:
         raise RequestError(f"there is no adapter {request.adapter!r}; loaded: {list(info.adapters)}", "adapter")
+    if request.adapter is None and info.needs_adapter:
+        raise RequestError("this checkpoint has no head to classify with: name an adapter that carries one", "model")
     if request.images:
         _check_images(request, info.images)
     if isinstance(request.pooling, Questions) and info.task != "decision":

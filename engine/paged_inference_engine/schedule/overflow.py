@@ -24,6 +24,6 @@ def depends_on(seq: Sequence, span: Span, position: int, block_size: int) -> boo
     """Tells whether a running sequence computed that position of the span, or may have found it in the cache."""
     if seq is span.seq:
         return True
-    may_share = position < seq.published * block_size and seq.adapter == span.adapter
+    may_share = position < seq.published * block_size and seq.adapter is span.seq.adapter
     has_same_images = seq.images_in(0, position + 1) == span.seq.images_in(0, position + 1)
     return may_share and has_same_images and seq.tokens[: position + 1] == span.seq.tokens[: position + 1]

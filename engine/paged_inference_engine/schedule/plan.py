@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..api import Logprob
+from ..api import Adapter, Logprob
 from .sequence import Sequence
 from .tiles import TileWork
 
@@ -22,7 +22,7 @@ class Span:
     samples: int  # So many of its last rows each sample a token: none or one of a chunk, and all of a decode.
     scored: range = range(0)  # The given tokens at these positions get a logprob, each from the row before it.
     pooled: range = range(0)  # The rows of these positions are pooled.
-    adapter: int = -1
+    adapter: int = -1  # This is the place of its LoRA adapter, if it has one.
 
     @property
     def live(self) -> bool:
@@ -53,9 +53,17 @@ class Move:
     target: list[int]
 
 
+class Upload(NamedTuple):
+    """Copies an adapter from host memory to one of the device's places."""
+
+    place: int
+    adapter: Adapter
+
+
 @dataclass(slots=True)
 class Plan:
     moves: list[Move] = field(default_factory=list)  # These are done first, in this order.
+    uploads: list[Upload] = field(default_factory=list)
     loads: list[Sequence] = field(default_factory=list)  # These start now, so their tokens go to their slots.
     table_writes: list[TableWrite] = field(default_factory=list)
     decodes: list[Span] = field(default_factory=list)  # Each is a slot's newest token, and then any drafts.

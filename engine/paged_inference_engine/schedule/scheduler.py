@@ -6,13 +6,15 @@ sequences released since. Plans run in order on the device, which makes a releas
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from operator import attrgetter
 
-from ..api import Fault, Finish, Info, Request, RequestError, Stats, Update
+from ..api import Adapter, Fault, Finish, Info, Request, RequestError, Stats, Update
 from ..machine.settled import Settled
 from ..spec.pooling import PoolingRule
 from ..spec.tokens import NONE_ALLOWED, NOT_FINITE, REJECTED
+from .adapters import AdapterPlaces
 from .checks import check_request
 from .memory import Memory
 from .overflow import depends_on, overflowed_chunks
@@ -36,6 +38,7 @@ class Scheduler:
         finds_shared: bool,
         paces: bool,
         tower_cost: TowerCost | None = None,
+        adapters: Mapping[str, Adapter] | None = None,
     ) -> None:
         self._config = config
         self._info = info
@@ -43,6 +46,9 @@ class Scheduler:
         self._finds_shared = finds_shared
         self._paces = paces
         self._tower_cost = tower_cost
+        self._named_adapters = adapters or {}
+        self._adapter_places = AdapterPlaces(info.max_loras)
+        self._arrivals = 0
         self._memory = Memory(info.limits, caching=config.enable_prefix_caching)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_id: dict[str, Sequence] = {}
@@ -61,6 +67,7 @@ class Scheduler:
             total_blocks=self._memory.pool.total,
             waiting=len(self._waiting),
             running=len(self._running),
+            lacks_adapter_place=bool(self._waiting) and not self._adapter_places.has_room(self._waiting[0]),
             preemptions=self._preemptions,
             prefix_query_tokens=self._queried,
             prefix_hit_tokens=self._hits,
@@ -72,7 +79,9 @@ class Scheduler:
         check_request(request, self._info)
         if request.id in self._by_id:
             raise RequestError(f"a request with id {request.id!r} is already open", "id")
-        seq = Sequence(request, self._info, self._rule)
+        adapter = self._named_adapters[request.adapter] if isinstance(request.adapter, str) else request.adapter
+        self._arrivals += 1
+        seq = Sequence(request, self._info, self._rule, adapter=adapter, arrival=self._arrivals)
         self._by_id[request.id] = seq
         self._waiting.append(seq)
 
@@ -145,20 +154,26 @@ class Scheduler:
         return updates
 
     def _admit(self, plan: Plan, budget: int) -> bool:
-        """Starts the first waiting sequence, be it new, preempted or resumed, if all its tokens and one more fit."""
-        seq = self._waiting[0]
+        """Starts the next waiting sequence, be it new, preempted or resumed, if all its tokens and one more fit."""
+        seq = self._next_to_start() if self._free_slots else None
+        if seq is None:
+            return False
         length = len(seq.tokens)
-        if not self._free_slots or (self._rule and self._rule.at_once and length > budget):
+        if self._rule and self._rule.at_once and length > budget:
             return False
         reused = self._memory.admit(seq, self._free_slots[-1], _reusable(seq), plan)
         if reused is None:
             return False
-        self._running.append(self._waiting.popleft())
+        self._waiting.remove(seq)
+        self._running.append(seq)
         self._free_slots.pop()
+        self._adapter_places.take(seq, plan, last_arrival=self._arrivals)
         seq.loaded = length
         seq.planned = reused
         if self._tower_cost and seq.request.images:
-            seq.image_tiles = Tiles(seq.request, self._tower_cost, cached=reused, slot=seq.slot, adapter=seq.adapter)
+            seq.image_tiles = Tiles(
+                seq.request, self._tower_cost, cached=reused, slot=seq.slot, adapter=seq.adapter_place
+            )
         plan.loads.append(seq)
         if not seq.announced:
             seq.announced = True
@@ -166,6 +181,13 @@ class Scheduler:
             self._hits += reused
             self._updates.append(Update(seq.request.id, seq.score_from, [], cached=min(reused, seq.prompt_len)))
         return True
+
+    def _next_to_start(self) -> Sequence | None:
+        """Returns the first waiting sequence or, while its adapter finds no place, one of those close behind it."""
+        if self._adapter_places.has_room(self._waiting[0]):
+            return self._waiting[0]
+        behind = islice(self._waiting, 1, 1 + self._config.max_num_seqs)
+        return next(filter(self._adapter_places.may_overtake, behind), None)
 
     def _plan_chunk(self, plan: Plan, seq: Sequence, budget: int) -> int:
         """Plans the next piece of a prefill. Returns the rows that it takes, with those that the tower is charged."""
@@ -297,6 +319,7 @@ class Scheduler:
         """Stops a sequence from running. Finishing, aborting and preempting all come here."""
         self._running.remove(seq)
         self._memory.release(seq)
+        self._adapter_places.release(seq)
         self._free_slots.append(seq.slot)
         seq.slot = -1
         seq.epoch += 1
@@ -345,5 +368,11 @@ def _reusable(seq: Sequence) -> int:
 
 def _next_span(seq: Sequence, *, rows: int, samples: int) -> Span:
     return Span(
-        seq=seq, epoch=seq.epoch, slot=seq.slot, adapter=seq.adapter, start=seq.planned, rows=rows, samples=samples
+        seq=seq,
+        epoch=seq.epoch,
+        slot=seq.slot,
+        adapter=seq.adapter_place,
+        start=seq.planned,
+        rows=rows,
+        samples=samples,
     )

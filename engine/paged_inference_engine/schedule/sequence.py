@@ -5,7 +5,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from ..api import Info, PoolingParams, Questions, Request
+from ..api import Adapter, Info, PoolingParams, Questions, Request
 from ..spec.pooling import PoolingRule
 from .pool import chain, root
 from .tiles import Tiles
@@ -23,7 +23,9 @@ class Held:
 
 
 class Sequence:
-    def __init__(self, request: Request, info: Info, rule: PoolingRule | None) -> None:
+    def __init__(
+        self, request: Request, info: Info, rule: PoolingRule | None, *, adapter: Adapter | None, arrival: int
+    ) -> None:
         sampling = request.sampling
         self.request = request
         self.sampling = sampling
@@ -32,7 +34,8 @@ class Sequence:
         self.reports_processed = sampling.logprobs_mode in ("processed_logprobs", "processed_logits")
         self.tokens = list(request.tokens)  # These are confirmed. The device may already be ahead.
         self.prompt_len = request.prompt_len or len(self.tokens)
-        self.adapter = -1 if request.adapter is None else info.adapters.index(request.adapter)
+        self.adapter = adapter
+        self.arrival = arrival  # A later request has a higher number.
         self.seed = random.getrandbits(64) if sampling.seed is None else sampling.seed % 2**64
         self.score_from = request.score_from or len(self.tokens)  # This given token is the next to get a logprob.
         self.announced = False  # It turns true with the update that says that the request has left the queue.
@@ -60,6 +63,7 @@ class Sequence:
 
         # The rest has a meaning only while the sequence runs.
         self.slot = -1
+        self.adapter_place = -1
         self.epoch = 0  # It rises at each release, which voids the spans that are still in flight.
         self.loaded = 0  # The host put so many tokens in the slot. Later ones are sampled there.
         self.planned = 0  # So many positions are computed, if all the drafts in flight are accepted.
@@ -90,7 +94,7 @@ class Sequence:
     def hashes(self, count: int, block_size: int) -> list[bytes]:
         """Returns the identities of the first `count` blocks."""
         for index in range(len(self._hashes), count):
-            parent = self._hashes[-1] if index else root(self.sampling.cache_salt, self.request.adapter)
+            parent = self._hashes[-1] if index else self._root()
             start = index * block_size
             images = self.images_in(start, start + block_size) if self.request.images else b""
             self._hashes.append(chain(parent, self.tokens[start : start + block_size], images))
@@ -102,3 +106,6 @@ class Sequence:
         first = bisect_left(images, start, key=attrgetter("start"))
         stop = bisect_left(images, end, key=attrgetter("start"))
         return b"".join(int(image.start).to_bytes(4) + image.pixels.digest for image in images[first:stop])
+
+    def _root(self) -> bytes:
+        return root(self.sampling.cache_salt, self.adapter.identity if self.adapter else None)

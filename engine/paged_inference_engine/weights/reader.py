@@ -1,6 +1,6 @@
 """Reads this rank's share of each weight, in the engine's precision, and fuses the matrices that run as one."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import Generic, Self
 
@@ -13,7 +13,7 @@ from ..ops.interface import Ops
 from ..ops.records import Code, Linear, Norm, Packed
 from ..ops.weight import Weight
 from ..spec.weights import LinearSpec, NormSpec, Piece
-from .adapters import AdapterFile, low_rank_of
+from .adapter_stacks import NO_ROOM, AdapterRoom, AdapterStacks
 from .checkpoint import ALL, Checkpoint, Slices
 from .finite import cast
 from .matrices import Matrices
@@ -25,7 +25,7 @@ class Reader(Generic[Packed]):
     ops: Ops[Packed]
     group: Group
     code: Code  # what `pack` makes of a plain matrix
-    adapters: list[AdapterFile] = field(default_factory=list)
+    adapters: AdapterRoom = NO_ROOM
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -106,7 +106,7 @@ class Reader(Generic[Packed]):
                 biases.append(self.tensor(f"{piece.name}.bias", (piece.stored,), (rows,)))
         first, *more = _fused(weights)
         like = self.as_small(first.codes.new_empty(0, dtype=self.dtype))
-        low_rank = low_rank_of(self.adapters, spec, outputs, inputs, like=like)
+        low_rank = self.adapters.stacks_for(spec, outputs, inputs, like=like)
         joined_bias = torch.cat(biases) if bias else None
         return Linear(first, bias=joined_bias, scale=spec.scale, low_rank=low_rank, more=tuple(more))
 
@@ -114,9 +114,7 @@ class Reader(Generic[Packed]):
 def with_outputs(layer: Linear[Weight], outputs: Tensor) -> Linear[Weight]:
     """Returns a layer that has these of the given layer's outputs, in this order."""
     bias = None if layer.bias is None else layer.bias[outputs]
-    low_rank = layer.low_rank
-    if low_rank:
-        low_rank = replace(low_rank, up=low_rank.up[outputs], matrices=low_rank.matrices[outputs])
+    low_rank = layer.low_rank.with_outputs(outputs) if isinstance(layer.low_rank, AdapterStacks) else None
     starts = outputs.new_tensor(list(accumulate((weight.outputs for weight in layer.weights), initial=0)))
     owner_of_each = torch.bucketize(outputs, starts, right=True) - 1  # which of the layer's matrices holds it
     owners, counts = owner_of_each.unique_consecutive(return_counts=True)
