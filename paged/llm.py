@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, cast, overload
 
 from paged_common.settings.images import ImageSettings
-from paged_common.sources.adapters import Adapter, parse_adapters
+from paged_common.sources.adapters import Adapter, check_bases, fetch_adapters, parse_adapters
 from paged_common.sources.model_files import Variant
 from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.chat.prompting.prompt import Prompter
@@ -109,6 +109,7 @@ class LLM:
 
         loader.fetch_weights()
         self.engine = loader.load()
+        self._model_name = loader.name
         limits = self.engine.info.limits
         self._jobs = JobMaker(loaded_tokenizer, self._prompter, policy.settle, lambda: limits)
         self._worker = LocalWorker(self.engine, loader.folder, loaded_tokenizer)
@@ -207,6 +208,21 @@ class LLM:
         """
         self._worker.reset_prefix_cache()
         return True
+
+    def load_lora_adapter(self, lora_name: str, lora_path: str | Path) -> None:
+        """Lets `model=lora_name` pick this adapter. It needs `max_lora_rank`, and a bad adapter changes nothing.
+
+        If the name is in use, open streams finish on its old content.
+        """
+        adapters = _adapters_in({lora_name: lora_path})
+        folders = fetch_adapters(adapters, weights=True)
+        check_bases(adapters, folders, self._model_name)
+        self._worker.adapters[lora_name] = self.engine.read_adapter(lora_name, folders[lora_name])
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        """Takes an adapter's name away. Open streams finish with it."""
+        if self._worker.adapters.pop(lora_name, None) is None:
+            raise RequestError(f"no adapter is named {lora_name!r}", "lora_name")
 
     def close(self) -> None:
         self.engine.close()

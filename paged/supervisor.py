@@ -11,6 +11,8 @@ from typing import Any
 
 from paged_common.link.endpoints import Endpoint
 from paged_common.settings import FrontendSettings, ServeSettings
+from paged_common.settings.roles import DEFAULT_LORA_RANK
+from paged_frontend.tenants.file import TenantsFile
 from paged_inference_engine.api import SetupError
 
 from .counters import SharedCounters
@@ -66,6 +68,7 @@ def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple
         given = model.model_dump(exclude_unset=True)  # The engine tells a default from the same value given.
         # A service manager may signal all of our processes at once, and then both sides have the same time.
         given |= {"link_secret": secret, "shutdown_timeout": settings.shutdown_timeout}
+        given["max_lora_rank"] = _rank_to_keep_room_for(model)
         own_endpoints = []
         for index, share in enumerate(shares):
             listener = socket.create_server(("127.0.0.1", 0))
@@ -85,6 +88,16 @@ def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple
             own_endpoints.append(endpoint)
         endpoints.append(",".join(own_endpoints))
     return workers, settings.for_frontend(endpoints) | {"link_secret": secret}
+
+
+def _rank_to_keep_room_for(settings: ServeSettings) -> int | None:
+    """Only an admin can load an adapter, and the room for one takes memory from the KV cache."""
+    has_admin = settings.admin_key or (
+        settings.tenants and any(tenant.admin for tenant in TenantsFile(settings.tenants).tenants)
+    )
+    if has_admin:
+        return settings.max_lora_rank or DEFAULT_LORA_RANK
+    return settings.engine_config.max_lora_rank if settings.tenants else None  # The file may yet gain an admin.
 
 
 def _plan_frontends(

@@ -56,8 +56,8 @@ def fit(*arguments: Unparsed) -> None:
     os.environ.update(line.variables)
     for notice in line.notices:
         print(notice, file=sys.stderr)
-    if settings.adapters:
-        print("Ignoring --lora-modules: the memory of adapters is not counted", file=sys.stderr)
+    if settings.adapters or settings.engine_config.max_lora_rank:
+        print("Ignoring --lora-modules and --max-lora-rank: the memory of adapters is not counted", file=sys.stderr)
 
     from .cards import gpus_named  # These load torch, which the help and a bad line need not wait for.
     from .report import make_report, print_json, print_table

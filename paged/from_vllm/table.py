@@ -53,6 +53,7 @@ HONOURED = [
         --gpu-memory-utilization,--device-memory-utilization""",
         switches="--enable-prefix-caching --disable-fastapi-docs --enable-lora --return-tokens-as-token-ids",
     ),
+    Honoured("--max-loras --max-lora-rank"),
     Honoured("--served-model-name --api-key --lora-modules", several=True),
     Honoured(
         "--limit-mm-per-prompt --mm-processor-kwargs --allowed-local-media-path", switches="--language-model-only"
@@ -127,8 +128,8 @@ ACCEPTED = [
         --offload-prefetch-step --offload-params""",
     ),
     Accepted(
-        "every adapter stays on the device, at its own rank, and one that cannot be served stops start-up",
-        """--max-loras --max-lora-rank --max-cpu-loras --lora-dtype --max-expert-lora-rank --lora-split-k-reduction
+        "every adapter stays in host memory, in the model's precision, and one that cannot be served is refused",
+        """--max-cpu-loras --lora-dtype --max-expert-lora-rank --lora-split-k-reduction
         --max-lora-cls-labels --lora-extra-vocab-size""",
         switches="""--fully-sharded-loras --enable-lora-embedding-modules --specialize-active-lora
         --enable-mixed-moe-lora-format --enable-moe-shared-loras""",

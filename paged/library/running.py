@@ -4,12 +4,12 @@ import itertools
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.generations.choice import Choice, Job
-from paged_inference_engine import Engine, Request, RequestError, Update
+from paged_inference_engine import Adapter, Engine, Request, RequestError, Update
 from paged_inference_engine.machine.interrupts import holding_ctrl_c
 from paged_worker.preparing import Preparer, in_present_cache
 
@@ -45,6 +45,8 @@ class LocalWorker:
         self._ids = map(str, itertools.count())
         self._open: dict[str, LocalChoice] = {}  # Those of every stream are here, since one step advances them all.
         self._cache_resets = 0
+        # The engine knows those that it was loaded with by their names. Open requests keep what a name once stood for.
+        self.adapters: dict[str, str | Adapter] = {name: name for name in engine.info.adapters}
 
     def reset_prefix_cache(self) -> None:
         self._cache_resets += 1
@@ -52,16 +54,18 @@ class LocalWorker:
     def prepare(self, jobs: Sequence[Job], adapter: str | None) -> list[LocalChoice]:
         """Prepares jobs that a server would get as one request. Raises `RequestError` if any cannot be served."""
         info = self._engine.info
-        if adapter is not None and adapter not in info.adapters:
-            known = ", ".join(info.adapters) or "none was given"
+        if adapter is not None and adapter not in self.adapters:
+            known = ", ".join(self.adapters) or "none was given"
             raise RequestError(f"model must name one of lora_modules ({known})", "model")
         group = next(self._ids)
         prepared = []
         for job in jobs:
             info.limits.check(job.tokens, job.sampling)
             choice = Choice(0, job, self._tokenizer)
-            submit = choice.submit(next(self._ids), group=group, adapter=adapter)
+            submit = choice.submit(next(self._ids), group=group, adapter=None)
             request = self._preparer.prepare(submit, job.files).result()
+            if adapter is not None:
+                request = replace(request, adapter=self.adapters[adapter])
             prepared.append(LocalChoice(choice, in_present_cache(request, self._cache_resets)))
         return prepared
 

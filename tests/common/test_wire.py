@@ -1,5 +1,6 @@
 """What survives the wire, what is refused on arrival, and what builds with other fields make of each other."""
 
+from functools import reduce
 from typing import get_args
 
 import pytest
@@ -14,6 +15,7 @@ from tests.infos import pretended_info
 STATS = Stats(*range(9))
 BUDGET = messages.ThoughtBudget(5, is_open=True, begin="<t>", begin_again="", ends=("</t>",), closings=("\n</t>",))
 TILING = Tiling(resizes=(Size(3, 2), Size(4, 2)), resample=1, tile=Size(2, 2), overview=True)
+LOAD = messages.AdapterLoad(id="1", name="tuned", source="./tuned", base="org/model", digest="2")
 SUBMIT = messages.Submit(
     id="id",
     tokens=[1, 2],
@@ -25,7 +27,7 @@ SUBMIT = messages.Submit(
     pooling=PoolingParams(skipped=1, second_text=2),
     questions=Questions([Question("choice", (1, 2), [(2, 3)])], state_end=1),
     images=(messages.PlacedImage(start=0, end=1, digest=b"\xff", tiling=TILING, place="input.0"),),
-    adapter="tuned",
+    adapter=LOAD,
     group="group",
     priority=-3,
     streamed=False,
@@ -36,7 +38,12 @@ LOGPROB = Logprob(-1.0, [(6, -0.5)], rank=2)
 UPDATE = Update("id", 2, [5], [LOGPROB], "error", cached=1, error="why", pooled=[0.5], fault="model")
 REPORT = messages.Report([messages.LinkUpdate(*UPDATE)], submits=1, stats=STATS)
 EXAMPLES = [
-    messages.Switches(paused=True, paused_stamp=2**62, cache_stamp=7),
+    messages.ReadAdapter(LOAD),
+    messages.AdapterRead(id="1", error="why"),
+    messages.AdaptersInUse(frozenset({"1", "2"})),
+    messages.Switches(
+        paused=True, paused_stamp=2**62, cache_stamp=7, adapters={"tuned": messages.AdapterOrder(stamp=9, load=LOAD)}
+    ),
     messages.Hello(),
     messages.Ping(),
     SUBMIT,
@@ -101,3 +108,16 @@ def test_a_bad_value_is_refused_and_never_quoted(fields):
 def test_another_version_is_named_whatever_its_layout(frame):
     with pytest.raises(BadMessage, match=f"version {frame[0]}, not {PROTOCOL}: run one release on both sides"):
         decode(msgpack.encode(frame))
+
+
+def test_switches_agree_in_any_order_and_forget_only_old_unloads():
+    def ordered(name, stamp, load=None, is_permanent=False):
+        order = messages.AdapterOrder(stamp=stamp, load=load, is_permanent=is_permanent)
+        return messages.Switches(adapters={name: order})
+
+    unloads = [ordered(f"policy-{n}", 10 + n) for n in range(messages.REMEMBERED_UNLOADS + 1)]
+    others = [ordered("kept", 2, LOAD), ordered("kept", 1), ordered("given", 3, is_permanent=True)]
+    forwards = reduce(messages.Switches.merged, others + unloads)
+    assert forwards == reduce(messages.Switches.merged, reversed(others + unloads))
+    assert forwards.adapters["kept"].load == LOAD
+    assert {"given", "policy-1"} <= forwards.adapters.keys() and "policy-0" not in forwards.adapters

@@ -176,3 +176,24 @@ def test_an_adapter_changes_an_embedding_as_merging_it_would(tmp_path):
     assert_close(llm.embed(TEXTS[:3]), before)
     with pytest.raises(ValueError, match=r"one of lora_modules \(tuned\)"):
         llm.embed("Hello", model="other")
+
+
+def test_an_adapter_that_is_loaded_later_makes_a_reranker_of_a_model_with_no_head(tmp_path):
+    from transformers import AutoTokenizer
+
+    base = transformer(tmp_path / "base", "qwen3", auto="AutoModelForCausalLM", num_labels=1)
+    merged = lora(tmp_path / "ranker", base, seed=1, auto="AutoModelForSequenceClassification", task_type="SEQ_CLS")
+    with LLM(base, max_lora_rank=4, **SETTINGS) as llm, pytest.raises(SetupError, match=r"holds .*score\.weight"):
+        llm.load_lora_adapter("ranker", tmp_path / "ranker")  # As it is, this model generates.
+
+    as_reranker = {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1}
+    with LLM(base, hf_overrides=as_reranker, max_lora_rank=4, **SETTINGS) as llm:
+        llm.load_lora_adapter("ranker", tmp_path / "ranker")
+        (ranked,) = llm.rerank(QUERY, TEXTS[:1], model="ranker")
+        pair = AutoTokenizer.from_pretrained(base)(QUERY, TEXTS[0], return_tensors="pt")
+        assert_close(ranked.score, merged(**pair).logits.sigmoid().item())
+        with pytest.raises(ValueError, match="name an adapter that carries one"):
+            llm.rerank(QUERY, TEXTS)
+        llm.unload_lora_adapter("ranker")
+        with pytest.raises(ValueError, match="must name one of"):
+            llm.rerank(QUERY, TEXTS, model="ranker")

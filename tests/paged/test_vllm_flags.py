@@ -110,7 +110,7 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
         ("-O3 -cc.mode=3 -O 2 -pp 1 --task generate --no-enable-sleep-mode --allowed-methods '[\"*\"]'", {}),
         ("--runner pooling --task embedding", {"runner": "pooling", "convert": "embed"}),
         ("--override-pooler-config.pooling_type MEAN", {"pooler_config": {"pooling_type": "MEAN"}}),
-        ("m --lora-modules a=b c=d --max-loras 2", {"model": "m", "lora_modules": ["a=b", "c=d"]}),
+        ("m --lora-modules a=b c=d --max-loras 2", {"model": "m", "lora_modules": ["a=b", "c=d"], "max_loras": 2}),
         ("--max-logprobs 5 --return-tokens-as-token-ids", {"max_logprobs": 5, "return_tokens_as_token_ids": True}),
         ("--logprobs-mode processed_logits", {"logprobs_mode": "processed_logits"}),
         ("--max-logprobs -1", {"max_logprobs": 1024}),

@@ -6,6 +6,7 @@ from trl.generation import vllm_client
 
 from tests.engine.driving import oracle
 from tests.frontend.clients import PING, say
+from tests.retrievers import lora
 from tests.servers import bearer, serve
 
 KEY = "trainer"
@@ -23,10 +24,11 @@ class Client(vllm_client.VLLMClient):
 
 
 @pytest.fixture(scope="module")
-def client(tiny):
+def client(tiny, tmp_path_factory):
     flags = "--device", "cpu", "--dtype", "float32", "--num-blocks", 64, "--no-warmup", "--chat-template", TEMPLATE
     for_trl = "--logprobs-mode", "processed_logprobs", "--max-logprobs", 100, "--api-key", "other", "--admin-key", KEY
-    with serve(tiny, *flags, *for_trl) as server, pytest.MonkeyPatch.context() as patch:
+    cache = {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+    with serve(tiny, *flags, *for_trl, env=cache) as server, pytest.MonkeyPatch.context() as patch:
         patch.setattr(vllm_client, "is_vllm_available", lambda: True)  # Only its weight updates use vLLM.
         client = Client(base_url=server.url)
         with client.session:
@@ -87,6 +89,19 @@ def test_it_scores_tokens_that_are_not_among_the_likeliest(client, logprobs_of):
     torch.testing.assert_close(torch.tensor(output["logprobs"][0]), expected.topk(100).values, atol=1e-3, rtol=0)
     assert_close(output["logprobs"][0], ids, expected)
     assert_close(output["actual_logprobs"][0], [[token] for token in completion], expected)
+
+
+def test_it_loads_each_new_policy_as_an_adapter(client, tiny, tmp_path):
+    for version in 1, 2:
+        name = f"policy-{version}"
+        merged = lora(tmp_path, tiny, seed=version)  # The trainer saves over the last one.
+        client.load_lora_adapter(name, str(tmp_path))
+        client.unload_lora_adapter(f"policy-{version - 1}")
+        output = client.generate(["Hi"], max_tokens=5, logprobs=2, generation_kwargs=WHOLE | {"model": name})
+        logits = merged(torch.tensor([[*b"Hi", *output["completion_ids"][0]]])).logits[0, 1:-1]
+        assert_close(output["logprobs"][0], output["logprob_token_ids"][0], logits.log_softmax(1))
+    listed = client.session.get(f"{client.base_url}/v1/models").json()["data"]
+    assert [each["id"] for each in listed[1:]] == ["policy-2"]
 
 
 def test_it_resets_the_prefix_cache(client):

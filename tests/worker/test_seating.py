@@ -10,6 +10,7 @@ import pytest
 from paged_common.link.messages import Returned, Submit
 from paged_inference_engine import Engine, Sampling
 from paged_worker import server
+from paged_worker.adapters import AdapterLibrary
 from paged_worker.port import Peer
 from paged_worker.preparing import Preparer
 from paged_worker.server import Server
@@ -23,7 +24,9 @@ class Room:
         self.inbox, self.peer = deque(), Peer(b"", 0.0, 2)
         self.engine = Engine(FakeRunner(**sizes))
         self.open, self.outputs, self.started, self.yielded = {}, {}, [], []
-        self._server, self._ids, self._steps = Server(self.engine, self, Preparer(Path(), self.engine.info)), count(), 0
+        adapters = AdapterLibrary(self.engine.read_adapter, "model")
+        self._server = Server(self.engine, self, Preparer(Path(), self.engine.info), adapters)
+        self._ids, self._steps = count(), 0
 
     def submit(self, group, choices=1, prompt=(1, 2), tokens=1000, **terms):
         for index in range(choices):

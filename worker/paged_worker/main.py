@@ -14,6 +14,7 @@ from paged_common.link.messages import Welcome
 from paged_common.settings import WorkerSettings
 from paged_common.sources import identity
 
+from .adapters import AdapterLibrary
 from .listener import listen
 from .loading import ModelLoader
 from .port import Port
@@ -57,7 +58,8 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object], listene
     log.info("Worker is warm on %s, listening on %s", engine.info.device, settings.bind)
     on_ready()
 
-    server = Server(engine, port, Preparer(loader.folder, engine.info))
+    adapters = AdapterLibrary(engine.read_adapter, loader.name)
+    server = Server(engine, port, Preparer(loader.folder, engine.info, adapters), adapters)
     server.run(Watchdog(settings.step_timeout))
     port.see_off()
     log.info("Worker has drained")

@@ -5,23 +5,25 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from paged_common.link.messages import Submit
-from paged_inference_engine.api import Constraint, Info, Request
+from paged_common.link.messages import AdapterLoad, Submit
+from paged_inference_engine.api import Adapter, Constraint, Info, Request
 
+from .adapters import AdapterLibrary, Content, adapter_for_request
 from .constraints import Constraints
 from .images import ImageDecoder, Images
 
 
 @dataclass(frozen=True, slots=True)
 class Preparation:
-    """Holds a request while its slow parts, a grammar and images, are made on other threads."""
+    """Holds a request while its slow parts (a grammar, images and an adapter) are made on other threads."""
 
     submit: Submit
     constraint: Future[Constraint | None]
     images: Future[Images] | None
+    adapter: Future[Content] | None  # Other requests may be waiting for it too, so it is never cancelled.
 
     def done(self) -> bool:
-        return self.constraint.done() and (self.images is None or self.images.done())
+        return all(part is None or part.done() for part in (self.constraint, self.images, self.adapter))
 
     def cancel(self) -> None:
         self.constraint.cancel()
@@ -39,13 +41,21 @@ class Preparation:
             score_from=submit.score_from,
             constraint=self.constraint.result(),
             pooling=submit.questions or submit.pooling,
-            adapter=submit.adapter,
+            adapter=self._chosen_adapter(),
             images=self.images.result() if self.images else (),
         )
 
+    def _chosen_adapter(self) -> str | Adapter | None:
+        if not isinstance(self.submit.adapter, AdapterLoad):
+            return self.submit.adapter
+        assert self.adapter
+        return adapter_for_request(self.adapter, self.submit.adapter)
+
 
 class Preparer:
-    def __init__(self, model_dir: Path, info: Info) -> None:
+    def __init__(self, model_dir: Path, info: Info, adapters: AdapterLibrary | None = None) -> None:
+        """Without `adapters`, no submit may bring an `AdapterLoad`."""
+        self._adapters = adapters
         self._constraints = Constraints(model_dir, info.limits.vocab_size, info.eos_token_ids)
         self._images = ImageDecoder()
 
@@ -58,7 +68,10 @@ class Preparer:
             output=submit.tokens[submit.prompt_len :],
         )
         images = self._images.prepare(submit, files) if submit.images else None
-        return Preparation(submit, constraint, images)
+        adapter = None
+        if isinstance(submit.adapter, AdapterLoad) and self._adapters:
+            adapter = self._adapters.read(submit.adapter)
+        return Preparation(submit, constraint, images, adapter)
 
 
 def in_present_cache(request: Request, last_reset: int) -> Request:

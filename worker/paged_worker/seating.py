@@ -67,12 +67,17 @@ class Seating:
             self._changed = True
             self._short_of_blocks = None
 
-    def arrange(self) -> tuple[list[str], list[str]]:
+    def arrange(self, *, lacks_adapter_place: bool) -> tuple[list[str], list[str]]:
         """Prepares a step. Returns the waiting ids if their order has changed, and the running ids that yield."""
         if not self._waiting or not (self._changed or self._short_of_blocks):
             return [], []
         self._order = self._sorted_waiting()
-        if self._order[0] is self._short_of_blocks:  # How many must yield is not known, so one does in each step.
+        yielded: list[str]
+        if (
+            lacks_adapter_place
+        ):  # A free slot would not help the first in line, and the one that yielded would retake it.
+            yielded = []
+        elif self._order[0] is self._short_of_blocks:  # How many must yield is not known, so one does in each step.
             yielded = self._make_room(self._order[:1], free=0)
         else:
             yielded = self._make_room(self._order, free=self._slots - len(self._running))

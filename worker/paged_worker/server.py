@@ -1,24 +1,30 @@
 """The worker's loop: take in messages, add or abort requests, step the engine, send the results."""
 
 import logging
+import time
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from paged_common.link.messages import (
     Abort,
     Accepted,
+    AdapterRead,
+    AdaptersInUse,
     Attach,
     Detach,
     LinkUpdate,
     Order,
     Proceed,
+    ReadAdapter,
     Refused,
     Returned,
     Submit,
     Switches,
 )
-from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, RequestError, Stats, Update
+from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, RequestError, SetupError, Stats, Update
 
+from .adapters import AdapterLibrary, Content
 from .port import Peer, Port
 from .preparing import Preparation, Preparer, in_present_cache
 from .seating import Seating
@@ -32,11 +38,12 @@ log = logging.getLogger("paged.worker")
 # Only a message ends a wait early. A signal or a finished grammar is seen when the wait is over.
 IDLE_WAIT_SECONDS = 0.05
 PREPARING_WAIT_SECONDS = 0.001
+ADAPTER_REVIEW_SECONDS = 1.0
 LOGPROBS_PER_REPORT = 1024  # A frontend reads a message in one go, and these take it 30 ms with 20 alternatives each.
 
 
 class Server:
-    def __init__(self, engine: "Engine", port: Port, preparer: Preparer) -> None:
+    def __init__(self, engine: "Engine", port: Port, preparer: Preparer, adapters: AdapterLibrary) -> None:
         self._engine = engine
         self._port = port
         self._preparer = preparer
@@ -46,6 +53,10 @@ class Server:
         self._solo: str | None = None  # This request has the engine to itself, until it gains a token.
         self._solo_may_run = False  # It waits until its frontend says `Proceed`.
         self._switches = Switches()
+        self._adapters = adapters
+        self._asked_to_read: dict[tuple[Peer, str], Future[Content]] = {}  # The key is who asked, and the load's id.
+        self._adapters_in_use: dict[Peer, frozenset[str]] = {}
+        self._adapters_reviewed_at = 0.0
 
     def run(self, watchdog: Watchdog) -> None:
         """Serves until the port has drained."""
@@ -58,6 +69,7 @@ class Server:
                 self._take(peer, message)
             if self._held and not self._has_solo:
                 self._admit()
+            self._tend_adapters()
             if self._can_step:
                 self._step()
             port.publish(self._stats())
@@ -75,14 +87,14 @@ class Server:
     def _wait_seconds(self) -> float:
         if self._can_step:
             return 0
-        return PREPARING_WAIT_SECONDS if self._held else IDLE_WAIT_SECONDS
+        return PREPARING_WAIT_SECONDS if self._held or self._asked_to_read else IDLE_WAIT_SECONDS
 
     def _stats(self) -> Stats:
         stats = self._engine.stats()
         return replace(stats, waiting=stats.waiting + len(self._held)) if self._held else stats
 
     def _step(self) -> None:
-        order, yielded = self._seating.arrange()
+        order, yielded = self._seating.arrange(lacks_adapter_place=self._engine.stats().lacks_adapter_place)
         if yielded:
             self._hand_back(yielded, yielded=True)
         if order:
@@ -133,8 +145,27 @@ class Server:
                 self._solo_may_run = True
             case Switches():
                 self._take_switches(message)
+            case ReadAdapter(load=load):
+                self._asked_to_read[peer, load.id] = self._adapters.read(load)
+            case AdaptersInUse(load_ids=load_ids):
+                self._adapters_in_use[peer] = load_ids
             case None:
+                self._adapters_in_use.pop(peer, None)
                 self._drop_all_of(peer)
+
+    def _tend_adapters(self) -> None:
+        """Answers for the adapters that have been read, and lets go of those that nobody needs any more."""
+        for peer, load_id in [asked for asked, content in self._asked_to_read.items() if content.done()]:
+            try:
+                answer = AdapterRead(id=load_id, digest=self._asked_to_read.pop((peer, load_id)).result().digest)
+            except SetupError as error:
+                answer = AdapterRead(id=load_id, error=str(error))
+            self._port.send(peer, answer)
+        now = time.monotonic()
+        if now - self._adapters_reviewed_at > ADAPTER_REVIEW_SECONDS:
+            self._adapters_reviewed_at = now
+            loaded = {order.load.id for order in self._switches.adapters.values() if order.load}
+            self._adapters.keep_only(loaded.union(*self._adapters_in_use.values()))
 
     def _take_switches(self, heard: Switches) -> None:
         merged = self._switches.merged(heard)

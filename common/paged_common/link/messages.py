@@ -15,6 +15,7 @@ from paged_inference_engine.spec.images import Tiling
 BEAT_SECONDS = 0.25  # Each side speaks at least this often.
 WORKER_SILENCE_SECONDS = 3.0  # After this long a frontend gives up on a worker.
 FRONTEND_SILENCE_SECONDS = 4.0  # After this long a worker gives up on a frontend.
+REMEMBERED_UNLOADS = 256  # A process that was cut off during more of them could bring back an adapter.
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 TokenId = Count
@@ -22,6 +23,31 @@ TokenRun = Annotated[tuple[TokenId, ...], Meta(min_length=1)]
 
 
 # Both sides send the following.
+
+
+class AdapterLoad(Struct, frozen=True, kw_only=True):
+    """Identifies the content that an admin has loaded under a name, and says where a worker can get it."""
+
+    id: str  # This differs for every load.
+    name: str
+    source: str
+    base: str = ""  # The admin says that it is for this model, whatever its own files say.
+    digest: str = ""  # It is empty until workers have read the files for the first time.
+
+
+AdapterChoice = str | AdapterLoad | None  # A name means an adapter that the worker was started with.
+
+
+class AdapterOrder(Struct, frozen=True, kw_only=True):
+    """Holds the last order about one adapter's name."""
+
+    stamp: int
+    load: AdapterLoad | None  # None means that it was unloaded.
+    is_permanent: bool = False  # It unloads an adapter that workers start with, so it must never be forgotten.
+
+    @property
+    def precedence(self) -> tuple[int, str, bool]:
+        return self.stamp, self.load.id if self.load else "", self.is_permanent
 
 
 class Switches(Struct, frozen=True):
@@ -34,11 +60,25 @@ class Switches(Struct, frozen=True):
     paused: bool = False
     paused_stamp: int = 0  # This says when `paused` was last set.
     cache_stamp: int = 0  # This says when the prefix cache was last reset.
+    adapters: dict[str, AdapterOrder] = {}  # The key is the name.
 
     def merged(self, other: "Switches") -> "Switches":
         paused_stamp, paused = max((self.paused_stamp, self.paused), (other.paused_stamp, other.paused))
         cache_stamp = max(self.cache_stamp, other.cache_stamp)
-        return Switches(paused=paused, paused_stamp=paused_stamp, cache_stamp=cache_stamp)
+        adapters = _merged_orders(self.adapters, other.adapters)
+        return Switches(paused=paused, paused_stamp=paused_stamp, cache_stamp=cache_stamp, adapters=adapters)
+
+
+def _merged_orders(ours: dict[str, AdapterOrder], theirs: dict[str, AdapterOrder]) -> dict[str, AdapterOrder]:
+    """Keeps the later order for each name. A trainer uses a new name for each version, so old unloads are dropped."""
+    merged = dict(ours)
+    for name, order in theirs.items():
+        if name not in merged or order.precedence > merged[name].precedence:
+            merged[name] = order
+    unloads = [(order.stamp, name) for name, order in merged.items() if not (order.load or order.is_permanent)]
+    for _, name in sorted(unloads)[:-REMEMBERED_UNLOADS]:
+        del merged[name]
+    return merged
 
 
 # A frontend sends the following.
@@ -113,7 +153,7 @@ class Submit(Struct, frozen=True):
     pooling: PoolingParams | None = None
     questions: Questions | None = None  # A decision model gets these in place of `pooling`.
     images: tuple[PlacedImage, ...] = ()  # Their files have been attached to `group`.
-    adapter: str | None = None  # The worker must have listed it in its `Welcome`.
+    adapter: AdapterChoice = None  # `Welcome.weights_with` says which ones a worker can serve.
     group: str = ""  # All choices of one request have the same group, and queue as one.
     tenant: str = ""  # Tenants take turns, and share a worker's slots.
     priority: int = 0
@@ -134,6 +174,18 @@ class Proceed(Struct, frozen=True):
     id: str
 
 
+class ReadAdapter(Struct, frozen=True):
+    """Asks whether the worker can serve an adapter that is about to be loaded. `AdapterRead` is the answer."""
+
+    load: AdapterLoad
+
+
+class AdaptersInUse(Struct, frozen=True):
+    """Lists the loads that this frontend still needs, even if their names now stand for something else."""
+
+    load_ids: frozenset[str]
+
+
 # A worker sends the following.
 
 
@@ -150,10 +202,12 @@ class Welcome(Struct, frozen=True):
     adapters: dict[str, str] = {}  # These are the adapters' digests, by name.
     switches: Switches = Switches()
 
-    def weights_with(self, adapter: str | None) -> str | None:
+    def weights_with(self, adapter: AdapterChoice) -> str | None:
         """Returns the fingerprint of the model with this adapter, or None if the worker lacks the adapter."""
         if not adapter:
             return self.weights
+        if isinstance(adapter, AdapterLoad):
+            return f"{self.weights}_{adapter.digest}" if self.info.max_lora_rank else None
         if adapter not in self.adapters:
             return None
         return f"{self.weights}_{self.adapters[adapter]}"
@@ -211,6 +265,14 @@ class Returned(Struct, frozen=True):
     yielded: bool = False  # Their slots went to requests that were due. Otherwise they made way for a solo run.
 
 
+class AdapterRead(Struct, frozen=True, kw_only=True):
+    """Answers `ReadAdapter` with the digest of the files, or with the reason that they cannot be served."""
+
+    id: str
+    digest: str = ""
+    error: str = ""
+
+
 class Draining(Struct, frozen=True):
     """Says that the worker exits once every frontend has hung up, or when its --shutdown-timeout has passed.
 
@@ -225,5 +287,6 @@ class Goodbye(Struct, frozen=True):
     draining: bool = False
 
 
-Order = Submit | Attach | Detach | Abort | Proceed | Switches  # A worker's step loop acts on these.
-LinkMessage = Hello | Ping | Order | Welcome | Report | Accepted | Refused | Returned | Draining | Goodbye
+# A worker's step loop acts on these.
+Order = Submit | Attach | Detach | Abort | Proceed | Switches | ReadAdapter | AdaptersInUse
+LinkMessage = Hello | Ping | Order | Welcome | Report | Accepted | Refused | Returned | AdapterRead | Draining | Goodbye

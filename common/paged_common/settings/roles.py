@@ -12,6 +12,7 @@ from .http import HttpSettings
 from .model import ServerSettings
 
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5555"
+DEFAULT_LORA_RANK = 16
 
 _LEFT_TO_THE_ENGINE = [name for name, field in EngineConfig.model_fields.items() if field.default is None]
 
@@ -59,6 +60,10 @@ class EngineSettings(EngineConfig, ServerSettings):
     def engine_config(self) -> EngineConfig:
         """Holds only what was given, since the engine tells a default from the same value given on purpose."""
         given = self.model_dump(include=set(EngineConfig.model_fields), exclude_unset=True)
+        if not self.enable_lora:
+            given.pop("max_lora_rank", None)
+        elif "enable_lora" in self.model_fields_set and not self.lora_modules:  # It can only mean later ones.
+            given.setdefault("max_lora_rank", DEFAULT_LORA_RANK)
         return EngineConfig(**given)
 
 

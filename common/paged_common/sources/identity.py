@@ -94,11 +94,18 @@ class Fingerprinter:
 
     def adapters(self) -> dict[str, str]:
         """Returns a digest of each adapter's tensors and scaling, by name."""
-        digests = {}
-        for name, tensors in self._adapters.items():
-            config = read_optional(self._folders[name] / ADAPTER_CONFIG)
-            digests[name] = _digest([tensors.result(), *(config.get(key) or None for key in ADAPTER_SCALING)])
-        return digests
+        return {name: _adapter_digest(self._folders[name], tensors) for name, tensors in self._adapters.items()}
+
+
+def digest_adapter(folder: Path) -> str:
+    """Returns what `Fingerprinter.adapters` would for one adapter."""
+    with ThreadPoolExecutor(1, "fingerprint") as thread:
+        return _adapter_digest(folder, TensorDigest([folder / ADAPTER_WEIGHTS], thread))
+
+
+def _adapter_digest(folder: Path, tensors: TensorDigest) -> str:
+    config = read_optional(folder / ADAPTER_CONFIG)
+    return _digest([tensors.result(), *(config.get(key) or None for key in ADAPTER_SCALING)])
 
 
 def _weight_files(folder: Path) -> list[Path]:

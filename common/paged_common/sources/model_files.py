@@ -78,14 +78,14 @@ def model_name(model: str | None) -> str:
 
 def fetch_model(model: str | None, *, weights: bool, variant: Variant = AS_PUBLISHED) -> Path:
     """Returns a folder with the model's config and tokenizer, and its weights if asked. Processes may call at once."""
-    with _storing(model_name(model)):
+    with storing(model_name(model)):
         return one_folder(model_files(model, weights=weights, variant=variant), "config.json")
 
 
 def fetch_adapter(name: str, *, weights: bool) -> Path:
     """Returns a folder with a PEFT adapter's config, and its weights if asked."""
     wanted = [ADAPTER_CONFIG, ADAPTER_WEIGHTS] if weights else [ADAPTER_CONFIG]
-    with _storing(name):
+    with storing(name):
         files = open_source(name, main=ADAPTER_WEIGHTS)(wanted)
         if missing := [file for file in wanted if file not in files]:
             raise SetupError(f"found no {missing[0]} at {name}: name an adapter that PEFT has saved as safetensors")
@@ -158,7 +158,7 @@ def _configs_and_tokenizer(
 
 
 @contextmanager
-def _storing(name: str) -> Iterator[None]:
+def storing(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

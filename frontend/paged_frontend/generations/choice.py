@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from paged_common.link.messages import PlacedImage, Submit, TokenFilter
+from paged_common.link.messages import AdapterChoice, PlacedImage, Submit, TokenFilter
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Logprob, Pooling, PoolingParams, Questions, Sampling
 
@@ -99,7 +99,7 @@ class Choice:
         logprob_bytes = self._logprobs.size if self._logprobs else 0
         return token_bytes + len(self._text) + score_bytes + logprob_bytes
 
-    def submit(self, id: str, *, group: str, adapter: str | None) -> Submit:
+    def submit(self, id: str, *, group: str, adapter: AdapterChoice) -> Submit:
         """Returns what a worker needs to start this choice, or to carry on from where the last one stopped."""
         job = self.job
         return Submit(

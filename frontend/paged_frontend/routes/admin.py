@@ -21,7 +21,7 @@ from ..serving.service import Service
 router = APIRouter()
 
 
-async def _require_admin(request: Request) -> None:
+async def require_admin(request: Request) -> None:
     if not exchange_of(request).caller.is_admin:
         problem = "this route changes the server, so it needs an admin key"
         remedy = "start the server with --admin-key (PAGED_ADMIN_KEY), or give a tenant `admin: true`"
@@ -38,7 +38,7 @@ async def _refuse_unclear_model(request: Request) -> None:
         raise RequestError("this route takes the model in its URL, and not in its body: add ?model=NAME", "model")
 
 
-ADMIN_CHECKS = [Depends(_require_admin), Depends(_refuse_unclear_model)]
+ADMIN_CHECKS = [Depends(require_admin), Depends(_refuse_unclear_model)]
 
 
 @router.post("/pause", dependencies=ADMIN_CHECKS)
@@ -53,7 +53,7 @@ async def pause(
     if mode in ("abort", "wait") or wait_for_inflight_requests:
         raise RequestError("a pause always keeps open requests where they are: use mode=keep, or no mode", "mode")
     services = _services(request, model)
-    _require_workers(services)
+    require_workers(services)
     await _order(services, paused=True, resets_cache=clear_cache and mode != "keep")
     return {"status": "paused"}
 
@@ -74,12 +74,12 @@ async def is_paused(request: Request, model: str | None = None) -> dict[str, boo
 async def reset_prefix_cache(request: Request, model: str | None = None) -> dict[str, bool]:
     """Keeps later requests from finding anything that earlier ones have cached. Open requests carry on."""
     services = _services(request, model)
-    _require_workers(services)
+    require_workers(services)
     await _order(services, resets_cache=True)
     return {"success": True}
 
 
-def _require_workers(services: list[Service]) -> None:
+def require_workers(services: list[Service]) -> None:
     """Refuses an order that could not be in force for every frontend by the time of the reply."""
     for service in services:
         if not service.pool.switchboard.can_order:

@@ -44,7 +44,6 @@ class Service:
         self.name = self.names[0]  # replies carry this one
         self.is_named_by_location = _is_named_by_location(settings)
         self.adapter: str | None = None
-        self._named_adapters = [adapter.name for adapter in settings.adapters]
         self._max_logprobs = settings.max_logprobs
         self.names_tokens_by_id = settings.return_tokens_as_token_ids  # in logprobs, unless a request says otherwise
         self.started = datetime.now(UTC)
@@ -93,9 +92,7 @@ class Service:
 
     @property
     def adapters(self) -> list[str]:
-        """The names of the adapters in the settings, and of any more that a worker has."""
-        names = dict.fromkeys(self._named_adapters + self.pool.adapters)
-        return [name for name in names if name not in self.names]
+        return [name for name in self.pool.adapters.names if name not in self.names]
 
     def with_adapter(self, adapter: str) -> Self:
         """Returns a view of the service that answers with one of its adapters."""

@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
-from paged_common.link.messages import Welcome
+from paged_common.link.messages import AdapterRead, Welcome
 from paged_common.settings import FrontendSettings
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Info, Limits, RequestError, Stats
@@ -21,6 +21,7 @@ from ..generations.generation import Generation, Terms, Unavailable
 from ..telemetry.metrics import Metrics, WorkerState
 from ..telemetry.registry import Registry
 from ..tenants.quotas import Quotas
+from .adapters import Adapters
 from .compatibility import Compatibility
 from .discovery import Discovery
 from .dispatch import Dispatcher
@@ -56,6 +57,8 @@ class Pool:
         self._discovery = Discovery(self._roster, new_remote, on_forget=self.metrics.forget)
         self._dispatcher = Dispatcher(self._roster)
         self.switchboard = Switchboard(self._roster, settings.model_names[0])
+        named = [adapter.name for adapter in settings.adapters]
+        self.adapters = Adapters(self._roster, self.switchboard, named=named, resume_timeout=settings.resume_timeout)
         self._tickets: dict[Generation, Ticket] = {}
         self._image_bytes: Counter[str] = Counter()  # The files of each tenant's open requests take so many.
         self._arrivals = count()
@@ -89,17 +92,13 @@ class Pool:
     def limits(self) -> Limits:
         return self.info.limits
 
-    @property
-    def adapters(self) -> list[str]:
-        """Names the adapters that some worker has, which may be down for the moment."""
-        return self._roster.adapters
-
     def workers(self) -> list[WorkerState]:
         return [_state_of(remote) for remote in self._roster.remotes.values()]
 
     def fingerprints(self, adapter: str | None) -> set[str]:
         """Returns the fingerprints with which the ready workers would answer for this adapter."""
-        return {weights for remote in self._roster.ready if (weights := remote.welcome.weights_with(adapter))}
+        choice = self.adapters.choice_for(adapter)
+        return {weights for remote in self._roster.ready if (weights := remote.welcome.weights_with(choice))}
 
     def problem(self) -> str | None:
         """Says why no request could run right now, or returns None if one could."""
@@ -117,8 +116,8 @@ class Pool:
     ) -> Generation:
         """Admits all of the jobs or none. The generation ends with the calling task, if not before."""
         await self._check_jobs(jobs)
-        if terms.adapter and terms.adapter not in self.adapters:
-            raise Unavailable(503, f"no worker has the adapter {terms.adapter}: give it in their --lora-modules")
+        if terms.adapter:
+            self.adapters.check_served(terms.adapter)
         self._check_queue(len(jobs), terms.tenant_name)
         image_bytes = sum(map(len, jobs[0].files.values()))  # A request's jobs share their images.
         self._check_image_bytes(image_bytes, terms.tenant_name)
@@ -127,7 +126,7 @@ class Pool:
         generation = Generation(request_id, terms, self._tokenizer, self.metrics)
         if on_admitted:
             on_admitted(generation)
-        ticket = Ticket(generation, self._arrivals)
+        ticket = Ticket(generation, self._arrivals, self.adapters.choice_for(terms.adapter))
         ticket.image_bytes = image_bytes
         self._image_bytes[ticket.tenant] += image_bytes
         self._tickets[generation] = ticket
@@ -160,6 +159,7 @@ class Pool:
 
     def joined(self, remote: Remote) -> None:
         self.switchboard.compare_with(remote)  # This comes before any request is sent to it.
+        self.adapters.forget_questions_to(remote)
         self.metrics.count_engine(remote.address, None)
         self.was_ready.set()
         for ticket in self._tickets.values():
@@ -177,6 +177,9 @@ class Pool:
 
     def switched(self, remote: Remote) -> None:
         self.switchboard.compare_with(remote)
+
+    def read_adapter(self, remote: Remote, answer: AdapterRead) -> None:
+        self.adapters.take_answer(remote, answer)
 
     def reported(self, remote: Remote) -> None:
         self.metrics.count_engine(remote.address, remote.workload.stats)
@@ -323,6 +326,7 @@ class Pool:
             if now - nudged_at >= NUDGE_SECONDS:
                 nudged_at = now
                 self.metrics.flush()
+                self.adapters.tell_of_use(ticket.adapter for ticket in self._tickets.values())
                 for generation in list(self._tickets):
                     generation.tend()
             await asyncio.sleep(TICK_SECONDS)

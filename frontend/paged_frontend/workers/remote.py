@@ -10,6 +10,8 @@ from typing import Literal, Protocol
 from paged_common.link.messages import (
     Abort,
     Accepted,
+    AdapterRead,
+    AdaptersInUse,
     Attach,
     Detach,
     Draining,
@@ -18,6 +20,7 @@ from paged_common.link.messages import (
     LinkMessage,
     LinkUpdate,
     Proceed,
+    ReadAdapter,
     Refused,
     Report,
     Returned,
@@ -52,6 +55,8 @@ class Owner(Protocol):
 
     def switched(self, remote: "Remote") -> None: ...
 
+    def read_adapter(self, remote: "Remote", answer: AdapterRead) -> None: ...
+
     def reported(self, remote: "Remote") -> None: ...
 
     def finished(self, assignment: Assignment) -> None: ...
@@ -76,6 +81,7 @@ class Remote:
         self.workload: Workload
         self.prefixes: OrderedDict[int, None] = OrderedDict()  # These hashes were sent here. The oldest is first.
         self._attached: set[str] = set()  # The present link has carried these groups' images.
+        self._adapters_in_use: frozenset[str] = frozenset()  # The present link has last been told of these.
         self._secret = secret
         self._owner = owner
         self._link: Link | None = None
@@ -117,9 +123,14 @@ class Remote:
         assignment.sent_at = time.monotonic()
         self.workload.add(assignment)
 
-    def tell(self, switches: Switches) -> None:
+    def tell(self, message: Switches | ReadAdapter | AdaptersInUse) -> None:
         if self.linked and self._link:
-            self._link.send(switches)
+            self._link.send(message)
+
+    def tell_of_adapters_in_use(self, load_ids: frozenset[str]) -> None:
+        if load_ids != self._adapters_in_use:
+            self._adapters_in_use = load_ids
+            self.tell(AdaptersInUse(load_ids))
 
     def detach(self, ticket: Ticket) -> None:
         """Lets the worker drop the images of a request that has ended, if it was ever sent them."""
@@ -181,6 +192,8 @@ class Remote:
             case Switches() if self.linked:
                 self.switches = message
                 self._owner.switched(self)
+            case AdapterRead() if self.linked:
+                self._owner.read_adapter(self, message)
             case Draining() if self.ready:
                 self.loss = DRAINING
                 self._owner.began_draining(self)
@@ -259,6 +272,7 @@ class Remote:
         self.welcome = welcome
         self.boot = welcome.boot
         self.switches = welcome.switches
+        self._adapters_in_use = frozenset()
         self.workload = Workload(welcome.info, welcome.stats)
         self.linked = True
         self.loss = None

@@ -49,7 +49,7 @@ class Roster:
                 return []
         needed = ticket.needed_context(self._longest_context)
         fitting = [remote for remote in self.ready if remote.context >= needed]
-        return [remote for remote in fitting if not ticket.adapter or ticket.adapter in remote.welcome.adapters]
+        return [remote for remote in fitting if remote.welcome.weights_with(ticket.adapter) is not None]
 
     def has_larger(self, remote: Remote, ticket: Ticket) -> bool:
         return any(other.context > remote.context and other.has_weights_of(ticket) for other in self._expected)

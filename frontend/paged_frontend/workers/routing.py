@@ -4,6 +4,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 
+from paged_common.link.messages import AdapterChoice
+
 from ..generations.choice import Choice
 from .remote import Remote
 from .ticket import Assignment
@@ -41,7 +43,7 @@ def _remember(lru: OrderedDict[int, None], hashes: list[int]) -> None:
         lru.popitem(last=False)
 
 
-def _prefix_hashes(choice: Choice, adapter: str | None) -> list[int]:
+def _prefix_hashes(choice: Choice, adapter: AdapterChoice) -> list[int]:
     """Hashes ever longer prefixes of the prompt. A collision costs only a cache miss, so Python's own hash will do."""
     if not choice.sampling.use_prefix_cache:
         return []

@@ -6,7 +6,7 @@ import time
 
 from msgspec import structs
 
-from paged_common.link.messages import Switches
+from paged_common.link.messages import AdapterLoad, AdapterOrder, Switches
 
 from .remote import Remote
 from .roster import Roster
@@ -27,6 +27,10 @@ class Switchboard:
         return self._switches.paused
 
     @property
+    def adapters(self) -> dict[str, AdapterOrder]:
+        return self._switches.adapters
+
+    @property
     def can_order(self) -> bool:
         """Says whether a worker is linked. Until one is, an order does not reach the other frontends."""
         return bool(self._roster.linked)
@@ -38,9 +42,13 @@ class Switchboard:
             ordered = structs.replace(ordered, paused=paused, paused_stamp=_stamp_after(ordered.paused_stamp))
         if resets_cache:
             ordered = structs.replace(ordered, cache_stamp=_stamp_after(ordered.cache_stamp))
-        self._take(ordered)
-        while any(_is_behind(remote, ordered) for remote in self._roster.linked):
-            await asyncio.sleep(POLL_SECONDS)
+        await self._spread(ordered)
+
+    async def order_adapter(self, name: str, load: AdapterLoad | None, *, is_permanent: bool = False) -> None:
+        """Makes a name stand for this content or, with None, for nothing."""
+        last_stamp = max((order.stamp for order in self.adapters.values()), default=0)
+        order = AdapterOrder(stamp=_stamp_after(last_stamp), load=load, is_permanent=is_permanent)
+        await self._spread(self._switches.merged(Switches(adapters={name: order})))
 
     def compare_with(self, remote: Remote) -> None:
         """Takes in what a worker has said of its switches, and tells it of any orders that it lacks."""
@@ -48,11 +56,19 @@ class Switchboard:
         if _is_behind(remote, self._switches):
             remote.tell(self._switches)
 
+    async def _spread(self, ordered: Switches) -> None:
+        self._take(ordered)
+        while any(_is_behind(remote, ordered) for remote in self._roster.linked):
+            await asyncio.sleep(POLL_SECONDS)
+
     def _take(self, switches: Switches) -> None:
         if switches == self._switches:
             return
         if switches.paused != self.is_paused:
             log.info("%s is %s", self._model_name, "paused" if switches.paused else "resumed")
+        for name, order in switches.adapters.items():
+            if order != self.adapters.get(name):
+                log.info("The adapter %r of %s is %s", name, self._model_name, "loaded" if order.load else "unloaded")
         self._switches = switches
         for remote in self._roster.linked:
             if _is_behind(remote, switches):

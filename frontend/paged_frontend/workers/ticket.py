@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from paged_common.link.messages import Submit
+from paged_common.link.messages import AdapterChoice, Submit
 from paged_common.link.ordering import SMALL_SHARE, QueueKey, queue_key
 from paged_inference_engine.api import RequestError
 
@@ -55,7 +55,7 @@ class Assignment:
         self.accepted = False
         terms = self.ticket.generation.terms
         return structs.replace(
-            self.choice.submit(self.id, group=self.ticket.group, adapter=terms.adapter),
+            self.choice.submit(self.id, group=self.ticket.group, adapter=self.ticket.adapter),
             tenant=self.ticket.tenant,
             priority=terms.priority,
             streamed=terms.streamed,
@@ -81,6 +81,8 @@ class Assignment:
 
     def refuse(self, reason: str, param: str) -> None:
         """Fails the request for a worker's reason, which names the field as the engine knows it."""
+        if param == "adapter":  # The client named one that is served, so the fault is ours.
+            return self.ticket.generation.fail(Unavailable(503, reason))
         if param == "grammar":
             param = self.choice.job.grammar_param
             reason = f"{param}: {reason}"
@@ -88,9 +90,9 @@ class Assignment:
 
 
 class Ticket:
-    def __init__(self, generation: Generation, arrivals: Iterator[int]) -> None:
+    def __init__(self, generation: Generation, arrivals: Iterator[int], adapter: AdapterChoice = None) -> None:
         self.generation = generation
-        self.adapter = generation.terms.adapter
+        self.adapter = adapter
         self.tenant = generation.tenant_name
         self.group = secrets.token_hex(8)  # The request's id would not do, since clients choose it and may repeat it.
         self.assignments: list[Assignment] = []
