@@ -209,14 +209,14 @@ class LLM:
         self._worker.reset_prefix_cache()
         return True
 
-    def load_lora_adapter(self, lora_name: str, lora_path: str | Path) -> None:
+    def load_lora_adapter(self, lora_name: str, lora_path: str | Path, *, base_model_name: str = "") -> None:
         """Lets `model=lora_name` pick this adapter. It needs `max_lora_rank`, and a bad adapter changes nothing.
 
-        If the name is in use, open streams finish on its old content.
+        If the name is in use, open streams finish on its old content. `base_model_name` overrules the adapter's config.
         """
-        adapters = _adapters_in({lora_name: lora_path})
+        adapters = parse_adapters([{"name": lora_name, "path": str(lora_path), "base_model_name": base_model_name}])
         folders = fetch_adapters(adapters, weights=True)
-        check_bases(adapters, folders, self._model_name)
+        check_bases(adapters, folders, self._model_name, remedy=f"add base_model_name={self._model_name!r}")
         self._worker.adapters[lora_name] = self.engine.read_adapter(lora_name, folders[lora_name])
 
     def unload_lora_adapter(self, lora_name: str) -> None:

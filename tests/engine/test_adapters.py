@@ -104,6 +104,11 @@ def test_a_later_adapter_needs_room_of_its_rank_on_its_own_engine(load, tiny, tm
     engine = load(tiny(), {"given": tmp_path}, max_lora_rank=8)  # The limit is only for later ones.
     with pytest.raises(SetupError, match="has rank 12, but --max-lora-rank is 8"):
         engine.read_adapter("tuned", tmp_path)
+    adapt(oracle(tiny()), tmp_path / "vast", r=4)
+    config = tmp_path / "vast" / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 1e300}))
+    with pytest.raises(SetupError, match="overflows"):
+        engine.read_adapter("vast", tmp_path / "vast")
     foreign = load(tiny(), max_lora_rank=12).read_adapter("tuned", tmp_path)
     with pytest.raises(RequestError, match="was read by another engine"):
         engine.add(Request("1", [5], adapter=foreign))
@@ -236,7 +241,7 @@ def test_each_reranker_scores_with_the_head_that_it_carries(load, tmp_path, fami
         with pytest.raises(SetupError, match=r"lacks the weight score\.weight"):
             load(base)
 
-    engine = load(base, {"4": tmp_path / "4"}, max_lora_rank=8)
+    engine = load(base, {"4": tmp_path / "4"}, max_lora_rank=8, warmup=True)
     adapters = {None: None, "4": "4", "8": engine.read_adapter("8", tmp_path / "8")}
     tokens = prompt(30)
     for name in models:

@@ -187,7 +187,7 @@ def test_an_adapter_that_is_loaded_later_makes_a_reranker_of_a_model_with_no_hea
         llm.load_lora_adapter("ranker", tmp_path / "ranker")  # As it is, this model generates.
 
     as_reranker = {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1}
-    with LLM(base, hf_overrides=as_reranker, max_lora_rank=4, **SETTINGS) as llm:
+    with LLM(base, hf_overrides=as_reranker, max_lora_rank=4, **SETTINGS | {"warmup": True}) as llm:
         llm.load_lora_adapter("ranker", tmp_path / "ranker")
         (ranked,) = llm.rerank(QUERY, TEXTS[:1], model="ranker")
         pair = AutoTokenizer.from_pretrained(base)(QUERY, TEXTS[0], return_tensors="pt")

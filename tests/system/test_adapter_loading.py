@@ -81,6 +81,7 @@ def test_a_bad_load_names_its_cause_and_changes_nothing(server, tmp_path):
     ]:
         refusal = load(server, name, folder)
         assert refusal.status_code == 400 and cause in refusal.json()["error"]["message"]
+        assert "paged/adapters" not in refusal.text  # It names the admin's files, and not the copy.
     assert unload(server, "base").status_code == 400
     assert speaks(server, "kept", "!") and speaks(server, "base", "a")
 
@@ -152,8 +153,12 @@ def test_a_load_outlasts_a_kill_and_reaches_other_frontends_and_machines(model, 
             assert speaks(second, "signs", "!")
         with worker("later", "--enable-lora"), frontend() as third:
             assert speaks(third.wait_ready(), "signs", "!")
+        wait_until(lambda: not first.ready_workers())
+        with worker("without room"):
+            assert "no worker has room" in answer(first.wait_ready(), "signs").text
         shutil.rmtree(folder)
         fake_adapter(folder, "A")
+        wait_until(lambda: not first.ready_workers())
         with worker("too late", "--enable-lora") as last:
             refusal = answer(first, "signs")
             assert refusal.status_code == 503 and "must load it again" in refusal.text

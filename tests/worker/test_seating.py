@@ -193,3 +193,16 @@ def test_a_step_with_many_logprobs_is_reported_in_parts(monkeypatch):
     assert max(sum(len(update.logprobs or ()) for update in updates) for updates in reports) == 10
     parts = [(each.index, each.tokens, each.finish) for updates in reports for each in updates if each.id == "b"]
     assert parts == [(1, [], None), (1, prompt[1:11], None), (11, prompt[11:21], None), (21, prompt[21:], "length")]
+
+
+@pytest.mark.parametrize("waiter", ["large", "third"])
+def test_a_choice_that_waits_for_its_adapters_place_makes_nobody_yield_and_keeps_nobody_out(waiter):
+    room = Room(seqs=8, blocks=1000, places=1)
+    room.submit("batch", choices=8, tenant="large", adapter="a")
+    room.run(3)
+    room.submit("other adapter", tenant=waiter, adapter="b")
+    room.run(10)
+    assert len(room.yielded) <= 1  # The engine had not yet seen that it must wait.
+    room.submit("chat", tenant="small", tokens=2)
+    room.run(6)
+    assert len(room.outputs["chat", 0]) == 2 and not room.outputs["other adapter", 0]

@@ -66,7 +66,9 @@ class AdapterLibrary:
     def _read(self, load: AdapterLoad) -> Content:
         try:
             folder = adapter_copies.copy_of(load.id, load.source)
-            check_bases([NamedSource(load.name, load.source, load.base)], {load.name: folder}, self._model_name)
+            named = NamedSource(load.name, load.source, load.base)
+            remedy = f"add base_model_name, with the value {self._model_name}"
+            check_bases([named], {load.name: folder}, self._model_name, remedy=remedy)
             digest = digest_adapter(folder)
             if load.digest and digest != load.digest:
                 adapter_copies.delete_copies([load.id])
@@ -74,6 +76,7 @@ class AdapterLibrary:
             return Content(self._read_folder(load.name, folder), digest)
         except Exception as error:  # Whatever is wrong with an admin's files, the worker serves on.
             reason = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
+            reason = reason.replace(str(adapter_copies.folder_of(load.id)), load.source)  # The admin knows only that.
             log.warning("Cannot read the adapter %r: %s", load.name, reason)
             raise SetupError(reason) from error
 

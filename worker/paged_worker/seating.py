@@ -72,16 +72,15 @@ class Seating:
         if not self._waiting or not (self._changed or self._short_of_blocks):
             return [], []
         self._order = self._sorted_waiting()
-        yielded: list[str]
-        if (
-            lacks_adapter_place
-        ):  # A free slot would not help the first in line, and the one that yielded would retake it.
-            yielded = []
+        free = self._slots - len(self._running)
+        if lacks_adapter_place:
+            # A slot is of no use to a choice that waits for its adapter's turn, so nobody yields to such a one.
+            yielded = self._make_room([submit for submit in self._order if not submit.adapter], free=free)
         elif self._order[0] is self._short_of_blocks:  # How many must yield is not known, so one does in each step.
             yielded = self._make_room(self._order[:1], free=0)
         else:
-            yielded = self._make_room(self._order, free=self._slots - len(self._running))
-        self._changed = bool(yielded)
+            yielded = self._make_room(self._order, free=free)
+        self._changed = bool(yielded) or lacks_adapter_place  # The engine said that of the order before this one.
         return [submit.id for submit in self._order], yielded
 
     def _sorted_waiting(self) -> list[Submit]:

@@ -23,7 +23,7 @@ ABANDONED_SECONDS = 24 * 3600  # A copy that no worker has marked for this long 
 
 def copy_of(load_id: str, source: str) -> Path:
     """Returns the folder of one load's copy, and makes it from the source if this machine has none."""
-    copy = _folder_of(load_id)
+    copy = folder_of(load_id)
     if copy.is_dir():
         return copy
     original = fetch_adapter(source, weights=True)
@@ -45,15 +45,15 @@ def copy_of(load_id: str, source: str) -> Path:
 def mark_in_use(load_ids: Iterable[str]) -> None:
     for load_id in load_ids:
         with suppress(OSError):  # This machine may have no copy of it.
-            os.utime(_folder_of(load_id))
+            os.utime(folder_of(load_id))
 
 
 def delete_copies(load_ids: Iterable[str]) -> None:
     for load_id in load_ids:
-        shutil.rmtree(_folder_of(load_id), ignore_errors=True)
+        shutil.rmtree(folder_of(load_id), ignore_errors=True)
 
 
-def _folder_of(load_id: str) -> Path:
+def folder_of(load_id: str) -> Path:
     return cache_folder("adapters", load_id)
 
 

@@ -40,10 +40,11 @@ def fetch_adapters(adapters: Iterable[Adapter], *, weights: bool) -> dict[str, P
     return {adapter.name: fetch_adapter(adapter.source, weights=weights) for adapter in adapters}
 
 
-def check_bases(adapters: Iterable[Adapter], folders: dict[str, Path], model: str) -> None:
+def check_bases(adapters: Iterable[Adapter], folders: dict[str, Path], model: str, *, remedy: str = "") -> None:
     """Another model of the same shape would take an adapter's tensors, and answer badly.
 
     Only the names tell. Mirrors and copies add to a name, and a folder may have any, so those are only warned of.
+    `remedy` says how to overrule the check, where that is not done on a launch line.
     """
     for adapter in adapters:
         base = read_json(folders[adapter.name] / ADAPTER_CONFIG).get("base_model_name_or_path")
@@ -54,7 +55,8 @@ def check_bases(adapters: Iterable[Adapter], folders: dict[str, Path], model: st
         problem = f"adapter {adapter.name} was made for {base!r}, and the model is {model}"
         if ours not in theirs and theirs not in ours and _is_hub_id(model) and _is_hub_id(base):
             meant = json.dumps({"name": adapter.name, "path": adapter.source, "base_model_name": model})
-            raise SetupError(f"the {problem}: serve that one or, if this is meant, give the adapter as '{meant}'")
+            overruling = remedy or f"give the adapter as '{meant}'"
+            raise SetupError(f"the {problem}: serve that one or, if this is meant, {overruling}")
         if ours != theirs:
             log.warning("The %s: unless those are the same weights, its answers will be poor", problem)
 

@@ -25,7 +25,11 @@ def rehearsals(info: Info) -> Iterator[list[Request]]:
             yield [Request("decide", [0] * 3, Sampling(max_tokens=0), pooling=asked)]
         return
     if info.task == "pooling":
-        yield [Request(f"pool {n}", [0, 0], Sampling(max_tokens=0), pooling=PoolingParams()) for n in range(2)]
+        if info.needs_adapter and not info.adapters:  # Nothing can run until one is loaded.
+            return
+        adapter = info.adapters[0] if info.needs_adapter else None
+        nothing = Sampling(max_tokens=0)
+        yield [Request(f"pool {n}", [0, 0], nothing, pooling=PoolingParams(), adapter=adapter) for n in range(2)]
         return
     plain = Sampling(max_tokens=3, top_k=2, logprobs=MAX_TOP_LOGPROBS)
     steered = plain.model_copy(update={"repetition_penalty": 2.0, "logit_bias": {0: 1.0}})

@@ -11,7 +11,7 @@ from ..api import MAX_LORA_RANK, SetupError
 from ..files.adapter import ADAPTER_WEIGHTS, read_adapter_config
 from ..spec.model import ModelSpec
 from .checkpoint import ALL, Checkpoint, Safetensors
-from .finite import cast
+from .finite import cast, is_finite
 from .formats import is_quantized
 
 WRAPPER = "base_model.model."  # PEFT puts this before a module's name.
@@ -65,6 +65,8 @@ class AdapterFile:
         whole_name = self._tensors.key(down_name).removeprefix(WRAPPER).removesuffix(".lora_A.weight")
         down = self._read_whole(down_name)
         up = self._read_whole(up_name) * self._config.scale(whole_name, rank) * target.scale
+        if not is_finite(up):
+            raise self.refusal(f"has a lora_alpha with which {module} overflows")
         return Pair(down=cast(down_name, down, target.dtype), up=cast(up_name, up, target.dtype))
 
     def read_replacement(self, name: str, shape: tuple[int, ...]) -> Tensor | None:

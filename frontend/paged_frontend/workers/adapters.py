@@ -49,7 +49,11 @@ class Adapters:
     def check_served(self, name: str) -> None:
         if name not in self.names:
             raise RequestError(f"the adapter {name} has just been unloaded", "model")
-        if self.choice_for(name) == name and name not in self._roster.adapters:
+        if isinstance(self.choice_for(name), AdapterLoad):
+            ready = self._roster.ready
+            if ready and not any(remote.welcome.info.max_lora_rank for remote in ready):
+                raise Unavailable(503, f"no worker has room for the adapter {name}: start them with --max-lora-rank")
+        elif name not in self._roster.adapters:
             raise Unavailable(503, f"no worker has the adapter {name}: give it in their --lora-modules")
 
     async def load(self, adapter: Adapter) -> None:
