@@ -25,7 +25,7 @@ from paged_inference_engine.ops.records import (
     States,
     Table,
 )
-from paged_inference_engine.ops.reference.delta import _places
+from paged_inference_engine.ops.reference.states import places_of
 from paged_inference_engine.ops.weight import Weight
 from paged_inference_engine.run.layout import lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
@@ -235,7 +235,7 @@ def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0, in
     projected[-1] = torch.nan
     states = States(values=values, states_at=dim, inputs_at=inputs_at, recent=recent, interval=interval)
     for own_pages in batch.state_pages:  # heads that share Q and K have seen the same ones
-        places = _places(states, own_pages, inputs_at, key_heads, heads // key_heads, recent, records.INPUT_ROWS)
+        places = places_of(states, own_pages, inputs_at, key_heads, heads // key_heads, recent, records.INPUT_ROWS)
         kept = values[places]
         kept[:, 1:, :, :2] = kept[:, :1, :, :2].clone()
         values[places] = kept

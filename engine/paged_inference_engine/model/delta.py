@@ -8,12 +8,11 @@ from torch import Tensor
 
 from ..ops.records import CONV_HISTORY, Batch, Delta, Linear, Norm, Packed, States
 from ..spec.memory import CacheConfig
-from ..spec.model import DeltaSpec, recent_tokens
+from ..spec.model import DeltaSpec
 from ..weights.checkpoint import ALL
 from ..weights.reader import Reader, with_outputs
 from .part import Site, View
-
-ROW_MULTIPLE = 16  # A few heads' gates would leave the projected rows unaligned, so the last output is repeated.
+from .recurrent import aligned_outputs, states_in
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,15 +26,7 @@ class DeltaPart(Generic[Packed]):
     states: States | None = None
 
     def with_memory(self, view: View) -> Self:
-        states_at, inputs_at = view.firsts
-        states = States(
-            values=view.arrays[0],
-            states_at=states_at,
-            inputs_at=inputs_at,
-            recent=recent_tokens(self.cache),
-            interval=self.cache.state_interval,
-        )
-        return replace(self, states=states)
+        return replace(self, states=states_in(view, self.cache))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         assert self.states
@@ -47,8 +38,7 @@ class DeltaPart(Generic[Packed]):
 def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, cache: CacheConfig) -> DeltaPart[Packed]:
     group = site.group
     projection = reader.split_outputs(spec.projection)
-    outputs = sum(weight.outputs for weight in projection.weights)
-    padded = torch.arange(outputs + -outputs % ROW_MULTIPLE, device=group.device).clamp(max=outputs - 1)
+    padded = aligned_outputs(projection)
     if spec.interleaved:
         padded = _deinterleaved(spec, spec.key_heads // group.size).to(group.device)[padded]
     taps = [

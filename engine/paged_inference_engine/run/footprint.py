@@ -11,7 +11,7 @@ from typing import assert_never
 from ..api import QUESTION_KINDS
 from ..files.quantization import Scheme
 from ..machine.settled import Settled
-from ..model.delta import ROW_MULTIPLE
+from ..model.recurrent import ROW_MULTIPLE
 from ..ops.weight import LARGEST_GROUP
 from ..spec.memory import CONV_HISTORY
 from ..spec.model import (

@@ -1,8 +1,5 @@
 """Runs the gated delta rule by matrix products. Plain decodes go together, and longer spans in tiles of tokens."""
 
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -11,20 +8,9 @@ from torch import Tensor
 
 from ..records import CONV_HISTORY, INPUT_ROWS, Batch, Delta, States
 from .linear import normalize
+from .states import Spans, alike_spans, places_of
 
 TILE = 64  # A tile has so many tokens.
-TOGETHER = 4  # So many decodes go together, so that their states stay in the cache between the passes over them.
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Spans:
-    """Describes spans in consecutive rows that all have the same counts."""
-
-    slots: Tensor
-    rows: slice
-    known: Tensor  # [span]. Its state holds so many positions.
-    pending: int  # So many tokens lie between those and its rows.
-    kept: int  # So many of the pending tokens and the rows go into the stored state.
 
 
 class _Tokens(NamedTuple):
@@ -48,14 +34,14 @@ def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> T
     gates = F.pad(gates.unflatten(1, (2, heads)).mT, (0, dim - 2))
     inputs = torch.cat([_by_head(qkv, net), gates[:, :, None]], 2)  # [row, head, INPUT_ROWS, dim]
     outputs = inputs.new_zeros(len(projected), heads, dim)
-    for group in _alike_spans(batch, states.interval):
+    for group in alike_spans(batch, states.interval):
         by_span = inputs[group.rows].unflatten(0, (len(group.slots), -1)).transpose(1, 2)
         pages = batch.state_pages[group.slots].long()
         outputs[group.rows] = _run(group, by_span, net, states, pages).transpose(1, 2).flatten(0, 1)
     return normalize(outputs, net.norm).flatten(1).mul_(F.silu(output_gates))
 
 
-def _run(group: _Spans, inputs: Tensor, net: Delta, states: States, pages: Tensor) -> Tensor:
+def _run(group: Spans, inputs: Tensor, net: Delta, states: States, pages: Tensor) -> Tensor:
     """Advances the spans' states. `inputs` is [span, head, row, INPUT_ROWS, dim], and the result lacks INPUT_ROWS."""
     dim = net.dim
     stored = states.values.view(-1, net.dim)
@@ -66,9 +52,9 @@ def _run(group: _Spans, inputs: Tensor, net: Delta, states: States, pages: Tenso
         entries = (group.known[:, None] + torch.arange(start, stop)) % states.recent
         by_head = torch.arange(net.heads)[:, None] * states.recent + entries[:, None]
         rows = states.inputs_at + by_head[..., None] * INPUT_ROWS + torch.arange(INPUT_ROWS)
-        return _places(states, pages, rows.flatten(1))
+        return places_of(states, pages, rows.flatten(1))
 
-    state_places = _places(states, pages, states.states_at + torch.arange(net.heads * dim).expand(len(pages), -1))
+    state_places = places_of(states, pages, states.states_at + torch.arange(net.heads * dim).expand(len(pages), -1))
     state = stored.index_select(0, state_places).view(len(pages), net.heads, dim, dim)
     earlier = stored.index_select(0, places_of_inputs(-CONV_HISTORY, group.pending))
     earlier = earlier.view(len(pages), net.heads, -1, INPUT_ROWS, dim)
@@ -131,35 +117,3 @@ def _by_head(channels: Tensor, net: Delta) -> Tensor:
     key_head = torch.arange(net.heads) // (net.heads // net.key_heads)
     order = torch.stack([key_head, net.key_heads + key_head, 2 * net.key_heads + torch.arange(net.heads)], 1)
     return channels.unflatten(1, (-1, net.dim))[:, order]
-
-
-def _places(states: States, pages: Tensor, rows: Tensor) -> Tensor:
-    """Returns where these [span, n] rows of each span's memory lie among all the arena's rows."""
-    slabs, page_count, slab_rows, _ = states.values.shape
-    page = pages.gather(1, rows // (slab_rows * slabs))
-    slab = rows // slab_rows % slabs
-    return ((slab * page_count + page) * slab_rows + rows % slab_rows).flatten()
-
-
-@lru_cache(maxsize=1)
-def _alike_spans(batch: Batch, interval: int) -> list[_Spans]:
-    """Groups the step's spans. All layers share the result."""
-    slots = batch.slots.tolist()
-    positions = batch.positions.tolist()
-    lengths = batch.state_lengths.tolist()
-    decodes = int((batch.decodes >= 0).sum())
-    spans = []
-    for slot, span in groupby(range(len(slots)), slots.__getitem__):
-        first, *others = span
-        if slot >= 0:
-            pending = positions[first] - lengths[slot] if first < decodes else 0
-            decode_keeps = pending + 1 if pending + 1 >= interval else 0
-            kept = decode_keeps if first < decodes else 1 + len(others)
-            spans.append((first, (1 + len(others), pending, kept)))
-    groups = []
-    for (rows, pending, kept), alike in groupby(spans, lambda span: span[1]):
-        for firsts in torch.tensor([first for first, _ in alike]).split(TOGETHER):
-            covered = slice(int(firsts[0]), int(firsts[-1]) + rows)
-            known = batch.positions[firsts].long() - pending
-            groups.append(_Spans(slots=batch.slots[firsts], rows=covered, known=known, pending=pending, kept=kept))
-    return groups

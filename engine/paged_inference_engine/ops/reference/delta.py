@@ -1,33 +1,24 @@
 """Defines the gated delta rule, a token at a time."""
 
-import math
-from itertools import groupby
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..records import CONV_HISTORY, INPUT_ROWS, Batch, Delta, States
 from .products import normalize
+from .states import places_of, spans_of
 
 
 def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
     projected = projected.float()
-    slots = batch.slots.tolist()
     dim = net.dim
     results = torch.zeros(len(projected), net.heads, dim)
-    for slot, span in groupby(range(len(slots)), slots.__getitem__):
-        if slot < 0:
-            continue
-        rows = {int(batch.positions[row]): row for row in span}
+    for slot, rows, known, kept in spans_of(batch, states.interval):
         first = min(rows)
-        decoding = slot in batch.decodes.tolist()
-        known = int(batch.state_lengths[slot]) if decoding else first  # The state holds so many positions.
-        kept = first + 1 if decoding else max(rows) + 1  # It will hold so many.
-        if decoding and kept - known < states.interval:
-            kept = known
-        state_places = _places(states, batch.state_pages[slot], states.states_at, net.heads, dim)
-        input_places = _places(states, batch.state_pages[slot], states.inputs_at, net.heads, states.recent, INPUT_ROWS)
+        state_places = places_of(states, batch.state_pages[slot], states.states_at, net.heads, dim)
+        input_places = places_of(
+            states, batch.state_pages[slot], states.inputs_at, net.heads, states.recent, INPUT_ROWS
+        )
         recent = states.values[input_places]
         inputs = {at: recent[:, at % states.recent].clone() for at in range(max(0, known - CONV_HISTORY), first)}
         inputs |= {at: _inputs(projected[row], net) for at, row in rows.items()}
@@ -74,10 +65,3 @@ def _inputs(row: Tensor, net: Delta) -> Tensor:
     """Returns what is kept of one token, as [head, INPUT_ROWS, dim]."""
     strengths_and_decays = row[2 * (net.key_heads + net.heads) * net.dim :][: 2 * net.heads].view(2, net.heads).T
     return torch.cat([_by_head(row, net), F.pad(strengths_and_decays, (0, net.dim - 2))[:, None]], 1)
-
-
-def _places(states: States, pages: Tensor, first: int, *shape: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the slab, page and row of consecutive rows of a sequence's memory, arranged in `shape`."""
-    slabs, _, slab_rows, _ = states.values.shape
-    rows = first + torch.arange(math.prod(shape)).view(shape)
-    return rows // slab_rows % slabs, pages[rows // (slab_rows * slabs)].long(), rows % slab_rows

@@ -7,9 +7,9 @@ the state once.
 import triton
 import triton.language as tl
 
-from .... import api
 from ..launch import await_inputs
 from ..pointwise import silu
+from ..states import LONGEST_SPAN
 from .heads import (
     DECAY,
     GATES,
@@ -28,8 +28,6 @@ from .heads import (
     output_gate_column,
     state_of,
 )
-
-LONGEST_SPAN = tl.constexpr(triton.next_power_of_2(1 + api.MAX_DRAFTS))
 
 
 @triton.jit(do_not_specialize=["rows", "states_at", "inputs_at"])

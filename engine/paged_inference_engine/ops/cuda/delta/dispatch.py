@@ -8,9 +8,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...records import Batch, Delta, States
 from ..launch import architecture, is_sm90_or_later, launch
+from ..states import Rows, state_cache
 from .decode import delta_step
-from .heads import Net, StateCache
-from .prefill import Rows, Solved, Tiled, delta_convolve, delta_finish, delta_scan, delta_solve
+from .heads import Net
+from .prefill import Solved, Tiled, delta_convolve, delta_finish, delta_scan, delta_solve
 
 CONVOLVED_ROWS = 16  # Each program of the convolution, and of the final norm, takes this many rows.
 SCANS = 16  # This many chunks are scanned at once.
@@ -27,7 +28,7 @@ def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> T
             delta_step, grid=(net.heads, decodes), num_warps=4,  # With more, Triton keeps the state in two layouts.
             projected=projected, out=out, slots=batch.decodes, positions=batch.positions, rows=decodes,
             state_lengths=batch.state_lengths, states_at=states.states_at, inputs_at=states.inputs_at,
-            cache=_state_cache(states, batch), net=_net(net, projected),
+            cache=state_cache(states, batch), net=_net(net, projected),
         )  # fmt: skip
     if len(batch.chunks):
         _delta_rule_chunks(projected, out, net, states, batch)
@@ -42,7 +43,7 @@ def _delta_rule_chunks(projected: Tensor, out: Tensor, net: Delta, states: State
     tiles = cdiv(rows, tile)
     channels = min(net.dim, SCANNED_CHANNELS)
     kernel_net = _net(net, projected)
-    cache = _state_cache(states, batch)
+    cache = state_cache(states, batch)
     batch_rows = Rows(slots=batch.slots, positions=batch.positions, decode_slots=batch.decodes)
     convolved = projected.new_empty(tiles * tile, net.conv.shape[1])
     mixing, scores = projected.new_empty(2, net.heads * tiles * tile, tile)
@@ -96,18 +97,4 @@ def _net(net: Delta, projected: Tensor) -> Net:
         HEADS=constexpr(net.heads),
         DIM=constexpr(net.dim),
         WIDTH=constexpr(projected.shape[1]),
-    )
-
-
-def _state_cache(states: States, batch: Batch) -> StateCache:
-    slabs, pages, slab_rows, _ = states.values.shape
-    return StateCache(
-        data=states.values,
-        pages=pages,
-        page_tables=batch.state_pages,
-        table_stride=batch.state_pages.stride(0),
-        SLABS=constexpr(slabs),
-        SLAB_ROWS=constexpr(slab_rows),
-        RECENT=constexpr(states.recent),
-        INTERVAL=constexpr(states.interval),
     )

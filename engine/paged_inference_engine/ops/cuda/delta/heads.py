@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ... import records
 from ..pointwise import silu
+from ..states import row_start
 
 CONV_HISTORY = tl.constexpr(records.CONV_HISTORY)
 INPUT_ROWS = tl.constexpr(records.INPUT_ROWS)
@@ -32,28 +33,15 @@ class Net(NamedTuple):
     WIDTH: tl.constexpr  # A projected row has this many values.
 
 
-class StateCache(NamedTuple):
-    """Holds a `records.States` in the form that kernels take, with the slots' tables of pages."""
-
-    data: Tensor
-    pages: int
-    page_tables: Tensor
-    table_stride: int
-    SLABS: tl.constexpr
-    SLAB_ROWS: tl.constexpr
-    RECENT: tl.constexpr
-    INTERVAL: tl.constexpr
-
-
 @triton.jit
 def state_of(cache, slot, states_at, head, value_channels, net):
     """Returns pointers to a head's state, as [channel of K, the given channels of V]."""
     first = states_at + head * net.DIM
     channel = tl.arange(0, net.DIM)
     if cache.SLAB_ROWS % net.DIM == 0:  # The state lies in one slab, and one address saves many registers.
-        starts = _row_start(cache, slot, first, first >= 0, net) + channel[:, None] * net.DIM
+        starts = row_start(cache, slot, first, first >= 0, net.DIM) + channel[:, None] * net.DIM
     else:
-        starts = _row_start(cache, slot, first + channel[:, None], channel[:, None] >= 0, net)
+        starts = row_start(cache, slot, first + channel[:, None], channel[:, None] >= 0, net.DIM)
     return starts + value_channels[None, :]
 
 
@@ -61,15 +49,7 @@ def state_of(cache, slot, states_at, head, value_channels, net):
 def kept_inputs(cache, slot, inputs_at, head, position, kind, live, net):
     """Returns [n, DIM] pointers to where a head keeps the inputs of a kind for a position (its convolution state)."""
     row = inputs_at + (head * cache.RECENT + position % cache.RECENT) * INPUT_ROWS + kind
-    return _row_start(cache, slot, row, live, net) + tl.arange(0, net.DIM)[None, :]
-
-
-@triton.jit
-def _row_start(cache, slot, row, live, net):
-    table = cache.page_tables + slot.to(tl.int64) * cache.table_stride
-    page = tl.load(table + row // (cache.SLABS * cache.SLAB_ROWS), live, 0)
-    slab = (row // cache.SLAB_ROWS % cache.SLABS * cache.pages + page).to(tl.int64)
-    return cache.data + (slab * cache.SLAB_ROWS + row % cache.SLAB_ROWS) * net.DIM
+    return row_start(cache, slot, row, live, net.DIM) + tl.arange(0, net.DIM)[None, :]
 
 
 @triton.jit

@@ -21,6 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..attention.kv import LARGEST_KV
 from ..launch import await_inputs
 from ..pointwise import silu
+from ..states import chunk_slots, in_same_chunk
 from .heads import (
     CONV_HISTORY,
     INPUT_ROWS,
@@ -39,15 +40,6 @@ from .heads import (
     state_of,
     strength_column,
 )
-
-
-class Rows(NamedTuple):
-    """Describes a batch's rows. The first few may be decodes, which these kernels leave alone."""
-
-    slots: Tensor
-    positions: Tensor
-    decode_slots: Tensor
-
 
 Tiled: TypeAlias = Tensor | TensorDescriptor  # This is a matrix of whole tiles. TMA reads it where the GPU has that.
 
@@ -83,19 +75,6 @@ def _queries_and_keys(convolved, first, head, net, TILE: tl.constexpr):
 
 
 @triton.jit
-def _chunk_slots(batch, row, rows, decodes):
-    """Returns the slots of rows that are in chunks, and -1 for decodes and padding."""
-    decoding = tl.load(batch.decode_slots + row, row < decodes, -1) >= 0
-    return tl.where(decoding, -1, tl.load(batch.slots + row, row < rows, -1))
-
-
-@triton.jit
-def _in_same_chunk(batch, row, slot, back):
-    """Says whether the row that is `back` rows earlier belongs to the same chunk."""
-    return (slot >= 0) & (tl.load(batch.slots + row - back, (slot >= 0) & (row >= back), -1) == slot)
-
-
-@triton.jit
 def _finite(x):
     """Zeroes NaN and huge values. Chunks that share a tile are kept apart by factors of zero, which a NaN survives."""
     return tl.where(tl.abs(x) <= LARGEST_KV, x, 0.0).to(tl.float32)
@@ -122,7 +101,7 @@ def delta_convolve(
     given = projected + row.to(tl.int64) * net.WIDTH + columns
     total = tl.zeros([TILE, net.DIM], tl.float32)
     last = first + TILE - 1
-    inside_a_chunk = _in_same_chunk(batch, last, _chunk_slots(batch, last, rows, decodes), TILE - 1 + CONV_HISTORY)
+    inside_a_chunk = in_same_chunk(batch, last, chunk_slots(batch, last, rows, decodes), TILE - 1 + CONV_HISTORY)
     await_inputs(OVERLAP)
     if inside_a_chunk:  # Most tiles are, and masks would cost them more than the sums do.
         for back in tl.static_range(CONV_HISTORY + 1):
@@ -130,10 +109,10 @@ def delta_convolve(
     else:
         # Each head that shares a Q or K keeps a copy of its inputs. This reads the first one's.
         head = (index - kind * net.KEY_HEADS) * tl.where(kind < VALUE, net.HEADS // net.KEY_HEADS, 1)
-        slot = _chunk_slots(batch, row, rows, decodes)
+        slot = chunk_slots(batch, row, rows, decodes)
         position = tl.load(batch.positions + row, row < rows, 0)
         for back in range(CONV_HISTORY + 1):
-            in_batch = _in_same_chunk(batch, row, slot, back)
+            in_batch = in_same_chunk(batch, row, slot, back)
             is_kept = (slot >= 0) & ~in_batch & (position >= back)
             kept = kept_inputs(
                 cache, slot, inputs_at, head=head, position=position - back, kind=kind, live=is_kept, net=net
@@ -153,7 +132,7 @@ def delta_solve(projected, convolved, solved, batch, rows, decodes, net, TILE: t
     head = tl.program_id(0)
     first = tl.program_id(1) * TILE
     row = first + tl.arange(0, TILE)
-    slot = _chunk_slots(batch, row, rows, decodes)
+    slot = chunk_slots(batch, row, rows, decodes)
     await_inputs(OVERLAP)
     if tl.max(slot) < 0:
         return
@@ -262,7 +241,7 @@ def delta_finish(projected, out, batch, rows, decodes, net, TILE: tl.constexpr, 
     """Applies the gated norm to the chunks' outputs, in place. The grid is (head, tile)."""
     head = tl.program_id(0)
     row = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
-    live = _chunk_slots(batch, row, rows, decodes) >= 0
+    live = chunk_slots(batch, row, rows, decodes) >= 0
     channel = tl.arange(0, net.DIM)[None, :]
     await_inputs(OVERLAP)
     results = out + (row.to(tl.int64) * net.HEADS + head) * net.DIM + channel
