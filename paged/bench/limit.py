@@ -73,7 +73,7 @@ def decode_bytes(workload: Workload, spec: ModelSpec, config: Settled) -> float:
     for attention in spec.attentions:
         head_size = attention.dim + 2 if config.kv_cache_dtype == "int8" else attention.dim * config.itemsize
         read += 2 * attention.kv_heads * head_size * _positions_read(workload, attention.window)
-    state_bytes = sum(4 * delta.heads * delta.dim**2 for delta in spec.deltas)
+    state_bytes = sum(4 * part.state_values for part in spec.recurrent_parts)
     decodes = sum(output - 1 for output in outputs)
     return read + (1 + 1 / config.state_interval) * state_bytes * decodes
 

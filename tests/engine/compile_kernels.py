@@ -30,11 +30,13 @@ from tests.engine.kernel_cases import (
     experts_case,
     in_whole_blocks,
     ints,
+    mamba_case,
     norm,
     pick_case,
     prepared,
     quantized,
     sigmoid_case,
+    ungated,
 )
 
 BF16 = torch.bfloat16
@@ -80,6 +82,7 @@ def main(arch, kilobytes):
         long_chunks()
     windows()
     deltas()
+    mambas()
     products(arch)
     formats()
     adapters()
@@ -87,6 +90,7 @@ def main(arch, kilobytes):
     experts(arch)
     candidates()
     sigmoid_routing()
+    ungated_experts()
     if arch != 90:  # There it fits in any case, but spills registers.
         many_experts()
 
@@ -120,6 +124,14 @@ def long_chunks():
 def deltas():
     cuda.delta_rule(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)], interval=2, slab_rows=256))
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9], [(0, 9)], turned=64, extras="norm gates"))
+
+
+def mambas():
+    """Nemotron 3 Nano's 30B and 4B, Granite 4 H Small, the largest state, and float32."""
+    spans = {"decodes": [(9, 9, 1)], "chunks": [(0, 9)], "interval": 2, "slab_rows": 64}
+    for sizes in (8, 64, 64, 128), (8, 96, 80, 128), (1, 128, 64, 128), (1, 32, 64, 256):
+        cuda.selective_scan(*mamba_case(BF16, *sizes, **spans))
+    cuda.selective_scan(*mamba_case(torch.float32, 1, 8, 64, 128, **spans))
 
 
 def products(arch):
@@ -203,6 +215,16 @@ def sigmoid_routing():
         x, mixture = sigmoid_case(BF16, 1, chosen=8, hidden=512, width=256, shared=True, **routing)
         for rows in 1, 16:
             cuda.moe(x.repeat(rows, 1), prepared(mixture, cuda), norm=norm(512, BF16), slots=None, add_to=None)
+
+
+def ungated_experts():
+    """Nemotron 3 Nano's routing, and then Super's, whose experts work in a narrower space."""
+    for count, chosen, latent, sizes in (128, 6, None, (1, 16, 1024)), (512, 22, 512, (1, 16)):
+        x, mixture = sigmoid_case(BF16, 1, count=count, chosen=chosen, hidden=1024, width=256)
+        mixture = prepared(ungated(mixture, latent), cuda)
+        for rows in sizes:
+            narrow = x.new_zeros(rows, latent) if latent else None
+            cuda.moe(x.repeat(rows, 1), mixture, norm=norm(1024, BF16), slots=None, add_to=None, latent=narrow)
 
 
 def many_experts():

@@ -17,6 +17,7 @@ from paged_inference_engine.ops.records import (
     Experts,
     Linear,
     LowRank,
+    Mamba,
     Norm,
     Rotation,
     Shared,
@@ -160,6 +161,13 @@ def sigmoid_case(dtype, rows, count, chosen, hidden, width, groups=1, chosen_gro
     return x[margins.topk(rows).indices], experts
 
 
+def ungated(experts, latent=None):
+    """The same experts with a squared ReLU in place of their gates, and perhaps in a space of `latent` values."""
+    width = experts.down.shape[2]
+    up = experts.up[:, :width, :latent].contiguous()
+    return dataclasses.replace(experts, up=up, down=experts.down[:, :latent].contiguous(), activation="relu2")
+
+
 def attention_case(
     ops, dtype, heads, kv_heads, dim, block, decodes, chunks=(), window=0, int8=False, turned=None, extras=""
 ):
@@ -239,6 +247,35 @@ def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0, in
         kept = values[places]
         kept[:, 1:, :, :2] = kept[:, :1, :, :2].clone()
         values[places] = kept
+    return projected, net, states, batch
+
+
+def mamba_case(dtype, groups, heads, head_dim, state_size, decodes=(), chunks=(), drafts=0, interval=1, slab_rows=20):
+    """The spans and the memory are as in `delta_case`. Steps range from a thousandth to several."""
+    width = heads * head_dim
+    conv_width = width + 2 * groups * state_size
+    net = Mamba(
+        heads=heads,
+        head_dim=head_dim,
+        groups=groups,
+        state_size=state_size,
+        conv=torch.randn(4, conv_width) / 2,
+        conv_bias=torch.randn(conv_width) / 2,
+        decay_rates=torch.logspace(-2, 0.5, heads),
+        step_biases=torch.linspace(0, -5, heads)[torch.randperm(heads)],
+        skip_gains=torch.randn(heads),
+        norm=norm(width, torch.float32),
+    )
+    recent = records.CONV_HISTORY + interval - 1 + drafts
+    slabs = 3
+    states_at = 5
+    inputs_at = states_at + width + 7
+    pages = (inputs_at + recent * net.kept_rows) // (slabs * slab_rows) + 1
+    batch = batch_of([span[1:] for span in decodes], chunks, pages, 16, [span[0] for span in decodes])
+    values = torch.randn(slabs, batch.state_pages.numel(), slab_rows, state_size) / 4
+    projected = torch.randn(len(batch.slots), -(-(width + net.kept_width) // 16) * 16).to(dtype)
+    projected[-1] = torch.nan
+    states = States(values=values, states_at=states_at, inputs_at=inputs_at, recent=recent, interval=interval)
     return projected, net, states, batch
 
 

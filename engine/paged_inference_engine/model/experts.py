@@ -1,12 +1,13 @@
 """This part is a mixture of experts (MoE). Each rank has a slice of every expert, and routes for itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Generic
 
 import torch
 from torch import Tensor
 
+from ..machine.group import Group
 from ..ops.records import Batch, Experts, Linear, Norm, Packed
 from ..ops.weight import Weight
 from ..spec.model import ExpertsSpec
@@ -25,11 +26,19 @@ from .part import Site
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SharedApart(Generic[Packed]):
-    """Holds a shared expert that cannot join the others' stacks, because its format or its width is another."""
+    """Holds a shared expert that cannot join the others' stacks, as when its format or its width is another."""
 
     share: Linear[Packed] | None  # Without one, its share is 1.
     up: Linear[Packed]
     down: Linear[Packed]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Latent(Generic[Packed]):
+    """Holds the weights of a `LatentSpec`."""
+
+    narrow: Linear[Packed]
+    widen: Linear[Packed]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,31 +47,38 @@ class ExpertsPart(Generic[Packed]):
     norm: Norm
     experts: Experts[Packed]
     apart: SharedApart[Packed] | None
+    latent: Latent[Packed] | None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         site = self.site
         ops = site.ops
         add_to = site.residual(x)
         if apart := self.apart:
-            wide = ops.linear(x, apart.up, norm=self.norm, activation="swiglu")
+            wide = ops.linear(x, apart.up, norm=self.norm, activation=self.experts.activation)
             if apart.share:
                 wide = wide * ops.linear(x, apart.share, norm=self.norm).sigmoid()
             add_to = ops.linear(wide, apart.down, add_to=None if add_to is None else add_to.clone())
         # The batch's slots do not describe the kept rows. Those are padded with copies of a real one, which all route.
         slots = batch.slots if site.kept_rows(batch) is None else None
-        return site.group.sum(ops.moe(x, self.experts, norm=self.norm, slots=slots, add_to=add_to))
+        if not self.latent:
+            return site.group.sum(ops.moe(x, self.experts, norm=self.norm, slots=slots, add_to=add_to))
+        adapters = site.kept_adapters(batch)
+        narrow = site.linear(x, self.latent.narrow, adapters, norm=self.norm)
+        routed = ops.moe(x, self.experts, norm=self.norm, slots=slots, add_to=None, latent=narrow)
+        # The last product is linear, so each rank can apply it to its own part of the sum.
+        return site.group.sum(site.linear(routed, self.latent.widen, adapters, add_to=add_to))
 
 
 def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) -> ExpertsPart[Packed]:
     layout = stored_layout(reader, spec.layouts)
     hidden = spec.norm.width
     router = read_router(reader, layout.router, rows=spec.count, hidden=hidden)
-    stacks = read_routed(reader, layout, count=spec.count, hidden=hidden, width=spec.width)
+    stacks = read_routed(reader, layout, spec)
     apart = None
     if spec.shared:
         share = read_router(reader, spec.shared.share, rows=1, hidden=hidden) if spec.shared.share else None
-        shared = read_shared(reader, spec.shared, hidden=hidden)
-        if shared.form == stacks.form and spec.shared.width == spec.width:
+        shared = read_shared(reader, spec.shared, spec)
+        if spec.may_stack_shared and shared.form == stacks.form:
             router = torch.cat([router, router.new_zeros(1, hidden) if share is None else share])
             stacks = stacked([stacks, shared], spec.shared.modules[0])
         else:
@@ -95,4 +111,11 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
         down_bias=biases.down,
         share_scales=reader.exact(spec.share_scales, (spec.count,)) if spec.share_scales else None,
     )
-    return ExpertsPart(site=site, norm=reader.norm(spec.norm), experts=experts, apart=apart)
+    latent = None
+    if spec.latent:
+        unsplit = replace(reader, group=Group(reader.group.device))
+        latent = Latent(
+            narrow=unsplit.pack(unsplit.split_outputs(spec.latent.narrow)),
+            widen=unsplit.pack(unsplit.split_outputs(spec.latent.widen)),
+        )
+    return ExpertsPart(site=site, norm=reader.norm(spec.norm), experts=experts, apart=apart, latent=latent)

@@ -5,7 +5,22 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch import Tensor
 
 from ..spec.activation import Activation
-from .records import KV, Attention, Batch, Branch, Code, DecodeRows, Delta, Experts, Linear, Norm, Packed, States, Table
+from .records import (
+    KV,
+    Attention,
+    Batch,
+    Branch,
+    Code,
+    DecodeRows,
+    Delta,
+    Experts,
+    Linear,
+    Mamba,
+    Norm,
+    Packed,
+    States,
+    Table,
+)
 from .weight import Weight
 
 
@@ -60,11 +75,20 @@ class Ops(Protocol[Packed]):
         """Does what `linear` does, and adds each row's LoRA adapter, or none for -1. It takes one option at most."""
 
     def moe(
-        self, x: Tensor, experts: Experts[Packed], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None
+        self,
+        x: Tensor,
+        experts: Experts[Packed],
+        *,
+        norm: Norm,
+        slots: Tensor | None,
+        add_to: Tensor | None,
+        latent: Tensor | None = None,
     ) -> Tensor:
         """Returns experts(norm(x)) + add_to, and reads only the experts that some row chose. It may overwrite `add_to`.
 
         A row whose slot is -1 is padding: it goes to no expert, and its result means nothing.
+
+        With `latent`, only the router reads norm(x). The experts read those rows instead, and the result is as wide.
         """
 
     def tile_rows(self, attention: Attention) -> int:
@@ -87,6 +111,9 @@ class Ops(Protocol[Packed]):
         that is due, after its first row: a draft may be rejected. Padding rows store nothing.
         """
 
+    def selective_scan(self, projected: Tensor, net: Mamba, states: States, batch: Batch) -> Tensor:
+        """Does for Mamba-2 what `delta_rule` does for a delta net, and writes its states by the same rule."""
+
     def propose(self, table: Table, decodes: DecodeRows) -> None:
         """Writes the drafts, which are what followed the longest and latest earlier match of the slot's last tokens."""
 
@@ -105,7 +132,7 @@ class Ops(Protocol[Packed]):
         """Adds sampled tokens to their slots, for as long as the drafts foresaw them. Returns them, or REJECTED.
 
         Where `pick` found no token, the slot gets token 0, since the next step may already be queued and will embed it.
-        A slot's length before them becomes its STATE_LENGTH, if `delta_rule` has written its state in this step.
+        A slot's length before them becomes its STATE_LENGTH, if its recurrent state was written in this step.
         """
 
 

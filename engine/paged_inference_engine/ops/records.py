@@ -80,13 +80,13 @@ class SigmoidRouting:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Experts(Generic[Packed]):
-    """The experts of an MoE are gated MLPs.
+    """The experts of an MoE are MLPs, which are gated if their activation is.
 
     A row goes to the `chosen` that its router scores highest, and each has its share of a softmax, or of `sigmoid`.
     """
 
-    router: Tensor  # [expert, hidden]
-    up: Packed  # [expert, gates then what they gate, hidden]
+    router: Tensor  # [expert, hidden]. It may be float32 in a model that is not.
+    up: Packed  # [expert, any gates then what they gate, hidden]
     down: Packed  # [expert, hidden, width]
     chosen: int
     renormalize: bool  # The shares of the chosen are divided by their sum.
@@ -144,6 +144,50 @@ class Delta:
     norm: Norm  # It norms each head's result, before SiLU of the output gate multiplies that.
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Mamba:
+    """A Mamba-2 layer's input row is an output gate like x, then x, B and C, then the input of each head's step.
+
+    x, B and C pass a causal convolution and SiLU. A head's state is a matrix S of [head_dim, state_size]. For a token:
+
+        step = softplus(input + bias)
+        S = exp(-rate * step) * S + step * outer(x, B)
+        y = S @ C + skip gain * x
+
+    y is multiplied by SiLU of the output gate, and then each group of heads is normed on its own.
+    """
+
+    heads: int
+    head_dim: int
+    groups: int  # B and C have `state_size` channels for each of these, which serves consecutive heads.
+    state_size: int
+    conv: Tensor  # float32 [CONV_HISTORY + 1, channels of x B C]. The oldest token's taps come first.
+    conv_bias: Tensor  # float32 [channels of x B C]
+    decay_rates: Tensor  # float32 [head]. Checkpoints hold their logarithms, as A_log.
+    step_biases: Tensor  # float32 [head]. Checkpoints call them dt_bias.
+    skip_gains: Tensor  # float32 [head]. Checkpoints call them D.
+    norm: Norm  # It has a gain for each channel of every head.
+
+    @property
+    def width(self) -> int:
+        """Returns the number of channels of x, which is also that of the output gates and of the result."""
+        return self.heads * self.head_dim
+
+    @property
+    def conv_width(self) -> int:
+        return self.width + 2 * self.groups * self.state_size
+
+    @property
+    def kept_width(self) -> int:
+        """Returns how many of a token's inputs are kept. They are all but the output gates."""
+        return self.conv_width + self.heads
+
+    @property
+    def kept_rows(self) -> int:
+        """Returns how many rows of `States` those inputs take. Zeros fill the last."""
+        return -(-self.kept_width // self.state_size)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Spread:
     """Says where the heads of a layer with a window lie. Its table lists `pages` pages for each block."""
@@ -166,16 +210,19 @@ class KV:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class States:
-    """Holds one delta net's memory. A sequence's rows are numbered through the slabs of one page after another.
+    """Holds one recurrent layer's memory. A sequence's rows are numbered through the slabs of one page after another.
 
     Writing a state costs as much as reading it, so a decode writes it only once it is `interval` tokens behind. Besides
-    its state, a head keeps the inputs of recent tokens, each at its position modulo `recent`: the last CONV_HISTORY
-    that the state holds, and all after them, drafts included. Heads that share Q and K have a copy each.
+    its state, a layer keeps the inputs of recent tokens, each at its position modulo `recent`: the last CONV_HISTORY
+    that the state holds, and all after them, drafts included.
+
+    A delta net's rows are [head, channel of K] and [head, recent, INPUT_ROWS], so heads that share Q and K have a copy
+    each. Mamba-2's are [head, channel of x] and [recent, `Mamba.kept_rows`].
     """
 
     values: Tensor  # float32 [slab, page, row, dim]
-    states_at: int  # The rows [head, channel of K] start here, at a multiple of `dim`.
-    inputs_at: int  # The rows [head, recent, INPUT_ROWS] start here.
+    states_at: int  # The state's rows start here. In a delta net, that is a multiple of `dim`.
+    inputs_at: int  # The rows of the kept inputs start here.
     recent: int
     interval: int
 

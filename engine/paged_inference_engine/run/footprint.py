@@ -13,6 +13,7 @@ from ..files.quantization import Scheme
 from ..machine.settled import Settled
 from ..model.recurrent import ROW_MULTIPLE
 from ..ops.weight import LARGEST_GROUP
+from ..spec.activation import halves
 from ..spec.memory import CONV_HISTORY
 from ..spec.model import (
     AttentionSpec,
@@ -22,6 +23,7 @@ from ..spec.model import (
     EndingSpec,
     ExpertsSpec,
     LayerInputSpec,
+    MambaSpec,
     MlpSpec,
     ModelSpec,
     PartSpec,
@@ -128,6 +130,8 @@ class _Count:
                 return self.attention(part)
             case DeltaSpec():
                 return self.delta(part)
+            case MambaSpec():
+                return self.mamba(part)
             case MlpSpec():
                 beside = self.experts(part.beside.experts) if part.beside else 0
                 return self.split_outputs(part.up) + self.split_inputs(part.down) + beside
@@ -161,32 +165,42 @@ class _Count:
         return total
 
     def delta(self, delta: DeltaSpec) -> int:
-        projection = delta.projection
-        repeated = -(projection.outputs // self.ranks) % ROW_MULTIPLE
-        last_scheme = self.spec.scheme_of(projection.pieces[-1].name)
-        padding = self.matrix(last_scheme, outputs=repeated, inputs=projection.inputs)
         taps = (CONV_HISTORY + 1) * sum(piece.count for piece in delta.convolved)
         taps_and_decays = (taps + 2 * delta.heads) // self.ranks * FLOAT32
-        return self.split_outputs(projection) + padding + taps_and_decays + self.split_inputs(delta.out)
+        return self.aligned_projection(delta.projection) + taps_and_decays + self.split_inputs(delta.out)
+
+    def mamba(self, mamba: MambaSpec) -> int:
+        taps_and_biases = (CONV_HISTORY + 2) * sum(piece.count for piece in mamba.convolved)
+        by_head = 3 * mamba.heads  # Each has a decay rate, a step's bias and a skip gain.
+        small_tensors = (taps_and_biases + by_head + mamba.width) // self.ranks * FLOAT32
+        return self.aligned_projection(mamba.projection) + small_tensors + self.split_inputs(mamba.out)
+
+    def aligned_projection(self, projection: LinearSpec) -> int:
+        """Counts the first product of a recurrent part, whose last output is repeated."""
+        repeated = -(projection.outputs // self.ranks) % ROW_MULTIPLE
+        last_scheme = self.spec.scheme_of(projection.pieces[-1].name)
+        return self.split_outputs(projection) + self.matrix(last_scheme, outputs=repeated, inputs=projection.inputs)
 
     def experts(self, experts: ExpertsSpec) -> int:
         hidden = experts.norm.width
         width = experts.width // self.ranks
         router_row = hidden * self.config.itemsize
 
-        def form_of(expert: ExpertsSpec | SharedExpert) -> tuple[int, Scheme | None, Scheme | None]:
-            up_scheme = self.spec.scheme_of(*expert.names_of("up"))
-            down_scheme = self.spec.scheme_of(*expert.names_of("down"))
-            return expert.width, up_scheme, down_scheme
+        def schemes_of(expert: ExpertsSpec | SharedExpert) -> tuple[Scheme | None, Scheme | None]:
+            return self.spec.scheme_of(*expert.names_of("up")), self.spec.scheme_of(*expert.names_of("down"))
 
-        def one_expert(units: int, up_scheme: Scheme | None, down_scheme: Scheme | None) -> int:
-            up = self.matrix(up_scheme, outputs=2 * units // self.ranks, inputs=hidden)
-            return up + self.matrix(down_scheme, outputs=hidden, inputs=units, split=True)
+        def one_expert(expert: ExpertsSpec | SharedExpert, inputs: int) -> int:
+            up_scheme, down_scheme = schemes_of(expert)
+            up_outputs = halves(experts.activation) * expert.width // self.ranks
+            up = self.matrix(up_scheme, outputs=up_outputs, inputs=inputs)
+            return up + self.matrix(down_scheme, outputs=inputs, inputs=expert.width, split=True)
 
-        total = experts.count * (one_expert(*form_of(experts)) + router_row)
+        total = experts.count * (one_expert(experts, experts.inputs) + router_row)
         if shared := experts.shared:
-            joins_the_stack = form_of(shared) == form_of(experts)
-            total += one_expert(*form_of(shared)) + (router_row if shared.share or joins_the_stack else 0)
+            joins_the_stack = experts.may_stack_shared and schemes_of(shared) == schemes_of(experts)
+            total += one_expert(shared, hidden) + (router_row if shared.share or joins_the_stack else 0)
+        if latent := experts.latent:
+            total += self.unsplit.split_outputs(latent.narrow) + self.unsplit.split_outputs(latent.widen)
         if experts.sigmoid:
             total += experts.count * FLOAT32
         if isinstance(experts.layouts[0], InterleavedExperts):

@@ -3,7 +3,8 @@
 from typing import Literal
 
 # The gated ones take the first half of their input as gates. gelu and geglu use tanh. The last is gpt-oss's.
-Activation = Literal["gelu", "exact_gelu", "swiglu", "geglu", "clamped_swiglu"]
+# relu2 is the square of ReLU.
+Activation = Literal["gelu", "exact_gelu", "relu2", "swiglu", "geglu", "clamped_swiglu"]
 CLAMP = 7.0
 CLAMPED_SLOPE = 1.702
 

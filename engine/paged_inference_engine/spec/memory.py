@@ -7,7 +7,7 @@ from typing import Literal
 DType = Literal["int8", "bfloat16", "float16", "float32"]
 ITEM_BYTES: dict[DType, int] = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
-CONV_HISTORY = 3  # A delta net's convolution reads this many earlier tokens.
+CONV_HISTORY = 3  # The convolution of a delta net or of Mamba-2 reads this many earlier tokens.
 # One token's inputs to one head of a delta net take a row each for Q, K and V, and one for its strength and decay.
 INPUT_ROWS = 4
 

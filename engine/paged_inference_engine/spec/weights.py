@@ -66,16 +66,16 @@ class StackedExperts:
     """Two tensors hold all the experts. These are whole names, as some lack `.weight`."""
 
     router: str
-    gate_up: str  # [expert, gates then what they gate, hidden]
+    gate_up: str  # [expert, any gates then what they gate, hidden]
     down: str  # [expert, hidden, width]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SeparateExperts:
-    """Each expert has three matrices. In these whole names, {} stands for its number."""
+    """Each expert has three matrices, or two if it has no gate. In these whole names, {} stands for its number."""
 
     router: str
-    gate: str
+    gate: str | None
     up: str
     down: str
 
@@ -95,12 +95,16 @@ ExpertLayout = StackedExperts | SeparateExperts | InterleavedExperts
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SharedExpert:
-    """Every row takes this one more expert, which is an MLP with Llama's names for its matrices."""
+    """Every row takes this one more expert, which is an MLP with the others' activation."""
 
     modules: tuple[str, ...] = field(compare=False)  # It may be saved under any of these names.
     width: int
-    # Its share is the sigmoid of this one more row for the router. Beside sigmoid routing, its share is always 1.
+    # Its share is the sigmoid of this one more row for the router. Without that row, its share is 1.
     share: str | None = field(default=None, compare=False)
+    # These are its matrices, inside the module. A single name for `up` holds any gates, and then what they gate.
+    up: tuple[str, ...] = field(default=("gate_proj", "up_proj"), compare=False)
+    down: str = field(default="down_proj", compare=False)
 
     def names_of(self, product: Literal["up", "down"]) -> list[str]:
-        return [f"{module}.{product}_proj.weight" for module in self.modules]
+        matrix = self.up[-1] if product == "up" else self.down
+        return [f"{module}.{matrix}.weight" for module in self.modules]

@@ -8,14 +8,15 @@ from torch import Tensor
 from ..api import SetupError
 from ..ops.records import SigmoidRouting
 from ..ops.weight import Weight
-from ..spec.model import SigmoidRoutingSpec
+from ..spec.activation import halves
+from ..spec.model import ExpertsSpec, SigmoidRoutingSpec
 from ..spec.weights import ExpertLayout, InterleavedExperts, SharedExpert, StackedExperts
 from .checkpoint import ALL
 from .reader import Reader
 
 
 class Stacks(NamedTuple):
-    up: Weight  # gates, then what they gate
+    up: Weight  # any gates, then what they gate
     down: Weight
 
     @property
@@ -41,18 +42,24 @@ def read_router(reader: Reader[Any], name: str, *, rows: int, hidden: int) -> Te
     return reader.small(name, (rows, hidden))
 
 
-def read_routed(reader: Reader[Any], layout: ExpertLayout, *, count: int, hidden: int, width: int) -> Stacks:
+def read_routed(reader: Reader[Any], layout: ExpertLayout, spec: ExpertsSpec) -> Stacks:
     read = reader.matrices.read
     share = reader.group.share
+    width = spec.width
+    up_shape = spec.count, halves(spec.activation) * width, spec.inputs
+    down_shape = spec.count, spec.inputs, width
     if isinstance(layout, InterleavedExperts):
-        pairs = read(layout.gate_up, (count, 2 * width, hidden), share(2 * width), transposed=True)
+        pairs = read(layout.gate_up, up_shape, share(2 * width), transposed=True)
         up = _join([pairs.rows(slice(first, None, 2)) for first in (0, 1)], layout.gate_up)
-        return Stacks(up, read(layout.down, (count, hidden, width), ALL, share(width), transposed=True))
+        return Stacks(up, read(layout.down, down_shape, ALL, share(width), transposed=True))
     if isinstance(layout, StackedExperts):
-        halves = [read(layout.gate_up, (count, 2 * width, hidden), share(width, first)) for first in (0, width)]
-        return Stacks(_join(halves, layout.gate_up), read(layout.down, (count, hidden, width), ALL, share(width)))
-    names = layout.gate, layout.up, layout.down
-    each = [_read_one(reader, [name.format(expert) for name in names], hidden, width) for expert in range(count)]
+        up = _read_halves(reader, layout.gate_up, up_shape, width)
+        return Stacks(up, read(layout.down, down_shape, ALL, share(width)))
+    names = [name for name in (layout.gate, layout.up, layout.down) if name]
+    each = [
+        _read_one(reader, [name.format(expert) for name in names], spec, hidden=spec.inputs, width=width)
+        for expert in range(spec.count)
+    ]
     return stacked(each, layout.down)
 
 
@@ -66,11 +73,11 @@ def read_biases(reader: Reader[Any], layout: ExpertLayout, *, count: int, hidden
     return Biases(router=reader.small(layout.router_bias, (count,)), up=gates_first, down=down)
 
 
-def read_shared(reader: Reader[Any], shared: SharedExpert, *, hidden: int) -> Stacks:
-    stored = (module for module in shared.modules if reader.matrices.has(f"{module}.down_proj.weight"))
+def read_shared(reader: Reader[Any], shared: SharedExpert, spec: ExpertsSpec) -> Stacks:
+    stored = (module for module in shared.modules if reader.matrices.has(f"{module}.{shared.down}.weight"))
     module = next(stored, shared.modules[0])
-    names = [f"{module}.{product}_proj.weight" for product in ("gate", "up", "down")]
-    return _read_one(reader, names, hidden, shared.width)
+    names = [f"{module}.{matrix}.weight" for matrix in (*shared.up, shared.down)]
+    return _read_one(reader, names, spec, hidden=spec.norm.width, width=shared.width)
 
 
 def read_sigmoid_routing(reader: Reader[Any], spec: SigmoidRoutingSpec, *, count: int, chosen: int) -> SigmoidRouting:
@@ -90,14 +97,20 @@ def stacked(stacks: list[Stacks], name: str) -> Stacks:
     return Stacks(up, down)
 
 
-def _read_one(reader: Reader[Any], names: list[str], hidden: int, width: int) -> Stacks:
-    """Reads one expert's three matrices as stacks of one."""
-    gate_name, up_name, down_name = names
-    share = reader.group.share(width)
-    halves = [reader.matrices.read(name, (width, hidden), outputs=share) for name in (gate_name, up_name)]
-    up = _join(halves, gate_name)
-    down = reader.matrices.read(down_name, (hidden, width), inputs=share)
+def _read_one(reader: Reader[Any], names: list[str], spec: ExpertsSpec, *, hidden: int, width: int) -> Stacks:
+    """Reads one expert's matrices as stacks of one. The last name is that of its down projection."""
+    *up_names, down_name = names
+    rows_each = halves(spec.activation) * width // len(up_names)
+    up = _join([_read_halves(reader, name, (rows_each, hidden), width) for name in up_names], up_names[0])
+    down = reader.matrices.read(down_name, (hidden, width), inputs=reader.group.share(width))
     return Stacks(up.change(lambda each: each[None]), down.change(lambda each: each[None]))
+
+
+def _read_halves(reader: Reader[Any], name: str, shape: tuple[int, ...], width: int) -> Weight:
+    """Reads this rank's share of each run of `width` outputs. A matrix that holds gates too has two such runs."""
+    shares = [reader.group.share(width, first) for first in range(0, shape[-2], width)]
+    first, *more = (reader.matrices.read(name, shape, share) for share in shares)
+    return _join([first, *more], name) if more else first
 
 
 def _join(weights: list[Weight], name: str, dim: int = -2) -> Weight:

@@ -19,6 +19,7 @@ from tests.engine.kernel_cases import (
     norm,
     prepared,
     sigmoid_case,
+    ungated,
     widened,
 )
 
@@ -77,8 +78,9 @@ def test_moe_with_biases_and_a_router_of_its_own(tuned, half, rows):
     assert_near(actual, reference.moe(x, experts, **options), TOLERANCE[dtype] * 2)
 
 
-def check_sigmoid_moe(ops, device, x, experts):
+def check_sigmoid_moe(ops, device, x, experts, latent=None):
     options = {"norm": Norm(torch.ones(x.shape[1], dtype=x.dtype), None, 1e-5), "slots": None, "add_to": None}
+    options["latent"] = latent
     ours = dataclasses.replace(experts, router=experts.router.float()) if ops is cpu else experts
     actual = ops.moe(x.to(device), prepared(moved(ours, device), ops), **moved(options, device))
     assert_near(actual, reference.moe(x, experts, **options), TOLERANCE[x.dtype] * 2)
@@ -95,6 +97,14 @@ def check_sigmoid_moe(ops, device, x, experts):
 )
 def test_moe_with_sigmoid_routing(tuned, half, rows, model):
     check_sigmoid_moe(*tuned, *sigmoid_case(getattr(torch, half), rows, hidden=32, width=16, **model))
+
+
+@pytest.mark.parametrize("rows", [1, 19])
+@pytest.mark.parametrize("latent", [None, 16])
+def test_moe_without_gates(tuned, half, rows, latent):
+    x, experts = sigmoid_case(getattr(torch, half), rows, count=6, chosen=3, hidden=32, width=48)
+    narrow = torch.randn(rows, latent).to(x.dtype) if latent else None
+    check_sigmoid_moe(*tuned, x, ungated(experts, latent), narrow)
 
 
 @pytest.mark.parametrize("rows", [1, 16, 300])

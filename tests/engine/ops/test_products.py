@@ -27,6 +27,7 @@ def check_linear(ops, device, x, layer, tolerance, **options):
         (96, "layer", "gelu", True, False, 1.0),
         (96, None, None, True, True, 1.0),
         (96, None, "exact_gelu", True, False, 1.0),
+        (96, "rms", "relu2", False, False, 1.0),
         (96, "rms", "geglu", False, False, 1.0),
         (96, None, "clamped_swiglu", True, False, 6.0),
     ],

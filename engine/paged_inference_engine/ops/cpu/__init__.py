@@ -5,6 +5,7 @@ from .attention import attend, tile_rows
 from .delta import delta_rule
 from .experts import moe
 from .linear import adapted, add_branches, add_normed, linear, mlp, normalize
+from .mamba import selective_scan
 from .packing import prepare
 from .sampling import pick
 
@@ -23,5 +24,6 @@ __all__ = [
     "pick",
     "prepare",
     "propose",
+    "selective_scan",
     "tile_rows",
 ]

@@ -9,7 +9,15 @@ from .linear import activate, normalize
 from .packing import Products
 
 
-def moe(x: Tensor, experts: Experts[Products], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
+def moe(
+    x: Tensor,
+    experts: Experts[Products],
+    *,
+    norm: Norm,
+    slots: Tensor | None,
+    add_to: Tensor | None,
+    latent: Tensor | None = None,
+) -> Tensor:
     """Ignores `slots`, since only a CUDA graph pads a step."""
     normed = normalize(x, norm)
     routed = normalize(x, experts.router_norm) if experts.router_norm else normed
@@ -21,10 +29,11 @@ def moe(x: Tensor, experts: Experts[Products], *, norm: Norm, slots: Tensor | No
         y = torch.cat([products[expert](rows) for expert, rows in zip(used, inputs.split(counts), strict=True)])
         return y if biases is None else y.add_(biases[expert_of_pair])
 
+    given = normed if latent is None else latent.float()
     rows = pairs // chosen.shape[1]
-    wide = activate(multiply(normed[rows], experts.up, experts.up_bias), experts.activation)
+    wide = activate(multiply(given[rows], experts.up, experts.up_bias), experts.activation)
     results = multiply(wide, experts.down, experts.down_bias) * shares.view(-1, 1)[pairs]
-    y = torch.zeros_like(normed) if add_to is None else add_to.float()
+    y = torch.zeros_like(given) if add_to is None else add_to.float()
     return y.index_add_(0, rows, results, alpha=experts.scale)
 
 

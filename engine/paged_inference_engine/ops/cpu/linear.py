@@ -63,6 +63,8 @@ def activate(y: Tensor, activation: Activation | None) -> Tensor:
     """Applies the activation, and may overwrite `y`."""
     if activation is None:
         return y
+    if activation == "relu2":
+        return y.relu_().square_()
     if halves(activation) == 1:
         return torch.ops.aten.gelu_(y, approximate="tanh" if activation == "gelu" else "none")
     gate, up = y.chunk(2, 1)

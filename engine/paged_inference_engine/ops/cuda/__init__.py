@@ -4,6 +4,7 @@ from .attention.dispatch import attend
 from .attention.tilings import tile_rows
 from .delta.dispatch import delta_rule
 from .experts.dispatch import moe
+from .mamba.dispatch import selective_scan
 from .matmul.dispatch import linear, mlp
 from .matmul.lora import adapted
 from .matmul.weight import prepare
@@ -26,5 +27,6 @@ __all__ = [
     "pick",
     "prepare",
     "propose",
+    "selective_scan",
     "tile_rows",
 ]

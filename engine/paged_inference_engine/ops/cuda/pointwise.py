@@ -137,6 +137,12 @@ def gelu(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def squared_relu(x):
+    """A NaN stays one, so that an overflow is still seen. `tl.maximum` would turn it into 0."""
+    return tl.where(x < 0, 0.0, x * x)
+
+
+@triton.jit
 def apply_gate(gate, up, ACTIVATION: tl.constexpr):
     """Applies a gated activation: SwiGLU, GeGLU, or else the clamped SwiGLU."""
     if ACTIVATION == "swiglu":

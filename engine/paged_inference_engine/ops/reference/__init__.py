@@ -2,6 +2,7 @@
 
 from .attention import attend, tile_rows
 from .delta import delta_rule
+from .mamba import selective_scan
 from .products import adapted, add_branches, add_normed, linear, mlp, moe, normalize, prepare
 from .sampling import pick
 from .tokens import append, locate, propose
@@ -21,5 +22,6 @@ __all__ = [
     "pick",
     "prepare",
     "propose",
+    "selective_scan",
     "tile_rows",
 ]

@@ -55,12 +55,20 @@ def adapted(
     return _activate(y, activation)
 
 
-def moe(x: Tensor, experts: Experts[Tensor], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
+def moe(
+    x: Tensor,
+    experts: Experts[Tensor],
+    *,
+    norm: Norm,
+    slots: Tensor | None,
+    add_to: Tensor | None,
+    latent: Tensor | None = None,
+) -> Tensor:
     def bias(stack: Tensor | None, expert: int) -> Tensor | None:
         return None if stack is None else stack[expert]
 
     routed = normalize(x, experts.router_norm or norm)
-    x = normalize(x, norm)
+    x = normalize(x, norm) if latent is None else latent.float()
     y = torch.zeros_like(x)
     for row in range(len(x)):
         if slots is None or slots[row] >= 0:
@@ -113,6 +121,8 @@ def add_branches(x: Tensor, first: Branch, second: Branch, norm: Norm, scale: fl
 def _activate(y: Tensor, activation: Activation | None) -> Tensor:
     if activation in ("gelu", "exact_gelu"):
         return F.gelu(y, approximate="tanh" if activation == "gelu" else "none")
+    if activation == "relu2":
+        return F.relu(y).square()
     if activation is None:
         return y
     gate, up = y.chunk(2, -1)

@@ -9,9 +9,17 @@ A *part* is usually half a layer: a norm, some products, and their sum with the 
 """
 
 from .ending import EndingSpec
-from .feedforward import BesideSpec, ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec, SigmoidRoutingSpec
+from .feedforward import (
+    BesideSpec,
+    ExpertsSpec,
+    LatentSpec,
+    LayerInputSpec,
+    LayerInputsSpec,
+    MlpSpec,
+    SigmoidRoutingSpec,
+)
 from .heads import DecisionHeadSpec, DenseSpec, PoolingSpec
-from .mixers import AttentionSpec, DeltaSpec, MixerSpec, recent_tokens
+from .mixers import AttentionSpec, DeltaSpec, MambaSpec, MixerSpec, RecurrentSpec, recent_tokens
 from .tower import TowerLayerSpec, TowerSpec
 from .whole import ModelSpec, PartSpec, SegmentsSpec
 
@@ -23,13 +31,16 @@ __all__ = [
     "DenseSpec",
     "EndingSpec",
     "ExpertsSpec",
+    "LatentSpec",
     "LayerInputSpec",
     "LayerInputsSpec",
+    "MambaSpec",
     "MixerSpec",
     "MlpSpec",
     "ModelSpec",
     "PartSpec",
     "PoolingSpec",
+    "RecurrentSpec",
     "SegmentsSpec",
     "SigmoidRoutingSpec",
     "TowerLayerSpec",

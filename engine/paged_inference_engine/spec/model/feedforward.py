@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..activation import Activation
+from ..activation import Activation, halves
 from ..weights import ExpertLayout, LinearSpec, NormSpec, SeparateExperts, SharedExpert
 from .ending import EndingSpec
 
@@ -44,6 +44,14 @@ class SigmoidRoutingSpec:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class LatentSpec:
+    """The routed experts work in a narrower space, between these two products. Every rank does all of both."""
+
+    narrow: LinearSpec
+    widen: LinearSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ExpertsSpec:
     """Describes a mixture of experts (MoE)."""
 
@@ -60,6 +68,20 @@ class ExpertsSpec:
     # The router's own norm has these gains, divided by the root of its width.
     router_gains: str | None = field(default=None, compare=False)
     share_scales: str | None = field(default=None, compare=False)
+    latent: LatentSpec | None = None  # The router and the shared expert still read the whole hidden state.
+
+    @property
+    def inputs(self) -> int:
+        """Returns how many values a routed expert reads, and also gives."""
+        return self.latent.narrow.outputs if self.latent else self.norm.width
+
+    @property
+    def may_stack_shared(self) -> bool:
+        """Says whether the shared expert can run as the last of the routed ones, given that it has their format."""
+        if not self.shared or self.latent:
+            return False
+        routing_gives_its_share = bool(self.sigmoid or self.shared.share)
+        return routing_gives_its_share and self.shared.width == self.width
 
     def names_of(self, product: Literal["up", "down"]) -> list[str]:
         """Returns every name under which a config may say how that product of the routed experts is quantised."""
@@ -80,7 +102,7 @@ class ExpertsSpec:
 
     @property
     def working_values(self) -> int:
-        routed = self.chosen * (self.width + self.norm.width)
+        routed = self.chosen * (self.width + self.inputs) + (2 * self.inputs if self.latent else 0)
         shared = self.shared.width + self.norm.width if self.shared else 0
         routing = 2 * self.count
         return self.norm.width + routed + shared + routing
@@ -88,8 +110,11 @@ class ExpertsSpec:
     def weights_read(self, rows: float) -> float:
         """Returns the average for rows that choose evenly."""
         used = self.count * (1 - (1 - self.chosen / self.count) ** rows)
-        units = used * self.width + (self.shared.width if self.shared else 0)
-        return self.norm.width * (self.count + 3 * units)
+        matrices = halves(self.activation) + 1
+        routed = matrices * used * self.width * self.inputs
+        shared = matrices * self.shared.width * self.norm.width if self.shared else 0
+        latent = self.latent.narrow.size + self.latent.widen.size if self.latent else 0
+        return self.count * self.norm.width + routed + shared + latent
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

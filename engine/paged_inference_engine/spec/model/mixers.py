@@ -1,5 +1,6 @@
 """Describes the parts that mix rows, and the memory that each needs."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -101,6 +102,10 @@ class DeltaSpec:
     def working_values(self) -> int:
         return self.norm.width + 2 * self.projection.outputs + self.width  # A prefill's scratch fits in that too.
 
+    @property
+    def state_values(self) -> int:
+        return self.heads * self.dim**2
+
     def weights_read(self, rows: float) -> float:
         return self.projection.size + self.out.size
 
@@ -112,10 +117,64 @@ class DeltaSpec:
         return Need(keeps="state", arrays=(states, inputs))
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MambaSpec:
+    """Describes a Mamba-2 layer. `ops.records.Mamba` says what it computes."""
+
+    norm: NormSpec
+    projection: LinearSpec
+    out: LinearSpec
+    heads: int
+    head_dim: int
+    groups: int
+    state_size: int
+    conv: str = field(compare=False)  # This module has a weight and a bias.
+    log_decay_rates: str = field(compare=False)
+    step_biases: str = field(compare=False)
+    skip_gains: str = field(compare=False)
+    group_norm: str = field(compare=False)  # These gains go with the epsilon of `norm`.
+
+    @property
+    def convolved(self) -> tuple[Piece, ...]:
+        """Returns the convolution's channels, as a piece each for x, B and C."""
+        group_channels = self.groups * self.state_size
+        return fused(self.conv, self.width, group_channels, group_channels)
+
+    @property
+    def width(self) -> int:
+        return self.out.inputs
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return {"Mamba-2 groups": self.groups}
+
+    @property
+    def working_values(self) -> int:
+        convolved = sum(piece.count for piece in self.convolved)
+        before_norm = 2 * self.width  # These are in float32.
+        return self.norm.width + self.projection.outputs + convolved + before_norm + self.width
+
+    @property
+    def state_values(self) -> int:
+        return self.width * self.state_size
+
+    def weights_read(self, rows: float) -> float:
+        return self.projection.size + self.out.size
+
+    def need(self, cache: CacheConfig) -> Need:
+        """Declares each head's state, and then the inputs of the recent tokens."""
+        states = ArraySpec(shape=(self.width // cache.ranks, self.state_size), dtype="float32")
+        kept_channels = (self.projection.outputs - self.width) // cache.ranks  # All but the output gates are kept.
+        input_rows = math.ceil(kept_channels / self.state_size)
+        inputs = ArraySpec(shape=(recent_tokens(cache) * input_rows, self.state_size), dtype="float32")
+        return Need(keeps="state", arrays=(states, inputs))
+
+
 def recent_tokens(cache: CacheConfig) -> int:
-    """Returns how many tokens' inputs a delta net keeps: its convolution's, those that its state lacks, and drafts."""
+    """Returns how many tokens' inputs lie beside a state: its convolution's, those that it lacks, and drafts."""
     return CONV_HISTORY + cache.state_interval - 1 + cache.speculative_tokens
 
 
+RecurrentSpec = DeltaSpec | MambaSpec
 # A mixer's result for one position depends on other positions. So it keeps memory, which its `need` declares.
-MixerSpec = AttentionSpec | DeltaSpec
+MixerSpec = AttentionSpec | RecurrentSpec

@@ -10,7 +10,7 @@ from ..memory import ArraySpec, CacheConfig, Need
 from ..weights import NormSpec
 from .feedforward import ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec
 from .heads import DecisionHeadSpec, PoolingSpec
-from .mixers import KV_HEADS, AttentionSpec, DeltaSpec, MixerSpec
+from .mixers import KV_HEADS, AttentionSpec, MixerSpec, RecurrentSpec
 from .tower import TowerSpec
 
 PartSpec = MixerSpec | MlpSpec | ExpertsSpec | LayerInputSpec
@@ -69,9 +69,9 @@ class ModelSpec:
         return [attention for attention in self.attentions if attention.borrows is None]
 
     @property
-    def deltas(self) -> list[DeltaSpec]:
+    def recurrent_parts(self) -> list[RecurrentSpec]:
         """Returns the parts that keep a recurrent state, in order."""
-        return [part for part in self.parts if isinstance(part, DeltaSpec)]
+        return [part for part in self.parts if isinstance(part, RecurrentSpec)]
 
     @property
     def last_mixer(self) -> int:

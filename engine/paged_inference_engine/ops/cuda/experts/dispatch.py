@@ -5,6 +5,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
+from ....spec.activation import halves
 from ...records import Experts, Norm
 from ...weight import Weight
 from ..launch import architecture, launch
@@ -20,19 +21,28 @@ from .routing import Choices, Groups, Routing, group, route, score
 COMBINED_COLUMNS = 512  # for each program of `combine`
 
 
-def moe(x: Tensor, experts: Experts[Matrix], *, norm: Norm, slots: Tensor | None, add_to: Tensor | None) -> Tensor:
-    y = torch.empty_like(x) if add_to is None else add_to
+def moe(
+    x: Tensor,
+    experts: Experts[Matrix],
+    *,
+    norm: Norm,
+    slots: Tensor | None,
+    add_to: Tensor | None,
+    latent: Tensor | None = None,
+) -> Tensor:
+    y = torch.empty_like(x if latent is None else latent) if add_to is None else add_to
     router_is_in_words = experts.router[0].nbytes % 4 == 0
     if len(x) == 1 and router_is_in_words and experts.up.suits_gemv(x.dtype) and experts.down.suits_gemv(x.dtype):
-        _moe_one_row(x, experts, norm, y, add_to)
+        _moe_one_row(x, experts, norm=norm, latent=latent, result=result_in(y, add_to=add_to))
     else:
-        _moe_batch(x, experts, norm, slots, y, add_to)
+        _moe_batch(x, experts, norm=norm, latent=latent, slots=slots, result=result_in(y, add_to=add_to))
     return y
 
 
-def _moe_one_row(x: Tensor, experts: Experts[Matrix], norm: Norm, y: Tensor, add_to: Tensor | None) -> None:
-    count, hidden = experts.router.shape
-    width = experts.up.outputs // 2
+def _moe_one_row(x: Tensor, experts: Experts[Matrix], *, norm: Norm, latent: Tensor | None, result: Epilogue) -> None:
+    count = len(experts.router)
+    hidden = result.columns
+    width = experts.up.outputs // halves(experts.activation)
     routing = _routing(experts)
     chosen = routing.CHOSEN.value
     logits = x.new_empty(1, count, dtype=torch.float32)
@@ -40,12 +50,13 @@ def _moe_one_row(x: Tensor, experts: Experts[Matrix], norm: Norm, y: Tensor, add
     scored = result_in(logits, bias=experts.router_bias)
     multiply(x, router, experts.router_norm or norm, scored, tilings.for_one_row_router(router))
 
+    given, gain = (x, norm.gain) if latent is None else (latent, None)
     activated = x.new_empty(chosen, width)
     tiling = tilings.for_one_row_up(experts.up, chosen)
-    programs = cdiv(2 * width, tiling.outputs)
+    programs = cdiv(experts.up.outputs, tiling.outputs)
     launch(
         one_row_up, grid=(programs, chosen), num_warps=tiling.warps,
-        x=x, logits=logits, weight=experts.up, gain=norm.gain, eps=norm.eps, inputs=hidden,
+        x=given, logits=logits, weight=experts.up, gain=gain, eps=norm.eps, inputs=hidden,
         ahead=_ahead(experts, chosen, programs),
         result=result_in(activated, bias=experts.up_bias, activation=experts.activation), routing=routing,
         OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages,
@@ -54,7 +65,7 @@ def _moe_one_row(x: Tensor, experts: Experts[Matrix], norm: Norm, y: Tensor, add
     launch(
         one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
         activated=activated, logits=logits, weight=experts.down, bias=experts.down_bias, inputs=width,
-        result=result_in(y, add_to=add_to), routing=routing,
+        result=result, routing=routing,
         OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages,
     )  # fmt: skip
 
@@ -74,19 +85,20 @@ def _ahead(experts: Experts[Matrix], chosen: int, programs: int) -> Ahead:
 
 
 def _moe_batch(
-    x: Tensor, experts: Experts[Matrix], norm: Norm, slots: Tensor | None, y: Tensor, add_to: Tensor | None
+    x: Tensor, experts: Experts[Matrix], *, norm: Norm, latent: Tensor | None, slots: Tensor | None, result: Epilogue
 ) -> None:
     normed = normalize(x, norm)
     router_input = normalize(x, experts.router_norm) if experts.router_norm else normed
-    count, hidden = experts.router.shape
+    count = len(experts.router)
+    hidden = result.columns
     routing = _routing(experts)
     pairs = len(x) * routing.CHOSEN.value
     tiling = tilings.for_groups(pairs / count, experts, x.itemsize)
     choices, groups = _route(router_input, experts, slots, routing, tiling.rows)
 
-    activated = x.new_empty(groups.pairs.numel(), experts.up.outputs // 2)
+    activated = x.new_empty(groups.pairs.numel(), experts.up.outputs // halves(experts.activation))
     up_result = result_in(activated, bias=experts.up_bias, activation=experts.activation)
-    _multiply(normed, experts.up, up_result, groups, routing, tiling, up=True)
+    _multiply(normed if latent is None else latent, experts.up, up_result, groups, routing, tiling, up=True)
 
     by_pair = x.new_empty(pairs, hidden)
     down_result = result_in(by_pair, bias=experts.down_bias)
@@ -94,7 +106,7 @@ def _moe_batch(
     _multiply(activated, experts.down, down_result, groups, routing, down_tiling, up=False)
     launch(
         combine, grid=(cdiv(hidden, COMBINED_COLUMNS), len(x)), num_warps=2,
-        by_pair=by_pair, choices=choices, result=result_in(y, add_to=add_to), routing=routing,
+        by_pair=by_pair, choices=choices, result=result, routing=routing,
         COLUMNS=COMBINED_COLUMNS,
     )  # fmt: skip
 

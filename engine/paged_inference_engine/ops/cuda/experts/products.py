@@ -18,7 +18,7 @@ from .routing import choose
 class Ahead(NamedTuple):
     """Says which bytes of its expert a program of `one_row_up` has the L2 cache fetch. All are multiples of 16."""
 
-    half_bytes: int  # of one expert's gates
+    half_bytes: int  # of half of one expert's first matrix, which is its gates if it has any
     piece_bytes: int  # or 0 to fetch nothing
     down: Tensor  # the codes of the second matrices
     down_bytes: int  # of one expert's
@@ -36,7 +36,7 @@ def one_row_up(
     await_inputs_first(OVERLAP)
     experts, _, _ = choose(logits, tl.zeros([1, 1], tl.int32), routing)
     expert = tl.sum(tl.where(tl.arange(0, routing.PADDED_CHOSEN)[None, :] == choice, experts, 0))
-    stack_rows = expert * 2 * result.columns + weight_rows
+    stack_rows = expert * result.HALVES * result.columns + weight_rows
     rows = stack_rows[:, None]
     tile = load_lanes(weight, rows, 0, inputs, DEPTH)
     if OVERLAP and ahead.piece_bytes > 0:
@@ -95,7 +95,7 @@ def grouped(
     Going up, it gathers the batch's rows and leaves its result in tiles. Going down, it reads those tiles and leaves a
     row for each pair. So sorting copies nothing.
     """
-    HALVES: tl.constexpr = 2 if UP else 1
+    HALVES: tl.constexpr = result.HALVES
     tile = tl.program_id(0) // ACROSS
     row = tl.arange(0, ROWS)[:, None]
     await_inputs(OVERLAP)

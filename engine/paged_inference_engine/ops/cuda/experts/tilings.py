@@ -28,7 +28,8 @@ def for_one_row_up(weight: Matrix, chosen: int) -> Tiling:
 def fetches_ahead(experts: Experts[Matrix], chosen: int) -> Literal["nothing", "own rows", "both products"]:
     """Says what the L2 cache fetches once a program of the first product knows its expert."""
     options: list[Literal["nothing", "own rows", "both products"]] = ["nothing"]
-    if suits_tma(experts.up.codes) and suits_tma(experts.down.codes):
+    has_equal_halves = experts.up.outputs % 2 == 0
+    if has_equal_halves and suits_tma(experts.up.codes) and suits_tma(experts.down.codes):
         options += ["own rows", "both products"]
     return fastest(("experts ahead", experts.up.form, *experts.up.codes.shape[1:], chosen), lambda: options)
 

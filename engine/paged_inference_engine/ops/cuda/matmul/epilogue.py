@@ -13,7 +13,7 @@ from triton.language import constexpr
 
 from ....spec.activation import Activation, halves
 from ..launch import await_inputs, launch
-from ..pointwise import apply_gate, gelu
+from ..pointwise import apply_gate, gelu, squared_relu
 
 # The columns for each program of `_finish`. Programs cannot start as fast as memory is read unless each has much to do,
 # but splits have few rows, and need many programs to fill the GPU.
@@ -137,9 +137,11 @@ def scaled_with_bias(out, result, weight_rows):
 
 @triton.jit
 def store_finished(out, result, row, live, first_column):
-    """Stores a tile that has had its bias, its scale and any gate. A GELU and the residual are applied here."""
+    """Stores a tile that has had its bias, its scale and any gate. Other activations and the residual come here."""
     if result.ACTIVATION == "gelu" or result.ACTIVATION == "exact_gelu":
         out = gelu(out, result.ACTIVATION)
+    if result.ACTIVATION == "relu2":
+        out = squared_relu(out)
     columns = first_column + tl.arange(0, out.shape[1])[None, :]
     inside = (columns < result.columns) & live
     at = tl.cast(row, tl.int64) * result.row_stride + columns
