@@ -13,7 +13,7 @@ from ..machine.settled import Settled
 from ..ops.interface import Ops
 from ..ops.records import Linear, Packed
 from ..ops.weight import Weight
-from ..spec.model import AttentionSpec, DeltaSpec, ExpertsSpec, LayerInputSpec, MlpSpec, ModelSpec, PartSpec
+from ..spec.model import AttentionSpec, DeltaSpec, ExpertsSpec, LayerInputSpec, MambaSpec, MlpSpec, ModelSpec, PartSpec
 from ..weights.adapters import open_adapters
 from ..weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from ..weights.formats import FOR_ACTIVATIONS
@@ -26,6 +26,7 @@ from .delta import load_delta
 from .embeddings import normed_embedding, read_embedding_and_head, read_position_embedding, read_segment_embedding
 from .experts import load_experts
 from .layer_inputs import load_layer_input, load_layer_inputs
+from .mamba import load_mamba
 from .mlp import load_mlp
 from .part import Ending, Part, Site
 from .pooling_head import Dense, answer_logit, load_dense
@@ -76,6 +77,8 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
                 )
             case DeltaSpec():
                 return load_delta(part, source, site, cache=config.cache)
+            case MambaSpec():
+                return load_mamba(part, source, site, cache=config.cache)
             case MlpSpec():
                 return load_mlp(part, source, site)
             case ExpertsSpec():
@@ -122,7 +125,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
 
 
 def _ending(part: PartSpec, reader: Reader[Packed]) -> Ending | None:
-    if isinstance(part, DeltaSpec | ExpertsSpec) or not part.ending:
+    if isinstance(part, DeltaSpec | MambaSpec | ExpertsSpec) or not part.ending:
         return None
     norm = reader.norm(part.ending.norm)
     scale = reader.exact(part.ending.scale, (1,)).item() if part.ending.scale else 1.0
