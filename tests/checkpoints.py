@@ -102,7 +102,36 @@ LAGUNA = SIGMOID_MOE | {
 MUSE_GLIMMER = LLAMA_LIKE | {"head_dim": 32, "sliding_window": 20, "num_hidden_layers": 3, "post_norm_eps": 0.01}
 MUSE_GLIMMER |= {"output_multiplier": 0.7, "final_logit_softcapping": 8.0}
 MUSE_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+GRANITE4 = GRANITE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "num_key_value_heads": 6,  # A page is then large enough that a state takes only two.
+    "mamba_expand": 1,
+    "mamba_n_heads": 6,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 16,
+    "intermediate_size": 32,
+    "shared_intermediate_size": 64,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+}
+DENSE_GRANITE4 = {"num_local_experts": 0, "num_experts_per_tok": 0}
+NEMOTRON_H = SIGMOID_MOE | {
+    "num_hidden_layers": 5,
+    "hybrid_override_pattern": "M-*ME",
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 32,
+    "n_routed_experts": 8,
+    "moe_shared_expert_intermediate_size": 64,
+    "routed_scaling_factor": 2.5,
+}
+LATENT_EXPERTS = {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4, "moe_latent_size": 48}
 FAMILIES = {
+    "granitemoehybrid": GRANITE4,
+    "nemotron_h": NEMOTRON_H,
     "muse_glimmer": MUSE_GLIMMER,
     "glm4_moe": GLM4_MOE,
     "hy_v3": SIGMOID_MOE | {"num_experts": 8},
@@ -151,6 +180,7 @@ ENCODERS = {
 }
 WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe", "qwen3_5_moe")
 WITH_SIGMOID_ROUTING = ("glm4_moe", "hy_v3", "laguna", "minimax_m2")
+WITH_MAMBA = ("granitemoehybrid", "nemotron_h")
 WITH_IMAGES = ("idefics3", "smolvlm")
 MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", "muse_glimmer", *WITH_IMAGES)
 

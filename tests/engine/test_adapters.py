@@ -9,11 +9,14 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from paged_inference_engine import Engine, Request, RequestError, Sampling, SetupError
-from tests.checkpoints import add_modules, tiny_checkpoint
+from tests.checkpoints import DENSE_GRANITE4, LATENT_EXPERTS, add_modules, tiny_checkpoint
 from tests.engine.driving import assert_update_matches, expected_logprobs, oracle, pooled_values, prompt, values
 from tests.quantizing import PRODUCTS, compress
 
 SOME = {"gpt2": ["c_attn"], "phi3": ["qkv_proj", "down_proj"], "qwen3_5": ["in_proj_a", "q_proj", "up_proj"]}
+SOME |= {"granitemoehybrid": ["in_proj", "q_proj"], "nemotron_h": ["in_proj", "q_proj"]}
+# The adapter that changes all it can must leave out experts. PEFT also refuses the out_proj of Nemotron.
+WHOLE = {"qwen3_moe": ["q_proj", "o_proj"], "nemotron_h": ["in_proj", "o_proj", "fc1_latent_proj", "fc2_latent_proj"]}
 
 
 def adapt(model, folder, **options):
@@ -31,7 +34,7 @@ def two_adapters(base, folder, family):
     """Their folders, and the model for each name. They differ in rank, scale and targets."""
     some = SOME.get(family, ["k_proj", "v_proj", "o_proj"])
     patterns = {"rank_pattern": {some[0]: 3}, "alpha_pattern": {rf"0\..*{some[0]}": 2}}
-    whole = {"target_modules": ["q_proj", "o_proj"]} if family == "qwen3_moe" else {}
+    whole = {"target_modules": WHOLE[family]} if family in WHOLE else {}
     models = {
         None: oracle(base),
         "whole": adapt(oracle(base), folder / "whole", r=4, lora_alpha=6, **whole),
@@ -68,6 +71,13 @@ def test_two_adapters_and_the_base_in_one_batch_match_the_merged_models(load, ti
     engine = load(tiny(family), folders, max_num_batched_tokens=64, speculative_tokens=2 * (family == "llama"))
     assert engine.info.adapters == ("whole", "some")
     assert_each_matches(engine, models)
+
+
+@pytest.mark.parametrize(("family", "config"), [("granitemoehybrid", DENSE_GRANITE4), ("nemotron_h", LATENT_EXPERTS)])
+def test_on_mamba_and_on_the_products_around_latent_experts(load, tmp_path, family, config):
+    base = tiny_checkpoint(tmp_path / "base", family, **config, tie_word_embeddings=False, residual_multiplier=0.8)
+    folders, models = two_adapters(base, tmp_path, family)
+    assert_each_matches(load(base, folders, max_num_batched_tokens=64), models)
 
 
 @pytest.mark.slow

@@ -2,13 +2,24 @@
 
 import ast
 import json
+from math import inf
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from paged_inference_engine import SetupError, families
-from tests.checkpoints import ENCODERS, FAMILIES, WITH_EXPERTS, WITH_SIGMOID_ROUTING, YARN, tiny_checkpoint
+from tests.checkpoints import (
+    DENSE_GRANITE4,
+    ENCODERS,
+    FAMILIES,
+    LATENT_EXPERTS,
+    WITH_EXPERTS,
+    WITH_MAMBA,
+    WITH_SIGMOID_ROUTING,
+    YARN,
+    tiny_checkpoint,
+)
 from tests.engine.driving import (
     assert_logprobs_match,
     assert_update_matches,
@@ -83,6 +94,11 @@ def test_logits_match_transformers_however_a_request_is_scheduled(load, tiny, fa
         ("mixtral", {"sliding_window": 10}),
         ("gemma3_text", {"attention_bias": True, "final_logit_softcapping": 5.0, "layer_types": None}),
         ("granite", {"attention_bias": True, "mlp_bias": True}),
+        ("granitemoehybrid", DENSE_GRANITE4 | {"mamba_n_groups": 1, "mamba_expand": 2, "mamba_n_heads": 4}),
+        ("granitemoehybrid", DENSE_GRANITE4 | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}),
+        ("granitemoehybrid", {"layer_types": None, "shared_intermediate_size": 32, "use_cache": False}),
+        ("nemotron_h", LATENT_EXPERTS | {"moe_shared_expert_intermediate_size": 32}),
+        ("nemotron_h", {"moe_shared_expert_intermediate_size": 32, "norm_topk_prob": False, "layer_norm_epsilon": 0.1}),
         ("phi3", {"partial_rotary_factor": 1.0, "sliding_window": 10}),
     ],
 )
@@ -91,7 +107,7 @@ def test_variants_match_transformers(load, tmp_path, family, config):
     assert_logprobs_match(load(folder), oracle(folder))
 
 
-@pytest.mark.parametrize("family", [*WITH_EXPERTS, *WITH_SIGMOID_ROUTING, "mistral3"])
+@pytest.mark.parametrize("family", [*WITH_EXPERTS, *WITH_SIGMOID_ROUTING, *WITH_MAMBA, "mistral3"])
 def test_the_layout_that_transformers_holds_in_memory_loads_too(load, tiny, tmp_path, family):
     folder = tiny_checkpoint(tmp_path, family, as_in_memory=True)
     assert load_file(folder / "model.safetensors").keys() != load_file(tiny(family) / "model.safetensors").keys()
@@ -115,11 +131,24 @@ def test_gemma_as_google_spells_its_config(load, tiny, edited):
 
 
 @pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention", "mamba"], "time_step_limit": ...}),
+        ("nemotron_h", {"layers_block_type": ["mamba", "mlp", "attention", "mamba", "moe"], "rope_theta": 10000}),
+        ("nemotron_h", {"layers_block_type": ..., "hybrid_override_pattern": "M-*ME", "time_step_limit": [0, inf]}),
+    ],
+)
+def test_mamba_families_as_their_makers_spell_their_configs(load, tiny, edited, family, config):
+    assert generate(load(edited(family, **config)), [prompt(9)]) == generate(load(tiny(family)), [prompt(9)])
+
+
+@pytest.mark.parametrize(
     ("family", "config", "name"),
     [
         ("glm4_moe", {"num_nextn_predict_layers": 1}, "model.layers.2.eh_proj.weight"),
         ("minimax_m2", {"num_mtp_modules": 3}, "model.layers.4.eh_proj.weight"),
         ("qwen3_next", {}, "mtp.fc.weight"),
+        ("nemotron_h", {"num_nextn_predict_layers": 1}, "mtp.layers.0.eh_proj.weight"),
     ],
 )
 def test_an_mtp_head_is_skipped_with_a_notice_but_no_other_layer_is(load, edited, caplog, family, config, name):
@@ -134,7 +163,9 @@ def test_an_mtp_head_is_skipped_with_a_notice_but_no_other_layer_is(load, edited
         load(path.parent)
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "qwen3_next", "muse_glimmer", *WITH_SIGMOID_ROUTING])
+@pytest.mark.parametrize(
+    "family", ["gemma4", "gpt_oss", "qwen3_next", "muse_glimmer", *WITH_SIGMOID_ROUTING, *WITH_MAMBA]
+)
 def test_drafts_and_an_int8_cache(load, tiny, family):
     model, tokens = oracle(tiny(family)), [7] * 50 + prompt(5) * 9
     engine = load(tiny(family), speculative_tokens=4, max_num_batched_tokens=40)

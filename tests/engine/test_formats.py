@@ -93,6 +93,8 @@ ROTATIONS = {"config_groups": {"R1": FOLDED}}
         pytest.param("laguna", {r".*mlp.*proj": "fp8-blocks"}, marks=pytest.mark.slow),
         pytest.param("minimax_m2", {r".*(proj|\.w\d)": "fp8-blocks"}, marks=pytest.mark.slow),
         pytest.param("muse_glimmer", {r".*language_model.*proj": "nvfp4"}, marks=pytest.mark.slow),
+        ("nemotron_h", {r".*(in|out)_proj": "fp8-tensor", r".*(up|down)_proj": "nvfp4"}),
+        pytest.param("granitemoehybrid", {r".*(proj|shared_mlp.*)": "fp8-channel"}, marks=pytest.mark.slow),
         pytest.param("qwen3_next", {PRODUCTS: "fp8-blocks"}, marks=pytest.mark.slow),
     ],
 )
@@ -100,6 +102,13 @@ def test_families_in_the_forms_that_they_are_published_in(load, tiny, tmp_path, 
     packed, twin = compress(tiny(family), tmp_path, kinds)
     if family == "minimax_m2":
         rewrite(packed, {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]}, as_fp8)
+    if family == "nemotron_h":
+        by_layer = {
+            "backbone.layers.0.mixer.in_proj": {"quant_algo": "FP8"},
+            "backbone.layers.4.mixer.experts.0.up_proj": {"quant_algo": "NVFP4", "group_size": 16},
+        }
+        mixed = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": by_layer}
+        rewrite(packed, mixed, as_modelopt)
     if family == "laguna":  # Rotations that were multiplied into the weights leave nothing to do.
         config = json.loads((packed / "config.json").read_text())
         config["quantization_config"]["transform_config"] = ROTATIONS

@@ -43,7 +43,19 @@ MINIMAX = SIGMOID | {"rotary_dim": 64, "num_local_experts": 32}
 LAGUNA = SIGMOID | SHARED_EXPERT | {"num_experts": 128, "num_attention_heads_per_layer": [48, 64]}
 QWEN3_NEXT = SHARED_EXPERT | {"num_experts": 256, "num_experts_per_tok": 10}
 MUSE = {"head_dim": 128, "num_hidden_layers": 2, "post_norm_eps": 1e-8, "final_logit_softcapping": 20.0}
+GRANITE4 = {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "mamba_expand": 2, "mamba_n_groups": 1}
+GRANITE4 |= {"mamba_d_state": 128, "mamba_n_heads": 128}
+GRANITE4 |= {"num_local_experts": 72, "num_experts_per_tok": 10, "shared_intermediate_size": 1536}
+NEMOTRON = {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E", "head_dim": 128}
+NEMOTRON |= {"mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}
+NEMOTRON_NANO = NEMOTRON | {"mamba_num_heads": 64, "n_routed_experts": 128, "num_experts_per_tok": 6}
+NEMOTRON_NANO |= {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712}
+NEMOTRON_SUPER = NEMOTRON | {"mamba_num_heads": 128, "n_routed_experts": 256, "num_experts_per_tok": 22}
+NEMOTRON_SUPER |= {"moe_intermediate_size": 2688, "moe_shared_expert_intermediate_size": 5376, "moe_latent_size": 1024}
 PUBLISHED = {
+    "granite-4-h-small": ("granitemoehybrid", widths(4096, 768, 32, 8) | GRANITE4),
+    "nemotron-3-nano-30b": ("nemotron_h", widths(2688, 1856, 32, 2) | NEMOTRON_NANO),
+    "nemotron-3-super": ("nemotron_h", widths(4096, 2688, 32, 2) | NEMOTRON_SUPER),
     "glm-4.5-air": ("glm4_moe", widths(4096, 10944, 96, 8) | GLM_AIR),
     "hy3": ("hy_v3", widths(4096, 13312, 64, 8) | HY3),
     "minimax-m2": ("minimax_m2", widths(3072, 1536, 48, 8) | MINIMAX),

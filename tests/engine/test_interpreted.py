@@ -3,7 +3,7 @@
 import pytest
 
 from paged_inference_engine.run import rank
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import LATENT_EXPERTS, tiny_checkpoint
 from tests.engine.driving import assert_update_matches, oracle, prompt, run
 from tests.quantizing import PRODUCTS, compress
 
@@ -59,4 +59,12 @@ def test_formats_mixed_by_matrix(load, tmp_path):
 @pytest.mark.parametrize("family", ["laguna", "minimax_m2"])
 def test_sigmoid_routing_with_gated_heads_or_a_norm_across_heads(load, tmp_path, family):
     folder = tiny_checkpoint(tmp_path, family, hidden_size=48, head_dim=16, intermediate_size=32, num_experts_per_tok=2)
+    assert_matches(load(folder, max_num_batched_tokens=37), oracle(folder))
+
+
+@pytest.mark.slow
+def test_mamba_and_ungated_experts_in_a_narrower_space(load, tmp_path):
+    sizes = {"hybrid_override_pattern": "ME-M", "hidden_size": 32, "intermediate_size": 32, "mamba_num_heads": 2}
+    sizes |= {"moe_latent_size": 16, "moe_shared_expert_intermediate_size": 32, "num_experts_per_tok": 2}
+    folder = tiny_checkpoint(tmp_path, "nemotron_h", **LATENT_EXPERTS | sizes, use_cache=False)
     assert_matches(load(folder, max_num_batched_tokens=37), oracle(folder))

@@ -16,7 +16,7 @@ from paged_inference_engine.machine.group import Group
 from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.model.loader import Setup
 from paged_inference_engine.run.runner import Runner
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import LATENT_EXPERTS, tiny_checkpoint
 from tests.engine.driving import (
     assert_failed,
     assert_logprobs_match,
@@ -56,6 +56,7 @@ def on_one_device(folder, device, ranks, backend, adapters=None, **settings):
         pytest.param("gemma4", 2, "gloo", marks=pytest.mark.slow),
         pytest.param("qwen3_next", 2, "gloo", marks=pytest.mark.slow),  # delta nets that are stored by key head
         pytest.param("laguna", 2, "gloo", marks=pytest.mark.slow),  # sigmoid routing, and a gate for each head
+        pytest.param("granitemoehybrid", 2, "gloo", marks=pytest.mark.slow),  # Mamba-2, and a fused shared expert
         ("qwen3_moe", 1, "nccl"),  # Its sums change nothing, but graphs must still capture them.
     ],
 )
@@ -76,6 +77,7 @@ def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
         ("qwen2", {"num_attention_heads": 8, "hidden_size": 128}),  # K and V have biases.
         ("gemma4_text", {}),  # Only the layers without a window need copies.
         ("minimax_m2", {"num_attention_heads": 8}),  # Its norm of K spans the heads, and must count each once.
+        ("nemotron_h", LATENT_EXPERTS | {"num_attention_heads": 8, "n_groups": 4, "ssm_state_size": 16}),
     ],
 )
 @pytest.mark.slow

@@ -1,11 +1,11 @@
-"""Recurrent states beside each feature that they could break, on a tiny Qwen3.5 against Transformers."""
+"""Recurrent states beside each feature that they could break, on tiny models against Transformers."""
 
 import pytest
 import torch
 
 from paged_inference_engine import Engine, EngineConfig, SetupError
 from paged_inference_engine.machine.settled import Settled
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import WITH_MAMBA, tiny_checkpoint
 from tests.engine.driving import (
     assert_update_matches,
     expected_logprobs,
@@ -18,9 +18,15 @@ from tests.engine.driving import (
 )
 
 
+@pytest.fixture(scope="module", params=["qwen3_5", "nemotron_h"])
+def hybrid(tiny, request):
+    """The folder of a model with attention, and with either delta nets or Mamba-2."""
+    return tiny(request.param)
+
+
 @pytest.fixture(scope="module")
-def model(tiny):
-    return oracle(tiny("qwen3_5"))
+def model(hybrid):
+    return oracle(hybrid)
 
 
 def cached_by_each(engine, model, prompts, **sampling):
@@ -31,24 +37,25 @@ def cached_by_each(engine, model, prompts, **sampling):
 
 
 @pytest.mark.parametrize(("drafts", "interval"), [(0, 1), (3, 1), (3, 2)])
-def test_choices_turns_and_a_shared_start_go_on_from_snapshots(load, tiny, model, monkeypatch, drafts, interval):
+def test_choices_turns_and_a_shared_start_go_on_from_snapshots(load, hybrid, model, monkeypatch, drafts, interval):
     monkeypatch.setattr(Settled, "state_interval", interval)
-    engine, start = load(tiny("qwen3_5"), speculative_tokens=drafts), prompt(150)
+    engine, start = load(hybrid, speculative_tokens=drafts), prompt(150)
     assert cached_by_each(engine, model, [start] * 3) == [0, 128, 128]
     assert cached_by_each(engine, model, [start[:145] + prompt(40, 1)]) == [128]
     assert cached_by_each(engine, model, [start[:70] + prompt(30, seed) for seed in (2, 3, 4)]) == [0, 64, 64]
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5])
-def test_chunks_shorter_than_the_convolution(load, tiny, model, rows):
-    assert cached_by_each(load(tiny("qwen3_5"), max_num_batched_tokens=rows), model, [prompt(9), prompt(2)]) == [0, 0]
+def test_chunks_shorter_than_the_convolution(load, hybrid, model, rows):
+    assert cached_by_each(load(hybrid, max_num_batched_tokens=rows), model, [prompt(9), prompt(2)]) == [0, 0]
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
 @pytest.mark.parametrize("interval", [1, 2, 3])
-def test_accepted_drafts_reach_the_state_and_rejected_ones_do_not(load, tmp_path, monkeypatch, interval):
+def test_accepted_drafts_reach_the_state_and_rejected_ones_do_not(load, tmp_path, monkeypatch, family, interval):
     """With three tokens to choose from, many drafts are right by chance."""
     monkeypatch.setattr(Settled, "state_interval", interval)
-    folder, prompts = tiny_checkpoint(tmp_path, "qwen3_5_text", vocab_size=3), [[0] * 30, [0, 1] * 20, [2]]
+    folder, prompts = tiny_checkpoint(tmp_path, family, vocab_size=3), [[0] * 30, [0, 1] * 20, [2]]
     engine, model = load(folder, speculative_tokens=4, num_blocks=24), oracle(folder)
     updates = run(engine, prompts, temperature=1.0, seed=3, max_tokens=90, logprobs=0)
     for tokens, update in zip(prompts, updates, strict=True):
@@ -59,15 +66,15 @@ def test_accepted_drafts_reach_the_state_and_rejected_ones_do_not(load, tmp_path
     assert stats.preemptions
 
 
-def test_a_prompt_is_scored_from_a_snapshot_on(load, tiny, model):
-    engine, tokens = load(tiny("qwen3_5")), prompt(60)
+def test_a_prompt_is_scored_from_a_snapshot_on(load, hybrid, model):
+    engine, tokens = load(hybrid), prompt(60)
     generate(engine, [tokens[:45]])
     (update,) = run(engine, [tokens], score_from=40, logprobs=20)
     assert update.cached == 32
     assert_update_matches(tokens[:40], update, model)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", *WITH_MAMBA])
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
 def test_pages_pass_between_states_and_narrower_kv(load, tiny, half, family, kv_cache_dtype):
     """A state's bits are often NaN in 16 bits."""
@@ -99,6 +106,11 @@ def test_a_pool_that_a_state_would_fill_is_refused(load, tiny):
     with pytest.raises(SetupError, match="--num-blocks must be at least"):  # so before any download
         Engine.check(tiny("qwen3_5"), EngineConfig(num_blocks=1))
     assert load(tiny("qwen3_5"), num_blocks=3).info.limits.context == 16
+
+
+def test_ranks_must_divide_the_groups_of_mamba(edited):
+    with pytest.raises(SetupError, match="--tp 2 does not divide the model's 1 Mamba-2 groups"):
+        Engine.check(edited("granitemoehybrid", mamba_n_groups=1), EngineConfig(device="cpu", tensor_parallel_size=2))
 
 
 def test_start_up_names_the_tensors_that_it_skips(load, tiny, caplog):

@@ -17,7 +17,7 @@ from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.model.loader import Setup, load_decoder
 from paged_inference_engine.run.footprint import weight_bytes
 from paged_inference_engine.weights.reader import Reader
-from tests.checkpoints import ENCODERS, FAMILIES, add_modules, tiny_checkpoint
+from tests.checkpoints import ENCODERS, FAMILIES, LATENT_EXPERTS, add_modules, tiny_checkpoint
 from tests.clef import tiny_clef
 from tests.quantizing import PRODUCTS, WEIGHTS, as_awq, as_fp8, as_gptq, as_modelopt, compress, rewrite
 
@@ -123,6 +123,13 @@ def test_a_shared_expert_of_another_width_or_format(tiny, tmp_path):
     assert_counted(tiny("glm4_moe", n_shared_experts=2))
     assert_counted(tiny("qwen3_next", shared_expert_intermediate_size=64), rank_counts=[1], quantization="fp8")
     packed, _ = compress(tiny("glm4_moe"), tmp_path, {r".*\.experts.*proj": "int4"})
+    assert_counted(packed)
+
+
+def test_mamba_and_latent_experts(tiny, tmp_path):
+    folder = tiny("nemotron_h", **LATENT_EXPERTS)
+    assert_counted(folder)
+    packed, _ = compress(folder, tmp_path, {r".*(in|out|latent)_proj": "fp8-tensor", r".*(up|down)_proj": "nvfp4"})
     assert_counted(packed)
 
 

@@ -24,6 +24,7 @@ from .glm4_moe import glm4_moe
 from .gpt2 import gpt2
 from .gpt_oss import gpt_oss
 from .granite import granite, granite_moe
+from .granite4 import granite4
 from .hy3 import hy3
 from .idefics3 import Idefics3Processor, idefics3, idefics3_vision
 from .laguna import laguna
@@ -32,6 +33,7 @@ from .minimax_m2 import minimax_m2
 from .mistral import ministral3, mistral, mistral3
 from .mixtral import mixtral
 from .muse_glimmer import muse_glimmer
+from .nemotron_h import nemotron_h
 from .own_code import check_is_stock
 from .phi3 import phi3
 from .pooling import with_pooling
@@ -56,6 +58,7 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "gpt_oss": gpt_oss,
     "granite": granite,
     "granitemoe": granite_moe,
+    "granitemoehybrid": granite4,
     "hy_v3": hy3,
     "idefics3": idefics3,
     "laguna": laguna,
@@ -67,6 +70,7 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "mistral3": mistral3,
     "mixtral": mixtral,
     "muse_glimmer": muse_glimmer,
+    "nemotron_h": nemotron_h,
     "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,

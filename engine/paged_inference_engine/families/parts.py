@@ -36,6 +36,7 @@ def attention(
     keys: LlamaLike,
     prefix: str,
     *,
+    module: str = "self_attn",
     window: int | None = None,
     qk_norm: bool = False,
     gated: bool = False,
@@ -45,7 +46,7 @@ def attention(
     score_scale: float | None = None,
     out_scale: float = 1.0,
 ) -> AttentionSpec:
-    name = f"{prefix}.self_attn"
+    name = f"{prefix}.{module}"
     q_size = keys.num_attention_heads * keys.dim
     kv_size = keys.kv_heads * keys.dim
     q_rows = 2 * q_size if gated else q_size

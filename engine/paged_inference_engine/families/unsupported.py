@@ -5,33 +5,29 @@ from ..api import SetupError
 LATENT = "latent attention (MLA)"
 SPARSE = "sparse attention"
 COMPRESSED = "compressed attention"
-MAMBA = "Mamba-2 layers"
+SIDE_BY_SIDE = "layers in which attention and Mamba-2 read the same input"
 KDA = "Kimi delta attention (KDA)"
 STREAMS = "several residual streams"
 NARROW_VALUES = "attention whose values are narrower than its keys"
 
 # Each `model_type` has the name by which people know the family, and then what it needs.
 UNSUPPORTED: dict[str, tuple[str, list[str]]] = {
-    "bamba": ("Bamba", [MAMBA]),
     "deepseek_v2": ("DeepSeek V2", [LATENT]),
     "deepseek_v3": ("DeepSeek V3 and R1", [LATENT]),
     "deepseek_v32": ("DeepSeek V3.2", [LATENT, SPARSE]),
     "deepseek_v4": ("DeepSeek V4", [COMPRESSED, SPARSE, STREAMS]),
     "deepseek_v41": ("DeepSeek V4.1", [COMPRESSED, SPARSE, STREAMS]),
-    "falcon_h1": ("Falcon-H1", [MAMBA]),
+    "falcon_h1": ("Falcon-H1", [SIDE_BY_SIDE]),
     "glm4_moe_lite": ("GLM-4.7-Flash", [LATENT]),
     "glm5_next": ("GLM-5.3-Flash", [LATENT, SPARSE, KDA, STREAMS]),
     "glm_moe_dsa": ("GLM-5", [LATENT, SPARSE]),
-    "granitemoehybrid": ("Granite 4", [MAMBA]),
     "kimi_k2": ("Kimi K2", [LATENT]),
     "kimi_k25": ("Kimi K2.5 and later", [LATENT]),
     "kimi_linear": ("Kimi Linear", [LATENT, KDA]),
-    "mamba2": ("Mamba-2", [MAMBA]),
     "mimo_v2": ("MiMo V2", [NARROW_VALUES]),
     "mimo_v2_flash": ("MiMo V2", [NARROW_VALUES]),
     "minimax_m3_vl": ("MiniMax M3", [SPARSE]),
     "mistral4": ("Mistral Small 4", [LATENT]),
-    "nemotron_h": ("Nemotron-H and Nemotron 3", [MAMBA]),
     "qwen4": ("Qwen4", [SPARSE, STREAMS]),
     "qwen4_exp": ("Qwen3.8-Flash-Next", [SPARSE, STREAMS, "an n-gram embedding table"]),
     "qwen4_moe": ("Qwen4", [SPARSE, STREAMS]),
