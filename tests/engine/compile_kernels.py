@@ -218,10 +218,10 @@ def sigmoid_routing():
 
 
 def ungated_experts():
-    """Nemotron 3 Nano's routing, and then Super's, whose experts work in a narrower space."""
+    """Nemotron 3 Nano's routing, and then Super's, whose experts work in a narrower space. Routers are float32."""
     for count, chosen, latent, sizes in (128, 6, None, (1, 16, 1024)), (512, 22, 512, (1, 16)):
         x, mixture = sigmoid_case(BF16, 1, count=count, chosen=chosen, hidden=1024, width=256)
-        mixture = prepared(ungated(mixture, latent), cuda)
+        mixture = prepared(ungated(replace(mixture, router=mixture.router.float()), latent), cuda)
         for rows in sizes:
             narrow = x.new_zeros(rows, latent) if latent else None
             cuda.moe(x.repeat(rows, 1), mixture, norm=norm(1024, BF16), slots=None, add_to=None, latent=narrow)

@@ -6,7 +6,8 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from paged_inference_engine.ops.cpu import packing
-from tests.checkpoints import WITH_EXPERTS
+from paged_inference_engine.weights.reader import Reader
+from tests.checkpoints import WITH_EXPERTS, WITH_SIGMOID_ROUTING, model_class
 from tests.engine.driving import assert_logprobs_match, generate, oracle, poisoned, typical_error
 
 ROUNDING = 1e-4  # an error below it means that the setting was ignored
@@ -75,6 +76,20 @@ def test_experts_stay_near(load, tiny, device, family, setting):
     usual, in_fp8 = (0.12, 0.45) if family == "qwen3_5_moe" else (0.05, 0.3)
     most = in_fp8 if settings.get("quantization") == "fp8" else usual
     assert ROUNDING < typical_error(load(tiny(family), **settings), oracle(tiny(family))) < most
+
+
+@pytest.mark.parametrize("family", [*WITH_SIGMOID_ROUTING, "nemotron_h"])
+def test_a_router_stays_in_float32_where_it_does_in_transformers(load, tiny, family):
+    theirs = model_class(family).from_pretrained(tiny(family), dtype=torch.bfloat16)
+    *_, expected = (weight for name, weight in theirs.named_parameters() if name.endswith(".gate.weight"))
+    router = load(tiny(family), dtype="bfloat16")._runner._rank.model.parts[-1].experts.router
+    assert torch.equal(router[: len(expected)].float().cpu(), expected.float())
+
+
+def test_a_router_that_rounding_does_not_change_stays_in_16_bits_on_a_gpu(load, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(Reader, "as_small", lambda self, values: values.to(self.dtype))  # A CPU widens it again.
+    oracle(tiny("glm4_moe")).bfloat16().save_pretrained(tmp_path)
+    assert load(tmp_path, dtype="bfloat16")._runner._rank.model.parts[-1].experts.router.dtype == torch.bfloat16
 
 
 def test_quantization_reaches_the_experts(load, tiny, device, monkeypatch):

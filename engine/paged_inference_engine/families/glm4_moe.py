@@ -64,6 +64,7 @@ def glm4_moe(config: Json) -> ModelSpec:
             renormalize=keys.norm_topk_prob,
             sigmoid=sigmoid,
             shared=shared if keys.n_shared_experts else None,
+            float32_router=True,
         )
 
     return with_mtp_layers(language_model(keys, layer), keys.num_mtp_layers)

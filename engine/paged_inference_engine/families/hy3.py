@@ -64,6 +64,7 @@ def hy3(config: Json) -> ModelSpec:
             width=width,
             sigmoid=SigmoidRoutingSpec(bias_names=bias_names, scale=keys.router_scaling_factor),
             shared=shared if keys.num_shared_experts else None,
+            float32_router=True,
         )
 
     return with_mtp_layers(language_model(keys, layer), keys.num_nextn_predict_layers)

@@ -134,6 +134,7 @@ def _experts(keys: NemotronHConfig, name: str, norm: NormSpec) -> ExpertsSpec:
         sigmoid=SigmoidRoutingSpec(bias_names=bias_names, scale=keys.routed_scaling_factor),
         shared=SharedExpert(modules=(f"{name}.shared_experts",), width=shared_width, up=("up_proj",)),
         activation="relu2",
+        float32_router=True,
         latent=latent,
     )
 

@@ -101,6 +101,7 @@ def experts(
     renormalize: bool = True,
     sigmoid: SigmoidRoutingSpec | None = None,
     shared: SharedExpert | None = None,
+    float32_router: bool = False,
     out_scale: float = 1.0,
 ) -> ExpertsSpec:
     return ExpertsSpec(
@@ -112,6 +113,7 @@ def experts(
         renormalize=renormalize,
         sigmoid=sigmoid,
         shared=shared,
+        float32_router=float32_router,
         scale=out_scale,
     )
 

@@ -72,7 +72,7 @@ class ExpertsPart(Generic[Packed]):
 def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) -> ExpertsPart[Packed]:
     layout = stored_layout(reader, spec.layouts)
     hidden = spec.norm.width
-    router = read_router(reader, layout.router, rows=spec.count, hidden=hidden)
+    router = read_router(reader, layout.router, rows=spec.count, hidden=hidden, float32=spec.float32_router)
     stacks = read_routed(reader, layout, spec)
     apart = None
     if spec.shared:

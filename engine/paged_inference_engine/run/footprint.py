@@ -184,7 +184,8 @@ class _Count:
     def experts(self, experts: ExpertsSpec) -> int:
         hidden = experts.norm.width
         width = experts.width // self.ranks
-        router_row = hidden * self.config.itemsize
+        # Only the tensor shows whether a router needs float32, so this counts the most that it can take.
+        router_row = hidden * (FLOAT32 if experts.float32_router else self.config.itemsize)
 
         def schemes_of(expert: ExpertsSpec | SharedExpert) -> tuple[Scheme | None, Scheme | None]:
             return self.spec.scheme_of(*expert.names_of("up")), self.spec.scheme_of(*expert.names_of("down"))

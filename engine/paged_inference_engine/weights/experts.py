@@ -12,6 +12,7 @@ from ..spec.activation import halves
 from ..spec.model import ExpertsSpec, SigmoidRoutingSpec
 from ..spec.weights import ExpertLayout, InterleavedExperts, SharedExpert, StackedExperts
 from .checkpoint import ALL
+from .finite import cast
 from .reader import Reader
 
 
@@ -35,11 +36,18 @@ def stored_layout(reader: Reader[Any], layouts: tuple[ExpertLayout, ...]) -> Exp
     return next((layout for layout in layouts if reader.matrices.has(layout.down.format(0))), layouts[0])
 
 
-def read_router(reader: Reader[Any], name: str, *, rows: int, hidden: int) -> Tensor:
-    """Reads the router's matrix. It is small, so one that is stored quantised is dequantized."""
+def read_router(reader: Reader[Any], name: str, *, rows: int, hidden: int, float32: bool = False) -> Tensor:
+    """Reads the router's matrix. It is small, so one that is stored quantised is dequantized.
+
+    With `float32`, a plain one stays in float32 if the engine's precision would change it.
+    """
     if reader.matrices.is_quantized(name):
         return reader.as_small(reader.matrices.read(name, (rows, hidden)).dequantize())
-    return reader.small(name, (rows, hidden))
+    if not float32:
+        return reader.small(name, (rows, hidden))
+    exact = reader.exact(name, (rows, hidden))
+    rounded = reader.as_small(cast(name, exact, reader.dtype))
+    return rounded if torch.equal(rounded.float(), exact) else exact
 
 
 def read_routed(reader: Reader[Any], layout: ExpertLayout, spec: ExpertsSpec) -> Stacks:

@@ -107,6 +107,18 @@ def test_moe_without_gates(tuned, half, rows, latent):
     check_sigmoid_moe(*tuned, x, ungated(experts, latent), narrow)
 
 
+@pytest.mark.parametrize("rows", [1, 19])
+def test_a_float32_router_tells_apart_experts_that_16_bits_cannot(tuned, half, rows):
+    """Both rows of the router round to the same values, and the first expert would win that tie."""
+    dtype = getattr(torch, half)
+    _, experts = sigmoid_case(dtype, 1, count=2, chosen=1, hidden=32, width=16)
+    router = torch.tensor([[1], [1 + 2**-12]]).repeat(1, 32) / 32
+    assert torch.equal(*router.to(dtype))
+    experts.sigmoid.bias[:] = 0
+    x = (torch.rand(rows, 32) + 0.5).to(dtype)
+    check_sigmoid_moe(*tuned, x, dataclasses.replace(experts, router=router))
+
+
 @pytest.mark.parametrize("rows", [1, 16, 300])
 @pytest.mark.parametrize(
     "model",

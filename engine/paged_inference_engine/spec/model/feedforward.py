@@ -68,6 +68,8 @@ class ExpertsSpec:
     # The router's own norm has these gains, divided by the root of its width.
     router_gains: str | None = field(default=None, compare=False)
     share_scales: str | None = field(default=None, compare=False)
+    # The router is not rounded to the engine's precision. Like that precision, this is no part of the fingerprint.
+    float32_router: bool = field(default=False, compare=False)
     latent: LatentSpec | None = None  # The router and the shared expert still read the whole hidden state.
 
     @property

@@ -116,7 +116,7 @@ def _route(
 ) -> tuple[Choices, Groups]:
     rows, hidden = x.shape
     count = len(experts.router)
-    tiling = tilings.for_router(rows, count, tile_rows, x.itemsize)
+    tiling = tilings.for_router(rows, count, tile_rows, experts.router.itemsize)
     run = tiling.rows
     runs = cdiv(rows, run)
     pairs = rows * routing.CHOSEN.value

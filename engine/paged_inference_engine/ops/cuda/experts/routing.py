@@ -70,11 +70,25 @@ def score(
         values = load_tile(x_starts, done, INPUTS, DEPTH)
         weights = load_tile(router_starts, done, INPUTS, DEPTH)
         sums = add_product(sums, values, weights)
+        if weights.dtype != values.dtype:
+            sums = _add_lost_bits(sums, values, weights)
     inside = (row < rows) & (expert[None, :] < routing.EXPERTS)
     scores = by_rows(sums, ROWS)
     if bias is not None:
         scores += tl.load(bias + expert, expert < routing.EXPERTS, 0.0)[None, :]
     tl.store(logits + row * routing.EXPERTS + expert[None, :], scores, inside)
+
+
+@triton.jit
+def _add_lost_bits(sums, values, weights):
+    """Completes a product of 16-bit values with float32 weights, of which tensor cores take only the leading bits.
+
+    What rounding left out is multiplied in turn. Three pieces of 8 bits hold all of a float32.
+    """
+    for _ in tl.static_range(2):
+        weights -= weights.to(values.dtype).to(tl.float32)
+        sums = add_product(sums, values, weights)
+    return sums
 
 
 @triton.jit
