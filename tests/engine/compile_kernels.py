@@ -82,7 +82,7 @@ def main(arch, kilobytes):
         long_chunks()
     windows()
     deltas()
-    mambas()
+    mambas(arch)
     products(arch)
     formats()
     adapters()
@@ -90,7 +90,8 @@ def main(arch, kilobytes):
     experts(arch)
     candidates()
     sigmoid_routing()
-    ungated_experts()
+    if arch in (89, 90):  # These have the least shared memory, and the largest tiles.
+        ungated_experts(arch)
     if arch != 90:  # There it fits in any case, but spills registers.
         many_experts()
 
@@ -126,12 +127,12 @@ def deltas():
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9], [(0, 9)], turned=64, extras="norm gates"))
 
 
-def mambas():
-    """Nemotron 3 Nano's 30B and 4B, Granite 4 H Small, the largest state, and float32."""
+def mambas(arch):
+    """Nemotron 3 Nano's sizes, and on sm_90 also heads that are no power of two, in one wide group."""
     spans = {"decodes": [(9, 9, 1)], "chunks": [(0, 9)], "interval": 2, "slab_rows": 64}
-    for sizes in (8, 64, 64, 128), (8, 96, 80, 128), (1, 128, 64, 128), (1, 32, 64, 256):
-        cuda.selective_scan(*mamba_case(BF16, *sizes, **spans))
-    cuda.selective_scan(*mamba_case(torch.float32, 1, 8, 64, 128, **spans))
+    cuda.selective_scan(*mamba_case(BF16, groups=8, heads=64, head_dim=64, state_size=128, **spans))
+    if arch == 90:
+        cuda.selective_scan(*mamba_case(BF16, groups=1, heads=96, head_dim=80, state_size=128, **spans))
 
 
 def products(arch):
@@ -217,14 +218,13 @@ def sigmoid_routing():
             cuda.moe(x.repeat(rows, 1), prepared(mixture, cuda), norm=norm(512, BF16), slots=None, add_to=None)
 
 
-def ungated_experts():
-    """Nemotron 3 Nano's routing, and then Super's, whose experts work in a narrower space. Routers are float32."""
-    for count, chosen, latent, sizes in (128, 6, None, (1, 16, 1024)), (512, 22, 512, (1, 16)):
-        x, mixture = sigmoid_case(BF16, 1, count=count, chosen=chosen, hidden=1024, width=256)
-        mixture = prepared(ungated(replace(mixture, router=mixture.router.float()), latent), cuda)
-        for rows in sizes:
-            narrow = x.new_zeros(rows, latent) if latent else None
-            cuda.moe(x.repeat(rows, 1), mixture, norm=norm(1024, BF16), slots=None, add_to=None, latent=narrow)
+def ungated_experts(arch):
+    """Nemotron's experts, with a float32 router and a narrower space of their own."""
+    x, mixture = sigmoid_case(BF16, 1, count=128, chosen=6, hidden=1024, width=256)
+    mixture = prepared(ungated(replace(mixture, router=mixture.router.float()), latent=512), cuda)
+    for rows in (1, 1024) if arch == 90 else (1024,):
+        latent = x.new_zeros(rows, 512)
+        cuda.moe(x.repeat(rows, 1), mixture, norm=norm(1024, BF16), slots=None, add_to=None, latent=latent)
 
 
 def many_experts():

@@ -102,7 +102,7 @@ def test_a_later_start_times_nothing_and_computes_the_same_bits(gpu_only, tiny, 
     assert json.loads(first.stdout) == json.loads(later.stdout)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gemma4", "nemotron_h"])
 def test_the_timed_passes_meet_every_choice_that_a_step_can(load, tiny, monkeypatch, family):
     monkeypatch.setattr(rank, "ops_for", lambda _: kernels)
     monkeypatch.setattr(tuning, "_chosen", {})
