@@ -30,11 +30,13 @@ from tests.engine.kernel_cases import (
     experts_case,
     in_whole_blocks,
     ints,
+    mamba_case,
     norm,
     pick_case,
     prepared,
     quantized,
     sigmoid_case,
+    ungated,
 )
 
 BF16 = torch.bfloat16
@@ -80,6 +82,7 @@ def main(arch, kilobytes):
         long_chunks()
     windows()
     deltas()
+    mambas(arch)
     products(arch)
     formats()
     adapters()
@@ -87,6 +90,8 @@ def main(arch, kilobytes):
     experts(arch)
     candidates()
     sigmoid_routing()
+    if arch in (89, 90):  # These have the least shared memory, and the largest tiles.
+        ungated_experts(arch)
     if arch != 90:  # There it fits in any case, but spills registers.
         many_experts()
 
@@ -120,6 +125,14 @@ def long_chunks():
 def deltas():
     cuda.delta_rule(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)], interval=2, slab_rows=256))
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9], [(0, 9)], turned=64, extras="norm gates"))
+
+
+def mambas(arch):
+    """Nemotron 3 Nano's sizes, and on sm_90 also heads that are no power of two, in one wide group."""
+    spans = {"decodes": [(9, 9, 1)], "chunks": [(0, 9)], "interval": 2, "slab_rows": 64}
+    cuda.selective_scan(*mamba_case(BF16, groups=8, heads=64, head_dim=64, state_size=128, **spans))
+    if arch == 90:
+        cuda.selective_scan(*mamba_case(BF16, groups=1, heads=96, head_dim=80, state_size=128, **spans))
 
 
 def products(arch):
@@ -203,6 +216,15 @@ def sigmoid_routing():
         x, mixture = sigmoid_case(BF16, 1, chosen=8, hidden=512, width=256, shared=True, **routing)
         for rows in 1, 16:
             cuda.moe(x.repeat(rows, 1), prepared(mixture, cuda), norm=norm(512, BF16), slots=None, add_to=None)
+
+
+def ungated_experts(arch):
+    """Nemotron's experts, with a float32 router and a narrower space of their own."""
+    x, mixture = sigmoid_case(BF16, 1, count=128, chosen=6, hidden=1024, width=256)
+    mixture = prepared(ungated(replace(mixture, router=mixture.router.float()), latent=512), cuda)
+    for rows in (1, 1024) if arch == 90 else (1024,):
+        latent = x.new_zeros(rows, 512)
+        cuda.moe(x.repeat(rows, 1), mixture, norm=norm(1024, BF16), slots=None, add_to=None, latent=latent)
 
 
 def many_experts():
