@@ -21,11 +21,14 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """`make test` runs two processes. Only one starts servers, so they are shared and nothing races for a free port.
 
-    That one also compiles the kernels, which evens out the two processes' shares of the slow tests.
+    Compiling the kernels takes minutes for each GPU generation and shares nothing. Those tests are in no group, so
+    they go to whichever process is free.
     """
     for item in items:
-        runs_engine = item.nodeid.startswith("tests/engine") and item.path.name != "test_compile.py"
-        item.add_marker(pytest.mark.xdist_group("engine" if runs_engine else "servers"))
+        if item.path.name == "test_compile.py":
+            continue
+        group = "engine" if item.nodeid.startswith("tests/engine") else "servers"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture
