@@ -129,7 +129,19 @@ NEMOTRON_H = SIGMOID_MOE | {
     "routed_scaling_factor": 2.5,
 }
 LATENT_EXPERTS = {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4, "moe_latent_size": 48}
+LATENT_ATTENTION = SIGMOID_MOE | {"num_attention_heads": 4, "num_key_value_heads": 4, "n_routed_experts": 8}
+LATENT_ATTENTION |= {"q_lora_rank": 64, "kv_lora_rank": 96, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
+LATENT_ATTENTION |= {"v_head_dim": 48}
+del LATENT_ATTENTION["head_dim"]
+DEEPSEEK_V3 = LATENT_ATTENTION | {"first_k_dense_replace": 1, "n_routed_experts": 12, "n_group": 4, "topk_group": 2}
+DEEPSEEK_V3 |= {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}
+KIMI_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+KIMI_VISION |= {"pos_emb_height": 4, "pos_emb_width": 4}
 FAMILIES = {
+    "deepseek_v3": DEEPSEEK_V3,
+    "glm4_moe_lite": LATENT_ATTENTION,
+    "kimi_k25": DEEPSEEK_V3 | {"n_group": 1, "topk_group": 1, "rms_norm_eps": 0.01},
+    "mistral4": LATENT_ATTENTION | {"rope_parameters": MINISTRAL3["rope_parameters"]},
     "granitemoehybrid": GRANITE4,
     "nemotron_h": NEMOTRON_H,
     "muse_glimmer": MUSE_GLIMMER,
@@ -181,8 +193,10 @@ ENCODERS = {
 WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe", "qwen3_5_moe")
 WITH_SIGMOID_ROUTING = ("glm4_moe", "hy_v3", "laguna", "minimax_m2")
 WITH_MAMBA = ("granitemoehybrid", "nemotron_h")
+WITH_LATENT_ATTENTION = ("deepseek_v3", "glm4_moe_lite", "kimi_k25", "mistral4")
 WITH_IMAGES = ("idefics3", "smolvlm")
 MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", "muse_glimmer", *WITH_IMAGES)
+MULTIMODAL += ("kimi_k25",)
 
 
 def download(model):
@@ -194,6 +208,8 @@ def download(model):
 def model_class(family):
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+    if family == "mistral4":  # It is a text model, but only this class lists it.
+        return AutoModelForImageTextToText
     return AutoModelForImageTextToText if family in MULTIMODAL else AutoModelForCausalLM
 
 
@@ -208,10 +224,13 @@ def config_of(family, keys):
     from transformers import AutoConfig
 
     if family == "mistral3":
-        text = keys | {"model_type": "ministral3"}
+        text = {"model_type": "ministral3"} | keys
         keys = {"text_config": text, "vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}
     elif family.startswith("gemma") and family in MULTIMODAL:
         keys = {"text_config": keys} | ({"vision_config": VISION} if family == "gemma3" else {})
+    elif family == "kimi_k25":
+        keys = {"text_config": keys, "vision_config": dict(KIMI_VISION), "projection_hidden_size": 32}
+        keys |= {"tie_word_embeddings": False}
     elif family == "muse_glimmer":
         keys = {"text_config": keys, "vision_config": dict(MUSE_VISION)}
         keys |= {"out_hidden_size": 128, "projector_hidden_size": 32}
@@ -249,9 +268,19 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(2.0, 0.15, generator=generator)
     model.save_pretrained(folder, save_original_format=not as_in_memory)
+    if family == "kimi_k25":
+        _as_moonshot_names_layers(Path(folder, "model.safetensors"))
     if family in WITH_IMAGES:
         Path(folder, "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSOR))
     return Path(folder)
+
+
+def _as_moonshot_names_layers(path):
+    """Transformers saves the text model's `layers` as `blocks`, which Moonshot calls only the vision tower's."""
+    from safetensors.torch import load_file, save_file
+
+    renamed = {name.replace("model.blocks.", "model.layers."): each for name, each in load_file(path).items()}
+    save_file(renamed, path, {"format": "pt"})
 
 
 def add_modules(folder, **modules):

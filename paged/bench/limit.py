@@ -73,6 +73,8 @@ def decode_bytes(workload: Workload, spec: ModelSpec, config: Settled) -> float:
     for attention in spec.attentions:
         head_size = attention.dim + 2 if config.kv_cache_dtype == "int8" else attention.dim * config.itemsize
         read += 2 * attention.kv_heads * head_size * _positions_read(workload, attention.window)
+    for latent in spec.latent_attentions:  # Every rank reads all of them.
+        read += config.tensor_parallel_size * latent.kept_dim * config.itemsize * _positions_read(workload, 0)
     state_bytes = sum(4 * part.state_values for part in spec.recurrent_parts)
     decodes = sum(output - 1 for output in outputs)
     return read + (1 + 1 / config.state_interval) * state_bytes * decodes
@@ -88,6 +90,9 @@ def _prefill_seconds(workload: Workload, spec: ModelSpec, config: Settled, hardw
     for attention in spec.attentions:
         pairs = sum(_seen(workload.prefix, prompt, attention.window) for prompt, _ in workload.sizes)
         seconds += 4 * attention.heads * attention.dim * pairs * (1 if attention.causal else 2) / hardware.flops
+    for latent in spec.latent_attentions:  # This is with keys and values expanded, which takes the least arithmetic.
+        pairs = sum(_seen(workload.prefix, prompt, 0) for prompt, _ in workload.sizes)
+        seconds += 2 * latent.heads * (latent.plain_dim + latent.rope_dim + latent.value_dim) * pairs / hardware.flops
     return seconds
 
 

@@ -30,6 +30,7 @@ from tests.engine.kernel_cases import (
     experts_case,
     in_whole_blocks,
     ints,
+    latent_case,
     mamba_case,
     norm,
     pick_case,
@@ -81,6 +82,7 @@ def main(arch, kilobytes):
     if arch == 90:
         long_chunks()
     windows()
+    latents()
     deltas()
     mambas(arch)
     products(arch)
@@ -114,6 +116,12 @@ def attention():
 def windows():
     cuda.attend(*attention_case(cuda, BF16, 16, 2, 512, 64, [9], [(0, 9)], extras="norm values long-tiles"))
     cuda.attend(*attention_case(cuda, BF16, 64, 8, 64, 64, [9], [(0, 9)], window=128, extras="spread sinks"))
+
+
+def latents():
+    """GLM-4.7-Flash's sizes."""
+    sizes = {"heads": 20, "latent": 512, "rope": 64, "plain": 192, "value": 256, "block": 64}
+    cuda.attend_to_latents(*latent_case(BF16, **sizes, decodes=[(9, 1)], chunks=[(0, 9)]))
 
 
 def long_chunks():

@@ -15,6 +15,7 @@ from paged_inference_engine.ops.records import (
     DecodeRows,
     Delta,
     Experts,
+    LatentAttention,
     Linear,
     LowRank,
     Mamba,
@@ -204,6 +205,26 @@ def attention_case(
     batch = batch_of(spans[: len(decodes)], chunks, blocks * entry_pages, tile_rows)
     width = (heads * (1 + attention.gated) + (0 if attention.borrows else 2 * kv_heads)) * dim
     return torch.randn(len(batch.slots), width).to(dtype), attention, kv, batch
+
+
+def latent_case(dtype, heads, latent, rope, plain, value, block, decodes=(), chunks=(), scales=False):
+    """Spans are (start, rows). The queries and the latents are columns of one matrix, and the cache is full."""
+    blocks = max(start + rows for start, rows in [*decodes, *chunks]) // block + 1
+    angles = torch.arange(blocks * block)[:, None] * 10000 ** -torch.linspace(0, 1, rope // 2)
+    query_scales = 0.5 + torch.rand(len(angles)) if scales else None
+    kv_up = (torch.randn(heads, plain + value, latent) / latent**0.5).to(dtype)
+    attention = LatentAttention(
+        key_up=kv_up[:, :plain],
+        value_up=kv_up[:, plain:],
+        latent_norm=norm(latent, dtype),
+        scale=(plain + rope) ** -0.5,
+        rotation=Rotation(torch.cat([angles.cos(), angles.sin()], 1), query_scales),
+    )
+    batch = batch_of(decodes, chunks, blocks, tile_rows=24)
+    cache = torch.randn(batch.blocks.numel(), block, latent + rope).to(dtype)
+    projected = torch.randn(len(batch.slots), heads * (plain + rope) + latent + rope).to(dtype)
+    queries, latents = projected.tensor_split([-latent - rope], 1)
+    return queries, latents, attention, cache, batch
 
 
 def cudnn_case(ops, dtype, heads, kv_heads, dim, chunks, **model):

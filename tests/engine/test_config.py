@@ -71,7 +71,7 @@ def test_dtype_has_two_spellings_and_a_default(load, edited, device):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported; supported: bert, gemma3, "),
+        ({"model_type": "mamba"}, "'mamba' is not supported; supported: bert, deepseek_v3, "),
         ({"model_type": ...}, "lacks 'model_type'"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification is not supported"),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3 is not supported"),
@@ -93,9 +93,9 @@ def test_dtype_has_two_spellings_and_a_default(load, edited, device):
         ({"family": "ministral", "layer_types": ["full_attention", "mamba"]}, "layer_types.1 'mamba', which is not"),
         ({"family": "ministral", "layer_types": ["full_attention"]}, "1 layer_types for 2 layers"),
         ({"family": "mistral3", "text_config": {"model_type": "llama"}}, "text_config.model_type 'llama'"),
-        ({"family": "mistral3", "text_config": {"model_type": "mistral4"}}, "Mistral Small 4.* lacks latent attention"),
+        ({"family": "mistral3", "text_config": {"model_type": "deepseek_v32"}}, "DeepSeek V3.2.* lacks sparse"),
         ({"model_type": "falcon_h1"}, "Falcon-H1.* lacks layers in which attention and Mamba-2 read the same input$"),
-        ({"model_type": "glm_moe_dsa"}, r"GLM-5.* lacks latent attention \(MLA\) and sparse attention$"),
+        ({"model_type": "glm_moe_dsa"}, r"GLM-5.* lacks sparse attention$"),
         ({"model_type": "glm5_next_text"}, r"GLM-5.3-Flash.*, Kimi delta attention \(KDA\) and several residual"),
         ({"family": "phi3", "rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "in long_factor"),
         ({"family": "qwen3_5_text", "linear_value_head_dim": 32}, "linear_value_head_dim unlike"),

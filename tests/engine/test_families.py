@@ -15,6 +15,7 @@ from tests.checkpoints import (
     FAMILIES,
     LATENT_EXPERTS,
     WITH_EXPERTS,
+    WITH_LATENT_ATTENTION,
     WITH_MAMBA,
     WITH_SIGMOID_ROUTING,
     YARN,
@@ -38,7 +39,8 @@ LONGROPE = {
 
 
 def test_every_family_is_tested():
-    assert {*FAMILIES, *ENCODERS} == set(families.FAMILIES)
+    """Transformers has no `kimi_k2`, so test_latent_attention.py makes one from DeepSeek V3."""
+    assert {*FAMILIES, *ENCODERS, "kimi_k2"} == set(families.FAMILIES)
 
 
 def test_nothing_else_in_the_engine_tells_one_family_from_another():
@@ -55,7 +57,9 @@ def test_the_guide_shows_a_whole_family_as_it_is():
     assert Path(families.__file__).with_name("mixtral.py").read_text("utf-8") in guide.read_text("utf-8")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=pytest.mark.slow if name in WITH_LATENT_ATTENTION else ()) for name in FAMILIES]
+)
 def test_logits_match_transformers_however_a_request_is_scheduled(load, tiny, family):
     model = oracle(tiny(family))
     engine = load(tiny(family), max_num_batched_tokens=48, num_blocks=8 if family == "mistral" else 12)

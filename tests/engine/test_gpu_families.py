@@ -52,7 +52,16 @@ NEMOTRON_NANO = NEMOTRON | {"mamba_num_heads": 64, "n_routed_experts": 128, "num
 NEMOTRON_NANO |= {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712}
 NEMOTRON_SUPER = NEMOTRON | {"mamba_num_heads": 128, "n_routed_experts": 256, "num_experts_per_tok": 22}
 NEMOTRON_SUPER |= {"moe_intermediate_size": 2688, "moe_shared_expert_intermediate_size": 5376, "moe_latent_size": 1024}
+DEEPSEEK = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+DEEPSEEK |= {"v_head_dim": 128, "moe_intermediate_size": 2048, "n_routed_experts": 32, "num_experts_per_tok": 8}
+GLM_FLASH = DEEPSEEK | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256}
+GLM_FLASH |= {"moe_intermediate_size": 1536, "n_routed_experts": 64, "num_experts_per_tok": 4}
+MISTRAL4 = DEEPSEEK | {"q_lora_rank": 1024, "kv_lora_rank": 256, "qk_nope_head_dim": 64, "num_experts_per_tok": 4}
 PUBLISHED = {
+    "deepseek-v3": ("deepseek_v3", widths(7168, 18432, 128, 128) | DEEPSEEK | {"n_group": 8, "topk_group": 4}),
+    "kimi-k2": ("deepseek_v3", widths(7168, 18432, 64, 64) | DEEPSEEK | {"n_group": 1, "topk_group": 1}),
+    "glm-4.7-flash": ("glm4_moe_lite", widths(2048, 10240, 20, 20) | GLM_FLASH),
+    "mistral-small-4": ("mistral4", widths(4096, 12288, 32, 32) | MISTRAL4),
     "granite-4-h-small": ("granitemoehybrid", widths(4096, 768, 32, 8) | GRANITE4),
     "nemotron-3-nano-30b": ("nemotron_h", widths(2688, 1856, 32, 2) | NEMOTRON_NANO),
     "nemotron-3-super": ("nemotron_h", widths(4096, 2688, 32, 2) | NEMOTRON_SUPER),

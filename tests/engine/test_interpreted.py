@@ -63,6 +63,13 @@ def test_sigmoid_routing_with_gated_heads_or_a_norm_across_heads(load, tmp_path,
 
 
 @pytest.mark.slow
+def test_latent_attention(load, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    folder = tiny_checkpoint(tmp_path, "mistral4", first_k_dense_replace=2, **sizes)
+    assert_matches(load(folder, max_num_batched_tokens=37), oracle(folder))
+
+
+@pytest.mark.slow
 def test_mamba_and_ungated_experts_in_a_narrower_space(load, tmp_path):
     sizes = {"hybrid_override_pattern": "ME-M", "hidden_size": 32, "intermediate_size": 32, "mamba_num_heads": 2}
     sizes |= {"moe_latent_size": 16, "moe_shared_expert_intermediate_size": 32, "num_experts_per_tok": 2}

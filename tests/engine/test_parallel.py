@@ -89,6 +89,13 @@ def test_four_ranks_equal_one_process_with_copies_of_two_kv_heads(load, tmp_path
 
 
 @pytest.mark.slow
+def test_four_ranks_equal_one_process_with_copies_of_the_latent(load, tiny, device):
+    folder = tiny("deepseek_v3")
+    with on_one_device(folder, device, 4, "gloo") as engine:
+        assert_equals_one_process(engine, load(folder), oracle(folder))
+
+
+@pytest.mark.slow
 def test_copies_of_kv_heads_work_with_int8_kv_an_adapter_quantised_weights_and_a_window(tmp_path, device):
     plain = tiny_checkpoint(tmp_path / "plain", "laguna", num_attention_heads_per_layer=[4, 12])
     packed, twin = compress(plain, tmp_path, {r".*self_attn\.[qkv]_proj": "int4-zeros"})

@@ -17,7 +17,7 @@ from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.model.loader import Setup, load_decoder
 from paged_inference_engine.run.footprint import weight_bytes
 from paged_inference_engine.weights.reader import Reader
-from tests.checkpoints import ENCODERS, FAMILIES, LATENT_EXPERTS, add_modules, tiny_checkpoint
+from tests.checkpoints import ENCODERS, FAMILIES, LATENT_EXPERTS, WITH_LATENT_ATTENTION, add_modules, tiny_checkpoint
 from tests.clef import tiny_clef
 from tests.quantizing import PRODUCTS, WEIGHTS, as_awq, as_fp8, as_gptq, as_modelopt, compress, rewrite
 
@@ -94,7 +94,8 @@ def change_config(folder, **changes):
 )
 def test_each_family(tiny, family):
     assert_counted(tiny(family))
-    assert_counted(tiny(family), rank_counts=[1], dtype="float32", kv_cache_dtype="int8", max_model_len=16)
+    kv_cache_dtype = "auto" if family in WITH_LATENT_ATTENTION else "int8"
+    assert_counted(tiny(family), rank_counts=[1], dtype="float32", kv_cache_dtype=kv_cache_dtype, max_model_len=16)
     assert_counted(tiny(family), rank_counts=[1], quantization="fp8")
 
 
@@ -123,6 +124,15 @@ def test_a_shared_expert_of_another_width_or_format(tiny, tmp_path):
     assert_counted(tiny("glm4_moe", n_shared_experts=2))
     assert_counted(tiny("qwen3_next", shared_expert_intermediate_size=64), rank_counts=[1], quantization="fp8")
     packed, _ = compress(tiny("glm4_moe"), tmp_path, {r".*\.experts.*proj": "int4"})
+    assert_counted(packed)
+
+
+@pytest.mark.slow
+def test_latent_attention_in_blocks_of_fp8(tiny, tmp_path):
+    """The queries fill whole blocks, but the matrix that also holds the latent and the shared key does not."""
+    sizes = {"hidden_size": 256, "q_lora_rank": 128, "kv_lora_rank": 256, "qk_rope_head_dim": 64}
+    plain = tiny("deepseek_v3", num_hidden_layers=1, qk_nope_head_dim=128, v_head_dim=128, **sizes)
+    packed, _ = compress(plain, tmp_path, {r".*self_attn.*_proj(_with_mqa)?": "fp8-blocks"})
     assert_counted(packed)
 
 

@@ -18,9 +18,11 @@ from ..spec.model import ModelSpec
 from .bert import bert, roberta
 from .clef import with_decision_head
 from .config import Config
+from .deepseek_v3 import deepseek_v3, kimi_k25
 from .gemma3 import gemma3, gemma3_text
 from .gemma4 import gemma4, gemma4_text, gemma4_unified, gemma4_unified_text
 from .glm4_moe import glm4_moe
+from .glm4_moe_lite import glm4_moe_lite
 from .gpt2 import gpt2
 from .gpt_oss import gpt_oss
 from .granite import granite, granite_moe
@@ -31,6 +33,7 @@ from .laguna import laguna
 from .llama import llama
 from .minimax_m2 import minimax_m2
 from .mistral import ministral3, mistral, mistral3
+from .mistral4 import mistral4
 from .mixtral import mixtral
 from .muse_glimmer import muse_glimmer
 from .nemotron_h import nemotron_h
@@ -47,6 +50,7 @@ from .vision import ProcessorConfig, Vision
 # The key is `model_type`, as in Transformers. Trainers rename the class, as in FSDPLlamaForCausalLM.
 FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "bert": bert,
+    "deepseek_v3": deepseek_v3,
     "gemma3": gemma3,
     "gemma3_text": gemma3_text,
     "gemma4": gemma4,
@@ -54,6 +58,7 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "gemma4_unified": gemma4_unified,
     "gemma4_unified_text": gemma4_unified_text,
     "glm4_moe": glm4_moe,
+    "glm4_moe_lite": glm4_moe_lite,
     "gpt2": gpt2,
     "gpt_oss": gpt_oss,
     "granite": granite,
@@ -61,6 +66,8 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "granitemoehybrid": granite4,
     "hy_v3": hy3,
     "idefics3": idefics3,
+    "kimi_k2": deepseek_v3,
+    "kimi_k25": kimi_k25,
     "laguna": laguna,
     "llama": llama,
     "minimax_m2": minimax_m2,
@@ -68,6 +75,7 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "ministral3": ministral3,
     "mistral": mistral,
     "mistral3": mistral3,
+    "mistral4": mistral4,
     "mixtral": mixtral,
     "muse_glimmer": muse_glimmer,
     "nemotron_h": nemotron_h,
@@ -147,7 +155,7 @@ def read_vision(folder: Path, overrides: Json | None = None) -> Vision | None:
 
 def _family(model: _Identity) -> Callable[[Json], ModelSpec]:
     refuse_if_listed(model.model_type)
-    refuse_if_listed(str(model.text_config.get("model_type")))  # Mistral Small 4 is inside a `mistral3`.
+    refuse_if_listed(str(model.text_config.get("model_type")))
     if model.model_type not in FAMILIES:
         raise SetupError(f"model_type {model.model_type!r} is not supported; supported: {', '.join(FAMILIES)}")
     if model.architectures and all(map(ANOTHER_TASK.search, model.architectures)):

@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import AliasChoices, Field, model_validator
 
 from ..files.json_files import Json
-from ..spec.model import ModelSpec, PartSpec, SigmoidRoutingSpec
+from ..spec.model import ExpertsSpec, ModelSpec, PartSpec, SigmoidRoutingSpec
 from ..spec.weights import SharedExpert
 from .config import Count, Factor, MtpLayers, Size
 from .llama_like import Routed
@@ -43,28 +43,33 @@ class Glm4MoeConfig(Routed):
 
 def glm4_moe(config: Json) -> ModelSpec:
     keys = Glm4MoeConfig.model_validate(config)
-    width = keys.moe_intermediate_size
 
     def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
         attends = attention(keys, prefix, qk_norm=keys.use_qk_norm, qkv_bias=keys.attention_bias)
         if index < keys.first_k_dense_replace:
             return attends, mlp(keys, prefix)
-        sigmoid = SigmoidRoutingSpec(
-            bias_names=(f"{prefix}.mlp.gate.e_score_correction_bias",),
-            scale=keys.routed_scaling_factor,
-            groups=keys.n_group,
-            chosen_groups=keys.topk_group,
-        )
-        shared = SharedExpert(modules=(f"{prefix}.mlp.shared_experts",), width=keys.n_shared_experts * width)
-        return attends, experts(
-            keys,
-            prefix,
-            layouts=expert_layouts(prefix),
-            width=width,
-            renormalize=keys.norm_topk_prob,
-            sigmoid=sigmoid,
-            shared=shared if keys.n_shared_experts else None,
-            float32_router=True,
-        )
+        return attends, sigmoid_experts(keys, prefix)
 
     return with_mtp_layers(language_model(keys, layer), keys.num_mtp_layers)
+
+
+def sigmoid_experts(keys: Glm4MoeConfig, prefix: str) -> ExpertsSpec:
+    """Makes the experts of GLM, which are also DeepSeek V3's."""
+    width = keys.moe_intermediate_size
+    sigmoid = SigmoidRoutingSpec(
+        bias_names=(f"{prefix}.mlp.gate.e_score_correction_bias",),
+        scale=keys.routed_scaling_factor,
+        groups=keys.n_group,
+        chosen_groups=keys.topk_group,
+    )
+    shared = SharedExpert(modules=(f"{prefix}.mlp.shared_experts",), width=keys.n_shared_experts * width)
+    return experts(
+        keys,
+        prefix,
+        layouts=expert_layouts(prefix),
+        width=width,
+        renormalize=keys.norm_topk_prob,
+        sigmoid=sigmoid,
+        shared=shared if keys.n_shared_experts else None,
+        float32_router=True,
+    )

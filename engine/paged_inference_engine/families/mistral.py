@@ -7,6 +7,7 @@ from ..files.json_files import Json
 from ..spec.model import ModelSpec, PartSpec
 from .config import Config, Count, Size
 from .llama_like import Windowed
+from .mistral4 import mistral4
 from .multimodal import text_of
 from .parts import attention, language_model, mlp
 
@@ -31,7 +32,7 @@ class Ministral3Config(MistralConfig):
 
 
 class TextConfig(Config):
-    model_type: Literal["mistral", "ministral", "ministral3"] = "mistral"
+    model_type: Literal["mistral", "ministral", "ministral3", "mistral4"] = "mistral"
 
 
 class Mistral3Config(Config):
@@ -49,7 +50,7 @@ def ministral3(config: Json) -> ModelSpec:
 
 def mistral3(config: Json) -> ModelSpec:
     keys = Mistral3Config.model_validate(config)
-    family = ministral3 if keys.text_config.model_type == "ministral3" else mistral
+    family = {"ministral3": ministral3, "mistral4": mistral4}.get(keys.text_config.model_type, mistral)
     text = text_of(config | {"tie_word_embeddings": keys.tie_word_embeddings}, family)
     return replace(
         text,

@@ -57,6 +57,13 @@ class RopeConfig(Config):
         reach = int(self.original * self.stretch) if self.rope_type == "yarn" else 0
         return max(self.max_position_embeddings, reach)
 
+    @property
+    def all_dim_factor(self) -> float:
+        """Returns what latent attention multiplies all channels of a query and of a key by, in a stretched context."""
+        if self.rope_type == "default":
+            return 1.0
+        return 1 + 0.1 * self.mscale_all_dim * math.log(max(self.stretch, 1))
+
     def spec(self, head_dim: int) -> RopeSpec:
         rotary_dim = int(head_dim * self.partial_rotary_factor)
         if rotary_dim < 2 or rotary_dim % 2:

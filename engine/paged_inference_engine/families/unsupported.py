@@ -2,7 +2,6 @@
 
 from ..api import SetupError
 
-LATENT = "latent attention (MLA)"
 SPARSE = "sparse attention"
 COMPRESSED = "compressed attention"
 SIDE_BY_SIDE = "layers in which attention and Mamba-2 read the same input"
@@ -12,22 +11,17 @@ NARROW_VALUES = "attention whose values are narrower than its keys"
 
 # Each `model_type` has the name by which people know the family, and then what it needs.
 UNSUPPORTED: dict[str, tuple[str, list[str]]] = {
-    "deepseek_v2": ("DeepSeek V2", [LATENT]),
-    "deepseek_v3": ("DeepSeek V3 and R1", [LATENT]),
-    "deepseek_v32": ("DeepSeek V3.2", [LATENT, SPARSE]),
+    "deepseek_v2": ("DeepSeek V2", ["routing by a softmax with a scale and groups"]),
+    "deepseek_v32": ("DeepSeek V3.2", [SPARSE]),
     "deepseek_v4": ("DeepSeek V4", [COMPRESSED, SPARSE, STREAMS]),
     "deepseek_v41": ("DeepSeek V4.1", [COMPRESSED, SPARSE, STREAMS]),
     "falcon_h1": ("Falcon-H1", [SIDE_BY_SIDE]),
-    "glm4_moe_lite": ("GLM-4.7-Flash", [LATENT]),
-    "glm5_next": ("GLM-5.3-Flash", [LATENT, SPARSE, KDA, STREAMS]),
-    "glm_moe_dsa": ("GLM-5", [LATENT, SPARSE]),
-    "kimi_k2": ("Kimi K2", [LATENT]),
-    "kimi_k25": ("Kimi K2.5 and later", [LATENT]),
-    "kimi_linear": ("Kimi Linear", [LATENT, KDA]),
+    "glm5_next": ("GLM-5.3-Flash", [SPARSE, KDA, STREAMS]),
+    "glm_moe_dsa": ("GLM-5", [SPARSE]),
+    "kimi_linear": ("Kimi Linear", [KDA]),
     "mimo_v2": ("MiMo V2", [NARROW_VALUES]),
     "mimo_v2_flash": ("MiMo V2", [NARROW_VALUES]),
     "minimax_m3_vl": ("MiniMax M3", [SPARSE]),
-    "mistral4": ("Mistral Small 4", [LATENT]),
     "qwen4": ("Qwen4", [SPARSE, STREAMS]),
     "qwen4_exp": ("Qwen3.8-Flash-Next", [SPARSE, STREAMS, "an n-gram embedding table"]),
     "qwen4_moe": ("Qwen4", [SPARSE, STREAMS]),

@@ -51,8 +51,7 @@ def settle(config: EngineConfig, spec: ModelSpec, card: Card | None = None) -> S
 
 def _default_context(spec: ModelSpec) -> int:
     """Keeps LongRoPE to its original context. Any longer one would change the answers to short prompts as well."""
-    ropes = [attention.rope for attention in spec.attentions if attention.rope]
-    original_contexts = [rope.original_positions for rope in ropes if rope.long_frequencies]
+    original_contexts = [rope.original_positions for rope in spec.ropes if rope.long_frequencies]
     return min([spec.max_positions, *original_contexts])
 
 
@@ -87,17 +86,26 @@ def _check_model(config: EngineConfig, spec: ModelSpec) -> None:
         raise SetupError(f"--max-model-len {config.max_model_len} is above the model's limit of {spec.max_positions}")
     if problem := spec.problem_with_ranks(config.tensor_parallel_size):
         raise SetupError(problem)
+    if spec.latent_attentions and config.kv_cache_dtype == "int8":
+        raise SetupError("--kv-cache-dtype int8 is not supported with latent attention (MLA): leave it at auto")
 
 
 def _check_kernels(config: EngineConfig, spec: ModelSpec) -> None:
     for attention in spec.attentions:
-        if attention.dim % GPU_ALIGNMENT or attention.dim > WIDEST_GPU_HEAD:
-            supported = f"multiples of {GPU_ALIGNMENT} up to {WIDEST_GPU_HEAD}"
-            raise SetupError(f"head size {attention.dim} is not supported on a GPU; supported: {supported}")
+        _check_head_size(attention.dim)
+    for latent in spec.latent_attentions:
+        for dim in latent.latent_dim, latent.rope_dim, latent.plain_dim, latent.value_dim:
+            _check_head_size(dim)
     if config.quantization == "fp8":
         for width in spec.hidden, *(part.width // config.tensor_parallel_size for part in spec.parts):
             if width % GPU_ALIGNMENT:
                 raise SetupError(f"--quantization fp8 needs widths that are multiples of {GPU_ALIGNMENT}, not {width}")
+
+
+def _check_head_size(dim: int) -> None:
+    if dim % GPU_ALIGNMENT or dim > WIDEST_GPU_HEAD:
+        supported = f"multiples of {GPU_ALIGNMENT} up to {WIDEST_GPU_HEAD}"
+        raise SetupError(f"head size {dim} is not supported on a GPU; supported: {supported}")
 
 
 def _least_bytes(config: EngineConfig, spec: ModelSpec) -> float:

@@ -14,7 +14,17 @@ from ..machine.settled import Settled
 from ..ops.interface import Ops
 from ..ops.records import Linear, Packed
 from ..ops.weight import Weight
-from ..spec.model import AttentionSpec, DeltaSpec, ExpertsSpec, LayerInputSpec, MambaSpec, MlpSpec, ModelSpec, PartSpec
+from ..spec.model import (
+    AttentionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerInputSpec,
+    MambaSpec,
+    MlpSpec,
+    ModelSpec,
+    PartSpec,
+)
 from ..weights.adapter_file import AdapterFile
 from ..weights.adapter_stacks import AdapterRoom
 from ..weights.checkpoint import Checkpoint, RandomWeights, Safetensors
@@ -27,6 +37,7 @@ from .decoder import Decoder
 from .delta import load_delta
 from .embeddings import normed_embedding, read_embedding_and_head, read_position_embedding, read_segment_embedding
 from .experts import load_experts
+from .latent_attention import load_latent_attention
 from .layer_inputs import load_layer_input, load_layer_inputs
 from .mamba import load_mamba
 from .mlp import load_mlp
@@ -95,6 +106,8 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
                     rotation=rotation(part.rope) if part.rope else None,
                     balanced=balanced,
                 )
+            case LatentAttentionSpec():
+                return load_latent_attention(part, source, site, rotation=rotation(part.rope))
             case DeltaSpec():
                 return load_delta(part, source, site, cache=config.cache)
             case MambaSpec():
@@ -141,7 +154,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
 
 
 def _ending(part: PartSpec, reader: Reader[Packed]) -> Ending | None:
-    if isinstance(part, DeltaSpec | MambaSpec | ExpertsSpec) or not part.ending:
+    if isinstance(part, LatentAttentionSpec | DeltaSpec | MambaSpec | ExpertsSpec) or not part.ending:
         return None
     norm = reader.norm(part.ending.norm)
     scale = reader.exact(part.ending.scale, (1,)).item() if part.ending.scale else 1.0

@@ -14,6 +14,7 @@ from .records import (
     DecodeRows,
     Delta,
     Experts,
+    LatentAttention,
     Linear,
     Mamba,
     Norm,
@@ -102,6 +103,24 @@ class Ops(Protocol[Packed]):
 
         A row whose K or V cannot be stored (see `KV`) has a NaN in its result. Unless the batch is `independent`, the
         first value of its row of `qkv` is left as NaN too, which shows the overflow where the result is skipped.
+        """
+
+    def attend_to_latents(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        attention: LatentAttention,
+        cache: Tensor,
+        batch: Batch,
+        *,
+        only_outputs: bool = False,
+    ) -> Tensor:
+        """Does for latent attention what `attend` does, on tiles of any length. It returns [rows, heads * value_dim].
+
+        `queries` are [rows, heads * (plain + rotated)], and `latents` are [rows, latent + shared key], before their
+        norm and RoPE. Either may be some columns of a wider matrix. `cache` is [page, token, latent + shared key].
+
+        A row that cannot be stored (see `KV`) has a NaN in its result, and as the first value of its `queries`.
         """
 
     def delta_rule(self, projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:

@@ -128,6 +128,48 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class LatentAttention:
+    """In multi-head latent attention (MLA), a position keeps only a normed *latent* and one rotated *shared key*.
+
+    A head's key is `key_up` @ latent, which is its *plain* channels, and then the shared key. Its value is `value_up` @
+    latent. Its query has plain channels too, and then rotated ones.
+
+    In the *absorbed* form, a query's plain channels are multiplied by `key_up` instead, and its result by `value_up`.
+    All heads then attend to the latents themselves, and no key or value is ever made.
+    """
+
+    key_up: Tensor  # [head, plain channel, latent]
+    value_up: Tensor  # [head, value channel, latent]
+    latent_norm: Norm
+    scale: float  # It multiplies the scores before the softmax.
+    rotation: Rotation
+
+    @property
+    def heads(self) -> int:
+        return len(self.key_up)
+
+    @property
+    def plain_dim(self) -> int:
+        return self.key_up.shape[1]
+
+    @property
+    def value_dim(self) -> int:
+        return self.value_up.shape[1]
+
+    @property
+    def latent_dim(self) -> int:
+        return self.key_up.shape[2]
+
+    @property
+    def rope_dim(self) -> int:
+        return self.rotation.table.shape[1]
+
+    @property
+    def kept_dim(self) -> int:
+        return self.latent_dim + self.rope_dim
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Delta:
     """A gated delta net's input row is Q, K, V, an output gate like V, then each head's strength, and its decay.
 

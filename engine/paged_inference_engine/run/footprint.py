@@ -6,6 +6,7 @@ and tests hold it to the bytes that those two really leave.
 
 import math
 from dataclasses import dataclass, fields, replace
+from itertools import groupby
 from typing import assert_never
 
 from ..api import QUESTION_KINDS
@@ -22,6 +23,7 @@ from ..spec.model import (
     DeltaSpec,
     EndingSpec,
     ExpertsSpec,
+    LatentAttentionSpec,
     LayerInputSpec,
     MambaSpec,
     MlpSpec,
@@ -91,7 +93,7 @@ class _Count:
     def rope_tables(self) -> int:
         context = self.config.max_model_len
         values = 0
-        for rope in {attention.rope for attention in self.spec.attentions if attention.rope}:
+        for rope in self.spec.ropes:
             scales_queries = rope.query_growth and context > rope.original_positions
             values += 2 * len(rope.frequencies) + (1 if scales_queries else 0)
         return context * values * FLOAT32
@@ -128,6 +130,8 @@ class _Count:
         match part:
             case AttentionSpec():
                 return self.attention(part)
+            case LatentAttentionSpec():
+                return self.latent_attention(part)
             case DeltaSpec():
                 return self.delta(part)
             case MambaSpec():
@@ -163,6 +167,11 @@ class _Count:
         if attention.softplus_gate:
             total += replace(self, makes_fp8=False).split_outputs(attention.softplus_gate)
         return total
+
+    def latent_attention(self, attention: LatentAttentionSpec) -> int:
+        kv_up = attention.kv_up.size // self.ranks * self.config.itemsize  # It is never kept quantised.
+        q_up = self.split_outputs(attention.q_up) if attention.q_up else 0
+        return self.split_outputs(attention.projection) + q_up + kv_up + self.split_inputs(attention.out)
 
     def delta(self, delta: DeltaSpec) -> int:
         taps = (CONV_HISTORY + 1) * sum(piece.count for piece in delta.convolved)
@@ -215,9 +224,9 @@ class _Count:
 
     def split_outputs(self, linear: LinearSpec) -> int:
         total = 0
-        for piece in linear.pieces:
-            outputs = piece.count // piece.shares(self.ranks)
-            total += self.matrix(self.spec.scheme_of(piece.name), outputs=outputs, inputs=linear.inputs)
+        for scheme, fused in groupby(linear.pieces, lambda piece: self.spec.scheme_of(piece.name)):
+            outputs = sum(piece.count // piece.shares(self.ranks) for piece in fused)
+            total += self.matrix(scheme, outputs=outputs, inputs=linear.inputs)
             total += outputs * self.config.itemsize if linear.bias else 0
         return total
 

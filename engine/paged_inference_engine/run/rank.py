@@ -34,7 +34,7 @@ from .slots import Changes, SlotTable, staged, upload
 
 log = logging.getLogger("paged.engine")
 
-TILE_ROWS_WITHOUT_ATTENTION = 128  # Only attention reads tiles, but every layout of a chunk has them.
+TILE_ROWS_WITHOUT_ATTENTION = 128  # Every layout of a chunk has tiles. Latent attention takes them at any length.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,6 +4,7 @@ from ..reference import append, locate, propose
 from .attention import attend, tile_rows
 from .delta import delta_rule
 from .experts import moe
+from .latent_attention import attend_to_latents
 from .linear import adapted, add_branches, add_normed, linear, mlp, normalize
 from .mamba import selective_scan
 from .packing import prepare
@@ -15,6 +16,7 @@ __all__ = [
     "add_normed",
     "append",
     "attend",
+    "attend_to_latents",
     "delta_rule",
     "linear",
     "locate",

@@ -55,7 +55,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     heads = attention.heads
     width = heads * attention.dim
     dtype = kv.data.dtype if kv.scales is None else qkv.dtype
-    step = _prepare(batch, kv.data.shape[3], dtype, attention.rotation, attention.window)
+    step = prepare_step(batch, kv.data.shape[3], dtype, attention.rotation, attention.window)
     places = _places(batch, step, kv.data.shape, kv.spread)
 
     new_heads = 0 if attention.borrows else attention.kv_heads
@@ -174,7 +174,9 @@ def _places(batch: Batch, step: _Prepared, cache_shape: torch.Size, spread: Spre
 
 
 @lru_cache(maxsize=2)  # There is one for the layers with a window, and one for the others.
-def _prepare(batch: Batch, block_size: int, dtype: torch.dtype, rotation: Rotation | None, window: int) -> _Prepared:
+def prepare_step(
+    batch: Batch, block_size: int, dtype: torch.dtype, rotation: Rotation | None, window: int
+) -> _Prepared:
     rows = int((batch.slots >= 0).sum())
     slots = batch.slots[:rows].long()
     positions = batch.positions[:rows].long()

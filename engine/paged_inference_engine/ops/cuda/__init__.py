@@ -4,6 +4,7 @@ from .attention.dispatch import attend
 from .attention.tilings import tile_rows
 from .delta.dispatch import delta_rule
 from .experts.dispatch import moe
+from .latent.dispatch import attend_to_latents
 from .mamba.dispatch import selective_scan
 from .matmul.dispatch import linear, mlp
 from .matmul.lora import adapted
@@ -18,6 +19,7 @@ __all__ = [
     "add_normed",
     "append",
     "attend",
+    "attend_to_latents",
     "delta_rule",
     "linear",
     "locate",

@@ -2,6 +2,7 @@
 
 from .attention import attend, tile_rows
 from .delta import delta_rule
+from .latent_attention import attend_to_latents
 from .mamba import selective_scan
 from .products import adapted, add_branches, add_normed, linear, mlp, moe, normalize, prepare
 from .sampling import pick
@@ -13,6 +14,7 @@ __all__ = [
     "add_normed",
     "append",
     "attend",
+    "attend_to_latents",
     "delta_rule",
     "linear",
     "locate",

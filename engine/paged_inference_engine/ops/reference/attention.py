@@ -18,8 +18,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     given = 0 if attention.borrows else kv_heads
     sizes = [heads, given, given, heads if attention.gated else 0]
     queries, keys, values, gates = qkv.float().view(len(qkv), -1, attention.dim).split(sizes, 1)
-    queries = _rotate(normalize(queries, attention.q_norm), rotation, batch.positions)
-    keys = _rotate(normalize(keys, attention.k_norm), rotation, batch.positions)
+    queries = rotate(normalize(queries, attention.q_norm), rotation, batch.positions)
+    keys = rotate(normalize(keys, attention.k_norm), rotation, batch.positions)
     if attention.norms_values and attention.k_norm:
         values = torch.nn.functional.rms_norm(values, [attention.dim], eps=attention.k_norm.eps)
     if rotation and rotation.query_scales is not None:
@@ -51,7 +51,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     return (results * gates.sigmoid() if attention.gated else results).flatten(1)
 
 
-def _rotate(heads: Tensor, rotation: Rotation | None, positions: Tensor) -> Tensor:
+def rotate(heads: Tensor, rotation: Rotation | None, positions: Tensor) -> Tensor:
     if rotation is None:
         return heads
     cos, sin = rotation.table[positions, None].chunk(2, 2)

@@ -19,6 +19,7 @@ from .feedforward import (
     SigmoidRoutingSpec,
 )
 from .heads import DecisionHeadSpec, DenseSpec, PoolingSpec
+from .latent_attention import LatentAttentionSpec
 from .mixers import AttentionSpec, DeltaSpec, MambaSpec, MixerSpec, RecurrentSpec, recent_tokens
 from .tower import TowerLayerSpec, TowerSpec
 from .whole import ModelSpec, PartSpec, SegmentsSpec
@@ -31,6 +32,7 @@ __all__ = [
     "DenseSpec",
     "EndingSpec",
     "ExpertsSpec",
+    "LatentAttentionSpec",
     "LatentSpec",
     "LayerInputSpec",
     "LayerInputsSpec",

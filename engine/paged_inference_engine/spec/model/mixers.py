@@ -8,6 +8,7 @@ from ..memory import CONV_HISTORY, INPUT_ROWS, ArraySpec, CacheConfig, Need
 from ..rope import RopeSpec
 from ..weights import LinearSpec, NormSpec, Piece, fused
 from .ending import EndingSpec
+from .latent_attention import LatentAttentionSpec
 
 KV_HEADS = "KV heads"  # Of the counts that ranks divide, only this one may be smaller than their number.
 
@@ -177,4 +178,4 @@ def recent_tokens(cache: CacheConfig) -> int:
 
 RecurrentSpec = DeltaSpec | MambaSpec
 # A mixer's result for one position depends on other positions. So it keeps memory, which its `need` declares.
-MixerSpec = AttentionSpec | RecurrentSpec
+MixerSpec = AttentionSpec | LatentAttentionSpec | RecurrentSpec

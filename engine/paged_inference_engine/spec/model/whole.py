@@ -7,9 +7,11 @@ from typing import NamedTuple
 from ...api import ModelTask
 from ...files.quantization import Quantization, Scheme
 from ..memory import ArraySpec, CacheConfig, Need
+from ..rope import RopeSpec
 from ..weights import NormSpec
 from .feedforward import ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec
 from .heads import DecisionHeadSpec, PoolingSpec
+from .latent_attention import LatentAttentionSpec
 from .mixers import KV_HEADS, AttentionSpec, MixerSpec, RecurrentSpec
 from .tower import TowerSpec
 
@@ -62,6 +64,14 @@ class ModelSpec:
     @property
     def attentions(self) -> list[AttentionSpec]:
         return [part for part in self.parts if isinstance(part, AttentionSpec)]
+
+    @property
+    def latent_attentions(self) -> list[LatentAttentionSpec]:
+        return [part for part in self.parts if isinstance(part, LatentAttentionSpec)]
+
+    @property
+    def ropes(self) -> set[RopeSpec]:
+        return {part.rope for part in self.parts if isinstance(part, AttentionSpec | LatentAttentionSpec) and part.rope}
 
     @property
     def keepers(self) -> list[AttentionSpec]:

@@ -56,7 +56,22 @@ def _splits_of(row, split_counts):
 
 
 @triton.jit
-def _part_at(parts, row, q_head, split, heads):
+def own_split(slots, positions, prefixes, rows, heads, KEYS: tl.constexpr, SPLITS: tl.constexpr):
+    """Returns this program's row, which of that row's splits it takes, and how many the row has."""
+    split_in_batch = tl.program_id(1)
+    split_counts = _split_counts(slots, positions, prefixes, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    is_earlier_row = tl.cumsum(split_counts, 0) <= split_in_batch
+    row = tl.sum(is_earlier_row.to(tl.int32))
+    split = split_in_batch - tl.sum(tl.where(is_earlier_row, split_counts, 0))
+    splits = _splits_of(row, split_counts)
+    if row == SPLIT_ROWS:  # From here on, each row has one program.
+        row += split
+        split = 0
+    return row, split, splits
+
+
+@triton.jit
+def part_at(parts, row, q_head, split, heads):
     return parts + ((row * heads.QUERIES + q_head) * MOST_SPLITS + split) * (heads.PADDED_DIM + PART_TAIL)
 
 
@@ -72,15 +87,7 @@ def decode(
     """
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
     kv_head = tl.program_id(0)
-    split_in_batch = tl.program_id(1)
-    split_counts = _split_counts(slots, positions, prefixes, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
-    is_earlier_row = tl.cumsum(split_counts, 0) <= split_in_batch
-    row = tl.sum(is_earlier_row.to(tl.int32))
-    split = split_in_batch - tl.sum(tl.where(is_earlier_row, split_counts, 0))
-    splits = _splits_of(row, split_counts)
-    if row == SPLIT_ROWS:  # From here on, each row has one program.
-        row += split
-        split = 0
+    row, split, splits = own_split(slots, positions, prefixes, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
     slot = tl.load(slots + row, row < rows, -1)
     position = tl.load(positions + row, row < rows, 0)
     await_inputs(OVERLAP)
@@ -125,7 +132,7 @@ def decode(
     if splits == 1:
         tl.store(out + (row * heads.QUERIES + q_head) * heads.DIM + channel, result, unpadded(live, heads))
     else:
-        part = _part_at(parts, row, q_head, split, heads)
+        part = part_at(parts, row, q_head, split, heads)
         store_part(part, result, max_score=max_score, weight_sum=weight_sum, live=live, heads=heads)
 
 
@@ -143,7 +150,7 @@ def merge(
     splits = _splits_of(row, split_counts)
     await_inputs(OVERLAP)
     if splits > 1:
-        part = _part_at(parts, row, q_head, split, heads)
+        part = part_at(parts, row, q_head, split, heads)
         log_sum_exps = tl.load(part + heads.PADDED_DIM, split < splits, -float("inf"))
         results = tl.load(part[:, None] + channel[None, :], split[:, None] < splits, 0.0)
         weights = tl.exp2(log_sum_exps - tl.max(log_sum_exps))

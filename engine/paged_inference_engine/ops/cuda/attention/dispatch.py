@@ -60,10 +60,10 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
         qkv=qkv,
         out=qkv.new_empty(len(qkv), attention.heads * attention.dim),
         attention=attention,
-        heads=_heads(attention),
-        cache=_cache(kv, batch),
-        q_prep=_head_prep(attention.q_norm, rope=rope, position_scales=query_scales),
-        k_prep=_head_prep(attention.k_norm, rope=rope, position_scales=None),
+        heads=heads_of(attention),
+        cache=cache_of(kv, batch),
+        q_prep=head_prep(attention.q_norm, rope=rope, position_scales=query_scales),
+        k_prep=head_prep(attention.k_norm, rope=rope, position_scales=None),
     )
     if not (batch.independent or attention.borrows):  # In an independent batch, `decode` stores K and V itself.
         launch(
@@ -109,7 +109,7 @@ def _with_queries_prepared(
         qkv=layer.qkv, positions=batch.positions, places=places, cudnn_queries=cudnn_queries, q_prep=layer.q_prep,
         heads=layer.heads, HEADS=program_heads,
     )  # fmt: skip
-    return layer._replace(q_prep=_head_prep(None, rope=None, position_scales=None))
+    return layer._replace(q_prep=head_prep(None, rope=None, position_scales=None))
 
 
 def _attend_by_cudnn(layer: _Layer, batch: Batch, cudnn: Cudnn) -> _Layer:
@@ -177,7 +177,7 @@ def _attend_decodes(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> N
     )  # fmt: skip
 
 
-def _heads(attention: Attention) -> Heads:
+def heads_of(attention: Attention) -> Heads:
     gate_heads = attention.heads if attention.gated else 0
     key_and_value_heads = 0 if attention.borrows else 2 * attention.kv_heads
     return Heads(
@@ -195,7 +195,7 @@ def _heads(attention: Attention) -> Heads:
     )
 
 
-def _cache(kv: KV, batch: Batch) -> Cache:
+def cache_of(kv: KV, batch: Batch) -> Cache:
     *_, page_heads, block_size, dim = kv.data.shape
     tables = batch.window_pages if kv.spread else batch.blocks
     return Cache(
@@ -211,7 +211,7 @@ def _cache(kv: KV, batch: Batch) -> Cache:
     )
 
 
-def _head_prep(norm: Norm | None, *, rope: Tensor | None, position_scales: Tensor | None) -> HeadPrep:
+def head_prep(norm: Norm | None, *, rope: Tensor | None, position_scales: Tensor | None) -> HeadPrep:
     gain = norm.gain if norm else None
     eps = norm.eps if norm else 0.0
     return HeadPrep(gain=gain, eps=eps, rope=rope, position_scales=position_scales)

@@ -1,0 +1,1 @@
+"""Latent attention in its absorbed form, where all heads attend to the latents themselves. See `LatentAttention`."""

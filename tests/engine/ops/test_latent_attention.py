@@ -1,0 +1,54 @@
+"""These tests compare the absorbed form of latent attention with the oracle, which expands keys and values."""
+
+import random
+
+import pytest
+import torch
+
+from paged_inference_engine.ops import reference
+from paged_inference_engine.ops.records import LARGEST_KV
+from tests.engine.kernel_cases import TOLERANCE, assert_near, latent_case, moved
+
+kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
+GLM = {"heads": 20, "latent": 512, "rope": 64, "plain": 192, "value": 256, "block": 64}
+SMALL = {"heads": 3, "latent": 48, "rope": 16, "plain": 32, "value": 16, "block": 16}
+
+
+@pytest.mark.parametrize(
+    ("model", "decodes", "chunks"),
+    [
+        (GLM, [(100, 1), (0, 1)], [(62, 4)]),
+        (SMALL | {"scales": True}, [(70, 3), (14, 4)], [(0, 30), (40, 9), (31, 1)]),
+        (SMALL | {"heads": 40, "rope": 48, "block": 32, "dtype": torch.float32}, [(33, 1)], [(31, 2)]),
+    ],
+    ids=["published-widths", "drafts-and-scaled-queries", "more-heads-than-a-tile"],
+)
+def test_attend_to_latents(tuned, half, model, decodes, chunks):
+    check(*tuned, latent_case(**{"dtype": getattr(torch, half)} | model, decodes=decodes, chunks=chunks))
+
+
+def test_attend_to_latents_at_full_size(gpu_only):
+    decodes = [(position, 1) for position in sorted(random.Random(0).sample(range(500), 70), reverse=True)]
+    check(kernels, "cuda", latent_case(torch.bfloat16, **GLM, decodes=decodes, chunks=[(0, 200), (333, 50)]))
+
+
+def test_a_row_that_cannot_be_stored_gets_nan_and_spoils_no_other(tuned):
+    """The first decode's context is split, so its NaN has to pass through the merge."""
+    ops, device = tuned
+    case = latent_case(torch.float32, **SMALL, decodes=[(40, 1), (3, 1)], chunks=[(5, 4)])
+    queries, latents, _, cache, _ = case = moved(case, device)
+    latents[0, -1] = 1e7  # This is in the shared key, which has no norm.
+    latents[3, 0] = torch.inf
+    results = ops.attend_to_latents(*case)[:-1]  # The last row is padding.
+    assert results.isnan().any(1).nonzero().flatten().tolist() == [0, 3]
+    assert queries[:, 0].isnan().nonzero().flatten().tolist() == [0, 3]
+    assert cache.abs().max() <= LARGEST_KV
+
+
+def check(ops, device, case):
+    theirs = moved(case, device)
+    cache = case[3]
+    tolerance = TOLERANCE[cache.dtype]
+    results = ops.attend_to_latents(*theirs)
+    assert_near(results[:-1], reference.attend_to_latents(*case)[:-1], tolerance)  # The last row is padding.
+    assert_near(theirs[3], cache, tolerance)
