@@ -52,6 +52,8 @@ QWEN3_5_MOE = QWEN3_5 | {
     "num_experts": 8,
     "num_experts_per_tok": 2,
 }
+QWEN3_VL = LLAMA_LIKE | {"head_dim": 32, "num_hidden_layers": 3}
+QWEN3_VL |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [8, 5, 3]}}
 QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
 # As in SmolVLM-2.2B, a tile is not whole patches. It has 6 x 6 of them, and so 9 image tokens.
 SIGLIP = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -173,6 +175,9 @@ FAMILIES = {
     "qwen3_moe": LLAMA_LIKE
     | {"head_dim": 32, "moe_intermediate_size": 64}
     | {"num_experts": 10, "num_experts_per_tok": 3, "norm_topk_prob": True},
+    "qwen2_5_vl": LLAMA_LIKE | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}},
+    "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": QWEN3_VL | {"moe_intermediate_size": 32, "num_experts": 6, "num_experts_per_tok": 2},
     "qwen3_5": QWEN3_5,
     "qwen3_5_text": QWEN3_5 | {"layer_types": ["linear_attention"] * 2 + ["full_attention"], "attention_bias": True},
     "qwen3_5_moe": QWEN3_5_MOE,
@@ -196,7 +201,7 @@ WITH_MAMBA = ("granitemoehybrid", "nemotron_h")
 WITH_LATENT_ATTENTION = ("deepseek_v3", "glm4_moe_lite", "kimi_k25", "mistral4")
 WITH_IMAGES = ("idefics3", "smolvlm")
 MULTIMODAL = ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", "muse_glimmer", *WITH_IMAGES)
-MULTIMODAL += ("kimi_k25",)
+MULTIMODAL += ("kimi_k25", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 
 
 def download(model):
@@ -214,15 +219,18 @@ def model_class(family):
 
 
 def counts_from_zero(family, name):
+    if family != "muse_glimmer" and name.startswith(("model.visual.", "model.vision_tower.")):
+        return False
     if family == "muse_glimmer":
         return name.endswith("layernorm.weight")
     return family.startswith(("qwen3_5", "qwen3_next", "gemma3")) and not name.endswith("linear_attn.norm.weight")
 
 
 def config_of(family, keys):
-    """A multimodal family gets these keys for its text model, and a tiny vision tower."""
+    """A multimodal family gets these keys for its text model, and a tiny vision tower. `outer` has other keys."""
     from transformers import AutoConfig
 
+    outer = keys.pop("outer", {})
     if family == "mistral3":
         text = {"model_type": "ministral3"} | keys
         keys = {"text_config": text, "vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}
@@ -240,7 +248,7 @@ def config_of(family, keys):
         keys = {"text_config": keys, "vision_config": dict(vision), "image_token_id": image_token, "pad_token_id": 0}
     elif family in MULTIMODAL:
         keys = {"text_config": keys, "vision_config": QWEN_VISION | {"out_hidden_size": keys["hidden_size"]}}
-    return AutoConfig.for_model(family, **keys)
+    return AutoConfig.for_model(family, **keys | outer)
 
 
 def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **overrides) -> Path:
@@ -263,8 +271,10 @@ def tiny_checkpoint(folder, family="llama", *, as_in_memory=False, kind=None, **
         if name.endswith(("conv1d.weight", "sinks", "gate_up_proj_bias")):
             parameter.data *= 4 if "conv" in name else 25  # past gpt-oss's clamps
     for name, buffer in model.named_buffers():
-        if name.endswith("layer_scalar"):
+        if name.endswith(("layer_scalar", "std_scale", "std_bias", "put_max")):
             buffer.uniform_(0.5, 1.5, generator=generator)
+        if name.endswith("put_min"):  # These and the maxima clamp the products of Gemma 4's tower.
+            buffer.uniform_(-1.5, -0.5, generator=generator)
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(2.0, 0.15, generator=generator)
     model.save_pretrained(folder, save_original_format=not as_in_memory)

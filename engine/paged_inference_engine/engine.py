@@ -1,11 +1,13 @@
 """The step loop joins the scheduler, which works on the host, to the runner, which works on the device."""
 
+import gc
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
 from .api import Adapter, EngineConfig, Info, Request, Stats, Update
+from .api.errors import ImagesUnavailable, TooLittleMemory
 from .families import read_spec
 from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
@@ -59,7 +61,7 @@ class Engine:
         """Reads a Hugging Face model folder and warms up, or raises a `SetupError` that names the remedy."""
         spec = read_spec(Path(model_dir))
         folders = {name: Path(folder) for name, folder in (adapters or {}).items()}
-        runner = Runner.start(Setup(Path(model_dir), folders, spec, _checked_settings(config, spec)))
+        runner = _start_runner(Path(model_dir), folders, spec, config or EngineConfig())
         try:
             if runner.config.warmup:
                 cls(runner)._warm_up()  # This engine is thrown away, with its counters and cached blocks.
@@ -132,6 +134,19 @@ class Engine:
         self._runner.forward(clearing)
         self._runner.sample(clearing, {})
         self._runner.wait()
+
+
+def _start_runner(folder: Path, adapters: dict[str, Path], spec: ModelSpec, config: EngineConfig) -> Runner:
+    """Leaves out a vision tower that cannot be read or that does not fit, since the model can still serve text."""
+    settled = _checked_settings(config, spec)
+    try:
+        return Runner.start(Setup(folder, adapters, spec, settled))
+    except (ImagesUnavailable, TooLittleMemory) as error:
+        if not settled.tower_of(spec):
+            raise
+        log.warning("Loading the model without its vision tower, so images will be refused: %s", str(error))
+    gc.collect()  # This frees what the first try had loaded.
+    return _start_runner(folder, adapters, spec, config.model_copy(update={"language_model_only": True}))
 
 
 def _checked_settings(config: EngineConfig | None, spec: ModelSpec) -> Settled:

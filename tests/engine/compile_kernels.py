@@ -83,6 +83,8 @@ def main(arch, kilobytes):
         long_chunks()
     windows()
     latents()
+    if arch in (89, 90):
+        images()
     deltas()
     mambas(arch)
     products(arch)
@@ -122,6 +124,12 @@ def latents():
     """GLM-4.7-Flash's sizes."""
     sizes = {"heads": 20, "latent": 512, "rope": 64, "plain": 192, "value": 256, "block": 64}
     cuda.attend_to_latents(*latent_case(BF16, **sizes, decodes=[(9, 1)], chunks=[(0, 9)]))
+
+
+def images():
+    """Gemma's window, in which rows look ahead, and Qwen3-VL's shifted RoPE."""
+    cuda.attend(*attention_case(cuda, BF16, 16, 8, 256, 64, [], [(0, 9)], window=1024, extras="norm spread ahead"))
+    cuda.attend(*attention_case(cuda, BF16, 32, 8, 128, 64, [9], [(0, 9)], extras="norm shifts"))
 
 
 def long_chunks():

@@ -189,6 +189,7 @@ def attention_case(
         k_norm=norm(dim, dtype) if "norm" in extras and "borrows" not in extras else None,
         gated="gates" in extras,
         causal="encoder" not in extras,
+        looks_ahead="ahead" in extras,
         norms_values="values" in extras,
         sinks=torch.randn(heads) * 3 if "sinks" in extras else None,
         borrows="borrows" in extras,
@@ -203,6 +204,15 @@ def attention_case(
     kv = KV((data / scales[..., None]).round().clamp(-127, 127).char() if int8 else data.to(dtype), scales, spread)
     tile_rows = ops.tile_rows(attention) * (3 if "long-tiles" in extras else 1)
     batch = batch_of(spans[: len(decodes)], chunks, blocks * entry_pages, tile_rows)
+    if "shifts" in extras:  # Each row is rotated as any position, but padding as its own.
+        shifts = torch.randint(len(angles), batch.positions.shape, dtype=torch.int32) - batch.positions
+        batch = dataclasses.replace(batch, rope_shifts=shifts * (batch.slots >= 0))
+    if "ahead" in extras:  # The first rows of each chunk are one image, then two are text, and the rest is another.
+        sees_until = [0] * len(decodes)
+        for start, rows in chunks:
+            first_image = rows // 4
+            sees_until += ([start + first_image] * first_image + [0, 0] + [start + rows] * rows)[:rows]
+        batch = dataclasses.replace(batch, sees_until=ints([*sees_until, 0]))
     width = (heads * (1 + attention.gated) + (0 if attention.borrows else 2 * kv_heads)) * dim
     return torch.randn(len(batch.slots), width).to(dtype), attention, kv, batch
 

@@ -1,5 +1,6 @@
 """Prompts with images, as the engine takes them and as Transformers does. Its processor makes the tiles of both."""
 
+import re
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,10 +8,14 @@ import numpy as np
 import torch
 from transformers import Idefics3ImageProcessorPil
 
+from paged_common.images.decoding import cut_into_tiles
 from paged_inference_engine import Image, Pixels, Request, Sampling
+from paged_inference_engine.families import read_vision
+from paged_inference_engine.spec.images import Size
 from tests.checkpoints import IMAGE_PROCESSOR, IMAGE_TOKEN
 from tests.engine.driving import assert_update_matches, prompt
 from tests.pictures import noise
+from tests.seers import processed, seeing_forward
 
 TILE_TOKENS = 9
 MARKER = 5
@@ -97,4 +102,43 @@ def unequal_scenes():
         Scene.of(noise(1, 1, 3), noise(10, 300, 4), words(2)),
         Scene.of(words(40, 5)),
         Scene.of(words(21, 6), noise(64, 20, 7)),
+    ]
+
+
+@dataclass
+class WholeScene(Scene):
+    """This is a scene for one of `SEERS`. Our rules and resizing make the engine's pixels, and Transformers its own."""
+
+    @classmethod
+    def of(cls, folder, *pieces):
+        """Each piece is a list of tokens, or a picture. Every marker of a family's is the one token MARKER here."""
+        tower, rules = read_vision(folder)
+        tokens, images, pictures = [], [], []
+        for piece in pieces:
+            if isinstance(piece, list):
+                tokens += piece
+                continue
+            layout = rules.layout(Size(*piece.size))
+            start = len(tokens)
+            spellings = re.findall(r"<.*?>|\[.*?\]", layout.text)
+            tokens += [MARKER, *(tower.token_id if each == rules.image_token else MARKER for each in spellings), MARKER]
+            images.append(Image(Pixels(np.stack(cut_into_tiles(piece, layout.tiling))), start, len(tokens)))
+            pictures.append(piece)
+        return cls(tokens, tuple(images), processed(folder, pictures) if pictures else None)
+
+    def seen_by(self, model):
+        if not self.images:
+            return model
+        bound = partial(seeing_forward, model, inputs=self.pixel_values)
+        bound.device = model.device
+        return bound
+
+
+def whole_scenes(folder):
+    """They have wide, tall, tiny and shrunk images, side by side and at a prompt's very start, and one has none."""
+    return [
+        WholeScene.of(folder, words(7), noise(33, 14, 1), words(3), noise(17, 29, 2), words(9)),
+        WholeScene.of(folder, noise(1, 1, 3), noise(20, 300, 4), words(2)),
+        WholeScene.of(folder, words(40, 5)),
+        WholeScene.of(folder, words(21, 6), noise(90, 70, 7)),
     ]

@@ -37,7 +37,7 @@ class SeeingRunner(FakeRunner):
 
     def __init__(self, rng, tower, rows_per_layer, **settings):
         super().__init__(rng, **settings)
-        self.tower_cost = TowerCost(tower, tower.layer_multiplications(tower.tile_patches) / rows_per_layer)
+        self.tower_cost = TowerCost(tower, tower.layer_multiplications(tower.patches_in(SIDE, SIDE)) / rows_per_layer)
         self.rows_per_layer = self.tower_cost.rows_per_layer(SIDE, SIDE)
         self.info = dataclasses.replace(self.info, images=tower.input)
         self.kept = None
@@ -55,6 +55,8 @@ class SeeingRunner(FakeRunner):
             tile = work.slot, work.adapter, work.pixels.tobytes()
             assert work.layers.start == 0 or self.kept == (tile, work.layers.start)
             assert work.layers.stop == LAYERS or not len(work.positions)
+            if self.tower_cost.tower.bidirectional_layers and len(work.positions):
+                assert work.features.stop == TILE_TOKENS
             if work.is_kept:
                 self.kept = tile, work.layers.stop
             for position, index in zip(work.positions, range(TILE_TOKENS)[work.features], strict=True):
@@ -83,10 +85,12 @@ def simulate(seed, stores, tower):
     rng = random.Random(seed)
     state_pages = 2 if "state" in stores else 0
     window = (rng.choice([7, 17]), 1) if "window" in stores else None
+    looks_ahead = bool(tower.bidirectional_layers)
+    blocks = [4, 5, 30] if looks_ahead else [7, 9, 30]
     settings = {
-        "blocks": (("all" in stores) + bool(window)) * rng.choice([7, 9, 30]) + 3 * state_pages,
+        "blocks": (("all" in stores) + bool(window)) * rng.choice(blocks) + 3 * state_pages,
         "seqs": rng.choice([1, 3, 8]),
-        "budget": rng.choice([1, 5, 16, 37, 200]),
+        "budget": rng.choice([TILE_TOKENS, 16, 37, 200] if looks_ahead else [1, 5, 16, 37, 200]),
         "speculative_tokens": rng.choice([0, 3]),
         "keeps_all": "all" in stores,
         "window": window,
@@ -94,6 +98,8 @@ def simulate(seed, stores, tower):
     }
     engine = Engine(SeeingRunner(rng, tower, rng.choice([1, 4, 30]), **settings))
     shades = [[1], [2], [3, 4, 5], [3, 4, 6]]
+    if looks_ahead:  # An image is then one tile.
+        shades = [[1], [2], [3], [4]]
     pictures = [Pixels(np.stack([np.full((SIDE, SIDE, 3), shade, np.uint8) for shade in each])) for each in shades]
     unsent = [random_request(rng, str(name), pictures) for name in range(10)]
     replies = {}
@@ -117,12 +123,19 @@ def simulate(seed, stores, tower):
     return engine.stats()
 
 
-@pytest.mark.parametrize("stores", ["all", "window", "all state", "all window state"])
-def test_random_schedules_with_images_equal_a_plain_loop(monkeypatch, tiny, stores):
+@pytest.mark.parametrize(
+    ("stores", "looks_ahead"),
+    [
+        *((stores, False) for stores in ("all", "window", "all state", "all window state")),
+        *(pytest.param(stores, True, marks=pytest.mark.slow) for stores in ("all", "window", "all window")),
+    ],
+)
+def test_random_schedules_with_images_equal_a_plain_loop(monkeypatch, tiny, stores, looks_ahead):
     small = {"CHUNK_MULTIPLE": 3, "SHORT_PROMPT": 20, "SMOOTH_ROWS": 7, "CROWD": 3, "CROWDED_ROWS": 25}
     for name, value in small.items():
         monkeypatch.setattr(pacing, name, value)
     tower = dataclasses.replace(read_spec(tiny("idefics3")).tower, token_id=IMAGE_TOKEN)
+    tower = dataclasses.replace(tower, bidirectional_layers=(0,) if looks_ahead else ())
     totals = Counter()
     for seed in range(40):
         try:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from paged_inference_engine import Image, Pixels, Request, RequestError, Sampling, SetupError
+from paged_inference_engine import Image, Pixels, Request, RequestError, Sampling
 from paged_inference_engine.model.tower import TowerLayer
 from paged_inference_engine.weights.reader import Reader
 from tests.checkpoints import IMAGE_PROCESSOR, IMAGE_TOKEN, WITH_IMAGES
@@ -41,9 +41,9 @@ def layer_runs(monkeypatch):
     counts = []
     call = TowerLayer.__call__
 
-    def counted(self, x, adapter):
+    def counted(self, x, grid):
         counts.append(len(x))
-        return call(self, x, adapter)
+        return call(self, x, grid)
 
     monkeypatch.setattr(TowerLayer, "__call__", counted)
     return counts
@@ -200,7 +200,7 @@ def test_the_tower_runs_in_bfloat16_as_on_a_gpu(load, folder, tmp_path, monkeypa
     def features(dtype):
         tower = load(folder, {"tuned": tmp_path}, dtype=dtype, device="cpu")._runner._rank.model.tower
         with torch.inference_mode():
-            return tower.project(tower.run(tower.embed(tiles), range(TOWER_LAYERS), adapter=0), adapter=0)
+            return tower.project(tower.run(tower.embed(tiles, adapter=0), range(TOWER_LAYERS)))
 
     exact = features("float32")
     monkeypatch.setattr(Reader, "as_small", lambda self, values: values.to(self.dtype))
@@ -216,13 +216,13 @@ def test_a_quantised_checkpoint_reads_images_whether_its_tower_is_plain_or_not(l
     assert_scenes_match(load(packed), oracle(twin), unequal_scenes()[:1])
 
 
-def test_language_model_only_serves_text_without_the_towers_weights(load, folder, model, tmp_path):
+@pytest.mark.parametrize("asked", [True, False])
+def test_text_is_served_without_the_towers_weights(load, folder, model, tmp_path, caplog, asked):
     copy = shutil.copytree(folder, tmp_path / "model")
     weights = load_file(copy / "model.safetensors")
     save_file({key: value for key, value in weights.items() if "vision" not in key}, copy / "model.safetensors")
-    with pytest.raises(SetupError, match="lacks the weight vision_model"):
-        load(copy)
-    engine = load(copy, language_model_only=True)
+    engine = load(copy, language_model_only=asked)
+    assert ("lacks the weight vision_model" in caplog.text) != asked
     assert engine.info.images is None
     assert_scenes_match(engine, model, [Scene.of(words(9))])
     with pytest.raises(RequestError, match="without a vision tower"):
@@ -237,15 +237,15 @@ def test_a_model_without_its_processors_file_serves_text(load, folder, model, tm
     assert_scenes_match(load(copy), model, [Scene.of(noise(9, 9))])
 
 
-def test_a_tower_with_more_layers_than_its_config_says_is_refused(load, folder, edited):
+def test_a_tower_with_more_layers_than_its_config_says_is_left_out(load, folder, edited, caplog):
     vision = json.loads((folder / "config.json").read_text())["vision_config"]
-    with pytest.raises(SetupError, match=r"holds model\.vision_model\.encoder\.layers\.2"):
-        load(edited("idefics3", vision_config=vision | {"num_hidden_layers": 2}))
+    assert load(edited("idefics3", vision_config=vision | {"num_hidden_layers": 2})).info.images is None
+    assert "holds model.vision_model.encoder.layers.2" in caplog.text
 
 
 def test_other_families_refuse_images(load, tiny):
     with pytest.raises(RequestError, match="takes no images"):
-        load(tiny("gemma3")).add(Scene.of(noise(9, 9)).request("refused"))
+        load(tiny("llama")).add(Scene.of(noise(9, 9)).request("refused"))
 
 
 def test_images_that_do_not_fit_their_prompt_are_refused(load, folder):

@@ -15,4 +15,5 @@ class Adapter:
     name: str
     made_for: object = field(repr=False)  # This is the `Info` of the one engine that can run it.
     weights: Any = field(repr=False)  # Only that engine's runner looks inside.
+    reads_images: bool = True  # Otherwise it changes the vision tower in a way that cannot be served.
     identity: str = field(default_factory=lambda: secrets.token_hex(16))

@@ -5,6 +5,14 @@ class SetupError(Exception):
     """The model, a setting or the machine rules out starting. The message is one line and names the remedy."""
 
 
+class ImagesUnavailable(SetupError):
+    """The model's vision tower or its image processor cannot be used. Whoever catches this still serves its text."""
+
+
+class TooLittleMemory(SetupError):
+    """The device has no room for the weights and one sequence."""
+
+
 class RequestError(ValueError):
     """One request cannot be served. `param` names the field at fault."""
 

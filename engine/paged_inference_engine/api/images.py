@@ -52,8 +52,11 @@ class ImageInput:
     """Says what a model's vision tower takes."""
 
     token_id: int  # This is the image token.
-    tile_side: int  # A tile has so many pixels a side.
+    tile_side: int | None  # A tile has so many pixels a side. With None, each side is any multiple of `token_side`.
     token_side: int  # Each image token stands for a square with so many pixels a side.
+    most_tokens: int  # No tile may have more image tokens.
+    unbroken: bool = False  # An image must be a single tile, whose image tokens are consecutive.
+    bidirectional: bool = False  # A tile's image tokens all see each other, so one step must compute them.
 
     def tokens_in(self, height: int, width: int) -> int:
         """Returns the number of image tokens for one tile of that size."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..api import SetupError
+from ..api.errors import ImagesUnavailable
 from ..files.decision_head import find_head
 from ..files.json_files import Json, problem_in, read_json
 from ..files.processor import read_image_processor
@@ -20,7 +22,9 @@ from .clef import with_decision_head
 from .config import Config
 from .deepseek_v3 import deepseek_v3, kimi_k25
 from .gemma3 import gemma3, gemma3_text
+from .gemma3_vision import Gemma3Processor, gemma3_vision
 from .gemma4 import gemma4, gemma4_text, gemma4_unified, gemma4_unified_text
+from .gemma4_vision import Gemma4Processor, gemma4_unified_vision, gemma4_vision
 from .glm4_moe import glm4_moe
 from .glm4_moe_lite import glm4_moe_lite
 from .gpt2 import gpt2
@@ -39,11 +43,14 @@ from .muse_glimmer import muse_glimmer
 from .nemotron_h import nemotron_h
 from .own_code import check_is_stock
 from .phi3 import phi3
+from .pixtral import PixtralProcessor, mistral3_vision
 from .pooling import with_pooling
 from .qwen import qwen2, qwen3
 from .qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from .qwen3_moe import qwen3_moe
 from .qwen3_next import qwen3_next
+from .qwen_vision import QwenProcessor, qwen2_5_vl_vision, qwen3_5_vision, qwen3_vl_vision
+from .qwen_vl import qwen2_5_vl, qwen3_vl, qwen3_vl_moe
 from .unsupported import refuse_if_listed
 from .vision import ProcessorConfig, Vision
 
@@ -81,6 +88,7 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "nemotron_h": nemotron_h,
     "phi3": phi3,
     "qwen2": qwen2,
+    "qwen2_5_vl": qwen2_5_vl,
     "qwen3": qwen3,
     "qwen3_5": qwen3_5,
     "qwen3_5_moe": qwen3_5_moe,
@@ -88,15 +96,28 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "qwen3_5_text": qwen3_5_text,
     "qwen3_moe": qwen3_moe,
     "qwen3_next": qwen3_next,
+    "qwen3_vl": qwen3_vl,
+    "qwen3_vl_moe": qwen3_vl_moe,
     "roberta": roberta,
     "smolvlm": idefics3,
     "xlm-roberta": roberta,
 }
 # These families read images. Each has the keys of its image processor, and a function of config.json and those keys.
 VISION_FAMILIES: dict[str, tuple[type[ProcessorConfig], Callable[[Json, Any], Vision]]] = {
+    "gemma3": (Gemma3Processor, gemma3_vision),
+    "gemma4": (Gemma4Processor, gemma4_vision),
+    "gemma4_unified": (Gemma4Processor, gemma4_unified_vision),
     "idefics3": (Idefics3Processor, idefics3_vision),
+    "mistral3": (PixtralProcessor, mistral3_vision),
+    "qwen2_5_vl": (QwenProcessor, qwen2_5_vl_vision),
+    "qwen3_5": (QwenProcessor, qwen3_5_vision),
+    "qwen3_5_moe": (QwenProcessor, qwen3_5_vision),
+    "qwen3_vl": (QwenProcessor, qwen3_vl_vision),
+    "qwen3_vl_moe": (QwenProcessor, qwen3_vl_vision),
     "smolvlm": (Idefics3Processor, idefics3_vision),
 }
+# These keys of --mm-processor-kwargs say nothing about images.
+OTHER_PROCESSOR_KEYS = "fps", "num_frames", "min_frames", "max_frames", "do_sample_frames", "truncation", "use_fast"
 TASKS = "CausalLM", "ConditionalGeneration", "SequenceClassification", "MaskedLM", "PreTraining"
 ANOTHER_TASK = re.compile(rf"For(?!({'|'.join(TASKS)})$)[A-Z]")  # in the name of an architecture
 
@@ -121,36 +142,53 @@ def read_spec(folder: Path) -> ModelSpec:
     if not spec.causal:
         raise SetupError(f"{path} is an encoder's, but its architectures name none: save the model again")
     if head := find_head(folder):
-        return with_decision_head(spec, head)
-    vision = read_vision(folder)
-    return replace(spec, tower=vision.tower) if vision else spec
+        spec = with_decision_head(spec, head)
+    with suppress(ImagesUnavailable):  # The model still serves text. Whoever prepares images for it says why not.
+        if vision := read_vision(folder):
+            spec = replace(spec, tower=vision.tower)
+    return spec
 
 
 def read_vision(folder: Path, overrides: Json | None = None) -> Vision | None:
     """Describes how a model reads images. Returns None if its family does not, or if it has no processor's file.
 
-    `overrides` are the operator's --mm-processor-kwargs.
+    `overrides` are the operator's --mm-processor-kwargs. A wrong value among them raises `SetupError`. Whatever is only
+    unsupported, there or in the model's files, raises `ImagesUnavailable`.
     """
     path = folder / "config.json"
     config = read_json(path)
     family = VISION_FAMILIES.get(str(config.get("model_type")))
-    settings = read_image_processor(folder) if family else None
-    if family is None or settings is None:
+    if family is None:
         return None
     keys, describe = family
-    overrides = overrides or {}
-    if others := [key for key in overrides if key not in keys.adjustable]:
-        supported = ", ".join(keys.adjustable)
-        raise SetupError(f"--mm-processor-kwargs cannot set {others[0]} for this model; supported: {supported}")
-    source = f"the image processor in {folder}"
     try:
+        settings = read_image_processor(folder)
+        if settings is None:
+            return None
         keys.model_validate(settings)
-        source = "--mm-processor-kwargs"
-        processor = keys.model_validate(settings | overrides)
-        source = str(path)
-        return describe(config, processor)
     except ValidationError as errors:
-        raise SetupError(f"{source} {problem_in(errors)}") from None
+        raise ImagesUnavailable(f"the image processor in {folder} {problem_in(errors)}") from None
+    except SetupError as error:
+        raise ImagesUnavailable(str(error)) from None
+    processor = _adjusted(keys, settings, overrides or {})
+    try:
+        vision = describe(config, processor)
+        vocab_size = FAMILIES[config["model_type"]](config).vocab_size
+    except ValidationError as errors:
+        raise ImagesUnavailable(f"{path} {problem_in(errors)}") from None
+    if vision.tower.token_id >= vocab_size:
+        raise ImagesUnavailable(f"{path} has the image token {vision.tower.token_id}, which is not in the vocabulary")
+    return vision
+
+
+def _adjusted(keys: type[ProcessorConfig], settings: Json, overrides: Json) -> ProcessorConfig:
+    if others := [key for key in overrides if key not in (*keys.adjustable, *OTHER_PROCESSOR_KEYS)]:
+        supported = ", ".join(keys.adjustable)
+        raise ImagesUnavailable(f"--mm-processor-kwargs cannot set {others[0]} for this model; supported: {supported}")
+    try:
+        return keys.model_validate(keys.overridden(settings, overrides))
+    except ValidationError as errors:
+        raise SetupError(f"--mm-processor-kwargs {problem_in(errors)}") from None
 
 
 def _family(model: _Identity) -> Callable[[Json], ModelSpec]:

@@ -105,8 +105,13 @@ def gemma4_text(config: Json) -> ModelSpec:
 
 
 def gemma4_unified_text(config: Json) -> ModelSpec:
-    defaults = {"sliding_window": 1024, "max_position_embeddings": 262144}
-    return gemma4_text(defaults | config | {"hidden_size_per_layer_input": 0})
+    return gemma4_text(unified_keys(config))
+
+
+def unified_keys(config: Json) -> Json:
+    """Spells out the keys in which unified Gemma 4's text model differs."""
+    defaults = {"sliding_window": 1024, "max_position_embeddings": 262144, "use_bidirectional_attention": "vision"}
+    return defaults | config | {"hidden_size_per_layer_input": 0}
 
 
 def gemma4(config: Json) -> ModelSpec:

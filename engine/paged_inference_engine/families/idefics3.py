@@ -1,19 +1,20 @@
 """Describes Idefics3 and SmolVLM: a Llama that reads images in square tiles, through a SigLIP tower."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from ..api import SetupError
+from ..api.errors import ImagesUnavailable
 from ..files.json_files import Json
 from ..spec import images
-from ..spec.model import ModelSpec, TowerSpec
-from ..spec.weights import LinearSpec, separate
+from ..spec.model import ModelSpec
+from ..spec.model.tower import JoinSpec, ProductSpec
 from .config import Config, Count, Size
 from .llama import llama
 from .multimodal import text_of
-from .vision import ProcessorConfig, SiglipConfig, Vision
+from .siglip import SiglipConfig
+from .vision import LANCZOS, ProcessorConfig, Resample, Vision
 
 TOWER_TENSORS = r"vision_model\.", r"connector\."
 IMAGE_TOKEN = "<image>"
@@ -61,7 +62,7 @@ class Edge(Config):
 
 class Idefics3Processor(ProcessorConfig):
     adjustable = ("size", "do_image_splitting", "resample")
-    resample: Annotated[Count, Field(le=5)] = 1
+    resample: Resample = LANCZOS
     size: Edge = Edge(longest_edge=4 * 364)
     max_image_size: Edge = Edge(longest_edge=364)
     do_image_splitting: bool = True
@@ -79,24 +80,21 @@ def idefics3_vision(config: Json, processor: Idefics3Processor) -> Vision:
     siglip = keys.vision_config
     if processor.max_image_size.longest_edge != siglip.image_size:
         sizes = f"tiles of {processor.max_image_size.longest_edge} pixels, but the tower reads {siglip.image_size}"
-        raise SetupError(f"the image processor's max_image_size gives {sizes}: use the model's own processor files")
-    projector = separate({"connector.modality_projection.proj": keys.text_config.hidden_size})
-    tower = TowerSpec(
+        raise ImagesUnavailable(f"the image processor's max_image_size gives {sizes}: use the model's own files")
+    projection = ProductSpec(
+        name="connector.modality_projection.proj",
+        inputs=siglip.hidden_size * keys.scale_factor**2,
+        outputs=keys.text_config.hidden_size,
+    )
+    tower = siglip.tower(
+        "vision_model",
+        processor,
         token_id=keys.image_token_id,
-        tile_side=siglip.image_size,
-        patch_side=siglip.patch_size,
-        pixel_scales=processor.pixel_scales,
-        pixel_shifts=processor.pixel_shifts,
-        patch_embedding="vision_model.embeddings.patch_embedding",
-        position_embedding="vision_model.embeddings.position_embedding.weight",
-        heads=siglip.num_attention_heads,
-        layers=tuple(siglip.layer(f"vision_model.encoder.layers.{n}") for n in range(siglip.num_hidden_layers)),
-        norm=siglip.norm("vision_model.post_layernorm"),
         merged_side=keys.scale_factor,
-        projector=LinearSpec(pieces=projector, inputs=siglip.hidden_size * keys.scale_factor**2),
+        projector=(JoinSpec(), projection),
         patterns=TOWER_TENSORS,
     )
-    return Vision(tower, _Rules(processor, tile_tokens=tower.input.tokens_in(tower.tile_side, tower.tile_side)))
+    return Vision(tower, _Rules(processor, tile_tokens=tower.most_tokens))
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +104,7 @@ class _Rules:
     processor: Idefics3Processor
     tile_tokens: int
     placeholder: str = IMAGE_TOKEN
+    image_token: str = IMAGE_TOKEN
 
     def layout(self, size: images.Size) -> images.ImageLayout:
         side = self.processor.max_image_size.longest_edge

@@ -14,6 +14,7 @@ from .llama_like import LlamaLike, Routed
 from .multimodal import text_of
 from .parts import attention, experts, language_model, mlp, rms_norm
 from .qwen3_moe import expert_layouts
+from .qwen_vl import PREFIXES, TOWER_TENSORS
 
 MTP = r"mtp\."
 
@@ -99,8 +100,7 @@ def hybrid_model(
         return attends, second_part(index, prefix)
 
     model = language_model(keys, layer)
-    prefixes = "model.language_model.", "language_model.", "model."
-    return replace(model, prefixes=prefixes, ignored=(*model.ignored, r"visual\.", MTP), mtp=MTP)
+    return replace(model, prefixes=PREFIXES, ignored=(*model.ignored, TOWER_TENSORS, MTP), mtp=MTP)
 
 
 def _delta(keys: Qwen35Config, prefix: str, *, interleaved: bool) -> DeltaSpec:

@@ -1,14 +1,21 @@
-"""Holds what the families that read images share: their processors' common keys, and SigLIP's layers."""
+"""Holds what the families that read images share: their processors' common keys, and checks of their towers."""
 
-from typing import Annotated, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
+from ..api.errors import ImagesUnavailable
+from ..files.json_files import Json
+from ..spec import images
 from ..spec.images import ImageRules
-from ..spec.model import TowerLayerSpec, TowerSpec
+from ..spec.model import TowerSpec
 from ..spec.model.tower import CHANNELS
-from ..spec.weights import LinearSpec, NormSpec, separate
-from .config import Config, Count, Factor, Size
+from .config import Config, Count, Factor
+
+CLIP_MEAN = 0.48145466, 0.4578275, 0.40821073
+CLIP_STD = 0.26862954, 0.26130258, 0.27577711
+Resample = Annotated[Count, Field(le=5)]  # This is Pillow's number for a filter.
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3
 
 
 class Vision(NamedTuple):
@@ -21,13 +28,18 @@ class Vision(NamedTuple):
 class ProcessorConfig(Config):
     # An operator may override these keys. They decide how an image is resized, which the tower need not know.
     adjustable: ClassVar[tuple[str, ...]] = ("resample",)
-    resample: Annotated[Count, Field(le=5)]
+    resample: Resample
     do_resize: Literal[True] = True
     do_rescale: bool = True
     rescale_factor: Factor = 1 / 255
     do_normalize: bool = True
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     image_std: tuple[Factor, Factor, Factor] = (0.5, 0.5, 0.5)
+
+    @classmethod
+    def overridden(cls, settings: Json, overrides: Json) -> Json:
+        """Returns the keys of the processor's file, with the operator's in their place."""
+        return settings | overrides
 
     @property
     def pixel_scales(self) -> tuple[float, ...]:
@@ -43,39 +55,18 @@ class ProcessorConfig(Config):
         return tuple(-mean / std for mean, std in zip(self.image_mean, self.image_std, strict=True))
 
 
-class SiglipConfig(Config):
-    hidden_size: Size
-    intermediate_size: Size = 3072
-    num_hidden_layers: Size = 12
-    num_attention_heads: Size
-    num_channels: Literal[3] = 3
-    image_size: Size = 224
-    patch_size: Size
-    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
-    layer_norm_eps: float = Field(1e-6, ge=0)
+def one_tile(size: images.Size, resample: int) -> images.Tiling:
+    """Stretches an image to that size, and does not cut it."""
+    return images.Tiling(resizes=(size,), resample=resample, tile=size, overview=False)
 
-    @model_validator(mode="after")
-    def _whole_heads(self) -> Self:
-        if self.hidden_size % self.num_attention_heads:
-            raise ValueError(f"num_attention_heads {self.num_attention_heads} does not divide hidden_size")
-        return self
 
-    def norm(self, name: str) -> NormSpec:
-        return NormSpec(name, self.hidden_size, self.layer_norm_eps, layer_norm=True)
+def check_heads(width: int, heads: int, *, multiple: int = 1) -> None:
+    """Refuses a tower unless its heads are equal, and have such a multiple of channels."""
+    if width % (heads * multiple):
+        raise ImagesUnavailable(f"the vision tower's {heads} heads do not suit its width of {width}")
 
-    def layer(self, prefix: str) -> TowerLayerSpec:
-        width = self.hidden_size
 
-        def linear(name: str, *, inputs: int = width, outputs: int = width) -> LinearSpec:
-            return LinearSpec(pieces=separate({f"{prefix}.{name}": outputs}), inputs=inputs, bias=True)
-
-        return TowerLayerSpec(
-            attention_norm=self.norm(f"{prefix}.layer_norm1"),
-            q=linear("self_attn.q_proj"),
-            k=linear("self_attn.k_proj"),
-            v=linear("self_attn.v_proj"),
-            out=linear("self_attn.out_proj"),
-            mlp_norm=self.norm(f"{prefix}.layer_norm2"),
-            up=linear("mlp.fc1", outputs=self.intermediate_size),
-            down=linear("mlp.fc2", inputs=self.intermediate_size),
-        )
+def check_agrees(key: str, of_processor: object, of_tower: object) -> None:
+    if of_processor != of_tower:
+        problem = f"the image processor has {key} {of_processor}, but the tower needs {of_tower}"
+        raise ImagesUnavailable(f"{problem}: use the model's own processor files")

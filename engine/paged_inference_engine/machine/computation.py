@@ -17,13 +17,15 @@ from .settled import Settled
 
 # These fields of a `ModelSpec` say how a checkpoint is stored, or what it allows, and not what it computes.
 NOT_COMPUTED = ("dtype", "max_positions", "outgrows_float16", "prefixes", "ignored", "quantization")
+# The tower is left out too. It changes no answer to text, so a model keeps its digest when it gains or loses images.
+NOT_DIGESTED = (*NOT_COMPUTED, "tower")
 
 
 def digest_computation(folder: Path, spec: ModelSpec, config: Settled) -> str:
     model = _fields_of(spec, config.max_model_len)
     stored = spec.quantization
     described = {
-        "model": {name: value for name, value in model.items() if name not in NOT_COMPUTED},
+        "model": {name: value for name, value in model.items() if name not in NOT_DIGESTED},
         "stored formats": [stored.zeros, *sorted(stored.schemes)] if stored else None,
         "quantization": config.quantization,
         "kv_cache_dtype": config.kv_cache_dtype,

@@ -32,11 +32,14 @@ def settle(config: EngineConfig, spec: ModelSpec, card: Card | None = None) -> S
     _check_weights_fit(config, spec, gpu, memory)
     context = config.max_model_len or _default_context(spec)
     step_rows = config.max_num_batched_tokens or _step_rows(config, spec, gpu, memory)
+    sequences = config.max_num_seqs or (256 if gpu else 64)
+    if spec.tower and spec.tower.bidirectional_layers and not config.language_model_only:
+        step_rows = max(step_rows, spec.tower.most_tokens + sequences)  # A step holds a whole image beside its decodes.
     chosen: dict[str, object] = {
         "device": "cuda" if gpu else "cpu",
         "dtype": _precision(config, spec, gpu),
         "max_model_len": context,
-        "max_num_seqs": config.max_num_seqs or (256 if gpu else 64),
+        "max_num_seqs": sequences,
         "max_num_batched_tokens": step_rows,
         "block_size": config.block_size or (64 if gpu else 16),
     }

@@ -20,6 +20,7 @@ class AdapterWeights(NamedTuple):
 
     pairs: dict[str, Pair]  # The key is the module's name.
     head: dict[int, Dense]  # These replace steps of the model's pooling head, by their index.
+    reads_images: bool  # Otherwise it has tensors for the vision tower that are not among `pairs`.
 
 
 class AdapterReader:
@@ -41,10 +42,11 @@ class AdapterReader:
         pairs = {module: file.read_pair(module, target) for module, target in self._targets.items() if ranks[module]}
         head = self._read_head(file)
         file.check_embeddings(spec, self._open_model)
-        file.check_all_read(self._setup.ignored)
+        file.check_all_read(spec.ignored)
         if not pairs:
             raise file.refusal("adapts nothing that this model reads text with")
-        return AdapterWeights(pairs, head)
+        tower = self._setup.config.tower_of(spec)
+        return AdapterWeights(pairs, head, reads_images=not (tower and file.has_unread(tower.patterns)))
 
     def _read_head(self, file: AdapterFile) -> dict[int, Dense]:
         """Reads the classifier that PEFT trains whole and saves beside the pairs (`modules_to_save`)."""

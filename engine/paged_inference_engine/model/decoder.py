@@ -67,7 +67,7 @@ class Decoder(Generic[Packed]):
             in_second_text = batch.positions >= batch.second_texts[batch.slots]
             x += self.segment_embedding.index_select(0, in_second_text.int())
         if self.layer_inputs:
-            batch = replace(batch, layer_inputs=self.layer_inputs(x, batch.tokens))
+            batch = replace(batch, layer_inputs=self.layer_inputs(x, batch))
         for part in self.parts[: -self.last_parts]:
             x = part(x, batch)
         if batch.row_sums is not None:

@@ -21,8 +21,12 @@ class LayerInputs(Generic[Packed]):
     table: Tensor  # It stays as it was stored, since it is the model's largest tensor and is only looked up.
     projection: Linear[Packed]
     norm: Norm
+    image_token: int | None = None  # An image's rows look this up, in place of their own token.
 
-    def __call__(self, x: Tensor, tokens: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        tokens = batch.tokens
+        if batch.images and self.image_token is not None:
+            tokens = tokens.masked_fill(batch.images.is_image[:, 0], self.image_token)
         width = len(self.norm.gain)
         projected = self.ops.linear(x, self.projection).reshape(-1, width)
         looked_up = self.table.index_select(0, tokens).view(-1, width).to(projected.dtype) * width**0.5

@@ -43,6 +43,7 @@ from .mamba import load_mamba
 from .mlp import load_mlp
 from .part import Ending, Part, Site
 from .pooling_head import Dense, answer_logit, load_dense
+from .seeing import fitted_to_tower
 from .tower import load_tower
 
 # Random layers soon make all rows alike, and they would all choose the same few experts. Embeddings that outweigh the
@@ -65,12 +66,6 @@ class Setup(NamedTuple):
         if self.config.max_lora_rank:
             return self.config.max_loras or given + SPARE_ADAPTER_PLACES
         return min(given, self.config.max_loras or given)
-
-    @property
-    def ignored(self) -> tuple[str, ...]:
-        """Returns the patterns of tensors that the model's files, and its adapters', may hold and nothing reads."""
-        tower = self.config.tower_of(self.spec)
-        return tuple(pattern for pattern in self.spec.ignored if not (tower and pattern in tower.patterns))
 
 
 def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed]:
@@ -120,6 +115,8 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
                 return load_layer_input(part, source, site)
         assert_never(part)
 
+    tower_spec = config.tower_of(spec)
+    tower = load_tower(tower_spec, reader) if tower_spec and group.leads else None  # If this fails, little is lost.
     embedding, head = read_embedding_and_head(spec, reader)
     if spec.embedding_eps is not None:
         embedding = normed_embedding(embedding, spec.embedding_eps)
@@ -130,7 +127,6 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         decision_head = DecisionHead(spec.decision_head, weights, dtype, final_norm=norm, vocabulary=head)
         head = None
     head_scale = spec.logit_scale / (spec.logit_cap or 1)
-    tower = config.tower_of(spec)
     decoder = Decoder(
         ops=ops,
         embedding=embedding,
@@ -145,12 +141,12 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         logit_cap=spec.logit_cap,
         decision_head=decision_head,
         pooling_head=_pooling_head(setup, reader, head) if group.leads else [],
-        tower=load_tower(tower, reader) if tower and group.leads else None,
+        tower=tower,
     )
     if group.leads:  # The others skip the head and some biases.
-        ignored = (*setup.ignored, FOR_ACTIVATIONS) if spec.quantization else setup.ignored
+        ignored = (*spec.ignored, FOR_ACTIVATIONS) if spec.quantization else spec.ignored
         checkpoint.check_all_read(ignored, mtp=spec.mtp)
-    return decoder
+    return fitted_to_tower(decoder, spec, config)
 
 
 def _ending(part: PartSpec, reader: Reader[Packed]) -> Ending | None:

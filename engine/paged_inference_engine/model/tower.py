@@ -1,136 +1,255 @@
 """Runs a vision tower in plain PyTorch. It is never in a CUDA graph, and no call here waits for the device.
 
 Only the leading rank has it. Its matrices are plain whatever --quantization says, and a CPU keeps them in float32.
+Values have the shape [tile, image token, patch, width], as in `tower_stages.py`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import product
+from math import isqrt
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..api import SetupError
+from ..api.errors import ImagesUnavailable
 from ..machine.group import Group
-from ..ops.records import Linear, Norm
 from ..spec.model import TowerLayerSpec, TowerSpec
 from ..spec.model.tower import CHANNELS
-from ..spec.weights import LinearSpec
+from ..weights.checkpoint import Safetensors
+from ..weights.formats import FOR_ACTIVATIONS
 from ..weights.reader import Reader
+from .tower_stages import Activate, Grid, Stage, load_chain, load_stage
 
-# cuDNN is left out, because it would stop every stream to make a plan for each new number of tiles.
+# cuDNN is left out, because it would stop every stream to make a plan for each new shape.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Only attention takes more patches at once, which bounds the tower's memory. Smaller tiles share a pass up to so many.
+PASS_PATCHES = 8192
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TowerLayer:
-    heads: int
-    attention_norm: Norm
-    q: Linear[Tensor]
-    k: Linear[Tensor]
-    v: Linear[Tensor]
-    out: Linear[Tensor]
-    mlp_norm: Norm
-    up: Linear[Tensor]
-    down: Linear[Tensor]
+    spec: TowerLayerSpec
+    attention_norm: Stage
+    qkv: list[Stage]
+    head_norms: list[Stage]
+    out: Stage
+    mlp_norm: Stage
+    gate: Stage | None
+    up: Stage
+    activation: Stage
+    down: Stage
 
-    def __call__(self, x: Tensor, adapter: int) -> Tensor:
-        x = x + _linear(self._attend(_normalize(x, self.attention_norm), adapter), self.out, adapter)
-        wide = F.gelu(_linear(_normalize(x, self.mlp_norm), self.up, adapter), approximate="tanh")
-        return x + _linear(wide, self.down, adapter)
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+        qkv = _in_pieces(self._heads, grid, x)
+        mixed = self._attend_in_windows(qkv, grid) if self.spec.window else self._attend(qkv.flatten(1, 2))
+        return _in_pieces(self._finish, grid, x, mixed.reshape(x.shape))
 
-    def _attend(self, x: Tensor, adapter: int) -> Tensor:
-        def by_head(layer: Linear[Tensor]) -> Tensor:
-            return _linear(x, layer, adapter).unflatten(2, (self.heads, -1)).transpose(1, 2)
+    def _heads(self, x: Tensor, grid: Grid) -> Tensor:
+        """Returns [tile, image token, patch, Q K or V, head, dim], normed and rotated."""
+        normed = self.attention_norm(x, grid)
+        results = [matrix(normed, grid) for matrix in self.qkv]
+        joined = torch.cat(results, 3) if len(results) > 1 else results[0]
+        qkv = joined.unflatten(3, (3, self.spec.heads, -1))
+        for index, norm in enumerate(self.head_norms):
+            qkv[:, :, :, index] = norm(qkv[:, :, :, index], grid)
+        if grid.rope:
+            cos, sin = grid.rope
+            pairs = qkv[:, :, :, :2].unflatten(5, cos.shape[-3:])
+            torch.addcmul(pairs * cos, pairs.flip(-2), sin, out=pairs)  # It computes in float32.
+        return qkv
 
-        mixed = F.scaled_dot_product_attention(by_head(self.q), by_head(self.k), by_head(self.v))
-        return mixed.transpose(1, 2).flatten(2)
+    def _attend(self, qkv: Tensor) -> Tensor:
+        """Takes [group, patch, Q K or V, head, dim], and returns [group, patch, head, dim]."""
+        queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(queries, keys, values, scale=self.spec.scale).transpose(1, 2)
+
+    def _attend_in_windows(self, qkv: Tensor, grid: Grid) -> Tensor:
+        """The windows at the right and at the bottom may be smaller, so there are up to four sizes and calls."""
+        merged_side = isqrt(qkv.shape[2])
+        rows = grid.height // merged_side
+        columns = grid.width // merged_side
+        qkv = qkv.unflatten(1, (rows, columns))
+        mixed = torch.empty_like(qkv[:, :, :, :, 0])
+        for down, across in product(_window_runs(rows, self.spec.window), _window_runs(columns, self.spec.window)):
+            windows = _as_windows(qkv, down, across)
+            target = _as_windows(mixed, down, across)
+            target.copy_(self._attend(windows.flatten(0, 2).flatten(1, 3)).reshape(target.shape))
+        return mixed
+
+    def _finish(self, x: Tensor, mixed: Tensor, grid: Grid) -> Tensor:
+        x = x + self.out(mixed, grid)
+        normed = self.mlp_norm(x, grid)
+        if self.gate:
+            wide = self.activation(self.gate(normed, grid), grid).mul_(self.up(normed, grid))
+        else:
+            wide = self.activation(self.up(normed, grid), grid)
+        return x + self.down(wide, grid)
+
+
+class _WindowRun(NamedTuple):
+    """These rows or columns of image tokens are cut into windows with so many a side."""
+
+    tokens: slice
+    side: int
+
+
+def _window_runs(length: int, window: int) -> list[_WindowRun]:
+    whole = length - length % window
+    runs = _WindowRun(slice(0, whole), window), _WindowRun(slice(whole, length), length - whole)
+    return [run for run in runs if run.tokens.start < run.tokens.stop]
+
+
+def _as_windows(x: Tensor, down: _WindowRun, across: _WindowRun) -> Tensor:
+    """Views a region of [tile, row, column, ...] as [tile, window's row, window's column, row, column, ...]."""
+    region = x[:, down.tokens, across.tokens]
+    return region.unflatten(2, (-1, across.side)).unflatten(1, (-1, down.side)).transpose(2, 3)
+
+
+def _in_pieces(function: Callable[..., Tensor], grid: Grid, *inputs: Tensor) -> Tensor:
+    """Calls a function that does not mix image tokens on at most PASS_PATCHES patches of a tile at a time."""
+    tokens, token_patches = grid.rows.shape
+    most = PASS_PATCHES // token_patches
+    if tokens <= most:
+        return function(*inputs, grid)
+    whole = None
+    for first in range(0, tokens, most):
+        own = slice(first, first + most)
+        result = function(*(each[:, own] for each in inputs), grid.piece(own))
+        if whole is None:
+            whole = result.new_empty(len(result), tokens, *result.shape[2:])
+        whole[:, own] = result
+    assert whole is not None
+    return whole
+
+
+class Progress(NamedTuple):
+    """Holds tiles that are on their way through the tower."""
+
+    grid: Grid
+    hidden: Tensor
+    deepstack: dict[int, Tensor]  # The layers so far have given these features. The key is the layer.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tower:
-    """Its three stages are separate calls, so that a tile's layers can be spread over several steps.
-
-    Hidden states have the shape [tile, patch, width]. `adapter` is the place of a LoRA adapter, or -1 for none.
-    """
+    """`embed`, `run` and `project` are separate calls, so that a tile's layers can be spread over several steps."""
 
     spec: TowerSpec
     pixel_scales: Tensor  # float32 [channel]
     pixel_shifts: Tensor
-    patch_embedding: Linear[Tensor]
-    position_embedding: Tensor
+    frequencies: Tensor | None  # float32 [row or column, pair of channels]
+    stem: Stage
     layers: list[TowerLayer]
-    norm: Norm
-    projector: Linear[Tensor]
+    projector: Stage
+    deepstack: list[Stage]
 
-    def embed(self, pixels: Tensor) -> Tensor:
+    def embed(self, pixels: Tensor, adapter: int) -> Progress:
         """Takes uint8 [tile, y, x, channel]. Pixels beyond the last whole patch are dropped, as by a convolution."""
-        side = self.spec.patch_side
-        patches = pixels.unfold(1, side, side).unfold(2, side, side)  # [tile, row, column, channel, y, x]
-        values = torch.addcmul(self.pixel_shifts[:, None, None], patches.float(), self.pixel_scales[:, None, None])
-        values = values.to(self.position_embedding.dtype).reshape(len(pixels), -1, self.spec.patch_values)
-        return _linear(values, self.patch_embedding, adapter=-1) + self.position_embedding
+        spec = self.spec
+        tiles, height, width, _ = pixels.shape
+        rows = height // spec.token_side
+        columns = width // spec.token_side
+        square = spec.merged_side, spec.patch_side
+        cropped = pixels[:, : rows * spec.token_side, : columns * spec.token_side]
+        by_token = cropped.reshape(tiles, rows, *square, columns, *square, CHANNELS).permute(0, 1, 4, 2, 5, 3, 6, 7)
+        patches = by_token.reshape(tiles, rows * columns, spec.token_patches, -1, CHANNELS)
+        grid = self._grid(rows, columns, adapter)
+        return Progress(grid, _in_pieces(self._embed_patches, grid, patches), deepstack={})
 
-    def run(self, x: Tensor, layers: range, adapter: int) -> Tensor:
+    def run(self, progress: Progress, layers: range) -> Progress:
+        grid, x, deepstack = progress
+        projectors = {level.layer: stage for level, stage in zip(self.spec.deepstack, self.deepstack, strict=True)}
         with sdpa_kernel(ATTENTION_BACKENDS):
-            for index in layers:
-                x = self.layers[index](x, adapter)
-        return x
+            for index, layer in enumerate(self.layers[layers.start : layers.stop], layers.start):
+                x = layer(x, grid)
+                if index in projectors:
+                    deepstack = deepstack | {index: _in_pieces(projectors[index], grid, x)}
+        return Progress(grid, x, deepstack)
 
-    def project(self, x: Tensor, adapter: int) -> Tensor:
-        """Returns the features, as [tile, image token, the decoder's width]."""
+    def project(self, progress: Progress) -> Tensor:
+        """Returns the features, as [tile, image token, level, the decoder's width]. Deepstack's levels start at 1."""
+        features = _in_pieces(self.projector, progress.grid, progress.hidden)
+        deeper = [progress.deepstack[level.layer] for level in self.spec.deepstack]
+        return torch.cat([features, *deeper], 2) if deeper else features
+
+    def _embed_patches(self, patches: Tensor, grid: Grid) -> Tensor:
+        values = torch.addcmul(self.pixel_shifts, patches.float(), self.pixel_scales)
+        return self.stem(values.flatten(3), grid)
+
+    def _grid(self, token_rows: int, token_columns: int, adapter: int) -> Grid:
         merged = self.spec.merged_side
-        squares = self.spec.tile_side // self.spec.patch_side // merged
-        grid = _normalize(x, self.norm).reshape(len(x), squares, merged, squares, merged, -1)
-        joined = grid.transpose(2, 3).reshape(len(x), squares * squares, -1)
-        return _linear(joined, self.projector, adapter)
+        device = self.pixel_scales.device
+        token = torch.arange(token_rows * token_columns, device=device)[:, None]
+        patch = torch.arange(merged * merged, device=device)
+        rows = token // token_columns * merged + patch // merged
+        columns = token % token_columns * merged + patch % merged
+        return Grid(
+            adapter=adapter,
+            height=token_rows * merged,
+            width=token_columns * merged,
+            rows=rows,
+            columns=columns,
+            rope=self._rope(rows, columns),
+        )
+
+    def _rope(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Returns two of [image token, patch, 1 for Q and K, 1 for the heads, section, half, pair]."""
+        if self.spec.rope is None or self.frequencies is None:
+            return None
+        angles = rows[..., None] * self.frequencies[0] + columns[..., None] * self.frequencies[1]
+        angles = angles.view(*rows.shape, 1, 1, self.spec.rope.sections, -1)
+        cos = angles.cos()
+        sin = angles.sin()
+        return torch.stack([cos, cos], -2), torch.stack([-sin, sin], -2)
 
 
 def load_tower(spec: TowerSpec, reader: Reader[Any]) -> Tower:
+    """Raises `ImagesUnavailable` unless the checkpoint has exactly this tower."""
+    checkpoint = reader.checkpoint
     reader = replace(reader, group=Group(reader.group.device))  # No matrix is split among ranks.
-    device = reader.group.device
-    kernel = reader.small(f"{spec.patch_embedding}.weight", (spec.width, CHANNELS, spec.patch_side, spec.patch_side))
+    if not isinstance(checkpoint, Safetensors):  # Towers are nearly all plain, but a config need not say so.
+        return _read_tower(spec, replace(reader, matrices=replace(reader.matrices, quantization=None)))
+    try:
+        tower = _read_tower(spec, reader)
+    except SetupError as error:
+        raise ImagesUnavailable(str(error)) from None
+    if left := checkpoint.unread_among(spec.patterns, ignored=(FOR_ACTIVATIONS,)):
+        raise ImagesUnavailable(f"the checkpoint holds {checkpoint.key(left[0])}, which config.json's tower lacks")
+    return tower
+
+
+def _read_tower(spec: TowerSpec, reader: Reader[Any]) -> Tower:
+    def floats(values: tuple[Any, ...]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=reader.group.device)
+
     return Tower(
         spec=spec,
-        pixel_scales=torch.tensor(spec.pixel_scales, dtype=torch.float32, device=device),
-        pixel_shifts=torch.tensor(spec.pixel_shifts, dtype=torch.float32, device=device),
-        patch_embedding=Linear(kernel.flatten(1), bias=reader.small(f"{spec.patch_embedding}.bias", (spec.width,))),
-        position_embedding=reader.small(spec.position_embedding, (spec.tile_patches, spec.width)),
-        layers=[_load_layer(layer, spec.heads, reader) for layer in spec.layers],
-        norm=reader.norm(spec.norm),
-        projector=_load_linear(spec.projector, reader),
+        pixel_scales=floats(spec.pixel_scales),
+        pixel_shifts=floats(spec.pixel_shifts),
+        frequencies=floats((spec.rope.row_frequencies, spec.rope.column_frequencies)) if spec.rope else None,
+        stem=load_chain(spec.stem, reader),
+        layers=[_read_layer(layer, reader) for layer in spec.layers],
+        projector=load_chain(spec.projector, reader),
+        deepstack=[load_chain(level.projector, reader) for level in spec.deepstack],
     )
 
 
-def _load_layer(spec: TowerLayerSpec, heads: int, reader: Reader[Any]) -> TowerLayer:
+def _read_layer(spec: TowerLayerSpec, reader: Reader[Any]) -> TowerLayer:
     reader.checkpoint.unmap()
     return TowerLayer(
-        heads=heads,
-        attention_norm=reader.norm(spec.attention_norm),
-        q=_load_linear(spec.q, reader),
-        k=_load_linear(spec.k, reader),
-        v=_load_linear(spec.v, reader),
-        out=_load_linear(spec.out, reader),
-        mlp_norm=reader.norm(spec.mlp_norm),
-        up=_load_linear(spec.up, reader),
-        down=_load_linear(spec.down, reader),
+        spec=spec,
+        attention_norm=load_stage(spec.attention_norm, reader),
+        qkv=[load_stage(matrix, reader) for matrix in spec.qkv],
+        head_norms=[load_stage(norm, reader) for norm in spec.head_norms],
+        out=load_chain(spec.out, reader),
+        mlp_norm=load_stage(spec.mlp_norm, reader),
+        gate=load_stage(spec.gate, reader) if spec.gate else None,
+        up=load_stage(spec.up, reader),
+        activation=Activate(spec.activation),
+        down=load_chain(spec.down, reader),
     )
-
-
-def _load_linear(spec: LinearSpec, reader: Reader[Any]) -> Linear[Tensor]:
-    """Reads one stored matrix. Few checkpoints quantise their tower, and such a matrix is dequantized for good."""
-    layer = reader.split_outputs(spec)
-    weight = reader.as_small(layer.weight.dequantize()).contiguous()
-    bias = None if layer.bias is None else reader.as_small(layer.bias)
-    return Linear(weight, bias=bias, low_rank=layer.low_rank)
-
-
-def _linear(x: Tensor, layer: Linear[Tensor], adapter: int) -> Tensor:
-    y = F.linear(x, layer.weight, layer.bias)
-    if layer.low_rank and adapter >= 0:
-        y += F.linear(F.linear(x, layer.low_rank.down[0, adapter]), layer.low_rank.up[:, adapter])
-    return y
-
-
-def _normalize(x: Tensor, norm: Norm) -> Tensor:
-    return F.layer_norm(x, norm.gain.shape, norm.gain, norm.bias, norm.eps)

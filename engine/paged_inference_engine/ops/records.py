@@ -122,6 +122,7 @@ class Attention:
     k_norm: Norm | None = None
     gated: bool = False  # A gate for each channel of Q follows V, and its sigmoid multiplies the result.
     causal: bool = True  # Otherwise each chunk is a whole prompt, all of which its rows see, and no KV need be kept.
+    looks_ahead: bool = False  # A row also sees the later positions that `Batch.sees_until` gives it.
     norms_values: bool = False  # That norm has no gain, and the epsilon of `k_norm`.
     sinks: Tensor | None = None  # float32 [head]. A sink is one more score in each softmax, which has no value.
     borrows: bool = False  # Its input is Q alone, and an earlier layer has stored the KV.
@@ -335,6 +336,7 @@ class ImageRows:
 
     is_image: Tensor  # bool [rows, 1]
     features: Tensor  # [rows, hidden]. The other rows hold whatever an earlier step left.
+    deepstack: Tensor  # [rows, level, hidden]. Each level is added after one of the first layers.
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -359,11 +361,19 @@ class Batch:
     row_sums: Tensor | None = None
     layer_inputs: Tensor | None = None  # [rows, layer, width], in a model that has them
     images: ImageRows | None = None  # Only a step with chunks has them, and only in a model with a tower.
+    # [rows]. In a layer that looks ahead, a row sees the positions before this one, which lies within its chunk. A
+    # window still counts back from the row's own position. A row that sees nothing ahead has 0.
+    sees_until: Tensor | None = None
+    rope_shifts: Tensor | None = None  # [rows]. RoPE's table is read at a row's position plus this. Padding has 0.
     shared: Shared | None = None
     cudnn: Cudnn | None = None
     adapters: Tensor | None = None  # [rows], with -1 for none. It is None if no row has one.
     output_adapters: Tensor | None = None  # This is like `adapters`, for `outputs`.
     independent: bool  # No row reads K or V that another row stores in this step.
+
+    @property
+    def rope_positions(self) -> Tensor:
+        return self.positions if self.rope_shifts is None else self.positions + self.rope_shifts
 
     @property
     def blocks(self) -> Tensor:

@@ -9,14 +9,15 @@ from typing import NamedTuple
 import torch
 
 from ..api import Geometry, SetupError
+from ..api.errors import TooLittleMemory
 from ..machine.host_memory import GIB, free_memory
 from ..machine.settled import Settled
 from ..schedule.kinds import plan_pages
 from ..spec.model import ModelSpec
 from ..spec.paging import Paging
 from .cudnn_chunks import cudnn_layer, space_shape
-from .image_features import image_working_bytes
 from .sampler import PENALIZED_TOKENS, SCORED_ROWS
+from .tower_footprint import image_working_bytes
 
 # Torch's allocator counts neither of these two.
 CUDA_CONTEXT = 3 * GIB // 4  # This is already taken when the pool is sized.
@@ -81,7 +82,7 @@ def pages_in(room: float, spec: ModelSpec, config: Settled, geometry: Geometry) 
         remedy = "free some memory"
     shortfall = geometry.pages_for(1) * geometry.page_bytes - room
     if shortfall > 0:
-        raise SetupError(
+        raise TooLittleMemory(
             f"too little memory: the KV cache is {shortfall / GIB:.1f} GiB short of its first block; "
             f"{remedy}, or use --quantization or a smaller model"
         )
@@ -126,7 +127,8 @@ def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
     if spec.decision_head:  # It norms a whole prompt in float32.
         total += 16 * config.max_model_len * spec.hidden
     if tower := config.tower_of(spec):
-        total += image_working_bytes(tower, config)
+        images = image_working_bytes(tower, config, spec.hidden)
+        total += images.lasting + max(0, images.passing - one_pass)  # It runs before a pass, in the same memory.
     if layer := cudnn_layer(spec, config):
         total += math.prod(space_shape(layer, config)) * config.itemsize
     if spec.quantization:  # A product with many rows dequantizes its whole matrix first.

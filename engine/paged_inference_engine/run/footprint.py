@@ -13,6 +13,7 @@ from ..api import QUESTION_KINDS
 from ..files.quantization import Scheme
 from ..machine.settled import Settled
 from ..model.recurrent import ROW_MULTIPLE
+from ..model.seeing import most_rows
 from ..ops.weight import LARGEST_GROUP
 from ..spec.activation import halves
 from ..spec.memory import CONV_HISTORY
@@ -29,9 +30,9 @@ from ..spec.model import (
     MlpSpec,
     ModelSpec,
     PartSpec,
-    TowerSpec,
 )
 from ..spec.weights import InterleavedExperts, LinearSpec, NormSpec, SharedExpert
+from .tower_footprint import tower_bytes
 
 FLOAT32 = 4
 FOUR_BIT_BLOCK = 16  # A row of four-bit codes is padded to a multiple of so many bytes,
@@ -50,7 +51,7 @@ def weight_bytes(spec: ModelSpec, config: Settled, rank: int) -> int:
     if count.leads:
         total += count.head()
         if tower := config.tower_of(spec):
-            total += count.tower(tower)
+            total += tower_bytes(tower, config.itemsize, count.norm)
     return total
 
 
@@ -96,7 +97,9 @@ class _Count:
         for rope in self.spec.ropes:
             scales_queries = rope.query_growth and context > rope.original_positions
             values += 2 * len(rope.frequencies) + (1 if scales_queries else 0)
-        return context * values * FLOAT32
+        tower = self.config.tower_of(self.spec)
+        spare_rows = most_rows(self.config) if tower and tower.mrope_axes else 0
+        return (context + spare_rows) * values * FLOAT32
 
     def head(self) -> int:
         spec = self.spec
@@ -110,15 +113,6 @@ class _Count:
         if spec.decision_head:
             total += _decision_head_values(spec.decision_head, spec.hidden) * self.config.itemsize
         return total
-
-    def tower(self, tower: TowerSpec) -> int:
-        """Counts a vision tower, which is neither split among ranks nor kept quantised."""
-        products = [tower.projector, *(product for layer in tower.layers for product in layer.products)]
-        norms = [tower.norm, *(norm for layer in tower.layers for norm in (layer.attention_norm, layer.mlp_norm))]
-        values = sum(product.outputs * (product.inputs + product.bias) for product in products)
-        values += tower.width * (tower.patch_values + 1 + tower.tile_patches)  # the embeddings, and one bias
-        pixel_tables = (len(tower.pixel_scales) + len(tower.pixel_shifts)) * FLOAT32
-        return values * self.config.itemsize + sum(map(self.norm, norms)) + pixel_tables
 
     def part(self, part: PartSpec) -> int:
         if isinstance(part, AttentionSpec) and part.whole_q_norm:  # Unlike other norms, these two are divided.

@@ -1,11 +1,13 @@
 """Carries out a step's work on images, before its forward pass.
 
-The leader runs the tower, and broadcasts the features that the step reads. Every rank puts them into one fixed buffer,
+The leader runs the tower, and broadcasts the features that the step reads. Every rank puts them into fixed buffers,
 from which the forward pass takes them, so a step with images replays the same CUDA graph as one without.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,21 +16,42 @@ from torch import Tensor
 
 from ..machine.group import Group
 from ..machine.settled import Settled
-from ..model.tower import Tower
-from ..ops.records import RUN_ROWS, ImageRows
+from ..model.attention import AttentionPart
+from ..model.decoder import Decoder
+from ..model.seeing import most_rows
+from ..model.tower import PASS_PATCHES, Progress, Tower
+from ..ops.records import ImageRows
 from ..schedule.plan import Plan
 from ..schedule.tiles import TileWork
 from ..spec.model import TowerSpec
+from .mrope import MRope, RopeRows, rope_rows
 from .slots import upload
 
-PASS_PATCHES = 8192  # Whole tiles go through the tower together, up to so many patches. That bounds its memory.
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ImageMarks:
+    """Says what images change about a step's rows. Every rank is told this."""
+
+    rows: NDArray[np.int64]  # These rows of the batch take the tiles' features, in order.
+    sees_until: NDArray[np.int32] | None  # Each of those has one, if the decoder looks ahead inside an image.
+    rope: RopeRows | None
 
 
-def feature_rows(plan: Plan) -> NDArray[np.int64] | None:
-    """Returns the row of the batch for each feature that the step reads, in order, or None if it reads none."""
+def image_marks(plan: Plan, tower: TowerSpec, context: int) -> ImageMarks | None:
+    """Returns None if images change nothing about the step."""
     reading = [work for work in plan.image_tiles if len(work.positions)]
-    if not reading:
+    rows = _feature_rows(plan, reading) if reading else np.empty(0, np.int64)
+    rope = rope_rows(plan, tower, rows, context) if tower.mrope_axes else None
+    if not reading and rope is None:
         return None
+    sees_until = None
+    if tower.bidirectional_layers:  # A chunk reads such a tile to its end.
+        tile_ends = np.array([work.positions[-1] + 1 for work in reading], np.int32)
+        sees_until = tile_ends.repeat([len(work.positions) for work in reading])
+    return ImageMarks(rows=rows, sees_until=sees_until, rope=rope)
+
+
+def _feature_rows(plan: Plan, reading: list[TileWork]) -> NDArray[np.int64]:
     position_to_row = {}
     row = sum(span.rows for span in plan.decodes)
     for span in plan.chunks:
@@ -37,80 +60,95 @@ def feature_rows(plan: Plan) -> NDArray[np.int64] | None:
     return np.concatenate([work.positions + position_to_row[work.slot] for work in reading], dtype=np.int64)
 
 
-def image_working_bytes(tower: TowerSpec, config: Settled) -> int:
-    """Returns a bound on all that this file and the tower allocate on a GPU."""
-    hidden = tower.projector.outputs
-    mlp_width = tower.layers[0].up.outputs
-    patches = max(PASS_PATCHES, tower.tile_patches)
-    # A pixel's value is held as a byte, twice in float32, and twice in the engine's precision.
-    embedding = tower.patch_values * (1 + 2 * 4 + 2 * config.itemsize)
-    layer = (10 * tower.width + 3 * mlp_width) * config.itemsize
-    projected = 3 * hidden * config.itemsize // tower.merged_side**2
-    kept_tile = 2 * tower.tile_patches * max(tower.width, hidden) * config.itemsize
-    # Features are held in the buffer, in pieces, and joined. The merge then makes one more copy of the hidden states.
-    features = 4 * _most_rows(config) * hidden * config.itemsize
-    return patches * (embedding + layer + projected) + kept_tile + features
-
-
-def _most_rows(config: Settled) -> int:
-    """Counts the rows of the largest forward pass. However small steps are, compiling may run one of RUN_ROWS."""
-    return max(config.max_num_batched_tokens, RUN_ROWS)
-
-
 class ImageFeatures:
-    def __init__(self, tower: Tower | None, embedding: Tensor, config: Settled, group: Group) -> None:
-        """Only the leader has the tower. Features take the type and the width of the decoder's `embedding`."""
-        self._tower = tower
+    def __init__(self, spec: TowerSpec, model: Decoder[Any], config: Settled, group: Group) -> None:
+        """Only the leader's model has the tower. Features take the type and the width of its embedding."""
+        embedding = model.embedding
+        rows = most_rows(config)
+        self._tower = model.tower
         self._group = group
-        self._features = embedding.new_zeros(_most_rows(config), embedding.shape[1])
-        self._is_image = embedding.new_zeros(_most_rows(config), 1, dtype=torch.bool)
+        self._features = embedding.new_zeros(rows, 1 + len(spec.deepstack), embedding.shape[1])
+        self._is_image = embedding.new_zeros(rows, 1, dtype=torch.bool)
+        self._sees_until = embedding.new_zeros(rows, dtype=torch.int32) if spec.bidirectional_layers else None
         self._has_marks = False
-        self._kept: Tensor | None = None  # This is the unfinished tile: its hidden states, or else its features.
+        self._kept: Progress | Tensor | None = None  # This is the unfinished tile, or else its features.
+        self._mrope = None
+        if spec.mrope_axes:
+            [rotation] = {part.attention.rotation for part in model.parts if isinstance(part, AttentionPart)}
+            assert rotation
+            self._mrope = MRope(spec, rotation.table, config.max_model_len)
 
-    def rows(self, count: int) -> ImageRows:
-        """Returns views of the buffer, for a forward pass with so many rows."""
-        return ImageRows(is_image=self._is_image[:count], features=self._features[:count])
+    def batch_fields(self, rows: int, *, has_chunks: bool) -> dict[str, Any]:
+        """Returns the fields of `Batch` that images need, as views of the buffers."""
+        fields: dict[str, Any] = {}
+        if self._mrope:
+            fields["rope_shifts"] = self._mrope.shifts[:rows]
+        if has_chunks:
+            features = self._features[:rows]
+            is_image = self._is_image[:rows]
+            fields["images"] = ImageRows(is_image=is_image, features=features[:, 0], deepstack=features[:, 1:])
+        if has_chunks and self._sees_until is not None:
+            fields["sees_until"] = self._sees_until[:rows]
+        return fields
 
-    def write(self, tiles: list[TileWork], rows: NDArray[np.int64] | None) -> None:
-        """Queues the tower's work, and leaves the buffer with features at just these rows."""
-        if self._has_marks:
-            self._is_image.zero_()
-        self._has_marks = rows is not None
+    def write(self, tiles: list[TileWork], marks: ImageMarks | None) -> None:
+        """Queues the tower's work, and leaves the buffers with just these marks."""
+        if self._mrope:
+            self._mrope.write(marks.rope if marks else None)
+        self._clear()
         pieces = list(self._compute(tiles))
-        if rows is None:
+        if marks is None or not len(marks.rows):
             return
+        self._has_marks = True
         if self._group.leads:
             features = torch.cat(pieces).to(self._features.dtype)
         else:
-            features = self._features.new_empty(len(rows), self._features.shape[1])
-        index = upload(rows, self._group.device)
+            features = self._features.new_empty(len(marks.rows), *self._features.shape[1:])
+        index = upload(marks.rows, self._group.device)
         self._features.index_copy_(0, index, self._group.broadcast(features))
         self._is_image.index_fill_(0, index, True)
+        if self._sees_until is not None and marks.sees_until is not None:
+            self._sees_until.index_copy_(0, index, upload(marks.sees_until, self._group.device))
+
+    def _clear(self) -> None:
+        if self._has_marks:
+            self._is_image.zero_()
+            if self._sees_until is not None:
+                self._sees_until.zero_()
+        self._has_marks = False
 
     def _compute(self, tiles: list[TileWork]) -> Iterator[Tensor]:
         """Yields the features that the step reads of each tile."""
-        for _, group in groupby(tiles, lambda work: (work.layers.start, work.layers.stop, work.adapter)):
+        for _, group in groupby(tiles, lambda work: (work.layers.start, work.layers, work.adapter, work.pixels.shape)):
             assert self._tower
             alike = list(group)
-            most = max(1, PASS_PATCHES // self._tower.spec.tile_patches)
+            height, width, _ = alike[0].pixels.shape
+            most = max(1, PASS_PATCHES // self._tower.spec.patches_in(height, width))
             for first in range(0, len(alike), most):
-                together = alike[first : first + most]
-                for work, result in zip(together, self._advance(self._tower, together), strict=True):
-                    if work.is_kept:
-                        self._kept = result.clone()  # A view would keep the whole pass's result.
-                    if len(work.positions):
-                        yield result[work.features]
+                yield from self._run_together(self._tower, alike[first : first + most])
 
-    def _advance(self, tower: Tower, together: list[TileWork]) -> Tensor:
-        """Runs the tiles' layers. Returns their features if no layer is left, and otherwise their hidden states."""
+    def _run_together(self, tower: Tower, together: list[TileWork]) -> Iterator[Tensor]:
+        result = self._advance(tower, together)
+        if isinstance(result, Progress):  # A step leaves only one tile unfinished, so it has had a pass of its own.
+            self._kept = result
+            return
+        for work, features in zip(together, result, strict=True):
+            if work.is_kept:  # A view would keep the other tiles' features too.
+                self._kept = features[None].clone() if len(together) > 1 else result
+            if len(work.positions):
+                yield features[work.features]
+
+    def _advance(self, tower: Tower, together: list[TileWork]) -> Progress | Tensor:
+        """Runs the tiles' layers. Returns their features if no layer is left."""
         layers = together[0].layers
-        adapter = together[0].adapter
+        so_far = self._kept
+        self._kept = None
         if layers.start == 0:
-            x = tower.embed(upload(np.stack([work.pixels for work in together]), self._group.device))
-        else:
-            assert self._kept is not None
-            x = self._kept[None]
-        if not layers:
-            return x
-        x = tower.run(x, layers, adapter)
-        return tower.project(x, adapter) if layers.stop == len(tower.layers) else x
+            so_far = None  # An aborted request may have left a tile, whose memory this one needs.
+            pixels = upload(np.stack([work.pixels for work in together]), self._group.device)
+            so_far = tower.embed(pixels, together[0].adapter)
+        assert so_far is not None
+        if not isinstance(so_far, Progress):
+            return so_far
+        so_far = tower.run(so_far, layers)
+        return tower.project(so_far) if layers.stop == tower.spec.depth else so_far

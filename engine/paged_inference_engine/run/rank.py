@@ -5,9 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..api import Limits
@@ -27,7 +25,7 @@ from .arena import Arena
 from .budget import count_pages, paging_of
 from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
 from .graphs import Graphs, compiled_shapes, graph_shapes
-from .image_features import ImageFeatures
+from .image_features import ImageFeatures, ImageMarks
 from .layout import Layout, Shape
 from .sampler import SCORED_ROWS
 from .slots import Changes, SlotTable, staged, upload
@@ -45,7 +43,7 @@ class Step:
     uploads: dict[int, dict[str, Pair]] = field(default_factory=dict)  # These adapters go to these places.
     changes: Changes | None = None
     image_tiles: list[TileWork] = field(default_factory=list)  # Only the leader is told of these.
-    feature_rows: NDArray[np.int64] | None = None  # These rows of the batch take the tiles' features.
+    image_marks: ImageMarks | None = None
     layout: Layout | None = None  # A step without one has no forward pass.
 
 
@@ -83,8 +81,8 @@ class Rank:
         self._adapter_stacks = list(stacks_in(self.model))
         self.slots = SlotTable(config, self.limits, self.device)
         self._images = None
-        if config.tower_of(spec):
-            self._images = ImageFeatures(model.tower, model.embedding, config, group)
+        if tower := config.tower_of(spec):
+            self._images = ImageFeatures(tower, model, config, group)
 
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
         self.tile_rows = max(map(self._ops.tile_rows, attentions), default=TILE_ROWS_WITHOUT_ATTENTION)
@@ -114,7 +112,7 @@ class Rank:
         if step.changes is not None:
             self.slots.write(step.changes)
         if self._images:
-            self._images.write(step.image_tiles, step.feature_rows)
+            self._images.write(step.image_tiles, step.image_marks)
         layout = step.layout
         if layout is None:
             return None
@@ -163,12 +161,12 @@ class Rank:
             outputs=fields.outputs if shape.tiles else None,
             output_tiles=fields.output_tiles,
             row_sums=data.new_empty(len(tokens), dtype=torch.float32) if shape.tiles else None,
-            images=self._images.rows(len(tokens)) if self._images and shape.tiles else None,
             shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.shares else None,
             cudnn=cudnn,
             adapters=fields.adapters if shape.adapted else None,
             output_adapters=fields.output_adapters if shape.adapted else None,
             independent=not (shape.tiles or shape.drafts),
+            **(self._images.batch_fields(len(tokens), has_chunks=shape.has_chunks) if self._images else {}),
         )
         return model.forward(batch)
 

@@ -5,6 +5,7 @@ CPU, which cannot work in the background, that is every step. On a GPU it is a s
 since launching a long prompt's kernels one by one takes up to 100 ms. At most one step is deferred at a time.
 """
 
+import math
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,16 +14,17 @@ import torch
 from torch import Tensor
 
 from ..api import Adapter, Info, SetupError
+from ..api.errors import TooLittleMemory
 from ..files.end_tokens import read_end_tokens
 from ..files.suppressed_tokens import read_suppressed_tokens
 from ..machine.computation import digest_computation
 from ..machine.group import Group, place_ranks
-from ..model.adapters import AdapterReader
+from ..model.adapters import AdapterReader, AdapterWeights
 from ..model.loader import Setup
 from ..schedule.plan import Plan, StepResult
 from ..schedule.tiles import TowerCost
 from .followers import Followers
-from .image_features import feature_rows
+from .image_features import image_marks
 from .layout import PADDED_ROWS, Layout, lay_out
 from .pooler import pooler_for
 from .rank import Outputs, Rank, Step
@@ -73,7 +75,7 @@ class Runner:
             max_lora_rank=config.max_lora_rank or 0,
             needs_adapter=any(step is None for step in self._rank.model.pooling_head),
         )
-        self.adapters = {name: Adapter(name=name, made_for=self.info, weights=each) for name, each in adapters.items()}
+        self.adapters = {name: self._adapter(name, each) for name, each in adapters.items()}
 
         self._done = torch.cuda.Event() if config.device == "cuda" else None
         self._rows_before = 0
@@ -98,21 +100,26 @@ class Runner:
             if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
                 raise
             remedy = "try --quantization, --tp, fewer --num-blocks or a smaller model"
-            raise SetupError(f"too little memory on {config.device} for this model; {remedy}") from error
+            raise TooLittleMemory(f"too little memory on {config.device} for this model; {remedy}") from error
 
     def read_adapter(self, name: str, folder: Path) -> Adapter:
         """Touches neither the device nor any state, so any thread may call it."""
         if not self.info.max_lora_rank:
             raise SetupError("no room was kept for adapters that are loaded at run time: start with --max-lora-rank")
         weights = self._adapter_reader.read(name, folder, max_rank=self.info.max_lora_rank)
-        return Adapter(name=name, made_for=self.info, weights=weights)
+        return self._adapter(name, weights)
+
+    def _adapter(self, name: str, weights: AdapterWeights) -> Adapter:
+        return Adapter(name=name, made_for=self.info, weights=weights, reads_images=weights.reads_images)
 
     def forward(self, plan: Plan) -> None:
         """Begins the plan's step, unless it must be deferred."""
         rank = self._rank
+        marks = image_marks(plan, self.tower_cost.tower, self.config.max_model_len) if self.tower_cost else None
+        looks_ahead = marks is not None and marks.sees_until is not None  # cuDNN's attention is always causal.
         layout = None
         if plan.decodes or plan.chunks:
-            layout = lay_out(plan, rank.tile_rows, rank.shapes, rank.least_cudnn_pairs)
+            layout = lay_out(plan, rank.tile_rows, rank.shapes, math.inf if looks_ahead else rank.least_cudnn_pairs)
         defers = True
         if self._done:
             self._run_deferred()
@@ -123,7 +130,7 @@ class Runner:
             uploads={upload.place: upload.adapter.weights.pairs for upload in plan.uploads},
             changes=rank.slots.changes(plan),
             image_tiles=plan.image_tiles,
-            feature_rows=feature_rows(plan) if plan.image_tiles else None,
+            image_marks=marks,
             layout=layout,
         )
         if defers:

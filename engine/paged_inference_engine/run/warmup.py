@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..api import MAX_TOP_LOGPROBS, Image, Info, Pixels, PoolingParams, Question, Questions, Request, Sampling
+from ..schedule.checks import has_room_for_tile
 
 
 class _FirstTokens:
@@ -36,9 +37,9 @@ def rehearsals(info: Info) -> Iterator[list[Request]]:
     for length in (8, 32):  # A few rows and many are scored by different kernels.
         yield [Request("plain", [0] * min(length, info.limits.context - 1), plain, score_from=1)]
     yield [Request(f"steered {n}", [0], steered, constraint=_FirstTokens()) for n in range(2)]
-    if info.images:
-        side = info.images.tile_side
+    if info.images and info.device == "cuda":  # A CPU has nothing to set up, and a large tile takes it a minute.
+        side = info.images.tile_side or 2 * info.images.token_side
         tokens = [info.images.token_id] * info.images.tokens_in(side, side)
         image = Image(Pixels(np.zeros((1, side, side, 3), np.uint8)), start=0, end=len(tokens))
-        if info.limits.fits(len(tokens), plain):
+        if info.limits.fits(len(tokens), plain) and has_room_for_tile(info, len(tokens), len(tokens)):
             yield [Request("image", tokens, plain, images=(image,))]

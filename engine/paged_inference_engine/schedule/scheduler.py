@@ -17,6 +17,7 @@ from ..spec.tokens import NONE_ALLOWED, NOT_FINITE, REJECTED
 from .adapters import AdapterPlaces
 from .checks import check_request
 from .memory import Memory
+from .mrope import RopeShifts
 from .overflow import depends_on, overflowed_chunks
 from .pacing import aligned_end, paced_rows
 from .plan import Move, Plan, Span, StepResult
@@ -80,8 +81,13 @@ class Scheduler:
         if request.id in self._by_id:
             raise RequestError(f"a request with id {request.id!r} is already open", "id")
         adapter = self._named_adapters[request.adapter] if isinstance(request.adapter, str) else request.adapter
+        if request.images and adapter and not adapter.reads_images:
+            problem = f"the adapter {adapter.name!r} changes more of the vision tower than its linear layers"
+            raise RequestError(f"{problem}, so it takes no images: merge it into its model", "images")
         self._arrivals += 1
         seq = Sequence(request, self._info, self._rule, adapter=adapter, arrival=self._arrivals)
+        if request.images and self._tower_cost and self._tower_cost.tower.mrope_axes:
+            seq.rope_shifts = RopeShifts(request, self._tower_cost.tower)
         self._by_id[request.id] = seq
         self._waiting.append(seq)
 
@@ -202,6 +208,9 @@ class Scheduler:
             return min(budget, tiles.prepare(allowance, plan.image_tiles)) if tiles and allowance else 0
         wanted = aligned_end(start, min(start + rows, seq.loaded), seq.loaded)
         end = self._memory.reach(seq, wanted, plan)
+        if tiles and (end := tiles.chunk_end(start, end)) == start:  # It waits until a whole image's pages are free.
+            plan.admits = False
+            return 0
         token_follows = end == seq.loaded and end < seq.limit
         span = _next_span(seq, rows=end - start, samples=1 if token_follows else 0)
         span.scored = range(max(start + 1, seq.score_from), min(end + 1, len(seq.request.tokens)))
@@ -223,7 +232,8 @@ class Scheduler:
             left += seq.image_tiles.cost
         if not self._paces:
             return left
-        return paced_rows(left, streams=len(plan.decodes), waiting=len(self._waiting), follows=bool(plan.chunks))
+        rows = paced_rows(left, streams=len(plan.decodes), waiting=len(self._waiting), follows=bool(plan.chunks))
+        return max(rows, seq.image_tiles.least_rows(seq.planned)) if rows and seq.image_tiles else rows
 
     def _plan_decode(self, plan: Plan, seq: Sequence, drafts: int) -> int:
         """Plans one row for the newest token, and one for each draft. Returns the rows that it takes."""

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from ..api import Adapter, Info, PoolingParams, Questions, Request
 from ..spec.pooling import PoolingRule
+from .mrope import RopeShifts
 from .pool import chain, root
 from .tiles import Tiles
 
@@ -39,6 +40,7 @@ class Sequence:
         self.seed = random.getrandbits(64) if sampling.seed is None else sampling.seed % 2**64
         self.score_from = request.score_from or len(self.tokens)  # This given token is the next to get a logprob.
         self.announced = False  # It turns true with the update that says that the request has left the queue.
+        self.rope_shifts: RopeShifts | None = None  # Only a request with images has them, and only under M-RoPE.
         self._hashes: list[bytes] = []
 
         self.lasting = max(0, self.prompt_len - REPLY_OPENING)  # A later prompt is likely to repeat so many tokens.

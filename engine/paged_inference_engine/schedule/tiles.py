@@ -7,6 +7,9 @@ spread over several steps, a few layers in each.
 A step may therefore leave one tile unfinished: either its layers have not all run, or its features have not all been
 read. The device keeps that one tile for the next step. The scheduler admits nothing while a sequence has tiles left,
 so no two sequences ever need that place.
+
+In some decoders a tile's rows all see each other. A chunk then never ends inside a tile. It may start inside one, after
+a cache hit, because the cached rows were computed together with the whole of that same tile.
 """
 
 import math
@@ -47,6 +50,7 @@ class TileWork:
 class _Tile:
     pixels: NDArray[np.uint8]
     positions: NDArray[np.intp]  # Its image tokens are at these.
+    read_until: int  # A chunk that reaches its first image token must go on to this position, at least.
     rows_per_layer: int
     layers_left: int
 
@@ -58,6 +62,10 @@ class _Tile:
     def cost(self) -> int:
         return self.layers_left * self.rows_per_layer
 
+    def least_rows(self, start: int) -> int:
+        """Returns the rows of the shortest chunk from `start` that reads any of it."""
+        return max(1, self.read_until - start)
+
 
 class Tiles:
     """Holds the tiles that a running sequence has yet to read, in order."""
@@ -66,7 +74,7 @@ class Tiles:
         """Leaves out the tiles that lie wholly in the first `cached` positions."""
         self._slot = slot
         self._adapter = adapter
-        self._layers = len(cost.tower.layers)
+        self._layers = cost.tower.depth
         self._left: deque[_Tile] = deque()
         for image in request.images:
             if image.end <= cached:
@@ -76,7 +84,13 @@ class Tiles:
             is_image_token = np.array(request.tokens[image.start : image.end]) == cost.tower.token_id
             positions_by_tile = (image.start + np.flatnonzero(is_image_token)).reshape(count, -1)
             self._left += [
-                _Tile(pixels=pixels, positions=positions, rows_per_layer=rows_per_layer, layers_left=self._layers)
+                _Tile(
+                    pixels=pixels,
+                    positions=positions,
+                    read_until=1 + int(positions[-1 if cost.tower.bidirectional_layers else 0]),
+                    rows_per_layer=rows_per_layer,
+                    layers_left=self._layers,
+                )
                 for pixels, positions in zip(image.pixels.tiles, positions_by_tile, strict=True)
                 if positions[-1] >= cached
             ]
@@ -92,11 +106,22 @@ class Tiles:
     def affordable_rows(self, start: int, allowance: int) -> int:
         """Returns how many rows a chunk from `start` may have, if the allowance pays for them and for their tiles."""
         for tile in self._left:
-            rows_before = max(0, tile.first - start)
-            if rows_before + tile.cost >= allowance:
-                return min(rows_before, allowance)
+            if tile.least_rows(start) + tile.cost > allowance:
+                return min(max(0, tile.first - start), allowance)
             allowance -= tile.cost
         return allowance
+
+    def least_rows(self, start: int) -> int:
+        """Returns the rows of the shortest chunk that can start there."""
+        tile = self._left[0]
+        return tile.least_rows(start) if tile.first <= start else 1
+
+    def chunk_end(self, start: int, end: int) -> int:
+        """Moves a chunk's end back to the start of a tile that it may not end in, or to the chunk's own start."""
+        for tile in self._left:
+            if tile.read_until > end:
+                return max(start, min(tile.first, end))
+        return end
 
     def prepare(self, allowance: int, work: list[TileWork]) -> int:
         """Plans as many of the next tile's layers as the allowance pays for, and at least one. Returns their cost."""

@@ -31,5 +31,9 @@ class ImageRules(Protocol):
     def placeholder(self) -> str:
         """Returns what the chat template writes for an image."""
 
+    @property
+    def image_token(self) -> str:
+        """Returns the spelling of the token that the features replace."""
+
     def layout(self, size: Size) -> ImageLayout:
         """Lays out an image that has this size when it is upright."""

@@ -68,6 +68,7 @@ class StackedExperts:
     router: str
     gate_up: str  # [expert, any gates then what they gate, hidden]
     down: str  # [expert, hidden, width]
+    may_be_transposed: bool = field(default=False, compare=False)  # The tensors' shapes then tell.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -98,6 +98,9 @@ class AdapterFile:
                 "the head, experts). In that case merge it into its model, and serve that"
             )
 
+    def has_unread(self, patterns: tuple[str, ...]) -> bool:
+        return bool(self._tensors.unread_among(patterns))
+
     def refusal(self, reason: str) -> SetupError:
         return SetupError(f"the adapter {self._name!r} {reason}")
 

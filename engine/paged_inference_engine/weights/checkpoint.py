@@ -28,7 +28,11 @@ KV_CACHE_SCALES = (
     r".*\.(k_proj\.k|v_proj\.v)_bias$",  # ModelOpt's offsets for a 4-bit cache, not the projections' biases
     r".*\.[qkv]_bmm_quantizer\.",
 )
-OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # from TensorFlow's BERT
+OLD_NAMES = {
+    "LayerNorm.gamma": "LayerNorm.weight",  # These two are from TensorFlow's BERT.
+    "LayerNorm.beta": "LayerNorm.bias",
+    "vision_tower.vision_model.": "vision_tower.",  # Transformers 4 wrapped SigLIP once more.
+}
 
 
 class Checkpoint(Protocol):
@@ -105,6 +109,10 @@ class Safetensors:
         harmless = re.compile("|".join([*ignored, *TRAINING_HEADS, *KV_CACHE_SCALES]))
         return [name for name in sorted(self._unread) if not harmless.match(name)]
 
+    def unread_among(self, patterns: tuple[str, ...], ignored: tuple[str, ...] = ()) -> list[str]:
+        """Returns those of `left_over` that match one of the patterns."""
+        return [name for name in self.left_over(ignored) if any(re.match(pattern, name) for pattern in patterns)]
+
     def check_tails(self) -> None:
         read = [place for name, place in self._places.items() if name not in self._unread]
         keys = {place.key for place in read}
@@ -145,7 +153,7 @@ class Safetensors:
 def _name_of(key: str, prefixes: tuple[str, ...]) -> str:
     prefix = next((prefix for prefix in prefixes if key.startswith(prefix)), "")
     name = key.removeprefix(prefix)
-    for old, new in OLD_ENDINGS.items():
+    for old, new in OLD_NAMES.items():
         name = name.replace(old, new)
     return name
 

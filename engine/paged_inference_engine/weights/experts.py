@@ -1,5 +1,6 @@
 """Reads this rank's share of a MoE layer's experts, as two stacks. Ranks split each expert's width."""
 
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -61,8 +62,10 @@ def read_routed(reader: Reader[Any], layout: ExpertLayout, spec: ExpertsSpec) ->
         up = _join([pairs.rows(slice(first, None, 2)) for first in (0, 1)], layout.gate_up)
         return Stacks(up, read(layout.down, down_shape, ALL, share(width), transposed=True))
     if isinstance(layout, StackedExperts):
-        up = _read_halves(reader, layout.gate_up, up_shape, width)
-        return Stacks(up, read(layout.down, down_shape, ALL, share(width)))
+        shapes = {layout.gate_up: up_shape, layout.down: down_shape}  # One of the two may be square.
+        transposed = layout.may_be_transposed and any(starmap(reader.matrices.is_transposed, shapes.items()))
+        up = _read_halves(reader, layout.gate_up, up_shape, width, transposed=transposed)
+        return Stacks(up, read(layout.down, down_shape, ALL, share(width), transposed=transposed))
     names = [name for name in (layout.gate, layout.up, layout.down) if name]
     each = [
         _read_one(reader, [name.format(expert) for name in names], spec, hidden=spec.inputs, width=width)
@@ -114,10 +117,12 @@ def _read_one(reader: Reader[Any], names: list[str], spec: ExpertsSpec, *, hidde
     return Stacks(up.change(lambda each: each[None]), down.change(lambda each: each[None]))
 
 
-def _read_halves(reader: Reader[Any], name: str, shape: tuple[int, ...], width: int) -> Weight:
+def _read_halves(
+    reader: Reader[Any], name: str, shape: tuple[int, ...], width: int, *, transposed: bool = False
+) -> Weight:
     """Reads this rank's share of each run of `width` outputs. A matrix that holds gates too has two such runs."""
     shares = [reader.group.share(width, first) for first in range(0, shape[-2], width)]
-    first, *more = (reader.matrices.read(name, shape, share) for share in shares)
+    first, *more = (reader.matrices.read(name, shape, share, transposed=transposed) for share in shares)
     return _join([first, *more], name) if more else first
 
 

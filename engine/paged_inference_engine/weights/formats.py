@@ -31,9 +31,15 @@ def is_quantized(checkpoint: Safetensors, name: str) -> bool:
     return any(map(checkpoint.has, (f"{name}_packed", f"{name}_blocks", _beside(name, "qweight"))))
 
 
-def read_quantized(checkpoint: Safetensors, quantization: Quantization, name: str, shape: Shape) -> Weight:
+def read_quantized(
+    checkpoint: Safetensors, quantization: Quantization, name: str, shape: Shape, *, transposed: bool = False
+) -> Weight:
     """Reads the full matrix. The caller cuts out its rank's share."""
     matrix = _Matrix(checkpoint, quantization, name, shape)
+    if transposed:
+        if checkpoint.dtype(name) != "F8_E4M3" or not checkpoint.has(f"{name}_scale_inv"):
+            raise SetupError(f"{name} is quantised and transposed, which is supported only for FP8 in blocks")
+        return matrix.transposed_fp8_blocks()
     if checkpoint.has(_beside(name, "qweight")) and quantization.zeros:
         return matrix.awq() if quantization.zeros == "awq" else matrix.gptq()
     if checkpoint.has(f"{name}_blocks"):
@@ -100,6 +106,15 @@ class _Matrix:
         self._checkpoint.excuse_zeros(f"{self._name}_zero_point")
         if scales.shape[len(experts) :] in ((), (1,), (1, 1), (self._outputs,), (self._outputs, 1)):
             return Weight(codes, "fp8", row_scales=scales.float().view(*experts, -1).expand(self._rows))
+        return self._fp8_in_blocks(codes, scales, name)
+
+    def transposed_fp8_blocks(self) -> Weight:
+        """Reads Qwen3-VL's experts, whose codes and scales are both stored with the inputs first."""
+        codes = self._read(self._name, *self._rows[:-1], self._inputs, self._outputs)
+        name = f"{self._name}_scale_inv"
+        return self._fp8_in_blocks(codes.mT, self._whole(name).mT, name)
+
+    def _fp8_in_blocks(self, codes: Tensor, scales: Tensor, name: str) -> Weight:
         scheme = self._scheme("fp8", name, scales.shape[-2:])
         by_row = scales.float().repeat_interleave(scheme.rows, -2)[..., : self._outputs, :]
         return Weight(codes, "fp8", scheme.group, scales=by_row)

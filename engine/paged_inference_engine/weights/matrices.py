@@ -26,18 +26,23 @@ class Matrices:
         """Says whether the checkpoint stores the matrix quantised."""
         return isinstance(self.checkpoint, Safetensors) and is_quantized(self.checkpoint, name)
 
+    def is_transposed(self, name: str, shape: Shape) -> bool:
+        """Says whether a stored matrix has that shape only with its last two dimensions swapped."""
+        if not (isinstance(self.checkpoint, Safetensors) and self.checkpoint.has(name)) or shape[-1] == shape[-2]:
+            return False
+        return self.checkpoint.shape(name) == (*shape[:-2], shape[-1], shape[-2])
+
     def read(
         self, name: str, shape: Shape, outputs: slice = ALL, inputs: slice = ALL, *, transposed: bool = False
     ) -> Weight:
-        """Reads those outputs and inputs. With `transposed`, the matrix is stored as [inputs, outputs] if plain."""
+        """Reads those outputs and inputs. With `transposed`, the matrix is stored as [inputs, outputs]."""
         experts = [ALL] * len(shape[:-2])
-        if transposed and self.checkpoint.has(name):
-            if self.is_quantized(name):
-                raise SetupError(f"{name} is quantised and transposed, which is not supported")
+        transposed = transposed and self.checkpoint.has(name)  # Packed layouts have other names, and their own order.
+        if transposed and not self.is_quantized(name):
             stored_shape = *shape[:-2], shape[-1], shape[-2]
             stored = self.checkpoint.read(name, stored_shape, (*experts, inputs, outputs))
             return Weight(cast(name, stored.mT, self.dtype))
-        whole = self._quantized(name, shape)
+        whole = self._quantized(name, shape, transposed=transposed)
         if whole is None:
             stored = self.checkpoint.read(name, shape, (*experts, outputs, inputs))
             return Weight(cast(name, stored, self.dtype))
@@ -45,7 +50,7 @@ class Matrices:
             raise SetupError(f"--tp would split a byte of {name}: choose fewer ranks")
         return whole.rows(outputs).columns(inputs)
 
-    def _quantized(self, name: str, shape: Shape) -> Weight | None:
+    def _quantized(self, name: str, shape: Shape, *, transposed: bool) -> Weight | None:
         checkpoint = self.checkpoint
         quantization = self.quantization
         if isinstance(checkpoint, RandomWeights) and quantization:
@@ -54,5 +59,5 @@ class Matrices:
         if isinstance(checkpoint, Safetensors) and is_quantized(checkpoint, name):
             if quantization is None:
                 raise SetupError(f"{name} is quantised, but config.json has no quantization_config to say how")
-            return read_quantized(checkpoint, quantization, name, shape)
+            return read_quantized(checkpoint, quantization, name, shape, transposed=transposed)
         return None

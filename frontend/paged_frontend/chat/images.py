@@ -42,7 +42,8 @@ class ChatImage:
 class ChatImages:
     by_mark: dict[str, ChatImage]
     placeholder: str  # The template writes this for an image.
-    token_id: int  # This is the model's image token.
+    image_token: str  # The features replace this token, which may be the placeholder too.
+    token_id: int  # This is that token's id.
 
     def as_parts(self, messages: list[Message]) -> tuple[list[Message], list[ChatImage]]:
         """Gives each message that has images a list of parts as its content. Also returns the images, in order."""

@@ -1,12 +1,14 @@
 """Turns the images that a request names into ones that its prompt can hold. It decodes none of their pixels."""
 
 import hashlib
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from paged_common.images.header import MAX_PIXELS, BadImage, open_image
 from paged_common.settings.images import ImageSettings
+from paged_inference_engine.api.errors import ImagesUnavailable
 from paged_inference_engine.families import read_vision
 
 from ..chat.form import Chat
@@ -15,6 +17,8 @@ from ..threads.cancellation import check_cancelled, in_thread
 from .fetching import Fetcher
 from .locations import locate, refuses_shrinking
 
+log = logging.getLogger("paged.frontend")
+
 MAX_REQUEST_PIXELS = 2**30  # The workers decode no more for one request. That is over 80 photos of 12 megapixels.
 HEADER_THREADS = 2  # Opening a file copies it, so few are opened at once.
 
@@ -22,7 +26,13 @@ HEADER_THREADS = 2  # Opening a file copies it, so few are opened at once.
 class ImageReader:
     def __init__(self, model_dir: Path, settings: ImageSettings) -> None:
         """The settings are checked only for a model that reads images, since no other uses them."""
-        self._vision = read_vision(model_dir, settings.mm_processor_kwargs)
+        self._vision = None
+        self._refusal = "this model is served for text only"
+        try:
+            self._vision = read_vision(model_dir, settings.mm_processor_kwargs)
+        except ImagesUnavailable as error:
+            log.warning("Images will be refused: %s", error)
+            self._refusal += ", for a reason that the server logged when it started"
         self._threads = ThreadPoolExecutor(HEADER_THREADS, "images")
         self._most_images = 0
         if self._vision:
@@ -37,9 +47,9 @@ class ImageReader:
         """Returns the chat with `images` in place of its `image_sources`. `has_tower` describes the engine."""
         sources = chat.image_sources
         if not self._vision:
-            raise images_refused(sources, "this model is served for text only")
+            raise images_refused(sources, self._refusal)
         if not has_tower:
-            raise images_refused(sources, "this model is served with --language-model-only")
+            raise images_refused(sources, "this model is served without its vision tower, as by --language-model-only")
         if len(sources) > self._most_images:
             extra = list(sources.values())[self._most_images]
             limit = f"--limit-mm-per-prompt allows {self._most_images}"
@@ -70,4 +80,6 @@ class ImageReader:
             if refuses_shrinking(source) and (size.width > read_at.width or size.height > read_at.height):
                 raise BadImage(place, f"the model would read it at only {read_at.width} x {read_at.height} pixels")
             by_mark[mark] = ChatImage(place=place, file=file, digest=hashlib.sha256(file).digest(), layout=layout)
-        return ChatImages(by_mark=by_mark, placeholder=rules.placeholder, token_id=tower.token_id)
+        return ChatImages(
+            by_mark=by_mark, placeholder=rules.placeholder, image_token=rules.image_token, token_id=tower.token_id
+        )

@@ -94,6 +94,22 @@ def test_attend(tuned, half, model, spans):
     check_attend(device, attention_case(ops, **{"dtype": getattr(torch, half)} | model | spans), ops)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"dim": 64, "decodes": [200, 64, 0], "extras": "norm shifts"},
+        {"dim": 64, "decodes": [70, 5], "chunks": [(0, 40), (150, 9)], "turned": 32, "extras": "shifts"},
+        {"dim": 32, "decodes": [70], "chunks": [(0, 150), (70, 20)], "extras": "ahead"},
+        {"dim": 32, "decodes": [70], "chunks": [(0, 150), (70, 20)], "window": 40, "extras": "ahead spread long-tiles"},
+    ],
+    ids=["shifted-decodes", "shifted-chunks", "looks-ahead", "looks-ahead-of-a-window"],
+)
+def test_attend_to_images(tuned, half, case):
+    ops, device = tuned
+    check_attend(device, attention_case(ops, getattr(torch, half), heads=4, kv_heads=2, block=32, **case), ops)
+
+
 def test_attend_as_an_encoder(tuned, half):
     ops, device = tuned
     chunks = [(0, 70), (0, 1), (0, 64), (0, 9)]

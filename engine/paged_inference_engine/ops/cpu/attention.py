@@ -55,7 +55,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     heads = attention.heads
     width = heads * attention.dim
     dtype = kv.data.dtype if kv.scales is None else qkv.dtype
-    step = prepare_step(batch, kv.data.shape[3], dtype, attention.rotation, attention.window)
+    step = prepare_step(batch, kv.data.shape[3], dtype, attention.rotation, attention.window, attention.looks_ahead)
     places = _places(batch, step, kv.data.shape, kv.spread)
 
     new_heads = 0 if attention.borrows else attention.kv_heads
@@ -175,30 +175,35 @@ def _places(batch: Batch, step: _Prepared, cache_shape: torch.Size, spread: Spre
 
 @lru_cache(maxsize=2)  # There is one for the layers with a window, and one for the others.
 def prepare_step(
-    batch: Batch, block_size: int, dtype: torch.dtype, rotation: Rotation | None, window: int
+    batch: Batch, block_size: int, dtype: torch.dtype, rotation: Rotation | None, window: int, looks_ahead: bool = False
 ) -> _Prepared:
     rows = int((batch.slots >= 0).sum())
     slots = batch.slots[:rows].long()
     positions = batch.positions[:rows].long()
+    last_seen = positions
+    if looks_ahead and batch.sees_until is not None:
+        last_seen = positions.maximum(batch.sees_until[:rows] - 1)
     rope = query_scales = None
     if rotation:
-        cos, sin = rotation.table[positions, None].chunk(2, 2)
+        rope_positions = batch.rope_positions[:rows]
+        cos, sin = rotation.table[rope_positions, None].chunk(2, 2)
         rope = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
         if rotation.query_scales is not None:
-            query_scales = rotation.query_scales[positions, None, None]
+            query_scales = rotation.query_scales[rope_positions, None, None]
 
     def call(first: int, *, sequences: int, rows_each: int) -> _Call:
         own = slice(first, first + sequences * rows_each)
         at = positions[own].view(sequences, 1, rows_each, 1)
         start = max(0, int(at.min()) + 1 - window) // block_size if window else 0
-        stop = int(at.max()) // block_size + 1
-        behind = at - torch.arange(start * block_size, stop * block_size)
-        seen = (behind >= 0) & (behind < window) if window else behind >= 0
+        last = last_seen[own].view(at.shape)
+        stop = int(last.max()) // block_size + 1
+        keys = torch.arange(start * block_size, stop * block_size)
+        seen = (keys <= last) & (keys > at - window) if window else keys <= last
         mask = torch.where(seen, 0.0, -torch.inf).to(dtype)
         # Padding repeats a sequence's own blocks. Its other columns are stale, and may name a page that holds a state,
         # whose bits can read as NaN. A mask does not hide that.
         by_sequence = at.view(sequences, rows_each)
-        blocks = torch.arange(start, stop).minimum(by_sequence[:, -1:] // block_size)
+        blocks = torch.arange(start, stop).minimum(last[:, 0, -1] // block_size)
         if window:
             blocks = blocks.maximum((by_sequence[:, :1] + 1 - window) // block_size)
         return _Call(rows=own, slots=slots[own][::rows_each, None], blocks=blocks, mask=mask)

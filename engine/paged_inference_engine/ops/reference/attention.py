@@ -18,12 +18,12 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     given = 0 if attention.borrows else kv_heads
     sizes = [heads, given, given, heads if attention.gated else 0]
     queries, keys, values, gates = qkv.float().view(len(qkv), -1, attention.dim).split(sizes, 1)
-    queries = rotate(normalize(queries, attention.q_norm), rotation, batch.positions)
-    keys = rotate(normalize(keys, attention.k_norm), rotation, batch.positions)
+    queries = rotate(normalize(queries, attention.q_norm), rotation, batch.rope_positions)
+    keys = rotate(normalize(keys, attention.k_norm), rotation, batch.rope_positions)
     if attention.norms_values and attention.k_norm:
         values = torch.nn.functional.rms_norm(values, [attention.dim], eps=attention.k_norm.eps)
     if rotation and rotation.query_scales is not None:
-        queries = queries * rotation.query_scales[batch.positions, None, None]
+        queries = queries * rotation.query_scales[batch.rope_positions, None, None]
 
     places = zip(batch.slots.tolist(), batch.positions.tolist(), strict=True)
     tables = batch.window_pages if kv.spread else batch.blocks
@@ -39,6 +39,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     for row, blocks, position in rows:
         first = max(0, position + 1 - attention.window) if attention.window else 0
         end = position + 1 if attention.causal else int(batch.lengths[batch.slots[row]])
+        if attention.looks_ahead and batch.sees_until is not None:
+            end = max(end, int(batch.sees_until[row]))
         seen_keys, seen_values = _read(kv, blocks, torch.arange(first, end)).unbind(1)
         grouped = queries[row].view(kv_heads, heads // kv_heads, attention.dim)
         scores = torch.einsum("kgd,pkd->kgp", grouped, seen_keys) * attention.scale

@@ -9,6 +9,7 @@ import re
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from paged_common.text.plain_text import pattern_for_any
@@ -36,16 +37,16 @@ class Shield:
     def marked(self, chat: Chat) -> Chat:
         """Returns a copy in which the special tokens of users, tools and documents are marked.
 
-        In a chat with images, so is their placeholder wherever it was typed. Any that is whole is then the template's.
+        In a chat with images, so are their placeholder and the image token, wherever they were typed. Any placeholder
+        that is whole is then the template's.
         """
         variables = dict(chat.variables)
         if "documents" in variables:
             variables["documents"] = self._data(variables["documents"])
         messages = [self._message(message) for message in chat.messages]
         if chat.images:
-            placeholder = chat.images.placeholder
-            broken = f"{placeholder[:1]}{_MARK}{placeholder[1:]}"
-            messages, variables = _each_text((messages, variables), lambda text: text.replace(placeholder, broken))
+            for spelling in {chat.images.placeholder, chat.images.image_token}:
+                messages, variables = _each_text((messages, variables), partial(_with_mark_in, spelling))
         return replace(
             chat,
             messages=messages,
@@ -85,6 +86,10 @@ class Shield:
         if self._unmarked_special.search(f"<{text}></{text}>"):
             text = f"{text[:1]}{_MARK}{text[1:]}{_MARK}"
         return text
+
+
+def _with_mark_in(spelling: str, text: str) -> str:
+    return text.replace(spelling, f"{spelling[:1]}{_MARK}{spelling[1:]}")
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:

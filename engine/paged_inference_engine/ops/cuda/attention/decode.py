@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..launch import await_inputs
-from .kv import block_table, gated, load_heads, store_heads, unpadded
+from .kv import block_table, gated, load_heads, rope_positions, store_heads, unpadded
 from .loop import PART_TAIL, accumulate, empty_softmax, first_seen, join_sinks, store_part
 from .shared import join_parts, shared_positions
 
@@ -104,12 +104,13 @@ def decode(
     channel = tl.arange(0, heads.PADDED_DIM)[None, :]
     q_head = kv_head * GROUP + place
     live = place < GROUP
-    query = load_heads(qkv_row + q_head * heads.DIM, live, position, q_prep, heads).to(qkv.dtype.element_ty)
+    rotated_as = rope_positions(q_prep, row, position)
+    query = load_heads(qkv_row + q_head * heads.DIM, live, rotated_as, q_prep, heads).to(qkv.dtype.element_ty)
     if STORE:
         own_head = tl.zeros([1, 1], tl.int32) + kv_head
         has_new_token = (own_head >= 0) & (start <= position) & (position < stop)
         overflowed = store_heads(
-            qkv_row=qkv_row, kv_head=own_head, live=has_new_token, position=position,
+            qkv_row=qkv_row, row=row, kv_head=own_head, live=has_new_token, position=position,
             k_prep=k_prep, cache=cache, blocks=blocks, heads=heads,
         )  # fmt: skip
         tl.debug_barrier()  # Other threads read what was stored.

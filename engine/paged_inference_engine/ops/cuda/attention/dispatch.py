@@ -62,8 +62,8 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
         attention=attention,
         heads=heads_of(attention),
         cache=cache_of(kv, batch),
-        q_prep=head_prep(attention.q_norm, rope=rope, position_scales=query_scales),
-        k_prep=head_prep(attention.k_norm, rope=rope, position_scales=None),
+        q_prep=head_prep(attention.q_norm, rope=rope, position_scales=query_scales, shifts=batch.rope_shifts),
+        k_prep=head_prep(attention.k_norm, rope=rope, position_scales=None, shifts=batch.rope_shifts),
     )
     if not (batch.independent or attention.borrows):  # In an independent batch, `decode` stores K and V itself.
         launch(
@@ -143,6 +143,7 @@ def _attend_chunks(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> No
     _launch_tiles(
         prefill, layer, batch, len(batch.tiles),
         out=layer.out, tiles=batch.tiles, lengths=batch.lengths, prefixes=prefixes, sinks=layer.attention.sinks,
+        sees_until=batch.sees_until if layer.attention.looks_ahead else None,
     )  # fmt: skip
 
 
@@ -211,7 +212,9 @@ def cache_of(kv: KV, batch: Batch) -> Cache:
     )
 
 
-def head_prep(norm: Norm | None, *, rope: Tensor | None, position_scales: Tensor | None) -> HeadPrep:
+def head_prep(
+    norm: Norm | None, *, rope: Tensor | None, position_scales: Tensor | None, shifts: Tensor | None = None
+) -> HeadPrep:
     gain = norm.gain if norm else None
     eps = norm.eps if norm else 0.0
-    return HeadPrep(gain=gain, eps=eps, rope=rope, position_scales=position_scales)
+    return HeadPrep(gain=gain, eps=eps, rope=rope, position_scales=position_scales, shifts=shifts)

@@ -36,6 +36,7 @@ class HeadPrep(NamedTuple):
     eps: float
     rope: Tensor | None
     position_scales: Tensor | None
+    shifts: Tensor | None = None  # These are `Batch.rope_shifts`.
 
 
 class Cache(NamedTuple):
@@ -89,6 +90,14 @@ def unpadded(live, heads):
 
 
 @triton.jit
+def rope_positions(prep, rows, positions):
+    """Returns the positions by which `load_heads` rotates these rows of the batch."""
+    if prep.shifts is not None:
+        positions += tl.load(prep.shifts + rows)
+    return positions
+
+
+@triton.jit
 def load_heads(starts, live, positions, prep, heads):
     """Reads the heads at [n, 1] pointers, applies a `HeadPrep` to them, and returns float32 [n, PADDED_DIM]."""
     HALF: tl.constexpr = heads.ROPE_DIM // 2
@@ -119,7 +128,7 @@ def gated(result, query_starts, live, heads):
 
 
 @triton.jit
-def store_heads(qkv_row, kv_head, live, position, k_prep, cache, blocks, heads):
+def store_heads(qkv_row, row, kv_head, live, position, k_prep, cache, blocks, heads):
     """Stores one token's K and V for the [n, 1] heads `kv_head`.
 
     It returns whether any of their values was NaN or out of range. The cache gets 0 for such a value, so the caller
@@ -128,7 +137,7 @@ def store_heads(qkv_row, kv_head, live, position, k_prep, cache, blocks, heads):
     rows = cache_row(cache, head_place(cache, blocks, kv_head, heads), position).to(tl.int64)
     keys = qkv_row + (heads.QUERIES + kv_head) * heads.DIM
     values = keys + heads.KV * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
-    key = load_heads(keys, live, position, k_prep, heads)
+    key = load_heads(keys, live, rope_positions(k_prep, row, position), k_prep, heads)
     value = tl.load(values, unpadded(live, heads), 0.0).to(tl.float32)
     if heads.NORMS_VALUES:
         value *= tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / heads.DIM + k_prep.eps)
@@ -173,7 +182,7 @@ def store(qkv, slots, positions, k_prep, cache, heads, PADDED_KV: tl.constexpr, 
     if slot >= 0:
         qkv_row = qkv + row * heads.IN_ROW * heads.DIM
         overflowed = store_heads(
-            qkv_row=qkv_row, kv_head=kv_head, live=kv_head < heads.KV, position=position,
+            qkv_row=qkv_row, row=row, kv_head=kv_head, live=kv_head < heads.KV, position=position,
             k_prep=k_prep, cache=cache, blocks=block_table(cache, slot), heads=heads,
         )  # fmt: skip
         tl.store(qkv_row, float("nan"), overflowed)
@@ -189,7 +198,7 @@ def prepare_queries(qkv, positions, places, cudnn_queries, q_prep, heads, HEADS:
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     starts = qkv + (row * heads.IN_ROW + head) * heads.DIM
     live = head < heads.QUERIES
-    position = tl.load(positions + row)
+    position = rope_positions(q_prep, row, tl.load(positions + row))
     targets = starts
     if places is not None:
         place = tl.load(places + row).to(tl.int64)

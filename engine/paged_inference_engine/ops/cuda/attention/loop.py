@@ -28,12 +28,13 @@ def empty_softmax(QUERIES: tl.constexpr, heads):
 @triton.jit
 def accumulate(
     softmax, query, positions, start, stop, kv_head, cache, blocks, descriptor, heads,
-    KEYS: tl.constexpr, MASKED: tl.constexpr, TRIM: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr, TRIM: tl.constexpr, ahead=None,
 ):  # fmt: skip
     """Folds the positions from `start` to `stop` into an online softmax, KEYS at a time.
 
-    If MASKED, a query sees no key after its entry of `positions`, and none before its window. If there is a TMA
-    `descriptor` of the cache, it does the reading. With TRIM, nothing past `stop` is read from memory.
+    If MASKED, a query sees no key after its entry of `positions`, or more than its entry of `ahead` after that, and
+    none before its window. If there is a TMA `descriptor` of the cache, it does the reading. With TRIM, nothing past
+    `stop` is read from memory.
     """
     SCALE: tl.constexpr = LOG2_E * heads.SCALE
     weighted, max_score, weight_sum = softmax
@@ -50,9 +51,9 @@ def accumulate(
         if MASKED:
             if heads.WINDOW:
                 distance = positions - (first + key)[None, :]
-                seen = (distance >= 0) & (distance < heads.WINDOW)
+                seen = (distance >= (0 if ahead is None else -ahead)) & (distance < heads.WINDOW)
             else:  # Under Triton 3.6, adding `first` to each key would make this loop a quarter longer.
-                seen = key[None, :] <= positions - first
+                seen = key[None, :] <= (positions if ahead is None else positions + ahead) - first
             scores = tl.where(seen, scores, -float("inf"))
 
         new_max = tl.maximum(max_score, tl.max(scores, 1) * SCALE)

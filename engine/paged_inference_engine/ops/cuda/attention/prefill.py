@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 
 from ..launch import await_inputs
-from .kv import block_table, gated, load_heads, unpadded
+from .kv import block_table, gated, load_heads, rope_positions, unpadded
 from .loop import accumulate, empty_softmax, first_seen, join_sinks, own_rows, tile_queries
 from .shared import join_parts, shared_positions
 
 
 @triton.jit
 def prefill(
-    qkv, out, tiles, slots, positions, lengths, prefixes, sinks, q_prep, cache, descriptor, heads,
+    qkv, out, tiles, slots, positions, lengths, sees_until, prefixes, sinks, q_prep, cache, descriptor, heads,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Attends for the rows of chunks, whose K and V are in the cache. The grid is (KV head, tile, piece of it)."""
@@ -26,13 +26,18 @@ def prefill(
         return
     token, q_head, live = tile_queries(count, kv_head, heads, QUERIES)
     starts = qkv + ((row + token).to(tl.int64) * heads.IN_ROW + q_head) * heads.DIM
-    query = load_heads(starts, live, position + token, q_prep, heads).to(qkv.dtype.element_ty)
+    rotated_as = rope_positions(q_prep, row + token, position + token)
+    query = load_heads(starts, live, rotated_as, q_prep, heads).to(qkv.dtype.element_ty)
     last_seen = position + token
     stop = position + count
     if not heads.CAUSAL:  # Every row sees what the prompt's last one does.
         stop = tl.load(lengths + slot.to(tl.int64) * cache.table_stride)
         position = stop - 1
         last_seen = position + tl.zeros_like(token)
+    ahead = None
+    if sees_until is not None:
+        ahead = tl.maximum(tl.load(sees_until + row + token) - 1 - last_seen, 0)
+        stop = tl.max(last_seen + ahead) + 1
 
     softmax = empty_softmax(QUERIES, heads)
     masked_start = first_seen(position, heads, KEYS)
@@ -45,7 +50,7 @@ def prefill(
         )  # fmt: skip
     softmax = accumulate(
         softmax, query, positions=last_seen, start=masked_start, stop=stop, kv_head=kv_head,
-        cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=True, TRIM=False,
+        cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=True, TRIM=False, ahead=ahead,
     )  # fmt: skip
 
     out_head = (row + token).to(tl.int64) * heads.QUERIES + q_head

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import await_inputs
-from .kv import block_table, load_heads
+from .kv import block_table, load_heads, rope_positions
 from .loop import PART_TAIL, accumulate, empty_softmax, join, own_rows, store_part, tile_queries
 
 
@@ -41,7 +41,8 @@ def shared_prefix(
         return
     token, q_head, live = tile_queries(count, kv_head, heads, QUERIES)
     starts = qkv + ((first_row + token) * heads.IN_ROW + q_head) * heads.DIM
-    query = load_heads(starts, live, tl.load(positions + first_row + token), q_prep, heads).to(qkv.dtype.element_ty)
+    rotated_as = rope_positions(q_prep, first_row + token, tl.load(positions + first_row + token))
+    query = load_heads(starts, live, rotated_as, q_prep, heads).to(qkv.dtype.element_ty)
     weighted, max_score, weight_sum = accumulate(
         empty_softmax(QUERIES, heads), query, positions=None, start=start, stop=stop, kv_head=kv_head,
         cache=cache, blocks=blocks, descriptor=descriptor, heads=heads, KEYS=KEYS, MASKED=False, TRIM=False,

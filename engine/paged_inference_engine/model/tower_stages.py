@@ -1,0 +1,207 @@
+"""Runs the stages that a vision tower's stem and projector are made of, and the products and norms of its layers.
+
+Values have the shape [tile, image token, patch, width]. An image token's patches are in row-major order, and once they
+are joined or pooled it has only one. A stage with weights first converts its input to their type.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self, assert_never
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops.records import Linear, Norm
+from ..spec.model.tower import (
+    CHANNELS,
+    ActivationSpec,
+    AxisPositionsSpec,
+    BareMatrixSpec,
+    ConvolutionSpec,
+    GridPositionsSpec,
+    JoinSpec,
+    PoolSpec,
+    ProductSpec,
+    StageSpec,
+    StandardizeSpec,
+    TowerActivation,
+)
+from ..spec.weights import NormSpec
+from ..weights.reader import Reader
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Grid:
+    """Describes tiles that go through the tower together. They have one size and one adapter."""
+
+    adapter: int  # This is the place of a LoRA adapter, or -1 for none.
+    height: int  # in patches
+    width: int
+    rows: Tensor  # [image token, patch]. Each patch is in this row of the tile,
+    columns: Tensor  # and in this column.
+    # float32 [image token, patch, ...]. RoPE multiplies a head by the first, and that head with its pairs swapped by
+    # the second.
+    rope: tuple[Tensor, Tensor] | None
+
+    def piece(self, tokens: slice) -> Self:
+        rope = (self.rope[0][tokens], self.rope[1][tokens]) if self.rope else None
+        return replace(self, rows=self.rows[tokens], columns=self.columns[tokens], rope=rope)
+
+
+class Stage(Protocol):
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Chain:
+    stages: list[Stage]
+
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+        for stage in self.stages:
+            x = stage(x, grid)
+        return x
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    layer: Linear[Tensor]
+    input_range: tuple[float, float] | None = None
+    output_range: tuple[float, float] | None = None
+
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+        layer = self.layer
+        x = x.to(layer.weight.dtype)
+        if self.input_range:
+            x = x.clamp(*self.input_range)
+        y = F.linear(x, layer.weight, layer.bias)
+        if layer.low_rank and grid.adapter >= 0:
+            y += F.linear(F.linear(x, layer.low_rank.down[0, grid.adapter]), layer.low_rank.up[:, grid.adapter])
+        return y.clamp_(*self.output_range) if self.output_range else y
+
+
+@dataclass(frozen=True, slots=True)
+class Normalize:
+    norm: Norm
+
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+        norm = self.norm
+        x = x.to(norm.gain.dtype)
+        if norm.bias is None:
+            return F.rms_norm(x, norm.gain.shape, norm.gain, norm.eps)
+        return F.layer_norm(x, norm.gain.shape, norm.gain, norm.bias, norm.eps)
+
+
+@dataclass(frozen=True, slots=True)
+class GridPositions:
+    table: Tensor  # float32 [1, width, row, column]
+
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+        across = grid.columns / max(1, grid.width - 1)
+        down = grid.rows / max(1, grid.height - 1)
+        places = torch.stack([across, down], 2)[None] * 2 - 1
+        sampled = F.grid_sample(self.table, places, mode="bilinear", padding_mode="border", align_corners=True)
+        return x + sampled.permute(0, 2, 3, 1).to(x.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class AxisPositions:
+    table: Tensor  # [column or row, position, width]
+
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+        return x + (self.table[0][grid.columns] + self.table[1][grid.rows])
+
+
+@dataclass(frozen=True, slots=True)
+class Activate:
+    kind: TowerActivation
+
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+        if self.kind == "silu":
+            return F.silu(x)
+        return F.gelu(x, approximate="none" if self.kind == "gelu" else "tanh")
+
+
+@dataclass(frozen=True, slots=True)
+class Join:
+    channel_first: bool
+
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+        ordered = x.transpose(2, 3) if self.channel_first else x
+        return ordered.flatten(2)[:, :, None]
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    scale: float
+
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+        return x.mean(2, keepdim=True, dtype=torch.float32) * self.scale
+
+
+@dataclass(frozen=True, slots=True)
+class Standardize:
+    bias: Tensor  # float32
+    scale: Tensor
+
+    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+        return (x - self.bias) * self.scale
+
+
+def load_chain(specs: Sequence[StageSpec], reader: Reader[Any]) -> Chain:
+    return Chain([load_stage(spec, reader) for spec in specs])
+
+
+def load_stage(spec: StageSpec, reader: Reader[Any]) -> Stage:
+    match spec:
+        case NormSpec():
+            return Normalize(reader.norm(spec))
+        case ProductSpec():
+            return _load_product(spec, reader)
+        case BareMatrixSpec():
+            return Product(Linear(reader.small(spec.name, (spec.inputs, spec.outputs)).T.contiguous()))
+        case ConvolutionSpec():
+            return _load_convolution(spec, reader)
+        case GridPositionsSpec():
+            table = reader.exact(spec.name, (spec.side**2, spec.width))
+            return GridPositions(table.T.contiguous().view(1, spec.width, spec.side, spec.side))
+        case AxisPositionsSpec():
+            if spec.axis_first:
+                return AxisPositions(reader.small(spec.name, (2, spec.positions, spec.width)))
+            return AxisPositions(reader.small(spec.name, (spec.positions, 2, spec.width)).transpose(0, 1))
+        case ActivationSpec():
+            return Activate(spec.kind)
+        case JoinSpec():
+            return Join(spec.channel_first)
+        case PoolSpec():
+            return Pool(spec.scale)
+        case StandardizeSpec():
+            return Standardize(reader.exact(spec.bias, (spec.width,)), reader.exact(spec.scale, (spec.width,)))
+    assert_never(spec)
+
+
+def _load_product(spec: ProductSpec, reader: Reader[Any]) -> Product:
+    """Few checkpoints quantise their tower, and such a matrix is dequantized for good."""
+    stored = reader.split_outputs(spec.linear)
+    weight = reader.as_small(stored.weight.dequantize()).contiguous()
+    bias = None if stored.bias is None else reader.as_small(stored.bias)
+    layer = Linear(weight, bias=bias, low_rank=stored.low_rank)
+    if not spec.clamps:
+        return Product(layer)
+
+    def range_of(side: str) -> tuple[float, float]:
+        least, most = (reader.exact(f"{spec.clamps}.{side}_{end}", (), ()).item() for end in ("min", "max"))
+        return least, most
+
+    return Product(layer, input_range=range_of("input"), output_range=range_of("output"))
+
+
+def _load_convolution(spec: ConvolutionSpec, reader: Reader[Any]) -> Product:
+    """Turns the kernel into a matrix over (y, x, channel). Every frame is the same image, so theirs are summed."""
+    frames = () if spec.frames is None else (spec.frames,)
+    kernel = reader.exact(f"{spec.name}.weight", (spec.outputs, CHANNELS, *frames, spec.side, spec.side))
+    if frames:
+        kernel = kernel.sum(2)
+    weight = reader.as_small(kernel.permute(0, 2, 3, 1).flatten(1))
+    bias = reader.small(f"{spec.name}.bias", (spec.outputs,)) if spec.bias else None
+    return Product(Linear(weight, bias=bias))
