@@ -20,6 +20,7 @@ from paged_inference_engine.weights.reader import Reader
 from tests.checkpoints import ENCODERS, FAMILIES, LATENT_EXPERTS, WITH_LATENT_ATTENTION, add_modules, tiny_checkpoint
 from tests.clef import tiny_clef
 from tests.quantizing import PRODUCTS, WEIGHTS, as_awq, as_fp8, as_gptq, as_modelopt, compress, rewrite
+from tests.seers import SEERS
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
@@ -97,6 +98,15 @@ def test_each_family(tiny, family):
     kv_cache_dtype = "auto" if family in WITH_LATENT_ATTENTION else "int8"
     assert_counted(tiny(family), rank_counts=[1], dtype="float32", kv_cache_dtype=kv_cache_dtype, max_model_len=16)
     assert_counted(tiny(family), rank_counts=[1], quantization="fp8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl", "gemma3", "gemma4_large", "gemma4_unified", "mistral3"])
+def test_a_vision_tower_is_counted_unless_it_is_left_out(tmp_path, name):
+    folder = SEERS[name].save(tmp_path)
+    assert read_spec(folder).tower
+    assert_counted(folder)
+    assert_counted(folder, rank_counts=[1], language_model_only=True)
 
 
 @pytest.mark.slow
