@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-from .api import Adapter, EngineConfig, Info, Request, Stats, Update
+from .api import Adapter, EngineConfig, HostMemory, Info, Request, SetupError, Stats, Update
 from .api.errors import ImagesUnavailable, TooLittleMemory
 from .families import read_spec
 from .files.adapter import read_adapter_config
@@ -74,6 +74,18 @@ class Engine:
         """Reads a PEFT folder for requests to use, or raises `SetupError`. Any thread may call this, even in a step."""
         return self._runner.read_adapter(name, Path(folder))
 
+    def use_host_memory(self, memory: HostMemory) -> None:
+        """Writes cached pages through to host memory from now on, and reuses those that are there. Call it once."""
+        if self._scheduler.host:
+            raise SetupError("this engine has its host memory already")
+        if self._runner.config.enable_prefix_caching:
+            self._scheduler.use_host_memory(self._runner.use_host_memory(memory))
+
+    def reset_host_memory(self, stamp: int) -> None:
+        """Empties its own segment, unless that was done for this stamp or a later one, even by an earlier engine."""
+        if self._scheduler.host:
+            self._scheduler.host.reset(stamp)
+
     def add(self, request: Request) -> None:
         """Queues a request, or raises `RequestError` if it can never be served."""
         self._scheduler.add(request)
@@ -119,7 +131,7 @@ class Engine:
         return joined
 
     def close(self) -> None:
-        """Ends the other tensor-parallel ranks, if there are any."""
+        """Ends the other tensor-parallel ranks and lets go of host memory, if there are any."""
         self._runner.close()
 
     def _warm_up(self) -> None:

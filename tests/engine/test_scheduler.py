@@ -54,7 +54,11 @@ class Client:
             assert (self.tokens[: self.position], update.finish) == self.expected
 
 
-def simulate(seed, stores):
+def plain_engine(rng, **settings):
+    return Engine(FakeRunner(rng, **settings))
+
+
+def simulate(seed, stores, new_engine=plain_engine, death_rate=0.003):
     rng = random.Random(seed)
     state_pages = 1 + seed % 3 if "state" in stores else 0
     window = (rng.choice([1, 7, 16, 17, 40]), rng.choice([1, 3])) if "window" in stores else None
@@ -72,7 +76,7 @@ def simulate(seed, stores):
         "state_interval": 1 + seed % 4,
         "places": 1 + seed // 4 % 3,
     }
-    engine = Engine(FakeRunner(rng, **settings))
+    engine = new_engine(rng, **settings)
     stems = [rng.choices(range(VOCAB), k=60) for _ in range(2)]
     unsent = [Client(rng, str(name), stems, min(100, engine.info.limits.context)) for name in range(12)]
     for client in unsent:
@@ -91,8 +95,8 @@ def simulate(seed, stores):
             name = rng.choice(list(clients))
             engine.abort(name)
             unsent += [clients.pop(name)][: rng.randrange(2)]
-        if rng.random() < 0.003:  # the worker dies
-            engine, unsent, clients = Engine(FakeRunner(rng, **settings)), unsent + list(clients.values()), {}
+        if rng.random() < death_rate:  # the worker dies
+            engine, unsent, clients = new_engine(rng, **settings), unsent + list(clients.values()), {}
         for update in engine.step():
             clients[update.id].take(update)
             if update.finish:

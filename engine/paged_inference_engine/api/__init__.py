@@ -3,6 +3,7 @@
 from .adapters import Adapter
 from .config import MAX_DRAFTS, MAX_LORA_RANK, SPARE_ADAPTER_PLACES, EngineConfig
 from .errors import PromptTooLong, RequestError, SetupError
+from .host_memory import HostMemory
 from .images import Image, ImageInput, Pixels
 from .limits import Geometry, Limits, StoreShape
 from .requests import (
@@ -43,6 +44,7 @@ __all__ = [
     "Fault",
     "Finish",
     "Geometry",
+    "HostMemory",
     "Image",
     "ImageInput",
     "Info",

@@ -42,3 +42,10 @@ class Stats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     lacks_adapter_place: bool = False  # The first waiting request cannot start until an adapter leaves the device.
+    # The rest are 0 without host memory. The last three count up from the engine's start.
+    restoring: int = 0  # So many of the waiting requests wait only for their pages to come from host memory.
+    host_used_bytes: int = 0
+    host_total_bytes: int = 0
+    host_hit_tokens: int = 0  # These are the part of `prefix_hit_tokens` that came from host memory.
+    host_saved_bytes: int = 0
+    host_restored_bytes: int = 0

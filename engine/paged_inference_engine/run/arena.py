@@ -20,7 +20,7 @@ class Arena:
     def __init__(self, paging: Paging, pages: int, device: torch.device) -> None:
         self._device = device
         self._arrays = [_allocate(array, pages, paging.geometry.block_size, device) for array in paging.arrays]
-        self._words = [array.flatten(2).view(torch.int64) for array in self._arrays]  # Wide copies are faster.
+        self.words = [array.flatten(2).view(torch.int64) for array in self._arrays]  # Wide copies are faster.
         stores = {store.keeps: store for store in paging.geometry.stores}
         views = {}
         for need, places in paging.places.items():
@@ -37,7 +37,7 @@ class Arena:
         on_device = upload(np.array([page for pages in lists for page in pages], np.int64), self._device)
         indexes = on_device.split([len(pages) for pages in lists])
         for source, target in zip(indexes[::2], indexes[1::2], strict=True):
-            for words in self._words:
+            for words in self.words:
                 if len(source):
                     words.index_copy_(1, target, words.index_select(1, source))
                 else:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api import Limits
+from ..api import HostMemory, Limits
 from ..machine.group import Group, working_alone
 from ..machine.settled import Settled
 from ..model.adapters import stacks_in
@@ -17,7 +17,8 @@ from ..model.decoder import Decoder, Forward
 from ..model.loader import Setup, load_decoder
 from ..ops.interface import ops_for
 from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Cudnn, DecodeRows, Shared
-from ..schedule.plan import Move
+from ..schedule.plan import Move, Transfer
+from ..schedule.segment import PageFormat
 from ..schedule.tiles import TileWork
 from ..spec.model import ModelSpec
 from ..weights.adapter_file import Pair
@@ -25,6 +26,7 @@ from .arena import Arena
 from .budget import count_pages, paging_of
 from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
 from .graphs import Graphs, compiled_shapes, graph_shapes
+from .host_arena import HostArena
 from .image_features import ImageFeatures, ImageMarks
 from .layout import Layout, Shape
 from .sampler import SCORED_ROWS
@@ -39,7 +41,9 @@ TILE_ROWS_WITHOUT_ATTENTION = 128  # Every layout of a chunk has tiles. Latent a
 class Step:
     """Holds all that a rank is told about one step. It does these things in this order."""
 
+    host_memory: tuple[HostMemory, PageFormat] | None = None  # One step, before any transfer, says where that is.
     moves: list[Move] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
     uploads: dict[int, dict[str, Pair]] = field(default_factory=dict)  # These adapters go to these places.
     changes: Changes | None = None
     image_tiles: list[TileWork] = field(default_factory=list)  # Only the leader is told of these.
@@ -72,11 +76,13 @@ class Rank:
         group.connect()
 
         paging = paging_of(spec, config)
+        self.paging = paging
         pages = group.least(count_pages(spec, config, paging.geometry, self.device))
         self.limits = Limits.of_pool(
             vocab_size=spec.vocab_size, max_model_len=config.max_model_len, geometry=paging.geometry, pages=pages
         )
         self._arena = Arena(paging, pages, self.device)
+        self.host_arena: HostArena | None = None
         self.model = model.with_memory(self._arena.views)
         self._adapter_stacks = list(stacks_in(self.model))
         self.slots = SlotTable(config, self.limits, self.device)
@@ -104,8 +110,12 @@ class Rank:
 
     def begin(self, step: Step) -> Outputs | None:
         """Queues the step's work on the device, up to the end of its forward pass."""
+        if step.host_memory:
+            self.host_arena = HostArena(*step.host_memory, self._arena.words, self._group)
         if step.moves:
             self._arena.move(step.moves)
+        if self.host_arena:
+            self.host_arena.begin(step.transfers)
         for place, pairs in step.uploads.items():
             for stacks in self._adapter_stacks:
                 stacks.write(place, pairs)

@@ -6,6 +6,7 @@ since launching a long prompt's kernels one by one takes up to 100 ms. At most o
 """
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..api import Adapter, Info, SetupError
+from ..api import Adapter, HostMemory, Info, SetupError
 from ..api.errors import TooLittleMemory
 from ..files.end_tokens import read_end_tokens
 from ..files.suppressed_tokens import read_suppressed_tokens
@@ -21,9 +22,11 @@ from ..machine.computation import digest_computation
 from ..machine.group import Group, place_ranks
 from ..model.adapters import AdapterReader, AdapterWeights
 from ..model.loader import Setup
+from ..schedule.host_pool import HostPool
 from ..schedule.plan import Plan, StepResult
 from ..schedule.tiles import TowerCost
 from .followers import Followers
+from .host_arena import page_format
 from .image_features import image_marks
 from .layout import PADDED_ROWS, Layout, lay_out
 from .pooler import pooler_for
@@ -75,10 +78,13 @@ class Runner:
             max_lora_rank=config.max_lora_rank or 0,
             needs_adapter=any(step is None for step in self._rank.model.pooling_head),
         )
-        self.adapters = {name: self._adapter(name, each) for name, each in adapters.items()}
+        self.adapters = {  # `HostMemory.weights` covers their contents, so their names are enough to tell them apart.
+            name: replace(self._adapter(name, each), identity=f"start-up {name}") for name, each in adapters.items()
+        }
 
         self._done = torch.cuda.Event() if config.device == "cuda" else None
         self._rows_before = 0
+        self._has_forward_pass = False  # This says whether the newest plan has one.
         # Between `forward` and `sample`, a step has either not begun, or has begun and has its outputs.
         self._not_begun: Step | None = None
         self._outputs: Outputs | None = None
@@ -112,6 +118,19 @@ class Runner:
     def _adapter(self, name: str, weights: AdapterWeights) -> Adapter:
         return Adapter(name=name, made_for=self.info, weights=weights, reads_images=weights.reads_images)
 
+    def use_host_memory(self, memory: HostMemory) -> HostPool:
+        """Has every rank map the segments, and returns the index of what they hold."""
+        paging = self._rank.paging
+        format = page_format(
+            weights=memory.weights, computation=self.info.computation, config=self.config, paging=paging
+        )
+        step = Step(host_memory=(memory, format))
+        self._rank.begin(step)  # The leader goes first, since it must have the segment's lock to itself for a moment.
+        if self._followers:
+            self._followers.send(step)
+        assert self._rank.host_arena
+        return HostPool(self._rank.host_arena.segments)
+
     def forward(self, plan: Plan) -> None:
         """Begins the plan's step, unless it must be deferred."""
         rank = self._rank
@@ -120,6 +139,7 @@ class Runner:
         layout = None
         if plan.decodes or plan.chunks:
             layout = lay_out(plan, rank.tile_rows, rank.shapes, math.inf if looks_ahead else rank.least_cudnn_pairs)
+        self._has_forward_pass = layout is not None
         defers = True
         if self._done:
             self._run_deferred()
@@ -127,6 +147,7 @@ class Runner:
             self._rows_before = layout.shape.rows if layout else 0
         step = Step(
             moves=plan.moves,
+            transfers=plan.transfers,
             uploads={upload.place: upload.adapter.weights.pairs for upload in plan.uploads},
             changes=rank.slots.changes(plan),
             image_tiles=plan.image_tiles,
@@ -159,6 +180,8 @@ class Runner:
         )
         if self._row_sums is not None:
             result.overflowed = np.flatnonzero(~np.isfinite(self._row_sums.numpy())).tolist()
+        if host_arena := self._rank.host_arena:
+            result.transferred = host_arena.transferred(is_idle=not (result.tokens or self._has_forward_pass))
         self._tokens = None
         self._row_sums = None
         self._logprobs = []
@@ -171,6 +194,8 @@ class Runner:
             self._begin(Step(layout=shape.blank()))
 
     def close(self) -> None:
+        if self._rank.host_arena:
+            self._rank.host_arena.close()
         if self._followers and self._rank.graphs:  # NCCL would wait for ever on graphs that hold its collectives.
             self._rank.graphs.destroy()
         self._end_followers()

@@ -9,12 +9,12 @@ from .kinds import kind_named
 from .plan import Plan
 from .pool import PagePool
 from .sequence import Held, Sequence
-from .store import UNLIMITED, Admission
+from .store import UNLIMITED, Admission, Wanted
 
 
 class Memory:
-    def __init__(self, limits: Limits, *, caching: bool) -> None:
-        self.pool = PagePool(limits.pages)
+    def __init__(self, limits: Limits, *, caching: bool, pool: PagePool | None = None) -> None:
+        self.pool = pool or PagePool(limits.pages)
         self._block_size = limits.block_size
         self._context = limits.context
         self._caching = caching
@@ -32,10 +32,10 @@ class Memory:
 
         Returns how many of its `reusable` leading positions were found cached, or None if it cannot start yet.
         """
-        admission = self._look_up(seq, reusable)
+        admission = self.look_up(seq, reusable)
         if admission is None:
             return None
-        wanted = [store.wants(admission) for store in self._stores]
+        wanted = self.wants(admission)
         cached = [page for each in wanted for page in each.cached]
         if not self.pool.has_room(sum(each.fresh for each in wanted), cached):
             return None
@@ -78,7 +78,7 @@ class Memory:
             store.release(seq)
         seq.held = []
 
-    def _look_up(self, seq: Sequence, reusable: int) -> Admission | None:
+    def look_up(self, seq: Sequence, reusable: int) -> Admission | None:
         """Finds the longest prefix that every store accepts.
 
         A store that accepts a prefix need not accept a shorter one, so all are asked again until none shortens it.
@@ -102,6 +102,9 @@ class Memory:
                 admission.reused = usable
             if admission.reused == offered:
                 return admission
+
+    def wants(self, admission: Admission) -> list[Wanted]:
+        return [store.wants(admission) for store in self._stores]
 
     def _caches(self, seq: Sequence) -> bool:
         return self._caching and seq.sampling.use_prefix_cache

@@ -24,6 +24,10 @@ def depends_on(seq: Sequence, span: Span, position: int, block_size: int) -> boo
     """Tells whether a running sequence computed that position of the span, or may have found it in the cache."""
     if seq is span.seq:
         return True
-    may_share = position < seq.published * block_size and seq.adapter is span.seq.adapter
+    may_share = position < seq.published * block_size and _adapter_of(seq) == _adapter_of(span.seq)
     has_same_images = seq.images_in(0, position + 1) == span.seq.images_in(0, position + 1)
     return may_share and has_same_images and seq.tokens[: position + 1] == span.seq.tokens[: position + 1]
+
+
+def _adapter_of(seq: Sequence) -> str | None:
+    return seq.adapter.identity if seq.adapter else None

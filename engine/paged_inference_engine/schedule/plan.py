@@ -53,6 +53,24 @@ class Move:
     target: list[int]
 
 
+class HostPage(NamedTuple):
+    """Says where a page lies in host memory."""
+
+    segment: int
+    place: int  # This is its index in that segment.
+    stamp: int  # Its label had this stamp when it was found.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transfer:
+    """Copies whole pages to host memory or back, in the background. It may outlast any number of steps."""
+
+    number: int  # Transfers finish in the order of these.
+    is_save: bool
+    pages: list[int]
+    host_pages: list[HostPage]
+
+
 class Upload(NamedTuple):
     """Copies an adapter from host memory to one of the device's places."""
 
@@ -63,6 +81,7 @@ class Upload(NamedTuple):
 @dataclass(slots=True)
 class Plan:
     moves: list[Move] = field(default_factory=list)  # These are done first, in this order.
+    transfers: list[Transfer] = field(default_factory=list)  # These start once the moves are done.
     uploads: list[Upload] = field(default_factory=list)
     loads: list[Sequence] = field(default_factory=list)  # These start now, so their tokens go to their slots.
     table_writes: list[TableWrite] = field(default_factory=list)
@@ -89,3 +108,4 @@ class StepResult:
     pooled: dict[int, list[float]] = field(default_factory=dict)  # The key is the slot.
     # These rows of the batch, in order, had a hidden state that was not finite. Only those of chunks mean anything.
     overflowed: list[int] = field(default_factory=list)
+    transferred: int = 0  # The transfers up to this number have finished.

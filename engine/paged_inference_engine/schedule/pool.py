@@ -5,7 +5,7 @@ A page is either held, with a count above zero, or idle. An idle page keeps its 
 
 import struct
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from hashlib import blake2s, sha256
 
 
@@ -35,10 +35,15 @@ class PagePool:
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self._spoiled: set[int] = set()
+        self.times_taken = [0] * total  # While a page's count stays the same, so does what was published in it.
+        self.on_use: Callable[[bytes], None] | None = None  # It hears each identity that is published, held or let go.
 
     @property
     def free(self) -> int:
         return len(self._idle)
+
+    def page_of(self, digest: bytes) -> int | None:
+        return self._by_hash.get(digest)
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """Returns the pages that have these identities, up to the first that is missing."""
@@ -64,6 +69,7 @@ class PagePool:
         for page in cached:
             self._idle.pop(page, None)
             self._holders[page] += 1
+        self._note_use(cached)
 
     def take(self, count: int) -> list[int]:
         """Hands out fresh pages, and evicts what they held. The caller has made sure that there is room."""
@@ -72,17 +78,22 @@ class PagePool:
             if digest := self._hash_of.pop(page, None):
                 del self._by_hash[digest]
             self._holders[page] = 1
+            self.times_taken[page] += 1
         return fresh
 
-    def touch(self, idle: list[int]) -> None:
-        """Makes these idle pages the last to be handed out."""
-        for page in idle:
-            self._idle.move_to_end(page)
+    def touch(self, pages: list[int]) -> None:
+        """Makes those of these pages that are idle the last to be handed out."""
+        for page in pages:
+            if page in self._idle:
+                self._idle.move_to_end(page)
+        self._note_use(pages)
 
     def publish(self, page: int, digest: bytes) -> None:
         if digest not in self._by_hash:
             self._by_hash[digest] = page
             self._hash_of[page] = digest
+        if self.on_use:
+            self.on_use(digest)
 
     def publish_whole(self, pages: list[int], digest: bytes) -> None:
         for index, page in enumerate(pages):
@@ -100,6 +111,7 @@ class PagePool:
             if not self._holders[page]:
                 self._idle[page] = None
                 self._idle.move_to_end(page, last=page in self._hash_of)
+        self._note_use(reversed(pages))
 
     def spoil(self, pages: list[int]) -> None:
         """Notes that these pages hold bits that could read as NaN in KV."""
@@ -110,3 +122,9 @@ class PagePool:
         spoiled = [page for page in pages if page in self._spoiled]
         self._spoiled.difference_update(spoiled)
         return spoiled
+
+    def _note_use(self, pages: Iterable[int]) -> None:
+        if self.on_use:
+            for page in pages:
+                if digest := self._hash_of.get(page):
+                    self.on_use(digest)

@@ -16,6 +16,8 @@ from ..spec.pooling import PoolingRule
 from ..spec.tokens import NONE_ALLOWED, NOT_FINITE, REJECTED
 from .adapters import AdapterPlaces
 from .checks import check_request
+from .host_pool import HostPool
+from .host_tier import HostTier
 from .memory import Memory
 from .mrope import RopeShifts
 from .overflow import depends_on, overflowed_chunks
@@ -51,6 +53,7 @@ class Scheduler:
         self._adapter_places = AdapterPlaces(info.max_loras)
         self._arrivals = 0
         self._memory = Memory(info.limits, caching=config.enable_prefix_caching)
+        self.host: HostTier | None = None
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_id: dict[str, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
@@ -60,10 +63,13 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._by_id or self._updates)
+        return bool(self._by_id or self._updates or (self.host and self.host.busy))
+
+    def use_host_memory(self, pool: HostPool) -> None:
+        self.host = HostTier(pool, self._memory, self._info.limits)
 
     def stats(self) -> Stats:
-        return Stats(
+        stats = Stats(
             free_blocks=self._memory.pool.free,
             total_blocks=self._memory.pool.total,
             waiting=len(self._waiting),
@@ -75,6 +81,7 @@ class Scheduler:
             drafted_tokens=self._drafted,
             accepted_tokens=self._accepted,
         )
+        return self.host.added_to(stats) if self.host else stats
 
     def add(self, request: Request) -> None:
         check_request(request, self._info)
@@ -103,6 +110,8 @@ class Scheduler:
     def plan(self) -> Plan:
         plan = Plan()
         budget = self._config.max_num_batched_tokens
+        if self.host:
+            self.host.plan_saves(plan)
         self._memory.begin(self._running, plan)
         rows_for_each = min(DRAFT_ROWS, budget) // max(1, len(self._running))
         drafts = min(self._config.speculative_tokens, rows_for_each - 1)
@@ -145,6 +154,8 @@ class Scheduler:
         """Takes in a finished step. Returns its updates, after any others that have arisen since the last call."""
         if result.overflowed:
             self._fail_overflowed(plan, result.overflowed)
+        if self.host:
+            self.host.commit(result.transferred)
         row = len(result.tokens)
         for span in plan.chunks:
             if span.live:
@@ -161,7 +172,9 @@ class Scheduler:
 
     def _admit(self, plan: Plan, budget: int) -> bool:
         """Starts the next waiting sequence, be it new, preempted or resumed, if all its tokens and one more fit."""
-        seq = self._next_to_start() if self._free_slots else None
+        seq = self._next_to_start()
+        while seq and self.host and self.host.plan_restore(seq, _reusable(seq), plan):
+            seq = self._next_to_start()
         if seq is None:
             return False
         length = len(seq.tokens)
@@ -181,6 +194,8 @@ class Scheduler:
                 seq.request, self._tower_cost, cached=reused, slot=seq.slot, adapter=seq.adapter_place
             )
         plan.loads.append(seq)
+        if self.host:
+            self.host.note_start(seq, reused)
         if not seq.announced:
             seq.announced = True
             self._queried += length
@@ -189,10 +204,18 @@ class Scheduler:
         return True
 
     def _next_to_start(self) -> Sequence | None:
-        """Returns the first waiting sequence or, while its adapter finds no place, one of those close behind it."""
-        if self._adapter_places.has_room(self._waiting[0]):
-            return self._waiting[0]
-        behind = islice(self._waiting, 1, 1 + self._config.max_num_seqs)
+        """Returns the first waiting sequence or, while its adapter finds no place, one of those close behind it.
+
+        Those whose pages are on their way from host memory are passed over, but a slot is kept for each.
+        """
+        restoring = self.host.restoring if self.host else {}
+        if len(self._free_slots) <= len(restoring):
+            return None
+        line = (seq for seq in self._waiting if seq not in restoring)
+        first = next(line, None)
+        if first is None or self._adapter_places.has_room(first):
+            return first
+        behind = islice(line, self._config.max_num_seqs)
         return next(filter(self._adapter_places.may_overtake, behind), None)
 
     def _plan_chunk(self, plan: Plan, seq: Sequence, budget: int) -> int:
@@ -336,6 +359,8 @@ class Scheduler:
 
     def _close(self, seq: Sequence) -> None:
         del self._by_id[seq.request.id]
+        if self.host:
+            self.host.forget(seq)
         if seq.slot < 0:
             self._waiting.remove(seq)
         else:
@@ -355,6 +380,8 @@ class Scheduler:
         """
         for span, position in overflowed_chunks(plan, overflowed):
             self._memory.pool.forget_all()
+            if self.host:
+                self.host.clear()
             for seq in list(self._running):
                 if depends_on(seq, span, position, self._config.block_size):
                     self._fail_without_token(seq, NOT_FINITE)
