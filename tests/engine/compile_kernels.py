@@ -27,6 +27,7 @@ from tests.engine.kernel_cases import (
     attention_case,
     cudnn_case,
     delta_case,
+    drafts_case,
     experts_case,
     in_whole_blocks,
     ints,
@@ -112,6 +113,8 @@ def attention():
         cuda.attend(*attention_case(cuda, BF16, 32, 8, dim, 64, [9] * 8))
     cuda.attend(*attention_case(cuda, BF16, 32, 8, 128, 64, [9] * 40))
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9]))
+    cuda.attend(*drafts_case(cuda, BF16, 24, 4, 256, [(9, 5)], extras="norm gates"))
+    cuda.attend(*drafts_case(cuda, BF16, 32, 8, 128, [(9, 16)], looks_ahead=True))
     cuda.attend(*attention_case(cuda, BF16, 4, 4, 96, 64, [9], [(0, 9)], extras="scales"))
 
 

@@ -14,6 +14,7 @@ from paged_inference_engine.ops.records import (
     Cudnn,
     DecodeRows,
     Delta,
+    DraftSpans,
     Experts,
     LatentAttention,
     Linear,
@@ -235,6 +236,21 @@ def latent_case(dtype, heads, latent, rope, plain, value, block, decodes=(), chu
     projected = torch.randn(len(batch.slots), heads * (plain + rope) + latent + rope).to(dtype)
     queries, latents = projected.tensor_split([-latent - rope], 1)
     return queries, latents, attention, cache, batch
+
+
+def drafts_case(ops, dtype, heads, kv_heads, dim, spans, *, block=64, looks_ahead=False, first_seen=0, **model):
+    """Each span is the (start, rows) of a decode with drafts. With `looks_ahead`, a row sees all of its span."""
+    qkv, attention, kv, batch = attention_case(ops, dtype, heads, kv_heads, dim, block, [], spans, **model)
+    ahead = ints([*(row for _, rows in spans for row in range(rows)), 0])
+    batch = dataclasses.replace(
+        batch,
+        decodes=batch.slots,
+        tiles=batch.tiles[:0],
+        shared=None,
+        draft_spans=DraftSpans(ahead=ahead, longest=max(rows for _, rows in spans)),
+        sees_until=ints([*(start + rows for start, rows in spans for _ in range(rows)), 0]),
+    )
+    return qkv, dataclasses.replace(attention, looks_ahead=looks_ahead, first_seen=first_seen), kv, batch
 
 
 def cudnn_case(ops, dtype, heads, kv_heads, dim, chunks, **model):

@@ -105,6 +105,9 @@ class Ops(Protocol[Packed]):
         first value of its row of `qkv` is left as NaN too, which shows the overflow where the result is skipped.
         """
 
+    def store_kv(self, keys_and_values: Tensor, attention: Attention, kv: KV, batch: Batch) -> None:
+        """Stores K and V as `attend` does, and attends to nothing. It is given [rows, K V], which it may overwrite."""
+
     def attend_to_latents(
         self,
         queries: Tensor,

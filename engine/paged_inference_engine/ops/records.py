@@ -126,6 +126,7 @@ class Attention:
     norms_values: bool = False  # That norm has no gain, and the epsilon of `k_norm`.
     sinks: Tensor | None = None  # float32 [head]. A sink is one more score in each softmax, which has no value.
     borrows: bool = False  # Its input is Q alone, and an earlier layer has stored the KV.
+    first_seen: int = 0  # No decode sees a position before this one.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -289,6 +290,14 @@ class DecodeRows:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class DraftSpans:
+    """Says which decodes can read their KV together. Doing so is optional, and changes no result."""
+
+    ahead: Tensor  # int32 [decodes]. It is 0 at a span's first row, 1 at its second, and so on.
+    longest: int  # No span has more rows.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Shared:
     """Lists prefixes that several rows see whole. Attending to those apart is optional, and changes no result.
 
@@ -361,10 +370,11 @@ class Batch:
     row_sums: Tensor | None = None
     layer_inputs: Tensor | None = None  # [rows, layer, width], in a model that has them
     images: ImageRows | None = None  # Only a step with chunks has them, and only in a model with a tower.
-    # [rows]. In a layer that looks ahead, a row sees the positions before this one, which lies within its chunk. A
+    # [rows]. In a layer that looks ahead, a row sees the positions before this one, which lies within its span. A
     # window still counts back from the row's own position. A row that sees nothing ahead has 0.
     sees_until: Tensor | None = None
     rope_shifts: Tensor | None = None  # [rows]. RoPE's table is read at a row's position plus this. Padding has 0.
+    draft_spans: DraftSpans | None = None
     shared: Shared | None = None
     cudnn: Cudnn | None = None
     adapters: Tensor | None = None  # [rows], with -1 for none. It is None if no row has one.

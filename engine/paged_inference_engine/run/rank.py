@@ -16,7 +16,7 @@ from ..model.attention import AttentionPart
 from ..model.decoder import Decoder, Forward
 from ..model.loader import Setup, load_decoder
 from ..ops.interface import ops_for
-from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Cudnn, DecodeRows, Shared
+from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Cudnn, DecodeRows, DraftSpans, Shared
 from ..schedule.plan import Move, Transfer
 from ..schedule.segment import PageFormat
 from ..schedule.tiles import TileWork
@@ -171,6 +171,7 @@ class Rank:
             outputs=fields.outputs if shape.tiles else None,
             output_tiles=fields.output_tiles,
             row_sums=data.new_empty(len(tokens), dtype=torch.float32) if shape.tiles else None,
+            draft_spans=DraftSpans(ahead=decodes.ahead, longest=1 + shape.drafts) if shape.drafts else None,
             shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.shares else None,
             cudnn=cudnn,
             adapters=fields.adapters if shape.adapted else None,

@@ -11,7 +11,7 @@ from paged_inference_engine.ops import reference
 from paged_inference_engine.ops.records import LARGEST_KV, Shared
 from paged_inference_engine.run.layout import Shape, lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
-from tests.engine.kernel_cases import TOLERANCE, assert_near, attention_case, cudnn_case, moved
+from tests.engine.kernel_cases import TOLERANCE, assert_near, attention_case, cudnn_case, drafts_case, moved
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
@@ -108,6 +108,37 @@ def test_attend(tuned, half, model, spans):
 def test_attend_to_images(tuned, half, case):
     ops, device = tuned
     check_attend(device, attention_case(ops, getattr(torch, half), heads=4, kv_heads=2, block=32, **case), ops)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"heads": 4, "kv_heads": 2, "first_seen": 1, "extras": "norm gates sinks"},
+        {"heads": 12, "kv_heads": 1, "window": 20, "int8": True},  # A tile holds five rows of a span.
+        {"heads": 3, "kv_heads": 1, "looks_ahead": True},
+        {"heads": 12, "kv_heads": 1, "looks_ahead": True, "window": 20},
+    ],
+    ids=["first-hidden", "several-tiles", "looks-ahead", "looks-ahead-in-a-window"],
+)
+def test_attend_to_spans_of_drafts(tuned, half, model):
+    ops, device = tuned
+    spans = [(61, 7), (44, 7), (30, 1), (1, 3)]
+    check_attend(device, drafts_case(ops, getattr(torch, half), dim=16, spans=spans, block=16, **model), ops)
+
+
+@pytest.mark.slow
+def test_a_span_that_is_split_may_end_past_the_rows_that_can_be(device, half):
+    spans = [*[(2, 7)] * 9, (150, 7), (3, 2)]
+    check_attend(device, drafts_case(kernels, getattr(torch, half), 2, 1, 16, spans, block=16))
+
+
+def test_kv_can_be_stored_without_attending(tuned, half):
+    ops, device = tuned
+    args = attention_case(ops, getattr(torch, half), 4, 2, 16, 16, [40], [(14, 5)], extras="norm gates")
+    qkv, attention, kv, batch = moved(args, device)
+    ops.store_kv(qkv[:, 4 * 16 : 8 * 16].contiguous(), attention, kv, batch)
+    reference.attend(*args)
+    assert_near(kv.data, args[2].data, TOLERANCE[qkv.dtype])
 
 
 def test_attend_as_an_encoder(tuned, half):

@@ -1,7 +1,7 @@
 """These are the operations tuned for a CPU. Those on the slot table cost next to nothing, so they are the oracle's."""
 
 from ..reference import append, locate, propose
-from .attention import attend, tile_rows
+from .attention import attend, store_kv, tile_rows
 from .delta import delta_rule
 from .experts import moe
 from .latent_attention import attend_to_latents
@@ -27,5 +27,6 @@ __all__ = [
     "prepare",
     "propose",
     "selective_scan",
+    "store_kv",
     "tile_rows",
 ]

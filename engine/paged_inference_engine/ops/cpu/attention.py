@@ -1,7 +1,9 @@
 """Paged attention gathers each sequence's blocks through its table, and attends for many sequences in one call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +16,20 @@ from .linear import normalize
 GATHERED = 2**13
 
 
+class _Sight(NamedTuple):
+    """Holds the fields of an `Attention` that say which positions a row sees."""
+
+    window: int
+    looks_ahead: bool
+    first_seen: int
+
+
+_CAUSAL = _Sight(window=0, looks_ahead=False, first_seen=0)
+
+
 @dataclass(frozen=True, slots=True)
 class _Call:
-    """Describes rows that attend in one call. They are decodes of similar length, or one tile."""
+    """Describes rows that attend in one call. They are one tile, or decodes of similar length and drafts."""
 
     rows: slice
     slots: Tensor  # [sequence, 1]
@@ -55,7 +68,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     heads = attention.heads
     width = heads * attention.dim
     dtype = kv.data.dtype if kv.scales is None else qkv.dtype
-    step = prepare_step(batch, kv.data.shape[3], dtype, attention.rotation, attention.window, attention.looks_ahead)
+    step = prepare_step(batch, kv.data.shape[3], dtype, attention.rotation, _sight(attention))
     places = _places(batch, step, kv.data.shape, kv.spread)
 
     new_heads = 0 if attention.borrows else attention.kv_heads
@@ -75,6 +88,19 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
         attended[overflowed] = torch.nan
         qkv[overflowed, 0] = torch.nan
     return attended * qkv[:, -width:].sigmoid() if attention.gated else attended
+
+
+def store_kv(keys_and_values: Tensor, attention: Attention, kv: KV, batch: Batch) -> None:
+    dtype = kv.data.dtype if kv.scales is None else keys_and_values.dtype
+    storing = replace(batch, decodes=batch.decodes[:0], tiles=batch.tiles[:0])
+    step = prepare_step(storing, kv.data.shape[3], dtype, attention.rotation, _sight(attention))
+    rows = keys_and_values.view(len(keys_and_values), -1, attention.dim)[: step.rows]
+    _norm_and_rotate(rows, replace(attention, heads=0, q_norm=None), step, attention.kv_heads)
+    _store(rows.to(dtype), kv, _places(storing, step, kv.data.shape, kv.spread).stored)
+
+
+def _sight(attention: Attention) -> _Sight:
+    return _Sight(window=attention.window, looks_ahead=attention.looks_ahead, first_seen=attention.first_seen)
 
 
 def _norm_and_rotate(rows: Tensor, attention: Attention, step: _Prepared, new_heads: int) -> None:
@@ -126,7 +152,7 @@ def _attend_once(queries: Tensor, attention: Attention, kv: KV, call: _Call, see
     if rows_each == 1:  # The heads that share K and V pose as rows, which reads those once.
         queries = queries.view(sequences, attention.kv_heads, -1, attention.dim)
         return F.scaled_dot_product_attention(queries, keys, values, call.mask, scale=attention.scale)
-    queries = queries[None].transpose(1, 2)
+    queries = queries.unflatten(0, (sequences, rows_each)).transpose(1, 2)
     attended = F.scaled_dot_product_attention(queries, keys, values, call.mask, scale=attention.scale, enable_gqa=True)
     return attended.transpose(1, 2)
 
@@ -175,13 +201,14 @@ def _places(batch: Batch, step: _Prepared, cache_shape: torch.Size, spread: Spre
 
 @lru_cache(maxsize=2)  # There is one for the layers with a window, and one for the others.
 def prepare_step(
-    batch: Batch, block_size: int, dtype: torch.dtype, rotation: Rotation | None, window: int, looks_ahead: bool = False
+    batch: Batch, block_size: int, dtype: torch.dtype, rotation: Rotation | None, sight: _Sight = _CAUSAL
 ) -> _Prepared:
+    window = sight.window
     rows = int((batch.slots >= 0).sum())
     slots = batch.slots[:rows].long()
     positions = batch.positions[:rows].long()
     last_seen = positions
-    if looks_ahead and batch.sees_until is not None:
+    if sight.looks_ahead and batch.sees_until is not None:
         last_seen = positions.maximum(batch.sees_until[:rows] - 1)
     rope = query_scales = None
     if rotation:
@@ -195,28 +222,45 @@ def prepare_step(
         own = slice(first, first + sequences * rows_each)
         at = positions[own].view(sequences, 1, rows_each, 1)
         start = max(0, int(at.min()) + 1 - window) // block_size if window else 0
-        last = last_seen[own].view(at.shape)
-        stop = int(last.max()) // block_size + 1
+        until = last_seen[own].view(sequences, 1, rows_each, 1)
+        stop = int(until.max()) // block_size + 1
         keys = torch.arange(start * block_size, stop * block_size)
-        seen = (keys <= last) & (keys > at - window) if window else keys <= last
+        seen = keys <= until
+        if window:
+            seen &= keys > at - window
+        if sight.first_seen:
+            seen &= keys >= sight.first_seen
         mask = torch.where(seen, 0.0, -torch.inf).to(dtype)
         # Padding repeats a sequence's own blocks. Its other columns are stale, and may name a page that holds a state,
         # whose bits can read as NaN. A mask does not hide that.
         by_sequence = at.view(sequences, rows_each)
-        blocks = torch.arange(start, stop).minimum(last[:, 0, -1] // block_size)
+        blocks = torch.arange(start, stop).minimum(until[:, 0, -1] // block_size)
         if window:
             blocks = blocks.maximum((by_sequence[:, :1] + 1 - window) // block_size)
         return _Call(rows=own, slots=slots[own][::rows_each, None], blocks=blocks, mask=mask)
 
-    calls = []
-    first = 0
-    lengths = positions[: int((batch.decodes >= 0).sum())].tolist()
-    for row in range(
-        1, len(lengths) + 1
-    ):  # A call is padded to its longest decode, so much shorter ones start another.
-        is_full = (row - first) * lengths[first] > GATHERED
-        if row == len(lengths) or is_full or 2 * lengths[row] + 128 < lengths[first]:
-            calls.append(call(first, sequences=row - first, rows_each=1))
-            first = row
+    decodes = int((batch.decodes >= 0).sum())
+    groups = _decode_groups(slots[:decodes].tolist(), positions[:decodes].tolist())
+    calls = [call(first, sequences=sequences, rows_each=rows_each) for first, sequences, rows_each in groups]
     calls += [call(first, sequences=1, rows_each=count) for first, count in sorted(batch.tiles.tolist()) if count]
     return _Prepared(rows=rows, slots=slots, positions=positions, rope=rope, query_scales=query_scales, calls=calls)
+
+
+def _decode_groups(slots: list[int], positions: list[int]) -> list[tuple[int, int, int]]:
+    """Groups neighbouring spans into calls. Each group has its first row, its number of spans, and the rows of each.
+
+    A call is padded to its longest span, which comes first, so a much shorter one starts another call.
+    """
+    groups: list[tuple[int, int, int]] = []
+    row = 0
+    for _, own_rows in groupby(slots):
+        rows = len(list(own_rows))
+        first, spans, rows_each = groups[-1] if groups else (0, 0, 0)
+        is_full = spans * positions[first] > GATHERED
+        is_much_shorter = 2 * positions[row] + 128 < positions[first]
+        if rows != rows_each or is_full or is_much_shorter:
+            groups.append((row, 1, rows))
+        else:
+            groups[-1] = first, spans + 1, rows
+        row += rows
+    return groups

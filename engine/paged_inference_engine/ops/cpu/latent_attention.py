@@ -19,7 +19,7 @@ def attend_to_latents(
     only_outputs: bool = False,
 ) -> Tensor:
     block_size = cache.shape[1]
-    step = prepare_step(batch, block_size, cache.dtype, attention.rotation, 0)
+    step = prepare_step(batch, block_size, cache.dtype, attention.rotation)
     assert step.rope
 
     new_latents, new_keys = latents[: step.rows, None].tensor_split([attention.latent_dim], 2)

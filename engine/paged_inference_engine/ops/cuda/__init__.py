@@ -1,6 +1,6 @@
 """The operations in Triton. In a kernel, a name in capitals is fixed when it is compiled."""
 
-from .attention.dispatch import attend
+from .attention.dispatch import attend, store_kv
 from .attention.tilings import tile_rows
 from .delta.dispatch import delta_rule
 from .experts.dispatch import moe
@@ -30,5 +30,6 @@ __all__ = [
     "prepare",
     "propose",
     "selective_scan",
+    "store_kv",
     "tile_rows",
 ]

@@ -1,6 +1,6 @@
 """The oracle follows each operation's definition, in float32, a row at a time. Keep it obvious, and never tune it."""
 
-from .attention import attend, tile_rows
+from .attention import attend, store_kv, tile_rows
 from .delta import delta_rule
 from .latent_attention import attend_to_latents
 from .mamba import selective_scan
@@ -25,5 +25,6 @@ __all__ = [
     "prepare",
     "propose",
     "selective_scan",
+    "store_kv",
     "tile_rows",
 ]

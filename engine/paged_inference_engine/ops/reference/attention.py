@@ -1,5 +1,7 @@
 """Defines attention through a page table."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -37,7 +39,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
                 overflowed.append(row)
     results = torch.zeros_like(queries)
     for row, blocks, position in rows:
-        first = max(0, position + 1 - attention.window) if attention.window else 0
+        first = max(attention.first_seen, position + 1 - attention.window if attention.window else 0)
         end = position + 1 if attention.causal else int(batch.lengths[batch.slots[row]])
         if attention.looks_ahead and batch.sees_until is not None:
             end = max(end, int(batch.sees_until[row]))
@@ -51,6 +53,11 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     results[overflowed] = torch.nan
     qkv[overflowed, 0] = torch.nan
     return (results * gates.sigmoid() if attention.gated else results).flatten(1)
+
+
+def store_kv(keys_and_values: Tensor, attention: Attention, kv: KV, batch: Batch) -> None:
+    queries = keys_and_values.new_zeros(len(keys_and_values), attention.heads * attention.dim)
+    attend(torch.cat([queries, keys_and_values], 1), replace(attention, gated=False, first_seen=0), kv, batch)
 
 
 def rotate(heads: Tensor, rotation: Rotation | None, positions: Tensor) -> Tensor:

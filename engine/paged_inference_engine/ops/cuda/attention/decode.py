@@ -2,14 +2,19 @@
 
 It uses split-KV: a context that is long for its batch is split among several programs, whose parts `merge` joins. That
 fills the GPU for one stream, and keeps one long context from holding up many short ones. Rows come longest first.
+
+With drafts, a tile has several tokens of one span, which then read their KV once. The tile's first row stands for it.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..launch import await_inputs
 from .kv import block_table, gated, load_heads, rope_positions, store_heads, unpadded
-from .loop import PART_TAIL, accumulate, empty_softmax, first_seen, join_sinks, store_part
+from .loop import PART_TAIL, accumulate, empty_softmax, first_seen, join_sinks, store_part, tile_queries
 from .shared import join_parts, shared_positions
 
 SPLIT_ROWS = tl.constexpr(64)  # Only this many leading rows can be split.
@@ -17,14 +22,37 @@ MOST_SPLITS = tl.constexpr(16)
 SUMMED_ROWS = tl.constexpr(256)  # The batch's lengths are added up this many at a time.
 
 
+class Spans(NamedTuple):
+    """Cuts each span of a token and its drafts into tiles."""
+
+    ahead: Tensor  # This is `DraftSpans.ahead`.
+    TILE_ROWS: tl.constexpr
+
+
 @triton.jit
-def _key_tiles(slots, positions, prefixes, row, rows, heads, KEYS: tl.constexpr):
+def _place_in_tile(spans, row, rows):
+    return tl.load(spans.ahead + row, row < rows, 0) % spans.TILE_ROWS
+
+
+@triton.jit
+def _tile_rows(spans, slots, row, rows, QUERIES: tl.constexpr):
+    """Counts the rows of the tile that starts at this row. There are none if the row lies inside a tile."""
+    offset = tl.arange(0, QUERIES)
+    slot = tl.load(slots + row, row < rows, -1)
+    following = tl.load(slots + row + offset, (offset < spans.TILE_ROWS) & (row + offset < rows), -2)
+    return tl.where(_place_in_tile(spans, row, rows) == 0, tl.sum((following == slot).to(tl.int32)), 0)
+
+
+@triton.jit
+def _key_tiles(slots, positions, prefixes, spans, row, rows, heads, KEYS: tl.constexpr):
     """Returns how many tiles of keys each of the rows `row` has to read.
 
     A graph has room for more decodes than most steps bring. The other rows read none here, even if they belong to a
     chunk that has a shared prefix.
     """
     is_decode = tl.load(slots + row, row < rows, -1) >= 0
+    if spans is not None:
+        is_decode &= _place_in_tile(spans, row, rows) == 0
     lengths = tl.load(positions + row, is_decode, -1) + 1
     if prefixes is not None:
         lengths -= shared_positions(prefixes, row, is_decode)
@@ -34,7 +62,7 @@ def _key_tiles(slots, positions, prefixes, row, rows, heads, KEYS: tl.constexpr)
 
 
 @triton.jit
-def _split_counts(slots, positions, prefixes, rows, heads, KEYS: tl.constexpr, SPLITS: tl.constexpr):
+def _split_counts(slots, positions, prefixes, spans, rows, heads, KEYS: tl.constexpr, SPLITS: tl.constexpr):
     """Shares out about SPLITS splits among the first SPLIT_ROWS rows, by their lengths.
 
     Every row gets at least one, and together they get at most SPLITS more than that.
@@ -42,9 +70,10 @@ def _split_counts(slots, positions, prefixes, rows, heads, KEYS: tl.constexpr, S
     all_tiles = tl.zeros([SUMMED_ROWS], tl.int32)
     for first in range(0, rows, SUMMED_ROWS):
         row = first + tl.arange(0, SUMMED_ROWS)
-        all_tiles += _key_tiles(slots, positions, prefixes, row=row, rows=rows, heads=heads, KEYS=KEYS)
+        all_tiles += _key_tiles(slots, positions, prefixes, spans, row=row, rows=rows, heads=heads, KEYS=KEYS)
     fair_share = tl.maximum(tl.cdiv(tl.sum(all_tiles), SPLITS), 1)
-    tiles = _key_tiles(slots, positions, prefixes, row=tl.arange(0, SPLIT_ROWS), rows=rows, heads=heads, KEYS=KEYS)
+    leading = tl.arange(0, SPLIT_ROWS)
+    tiles = _key_tiles(slots, positions, prefixes, spans, row=leading, rows=rows, heads=heads, KEYS=KEYS)
     wanted = (tiles + fair_share * 2 // 3) // fair_share
     return tl.minimum(tl.maximum(wanted, 1), MOST_SPLITS)
 
@@ -56,10 +85,10 @@ def _splits_of(row, split_counts):
 
 
 @triton.jit
-def own_split(slots, positions, prefixes, rows, heads, KEYS: tl.constexpr, SPLITS: tl.constexpr):
+def own_split(slots, positions, prefixes, spans, rows, heads, KEYS: tl.constexpr, SPLITS: tl.constexpr):
     """Returns this program's row, which of that row's splits it takes, and how many the row has."""
     split_in_batch = tl.program_id(1)
-    split_counts = _split_counts(slots, positions, prefixes, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    split_counts = _split_counts(slots, positions, prefixes, spans, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
     is_earlier_row = tl.cumsum(split_counts, 0) <= split_in_batch
     row = tl.sum(is_earlier_row.to(tl.int32))
     split = split_in_batch - tl.sum(tl.where(is_earlier_row, split_counts, 0))
@@ -77,8 +106,9 @@ def part_at(parts, row, q_head, split, heads):
 
 @triton.jit(do_not_specialize=["rows"])
 def decode(
-    qkv, out, parts, slots, positions, prefixes, rows, sinks, q_prep, k_prep, cache, heads, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, SPLITS: tl.constexpr, TRIM: tl.constexpr, STORE: tl.constexpr, OVERLAP: tl.constexpr,
+    qkv, out, parts, slots, positions, sees_until, prefixes, spans, rows, sinks, q_prep, k_prep, cache, heads,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, TRIM: tl.constexpr, STORE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Attends to one split of one row's context. The grid is (KV head, the splits of all rows in order).
 
@@ -87,24 +117,39 @@ def decode(
     """
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
     kv_head = tl.program_id(0)
-    row, split, splits = own_split(slots, positions, prefixes, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    row, split, splits = own_split(slots, positions, prefixes, spans, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
     slot = tl.load(slots + row, row < rows, -1)
     position = tl.load(positions + row, row < rows, 0)
+    last_token = 0
+    if spans is not None:
+        count = _tile_rows(spans, slots, row, rows, QUERIES)
+        slot = tl.where(count > 0, slot, -1)
+        last_token = count - 1
     await_inputs(OVERLAP)
     if slot < 0:
         return
     blocks = block_table(cache, slot)
     start = first_seen(position, heads, KEYS) if prefixes is None else shared_positions(prefixes, row, row < rows)
-    split_length = tl.cdiv(position + 1 - start, splits * KEYS) * KEYS
+    end = position + last_token + 1
+    if sees_until is not None:
+        end = tl.maximum(end, tl.load(sees_until + row + last_token))
+    split_length = tl.cdiv(end - start, splits * KEYS) * KEYS
     start += split * split_length
-    stop = tl.minimum(start + split_length, position + 1)
+    stop = tl.minimum(start + split_length, end)
 
-    qkv_row = qkv + row * heads.IN_ROW * heads.DIM
-    place = tl.arange(0, QUERIES)[:, None]
+    if spans is None:
+        place = tl.arange(0, QUERIES)[:, None]
+        q_head = kv_head * GROUP + place
+        live = place < GROUP
+        query_row = row
+        query_position = position
+    else:
+        token, q_head, live = tile_queries(count, kv_head, heads, QUERIES)
+        query_row = row + token
+        query_position = position + token
+    qkv_row = qkv + query_row * heads.IN_ROW * heads.DIM
     channel = tl.arange(0, heads.PADDED_DIM)[None, :]
-    q_head = kv_head * GROUP + place
-    live = place < GROUP
-    rotated_as = rope_positions(q_prep, row, position)
+    rotated_as = rope_positions(q_prep, query_row, query_position)
     query = load_heads(qkv_row + q_head * heads.DIM, live, rotated_as, q_prep, heads).to(qkv.dtype.element_ty)
     if STORE:
         own_head = tl.zeros([1, 1], tl.int32) + kv_head
@@ -115,8 +160,9 @@ def decode(
         )  # fmt: skip
         tl.debug_barrier()  # Other threads read what was stored.
     softmax = accumulate(
-        empty_softmax(QUERIES, heads), query, positions=position, start=start, stop=stop, kv_head=kv_head,
+        empty_softmax(QUERIES, heads), query, positions=query_position, start=start, stop=stop, kv_head=kv_head,
         cache=cache, blocks=blocks, descriptor=None, heads=heads, KEYS=KEYS, MASKED=True, TRIM=TRIM,
+        ahead=None if sees_until is None else tl.maximum(tl.load(sees_until + query_row) - 1 - query_position, 0),
     )  # fmt: skip
     if prefixes is not None:
         softmax = join_parts(
@@ -131,15 +177,15 @@ def decode(
     if STORE:
         result = tl.where(overflowed, float("nan"), result)
     if splits == 1:
-        tl.store(out + (row * heads.QUERIES + q_head) * heads.DIM + channel, result, unpadded(live, heads))
+        tl.store(out + (query_row * heads.QUERIES + q_head) * heads.DIM + channel, result, unpadded(live, heads))
     else:
-        part = part_at(parts, row, q_head, split, heads)
+        part = part_at(parts, query_row, q_head, split, heads)
         store_part(part, result, max_score=max_score, weight_sum=weight_sum, live=live, heads=heads)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def merge(
-    parts, out, slots, positions, prefixes, rows, heads,
+    parts, out, slots, positions, prefixes, spans, rows, heads,
     KEYS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Joins the parts of each row that `decode` has split. The grid is (query head, row)."""
@@ -147,8 +193,8 @@ def merge(
     row = tl.program_id(1)
     split = tl.arange(0, MOST_SPLITS)
     channel = tl.arange(0, heads.PADDED_DIM)
-    split_counts = _split_counts(slots, positions, prefixes, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
-    splits = _splits_of(row, split_counts)
+    split_counts = _split_counts(slots, positions, prefixes, spans, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    splits = _splits_of(row if spans is None else row - _place_in_tile(spans, row, rows), split_counts)
     await_inputs(OVERLAP)
     if splits > 1:
         part = part_at(parts, row, q_head, split, heads)

@@ -12,12 +12,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...records import KV, Attention, Batch, Cudnn, Norm, Shared
 from ..launch import is_sm90_or_later, launch
 from .cudnn import attend_by_cudnn
-from .decode import MOST_SPLITS, SPLIT_ROWS, decode, merge
+from .decode import MOST_SPLITS, SPLIT_ROWS, Spans, decode, merge
 from .kv import Cache, HeadPrep, Heads, heads_per_program, prepare_queries, store
 from .loop import PART_TAIL
 from .prefill import prefill
 from .shared import Prefixes, shared_prefix
-from .tilings import HeadSize, for_decodes, for_prefill, most_queries, rows_with
+from .tilings import DECODE_TILE, HeadSize, for_decodes, for_prefill, for_spans, most_queries, rows_with
 
 LONG_WINDOW = 512  # Within a window of fewer positions, attention is too quick to repay a pass over the queries.
 
@@ -66,11 +66,7 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
         k_prep=head_prep(attention.k_norm, rope=rope, position_scales=None, shifts=batch.rope_shifts),
     )
     if not (batch.independent or attention.borrows):  # In an independent batch, `decode` stores K and V itself.
-        launch(
-            store, grid=(len(qkv),), num_warps=2,
-            qkv=qkv, slots=batch.slots, positions=batch.positions, k_prep=layer.k_prep, cache=layer.cache,
-            heads=layer.heads, PADDED_KV=next_power_of_2(attention.kv_heads),
-        )  # fmt: skip
+        _store(qkv, batch, k_prep=layer.k_prep, cache=layer.cache, heads=layer.heads)
     if batch.cudnn and not attention.window:
         layer = _attend_by_cudnn(layer, batch, batch.cudnn)
         batch = replace(batch, tiles=batch.tiles[: batch.cudnn.other_tiles])
@@ -84,6 +80,21 @@ def attend(qkv: Tensor, attention: Attention, kv: KV, batch: Batch, *, only_outp
     if len(batch.decodes):
         _attend_decodes(layer, batch, prefixes)
     return layer.out
+
+
+def store_kv(keys_and_values: Tensor, attention: Attention, kv: KV, batch: Batch) -> None:
+    rope = attention.rotation.table if attention.rotation else None
+    k_prep = head_prep(attention.k_norm, rope=rope, position_scales=None, shifts=batch.rope_shifts)
+    heads = heads_of(replace(attention, heads=0, gated=False))
+    _store(keys_and_values, batch, k_prep=k_prep, cache=cache_of(kv, batch), heads=heads)
+
+
+def _store(qkv: Tensor, batch: Batch, *, k_prep: HeadPrep, cache: Cache, heads: Heads) -> None:
+    launch(
+        store, grid=(len(qkv),), num_warps=2,
+        qkv=qkv, slots=batch.slots, positions=batch.positions, k_prep=k_prep, cache=cache, heads=heads,
+        PADDED_KV=next_power_of_2(heads.KV.value),
+    )  # fmt: skip
 
 
 def _prepares_queries_first(layer: _Layer, batch: Batch) -> bool:
@@ -159,22 +170,31 @@ def _attend_decodes(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> N
     rows = len(batch.decodes)
     attention = layer.attention
     tiling = for_decodes(layer.head_size, kv_heads=attention.kv_heads, rows=rows, independent=batch.independent)
+    queries = max(DECODE_TILE, layer.padded_group)
+    spans = None
+    if batch.draft_spans and prefixes is None:  # A span's rows may lie in two runs of a shared prefix.
+        if wide := for_spans(layer.head_size, attention, longest=batch.draft_spans.longest):
+            tiling = wide
+            queries = max(queries, wide.queries)
+        spans = Spans(ahead=batch.draft_spans.ahead, TILE_ROWS=constexpr(rows_with(queries, attention)))
     keys = min(tiling.keys, layer.cache.BLOCK_SIZE.value)
     wanted_splits = cdiv(tiling.programs, attention.kv_heads)
     most_splits = min(rows + wanted_splits, rows * MOST_SPLITS.value)
-    split_rows = min(rows, SPLIT_ROWS.value)
+    overhang = spans.TILE_ROWS.value - 1 if spans else 0  # The last tile that is split may reach so many rows further.
+    split_rows = min(rows, SPLIT_ROWS.value + overhang)
     parts = layer.new_parts(split_rows, attention.heads, MOST_SPLITS.value)
     launch(
         decode, grid=(attention.kv_heads, most_splits), num_warps=tiling.warps, num_stages=tiling.stages,
         qkv=layer.qkv, out=layer.out, parts=parts, slots=batch.decodes, positions=batch.positions, prefixes=prefixes,
+        sees_until=batch.sees_until if attention.looks_ahead else None, spans=spans,
         rows=rows, sinks=attention.sinks, q_prep=layer.q_prep, k_prep=layer.k_prep, cache=layer.cache,
-        heads=layer.heads, QUERIES=max(16, layer.padded_group), KEYS=keys, SPLITS=wanted_splits, TRIM=tiling.trim,
+        heads=layer.heads, QUERIES=queries, KEYS=keys, SPLITS=wanted_splits, TRIM=tiling.trim,
         STORE=batch.independent and not attention.borrows,
     )  # fmt: skip
     launch(
         merge, grid=(attention.heads, split_rows), num_warps=1,
         parts=parts, out=layer.out, slots=batch.decodes, positions=batch.positions, prefixes=prefixes, rows=rows,
-        heads=layer.heads, KEYS=keys, SPLITS=wanted_splits,
+        spans=spans, heads=layer.heads, KEYS=keys, SPLITS=wanted_splits,
     )  # fmt: skip
 
 
@@ -188,6 +208,7 @@ def heads_of(attention: Attention) -> Heads:
         PADDED_DIM=constexpr(next_power_of_2(attention.dim)),
         ROPE_DIM=constexpr(attention.rotation.table.shape[1] if attention.rotation else attention.dim),
         WINDOW=constexpr(attention.window),
+        FIRST_SEEN=constexpr(attention.first_seen),
         SCALE=constexpr(attention.scale),
         GATED=constexpr(attention.gated),
         CAUSAL=constexpr(attention.causal),

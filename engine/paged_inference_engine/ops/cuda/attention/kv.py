@@ -22,6 +22,7 @@ class Heads(NamedTuple):
     PADDED_DIM: tl.constexpr  # A tile's sides must be powers of two, so DIM is rounded up to one.
     ROPE_DIM: tl.constexpr  # RoPE rotates this many leading channels.
     WINDOW: tl.constexpr
+    FIRST_SEEN: tl.constexpr
     SCALE: tl.constexpr
     GATED: tl.constexpr
     CAUSAL: tl.constexpr

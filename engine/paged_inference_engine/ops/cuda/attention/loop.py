@@ -54,6 +54,8 @@ def accumulate(
                 seen = (distance >= (0 if ahead is None else -ahead)) & (distance < heads.WINDOW)
             else:  # Under Triton 3.6, adding `first` to each key would make this loop a quarter longer.
                 seen = key[None, :] <= (positions if ahead is None else positions + ahead) - first
+            if heads.FIRST_SEEN:
+                seen &= key[None, :] >= heads.FIRST_SEEN - first
             scores = tl.where(seen, scores, -float("inf"))
 
         new_max = tl.maximum(max_score, tl.max(scores, 1) * SCALE)

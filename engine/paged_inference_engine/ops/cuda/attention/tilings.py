@@ -5,11 +5,14 @@ The choices are the fastest that were found on an H100.
 
 from typing import NamedTuple
 
+from triton import next_power_of_2
+
 from ...records import Attention
 from ..launch import architecture, is_sm90_or_later
 
 PREFILL_TILE = 64  # A tile has this many queries. With heads of 128, twice as many are 10% slower.
 WIDE_TILE = 128
+DECODE_TILE = 16  # A tensor core multiplies no fewer queries, so rows that fill this many up are free.
 FEW_DECODES = 4  # Up to this many rows, latency counts for more than bandwidth.
 LARGE_PROGRAMS = 128  # This is about one for each multiprocessor of an sm_90.
 
@@ -69,6 +72,17 @@ def for_prefill(size: HeadSize) -> Tiling:
     if size.bytes == 256 and is_sm90_or_later() and not size.int8:
         return Tiling(keys=64, warps=4, stages=5)
     return Tiling(keys=64, warps=4, stages=2)
+
+
+def for_spans(size: HeadSize, attention: Attention, *, longest: int) -> Tiling | None:
+    """Returns the tiling for spans of drafts that outgrow a decode's tile, or None. These were not timed."""
+    wanted = next_power_of_2(longest * attention.heads // attention.kv_heads)
+    queries = min(wanted, most_queries(attention), PREFILL_TILE)
+    if queries <= DECODE_TILE:
+        return None
+    if size.bytes > 256:
+        return Tiling(keys=16, warps=8, stages=3, programs=2 * LARGE_PROGRAMS, queries=queries)
+    return Tiling(keys=64, warps=4, stages=2, programs=2 * LARGE_PROGRAMS, queries=queries)
 
 
 def for_decodes(size: HeadSize, *, kv_heads: int, rows: int, independent: bool) -> Tiling:

@@ -129,5 +129,5 @@ def _attend_decodes(layer: _Layer, batch: Batch) -> None:
     launch(
         merge, grid=(heads, split_rows), num_warps=4,
         parts=parts, out=absorbed, slots=batch.decodes, positions=batch.positions, prefixes=None, rows=rows,
-        heads=layer.heads, KEYS=tiling.keys, SPLITS=wanted_splits,
+        spans=None, heads=layer.heads, KEYS=tiling.keys, SPLITS=wanted_splits,
     )  # fmt: skip

@@ -154,7 +154,7 @@ def latent_decode(
 
     Rows are split as in `attention.decode`, whose `merge` joins the parts.
     """
-    row, split, splits = own_split(slots, positions, None, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    row, split, splits = own_split(slots, positions, None, None, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
     slot = tl.load(slots + row, row < rows, -1)
     position = tl.load(positions + row, row < rows, 0)
     await_inputs(OVERLAP)
