@@ -11,6 +11,12 @@ CORPUS = ['The sky is very blue . a red fox {"name": "move", "arguments": {"to":
 CHATML = ["<|im_start|>", "<|im_end|>"], ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 PAIR_TAGS = [f"<{slash}{name}>" for name in ("think", "tool_call", "arg_key", "arg_value") for slash in ("", "/")]
 HY3_TAGS = [tag.replace(">", ":opensource>") for tag in [*PAIR_TAGS, "<tool_calls>", "</tool_calls>", "<tool_sep>"]]
+DEEPSEEK_TAGS = [f"<｜tool▁{name}▁{edge}｜>" for name in ("calls", "call", "output") for edge in ("begin", "end")]
+DEEPSEEK = (
+    ["<｜begin｜>", "<｜end｜>", "<｜User｜>", "<｜Assistant｜>"],
+    [*DEEPSEEK_TAGS, "<｜tool▁sep｜>", "<think>", "</think>"],
+)
+KIMI_TAGS = [f"<|tool_{name}_{edge}|>" for name in ("calls_section", "call") for edge in ("begin", "end")]
 STYLES = {  # special tokens (BOS and EOS first), then added tokens that are not special. Each has a template
     "llama2": (["<s>", "</s>"], []),
     "llama3": (["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"], []),
@@ -30,6 +36,12 @@ STYLES = {  # special tokens (BOS and EOS first), then added tokens that are not
     "minimax": (
         ["<|begin|>", "<|finish|>", "<|turn|>"],
         ["<think>", "</think>", "<minimax:tool_call>", "</minimax:tool_call>"],
+    ),
+    "deepseek": DEEPSEEK,
+    "deepseek_fenced": DEEPSEEK,
+    "kimi": (
+        ["[BOS]", "<|im_end|>", "<|im_system|>", "<|im_user|>", "<|im_assistant|>", "<|im_middle|>"],
+        [*KIMI_TAGS, "<|tool_call_argument_begin|>", "<think>", "</think>"],
     ),
     "muse": (["<|begin|>", "<|eot|>", "<|start|>", "<|message|>", "<|eom|>"], []),
     "harmony": (["<|start|>", "<|return|>", "<|end|>", "<|call|>", "<|channel|>", "<|message|>", "<|constrain|>"], []),

@@ -11,6 +11,8 @@ import pytest
 from paged_frontend.chat.form import Chat, OutputFormat, Tool
 from paged_frontend.chat.formats import (
     CHANNELS,
+    DEEPSEEK,
+    DEEPSEEK_FENCED,
     GEMMA,
     GEMMA_THINK,
     GLM,
@@ -20,6 +22,7 @@ from paged_frontend.chat.formats import (
     HERMES,
     HY3,
     HY3_THINK,
+    KIMI,
     LLAMA,
     MINIMAX,
     MISTRAL,
@@ -76,6 +79,9 @@ FAMILIES = {  # the tokenizer, and so which tags are single tokens; the calls; t
     "glm_spelt_out": ("llama3", GLM, THINK),
     "hy3": ("hy3", HY3, HY3_THINK),
     "minimax": ("minimax", MINIMAX, THINK),
+    "deepseek": ("deepseek", DEEPSEEK, THINK),
+    "deepseek_fenced": ("deepseek_fenced", DEEPSEEK_FENCED, THINK),
+    "kimi": ("kimi", KIMI, THINK),
     "harmony": ("harmony", HARMONY, CHANNELS),
     "llama2": ("llama2", PLAIN, THINK),
 }

@@ -51,7 +51,7 @@ CONVERSATIONS = {
     "stray result": [user("Word1"), result("Word2")],
     "no user": [system("Word1")],
 }
-ECHO_ANY_ROLE = "llama3", "granite", "phi"  # their models have never seen a developer, so that becomes system
+ECHO_ANY_ROLE = "llama3", "granite", "phi", "kimi"  # their models have never seen a developer, so that becomes system
 FORMATS = {
     "llama2": (formats.PLAIN, formats.THINK),
     "llama3": (formats.LLAMA, formats.THINK),
@@ -66,6 +66,9 @@ FORMATS = {
     "glm": (formats.GLM, formats.THINK),
     "hy3": (formats.HY3, formats.HY3_THINK),
     "minimax": (formats.MINIMAX, formats.THINK),
+    "deepseek": (formats.DEEPSEEK, formats.THINK),
+    "deepseek_fenced": (formats.DEEPSEEK_FENCED, formats.THINK),
+    "kimi": (formats.KIMI, formats.THINK),
     "muse": (formats.MUSE, formats.ADDRESSED),
     "harmony": (formats.HARMONY, formats.CHANNELS),
 }
@@ -105,7 +108,8 @@ def test_all_reaches_the_prompt_which_is_that_of_transformers_where_that_is_whol
         theirs = model.tokenizer.decode(reference)
         unknown_role = name == "system and developer" and model.style in ECHO_ANY_ROLE
         no_opening = (model.style, name) in [("distill", "stray result"), ("gemma", "text beside a call")]
-        if words(theirs) == words(text) and not ("None" in theirs or unknown_role or no_opening):
+        has_foreign_ids = model.style == "kimi" and "<|tool_call_begin|>call_" in theirs
+        if words(theirs) == words(text) and not ("None" in theirs or unknown_role or no_opening or has_foreign_ids):
             assert model.tokenizer.encode(text, add_special_tokens=False) == reference
 
 

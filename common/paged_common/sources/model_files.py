@@ -13,6 +13,7 @@ from typing import Self
 
 from paged_inference_engine.api import SetupError
 from paged_inference_engine.families import VISION_FAMILIES
+from paged_inference_engine.families.tokenizer_repairs import TIKTOKEN_FAMILIES
 from paged_inference_engine.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paged_inference_engine.files.decision_head import HEAD_FILES
 from paged_inference_engine.files.json_files import Json, read_json
@@ -24,6 +25,7 @@ from paged_inference_engine.files.task import MODEL_SETTINGS, MODULES, TRANSFORM
 from .config_overrides import overridden
 from .environment import read_variables
 from .locations import Files, Source, cache_folder, one_folder, open_source
+from .tiktoken_file import TIKTOKEN_FILE, as_tokenizer_json
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GENERATION_CONFIG = "generation_config.json"
@@ -126,10 +128,14 @@ def processor_template(folder: Path) -> str | None:
 
 
 def _reads_images(config: Path) -> bool:
+    return _model_type(config) in VISION_FAMILIES
+
+
+def _model_type(config: Path) -> str:
     try:
-        return str(read_json(config).get("model_type")) in VISION_FAMILIES
+        return str(read_json(config).get("model_type"))
     except SetupError:  # Whatever loads the model reports this, after any problem with its other files.
-        return False
+        return ""
 
 
 def _configs_and_tokenizer(
@@ -143,7 +149,7 @@ def _configs_and_tokenizer(
         tokenizer_name = variables.url(variables.s3_key_tokenizer) or variables.tokenizer_path
         target = variables.tokenizer_path
     if not tokenizer_name:
-        return checkpoint(CONFIG_FILES + TOKENIZER_FILES), checkpoint
+        return _with_tiktoken(checkpoint(CONFIG_FILES + TOKENIZER_FILES), checkpoint), checkpoint
 
     revision = variant.tokenizer_revision or (variant.revision if tokenizer_name == name else None)
     tokenizer = open_source(tokenizer_name, main="tokenizer.json", target=target, revision=revision)
@@ -152,9 +158,22 @@ def _configs_and_tokenizer(
     # Another model's quantisation says nothing about a checkpoint that has its own config.json.
     borrowed = [file for file in CONFIG_FILES if file not in OWN_FILES or config_source is tokenizer]
     files |= tokenizer([file for file in borrowed + TOKENIZER_FILES if file not in files])
+    files = _with_tiktoken(files, tokenizer)
     if "tokenizer.json" not in files:
         raise SetupError(f"there is no tokenizer.json at {tokenizer_name}: name that file or its folder")
     return files, config_source
+
+
+def _with_tiktoken(files: Files, source: Source) -> Files:
+    """Adds a tokenizer.json that is made from the source's tiktoken file, if the model has only that."""
+    if "tokenizer.json" in files or "tokenizer_config.json" not in files:
+        return files
+    rules = TIKTOKEN_FAMILIES.get(_model_type(files["config.json"])) if "config.json" in files else None
+    path = source(["tokenizer_config.json", TIKTOKEN_FILE]).get(TIKTOKEN_FILE) if rules else None
+    if rules is None or path is None:
+        return files
+    text = as_tokenizer_json(path, rules, read_json(files["tokenizer_config.json"]))
+    return files | {"tokenizer.json": _stored_text("tokenizer.json", text)}
 
 
 @contextmanager
@@ -167,13 +186,16 @@ def storing(name: str) -> Iterator[None]:
 
 
 def _stored(name: str, config: Json) -> Path:
-    """Writes a config into the cache. It appears whole or not at all, since other processes may be reading it."""
-    text = json.dumps(config, indent=2)
+    return _stored_text(name, json.dumps(config, indent=2))
+
+
+def _stored_text(name: str, text: str) -> Path:
+    """Writes a file into the cache. It appears whole or not at all, since other processes may be reading it."""
     folder = cache_folder("configs", text)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch, name)
-        draft.write_text(text)
+        draft.write_text(text, "utf-8")
         return draft.replace(folder / name)
 
 

@@ -12,14 +12,10 @@ from paged_inference_engine.families.tokenizer_repairs import repaired_tokenizer
 from paged_inference_engine.files.end_tokens import read_tokenizer_config
 from paged_inference_engine.files.json_files import Json, read_optional
 
+from ..byte_level import BYTE_OF
 from .plain_text import PlainEncoder
 
 SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
-
-# A byte-level vocabulary writes a printable byte as itself, and the others, in order, as the characters from U+0100.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -128,8 +124,8 @@ class Tokenizer:
         piece = self.piece(token)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
-        if all(character in _BYTE_OF for character in piece):
-            return bytes(_BYTE_OF[character] for character in piece)
+        if all(character in BYTE_OF for character in piece):
+            return bytes(BYTE_OF[character] for character in piece)
         return text.encode()
 
 

@@ -4,6 +4,7 @@ Transformers makes the same corrections as it loads them, and the tests compare 
 """
 
 import json
+from typing import NamedTuple
 
 from ..files.json_files import Json
 
@@ -18,6 +19,28 @@ _TEKKEN_SPLIT = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_KIMI_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_KIMI_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_KIMI_SPLIT = (
+    r"[\p{Han}]+"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_KIMI_UPPER}*{_KIMI_LOWER}+{_CONTRACTION}"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_KIMI_UPPER}+{_KIMI_LOWER}*{_CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class TiktokenRules(NamedTuple):
+    """A tiktoken file has only ordinary tokens. These facts are in the code that comes with it, which is never run."""
+
+    split_pattern: str
+    reserved_ids: int  # So many ids after the ordinary tokens are for added ones.
+    unnamed_token: str  # This spells one that tokenizer_config.json does not list. {} stands for its id.
+
+
+_KIMI = TiktokenRules(split_pattern=_KIMI_SPLIT, reserved_ids=256, unnamed_token="<|reserved_token_{}|>")
+# These families are published without a `tokenizer.json`. The key is `model_type`.
+TIKTOKEN_FAMILIES = {"kimi_k2": _KIMI, "kimi_k25": _KIMI}
 
 
 def repaired_tokenizer(text: str, tokenizer_config: Json, model_config: Json) -> str:

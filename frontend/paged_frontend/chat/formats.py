@@ -10,7 +10,10 @@ from .notations import GemmaNotation, JsonNotation, Notation, PairsNotation, Xml
 TAG = r"<[^<>\s=]+>|\[/?[A-Z_]+\]"  # A vocabulary may have these parts of a description as single tokens.
 TOOL_NAME = re.compile(r"[\w.:-]*")
 
+CALL_NUMBER = r":[0-9]{1,6}"  # See `Dialect.numbered`. Python and llguidance read it alike.
+
 _JSON = JsonNotation()
+_FENCE = "```"
 _GAP = f"{BLANK}{{0,8}}"  # Without a bound, a model under a grammar could write nothing else.
 # This matches a call that is one JSON object, up to the tool's name. Python and llguidance read it alike.
 JSON_OPENING = rf'\{{{_GAP}("type":{_GAP}"function",{_GAP})?"name":{_GAP}"'
@@ -34,6 +37,7 @@ class Dialect:
     in_header: bool = False  # The head is part of a message's header, so it is never prose.
     loose_lines: bool = False  # Its models differ in the line breaks around a thought and between calls.
     doubles_names: bool = False  # Its prompt shows each tool as a namespace, so a model may write NAME.NAME for NAME.
+    numbered: bool = False  # A colon follows each name, and then the call's number in the conversation.
 
     @property
     def wrapped(self) -> bool:
@@ -67,7 +71,7 @@ class Dialect:
     def head_end(self) -> str:
         """This tag or sign comes just before the arguments."""
         tags = re.findall(TAG, self.after_name)
-        return tags[-1] if tags else self.after_name.strip()
+        return tags[-1] if tags else self.after_name.rstrip()
 
     @property
     def name_endings(self) -> tuple[str, ...]:
@@ -78,7 +82,8 @@ class Dialect:
 
     @property
     def closing_tags(self) -> tuple[str, ...]:
-        return tuple(re.findall(TAG, " ".join([self.end, *self.other_tags])))
+        tags = re.findall(TAG, " ".join([self.end, *self.other_tags]))
+        return (*tags, _FENCE) if _FENCE in self.tail else tuple(tags)
 
     @property
     def tags(self) -> list[str]:
@@ -86,6 +91,8 @@ class Dialect:
         return re.findall(TAG, " ".join(parts))
 
     def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
+        if self.numbered:
+            calls = [(f"{name}:{number}", arguments) for number, (name, arguments) in enumerate(calls)]
         written = (self.head % name + self.notation.write(arguments) + self.tail for name, arguments in calls)
         return self.begin + self.between.join(written) + self.end
 
@@ -162,6 +169,31 @@ HY3 = _hy3(suffix=":opensource")
 MINIMAX = _invocations(section="minimax:tool_call", namespace="")
 # `ADDRESSED` puts each of these calls in a message.
 MUSE = replace(_invocations(section="atem:function_calls", namespace="atem:"), doubles_names=True)
+DEEPSEEK = Dialect(  # This is V3.1's.
+    markers=("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>"),
+    begin="<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>",
+    between="<｜tool▁call▁end｜><｜tool▁call▁begin｜>",
+    end="<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    head="%s<｜tool▁sep｜>",
+    tail="",
+    loose_lines=True,
+)
+DEEPSEEK_FENCED = replace(  # This is that of V3 and R1.
+    DEEPSEEK,
+    between="<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>",
+    head=f"function<｜tool▁sep｜>%s\n{_FENCE}json\n",
+    tail=f"\n{_FENCE}",
+)
+KIMI = Dialect(
+    markers=("<|tool_calls_section_begin|>", "<|tool_call_begin|>"),
+    begin="<|tool_calls_section_begin|><|tool_call_begin|>",
+    between="<|tool_call_end|><|tool_call_begin|>",
+    end="<|tool_call_end|><|tool_calls_section_end|>",
+    head="functions.%s<|tool_call_argument_begin|>",
+    tail="",
+    loose_lines=True,
+    numbered=True,
+)
 LLAMA = Dialect(
     markers=("<|python_tag|>",), begin="", between="; ", end="", head='{"name": "%s", "parameters": ', bare=True
 )
@@ -204,7 +236,13 @@ HARMONY = Dialect(  # The marker is inside a message's header, and `CHANNELS` de
 PLAIN = Dialect(markers=("<tool_call>",), begin="[", between=", ", end="]", bare=True, most=4)
 
 PAIR_DIALECTS = GLM, HY3, HY3_PREVIEW, MINIMAX, MUSE
-DIALECTS = HERMES, QWEN_XML, MISTRAL, MISTRAL_ARGS, GRANITE, PHI, GEMMA, HARMONY, *PAIR_DIALECTS, LLAMA, PLAIN
+SECTION_DIALECTS = DEEPSEEK, DEEPSEEK_FENCED, KIMI  # Each call has tags of its own, inside those of all the calls.
+DIALECTS = (
+    *(HERMES, QWEN_XML, MISTRAL, MISTRAL_ARGS, GRANITE, PHI, GEMMA, HARMONY),
+    *PAIR_DIALECTS,
+    *SECTION_DIALECTS,
+    *(LLAMA, PLAIN),
+)
 
 # A prompt leaves the model before anything, just after a thought's opening, further into one, or in the answer.
 # "no_thought" is a start too, just after the closing tag with which a template switches thinking off.

@@ -2,7 +2,7 @@
 
 from ..cursor import BLANK
 from ..form import Chat, Tool
-from ..formats import Thinking
+from ..formats import CALL_NUMBER, Thinking
 from ..parsing.headers import BODY_TAG
 from ..prompting.prompt import Prompt
 from .arguments import arguments_rule
@@ -100,12 +100,20 @@ class Calls:
         return self._rules.rule(f"{self._call(opening)} {more} {self._literal(dialect.end)}")
 
     def _call(self, opening: str) -> str:
-        after_name = self._dialect.after_name
-        heads = [f"{self._literal(opening + name + after_name)} {rule}" for name, rule in self._arguments.items()]
+        heads = [f"{self._head(opening, name)} {rule}" for name, rule in self._arguments.items()]
         if self._unlisted:
-            heads.append(f"{self._rules.between(opening, self._unlisted_name(), after_name)} {self._unlisted}")
+            heads.append(f"{self._head_matching(opening, self._unlisted_name())} {self._unlisted}")
         line_break = LINE_BREAK if self._dialect.loose_lines else ""
         return self._rules.rule(f"({' | '.join(heads)}) {self._literal(self._dialect.tail)} {line_break}")
+
+    def _head(self, opening: str, name: str) -> str:
+        if self._dialect.numbered:
+            return self._head_matching(opening, quoted(name))
+        return self._literal(opening + name + self._dialect.after_name)
+
+    def _head_matching(self, opening: str, name_pattern: str) -> str:
+        number = f" /{CALL_NUMBER}/" if self._dialect.numbered else ""
+        return self._rules.between(opening, name_pattern + number, self._dialect.after_name)
 
     def _unlisted_name(self, *reserved: str) -> str:
         taken = map(quoted, [*self._arguments, *reserved])

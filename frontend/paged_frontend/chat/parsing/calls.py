@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from paged_common.text.json_text import json_object, to_json
 
 from ..cursor import Cursor, Reading, Trimmed
-from ..formats import JSON_OPENING, TOOL_NAME, Dialect
+from ..formats import CALL_NUMBER, JSON_OPENING, TOOL_NAME, Dialect
 from ..notations import Followers, JsonNotation
 from ..notations.plain_json import read_object
 from ..schema import Schema
@@ -53,7 +53,9 @@ class Calling:
         return name in self.tools or name in self.known
 
     def tool_meant_by(self, written: str) -> str:
-        """Reads NAME.NAME as NAME, if the dialect's models write that and only NAME is a tool."""
+        """Drops a call's number, or reads NAME.NAME as NAME if its models write that and only NAME is a tool."""
+        if self.dialect.numbered:
+            return re.sub(f"{CALL_NUMBER}$", "", written)
         namespace, _, name = written.partition(".")
         is_doubled = self.dialect.doubles_names and namespace == name
         return name if is_doubled and self.describes(name) and not self.describes(written) else written

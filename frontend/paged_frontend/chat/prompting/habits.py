@@ -10,7 +10,7 @@ from paged_common.text.json_text import to_json
 from paged_inference_engine.api import RequestError
 
 from ..form import Chat, Effort, Tool, thinking_switch, tool_call
-from ..formats import DIALECTS, GRANITE_THINK, PHI, PLAIN, THINK, THINKINGS, Dialect, Thinking
+from ..formats import DEEPSEEK_FENCED, DIALECTS, GRANITE_THINK, KIMI, PHI, PLAIN, THINK, THINKINGS, Dialect, Thinking
 from ..parsing.calls import Calling, CallReader, Found
 from ..template import ChatTemplate, Message
 from . import reshape
@@ -44,6 +44,7 @@ class Habits:
     thinking: Thinking
     efforts: Mapping[Effort, str]  # each effort becomes the nearest one that the template knows
     tools_place: ToolsPlace
+    writes_calls: bool  # its model knows the calls and results that it writes, even if it lists no tools
     knows_developer: bool
     opens_after_result: bool  # its generation prompt also comes after a tool's result
     text_beside_calls_is_thought: bool  # it then drops that text from earlier turns on purpose
@@ -61,7 +62,7 @@ class Habits:
 
 def learn(template: ChatTemplate, vocabulary: Container[str]) -> Habits:
     """Examines a template. `vocabulary` has the tokens that the tokenizer never splits."""
-    return _Examination(template).habits(vocabulary)
+    return _Examination(template, vocabulary).habits()
 
 
 class _Trial(NamedTuple):
@@ -110,8 +111,9 @@ def _trials(dialect: Dialect, thinking: Thinking, developer: Message, knows_tool
 class _Examination:
     """Each finding is used in the renderings that lead to the next, so their order matters."""
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, vocabulary: Container[str]) -> None:
         self._template = template
+        self._vocabulary = vocabulary
         self._tools = [_TOOL]
         self._spelling: list[Reshape] = []
         self._tools_place = self._find_tools_place()
@@ -119,24 +121,27 @@ class _Examination:
             self._tools = []
         self._spelling = self._find_call_spelling()
         self._spelling = self._find_thought_spelling() + self._spelling
+        self._dialect = self._find_dialect()
+        self._writes_calls = bool(self._tools) or self._dialect not in (PLAIN, PHI)
 
         opens_after_user = self._opens([USER])
-        self._opens_after_result = self._opens([USER, CALL, RESULT]) or not opens_after_user or bool(self._tools)
+        self._opens_after_result = self._opens([USER, CALL, RESULT]) or not opens_after_user or self._writes_calls
         now = self._prompt([USER, TEXT_AND_CALL, RESULT])
         later = self._prompt([USER, TEXT_AND_CALL, RESULT, REPLY, USER])
         self._text_is_thought = "Looking." in now and bool(later) and "Looking." not in later
 
-    def habits(self, vocabulary: Container[str]) -> Habits:
-        dialect = self._find_dialect()
-        thinking = self._find_thinking(vocabulary)
+    def habits(self) -> Habits:
+        dialect = self._dialect
+        thinking = self._find_thinking(self._vocabulary)
         knows_developer = self._knows_developer()
         developer = DEVELOPER if knows_developer else SYSTEM
-        trials = _trials(dialect, thinking, developer=developer, knows_tools=bool(self._tools))
+        trials = _trials(dialect, thinking, developer=developer, knows_tools=self._writes_calls)
         return Habits(
             dialect=dialect,
             thinking=thinking,
             efforts=learn_efforts(self._prompt_with_effort, self._template.source),
             tools_place=self._tools_place,
+            writes_calls=self._writes_calls,
             knows_developer=knows_developer,
             opens_after_result=self._opens_after_result,
             text_beside_calls_is_thought=self._text_is_thought,
@@ -160,7 +165,7 @@ class _Examination:
 
     def _find_call_spelling(self) -> list[Reshape]:
         """Finds the fewest changes with which a call comes out readable, or failing that, comes out at all."""
-        changes = reshape.nine_character_ids, reshape.null_beside_calls, reshape.arguments_as_text
+        changes = reshape.nine_character_ids, reshape.null_beside_calls, reshape.arguments_as_text, reshape.numbered_ids
         spellings: list[list[Reshape]] = [list(some) for n in range(4) for some in combinations(changes, n)]
         prompts = [(spelling, self._prompt([USER, CALL, RESULT], spelling)) for spelling in spellings]
         readable = [spelling for spelling, prompt in prompts if _dialect_in(prompt)]
@@ -180,7 +185,12 @@ class _Examination:
             return PHI
         told = self._prompt([USER]) if self._tools else ""
         named = (dialect for dialect in DIALECTS if dialect.markers[0] in told)
-        return _dialect_in(self._prompt([USER, CALL, RESULT])) or next(named, PLAIN)
+        written = _dialect_in(self._prompt([USER, CALL, RESULT]))
+        if written is DEEPSEEK_FENCED and written.markers[0] not in self._vocabulary:
+            return PLAIN  # R1's distilled models have its template, but neither its tokens nor its calls.
+        if not written and self._tools and KIMI.markers[0] in self._vocabulary:
+            return KIMI  # Some of its templates list tools, but can write no calls.
+        return written or next(named, PLAIN)
 
     def _find_thinking(self, vocabulary: Container[str]) -> Thinking:
         """Finds the marks of a thought that the template writes or asks for, or else those that are tokens."""

@@ -210,7 +210,7 @@ def _fitted(chat: Chat, habits: Habits, attempt: _Attempt) -> Chat:
     if tools and attempt.tools_place != "variable":
         messages = _taught(messages, tools, dialect=habits.dialect, place=attempt.tools_place)
         tools = []
-        if habits.tools_place != "variable":  # the history must show calls as they were taught
+        if not habits.writes_calls:  # the history must show calls as they were taught
             messages = reshaped(messages, habits.all_in_words())
     return replace(chat, messages=reshaped(messages, [*attempt.steps, *habits.spelling]), tools=tools)
 

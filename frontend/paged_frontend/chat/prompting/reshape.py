@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 from operator import itemgetter
 from typing import Any
 
@@ -46,6 +46,24 @@ def nine_character_ids(messages: list[Message]) -> Iterator[Message]:
             yield message | {"tool_call_id": shorten(message.get("tool_call_id") or "")}
         else:
             yield message | {"tool_calls": [call | {"id": shorten(call["id"])} for call in calls_of(message)]}
+
+
+def numbered_ids(messages: list[Message]) -> Iterator[Message]:
+    """Gives calls the ids that Kimi writes. Its template prints a call's id, and names the tool nowhere else."""
+    numbers = count()
+    unanswered: dict[str, deque[str]] = {}  # A client may give several calls one id.
+    for message in messages:
+        if calls_of(message):
+            unanswered = defaultdict(deque)
+            calls = []
+            for call in calls_of(message):
+                id = f"functions.{call['function']['name']}:{next(numbers)}"
+                unanswered[call["id"]].append(id)
+                calls.append(call | {"id": id})
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool" and (ids := unanswered.get(message.get("tool_call_id") or "")):
+            message = message | {"tool_call_id": ids.popleft()}
+        yield message
 
 
 def null_beside_calls(messages: list[Message]) -> Iterator[Message]:
