@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from paged_inference_engine import EngineConfig, Limits, SetupError
 from paged_inference_engine.api import Geometry
+from paged_inference_engine.machine.expert_parallel import is_expert_parallel
 from paged_inference_engine.machine.gpu import Card
 from paged_inference_engine.machine.host_memory import GIB
 from paged_inference_engine.machine.settle import settle
@@ -58,7 +59,12 @@ def rank_counts(config: EngineConfig, spec: ModelSpec) -> list[int]:
     """Returns the --tp that was given, or else each that divides the model."""
     if "tensor_parallel_size" in config.model_fields_set:
         return [config.tensor_parallel_size]
-    return [ranks for ranks in range(1, MOST_RANKS + 1) if not spec.problem_with_ranks(ranks)]
+    return [ranks for ranks in range(1, MOST_RANKS + 1) if _divides(config, spec, ranks)]
+
+
+def _divides(config: EngineConfig, spec: ModelSpec, ranks: int) -> bool:
+    expert_parallel = is_expert_parallel(config.model_copy(update={"tensor_parallel_size": ranks}), spec)
+    return not spec.problem_with_ranks(ranks, expert_parallel=expert_parallel)
 
 
 def forecast(config: EngineConfig, spec: ModelSpec, gpu: Gpu, *, ranks: int, stream_len: int) -> Forecast:

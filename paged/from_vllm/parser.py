@@ -46,7 +46,7 @@ class Parser(argparse.ArgumentParser):
             names[0] for row in TABLE if not isinstance(row, Honoured) or row.several for names in spellings(row.flags)
         }
         switches = {names[0] for row in TABLE for names in spellings(row.switches)}
-        switches |= {flag_of(name) for name, field in fields.items() if field.annotation is bool}
+        switches |= {flag_of(name) for name, field in fields.items() if field.annotation in (bool, bool | None)}
         for flag in dict.fromkeys([*map(flag_of, (*shown, *fields)), *table, "--config"]):
             self._add(table.get(flag, [flag]), is_switch=flag in switches, takes_several=flag in takes_several)
 

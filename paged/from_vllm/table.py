@@ -53,6 +53,7 @@ HONOURED = [
         --gpu-memory-utilization,--device-memory-utilization""",
         switches="--enable-prefix-caching --disable-fastapi-docs --enable-lora --return-tokens-as-token-ids",
     ),
+    Honoured(switches="--enable-expert-parallel,-ep"),
     Honoured("--max-loras --max-lora-rank"),
     Honoured("--served-model-name --api-key --lora-modules", several=True),
     Honoured(
@@ -136,13 +137,13 @@ ACCEPTED = [
     ),
     Accepted("only n-gram drafts exist here (--speculative-tokens)", "--spec-method --spec-model --spec-tokens"),
     Accepted(
-        "a model is split only by --tensor-parallel-size, which slices every expert too",
+        "a model is split only by --tensor-parallel-size and --enable-expert-parallel",
         """--distributed-executor-backend --distributed-timeout-seconds --cpu-distributed-timeout-seconds
         --decode-context-parallel-size,-dcp --dcp-comm-backend --dcp-kv-cache-interleave-size
         --cp-kv-cache-interleave-size --all2all-backend --all2all-timeout-seconds --eplb-config --ubatch-size
         --expert-placement-strategy --dbo-decode-token-threshold --dbo-prefill-token-threshold --dbo-schedule
         --dp-sync-interval --pp-microbatch-min-tokens --numa-bind-nodes --numa-bind-cpus""",
-        switches="""--enable-expert-parallel,-ep --enable-ep-weight-filter --enable-eplb --enable-dbo --enable-hc-sp
+        switches="""--enable-ep-weight-filter --enable-eplb --enable-dbo --enable-hc-sp
         --enable-batch-sharded-sampling --enable-shm-tensor-arena --disable-custom-all-reduce --dcp-q-replicate
         --disable-nccl-for-dp-synchronization --numa-bind""",
     ),

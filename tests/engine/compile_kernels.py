@@ -29,6 +29,7 @@ from tests.engine.kernel_cases import (
     delta_case,
     drafts_case,
     experts_case,
+    held_by_a_rank,
     in_whole_blocks,
     ints,
     latent_case,
@@ -97,6 +98,8 @@ def main(arch, kilobytes):
     sigmoid_routing()
     if arch in (89, 90):  # These have the least shared memory, and the largest tiles.
         ungated_experts(arch)
+    if arch == 90:
+        whole_experts()
     if arch != 90:  # There it fits in any case, but spills registers.
         many_experts()
 
@@ -244,6 +247,14 @@ def ungated_experts(arch):
     for rows in (1, 1024) if arch == 90 else (1024,):
         latent = x.new_zeros(rows, 512)
         cuda.moe(x.repeat(rows, 1), mixture, norm=norm(1024, BF16), slots=None, add_to=None, latent=latent)
+
+
+def whole_experts():
+    """The second rank of four, under expert parallelism."""
+    x, mixture = experts_case(BF16, 1, count=32, chosen=4, hidden=512, width=256)
+    mixture = prepared(held_by_a_rank(mixture, range(8, 16)), cuda)
+    for rows in 1, 16:
+        cuda.moe(x.repeat(rows, 1), mixture, norm=norm(512, BF16), slots=None, add_to=None)
 
 
 def many_experts():

@@ -163,6 +163,13 @@ def sigmoid_case(dtype, rows, count, chosen, hidden, width, groups=1, chosen_gro
     return x[margins.topk(rows).indices], experts
 
 
+def held_by_a_rank(experts, owned):
+    """The same routing, with only these experts in the stacks."""
+    stacks = {name: getattr(experts, name) for name in ("up", "down", "up_bias", "down_bias")}
+    own = {name: stack[owned.start : owned.stop].clone() for name, stack in stacks.items() if stack is not None}
+    return dataclasses.replace(experts, owned=owned, **own)
+
+
 def ungated(experts, latent=None):
     """The same experts with a squared ReLU in place of their gates, and perhaps in a space of `latent` values."""
     width = experts.down.shape[2]

@@ -96,6 +96,21 @@ def test_four_ranks_equal_one_process_with_copies_of_the_latent(load, tiny, devi
 
 
 @pytest.mark.slow
+def test_four_ranks_equal_one_process_with_whole_quantised_experts(load, tiny, tmp_path, device):
+    """An expert is one group wide. The shared one is sliced, and the router chooses among groups of three."""
+    packed, twin = compress(tiny("deepseek_v3"), tmp_path, {r".*experts.*_proj": "int4-zeros"})
+    assert settle(EngineConfig(device="cpu", tensor_parallel_size=4), read_spec(packed)).enable_expert_parallel
+    with on_one_device(packed, device, 4, "gloo", enable_expert_parallel=True) as engine:
+        assert_equals_one_process(engine, load(packed), oracle(twin))
+
+
+@pytest.mark.slow
+def test_whole_experts_from_a_stack_bring_their_own_biases(tiny, device):
+    with on_one_device(tiny("gpt_oss"), device, 2, "gloo", enable_expert_parallel=True) as engine:
+        assert_logprobs_match(engine, oracle(tiny("gpt_oss")))
+
+
+@pytest.mark.slow
 def test_copies_of_kv_heads_work_with_int8_kv_an_adapter_quantised_weights_and_a_window(tmp_path, device):
     plain = tiny_checkpoint(tmp_path / "plain", "laguna", num_attention_heads_per_layer=[4, 12])
     packed, twin = compress(plain, tmp_path, {r".*self_attn\.[qkv]_proj": "int4-zeros"})

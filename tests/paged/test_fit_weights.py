@@ -95,6 +95,8 @@ def change_config(folder, **changes):
 )
 def test_each_family(tiny, family):
     assert_counted(tiny(family))
+    if read_spec(tiny(family)).has_experts:  # These are so thin that they go whole by default.
+        assert_counted(tiny(family), rank_counts=[2], enable_expert_parallel=False)
     kv_cache_dtype = "auto" if family in WITH_LATENT_ATTENTION else "int8"
     assert_counted(tiny(family), rank_counts=[1], dtype="float32", kv_cache_dtype=kv_cache_dtype, max_model_len=16)
     assert_counted(tiny(family), rank_counts=[1], quantization="fp8")
@@ -181,6 +183,7 @@ def test_experts_and_formats_mixed_by_matrix(tiny, tmp_path, family):
     kinds = {r".*(k_proj|shared_expert\..*)": "int4-zeros", r".*(q_proj|proj_qkv)": "fp8-channel", PRODUCTS: "nvfp4"}
     packed, _ = compress(tiny(family), tmp_path, kinds)
     assert_counted(packed)
+    assert_counted(packed, rank_counts=[2], enable_expert_parallel=False)
 
 
 @pytest.mark.slow

@@ -81,6 +81,11 @@ class EngineConfig(BaseModel):
     warmup: bool = Field(True, description="Compile kernels and capture CUDA graphs before reporting ready.")
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes random weights, for benchmarks.")
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="Processes (one GPU each) that share one model.")
+    enable_expert_parallel: bool | None = Field(
+        None,
+        description="Give each rank whole experts, not a slice of every expert. "
+        "Default: only where slices would be thin, or would cut a quantisation group.",
+    )
 
     @field_validator("block_size")
     @classmethod

@@ -2,7 +2,8 @@
 
 from ..api import EngineConfig, SetupError
 from ..ops.cpu.packing import native_bfloat16
-from ..spec.model import ExpertsSpec, ModelSpec
+from ..spec.model import ExpertsSpec, ModelSpec, PartSpec
+from .expert_parallel import is_expert_parallel
 from .gpu import Card, check_card, usable_card, uses_gpu
 from .host_memory import GIB, total_memory
 from .settled import Precision, Settled
@@ -21,6 +22,7 @@ def settle(config: EngineConfig, spec: ModelSpec, card: Card | None = None) -> S
         config = config.model_copy(update={"quantization": None})
     if config.quantization not in (None, "fp8" if gpu else "int8"):
         raise SetupError(f"--quantization {config.quantization} cannot run here: a GPU takes fp8, a CPU takes int8")
+    config = config.model_copy(update={"enable_expert_parallel": is_expert_parallel(config, spec)})
     _check_model(config, spec)
     if card:
         check_card(config, card)
@@ -87,7 +89,8 @@ def _precision(config: EngineConfig, spec: ModelSpec, gpu: bool) -> Precision:
 def _check_model(config: EngineConfig, spec: ModelSpec) -> None:
     if (config.max_model_len or 0) > spec.max_positions:
         raise SetupError(f"--max-model-len {config.max_model_len} is above the model's limit of {spec.max_positions}")
-    if problem := spec.problem_with_ranks(config.tensor_parallel_size):
+    expert_parallel = bool(config.enable_expert_parallel)
+    if problem := spec.problem_with_ranks(config.tensor_parallel_size, expert_parallel=expert_parallel):
         raise SetupError(problem)
     if spec.latent_attentions and config.kv_cache_dtype == "int8":
         raise SetupError("--kv-cache-dtype int8 is not supported with latent attention (MLA): leave it at auto")
@@ -100,9 +103,14 @@ def _check_kernels(config: EngineConfig, spec: ModelSpec) -> None:
         for dim in latent.latent_dim, latent.rope_dim, latent.plain_dim, latent.value_dim:
             _check_head_size(dim)
     if config.quantization == "fp8":
-        for width in spec.hidden, *(part.width // config.tensor_parallel_size for part in spec.parts):
+        for width in spec.hidden, *(_width_on_a_rank(part, config) for part in spec.parts):
             if width % GPU_ALIGNMENT:
                 raise SetupError(f"--quantization fp8 needs widths that are multiples of {GPU_ALIGNMENT}, not {width}")
+
+
+def _width_on_a_rank(part: PartSpec, config: EngineConfig) -> int:
+    is_whole = isinstance(part, ExpertsSpec) and config.enable_expert_parallel
+    return part.width if is_whole else part.width // config.tensor_parallel_size
 
 
 def _check_head_size(dim: int) -> None:

@@ -18,6 +18,7 @@ class Settled(EngineConfig):
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
+    enable_expert_parallel: bool
 
     @property
     def itemsize(self) -> int:

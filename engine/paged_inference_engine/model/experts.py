@@ -1,17 +1,20 @@
-"""This part is a mixture of experts (MoE). Each rank has a slice of every expert, and routes for itself."""
+"""This part is a mixture of experts (MoE). Each rank has a slice of every routed expert, or some of them whole.
 
-from dataclasses import dataclass, replace
+Either way every rank has all the rows and routes for itself, so one sum joins their results.
+"""
+
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Generic
 
 import torch
 from torch import Tensor
 
-from ..machine.group import Group
 from ..ops.records import Batch, Experts, Linear, Norm, Packed
 from ..ops.weight import Weight
 from ..spec.model import ExpertsSpec
 from ..weights.experts import (
+    owned_experts,
     read_biases,
     read_routed,
     read_router,
@@ -74,11 +77,12 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
     hidden = spec.norm.width
     router = read_router(reader, layout.router, rows=spec.count, hidden=hidden, float32=spec.float32_router)
     stacks = read_routed(reader, layout, spec)
+    owned = owned_experts(reader, spec)
     apart = None
     if spec.shared:
         share = read_router(reader, spec.shared.share, rows=1, hidden=hidden) if spec.shared.share else None
         shared = read_shared(reader, spec.shared, spec)
-        if spec.may_stack_shared and shared.form == stacks.form:
+        if spec.may_stack_shared and shared.form == stacks.form and not owned:  # A shared expert is always sliced.
             router = torch.cat([router, router.new_zeros(1, hidden) if share is None else share])
             stacks = stacked([stacks, shared], spec.shared.modules[0])
         else:
@@ -88,7 +92,7 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
                 up=reader.pack(Linear(up)),
                 down=reader.pack(Linear(down, scale=spec.scale)),
             )
-    biases = read_biases(reader, layout, count=spec.count, hidden=hidden, width=spec.width)
+    biases = read_biases(reader, layout, spec)
     sigmoid = None
     if spec.sigmoid:
         sigmoid = read_sigmoid_routing(reader, spec.sigmoid, count=spec.count, chosen=spec.chosen)
@@ -99,6 +103,7 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
         router=router,
         up=reader.prepare(stacks.up),
         down=reader.prepare(stacks.down),
+        owned=owned,
         chosen=spec.chosen,
         renormalize=spec.renormalize,
         sigmoid=sigmoid,
@@ -113,7 +118,7 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
     )
     latent = None
     if spec.latent:
-        unsplit = replace(reader, group=Group(reader.group.device))
+        unsplit = reader.unsplit
         latent = Latent(
             narrow=unsplit.pack(unsplit.split_outputs(spec.latent.narrow)),
             widen=unsplit.pack(unsplit.split_outputs(spec.latent.widen)),

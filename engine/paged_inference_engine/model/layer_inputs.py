@@ -5,7 +5,6 @@ from typing import Generic
 
 from torch import Tensor
 
-from ..machine.group import Group
 from ..ops.interface import Ops
 from ..ops.records import Batch, Linear, Norm, Packed
 from ..spec.model import LayerInputSpec, LayerInputsSpec
@@ -55,17 +54,12 @@ def load_layer_inputs(spec: LayerInputsSpec, reader: Reader[Packed], vocab_size:
     return LayerInputs(
         ops=reader.ops,
         table=reader.plain(spec.table, (vocab_size, spec.projection.outputs), (ALL,)),
-        projection=reader.pack(replace(_unsplit(reader), adapters=NO_ROOM).split_outputs(spec.projection)),
+        projection=reader.pack(replace(reader.unsplit, adapters=NO_ROOM).split_outputs(spec.projection)),
         norm=reader.norm(spec.norm),
     )
 
 
 def load_layer_input(spec: LayerInputSpec, reader: Reader[Packed], site: Site[Packed]) -> LayerInputPart[Packed]:
-    gate = reader.pack(_unsplit(reader).split_outputs(spec.gate))
-    out = reader.pack(_unsplit(reader).split_outputs(spec.out))
+    gate = reader.pack(reader.unsplit.split_outputs(spec.gate))
+    out = reader.pack(reader.unsplit.split_outputs(spec.out))
     return LayerInputPart(site=site, layer=spec.layer, gate=gate, out=out)
-
-
-def _unsplit(reader: Reader[Packed]) -> Reader[Packed]:
-    """Returns a reader that does not split weights among ranks."""
-    return replace(reader, group=Group(reader.group.device))

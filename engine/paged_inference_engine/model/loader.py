@@ -79,7 +79,14 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         later_rank=config.max_lora_rank or 0,
     )
     matrices = Matrices(checkpoint=checkpoint, quantization=spec.quantization, prefixes=spec.prefixes, dtype=dtype)
-    reader = Reader(matrices=matrices, ops=ops, group=group, code=config.quantization or "float", adapters=adapters)
+    reader = Reader(
+        matrices=matrices,
+        ops=ops,
+        group=group,
+        code=config.quantization or "float",
+        adapters=adapters,
+        expert_parallel=config.enable_expert_parallel,
+    )
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
     near_logits = reader.unquantized if reader.code == "fp8" else reader
     rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # Layers share it.

@@ -88,6 +88,9 @@ class Experts(Generic[Packed]):
     router: Tensor  # [expert, hidden]. It may be float32 in a model that is not.
     up: Packed  # [expert, any gates then what they gate, hidden]
     down: Packed  # [expert, hidden, width]
+    # Under expert parallelism the stacks and their biases hold only these experts, and a row gets nothing from any
+    # other that it chose. There is then no `shared` one.
+    owned: range | None = None
     chosen: int
     renormalize: bool  # The shares of the chosen are divided by their sum.
     sigmoid: SigmoidRouting | None = None
@@ -100,6 +103,11 @@ class Experts(Generic[Packed]):
     up_bias: Tensor | None = None  # [expert, outputs]
     down_bias: Tensor | None = None
     share_scales: Tensor | None = None  # float32 [expert]
+
+    @property
+    def held(self) -> range:
+        """Returns the experts that the stacks hold, by their rows of the router."""
+        return self.owned or range(len(self.router))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -186,30 +186,32 @@ class _Count:
 
     def experts(self, experts: ExpertsSpec) -> int:
         hidden = experts.norm.width
-        width = experts.width // self.ranks
+        is_parallel = self.config.enable_expert_parallel and self.ranks > 1
+        routed = self.unsplit if is_parallel else self
+        held = experts.count // self.ranks if is_parallel else experts.count
         # Only the tensor shows whether a router needs float32, so this counts the most that it can take.
         router_row = hidden * (FLOAT32 if experts.float32_router else self.config.itemsize)
 
         def schemes_of(expert: ExpertsSpec | SharedExpert) -> tuple[Scheme | None, Scheme | None]:
             return self.spec.scheme_of(*expert.names_of("up")), self.spec.scheme_of(*expert.names_of("down"))
 
-        def one_expert(expert: ExpertsSpec | SharedExpert, inputs: int) -> int:
+        def one_expert(count: _Count, expert: ExpertsSpec | SharedExpert, inputs: int) -> int:
             up_scheme, down_scheme = schemes_of(expert)
-            up_outputs = halves(experts.activation) * expert.width // self.ranks
-            up = self.matrix(up_scheme, outputs=up_outputs, inputs=inputs)
-            return up + self.matrix(down_scheme, outputs=inputs, inputs=expert.width, split=True)
+            up_outputs = halves(experts.activation) * expert.width // count.ranks
+            up = count.matrix(up_scheme, outputs=up_outputs, inputs=inputs)
+            return up + count.matrix(down_scheme, outputs=inputs, inputs=expert.width, split=True)
 
-        total = experts.count * (one_expert(experts, experts.inputs) + router_row)
+        total = held * one_expert(routed, experts, experts.inputs) + experts.count * router_row
         if shared := experts.shared:
-            joins_the_stack = experts.may_stack_shared and schemes_of(shared) == schemes_of(experts)
-            total += one_expert(shared, hidden) + (router_row if shared.share or joins_the_stack else 0)
+            joins_the_stack = experts.may_stack_shared and schemes_of(shared) == schemes_of(experts) and not is_parallel
+            total += one_expert(self, shared, hidden) + (router_row if shared.share or joins_the_stack else 0)
         if latent := experts.latent:
             total += self.unsplit.split_outputs(latent.narrow) + self.unsplit.split_outputs(latent.widen)
         if experts.sigmoid:
             total += experts.count * FLOAT32
         if isinstance(experts.layouts[0], InterleavedExperts):
-            biases = 1 + 2 * width + (hidden if self.leads else 0)
-            total += experts.count * biases * self.config.itemsize
+            biases_each = 2 * experts.width // routed.ranks + (hidden if routed.leads else 0)
+            total += (experts.count + held * biases_each) * self.config.itemsize
         if experts.router_gains:
             total += hidden * FLOAT32
         if experts.share_scales:

@@ -3,6 +3,7 @@
 import logging
 import re
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -41,6 +42,9 @@ class Checkpoint(Protocol):
     def read(self, name: str, shape: tuple[int, ...], part: Slices) -> Tensor:
         """Copies that part of the tensor to the device. The tensor must have `shape`, and the part must be finite."""
 
+    def leave_to_other_ranks(self, modules: Iterable[str]) -> None:
+        """Has the two checks below count the tensors of these modules as read."""
+
     def unmap(self) -> None:
         """Lets the pages that have been read leave this process's memory."""
 
@@ -71,6 +75,9 @@ class Safetensors:
             for key in keys:
                 self._places[_name_of(key, prefixes)] = _Place(path, key)
         self._unread = set(self._places)
+        self._by_module: dict[str, list[str]] = {}
+        for name in self._places:
+            self._by_module.setdefault(name.rpartition(".")[0], []).append(name)
 
     def has(self, name: str) -> bool:
         return name in self._places
@@ -100,6 +107,10 @@ class Safetensors:
         """Lets a tensor that would be added stay unread, if it is all zeros."""
         if self.has(name) and not self._stored(name)[...].float().any():
             self._unread.discard(name)
+
+    def leave_to_other_ranks(self, modules: Iterable[str]) -> None:
+        for module in modules:
+            self._unread.difference_update(self._by_module.get(module, ()))
 
     def unmap(self) -> None:
         self._mapped.clear()
@@ -185,6 +196,9 @@ class RandomWeights:
 
     def bytes(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.randint(256, shape, dtype=torch.uint8, device=self.device, generator=self._seeded_for(name))
+
+    def leave_to_other_ranks(self, modules: Iterable[str]) -> None:
+        pass
 
     def unmap(self) -> None:
         pass

@@ -1,5 +1,6 @@
-"""Reads this rank's share of a MoE layer's experts, as two stacks. Ranks split each expert's width."""
+"""Reads this rank's share of a MoE layer's experts, as two stacks. That is a slice of each, or some whole."""
 
+from functools import partial
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -51,8 +52,16 @@ def read_router(reader: Reader[Any], name: str, *, rows: int, hidden: int, float
     return rounded if torch.equal(rounded.float(), exact) else exact
 
 
+def owned_experts(reader: Reader[Any], spec: ExpertsSpec) -> range | None:
+    """Returns the routed experts that this rank has whole, or None if it has its slice of every one."""
+    if not reader.expert_parallel or reader.group.size == 1:
+        return None
+    return range(spec.count)[reader.group.share(spec.count)]
+
+
 def read_routed(reader: Reader[Any], layout: ExpertLayout, spec: ExpertsSpec) -> Stacks:
-    read = reader.matrices.read
+    reader, experts = _share_of_routed(reader, spec)
+    read = partial(reader.matrices.read, experts=experts)
     share = reader.group.share
     width = spec.width
     up_shape = spec.count, halves(spec.activation) * width, spec.inputs
@@ -64,24 +73,37 @@ def read_routed(reader: Reader[Any], layout: ExpertLayout, spec: ExpertsSpec) ->
     if isinstance(layout, StackedExperts):
         shapes = {layout.gate_up: up_shape, layout.down: down_shape}  # One of the two may be square.
         transposed = layout.may_be_transposed and any(starmap(reader.matrices.is_transposed, shapes.items()))
-        up = _read_halves(reader, layout.gate_up, up_shape, width, transposed=transposed)
+        up = _read_halves(reader, layout.gate_up, up_shape, width, transposed=transposed, experts=experts)
         return Stacks(up, read(layout.down, down_shape, ALL, share(width), transposed=transposed))
     names = [name for name in (layout.gate, layout.up, layout.down) if name]
+    held = range(spec.count)[experts]
+    others = [name.format(expert) for expert in range(spec.count) if expert not in held for name in names]
+    reader.checkpoint.leave_to_other_ranks(name.removesuffix(".weight") for name in others)
     each = [
         _read_one(reader, [name.format(expert) for name in names], spec, hidden=spec.inputs, width=width)
-        for expert in range(spec.count)
+        for expert in held
     ]
     return stacked(each, layout.down)
 
 
-def read_biases(reader: Reader[Any], layout: ExpertLayout, *, count: int, hidden: int, width: int) -> Biases:
-    """The ranks' results are summed, so only the leader gets the down projection's bias."""
+def read_biases(reader: Reader[Any], layout: ExpertLayout, spec: ExpertsSpec) -> Biases:
+    """The ranks' results are summed, so only the first rank that has an expert gets its down projection's bias."""
     if not isinstance(layout, InterleavedExperts):
         return Biases()
-    pairs = reader.small(f"{layout.gate_up}_bias", (count, 2 * width))[:, reader.group.share(2 * width)]
-    down = reader.small(f"{layout.down}_bias", (count, hidden)) if reader.group.leads else None
+    reader, experts = _share_of_routed(reader, spec)
+    own_outputs = reader.group.share(2 * spec.width)
+    pairs = reader.small(f"{layout.gate_up}_bias", (spec.count, 2 * spec.width))[experts, own_outputs]
     gates_first = torch.cat([pairs[:, ::2], pairs[:, 1::2]], 1)
-    return Biases(router=reader.small(layout.router_bias, (count,)), up=gates_first, down=down)
+    down = None
+    if reader.group.leads:
+        down = reader.small(f"{layout.down}_bias", (spec.count, spec.inputs))[experts].clone()
+    return Biases(router=reader.small(layout.router_bias, (spec.count,)), up=gates_first, down=down)
+
+
+def _share_of_routed(reader: Reader[Any], spec: ExpertsSpec) -> tuple[Reader[Any], slice]:
+    """Returns a reader whose group is the ranks that divide one expert, and the experts that it is to read."""
+    owned = owned_experts(reader, spec)
+    return (reader.unsplit, slice(owned.start, owned.stop)) if owned else (reader, ALL)
 
 
 def read_shared(reader: Reader[Any], shared: SharedExpert, spec: ExpertsSpec) -> Stacks:
@@ -118,11 +140,19 @@ def _read_one(reader: Reader[Any], names: list[str], spec: ExpertsSpec, *, hidde
 
 
 def _read_halves(
-    reader: Reader[Any], name: str, shape: tuple[int, ...], width: int, *, transposed: bool = False
+    reader: Reader[Any],
+    name: str,
+    shape: tuple[int, ...],
+    width: int,
+    *,
+    transposed: bool = False,
+    experts: slice = ALL,
 ) -> Weight:
     """Reads this rank's share of each run of `width` outputs. A matrix that holds gates too has two such runs."""
     shares = [reader.group.share(width, first) for first in range(0, shape[-2], width)]
-    first, *more = (reader.matrices.read(name, shape, share, transposed=transposed) for share in shares)
+    first, *more = (
+        reader.matrices.read(name, shape, share, transposed=transposed, experts=experts) for share in shares
+    )
     return _join([first, *more], name) if more else first
 
 

@@ -33,21 +33,33 @@ class Matrices:
         return self.checkpoint.shape(name) == (*shape[:-2], shape[-1], shape[-2])
 
     def read(
-        self, name: str, shape: Shape, outputs: slice = ALL, inputs: slice = ALL, *, transposed: bool = False
+        self,
+        name: str,
+        shape: Shape,
+        outputs: slice = ALL,
+        inputs: slice = ALL,
+        *,
+        transposed: bool = False,
+        experts: slice = ALL,
     ) -> Weight:
-        """Reads those outputs and inputs. With `transposed`, the matrix is stored as [inputs, outputs]."""
-        experts = [ALL] * len(shape[:-2])
+        """Reads those outputs and inputs, and of a stack only those experts.
+
+        With `transposed`, the matrix is stored as [inputs, outputs].
+        """
+        stack = [experts] * len(shape[:-2])
         transposed = transposed and self.checkpoint.has(name)  # Packed layouts have other names, and their own order.
         if transposed and not self.is_quantized(name):
             stored_shape = *shape[:-2], shape[-1], shape[-2]
-            stored = self.checkpoint.read(name, stored_shape, (*experts, inputs, outputs))
+            stored = self.checkpoint.read(name, stored_shape, (*stack, inputs, outputs))
             return Weight(cast(name, stored.mT, self.dtype))
         whole = self._quantized(name, shape, transposed=transposed)
         if whole is None:
-            stored = self.checkpoint.read(name, shape, (*experts, outputs, inputs))
+            stored = self.checkpoint.read(name, shape, (*stack, outputs, inputs))
             return Weight(cast(name, stored, self.dtype))
         if any((edge or 0) % whole.inputs_per_code for edge in (inputs.start, inputs.stop)):
             raise SetupError(f"--tp would split a byte of {name}: choose fewer ranks")
+        if experts != ALL:  # A view would keep the other ranks' experts in memory.
+            whole = whole.change(lambda each: each[experts].clone())
         return whole.rows(outputs).columns(inputs)
 
     def _quantized(self, name: str, shape: Shape, *, transposed: bool) -> Weight | None:

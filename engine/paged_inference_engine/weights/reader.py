@@ -26,6 +26,7 @@ class Reader(Generic[Packed]):
     group: Group
     code: Code  # what `pack` makes of a plain matrix
     adapters: AdapterRoom = NO_ROOM
+    expert_parallel: bool = False  # This rank reads some routed experts whole, and not a slice of each.
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -39,6 +40,11 @@ class Reader(Generic[Packed]):
     def unquantized(self) -> Self:
         """Returns a reader that leaves plain matrices plain, whatever --quantization says."""
         return replace(self, code="float")
+
+    @property
+    def unsplit(self) -> Self:
+        """Returns a reader that does not split weights among ranks."""
+        return replace(self, group=Group(self.group.device))
 
     def tensor(self, name: str, shape: tuple[int, ...], part: Slices = (ALL,)) -> Tensor:
         """Reads that part of a tensor in the engine's precision."""

@@ -14,6 +14,7 @@ from tests.engine.kernel_cases import (
     TOLERANCE,
     assert_near,
     experts_case,
+    held_by_a_rank,
     ints,
     moved,
     norm,
@@ -56,6 +57,31 @@ def check_moe(ops, device, x, experts, *, code="float", padding=0, add=True):
 )
 def test_moe(tuned, half, rows, model):
     check_moe(*tuned, *experts_case(getattr(torch, half), rows, **model), add=rows != 2)
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_the_results_of_ranks_with_whole_experts_add_up(tuned, half, monkeypatch, rows):
+    """One row's three choices leave one of the four ranks with none. What no kernel writes holds NaN here."""
+    ops, device = tuned
+    dtype = getattr(torch, half)
+    small = torch.float32 if ops is cpu else dtype
+    x, experts = experts_case(dtype, rows, count=8, chosen=3, hidden=48, width=16)
+    biases = {"up_bias": torch.randn(8, 32).to(small), "down_bias": torch.randn(8, 48).to(small)}
+    experts = dataclasses.replace(experts, router=experts.router.to(small), share_scales=torch.rand(8) + 0.5, **biases)
+    options = {"norm": Norm(torch.ones(48, dtype=dtype), None, 1e-5), "slots": None, "add_to": None}
+    ranks = [held_by_a_rank(experts, range(first, first + 2)) for first in range(0, 8, 2)]
+    whole = reference.moe(x, experts, **options)
+    assert_near(sum(reference.moe(x, rank, **options) for rank in ranks), whole, 1e-5)
+
+    new_empty = torch.Tensor.new_empty
+
+    def spoilt(*sizes, **kind):
+        tensor = new_empty(*sizes, **kind)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", spoilt)
+    results = [ops.moe(x.to(device), prepared(moved(rank, device), ops), **moved(options, device)) for rank in ranks]
+    assert_near(sum(result.float() for result in results), whole, TOLERANCE[dtype] * 2)
 
 
 @pytest.mark.parametrize("rows", [1, 21])

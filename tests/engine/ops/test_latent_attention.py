@@ -18,7 +18,7 @@ SMALL = {"heads": 3, "latent": 48, "rope": 16, "plain": 32, "value": 16, "block"
     ("model", "decodes", "chunks"),
     [
         (GLM, [(100, 1), (0, 1)], [(62, 4)]),
-        (SMALL | {"scales": True}, [(70, 3), (14, 4)], [(0, 30), (40, 9), (31, 1)]),
+        (SMALL | {"scales": True}, [(70, 3), (50, 3), (14, 4)], [(0, 30), (40, 9), (31, 1)]),
         (SMALL | {"heads": 40, "rope": 48, "block": 32, "dtype": torch.float32}, [(33, 1)], [(31, 2)]),
     ],
     ids=["published-widths", "drafts-and-scaled-queries", "more-heads-than-a-tile"],

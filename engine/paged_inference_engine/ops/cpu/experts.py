@@ -23,17 +23,23 @@ def moe(
     routed = normalize(x, experts.router_norm) if experts.router_norm else normed
     shares, chosen = _choose(F.linear(routed, experts.router, experts.router_bias), experts)
     expert_of_pair, pairs = chosen.flatten().sort(stable=True)  # A pair is a row and one of its experts.
+    given = normed if latent is None else latent.float()
+    y = torch.zeros_like(given) if add_to is None else add_to.float()
+    if owned := experts.owned:
+        is_owned = (expert_of_pair >= owned.start) & (expert_of_pair < owned.stop)
+        expert_of_pair = expert_of_pair[is_owned] - owned.start
+        pairs = pairs[is_owned]
+        if not len(pairs):
+            return y
     used, counts = (each.tolist() for each in expert_of_pair.unique_consecutive(return_counts=True))
 
     def multiply(inputs: Tensor, products: Products, biases: Tensor | None) -> Tensor:
-        y = torch.cat([products[expert](rows) for expert, rows in zip(used, inputs.split(counts), strict=True)])
-        return y if biases is None else y.add_(biases[expert_of_pair])
+        outputs = torch.cat([products[expert](rows) for expert, rows in zip(used, inputs.split(counts), strict=True)])
+        return outputs if biases is None else outputs.add_(biases[expert_of_pair])
 
-    given = normed if latent is None else latent.float()
     rows = pairs // chosen.shape[1]
     wide = activate(multiply(given[rows], experts.up, experts.up_bias), experts.activation)
     results = multiply(wide, experts.down, experts.down_bias) * shares.view(-1, 1)[pairs]
-    y = torch.zeros_like(given) if add_to is None else add_to.float()
     return y.index_add_(0, rows, results, alpha=experts.scale)
 
 

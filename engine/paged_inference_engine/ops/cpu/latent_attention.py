@@ -56,5 +56,6 @@ def _attend_once(queries: Tensor, seen: Tensor, mask: Tensor, scale: float) -> T
     """
     if mask.shape[2] == 1:  # The heads pose as rows, which reads the latents once.
         return F.scaled_dot_product_attention(queries[:, None], seen, seen, mask, scale=scale)[:, 0]
-    by_head = queries[None].transpose(1, 2)
-    return F.scaled_dot_product_attention(by_head, seen, seen, mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    by_head = queries.unflatten(0, (len(seen), -1)).transpose(1, 2)
+    attended = F.scaled_dot_product_attention(by_head, seen, seen, mask, scale=scale, enable_gqa=True)
+    return attended.transpose(1, 2).flatten(0, 1)

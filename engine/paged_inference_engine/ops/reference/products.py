@@ -86,8 +86,11 @@ def moe(
             if experts.share_scales is not None:
                 shares = shares * experts.share_scales[chosen]
             shared_share = torch.ones_like(scores[-1]) if experts.sigmoid else scores[-1].sigmoid()
-            always = [(shared_share, -1)] if experts.shared else []
-            for share, expert in [*zip(shares, chosen.tolist(), strict=True), *always]:
+            always = [(shared_share, len(rivals))] if experts.shared else []
+            for share, number in [*zip(shares, chosen.tolist(), strict=True), *always]:
+                if number not in experts.held:
+                    continue
+                expert = experts.held.index(number)
                 up = Linear(experts.up[expert], bias(experts.up_bias, expert))
                 down = Linear(experts.down[expert], bias(experts.down_bias, expert))
                 y[row] += experts.scale * share * linear(linear(x[row], up, activation=experts.activation), down)

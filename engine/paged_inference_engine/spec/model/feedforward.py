@@ -99,8 +99,11 @@ class ExpertsSpec:
 
     @property
     def divided(self) -> dict[str, int]:
-        shared = {"units in the shared expert": self.shared.width} if self.shared else {}
-        return {"units in each expert": self.width} | shared
+        """Leaves out the routed experts, which ranks can divide in two ways. See `routed_divided`."""
+        return {"units in the shared expert": self.shared.width} if self.shared else {}
+
+    def routed_divided(self, *, expert_parallel: bool) -> dict[str, int]:
+        return {"experts": self.count} if expert_parallel else {"units in each expert": self.width}
 
     @property
     def working_values(self) -> int:

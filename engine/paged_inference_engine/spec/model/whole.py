@@ -134,13 +134,20 @@ class ModelSpec:
         return int(max(part.weights_read(1) for part in self.parts if not isinstance(part, ExpertsSpec)))
 
     @property
-    def has_experts(self) -> bool:
-        return any(isinstance(part, ExpertsSpec) or (isinstance(part, MlpSpec) and part.beside) for part in self.parts)
+    def mixtures(self) -> list[ExpertsSpec]:
+        """Returns every mixture of experts, be it a part or beside an MLP."""
+        beside = [part.beside.experts for part in self.parts if isinstance(part, MlpSpec) and part.beside]
+        return [part for part in self.parts if isinstance(part, ExpertsSpec)] + beside
 
-    def problem_with_ranks(self, ranks: int) -> str | None:
+    @property
+    def has_experts(self) -> bool:
+        return bool(self.mixtures)
+
+    def problem_with_ranks(self, ranks: int, *, expert_parallel: bool) -> str | None:
         """Says why so many ranks cannot share the model, or returns None if they can."""
-        for part in self.parts:
-            for name, count in part.divided.items():
+        routed = [mixture.routed_divided(expert_parallel=expert_parallel) for mixture in self.mixtures]
+        for divided in *(part.divided for part in self.parts), *routed:
+            for name, count in divided.items():
                 may_copy = name == KV_HEADS
                 if count % ranks and not (may_copy and ranks % count == 0):
                     remedy = "choose a number that does" + (", or a multiple of them" if may_copy else "")

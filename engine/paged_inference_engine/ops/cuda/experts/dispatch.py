@@ -73,8 +73,8 @@ def _moe_one_row(x: Tensor, experts: Experts[Matrix], *, norm: Norm, latent: Ten
 def _ahead(experts: Experts[Matrix], chosen: int, programs: int) -> Ahead:
     """Divides an expert's bytes among its programs. The pieces are rounded down, so none reaches past its end."""
     fetched = tilings.fetches_ahead(experts, chosen)
-    half_bytes = experts.up.codes.nbytes // len(experts.router) // 2
-    down_bytes = experts.down.codes.nbytes // len(experts.router)
+    half_bytes = experts.up.codes.nbytes // len(experts.held) // 2
+    down_bytes = experts.down.codes.nbytes // len(experts.held)
     return Ahead(
         half_bytes=half_bytes,
         piece_bytes=0 if fetched == "nothing" else half_bytes // programs // 16 * 16,
@@ -120,7 +120,7 @@ def _route(
     run = tiling.rows
     runs = cdiv(rows, run)
     pairs = rows * routing.CHOSEN.value
-    tiles = pairs // tile_rows + min(count, pairs)  # each expert's last tile may be partly empty
+    tiles = pairs // tile_rows + min(len(experts.held), pairs)  # each expert's last tile may be partly empty
 
     def integers(*shape: int) -> Tensor:
         return x.new_empty(shape, dtype=torch.int32)
@@ -180,4 +180,6 @@ def _routing(experts: Experts[Matrix]) -> Routing:
         ROUTED_SCALE=constexpr(sigmoid.scale if sigmoid else 1.0),
         GROUPS=constexpr(sigmoid.groups if sigmoid else 1),
         CHOSEN_GROUPS=constexpr(sigmoid.chosen_groups if sigmoid else 1),
+        FIRST_HELD=constexpr(experts.held.start),
+        HELD=constexpr(len(experts.held)),
     )

@@ -12,7 +12,7 @@ from ..matmul.epilogue import store_tile, tile_outputs, with_row_scales
 from ..matmul.gemm import add_product, by_rows, empty_sums
 from ..matmul.gemv import load_lanes, multiply_row, sum_by_lane
 from ..matmul.weight import load_codes
-from .routing import choose
+from .routing import choose, is_held
 
 
 class Ahead(NamedTuple):
@@ -36,6 +36,10 @@ def one_row_up(
     await_inputs_first(OVERLAP)
     experts, _, _ = choose(logits, tl.zeros([1, 1], tl.int32), routing)
     expert = tl.sum(tl.where(tl.arange(0, routing.PADDED_CHOSEN)[None, :] == choice, experts, 0))
+    if routing.HELD < routing.EXPERTS:
+        if not is_held(expert, routing):  # Its row of the result stays unwritten, and `one_row_down` leaves it out.
+            return
+        expert -= routing.FIRST_HELD
     stack_rows = expert * result.HALVES * result.columns + weight_rows
     rows = stack_rows[:, None]
     tile = load_lanes(weight, rows, 0, inputs, DEPTH)
@@ -67,6 +71,10 @@ def one_row_down(
     CHOICES: tl.constexpr = routing.PADDED_CHOSEN
     first_column, weight_rows = tile_outputs(tl.program_id(0), result, OUTPUTS)
     experts, shares, _ = choose(logits, tl.zeros([1, 1], tl.int32), routing)
+    if routing.HELD < routing.EXPERTS:
+        held = is_held(experts, routing) & (tl.arange(0, CHOICES)[None, :] < routing.CHOSEN)
+        experts = tl.where(held, experts - routing.FIRST_HELD, 0)
+        experts = tl.where(held, experts, tl.max(experts, 1, keep_dims=True))  # The others are read as padding is.
     # A padding choice has no share. It reads a chosen expert again, which the cache already holds.
     experts = tl.where(tl.arange(0, CHOICES)[None, :] < routing.CHOSEN, experts, tl.max(experts, 1, keep_dims=True))
     stack_rows = weight_rows[:, None] + experts * result.columns  # [output, choice]
@@ -81,6 +89,8 @@ def one_row_down(
     by_choice = tl.sum(sums.reshape(OUTPUTS, CHOICES, sums.shape[1] // CHOICES), 2) * factors
     if bias is not None:
         by_choice += tl.load(bias + stack_rows) * shares
+    if routing.HELD < routing.EXPERTS:
+        by_choice = tl.where(held, by_choice, 0.0)
     store_tile(tl.sum(by_choice, 1)[None, :], result, 0, True, first_column, weight_rows)
 
 
@@ -100,7 +110,7 @@ def grouped(
     row = tl.arange(0, ROWS)[:, None]
     await_inputs(OVERLAP)
     used = tl.load(groups.used)
-    expert = tl.load(groups.experts + tile)
+    expert = tl.load(groups.experts + tile) - routing.FIRST_HELD
     size = tl.load(groups.sizes + tile)
     if tile >= used:
         return
@@ -152,6 +162,8 @@ def combine(by_pair, choices, result, routing, COLUMNS: tl.constexpr, OVERLAP: t
     pair = row * routing.CHOSEN + choice
     real = choice < routing.CHOSEN
     await_inputs(OVERLAP)
+    if routing.HELD < routing.EXPERTS:
+        real &= tl.load(choices.experts + pair, real, -1) >= 0
     values = tl.load(by_pair + pair * result.columns + columns, real & (columns < result.columns), 0.0)
     out = tl.sum(values.to(tl.float32) * tl.load(choices.shares + pair, real, 0.0), 0)[None, :]
     store_tile(out, result, row, True, first_column, None)

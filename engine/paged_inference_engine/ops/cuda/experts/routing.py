@@ -35,12 +35,14 @@ class Routing(NamedTuple):
     ROUTED_SCALE: tl.constexpr  # Only sigmoid routing reads these three.
     GROUPS: tl.constexpr
     CHOSEN_GROUPS: tl.constexpr
+    FIRST_HELD: tl.constexpr  # The stacks hold HELD experts from this one on. That is all, without expert parallelism.
+    HELD: tl.constexpr
 
 
 class Choices(NamedTuple):
     """Holds the results of `route`, which takes the rows in runs."""
 
-    experts: Tensor  # [pair]. Padding has -1.
+    experts: Tensor  # [pair]. Padding has -1, and so has an expert that another rank holds.
     shares: Tensor  # [pair]. These are the routing weights.
     counts: Tensor  # [row, padded expert]. So many rows of its run, up to and including this one, chose that expert.
 
@@ -146,6 +148,11 @@ def choose(logits, row, routing):
 
 
 @triton.jit
+def is_held(experts, routing):
+    return (experts >= routing.FIRST_HELD) & (experts < routing.FIRST_HELD + routing.HELD)
+
+
+@triton.jit
 def _only_in_best_groups(keys, routing):
     """Lowers the keys of the experts whose groups lose. Every expert first gets a key for its whole group."""
     LAST: tl.constexpr = routing.PADDED_RIVALS - 1
@@ -176,6 +183,9 @@ def route(logits, slots, rows, choices, routing, RUN: tl.constexpr, OVERLAP: tl.
     experts, shares, taken = choose(logits, tl.minimum(row, rows - 1), routing)
     expert = tl.arange(0, routing.PADDED_RIVALS)[None, :]
     choice = tl.arange(0, routing.PADDED_CHOSEN)[None, :]
+    if routing.HELD < routing.EXPERTS:
+        experts = tl.where(is_held(experts, routing), experts, -1)
+        taken &= is_held(expert, routing)
     pair = row * routing.CHOSEN + choice
     inside = (row < rows) & (choice < routing.CHOSEN)
     tl.store(choices.experts + pair, tl.where(live, experts, -1), inside)
