@@ -153,6 +153,7 @@ class LatentAttention:
     latent_norm: Norm
     scale: float  # It multiplies the scores before the softmax.
     rotation: Rotation
+    first_seen: int = 0  # No decode sees a position before this one.
 
     @property
     def heads(self) -> int:

@@ -1,13 +1,14 @@
 """These tests compare the absorbed form of latent attention with the oracle, which expands keys and values."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from paged_inference_engine.ops import reference
 from paged_inference_engine.ops.records import LARGEST_KV
-from tests.engine.kernel_cases import TOLERANCE, assert_near, latent_case, moved
+from tests.engine.kernel_cases import TOLERANCE, assert_near, ints, latent_case, moved
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 GLM = {"heads": 20, "latent": 512, "rope": 64, "plain": 192, "value": 256, "block": 64}
@@ -25,6 +26,14 @@ SMALL = {"heads": 3, "latent": 48, "rope": 16, "plain": 32, "value": 16, "block"
 )
 def test_attend_to_latents(tuned, half, model, decodes, chunks):
     check(*tuned, latent_case(**{"dtype": getattr(torch, half)} | model, decodes=decodes, chunks=chunks))
+
+
+def test_rope_may_be_shifted_and_the_first_position_unseen(tuned):
+    queries, latents, attention, cache, batch = latent_case(
+        torch.float32, **SMALL, decodes=[(5, 2), (1, 1)], scales=True
+    )
+    batch = replace(batch, rope_shifts=ints([-1, -1, 3, 0]))
+    check(*tuned, (queries, latents, replace(attention, first_seen=1), cache, batch))
 
 
 def test_attend_to_latents_at_full_size(gpu_only):

@@ -16,15 +16,12 @@ from .linear import normalize
 GATHERED = 2**13
 
 
-class _Sight(NamedTuple):
+class Sight(NamedTuple):
     """Holds the fields of an `Attention` that say which positions a row sees."""
 
     window: int
     looks_ahead: bool
     first_seen: int
-
-
-_CAUSAL = _Sight(window=0, looks_ahead=False, first_seen=0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,8 +96,8 @@ def store_kv(keys_and_values: Tensor, attention: Attention, kv: KV, batch: Batch
     _store(rows.to(dtype), kv, _places(storing, step, kv.data.shape, kv.spread).stored)
 
 
-def _sight(attention: Attention) -> _Sight:
-    return _Sight(window=attention.window, looks_ahead=attention.looks_ahead, first_seen=attention.first_seen)
+def _sight(attention: Attention) -> Sight:
+    return Sight(window=attention.window, looks_ahead=attention.looks_ahead, first_seen=attention.first_seen)
 
 
 def _norm_and_rotate(rows: Tensor, attention: Attention, step: _Prepared, new_heads: int) -> None:
@@ -201,7 +198,7 @@ def _places(batch: Batch, step: _Prepared, cache_shape: torch.Size, spread: Spre
 
 @lru_cache(maxsize=2)  # There is one for the layers with a window, and one for the others.
 def prepare_step(
-    batch: Batch, block_size: int, dtype: torch.dtype, rotation: Rotation | None, sight: _Sight = _CAUSAL
+    batch: Batch, block_size: int, dtype: torch.dtype, rotation: Rotation | None, sight: Sight
 ) -> _Prepared:
     window = sight.window
     rows = int((batch.slots >= 0).sum())

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..records import LARGEST_KV, Batch, LatentAttention
-from .attention import prepare_step
+from .attention import Sight, prepare_step
 from .linear import normalize
 
 
@@ -19,7 +19,8 @@ def attend_to_latents(
     only_outputs: bool = False,
 ) -> Tensor:
     block_size = cache.shape[1]
-    step = prepare_step(batch, block_size, cache.dtype, attention.rotation)
+    sight = Sight(window=0, looks_ahead=False, first_seen=attention.first_seen)
+    step = prepare_step(batch, block_size, cache.dtype, attention.rotation, sight)
     assert step.rope
 
     new_latents, new_keys = latents[: step.rows, None].tensor_split([attention.latent_dim], 2)

@@ -21,12 +21,12 @@ def attend_to_latents(
     block_size = cache.shape[1]
     by_head = queries.float().unflatten(1, (attention.heads, -1))
     if rotation.query_scales is not None:
-        by_head = by_head * rotation.query_scales[batch.positions, None, None]
+        by_head = by_head * rotation.query_scales[batch.rope_positions, None, None]
     plain_queries, rope_queries = by_head.tensor_split([attention.plain_dim], 2)
-    rope_queries = rotate(rope_queries, rotation, batch.positions)
+    rope_queries = rotate(rope_queries, rotation, batch.rope_positions)
 
     new_latents, new_keys = latents.float().tensor_split([attention.latent_dim], 1)
-    new_keys = rotate(new_keys[:, None], rotation, batch.positions)[:, 0]
+    new_keys = rotate(new_keys[:, None], rotation, batch.rope_positions)[:, 0]
     new = torch.cat([normalize(new_latents, attention.latent_norm), new_keys], 1)
     in_range = new.abs() <= LARGEST_KV
 
@@ -37,7 +37,7 @@ def attend_to_latents(
 
     results = torch.zeros(len(queries), attention.heads, attention.value_dim)
     for row, blocks, position in rows:
-        seen = torch.arange(position + 1)
+        seen = torch.arange(attention.first_seen, position + 1)
         stored = cache[blocks[seen // block_size], seen % block_size].float()
         seen_latents, shared_keys = stored.tensor_split([attention.latent_dim], 1)
         plain_keys = torch.einsum("hdl,pl->hpd", attention.key_up.float(), seen_latents)

@@ -45,14 +45,16 @@ def attend_to_latents(
 ) -> Tensor:
     """Stores the batch's latents, and attends. See `Ops.attend_to_latents`."""
     rows = len(queries)
-    rotation = attention.rotation
+    rope = attention.rotation.table
+    scales = attention.rotation.query_scales
+    shifts = batch.rope_shifts
     absorbed = queries.new_empty(rows, attention.heads, attention.latent_dim)
     layer = _Layer(
         queries=Queries(
             absorbed=absorbed,
-            absorbed_prep=head_prep(None, rope=None, position_scales=rotation.query_scales),
+            absorbed_prep=head_prep(None, rope=None, position_scales=scales, shifts=shifts),
             stored=queries,
-            rope_prep=head_prep(None, rope=rotation.table, position_scales=rotation.query_scales),
+            rope_prep=head_prep(None, rope=rope, position_scales=scales, shifts=shifts),
             ROW_STRIDE=constexpr(queries.stride(0)),
             PLAIN_DIM=constexpr(attention.plain_dim),
         ),
@@ -64,7 +66,7 @@ def attend_to_latents(
         store_latents, grid=(rows,), num_warps=2,
         latents=latents, queries=queries, slots=batch.slots, positions=batch.positions,
         latent_prep=head_prep(attention.latent_norm, rope=None, position_scales=None),
-        key_prep=head_prep(None, rope=rotation.table, position_scales=None),
+        key_prep=head_prep(None, rope=rope, position_scales=None, shifts=shifts),
         cache=layer.cache, heads=layer.heads, rope_heads=layer.rope_heads,
         LATENTS_STRIDE=latents.stride(0), QUERIES_STRIDE=queries.stride(0),
     )  # fmt: skip
@@ -85,7 +87,15 @@ def _multiply_by_head(x: Tensor, matrices: Tensor, *, out: Tensor) -> None:
 
 
 def _one_kv_head(attention: LatentAttention, dim: int) -> Heads:
-    return heads_of(Attention(heads=attention.heads, kv_heads=1, dim=dim, scale=attention.scale, rotation=None))
+    layer = Attention(
+        heads=attention.heads,
+        kv_heads=1,
+        dim=dim,
+        scale=attention.scale,
+        rotation=None,
+        first_seen=attention.first_seen,
+    )
+    return heads_of(layer)
 
 
 def _tiling(layer: _Layer, *, most_queries: int) -> _Tiling:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..attention.decode import own_split, part_at
-from ..attention.kv import LARGEST_KV, HeadPrep, block_table, cache_row, load_heads, unpadded
+from ..attention.kv import LARGEST_KV, HeadPrep, block_table, cache_row, load_heads, rope_positions, unpadded
 from ..attention.loop import LOG2_E, empty_softmax, store_part
 from ..launch import await_inputs
 
@@ -46,7 +46,7 @@ def store_latents(
         source = latents + row * LATENTS_STRIDE
         target = _kept_at(cache, block_table(cache, slot), position, heads, rope_heads)
         latent = load_heads(source, live, position, latent_prep, heads)
-        key = load_heads(source + heads.DIM, live, position, key_prep, rope_heads)
+        key = load_heads(source + heads.DIM, live, rope_positions(key_prep, row, position), key_prep, rope_heads)
         overflowed = _store_in_range(target, latent, live, heads)
         overflowed |= _store_in_range(target + heads.DIM, key, live, rope_heads)
         tl.store(queries + row * QUERIES_STRIDE, float("nan"), overflowed)
@@ -83,8 +83,9 @@ def _attend(queries, row, head, live, positions, start, stop, cache, blocks, hea
     DTYPE: tl.constexpr = cache.data.dtype.element_ty
     absorbed_starts = queries.absorbed + (row * heads.QUERIES + head) * heads.DIM
     head_starts = queries.stored + row * queries.ROW_STRIDE + head * (queries.PLAIN_DIM + rope_heads.DIM)
-    absorbed = load_heads(absorbed_starts, live, positions, queries.absorbed_prep, heads).to(DTYPE)
-    rotated = load_heads(head_starts + queries.PLAIN_DIM, live, positions, queries.rope_prep, rope_heads).to(DTYPE)
+    rotated_as = rope_positions(queries.rope_prep, row, positions)
+    absorbed = load_heads(absorbed_starts, live, rotated_as, queries.absorbed_prep, heads).to(DTYPE)
+    rotated = load_heads(head_starts + queries.PLAIN_DIM, live, rotated_as, queries.rope_prep, rope_heads).to(DTYPE)
 
     weighted, max_score, weight_sum = empty_softmax(head.shape[0], heads)
     key = tl.arange(0, KEYS)
@@ -95,7 +96,10 @@ def _attend(queries, row, head, live, positions, start, stop, cache, blocks, hea
         shared_keys = _load_keys(starts + heads.DIM, rope_heads)
         scores = tl.dot(rotated, shared_keys.T, input_precision="ieee")
         scores = tl.dot(absorbed, latents.T, scores, input_precision="ieee")
-        scores = tl.where(key[None, :] <= positions - first, scores, -float("inf"))
+        seen = key[None, :] <= positions - first
+        if heads.FIRST_SEEN:
+            seen &= key[None, :] >= heads.FIRST_SEEN - first
+        scores = tl.where(seen, scores, -float("inf"))
 
         new_max = tl.maximum(max_score, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_max[:, None])
