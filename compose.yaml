@@ -36,6 +36,8 @@ services:
       args: {DEVICE: cpu}
     environment:
       PAGED_SHUTDOWN_TIMEOUT: "110"
+      PAGED_KV_OFFLOADING_SIZE: ${PAGED_KV_OFFLOADING_SIZE:-0}  # GiB of host memory for KV. Add them to the next line
+    mem_reservation: ${WORKER_MEMORY:-2g}
 
   # Writes a random link secret, once, to the .env file that the other two read.
   secret:

@@ -12,13 +12,41 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from typing import Any
 
 from paged_common.settings import FrontendSettings, WorkerSettings
 from paged_common.settings.logs import setup_logging
 
 from . import process
+from .segments import paths_of
 
 READY = "\0"
+
+
+class Supervisor:
+    """Stands for the process at the other end of the channel."""
+
+    def __init__(self, channel: socket.socket, orders: dict[str, Any]) -> None:
+        self._channel = channel
+        self._orders = orders
+
+    def follow(self) -> None:
+        """Sets up logging as it was ordered, and ends this process's group when the supervisor is dead."""
+        setup_logging(self._orders["log_format"])
+        threading.Thread(target=self._end_with_it, daemon=True).start()
+
+    def say_ready(self) -> None:
+        self._channel.sendall(READY.encode())
+
+    def complain(self, reason: str) -> None:
+        self._channel.sendall(reason.encode(errors="backslashreplace"))
+
+    def _end_with_it(self) -> None:
+        with suppress(OSError):
+            self._channel.recv(1)
+        if folder := self._orders.get("counters_folder"):
+            shutil.rmtree(folder, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
 
 
 def main(role: str, listener_fd: str, index: str) -> None:
@@ -29,31 +57,27 @@ def main(role: str, listener_fd: str, index: str) -> None:
         os._exit(1)
     orders = json.loads(first_line)
     settings = orders["settings"] | {"_env_file": None}  # A restarted child must not see a later edit of .env.
-    setup_logging(orders["log_format"])
-
-    def tell(line: str) -> None:
-        channel.sendall(line.encode(errors="backslashreplace"))
-
-    def follow_supervisor() -> None:
-        with suppress(OSError):
-            channel.recv(1)
-        if folder := orders.get("counters_folder"):
-            shutil.rmtree(folder, ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)
+    supervisor = Supervisor(channel, orders)
+    supervisor.follow()
 
     def run() -> None:
-        if role == "worker":
+        if role == "keeper":
+            from .keeper import Keeper
+
+            segments = orders["segments"]
+            Keeper(WorkerSettings(**settings), supervisor, listener_fd=int(listener_fd), segments=segments).run()
+        elif role == "worker":
             from paged_worker.main import run_worker
 
-            run_worker(WorkerSettings(**settings), lambda: tell(READY), listener_fd=int(listener_fd))
+            paths = paths_of(orders["segments"])
+            run_worker(WorkerSettings(**settings), supervisor.say_ready, listener_fd=int(listener_fd), segments=paths)
         else:
             from paged_frontend.main import run_frontend
 
             listener = socket.socket(fileno=int(listener_fd))
-            run_frontend(FrontendSettings(**settings), listener, lambda: tell(READY), announce=index == "0")
+            run_frontend(FrontendSettings(**settings), listener, supervisor.say_ready, announce=index == "0")
 
-    threading.Thread(target=follow_supervisor, daemon=True).start()
-    process.run_and_exit(run, tell)
+    process.run_and_exit(run, supervisor.complain)
 
 
 if __name__ == "__main__":

@@ -95,9 +95,18 @@ def frontend(*arguments: Unparsed) -> None:
 
 def worker(*arguments: Unparsed) -> None:
     settings = _begin(WorkerSettings, read_line("worker", list(arguments)))
-    from paged_worker.main import run_worker
+    from .defaults import has_standby, host_kv_bytes
 
-    process.run_and_exit(lambda: run_worker(settings, on_ready=lambda: None))
+    (segment_bytes,) = host_kv_bytes([settings])
+    with_standby = has_standby(settings)
+    if segment_bytes or with_standby:  # These must be held by a process that outlives the worker.
+        from .supervisor import supervise_worker
+
+        supervise_worker(settings, segment_bytes=segment_bytes, with_standby=with_standby)
+    else:
+        from paged_worker.main import run_worker
+
+        process.run_and_exit(lambda: run_worker(settings, on_ready=lambda: None))
 
 
 def run_batch(*arguments: Unparsed) -> None:

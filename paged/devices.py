@@ -10,7 +10,7 @@ import psutil
 import pynvml
 
 from paged_common.settings import ServeSettings
-from paged_inference_engine.api import SetupError
+from paged_inference_engine.api import EngineConfig, SetupError
 
 from .gpu_sharing import Seat, share_gpus
 
@@ -37,6 +37,10 @@ def share_devices(settings: ServeSettings) -> list[list[Share]]:
     on_cpu = {index: model for index, model in enumerate(models) if index not in on_gpus}
     shares = _gpu_shares(settings, on_gpus, gpus) | _cpu_shares(settings, on_cpu)
     return [shares[index] for index in range(len(models))]
+
+
+def runs_on_gpu(settings: EngineConfig) -> bool:
+    return settings.device == "cuda" or (settings.device == "auto" and bool(_visible_gpus()))
 
 
 def _cpu_shares(settings: ServeSettings, models: dict[int, ServeSettings]) -> dict[int, list[Share]]:

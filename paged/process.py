@@ -21,8 +21,16 @@ WANTED_DESCRIPTORS = 2**16  # each stream takes one, and the usual soft limit is
 def prepare() -> None:
     """Raises the limit on descriptors, and lets a signal end the process, which so far has nothing to hand over."""
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: _exit(0))
+        signal.signal(number, lambda *_: exit_now(0))
     _raise_descriptor_limit()
+
+
+def catch_signals(*numbers: int) -> list[int]:
+    """Returns a list to which each of these signals is added when it comes."""
+    caught: list[int] = []
+    for number in numbers:
+        signal.signal(number, lambda number, _: caught.append(number))
+    return caught
 
 
 def open_port(host: str, port: int) -> socket.socket:
@@ -41,16 +49,16 @@ def run_and_exit(run: Callable[[], None], on_setup_error: Callable[[str], object
     """Runs, then exits without Python's clean-up, which is slow with torch and can hang after a CUDA fault."""
     try:
         run()
-        _exit(0)
+        exit_now(0)
     except SetupError as error:
         report = on_setup_error or log.error
         report(str(error))
     except Exception:
         log.exception("Exiting after a fault")
-    _exit(1)
+    exit_now(1)
 
 
-def _exit(status: int) -> NoReturn:
+def exit_now(status: int) -> NoReturn:
     flush_logs()
     os._exit(status)
 

@@ -12,12 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import psutil
-
 from paged_inference_engine.api import SetupError
 
 from .child import READY
 from .counters import SharedCounters
+from .segments import empty_segment
+from .watching import FreezeWatch, describe_exit
 
 log = logging.getLogger("paged.supervisor")
 
@@ -29,7 +29,7 @@ STEADY_SECONDS = 30  # A child that was ready for this long is restarted at once
 class Child:
     """Stands for one place in the server, and for the process that fills it at the moment."""
 
-    role: str  # This is "worker" or "frontend".
+    role: str  # This is "worker", "frontend", or "keeper" for a worker that has a standby.
     index: int
     model: str | None = None  # Messages name a worker's model, if the server has several.
     must_start: bool = True  # Otherwise, one that has never been ready is tried again like any other.
@@ -37,7 +37,8 @@ class Child:
     orders: dict[str, Any]
     variables: dict[str, str] = field(default_factory=dict)
     counters: SharedCounters | None = None
-    frozen_seconds: float | None = None  # It may stay stopped for this long before it is replaced.
+    freeze_watch: FreezeWatch | None = None  # It is replaced if it stays stopped until this runs out.
+    segments: list[int] = field(default_factory=list)  # These hold KV: first its own, and then its siblings'.
 
     def __post_init__(self) -> None:
         self.failure_to_start = ""  # This says why it has never been ready, once it has tried.
@@ -47,7 +48,6 @@ class Child:
         self._complaint = ""  # This is why it says that it could not start.
         self._start_at = 0.0
         self._ready_at = 0.0
-        self._awake_at = time.monotonic()
         self._was_ever_ready = False
         self._restarts = 0
 
@@ -65,7 +65,7 @@ class Child:
         status = self._process.poll()  # This comes before listening, so that its last words are not missed.
         self._listen(now)
         if status is None:
-            self._end_if_frozen(self._process.pid, now)
+            self._end_if_frozen(self._process.pid)
         else:
             self._plan_restart(self._process.pid, status, now)
 
@@ -74,8 +74,10 @@ class Child:
             self._process.send_signal(number)
 
     def kill(self) -> None:
+        """Ends its whole process group, which for a keeper includes the worker and the standby."""
         if self._process:
-            self._process.kill()
+            with suppress(OSError):  # The group is empty.
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
     def _listen(self, now: float) -> None:
@@ -89,7 +91,8 @@ class Child:
                 self._complaint = said
 
     def _plan_restart(self, pid: int, status: int, now: float) -> None:
-        reason = self._complaint or f"{self._name} {_describe(status)}"
+        self.kill()
+        reason = self._complaint or f"{self._name} {describe_exit(status)}"
         if self.model:
             reason = f"{self.model}: {reason}"
         if not self._was_ever_ready:
@@ -98,6 +101,8 @@ class Child:
             if self.must_start:
                 raise SetupError(reason)
             self.failure_to_start = reason
+        if self.segments and not self._ready_at and status == -signal.SIGKILL:  # Memory may have run out as it loaded.
+            empty_segment(self.segments[0])
         if self._ready_at and now - self._ready_at > STEADY_SECONDS:
             self._restarts = 0
         delay = BACK_OFF_SECONDS[min(self._restarts, len(BACK_OFF_SECONDS) - 1)]
@@ -110,18 +115,15 @@ class Child:
         self._ready_at = 0.0
         self._restarts += 1
 
-    def _end_if_frozen(self, pid: int, now: float) -> None:
-        """Kills a process that stays stopped, since that has stopped its own watchdog too."""
-        if self.frozen_seconds is None or psutil.Process(pid).status() != psutil.STATUS_STOPPED:
-            self._awake_at = now
-        elif now - self._awake_at > self.frozen_seconds:
-            self._complaint = f"{self._name} was frozen for {self.frozen_seconds:g} s"
+    def _end_if_frozen(self, pid: int) -> None:
+        if self.freeze_watch and self.freeze_watch.has_run_out(pid):
+            self._complaint = f"{self._name} was frozen for {self.freeze_watch.seconds:g} s"
             self.kill()
 
     def _start(self) -> None:
         self._complaint = ""
         variables = os.environ | self.variables
-        orders = self.orders
+        orders = self.orders | {"segments": self.segments}
         if self.counters:
             folder = self.counters.folder()
             variables["PROMETHEUS_MULTIPROC_DIR"] = folder
@@ -133,14 +135,8 @@ class Child:
                 [sys.executable, "-P", "-m", "paged.child", self.role, str(listener_fd), str(self.index)],
                 stdin=theirs.fileno(),
                 env=variables,
-                pass_fds=[listener_fd],
+                pass_fds=[listener_fd, *self.segments],
                 process_group=0,  # With a group of its own, it does not get the terminal's Ctrl-C.
             )
         with suppress(OSError):  # If it has died already, the next `tend` reports that.
             self._channel.sendall(json.dumps(orders).encode() + b"\n")
-
-
-def _describe(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    return f"was ended by signal {-status} ({signal.strsignal(-status)})"

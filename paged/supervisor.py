@@ -7,17 +7,24 @@ import secrets
 import signal
 import socket
 import time
+from itertools import islice
 from typing import Any
 
 from paged_common.link.endpoints import Endpoint
-from paged_common.settings import FrontendSettings, ServeSettings
+from paged_common.settings import FrontendSettings, ServerSettings, ServeSettings, WorkerSettings
 from paged_common.settings.roles import DEFAULT_LORA_RANK
 from paged_frontend.tenants.file import TenantsFile
 from paged_inference_engine.api import SetupError
+from paged_worker.listener import open_listener
+from paged_worker.signals import DRAIN_SIGNAL
 
+from . import process
 from .counters import SharedCounters
+from .defaults import has_standby, host_kv_bytes
 from .devices import share_devices
+from .segments import make_segment
 from .supervised import Child
+from .watching import FreezeWatch
 
 POLL_SECONDS = 0.05
 EXIT_SECONDS = 3  # A child gets this long to leave once its requests have ended.
@@ -54,6 +61,28 @@ def supervise(settings: ServeSettings | FrontendSettings, listener: socket.socke
             counters.close()
 
 
+def supervise_worker(settings: WorkerSettings, *, segment_bytes: int, with_standby: bool) -> None:
+    """Runs one worker until SIGTERM or SIGINT, and then lets it drain. A second signal ends it at once."""
+    signals = _catch_signals()
+    worker = Child(
+        role="keeper" if with_standby else "worker",
+        index=0,
+        listener=open_listener(Endpoint.parse(settings.bind)),
+        orders=_orders(settings, settings.model_dump(exclude_unset=True)),
+        freeze_watch=FreezeWatch(settings.step_timeout),
+        segments=[make_segment(segment_bytes)] if segment_bytes else [],
+    )
+    try:
+        while not signals:
+            _tend([worker])
+        deadline = time.monotonic() + settings.shutdown_timeout + EXIT_SECONDS
+        worker.signal(DRAIN_SIGNAL)
+        while worker.running and time.monotonic() < deadline and len(signals) == 1:
+            time.sleep(POLL_SECONDS)
+    finally:
+        worker.kill()
+
+
 def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple[list[Child], dict[str, Any]]:
     """Returns the workers, which have not been started, and the settings of a frontend that reaches them.
 
@@ -64,25 +93,28 @@ def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple
     secret = secrets.token_hex()
     workers = []
     endpoints = []
+    segment_sizes = iter(host_kv_bytes([model for model in models for _ in range(model.data_parallel_size)]))
     for model, shares in zip(models, share_devices(settings), strict=True):
         given = model.model_dump(exclude_unset=True)  # The engine tells a default from the same value given.
         # A service manager may signal all of our processes at once, and then both sides have the same time.
         given |= {"link_secret": secret, "shutdown_timeout": settings.shutdown_timeout}
         given["max_lora_rank"] = _rank_to_keep_room_for(model)
+        segments = [make_segment(size) for size in islice(segment_sizes, len(shares)) if size]
         own_endpoints = []
         for index, share in enumerate(shares):
             listener = socket.create_server(("127.0.0.1", 0))
             listener.setblocking(False)  # ZeroMQ expects this of a socket that it takes over.
             endpoint = str(Endpoint(*listener.getsockname()))
             worker = Child(
-                role="worker",
+                role="keeper" if has_standby(model) else "worker",
                 index=index,
                 model=model.model_names[0] if len(models) > 1 else None,
                 must_start=all_must_start or len(models) == 1,
                 listener=listener,
                 orders=_orders(settings, given | share.settings | {"bind": endpoint}),
                 variables=share.variables,
-                frozen_seconds=model.step_timeout,
+                freeze_watch=FreezeWatch(model.step_timeout),
+                segments=segments[index:] + segments[:index],
             )
             workers.append(worker)
             own_endpoints.append(endpoint)
@@ -122,7 +154,7 @@ def _with_seed_of(index: int, given: dict[str, Any]) -> dict[str, Any]:
     return given | {"seed": int(given["seed"]) + index}
 
 
-def _orders(settings: ServeSettings | FrontendSettings, given: dict[str, Any]) -> dict[str, Any]:
+def _orders(settings: ServerSettings, given: dict[str, Any]) -> dict[str, Any]:
     return {"log_format": settings.log_format, "settings": given}
 
 
@@ -133,13 +165,10 @@ def _check_any_can_start(workers: list[Child]) -> None:
 
 def _catch_signals() -> list[int]:
     """Returns a list to which each signal that asks us to stop is added."""
-    caught: list[int] = []
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it must stay ignored.
         numbers.append(signal.SIGHUP)
-    for number in numbers:
-        signal.signal(number, lambda number, _: caught.append(number))
-    return caught
+    return process.catch_signals(*numbers)
 
 
 def _tend(children: list[Child]) -> None:

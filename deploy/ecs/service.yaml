@@ -16,6 +16,8 @@ Parameters:
   Workers: {Type: Number, Default: 1, MinValue: 1}
   MaxInstances: {Type: Number, Default: 2, MinValue: 2, Description: "Above Workers, so that a rollout has a spare GPU."}
   InstanceType: {Type: String, Default: g6.xlarge}
+  KvOffloadingSize: {Type: Number, Default: 0, MinValue: 0, Description: GiB of host memory in which each worker keeps KV.}
+  WorkerMemory: {Type: Number, Default: 8192, MinValue: 1024, Description: "MiB for each worker: 8192, plus its KvOffloadingSize."}
   GpuAmi:
     Type: AWS::SSM::Parameter::Value<AWS::EC2::Image::Id>
     Default: /aws/service/ecs/optimized-ami/amazon-linux-2023/gpu/recommended/image_id
@@ -304,12 +306,13 @@ Resources:
           Image: !Sub ${AWS::AccountId}.dkr.ecr.${AWS::Region}.${AWS::URLSuffix}/paged-worker:${WorkerTag}
           Command: [worker]
           Cpu: 2048
-          MemoryReservation: 8192
+          MemoryReservation: !Ref WorkerMemory
           ResourceRequirements: [{Type: GPU, Value: "1"}]
           PortMappings: [{ContainerPort: 5555}]
           MountPoints: [{SourceVolume: paged-cache, ContainerPath: /cache}]
           Environment:
             - {Name: PAGED_MODEL, Value: !Sub "s3://${ModelBucket}/${ModelPrefix}"}
+            - {Name: PAGED_KV_OFFLOADING_SIZE, Value: !Ref KvOffloadingSize}
             - {Name: PAGED_SHUTDOWN_TIMEOUT, Value: "110"}
             - {Name: PAGED_LOG_FORMAT, Value: json}
           Secrets:

@@ -27,6 +27,7 @@ spec:
             - secretRef: {name: paged}
           env:
             - {name: PAGED_SHUTDOWN_TIMEOUT, value: "110"}
+            - {name: PAGED_KV_OFFLOADING_SIZE, value: "0"}  # GiB of host memory for KV. Add them to requests.memory
           ports:
             - {name: link, containerPort: 5555}
           startupProbe:  # 15 minutes to download, load and warm up

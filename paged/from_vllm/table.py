@@ -68,6 +68,7 @@ HONOURED = [
     Honoured("--max-num-seqs", read=values.at_most(1024)),
     Honoured("--max-num-batched-tokens", read=values.at_most(32768)),
     Honoured("--kv-cache-memory-bytes", read=values.count),
+    Honoured("--kv-offloading-size"),
     Honoured("--block-size", read=values.block_size),
     Honoured("--kv-cache-dtype", read=values.kv_cache_dtype),
     Honoured("--quantization,-q", read=values.quantization),
@@ -116,8 +117,8 @@ ACCEPTED = [
         --disable-async-output-proc""",
     ),
     Accepted(
-        "the KV cache stays on the device, sized by --gpu-memory-utilization or --num-blocks",
-        """--kv-cache-dtype-skip-layers --kv-offloading-size --kv-offloading-backend
+        "the KV cache is sized by --gpu-memory-utilization or --num-blocks, and in host memory by --kv-offloading-size",
+        """--kv-cache-dtype-skip-layers --kv-offloading-backend
         --prefix-caching-hash-algo --prefix-cache-retention-interval --prefix-match-unit --swap-space
         --max-num-inflight-kv-loads --max-async-kv-loads-per-step""",
         switches="""--enable-extensible-kv-cache --disable-hybrid-kv-cache-manager --kv-sharing-fast-prefill
@@ -227,7 +228,7 @@ REFUSED = [
     ),
     Refused("choose the GPUs with CUDA_VISIBLE_DEVICES", "--device-ids"),
     Refused(
-        "prefill and decode are not split between servers, and KV never leaves a worker",
+        "prefill and decode are not split between servers, and KV never leaves its machine",
         """--kv-transfer-config --kv-events-config --ec-transfer-config --ec-events-config --ec-manager-config
         --mm-tensor-refs-config""",
         switches="--enable-scale-out --tokens-only --mm-encoder-only --enable-prompt-token-ids --skip-tokenizer-init",

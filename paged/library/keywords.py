@@ -22,6 +22,8 @@ def refuse_unknown(keywords: Iterable[str]) -> None:
 
 def _advice(name: str) -> str:
     """Most of vLLM's keywords are also its flags, so the table of those has the reason."""
+    if name in ("kv_offloading_size", "standby"):
+        return "only the commands have it, since it needs a supervisor"
     match ROWS.get(flag_of(name)):
         case Accepted(notice=notice):
             return f"leave it out, since {notice}"

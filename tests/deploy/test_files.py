@@ -28,6 +28,8 @@ def container(platform, side):
     if platform == "ecs":
         [task] = ECS["Resources"][f"{side.title()}Task"]["Properties"]["ContainerDefinitions"]
         variables = {entry["Name"]: re.sub(r"\$\{.*?}", "x", entry["Value"]) for entry in task["Environment"]}
+        defaults = {name: str(each["Default"]) for name, each in ECS["Parameters"].items() if "Default" in each}
+        variables = {name: defaults.get(value, value) for name, value in variables.items()}
         return variables, task["StopTimeout"]
     [pod] = [
         d["spec"]["template"]["spec"] for d in KUBERNETES if d["kind"] == "Deployment" and side in values(d, "name")

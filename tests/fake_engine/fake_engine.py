@@ -126,6 +126,14 @@ class Engine:
         time.sleep(float(os.environ.get("FAKE_ADAPTER_SECONDS", 0)))
         return Adapter(name=name, made_for=self.info, weights=_alphabet_of(folder))
 
+    def use_host_memory(self, memory):
+        """It has no KV, but writes something, so that a test can see whether the memory is kept."""
+        with memory.own.open("r+b") as segment:
+            segment.write(b"written")
+
+    def reset_host_memory(self, stamp):
+        pass
+
     def alphabet_for(self, request):
         return request.adapter.weights if isinstance(request.adapter, Adapter) else self.alphabets[request.adapter]
 

@@ -107,6 +107,13 @@ def test_a_reply_carries_on_when_its_worker_is_killed(page):
     expect(workers).not_to_contain_text(f"pid {pid} ")
 
 
+def test_a_worker_is_shown_with_its_standby(page, server):
+    metrics = server.metrics()
+    metrics["workers"][0] |= {"standby_pid": 4242}
+    page.route("**/metrics", lambda route: route.fulfill(json=metrics))
+    expect(page.locator("#workers .detail")).to_contain_text("standby 4242")
+
+
 def test_a_draining_worker_has_no_pid_to_show(page, server):
     metrics = server.metrics()
     metrics["workers"][0] |= {"state": "draining", "pid": None}

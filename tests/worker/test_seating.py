@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from paged_common.link.messages import Returned, Submit
+from paged_common.link.messages import Accepted, Proceed, Returned, Submit
 from paged_inference_engine import Engine, Sampling
 from paged_worker import server
 from paged_worker.adapters import AdapterLibrary
@@ -15,14 +15,15 @@ from paged_worker.port import Peer
 from paged_worker.preparing import Preparer
 from paged_worker.server import Server
 from tests.engine.fake_device import FakeRunner, plain_loop
+from tests.engine.test_host_schedules import PROMPT, engine_on, filled
 
 
 class Room:
     """Stands in for the port and the watchdog, and for a frontend that sends again whatever is returned."""
 
-    def __init__(self, **sizes):
+    def __init__(self, engine=None, **sizes):
         self.inbox, self.peer = deque(), Peer(b"", 0.0, 2)
-        self.engine = Engine(FakeRunner(**sizes))
+        self.engine = engine or Engine(FakeRunner(**sizes))
         self.open, self.outputs, self.started, self.yielded = {}, {}, [], []
         adapters = AdapterLibrary(self.engine.read_adapter, "model")
         self._server = Server(self.engine, self, Preparer(Path(), self.engine.info), adapters)
@@ -57,6 +58,9 @@ class Room:
         pass
 
     def send(self, peer, message):
+        if isinstance(message, Accepted):
+            self.inbox.append((peer, Proceed(message.id)))
+            return
         assert isinstance(message, Returned) and message.yielded
         for id in message.ids:
             name, prompt, sampling, terms = self.open.pop(id)
@@ -206,3 +210,22 @@ def test_a_choice_that_waits_for_its_adapters_place_makes_nobody_yield_and_keeps
     room.submit("chat", tenant="small", tokens=2)
     room.run(6)
     assert len(room.outputs["chat", 0]) == 2 and not room.outputs["other adapter", 0]
+
+
+def test_nobody_yields_to_a_choice_that_only_waits_for_host_memory():
+    room = Room(engine_on(filled(), pace=0, seqs=16, blocks=100))
+    room.submit("batch", choices=12)
+    room.run(3)
+    room.submit("chat", prompt=PROMPT)
+    room.run(10)
+    assert room.engine.stats().restoring == 1
+    assert room.yielded == []
+
+
+@pytest.mark.parametrize("solo", [False, True])
+def test_a_suspect_reads_nothing_that_earlier_workers_left(solo):
+    room = Room(engine_on(filled()))
+    room.submit("chat", prompt=PROMPT, tokens=2, solo=solo)
+    room.run(10)
+    assert len(room.outputs["chat", 0]) == 2
+    assert room.engine.stats().host_hit_tokens == (0 if solo else 64)

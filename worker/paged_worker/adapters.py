@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,7 +74,8 @@ class AdapterLibrary:
             if load.digest and digest != load.digest:
                 adapter_copies.delete_copies([load.id])
                 raise SetupError(f"the files at {load.source} have changed since they were loaded")
-            return Content(self._read_folder(load.name, folder), digest)
+            # Every worker gives one load the same identity, so each can use the KV that another left in host memory.
+            return Content(replace(self._read_folder(load.name, folder), identity=f"{load.id} {digest}"), digest)
         except Exception as error:  # Whatever is wrong with an admin's files, the worker serves on.
             reason = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
             reason = reason.replace(str(adapter_copies.folder_of(load.id)), load.source)  # The admin knows only that.

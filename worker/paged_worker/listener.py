@@ -4,7 +4,8 @@ import hmac
 import logging
 import threading
 import time
-from socket import AF_UNIX
+from pathlib import Path
+from socket import AF_INET, AF_INET6, AF_UNIX, create_server
 from socket import socket as plain_socket
 
 import zmq
@@ -24,7 +25,7 @@ def listen(endpoint: Endpoint, secret: str | None, listener_fd: int | None = Non
     """Binds the endpoint, or takes over `listener_fd`, which a supervisor has bound to it."""
     try:
         address = endpoint.resolve()[0]
-        if address.startswith("ipc://"):
+        if address.startswith("ipc://") and listener_fd is None:
             _check_unused(address.removeprefix("ipc://"))
         socket = sockets.new_socket(zmq.ROUTER, address)
         socket.router_mandatory = True  # A send to a frontend that has gone then fails, instead of vanishing.
@@ -39,8 +40,24 @@ def listen(endpoint: Endpoint, secret: str | None, listener_fd: int | None = Non
             socket.use_fd = listener_fd
         socket.bind(address)
     except (zmq.ZMQError, OSError, UnicodeError) as error:
-        raise SetupError(f"cannot listen on {endpoint} ({error}): choose another --bind") from error
+        raise _cannot_listen(endpoint, error) from error
     return socket
+
+
+def open_listener(endpoint: Endpoint) -> plain_socket:
+    """Binds the endpoint for a supervisor, whose workers take the socket over in turn."""
+    try:
+        host, port = Endpoint.parse(endpoint.resolve()[0])
+        if port is None:
+            _check_unused(host)
+            Path(host).unlink(missing_ok=True)
+            listener = create_server(host, family=AF_UNIX)
+        else:
+            listener = create_server((host, port), family=AF_INET6 if ":" in host else AF_INET)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(endpoint, error) from error
+    listener.setblocking(False)  # ZeroMQ expects this of a socket that it takes over.
+    return listener
 
 
 def warn_seldom(text: str) -> None:
@@ -49,6 +66,10 @@ def warn_seldom(text: str) -> None:
     if text not in _warned_at or now - _warned_at[text] >= 60:
         _warned_at[text] = now
         log.warning("%s", text)
+
+
+def _cannot_listen(endpoint: Endpoint, error: Exception) -> SetupError:
+    return SetupError(f"cannot listen on {endpoint} ({error}): choose another --bind")
 
 
 def _check_unused(path: str) -> None:

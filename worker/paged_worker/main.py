@@ -4,34 +4,58 @@ import gc
 import logging
 import os
 import secrets
-import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import zmq
+from msgspec import structs
 
 import paged_inference_engine
 from paged_common.link.endpoints import Endpoint
 from paged_common.link.messages import Welcome
 from paged_common.settings import WorkerSettings
 from paged_common.sources import identity
+from paged_inference_engine.api import HostMemory
 
 from .adapters import AdapterLibrary
 from .listener import listen
 from .loading import ModelLoader
-from .port import Port
+from .port import NO_STANDBY, Port, StandbyNews
 from .preparing import Preparer
 from .server import Server
+from .signals import drain_on_signals
 from .watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from paged_inference_engine.engine import Engine
 
 log = logging.getLogger("paged.worker")
 
 
-def run_worker(settings: WorkerSettings, on_ready: Callable[[], object], listener_fd: int | None = None) -> None:
+class WarmModel(NamedTuple):
+    engine: "Engine"
+    folder: Path
+    welcome: Welcome  # The process that serves it puts in its own boot id and pid.
+
+
+def run_worker(
+    settings: WorkerSettings,
+    on_ready: Callable[[], object],
+    listener_fd: int | None = None,
+    segments: Sequence[Path] = (),
+) -> None:
     """Serves until SIGTERM or SIGINT, and returns for the process to exit.
 
     `listener_fd` is a socket that a supervisor has already opened at `settings.bind`.
     """
     # This comes first, so that a busy port is reported before the long load.
     socket = listen(Endpoint.parse(settings.bind), settings.link_secret, listener_fd)
+    serve_model(load_model(settings), settings, socket, on_ready, segments=segments)
+
+
+def load_model(settings: WorkerSettings) -> WarmModel:
     config = settings.engine_config
     loader = ModelLoader(settings.model, variant=settings.variant, adapters=settings.adapters, config=config)
     log.info("Starting a worker for %s", loader.name)
@@ -41,8 +65,8 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object], listene
     with identity.Fingerprinter(loader.folder, loader.adapter_folders, load_format=config.load_format) as fingerprinter:
         engine = loader.load()
         welcome = Welcome(
-            boot=secrets.token_hex(8),
-            pid=os.getpid(),
+            boot="",
+            pid=0,
             model=loader.name,
             info=engine.info,
             stats=engine.stats(),
@@ -51,19 +75,40 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[], object], listene
             adapters=fingerprinter.adapters(),
         )
     gc.freeze()  # A full collection over the model's objects would stall a step.
+    return WarmModel(engine, loader.folder, welcome)
 
-    port = Port(socket, welcome, same_user_only=not settings.link_secret)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: port.drain(settings.shutdown_timeout))
+
+def serve_model(
+    model: WarmModel,
+    settings: WorkerSettings,
+    socket: zmq.Socket,
+    on_ready: Callable[[], object],
+    *,
+    segments: Sequence[Path],
+    standby: StandbyNews = NO_STANDBY,
+) -> None:
+    """`segments` are the host memory for KV: this worker's own first, and then its siblings'."""
+    engine = model.engine
+    if segments:
+        engine.use_host_memory(_host_memory(segments, model.welcome))
+    welcome = structs.replace(model.welcome, boot=secrets.token_hex(8), pid=os.getpid(), stats=engine.stats())
+    port = Port(socket, welcome, same_user_only=not settings.link_secret, standby=standby)
+    drain_on_signals(port.drain, settings.shutdown_timeout)
     log.info("Worker is warm on %s, listening on %s", engine.info.device, settings.bind)
     on_ready()
 
-    adapters = AdapterLibrary(engine.read_adapter, loader.name)
-    server = Server(engine, port, Preparer(loader.folder, engine.info, adapters), adapters)
+    adapters = AdapterLibrary(engine.read_adapter, welcome.model)
+    server = Server(engine, port, Preparer(model.folder, engine.info, adapters), adapters)
     server.run(Watchdog(settings.step_timeout))
     port.see_off()
     log.info("Worker has drained")
     engine.close()
+
+
+def _host_memory(segments: Sequence[Path], welcome: Welcome) -> HostMemory:
+    """A replacement may run a newer release than its supervisor, so that is part of what its pages belong to."""
+    weights = repr([welcome.weights, sorted(welcome.adapters.items()), version("paged-serving")])
+    return HostMemory(own=segments[0], siblings=tuple(segments[1:]), weights=weights)
 
 
 def _import_engine() -> None:

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -58,8 +59,21 @@ class Peer:
     files: dict[str, dict[bytes, bytes]] = field(default_factory=dict)  # These images are by group and digest.
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StandbyNews:
+    """Holds what a worker tells its frontends about standbys."""
+
+    pid: Callable[[], int]  # This returns the pid of the standby behind it, or 0 while none is ready.
+    takeovers: int  # This is 1 if it has itself taken over from another worker.
+
+
+NO_STANDBY = StandbyNews(pid=lambda: 0, takeovers=0)
+
+
 class Port:
-    def __init__(self, socket: zmq.Socket, welcome: Welcome, *, same_user_only: bool) -> None:
+    def __init__(
+        self, socket: zmq.Socket, welcome: Welcome, *, same_user_only: bool, standby: StandbyNews = NO_STANDBY
+    ) -> None:
         # None in place of a message means that the link has ended.
         self.inbox: deque[tuple[Peer, Order | None]] = deque()
         self._welcome = welcome
@@ -71,17 +85,19 @@ class Port:
         self._peers: dict[bytes, Peer] = {}
         self._stats = welcome.stats
         self._told_stats = welcome.stats
+        self._standby_pid = standby.pid
+        self._untold_takeovers = standby.takeovers
         self._beat_at = 0.0
         self._drain_is_told = False
         threading.Thread(target=self._stand_in, name="heartbeat", daemon=True).start()
 
     def drain(self, seconds: float) -> None:
-        """Gives the frontends this long to hang up, or no time at all on a second call.
+        """Gives the frontends this long to hang up. A later call can only shorten that.
 
         A signal handler calls this, so it must not touch the socket or the lock.
         """
-        is_first_call = self._exit_at is None
-        self._exit_at = time.monotonic() + (seconds if is_first_call else 0)
+        exit_at = time.monotonic() + seconds
+        self._exit_at = min(exit_at, self._exit_at or exit_at)
 
     def expect_return(self) -> None:
         """Notes that a link has ended with requests open. If it was cut, they may have no other worker to go to."""
@@ -209,8 +225,16 @@ class Port:
 
     def _report(self, peer: Peer, updates: list[LinkUpdate]) -> None:
         gained = {name: getattr(self._stats, name) - getattr(self._told_stats, name) for name in COUNTERS}
-        if self._send(peer, Report(updates, submits=peer.counted, stats=replace(self._stats, **gained))):
+        report = Report(
+            updates,
+            submits=peer.counted,
+            stats=replace(self._stats, **gained),
+            standby_pid=self._standby_pid(),
+            takeovers=self._untold_takeovers,
+        )
+        if self._send(peer, report):
             self._told_stats = self._stats
+            self._untold_takeovers = 0
 
     def _send_to_all(self, message: LinkMessage) -> None:
         for peer in list(self._peers.values()):

@@ -83,3 +83,7 @@ def in_present_cache(request: Request, last_reset: int) -> Request:
         return request
     salt = f"{last_reset}:{request.sampling.cache_salt}"
     return replace(request, sampling=request.sampling.model_copy(update={"cache_salt": salt}))
+
+
+def without_cache(request: Request) -> Request:
+    return replace(request, sampling=request.sampling.model_copy(update={"use_prefix_cache": False}))

@@ -46,12 +46,13 @@ class Seating:
         self._changed = True
         self._short_of_blocks = None
 
-    def note_step(self, updates: list[Update]) -> None:
+    def note_step(self, updates: list[Update], *, is_restoring: bool = False) -> None:
         """Takes in which choices a step has started. Call it before removing those that have finished."""
         if not (self._waiting or self._prefilling):
             return
         could_start = self._waiting and not self._prefilling and len(self._running) < self._slots
-        self._short_of_blocks = self._order[0] if could_start else None
+        # A choice that waits for its pages from host memory has its blocks already, so nobody need yield to it.
+        self._short_of_blocks = self._order[0] if could_start and not is_restoring else None
         served: set[RequestKey] = set()
         for update in updates:
             if submit := self._waiting.pop(update.id, None):

@@ -26,7 +26,7 @@ from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, RequestError, 
 
 from .adapters import AdapterLibrary, Content
 from .port import Peer, Port
-from .preparing import Preparation, Preparer, in_present_cache
+from .preparing import Preparation, Preparer, in_present_cache, without_cache
 from .seating import Seating
 from .watchdog import Watchdog
 
@@ -100,7 +100,7 @@ class Server:
         if order:
             self._engine.reorder(order)
         updates = self._engine.step()
-        self._seating.note_step(updates)
+        self._seating.note_step(updates, is_restoring=self._engine.stats().restoring > 0)
         for update in updates:
             if peer := self._owners.get(update.id):
                 if update.logprobs:
@@ -170,6 +170,8 @@ class Server:
     def _take_switches(self, heard: Switches) -> None:
         merged = self._switches.merged(heard)
         if merged != self._switches:
+            if merged.cache_stamp != self._switches.cache_stamp:
+                self._engine.reset_host_memory(merged.cache_stamp)
             self._switches = merged
             self._port.announce(merged)
 
@@ -212,7 +214,10 @@ class Server:
         peer = self._owners[submit.id]
         del self._held[submit.id]
         try:
-            self._engine.add(in_present_cache(preparation.result(), self._switches.cache_stamp))
+            request = in_present_cache(preparation.result(), self._switches.cache_stamp)
+            if submit.solo and self._engine.stats().host_total_bytes:  # KV that outlives workers may be the cause.
+                request = without_cache(request)
+            self._engine.add(request)
         except RequestError as error:
             del self._owners[submit.id]
             self._port.send(peer, Refused(submit.id, reason=str(error), param=error.param))

@@ -236,9 +236,14 @@ class Report(Struct, frozen=True):
     updates: list[LinkUpdate]
     submits: int  # The stats include this many of the link's submits.
     stats: Stats  # Its `COUNTERS` hold only what no link has been told yet, so that frontends can add them up.
+    standby_pid: int = 0  # This process is ready to take over from the worker, unless it is 0.
+    takeovers: int = 0  # A worker that has taken over says 1, in its first report only.
 
 
-COUNTERS = ("preemptions", "prefix_query_tokens", "prefix_hit_tokens", "drafted_tokens", "accepted_tokens")
+COUNTERS = (
+    *("preemptions", "prefix_query_tokens", "prefix_hit_tokens", "drafted_tokens", "accepted_tokens"),
+    *("host_hit_tokens", "host_saved_bytes", "host_restored_bytes"),
+)
 
 
 class Accepted(Struct, frozen=True):

@@ -50,6 +50,12 @@ class EngineSettings(EngineConfig, ServerSettings):
     model_config = Settings.model_config
 
     step_timeout: float = Field(60, gt=0, description="Seconds after which a worker that is stuck in a step exits.")
+    kv_offloading_size: float | None = Field(
+        None,
+        ge=0,
+        description="GiB of host memory in which each worker also keeps cached KV, which then outlives it. 0 is off.",
+    )
+    standby: bool = Field(False, description="On a CPU, keep a second worker warm, to take over if the first dies.")
 
     @field_validator(*_LEFT_TO_THE_ENGINE, mode="before")
     @classmethod

@@ -18,7 +18,7 @@ class Settled(EngineConfig):
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
-    enable_expert_parallel: bool
+    enable_expert_parallel: bool = False
 
     @property
     def itemsize(self) -> int:

@@ -56,8 +56,10 @@ export function onSample(listener) {
 function describeWorker(worker) {
   switch (worker.state) {
     case "ready": {
-      const load = `${worker.running} running · KV ${rounded(kvUse(worker))}%`;
-      return worker.pid ? `pid ${worker.pid} · ${load}` : load;
+      const details = [`${worker.running} running`, `KV ${rounded(kvUse(worker))}%`];
+      if (worker.pid) details.unshift(`pid ${worker.pid}`);
+      if (worker.standby_pid) details.push(`standby ${worker.standby_pid}`);
+      return details.join(" · ");
     }
     case "loading":
       return "loading the model";

@@ -20,6 +20,9 @@ ENGINE_COUNTERS = {  # by field of `Stats`
     "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
     "drafted_tokens": "Tokens drafted by speculation.",
     "accepted_tokens": "Drafted tokens that were kept.",
+    "host_hit_tokens": "Prompt tokens found in the prefix cache only because host memory had them.",
+    "host_saved_bytes": "Bytes of KV written to host memory.",
+    "host_restored_bytes": "Bytes of KV read back from host memory.",
 }
 
 
@@ -31,6 +34,7 @@ class WorkerState(NamedTuple):
     block_size: int  # 0 unless it is ready
     boot: str = ""  # the random id of its last boot, if it has ever answered
     reason: str | None = None  # why it is not ready
+    standby_pid: int | None = None  # while a standby is ready behind it
 
 
 class Metrics:
@@ -58,6 +62,8 @@ class Metrics:
         self.resumes = series_of(resumes, self.labels)
         yields = counter("yields", "Times that a choice gave its slot to a request whose turn it was.")
         self.yields = series_of(yields, self.labels)
+        takeovers = counter("takeovers", "Times that a standby took over from a worker.")
+        self.takeovers = series_of(takeovers, self.labels)
         self._parked = registry.gauge("paged_parked_requests", "Requests that no worker has yet.", self.labels)
         self.queue_time = seconds("queue_time", "From arrival until a worker starts on the request.")
         self._time_to_first_token = seconds("time_to_first_token", "From arrival until the first token.")

@@ -19,6 +19,8 @@ WORKER_GAUGES = {  # by field of `Stats`
     "total_blocks": ("paged_total_blocks", "KV blocks in the pool."),
     "waiting": ("paged_waiting_requests", "Requests in the worker's queue."),
     "running": ("paged_running_requests", "Requests in the worker's batch."),
+    "host_used_bytes": ("paged_host_used_bytes", "Bytes of the worker's host memory that hold KV."),
+    "host_total_bytes": ("paged_host_total_bytes", "Bytes of KV that the worker's host memory can hold."),
 }
 
 
@@ -63,6 +65,7 @@ class Scrape:
                 "state": worker.state,
                 "reason": worker.reason if self._shows_addresses else None,
                 "pid": worker.pid,
+                "standby_pid": worker.standby_pid,
                 **{field: getattr(worker.stats, field) for field in WORKER_GAUGES},
                 "preemptions": total("paged_preemptions_total", worker=label),
             }
@@ -74,6 +77,7 @@ class Scrape:
             "preemptions": total("paged_preemptions_total"),
             "generated_tokens": total("paged_generated_tokens_total"),
             "resumes": total("paged_resumes_total"),
+            "takeovers": total("paged_takeovers_total"),
             "workers": [describe(metrics, worker) for metrics, workers in self._workers.items() for worker in workers],
         }
 
@@ -121,6 +125,8 @@ def _worker_gauges(metrics: Metrics, workers: list[WorkerState]) -> Iterator[Met
     yield count
     readiness = [int(worker.state == "ready") for worker in workers]
     yield by_worker("paged_worker_ready", "1 while the worker is ready.", readiness)
+    standbys = [int(worker.standby_pid is not None) for worker in workers]
+    yield by_worker("paged_standby_ready", "1 while a standby is ready to take over from the worker.", standbys)
     for field, (name, help) in WORKER_GAUGES.items():
         yield by_worker(name, help, [getattr(worker.stats, field) for worker in workers])
 

@@ -181,7 +181,9 @@ class Pool:
     def read_adapter(self, remote: Remote, answer: AdapterRead) -> None:
         self.adapters.take_answer(remote, answer)
 
-    def reported(self, remote: Remote) -> None:
+    def reported(self, remote: Remote, takeovers: int) -> None:
+        if takeovers > 0:
+            self.metrics.takeovers.inc(takeovers)
         self.metrics.count_engine(remote.address, remote.workload.stats)
         self._dispatcher.run_soon()
 
@@ -341,4 +343,5 @@ def _state_of(remote: Remote) -> WorkerState:
         block_size=remote.welcome.info.limits.block_size if remote.linked else 0,
         boot=remote.boot,
         reason=remote.loss.reason if remote.loss else None,
+        standby_pid=remote.standby_pid or None,
     )

@@ -57,7 +57,7 @@ class Owner(Protocol):
 
     def read_adapter(self, remote: "Remote", answer: AdapterRead) -> None: ...
 
-    def reported(self, remote: "Remote") -> None: ...
+    def reported(self, remote: "Remote", takeovers: int) -> None: ...
 
     def finished(self, assignment: Assignment) -> None: ...
 
@@ -76,6 +76,7 @@ class Remote:
         self.lost_at = float("-inf")  # It was last linked at this time.
         self.boot = ""  # This is from its latest welcome.
         self.switches = Switches()  # It last said that these were in force.
+        self.standby_pid = 0  # This is from the present link's latest report.
         # These two exist once it has been linked.
         self.welcome: Welcome
         self.workload: Workload
@@ -178,7 +179,8 @@ class Remote:
             case Report(updates=updates, submits=submits, stats=stats) if self.linked:
                 self.workload.stats = stats
                 self.workload.counted = submits
-                self._owner.reported(self)
+                self.standby_pid = message.standby_pid
+                self._owner.reported(self, message.takeovers)
                 now = time.monotonic()
                 for update in updates:
                     self._deliver(update, now)
@@ -299,6 +301,7 @@ class Remote:
         level = logging.INFO if loss == DRAINING else logging.WARNING
         log.log(level, "Worker %s is gone (%s); requests to resume: %d", self.address, loss.reason, len(assignments))
         self.linked = False
+        self.standby_pid = 0
         self._was_cut_off = not loss.draining
         self.lost_at = time.monotonic()
         self.workload = Workload(self.welcome.info, self.welcome.stats)

@@ -1,0 +1,61 @@
+"""Decides how much KV each worker keeps in host memory, and whether it has a standby. It never loads torch."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from paged_common.settings.roles import EngineSettings
+from paged_inference_engine.api import SetupError
+from paged_inference_engine.machine.host_memory import GIB, free_memory
+
+from .devices import runs_on_gpu
+
+log = logging.getLogger("paged.supervisor")
+
+# Make this True once the copies have passed `make test-gpu`, and were timed against the published rates.
+HOST_KV_BY_DEFAULT_ON_A_GPU = False
+DEFAULT_SHARE = 0.25  # By default, all workers together take this share of the memory that is free at start-up.
+LARGEST_SHARE = 0.8  # They never take more than this, since Linux would hand it out and later kill a worker for it.
+
+
+def host_kv_bytes(workers: Sequence[EngineSettings]) -> list[int]:
+    """Returns the size of each worker's segment, which is 0 for one that has none."""
+    if sys.platform != "linux":
+        if any(worker.kv_offloading_size for worker in workers):
+            log.warning("Ignoring --kv-offloading-size, which needs Linux")
+        return [0] * len(workers)
+    free = free_memory()
+    given = sum(worker.kv_offloading_size or 0 for worker in workers) * GIB
+    takes_default = [_has_host_kv_by_default(worker) for worker in workers]
+    left_for_defaults = max(0.0, DEFAULT_SHARE * free - given)
+    scale = 1.0
+    if given > LARGEST_SHARE * free:
+        scale = LARGEST_SHARE * free / given
+        message = "--kv-offloading-size asks for %.3g GiB in all, and %.3g GiB are free, so it gets %.3g GiB"
+        log.warning(message, given / GIB, free / GIB, scale * given / GIB)
+
+    sizes = []
+    for worker, is_default in zip(workers, takes_default, strict=True):
+        if is_default:
+            sizes.append(int(left_for_defaults / sum(takes_default)))
+        else:
+            sizes.append(int((worker.kv_offloading_size or 0) * GIB * scale))
+    return sizes
+
+
+def has_standby(worker: EngineSettings) -> bool:
+    """Raises `SetupError` if one is asked for where a process cannot be forked. No worker has one by default."""
+    if not worker.standby:
+        return False
+    if sys.platform != "linux":
+        raise SetupError("--standby needs Linux: leave it out")
+    if runs_on_gpu(worker):
+        raise SetupError("--standby works only on a CPU: leave it out, and use --dp 2 if there is a second GPU")
+    if worker.tensor_parallel_size > 1:
+        raise SetupError("--standby does not work with --tp: leave one of them out")
+    return True
+
+
+def _has_host_kv_by_default(worker: EngineSettings) -> bool:
+    is_left_open = worker.kv_offloading_size is None and worker.enable_prefix_caching
+    return HOST_KV_BY_DEFAULT_ON_A_GPU and is_left_open and runs_on_gpu(worker)

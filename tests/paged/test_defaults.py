@@ -1,0 +1,53 @@
+"""How much host memory workers get, and which of them may have a standby."""
+
+import pytest
+
+from paged import defaults
+from paged.commands import parse_settings
+from paged_inference_engine.api import SetupError
+
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    monkeypatch.setattr(defaults, "free_memory", lambda: 100 * GIB)
+    monkeypatch.setattr("paged.devices._visible_gpus", lambda: ["0"])
+
+
+def worker(flags=""):
+    return parse_settings("worker", ["model", *flags.split()])
+
+
+def gib_of(*lines):
+    return [size / GIB for size in defaults.host_kv_bytes([worker(line) for line in lines])]
+
+
+def test_no_worker_has_host_memory_or_a_standby_unless_it_asks():
+    assert gib_of("", "--device cpu", "--kv-offloading-size 1.5") == [0, 0, 1.5]
+    assert not defaults.has_standby(worker()) and not defaults.has_standby(worker("--device cpu"))
+
+
+def test_once_it_is_the_default_the_workers_on_gpus_take_a_quarter_of_the_free_memory_in_all(monkeypatch):
+    monkeypatch.setattr(defaults, "HOST_KV_BY_DEFAULT_ON_A_GPU", True)
+    assert gib_of("") == [25]
+    assert gib_of("", "--device cuda", "--device cpu") == [12.5, 12.5, 0]
+    assert gib_of("", "--kv-offloading-size 0", "--no-enable-prefix-caching") == [25, 0, 0]
+    assert gib_of("", "--kv-offloading-size 5") == [20, 5]
+    assert gib_of("", "--kv-offloading-size 40") == [0, 40]
+
+
+def test_more_than_is_free_is_cut_down_with_a_warning(caplog):
+    assert gib_of("--kv-offloading-size 80") == [80] and not caplog.text
+    assert gib_of("--kv-offloading-size 120", "--kv-offloading-size 40") == [60, 20]
+    assert "asks for 160 GiB in all, and 100 GiB are free, so it gets 80 GiB" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [("", "only on a CPU"), ("--device cuda", "only on a CPU"), ("--device cpu --tp 2", "does not work with --tp")],
+)
+def test_a_standby_is_refused_where_a_worker_cannot_be_forked(flags, words):
+    with pytest.raises(SetupError, match=words):
+        defaults.has_standby(worker(f"--standby {flags}"))
+    assert not defaults.has_standby(worker(f"--no-standby {flags}"))

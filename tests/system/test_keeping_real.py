@@ -1,0 +1,81 @@
+"""Real engines in float32, with host memory and standbys."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.checkpoints import tiny_checkpoint
+from tests.engine.driving import oracle
+from tests.engine.test_adapters import adapt
+from tests.servers import Server, byte_model, wait_until
+from tests.system.keeping import is_alive, needs_linux, with_standbys
+from tests.system.real_chaos import run_chaos
+
+pytestmark = [pytest.mark.slow, needs_linux]
+
+KEY = "admin"
+KEEPING = "--device", "cpu", "--dtype", "float32", "--standby", "--kv-offloading-size", 0.05
+
+
+def adapted_server(folder, family, *flags, **options):
+    """Serves `base`, the adapter `given` from start-up, and the adapter `loaded` from an admin."""
+    model = byte_model(tiny_checkpoint(folder / "model", family))
+    for rank, name in enumerate(["given", "loaded"], 2):
+        adapt(oracle(model), folder / name, r=rank, target_modules=["q_proj", "v_proj", "up_proj"])
+    names = "--served-model-name", "base", "--admin-key", KEY, "--lora-modules", f"given={folder / 'given'}"
+    variables = {"XDG_CACHE_HOME": str(folder / "cache")} | options.get("env", {})
+    server = Server("serve", model, *KEEPING, *names, *flags, env=variables).wait_ready()
+    server.post("/v1/load_lora_adapter", KEY, lora_name="loaded", lora_path=str(folder / "loaded"))
+    return server
+
+
+def cached_after_a_death(server, names, between=lambda: None):
+    """Asks for each name, kills the worker once it has saved all, and returns what its successor finds cached."""
+
+    def ask(name):
+        reply = server.post("/v1/completions", model=name, prompt="x" * 90, max_tokens=10).raise_for_status()
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    for name in names:
+        ask(name)
+    between()
+    (worker,) = with_standbys(server)
+    os.kill(worker["pid"], signal.SIGKILL)
+    wait_until(lambda: not is_alive(worker["pid"]))
+    return [ask(name) for name in names]
+
+
+def test_chaos_with_windows_adapters_and_siblings(tmp_path):
+    with adapted_server(tmp_path, "gemma3_text", "--dp", 2, "--num-blocks", 12) as server:
+        faults = ["worker", "drain", "worker and standby", "frontend"]
+        counted = run_chaos(server, seed=1, names=["base", "given", "loaded"], workers=2, faults=faults)
+        assert min(counted["resumes"], counted["takeovers"], counted["host_hit_tokens"]) > 0
+
+
+def test_chaos_with_states_and_adapters_and_what_the_cache_keeps(tmp_path):
+    """It has two threads, whose team a forked worker must not inherit."""
+    names = ["base", "given", "loaded"]
+    with adapted_server(tmp_path, "qwen3_5", env={"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}) as server:
+        assert cached_after_a_death(server, names) == [80, 80, 80]
+        summary = server.metrics()
+        assert 0 < summary["host_used_bytes"] < summary["host_total_bytes"] <= 0.05 * 2**30
+
+        def reset():
+            assert server.post("/reset_prefix_cache", KEY).status_code == 200
+            server.wait_for(lambda: server.metrics()["host_used_bytes"] == 0)
+
+        assert cached_after_a_death(server, ["base"], between=reset) == [0]
+        assert cached_after_a_death(server, ["base"]) == [80]  # A successor hears of the reset too, but knows of it.
+
+        counted = run_chaos(server, seed=2, names=names, workers=1, faults=["worker", "standby", "keeper"])
+        assert min(counted["resumes"], counted["takeovers"], counted["host_hit_tokens"]) > 0
+
+        (worker,) = with_standbys(server)
+        standby = psutil.Process(worker["standby_pid"])
+        assert standby.memory_full_info().uss < standby.parent().memory_info().rss / 10
+
+        processes = server.process.children(recursive=True)
+        server.kill()
+        wait_until(lambda: not any(is_alive(process.pid) for process in processes))

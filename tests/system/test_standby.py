@@ -1,0 +1,97 @@
+"""The keeper, its standby, and the supervisor of `paged worker`, on the fake engine."""
+
+import os
+import signal
+import stat
+
+import psutil
+import pytest
+
+from tests.servers import Paged, Server, free_endpoint, serve, wait_until
+from tests.system.keeping import is_alive, needs_linux, segments_of, with_standbys
+from tests.system.streams import Stream, check_all, start_streams
+
+pytestmark = [pytest.mark.slow, needs_linux]
+
+STANDBY = "--standby", "--device", "cpu"
+HOST_KV = "--kv-offloading-size", 0.01
+
+
+def test_the_standby_takes_over_however_the_worker_ends_and_the_model_is_loaded_once(model):
+    with serve(model, *STANDBY, "--step-timeout", 1.5, "--shutdown-timeout", 0, fake=True) as server:
+        for count, fault in enumerate([signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], 1):
+            (before,) = with_standbys(server)
+            streams = start_streams(server, 2, max_tokens=100)
+            os.kill(before["pid"], fault)
+            check_all(streams)
+            server.wait_for(lambda before=before: not is_alive(before["pid"]))
+            (after,) = with_standbys(server)
+            assert after["pid"] == before["standby_pid"] != after["standby_pid"]
+            assert server.metrics()["takeovers"] == count
+        assert server.series("paged_ready_workers") == server.series("paged_standby_ready") == [1]
+
+        assert "crash" in Stream(server, prompt="fault", max_tokens=1, stream=False).ended().lines[0]
+        assert server.log.count("Starting a worker") == 1
+
+
+def test_a_lost_standby_disturbs_nothing_and_a_lost_keeper_costs_a_restart(model):
+    with serve(model, *STANDBY, fake=True) as server:
+        for fault in signal.SIGKILL, signal.SIGSTOP:
+            (before,) = with_standbys(server)
+            os.kill(before["standby_pid"], fault)
+            server.wait_for(lambda before=before: not is_alive(before["standby_pid"]))
+            assert with_standbys(server)[0]["pid"] == before["pid"]
+
+        (before,) = with_standbys(server)
+        streams = start_streams(server, 2)
+        psutil.Process(before["pid"]).parent().kill()
+        check_all(streams)
+        assert not is_alive(before["pid"]) and not is_alive(before["standby_pid"])
+        assert server.metrics()["takeovers"] == 0
+        assert server.log.count("Starting a worker") == 2
+
+
+@pytest.mark.parametrize("flags", [STANDBY, HOST_KV], ids=["a standby", "host memory"])
+def test_paged_worker_replaces_its_worker_and_drains_when_every_process_is_signalled(model, flags, tmp_path_factory):
+    endpoint = free_endpoint() if flags == STANDBY else f"ipc://{tmp_path_factory.mktemp('s')}/s"
+    with (
+        Paged("worker", model, "--bind", endpoint, *flags, fake=True, env={"FAKE_LOAD_SECONDS": "1"}) as worker,
+        Server("frontend", model, "--workers", endpoint).wait_ready() as server,
+    ):
+        streams = start_streams(server, 1)
+        os.kill(server.ready_workers()[0]["pid"], signal.SIGKILL)
+        check_all(streams)
+
+        processes = [worker.process, *worker.process.children(recursive=True)]
+        streams = start_streams(server, 1)
+        for process in processes:
+            process.terminate()
+        check_all(streams)
+        assert worker.wait() == 0
+        assert server.metrics()["resumes"] == 1
+        assert not any(is_alive(process.pid) for process in processes)
+
+
+def test_a_keeper_shows_that_it_is_loading_and_says_why_it_cannot_start(model, tmp_path):
+    with Server("serve", model, *STANDBY, fake=True, env={"FAKE_LOAD_SECONDS": "60"}) as server:
+        server.wait_for(lambda: [worker["state"] for worker in server.metrics()["workers"]] == ["loading"])
+        processes = server.process.children(recursive=True)
+        server.process.terminate()
+        assert server.wait() == 0
+        wait_until(lambda: not any(is_alive(process.pid) for process in processes))
+    with Paged("worker", tmp_path / "nothing", "--bind", free_endpoint(), *STANDBY, fake=True) as worker:
+        assert worker.wait() == 1
+        assert worker.log.startswith("error: ") and "nothing" in worker.log
+
+
+def test_host_memory_is_private_and_is_given_back_if_a_worker_is_killed_while_it_loads(model):
+    with serve(model, *HOST_KV, fake=True, env={"FAKE_LOAD_SECONDS": "1"}) as server:
+        (segment,) = segments_of(server)
+        assert stat.S_IMODE(segment.stat().st_mode) == 0o600
+        os.kill(server.ready_workers()[0]["pid"], signal.SIGKILL)
+        server.wait_for(lambda: server.log.count("Starting a worker") == 2)
+        assert segment.stat().st_blocks > 0
+
+        (loading,) = [child for child in server.process.children() if "worker" in child.cmdline()]
+        loading.kill()
+        server.wait_for(lambda: segment.stat().st_blocks == 0)
