@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 from tokenizers import Tokenizer
 
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import IMAGE_TOKEN, tiny_checkpoint
+from tests.seers import SEERS, processed
 
 CLOUDFLARES_FILE = "0e304cf7c6500e8bb59bef7e2afd2c6373f82596dfb3b57d1aa93c175e2dc3a3"
 HEAD = {"width": 48, "routing_layers": 2, "layers": 2, "heads": 3, "feedforward": 80}
@@ -20,12 +21,15 @@ def cloudflare():
     return joint_schema_model
 
 
-def tiny_clef(folder, head_folder="."):
+def tiny_clef(folder, head_folder=".", *, sees=False):
     """Every parameter of the head is moved from where it starts: zeros and ones would hide mistakes."""
     import torch
     from safetensors.torch import save_file
 
-    tiny_checkpoint(folder, "qwen3_5", max_position_embeddings=32768)
+    if sees:
+        SEERS["qwen3_5"].save(folder, max_position_embeddings=32768)
+    else:
+        tiny_checkpoint(folder, "qwen3_5", max_position_embeddings=32768)
     config, generator = HEAD | {"hidden_size": 96}, torch.Generator().manual_seed(1)
     head = cloudflare().JointSchemaHead(**config)
     for name, parameter in head.named_parameters():
@@ -55,5 +59,17 @@ def answering(folder, head_folder=".", dtype=None):
     def encode(text, add_special_tokens):
         return SimpleNamespace(input_ids=tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
+    def processor(text, images, **_):
+        """Stands in for Qwen's whole processor, which needs torchvision."""
+        import torch
+
+        inputs = processed(folder, images)
+        first, *rest = text[0].split("<|image_pad|>")
+        counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
+        expanded = first + "".join("<|image_pad|>" * count + after for count, after in zip(counts, rest, strict=True))
+        tokens = torch.tensor([encode(expanded, False).input_ids])
+        return inputs | {"input_ids": tokens, "mm_token_type_ids": (tokens == IMAGE_TOKEN).long()}
+
     encode.pad_token_id = 0
-    return lambda body, **options: cloudflare().systemone(model, SimpleNamespace(tokenizer=encode), body, **options)
+    processor.tokenizer = encode
+    return lambda body, **options: cloudflare().systemone(model, processor, body, **options)

@@ -61,15 +61,20 @@ def user(*parts):
     return {"role": "user", "content": [text_part(part) if isinstance(part, str) else part for part in parts]}
 
 
+def add_special_tokens(folder, spellings):
+    """Gives some ids of a `byte_model` these spellings, as special tokens."""
+    text = (folder / "tokenizer.json").read_text()
+    for id, token in spellings.items():
+        text = text.replace(f'"w{id}"', f'"{token}"')
+    tokenizer = Tokenizer.from_str(text)
+    tokenizer.add_special_tokens(list(spellings.values()))
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def seeing_model(folder):
     """Its tokens are bytes and the three special ones, and its chat template is in chat_template.json."""
     byte_model(tiny_checkpoint(folder, "idefics3", max_position_embeddings=4096))
-    text = (folder / "tokenizer.json").read_text()
-    for id, token in SPECIAL_TOKENS.items():
-        text = text.replace(f'"w{id}"', f'"{token}"')
-    tokenizer = Tokenizer.from_str(text)
-    tokenizer.add_special_tokens(list(SPECIAL_TOKENS.values()))
-    tokenizer.save(str(folder / "tokenizer.json"))
+    add_special_tokens(folder, SPECIAL_TOKENS)
     (folder / "chat_template.jinja").unlink()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     return folder

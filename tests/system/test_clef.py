@@ -7,12 +7,12 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tokenizers import Tokenizer
 from typesafe_sdk import Choice, Noul, Score, TypeSafeBadRequestError, TypeSafeClient
 
 from paged_common.sources.model_files import fetch_model
 from paged_inference_engine import SetupError
 from tests.clef import answering, tiny_clef
+from tests.pictures import add_special_tokens, data_url, noise, saved
 from tests.quantizing import PRODUCTS, compress
 from tests.servers import Paged, Server, byte_model
 from tests.system.streams import busiest
@@ -29,11 +29,9 @@ ODD_QUESTIONS = {
 @pytest.fixture(scope="module")
 def clef(tmp_path_factory):
     """In the plugin's layout. The engine's tests have the published one."""
-    folder = byte_model(tiny_clef(tmp_path_factory.mktemp("clef") / "clef-flash", "clef_head"))
+    folder = byte_model(tiny_clef(tmp_path_factory.mktemp("clef") / "clef-flash", "clef_head", sees=True))
     (folder / "joint_schema_model.py").write_text("raise SystemExit('a checkpoint must never be run')")
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(["w298"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    add_special_tokens(folder, {296: "<|vision_start|>", 297: "<|vision_end|>", 298: "w298", 299: "<|image_pad|>"})
     return folder
 
 
@@ -106,12 +104,30 @@ def test_new_questions_reuse_a_state(server, theirs):
     assert hits() - before > len(body["state"])
 
 
+@pytest.mark.slow
+def test_images_get_cloudflares_answers_and_are_never_cut(server, theirs):
+    def both(pictures, state="late", longest=16384):
+        body = {"model": "clef", "state": state, "questions": ODD_QUESTIONS}
+        urls = [data_url(saved(picture)) for picture in pictures]
+        ours = ask(server, **body, images=urls, truncate_prompt_tokens=longest).json()
+        assert_same(ours, theirs(body | {"images": pictures}, max_length=longest))
+        return ours
+
+    first = both([noise(33, 14, 1), noise(17, 90, 2)])
+    assert both([noise(33, 14, 3), noise(17, 90, 2)])["answers"] != first["answers"]
+    longest = first["usage"]["input_tokens"] + 5
+    assert both([noise(33, 14, 1), noise(17, 90, 2)], "late " * 50, longest)["usage"]["input_tokens"] == longest
+    assert ask(server, state="<|image_pad|>", images=[data_url(saved(noise(9, 9)))]).status_code == 200
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "words"),
     [
         ({"questions": {"": NOUL}}, 400, "id is empty"),
-        ({"images": ["data:image/png;base64,AA=="]}, 400, "only text"),
-        ({"questions": {"q": {"type": "box"}}}, 400, "only text"),
+        ({"images": ["data:image/png;base64,AA=="]}, 400, "Could not process image at images.0"),
+        ({"videos": ["data:video/mp4;base64,AA=="]}, 400, "only text and images"),
+        ({"images": [data_url(saved(noise(40, 40)))], "truncate_prompt_tokens": 9}, 400, "prompt is too long"),
+        ({"questions": {"q": {"type": "box"}}}, 400, "box questions"),
         ({"questions": {"q": {"type": "score", "criteria": [0] * 2000}}}, 400, "the questions alone"),
         ({"questions": {"q": {"type": "choice", "criteria": {}}}}, 422, "criteria"),
         ({"truncate_prompt_tokens": 0}, 422, "no prompt"),

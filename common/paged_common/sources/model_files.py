@@ -109,7 +109,8 @@ def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLI
         config = overridden(read_json(files["config.json"]), variant.config_overrides)
         files["config.json"] = _stored("config.json", config)
     if _reads_images(files["config.json"]):
-        files |= config_source(["config.json", *PROCESSOR_FILES, PROCESSOR_TEMPLATE]) | files
+        template = [] if variant.tokenizer else [PROCESSOR_TEMPLATE]  # It would hide the other tokenizer's.
+        files |= config_source(["config.json", *PROCESSOR_FILES, *template]) | files
     if variant.generation_config:
         own = files.get(GENERATION_CONFIG, files["config.json"])
         files[GENERATION_CONFIG] = _generation_config_in(variant.generation_config, own=own)

@@ -86,6 +86,10 @@ def may_have_marks(messages: list[Message]) -> bool:
     return any(isinstance(text, str) and _EDGE in text for text in texts)
 
 
+def marks_in(text: str) -> list[str]:
+    return _MARK.findall(text)
+
+
 def without_marks(text: str) -> str:
     return _MARK.sub("[image]", text)
 

@@ -4,12 +4,13 @@ Each piece is tokenized by itself, and the head is told where the questions and 
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from paged_inference_engine.api import PromptTooLong, Question, QuestionKind, Questions
 
+from ..chat.images import ChatImage
 from ..jobs.long_text import check_written_size
 from ..threads.cancellation import check_cancelled
 
@@ -18,6 +19,8 @@ OPENING = (
     "one of that field's allowed options.<|im_end|>\n<|im_start|>user\nSTATE:\n"
 )
 CLOSING = "\n<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\nJOINT SCHEMA DECISIONS:"
+IMAGE_START = "<|vision_start|>"
+IMAGE_END = "<|vision_end|>"
 
 Encode = Callable[[str], list[int]]
 Place = tuple[int, int]
@@ -33,16 +36,24 @@ class SchemaField:
     options: dict[str, Any]  # each id's description or None, in the order of the prompt
 
 
+def clef_opening(images: Sequence[ChatImage], encode: Encode) -> list[int]:
+    """Returns the tokens that come before the state. The images' are among them, and nothing that a client typed."""
+    if not images:
+        return encode(OPENING)
+    return encode(OPENING) + encode("".join(IMAGE_START + image.layout.text + IMAGE_END for image in images) + "\n")
+
+
 def clef_prompt(
-    state: Any, fields: list[SchemaField], encode: Encode, *, longest: int, may_cut: bool
+    opening: list[int], state: Any, fields: list[SchemaField], encode: Encode, *, longest: int, may_cut: bool
 ) -> tuple[list[int], Questions]:
     """Returns the tokens and the questions' places. With `may_cut`, the state loses its end to fit in `longest`."""
-    opening = encode(OPENING)
     schema = _Schema(encode, longest)
     schema.add("\n\nSCHEMA FIELDS:\n")
     questions = [schema.add_field(number, field) for number, field in enumerate(fields, 1)]
     schema.add(CLOSING)
     room = longest - len(opening) - len(schema.tokens)
+    if room < 0 and len(opening) > len(encode(OPENING)):
+        raise PromptTooLong(f"the images and the questions take more than the limit of {longest} tokens")
     if room < 0:
         raise schema.too_long()
     state_tokens = encode(_rendered(state))

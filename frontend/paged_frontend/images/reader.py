@@ -45,7 +45,10 @@ class ImageReader:
 
     async def read(self, chat: Chat, *, has_tower: bool) -> Chat:
         """Returns the chat with `images` in place of its `image_sources`. `has_tower` describes the engine."""
-        sources = chat.image_sources
+        return replace(chat, image_sources={}, images=await self.read_sources(chat.image_sources, has_tower=has_tower))
+
+    async def read_sources(self, sources: dict[str, ImageSource], *, has_tower: bool) -> ChatImages:
+        """Returns each image under the key of its source, in the same order."""
         if not self._vision:
             raise images_refused(sources, self._refusal)
         if not has_tower:
@@ -59,8 +62,7 @@ class ImageReader:
         files = {place: found for place, found in located.items() if isinstance(found, bytes)}
         if urls := {place: found for place, found in located.items() if isinstance(found, str)}:
             files |= await self._fetcher.fetch(urls)
-        images = await in_thread(self._laid_out, sources, files, executor=self._threads)
-        return replace(chat, image_sources={}, images=images)
+        return await in_thread(self._laid_out, sources, files, executor=self._threads)
 
     def _laid_out(self, sources: dict[str, ImageSource], files: dict[str, bytes]) -> ChatImages:
         assert self._vision

@@ -16,6 +16,7 @@ from paged_inference_engine.api import Limits, RequestError
 from paged_inference_engine.files.decision_head import find_head
 
 from ..chat.form import Chat, OutputFormat
+from ..chat.images import ChatImages, ImageSource
 from ..chat.prompting.prompt import Prompter
 from ..generations.choice import Job
 from ..generations.generation import Generation, Terms, Unavailable
@@ -157,6 +158,10 @@ class Service:
             cache_scope=exchange.caller.cache_scope,
         )
         return await self.pool.start(exchange.request_id, jobs, terms, on_admitted=exchange.note_admitted)
+
+    async def read_images(self, sources: dict[str, ImageSource]) -> ChatImages:
+        """Reads images that belong to no chat."""
+        return await self._image_reader.read_sources(sources, has_tower=self._may_have_tower())
 
     async def _with_images(self, chat: Chat) -> Chat:
         if not chat.image_sources:

@@ -170,6 +170,8 @@ def _content(message: Message) -> Any:
 def _attempts(chat: Chat, habits: Habits) -> Iterator[_Attempt]:
     """Lists the attempts from no change to the most. Templates also stumble over tools, so those change last."""
     shapes = [[], habits.remedies] if habits.remedies else [[]]
+    if chat.images and any(message["role"] == "tool" for message in chat.messages):
+        shapes.append([reshape.images_after_results, *habits.remedies])
     shapes.append(habits.last_resort())
     yield from (_Attempt(steps, habits.tools_place) for steps in shapes)
     if chat.shown_tools and habits.tools_place == "variable":

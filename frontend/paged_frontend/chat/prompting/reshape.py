@@ -11,6 +11,7 @@ from paged_common.text.json_text import to_json
 
 from ..form import one_turn
 from ..formats import Dialect, Thinking
+from ..images import marks_in, without_marks
 from ..parsing.thoughts import ThoughtSplitter
 from ..template import Message
 
@@ -222,6 +223,19 @@ def results_in_words(messages: list[Message]) -> Iterator[Message]:
             yield _told(turns)
         else:
             yield from turns
+
+
+def images_after_results(messages: list[Message]) -> Iterator[Message]:
+    """Moves the images in tools' results to a user's message after them. A word stays in each one's place."""
+    for role, run in groupby(messages, itemgetter("role")):
+        marks = []
+        for message in run:
+            if role == "tool" and isinstance(message["content"], str):
+                marks += marks_in(message["content"])
+                message = message | {"content": without_marks(message["content"])}
+            yield message
+        if marks:
+            yield {"role": "user", "content": "".join(marks)}
 
 
 def stray_results_in_words(messages: list[Message]) -> Iterator[Message]:

@@ -9,17 +9,19 @@ from pydantic import Field
 
 from paged_inference_engine.api import RequestError, Sampling
 
-from ...decisions.clef_prompt import SchemaField, clef_prompt
+from ...chat.images import ImageSource
+from ...decisions.clef_prompt import SchemaField, clef_opening, clef_prompt
 from ...generations.choice import Job
 from ...generations.generation import Terms
-from ...http.route import JsonRoute
+from ...http.route import JsonRoute, over_body
 from ...jobs.maker import MAX_TOKENIZED
+from ...jobs.placed_images import place_images
 from ...pooling.values import softmax
 from ...serving.catalog import service_or_default
 from ...threads.cancellation import in_thread
-from ..shared.body import Body, JsonObject
+from ..shared.body import Body, Items, JsonObject
 from ..shared.fields import Priority, TruncateTo
-from .systemone import Answers, Box, ChoiceAnswer, NoulAnswer, ScoreAnswer, SystemOneRequest, without_boxes
+from .systemone import Answers, Box, ChoiceAnswer, NoulAnswer, ScoreAnswer, without_boxes
 
 DECIMALS = 4
 MAX_OPTIONS = 2**14  # This is far more than fit in a prompt, and few enough to sort at once.
@@ -82,16 +84,26 @@ class Score(Body):
 
 
 class ClefRequest(Body):
-    REFUSED = SystemOneRequest.REFUSED
+    REFUSED = {
+        "assets": "send a list of URLs or data URLs in images",
+        "videos": "this server takes only text and images",
+        "media_kwargs": "the server's --mm-processor-kwargs say how images are resized",
+    }
+    HARMLESS = {"assets": ({}, []), "media_kwargs": ({},)}
     NULLABLE = frozenset({"state"})
 
     model: str
     state: Any
+    images: Items[str] = []  # Each is a URL or a data URL.
     priority: Priority = 0
     truncate_prompt_tokens: TruncateTo = None
     questions: dict[str, Annotated[Noul | Selection | Score | Box, Field(discriminator="type")]] = Field(
         min_length=1, fail_fast=True
     )
+
+    def image_sources(self) -> dict[str, ImageSource]:
+        urls = {f"images.{index}": url for index, url in enumerate(self.images)}
+        return {place: ImageSource(place, {"type": "image_url", "image_url": url}) for place, url in urls.items()}
 
 
 @router.post("/v1/systemone")
@@ -103,6 +115,8 @@ async def systemone(body: ClefRequest, request: Request) -> Answers:
         raise RequestError("a question's id is empty, and this model reads the ids", "questions")
     context = service.pool.limits.context
     truncate_to = body.truncate_prompt_tokens
+    read = await service.read_images(await over_body(request, body.image_sources)) if body.images else None
+    images = list(read.by_mark.values()) if read else []
 
     def prepare() -> tuple[list[SchemaField], Job]:
         fields = [
@@ -111,8 +125,11 @@ async def systemone(body: ClefRequest, request: Request) -> Answers:
         ]
         encode = partial(service.jobs.encode, add_special_tokens=False, most=MAX_TOKENIZED if truncate_to else context)
         longest = context if truncate_to is None or truncate_to < 0 else min(truncate_to, context)
-        tokens, pooling = clef_prompt(body.state, fields, encode, longest=longest, may_cut=bool(truncate_to))
-        return fields, Job(tokens, Sampling(max_tokens=0), pooling=pooling)
+        opening = clef_opening(images, encode)
+        tokens, pooling = clef_prompt(opening, body.state, fields, encode, longest=longest, may_cut=bool(truncate_to))
+        placed = place_images(images, opening, read.token_id) if read else ()
+        files = {image.digest: image.file for image in images}
+        return fields, Job(tokens, Sampling(max_tokens=0), pooling=pooling, images=placed, files=files)
 
     fields, job = await in_thread(prepare)
     generation = await service.start(request, [job], Terms(priority=body.priority, streamed=False))

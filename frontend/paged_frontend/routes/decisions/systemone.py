@@ -116,13 +116,13 @@ class Score(Body):
 
 
 class Box(Body):
-    """A box question is refused, since it needs an image."""
+    """A box question is refused, since nothing here can place a box in an image."""
 
     type: Literal["box"]
 
 
 class SystemOneRequest(Body):
-    REFUSED = dict.fromkeys(("assets", "images", "videos"), "this server takes only text")
+    REFUSED = dict.fromkeys(("assets", "images", "videos"), "only a Clef model takes more than text here")
 
     model: str
     state: Content
@@ -160,7 +160,7 @@ async def systemone(body: SystemOneRequest, request: Request) -> Answers:
 def without_boxes(questions: Mapping[str, T | Box]) -> dict[str, T]:
     asked = {id: question for id, question in questions.items() if not isinstance(question, Box)}
     if len(asked) < len(questions):
-        raise RequestError("box questions are not supported: this server takes only text", "questions")
+        raise RequestError("box questions are not supported: ask a noul, choice or score question", "questions")
     return asked
 
 
