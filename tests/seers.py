@@ -25,12 +25,15 @@ class Seer:
     text: dict = field(default_factory=dict)
     outer: dict = field(default_factory=dict)
 
+    @property
+    def outer_keys(self):
+        token_key = "image_token_index" if self.family in ("gemma3", "mistral3") else "image_token_id"
+        return {"vision_config": self.vision, token_key: IMAGE_TOKEN} | self.outer
+
     def save(self, folder, **overrides):
         from safetensors.torch import load_file, save_file
 
-        token_key = "image_token_index" if self.family in ("gemma3", "mistral3") else "image_token_id"
-        outer = {"vision_config": self.vision, token_key: IMAGE_TOKEN} | self.outer
-        tiny_checkpoint(folder, self.family, outer=outer, **self.text | overrides)
+        tiny_checkpoint(folder, self.family, outer=self.outer_keys, **self.text | overrides)
         # Transformers would take an image token in a reply for part of an image. With a logit of 0, it is not chosen.
         weights = load_file(Path(folder, "model.safetensors"))
         for key, weight in weights.items():

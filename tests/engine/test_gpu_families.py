@@ -86,25 +86,29 @@ PUBLISHED = {
 }
 
 
-def random_model(family, sizes):
+def random_model(family, sizes, device="cuda"):
     """In bfloat16. Each matrix keeps activations near 1, so the layers matter as much as the embedding."""
     untied = {"tie_word_embeddings": False}  # or a random Granite repeats its input, with every logprob at 0
     keys = copy.deepcopy(COMMON | FAMILIES[family] | sizes | untied)
-    with torch.device("cuda"):
+    with torch.device(device):
         model = model_class(family).from_config(config_of(family, keys), dtype=torch.bfloat16)
     torch.manual_seed(0)
     for name, parameter in model.requires_grad_(False).named_parameters():
         mean, spread = (1, 0.15) if parameter.dim() == 1 else (0, parameter.shape[-1] ** -0.5)
-        if name.endswith(("q_norm.weight", "k_norm.weight")) and family == "gemma4_text":  # its scores are not scaled
+        if name.endswith(("q_norm.weight", "k_norm.weight")) and family.startswith("gemma4"):  # It scales no scores.
             mean, spread = 0.25, 0.03
         if name.endswith("e_score_correction_bias"):
             mean, spread = 0, 0.05
+        if parameter.dim() > 3:  # A tower's convolution sums over all the other dimensions.
+            spread = parameter[0].numel() ** -0.5
         if counts_from_zero(family, name):
             mean = 0
         parameter.normal_(*((-3, 2) if name.endswith("A_log") else (mean, spread)))
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.05)
+        if name.endswith(("std_scale", "std_bias", "put_max", "put_min")):  # These are in Gemma 4's tower.
+            buffer.uniform_(2, 4).mul_(-1 if name.endswith("min") else 1)
     return model.eval()
 
 

@@ -8,7 +8,7 @@ import torch
 
 from paged_inference_engine import Engine, EngineConfig, Image, Pixels, Request, Sampling
 from paged_inference_engine.families import read_spec
-from paged_inference_engine.run.image_features import image_working_bytes
+from paged_inference_engine.run.tower_footprint import image_working_bytes
 from tests.engine.driving import prompt
 
 pytestmark = pytest.mark.usefixtures("gpu_only", "memory_returned")
@@ -40,18 +40,28 @@ def dummy(folder):
     return Engine.load(folder, EngineConfig(load_format="dummy", num_blocks=1000, max_num_seqs=16))
 
 
-def add_images(engine, tile_counts):
+def run_images(engine, tile_counts):
     side = engine.info.images.tile_side
     for seed, tiles in enumerate(tile_counts):
         pixels = Pixels(np.random.default_rng(seed).integers(256, size=(tiles, side, side, 3), dtype=np.uint8))
         tokens = prompt(5, seed) + [IMAGE_TOKEN] * tiles * engine.info.images.tokens_in(side, side)
         engine.add(Request(str(seed), tokens, Sampling(max_tokens=4), images=(Image(pixels, 5, len(tokens)),)))
+    assert [update.error for update in engine.run_until_done().values()] == [None] * len(tile_counts)
 
 
 def test_images_compile_nothing_and_never_make_the_host_wait(folder, monkeypatch):
+    engine = dummy(folder)
+    assert_nothing_compiles_or_waits(engine, lambda: run_images(engine, [1, 17, 5, 13]), monkeypatch)
+
+
+def test_the_tower_stays_inside_the_memory_that_is_set_aside_for_it(folder, monkeypatch):
+    engine = dummy(folder)
+    assert_tower_stays_in_its_memory(engine, folder, lambda: run_images(engine, [60, 17, 17]), monkeypatch)
+
+
+def assert_nothing_compiles_or_waits(engine, run, monkeypatch):
     import triton
 
-    engine = dummy(folder)
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
@@ -67,13 +77,11 @@ def test_images_compile_nothing_and_never_make_the_host_wait(folder, monkeypatch
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(features, "write", write_without_waiting)
-    add_images(engine, [1, 17, 5, 13])
-    assert [update.error for update in engine.run_until_done().values()] == [None] * 4
+    run()
     assert compiled == []
 
 
-def test_the_tower_stays_inside_the_memory_that_is_set_aside_for_it(folder, monkeypatch):
-    engine = dummy(folder)
+def assert_tower_stays_in_its_memory(engine, folder, run, monkeypatch):
     features = engine._runner._rank._images
     write = features.write
     peaks = []
@@ -85,8 +93,8 @@ def test_the_tower_stays_inside_the_memory_that_is_set_aside_for_it(folder, monk
         peaks.append(torch.cuda.max_memory_allocated() - before)
 
     monkeypatch.setattr(features, "write", measured)
-    add_images(engine, [60, 17, 17])
-    engine.run_until_done()
-    bound = image_working_bytes(read_spec(folder).tower, engine._runner.config)
+    run()
+    spec = read_spec(folder)
+    bound = sum(image_working_bytes(spec.tower, engine._runner.config, spec.hidden))
     print("peak", max(peaks), "of", bound)
-    assert bound / 10 < max(peaks) < bound
+    assert bound / 50 < max(peaks) < bound

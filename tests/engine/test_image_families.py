@@ -1,6 +1,7 @@
 """The families that read an image whole, against Transformers on tiny random checkpoints. --gpu runs them in graphs."""
 
 import json
+import math
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -13,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from paged_inference_engine import Image, Pixels, Request, RequestError, Sampling
 from paged_inference_engine.api.errors import TooLittleMemory
 from paged_inference_engine.model import tower as tower_module
-from paged_inference_engine.run import rank
+from paged_inference_engine.run import layout, rank
 from paged_inference_engine.weights.reader import Reader
-from tests.checkpoints import IMAGE_TOKEN
+from tests.checkpoints import FAMILIES, IMAGE_TOKEN
 from tests.engine.driving import assert_logprobs_match, oracle
 from tests.engine.seeing import WholeScene, assert_scenes_match, run_scenes, whole_scenes, words
 from tests.engine.test_adapters import adapt
@@ -85,6 +86,23 @@ def test_a_cached_prefix_may_end_inside_an_image(load, seer, name):
     scored = engine.run_until_done()["scored"]
     assert image.start + 2 < scored.cached == 16 < image.end - 2
     replace(first, tokens=first.tokens[:20]).assert_matches(scored, oracle(folder))
+
+
+def test_mistral_small_4_has_the_same_tower_before_latent_attention(load, tmp_path):
+    text = FAMILIES["mistral4"] | {"model_type": "mistral4"}
+    folder = SEERS["mistral3"].save(tmp_path, **text, head_dim=text["qk_nope_head_dim"] + text["qk_rope_head_dim"])
+    assert_scenes_match(load(folder), oracle(folder), whole_scenes(folder)[:1])
+
+
+def test_a_step_in_which_rows_look_ahead_gives_no_chunk_to_cudnn(load, seer, monkeypatch):
+    thresholds = []
+    monkeypatch.setattr(layout, "cudnn_chunks", lambda chunks, _, least: thresholds.append(least) or [])
+    engine = load(seer("gemma3"))
+    monkeypatch.setattr(engine._runner._rank, "least_cudnn_pairs", 7)
+    for piece, expected in (words(40), 7), (noise(9, 9), math.inf):
+        thresholds.clear()
+        run_scenes(engine, [WholeScene.of(seer("gemma3"), piece)], max_tokens=1)
+        assert thresholds[0] == expected
 
 
 def test_images_with_the_same_tokens_and_other_shapes_get_their_own_positions(load, seer):
