@@ -139,7 +139,10 @@ DEEPSEEK_V3 = LATENT_ATTENTION | {"first_k_dense_replace": 1, "n_routed_experts"
 DEEPSEEK_V3 |= {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}
 KIMI_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 KIMI_VISION |= {"pos_emb_height": 4, "pos_emb_width": 4}
+MIMO = SIGMOID_MOE | {"num_attention_heads": 8, "head_dim": 48, "v_head_dim": 32, "n_routed_experts": 8}
+MIMO |= {"layer_types": [FULL, SLIDING], "sliding_window": 20}
 FAMILIES = {
+    "mimo_v2_flash": MIMO,
     "deepseek_v3": DEEPSEEK_V3,
     "glm4_moe_lite": LATENT_ATTENTION,
     "kimi_k25": DEEPSEEK_V3 | {"n_group": 1, "topk_group": 1, "rms_norm_eps": 0.01},

@@ -121,6 +121,15 @@ def test_a_shard_may_end_in_a_pruned_expert_but_not_in_zeros_that_start_inside_o
         load(folder)
 
 
+@pytest.mark.slow
+def test_the_first_rank_also_checks_the_files_of_other_ranks_whole_experts(load, edited):
+    folder = edited("qwen3_moe")
+    last_expert = [f"model.layers.1.mlp.experts.9.{name}_proj.weight" for name in ("down", "gate", "up")]
+    zero_the_end(shard_last(folder, *last_expert), 0.5)
+    with pytest.raises(SetupError, match="holds only zeros"):
+        load(folder, device="cpu", tensor_parallel_size=2, enable_expert_parallel=True)
+
+
 def test_a_part_that_a_parallel_download_left_out_is_refused_but_rows_of_zeros_are_not(load, edited):
     path = edited("qwen2", vocab_size=40_000) / "model.safetensors"
     embedding = torch.randn(40_000, 96)

@@ -31,6 +31,7 @@ from tests.engine.driving import (
     typical_error,
 )
 
+SLOW_FAMILIES = *WITH_LATENT_ATTENTION, "mimo_v2_flash"
 LONGROPE = {
     "rope_type": "longrope",
     "short_factor": [1 + pair / 20 for pair in range(18)],
@@ -58,7 +59,7 @@ def test_the_guide_shows_a_whole_family_as_it_is():
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=pytest.mark.slow if name in WITH_LATENT_ATTENTION else ()) for name in FAMILIES]
+    "family", [pytest.param(name, marks=pytest.mark.slow if name in SLOW_FAMILIES else ()) for name in FAMILIES]
 )
 def test_logits_match_transformers_however_a_request_is_scheduled(load, tiny, family):
     model = oracle(tiny(family))

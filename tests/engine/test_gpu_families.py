@@ -57,7 +57,9 @@ DEEPSEEK |= {"v_head_dim": 128, "moe_intermediate_size": 2048, "n_routed_experts
 GLM_FLASH = DEEPSEEK | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256}
 GLM_FLASH |= {"moe_intermediate_size": 1536, "n_routed_experts": 64, "num_experts_per_tok": 4}
 MISTRAL4 = DEEPSEEK | {"q_lora_rank": 1024, "kv_lora_rank": 256, "qk_nope_head_dim": 64, "num_experts_per_tok": 4}
+MIMO = SIGMOID | {"head_dim": 192, "v_head_dim": 128, "moe_intermediate_size": 2048, "n_routed_experts": 32}
 PUBLISHED = {
+    "mimo-v2-flash": ("mimo_v2_flash", widths(4096, 16384, 64, 4) | MIMO | {"sliding_window": 129}),
     "deepseek-v3": ("deepseek_v3", widths(7168, 18432, 128, 128) | DEEPSEEK | {"n_group": 8, "topk_group": 4}),
     "kimi-k2": ("deepseek_v3", widths(7168, 18432, 64, 64) | DEEPSEEK | {"n_group": 1, "topk_group": 1}),
     "glm-4.7-flash": ("glm4_moe_lite", widths(2048, 10240, 20, 20) | GLM_FLASH),

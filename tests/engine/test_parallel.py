@@ -76,6 +76,7 @@ def test_ranks_equal_one_process(load, tiny, device, family, ranks, backend):
     [
         ("qwen2", {"num_attention_heads": 8, "hidden_size": 128}),  # K and V have biases.
         ("gemma4_text", {}),  # Only the layers without a window need copies.
+        ("mimo_v2_flash", {"layer_types": ["sliding_attention", "full_attention"]}),  # Its values are padded.
         ("minimax_m2", {"num_attention_heads": 8}),  # Its norm of K spans the heads, and must count each once.
         ("nemotron_h", LATENT_EXPERTS | {"num_attention_heads": 8, "n_groups": 4, "ssm_state_size": 16}),
     ],

@@ -93,6 +93,8 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
     ("text", "settings"),
     [
         ("-tp 2 -dp=3 -asc 4", {"tensor_parallel_size": 2, "data_parallel_size": 3, "api_server_count": 4}),
+        ("-tp 2 -ep", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("--no-enable-expert-parallel", {"enable_expert_parallel": False}),
         ("--tensor_parallel_size=2 --num_blocks 9", {"tensor_parallel_size": 2, "num_blocks": 9}),
         ("--tensor-parallel 2 --port 1 --port 2", {"tensor_parallel_size": 2, "port": 2}),
         ("-q awq_marlin", {}),

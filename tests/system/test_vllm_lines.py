@@ -203,7 +203,7 @@ def test_data_parallel_with_ngram_drafts(launch, engine_settings):
         server.wait_for(lambda: server.series("vllm:e2e_request_latency_seconds_count") == [10])
         assert server.series("vllm:request_generation_tokens_bucket", le="5.0") == [10]
     expected = {"speculative_tokens": 4, "max_num_batched_tokens": 32768, "block_size": 32}
-    assert engine_settings().items() >= expected.items()
+    assert engine_settings().items() >= (expected | {"enable_expert_parallel": True}).items()
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ from .hy3 import hy3
 from .idefics3 import Idefics3Processor, idefics3, idefics3_vision
 from .laguna import laguna
 from .llama import llama
+from .mimo_v2 import mimo_v2_flash
 from .minimax_m2 import minimax_m2
 from .mistral import ministral3, mistral, mistral3
 from .mistral4 import mistral4
@@ -77,6 +78,7 @@ FAMILIES: dict[str, Callable[[Json], ModelSpec]] = {
     "kimi_k25": kimi_k25,
     "laguna": laguna,
     "llama": llama,
+    "mimo_v2_flash": mimo_v2_flash,
     "minimax_m2": minimax_m2,
     "ministral": mistral,
     "ministral3": ministral3,

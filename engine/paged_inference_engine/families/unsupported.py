@@ -7,7 +7,6 @@ COMPRESSED = "compressed attention"
 SIDE_BY_SIDE = "layers in which attention and Mamba-2 read the same input"
 KDA = "Kimi delta attention (KDA)"
 STREAMS = "several residual streams"
-NARROW_VALUES = "attention whose values are narrower than its keys"
 
 # Each `model_type` has the name by which people know the family, and then what it needs.
 UNSUPPORTED: dict[str, tuple[str, list[str]]] = {
@@ -19,8 +18,7 @@ UNSUPPORTED: dict[str, tuple[str, list[str]]] = {
     "glm5_next": ("GLM-5.3-Flash", [SPARSE, KDA, STREAMS]),
     "glm_moe_dsa": ("GLM-5", [SPARSE]),
     "kimi_linear": ("Kimi Linear", [KDA]),
-    "mimo_v2": ("MiMo V2", [NARROW_VALUES]),
-    "mimo_v2_flash": ("MiMo V2", [NARROW_VALUES]),
+    "mimo_v2": ("MiMo V2.5 and later", ["a reader for Q, K and V that were fused and quantised in shards"]),
     "minimax_m3_vl": ("MiniMax M3", [SPARSE]),
     "qwen4": ("Qwen4", [SPARSE, STREAMS]),
     "qwen4_exp": ("Qwen3.8-Flash-Next", [SPARSE, STREAMS, "an n-gram embedding table"]),

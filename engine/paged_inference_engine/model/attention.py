@@ -12,6 +12,7 @@ from ..ops.records import KV, Attention, Batch, Linear, Norm, Packed, Rotation, 
 from ..ops.weight import Weight
 from ..spec.model import AttentionSpec
 from ..spec.rope import RopeSpec
+from ..weights.head_blocks import with_head_blocks
 from ..weights.reader import Reader, with_outputs
 from .balance import balance, balance_whole_norm
 from .part import Site, View
@@ -27,6 +28,7 @@ class AttentionPart(Generic[Packed]):
     out: Linear[Packed]
     whole_qk_norm: WholeQkNorm | None
     softplus_gate: Linear[Packed] | None
+    value_dim: int | None = None  # See `AttentionSpec`.
     kv: KV | None = None
 
     def with_memory(self, view: View) -> Self:
@@ -44,6 +46,8 @@ class AttentionPart(Generic[Packed]):
         attended = self.site.ops.attend(qkv, self.attention, self.kv, batch, only_outputs=only_outputs)
         if only_outputs and batch.row_sums is not None:  # No result shows that a dropped row's K or V overflowed.
             batch.row_sums.add_(self.site.group.sum(qkv[:, 0].float()))
+        if self.value_dim:
+            attended = attended.unflatten(1, (self.attention.heads, -1))[:, :, : self.value_dim].contiguous().flatten(1)
         if self.softplus_gate:
             gates = F.softplus(self.site.linear(x, self.softplus_gate, batch.adapters, norm=norm))
             attended.unflatten(1, (gates.shape[1], -1)).mul_(gates[:, :, None])
@@ -71,7 +75,7 @@ def load_attention(
     balanced: bool,  # An int8 cache wants K's channels evened out.
 ) -> AttentionPart[Packed]:
     norm = reader.norm(spec.norm)
-    qkv = reader.split_outputs(spec.qkv)
+    qkv = replace(reader, matrices=with_head_blocks(reader.matrices, spec)).split_outputs(spec.qkv)
     attention = Attention(
         heads=spec.heads // site.group.size,
         kv_heads=spec.kv_heads_per_rank(site.group.size),
@@ -89,6 +93,8 @@ def load_attention(
     )
     if spec.gates == "beside_q":
         qkv = _with_gates_last(qkv, attention)
+    if spec.value_dim:
+        qkv = _with_values_padded(qkv, attention, spec.value_dim)
     whole_qk_norm = load_whole_qk_norm(spec, reader)
     if balanced and whole_qk_norm:
         whole_qk_norm = balance_whole_norm(whole_qk_norm, attention)
@@ -102,6 +108,7 @@ def load_attention(
         attention=attention,
         out=out,
         whole_qk_norm=whole_qk_norm,
+        value_dim=spec.value_dim,
         softplus_gate=reader.unquantized.pack(reader.split_outputs(spec.softplus_gate)) if spec.softplus_gate else None,
     )
 
@@ -113,6 +120,15 @@ def _with_gates_last(qkv: Linear[Weight], attention: Attention) -> Linear[Weight
     queries, gates = rows[:stored].view(attention.heads, 2, attention.dim).unbind(1)
     order = torch.cat([queries.flatten(), rows[stored:], gates.flatten()])
     return with_outputs(qkv, order)
+
+
+def _with_values_padded(qkv: Linear[Weight], attention: Attention, value_dim: int) -> Linear[Weight]:
+    """Repeats the last channel of each head of V until that is as wide as a key. The part drops their results."""
+    first_value = (attention.heads + attention.kv_heads) * attention.dim
+    channels = torch.arange(attention.dim).clamp(max=value_dim - 1)
+    values = first_value + value_dim * torch.arange(attention.kv_heads)[:, None] + channels
+    order = torch.cat([torch.arange(first_value), values.flatten()])
+    return with_outputs(qkv, order.to(qkv.weight.codes.device))
 
 
 def make_rotation(rope: RopeSpec, context: int, device: torch.device) -> Rotation:

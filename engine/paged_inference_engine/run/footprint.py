@@ -155,7 +155,11 @@ class _Count:
         return norm.width * self.config.itemsize * (2 if norm.layer_norm else 1)
 
     def attention(self, attention: AttentionSpec) -> int:
-        total = self.split_outputs(attention.qkv) + self.split_inputs(attention.out)
+        qkv = attention.qkv
+        if attention.value_dim:
+            q, k, v = qkv.pieces
+            qkv = replace(qkv, pieces=(q, k, replace(v, count=k.count)))
+        total = self.split_outputs(qkv) + self.split_inputs(attention.out)
         if attention.sinks:
             total += attention.heads // self.ranks * FLOAT32
         if attention.softplus_gate:

@@ -1,6 +1,6 @@
 """Reads a checkpoint's matrices, each in the format that it is stored in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -18,6 +18,7 @@ class Matrices:
     quantization: Quantization | None
     prefixes: tuple[str, ...]
     dtype: torch.dtype  # for matrices that are not quantised
+    already_read: dict[str, Weight] = field(default_factory=dict)  # whole matrices that cannot be read on their own
 
     def has(self, name: str) -> bool:
         return self.checkpoint.has(name) or self.is_quantized(name)
@@ -63,6 +64,8 @@ class Matrices:
         return whole.rows(outputs).columns(inputs)
 
     def _quantized(self, name: str, shape: Shape, *, transposed: bool) -> Weight | None:
+        if name in self.already_read:
+            return self.already_read[name]
         checkpoint = self.checkpoint
         quantization = self.quantization
         if isinstance(checkpoint, RandomWeights) and quantization:

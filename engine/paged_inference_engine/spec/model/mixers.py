@@ -24,6 +24,7 @@ class AttentionSpec:
     scale: float  # It multiplies the scores.
     rope: RopeSpec | None
     window: int = 0  # A row sees so many positions, or all if this is 0.
+    value_dim: int | None = None  # Values have only so many channels. They are padded to `dim`, in the cache too.
     q_norm: NormSpec | None = None
     k_norm: NormSpec | None = None
     # These two norm all heads of Q together, and all heads of K. They take the place of `q_norm` and `k_norm`.
@@ -54,7 +55,8 @@ class AttentionSpec:
     @property
     def working_values(self) -> int:
         # What cuDNN adds for long chunks fits in the MLP's share.
-        return self.norm.width + self.qkv.outputs + self.width
+        padding = (self.heads + self.kv_heads) * self.dim if self.value_dim else 0
+        return self.norm.width + self.qkv.outputs + self.width + padding
 
     def weights_read(self, rows: float) -> float:
         return self.qkv.size + self.out.size + (self.softplus_gate.size if self.softplus_gate else 0)
