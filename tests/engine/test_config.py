@@ -144,7 +144,11 @@ def test_a_model_that_cannot_run_is_refused_in_one_line_before_the_download(edit
         ({}, {"max_model_len": 513}, "limit of 512"),
         ({}, {"device": "cpu", "quantization": "fp8"}, "fp8 cannot run here"),
         ({}, {"device": "cpu", "tensor_parallel_size": 3}, "does not divide the model's 2 KV heads"),
-        ({"family": "mixtral", "intermediate_size": 7}, {"tensor_parallel_size": 2}, "7 units in each expert"),
+        (
+            {"family": "mixtral", "intermediate_size": 7},
+            {"tensor_parallel_size": 2, "enable_expert_parallel": False},
+            "7 units in each expert",
+        ),
     ],
 )
 def test_settings_that_cannot_run_stop_start_up(load, edited, config, settings, message):

@@ -95,8 +95,8 @@ def test_speculating_streams_move_to_the_other_worker(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h"])
-def test_a_recurrent_state_is_rebuilt_on_the_replacement(tmp_path, family):
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h", "glm4_moe_lite"])
+def test_a_recurrent_state_or_a_latent_is_rebuilt_on_the_replacement(tmp_path, family):
     with serve(byte_model(tiny_checkpoint(tmp_path, family)), "--dtype", "float32") as server:
         body = KINDS["seeded choices"] | {"prompt": "A prompt that is long enough for a snapshot", "max_tokens": 200}
         wanted = outcome(Stream(server, **body))
