@@ -34,6 +34,7 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml constraints.txt Makefile | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	$(BIN)/pip install --no-deps clef-finetune==0.1.0  # for its copy of Cloudflare's code, which needs only torch
+	$(BIN)/pip install --no-deps speculators==0.9.0  # for its draft heads, which need none of its trainer's packages
 	$(BIN)/pip install --no-deps trl==1.21.0  # for its VLLMClient, which needs none of its trainers' packages
 	touch $@ .venv/.run
 

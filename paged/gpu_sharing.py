@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from paged_common.settings import ServeSettings
-from paged_common.sources.model_files import fetch_model
+from paged_common.sources.model_files import fetch_draft, fetch_model
 from paged_inference_engine.api import SetupError
 
 log = logging.getLogger("paged.supervisor")
@@ -33,6 +33,7 @@ class Question:
 
     folder: str
     config: dict[str, Any]  # These are the engine's settings that were given.
+    draft: str | None = None  # This is the folder of a separate draft head.
     card_memory: int  # The engine takes longer steps on a larger card.
 
 
@@ -116,7 +117,8 @@ def _demands_of(models: dict[int, ServeSettings], card_memory: int, fixed: Conta
         else:
             folder = fetch_model(model.model, weights=False, variant=model.variant)
             config = model.engine_config.model_dump(exclude_unset=True)
-            questions[index] = Question(folder=str(folder), config=config, card_memory=card_memory)
+            draft = str(fetch_draft(model.draft, weights=False)) if model.draft else None
+            questions[index] = Question(folder=str(folder), config=config, draft=draft, card_memory=card_memory)
     if questions:
         for index, need in zip(questions, _ask(list(questions.values())), strict=True):
             demands[index] = _demand_for(models[index].model_names[0], need)

@@ -70,6 +70,7 @@ class LLM:
         chat_template: str | Path | None = None,
         lora_modules: Mapping[str, str | Path] | Sequence[str] = (),
         hf_overrides: dict[str, Any] | None = None,
+        draft: str | Path | None = None,
         **settings: Any,
     ):
         refuse_unknown(settings)
@@ -89,6 +90,7 @@ class LLM:
             variant=variant,
             adapters=_adapters_in(lora_modules),
             config=config,
+            draft=str(draft) if draft else None,
         )
         # Whatever the small files can rule out comes before the weights.
         folder = loader.folder

@@ -1,27 +1,23 @@
 """The step loop joins the scheduler, which works on the host, to the runner, which works on the device."""
 
-import gc
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
 from .api import Adapter, EngineConfig, HostMemory, Info, Request, SetupError, Stats, Update
-from .api.errors import ImagesUnavailable, TooLittleMemory
 from .families import read_spec
 from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
 from .files.suppressed_tokens import read_suppressed_tokens
 from .machine.interrupts import holding_ctrl_c
-from .machine.settle import settle
-from .machine.settled import Settled
-from .model.loader import Setup
-from .run.budget import check_pool_size
+from .run.drafts.costs import step_costs
 from .run.runner import Runner
 from .run.warmup import rehearsals
+from .schedule.drafting import DraftPolicy
 from .schedule.plan import Plan
 from .schedule.scheduler import Scheduler
-from .spec.model import ModelSpec
+from .start import choose, start_runner
 
 log = logging.getLogger("paged.engine")
 
@@ -40,6 +36,7 @@ class Engine:
             rule=runner.rule,
             finds_shared=runner.reads_shared,
             paces=runner.gains_by_pacing,
+            drafting=runner.drafting,
             tower_cost=runner.tower_cost,
             adapters=runner.adapters,
         )
@@ -47,24 +44,38 @@ class Engine:
         self._in_step = False
 
     @staticmethod
-    def check(model_dir: str | Path, config: EngineConfig | None = None, adapters: Adapters | None = None) -> None:
+    def check(
+        model_dir: str | Path,
+        config: EngineConfig | None = None,
+        adapters: Adapters | None = None,
+        draft: str | Path | None = None,
+    ) -> None:
         """Raises the `SetupError` that config.json and the settings already imply. Call it before fetching weights."""
         spec = read_spec(Path(model_dir))
-        _checked_settings(config, spec)
+        choose(spec, config or EngineConfig(), Path(draft) if draft else None)
         read_end_tokens(Path(model_dir), spec.vocab_size)
         read_suppressed_tokens(Path(model_dir), spec.vocab_size)
         for folder in (adapters or {}).values():
             read_adapter_config(Path(folder))
 
     @classmethod
-    def load(cls, model_dir: str | Path, config: EngineConfig | None = None, adapters: Adapters | None = None) -> Self:
-        """Reads a Hugging Face model folder and warms up, or raises a `SetupError` that names the remedy."""
+    def load(
+        cls,
+        model_dir: str | Path,
+        config: EngineConfig | None = None,
+        adapters: Adapters | None = None,
+        draft: str | Path | None = None,
+    ) -> Self:
+        """Reads a Hugging Face model folder and warms up, or raises a `SetupError` that names the remedy.
+
+        `draft` is the folder of a draft head, which takes the place of any that the model has built in.
+        """
         spec = read_spec(Path(model_dir))
         folders = {name: Path(folder) for name, folder in (adapters or {}).items()}
-        runner = _start_runner(Path(model_dir), folders, spec, config or EngineConfig())
+        head = Path(draft) if draft else None
+        runner = start_runner(Path(model_dir), spec, config or EngineConfig(), adapters=folders, draft=head)
         try:
-            if runner.config.warmup:
-                cls(runner)._warm_up()  # This engine is thrown away, with its counters and cached blocks.
+            cls(runner)._prepare()  # This engine is thrown away, with its counters and cached blocks.
         except BaseException:
             runner.close()
             raise
@@ -85,6 +96,14 @@ class Engine:
         """Empties its own segment, unless that was done for this stamp or a later one, even by an earlier engine."""
         if self._scheduler.host:
             self._scheduler.host.reset(stamp)
+
+    def force_acceptance(self, length: float) -> None:
+        """Makes each step with enough drafts gain so many tokens on average. It is for timing random weights."""
+        if self._runner.config.load_format != "dummy":
+            raise SetupError("forcing acceptance changes the tokens, so it needs random weights: --load-format dummy")
+        if not (self._runner.draft and 1 <= length <= 1 + self._runner.config.speculative_tokens):
+            raise SetupError(f"an acceptance length of {length} is below 1, or needs more drafts than a head makes")
+        self._runner.force_acceptance(length)
 
     def add(self, request: Request) -> None:
         """Queues a request, or raises `RequestError` if it can never be served."""
@@ -116,7 +135,7 @@ class Engine:
         plan = self._scheduler.plan()
         self._runner.forward(plan)
         updates = self._scheduler.commit(self._in_flight, self._runner.wait())
-        self._runner.sample(plan, self._scheduler.masks(plan))
+        self._runner.sample(plan, self._scheduler.masks(plan, self._runner.drafts))
         self._in_flight = plan
         self._in_step = False
         return updates
@@ -134,37 +153,35 @@ class Engine:
         """Ends the other tensor-parallel ranks and lets go of host memory, if there are any."""
         self._runner.close()
 
+    def _prepare(self) -> None:
+        """Warms up and times drafts, where either is wanted."""
+        runner = self._runner
+        if runner.config.warmup:
+            self._warm_up()
+        if runner.draft and not runner.draft.is_fixed:
+            costs = step_costs(self, self._fix_draft_count, runner.draft, runner.config)
+            runner.drafting = DraftPolicy(counts=runner.draft.counts, costs=costs)
+        if runner.config.warmup or runner.draft:
+            self._clear_pages()
+
     def _warm_up(self) -> None:
-        """Runs every kind of step, and then leaves the pages as the next engine's new pool takes them to be."""
+        """Runs every kind of step."""
         log.info("Warming up")
         self._runner.capture()
         for requests in rehearsals(self.info):
             for request in requests:
                 self.add(request)
             self.run_until_done()
+
+    def _fix_draft_count(self, count: int) -> None:
+        self._scheduler.drafting = DraftPolicy(counts=(count,))
+
+    def _clear_pages(self) -> None:
+        """Leaves the pages as the next engine's new pool takes them to be."""
         clearing = self._scheduler.plan_clearing()
         self._runner.forward(clearing)
         self._runner.sample(clearing, {})
         self._runner.wait()
-
-
-def _start_runner(folder: Path, adapters: dict[str, Path], spec: ModelSpec, config: EngineConfig) -> Runner:
-    """Leaves out a vision tower that cannot be read or that does not fit, since the model can still serve text."""
-    settled = _checked_settings(config, spec)
-    try:
-        return Runner.start(Setup(folder, adapters, spec, settled))
-    except (ImagesUnavailable, TooLittleMemory) as error:
-        if not settled.tower_of(spec):
-            raise
-        log.warning("Loading the model without its vision tower, so images will be refused: %s", str(error))
-    gc.collect()  # This frees what the first try had loaded.
-    return _start_runner(folder, adapters, spec, config.model_copy(update={"language_model_only": True}))
-
-
-def _checked_settings(config: EngineConfig | None, spec: ModelSpec) -> Settled:
-    settled = settle(config or EngineConfig(), spec)
-    check_pool_size(spec, settled)
-    return settled
 
 
 def _join(whole: Update | None, update: Update) -> Update:

@@ -14,7 +14,7 @@ from rich.table import Table
 
 from paged_inference_engine import EngineConfig, SetupError
 
-from .shapes import SHAPES, folder_for_config, write_shape
+from .shapes import SHAPES, folder_for_config, mtp_keys, write_shape
 from .workloads import WORKLOADS
 
 Uncached = Literal["single", "batch16", "mixed", "prefill", "long", "short", "short16", "long32k"]
@@ -33,6 +33,8 @@ def engine(
     runs: Annotated[int, POSITIVE] = 3,
     top_k: Annotated[int, POSITIVE] | None = None,
     top_p: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))] | None = None,
+    acceptance: Annotated[float, Parameter(validator=validators.Number(gte=1))] | None = None,
+    draft: str | None = None,
     json: bool = False,
     config: Annotated[EngineConfig | None, Parameter(name="*")] = None,
 ) -> None:
@@ -51,22 +53,32 @@ def engine(
     runs: How often to run each workload. The median is shown.
     top_k: Sample with this top-k.
     top_p: Sample with this top-p.
+    acceptance: Draft with a head of random weights, and force a step to gain so many tokens on average. 1 is a head
+        that is always wrong. Without this, no engine drafts.
+    draft: The separate head for --acceptance, or the path of its config.json. Default: the model's own MTP head.
     json: Print JSON instead of a table.
     """
-    from paged_common.sources.model_files import fetch_model
+    from paged_common.sources.model_files import fetch_draft, fetch_model
 
-    from .engine import compare
+    from .engine import Drafts, compare
 
     config = config or EngineConfig()
     if model in SHAPES or Path(model).is_file():
-        folder = write_shape(model) if model in SHAPES else folder_for_config(Path(model))
+        with_head = mtp_keys(model) if acceptance and not draft else {}
+        folder = write_shape(model, **with_head) if model in SHAPES else folder_for_config(Path(model))
         config = config.model_copy(update={"load_format": "dummy"})
     else:
         folder = fetch_model(model, weights=config.load_format != "dummy")
+    if draft and not acceptance:
+        raise SetupError("--draft needs --acceptance, since random prompts say nothing about a head")
+    head = None
+    if draft:
+        head = folder_for_config(Path(draft)) if Path(draft).is_file() else fetch_draft(draft, weights=False)
+    drafts = Drafts(acceptance=acceptance, head=head) if acceptance else None
     filters = {name: value for name, value in (("top_k", top_k), ("top_p", top_p)) if value}
     with _progress() as progress:
         peers: dict[str, str] = dict.fromkeys(peer or (), peer_python)
-        report = compare(folder, config, list(workload or ()), peers, filters, runs, progress)
+        report = compare(folder, config, list(workload or ()), peers, filters, runs, progress, drafts)
     if json:
         Console().print_json(data={"model": model} | report, indent=None)
     else:

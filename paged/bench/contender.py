@@ -15,6 +15,7 @@ from typing import Any
 
 Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]  # returns the output lengths: 0 to embed
 ROUTER = re.compile(r"\.((mlp|block_sparse_moe)\.gate|router|router\.proj)\.weight$")  # as vLLM names it
+VLLM_METHODS = {"gemma4_assistant": "mtp", "dflash2": "dflash"}  # It names the others as we do.
 SGLANG_SPARE = 16  # positions, since it refuses a request that comes near the end of its context
 GAINS = "layernorm.weight", "q_norm.weight", "k_norm.weight", "layer_scalar", "router.scale"
 
@@ -23,7 +24,10 @@ def paged(folder: str, config: dict[str, Any]) -> Generate:
     from paged_inference_engine import Engine, EngineConfig, Request, Sampling
     from paged_inference_engine.api import PoolingParams
 
-    engine = Engine.load(folder, EngineConfig(**config))
+    settings = {name: value for name, value in config.items() if name in EngineConfig.model_fields}
+    engine = Engine.load(folder, EngineConfig(**settings), draft=config.get("draft"))
+    if "acceptance" in config:
+        engine.force_acceptance(config["acceptance"])
     gc.freeze()  # as a worker does
 
     def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
@@ -62,6 +66,14 @@ def vllm(folder: str, config: dict[str, Any]) -> Generate:
 
     alike = {name: config[name] for name in ("dtype", "load_format", "quantization", "tensor_parallel_size")}
     alike |= {"max_model_len": config["max_model_len"]}
+    if "acceptance" in config:
+        alike["speculative_config"] = {
+            "method": VLLM_METHODS.get(config["draft_method"], config["draft_method"]),
+            "model": config["draft"],
+            "num_speculative_tokens": config["speculative_tokens"],
+            "rejection_sample_method": "synthetic",
+            "synthetic_acceptance_length": config["acceptance"],
+        }
     sys.path.append(str(Path(__file__).parent))  # vLLM's worker imports this file, and inherits the path
     no_tokenizer = not Path(folder, "tokenizer.json").exists()
     llm = LLM(folder, skip_tokenizer_init=no_tokenizer, worker_extension_cls="contender.LikeOurWeights", **alike)

@@ -11,16 +11,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from paged_inference_engine import EngineConfig, SetupError
 from paged_inference_engine.families import read_spec
+from paged_inference_engine.families.drafts import read_draft
 from paged_inference_engine.machine.settle import settle
+from paged_inference_engine.spec.model import ModelSpec
 
 from .limit import limit, measure
 from .workloads import DEFAULTS, WORKLOADS, Workload
 
 CONTEXT = 4096  # unless it is set, or a workload needs more
+
+
+class Drafts(NamedTuple):
+    acceptance: float  # A step is forced to gain so many tokens on average.
+    head: Path | None  # Without one, the model's own MTP head drafts.
 
 
 def compare(
@@ -31,15 +38,18 @@ def compare(
     filters: dict[str, Any],
     runs: int,
     progress: Callable[[str, float], None],
+    drafts: Drafts | None = None,
 ) -> dict[str, Any]:
     """`peers` maps each to the Python that has it installed. `progress` gets a caption and the share that is done.
 
     A peer that fails is listed under "failures", and costs no other engine its figures.
     """
-    if config.speculative_tokens:
-        raise SetupError("--speculative-tokens would be flattered by random prompts: use benchmarks/drafts.py")
+    if config.speculative_tokens and not drafts:
+        remedy = "give --acceptance, or use benchmarks/drafts.py"
+        raise SetupError(f"--speculative-tokens would be flattered by random prompts: {remedy}")
     spec = read_spec(folder)
-    changed = config.model_dump(exclude_defaults=True) | filters
+    drafting = _drafting(drafts, spec, config, peers) if drafts else None
+    changed = config.model_dump(exclude_defaults=True) | filters | (drafting or {})
     needed = [WORKLOADS[name].context for name in names]
     context = config.max_model_len or min(max([CONTEXT, *needed]), spec.max_positions)
     config = settle(config.model_copy(update={"max_model_len": context}), spec)
@@ -56,7 +66,7 @@ def compare(
         progress(f"{engine}: starting", place / len(pythons))
         started = time.perf_counter()
         try:
-            with _Contender(python, engine, folder, config) as contender:
+            with _Contender(python, engine, folder, config, drafting) as contender:
                 contender.seconds([[11, 12, 13]], [0 if spec.pooling else 1], {"temperature": 0})
                 rates: dict[str, Any] = {"first_token_seconds": round(time.perf_counter() - started, 1)}
                 for index, (name, workload) in enumerate(workloads.items()):
@@ -76,6 +86,25 @@ def compare(
         "limits": limits,
         "engines": engines,
         "failures": failures,
+    }
+
+
+def _drafting(drafts: Drafts, spec: ModelSpec, config: EngineConfig, peers: dict[str, str]) -> dict[str, Any]:
+    """Returns what a contender is told about drafts."""
+    head = read_draft(drafts.head, spec) if drafts.head else spec.mtp_head
+    if head is None or config.speculative_tokens == 0:
+        raise SetupError("--acceptance needs a draft head: give --draft, or a model that has an MTP head")
+    if config.load_format != "dummy":
+        raise SetupError("--acceptance changes the tokens, so it needs random weights: --load-format dummy")
+    if set(peers) - {"vllm"}:
+        raise SetupError("of the peers, only vLLM can be timed with --acceptance")
+    if peers and not config.speculative_tokens:
+        raise SetupError("vLLM cannot choose how many drafts to make: give --speculative-tokens")
+    return {
+        "draft_method": head.method,
+        "draft": str(drafts.head) if drafts.head else None,
+        "speculative_tokens": config.speculative_tokens,
+        "acceptance": drafts.acceptance,
     }
 
 
@@ -107,9 +136,11 @@ def _rates(
 
 
 class _Contender:
-    def __init__(self, python: str, name: str, folder: Path, config: EngineConfig) -> None:
+    def __init__(
+        self, python: str, name: str, folder: Path, config: EngineConfig, drafting: dict[str, Any] | None
+    ) -> None:
         self._name = name
-        self._setup = [name, str(folder), config.model_dump()]
+        self._setup = [name, str(folder), config.model_dump() | (drafting or {})]
         self._command = [python, "-P", str(Path(__file__).with_name("contender.py"))]
 
     def __enter__(self) -> "_Contender":

@@ -207,6 +207,11 @@ def write_shape(name: str, folder: Path | None = None, **changes: Any) -> Path:
     return folder
 
 
+def mtp_keys(name: str) -> dict[str, Any]:
+    """Returns the keys that give a shape the MTP head which its published model has."""
+    return {"mtp_num_hidden_layers": 1} if "linear_key_head_dim" in SHAPES.get(name, {}) else {}
+
+
 def folder_for_config(file: Path) -> Path:
     """Returns a model folder that holds this file as its config.json. The same content always gets the same folder."""
     content = file.read_bytes()

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from paged_common.settings import EngineSettings, ServeSettings, bad_value
-from paged_common.sources.model_files import fetch_model, model_name
+from paged_common.sources.model_files import fetch_draft, fetch_model, model_name
 from paged_inference_engine import SetupError
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.files.json_files import read_json
@@ -30,6 +30,7 @@ SHOWN_SETTINGS = (
     "kv_cache_memory_bytes",
     "num_blocks",
     "block_size",
+    "draft",
     "speculative_tokens",
     "revision",
 )
@@ -64,8 +65,9 @@ def fit(*arguments: Unparsed) -> None:
 
     gpus = None if flags.gpu is None else gpus_named(flags.gpu)
     spec = read_spec(_small_files(settings))
+    draft = fetch_draft(settings.draft, weights=False) if settings.draft else None
     report = make_report(
-        model_name(settings.model), spec, settings.engine_config, gpus=gpus, stream_len=flags.stream_len
+        model_name(settings.model), spec, settings.engine_config, gpus=gpus, stream_len=flags.stream_len, draft=draft
     )
     if flags.as_json:
         print_json(report)

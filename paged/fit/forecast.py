@@ -1,6 +1,7 @@
 """Works out what a start would get on a GPU, with the engine's own settling and its own budget for the pool."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from paged_inference_engine import EngineConfig, Limits, SetupError
 from paged_inference_engine.api import Geometry
@@ -10,8 +11,8 @@ from paged_inference_engine.machine.host_memory import GIB
 from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.machine.settled import Settled
 from paged_inference_engine.run import budget
-from paged_inference_engine.run.footprint import weight_bytes
 from paged_inference_engine.spec.model import ModelSpec
+from paged_inference_engine.start import choose
 
 from ..bench.limit import decode_bytes, limit
 from ..bench.workloads import Workload
@@ -34,6 +35,7 @@ class Start:
     one_stream_limit: int | None  # A model that does not generate has neither this nor the next.
     all_streams_limit: int | None
     prompt_limit: int
+    draft_head: str | None  # This is the method of the head that is counted, if the card has room for one.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,30 +69,18 @@ def _divides(config: EngineConfig, spec: ModelSpec, ranks: int) -> bool:
     return not spec.problem_with_ranks(ranks, expert_parallel=expert_parallel)
 
 
-def forecast(config: EngineConfig, spec: ModelSpec, gpu: Gpu, *, ranks: int, stream_len: int) -> Forecast:
+def forecast(
+    config: EngineConfig, spec: ModelSpec, gpu: Gpu, *, ranks: int, stream_len: int, draft: Path | None = None
+) -> Forecast:
     try:
-        settled = settle(config.model_copy(update={"tensor_parallel_size": ranks}), spec, gpu.card)
-        return Forecast(gpu=gpu, ranks=ranks, start=_start(spec, settled, gpu, stream_len))
+        choice = choose(spec, config.model_copy(update={"tensor_parallel_size": ranks}), draft, gpu.card)
+        return Forecast(gpu=gpu, ranks=ranks, start=_start(choice.spec, choice.config, gpu, stream_len))
     except SetupError as error:
         return Forecast(gpu=gpu, ranks=ranks, refusal=str(error))
 
 
-def most_weight_bytes(spec: ModelSpec, config: Settled) -> int:
-    """Counts the weights of the fullest rank, which sizes every pool.
-
-    That is the leader, which has the head, or else the second, whose groups of quantised weights are the smallest.
-    """
-    return max(weight_bytes(spec, config, rank) for rank in range(min(2, config.tensor_parallel_size)))
-
-
-def room_for_pool(spec: ModelSpec, config: Settled, geometry: Geometry, *, memory: int, weights: int) -> float:
-    """Returns the bytes that are left on a card that holds nothing else. They are negative if it is too small."""
-    loaded = budget.GpuMemory(total=memory, free=memory - weights - budget.CUDA_CONTEXT, reserved=weights)
-    return budget.gpu_room(spec, config, geometry, loaded)
-
-
 def _start(spec: ModelSpec, config: Settled, gpu: Gpu, stream_len: int) -> Start:
-    weights = most_weight_bytes(spec, config)
+    weights = budget.most_weight_bytes(spec, config)
     geometry = budget.paging_of(spec, config).geometry
     pages = _pages(spec, config, geometry, gpu.card, weights)
     limits = Limits.of_pool(
@@ -109,12 +99,13 @@ def _start(spec: ModelSpec, config: Settled, gpu: Gpu, stream_len: int) -> Start
         one_stream_limit=_decode_limit(spec, config, gpu, streams=1, length=length) if generates else None,
         all_streams_limit=_decode_limit(spec, config, gpu, streams=streams, length=length) if generates else None,
         prompt_limit=round(limit(Workload(temperature=0, sizes=[(length, 1)]), spec, config, gpu.hardware)),
+        draft_head=spec.draft.method if spec.draft else None,
     )
 
 
 def _pages(spec: ModelSpec, config: Settled, geometry: Geometry, card: Card, weights: int) -> int:
     """Sizes the pool on a card that holds nothing else."""
-    room = room_for_pool(spec, config, geometry, memory=card.memory, weights=weights)
+    room = budget.room_for_pool(spec, config, geometry, memory=card.memory, weights=weights)
     if not config.num_blocks:
         return budget.pages_in(room, spec, config, geometry)
     pages = budget.pages_of_blocks(config.num_blocks, geometry)

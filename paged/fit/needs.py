@@ -11,11 +11,11 @@ import msgspec
 
 from paged_inference_engine import EngineConfig, SetupError
 from paged_inference_engine.families import read_spec
-from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.run import budget
+from paged_inference_engine.start import choose
 
 from ..gpu_sharing import Need, Question
-from .forecast import BOUNDLESS, most_weight_bytes, room_for_pool
+from .forecast import BOUNDLESS
 
 
 def answer(question: Question) -> Need | str:
@@ -27,11 +27,12 @@ def answer(question: Question) -> Need | str:
 
 
 def _need_of(question: Question) -> Need:
-    spec = read_spec(Path(question.folder))
-    config = settle(EngineConfig(**question.config), spec, BOUNDLESS._replace(memory=question.card_memory))
+    card = BOUNDLESS._replace(memory=question.card_memory)
+    draft = Path(question.draft) if question.draft else None
+    spec, config, _ = choose(read_spec(Path(question.folder)), EngineConfig(**question.config), draft, card)
     geometry = budget.paging_of(spec, config).geometry
-    weights = most_weight_bytes(spec, config)
-    before_pool = -room_for_pool(spec, config, geometry, memory=0, weights=weights)
+    weights = budget.most_weight_bytes(spec, config)
+    before_pool = -budget.room_for_pool(spec, config, geometry, memory=0, weights=weights)
     asked_pool = config.kv_cache_memory_bytes
     if config.num_blocks:
         asked_pool = budget.pages_of_blocks(config.num_blocks, geometry) * geometry.page_bytes

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -27,7 +28,13 @@ class Report:
 
 
 def make_report(
-    model: str, spec: ModelSpec, config: EngineConfig, *, gpus: list[Gpu] | None, stream_len: int | None
+    model: str,
+    spec: ModelSpec,
+    config: EngineConfig,
+    *,
+    gpus: list[Gpu] | None,
+    stream_len: int | None,
+    draft: Path | None = None,
 ) -> Report:
     """Shows every --tp on the `gpus` that were named. With none, it shows the most useful ones on every kind."""
     max_model_len = settle_for_any_card(config, spec).max_model_len
@@ -37,7 +44,7 @@ def make_report(
     counts = rank_counts(config, spec)
     forecasts = []
     for gpu in gpus or GPUS:
-        each = [forecast(config, spec, gpu, ranks=ranks, stream_len=stream_len) for ranks in counts]
+        each = [forecast(config, spec, gpu, ranks=ranks, stream_len=stream_len, draft=draft) for ranks in counts]
         forecasts += each if gpus else _most_useful(each, max_model_len)
     generates = spec.task == "generate"
     return Report(
@@ -91,6 +98,9 @@ def print_table(report: Report) -> None:
     print(f"\nGiB are for each card. Streams are the requests of {report.stream_len:,} tokens that can run at once.")
     limited = "one stream, all of them together, and prompts" if report.generates else "prompts"
     print(f"Rates are the hardware's upper limits for {limited}.")
+    if drafting := [each.gpu.name for each in report.forecasts if each.start and each.start.draft_head]:
+        cards = ", ".join(dict.fromkeys(drafting))
+        print(f"The memory includes a draft head on: {cards}. Drafts can take replies past those limits.")
     if any(each.start and each.start.context < report.max_model_len for each in report.forecasts):
         print("For a longer context, lower --max-num-batched-tokens, raise --gpu-memory-utilization,")
         print("or give --kv-cache-dtype int8.")

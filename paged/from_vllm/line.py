@@ -77,9 +77,11 @@ def _honour(flag: str, value: Any, row: Honoured, line: Line) -> None:
     if row.read:
         text = _text(value)
         try:
-            value, notice = row.read(text)
+            value, notice, draft = row.read(text)
         except ValueError as error:
             raise SetupError(f"{flag} {text} cannot be used: {error}") from None
+        if draft:
+            line.settings["draft"] = draft
         if notice:
             line.notices.append(f"{flag} {text}: {notice}")
     if value is None:

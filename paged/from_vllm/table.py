@@ -6,6 +6,8 @@ answers or weaken security, it is refused. In the lists, commas join the spellin
 
 from dataclasses import dataclass
 
+from paged_inference_engine.api import MAX_DRAFTS
+
 from . import values
 from .values import Reader
 
@@ -74,6 +76,8 @@ HONOURED = [
     Honoured("--quantization,-q", read=values.quantization),
     Honoured("--load-format", read=values.load_format),
     Honoured("--speculative-config,-sc", read=values.drafts, setting="speculative_tokens"),
+    Honoured("--spec-model", setting="draft"),
+    Honoured("--spec-tokens", read=values.at_most(MAX_DRAFTS), setting="speculative_tokens"),
     Honoured("--structured-outputs-config", read=values.grammar_backend),
     Honoured("--max-logprobs", read=values.logprobs_limit),
     Honoured("--logprobs-mode"),
@@ -136,7 +140,7 @@ ACCEPTED = [
         switches="""--fully-sharded-loras --enable-lora-embedding-modules --specialize-active-lora
         --enable-mixed-moe-lora-format --enable-moe-shared-loras""",
     ),
-    Accepted("only n-gram drafts exist here (--speculative-tokens)", "--spec-method --spec-model --spec-tokens"),
+    Accepted("a draft head's own files say which method it is", "--spec-method"),
     Accepted(
         "a model is split only by --tensor-parallel-size and --enable-expert-parallel",
         """--distributed-executor-backend --distributed-timeout-seconds --cpu-distributed-timeout-seconds

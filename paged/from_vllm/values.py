@@ -9,6 +9,7 @@ from paged_inference_engine.api import LOGPROBS_CEILING, MAX_DRAFTS
 
 UNSET = "none"  # This value leaves a setting to the engine, whatever a variable says.
 STORED_METHODS = ("awq", "gptq", "compressed-tensors", "compressed_tensors", "modelopt", "mxfp4", "moe_wna16", "marlin")
+HEAD_METHODS = ("eagle3", "dflash", "dflash2", "dspark")
 MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 SAFETENSORS_LOADERS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
 
@@ -16,6 +17,7 @@ SAFETENSORS_LOADERS = ("hf", "safetensors", "fastsafetensors", "instanttensor", 
 class Reading(NamedTuple):
     value: str | None  # None acts as if the flag had not been given.
     notice: str = ""  # This says how the value differs from what was asked for.
+    draft: str | None = None  # Only --speculative-config has this second value, which is for --draft.
 
 
 Reader = Callable[[str], Reading]
@@ -109,12 +111,21 @@ def task(text: str) -> Reading:
 def drafts(text: str) -> Reading:
     """Drafts never change an answer, so a method that we lack only costs speed."""
     config = json_object(text)
+    method = str(config.get("method") or "")
+    head = config.get("model")
     tokens = config.get("num_speculative_tokens")
-    if config.get("method", config.get("model")) not in ("ngram", "ngram_gpu"):
-        return Reading(None, "only n-gram drafts exist here (--speculative-tokens), so it is ignored")
-    if tokens is None:
-        raise ValueError("it needs num_speculative_tokens")
-    return at_most(MAX_DRAFTS)(str(tokens))
+    count = Reading(None) if tokens is None else at_most(MAX_DRAFTS)(str(tokens))
+    if (method or head) in ("ngram", "ngram_gpu"):
+        if tokens is None:
+            raise ValueError("it needs num_speculative_tokens")
+        return count
+    if method not in ("", *HEAD_METHODS) and not method.endswith("mtp"):
+        return Reading(None, f"drafts by {method} do not exist here, so it is ignored")
+    if config.get("rejection_sample_method") == "synthetic":
+        raise ValueError("forced acceptance changes the tokens, so only `paged bench engine --acceptance` has it")
+    if method in HEAD_METHODS and not head:
+        raise ValueError("it needs a model, which is the draft head")
+    return count._replace(draft=str(head) if head else None)
 
 
 def grammar_backend(text: str) -> Reading:

@@ -24,6 +24,8 @@ def _advice(name: str) -> str:
     """Most of vLLM's keywords are also its flags, so the table of those has the reason."""
     if name in ("kv_offloading_size", "standby"):
         return "only the commands have it, since it needs a supervisor"
+    if name == "speculative_config":
+        return "give draft and speculative_tokens instead"
     match ROWS.get(flag_of(name)):
         case Accepted(notice=notice):
             return f"leave it out, since {notice}"

@@ -57,7 +57,11 @@ def load(device):
     from paged_inference_engine import Engine, EngineConfig
 
     defaults = {"device": device, "dtype": "float32", "block_size": 16, "num_blocks": 128, "warmup": False}
-    return lambda folder, adapters=None, **settings: Engine.load(folder, EngineConfig(**defaults | settings), adapters)
+
+    def load_engine(folder, adapters=None, draft=None, **settings):
+        return Engine.load(folder, EngineConfig(**defaults | settings), adapters, draft)
+
+    return load_engine
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 from paged_inference_engine.api import Adapter, Info, Logprob
 from paged_inference_engine.machine.settled import Settled
+from paged_inference_engine.schedule.drafting import DraftPolicy
 from paged_inference_engine.schedule.plan import StepResult
 from paged_inference_engine.spec.tokens import NONE_ALLOWED, REJECTED
 from tests.infos import pretended_limits
@@ -41,6 +42,25 @@ class Grammar:
     def advance(self, token):
         self.reply.append(token)
         return len(self.reply) == self.length
+
+
+class LookingAhead(Grammar):
+    """Also checks drafts, though now and then it declines one."""
+
+    tried = 0
+
+    def try_draft(self, token):
+        mask = self.mask()
+        assert mask is None or int.from_bytes(mask, "little") >> token & 1
+        if len(self.reply) + 1 == self.length or hash((token, *self.reply)) % 7 == 0:
+            return False
+        self.reply.append(token)
+        self.tried += 1
+        return True
+
+    def drop_drafts(self):
+        del self.reply[len(self.reply) - self.tried :]
+        self.tried = 0
 
 
 def plain_loop(prompt, sampling, context, grammar=None):
@@ -85,6 +105,7 @@ class FakeRunner:
         self.places = {-1: None}  # The name of the adapter that is in each.
         self.rule, self.reads_shared, self.gains_by_pacing = rule, False, True
         self.tower_cost = None
+        self.drafting = DraftPolicy(counts=(self.config.speculative_tokens,), pauses=True)
         self.rng = rng
         self.stores = limits.geometry.stores
         self.state_pages, self.state_interval = state_pages, state_interval
@@ -145,14 +166,16 @@ class FakeRunner:
         for write in plan.table_writes:
             self.tables[self.stores[write.store].keeps, write.slot] |= enumerate(write.pages, write.index)
         self.inputs = []
+        self.drafted = {}
         for span in plan.spans:
             tokens, start = list(self.tokens[span.slot]), span.start
             self.adapter_names[span.slot] = self.places[span.adapter]
             assert self.places[span.adapter] == span.seq.request.adapter
             if span in plan.decodes:
                 start = len(tokens) - 1
-                for _ in range(span.rows - 1):
-                    tokens.append(next_token(tokens) if self.rng.random() < 0.7 else self.rng.randrange(VOCAB))
+                if span.rows > 1:
+                    self.draft(span, plan.drafts)
+                    tokens += self.drafted[span.slot][: span.rows - 1]
                 known = self.state_lengths[span.slot]
                 is_due = start + 1 - known >= self.state_interval
                 self.advance_state(span.slot, tokens, known, start + 1 if is_due else known)
@@ -161,6 +184,21 @@ class FakeRunner:
             for position in range(start, start + span.rows):
                 self.write_kv(span, tokens, position)
             self.inputs.append((start + span.rows - 1, tokens))
+
+    def draft(self, span, count):
+        """Most drafts are right. As a real head does, it spoils the KV at the positions of all of them."""
+        tokens = list(self.tokens[span.slot])
+        constraint = span.seq.request.constraint
+        for _ in range(count):
+            grammar = constraint and Grammar(constraint.length, tokens[span.seq.prompt_len :])
+            right = next_token(tokens, grammar.mask() if grammar else None)
+            tokens.append(right if self.rng.random() < 0.7 else self.rng.randrange(VOCAB))
+        for position in range(len(tokens) - count - 1, len(tokens)):
+            self.write_kv(span, [-1] * len(tokens), position)
+        self.drafted[span.slot] = tokens[-count:]
+
+    def drafts(self):
+        return self.drafted
 
     def sample(self, plan, masks):
         sampled, likeliest, scores, pooled = [], [], [], {}
@@ -175,10 +213,11 @@ class FakeRunner:
             if self.rule:
                 assert span.rows == len(tokens) or not self.rule.at_once
                 pooled[span.slot] = self.sums.get(span.slot)
-            for end in range(last + 2 - span.samples, last + 2):
+            own_masks = masks.get(span.slot, [None] * span.samples)
+            for ahead, end in enumerate(range(last + 2 - span.samples, last + 2)):
                 likeliest.append(next_token(seen[:end]))
-                if seen[:end] == tokens:
-                    sampled.append(next_token(tokens, masks.get(span.slot)))
+                if seen[:end] == tokens and ahead < len(own_masks):
+                    sampled.append(next_token(tokens, own_masks[ahead]))
                     tokens.append(max(sampled[-1], 0))
                 else:
                     sampled.append(REJECTED)

@@ -162,7 +162,7 @@ def test_an_mtp_head_is_skipped_with_a_notice_but_no_other_layer_is(load, edited
     save_file(weights | {name: weights[min(weights)].clone()}, path)
     with caplog.at_level("INFO", "paged.engine"):
         load(path.parent)
-    assert "Skipped the 1 tensors of the MTP head" in caplog.text
+    assert "Skipped 1 tensors of the MTP head" in caplog.text
     save_file(weights | {"model.layers.20.eh_proj.weight": weights[min(weights)].clone()}, path)
     with pytest.raises(SetupError, match=r"holds model\.layers\.20"):
         load(path.parent)

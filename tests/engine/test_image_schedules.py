@@ -139,7 +139,8 @@ def test_random_schedules_with_images_equal_a_plain_loop(monkeypatch, tiny, stor
     totals = Counter()
     for seed in range(40):
         try:
-            totals.update(dataclasses.asdict(simulate(seed, stores.split(), tower)))
+            stats = dataclasses.asdict(simulate(seed, stores.split(), tower))
+            totals.update({name: count for name, count in stats.items() if isinstance(count, int)})
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise

@@ -25,15 +25,16 @@ def span(**fields):
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_contents_of_a_mixed_step(padded):
     plan = Plan(
+        drafts=2,
         decodes=[span(slot=7, start=90, rows=3, samples=3), span(slot=2, start=40, rows=1, samples=1)],
         chunks=[
             span(slot=5, start=0, rows=3, samples=0, scored=range(2, 4)),
             span(slot=1, start=16, rows=5, samples=1),
         ],
     )
-    graph = Shape(rows=14, decodes=5, tiles=4, outputs=8, drafts=True)
+    graph = Shape(rows=14, decodes=5, tiles=4, outputs=8, drafts=2)
     layout = lay_out(plan, 4, [graph] if padded else [])
-    assert layout.shape == (graph if padded else Shape(rows=12, decodes=4, tiles=3, outputs=7, drafts=True))
+    assert layout.shape == (graph if padded else Shape(rows=12, decodes=4, tiles=3, outputs=7, drafts=2))
     assert layout.samples == 5
     fields = layout.shape.fields(layout.data)
     assert fields.slots.tolist() == [7, 7, 7, 2, 5, 5, 5, 1, 1, 1, 1, 1] + [-1, -1] * padded
@@ -90,7 +91,9 @@ def test_each_row_of_a_long_chunk_goes_to_either_cudnn_or_our_kernel(start, rows
 @pytest.mark.parametrize("sequences", [1, 3, 13, 32, 33, 100, 256])
 def test_every_step_of_decodes_has_a_graph_whatever_it_drafts(sequences):
     runner = FakeRunner(blocks=600, seqs=256, budget=8192, speculative_tokens=4)
-    scheduler = Scheduler(runner.config, runner.info, rule=None, finds_shared=False, paces=False)
+    scheduler = Scheduler(
+        runner.config, runner.info, rule=None, finds_shared=False, paces=False, drafting=runner.drafting
+    )
     for name in range(sequences):
         scheduler.add(Request(str(name), [1]))
     scheduler.plan()

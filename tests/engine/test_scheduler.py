@@ -12,7 +12,7 @@ from paged_inference_engine.api import PoolingParams
 from paged_inference_engine.schedule import pacing
 from paged_inference_engine.schedule.scheduler import Scheduler
 from paged_inference_engine.spec.pooling import PoolingRule
-from tests.engine.fake_device import ADAPTERS, BLOCK, VOCAB, FakeRunner, Grammar, next_token, plain_loop
+from tests.engine.fake_device import ADAPTERS, BLOCK, VOCAB, FakeRunner, Grammar, LookingAhead, next_token, plain_loop
 
 
 class Client:
@@ -36,7 +36,8 @@ class Client:
         self.position = rng.randint(1, len(self.prompt)) if rng.random() < 0.3 else len(self.prompt)
 
     def grammar(self):
-        return Grammar(self.grammar_length, self.tokens[len(self.prompt) :]) if self.grammar_length else None
+        kind = LookingAhead if len(self.prompt) % 4 else Grammar
+        return kind(self.grammar_length, self.tokens[len(self.prompt) :]) if self.grammar_length else None
 
     def request(self):
         given = {"prompt_len": len(self.prompt), "score_from": self.position, "adapter": self.adapter}
@@ -123,7 +124,8 @@ def test_random_schedules_equal_a_plain_loop(monkeypatch, stores):
     totals = Counter()
     for seed in range(100):
         try:
-            totals.update(dataclasses.asdict(simulate(seed, stores.split())))
+            stats = dataclasses.asdict(simulate(seed, stores.split()))
+            totals.update({name: count for name, count in stats.items() if isinstance(count, int)})
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise

@@ -40,13 +40,13 @@ def cache_file(tmp_path, monkeypatch):
 
 
 def remember(key, winner):
-    with tuning_cache.TuningCache.locked() as cache:
+    with tuning_cache.TuningCache.locked(tuning_cache.cache_path()) as cache:
         cache.remember(key, winner)
         cache.save()
 
 
 def recalled(key, candidates):
-    with tuning_cache.TuningCache.locked() as cache:
+    with tuning_cache.TuningCache.locked(tuning_cache.cache_path()) as cache:
         return cache.recall(key, candidates)
 
 

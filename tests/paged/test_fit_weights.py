@@ -16,7 +16,9 @@ from paged_inference_engine.machine.group import Group
 from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.model.loader import Setup, load_decoder
 from paged_inference_engine.run.footprint import weight_bytes
+from paged_inference_engine.start import choose
 from paged_inference_engine.weights.reader import Reader
+from tests import heads
 from tests.checkpoints import ENCODERS, FAMILIES, LATENT_EXPERTS, WITH_LATENT_ATTENTION, add_modules, tiny_checkpoint
 from tests.clef import tiny_clef
 from tests.quantizing import PRODUCTS, WEIGHTS, as_awq, as_fp8, as_gptq, as_modelopt, compress, rewrite
@@ -83,6 +85,23 @@ def assert_counted(folder, rank_counts=(1, 2), **settings):
         for rank in range(ranks):
             model = load_decoder(Setup(folder, {}, spec, config), kernels, Group(torch.device("cpu"), rank, ranks))
             assert weight_bytes(spec, config, rank) == bytes_held_by(model), f"rank {rank} of {ranks}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "dspark"])
+def test_a_draft_head_is_counted(tiny, tmp_path, method):
+    folder = heads.with_mtp(tiny("qwen3_5_moe"), tmp_path) if method == "mtp" else tiny("qwen3")
+    if method != "mtp":
+        heads.speculators_head(method, heads.load_target(folder), tmp_path, draft_vocab_size=150)
+        weights = load_file(tmp_path / "model.safetensors")
+        weights.pop("embed_tokens.weight", None)
+        save_file(weights, tmp_path / "model.safetensors")
+    asked = EngineConfig(tensor_parallel_size=2)
+    spec, config, _ = choose(read_spec(folder), asked, None if method == "mtp" else tmp_path, BOUNDLESS)
+    assert spec.draft.method == method
+    for rank in range(2):
+        model = load_decoder(Setup(folder, {}, spec, config), kernels, Group(torch.device("cpu"), rank, 2))
+        assert weight_bytes(spec, config, rank) == pytest.approx(bytes_held_by(model), rel=0.002)
 
 
 def change_config(folder, **changes):

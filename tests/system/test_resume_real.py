@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+from tests import heads
 from tests.checkpoints import tiny_checkpoint
 from tests.servers import Server, byte_model, serve
 from tests.system.streams import Stream, busiest
@@ -92,6 +93,29 @@ def test_speculating_streams_move_to_the_other_worker(tiny):
             if fault == signal.SIGSTOP:
                 victim.resume()
         assert sum(server.series("paged_drafted_tokens_total")) > 0
+
+
+@pytest.mark.slow
+def test_a_head_from_a_vllm_line_drafts_before_and_after_a_kill(tmp_path):
+    folder = byte_model(tiny_checkpoint(tmp_path / "model"))
+    target = heads.load_target(folder)
+    heads.speculators_head("eagle3", target, tmp_path / "head", layers={"vocab_size": target.config.vocab_size})
+    drafting = json.dumps({"method": "eagle3", "model": str(tmp_path / "head"), "num_speculative_tokens": 2})
+    with serve(folder, "--dtype", "float32", "--speculative-config", drafting) as server:
+        # At this temperature the noise decides, and the head draws with the same noise.
+        body = {"prompt": "A prompt", **LONG, "max_tokens": 300, "temperature": 2, "seed": 1}
+        wanted = outcome(Stream(server, **body))
+        stream = Stream(server, **body).started()
+        os.kill(busiest(server), signal.SIGKILL)
+        assert outcome(stream) == wanted
+        assert server.metrics()["resumes"] == 1
+
+        def total(name):
+            return sum(server.series(f"vllm:spec_decode_num_{name}_total"))
+
+        first, second = server.series("vllm:spec_decode_num_accepted_tokens_per_pos_total")
+        assert 0 < second < first < total("drafts") < total("draft_tokens") <= 2 * total("drafts")
+        assert first + second == total("accepted_tokens") == sum(server.series("paged_accepted_drafts_total"))
 
 
 @pytest.mark.slow

@@ -244,6 +244,7 @@ def test_the_engine_closes_each_thought_of_a_batch_at_its_own_budget(models, tmp
         for update in engine.step():
             replies[update.id] += update.tokens
     engine.close()
+    assert engine.stats().accepted_tokens > 12  # The request without a budget has no more than that.
     assert model.text(replies["3"]).startswith("zzz</think>z")
     assert model.text(replies["6"]).startswith("zzzzzz</think>\n\n")
     assert replies["none"] == [z] * 16

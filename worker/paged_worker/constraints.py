@@ -1,4 +1,4 @@
-"""Makes the one `Constraint` that a choice gives the engine, from its grammar, token filter and thinking budget."""
+"""Makes the one constraint that a choice gives the engine, from its grammar, token filter and thinking budget."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from paged_common.link.messages import TokenFilter
-from paged_inference_engine.api import Constraint
+from paged_inference_engine.api import Lookahead
 
 from .filtering import Filtered
 from .grammar import Grammars
@@ -20,7 +20,7 @@ class Constraints:
 
     def prepare(
         self, *, group: str, grammar: str | None, token_filter: TokenFilter | None, output: Sequence[int] = ()
-    ) -> Future[Constraint | None]:
+    ) -> Future[Lookahead | None]:
         """Makes a constraint that has already accepted `output`. The future raises `RequestError` for a bad grammar.
 
         `group` names the request, whose choices share one allowance of time. Slow work is done on other threads, and
@@ -31,13 +31,13 @@ class Constraints:
             return self._grammars.compile(grammar, output, group=group, wrap=wrap)
         if token_filter and token_filter.thought_budget:
             return self._budget_thread.submit(wrap, None)
-        done: Future[Constraint | None] = Future()
+        done: Future[Lookahead | None] = Future()
         done.set_result(wrap(None))
         return done
 
     def _wrap(
-        self, grammar: Constraint | None, token_filter: TokenFilter | None, output: Sequence[int]
-    ) -> Constraint | None:
+        self, grammar: Lookahead | None, token_filter: TokenFilter | None, output: Sequence[int]
+    ) -> Lookahead | None:
         if token_filter is None:
             return grammar
         vocabulary = self._grammars.vocabulary

@@ -1,4 +1,4 @@
-"""`allowed_token_ids` and `bad_words` as the engine's `Constraint`, alone or on top of a grammar."""
+"""`allowed_token_ids` and `bad_words` as the engine's `Lookahead`, alone or on top of a grammar."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from paged_common.link.messages import TokenFilter
-from paged_inference_engine.api import Constraint, RequestError
+from paged_inference_engine.api import Lookahead, RequestError
 
 from . import bitmask
 from .bitmask import Bits
@@ -23,12 +23,13 @@ class _Prefix:
 
 class Filtered:
     def __init__(
-        self, rules: TokenFilter, vocab_size: int, grammar: Constraint | None, output: Sequence[int] = ()
+        self, rules: TokenFilter, vocab_size: int, grammar: Lookahead | None, output: Sequence[int] = ()
     ) -> None:
         """`output` is the reply so far, which `grammar` has already accepted."""
         self._grammar = grammar
         self._allowed, self._root = _indexed(rules, vocab_size)
         self._matched: list[_Prefix] = []  # The output ends with each of these prefixes.
+        self._before_drafts: list[_Prefix] | None = None
         longest = max(map(len, rules.banned), default=1)
         for token in output[-longest:]:
             self._follow(token)
@@ -45,6 +46,21 @@ class Filtered:
     def advance(self, token: int) -> bool:
         self._follow(token)
         return self._grammar.advance(token) if self._grammar else False
+
+    def try_draft(self, token: int) -> bool:
+        if self._grammar and not self._grammar.try_draft(token):
+            return False
+        if self._before_drafts is None:
+            self._before_drafts = self._matched
+        self._follow(token)
+        return True
+
+    def drop_drafts(self) -> None:
+        if self._before_drafts is not None:
+            self._matched = self._before_drafts
+            self._before_drafts = None
+        if self._grammar:
+            self._grammar.drop_drafts()
 
     def _follow(self, token: int) -> None:
         candidates = (self._root, *self._matched)

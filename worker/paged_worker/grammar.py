@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from paged_inference_engine.api import Constraint
+from paged_inference_engine.api import Lookahead
 
 from .allowance import Allowance
 from .mask_thread import MaskThread
@@ -22,8 +22,8 @@ COMPILE_THREADS = 4  # With several, a slow grammar does not hold up the others.
 class _Waiter:
     group: str
     output: Sequence[int]
-    wrap: Callable[[Constraint], Constraint | None]
-    result: Future[Constraint | None]
+    wrap: Callable[[Lookahead], Lookahead | None]
+    result: Future[Lookahead | None]
 
 
 class Grammars:
@@ -43,8 +43,8 @@ class Grammars:
         grammar: str,
         output: Sequence[int] = (),
         group: str = "",
-        wrap: Callable[[Constraint], Constraint | None] = lambda matcher: matcher,
-    ) -> Future[Constraint | None]:
+        wrap: Callable[[Lookahead], Lookahead | None] = lambda matcher: matcher,
+    ) -> Future[Lookahead | None]:
         """Makes a constraint that has already accepted `output`. The future raises `RequestError` for a bad grammar.
 
         Choices with the same `group` share one allowance of time. `wrap` is applied to the result, off the step loop.

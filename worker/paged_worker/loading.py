@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import paged_inference_engine  # Its `Engine` loads torch on first use.
 from paged_common.sources.adapters import Adapter, check_bases, fetch_adapters
-from paged_common.sources.model_files import Variant, fetch_model, model_name
+from paged_common.sources.model_files import Variant, fetch_draft, fetch_model, model_name
 from paged_inference_engine.api import EngineConfig
 
 if TYPE_CHECKING:
@@ -16,14 +16,24 @@ if TYPE_CHECKING:
 
 
 class ModelLoader:
-    """Fetches a model's and its adapters' small files when it is made. Call `fetch_weights` next, and then `load`."""
+    """Fetches the small files of a model, its adapters and its draft head. Call `fetch_weights`, and then `load`."""
 
-    def __init__(self, model: str | None, *, variant: Variant, adapters: Sequence[Adapter], config: EngineConfig):
+    def __init__(
+        self,
+        model: str | None,
+        *,
+        variant: Variant,
+        adapters: Sequence[Adapter],
+        config: EngineConfig,
+        draft: str | None = None,
+    ):
         self._model = model
         self._variant = variant
         self._adapters = adapters
         self._config = config
         self.folder = fetch_model(model, weights=False, variant=variant)
+        self._draft = None if config.speculative_tokens == 0 else draft
+        self._draft_folder = fetch_draft(self._draft, weights=False) if self._draft else None
         self.name = model_name(model)
         self.adapter_folders = fetch_adapters(adapters, weights=False)
         check_bases(adapters, self.adapter_folders, self.name)
@@ -31,9 +41,10 @@ class ModelLoader:
     def fetch_weights(self) -> None:
         """Downloads the weights, unless the engine could not run them. This may change the folders."""
         if self._config.load_format != "dummy":
-            paged_inference_engine.Engine.check(self.folder, self._config, self.adapter_folders)
+            paged_inference_engine.Engine.check(self.folder, self._config, self.adapter_folders, self._draft_folder)
             self.folder = fetch_model(self._model, weights=True, variant=self._variant)
+            self._draft_folder = fetch_draft(self._draft, weights=True) if self._draft else None
         self.adapter_folders = fetch_adapters(self._adapters, weights=True)
 
     def load(self) -> "Engine":
-        return paged_inference_engine.Engine.load(self.folder, self._config, self.adapter_folders)
+        return paged_inference_engine.Engine.load(self.folder, self._config, self.adapter_folders, self._draft_folder)

@@ -57,7 +57,9 @@ def run_worker(
 
 def load_model(settings: WorkerSettings) -> WarmModel:
     config = settings.engine_config
-    loader = ModelLoader(settings.model, variant=settings.variant, adapters=settings.adapters, config=config)
+    loader = ModelLoader(
+        settings.model, variant=settings.variant, adapters=settings.adapters, config=config, draft=settings.draft
+    )
     log.info("Starting a worker for %s", loader.name)
 
     _import_engine()

@@ -1,4 +1,4 @@
-"""An llguidance grammar as the engine's `Constraint`. All of its work is charged to the request's allowance."""
+"""An llguidance grammar as the engine's `Lookahead`. All of its work is charged to the request's allowance."""
 
 import threading
 import time
@@ -24,6 +24,7 @@ class Compiled:
         self.eos_tokens = frozenset(tokenizer.eos_tokens)
         self.parser = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
         self.first_mask = _first_mask(self.parser)
+        self.can_roll_back = _can_roll_back(self.parser, self.first_mask)
 
 
 class Matcher:
@@ -37,6 +38,9 @@ class Matcher:
         self._masks = masks
         self._parser = compiled.parser.deep_copy()
         self._mask: bytes | None = compiled.first_mask
+        self._reply = list(output)  # The last `_drafts` of these tokens are on trial.
+        self._drafts = 0
+        self._takes_drafts = compiled.can_roll_back
         if output:
             self._replay(output)
             self._mask = _first_mask(self._parser)
@@ -61,9 +65,40 @@ class Matcher:
         is_complete = self._take(token)
         self.allowance.spend(time.thread_time() - start)
         if not is_complete:
-            self._mask = None
-            self._masks.add(self)
+            self._reply.append(token)
+            self._need_mask()
         return is_complete
+
+    def try_draft(self, token: int) -> bool:
+        """Declines while the request's masks are slow, since a step may need one for each of its drafts."""
+        is_affordable = not (self.allowance.is_in_debt or self.allowance.is_overdrawn)
+        if not (self._takes_drafts and is_affordable) or token in self._compiled.eos_tokens:
+            return False
+        start = time.thread_time()
+        self._parser.consume_token(token)  # If this fails, the next mask says so.
+        self.allowance.spend(time.thread_time() - start)
+        self._reply.append(token)
+        self._drafts += 1
+        self._need_mask()
+        return True
+
+    def drop_drafts(self) -> None:
+        if not self._drafts or self.allowance.is_overdrawn:  # An abandoned thread may still be using the parser.
+            return
+        start = time.thread_time()
+        del self._reply[-self._drafts :]
+        if self._parser.is_error() or not self._parser.rollback(self._drafts):
+            # A draft has run into one of llguidance's limits, which the reply itself may never meet.
+            self._parser = self._compiled.parser.deep_copy()
+            self._parser.consume_tokens(self._reply)
+            self._takes_drafts = False
+        self.allowance.spend(time.thread_time() - start)
+        self._drafts = 0
+        self._need_mask()
+
+    def _need_mask(self) -> None:
+        self._mask = None
+        self._masks.add(self)
 
     def _take(self, token: int) -> bool:
         if token in self._compiled.eos_tokens and self._parser.is_accepting():
@@ -96,6 +131,13 @@ def _first_mask(parser: LLMatcher) -> bytes:
     _check(parser)
     allowance.check()
     return mask
+
+
+def _can_roll_back(parser: LLMatcher, mask: bytes) -> bool:
+    """llguidance cannot undo a token in a grammar that has a terminal with `stop` or `max_tokens`."""
+    highest_token = int.from_bytes(mask, "little").bit_length() - 1
+    trial = parser.deep_copy()
+    return highest_token >= 0 and trial.consume_token(highest_token) and trial.rollback(1)
 
 
 def _check(parser: LLMatcher) -> None:

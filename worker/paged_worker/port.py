@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import zmq
 from msgspec import structs
@@ -18,7 +18,6 @@ from msgspec import structs
 from paged_common.link import sockets
 from paged_common.link.messages import (
     BEAT_SECONDS,
-    COUNTERS,
     FRONTEND_SILENCE_SECONDS,
     Draining,
     Goodbye,
@@ -30,6 +29,7 @@ from paged_common.link.messages import (
     Report,
     Switches,
     Welcome,
+    gained_since,
 )
 from paged_common.link.same_user import OTHER_USER, is_from_same_user
 from paged_common.link.wire import BadMessage, decode, encode
@@ -224,11 +224,10 @@ class Port:
             peer.logprobs = 0
 
     def _report(self, peer: Peer, updates: list[LinkUpdate]) -> None:
-        gained = {name: getattr(self._stats, name) - getattr(self._told_stats, name) for name in COUNTERS}
         report = Report(
             updates,
             submits=peer.counted,
-            stats=replace(self._stats, **gained),
+            stats=gained_since(self._told_stats, self._stats),
             standby_pid=self._standby_pid(),
             takeovers=self._untold_takeovers,
         )

@@ -1,4 +1,4 @@
-"""A thinking budget as the engine's `Constraint`, on top of the request's other constraints.
+"""A thinking budget as the engine's `Lookahead`, on top of the request's other constraints.
 
 It follows the reply as text, as the frontend's parser does, since a tag may be one token or several. Its state depends
 only on the reply's tokens, so a worker that resumes a reply closes the thought at the same place.
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from paged_common.link.messages import ThoughtBudget
-from paged_inference_engine.api import Constraint
+from paged_inference_engine.api import Lookahead
 
 from . import bitmask
 from .vocabulary import MAX_MISSING_BYTES, Vocabulary
@@ -31,8 +31,8 @@ class ThinkingLimit:
         budget: ThoughtBudget,
         vocabulary: Vocabulary,
         *,
-        grammar: Constraint | None,
-        others: Constraint | None,
+        grammar: Lookahead | None,
+        others: Lookahead | None,
         output: Sequence[int],
     ) -> None:
         """`others` is all of the other constraints, `grammar` included. They have already accepted `output`."""
@@ -51,6 +51,7 @@ class ThinkingLimit:
         self._tokens_left = budget.tokens
         self._text = b""  # This is the end of what the current phase has written.
         self._phase = _Phase.START
+        self._before_drafts: tuple[_Phase, bytes, int] | None = None
         if budget.is_open:
             self._think_on(b"")
         for token in output:
@@ -70,6 +71,21 @@ class ThinkingLimit:
     def advance(self, token: int) -> bool:
         self._follow(token)
         return self._others.advance(token) if self._others else False
+
+    def try_draft(self, token: int) -> bool:
+        if self._others and not self._others.try_draft(token):
+            return False
+        if self._before_drafts is None:
+            self._before_drafts = self._phase, self._text, self._tokens_left
+        self._follow(token)
+        return True
+
+    def drop_drafts(self) -> None:
+        if self._before_drafts is not None:
+            self._phase, self._text, self._tokens_left = self._before_drafts
+            self._before_drafts = None
+        if self._others:
+            self._others.drop_drafts()
 
     def _closing_mask(self) -> bytes | None:
         """The closing wins over `bad_words` and `allowed_token_ids`, but not over a grammar.

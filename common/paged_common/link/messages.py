@@ -4,7 +4,8 @@ A frontend says `Hello` and nothing more until the `Welcome`. Fields travel by n
 has a default without a new protocol version.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -235,15 +236,23 @@ class Report(Struct, frozen=True):
 
     updates: list[LinkUpdate]
     submits: int  # The stats include this many of the link's submits.
-    stats: Stats  # Its `COUNTERS` hold only what no link has been told yet, so that frontends can add them up.
+    stats: Stats  # Its counts hold only what no link has been told yet, so that frontends can add them up.
     standby_pid: int = 0  # This process is ready to take over from the worker, unless it is 0.
     takeovers: int = 0  # A worker that has taken over says 1, in its first report only.
 
 
 COUNTERS = (
-    *("preemptions", "prefix_query_tokens", "prefix_hit_tokens", "drafted_tokens", "accepted_tokens"),
+    *("preemptions", "prefix_query_tokens", "prefix_hit_tokens"),
+    *("drafted_spans", "drafted_tokens", "accepted_tokens"),
     *("host_hit_tokens", "host_saved_bytes", "host_restored_bytes"),
 )
+
+
+def gained_since(earlier: Stats, stats: Stats) -> Stats:
+    """Returns the stats with each count reduced to what it has gained, as a `Report` has them."""
+    gained = {name: getattr(stats, name) - getattr(earlier, name) for name in COUNTERS}
+    by_position = zip_longest(stats.accepted_by_position, earlier.accepted_by_position, fillvalue=0)
+    return replace(stats, **gained, accepted_by_position=tuple(now - before for now, before in by_position))
 
 
 class Accepted(Struct, frozen=True):

@@ -49,6 +49,7 @@ class FrontendSettings(HttpSettings):
 class EngineSettings(EngineConfig, ServerSettings):
     model_config = Settings.model_config
 
+    draft: str | None = Field(None, description="A separate draft head: a Hugging Face id, a folder or an S3 prefix.")
     step_timeout: float = Field(60, gt=0, description="Seconds after which a worker that is stuck in a step exits.")
     kv_offloading_size: float | None = Field(
         None,

@@ -94,6 +94,18 @@ def fetch_adapter(name: str, *, weights: bool) -> Path:
         return one_folder(files, ADAPTER_CONFIG)
 
 
+def fetch_draft(name: str, *, weights: bool) -> Path:
+    """Returns a folder with a draft head's config, and its weights if they are asked for and are safetensors."""
+    with storing(name):
+        source = open_source(name, main=WEIGHTS)
+        files = source(["config.json", INDEX, WEIGHTS] if weights else ["config.json"])
+        if "config.json" not in files:
+            raise SetupError(f"found no config.json at {name}: --draft must name a draft head")
+        if INDEX in files:
+            files |= _weights(source, name)
+        return one_folder(files, "config.json")
+
+
 def model_files(model: str | None, *, weights: bool, variant: Variant = AS_PUBLISHED) -> Files:
     """Fetches the files, and says where each one is."""
     name = model_name(model)

@@ -61,8 +61,12 @@ class EngineConfig(BaseModel):
         None, description="8-bit weights, made at load: fp8 on a GPU (sm_89 or later), int8 on a CPU."
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of prompt prefixes seen before.")
-    speculative_tokens: int = Field(
-        0, ge=0, le=MAX_DRAFTS, description="Tokens to draft per step from n-gram matches. 0 is off."
+    speculative_tokens: int | None = Field(
+        None,
+        ge=0,
+        le=MAX_DRAFTS,
+        description="Tokens to draft in each step, from a draft head or else from n-gram matches. 0 is off. "
+        "Default: the engine chooses step by step if there is a head, and otherwise drafts nothing.",
     )
     max_lora_rank: int | None = Field(
         None,

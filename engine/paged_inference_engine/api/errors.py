@@ -9,6 +9,10 @@ class ImagesUnavailable(SetupError):
     """The model's vision tower or its image processor cannot be used. Whoever catches this still serves its text."""
 
 
+class DraftUnavailable(SetupError):
+    """A draft head cannot be used. Whoever catches this serves the model without it."""
+
+
 class TooLittleMemory(SetupError):
     """The device has no room for the weights and one sequence."""
 

@@ -1,7 +1,7 @@
 """These records say what a request asks for, and what comes back."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple, Protocol, Self, get_args
+from typing import Annotated, Literal, NamedTuple, Protocol, Self, get_args, runtime_checkable
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -68,6 +68,17 @@ class Constraint(Protocol):
 
     def advance(self, token: int) -> bool:
         """Accepts a sampled token. True means that it was an end token and the output is complete."""
+
+
+@runtime_checkable
+class Lookahead(Constraint, Protocol):
+    """A constraint with these methods can check drafts. A request with any other constraint gets no drafts."""
+
+    def try_draft(self, token: int) -> bool:
+        """Advances on trial by a token that its mask allows, or returns False to look no further. It never raises."""
+
+    def drop_drafts(self) -> None:
+        """Goes back to where it was before its first draft. It never raises."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,7 @@ class Info:
     images: ImageInput | None = None  # An engine without a vision tower has None.
     max_loras: int = 0  # So many adapters can be on the device at once.
     max_lora_rank: int = 0  # `Engine.read_adapter` takes adapters up to this rank, and none if it is 0.
+    drafter: str = ""  # This is "ngram" or a head's method, such as "mtp". It is empty if nothing is drafted.
     needs_adapter: bool = False  # The checkpoint lacks its classifier, so only adapters that carry one can answer.
 
 
@@ -41,6 +42,8 @@ class Stats:
     prefix_hit_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    drafted_spans: int = 0  # So many times a request's drafts were checked. This and the next count up too.
+    accepted_by_position: tuple[int, ...] = ()  # These count the first drafts that were kept, the second, and so on.
     lacks_adapter_place: bool = False  # The first waiting request cannot start until an adapter leaves the device.
     # The rest are 0 without host memory. The last three count up from the engine's start.
     restoring: int = 0  # So many of the waiting requests wait only for their pages to come from host memory.

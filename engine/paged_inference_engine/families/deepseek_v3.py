@@ -8,8 +8,9 @@ from ..spec.model import ModelSpec, PartSpec
 from .config import Config, Count, Factor, Size
 from .glm4_moe import Glm4MoeConfig, sigmoid_experts
 from .latent_attention import LatentKeys, latent_attention
+from .mtp import with_mtp_layers
 from .multimodal import text_of
-from .parts import language_model, mlp, with_mtp_layers
+from .parts import language_model, mlp
 
 
 class DeepseekV3Config(LatentKeys, Glm4MoeConfig):
@@ -40,7 +41,9 @@ def deepseek_v3(config: Json) -> ModelSpec:
         is_dense = index < keys.first_k_dense_replace
         return latent_attention(keys, prefix), mlp(keys, prefix) if is_dense else sigmoid_experts(keys, prefix)
 
-    return with_mtp_layers(language_model(keys, layer), keys.num_mtp_layers)
+    mtp_prefix = f"layers.{keys.num_hidden_layers}"
+    mtp_layer = latent_attention(keys, mtp_prefix), sigmoid_experts(keys, mtp_prefix)
+    return with_mtp_layers(language_model(keys, layer), keys.num_mtp_layers, mtp_layer)
 
 
 def kimi_k25(config: Json) -> ModelSpec:

@@ -9,7 +9,8 @@ from ..spec.model import ExpertsSpec, ModelSpec, PartSpec, SigmoidRoutingSpec
 from ..spec.weights import SharedExpert
 from .config import Count, Factor, MtpLayers, Size
 from .llama_like import Routed
-from .parts import attention, experts, language_model, mlp, with_mtp_layers
+from .mtp import with_mtp_layers
+from .parts import attention, experts, language_model, mlp
 from .qwen3_moe import expert_layouts
 
 
@@ -50,7 +51,9 @@ def glm4_moe(config: Json) -> ModelSpec:
             return attends, mlp(keys, prefix)
         return attends, sigmoid_experts(keys, prefix)
 
-    return with_mtp_layers(language_model(keys, layer), keys.num_mtp_layers)
+    last = keys.num_hidden_layers
+    mtp_layer = layer(max(last, keys.first_k_dense_replace), f"layers.{last}")
+    return with_mtp_layers(language_model(keys, layer), keys.num_mtp_layers, mtp_layer)
 
 
 def sigmoid_experts(keys: Glm4MoeConfig, prefix: str) -> ExpertsSpec:

@@ -9,7 +9,8 @@ from ..spec.model import ModelSpec, PartSpec
 from .config import Factor, Size
 from .glm4_moe import Glm4MoeConfig, sigmoid_experts
 from .latent_attention import LatentKeys, latent_attention
-from .parts import language_model, mlp, with_mtp_layers
+from .mtp import with_mtp_layers
+from .parts import language_model, mlp
 
 
 class Glm4MoeLiteConfig(LatentKeys, Glm4MoeConfig):
@@ -36,4 +37,6 @@ def glm4_moe_lite(config: Json) -> ModelSpec:
         is_dense = listed[index] == "dense" if listed else index < keys.first_k_dense_replace
         return latent_attention(keys, prefix), mlp(keys, prefix) if is_dense else sigmoid_experts(keys, prefix)
 
-    return with_mtp_layers(language_model(keys, layer), keys.num_mtp_layers)
+    mtp_prefix = f"layers.{keys.num_hidden_layers}"
+    mtp_layer = latent_attention(keys, mtp_prefix), sigmoid_experts(keys, mtp_prefix)
+    return with_mtp_layers(language_model(keys, layer), keys.num_mtp_layers, mtp_layer)

@@ -10,7 +10,8 @@ from ..spec.model import ModelSpec, PartSpec, SigmoidRoutingSpec
 from ..spec.weights import SharedExpert
 from .config import Count, Factor, MtpLayers, Size
 from .llama_like import Routed
-from .parts import attention, experts, language_model, mlp, with_mtp_layers
+from .mtp import with_mtp_layers
+from .parts import attention, experts, language_model, mlp
 from .qwen3_moe import expert_layouts
 
 

@@ -8,7 +8,8 @@ from ..spec.model import ModelSpec, PartSpec, SigmoidRoutingSpec
 from ..spec.weights import SeparateExperts
 from .config import MtpLayers, Size
 from .llama_like import Routed
-from .parts import as_in_memory, attention, experts, language_model, rms_norm, with_mtp_layers
+from .mtp import with_mtp_layers
+from .parts import as_in_memory, attention, experts, language_model, rms_norm
 
 
 class MiniMaxM2Config(Routed):

@@ -10,10 +10,12 @@ from pydantic import AliasChoices, Field, model_validator
 
 from ..files.json_files import Json
 from ..spec.model import ExpertsSpec, LatentSpec, MlpSpec, ModelSpec, PartSpec, SigmoidRoutingSpec
+from ..spec.model.drafts import DraftSpec
 from ..spec.weights import LinearSpec, NormSpec, SeparateExperts, SharedExpert, StackedExperts, separate
-from .config import Factor, Size
+from .config import Factor, MtpLayers, Size
 from .llama_like import Routed
 from .mamba import HeadDim, NoStepLimit, StateSize, mamba
+from .mtp import mtp_head
 from .parts import attention, language_model, rms_norm
 
 MTP = r"mtp\."
@@ -51,6 +53,9 @@ class NemotronHConfig(Routed):
     norm_topk_prob: bool = True
     routed_scaling_factor: Factor = 1.0
     n_group: Literal[1] = 1  # These are groups of experts, and `n_groups` are Mamba-2's.
+    num_nextn_predict_layers: MtpLayers = 0
+    mtp_layers_block_type: list[str] | None = None
+    mtp_hybrid_override_pattern: str = "*E"
 
     @model_validator(mode="before")
     @classmethod
@@ -81,6 +86,22 @@ def nemotron_h(config: Json) -> ModelSpec:
         prefixes=("backbone.", "model."),
         ignored=(*model.ignored, MTP),
         mtp=MTP,
+        mtp_head=_mtp_head(keys, model),
+    )
+
+
+def _mtp_head(keys: NemotronHConfig, model: ModelSpec) -> DraftSpec | None:
+    """Only the published kind of head, which is attention and then experts, is run."""
+    blocks = keys.mtp_layers_block_type or [BLOCK_OF_SIGN.get(sign, sign) for sign in keys.mtp_hybrid_override_pattern]
+    if not keys.num_nextn_predict_layers or blocks not in (["attention", "moe"], ["full_attention", "moe"]):
+        return None
+    return mtp_head(
+        model,
+        (_part(keys, "attention", "mtp.layers.0"), _part(keys, "moe", "mtp.layers.1")),
+        projection="mtp.layers.0.eh_proj",
+        embedding_norm="mtp.layers.0.enorm",
+        feature_norm="mtp.layers.0.hnorm",
+        norm="mtp.layers.1.final_layernorm",
     )
 
 

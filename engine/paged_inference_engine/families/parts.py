@@ -23,15 +23,6 @@ def language_model(keys: LlamaLike, layer: Callable[[int, str], tuple[PartSpec, 
     )
 
 
-def with_mtp_layers(model: ModelSpec, count: int) -> ModelSpec:
-    """Lets a checkpoint hold a multi-token prediction head, as so many layers after the last."""
-    if not count:
-        return model
-    numbers = "|".join(str(len(model.layers) + index) for index in range(count))
-    mtp = rf"layers\.({numbers})\."
-    return replace(model, mtp=mtp, ignored=(*model.ignored, mtp))
-
-
 def attention(
     keys: LlamaLike,
     prefix: str,

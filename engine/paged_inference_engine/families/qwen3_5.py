@@ -9,8 +9,9 @@ from pydantic import model_validator
 from ..files.json_files import Json
 from ..spec.model import DeltaSpec, ModelSpec, PartSpec
 from ..spec.weights import LinearSpec, NormSpec, SharedExpert, fused, separate
-from .config import Size
+from .config import MtpLayers, Size
 from .llama_like import LlamaLike, Routed
+from .mtp import mtp_head
 from .multimodal import text_of
 from .parts import attention, experts, language_model, mlp, rms_norm
 from .qwen3_moe import expert_layouts
@@ -34,6 +35,7 @@ class Qwen35Config(LlamaLike):
     linear_value_head_dim: Size = 128
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
+    mtp_num_hidden_layers: MtpLayers = 0
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
@@ -92,15 +94,28 @@ def hybrid_model(
 ) -> ModelSpec:
     """`second_part` makes a layer's MLP or experts. For `interleaved`, see `DeltaSpec`."""
 
-    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
-        if not keys.attends(index):
-            return _delta(keys, prefix, interleaved=interleaved), second_part(index, prefix)
+    def attending_layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
         bias = keys.attention_bias
         attends = attention(keys, prefix, qk_norm=True, gated=True, qkv_bias=bias, out_bias=bias)
         return attends, second_part(index, prefix)
 
+    def layer(index: int, prefix: str) -> tuple[PartSpec, ...]:
+        if keys.attends(index):
+            return attending_layer(index, prefix)
+        return _delta(keys, prefix, interleaved=interleaved), second_part(index, prefix)
+
     model = language_model(keys, layer)
-    return replace(model, prefixes=PREFIXES, ignored=(*model.ignored, TOWER_TENSORS, MTP), mtp=MTP)
+    head = None
+    if keys.mtp_num_hidden_layers:
+        head = mtp_head(
+            model,
+            attending_layer(keys.num_hidden_layers, "mtp.layers.0"),
+            projection="mtp.fc",
+            embedding_norm="mtp.pre_fc_norm_embedding",
+            feature_norm="mtp.pre_fc_norm_hidden",
+            norm="mtp.norm",
+        )
+    return replace(model, prefixes=PREFIXES, ignored=(*model.ignored, TOWER_TENSORS, MTP), mtp=MTP, mtp_head=head)
 
 
 def _delta(keys: Qwen35Config, prefix: str, *, interleaved: bool) -> DeltaSpec:

@@ -21,7 +21,7 @@ _is_alone = ContextVar("is_alone", default=False)
 
 @contextmanager
 def working_alone() -> Iterator[None]:
-    """Makes `Group.sum` do nothing. Ranks time their kernels in turn, so they cannot meet in collectives meanwhile."""
+    """Makes sums and broadcasts do nothing. Ranks time their kernels in turn, so they cannot meet meanwhile."""
     before = _is_alone.set(True)
     try:
         yield
@@ -93,7 +93,7 @@ class Group:
         return tensor
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        if self.backend:
+        if self.backend and not _is_alone.get():
             dist.broadcast(tensor, 0)
         return tensor
 

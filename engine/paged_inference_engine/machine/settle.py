@@ -2,7 +2,7 @@
 
 from ..api import EngineConfig, SetupError
 from ..ops.cpu.packing import native_bfloat16
-from ..spec.model import ExpertsSpec, ModelSpec, PartSpec
+from ..spec.model import AttentionSpec, ExpertsSpec, ModelSpec, PartSpec
 from .expert_parallel import is_expert_parallel
 from .gpu import Card, check_card, usable_card, uses_gpu
 from .host_memory import GIB, total_memory
@@ -43,6 +43,7 @@ def settle(config: EngineConfig, spec: ModelSpec, card: Card | None = None) -> S
         "max_model_len": context,
         "max_num_seqs": sequences,
         "max_num_batched_tokens": step_rows,
+        "speculative_tokens": max(spec.draft.counts) if spec.draft else config.speculative_tokens or 0,
         "block_size": config.block_size or (64 if gpu else 16),
     }
     if not spec.causal:  # An encoder reads a prompt in one step, and its KV is of no use afterwards.
@@ -97,8 +98,9 @@ def _check_model(config: EngineConfig, spec: ModelSpec) -> None:
 
 
 def _check_kernels(config: EngineConfig, spec: ModelSpec) -> None:
-    for attention in spec.attentions:
-        _check_head_size(attention.dim)
+    for part in spec.all_parts:
+        if isinstance(part, AttentionSpec):
+            _check_head_size(part.dim)
     for latent in spec.latent_attentions:
         for dim in latent.latent_dim, latent.rope_dim, latent.plain_dim, latent.value_dim:
             _check_head_size(dim)

@@ -19,6 +19,7 @@ class Settled(EngineConfig):
     max_num_batched_tokens: int
     block_size: int
     enable_expert_parallel: bool = False
+    speculative_tokens: int = 0  # No step makes more drafts than this.
 
     @property
     def itemsize(self) -> int:
@@ -28,6 +29,11 @@ class Settled(EngineConfig):
     def state_interval(self) -> int:
         """Returns how often a decode writes its state. Skipping writes pays only on a GPU, and there only this far."""
         return 2 if self.device == "cuda" else 1
+
+    @property
+    def draft_code(self) -> Literal["float", "fp8", "int8"]:
+        """Returns the form in which a draft head keeps its copy of the vocabulary's matrix."""
+        return "fp8" if self.device == "cuda" else "int8"
 
     def tower_of(self, spec: ModelSpec) -> TowerSpec | None:
         """Returns the model's vision tower, unless these settings leave it out."""

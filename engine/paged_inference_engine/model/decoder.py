@@ -9,6 +9,8 @@ from torch import Tensor
 from ..ops.interface import Ops
 from ..ops.records import Batch, Linear, Norm, Packed
 from .decision_head import DecisionHead
+from .drafts.block import BlockHead
+from .drafts.chain import ChainHead
 from .layer_inputs import LayerInputs
 from .part import KeepsMemory, Part, View
 from .pooling_head import Dense
@@ -20,6 +22,7 @@ class Forward(NamedTuple):
 
     hidden: Tensor  # These are the hidden states of the output rows.
     row_sums: Tensor | None  # See `Batch.row_sums`.
+    taps: list[Tensor]  # These are all rows' hidden states, at each of `Decoder.taps`.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,7 +34,7 @@ class Decoder(Generic[Packed]):
     segment_embedding: Tensor | None  # It has one row for the first text of a pair, and one for the second.
     layer_inputs: LayerInputs[Packed] | None
     parts: list[Part]
-    last_parts: int  # So many of them run from the last one that mixes rows on.
+    last_parts: int  # So many of them run from the last one that mixes rows on. With 0, none drops rows.
     norm: Norm
     head: Linear[Packed] | None  # Only the leading rank has a head, and only one of these three.
     decision_head: DecisionHead | None
@@ -40,19 +43,27 @@ class Decoder(Generic[Packed]):
     logit_cap: float | None  # `head` divides by it.
     # A decision head reads the last part's output at every position: [page, token, hidden]. Padding has the last page.
     hidden_states: Tensor | None = None
+    draft_head: ChainHead[Packed] | BlockHead[Packed] | None = None
+    taps: tuple[int, ...] = ()  # The draft head reads the hidden states after so many parts.
 
     def with_memory(self, views: list[View | None]) -> Self:
         """Returns the same model, ready to run on the views that were cut for `ModelSpec.needs`."""
         parts = list(self.parts)
-        hidden_states = None
-        for index, view in enumerate(views):
-            if view and index < len(parts):
+        own_views = views[: len(parts)]
+        further_views = views[len(parts) :]
+        for index, view in enumerate(own_views):
+            if view:
                 part = parts[index]
                 assert isinstance(part, KeepsMemory)
                 parts[index] = part.with_memory(view)
-            elif view:
-                hidden_states = view.arrays[0][0, :, 0]
+        if self.draft_head:
+            return replace(self, parts=parts, draft_head=self.draft_head.with_memory(further_views))
+        hidden_states = next((view.arrays[0][0, :, 0] for view in further_views if view), None)
         return replace(self, parts=parts, hidden_states=hidden_states)
+
+    def abridged(self, indexes: list[int]) -> Self:
+        """Returns a model of only these parts, which launches their kernels and the draft head's."""
+        return replace(self, parts=[self.parts[index] for index in indexes], taps=(0,) * len(self.taps))
 
     def forward(self, batch: Batch) -> Forward:
         """Puts every row into its sequence's memory, and finishes the output rows."""
@@ -68,17 +79,21 @@ class Decoder(Generic[Packed]):
             x += self.segment_embedding.index_select(0, in_second_text.int())
         if self.layer_inputs:
             batch = replace(batch, layer_inputs=self.layer_inputs(x, batch))
-        for part in self.parts[: -self.last_parts]:
-            x = part(x, batch)
-        if batch.row_sums is not None:
-            torch.sum(x, 1, dtype=torch.float32, out=batch.row_sums)
-        for part in self.parts[-self.last_parts :]:
-            x = part(x, batch)
+        tapped = {}
+        for done in range(len(self.parts) + 1):
+            if done in self.taps:
+                tapped[done] = x.clone() if done < len(self.parts) else x  # A part may overwrite its input.
+            if done == len(self.parts) - self.last_parts and batch.row_sums is not None:
+                torch.sum(x, 1, dtype=torch.float32, out=batch.row_sums)
+            if done < len(self.parts):
+                x = self.parts[done](x, batch)
+        if not self.last_parts and batch.outputs is not None:
+            x = x.index_select(0, batch.outputs)
         if self.hidden_states is not None:
             block_size = self.hidden_states.shape[1]
             pages = batch.blocks[batch.slots, batch.positions // block_size].where(batch.slots >= 0, -1)
             self.hidden_states[pages, batch.positions % block_size] = x.to(self.hidden_states.dtype)
-        return Forward(x, batch.row_sums)
+        return Forward(x, batch.row_sums, [tapped[done] for done in self.taps])
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head

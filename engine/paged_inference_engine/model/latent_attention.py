@@ -30,6 +30,13 @@ class LatentAttentionPart(Generic[Packed]):
         return replace(self, cache=view.arrays[0][0, :, 0])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.site.add_mixed(x, self._attend(x, batch), self.out, batch)
+
+    def store(self, x: Tensor, batch: Batch) -> None:
+        """Stores the rows' latents, and attends for none of them."""
+        self._attend(x, replace(batch, decodes=batch.decodes[:0], tiles=batch.tiles[:0]))
+
+    def _attend(self, x: Tensor, batch: Batch) -> Tensor:
         assert self.cache is not None
         site = self.site
         projected = site.linear(x, self.projection, batch.adapters, norm=self.norm)
@@ -43,7 +50,7 @@ class LatentAttentionPart(Generic[Packed]):
         )
         if only_outputs and batch.row_sums is not None:  # No result shows that a dropped row's latent overflowed.
             batch.row_sums.add_(queries[:, 0])
-        return site.add_mixed(x, attended, self.out, batch)
+        return attended
 
 
 def load_latent_attention(

@@ -1,47 +1,36 @@
 """Builds a `Decoder` from its spec, a part at a time, so that the whole model is never held at full size."""
 
 from dataclasses import replace
-from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple, assert_never
+from typing import NamedTuple
 
 import torch
 
-from ..api import SPARE_ADAPTER_PLACES
+from ..api import SPARE_ADAPTER_PLACES, SetupError
+from ..api.errors import DraftUnavailable
 from ..files.shards import shard_paths
 from ..machine.group import Group
 from ..machine.settled import Settled
 from ..ops.interface import Ops
 from ..ops.records import Linear, Packed
 from ..ops.weight import Weight
-from ..spec.model import (
-    AttentionSpec,
-    DeltaSpec,
-    ExpertsSpec,
-    LatentAttentionSpec,
-    LayerInputSpec,
-    MambaSpec,
-    MlpSpec,
-    ModelSpec,
-    PartSpec,
-)
+from ..spec.model import AttentionSpec, ModelSpec, PartSpec
+from ..spec.model.drafts import DraftSpec
 from ..weights.adapter_file import AdapterFile
-from ..weights.adapter_stacks import AdapterRoom
+from ..weights.adapter_stacks import NO_ROOM, AdapterRoom
 from ..weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from ..weights.formats import FOR_ACTIVATIONS
 from ..weights.matrices import Matrices
 from ..weights.reader import Reader
-from .attention import load_attention, make_rotation
 from .decision_head import DecisionHead
 from .decoder import Decoder
-from .delta import load_delta
+from .drafts.block import BlockHead
+from .drafts.chain import ChainHead
+from .drafts.loader import Target, load_draft_head
 from .embeddings import normed_embedding, read_embedding_and_head, read_position_embedding, read_segment_embedding
-from .experts import load_experts
-from .latent_attention import load_latent_attention
-from .layer_inputs import load_layer_input, load_layer_inputs
-from .mamba import load_mamba
-from .mlp import load_mlp
-from .part import Ending, Part, Site
+from .layer_inputs import load_layer_inputs
+from .part import Part
+from .parts import PartLoader
 from .pooling_head import Dense, answer_logit, load_dense
 from .seeing import fitted_to_tower
 from .tower import load_tower
@@ -89,44 +78,20 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     )
     # fp8 keeps only 4 significant bits. In SmolLM2-135M, the last of 30 layers makes a fifth of its error.
     near_logits = reader.unquantized if reader.code == "fp8" else reader
-    rotation = cache(partial(make_rotation, context=config.max_model_len, device=group.device))  # Layers share it.
     # A layer that borrows K could not follow a change to it.
-    balanced = config.kv_cache_dtype == "int8" and spec.keepers == spec.attentions
+    lends_kv = any(isinstance(part, AttentionSpec) and part.borrows is not None for part in spec.all_parts)
+    balanced = config.kv_cache_dtype == "int8" and not lends_kv
+    part_loader = PartLoader(ops=ops, group=group, config=config, balanced=balanced)
     last_mixer = spec.last_mixer
+    drops_rows = not (spec.decision_head or spec.taps_last_parts)
 
     def load_part(part: PartSpec, index: int) -> Part:
-        checkpoint.unmap()
         is_last = index >= last_mixer
-        site = Site(ops=ops, group=group, drops_rows=is_last and not spec.decision_head, ending=_ending(part, reader))
-        source = near_logits if is_last else reader
-        match part:
-            case AttentionSpec():
-                return load_attention(
-                    part,
-                    source,
-                    site,
-                    rotation=rotation(part.rope) if part.rope else None,
-                    balanced=balanced,
-                )
-            case LatentAttentionSpec():
-                return load_latent_attention(part, source, site, rotation=rotation(part.rope))
-            case DeltaSpec():
-                return load_delta(part, source, site, cache=config.cache)
-            case MambaSpec():
-                return load_mamba(part, source, site, cache=config.cache)
-            case MlpSpec():
-                return load_mlp(part, source, site)
-            case ExpertsSpec():
-                return load_experts(part, source, site)
-            case LayerInputSpec():
-                return load_layer_input(part, source, site)
-        assert_never(part)
+        return part_loader.load(part, near_logits if is_last else reader, drops_rows=is_last and drops_rows)
 
     tower_spec = config.tower_of(spec)
     tower = load_tower(tower_spec, reader) if tower_spec and group.leads else None  # If this fails, little is lost.
     embedding, head = read_embedding_and_head(spec, reader)
-    if spec.embedding_eps is not None:
-        embedding = normed_embedding(embedding, spec.embedding_eps)
     norm = reader.norm(spec.norm)
     decision_head = None
     if spec.decision_head and head is not None:
@@ -134,6 +99,13 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         decision_head = DecisionHead(spec.decision_head, weights, dtype, final_norm=norm, vocabulary=head)
         head = None
     head_scale = spec.logit_scale / (spec.logit_cap or 1)
+    packed_head = None if head is None or spec.pooling else near_logits.pack(Linear(head, scale=head_scale))
+    draft_head = None
+    if spec.draft:
+        target = Target(embedding=embedding, norm=norm, head_weight=head, head=packed_head)
+        draft_head = _load_draft_head(spec.draft, reader, target, config)
+    if spec.embedding_eps is not None:
+        embedding = normed_embedding(embedding, spec.embedding_eps)
     decoder = Decoder(
         ops=ops,
         embedding=embedding,
@@ -142,13 +114,15 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         position_embedding=read_position_embedding(spec, reader),
         segment_embedding=read_segment_embedding(spec, reader),
         parts=[load_part(part, index) for index, part in enumerate(spec.parts)],
-        last_parts=len(spec.parts) - last_mixer,
+        last_parts=0 if spec.taps_last_parts else len(spec.parts) - last_mixer,
         norm=norm,
-        head=None if head is None or spec.pooling else near_logits.pack(Linear(head, scale=head_scale)),
+        head=packed_head,
         logit_cap=spec.logit_cap,
         decision_head=decision_head,
         pooling_head=_pooling_head(setup, reader, head) if group.leads else [],
         tower=tower,
+        draft_head=draft_head,
+        taps=spec.taps,
     )
     if group.leads:  # The others skip the head and some biases.
         ignored = (*spec.ignored, FOR_ACTIVATIONS) if spec.quantization else spec.ignored
@@ -156,12 +130,27 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     return fitted_to_tower(decoder, spec, config)
 
 
-def _ending(part: PartSpec, reader: Reader[Packed]) -> Ending | None:
-    if isinstance(part, LatentAttentionSpec | DeltaSpec | MambaSpec | ExpertsSpec) or not part.ending:
-        return None
-    norm = reader.norm(part.ending.norm)
-    scale = reader.exact(part.ending.scale, (1,)).item() if part.ending.scale else 1.0
-    return Ending(norm, scale)
+def _load_draft_head(
+    draft: DraftSpec, reader: Reader[Packed], target: Target[Packed], config: Settled
+) -> ChainHead[Packed] | BlockHead[Packed]:
+    """Reads a head without adapters. A faulty one is refused if it was asked for, and left out if it is built in."""
+    reader = replace(reader, adapters=NO_ROOM)
+    device = reader.group.device
+    try:
+        if draft.folder is None:
+            return load_draft_head(draft, reader, target, config)
+        checkpoint: Checkpoint = RandomWeights(device, {})
+        if config.load_format == "auto":
+            checkpoint = Safetensors(shard_paths(draft.folder), draft.prefixes, device)
+        matrices = replace(reader.matrices, checkpoint=checkpoint, quantization=draft.quantization, prefixes=())
+        head = load_draft_head(draft, replace(reader, matrices=matrices), target, config)
+        if reader.group.leads:
+            checkpoint.check_all_read((*draft.ignored, FOR_ACTIVATIONS))
+        return head
+    except SetupError as error:
+        if draft.folder is None:
+            raise DraftUnavailable(str(error)) from error
+        raise SetupError(f"the draft head in {draft.folder} cannot be used: {error}") from error
 
 
 def open_checkpoint(files: list[Path], spec: ModelSpec, config: Settled, device: torch.device) -> Checkpoint:

@@ -153,6 +153,8 @@ class Ops(Protocol[Packed]):
     def append(self, table: Table, rows: DecodeRows, tokens: Tensor) -> Tensor:
         """Adds sampled tokens to their slots, for as long as the drafts foresaw them. Returns them, or REJECTED.
 
+        A draft's row that is given as REJECTED ends its span, even if the draft was right.
+
         Where `pick` found no token, the slot gets token 0, since the next step may already be queued and will embed it.
         A slot's length before them becomes its STATE_LENGTH, if its recurrent state was written in this step.
         """

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..api import Geometry, SetupError
+from ..api import Geometry, Limits
 from ..api.errors import TooLittleMemory
 from ..machine.host_memory import GIB, free_memory
 from ..machine.settled import Settled
@@ -16,6 +16,8 @@ from ..schedule.kinds import plan_pages
 from ..spec.model import ModelSpec
 from ..spec.paging import Paging
 from .cudnn_chunks import cudnn_layer, space_shape
+from .drafts.passes import PASS_ROWS
+from .footprint import weight_bytes
 from .sampler import PENALIZED_TOKENS, SCORED_ROWS
 from .tower_footprint import image_working_bytes
 
@@ -45,9 +47,11 @@ def check_pool_size(spec: ModelSpec, config: Settled) -> None:
     if config.num_blocks:
         least = math.ceil(fewest / _pages_per_block(geometry))
         if config.num_blocks < least:
-            raise SetupError(f"--num-blocks must be at least {least}: a sequence's state takes {geometry.fixed_pages}")
+            raise TooLittleMemory(
+                f"--num-blocks must be at least {least}: a sequence's state takes {geometry.fixed_pages}"
+            )
     elif config.kv_cache_memory_bytes and config.kv_cache_memory_bytes < fewest * geometry.page_bytes:
-        raise SetupError(f"--kv-cache-memory-bytes must be at least {fewest * geometry.page_bytes}, for one block")
+        raise TooLittleMemory(f"--kv-cache-memory-bytes must be at least {fewest * geometry.page_bytes}, for one block")
 
 
 def count_pages(spec: ModelSpec, config: Settled, geometry: Geometry, device: torch.device) -> int:
@@ -69,6 +73,35 @@ def gpu_room(spec: ModelSpec, config: Settled, geometry: Geometry, memory: GpuMe
         allowed = memory.total * config.gpu_memory_utilization - memory.reserved - CUDA_CONTEXT
         usable = min(memory.free, allowed)
     return usable - KERNELS_AND_GRAPHS - _working_bytes(spec, config, geometry)
+
+
+def most_weight_bytes(spec: ModelSpec, config: Settled) -> int:
+    """Counts the weights of the fullest rank, which sizes every pool.
+
+    That is the leader, which has the head, or else the second, whose groups of quantised weights are the smallest.
+    """
+    return max(weight_bytes(spec, config, rank) for rank in range(min(2, config.tensor_parallel_size)))
+
+
+def room_for_pool(spec: ModelSpec, config: Settled, geometry: Geometry, *, memory: int, weights: int) -> float:
+    """Returns the bytes that are left on a card that holds nothing else. They are negative if it is too small."""
+    loaded = GpuMemory(total=memory, free=memory - weights - CUDA_CONTEXT, reserved=weights)
+    return gpu_room(spec, config, geometry, loaded)
+
+
+def forecast_context(spec: ModelSpec, config: Settled, memory: int) -> int:
+    """Returns the longest sequence that a card with so many bytes, and nothing else on it, is expected to serve."""
+    geometry = paging_of(spec, config).geometry
+    room = room_for_pool(spec, config, geometry, memory=memory, weights=most_weight_bytes(spec, config))
+    if config.num_blocks:
+        asked = pages_of_blocks(config.num_blocks, geometry)
+        pages = asked if asked * geometry.page_bytes <= room else 0
+    else:
+        pages = int(max(0, min(room, config.kv_cache_memory_bytes or room)) // geometry.page_bytes)
+    limits = Limits.of_pool(
+        vocab_size=spec.vocab_size, max_model_len=config.max_model_len, geometry=geometry, pages=pages
+    )
+    return max(0, limits.context)
 
 
 def pages_in(room: float, spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
@@ -115,6 +148,8 @@ def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
     row_values = 2 * spec.hidden + max(sum(part.working_values for part in layer) for layer in spec.layers)
     if spec.layer_inputs:
         row_values += 3 * spec.layer_inputs.projection.outputs
+    if spec.draft:  # The taps are copied, joined and normed. Then a few rows of the head's width make its KV.
+        row_values += 3 * len(spec.taps) * spec.hidden + 8 * max(spec.hidden, spec.draft.hidden)
     one_pass = config.max_num_batched_tokens * row_values * config.itemsize
     total = 2 * one_pass  # The graphs keep one pass's memory, and a step without a graph takes another's.
 
@@ -124,6 +159,9 @@ def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
     total += 5 * slot_positions + 4 * slot_positions // config.block_size * geometry.pages_per_block
     total += geometry.fixed_pages * geometry.page_bytes  # A state may be on its way to or from a snapshot.
 
+    if spec.draft:  # Its passes have graphs of their own, and a chain keeps some features for each slot.
+        total += 4 * 4 * PASS_ROWS * spec.vocab_size
+        total += (1 + config.max_num_seqs) * (1 + config.speculative_tokens) * spec.hidden * config.itemsize
     if spec.decision_head:  # It norms a whole prompt in float32.
         total += 16 * config.max_model_len * spec.hidden
     if tower := config.tower_of(spec):

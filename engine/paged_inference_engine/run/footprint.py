@@ -31,10 +31,12 @@ from ..spec.model import (
     ModelSpec,
     PartSpec,
 )
+from ..spec.model.drafts import DraftSpec, kv_product
 from ..spec.weights import InterleavedExperts, LinearSpec, NormSpec, SharedExpert
 from .tower_footprint import tower_bytes
 
 FLOAT32 = 4
+INT64 = 8
 FOUR_BIT_BLOCK = 16  # A row of four-bit codes is padded to a multiple of so many bytes,
 WORD = 4  # and a row of scales or of zero points to a multiple of so many.
 FP8_BLOCK = 128  # FP8 in whole blocks of this side has a second table, with one scale for each block.
@@ -48,6 +50,8 @@ def weight_bytes(spec: ModelSpec, config: Settled, rank: int) -> int:
     total = count.embeddings() + count.rope_tables() + count.norm(spec.norm)
     total += sum(map(with_fp8.part, spec.parts[:last_mixer]))
     total += sum(map(count.part, spec.parts[last_mixer:]))
+    if spec.draft:
+        total += with_fp8.draft(spec.draft)
     if count.leads:
         total += count.head()
         if tower := config.tower_of(spec):
@@ -112,6 +116,28 @@ class _Count:
         total = 0 if is_the_embedding else self.matrix(scheme, outputs=spec.vocab_size, inputs=spec.hidden)
         if spec.decision_head:
             total += _decision_head_values(spec.decision_head, spec.hidden) * self.config.itemsize
+        return total
+
+    def draft(self, draft: DraftSpec) -> int:
+        """Counts a draft head. It is taken to have an embedding and a vocabulary of its own only if it must."""
+        files = self.spec if draft.folder is None else replace(self.spec, quantization=draft.quantization, prefixes=())
+        count = replace(self, spec=files)
+        total = sum(map(count.part, draft.parts)) + sum(map(count.unsplit.split_outputs, draft.whole_products))
+        total += sum(count.split_outputs(kv_product(part)) for part in draft.keepers if isinstance(part, AttentionSpec))
+        total += sum(map(count.norm, draft.norms))
+        ropes = {
+            part.rope for part in draft.parts if isinstance(part, AttentionSpec | LatentAttentionSpec) and part.rope
+        }
+        total += sum(2 * len(rope.frequencies) for rope in ropes) * self.config.max_model_len * FLOAT32
+        if self.spec.embedding_eps is not None or (draft.embedding and draft.hidden != self.spec.hidden):
+            total += self.spec.vocab_size * draft.hidden * self.config.itemsize
+        if self.leads:
+            is_own = (draft.vocab_size, draft.hidden) != (self.spec.vocab_size, self.spec.hidden)
+            if is_own or not self.spec.scheme_of(self.spec.head):  # A quantised one is shared as it is.
+                total += replace(self, makes_fp8=True).matrix(None, outputs=draft.vocab_size, inputs=draft.hidden)
+            if draft.vocab_size != self.spec.vocab_size:
+                total += draft.vocab_size * INT64
+            total += draft.chooser_values(self.spec.vocab_size) * self.config.itemsize
         return total
 
     def part(self, part: PartSpec) -> int:

@@ -1,18 +1,20 @@
-"""Captures the forward pass in CUDA graphs. Lengths and page tables are device data, so one serves many steps."""
+"""Captures passes of the model in CUDA graphs. Lengths and page tables are device data, so one serves many steps."""
 
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..machine.settled import Settled
-from ..model.decoder import Forward
-from ..schedule.scheduler import DRAFT_ROWS
 from ..spec.model import ModelSpec
-from .layout import PADDED_ROWS, Shape
+from .layout import PADDED_ROWS, Shape, decoding_shape
+
+Results = TypeVar("Results")
 
 FEW_ROWS = (1, 2, 4, 8, 16, 24)
 DECODE_ROWS = (*FEW_ROWS, *range(32, 256, 16), *range(256, 1025, 64))
+DRAFTED_ROWS = (*DECODE_ROWS, *range(1152, PADDED_ROWS + 1, 128))
 MIXED_ROWS = (32, 64, 96, 128, *range(192, 512, 64), *range(512, PADDED_ROWS + 1, 128))
 SPARE_TILES = 24  # Each chunk ends in a partial tile, so a graph has this many more for every PADDED_ROWS.
 
@@ -21,7 +23,7 @@ def graph_shapes(spec: ModelSpec, config: Settled, tile_rows: int, *, adapters: 
     """Returns the shapes to capture, cheapest first. Only a step with a LoRA adapter pays for adapters' kernels."""
     shapes = _generating(config, tile_rows)
     if spec.task != "generate":
-        shapes = [shape._replace(decodes=0, drafts=False) for shape in shapes if shape.tiles]
+        shapes = [shape._replace(decodes=0, drafts=0) for shape in shapes if shape.tiles]
     if spec.pooling and spec.pooling.rule.positions == "all":
         shapes = [shape._replace(outputs=shape.rows) for shape in shapes]
     return _also_adapted(shapes) if adapters else shapes
@@ -33,19 +35,23 @@ def _also_adapted(shapes: list[Shape]) -> list[Shape]:
 
 def _generating(config: Settled, tile_rows: int) -> list[Shape]:
     budget = config.max_num_batched_tokens
-    drafted = min(DRAFT_ROWS, budget) if config.speculative_tokens else 0
-    most_decodes = max(min(config.max_num_seqs, budget), drafted)
+    drafts = config.speculative_tokens
+    most_sequences = min(config.max_num_seqs, budget)
+    most_drafted = min(config.max_num_seqs * (1 + drafts), budget, PADDED_ROWS) if drafts else 0
 
-    def up_to(most: int, sizes: tuple[int, ...]) -> list[int]:
-        return sorted({min(size, most) for size in sizes} - {0})
-
-    shapes = [_decoding(rows, drafts=False) for rows in up_to(min(config.max_num_seqs, budget), DECODE_ROWS)]
-    shapes += [_decoding(rows, drafts=True) for rows in up_to(drafted, DECODE_ROWS) if rows > 1]
+    shapes = [decoding_shape(rows, drafts=0) for rows in up_to(most_sequences, DECODE_ROWS)]
+    shapes += [decoding_shape(rows, drafts=drafts) for rows in up_to(most_drafted, DRAFTED_ROWS) if rows > 1]
     for rows in up_to(budget, (*MIXED_ROWS, budget)):  # While prompts are waiting, every step is full.
-        decodes = min(rows, most_decodes)
         tiles = rows // tile_rows + SPARE_TILES * -(-rows // PADDED_ROWS)
-        shapes.append(Shape(rows=rows, decodes=decodes, tiles=tiles, outputs=decodes, drafts=bool(drafted)))
+        # Room for decodes costs time even where it is not used, so the room for many drafts is in a graph of its own.
+        for decodes in up_to(rows, (most_sequences, max(most_sequences, most_drafted))):
+            shapes.append(Shape(rows=rows, decodes=decodes, tiles=tiles, outputs=decodes, drafts=drafts))
     return shapes
+
+
+def up_to(most: int, sizes: tuple[int, ...]) -> list[int]:
+    """Returns the sizes in rising order, with those above `most` cut down to it."""
+    return sorted({min(size, most) for size in sizes} - {0})
 
 
 def compiled_shapes(shapes: list[Shape]) -> list[Shape]:
@@ -55,24 +61,20 @@ def compiled_shapes(shapes: list[Shape]) -> list[Shape]:
     that fits no graph.
     """
     sizes = sorted({*FEW_ROWS, *(shape.rows for shape in shapes)})
-    exact = [Shape(rows=rows, decodes=0, tiles=1, outputs=rows, drafts=False) for rows in sizes]
+    exact = [Shape(rows=rows, decodes=0, tiles=1, outputs=rows, drafts=0) for rows in sizes]
     has_adapters = any(shape.adapted for shape in shapes)
     return shapes + (_also_adapted(exact) if has_adapters else exact)
 
 
-def _decoding(rows: int, *, drafts: bool) -> Shape:
-    return Shape(rows=rows, decodes=rows, tiles=0, outputs=rows, drafts=drafts)
-
-
-class Graphs:
-    def __init__(self, forward: Callable[[Shape, Tensor], Forward], shapes: list[Shape], device: torch.device) -> None:
+class Graphs(Generic[Results]):
+    def __init__(self, forward: Callable[[Shape, Tensor], Results], shapes: list[Shape], device: torch.device) -> None:
         self._forward = forward
         self._data = torch.empty(max(shape.size for shape in shapes), dtype=torch.int32, device=device)
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
-        self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Forward]] = {}
+        self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Results]] = {}
 
-    def run(self, shape: Shape, data: Tensor) -> tuple[Tensor, Forward]:
+    def run(self, shape: Shape, data: Tensor) -> tuple[Tensor, Results]:
         """Returns the data on the device and the results, both valid until the next call."""
         if shape not in self._captured:
             self._capture(shape)

@@ -51,7 +51,7 @@ class Shape(NamedTuple):
     decodes: int  # These are rows, drafts included.
     tiles: int
     outputs: int
-    drafts: bool
+    drafts: int  # No decode has more rows than one and this many.
     adapted: bool = False
     cudnn: bool = False
 
@@ -62,6 +62,7 @@ class Shape(NamedTuple):
             and self.decodes <= graph.decodes
             and self.tiles <= graph.tiles
             and self.outputs <= graph.outputs
+            and self.drafts <= graph.drafts
         )
         return has_room and self.has_chunks == graph.has_chunks and self.features <= graph.features
 
@@ -72,7 +73,7 @@ class Shape(NamedTuple):
     @property
     def features(self) -> frozenset[str]:
         """Names the optional kernels that it launches. A step that does not need them can still run them."""
-        flags = {"drafts": self.drafts, "adapters": self.adapted, "cudnn": self.cudnn}
+        flags = {"adapters": self.adapted, "cudnn": self.cudnn}
         return frozenset(name for name, is_on in flags.items() if is_on)
 
     @property
@@ -162,7 +163,7 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_cudnn_pairs: 
         decodes=decodes,
         tiles=len(tiles) or min(1, len(plan.shared)),  # Only shapes with tiles can read shared prefixes once.
         outputs=max(1, len(outputs)),
-        drafts=decodes > len(plan.decodes),
+        drafts=plan.drafts if decodes > len(plan.decodes) else 0,
         adapted=any(span.adapter >= 0 for span in plan.spans),
         cudnn=bool(cudnn),
     )
@@ -190,6 +191,22 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_cudnn_pairs: 
         fields.cudnn_places[chunk.rows.start : chunk.rows.stop] = chunk.place + chunk.lead + np.arange(len(chunk.rows))
     other_tiles = sum(tile.is_ours for tile in tiles)
     return Layout(shape=shape, data=data, samples=len(sampling), cudnn_chunks=cudnn, other_tiles=other_tiles)
+
+
+def lay_out_draft_pass(slots: list[int], ahead: range, shapes: list[Shape]) -> Layout:
+    """Gives each slot a row at each of these distances past its newest token, and pads them to one of `shapes`."""
+    rows = len(slots) * len(ahead)
+    exact = decoding_shape(rows, drafts=len(ahead) - 1)
+    shape = next((shape for shape in shapes if shape.drafts == exact.drafts and shape.rows >= rows), exact)
+    layout = shape.blank()
+    fields = shape.fields(layout.data)
+    fields.slots[:rows] = fields.decode_slots[:rows] = fields.sample_slots[:rows] = np.repeat(slots, len(ahead))
+    fields.ahead[:rows] = np.tile(ahead, len(slots))
+    return layout
+
+
+def decoding_shape(rows: int, *, drafts: int) -> Shape:
+    return Shape(rows=rows, decodes=rows, tiles=0, outputs=rows, drafts=drafts)
 
 
 def _pad(fields: Fields[NDArray[np.int32]]) -> None:

@@ -25,6 +25,7 @@ from ..weights.adapter_file import Pair
 from .arena import Arena
 from .budget import count_pages, paging_of
 from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
+from .drafts.passes import DraftPasses
 from .graphs import Graphs, compiled_shapes, graph_shapes
 from .host_arena import HostArena
 from .image_features import ImageFeatures, ImageMarks
@@ -46,9 +47,15 @@ class Step:
     transfers: list[Transfer] = field(default_factory=list)
     uploads: dict[int, dict[str, Pair]] = field(default_factory=dict)  # These adapters go to these places.
     changes: Changes | None = None
+    started_slots: list[int] = field(default_factory=list)  # The drafter forgets what was in these.
+    draft_passes: list[Layout] = field(default_factory=list)
     image_tiles: list[TileWork] = field(default_factory=list)  # Only the leader is told of these.
     image_marks: ImageMarks | None = None
     layout: Layout | None = None  # A step without one has no forward pass.
+
+    def split_after_drafts(self) -> tuple["Step", "Step"]:
+        first = replace(self, image_tiles=[], image_marks=None, layout=None)
+        return first, Step(image_tiles=self.image_tiles, image_marks=self.image_marks, layout=self.layout)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -99,7 +106,11 @@ class Rank:
         self._cudnn_space = self.model.embedding.new_zeros(space_shape(layer, config) if layer else 0)
 
         self.shapes: list[Shape] = []
-        self.graphs: Graphs | None = None
+        self.graphs: Graphs[Forward] | None = None
+        self.drafts: DraftPasses | None = None
+        if config.speculative_tokens and spec.task == "generate":
+            table = self.slots.table
+            self.drafts = DraftPasses(spec, config, model=self.model, table=table, group=group, batch_of=self._batch)
         if group.capturable:
             self.shapes = graph_shapes(spec, config, self.tile_rows, adapters=setup.adapter_places > 0)
         if self.shapes:
@@ -121,6 +132,8 @@ class Rank:
                 stacks.write(place, pairs)
         if step.changes is not None:
             self.slots.write(step.changes)
+        if self.drafts:
+            self.drafts.begin(step.started_slots, step.draft_passes)
         if self._images:
             self._images.write(step.image_tiles, step.image_marks)
         layout = step.layout
@@ -150,13 +163,24 @@ class Rank:
         return Cudnn(chunks=layout.cudnn_chunks, places=places, other_tiles=layout.other_tiles, space=self._cudnn_space)
 
     def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor, cudnn: Cudnn | None = None) -> Forward:
+        batch = replace(self._batch(shape, data), cudnn=cudnn)
+        if self._images:
+            results = model.forward(
+                replace(batch, **self._images.batch_fields(shape.rows, has_chunks=shape.has_chunks))
+            )
+        else:
+            results = model.forward(batch)
+        if self.drafts:
+            self.drafts.drafter.absorb(batch, results.taps)
+        return results._replace(taps=[])  # A graph would keep their memory for good.
+
+    def _batch(self, shape: Shape, data: Tensor) -> Batch:
+        """Describes the rows as text. That is all that a drafter sees of them."""
         table = self.slots.table
         fields = shape.fields(data)
         decodes = DecodeRows(slots=fields.decode_slots, ahead=fields.ahead[: shape.decodes])
-        if shape.drafts:
-            self._ops.propose(table, decodes)
         positions, tokens = self._ops.locate(table, fields.slots, fields.positions, decodes)
-        batch = Batch(
+        return Batch(
             page_tables=table.page_tables,
             state_lengths=table.header[:, STATE_LENGTH],
             lengths=table.header[:, LENGTH],
@@ -173,39 +197,40 @@ class Rank:
             row_sums=data.new_empty(len(tokens), dtype=torch.float32) if shape.tiles else None,
             draft_spans=DraftSpans(ahead=decodes.ahead, longest=1 + shape.drafts) if shape.drafts else None,
             shared=Shared(tiles=fields.shared_tiles, rows=fields.shared_rows) if shape.shares else None,
-            cudnn=cudnn,
             adapters=fields.adapters if shape.adapted else None,
             output_adapters=fields.output_adapters if shape.adapted else None,
             independent=not (shape.tiles or shape.drafts),
-            **(self._images.batch_fields(len(tokens), has_chunks=shape.has_chunks) if self._images else {}),
         )
-        return model.forward(batch)
 
     def _tune(self, spec: ModelSpec) -> None:
         """Chooses the kernels of matrix products, by timing them on this card unless an earlier start has."""
+        from ..ops.cuda.matmul.tilings import MOST_TIMED_ROWS
         from ..ops.cuda.tuning import tune
         from .tuning_passes import tuning_passes
 
         def forward(model: Decoder[Any], shape: Shape, data: Tensor) -> Tensor:
             return self._forward(model, shape, data).hidden
 
+        passes = tuning_passes(self.model, spec, self.shapes, forward, ranks=self._group.size)
         with working_alone():
-            tune(tuning_passes(self.model, spec, self.shapes, forward, ranks=self._group.size))
+            tune([*passes, *(self.drafts.blank_passes(MOST_TIMED_ROWS) if self.drafts else ())])
 
     def _compile(self, spec: ModelSpec, config: Settled) -> None:
         """Compiles side by side the kernels that warming up would meet one at a time. No result means anything here."""
         from ..ops.cuda.launch import compiling_together
 
         log.info("Compiling kernels")
-        abridged = replace(self.model, parts=[self.model.parts[index] for index in spec.parts_with_distinct_kernels])
+        abridged = self.model.abridged(spec.parts_with_distinct_kernels)
         with compiling_together():
             for shape in compiled_shapes(self.shapes):
                 data = upload(shape.blank().data, self.device)
                 hidden = self._forward(abridged, shape, data).hidden
                 if self.model.head:
                     self._compile_sampling(shape, data, hidden)
+            for run in self.drafts.blank_passes() if self.drafts else ():
+                run()
             if self._cudnn_space.numel():  # Meanwhile, cuDNN makes its plans.
-                shape = Shape(rows=RUN_ROWS, decodes=1, tiles=1, outputs=1, drafts=False, cudnn=True)
+                shape = Shape(rows=RUN_ROWS, decodes=1, tiles=1, outputs=1, drafts=0, cudnn=True)
                 layout = replace(shape.blank(), cudnn_chunks=rehearsed_chunks(config), other_tiles=1)
                 data = upload(layout.data, self.device)
                 self._forward(abridged, shape, data, self._cudnn(layout, data))

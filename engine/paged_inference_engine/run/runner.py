@@ -1,4 +1,4 @@
-"""Runs plans on the device. `forward` and `sample` only queue work, and `wait` is the one call that blocks.
+"""Runs plans on the device. `forward` and `sample` only queue work, and only `wait` and `drafts` block.
 
 A step whose start would hold back the tokens of the step before is deferred until those have been handed over. On a
 CPU, which cannot work in the background, that is every step. On a GPU it is a step without a graph after a short one,
@@ -22,9 +22,12 @@ from ..machine.computation import digest_computation
 from ..machine.group import Group, place_ranks
 from ..model.adapters import AdapterReader, AdapterWeights
 from ..model.loader import Setup
+from ..schedule.drafting import DraftPolicy
 from ..schedule.host_pool import HostPool
-from ..schedule.plan import Plan, StepResult
+from ..schedule.plan import Masks, Plan, StepResult
 from ..schedule.tiles import TowerCost
+from .drafts.forcing import ForcedAcceptance
+from .drafts.passes import draft_counts
 from .followers import Followers
 from .host_arena import page_format
 from .image_features import image_marks
@@ -37,7 +40,7 @@ from .sampler import PendingLogprobs, Sampler, read_logprobs
 class _Deferred(NamedTuple):
     step: Step
     plan: Plan
-    masks: dict[int, bytes]
+    masks: Masks
 
 
 class Runner:
@@ -48,6 +51,8 @@ class Runner:
         self.rule = spec.pooling.rule if spec.pooling else None
         self.reads_shared = config.device == "cuda" and any(not attention.window for attention in spec.attentions)
         self.gains_by_pacing = not spec.has_experts  # Even a short chunk reads every expert.
+        self.draft = spec.draft
+        self.drafting = DraftPolicy(counts=draft_counts(spec, config), pauses=spec.draft is None)
         tower = config.tower_of(spec)
         self.tower_cost = TowerCost(tower, spec.weights_read(1) / config.tensor_parallel_size) if tower else None
         end_tokens = read_end_tokens(setup.folder, spec.vocab_size)
@@ -76,6 +81,7 @@ class Runner:
             images=tower.input if tower else None,
             max_loras=setup.adapter_places,
             max_lora_rank=config.max_lora_rank or 0,
+            drafter=spec.draft.method if spec.draft else "ngram" if self._rank.drafts else "",
             needs_adapter=any(step is None for step in self._rank.model.pooling_head),
         )
         self.adapters = {  # `HostMemory.weights` covers their contents, so their names are enough to tell them apart.
@@ -89,6 +95,12 @@ class Runner:
         self._not_begun: Step | None = None
         self._outputs: Outputs | None = None
         self._deferred: _Deferred | None = None
+        # Constraints will check the drafts of these slots, so the host gets a copy before the forward pass has run.
+        self._checked_slots: list[int] = []
+        self._draft_count = 0
+        self._drafts: Tensor | None = None
+        self._drafts_done = torch.cuda.Event() if config.device == "cuda" else None
+        self._forced: ForcedAcceptance | None = None
         # These results of the last step that was sampled are on their way to the host.
         self._tokens: Tensor | None = None
         self._logprobs: list[PendingLogprobs] = []
@@ -145,11 +157,16 @@ class Runner:
             self._run_deferred()
             defers = self._would_hold_back(layout, plan)
             self._rows_before = layout.shape.rows if layout else 0
+        drafting = [span for span in plan.decodes if span.rows > 1] if plan.drafts else []
+        self._checked_slots = [span.slot for span in drafting if span.seq.request.constraint]
+        self._draft_count = plan.drafts
         step = Step(
             moves=plan.moves,
             transfers=plan.transfers,
             uploads={upload.place: upload.adapter.weights.pairs for upload in plan.uploads},
             changes=rank.slots.changes(plan),
+            started_slots=[seq.slot for seq in plan.loads] if self.draft else [],
+            draft_passes=rank.drafts.lay_out([span.slot for span in drafting], plan.drafts) if rank.drafts else [],
             image_tiles=plan.image_tiles,
             image_marks=marks,
             layout=layout,
@@ -157,9 +174,21 @@ class Runner:
         if defers:
             self._not_begun = step
         else:
-            self._outputs = self._begin(step)
+            self._outputs = self._begin(self._begin_drafts(step) if self._checked_slots else step)
 
-    def sample(self, plan: Plan, masks: dict[int, bytes]) -> None:
+    def drafts(self) -> dict[int, list[int]]:
+        """Returns the newest plan's drafts, for the slots that have a constraint. Call it before `sample`."""
+        if self._not_begun:
+            self._not_begun = self._begin_drafts(self._not_begun)
+        if self._drafts_done:
+            self._drafts_done.synchronize()
+        assert self._drafts is not None
+        return dict(zip(self._checked_slots, self._drafts.tolist(), strict=True))
+
+    def force_acceptance(self, length: float) -> None:
+        self._forced = ForcedAcceptance(length, self._rank.slots.table, self.info.limits.vocab_size)
+
+    def sample(self, plan: Plan, masks: Masks) -> None:
         """Finishes the step that `forward` was given, or defers it whole if it has not begun."""
         if self._not_begun:
             self._deferred = _Deferred(self._not_begun, plan, masks)
@@ -192,12 +221,16 @@ class Runner:
         """Runs each graph's shape once. The largest goes first, so that the others reuse its memory."""
         for shape in sorted(self._rank.shapes, reverse=True):
             self._begin(Step(layout=shape.blank()))
+        if drafts := self._rank.drafts:
+            self._begin(Step(draft_passes=[shape.blank() for shape in sorted(drafts.shapes, reverse=True)]))
 
     def close(self) -> None:
         if self._rank.host_arena:
             self._rank.host_arena.close()
         if self._followers and self._rank.graphs:  # NCCL would wait for ever on graphs that hold its collectives.
             self._rank.graphs.destroy()
+            if self._rank.drafts and self._rank.drafts.graphs:
+                self._rank.drafts.graphs.destroy()
         self._end_followers()
 
     def _end_followers(self) -> None:
@@ -217,17 +250,29 @@ class Runner:
             if outputs := self._begin(step):
                 self._finish(outputs, plan, masks)
 
+    def _begin_drafts(self, step: Step) -> Step:
+        """Queues a step up to the end of its drafts, and then their copy to the host. Returns the rest of the step."""
+        first, rest = step.split_after_drafts()
+        self._begin(first)
+        with torch.inference_mode():
+            self._drafts = self._rank.slots.drafts(self._checked_slots, self._draft_count).to("cpu", non_blocking=True)
+        if self._drafts_done:
+            self._drafts_done.record()
+        return rest
+
     def _begin(self, step: Step) -> Outputs | None:
         if self._followers:
             self._followers.send(step)
         with torch.inference_mode():
             return self._rank.begin(step)
 
-    def _finish(self, outputs: Outputs, plan: Plan, masks: dict[int, bytes]) -> None:
+    def _finish(self, outputs: Outputs, plan: Plan, masks: Masks) -> None:
         samples = len(outputs.sampling.slots)
         with torch.inference_mode():
             if samples:
                 tokens, self._logprobs = self._sampler.sample(plan, outputs.hidden[:samples], outputs.sampling, masks)
+                if self._forced:
+                    tokens = self._forced.apply(tokens, outputs.sampling)
                 self._tokens = self._rank.finish(outputs, tokens).to("cpu", non_blocking=True)
             self._logprobs += self._sampler.score(plan, outputs.hidden, samples)
             if self._pooler:

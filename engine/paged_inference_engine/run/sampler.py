@@ -3,9 +3,9 @@
 Penalties are worked out afresh from the slot's tokens, so preemption and resuming have no sampler state to restore.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +15,38 @@ from ..api import Logprob
 from ..files.suppressed_tokens import SuppressedTokens
 from ..model.decoder import Decoder
 from ..ops.records import DecodeRows, Table
-from ..schedule.plan import Plan
+from ..schedule.plan import Masks, Plan
 from ..schedule.sequence import Sequence
+from ..spec.tokens import REJECTED
 from .processed_logits import processed_logits
-from .slots import upload
+from .slots import aligned, upload
 
 SCORED_ROWS = 256  # So many rows are scored at a time. The logits of 8,192 rows by 152k tokens would take 5 GB.
 PENALIZED_TOKENS = 2**22  # So many tokens of history are penalized at a time.
 BANNED = -1e9  # It is finite, so that a grammar with nothing left but a stop token overrules min_tokens.
 LOWEST_LOGPROB = -9999.0
 
-Rows = list[tuple[int, Sequence]]  # Each is a row of the logits, and its sequence.
+
+class Row(NamedTuple):
+    """Describes a row that needs more than a plain draw."""
+
+    row: int  # This is its place among the step's output rows.
+    seq: Sequence
+    ahead: int = 0  # So many drafts come before its token.
+    mask: bytes | None = None
+
+
+@dataclass(slots=True)
+class _Piece:
+    """Lists what is to be done for consecutive sampling rows, whose logits are computed together."""
+
+    first_row: int
+    filtered: bool = False
+    steered: list[Row] = field(default_factory=list)
+    raw: list[Row] = field(default_factory=list)  # These report the model's own logprobs.
+    processed: list[Row] = field(default_factory=list)
+    starting: list[int] = field(default_factory=list)  # Each of these rows gives the first token of a reply.
+    unchecked: list[int] = field(default_factory=list)  # A constraint has no mask for these rows.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,48 +74,22 @@ class Sampler:
         self._model = model
         self._table = table
         self._device = table.tokens.device
+        # Only drafts make more rows than this. It is aligned, so that each piece's integers are.
+        self._piece_rows = aligned(max(SCORED_ROWS, len(table.header)))
         self._suppressed = self._indexes(list(suppressed.always)) if suppressed.always else None
         self._suppressed_at_start = self._indexes(list(suppressed.at_start)) if suppressed.at_start else None
 
     def sample(
-        self, plan: Plan, hidden: Tensor, rows: DecodeRows, masks: dict[int, bytes]
+        self, plan: Plan, hidden: Tensor, rows: DecodeRows, masks: Masks
     ) -> tuple[Tensor, list[PendingLogprobs]]:
         """Returns a token for each sampling row, as `Ops.pick` does, and the logprobs that were asked for."""
-        steered = []
-        raw: Rows = []
-        processed: Rows = []
-        filtered = False
-        row = 0
-        for span in plan.spans:
-            seq = span.seq
-            if span.samples and span.live:
-                filtered |= seq.filtered
-                if seq.steered:
-                    steered.append((row, seq))
-                if seq.logprobs is not None:
-                    reported = processed if seq.reports_processed else raw
-                    reported += [(row + draft, seq) for draft in range(span.samples)]
-            row += span.samples
-        raw.sort(key=_reports_logits)  # Neighbours of one kind are fetched together.
-        processed.sort(key=_reports_logits)
-
-        logits = self._model.logits(hidden)
-        if raw:
-            raw_rows = self._indexes([row for row, _ in raw])
-            unedited = logits[raw_rows]  # This is a copy, so these logprobs stay the model's own.
-        self._suppress(logits, plan)
-        logits = self._steer(logits, steered, masks)
-        tokens = self._model.ops.pick(logits, self._table, rows, filtered=filtered)
-
-        pending = []
-        if raw:
-            pending += _fetch_logprobs(raw, unedited, _chosen(tokens, raw_rows))
-        if processed:
-            processed_rows = self._indexes([row for row, _ in processed])
-            chosen = _chosen(tokens, processed_rows)
-            drawn_from = processed_logits(logits[processed_rows], chosen, [seq for _, seq in processed])
-            pending += _fetch_logprobs(processed, drawn_from, chosen)
-        return tokens, pending
+        tokens = []
+        pending: list[PendingLogprobs] = []
+        for piece in self._pieces(plan, len(hidden), masks):
+            own = slice(piece.first_row, piece.first_row + self._piece_rows)
+            own_rows = DecodeRows(slots=rows.slots[own], ahead=rows.ahead[own])
+            tokens.append(self._sample_piece(piece, hidden[own], own_rows, pending))
+        return tokens[0] if len(tokens) == 1 else torch.cat(tokens), pending
 
     def score(self, plan: Plan, hidden: Tensor, first_row: int) -> list[PendingLogprobs]:
         """Returns the logprobs of given tokens, from the output rows that start at `first_row`. All of them are raw."""
@@ -103,47 +98,86 @@ class Sampler:
         for start in range(0, len(given), SCORED_ROWS):
             some = given[start : start + SCORED_ROWS]
             row = first_row + start
-            rows = [(row + offset, seq) for offset, (seq, _) in enumerate(some)]
+            rows = [Row(row + offset, seq) for offset, (seq, _) in enumerate(some)]
             tokens = self._indexes([seq.tokens[position] for seq, position in some])
             pending += _fetch_logprobs(rows, self._model.logits(hidden[row : row + len(some)]), tokens)
         return pending
 
-    def _suppress(self, logits: Tensor, plan: Plan) -> None:
+    def _pieces(self, plan: Plan, count: int, masks: Masks) -> list[_Piece]:
+        """Sorts the plan's `count` sampling rows into pieces. With drafts, all their logits might not fit at once."""
+        size = self._piece_rows
+        pieces = [_Piece(first_row) for first_row in range(0, count, size)]
+        first_row = 0
+        for index, span in enumerate(plan.spans):
+            seq = span.seq
+            is_chunk = index >= len(plan.decodes)
+            if is_chunk and span.samples and span.start + span.rows == seq.prompt_len:
+                pieces[first_row // size].starting.append(first_row)
+            if span.live and (seq.filtered or seq.steered or seq.logprobs is not None):
+                own_masks = masks.get(span.slot) or [None] * span.samples
+                for ahead in range(span.samples):
+                    row = first_row + ahead
+                    if ahead < len(own_masks):
+                        _add_row(pieces[row // size], Row(row, seq, ahead, own_masks[ahead]))
+                    else:
+                        pieces[row // size].unchecked.append(row)
+            first_row += span.samples
+        return pieces
+
+    def _sample_piece(self, piece: _Piece, hidden: Tensor, rows: DecodeRows, pending: list[PendingLogprobs]) -> Tensor:
+        """Returns the piece's tokens, and adds its logprobs to `pending`."""
+        raw = sorted(piece.raw, key=_reports_logits)  # Neighbours of one kind are fetched together.
+        processed = sorted(piece.processed, key=_reports_logits)
+        logits = self._model.logits(hidden)
+        if raw:
+            raw_rows = self._indexes([each.row - piece.first_row for each in raw])
+            unedited = logits[raw_rows]  # This is a copy, so these logprobs stay the model's own.
+        self._suppress(logits, [row - piece.first_row for row in piece.starting])
+        logits = self._steer(logits, [each._replace(row=each.row - piece.first_row) for each in piece.steered])
+        tokens = self._model.ops.pick(logits, self._table, rows, filtered=piece.filtered)
+        if piece.unchecked:
+            tokens.index_fill_(0, self._indexes([row - piece.first_row for row in piece.unchecked]), REJECTED)
+
+        if raw:
+            pending += _fetch_logprobs(raw, unedited, _chosen(tokens, raw_rows))
+        if processed:
+            processed_rows = self._indexes([each.row - piece.first_row for each in processed])
+            chosen = _chosen(tokens, processed_rows)
+            drawn_from = processed_logits(logits[processed_rows], chosen, [each.seq for each in processed])
+            pending += _fetch_logprobs(processed, drawn_from, chosen)
+        return tokens
+
+    def _suppress(self, logits: Tensor, starting_rows: list[int]) -> None:
         """Forbids the model's suppressed tokens in place. It touches only their columns, and is the same for drafts."""
         if self._suppressed is not None:
             logits.index_fill_(1, self._suppressed, -torch.inf)
         if self._suppressed_at_start is not None:
-            sampling_chunks = [span for span in plan.chunks if span.samples]
-            for row, span in enumerate(sampling_chunks, len(logits) - len(sampling_chunks)):
-                if span.start + span.rows == span.seq.prompt_len:
-                    logits[row].index_fill_(0, self._suppressed_at_start, -torch.inf)
+            for row in starting_rows:
+                logits[row].index_fill_(0, self._suppressed_at_start, -torch.inf)
 
-    def _steer(self, logits: Tensor, steered: Rows, masks: dict[int, bytes]) -> Tensor:
+    def _steer(self, logits: Tensor, steered: list[Row]) -> Tensor:
         """Applies penalties, then biases and min_tokens, then grammars, to a copy of the logits."""
-        steered = [(row, seq) for row, seq in steered if seq.slot in masks or seq.penalized or seq.biased]
         if not steered:
             return logits
         logits = logits.to(torch.float32, copy=True)
-        if penalized := [(row, seq) for row, seq in steered if seq.penalized]:
-            at_once = max(1, PENALIZED_TOKENS // max(len(seq.tokens) for _, seq in penalized))
+        if penalized := [each for each in steered if each.seq.penalized]:
+            at_once = max(1, PENALIZED_TOKENS // max(map(_length, penalized)))
             for start in range(0, len(penalized), at_once):
                 self._penalize(logits, penalized[start : start + at_once])
         self._bias(logits, steered)
-        if masked := {row: masks[seq.slot] for row, seq in steered if seq.slot in masks}:
+        if masked := {each.row: each.mask for each in steered if each.mask is not None}:
             self._mask(logits, masked)
         return logits
 
-    def _penalize(self, logits: Tensor, penalized: Rows) -> None:
+    def _penalize(self, logits: Tensor, penalized: list[Row]) -> None:
         """Applies the three penalties. Repetition counts the prompt too, but presence and frequency only the reply."""
-        facts = [(row, seq.slot, seq.prompt_len, len(seq.tokens)) for row, seq in penalized]
-        weights = [
-            (seq.sampling.repetition_penalty, seq.sampling.presence_penalty, seq.sampling.frequency_penalty)
-            for _, seq in penalized
-        ]
+        facts = [(each.row, each.seq.slot, each.seq.prompt_len, _length(each)) for each in penalized]
+        settings = [each.seq.sampling for each in penalized]
+        weights = [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in settings]
         rows, slots, prompt_len, length = upload(np.array(facts), self._device).split(1, 1)
         repetition, presence, frequency = upload(np.array(weights, np.float32), self._device).split(1, 1)
 
-        positions = torch.arange(max(len(seq.tokens) for _, seq in penalized), device=self._device)
+        positions = torch.arange(max(map(_length, penalized)), device=self._device)
         positions = positions * (positions < length)  # Shorter rows repeat their first token, which is in the prompt.
         history = self._table.tokens[slots, positions].long()
         in_reply = (positions >= prompt_len).float()
@@ -153,12 +187,12 @@ class Sampler:
         seen = torch.where(seen > 0, seen / repetition, seen * repetition)
         logits[rows, history] = seen - presence * (counts > 0) - frequency * counts
 
-    def _bias(self, logits: Tensor, steered: Rows) -> None:
+    def _bias(self, logits: Tensor, steered: list[Row]) -> None:
         """Adds each row's logit_bias, and bans its stop tokens while it is below min_tokens."""
         vocab_size = logits.shape[1]
         shifts: dict[int, float] = {}
-        for row, seq in steered:
-            banned = dict.fromkeys(seq.stop_ids, BANNED) if seq.too_short else {}
+        for row, seq, ahead, _ in steered:
+            banned = dict.fromkeys(seq.stop_ids, BANNED) if seq.is_too_short(ahead) else {}
             shifts |= {row * vocab_size + token: shift for token, shift in (seq.sampling.logit_bias | banned).items()}
         if shifts:
             amounts = upload(np.array(list(shifts.values()), np.float32), self._device)
@@ -178,21 +212,35 @@ class Sampler:
         return upload(np.array(values, np.int64), self._device)
 
 
-def _reports_logits(row: tuple[int, Sequence]) -> bool:
-    _, seq = row
-    return seq.reports_logits
+def _add_row(piece: _Piece, row: Row) -> None:
+    seq = row.seq
+    piece.filtered |= seq.filtered
+    if row.mask is not None or seq.penalized or seq.biased:
+        piece.steered.append(row)
+    if seq.logprobs is not None:
+        reported = piece.processed if seq.reports_processed else piece.raw
+        reported.append(row)
+
+
+def _length(row: Row) -> int:
+    """Counts the tokens before the row's own. The last of them may be drafts, which lie in its slot."""
+    return len(row.seq.tokens) + row.ahead
+
+
+def _reports_logits(row: Row) -> bool:
+    return row.seq.reports_logits
 
 
 def _chosen(tokens: Tensor, rows: Tensor) -> Tensor:
     return tokens[rows].clamp_(min=0)  # A row without a token must still give a valid index.
 
 
-def _fetch_logprobs(rows: Rows, logits: Tensor, tokens: Tensor) -> list[PendingLogprobs]:
+def _fetch_logprobs(rows: list[Row], logits: Tensor, tokens: Tensor) -> list[PendingLogprobs]:
     """Starts copying the tokens' logprobs to the host, or their logits where a row asks. It may overwrite `logits`."""
     pending = []
     start = 0
     for reports_logits, neighbours in groupby(rows, key=_reports_logits):
-        wanted = [(row, seq.logprobs or 0) for row, seq in neighbours]
+        wanted = [(each.row, each.seq.logprobs or 0) for each in neighbours]
         end = start + len(wanted)
         pending.append(_fetch_alike(wanted, logits[start:end], tokens[start:end], as_logits=reports_logits))
         start = end

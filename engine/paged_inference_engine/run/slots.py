@@ -78,6 +78,12 @@ class SlotTable:
         cells, values = upload(changes, self._cells.device)
         self._cells.view(-1).index_copy_(0, cells, values.int())
 
+    def drafts(self, slots: list[int], count: int) -> Tensor:
+        """Returns the drafts that lie past the ends of these slots, as [slot, draft]."""
+        device = self._cells.device
+        rows = upload(np.array(slots, np.int64), device)[:, None]
+        return self.table.tokens[rows, self.table.header[rows, LENGTH] + torch.arange(count, device=device)]
+
     def _header(self, seq: Sequence) -> list[int]:
         sampling = seq.sampling
         pooling = seq.request.pooling

@@ -1,7 +1,6 @@
 """The passes in which the kernels' candidates are timed: a few of the model's layers, and its head, at each size."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,7 @@ def tuning_passes(
     model: Decoder[Any], spec: ModelSpec, shapes: list[Shape], forward: Forward, ranks: int
 ) -> list[Pass]:
     """Each pass is a blank step, which changes no sequence's memory. Those of plain decodes come first."""
-    sample = replace(model, parts=[model.parts[index] for index in _sampled_parts(spec, ranks)])
+    sample = model.abridged(_sampled_parts(spec, ranks))
     passes: list[Pass] = []
     for shape in _largest_of_each_class(shapes):
         passes.append(partial(forward, sample, shape, upload(shape.blank().data, model.embedding.device)))

@@ -9,6 +9,9 @@ from .tiles import TileWork
 
 CHUNK_MULTIPLE = 1024  # A GPU attends fastest in a long chunk that starts at a multiple of this position.
 
+# A slot with a constraint has the allowed tokens of each sampling row. A row past the list's end gives no token.
+Masks = dict[int, list[bytes | None]]
+
 
 @dataclass(slots=True, kw_only=True)
 class Span:
@@ -86,6 +89,7 @@ class Plan:
     loads: list[Sequence] = field(default_factory=list)  # These start now, so their tokens go to their slots.
     table_writes: list[TableWrite] = field(default_factory=list)
     decodes: list[Span] = field(default_factory=list)  # Each is a slot's newest token, and then any drafts.
+    drafts: int = 0  # So many are made for each decode with several rows, though it may check fewer.
     chunks: list[Span] = field(default_factory=list)  # Each prefills tokens that the host loaded.
     image_tiles: list[TileWork] = field(default_factory=list)  # The tower works on these before the forward pass.
     shared: list[SharedPrefix] = field(default_factory=list)  # A runner may read each of these just once.

@@ -6,29 +6,29 @@ sequences released since. Plans run in order on the device, which makes a releas
 
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from operator import attrgetter
+from typing import cast
 
-from ..api import Adapter, Fault, Finish, Info, Request, RequestError, Stats, Update
+from ..api import Adapter, Fault, Finish, Info, Lookahead, Request, RequestError, Stats, Update
 from ..machine.settled import Settled
 from ..spec.pooling import PoolingRule
 from ..spec.tokens import NONE_ALLOWED, NOT_FINITE, REJECTED
 from .adapters import AdapterPlaces
 from .checks import check_request
+from .drafting import DraftCounters, DraftPolicy
 from .host_pool import HostPool
 from .host_tier import HostTier
+from .masks import add_draft_masks
 from .memory import Memory
 from .mrope import RopeShifts
 from .overflow import depends_on, overflowed_chunks
 from .pacing import aligned_end, paced_rows
-from .plan import Move, Plan, Span, StepResult
+from .plan import Masks, Move, Plan, Span, StepResult
 from .sequence import Sequence
 from .sharing import arrange
 from .tiles import Tiles, TowerCost
-
-DRAFT_ROWS = 64  # Drafts stop where decodes would pass this many rows. Beyond it, extra rows are not nearly free.
-LONGEST_DRAFT_PAUSE = 24  # A drafting step costs up to 1.5 plain ones, so futile tries then cost about 2%.
 
 
 class Scheduler:
@@ -40,14 +40,18 @@ class Scheduler:
         rule: PoolingRule | None,
         finds_shared: bool,
         paces: bool,
+        drafting: DraftPolicy | None = None,
         tower_cost: TowerCost | None = None,
         adapters: Mapping[str, Adapter] | None = None,
     ) -> None:
         self._config = config
         self._info = info
+        self._context = info.limits.context
         self._rule = rule
         self._finds_shared = finds_shared
         self._paces = paces
+        self.drafting = drafting or DraftPolicy()
+        self._draft_counters = DraftCounters(config.speculative_tokens)
         self._tower_cost = tower_cost
         self._named_adapters = adapters or {}
         self._adapter_places = AdapterPlaces(info.max_loras)
@@ -59,7 +63,7 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # The oldest comes first.
         self._updates: list[Update] = []
-        self._preemptions = self._queried = self._hits = self._drafted = self._accepted = 0
+        self._preemptions = self._queried = self._hits = 0
 
     @property
     def busy(self) -> bool:
@@ -78,8 +82,10 @@ class Scheduler:
             preemptions=self._preemptions,
             prefix_query_tokens=self._queried,
             prefix_hit_tokens=self._hits,
-            drafted_tokens=self._drafted,
-            accepted_tokens=self._accepted,
+            drafted_tokens=self._draft_counters.drafted,
+            accepted_tokens=sum(self._draft_counters.accepted_by_position),
+            drafted_spans=self._draft_counters.spans,
+            accepted_by_position=tuple(self._draft_counters.accepted_by_position),
         )
         return self.host.added_to(stats) if self.host else stats
 
@@ -113,15 +119,15 @@ class Scheduler:
         if self.host:
             self.host.plan_saves(plan)
         self._memory.begin(self._running, plan)
-        rows_for_each = min(DRAFT_ROWS, budget) // max(1, len(self._running))
-        drafts = min(self._config.speculative_tokens, rows_for_each - 1)
+        plan.drafts = self._draft_count()
+        rows_for_each = budget // max(1, len(self._running))
         for seq in self._running:  # Preemption shortens this list from its unplanned end.
             if not budget:
                 break
             if seq.planned < seq.loaded:
                 budget -= self._plan_chunk(plan, seq, budget)
             elif seq.planned + 1 < seq.limit:
-                budget -= self._plan_decode(plan, seq, min(drafts, budget - 1))
+                budget -= self._plan_decode(plan, seq, most_rows=min(rows_for_each, budget))
         while budget and self._waiting and plan.admits and self._admit(plan, budget):
             budget -= self._plan_chunk(plan, self._running[-1], budget)
         plan.decodes.sort(key=attrgetter("start"), reverse=True)  # Attention balances best with the long ones first.
@@ -135,19 +141,25 @@ class Scheduler:
         spoiled = pool.take_spoiled(range(pool.total))
         return Plan(moves=[Move(source=None, target=spoiled)] if spoiled else [])
 
-    def masks(self, plan: Plan) -> dict[int, bytes]:
-        """Returns the allowed tokens of each slot that has a limit on them. The step before must be committed."""
-        masks = {}
+    def masks(self, plan: Plan, read_drafts: Callable[[], dict[int, list[int]]]) -> Masks:
+        """Returns the tokens that constraints allow. The step before must be committed.
+
+        `read_drafts` waits for the plan's drafts, and is called only if a constraint must check some.
+        """
+        masks: Masks = {}
+        with_drafts: dict[int, Lookahead] = {}
         for span in plan.spans:
             constraint = span.seq.request.constraint
             if constraint and span.samples and span.live:
                 try:
-                    mask = constraint.mask()
+                    masks[span.slot] = [constraint.mask()]
                 except RequestError as error:
                     self._fail(span.seq, str(error), "request")
                     continue
-                if mask is not None:
-                    masks[span.slot] = mask
+                if span.samples > 1:
+                    with_drafts[span.slot] = cast(Lookahead, constraint)
+        if with_drafts:
+            add_draft_masks(masks, with_drafts, read_drafts())
         return masks
 
     def commit(self, plan: Plan, result: StepResult) -> list[Update]:
@@ -258,18 +270,32 @@ class Scheduler:
         rows = paced_rows(left, streams=len(plan.decodes), waiting=len(self._waiting), follows=bool(plan.chunks))
         return max(rows, seq.image_tiles.least_rows(seq.planned)) if rows and seq.image_tiles else rows
 
-    def _plan_decode(self, plan: Plan, seq: Sequence, drafts: int) -> int:
-        """Plans one row for the newest token, and one for each draft. Returns the rows that it takes."""
+    def _draft_count(self) -> int:
+        policy = self.drafting
+        if not policy.costs:
+            return max(policy.counts, default=0)
+        decoding = [seq for seq in self._running if seq.planned >= seq.loaded]
+        rates = [seq.draft_history.rate(len(seq.tokens)) if seq.may_draft else 0.0 for seq in decoding]
+        return policy.best_count(rates) if rates else 0
+
+    def _plan_decode(self, plan: Plan, seq: Sequence, *, most_rows: int) -> int:
+        """Plans one row for the newest token, and one for each draft that it checks. Returns the rows that it takes."""
         rows = 1
-        if drafts > 0 and len(seq.tokens) >= seq.draft_at and not seq.steered:
-            rows = min(1 + drafts, seq.limit - seq.planned - 1)
-            seq.draft_at = len(seq.tokens) + seq.draft_pause
-        end = seq.planned + rows
-        if end > seq.room and not self._make_room(plan, seq, end):
+        reach = seq.planned + 1
+        if plan.drafts and self._gets_drafts(seq, plan.drafts):
+            rows = max(1, min(1 + plan.drafts, most_rows, seq.limit - seq.planned - 1))
+        if rows > 1:  # The drafter keeps KV for all its drafts, be they checked or not.
+            reach += plan.drafts
+        if reach > seq.room and not self._make_room(plan, seq, reach):
             return 0
         plan.decodes.append(_next_span(seq, rows=rows, samples=rows))
-        seq.planned = end
+        seq.planned += rows
         return rows
+
+    def _gets_drafts(self, seq: Sequence, count: int) -> bool:
+        if not seq.may_draft or seq.planned + count >= self._context:
+            return False
+        return not self.drafting.pauses or seq.draft_history.take_turn(len(seq.tokens))
 
     def _make_room(self, plan: Plan, seq: Sequence, end: int) -> bool:
         """Preempts the youngest sequences until `seq` can reach `end`. Returns False if `seq` itself had to yield."""
@@ -341,12 +367,8 @@ class Scheduler:
 
     def _settle_drafts(self, seq: Sequence, *, drafted: int, accepted: int) -> None:
         seq.planned -= drafted - accepted
-        self._drafted += drafted
-        self._accepted += accepted
-        if accepted:
-            seq.draft_at = seq.draft_pause = 0
-        else:
-            seq.draft_pause = min(2 * seq.draft_pause + 2, LONGEST_DRAFT_PAUSE)
+        seq.draft_history.record(len(seq.tokens), drafted=drafted, accepted=accepted)
+        self._draft_counters.add(drafted=drafted, accepted=accepted)
 
     def _release(self, seq: Sequence) -> None:
         """Stops a sequence from running. Finishing, aborting and preempting all come here."""

@@ -5,8 +5,9 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from ..api import Adapter, Info, PoolingParams, Questions, Request
+from ..api import Adapter, Info, Lookahead, PoolingParams, Questions, Request
 from ..spec.pooling import PoolingRule
+from .drafting import DraftHistory
 from .mrope import RopeShifts
 from .pool import chain, root
 from .tiles import Tiles
@@ -62,6 +63,8 @@ class Sequence:
         )
         self.filtered = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
         self._always_steered = self.penalized or bool(sampling.logit_bias or request.constraint)
+        self.may_draft = request.constraint is None or isinstance(request.constraint, Lookahead)
+        self.draft_history = DraftHistory()
 
         # The rest has a meaning only while the sequence runs.
         self.slot = -1
@@ -70,27 +73,24 @@ class Sequence:
         self.loaded = 0  # The host put so many tokens in the slot. Later ones are sampled there.
         self.planned = 0  # So many positions are computed, if all the drafts in flight are accepted.
         self.image_tiles: Tiles | None = None  # This is true while the prompt has tiles that no chunk has read.
-        self.draft_at = 0  # Drafts are tried again from this length on.
-        self.draft_pause = 0  # So many tokens pass between tries. It grows while drafts miss.
         # `Memory` writes these. The last two spare most decodes any call to a store.
         self.held: list[Held] = []  # There is one for each of `Geometry.stores`.
         self.published = 0  # So many leading blocks have been offered to the prefix cache.
         self.room = 0  # Every store lets it run up to this position.
         self.next_boundary = 0  # The first block that is not yet confirmed ends at this position.
 
-    @property
-    def too_short(self) -> bool:
-        """Tells whether `min_tokens` forbids stopping at the next token."""
-        return len(self.tokens) < self._earliest_stop
+    def is_too_short(self, ahead: int) -> bool:
+        """Tells whether `min_tokens` forbids stopping at the token that follows so many drafts."""
+        return len(self.tokens) + ahead < self._earliest_stop
 
     @property
     def biased(self) -> bool:
         """Tells whether some of its next logits are shifted, by `logit_bias` or for `min_tokens`."""
-        return bool(self.sampling.logit_bias) or self.too_short
+        return bool(self.sampling.logit_bias) or self.is_too_short(0)
 
     @property
     def steered(self) -> bool:
-        """Tells whether its logits may be edited for each token before sampling, which rules out drafts."""
+        """Tells whether its logits may be edited before sampling."""
         return self._always_steered or len(self.tokens) < self._earliest_stop
 
     def hashes(self, count: int, block_size: int) -> list[bytes]:

@@ -141,7 +141,7 @@ class Safetensors:
             )
         of_mtp = {name for name in self._unread if mtp and re.match(mtp, name)}
         if of_mtp:
-            log.info("Skipped the %d tensors of the MTP head: --speculative-tokens drafts from n-grams", len(of_mtp))
+            log.info("Skipped %d tensors of the MTP head, which are not used for drafts here", len(of_mtp))
         if unneeded := self._unread - of_mtp:
             owners = ", ".join(sorted({name.partition(".")[0] for name in unneeded}))
             log.info("Skipped %d tensors that are not needed for text, under: %s", len(unneeded), owners)

@@ -18,6 +18,7 @@ ENGINE_COUNTERS = {  # by field of `Stats`
     "preemptions": "Requests set back to the queue for lack of KV blocks.",
     "prefix_query_tokens": "Prompt tokens looked up in the prefix cache.",
     "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
+    "drafted_spans": "Times that a request's drafts were checked.",
     "drafted_tokens": "Tokens drafted by speculation.",
     "accepted_tokens": "Drafted tokens that were kept.",
     "host_hit_tokens": "Prompt tokens found in the prefix cache only because host memory had them.",
@@ -53,6 +54,7 @@ class Metrics:
 
         self._requests = {outcome: registry.requests(model_name, outcome) for outcome in get_args(Outcome)}
         self._engine = {name: counter(name, help, "worker") for name, help in ENGINE_COUNTERS.items()}
+        self._accepted = counter("accepted_drafts", "Drafts that were kept, by their position from 0.", "position")
         by_tenant = ["tenant"] if registry.has_tenants else []
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that have started.", *by_tenant)
         self._generated_tokens = counter("generated_tokens", "Tokens generated.", *by_tenant)
@@ -101,6 +103,9 @@ class Metrics:
             gained = getattr(stats, field)
             if gained > 0:
                 counter.labels(*self.labels.values(), worker).inc(gained)
+        for position, accepted in enumerate(stats.accepted_by_position):
+            if accepted:
+                self._accepted.labels(*self.labels.values(), position).inc(accepted)
         self.vllm.count_engine(stats)
 
     def forget(self, worker: str) -> None:

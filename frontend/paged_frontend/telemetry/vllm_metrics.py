@@ -28,6 +28,9 @@ ENGINE_COUNTERS = {  # by field of `Stats`
     "preemptions": ("num_preemptions", "Requests set back to the queue for lack of KV blocks."),
     "prefix_query_tokens": ("prefix_cache_queries", "Prompt tokens looked up in the prefix cache."),
     "prefix_hit_tokens": ("prefix_cache_hits", "Prompt tokens found in the prefix cache."),
+    "drafted_spans": ("spec_decode_num_drafts", "Times that a request's drafts were checked."),
+    "drafted_tokens": ("spec_decode_num_draft_tokens", "Tokens drafted by speculation."),
+    "accepted_tokens": ("spec_decode_num_accepted_tokens", "Drafted tokens that were kept."),
 }
 
 
@@ -51,6 +54,9 @@ class VllmMetrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of choices that have started.")
         self.generated_tokens = counter("generation_tokens", "Tokens generated.")
         self._engine = {field: counter(name, help) for field, (name, help) in ENGINE_COUNTERS.items()}
+        self._accepted = registry.counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Drafts that were kept, by position.", [*labels, "position"]
+        )
         ended = registry.counter("vllm:request_success", "Choices, by how they ended.", [*labels, "finished_reason"])
         self._ended = {reason: ended.labels(**labels, finished_reason=reason) for reason in get_args(FinishedReason)}
         self._prompt = histogram("request_prompt_tokens", "Tokens in a choice's prompt.", TOKENS)
@@ -68,6 +74,9 @@ class VllmMetrics:
         for field, counter in self._engine.items():
             if gained := getattr(stats, field):
                 counter.inc(gained)
+        for position, accepted in enumerate(stats.accepted_by_position):
+            if accepted:
+                self._accepted.labels(**self._labels, position=position).inc(accepted)
 
     def count_choice(self, reason: FinishedReason, prompt_tokens: int, completion_tokens: int) -> None:
         self._ended[reason].inc()

@@ -205,7 +205,7 @@ def test_decodes_beside_a_deep_chunk_in_a_graph_with_room_for_more_decodes(devic
         Span(seq=None, epoch=0, slot=slot, start=start, rows=rows, samples=1)
         for slot, (start, rows) in enumerate([*((position, 1) for position in decodes), chunk])
     ]
-    graph = Shape(rows=len(qkv), decodes=len(qkv), tiles=1, outputs=len(qkv), drafts=False)
+    graph = Shape(rows=len(qkv), decodes=len(qkv), tiles=1, outputs=len(qkv), drafts=0)
     layout = lay_out(Plan(decodes=spans[:-1], chunks=spans[-1:]), batch.tile_rows, [graph])
     fields = graph.fields(torch.from_numpy(layout.data))
     assert fields.shared_rows[len(decodes), 0] == 768

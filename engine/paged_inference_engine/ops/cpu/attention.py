@@ -19,9 +19,9 @@ GATHERED = 2**13
 class Sight(NamedTuple):
     """Holds the fields of an `Attention` that say which positions a row sees."""
 
-    window: int
-    looks_ahead: bool
-    first_seen: int
+    window: int = 0
+    looks_ahead: bool = False
+    first_seen: int = 0
 
 
 @dataclass(frozen=True, slots=True)

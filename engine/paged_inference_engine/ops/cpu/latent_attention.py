@@ -19,8 +19,7 @@ def attend_to_latents(
     only_outputs: bool = False,
 ) -> Tensor:
     block_size = cache.shape[1]
-    sight = Sight(window=0, looks_ahead=False, first_seen=attention.first_seen)
-    step = prepare_step(batch, block_size, cache.dtype, attention.rotation, sight)
+    step = prepare_step(batch, block_size, cache.dtype, attention.rotation, Sight(first_seen=attention.first_seen))
     assert step.rope
 
     new_latents, new_keys = latents[: step.rows, None].tensor_split([attention.latent_dim], 2)

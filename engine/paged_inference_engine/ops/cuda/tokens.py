@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...spec import tokens as no_token
 from .. import records
 from ..records import DecodeRows, Table
 from .launch import await_inputs, launch
@@ -14,6 +15,7 @@ from .launch import await_inputs, launch
 LENGTH = tl.constexpr(records.LENGTH)
 LONGEST_NGRAM = tl.constexpr(records.LONGEST_NGRAM)
 STATE_LENGTH = tl.constexpr(records.STATE_LENGTH)
+REJECTED = tl.constexpr(no_token.REJECTED)
 LOCATED = tl.constexpr(128)  # Each program locates so many rows.
 MATCHED = tl.constexpr(1024)  # So many earlier positions are matched at a time.
 
@@ -79,11 +81,12 @@ def _append(cells, slots, ahead, tokens, kept, STATE_INTERVAL: tl.constexpr, OVE
         more = foreseen
         while more:
             token = tl.load(tokens + row)
+            foreseen &= token != REJECTED
             draft = tl.load(cells.tokens + at + length, foreseen, -1)
-            tl.store(kept + row, tl.where(foreseen, token, -1))
+            tl.store(kept + row, tl.where(foreseen, token, REJECTED))
             tl.store(cells.tokens + at + length, tl.maximum(token, 0), foreseen)
             length += foreseen.to(tl.int32)
-            foreseen = draft == token
+            foreseen &= draft == token
             row += 1
             more = tl.load(ahead + row, row < rows, 0) > 0
         tl.store(cells.header + at + LENGTH, length)

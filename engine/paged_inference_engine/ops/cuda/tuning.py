@@ -19,7 +19,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from .launch import compiling_together, launching_nothing
-from .tuning_cache import TuningCache
+from .tuning_cache import TuningCache, cache_path
 
 log = logging.getLogger("paged.engine")
 
@@ -61,7 +61,7 @@ def tune(passes: Sequence[Pass]) -> None:
     choices_by_pass = _open_choices(passes)
     if not any(choices_by_pass):
         return
-    with TuningCache.locked() as cache:
+    with TuningCache.locked(cache_path()) as cache:
         untimed = [(run, _without_cached(choices, cache)) for run, choices in zip(passes, choices_by_pass, strict=True)]
         untimed = [(run, choices) for run, choices in untimed if choices]
         if not untimed:

@@ -1,25 +1,23 @@
 """The candidates that were timed as the fastest, in a file beside Triton's compiled kernels.
 
-A file serves one kind of card, with one version of torch, of Triton and of our kernels. A file that cannot be read or
-written only costs the time to choose again.
+A file serves one kind of card, with one version of torch, of Triton and of our kernels.
 """
 
 import atexit
-import fcntl
 import hashlib
-import json
 import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import torch
 import triton
 
+from ...files.timings import Timings
 from .launch import card_name
 
 log = logging.getLogger("paged.engine")
@@ -27,40 +25,14 @@ log = logging.getLogger("paged.engine")
 Candidate = TypeVar("Candidate")
 
 
-class TuningCache:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._winners: dict[str, object] = {}
-        with suppress(OSError, ValueError, TypeError):
-            self._winners = {**json.loads(path.read_bytes())}
-
-    @classmethod
-    @contextmanager
-    def locked(cls) -> Iterator[Self]:
-        """Opens this card's file. Workers that start together take turns, so the first times and all choose alike."""
-        path = cache_path()
-        with ExitStack() as stack:
-            with suppress(OSError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context(path.with_suffix(".lock").open("a"))
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            yield cls(path)
-
+class TuningCache(Timings):
     def recall(self, key: object, candidates: Sequence[Candidate]) -> Candidate | None:
         """Returns the winner for that key. It is always one of the candidates, whatever the file holds."""
-        winner = self._winners.get(repr(key))
+        winner = self.entries.get(repr(key))
         return next((candidate for candidate in candidates if repr(candidate) == winner), None)
 
     def remember(self, key: object, winner: object) -> None:
-        self._winners[repr(key)] = repr(winner)
-
-    def save(self) -> None:
-        partial = self._path.with_suffix(".partial")
-        try:
-            partial.write_text(json.dumps(self._winners, indent=0))
-            partial.replace(self._path)
-        except OSError as error:
-            log.info("The next start will time kernels again, since %s cannot be written: %s", self._path, error)
+        self.entries[repr(key)] = repr(winner)
 
 
 def keep_kernels_compilable() -> None:

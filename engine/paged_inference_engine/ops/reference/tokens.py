@@ -40,7 +40,8 @@ def append(table: Table, rows: DecodeRows, tokens: Tensor) -> Tensor:
     kept = []
     foreseen = False
     for token, (slot, ahead) in zip(tokens.tolist(), each_decode_row(rows), strict=True):
-        if ahead and not foreseen:
+        if ahead and (token == REJECTED or not foreseen):
+            foreseen = False
             kept.append(REJECTED)
             continue
         if not ahead and lengths[slot] - state_lengths[slot] >= table.state_interval:

@@ -1,7 +1,7 @@
 """Describes a whole model: its embeddings, its layers of parts, and its head."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...api import ModelTask
@@ -9,6 +9,7 @@ from ...files.quantization import Quantization, Scheme
 from ..memory import ArraySpec, CacheConfig, Need
 from ..rope import RopeSpec
 from ..weights import NormSpec
+from .drafts import DraftSpec
 from .feedforward import ExpertsSpec, LayerInputSpec, LayerInputsSpec, MlpSpec
 from .heads import DecisionHeadSpec, PoolingSpec
 from .latent_attention import LatentAttentionSpec
@@ -51,7 +52,10 @@ class ModelSpec:
     classifier: tuple[str, ...] = ("score",)  # These are the layers of a ForSequenceClassification head.
     prefixes: tuple[str, ...]  # A checkpoint may put one of these before each name. The longest comes first.
     ignored: tuple[str, ...]  # A tensor may be left unread if its name starts with one of these patterns.
-    mtp: str | None = None  # This one of `ignored` matches the multi-token prediction head, which is not run.
+    mtp: str | None = None  # This one of `ignored` matches the multi-token prediction (MTP) head.
+    # No draft changes an answer, so these two take no part in equality.
+    mtp_head: DraftSpec | None = field(default=None, compare=False)  # config.json promises it, and it can be run.
+    draft: DraftSpec | None = field(default=None, compare=False)  # A start has chosen to load this head.
 
     @property
     def hidden(self) -> int:
@@ -60,6 +64,21 @@ class ModelSpec:
     @property
     def parts(self) -> list[PartSpec]:
         return [part for layer in self.layers for part in layer]
+
+    @property
+    def all_parts(self) -> list[PartSpec]:
+        """Returns the model's parts, and then those of its draft head."""
+        return [*self.parts, *(self.draft.parts if self.draft else ())]
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """Returns how many of `parts` come before each hidden state that the draft head reads."""
+        return tuple(sum(map(len, self.layers[:tap])) for tap in self.draft.taps) if self.draft else ()
+
+    @property
+    def taps_last_parts(self) -> bool:
+        """Tells whether the draft head reads every row after the last mixer, which then cannot drop any."""
+        return max(self.taps, default=0) > self.last_mixer
 
     @property
     def attentions(self) -> list[AttentionSpec]:
@@ -100,7 +119,7 @@ class ModelSpec:
         return [*one_of_each.values(), *range(last_mixer, len(self.parts))]
 
     def needs(self, cache: CacheConfig) -> list[Need | None]:
-        """Returns what each of `parts` keeps. A decision head adds one more, for every position's last hidden state."""
+        """Returns what each of `all_parts` keeps. A decision head adds one, for every position's last hidden state."""
         needs: list[Need | None] = []
         kept_kv: list[Need] = []
         for part in self.parts:
@@ -116,6 +135,8 @@ class ModelSpec:
         if self.decision_head:
             hidden = ArraySpec(shape=(1, 1, self.hidden), dtype=cache.dtype, spare_page=True)
             needs.append(Need(keeps="all", arrays=(hidden,)))
+        if self.draft:
+            needs += self.draft.needs(cache, kept_kv)
         return needs
 
     @property
@@ -146,7 +167,7 @@ class ModelSpec:
     def problem_with_ranks(self, ranks: int, *, expert_parallel: bool) -> str | None:
         """Says why so many ranks cannot share the model, or returns None if they can."""
         routed = [mixture.routed_divided(expert_parallel=expert_parallel) for mixture in self.mixtures]
-        for divided in *(part.divided for part in self.parts), *routed:
+        for divided in *(part.divided for part in self.all_parts), *routed:
             for name, count in divided.items():
                 may_copy = name == KV_HEADS
                 if count % ranks and not (may_copy and ranks % count == 0):

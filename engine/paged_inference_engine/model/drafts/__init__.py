@@ -1,0 +1,1 @@
+"""Holds the weights and the arithmetic of draft heads. `run/drafts/` connects them to the slots."""

@@ -1,0 +1,128 @@
+"""Decides what a start loads. It leaves out a draft head or a vision tower that it cannot use, and says so.
+
+Neither changes what the model answers to text, so a launch line never fails for their sake.
+"""
+
+import gc
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from .api import EngineConfig, SetupError
+from .api.errors import DraftUnavailable, ImagesUnavailable, TooLittleMemory
+from .families.drafts import read_draft
+from .files.safetensors_header import stored_tensors
+from .files.shards import shard_paths
+from .machine.gpu import Card, usable_card
+from .machine.settle import settle
+from .machine.settled import Settled
+from .model.loader import Setup
+from .run.budget import check_pool_size, forecast_context
+from .run.runner import Runner
+from .spec.model import ModelSpec
+from .spec.model.drafts import DraftSpec
+
+log = logging.getLogger("paged.engine")
+
+LEAST_CONTEXT_SHARE = 2 / 3  # A head is left out if less than this would remain of the context that fits the card.
+
+
+class Choice(NamedTuple):
+    spec: ModelSpec  # Its `draft` is the head that will be loaded, if any will.
+    config: Settled
+    notices: list[str]  # Each says why a head was left out.
+
+
+def choose(spec: ModelSpec, config: EngineConfig, draft: Path | None = None, card: Card | None = None) -> Choice:
+    """Settles the settings, with the head in the folder `draft`, or else the model's own. See `settle` for `card`."""
+    plain = _checked_settings(config, spec, card)
+    notices: list[str] = []
+    if config.speculative_tokens == 0 or spec.task != "generate":
+        return Choice(spec, plain, notices)
+    head = spec.mtp_head
+    try:
+        head = read_draft(draft, spec) if draft else head
+    except DraftUnavailable as error:
+        notices.append(str(error))
+    if head is None:
+        return Choice(spec, plain, notices)
+
+    drafting = replace(spec, draft=_with_count(head, config.speculative_tokens))
+    try:
+        if head.outgrows_float16 and plain.dtype == "float16":
+            raise DraftUnavailable(f"a {head.method} head overflows float16: use --dtype bfloat16")
+        settled = _checked_settings(config, drafting, card)
+        if settled.device == "cuda":
+            _check_room(Choice(spec, plain, []), Choice(drafting, settled, []), config, card or usable_card(config))
+    except (DraftUnavailable, TooLittleMemory) as error:
+        return Choice(spec, plain, [*notices, str(error)])
+    return Choice(drafting, settled, notices)
+
+
+def start_runner(
+    folder: Path, spec: ModelSpec, config: EngineConfig, *, adapters: dict[str, Path], draft: Path | None
+) -> Runner:
+    """Loads the model. If that fails for the head's or the tower's sake, it loads the model again without it."""
+    choice = choose(spec, config, draft)
+    for notice in choice.notices:
+        _say_without_head(notice)
+    head = choice.spec.draft
+    try:
+        if head and config.load_format == "auto":
+            _check_has_tensors(head, folder, spec)
+        return Runner.start(Setup(folder, adapters, choice.spec, choice.config))
+    except (DraftUnavailable, ImagesUnavailable, TooLittleMemory) as error:
+        if head and not isinstance(error, ImagesUnavailable):
+            _say_without_head(str(error))
+            spec = replace(spec, mtp_head=None)
+            draft = None
+        elif choice.config.tower_of(spec):
+            log.warning("Loading the model without its vision tower, so images will be refused: %s", str(error))
+            config = config.model_copy(update={"language_model_only": True})
+        else:
+            raise
+    gc.collect()  # This frees what the first try had loaded.
+    return start_runner(folder, spec, config, adapters=adapters, draft=draft)
+
+
+def _say_without_head(reason: str) -> None:
+    log.warning("Loading the model without its draft head, which costs only speed: %s", reason)
+
+
+def _checked_settings(config: EngineConfig, spec: ModelSpec, card: Card | None) -> Settled:
+    settled = settle(config, spec, card)
+    check_pool_size(spec, settled)
+    return settled
+
+
+def _with_count(head: DraftSpec, count: int | None) -> DraftSpec:
+    if count is None:
+        return head
+    if count > head.most_drafts:
+        raise SetupError(
+            f"--speculative-tokens is {count}, but this {head.method} head makes at most {head.most_drafts}"
+        )
+    return replace(head, counts=(count,), is_fixed=True)
+
+
+def _check_room(plain: Choice, drafting: Choice, asked: EngineConfig, card: Card) -> None:
+    """Goes by a forecast, so that a small card need not load the weights twice at every start."""
+    without = forecast_context(plain.spec, plain.config, card.memory)
+    with_head = forecast_context(drafting.spec, drafting.config, card.memory)
+    loses_what_was_asked = with_head < without == asked.max_model_len
+    if loses_what_was_asked or with_head < LEAST_CONTEXT_SHARE * without:
+        raise TooLittleMemory(f"with it, the card's memory would hold {with_head} tokens of context, and not {without}")
+
+
+def _check_has_tensors(head: DraftSpec, folder: Path, spec: ModelSpec) -> None:
+    """Some older heads have only pickled weights. Quantising tools often drop a built-in one's, and keep its key."""
+    if head.folder:
+        if not shard_paths(head.folder)[0].exists():
+            raise DraftUnavailable(f"the head in {head.folder} has no weights in safetensors: convert them")
+        return
+    prefix = "|".join(map(re.escape, spec.prefixes))
+    of_head = re.compile(f"({prefix})?{spec.mtp}")
+    if not any(of_head.match(tensor.key) for path in shard_paths(folder) for tensor in stored_tensors(path)):
+        raise DraftUnavailable("config.json promises an MTP head, but the checkpoint lacks its tensors")
