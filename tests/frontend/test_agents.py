@@ -24,6 +24,8 @@ pytestmark = pytest.mark.tools
 
 MCP_SERVER = Path(__file__).with_name("mcp_server.py")
 ANSWER = "Sail at noon."
+NOTE = 'Say "größe" \\ twice.\n'
+PATCH = f"*** Begin Patch\n*** Add File: note.txt\n+{NOTE}*** End Patch\n"
 END_OF_TURN = 2
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -34,6 +36,8 @@ CUES = """
 {%- set names = (tools or []) | map(attribute='function.name') | list %}
 {%- set said = messages | map(attribute='content') | join %}
 {%- if 'High water in Oban is at noon.' in results or not tools %}@answer
+{%- elif 'Add a note.' in said %}{{ '@answer' if results else '@patch' }}
+{%- elif 'Botch a note.' in said %}{{ '@answer' if results else '@botch' }}
 {%- elif 'Look at chart.' in said %}
     {{- '@answer' if messages | selectattr('tool_calls') | list else '@png' if 'chart.png' in said else '@pdf' }}
 {%- elif 'moored-42' not in results %}{{ '@bash' if 'Bash' in names else '@exec' }}
@@ -43,7 +47,8 @@ CUES = """
 
 
 def calling(name, **arguments):
-    return [f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"]
+    """The call is one token. Without the line break, a grammar would take it for a special one, and never allow it."""
+    return [f"\n<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"]
 
 
 SCRIPTS = {
@@ -54,6 +59,8 @@ SCRIPTS = {
     "@tide": calling("mcp__harbour__tide", port="Oban"),
     "@png": calling("Read", file_path="chart.png"),
     "@pdf": calling("Read", file_path="chart.pdf"),
+    "@patch": calling("apply_patch", input=PATCH),
+    "@botch": calling("apply_patch", input=PATCH.replace("+", "")),
     "@answer": [ANSWER],
 }
 
@@ -124,12 +131,13 @@ def test_claude_code_goes_on_without_an_image_or_a_pdf_that_it_has_read(model, h
 
 
 def ask_codex(server, home, question, name="scripted"):
-    (home / ".codex").mkdir()
+    (home / ".codex").mkdir(exist_ok=True)
     (home / ".codex/config.toml").write_text(f"""
         model = "{name}"
         model_provider = "paged"
         model_providers.paged = {{ name = "paged", base_url = "{server.url}/v1", env_key = "PAGED_API_KEY" }}
         mcp_servers.harbour = {{ command = "{sys.executable}", args = ["{MCP_SERVER}"], required = true }}
+        sandbox_mode = "workspace-write"
         check_for_update_on_startup = false
         analytics.enabled = false
         feedback.enabled = false
@@ -148,3 +156,11 @@ def test_codex_calls_its_shell_and_an_mcp_tool(model, home, name):
     assert "moored-42" in items["command_execution"]["aggregated_output"]
     assert (items["mcp_tool_call"]["tool"], items["agent_message"]["text"]) == ("tide", ANSWER)
     assert requests == (3 if name == "scripted" else 4)  # the extra one is the search
+
+
+def test_codex_gets_only_a_patch_that_fits_its_grammar(model, home):
+    with serve(model, "--served-model-name", "gpt-5.5", "--api-key", KEY) as server:
+        ask_codex(server, home, "Botch a note.", "gpt-5.5")
+        assert sum(server.series("paged_requests_total")) == 1  # No call was made, so no error came back.
+        ask_codex(server, home, "Add a note.", "gpt-5.5")
+    assert (home / "note.txt").read_text() == NOTE

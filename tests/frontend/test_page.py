@@ -3,74 +3,18 @@
 import json
 import os
 import re
-import shutil
 import signal
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.fake_engine.fake_engine import expected_text
+from tests.frontend.clients import KEY
+from tests.frontend.pages import ask, says, sent_by
 from tests.retrievers import fake_model
 from tests.servers import Paged, Server, byte_model, free_endpoint, free_port, serve
 
 pytestmark = pytest.mark.tools
-expect.set_options(timeout=30_000)
-
-KEY = "sesame"
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    model = byte_model(tmp_path_factory.mktemp("model"))
-    pace = {"FAKE_STEP_SECONDS": "0.01", "FAKE_LOAD_SECONDS": "2"}
-    with serve(model, "--api-key", KEY, fake=True, env=pace) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("google-chrome") or shutil.which("chromium")
-    assert program, "no Chromium on PATH: run .ci/install-tools"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def page(browser, server):
-    """Signed in by keyboard alone, and set to greedy sampling."""
-    page = browser.new_page()
-    errors, urls = [], []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("request", lambda request: urls.append(request.url))
-    page.goto(server.url)
-    expect(page.locator("#key")).to_be_focused()
-    page.keyboard.type(f"{KEY}\n")
-    expect(page.get_by_label("Message")).to_be_focused()
-    page.get_by_label("Temperature").fill("0")
-    yield page
-    page.close()
-    assert not errors and all(url.startswith(server.url) for url in urls)
-
-
-def ask(page, text, max_tokens=""):
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
-    page.get_by_label("Max tokens").fill(str(max_tokens))
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-    reply = page.locator(".assistant").last
-    return reply.locator(".text"), reply.locator(".note")
-
-
-def says(page, *deltas, then="data: [DONE]\n\n"):
-    """Stands in for the model, to have it write just these."""
-    body = "".join(f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n" for delta in deltas) + then
-    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body))
-
-
-def sent_by(page, action):
-    with page.expect_request("**/v1/chat/completions") as request:
-        action()
-    return request.value.post_data_json
 
 
 def test_a_conversation_remembers_until_a_new_chat(page):
@@ -83,14 +27,14 @@ def test_a_conversation_remembers_until_a_new_chat(page):
     expect(ask(page, "two", 20)[0]).to_have_text(expected_text("two", 20))
 
 
-def test_escape_stops_the_reply_on_the_server_too(page, server):
+def test_escape_stops_the_reply_on_the_server_too(page, page_server):
     text, note = ask(page, "go on and on")
     expect(page.locator("figure", has_text="Running").locator("b")).to_have_text("1")
     expect(page.locator("figure", has_text="Tokens/s").locator("b")).to_have_text(re.compile("^[1-9]"))
     page.keyboard.press("Escape")
     expect(note).to_have_text(re.compile(r"\d+ tokens · [\d.]+ tokens/s\s*stopped"))
-    server.wait_idle()
-    assert server.series("paged_requests_total", outcome="cancelled") == [1] and text.text_content()
+    page_server.wait_idle()
+    assert page_server.series("paged_requests_total", outcome="cancelled") == [1] and text.text_content()
 
 
 def test_a_reply_carries_on_when_its_worker_is_killed(page):
@@ -107,22 +51,22 @@ def test_a_reply_carries_on_when_its_worker_is_killed(page):
     expect(workers).not_to_contain_text(f"pid {pid} ")
 
 
-def test_a_worker_is_shown_with_its_standby(page, server):
-    metrics = server.metrics()
+def test_a_worker_is_shown_with_its_standby(page, page_server):
+    metrics = page_server.metrics()
     metrics["workers"][0] |= {"standby_pid": 4242}
     page.route("**/metrics", lambda route: route.fulfill(json=metrics))
     expect(page.locator("#workers .detail")).to_contain_text("standby 4242")
 
 
-def test_a_draining_worker_has_no_pid_to_show(page, server):
-    metrics = server.metrics()
+def test_a_draining_worker_has_no_pid_to_show(page, page_server):
+    metrics = page_server.metrics()
     metrics["workers"][0] |= {"state": "draining", "pid": None}
     page.route("**/metrics", lambda route: route.fulfill(json=metrics))
     expect(page.locator("#workers .detail")).to_have_text("finishing or handing over its requests")
 
 
-def test_a_browser_must_ask_before_it_uses_a_cached_file(server):
-    assert {server.get(path).headers["cache-control"] for path in ("/", "/static/log.js")} == {"no-cache"}
+def test_a_browser_must_ask_before_it_uses_a_cached_file(page_server):
+    assert {page_server.get(path).headers["cache-control"] for path in ("/", "/static/log.js")} == {"no-cache"}
 
 
 def test_errors_are_shown_and_lose_nothing(page):
@@ -291,69 +235,6 @@ def test_focus_and_placeholders_can_be_seen(page):
     expect(page.locator("#send:focus-visible")).to_have_css("outline-offset", "2px")  # clear of its own colour
     hint = page.get_by_label("Seed").evaluate("(box) => getComputedStyle(box, '::placeholder').color")
     expect(page.locator("#health")).to_have_css("color", hint)
-
-
-def test_markup_stays_text_and_nothing_is_fetched(page):
-    markup = "<img src=x onerror=alert(1)> <b>größe</b> [click](javascript:alert(1))"
-    image = "![a chart](http://127.0.0.1:9/chart.png)"
-    error = f"data: {json.dumps({'error': {'message': markup}})}\n\n"
-    says(page, {"reasoning_content": markup}, {"content": f"{markup}\n\n```<b>\n{markup}\n```\n{image}"}, then=error)
-    text, note = ask(page, f"**{markup}**")
-    expect(text.locator("> *")).to_have_text([markup, markup, "!a chart"])
-    expect(page.locator(".user")).to_have_text(f"**{markup}**")
-    expect(note).to_contain_text(markup)
-    expect(page.locator("#log img, #log b")).to_have_count(0)
-    expect(page.locator("#log a")).to_have_attribute("rel", "noopener noreferrer")
-
-
-BARE_CODE = "(x+y)**2 + z**2, x**2 + y**2, (a)*(b)*(c), a*b*c, 2 * 3 * 4, snake_case_name, __init__"
-MARKDOWN = {
-    "# Title\nText\n\n---": "<h3>Title</h3><p>Text</p><hr>",
-    "**b** *i* _j_ ~~s~~ `*c*` ***k*** 是**重点**啊": (
-        "<p><strong>b</strong> <em>i</em> <em>j</em> <s>s</s> <code>*c*</code> <em><strong>k</strong></em> "
-        "是<strong>重点</strong>啊</p>"
-    ),
-    BARE_CODE: f"<p>{BARE_CODE}</p>",
-    "**It is (x+y)**2.** And **f(x)**.": "<p><strong>It is (x+y)**2.</strong> And <strong>f(x)</strong>.</p>",
-    "See (http://a.test/x_y_z), main.py. [B](http://b.test)": (
-        "<p>See (<a>http://a.test/x_y_z</a>), main.py. <a>B</a></p>"
-    ),
-    "Code:\n\n    if a:\n        b": "<p>Code:</p><pre><code>if a:\n    b</code></pre>",
-    "- a\n\t- b\n- c": "<ul><li>a<ul><li>b</li></ul></li><li>c</li></ul>",
-    "one\ntwo\n```py\nopen": "<p>one<br>two</p><pre><code>open</code></pre>",
-}
-GROW = r"""async ([text, step]) => {
-  const { showMarkdown } = await import("./static/markdown.js");
-  const box = document.createElement("div");
-  for (let end = step; end < text.length + step; end += step) showMarkdown(box, text.slice(0, end));
-  return box.innerHTML.replace(/<(\w+) [^>]*>/g, "<$1>").replace(/\n(?=<)|(?<=>)\n/g, "");
-}"""
-
-
-def test_markdown_is_the_same_however_it_arrives(page):
-    for source, html in MARKDOWN.items():
-        assert [page.evaluate(GROW, [source, step]) for step in (1, 1000)] == [html, html]
-
-
-def test_a_growing_reply_keeps_the_blocks_that_a_reader_may_have_selected(page):
-    assert page.evaluate(r"""async () => {
-      const { showMarkdown } = await import("./static/markdown.js");
-      const box = document.createElement("div");
-      showMarkdown(box, "First.\n\nSec");
-      const first = box.firstChild;
-      showMarkdown(box, "First.\n\nSecond.");
-      return first === box.firstChild && box.lastChild.textContent === "Second.";
-    }""")
-
-
-def test_a_tables_columns_are_aligned_under_the_pages_content_policy(page):
-    says(page, {"content": "| a | b |\n|---|--:|\n| 1 | 2 |"})
-    expect(ask(page, "table")[0].locator("td").last).to_have_css("text-align", "end")
-
-
-def test_a_model_that_repeats_a_mark_does_not_hang_the_page(page):
-    for mark in "*", "**a ", "*a ", "_a ", "`", "` ``", "[", "[a](", "> ", "- ", "1. ", "|", " ", "~~a ", "http://(":
-        assert page.evaluate(GROW, [f"start\n\n{mark * 20_000}end`", 10**6]).startswith("<p>start</p><")
 
 
 def test_a_thought_is_folded_and_stays_out_of_the_history(page):

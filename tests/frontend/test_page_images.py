@@ -5,7 +5,7 @@ import base64
 import pytest
 from playwright.sync_api import expect
 
-from tests.frontend.test_page import browser, sent_by  # noqa: F401  (the first is a fixture)
+from tests.frontend.pages import sent_by
 from tests.pictures import data_url, noise, saved, seeing_model, text_part
 from tests.servers import byte_model, serve
 
@@ -33,7 +33,7 @@ def send(page, text):
     return sent_by(page, lambda: page.keyboard.press("Enter"))["messages"]
 
 
-def test_images_come_by_button_paste_and_drop_and_stay_in_the_chat(browser, tmp_path):  # noqa: F811
+def test_images_come_by_button_paste_and_drop_and_stay_in_the_chat(browser, tmp_path):
     with serve(seeing_model(tmp_path / "model"), "--num-blocks", 256) as server, browser.new_page() as page:
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
@@ -66,7 +66,7 @@ def test_images_come_by_button_paste_and_drop_and_stay_in_the_chat(browser, tmp_
         assert not errors
 
 
-def test_a_model_that_reads_no_images_offers_none(browser, tmp_path):  # noqa: F811
+def test_a_model_that_reads_no_images_offers_none(browser, tmp_path):
     with serve(byte_model(tmp_path), fake=True) as server, browser.new_page() as page:
         page.goto(server.url)
         expect(page.locator("#model")).not_to_be_empty()

@@ -9,7 +9,7 @@ import pytest
 from paged_frontend.chat.form import Chat, Tool
 from paged_frontend.chat.formats import ADDRESSED, GLM, HY3, HY3_PREVIEW, HY3_THINK, MINIMAX, MUSE, PAIR_DIALECTS, THINK
 from paged_frontend.generations.reply import Reply
-from tests.frontend.test_grammar import ANSWER, EOS, FREE, ORDER, REQUIRED, TOOLS, Family, allowed, requiring
+from tests.frontend.grammar_families import ANSWER, EOS, FREE, ORDER, REQUIRED, TOOLS, Family, allowed, requiring
 from tests.frontend.test_reply import parse, syntax_of
 from tests.frontend.test_slips import PING, WRITE, reads
 

@@ -99,6 +99,16 @@ def test_a_custom_tool_s_regular_expression_is_enforced(scripted):
         assert re.fullmatch(grammar["definition"], response.output[-1].input)
 
 
+@pytest.mark.slow
+def test_a_custom_tool_s_lark_grammar_is_enforced(scripted):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": r'start: "\"" /[0-9]{3}/ "\n"'}
+    tool = {"type": "custom", "name": "steer", "format": grammar}
+    for response in both_ways(scripted, input="Go", tools=[tool], tool_choice={"type": "custom", "name": "steer"}):
+        assert re.fullmatch('"[0-9]{3}\n', response.output[-1].input)
+    refusal = scripted.post("/v1/responses", input="Go", tools=[tool | {"format": grammar | {"definition": "a: b"}}])
+    assert refusal.status_code == 400 and "the grammar of the tool steer cannot be enforced" in refusal.text
+
+
 def test_hosted_tools_and_other_items():
     hosted = [{"type": "tool_search"}, {"type": "web_search"}]
     searched = {"type": "web_search_call", "action": {"query": "tides"}}

@@ -9,7 +9,7 @@ from paged_frontend.chat.form import Chat, Tool
 from paged_frontend.chat.formats import DEEPSEEK, DEEPSEEK_FENCED, KIMI, PLAIN, THINK
 from tests.frontend.families import Model
 from tests.frontend.folders import TEMPLATES, tokenizer_folder
-from tests.frontend.test_grammar import FREE, TOOLS, Family
+from tests.frontend.grammar_families import FREE, TOOLS, Family
 from tests.frontend.test_reply import parse, syntax_of
 from tests.frontend.test_templates import TIDE, calls, result, user
 

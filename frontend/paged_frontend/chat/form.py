@@ -10,6 +10,7 @@ from .images import ChatImages, ImageSource
 from .template import Message
 
 MAX_TOOLS = 512
+CUSTOM_INPUT = "input"  # the one argument of a custom tool's function
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)  # from the least thinking to the most
@@ -24,6 +25,7 @@ class Tool:
     parameters: dict[str, Any] | None
     strict: bool  # the arguments must fit `parameters` even when the model is free not to call
     shown: dict[str, Any]  # the whole tool in OpenAI's chat spelling, which templates expect
+    lark: str | None = None  # a custom tool's input must fit this grammar
 
     @classmethod
     def of(cls, name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool) -> "Tool":
@@ -77,6 +79,20 @@ class Chat:
 
     @property
     def needs_grammar(self) -> bool:
+        return self._enforces_schemas or any(tool.lark is not None for tool in self.callable_tools())
+
+    @property
+    def unchecked_tools(self) -> frozenset[str]:
+        """These tools may have any arguments. A Lark grammar by itself holds no other tool to its schema.
+
+        Codex sends one with every request, beside MCP tools whose schemas may be too many or too large to enforce.
+        """
+        if self._enforces_schemas:
+            return frozenset()
+        return frozenset(tool.name for tool in self.tools if tool.lark is None)
+
+    @property
+    def _enforces_schemas(self) -> bool:
         """A grammar also keeps the model from the tools that it is shown but may not call."""
         if self.is_exact:
             return True

@@ -32,6 +32,7 @@ class Schema:
 
     node: dict[str, Any]
     root: dict[str, Any]
+    is_enforced: bool = True  # Otherwise a grammar lets any value be written, and the schema only gives it its type.
 
     @classmethod
     def of(cls, root: dict[str, Any] | None) -> "Schema":
@@ -55,8 +56,8 @@ class Schema:
 
     def child(self, node: Any) -> "Schema":
         if node is False:  # No value fits this schema.
-            return Schema({"enum": []}, self.root)
-        return Schema(node if isinstance(node, dict) else {}, self.root)
+            return Schema({"enum": []}, self.root, self.is_enforced)
+        return Schema(node if isinstance(node, dict) else {}, self.root, self.is_enforced)
 
     def target(self) -> "Schema | None":
         """Returns what the node's `$ref` points to."""

@@ -10,6 +10,8 @@ from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Limits, RequestError, Sampling
 
 from ..chat.form import Chat, OutputFormat
+from ..chat.formats import Dialect
+from ..chat.grammars.custom.arguments import parameters_as_written
 from ..chat.grammars.reply import chat_grammar, may_think, output_grammar
 from ..chat.parsing.calls import Calling
 from ..chat.parsing.detokenizer import Decoding
@@ -107,15 +109,7 @@ class JobMaker:
             prompt = replace(prompt, place="answer")
         if tools:
             controls = self._stopping_at(prompt.dialect.stop, controls)
-        calling = Calling(
-            dialect=prompt.dialect,
-            tools={tool.name: tool.parameters for tool in tools},
-            known={tool.name: tool.parameters for tool in [*chat.deferred_tools, *chat.tools]},
-            restricted=chat.allowed_tools is not None,
-            parallel=chat.parallel,
-            enforced=bool(grammar),
-            formatted=bool(chat.output),
-        )
+        calling = calling_for(chat, prompt.dialect, enforced=bool(grammar))
         end_of_thought = self._tokenizer.added_ids.get(prompt.thinking.end)
         decoding = prompt.decoding(self._tokenizer, calls=bool(tools))
         budget = thought_budget(
@@ -277,3 +271,17 @@ def _scoring(sampling: Sampling, controls: Controls, prompts: list[list[int]]) -
             raise RequestError(f"echo with logprobs {problem}", "logprobs")
         raise RequestError(f"prompt_logprobs {problem}", "prompt_logprobs")
     return sampling.model_copy(update={"logprobs": alternatives}) if alternatives else sampling
+
+
+def calling_for(chat: Chat, dialect: Dialect, enforced: bool) -> Calling:
+    """Returns what to expect of the calls that answer a chat. They are `enforced` if it runs under its grammar."""
+    return Calling(
+        dialect=dialect,
+        tools={tool.name: parameters_as_written(tool) for tool in chat.callable_tools()},
+        known={tool.name: tool.parameters for tool in [*chat.deferred_tools, *chat.tools]},
+        restricted=chat.allowed_tools is not None,
+        parallel=chat.parallel,
+        enforced=enforced,
+        unchecked=chat.unchecked_tools,
+        formatted=bool(chat.output),
+    )

@@ -29,7 +29,7 @@ MAX_SECONDS_AT_ONCE = 3.0  # This bounds what a worker compiles. Those tools too
 CHECKERS = 4  # Each process starts when it is first needed, and takes about 25 MB while idle.
 REMEMBERED = 8192  # An agent sends the same tools in every turn, so this many verdicts are kept.
 
-Task = Literal["compile", "rehearse", "convert_gbnf"]
+Task = Literal["compile", "rehearse", "convert_gbnf", "first_bytes"]
 
 
 class Outcome(NamedTuple):

@@ -5,11 +5,10 @@ from ..form import Chat, Tool
 from ..formats import CALL_NUMBER, Thinking
 from ..parsing.headers import BODY_TAG
 from ..prompting.prompt import Prompt
-from .arguments import arguments_rule
+from .arguments import any_arguments_rule, arguments_rule
 from .lark import ANY_TEXT, LINE_BREAK, Rules, containing, quoted
 
 _ANY_NAME = "/[A-Za-z0-9_.-]{1,128}/"
-_UNLISTED_TOOL = Tool.of("unlisted", None, {"type": "object"}, strict=False)
 
 
 def _under_doubled_names(arguments: dict[str, str], chat: Chat) -> dict[str, str]:
@@ -25,10 +24,15 @@ class Calls:
         self._rules = rules
         self._prompt = prompt
         self._dialect = dialect
-        self._arguments = {tool.name: arguments_rule(rules, tool, dialect.notation) for tool in tools}
+        unchecked = chat.unchecked_tools
+        anything = any_arguments_rule(rules, dialect.notation) if unchecked or chat.may_call_unlisted else ""
+        self._arguments = {
+            tool.name: anything if tool.name in unchecked else arguments_rule(rules, tool, dialect.notation)
+            for tool in tools
+        }
         if dialect.doubles_names:
             self._arguments |= _under_doubled_names(self._arguments, chat)
-        self._unlisted = arguments_rule(rules, _UNLISTED_TOOL, dialect.notation) if chat.may_call_unlisted else ""
+        self._unlisted = anything if chat.may_call_unlisted else ""
         self._most = dialect.most if chat.parallel else 1
         self._like_json = bool(chat.output) and dialect.bare
 

@@ -38,6 +38,13 @@ def problem(grammar: str, vocabulary: LLTokenizer, steps: int) -> str:
     return re.sub(r"^at \d+\(\d+\): |\s+\d+ \| .*", "", error[:2000], flags=re.DOTALL)  # This drops the quoted grammar.
 
 
+def first_bytes(grammar: str, vocabulary: LLTokenizer) -> str:
+    """Returns the bytes with which a grammar can start, each as the character of that number."""
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
+    allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+    return "".join(chr(byte) for byte in range(0xFF) if allowed >> byte & 1)  # 0xFF is never text.
+
+
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
@@ -50,6 +57,8 @@ def main() -> None:
         try:
             if task == "convert_gbnf":
                 result = gbnf_to_lark(text)
+            elif task == "first_bytes":
+                result = first_bytes(text, vocabulary)
             else:
                 reason = problem(text, vocabulary, steps=REHEARSED_BYTES if task == "rehearse" else 0)
         except Exception as error:  # The converter raises plain Exception.

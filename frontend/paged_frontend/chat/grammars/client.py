@@ -23,16 +23,30 @@ _INNER_LANGUAGE = re.compile(r"%(json|lark|regex)\b")
 
 
 def client_rule(text: str, param: str, budget: Budget) -> str:
-    if len(text) > MAX_LENGTH:
-        raise RequestError(f"{param} is longer than {MAX_LENGTH} characters", param)
-    budget.earn(len(text))
+    _admit(text, budget, subject=param, param=param)
     lark = _from_gbnf(text, param, budget) if _GBNF_RULE.search(text) else text
+    _try_out(lark, budget, subject=param, param=param)
+    return f"%lark {{\n{lark}\n}}"
+
+
+def check_lark(text: str, budget: Budget, subject: str, param: str) -> None:
+    """Raises unless a Lark grammar is sound and within the limits. The error's message calls it `subject`."""
+    _admit(text, budget, subject=subject, param=param)
+    _try_out(text, budget, subject=subject, param=param)
+
+
+def _admit(text: str, budget: Budget, subject: str, param: str) -> None:
+    if len(text) > MAX_LENGTH:
+        raise RequestError(f"{subject} is longer than {MAX_LENGTH} characters", param)
+    budget.earn(len(text))
+
+
+def _try_out(lark: str, budget: Budget, subject: str, param: str) -> None:
     if reason := _excess(lark):
-        raise RequestError(f"{param} {reason}", param)
+        raise RequestError(f"{subject} {reason}", param)
     # It is tried by itself, so that it cannot close our brace. With the option last, errors count the client's lines.
     if reason := budget.problem(f"{lark}\n{NO_FORCING}"):
-        raise RequestError(f"{param} cannot be enforced: {reason}", param)
-    return f"%lark {{\n{lark}\n}}"
+        raise RequestError(f"{subject} cannot be enforced: {reason}", param)
 
 
 def _from_gbnf(text: str, param: str, budget: Budget) -> str:

@@ -31,7 +31,8 @@ def output_grammar(output: OutputFormat, tokenizer: Tokenizer) -> str:
 
 def chat_grammar(chat: Chat, prompt: Prompt, tokenizer: Tokenizer) -> str:
     tools = chat.callable_tools()
-    schemas = [tool.parameters for tool in tools]
+    unchecked = chat.unchecked_tools
+    schemas = [tool.parameters for tool in tools if tool.name not in unchecked]
     if len(to_json(schemas)) > MAX_TOOL_SCHEMAS:
         raise RequestError(f"tools has more than {MAX_TOOL_SCHEMAS} characters of schemas to enforce", "tools")
     param = chat.output.param if chat.output and not tools else "tools"

@@ -14,7 +14,7 @@ def text_of(value: Any) -> str:
 
 def is_written_as_json(schema: Schema) -> bool:
     """Says whether a grammar has the value written as JSON, with quotes even if it is a string."""
-    return bool(schema.assertions) and not schema.is_text()
+    return schema.is_enforced and bool(schema.assertions) and not schema.is_text()
 
 
 def typed(text: str, types: frozenset[str], is_json: bool) -> Any:

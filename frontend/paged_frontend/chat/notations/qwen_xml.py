@@ -94,7 +94,7 @@ class XmlNotation:
 
 def may_be_empty(schema: Schema) -> bool:
     """Says whether a value is free text that needs no characters, so that the next tag may follow its own at once."""
-    if not schema.assertions:
+    if not schema.assertions or not schema.is_enforced:
         return True
     free_texts = (each for each in schema.options() if each.listed is None and "string" in each.types())
     return schema.is_text() and any(not each.node.get("minLength") for each in free_texts)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -47,6 +47,7 @@ class Calling:
     restricted: bool = False  # The client has ruled out every tool that is not on offer.
     parallel: bool = True
     enforced: bool = False  # A grammar vouches for the calls, so their arguments can go out as they come.
+    unchecked: frozenset[str] = frozenset()  # For these tools, it vouches only for the notation.
     formatted: bool = False  # An answer that does not open with a call is an output format's, whatever it holds.
 
     def describes(self, name: str) -> bool:
@@ -61,7 +62,8 @@ class Calling:
         return name if is_doubled and self.describes(name) and not self.describes(written) else written
 
     def schema(self, name: str) -> Schema:
-        return Schema.of(self.tools.get(name) or self.known.get(name))
+        schema = Schema.of(self.tools.get(name) or self.known.get(name))
+        return replace(schema, is_enforced=name in self.tools and name not in self.unchecked)
 
 
 class CallReader:

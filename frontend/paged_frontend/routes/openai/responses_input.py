@@ -6,13 +6,13 @@ from pydantic import Discriminator, Tag, model_validator
 
 from paged_common.text.json_text import to_json
 
-from ...chat.form import QUOTES_TOOLS, Effort, tool_call, tools_loaded
+from ...chat.form import CUSTOM_INPUT, QUOTES_TOOLS, Effort, tool_call, tools_loaded
 from ...chat.template import Message
 from ..shared.body import Body, Items, JsonObject
 from ..shared.content import Foreign, Text, by_type, text_of
 from ..shared.media import OLLAMA_IMAGES
 from .defined_tools import DEFINITIONS
-from .responses_tools import CUSTOM_INPUT, SEARCH, AnyTool, flat_name, offered
+from .responses_tools import SEARCH, AnyTool, flat_name, offered
 
 _STORED = "item_reference", "compaction", "compaction_trigger"
 

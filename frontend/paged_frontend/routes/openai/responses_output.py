@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from paged_common.text.json_text import json_object
 from paged_common.text.tokenizer import Tokenizer
 
+from ...chat.form import CUSTOM_INPUT
 from ...generations.choice import Event
 from ...generations.generation import Generation
 from ...generations.logprobs import Logprobs
@@ -20,7 +21,7 @@ from ...http.output import named
 from ...http.pieces import Pieces
 from .choices import TokenLogprob, token_logprobs
 from .defined_tools import DEFINITIONS
-from .responses_tools import CUSTOM_INPUT, CallForm
+from .responses_tools import CallForm
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}

@@ -1,18 +1,17 @@
 """Shows each kind of tool in the Responses API as a function, since a model knows only a flat list of those."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Tag, field_validator
 
-from ...chat.form import Tool
+from ...chat.form import CUSTOM_INPUT, Tool
 from ..shared.body import Body, Items, JsonObject
 from ..shared.content import HostedTool, by_type, is_container
 from ..shared.fields import ToolName
 from .defined_tools import DEFINITIONS, DefinedType
 
-CUSTOM_INPUT = "input"  # the one argument of a custom tool's function
 SEARCH = "tool_search"
 
 
@@ -26,16 +25,25 @@ class FunctionTool(Body):
 
 
 class CustomTool(Body):
-    """This tool takes free text, and the model is shown the text's grammar.
-
-    A regular expression is enforced. Lark is not, since the model writes the text escaped, inside a call's arguments.
-    """
+    """This tool takes free text. If the text has a grammar, the model is shown it and held to it."""
 
     type: Literal["custom"]
     name: ToolName
     description: str | None = None
     format: JsonObject = {"type": "text"}
     defer_loading: bool = False
+
+    @field_validator("format")
+    @classmethod
+    def _has_known_syntax(cls, format: JsonObject) -> JsonObject:
+        is_known = format.get("syntax") in ("lark", "regex") and isinstance(format.get("definition"), str)
+        if "definition" in format and not is_known:
+            raise ValueError('a grammar needs the syntax "lark" or "regex", and a string as its definition')
+        return format
+
+    @property
+    def lark(self) -> str | None:
+        return self.format.get("definition") if self.format.get("syntax") == "lark" else None
 
     @property
     def strict(self) -> bool:
@@ -137,8 +145,9 @@ def offered(tools: Iterable[AnyTool], namespace: Namespace | None = None) -> Ite
             description = "\n\n".join(filter(None, [preface, tool.description]))
             preface = ""  # a namespace is described once, in its first tool
             item_type = "function_call" if tool.type == "function" else "custom_tool_call"
+            function = Tool.of(flat_name(namespace_name, tool.name), description, tool.parameters, strict=tool.strict)
             yield Offered(
-                tool=Tool.of(flat_name(namespace_name, tool.name), description, tool.parameters, strict=tool.strict),
+                tool=replace(function, lark=tool.lark) if isinstance(tool, CustomTool) else function,
                 form=CallForm(item_type=item_type, name=tool.name, namespace=namespace_name),
                 deferred=tool.defer_loading,
             )

@@ -1,7 +1,6 @@
-"""The grammars that the frontend writes, as the worker enforces them, for each family's special tokens."""
+"""The grammars for tool calls, as the worker enforces them, for each family's special tokens."""
 
 import itertools
-import json
 import random
 from dataclasses import replace
 
@@ -10,124 +9,13 @@ import pytest
 
 from paged_frontend.chat.form import Chat, OutputFormat, Tool
 from paged_frontend.chat.formats import (
-    CHANNELS,
-    DEEPSEEK,
-    DEEPSEEK_FENCED,
     GEMMA,
-    GEMMA_THINK,
-    GLM,
-    GRANITE,
-    GRANITE_THINK,
-    HARMONY,
     HERMES,
-    HY3,
-    HY3_THINK,
-    KIMI,
-    LLAMA,
-    MINIMAX,
-    MISTRAL,
-    MISTRAL_ARGS,
-    MISTRAL_THINK,
-    PHI,
-    PLAIN,
     QWEN_XML,
     THINK,
 )
-from paged_frontend.chat.grammars.reply import chat_grammar, output_grammar
-from paged_frontend.chat.grammars.schemas import MAX_REF_NESTING, MAX_WIDTH
-from paged_frontend.chat.parsing.calls import Calling
-from paged_frontend.chat.parsing.detokenizer import Detokenizer
-from paged_frontend.chat.prompting.prompt import Prompt
-from paged_frontend.generations.reply import Reply, Syntax
 from paged_inference_engine import RequestError
-from paged_worker.grammar import Grammars
-from tests.frontend.families import Model, blocks_of
-from tests.frontend.folders import tokenizer_folder
-
-EOS = 1
-POINT = {"type": "object", "properties": {"x": {"type": "integer", "minimum": 0, "maximum": 9}}, "required": ["x"]}
-TOOLS = [Tool.of("ping", None, None, True), Tool.of("move", None, POINT, True)]
-FREE, REQUIRED = Chat([], TOOLS), Chat([], TOOLS, tool_choice="required")
-ANSWER = OutputFormat("json", POINT | {"additionalProperties": False}, "response_format")
-SHORT = {"type": "string", "maxLength": 3}
-ORDER = {
-    "type": "object",
-    "properties": {
-        "name": SHORT | {"minLength": 1},
-        "size": {"enum": ["1", "big", None]},
-        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
-        "note": {"anyOf": [SHORT, {"type": "null"}]},
-        "either": {"anyOf": [SHORT, {"type": "integer", "minimum": 10, "maximum": 12}]},
-        "Rush": {"type": "boolean"},
-        "to, or: from": {"$ref": "#/$defs/stop"},
-        "tags": {"type": "array", "items": SHORT, "minItems": 1, "maxItems": 2},
-    },
-    "required": ["name", "code"],
-    "$defs": {"stop": ANSWER.value | {"properties": POINT["properties"] | {"next": {"$ref": "#/$defs/stop"}}}},
-}
-FAMILIES = {  # the tokenizer, and so which tags are single tokens; the calls; the thoughts
-    "qwen": ("qwen", HERMES, THINK),
-    "hermes": ("llama3", HERMES, THINK),
-    "qwen_xml": ("qwen_xml", QWEN_XML, THINK),
-    "llama3": ("llama3", LLAMA, THINK),
-    "mistral": ("mistral", MISTRAL, THINK),
-    "ministral": ("ministral", MISTRAL_ARGS, MISTRAL_THINK),
-    "granite": ("granite", GRANITE, GRANITE_THINK),
-    "phi": ("phi", PHI, THINK),
-    "gemma": ("gemma", GEMMA, GEMMA_THINK),
-    "glm": ("glm", GLM, THINK),
-    "glm_spelt_out": ("llama3", GLM, THINK),
-    "hy3": ("hy3", HY3, HY3_THINK),
-    "minimax": ("minimax", MINIMAX, THINK),
-    "deepseek": ("deepseek", DEEPSEEK, THINK),
-    "deepseek_fenced": ("deepseek_fenced", DEEPSEEK_FENCED, THINK),
-    "kimi": ("kimi", KIMI, THINK),
-    "harmony": ("harmony", HARMONY, CHANNELS),
-    "llama2": ("llama2", PLAIN, THINK),
-}
-
-
-class Family(Model):
-    def __init__(self, folder, style, dialect, thinking):
-        super().__init__(style, tokenizer_folder(folder, style))
-        self.dialect, self.thinking = dialect, thinking
-        self.header = thinking.answer_begin if thinking.channels else ""
-        self.grammars = Grammars(folder, self.tokenizer.vocab_size + 7, [EOS])
-
-    def grammar(self, chat, place="start"):
-        return chat_grammar(chat, Prompt("", self.dialect, self.thinking, place, continues=False), self.tokenizer)
-
-    def allows(self, chat, text, place="start"):
-        constraint = self.grammars.compile(self.grammar(chat, place)).result()
-        for token in [*self.written(text), EOS]:
-            if token not in allowed(constraint):
-                return False
-            done = constraint.advance(token)
-        return done
-
-    def read(self, chat, tokens, enforced=True):
-        """As the server does under a grammar."""
-        decoding = Prompt("", self.dialect, self.thinking, "start", False).decoding(self.tokenizer, calls=True)
-        tools = {tool.name: tool.parameters for tool in chat.tools}
-        calling = Calling(self.dialect, tools, enforced=enforced, formatted=bool(chat.output))
-        reply = Reply(Syntax(calling, self.thinking))
-        reply.feed(Detokenizer(self.tokenizer, decoding=decoding).feed(tokens), last=True)
-        return blocks_of(reply)
-
-
-def allowed(constraint):
-    bits = int.from_bytes(constraint.mask(), "little")
-    return [token for token in range(bits.bit_length()) if bits >> token & 1]
-
-
-@pytest.fixture(scope="module")
-def families(tmp_path_factory):
-    return {name: Family(tmp_path_factory.mktemp(name), *parts) for name, parts in FAMILIES.items()}
-
-
-@pytest.fixture(params=FAMILIES)
-def family(request, families):
-    return families[request.param]
+from tests.frontend.grammar_families import ANSWER, EOS, FREE, ORDER, POINT, REQUIRED, SHORT, TOOLS, allowed, requiring
 
 
 def test_required_allows_only_valid_calls(family):
@@ -198,10 +86,6 @@ def test_whatever_the_grammar_allows_is_read_as_calls_that_fit_their_schema(fami
         jsonschema.validate(arguments, ORDER)
         seen |= {name, *arguments}
     assert seen == {"order", *ORDER["properties"]}
-
-
-def requiring(schema, strict=True):
-    return Chat([], [Tool.of("f", None, schema, strict)], tool_choice="required")
 
 
 def test_arguments_may_come_in_any_order_but_only_once(family):
@@ -407,115 +291,8 @@ def test_what_cannot_be_compiled_is_skipped_unless_the_tool_is_strict(family, br
         family.grammar(Chat([], [Tool.of("move", None, schema, True)]))
 
 
-@pytest.mark.parametrize("name", ["qwen", "ministral", "gemma", "harmony"])
-def test_a_model_may_think_first(families, name):
-    family, chat = families[name], replace(FREE, output=ANSWER)
-    text = family.thinking.write("\nHm.\n", '{"x": 3}')
-    assert family.allows(chat, text) and family.allows(chat, text.partition("Hm")[2], "thought")
-    assert family.read(chat, family.written(text)) == [("reasoning", "Hm."), ("text", '{"x": 3}')]
-    assert family.allows(FREE, family.thinking.write("Hm.", "Hello."))
-    assert not family.allows(chat, family.thinking.write("Hm.", "Hello."))
-
-
-def test_a_thought_that_the_prompt_opened_can_be_closed_without_a_token_for_it(families):
-    assert families["llama3"].allows(Chat([], output=ANSWER), 'Hm.</think>\n\n{"x": 3}', "thought_start")
-
-
 @pytest.mark.parametrize("name", ["llama3", "hermes"])
 def test_a_strict_call_is_still_checked_after_a_thought_that_is_spelt_out(families, name):
     family = families[name]
     for x, fits in (3, True), (33, False):
         assert family.allows(FREE, THINK.write("Use <tool_call>.", family.dialect.write([("move", {"x": x})]))) == fits
-
-
-@pytest.mark.parametrize(
-    ("chat", "text", "read"),
-    [
-        (Chat([], output=ANSWER), ' {"x": 3}', ("text", '{"x": 3}')),
-        (Chat([], output=OutputFormat("choice", ["very", " red"], "p")), " very", ("text", "very")),
-        (Chat([], output=OutputFormat("choice", ["very", " red"], "p")), "  red", ("text", " red")),
-        (REQUIRED, ' [{"name": "ping", "arguments": {}}]', ("ping", {})),
-        (FREE, ' [{"name": "ping", "arguments": {}}]', ("ping", {})),
-    ],
-)
-def test_a_sentencepiece_model_may_start_with_its_space(families, chat, text, read):
-    family = families["llama2"]
-    assert family.allows(chat, text) and family.read(chat, family.written(text)) == [read]
-    assert chat is FREE or not family.allows(chat, " red")
-
-
-def test_a_pad_token_beyond_the_embedding_does_not_rule_grammars_out(families):
-    family = families["qwen"]
-    grammars = Grammars(family.folder, family.tokenizer.vocab_size - 1, [EOS])
-    assert allowed(grammars.compile('start: "~"').result()) == family.written("~")
-
-
-def test_a_long_list_of_choices(families):
-    chat = Chat([], output=OutputFormat("choice", [f"item {n * 7919}" for n in range(12_000)], "p"))
-    assert families["qwen"].allows(chat, "item 7919") and not families["qwen"].allows(chat, "item 7918")
-
-
-def test_a_format_may_spell_a_special_token(families):
-    family, output = families["qwen"], OutputFormat("regex", r"a<\|im_end\|>b", "structured_outputs")
-    for grammar in output_grammar(output, family.tokenizer), family.grammar(Chat([], output=output)):
-        constraint, tokens = family.grammars.compile(grammar).result(), []
-        while not constraint.advance(token := allowed(constraint)[0]):
-            tokens.append(token)
-        assert family.tokenizer.decode(tokens, skip_special_tokens=True) == "a<|im_end|>b"
-
-
-def test_a_choice_may_hold_any_character(families):
-    family, text = families["qwen"], "".join(map(chr, [*range(256), 0x2028, 0xFEFF, 0x1F600]))
-    chat = Chat([], tool_choice="none", output=OutputFormat("choice", [f"a{text}", "b"], "structured_outputs"))
-    assert family.allows(chat, f"a{text}") and not family.allows(chat, f"a{text[:-1]}")
-
-
-def test_bounds_beyond_doubles_are_kept(families):
-    family, low, high = families["qwen"], 2**53 + 1, 2**63 - 1
-    bounded = {"type": "integer", "minimum": low, "maximum": high}
-    chat = Chat([], output=OutputFormat("json", {"properties": {"const": bounded}}, "response_format"))
-    for number, fits in (low - 1, False), (low + 1, True), (high - 1023, True), (high + 1, False):
-        assert family.allows(chat, f'{{"const": {number}}}') == fits
-
-
-def test_the_bounds_of_an_int64_compile(families):
-    int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
-    assert families["qwen"].allows(Chat([], output=OutputFormat("json", int64, "p")), "-5")
-
-
-def test_the_widest_object_is_enforced(families):
-    schema = {"type": "object", "properties": {f"p{i}": {} for i in range(MAX_WIDTH)}, "additionalProperties": False}
-    assert families["qwen"].allows(Chat([], output=OutputFormat("json", schema, "p")), '{"p0": 1, "p999": 2}')
-
-
-def test_random_output_validates_though_resumed_at_every_token(families):
-    family, rng = families["mistral"], random.Random(0)
-    schema = {"type": "array", "items": {"anyOf": [ANSWER.value, {"type": "string", "maxLength": 3}]}, "maxItems": 3}
-    grammar = output_grammar(OutputFormat("json", schema, "response_format"), family.tokenizer)
-    for _ in range(20):
-        output = []
-        while EOS not in output:
-            output.append(rng.choice(allowed(family.grammars.compile(grammar, output).result())))
-        jsonschema.validate(json.loads(family.tokenizer.decode(output[:-1])), schema)
-    with pytest.raises(RequestError):
-        family.grammars.compile(grammar, family.tokenizer.encode("sky", False)).result()
-
-
-@pytest.mark.parametrize(
-    ("link", "objects"),
-    [(lambda ref: ref, 1), (lambda ref: {"allOf": [ref, {}]}, 2), (lambda ref: {"items": ref}, 2)],
-)
-def test_a_chain_of_refs_cannot_overflow_the_stack(families, link, objects):
-    def chain(length):
-        definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)} | {f"d{length}": {}}
-        return OutputFormat("json", {"$ref": "#/$defs/d0", "$defs": definitions}, "response_format")
-
-    assert output_grammar(chain((MAX_REF_NESTING - 2) // objects), families["qwen"].tokenizer)
-    with pytest.raises(RequestError, match=r"\$ref"):
-        output_grammar(chain(3000), families["qwen"].tokenizer)
-
-
-def test_long_forced_text_does_not_hold_up_the_step_loop(families):
-    family = families["llama3"]
-    huge = output_grammar(OutputFormat("regex", "((a{1000}){1000}){1000}", "structured_outputs"), family.tokenizer)
-    assert family.tokenizer.encode("a", False)[0] in allowed(family.grammars.compile(huge).result())
