@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paged_common.link.messages import AdapterLoad, Submit
-from paged_inference_engine.api import Adapter, Constraint, Info, Request
+from paged_inference_engine.api import Adapter, Lookahead, Info, Request
 
 from .adapters import AdapterLibrary, Content, adapter_for_request
 from .constraints import Constraints
@@ -18,7 +18,7 @@ class Preparation:
     """Holds a request while its slow parts (a grammar, images and an adapter) are made on other threads."""
 
     submit: Submit
-    constraint: Future[Constraint | None]
+    constraint: Future[Lookahead | None]
     images: Future[Images] | None
     adapter: Future[Content] | None  # Other requests may be waiting for it too, so it is never cancelled.
 
