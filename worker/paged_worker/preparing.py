@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paged_common.link.messages import AdapterLoad, Submit
-from paged_inference_engine.api import Adapter, Lookahead, Info, Request
+from paged_inference_engine.api import Adapter, Info, Lookahead, Request
 
 from .adapters import AdapterLibrary, Content, adapter_for_request
 from .constraints import Constraints
