@@ -203,7 +203,8 @@ def test_modelopt_described_in_a_file_of_its_own(load, tiny, tmp_path):
 def test_formats_mixed_by_matrix_in_a_hybrid_with_experts(load, tmp_path, prepared, ranks):
     """The ranks' shares of a delta net's and an expert's inputs end inside groups."""
     packed, twin = compress(tiny_checkpoint(tmp_path / "plain", "qwen3_5_moe_text"), tmp_path, MIXED)
-    with closing(load(packed, **{"device": "cpu", "tensor_parallel_size": 2} if ranks > 1 else {})) as engine:
+    sliced = {"device": "cpu", "tensor_parallel_size": 2, "enable_expert_parallel": False}
+    with closing(load(packed, **sliced if ranks > 1 else {})) as engine:
         assert_logprobs_match(engine, oracle(twin), TOLERANCE * 3)
     if ranks == 1:
         assert formats_of(weight for weight in prepared if weight.codes.dim() == 3) == {"fp8", "nvfp4"}
