@@ -12,16 +12,30 @@ from tests.engine.driving import prompt, run, values
 
 pytestmark = pytest.mark.usefixtures("gpu_only", "memory_returned")
 PACKED_OR_WINDOWED = ["llama-3.1-8b-int4", "qwen3.5-35b-a3b-fp8", "gpt-oss-20b", "gemma-4-26b-a4b"]
+HEADS = {
+    "eagle3": {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "num_hidden_layers": 1,
+        "draft_vocab_size": 32000,
+        "eagle_aux_hidden_state_layer_ids": [1, 2, 3],
+    },
+    "dflash": {
+        "architectures": ["DFlashDraftModel"],
+        "num_hidden_layers": 2,
+        "block_size": 16,
+        "dflash_config": {"mask_token_id": 5, "target_layer_ids": [0, 3]},
+    },
+}
 
 
 @pytest.fixture
 def shaped(tmp_path):
-    def load(shape, config=(), **settings):
+    def load(shape, config=(), draft=None, **settings):
         changes = dict(config)
         if kinds := SHAPES[shape].get("layer_types"):  # they end in one of each kind
             changes["layer_types"] = kinds[-changes.get("num_hidden_layers", 0) :]
         folder = write_shape(shape, tmp_path, **changes)
-        return Engine.load(folder, EngineConfig(**{"load_format": "dummy", "num_blocks": 1000} | settings))
+        return Engine.load(folder, EngineConfig(**{"load_format": "dummy", "num_blocks": 1000} | settings), draft=draft)
 
     return load
 
@@ -85,6 +99,39 @@ def test_the_largest_batch_stays_inside_the_memory_share(shaped, shape, config):
     run(engine, [prompt(8000, seed) for seed in range(2)], score_from=1, **heavy)
     free, total = torch.cuda.mem_get_info()  # torch's allocator keeps what it took, so this is the peak
     assert 0.15 < 1 - free / total <= 0.2
+
+
+def test_the_largest_batch_of_drafts_stays_inside_the_memory_share(shaped):
+    config = {"num_hidden_layers": 4, "max_position_embeddings": 8192, "mtp_num_hidden_layers": 1}
+    engine = shaped("qwen3.5-9b", config, num_blocks=None, gpu_memory_utilization=0.3, speculative_tokens=7)
+    heavy = {"logprobs": 20, "repetition_penalty": 1.1, "top_p": 0.9, "temperature": 1.0, "max_tokens": 20}
+    run(engine, [prompt(100 + seed, seed) for seed in range(256)] + [prompt(8000)], **heavy)
+    free, total = torch.cuda.mem_get_info()
+    assert engine.info.drafter == "mtp" and 0.25 < 1 - free / total <= 0.3
+
+
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "dflash"])
+def test_drafts_in_graphs_score_as_a_prompt_does_and_compile_nothing(shaped, tmp_path, monkeypatch, method):
+    """The engine chooses its own counts. At this temperature the noise decides, so that random heads are right."""
+    import triton
+
+    shape = "qwen3.5-9b" if method == "mtp" else "qwen3-8b"
+    head = None
+    if method != "mtp":
+        head = write_shape(shape, tmp_path / "head", **HEADS[method])
+    engine = shaped(shape, {"num_hidden_layers": 4, "mtp_num_hidden_layers": 1}, draft=head)
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
+    )
+    for streams in 1, 5, 40:
+        prompts = [prompt(100 + 70 * seed, seed) for seed in range(streams)]
+        decoded = run(engine, prompts, max_tokens=100, logprobs=0, temperature=1000.0, presence_penalty=1.5)
+        for given, update in zip(prompts, decoded, strict=True):
+            (scored,) = run(engine, [given + update.tokens], score_from=len(given), max_tokens=0)
+            assert (values(update) - values(scored)).abs().mean() < 0.04
+    assert engine.info.drafter == method and engine.stats().accepted_tokens > 0
+    assert compiled == []
 
 
 def test_random_weights_route_evenly_in_every_layer(shaped, monkeypatch):
