@@ -51,6 +51,13 @@ def test_a_pad_token_beyond_the_embedding_does_not_rule_grammars_out(families):
     assert allowed(grammars.compile('start: "~"').result()) == family.written("~")
 
 
+def test_a_string_under_a_schema_may_write_any_character_by_its_number(families):
+    chat = Chat([], output=replace(ANSWER, value={"type": "string", "maxLength": 2}))
+    assert families["qwen"].allows(chat, r'"\u00f6\ud83d\ude00"')
+    assert not families["qwen"].allows(chat, r'"\u00f6\u00f6\u00f6"')
+    assert not families["qwen"].allows(chat, r'"\ud83d"')
+
+
 def test_a_long_list_of_choices(families):
     chat = Chat([], output=OutputFormat("choice", [f"item {n * 7919}" for n in range(12_000)], "p"))
     assert families["qwen"].allows(chat, "item 7919") and not families["qwen"].allows(chat, "item 7918")

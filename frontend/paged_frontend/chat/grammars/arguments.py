@@ -9,7 +9,7 @@ from ..notations import GemmaNotation, JsonNotation, Notation, PairsNotation, Xm
 from ..schema import Schema
 from .bracketed import Bracketed, CannotStandAlone, Values
 from .custom.arguments import custom_arguments_rule
-from .lark import Rules, any_object_rule, json_rule
+from .lark import Rules, json_rule
 from .pairs import Pairs
 from .qwen_xml import Xml
 from .schemas import check_size, enforceable_part, within_doubles, without_annotations
@@ -37,7 +37,7 @@ def arguments_rule(rules: Rules, tool: Tool, notation: Notation) -> str:
 def any_arguments_rule(rules: Rules, notation: Notation) -> str:
     """Returns a rule for arguments that keep to the notation, and to no schema."""
     if isinstance(notation, JsonNotation):
-        return rules.rule(any_object_rule())
+        return rules.rule(json_rule({"type": "object"}))
     if not isinstance(notation, GemmaNotation):
         return arguments_rule(rules, _ANY_TOOL, notation)
     value = rules.reserve()

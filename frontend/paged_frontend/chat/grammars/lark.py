@@ -24,6 +24,7 @@ NO_FORCING = '%llguidance {"no_forcing": true}'
 _JSON_LEXEMES = r'"[^"]*"|[:,] |[\[\]{}]'
 # Free whitespace would let a model write nothing else until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# By default only control characters may be written by number, so a model that began "\u00f6" would have to give one.
 _UNICODE_ESCAPES = {"json_allow_general_unicode_escapes": True}
 _TOKEN = re.compile(r"<\[\d+\]>")
 _TOKEN_OF_CHECKER = "<[256]>"  # The checker's vocabulary has only bytes and a few special tokens, such as this.
@@ -150,12 +151,7 @@ def quoted(text: str) -> str:
 
 def json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
     """Returns llguidance's rule for a schema. Unless `lenient`, a keyword that it cannot enforce is an error."""
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}})
-
-
-def any_object_rule() -> str:
-    """Returns llguidance's rule for any JSON object, whose strings may write any character by its number."""
-    return "%json " + json.dumps({"type": "object", "x-guidance": _LAYOUT | _UNICODE_ESCAPES})
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | _UNICODE_ESCAPES | {"lenient": lenient}})
 
 
 def containing(*words: str) -> str:
