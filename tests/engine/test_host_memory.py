@@ -109,9 +109,10 @@ def test_a_gpu_pins_the_whole_segment_in_the_background_and_copies_under_graphs(
     own = segment(2**28)
     with hosted(own, warmup=True) as first:
         computed = run(first, PROMPTS, logprobs=0)  # This need not wait for the pinning.
-        pages = torch.from_numpy(first._runner._rank.host_arena.segments[0].pages[0])
-        wait_until(pages[-1].is_pinned)
-    assert not pages[0].is_pinned()
+        pages = first._runner._rank.host_arena.segments[0].pages[0]
+        last_page = torch.from_numpy(pages[-1])
+        wait_until(last_page.is_pinned)
+    assert not last_page.is_pinned()
     with hosted(own, warmup=True) as replacement:
         assert_same(run(replacement, PROMPTS, logprobs=0), computed)
         assert replacement.stats().host_hit_tokens == 3 * 80

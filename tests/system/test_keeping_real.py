@@ -9,7 +9,7 @@ import pytest
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.driving import oracle
 from tests.engine.test_adapters import adapt
-from tests.servers import Server, byte_model, wait_until
+from tests.servers import Server, byte_model, serve, wait_until
 from tests.system.keeping import is_alive, needs_linux, with_standbys
 from tests.system.real_chaos import run_chaos
 
@@ -45,6 +45,12 @@ def cached_after_a_death(server, names, between=lambda: None):
     os.kill(worker["pid"], signal.SIGKILL)
     wait_until(lambda: not is_alive(worker["pid"]))
     return [ask(name) for name in names]
+
+
+def test_a_worker_that_cannot_use_its_host_memory_serves_without(tiny):
+    with serve(tiny, "--kv-offloading-size", 1e-6, "--no-warmup") as server:
+        assert "Serving without KV in host memory: --kv-offloading-size holds no page" in server.log
+        assert server.post("/generate", prompt="Hi", max_tokens=2).status_code == 200
 
 
 def test_chaos_with_windows_adapters_and_siblings(tmp_path):

@@ -17,7 +17,7 @@ from paged_common.link.endpoints import Endpoint
 from paged_common.link.messages import Welcome
 from paged_common.settings import WorkerSettings
 from paged_common.sources import identity
-from paged_inference_engine.api import HostMemory
+from paged_inference_engine.api import HostMemory, SetupError
 
 from .adapters import AdapterLibrary
 from .listener import listen
@@ -92,7 +92,10 @@ def serve_model(
     """`segments` are the host memory for KV: this worker's own first, and then its siblings'."""
     engine = model.engine
     if segments:
-        engine.use_host_memory(_host_memory(segments, model.welcome))
+        try:
+            engine.use_host_memory(_host_memory(segments, model.welcome))
+        except SetupError as error:  # It is only a cache.
+            log.warning("Serving without KV in host memory: %s", error)
     welcome = structs.replace(model.welcome, boot=secrets.token_hex(8), pid=os.getpid(), stats=engine.stats())
     port = Port(socket, welcome, same_user_only=not settings.link_secret, standby=standby)
     drain_on_signals(port.drain, settings.shutdown_timeout)

@@ -137,7 +137,8 @@ class Runner:
             weights=memory.weights, computation=self.info.computation, config=self.config, paging=paging
         )
         step = Step(host_memory=(memory, format))
-        self._rank.begin(step)  # The leader goes first, since it must have the segment's lock to itself for a moment.
+        with torch.inference_mode():  # The leader goes first, since it must have the segment's lock alone for a moment.
+            self._rank.begin(step)
         if self._followers:
             self._followers.send(step)
         assert self._rank.host_arena
