@@ -36,8 +36,11 @@ services:
       args: {DEVICE: cpu}
     environment:
       PAGED_SHUTDOWN_TIMEOUT: "110"
-      PAGED_KV_OFFLOADING_SIZE: ${PAGED_KV_OFFLOADING_SIZE:-0}  # GiB of host memory for KV. Add them to the next line
-    mem_reservation: ${WORKER_MEMORY:-2g}
+      PAGED_KV_OFFLOADING_SIZE: ${PAGED_KV_OFFLOADING_SIZE:-0}  # GiB of host memory for KV. Add them to the memory below
+    deploy:
+      resources:
+        reservations:
+          memory: ${WORKER_MEMORY:-2g}
 
   # Writes a random link secret, once, to the .env file that the other two read.
   secret:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from paged_inference_engine import HostMemory, SetupError
+from tests import heads
 from tests.engine.driving import prompt, run, values
 from tests.servers import wait_until
 
@@ -62,6 +63,23 @@ def test_a_sibling_and_a_replacement_go_on_from_what_an_engine_saved(hosted, seg
     with hosted(own, family=family, **settings) as replacement:
         assert_same(run(replacement, PROMPTS, logprobs=0), from_the_device)
         assert replacement.stats().host_hit_tokens == 3 * 80
+
+
+def test_a_draft_heads_kv_comes_back_with_its_targets(load, tiny, segment, tmp_path):
+    """Wrong KV in a head would change no token, so this compares the pages themselves."""
+    heads.speculators_head("eagle3", heads.load_target(tiny()), tmp_path)
+    own = segment()
+    pages = []
+    for _ in "computes", "restores":
+        with closing(load(tiny(), draft=tmp_path, speculative_tokens=2)) as engine:
+            engine.use_host_memory(HostMemory(own=own, weights="one"))
+            run(engine, PROMPTS[:1], max_tokens=4)
+            cached = engine._scheduler._memory.pool._by_hash
+            arrays = engine._runner._rank._arena.words
+            pages.append({name: [array[:, page].tolist() for array in arrays] for name, page in cached.items()})
+    assert engine.stats().host_hit_tokens == 80
+    assert engine.info.limits.geometry.page_bytes > load(tiny()).info.limits.geometry.page_bytes
+    assert pages[0] == pages[1]
 
 
 def test_a_pool_that_is_too_small_gives_the_tokens_of_a_large_one(hosted, segment, load, tiny):
