@@ -102,11 +102,11 @@ class Engine:
         self.seconds, self.due = float(os.environ.get("FAKE_STEP_SECONDS", 0.005)), 0.0
 
     @staticmethod
-    def check(model_dir, config, adapters):
+    def check(model_dir, config, adapters, draft):
         pass
 
     @classmethod
-    def load(cls, model_dir, config, adapters):
+    def load(cls, model_dir, config, adapters, draft):
         if record := os.environ.get("FAKE_CONFIG_FILE"):
             Path(record).write_text(config.model_dump_json(exclude_unset=True))
         time.sleep(float(os.environ.get("FAKE_LOAD_SECONDS", 0)))
