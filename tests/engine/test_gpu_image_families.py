@@ -100,7 +100,8 @@ PUBLISHED = {
 def model(request, tmp_path, device):
     """It is also saved in `tmp_path`. Its head gives the image token a logit of 0, so that no reply has it."""
     seer = PUBLISHED[request.param]
-    model = random_model(seer.family, seer.text | {"outer": seer.outer_keys, "max_position_embeddings": 32768}, device)
+    outer = seer.outer_keys | {"tie_word_embeddings": False}  # A tied random model only repeats its input.
+    model = random_model(seer.family, seer.text | {"outer": outer, "max_position_embeddings": 32768}, device)
     model.get_output_embeddings().weight[IMAGE_TOKEN] = 0
     model.save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(seer.processor))
