@@ -15,7 +15,9 @@ from paged_inference_engine import Image, Pixels, Request, RequestError, Samplin
 from paged_inference_engine.api.errors import TooLittleMemory
 from paged_inference_engine.model import tower as tower_module
 from paged_inference_engine.run import layout, rank
+from paged_inference_engine.schedule import pacing
 from paged_inference_engine.weights.reader import Reader
+from tests import heads
 from tests.checkpoints import FAMILIES, IMAGE_TOKEN
 from tests.engine.driving import assert_logprobs_match, oracle
 from tests.engine.seeing import WholeScene, assert_scenes_match, run_scenes, whole_scenes, words
@@ -51,6 +53,7 @@ def test_images_match_transformers_however_a_request_is_scheduled(load, seer, na
     engine = load(folder, enable_prefix_caching=False, max_num_batched_tokens=1024, num_blocks=256)
     assert_scenes_match(engine, model, scenes[:1])  # alone
     assert_scenes_match(engine, model, scenes)  # batched
+    assert_scenes_match(engine, model, scenes[2:3], max_tokens=1)  # Text finds nothing that they have left.
 
     engine = load(folder, max_num_batched_tokens=13, max_num_seqs=4, speculative_tokens=2, num_blocks=256)
     assert assert_scenes_match(engine, model, scenes) == [0] * 4  # in chunks, with drafts
@@ -86,6 +89,26 @@ def test_a_cached_prefix_may_end_inside_an_image(load, seer, name):
     scored = engine.run_until_done()["scored"]
     assert image.start + 2 < scored.cached == 16 < image.end - 2
     replace(first, tokens=first.tokens[:20]).assert_matches(scored, oracle(folder))
+
+
+def test_pacing_never_keeps_a_bidirectional_image_waiting_for_the_streams_to_end(load, seer, monkeypatch):
+    monkeypatch.setattr(pacing, "SMOOTH_ROWS", 10)  # The image has 25 tokens.
+    engine = load(seer("gemma3"))
+    engine.add(Request("stream", words(3), Sampling(max_tokens=60, ignore_eos=True)))
+    engine.step()
+    engine.add(WholeScene.of(seer("gemma3"), words(3), noise(9, 9)).request("image", max_tokens=1))
+    finished = []
+    while not finished:
+        finished = [update.id for update in engine.step() if update.finish]
+    assert finished == ["image"]
+
+
+def test_a_learned_head_drafts_beside_images_and_changes_no_token(load, seer, tmp_path):
+    folder = heads.with_mtp(seer("qwen3_5"), tmp_path)
+    engine = load(folder, speculative_tokens=3, max_num_batched_tokens=24)
+    assert engine._runner.draft
+    assert_scenes_match(engine, oracle(folder), whole_scenes(folder))
+    assert engine.stats().drafted_tokens > 0
 
 
 def test_mistral_small_4_has_the_same_tower_before_latent_attention(load, tmp_path):

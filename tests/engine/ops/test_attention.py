@@ -180,7 +180,7 @@ def test_attend_joins_what_was_attended_to_apart(device, half, monkeypatch):
     if device == "cpu":  # The CPU has no cuDNN.
         monkeypatch.setattr(cudnn, "cudnn_attention", plain)
     chunks = [(70, 84), (530, 25), (256, 35), (9, 33)]
-    args = cudnn_case(kernels, getattr(torch, half), 3, 1, 64, chunks, extras="norm gates sinks")
+    args = cudnn_case(kernels, getattr(torch, half), 3, 1, 64, chunks, extras="norm gates sinks shifts")
     assert [(chunk.slot, len(chunk.rows), chunk.past, chunk.side) for chunk in args[3].cudnn.chunks] == [
         (1, 84, 64, 128),
         (3, 32, 256, 64),
@@ -200,7 +200,7 @@ def test_decodes_beside_a_deep_chunk_in_a_graph_with_room_for_more_decodes(devic
     tiling = kernels.attention.tilings.Tiling(keys=64, warps=4, stages=2, programs=1)
     monkeypatch.setattr(kernels.attention.dispatch, "for_decodes", lambda *_, **__: tiling)
     decodes, chunk = [700, 700, 3], (768, 3)
-    qkv, attention, kv, batch = attention_case(kernels, torch.float32, 1, 1, 16, 64, decodes, [chunk])
+    qkv, attention, kv, batch = attention_case(kernels, torch.float32, 1, 1, 16, 64, decodes, [chunk], extras="shifts")
     spans = [
         Span(seq=None, epoch=0, slot=slot, start=start, rows=rows, samples=1)
         for slot, (start, rows) in enumerate([*((position, 1) for position in decodes), chunk])
