@@ -71,6 +71,10 @@ def main(role: str, listener_fd: str, index: str) -> None:
 
             paths = paths_of(orders["segments"])
             run_worker(WorkerSettings(**settings), supervisor.say_ready, listener_fd=int(listener_fd), segments=paths)
+        elif role == "node":
+            from paged_worker.nodes.headless import run_headless
+
+            run_headless(WorkerSettings(**settings), supervisor.say_ready)
         else:
             from paged_frontend.main import run_frontend
 

@@ -75,9 +75,12 @@ def parse_settings(command: str, arguments: list[str]) -> ServerSettings:
 
 def serve(*arguments: Unparsed) -> None:
     settings = _begin(ServeSettings, read_line("serve", list(arguments)))
-    from .supervisor import supervise
+    from .supervisor import supervise, supervise_headless
 
-    supervise(settings, process.open_port(settings.host, settings.port))
+    if settings.headless:
+        supervise_headless(settings)
+    else:
+        supervise(settings, process.open_port(settings.host, settings.port))
 
 
 def frontend(*arguments: Unparsed) -> None:
@@ -99,7 +102,11 @@ def worker(*arguments: Unparsed) -> None:
 
     (segment_bytes,) = host_kv_bytes([settings])
     with_standby = has_standby(settings)
-    if segment_bytes or with_standby:  # These must be held by a process that outlives the worker.
+    if settings.headless:
+        from .supervisor import supervise_headless
+
+        supervise_headless(settings)
+    elif segment_bytes or with_standby or settings.nnodes > 1:  # These need a process that outlives the worker.
         from .supervisor import supervise_worker
 
         supervise_worker(settings, segment_bytes=segment_bytes, with_standby=with_standby)
@@ -113,6 +120,8 @@ def run_batch(*arguments: Unparsed) -> None:
     line = read_line("run-batch", list(arguments))
     flags = _batch_flags(line)
     settings = _begin(ServeSettings, line)
+    if settings.headless:
+        raise SetupError("only node 0 runs a batch: on this machine, run `paged serve --headless`")
     from .batch.run import run_batch
 
     run_batch(settings, flags.input_file, flags.output_file, flags.max_inflight)

@@ -57,5 +57,5 @@ def has_standby(worker: EngineSettings) -> bool:
 
 
 def _has_host_kv_by_default(worker: EngineSettings) -> bool:
-    is_left_open = worker.kv_offloading_size is None and worker.enable_prefix_caching
+    is_left_open = worker.kv_offloading_size is None and worker.enable_prefix_caching and worker.nnodes == 1
     return HOST_KV_BY_DEFAULT_ON_A_GPU and is_left_open and runs_on_gpu(worker)

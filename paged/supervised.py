@@ -29,11 +29,11 @@ STEADY_SECONDS = 30  # A child that was ready for this long is restarted at once
 class Child:
     """Stands for one place in the server, and for the process that fills it at the moment."""
 
-    role: str  # This is "worker", "frontend", or "keeper" for a worker that has a standby.
+    role: str  # This is "worker", "frontend", "keeper" for a worker that has a standby, or a headless "node".
     index: int
     model: str | None = None  # Messages name a worker's model, if the server has several.
     must_start: bool = True  # Otherwise, one that has never been ready is tried again like any other.
-    listener: socket.socket  # Each process inherits this, so no other program can take its port in between.
+    listener: socket.socket | None  # Each process inherits this, so no other program can take its port in between.
     orders: dict[str, Any]
     variables: dict[str, str] = field(default_factory=dict)
     counters: SharedCounters | None = None
@@ -128,14 +128,14 @@ class Child:
             folder = self.counters.folder()
             variables["PROMETHEUS_MULTIPROC_DIR"] = folder
             orders = orders | {"counters_folder": folder}
-        listener_fd = self.listener.fileno()
+        listener_fd = self.listener.fileno() if self.listener else -1
         self._channel, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "paged.child", self.role, str(listener_fd), str(self.index)],
                 stdin=theirs.fileno(),
                 env=variables,
-                pass_fds=[listener_fd, *self.segments],
+                pass_fds=[listener_fd, *self.segments] if self.listener else [],
                 process_group=0,  # With a group of its own, it does not get the terminal's Ctrl-C.
             )
         with suppress(OSError):  # If it has died already, the next `tend` reports that.

@@ -62,8 +62,6 @@ def supervise(settings: ServeSettings | FrontendSettings, listener: socket.socke
 
 
 def supervise_worker(settings: WorkerSettings, *, segment_bytes: int, with_standby: bool) -> None:
-    """Runs one worker until SIGTERM or SIGINT, and then lets it drain. A second signal ends it at once."""
-    signals = _catch_signals()
     worker = Child(
         role="keeper" if with_standby else "worker",
         index=0,
@@ -72,6 +70,27 @@ def supervise_worker(settings: WorkerSettings, *, segment_bytes: int, with_stand
         freeze_watch=FreezeWatch(settings.step_timeout),
         segments=[make_segment(segment_bytes)] if segment_bytes else [],
     )
+    _supervise_alone(worker, settings)
+
+
+def supervise_headless(settings: ServeSettings | WorkerSettings) -> None:
+    """Runs this machine's ranks of a model that node 0 serves."""
+    given = settings.model_dump(exclude_unset=True)
+    if isinstance(settings, ServeSettings):  # The same line must mean the same here as on node 0.
+        given["max_lora_rank"] = _rank_to_keep_room_for(settings)
+    node = Child(
+        role="node",
+        index=settings.node_rank,
+        listener=None,
+        orders=_orders(settings, given),
+        freeze_watch=FreezeWatch(settings.step_timeout),
+    )
+    _supervise_alone(node, settings)
+
+
+def _supervise_alone(worker: Child, settings: ServerSettings) -> None:
+    """Runs one child until SIGTERM or SIGINT, and then lets it drain. A second signal ends it at once."""
+    signals = _catch_signals()
     try:
         while not signals:
             _tend([worker])
@@ -90,7 +109,7 @@ def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple
     serve, unless `all_must_start`.
     """
     models = settings.each_model()
-    secret = secrets.token_hex()
+    secret = settings.link_secret if settings.nnodes > 1 else secrets.token_hex()  # Other nodes must know it.
     workers = []
     endpoints = []
     segment_sizes = iter(host_kv_bytes([model for model in models for _ in range(model.data_parallel_size)]))

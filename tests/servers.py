@@ -80,7 +80,7 @@ def byte_model(folder, alphabet="a"):
 class Paged:
     """One `paged` command, in an empty folder and with none of the caller's settings. Leaving `with` kills it."""
 
-    def __init__(self, *arguments, fake=False, env=None, cwd=None):
+    def __init__(self, *arguments, fake=False, env=None, cwd=None, namespace=None):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         variables = {name: value for name, value in os.environ.items() if not name.startswith(OURS)}
@@ -89,6 +89,8 @@ class Paged:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(FAKE_ENGINE), variables.get("PYTHONPATH")]))
         variables |= env or {}
         command = [sys.executable, "-m", "paged", *map(str, arguments)]
+        if namespace:  # a network namespace
+            command = ["ip", "netns", "exec", namespace, *command]
         with self._log.open("ab") as log:
             self.process = psutil.Popen(
                 command, env=variables, cwd=cwd or self._folder.name, stdin=subprocess.DEVNULL, stdout=log, stderr=log

@@ -3,21 +3,22 @@
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
-from .api import Adapter, EngineConfig, HostMemory, Info, Request, SetupError, Stats, Update
+from .api import Adapter, EngineConfig, FirstNode, HostMemory, Info, OtherNodes, Request, SetupError, Stats, Update
 from .families import read_spec
 from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
 from .files.suppressed_tokens import read_suppressed_tokens
 from .machine.interrupts import holding_ctrl_c
 from .run.drafts.costs import step_costs
+from .run.nodes import follow_first_node
 from .run.runner import Runner
 from .run.warmup import rehearsals
 from .schedule.drafting import DraftPolicy
 from .schedule.plan import Plan
 from .schedule.scheduler import Scheduler
-from .start import choose, start_runner
+from .start import choose, choose_setup, start_on_nodes, start_runner
 
 log = logging.getLogger("paged.engine")
 
@@ -65,15 +66,23 @@ class Engine:
         config: EngineConfig | None = None,
         adapters: Adapters | None = None,
         draft: str | Path | None = None,
+        nodes: OtherNodes | None = None,
     ) -> Self:
         """Reads a Hugging Face model folder and warms up, or raises a `SetupError` that names the remedy.
 
-        `draft` is the folder of a draft head, which takes the place of any that the model has built in.
+        `draft` is the folder of a draft head, which takes the place of any that the model has built in. `nodes`
+        links this machine to the others, if `config.nnodes` is above 1.
         """
+        config = config or EngineConfig()
+        if config.nnodes > 1 and not nodes:
+            raise SetupError("only a server can span machines: give --nnodes to `paged serve` or `paged worker`")
         spec = read_spec(Path(model_dir))
         folders = {name: Path(folder) for name, folder in (adapters or {}).items()}
         head = Path(draft) if draft else None
-        runner = start_runner(Path(model_dir), spec, config or EngineConfig(), adapters=folders, draft=head)
+        if nodes:
+            runner = start_on_nodes(choose_setup(Path(model_dir), spec, config, adapters=folders, draft=head), nodes)
+        else:
+            runner = start_runner(Path(model_dir), spec, config, adapters=folders, draft=head)
         try:
             cls(runner)._prepare()  # This engine is thrown away, with its counters and cached blocks.
         except BaseException:
@@ -81,12 +90,22 @@ class Engine:
             raise
         return cls(runner)
 
+    @staticmethod
+    def follow(
+        model_dir: Path, config: EngineConfig, adapters: Mapping[str, Path], draft: Path | None, first: FirstNode
+    ) -> NoReturn:
+        """Runs this machine's ranks of a model that node 0 loads, until `first` raises."""
+        setup = choose_setup(model_dir, read_spec(model_dir), config, adapters=dict(adapters), draft=draft)
+        follow_first_node(setup, first)
+
     def read_adapter(self, name: str, folder: str | Path) -> Adapter:
         """Reads a PEFT folder for requests to use, or raises `SetupError`. Any thread may call this, even in a step."""
         return self._runner.read_adapter(name, Path(folder))
 
     def use_host_memory(self, memory: HostMemory) -> None:
         """Writes cached pages through to host memory from now on, and reuses those that are there. Call it once."""
+        if self._runner.config.nnodes > 1:
+            raise SetupError("the ranks of several machines cannot share host memory")
         if self._scheduler.host:
             raise SetupError("this engine has its host memory already")
         if self._runner.config.enable_prefix_caching:

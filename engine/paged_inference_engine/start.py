@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from .api import EngineConfig, SetupError
+from .api import EngineConfig, OtherNodes, SetupError
 from .api.errors import DraftUnavailable, ImagesUnavailable, TooLittleMemory
 from .families.drafts import read_draft
 from .files.safetensors_header import stored_tensors
@@ -61,24 +61,45 @@ def choose(spec: ModelSpec, config: EngineConfig, draft: Path | None = None, car
     return Choice(drafting, settled, notices)
 
 
+def choose_setup(
+    folder: Path, spec: ModelSpec, config: EngineConfig, *, adapters: dict[str, Path], draft: Path | None
+) -> Setup:
+    """Decides all that can be decided before a weight is loaded. Each machine of a model does so for itself."""
+    choice = choose(spec, config, draft)
+    for notice in choice.notices:
+        _say_without_head(notice)
+    if choice.spec.draft and config.load_format == "auto":
+        try:
+            _check_has_tensors(choice.spec.draft, folder, spec)
+        except DraftUnavailable as error:
+            _say_without_head(str(error))
+            choice = choose(replace(spec, mtp_head=None), config)
+    return Setup(folder, adapters, choice.spec, choice.config)
+
+
+def start_on_nodes(setup: Setup, nodes: OtherNodes) -> Runner:
+    """Loads the model in one try, since the other machines could not take part in a second."""
+    try:
+        return Runner.start(setup, nodes)
+    except DraftUnavailable as error:
+        raise SetupError(f"{error}; to start without the draft head, give --speculative-tokens 0") from error
+    except ImagesUnavailable as error:
+        raise SetupError(f"{error}; to start without the vision tower, give --language-model-only") from error
+
+
 def start_runner(
     folder: Path, spec: ModelSpec, config: EngineConfig, *, adapters: dict[str, Path], draft: Path | None
 ) -> Runner:
     """Loads the model. If that fails for the head's or the tower's sake, it loads the model again without it."""
-    choice = choose(spec, config, draft)
-    for notice in choice.notices:
-        _say_without_head(notice)
-    head = choice.spec.draft
+    setup = choose_setup(folder, spec, config, adapters=adapters, draft=draft)
     try:
-        if head and config.load_format == "auto":
-            _check_has_tensors(head, folder, spec)
-        return Runner.start(Setup(folder, adapters, choice.spec, choice.config))
+        return Runner.start(setup)
     except (DraftUnavailable, ImagesUnavailable, TooLittleMemory) as error:
-        if head and not isinstance(error, ImagesUnavailable):
+        if setup.spec.draft and not isinstance(error, ImagesUnavailable):
             _say_without_head(str(error))
             spec = replace(spec, mtp_head=None)
             draft = None
-        elif choice.config.tower_of(spec):
+        elif setup.config.tower_of(spec):
             log.warning("Loading the model without its vision tower, so images will be refused: %s", str(error))
             config = config.model_copy(update={"language_model_only": True})
         else:

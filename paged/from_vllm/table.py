@@ -56,6 +56,7 @@ HONOURED = [
         switches="--enable-prefix-caching --disable-fastapi-docs --enable-lora --return-tokens-as-token-ids",
     ),
     Honoured(switches="--enable-expert-parallel,-ep"),
+    Honoured("--nnodes,-n --node-rank,-r --master-addr --master-port", switches="--headless"),
     Honoured("--max-loras --max-lora-rank"),
     Honoured("--served-model-name --api-key --lora-modules", several=True),
     Honoured(
@@ -217,16 +218,14 @@ REFUSED = [
         "--pipeline-parallel-size,-pp --prefill-context-parallel-size,-pcp",
         unless=("1",),
     ),
-    Refused("a model cannot span machines", "--nnodes,-n", unless=("1",)),
-    Refused("a model cannot span machines", "--node-rank,-r", unless=("0",)),
     Refused(
-        "to use several machines, run `paged worker` on each, and name them in `paged frontend --workers`",
-        """--master-addr --master-port --data-parallel-rank,-dpn --data-parallel-start-rank,-dpr
+        "for workers on several machines, run `paged worker` on each, and name them in `paged frontend --workers`",
+        """--data-parallel-rank,-dpn --data-parallel-start-rank,-dpr
         --data-parallel-size-local,-dpl --data-parallel-address,-dpa --data-parallel-rpc-port,-dpp
         --data-parallel-backend,-dpb --data-parallel-coordinator-startup-timeout-seconds
         --data-parallel-supervisor-port --dp-supervisor-probe-interval-s --dp-supervisor-probe-timeout-s
         --dp-supervisor-probe-failure-threshold --elastic-ep-max-dp-size --headless-client-handshake-address""",
-        switches="""--headless --data-parallel-hybrid-lb,-dph --data-parallel-external-lb,-dpe
+        switches="""--data-parallel-hybrid-lb,-dph --data-parallel-external-lb,-dpe
         --data-parallel-multi-port-external-lb,-dpm --enable-elastic-ep""",
         unless=("mp",),
     ),

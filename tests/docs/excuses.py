@@ -14,6 +14,7 @@ EXCUSES = {
     r"^paged bench |^python (-m )?(benchmarks|tests)[./]": "measures for minutes, and most of them need a GPU",
     r"--ssl-certfile cert\.pem": "needs the reader's own certificate",
     r"\./clef-flash": "needs Clef's weights, and two GPUs",
+    r"--nnodes": "needs two machines. tests/system/test_nodes.py runs such lines",
     r"Qwen/Qwen3-Reranker": "downloads over a gigabyte",
     r"^plan = scheduler\.plan\(\)|^\"\"\"Describes Mixtral": "is an excerpt of the source, not a program",
 }

@@ -106,7 +106,7 @@ class Engine:
         pass
 
     @classmethod
-    def load(cls, model_dir, config, adapters, draft):
+    def load(cls, model_dir, config, adapters, draft, nodes):
         if record := os.environ.get("FAKE_CONFIG_FILE"):
             Path(record).write_text(config.model_dump_json(exclude_unset=True))
         time.sleep(float(os.environ.get("FAKE_LOAD_SECONDS", 0)))

@@ -31,7 +31,7 @@ def listen(endpoint: Endpoint, secret: str | None, listener_fd: int | None = Non
         socket.router_mandatory = True  # A send to a frontend that has gone then fails, instead of vanishing.
         socket.maxmsgsize = MAX_BYTES
         if secret:
-            _require_key(socket, secret)
+            require_key(socket, secret)
         if listener_fd is None:
             monitor = sockets.watch(socket, sockets.HANDSHAKE_FAILED)
             threading.Thread(target=_report_handshakes, args=(monitor,), name="handshakes", daemon=True).start()
@@ -79,7 +79,7 @@ def _check_unused(path: str) -> None:
             raise OSError("Address already in use")
 
 
-def _require_key(socket: zmq.Socket, secret: str) -> None:
+def require_key(socket: zmq.Socket, secret: str) -> None:
     """Admits only the frontends' key.
 
     CURVE alone admits anyone who knows our public key. ZeroMQ asks the socket below (ZAP) about each client's key.

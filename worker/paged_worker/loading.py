@@ -4,12 +4,12 @@ The small files come first, so that whatever they rule out is reported before th
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import paged_inference_engine  # Its `Engine` loads torch on first use.
 from paged_common.sources.adapters import Adapter, check_bases, fetch_adapters
 from paged_common.sources.model_files import Variant, fetch_draft, fetch_model, model_name
-from paged_inference_engine.api import EngineConfig
+from paged_inference_engine.api import EngineConfig, FirstNode, OtherNodes
 
 if TYPE_CHECKING:
     from paged_inference_engine.engine import Engine
@@ -33,7 +33,7 @@ class ModelLoader:
         self._config = config
         self.folder = fetch_model(model, weights=False, variant=variant)
         self._draft = None if config.speculative_tokens == 0 else draft
-        self._draft_folder = fetch_draft(self._draft, weights=False) if self._draft else None
+        self.draft_folder = fetch_draft(self._draft, weights=False) if self._draft else None
         self.name = model_name(model)
         self.adapter_folders = fetch_adapters(adapters, weights=False)
         check_bases(adapters, self.adapter_folders, self.name)
@@ -41,10 +41,15 @@ class ModelLoader:
     def fetch_weights(self) -> None:
         """Downloads the weights, unless the engine could not run them. This may change the folders."""
         if self._config.load_format != "dummy":
-            paged_inference_engine.Engine.check(self.folder, self._config, self.adapter_folders, self._draft_folder)
+            paged_inference_engine.Engine.check(self.folder, self._config, self.adapter_folders, self.draft_folder)
             self.folder = fetch_model(self._model, weights=True, variant=self._variant)
-            self._draft_folder = fetch_draft(self._draft, weights=True) if self._draft else None
+            self.draft_folder = fetch_draft(self._draft, weights=True) if self._draft else None
         self.adapter_folders = fetch_adapters(self._adapters, weights=True)
 
-    def load(self) -> "Engine":
-        return paged_inference_engine.Engine.load(self.folder, self._config, self.adapter_folders, self._draft_folder)
+    def load(self, nodes: OtherNodes | None = None) -> "Engine":
+        engine = paged_inference_engine.Engine
+        return engine.load(self.folder, self._config, self.adapter_folders, self.draft_folder, nodes)
+
+    def follow(self, first: FirstNode) -> NoReturn:
+        """Takes the place of `load` on each machine of a model but the first."""
+        paged_inference_engine.Engine.follow(self.folder, self._config, self.adapter_folders, self.draft_folder, first)

@@ -22,6 +22,7 @@ from paged_inference_engine.api import HostMemory, SetupError
 from .adapters import AdapterLibrary
 from .listener import listen
 from .loading import ModelLoader
+from .nodes.first import load_on_nodes
 from .port import NO_STANDBY, Port, StandbyNews
 from .preparing import Preparer
 from .server import Server
@@ -65,7 +66,7 @@ def load_model(settings: WorkerSettings) -> WarmModel:
     _import_engine()
     loader.fetch_weights()
     with identity.Fingerprinter(loader.folder, loader.adapter_folders, load_format=config.load_format) as fingerprinter:
-        engine = loader.load()
+        engine = load_on_nodes(settings, loader, fingerprinter) if config.nnodes > 1 else loader.load()
         welcome = Welcome(
             boot="",
             pid=0,

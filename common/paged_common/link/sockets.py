@@ -2,6 +2,7 @@
 
 import hmac
 import secrets
+from collections.abc import Mapping
 from typing import Literal
 
 import zmq
@@ -33,13 +34,17 @@ def watch(socket: zmq.Socket, events: int) -> zmq.Socket:
     return socket.get_monitor_socket(events, f"inproc://monitor-{secrets.token_hex(8)}")
 
 
-def dial(address: str, secret: str | None, events: int = CONNECTION_ENDED) -> tuple[zmq.Socket, zmq.Socket]:
+def dial(
+    address: str, secret: str | None, events: int = CONNECTION_ENDED, options: Mapping[int, int] | None = None
+) -> tuple[zmq.Socket, zmq.Socket]:
     """Returns a socket for exactly one connection to a worker, and a monitor of these events on it.
 
     ZeroMQ's own reconnection would silently lose some messages and deliver stale ones, so it is off.
     """
     socket = new_socket(zmq.DEALER, address)
     socket.reconnect_ivl = -1
+    for option, value in (options or {}).items():
+        socket.set(option, value)
     if secret:
         socket.curve_publickey, socket.curve_secretkey = key_pair(secret, "frontend")
         socket.curve_serverkey = key_pair(secret, "worker")[0]

@@ -22,6 +22,7 @@ SERVER_WIDE = {
     *("api_key", "tenants", "admin_key", "link_secret", "allowed_origins", "allowed_hosts"),
     *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"),
     *("disable_fastapi_docs", "log_format", "otlp_traces_endpoint"),
+    *("nnodes", "node_rank", "master_addr", "master_port", "headless"),
 }
 
 

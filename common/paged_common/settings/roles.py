@@ -57,11 +57,41 @@ class EngineSettings(EngineConfig, ServerSettings):
         description="GiB of host memory in which each worker also keeps cached KV, which then outlives it. 0 is off.",
     )
     standby: bool = Field(False, description="On a CPU, keep a second worker warm, to take over if the first dies.")
+    node_rank: int = Field(0, ge=0, description="With --nnodes, this machine's number. Node 0 serves the requests.")
+    master_addr: str = Field(
+        "127.0.0.1", description="With --nnodes, the address at which node 0 listens for the rest."
+    )
+    master_port: int = Field(29501, ge=1, le=65535, description="The port at that address.")
+    headless: bool = Field(False, description="Run only this machine's ranks. Every node but node 0 takes it.")
 
     @field_validator(*_LEFT_TO_THE_ENGINE, mode="before")
     @classmethod
     def _none_leaves_it_open(cls, value: object) -> object:
         return None if str(value).lower() in ("none", "null") else value
+
+    @model_validator(mode="after")
+    def _nodes_fit_together(self) -> Self:
+        if self.node_rank >= self.nnodes:
+            raise SetupError(f"--node-rank {self.node_rank} must be below --nnodes {self.nnodes}, as it counts from 0")
+        if self.headless and not self.node_rank:
+            remedy = "for a worker without HTTP, run `paged worker`"
+            raise SetupError(f"--headless is only for a --node-rank above 0: {remedy}")
+        if self.node_rank and not self.headless:
+            raise SetupError(f"only node 0 serves requests: add --headless to --node-rank {self.node_rank}")
+        if self.nnodes == 1:
+            return self
+        if not self.link_secret:
+            raise SetupError("--nnodes needs the same --link-secret (PAGED_LINK_SECRET) on every machine")
+        if self.master_addr in ("0.0.0.0", "::", "*"):  # The address also chooses the network for the collectives.
+            raise SetupError(f"--master-addr cannot be {self.master_addr}: give node 0's address on every machine")
+        if self.kv_offloading_size or self.standby:
+            flag = "--standby" if self.standby else "--kv-offloading-size"
+            raise SetupError(f"{flag} needs all ranks on one machine: leave it out, or --nnodes")
+        return self
+
+    @property
+    def master(self) -> Endpoint:
+        return Endpoint(self.master_addr, self.master_port)
 
     @property
     def engine_config(self) -> EngineConfig:
@@ -94,6 +124,13 @@ class ServeSettings(EngineSettings, HttpSettings):
     data_parallel_size: int = Field(
         1, ge=1, le=64, description="Workers to run, each with its own GPUs or its share of the CPU cores."
     )
+
+    @model_validator(mode="after")
+    def _one_worker_on_nodes(self) -> Self:
+        if self.nnodes > 1 and (self.data_parallel_size > 1 or self.models):
+            remedy = "run `paged worker` on each set of machines, and name them in `paged frontend --workers`"
+            raise SetupError(f"--nnodes runs one worker, so it takes neither --dp nor `models`: {remedy}")
+        return self
 
     def for_frontend(self, workers: list[str]) -> dict[str, Any]:
         """Returns what was given, as a frontend takes it. `workers` has the endpoints of each model's workers."""

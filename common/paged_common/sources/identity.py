@@ -88,6 +88,10 @@ class Fingerprinter:
     def __exit__(self, *exception: object) -> None:
         self._threads.shutdown(cancel_futures=True)
 
+    def weights(self) -> str:
+        """Returns a digest of the model's tensors alone."""
+        return self._model.result()
+
     def model(self, info: Info) -> str:
         """Returns the `system_fingerprint`, which covers the weights and what the engine computes with them."""
         return f"fp_{_digest([self._model.result(), info.computation])}"
@@ -101,6 +105,13 @@ def digest_adapter(folder: Path) -> str:
     """Returns what `Fingerprinter.adapters` would for one adapter."""
     with ThreadPoolExecutor(1, "fingerprint") as thread:
         return _adapter_digest(folder, TensorDigest([folder / ADAPTER_WEIGHTS], thread))
+
+
+def digest_draft(folder: Path) -> str:
+    """Digests a draft head's configuration, and those of its tensors that are there."""
+    with ThreadPoolExecutor(HASHING_THREADS, "fingerprint") as threads:
+        tensors = TensorDigest([path for path in shard_paths(folder) if path.exists()], threads)
+        return _digest([tensors.result(), read_optional(folder / "config.json")])
 
 
 def _adapter_digest(folder: Path, tensors: TensorDigest) -> str:

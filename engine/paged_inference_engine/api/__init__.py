@@ -6,6 +6,7 @@ from .errors import PromptTooLong, RequestError, SetupError
 from .host_memory import HostMemory
 from .images import Image, ImageInput, Pixels
 from .limits import Geometry, Limits, StoreShape
+from .nodes import FirstNode, OtherNodes, Traits
 from .requests import (
     LOGPROBS_CEILING,
     MAX_LISTED_TOKENS,
@@ -44,6 +45,7 @@ __all__ = [
     "EngineConfig",
     "Fault",
     "Finish",
+    "FirstNode",
     "Geometry",
     "HostMemory",
     "Image",
@@ -54,6 +56,7 @@ __all__ = [
     "LogprobsMode",
     "Lookahead",
     "ModelTask",
+    "OtherNodes",
     "Pixels",
     "Pooling",
     "PoolingParams",
@@ -68,5 +71,6 @@ __all__ = [
     "Stats",
     "StoreShape",
     "TokenId",
+    "Traits",
     "Update",
 ]

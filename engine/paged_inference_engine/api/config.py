@@ -85,11 +85,16 @@ class EngineConfig(BaseModel):
     warmup: bool = Field(True, description="Compile kernels and capture CUDA graphs before reporting ready.")
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes random weights, for benchmarks.")
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="Processes (one GPU each) that share one model.")
+    nnodes: int = Field(1, ge=1, le=64, description="Machines among which those processes are divided equally.")
     enable_expert_parallel: bool | None = Field(
         None,
         description="Give each rank whole experts, not a slice of every expert. "
         "Default: only where slices would be thin, or would cut a quantisation group.",
     )
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.tensor_parallel_size // self.nnodes
 
     @field_validator("block_size")
     @classmethod

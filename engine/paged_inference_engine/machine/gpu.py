@@ -39,8 +39,9 @@ def uses_gpu(config: EngineConfig) -> bool:
 
 def usable_card(config: EngineConfig) -> Card:
     """Describes this machine's GPU. Raises `SetupError` unless the kernels can be compiled here, and can run on it."""
-    if torch.cuda.device_count() < config.tensor_parallel_size:
-        raise SetupError(f"--tp {config.tensor_parallel_size} needs that many GPUs; found {torch.cuda.device_count()}")
+    if torch.cuda.device_count() < config.ranks_per_node:
+        needed = "that many GPUs" if config.nnodes == 1 else f"{config.ranks_per_node} GPUs on each machine"
+        raise SetupError(f"--tp {config.tensor_parallel_size} needs {needed}; found {torch.cuda.device_count()}")
     card = Card(memory=torch.cuda.get_device_properties().total_memory, capability=torch.cuda.get_device_capability())
     check_card(config, card)
     _check_build_tools()

@@ -1,20 +1,16 @@
 """Holds the collectives of tensor parallelism, in which several processes, the *ranks*, share one model."""
 
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# One rank may read its weights long after another has. None waits for a dead one, since any rank's death ends them all.
-PATIENCE = timedelta(hours=24)
+from .meeting import PATIENCE, Meeting
+from .settled import Settled
 
 _is_alone = ContextVar("is_alone", default=False)
 
@@ -47,18 +43,15 @@ class Group:
         """Tells whether a CUDA graph can hold this group's collectives."""
         return self.device.type == "cuda" and self.backend != "gloo"
 
-    def join(self, meeting: Path) -> None:
+    def join(self, meeting: Meeting, nodes: int) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         else:
-            torch.set_num_threads(max(1, torch.get_num_threads() // self.size))
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
-        store = dist.FileStore(str(meeting))
-        store.set_timeout(PATIENCE)
+            ranks_on_this_machine = self.size // nodes
+            torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_this_machine))
         dist.init_process_group(
             self.backend,
-            store=store,
+            store=meeting.enter(),
             rank=self.rank,
             world_size=self.size,
             timeout=PATIENCE,
@@ -104,9 +97,13 @@ class Group:
         return int(tensor)
 
 
-def place_ranks(device_type: str, size: int) -> list[Group]:
+def place_ranks(config: Settled, node_rank: int = 0) -> list[Group]:
+    """Returns the ranks of one machine. They are neighbours, and each machine numbers its GPUs from 0."""
+    size = config.tensor_parallel_size
     if size == 1:
-        return [Group(torch.device(device_type))]
-    if device_type == "cuda":
-        return [Group(torch.device("cuda", rank), rank, size, "nccl") for rank in range(size)]
-    return [Group(torch.device("cpu"), rank, size, "gloo") for rank in range(size)]
+        return [Group(torch.device(config.device))]
+    first = node_rank * config.ranks_per_node
+    ranks = range(first, first + config.ranks_per_node)
+    if config.device == "cuda":
+        return [Group(torch.device("cuda", rank - first), rank, size, "nccl") for rank in ranks]
+    return [Group(torch.device("cpu"), rank, size, "gloo") for rank in ranks]

@@ -90,6 +90,9 @@ def _precision(config: EngineConfig, spec: ModelSpec, gpu: bool) -> Precision:
 def _check_model(config: EngineConfig, spec: ModelSpec) -> None:
     if (config.max_model_len or 0) > spec.max_positions:
         raise SetupError(f"--max-model-len {config.max_model_len} is above the model's limit of {spec.max_positions}")
+    if config.tensor_parallel_size % config.nnodes:
+        uneven = f"--nnodes {config.nnodes} does not divide --tp {config.tensor_parallel_size}"
+        raise SetupError(f"{uneven}, which counts the ranks of all machines together")
     expert_parallel = bool(config.enable_expert_parallel)
     if problem := spec.problem_with_ranks(config.tensor_parallel_size, expert_parallel=expert_parallel):
         raise SetupError(problem)
@@ -130,7 +133,7 @@ def _least_bytes(config: EngineConfig, spec: ModelSpec) -> float:
 
 def _weight_bytes(config: EngineConfig, spec: ModelSpec, gpu: bool) -> float:
     """Returns a lower bound on the bytes of weights that one device holds."""
-    sharing = config.tensor_parallel_size if gpu else 1
+    sharing = config.tensor_parallel_size if gpu else config.nnodes
     return spec.weights_read() * _least_bytes(config, spec) / sharing + 2 * spec.vocab_size * spec.hidden
 
 

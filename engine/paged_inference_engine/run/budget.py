@@ -139,8 +139,8 @@ def _measure(device: torch.device) -> GpuMemory:
 
 def _cpu_room(config: Settled) -> float:
     if config.kv_cache_memory_bytes:
-        return free_memory() / config.tensor_parallel_size
-    return min(free_memory(), CPU_FREE_MOST) * config.cpu_kv_share / config.tensor_parallel_size
+        return free_memory() / config.ranks_per_node
+    return min(free_memory(), CPU_FREE_MOST) * config.cpu_kv_share / config.ranks_per_node
 
 
 def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -14,22 +15,29 @@ import torch
 
 from ..api import SetupError
 from .rank import Rank, Step
+from .step_stream import read_steps
 
 
-def _listen(messages: SimpleQueue[Any], meeting: Path) -> None:
+def _listen(messages: SimpleQueue[Any], meeting_file: str | None) -> None:
     """Reads the leader's messages on a thread of its own, so that its death is seen even inside a collective."""
     try:
-        while True:
-            messages.put(pickle.load(sys.stdin.buffer))
+        messages.put(pickle.load(sys.stdin.buffer))  # Our parent wrote this itself, before anything that it passes on.
+        for step in read_steps(sys.stdin.buffer):
+            messages.put(step)
+    except EOFError:
+        pass
+    except Exception:
+        traceback.print_exc()
     finally:
-        shutil.rmtree(meeting.parent, ignore_errors=True)
+        if meeting_file:
+            shutil.rmtree(Path(meeting_file).parent, ignore_errors=True)
         os._exit(1)
 
 
 @torch.inference_mode()
-def _follow(messages: SimpleQueue[Any], meeting: Path) -> None:
-    group, setup = messages.get()
-    group.join(meeting)
+def _follow(messages: SimpleQueue[Any]) -> None:
+    group, setup, meeting = messages.get()
+    group.join(meeting, setup.config.nnodes)
     rank = Rank(setup, group)
     while True:
         step: Step = messages.get()
@@ -40,9 +48,10 @@ def _follow(messages: SimpleQueue[Any], meeting: Path) -> None:
 
 if __name__ == "__main__":
     inbox: SimpleQueue[Any] = SimpleQueue()
-    threading.Thread(target=_listen, args=(inbox, Path(sys.argv[1])), daemon=True).start()
+    meeting_file = sys.argv[1] if len(sys.argv) > 1 else None
+    threading.Thread(target=_listen, args=(inbox, meeting_file), daemon=True).start()
     try:
-        _follow(inbox, Path(sys.argv[1]))
+        _follow(inbox)
     except SetupError as error:
         time.sleep(10)  # The leader probably meets the same error, raises it and ends this process.
         print(error, file=sys.stderr, flush=True)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..api import Adapter, HostMemory, Info, SetupError
+from ..api import Adapter, HostMemory, Info, OtherNodes, SetupError
 from ..api.errors import TooLittleMemory
 from ..files.end_tokens import read_end_tokens
 from ..files.suppressed_tokens import read_suppressed_tokens
@@ -44,7 +44,7 @@ class _Deferred(NamedTuple):
 
 
 class Runner:
-    def __init__(self, setup: Setup, groups: list[Group]) -> None:
+    def __init__(self, setup: Setup, groups: list[Group], nodes: OtherNodes | None = None) -> None:
         spec = setup.spec
         config = setup.config
         self.config = config
@@ -58,7 +58,7 @@ class Runner:
         end_tokens = read_end_tokens(setup.folder, spec.vocab_size)
         suppressed = read_suppressed_tokens(setup.folder, spec.vocab_size)
 
-        self._followers = Followers(groups, setup) if groups[0].backend else None
+        self._followers = Followers(groups, setup, nodes) if groups[0].backend else None
         try:
             self._rank = Rank(setup, groups[0])
             self._adapter_reader = AdapterReader(setup, self._rank.model)
@@ -108,11 +108,11 @@ class Runner:
         self._row_sums: Tensor | None = None
 
     @classmethod
-    def start(cls, setup: Setup) -> Self:
+    def start(cls, setup: Setup, nodes: OtherNodes | None = None) -> Self:
         config = setup.config
         try:
             with torch.inference_mode():
-                return cls(setup, place_ranks(config.device, config.tensor_parallel_size))
+                return cls(setup, place_ranks(config), nodes)
         except (RuntimeError, MemoryError) as error:
             # Torch's CPU allocator has no error class of its own, so only its words tell.
             if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):

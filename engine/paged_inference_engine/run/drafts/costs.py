@@ -34,7 +34,10 @@ TIMED_STEPS = 5
 SLOW_STEP_SECONDS = 0.1  # A step that takes longer varies little, so it is timed once.
 LONGEST_SIZE_SECONDS = 5.0  # Once one size of batch has taken so long, the larger ones are not timed and get no drafts.
 NEVER = 1e9  # This is the cost of a count that does not fit into a step.
-SETTINGS = {"dtype", "quantization", "kv_cache_dtype", "tensor_parallel_size", "max_num_batched_tokens", "block_size"}
+SETTINGS = {
+    *("dtype", "quantization", "kv_cache_dtype", "max_num_batched_tokens", "block_size"),
+    *("tensor_parallel_size", "nnodes"),
+}
 
 
 class Stepper(Protocol):
