@@ -168,7 +168,8 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_cudnn_pairs: 
         cudnn=bool(cudnn),
     )
     most_rows = max(PADDED_ROWS, rows + LITTLE_PADDING)
-    shape = next((shape for shape in shapes if rows <= shape.rows <= most_rows and exact.fits(shape)), exact)
+    graph = next((shape for shape in shapes if rows <= shape.rows <= most_rows and exact.fits(shape)), None)
+    shape = graph or _with_compiled_kernels(exact, shapes)
 
     data = np.zeros(shape.size, np.int32)
     fields = shape.fields(data)
@@ -207,6 +208,14 @@ def lay_out_draft_pass(slots: list[int], ahead: range, shapes: list[Shape]) -> L
 
 def decoding_shape(rows: int, *, drafts: int) -> Shape:
     return Shape(rows=rows, decodes=rows, tiles=0, outputs=rows, drafts=drafts)
+
+
+def _with_compiled_kernels(exact: Shape, graphs: list[Shape]) -> Shape:
+    """Gives a step without a graph the graphs' room for drafts, since that chooses attention's kernel."""
+    is_plain_decodes = not (exact.has_chunks or exact.drafts)
+    if is_plain_decodes or not graphs:
+        return exact
+    return exact._replace(drafts=max(graph.drafts for graph in graphs))
 
 
 def _pad(fields: Fields[NDArray[np.int32]]) -> None:
