@@ -83,6 +83,8 @@ def main(arch, kilobytes):
     attention()
     if arch == 90:
         long_chunks()
+    if arch == 89:  # It has the least shared memory, and this is the largest tile of drafts.
+        cuda.attend(*drafts_case(cuda, torch.float32, 16, 2, 256, [(9, 5)]))
     windows()
     latents()
     if arch in (89, 90):

@@ -13,6 +13,7 @@ from ..launch import architecture, is_sm90_or_later
 PREFILL_TILE = 64  # A tile has this many queries. With heads of 128, twice as many are 10% slower.
 WIDE_TILE = 128
 DECODE_TILE = 16  # A tensor core multiplies no fewer queries, so rows that fill this many up are free.
+SPAN_QUERY_BYTES = 32 * 1024  # With more queries in a tile of drafts, a small card would run out of shared memory.
 FEW_DECODES = 4  # Up to this many rows, latency counts for more than bandwidth.
 LARGE_PROGRAMS = 128  # This is about one for each multiprocessor of an sm_90.
 
@@ -77,7 +78,7 @@ def for_prefill(size: HeadSize) -> Tiling:
 def for_spans(size: HeadSize, attention: Attention, *, longest: int) -> Tiling | None:
     """Returns the tiling for spans of drafts that outgrow a decode's tile, or None. These were not timed."""
     wanted = next_power_of_2(longest * attention.heads // attention.kv_heads)
-    queries = min(wanted, most_queries(attention), PREFILL_TILE)
+    queries = min(wanted, PREFILL_TILE, SPAN_QUERY_BYTES // size.bytes)
     if queries <= DECODE_TILE:
         return None
     if size.bytes > 256:
