@@ -8,7 +8,7 @@ from paged_common.text.tokenizer import Tokenizer
 from paged_frontend.chat.formats import THINK
 from paged_frontend.jobs.token_filter import thought_budget, token_filter
 from paged_inference_engine.api import Lookahead, RequestError
-from paged_worker import allowance
+from paged_worker import allowance, mask_thread
 from paged_worker.constraints import Constraints
 from tests.frontend.folders import tokenizer_folder
 
@@ -32,6 +32,7 @@ def worker(tmp_path_factory):
 def never_in_debt(monkeypatch):
     """On a busy machine, any mask may take long enough for a grammar to decline drafts."""
     monkeypatch.setattr(allowance, "STEP_SECONDS_PER_CHOICE", 1.0)
+    monkeypatch.setattr(mask_thread, "SLOW_ROUND_SECONDS", 60.0)
 
 
 def allowed(mask, vocab_size):
@@ -77,6 +78,17 @@ def test_a_grammar_that_cannot_go_back_declines_drafts(worker):
     [a] = tokenizer.encode("a", False)
     assert start('start: text "."\ntext: /a*/').try_draft(a)
     assert not start('start: text "."\ntext[max_tokens=3]: /a*/').try_draft(a)
+
+
+def test_no_grammar_takes_a_draft_after_a_slow_round_of_masks(worker, monkeypatch):
+    tokenizer, start = worker
+    [a] = tokenizer.encode("a", False)
+    slow, quick = (start('start: text "."\ntext: /a*/') for _ in range(2))
+    for limit, takes_drafts in (-1.0, False), (60.0, True):
+        monkeypatch.setattr(mask_thread, "SLOW_ROUND_SECONDS", limit)
+        slow.advance(a)
+        slow.mask()
+        assert quick.try_draft(a) == takes_drafts
 
 
 def test_a_draft_that_breaks_the_parser_does_not_end_the_reply(worker):

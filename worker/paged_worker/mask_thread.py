@@ -18,6 +18,9 @@ POLL_SECONDS = 0.02
 # Hundreds of requests may all run into debt in one step. After this long the youngest are ended, before the watchdog
 # would end the worker. It leaves 40 ms each for 256 requests that reach a slow part of one schema together.
 LONGEST_STEP_SECONDS = 10.0
+# Each depth of drafts needs a further round of masks. None follows a round that took this long, or a step could take
+# `LONGEST_STEP_SECONDS` for every draft.
+SLOW_ROUND_SECONDS = 0.5
 MAX_THREADS = 1024  # One is in use, unless abandoned masks hold others. No worker runs more sequences than this.
 
 
@@ -34,13 +37,17 @@ class MaskThread:
         self._on_abandoned = on_abandoned
         self._threads = ThreadPoolExecutor(MAX_THREADS, "masks")
         self._stale: WeakSet[Maskable] = WeakSet()
+        self.was_slow = False  # This speaks of the last call to `compute_all`.
 
     def add(self, matcher: Maskable) -> None:
         """Notes that a matcher has taken a token, and so needs a new mask."""
         self._stale.add(matcher)
 
     def compute_all(self) -> None:
-        """Returns when every matcher has its mask, or has overdrawn its allowance. A step needs one call."""
+        """Returns when every matcher has its mask, or has overdrawn its allowance.
+
+        A step needs one call, and one more for each depth of drafts.
+        """
         queue = deque(sorted(self._stale, key=lambda matcher: matcher.allowance.created_at))
         self._stale.clear()
         choices = Counter(matcher.allowance for matcher in queue)
@@ -50,6 +57,7 @@ class MaskThread:
         step = _Stopwatch()
         while queue:
             self._watch(_Batch(queue), step)
+        self.was_slow = step.seconds > SLOW_ROUND_SECONDS
 
     def _watch(self, batch: "_Batch", step: "_Stopwatch") -> None:
         future = self._threads.submit(batch.run)

@@ -70,8 +70,8 @@ class Matcher:
         return is_complete
 
     def try_draft(self, token: int) -> bool:
-        """Declines while the request's masks are slow, since a step may need one for each of its drafts."""
-        is_affordable = not (self.allowance.is_in_debt or self.allowance.is_overdrawn)
+        """Declines while its own masks or the step's are slow, since a step may need one for each of its drafts."""
+        is_affordable = not (self.allowance.is_in_debt or self.allowance.is_overdrawn or self._masks.was_slow)
         if not (self._takes_drafts and is_affordable) or token in self._compiled.eos_tokens:
             return False
         start = time.thread_time()
