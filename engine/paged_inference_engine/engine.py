@@ -50,14 +50,18 @@ class Engine:
         config: EngineConfig | None = None,
         adapters: Adapters | None = None,
         draft: str | Path | None = None,
-    ) -> None:
-        """Raises the `SetupError` that config.json and the settings already imply. Call it before fetching weights."""
+    ) -> bool:
+        """Raises the `SetupError` that config.json and the settings already imply. Call it before fetching weights.
+
+        Returns whether `load` would read the weights of the head in `draft`.
+        """
         spec = read_spec(Path(model_dir))
-        choose(spec, config or EngineConfig(), Path(draft) if draft else None)
+        head = choose(spec, config or EngineConfig(), Path(draft) if draft else None).spec.draft
         read_end_tokens(Path(model_dir), spec.vocab_size)
         read_suppressed_tokens(Path(model_dir), spec.vocab_size)
         for folder in (adapters or {}).values():
             read_adapter_config(Path(folder))
+        return head is not None and head.folder is not None
 
     @classmethod
     def load(

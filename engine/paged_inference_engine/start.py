@@ -1,6 +1,7 @@
 """Decides what a start loads. It leaves out a draft head or a vision tower that it cannot use, and says so.
 
-Neither changes what the model answers to text, so a launch line never fails for their sake.
+Neither changes what the model answers to text. So only a separate head that is faulty, or that does not fit the model,
+makes a launch line fail.
 """
 
 import gc
@@ -32,7 +33,7 @@ LEAST_CONTEXT_SHARE = 2 / 3  # A head is left out if less than this would remain
 class Choice(NamedTuple):
     spec: ModelSpec  # Its `draft` is the head that will be loaded, if any will.
     config: Settled
-    notices: list[str]  # Each says why a head was left out.
+    notices: list[str]  # Each says why a head was left out, or makes fewer drafts than were asked for.
 
 
 def choose(spec: ModelSpec, config: EngineConfig, draft: Path | None = None, card: Card | None = None) -> Choice:
@@ -45,7 +46,7 @@ def choose(spec: ModelSpec, config: EngineConfig, draft: Path | None = None, car
     try:
         head = read_draft(draft, spec) if draft else head
     except DraftUnavailable as error:
-        notices.append(str(error))
+        notices.append(f"Drafting with the model's own MTP head instead: {error}" if head else _without_head(error))
     if head is None:
         return Choice(spec, plain, notices)
 
@@ -57,7 +58,9 @@ def choose(spec: ModelSpec, config: EngineConfig, draft: Path | None = None, car
         if settled.device == "cuda":
             _check_room(Choice(spec, plain, []), Choice(drafting, settled, []), config, card or usable_card(config))
     except (DraftUnavailable, TooLittleMemory) as error:
-        return Choice(spec, plain, [*notices, str(error)])
+        return Choice(spec, plain, [*notices, _without_head(error)])
+    if settled.speculative_tokens < (config.speculative_tokens or 0):
+        notices.append(f"Lowering --speculative-tokens, since this {head.method} head makes at most {head.most_drafts}")
     return Choice(drafting, settled, notices)
 
 
@@ -67,12 +70,12 @@ def choose_setup(
     """Decides all that can be decided before a weight is loaded. Each machine of a model does so for itself."""
     choice = choose(spec, config, draft)
     for notice in choice.notices:
-        _say_without_head(notice)
+        log.warning("%s", notice)
     if choice.spec.draft and config.load_format == "auto":
         try:
             _check_has_tensors(choice.spec.draft, folder, spec)
         except DraftUnavailable as error:
-            _say_without_head(str(error))
+            log.warning("%s", _without_head(error))
             choice = choose(replace(spec, mtp_head=None), config)
     return Setup(folder, adapters, choice.spec, choice.config)
 
@@ -96,7 +99,7 @@ def start_runner(
         return Runner.start(setup)
     except (DraftUnavailable, ImagesUnavailable, TooLittleMemory) as error:
         if setup.spec.draft and not isinstance(error, ImagesUnavailable):
-            _say_without_head(str(error))
+            log.warning("%s", _without_head(error))
             spec = replace(spec, mtp_head=None)
             draft = None
         elif setup.config.tower_of(spec):
@@ -108,8 +111,8 @@ def start_runner(
     return start_runner(folder, spec, config, adapters=adapters, draft=draft)
 
 
-def _say_without_head(reason: str) -> None:
-    log.warning("Loading the model without its draft head, which costs only speed: %s", reason)
+def _without_head(reason: Exception) -> str:
+    return f"Loading the model without its draft head, which costs only speed: {reason}"
 
 
 def _checked_settings(config: EngineConfig, spec: ModelSpec, card: Card | None) -> Settled:
@@ -121,11 +124,7 @@ def _checked_settings(config: EngineConfig, spec: ModelSpec, card: Card | None) 
 def _with_count(head: DraftSpec, count: int | None) -> DraftSpec:
     if count is None:
         return head
-    if count > head.most_drafts:
-        raise SetupError(
-            f"--speculative-tokens is {count}, but this {head.method} head makes at most {head.most_drafts}"
-        )
-    return replace(head, counts=(count,), is_fixed=True)
+    return replace(head, counts=(min(count, head.most_drafts),), is_fixed=True)
 
 
 def _check_room(plain: Choice, drafting: Choice, asked: EngineConfig, card: Card) -> None:
@@ -134,7 +133,8 @@ def _check_room(plain: Choice, drafting: Choice, asked: EngineConfig, card: Card
     with_head = forecast_context(drafting.spec, drafting.config, card.memory)
     loses_what_was_asked = with_head < without == asked.max_model_len
     if loses_what_was_asked or with_head < LEAST_CONTEXT_SHARE * without:
-        raise TooLittleMemory(f"with it, the card's memory would hold {with_head} tokens of context, and not {without}")
+        problem = f"with it, the card's memory would hold {with_head} tokens of context, and not {without}"
+        raise TooLittleMemory(f"{problem}; to keep it, give --max-model-len {with_head}" if with_head else problem)
 
 
 def _check_has_tensors(head: DraftSpec, folder: Path, spec: ModelSpec) -> None:

@@ -1,18 +1,22 @@
 """Which head a start loads, and how many drafts a step makes."""
 
+import itertools
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from paged.bench.shapes import mtp_keys, write_shape
+from paged_common.sources.model_files import AS_PUBLISHED, fetch_draft
 from paged_inference_engine import Engine, EngineConfig, Request, Sampling, SetupError
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.machine.gpu import Card
 from paged_inference_engine.run.drafts import costs
 from paged_inference_engine.schedule.drafting import DraftPolicy, StepCosts
 from paged_inference_engine.start import choose
+from paged_worker import loading
 from tests import heads
 from tests.engine.driving import generate, prompt
 from tests.engine.fake_device import FakeRunner
@@ -76,6 +80,23 @@ def test_a_requests_steps_do_not_depend_on_those_before_it():
     assert first == second
 
 
+@pytest.mark.parametrize(("step_seconds", "timed"), [(0.01, [1, 4]), (1.0, [1])])
+def test_slow_steps_end_the_timing_but_compiling_does_not(monkeypatch, step_seconds, timed):
+    """Each look at the clock finds it later by a step's time. The first step also compiles for a minute."""
+    engine = Engine(FakeRunner(Head(0.5), blocks=400, seqs=4, budget=256, speculative_tokens=2))
+    looks = itertools.count()
+    compiling = [0.0]
+    step = engine.step
+
+    def compile_and_step():
+        compiling[0] = 60.0
+        return step()
+
+    monkeypatch.setattr(engine, "step", compile_and_step)
+    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: compiling[0] + step_seconds * next(looks)))
+    assert costs._measure(engine, engine._fix_draft_count, [1, 4], (1, 2)).sequences == timed
+
+
 @pytest.mark.slow
 def test_costs_are_timed_once_and_a_damaged_file_only_costs_that_time(load, tiny, tmp_path, monkeypatch, device):
     path = tmp_path / "costs.json"
@@ -118,7 +139,6 @@ def head_with(folder, config):
         (EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [3]}, {}, r"hidden states \[3\], but the model has 2 layers"),
         (DFLASH | {"num_target_layers": 36}, {}, "it needs a number of layers of 36"),
         (DFLASH | {"block_size": "four"}, {}, "config.json has a bad block_size"),
-        (DFLASH, {"speculative_tokens": 4}, "this dflash head makes at most 3"),
         (DFLASH | {"num_attention_heads": 1, "num_key_value_heads": 1}, {"tensor_parallel_size": 2}, "--tp 2 does not"),
     ],
 )
@@ -132,6 +152,8 @@ def test_a_head_that_does_not_fit_is_refused_before_any_weights(tiny, tmp_path, 
     [
         (LAYERS | {"architectures": ["MedusaModel"]}, {}, "is MedusaModel, and only EAGLE-3"),
         (EAGLE3 | {"speculators_model_type": "peagle"}, {}, "is peagle"),
+        (DFLASH | {"projector_type": "domino"}, {}, "projector_type is domino"),
+        (DFLASH | {"attention_mode": "mla"}, {}, "attention_mode is mla"),
         (DFLASH, {"dtype": "float16"}, "overflows float16"),
         (EAGLE3, {}, "has no weights in safetensors"),
     ],
@@ -139,6 +161,53 @@ def test_a_head_that_does_not_fit_is_refused_before_any_weights(tiny, tmp_path, 
 def test_a_head_that_cannot_be_run_gets_only_a_notice(load, tiny, tmp_path, caplog, config, settings, notice):
     assert load(tiny(), draft=head_with(tmp_path, config), **settings).info.drafter == ""
     assert notice in caplog.text
+
+
+def chosen(target, folder, config, **settings):
+    return choose(read_spec(target), EngineConfig(device="cpu", **settings), head_with(folder, config))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_block_heads_is_causal_says_whether_its_rows_see_each_other(tiny, tmp_path, is_causal):
+    """DFlash2's published heads have this key, and only layers with a window."""
+    windowed = {"architectures": ["DFlash2DraftModel"], "layer_types": ["sliding_attention"], "sliding_window": 8}
+    head = chosen(tiny(), tmp_path, DFLASH | windowed | {"is_causal": is_causal}).spec.draft
+    assert (head.method, head.rule.looks_ahead) == ("dflash2", (not is_causal,))
+
+
+def test_an_eagle3_head_that_calls_itself_a_llama_is_known_by_its_vocabulary(tiny, tmp_path):
+    llama = EAGLE3 | {"architectures": ["LlamaForCausalLM"]}
+    assert chosen(tiny(), tmp_path, llama).spec.draft is None
+    assert chosen(tiny(), tmp_path, llama | {"draft_vocab_size": 100}).spec.draft.method == "eagle3"
+
+
+def test_a_count_beyond_a_heads_block_is_lowered(tiny, tmp_path):
+    choice = chosen(tiny(), tmp_path, DFLASH, speculative_tokens=4)
+    assert (choice.spec.draft.counts, choice.config.speculative_tokens) == ((3,), 3)
+    assert choice.notices == ["Lowering --speculative-tokens, since this dflash head makes at most 3"]
+
+
+def test_a_built_in_head_stands_in_for_one_of_an_unknown_method(tmp_path):
+    target = write_shape("qwen3.5-9b", tmp_path / "model", num_hidden_layers=4, **mtp_keys("qwen3.5-9b"))
+    head = head_with(tmp_path, {"architectures": ["MedusaModel"]})
+    choice = choose(read_spec(target), EngineConfig(), head, Card(memory=80 * GIB, capability=(9, 0)))
+    [notice] = choice.notices
+    assert choice.spec.draft.method == "mtp" and notice.startswith("Drafting with the model's own MTP head instead")
+
+
+@pytest.mark.parametrize(("config", "is_fetched"), [(EAGLE3, True), ({"architectures": ["Qwen3ForCausalLM"]}, False)])
+def test_only_a_head_that_will_be_used_has_its_weights_fetched(tiny, tmp_path, monkeypatch, config, is_fetched):
+    fetches = []
+
+    def fetch_and_note(name, *, weights):
+        fetches.append(weights)
+        return fetch_draft(name, weights=weights)
+
+    monkeypatch.setattr(loading, "fetch_draft", fetch_and_note)
+    head = str(head_with(tmp_path, config))
+    settings = EngineConfig(device="cpu")
+    loading.ModelLoader(str(tiny()), variant=AS_PUBLISHED, adapters=[], config=settings, draft=head).fetch_weights()
+    assert any(fetches) == is_fetched
 
 
 @pytest.mark.slow
@@ -154,9 +223,13 @@ def test_a_head_with_a_tensor_too_many_is_refused(load, tiny, tmp_path):
 )
 def test_a_card_that_is_short_of_memory_leaves_the_head_out(tmp_path, gib, context, has_head):
     spec = read_spec(write_shape("qwen3.5-9b", tmp_path, **mtp_keys("qwen3.5-9b"), max_position_embeddings=262144))
-    choice = choose(spec, EngineConfig(max_model_len=context), card=Card(memory=gib * GIB, capability=(9, 0)))
+    card = Card(memory=gib * GIB, capability=(9, 0))
+    choice = choose(spec, EngineConfig(max_model_len=context), card=card)
     assert (bool(choice.spec.draft), choice.config.speculative_tokens) == (has_head, 4 * has_head)
     assert ["tokens of context" in notice for notice in choice.notices] == [True] * (not has_head)
+    if not has_head:
+        advised = int(choice.notices[0].rpartition("give --max-model-len ")[2])
+        assert choose(spec, EngineConfig(max_model_len=advised), card=card).spec.draft
 
 
 @pytest.mark.slow

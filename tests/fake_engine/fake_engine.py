@@ -103,7 +103,7 @@ class Engine:
 
     @staticmethod
     def check(model_dir, config, adapters, draft):
-        pass
+        return draft is not None
 
     @classmethod
     def load(cls, model_dir, config, adapters, draft, nodes):

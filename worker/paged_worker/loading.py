@@ -41,9 +41,11 @@ class ModelLoader:
     def fetch_weights(self) -> None:
         """Downloads the weights, unless the engine could not run them. This may change the folders."""
         if self._config.load_format != "dummy":
-            paged_inference_engine.Engine.check(self.folder, self._config, self.adapter_folders, self.draft_folder)
+            check = paged_inference_engine.Engine.check
+            uses_draft = check(self.folder, self._config, self.adapter_folders, self.draft_folder)
             self.folder = fetch_model(self._model, weights=True, variant=self._variant)
-            self.draft_folder = fetch_draft(self._draft, weights=True) if self._draft else None
+            if self._draft and uses_draft:  # vLLM's lines may name a whole model here, which is of no use.
+                self.draft_folder = fetch_draft(self._draft, weights=True)
         self.adapter_folders = fetch_adapters(self._adapters, weights=True)
 
     def load(self, nodes: OtherNodes | None = None) -> "Engine":

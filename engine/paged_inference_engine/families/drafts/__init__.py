@@ -32,6 +32,7 @@ class _Identity(Config):
     model_type: str = ""
     speculators_model_type: str = ""
     architectures: list[str] = []
+    draft_vocab_size: int | None = None
 
 
 def read_draft(folder: Path, target: ModelSpec) -> DraftSpec:
@@ -53,6 +54,8 @@ def _method(head: _Identity, folder: Path) -> Describe:
         describe = SPECULATORS.get(head.speculators_model_type)
     elif head.model_type in ASSISTANTS:
         describe = gemma4_assistant
+    elif architectures == "LlamaForCausalLM" and head.draft_vocab_size:  # EAGLE-3's authors give theirs no other name.
+        describe = eagle3
     else:
         describe = next((describe for word, describe in ARCHITECTURES.items() if word in architectures), None)
     if describe is None:

@@ -1,7 +1,7 @@
 """Describes DFlash, and its descendants DFlash2 and DSpark. A few Qwen3 layers draft a whole block in one pass."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import AliasChoices, Field
 
@@ -31,8 +31,8 @@ class DFlashConfig(Config):
     sliding_window_non_causal: bool = False
     sample_from_anchor: bool = False
     input_embedding_scale: Factor = 1.0
-    attention_mode: Literal["gqa"] = "gqa"
-    projector_type: Literal["dspark"] | None = None
+    attention_mode: str = "gqa"
+    projector_type: str | None = None
 
     @property
     def taps(self) -> list[int]:
@@ -89,6 +89,10 @@ def _flat(config: Json) -> Json:
 
 
 def _block_head(keys: DFlashConfig, config: Json, target: ModelSpec) -> DraftSpec:
+    if keys.attention_mode != "gqa":
+        raise DraftUnavailable(f"the head's attention_mode is {keys.attention_mode}, and only gqa is supported")
+    if keys.projector_type not in (None, "dspark"):
+        raise DraftUnavailable(f"the head's projector_type is {keys.projector_type}, and only dspark is supported")
     layers = read_layers(config, target).model_copy(update={"model_type": "qwen3"})  # The layers always have QK-norm.
     if not keys.taps:
         raise DoesNotFit("it lists no target_layer_ids")

@@ -23,6 +23,7 @@ class HeadLayers(Windowed):
 
     model_type: str = "llama"
     attention_bias: bool = False
+    is_causal: bool = True  # type: ignore[assignment]  # It speaks only of a block's own rows. See `DFlashConfig`.
     sliding_window: int | None = None
     max_position_embeddings: Size = 2048  # A head is used for the target's whole context all the same.
 

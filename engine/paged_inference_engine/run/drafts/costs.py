@@ -32,11 +32,14 @@ SEQUENCES = (1, 4, 16, 64, 256, 1024)
 UNTIMED_STEPS = 3  # These read the prompts, and fill the pipeline.
 TIMED_STEPS = 5
 SLOW_STEP_SECONDS = 0.1  # A step that takes longer varies little, so it is timed once.
-LONGEST_SIZE_SECONDS = 5.0  # Once one size of batch has taken so long, the larger ones are not timed and get no drafts.
+# Once a step of each count takes so long all together, larger batches are not timed and get no drafts. This goes by the
+# timed steps alone, since those before them may have to compile kernels.
+LONGEST_ROUND_SECONDS = 1.0
 NEVER = 1e9  # This is the cost of a count that does not fit into a step.
+# These change a step's time. Without a warm-up, a GPU's kernels are not tuned.
 SETTINGS = {
     *("dtype", "quantization", "kv_cache_dtype", "max_num_batched_tokens", "block_size"),
-    *("tensor_parallel_size", "nnodes"),
+    *("tensor_parallel_size", "nnodes", "enable_expert_parallel", "warmup"),
 }
 
 
@@ -79,16 +82,16 @@ def _sizes(info: Info, most_drafts: int) -> list[int]:
 def _measure(engine: Stepper, fix_count: Callable[[int], None], sizes: list[int], counts: tuple[int, ...]) -> StepCosts:
     costs = StepCosts(sequences=[], ratios={count: [] for count in counts})
     for sequences in sizes:
-        started = time.perf_counter()
-        fix_count(0)
-        plain_seconds = _step_seconds(engine, sequences)
+        seconds = {}
+        for count in 0, *counts:
+            if sequences * (1 + count) <= engine.info.max_num_batched_tokens:
+                fix_count(count)
+                seconds[count] = _step_seconds(engine, sequences)
         for count in counts:
-            fix_count(count)
-            fits = sequences * (1 + count) <= engine.info.max_num_batched_tokens
-            ratio = _step_seconds(engine, sequences) / plain_seconds if fits else NEVER
+            ratio = seconds[count] / seconds[0] if count in seconds else NEVER
             costs.ratios[count].append(max(1.0, ratio))  # Less than that is noise.
         costs.sequences.append(sequences)
-        if time.perf_counter() - started > LONGEST_SIZE_SECONDS:
+        if sum(seconds.values()) > LONGEST_ROUND_SECONDS:
             break
     return costs
 
