@@ -27,7 +27,7 @@ from .spec.model.drafts import DraftSpec
 
 log = logging.getLogger("paged.engine")
 
-LEAST_CONTEXT_SHARE = 2 / 3  # A head is left out if less than this would remain of the context that fits the card.
+LEAST_CONTEXT_SHARE = 2 / 3  # A head that nobody asked for must leave this much of the context that fits the card.
 
 
 class Choice(NamedTuple):
@@ -132,7 +132,11 @@ def _check_room(plain: Choice, drafting: Choice, asked: EngineConfig, card: Card
     without = forecast_context(plain.spec, plain.config, card.memory)
     with_head = forecast_context(drafting.spec, drafting.config, card.memory)
     loses_what_was_asked = with_head < without == asked.max_model_len
-    if loses_what_was_asked or with_head < LEAST_CONTEXT_SHARE * without:
+    head = drafting.spec.draft
+    assert head
+    was_asked_for = head.folder is not None or head.is_fixed
+    least_context = 1 if was_asked_for else LEAST_CONTEXT_SHARE * without
+    if loses_what_was_asked or with_head < min(least_context, without):
         problem = f"with it, the card's memory would hold {with_head} tokens of context, and not {without}"
         raise TooLittleMemory(f"{problem}; to keep it, give --max-model-len {with_head}" if with_head else problem)
 

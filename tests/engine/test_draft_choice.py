@@ -230,6 +230,8 @@ def test_a_card_that_is_short_of_memory_leaves_the_head_out(tmp_path, gib, conte
     if not has_head:
         advised = int(choice.notices[0].rpartition("give --max-model-len ")[2])
         assert choose(spec, EngineConfig(max_model_len=advised), card=card).spec.draft
+        asked = choose(spec, EngineConfig(max_model_len=context, speculative_tokens=4), card=card)
+        assert bool(asked.spec.draft) == (context is None)
 
 
 @pytest.mark.slow
