@@ -26,7 +26,9 @@ def qwen3_vl(config: Json) -> ModelSpec:
 
 
 def qwen3_vl_moe(config: Json) -> ModelSpec:
-    model = _model(config, qwen3_vl_text_keys(config) | {"norm_topk_prob": True}, qwen3_moe)
+    # Only the outer key ties the head. Transformers saves a default of true in the text's keys, which it never reads.
+    text_keys = qwen3_vl_text_keys(config) | {"norm_topk_prob": True, "tie_word_embeddings": False}
+    model = _model(config, text_keys, qwen3_moe)
     return replace(model, layers=tuple(tuple(map(_as_published, layer)) for layer in model.layers))
 
 
