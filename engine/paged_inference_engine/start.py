@@ -33,13 +33,17 @@ LEAST_CONTEXT_SHARE = 2 / 3  # A head that nobody asked for must leave this much
 class Choice(NamedTuple):
     spec: ModelSpec  # Its `draft` is the head that will be loaded, if any will.
     config: Settled
-    notices: list[str]  # Each says why a head was left out, or makes fewer drafts than were asked for.
+    notices: list[str]  # Each says why a head or the tower was left out, or why there are fewer drafts.
 
 
 def choose(spec: ModelSpec, config: EngineConfig, draft: Path | None = None, card: Card | None = None) -> Choice:
     """Settles the settings, with the head in the folder `draft`, or else the model's own. See `settle` for `card`."""
     plain = _checked_settings(config, spec, card)
     notices: list[str] = []
+    if reason := _context_lost_to_tower(spec, plain, config, card):
+        notices.append(_without_tower(reason))
+        config = _for_text_only(config)
+        plain = _checked_settings(config, spec, card)
     if config.speculative_tokens == 0 or spec.task != "generate":
         return Choice(spec, plain, notices)
     head = spec.mtp_head
@@ -103,8 +107,8 @@ def start_runner(
             spec = replace(spec, mtp_head=None)
             draft = None
         elif setup.config.tower_of(spec):
-            log.warning("Loading the model without its vision tower, so images will be refused: %s", str(error))
-            config = config.model_copy(update={"language_model_only": True})
+            log.warning("%s", _without_tower(str(error)))
+            config = _for_text_only(config)
         else:
             raise
     gc.collect()  # This frees what the first try had loaded.
@@ -113,6 +117,14 @@ def start_runner(
 
 def _without_head(reason: Exception) -> str:
     return f"Loading the model without its draft head, which costs only speed: {reason}"
+
+
+def _without_tower(reason: str) -> str:
+    return f"Loading the model without its vision tower, so images will be refused: {reason}"
+
+
+def _for_text_only(config: EngineConfig) -> EngineConfig:
+    return config.model_copy(update={"language_model_only": True})
 
 
 def _checked_settings(config: EngineConfig, spec: ModelSpec, card: Card | None) -> Settled:
@@ -137,8 +149,24 @@ def _check_room(plain: Choice, drafting: Choice, asked: EngineConfig, card: Card
     was_asked_for = head.folder is not None or head.is_fixed
     least_context = 1 if was_asked_for else LEAST_CONTEXT_SHARE * without
     if loses_what_was_asked or with_head < min(least_context, without):
-        problem = f"with it, the card's memory would hold {with_head} tokens of context, and not {without}"
-        raise TooLittleMemory(f"{problem}; to keep it, give --max-model-len {with_head}" if with_head else problem)
+        raise TooLittleMemory(_less_context(with_head, without))
+
+
+def _context_lost_to_tower(spec: ModelSpec, settled: Settled, asked: EngineConfig, card: Card | None) -> str | None:
+    """Gives a reason to leave the tower out, if it would take all of the context, or any of a given --max-model-len."""
+    if settled.device != "cuda" or not settled.tower_of(spec):
+        return None
+    memory = (card or usable_card(asked)).memory
+    with_tower = forecast_context(spec, settled, memory)
+    without = forecast_context(spec, settle(_for_text_only(asked), spec, card), memory)
+    loses_everything = with_tower == 0 < without
+    loses_what_was_asked = with_tower < without == asked.max_model_len
+    return _less_context(with_tower, without) if loses_everything or loses_what_was_asked else None
+
+
+def _less_context(with_it: int, without: int) -> str:
+    problem = f"with it, the card's memory would hold {with_it} tokens of context, and not {without}"
+    return f"{problem}; to keep it, give --max-model-len {with_it}" if with_it else problem
 
 
 def _check_has_tensors(head: DraftSpec, folder: Path, spec: ModelSpec) -> None:

@@ -36,6 +36,7 @@ class Start:
     all_streams_limit: int | None
     prompt_limit: int
     draft_head: str | None  # This is the method of the head that is counted, if the card has room for one.
+    reads_images: bool  # The vision tower is counted.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -100,6 +101,7 @@ def _start(spec: ModelSpec, config: Settled, gpu: Gpu, stream_len: int) -> Start
         all_streams_limit=_decode_limit(spec, config, gpu, streams=streams, length=length) if generates else None,
         prompt_limit=round(limit(Workload(temperature=0, sizes=[(length, 1)]), spec, config, gpu.hardware)),
         draft_head=spec.draft.method if spec.draft else None,
+        reads_images=config.tower_of(spec) is not None,
     )
 
 

@@ -101,6 +101,9 @@ def print_table(report: Report) -> None:
     if drafting := [each.gpu.name for each in report.forecasts if each.start and each.start.draft_head]:
         cards = ", ".join(dict.fromkeys(drafting))
         print(f"The memory includes a draft head on: {cards}. Drafts can take replies past those limits.")
+    if seeing := [each.gpu.name for each in report.forecasts if each.start and each.start.reads_images]:
+        cards = ", ".join(dict.fromkeys(seeing))
+        print(f"The memory includes the vision tower on: {cards}. --language-model-only leaves it out.")
     if any(each.start and each.start.context < report.max_model_len for each in report.forecasts):
         print("For a longer context, lower --max-num-batched-tokens, raise --gpu-memory-utilization,")
         print("or give --kv-cache-dtype int8.")

@@ -173,6 +173,26 @@ def test_the_limit_on_speed_follows_a_config_that_names_its_quantised_matrices(o
     assert on_h100(by_name) == on_h100(shape("llama-3.1-8b-int4"))
 
 
+def test_a_tower_is_left_out_only_if_it_would_take_the_context_asked_for_or_all_of_it(rows, printed, shape):
+    folder = shape("qwen3.5-9b", max_position_embeddings=262144)
+    config = {"model_type": "qwen3_5", "text_config": json.loads((folder / "config.json").read_text())}
+    (folder / "config.json").write_text(json.dumps(config | {"vision_config": {}, "image_token_id": 5}))
+    (folder / "preprocessor_config.json").write_text('{"patch_size": 16}')
+    for_24_gb = folder, "--tp", 1, "--max-num-batched-tokens", 2048, "--gpu-memory-utilization", 1
+
+    def start(gpu, *flags):
+        [row] = rows(*for_24_gb, "--gpu", gpu, *flags)
+        return row["context"], row["reads_images"]
+
+    assert start("4090", "--max-model-len", 32768) == (32768, False)  # This is the quick start's line.
+    assert start("4090", "--max-model-len", 8192) == (8192, True)
+    assert start("5090", "--max-model-len", 32768) == (32768, True)
+    context, reads_images = start("L4", "--max-model-len", 100_000)  # With the tower, it would not start at all.
+    assert 0 < context < 100_000
+    assert not reads_images
+    assert "includes the vision tower on: RTX-5090" in printed(*for_24_gb, "--gpu", "5090")
+
+
 def test_the_flags_that_the_quick_start_gives_for_24_gb_are_enough(rows, shape):
     flags = "--max-model-len", 32768, "--max-num-batched-tokens", 2048, "--gpu-memory-utilization", 1
     assert {row["context"] for row in rows(shape("qwen3.5-9b"), "--tp", 1, *flags)} == {32768}
