@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 
@@ -15,7 +16,8 @@ from paged_inference_engine import Image, Pixels, Request, RequestError, Samplin
 from paged_inference_engine.api.errors import TooLittleMemory
 from paged_inference_engine.model import tower as tower_module
 from paged_inference_engine.run import layout, rank
-from paged_inference_engine.schedule import pacing
+from paged_inference_engine.schedule import pacing, tiles
+from paged_inference_engine.schedule.drafting import DraftHistory
 from paged_inference_engine.weights.reader import Reader
 from tests import heads
 from tests.checkpoints import FAMILIES, IMAGE_TOKEN
@@ -103,6 +105,19 @@ def test_pacing_never_keeps_a_bidirectional_image_waiting_for_the_streams_to_end
     assert finished == ["image"]
 
 
+def test_drafts_never_keep_a_bidirectional_image_waiting_for_the_streams_to_end(load, seer, monkeypatch):
+    monkeypatch.setattr(DraftHistory, "take_turn", lambda self, length: True)  # A learned head never pauses either.
+    engine = load(seer("gemma3"), max_num_batched_tokens=8, max_num_seqs=3, speculative_tokens=3, num_blocks=64)
+    for name in "first", "second":
+        engine.add(Request(name, words(3), Sampling(max_tokens=100, ignore_eos=True)))
+    engine.step()
+    engine.add(WholeScene.of(seer("gemma3"), words(3), noise(9, 9)).request("image", max_tokens=1))
+    finished = []
+    while not finished:
+        finished = [update.id for update in engine.step() if update.finish]
+    assert finished == ["image"]
+
+
 def test_a_learned_head_drafts_beside_images_and_changes_no_token(load, seer, tmp_path):
     folder = heads.with_mtp(seer("qwen3_5"), tmp_path)
     engine = load(folder, speculative_tokens=3, max_num_batched_tokens=24)
@@ -142,16 +157,44 @@ def test_a_large_image_goes_through_the_tower_in_pieces(load, seer, monkeypatch,
     assert_scenes_match(load(folder), oracle(folder), whole_scenes(folder)[-1:], max_tokens=1)
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl", "mistral3"])
+def test_a_cpu_spreads_one_layer_of_a_large_image_over_several_steps(load, seer, monkeypatch, name):
+    """One layer of a phone's photo takes a few cores longer than --step-timeout, which would end the worker."""
+    folder = seer(name)
+    scene = whole_scenes(folder)[-1]
+    engine = load(folder, device="cpu", max_num_batched_tokens=1, max_num_seqs=1)
+    tower = engine._runner.tower_cost.tower
+    patches = tower.patches_in(*scene.images[0].pixels.tiles.shape[1:3])
+    monkeypatch.setattr(tiles, "CPU_SLICE_PAIRS", patches**2 / 2.5)
+
+    tokens_by_step = Counter()
+    steps = 0
+    finish = tower_module.TowerLayer.finish
+
+    def counted(self, x, begun, grid, tokens):
+        tokens_by_step[steps] += tokens.stop - tokens.start
+        return finish(self, x, begun, grid, tokens)
+
+    monkeypatch.setattr(tower_module.TowerLayer, "finish", counted)
+    engine.add(scene.request("photo", max_tokens=1))
+    while engine.busy:
+        steps += 1
+        updates = engine.step()
+    scene.assert_matches(updates[-1], oracle(folder))
+    assert len(tokens_by_step) == 3 * tower.depth
+    assert max(tokens_by_step.values()) == math.ceil(patches / tower.token_patches / 3)
+
+
 @pytest.mark.parametrize("name", SEERS)
 def test_each_tower_runs_in_bfloat16_as_on_a_gpu(load, seer, monkeypatch, name):
     """A CPU keeps its tower in float32, so here it is made to load it as a GPU does."""
     folder = seer(name)
-    tiles = torch.tensor(WholeScene.of(folder, noise(33, 20)).images[0].pixels.tiles)
+    pixels = torch.tensor(WholeScene.of(folder, noise(33, 20)).images[0].pixels.tiles)
 
     def features(dtype):
         tower = load(folder, dtype=dtype, device="cpu")._runner._rank.model.tower
         with torch.inference_mode():
-            return tower.project(tower.run(tower.embed(tiles, adapter=-1), range(tower.spec.depth)))
+            return tower.project(tower.run(tower.embed(pixels, adapter=-1), range(tower.spec.depth)))
 
     exact = features("float32")
     monkeypatch.setattr(Reader, "as_small", lambda self, values: values.to(self.dtype))

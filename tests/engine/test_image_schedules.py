@@ -38,7 +38,7 @@ class SeeingRunner(FakeRunner):
     def __init__(self, rng, tower, rows_per_layer, **settings):
         super().__init__(rng, **settings)
         self.tower_cost = TowerCost(tower, tower.layer_multiplications(tower.patches_in(SIDE, SIDE)) / rows_per_layer)
-        self.rows_per_layer = self.tower_cost.rows_per_layer(SIDE, SIDE)
+        self.rows_per_layer = self.tower_cost.rows_per_slice(SIDE, SIDE)
         self.info = dataclasses.replace(self.info, images=tower.input)
         self.kept = None
 
@@ -53,18 +53,18 @@ class SeeingRunner(FakeRunner):
         read = {}
         for work in plan.image_tiles:
             tile = work.slot, work.adapter, work.pixels.tobytes()
-            assert work.layers.start == 0 or self.kept == (tile, work.layers.start)
-            assert work.layers.stop == LAYERS or not len(work.positions)
+            assert work.slices.start == 0 or self.kept == (tile, work.slices.start)
+            assert work.slices.stop == LAYERS or not len(work.positions)
             if self.tower_cost.tower.bidirectional_layers and len(work.positions):
                 assert work.features.stop == TILE_TOKENS
             if work.is_kept:
-                self.kept = tile, work.layers.stop
+                self.kept = tile, work.slices.stop
             for position, index in zip(work.positions, range(TILE_TOKENS)[work.features], strict=True):
                 read[work.slot, position] = feature(work.pixels, index)
         rows = [(span.slot, at) for span in plan.chunks for at in range(span.start, span.start + span.rows)]
         assert read == {(slot, at): self.tokens[slot][at] for slot, at in rows if self.tokens[slot][at] >= VOCAB}
 
-        charged = sum(len(work.layers) for work in plan.image_tiles) * self.rows_per_layer
+        charged = sum(len(work.slices) for work in plan.image_tiles) * self.rows_per_layer
         cost = charged + sum(span.rows for span in plan.spans)
         assert cost < self.config.max_num_batched_tokens + self.rows_per_layer
 

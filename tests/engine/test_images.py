@@ -39,13 +39,13 @@ def model(folder):
 def layer_runs(monkeypatch):
     """Lists the number of tiles in each call of a tower's layer."""
     counts = []
-    call = TowerLayer.__call__
+    call = TowerLayer.begin
 
     def counted(self, x, grid):
         counts.append(len(x))
         return call(self, x, grid)
 
-    monkeypatch.setattr(TowerLayer, "__call__", counted)
+    monkeypatch.setattr(TowerLayer, "begin", counted)
     return counts
 
 

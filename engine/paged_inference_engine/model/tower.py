@@ -44,10 +44,18 @@ class TowerLayer:
     activation: Stage
     down: Stage
 
-    def __call__(self, x: Tensor, grid: Grid) -> Tensor:
+    def begin(self, x: Tensor, grid: Grid) -> Tensor:
+        """Does what needs the whole tile's input. Returns Q, K and V or, if windows make that cheap, their mixture."""
         qkv = _in_pieces(self._heads, grid, x)
-        mixed = self._attend_in_windows(qkv, grid) if self.spec.window else self._attend(qkv.flatten(1, 2))
-        return _in_pieces(self._finish, grid, x, mixed.reshape(x.shape))
+        return self._attend_in_windows(qkv, grid).reshape(x.shape) if self.spec.window else qkv
+
+    def finish(self, x: Tensor, begun: Tensor, grid: Grid, tokens: slice) -> Tensor:
+        """Returns the layer's output for these image tokens. `begun` is what `begin` has returned."""
+        own = x[:, tokens]
+        mixed = begun[:, tokens]
+        if not self.spec.window:
+            mixed = self._attend(mixed.flatten(1, 2), among=begun.flatten(1, 2)).reshape(own.shape)
+        return _in_pieces(self._add_results, grid.piece(tokens), own, mixed)
 
     def _heads(self, x: Tensor, grid: Grid) -> Tensor:
         """Returns [tile, image token, patch, Q K or V, head, dim], normed and rotated."""
@@ -63,9 +71,10 @@ class TowerLayer:
             torch.addcmul(pairs * cos, pairs.flip(-2), sin, out=pairs)  # It computes in float32.
         return qkv
 
-    def _attend(self, qkv: Tensor) -> Tensor:
-        """Takes [group, patch, Q K or V, head, dim], and returns [group, patch, head, dim]."""
-        queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
+    def _attend(self, qkv: Tensor, *, among: Tensor) -> Tensor:
+        """Takes two of [group, patch, Q K or V, head, dim], and returns [group, patch, head, dim] for the first."""
+        queries, _, _ = qkv.permute(2, 0, 3, 1, 4)
+        _, keys, values = among.permute(2, 0, 3, 1, 4)
         return F.scaled_dot_product_attention(queries, keys, values, scale=self.spec.scale).transpose(1, 2)
 
     def _attend_in_windows(self, qkv: Tensor, grid: Grid) -> Tensor:
@@ -76,12 +85,12 @@ class TowerLayer:
         qkv = qkv.unflatten(1, (rows, columns))
         mixed = torch.empty_like(qkv[:, :, :, :, 0])
         for down, across in product(_window_runs(rows, self.spec.window), _window_runs(columns, self.spec.window)):
-            windows = _as_windows(qkv, down, across)
+            windows = _as_windows(qkv, down, across).flatten(0, 2).flatten(1, 3)
             target = _as_windows(mixed, down, across)
-            target.copy_(self._attend(windows.flatten(0, 2).flatten(1, 3)).reshape(target.shape))
+            target.copy_(self._attend(windows, among=windows).reshape(target.shape))
         return mixed
 
-    def _finish(self, x: Tensor, mixed: Tensor, grid: Grid) -> Tensor:
+    def _add_results(self, x: Tensor, mixed: Tensor, grid: Grid) -> Tensor:
         x = x + self.out(mixed, grid)
         normed = self.mlp_norm(x, grid)
         if self.gate:
@@ -133,6 +142,7 @@ class Progress(NamedTuple):
     grid: Grid
     hidden: Tensor
     deepstack: dict[int, Tensor]  # The layers so far have given these features. The key is the layer.
+    begun: Tensor | None = None  # Between two slices of a layer, this is the result of its `begin`.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -161,15 +171,27 @@ class Tower:
         grid = self._grid(rows, columns, adapter)
         return Progress(grid, _in_pieces(self._embed_patches, grid, patches), deepstack={})
 
-    def run(self, progress: Progress, layers: range) -> Progress:
-        grid, x, deepstack = progress
+    def run(self, progress: Progress, slices: range, slices_per_layer: int = 1) -> Progress:
+        """Each slice is one layer's work for an equal share of the image tokens. It overwrites their hidden states."""
+        if not self.layers:
+            return progress
+        grid, x, deepstack, begun = progress
+        tokens = len(grid.rows)
         projectors = {level.layer: stage for level, stage in zip(self.spec.deepstack, self.deepstack, strict=True)}
         with sdpa_kernel(ATTENTION_BACKENDS):
-            for index, layer in enumerate(self.layers[layers.start : layers.stop], layers.start):
-                x = layer(x, grid)
+            for number in slices:
+                index, share = divmod(number, slices_per_layer)
+                layer = self.layers[index]
+                if begun is None:
+                    begun = layer.begin(x, grid)
+                own = slice(tokens * share // slices_per_layer, tokens * (share + 1) // slices_per_layer)
+                x[:, own] = layer.finish(x, begun, grid, own)
+                if share + 1 < slices_per_layer:
+                    continue
+                begun = None
                 if index in projectors:
                     deepstack = deepstack | {index: _in_pieces(projectors[index], grid, x)}
-        return Progress(grid, x, deepstack)
+        return Progress(grid, x, deepstack, begun)
 
     def project(self, progress: Progress) -> Tensor:
         """Returns the features, as [tile, image token, level, the decoder's width]. Deepstack's levels start at 1."""

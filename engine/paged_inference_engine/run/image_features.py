@@ -119,7 +119,7 @@ class ImageFeatures:
 
     def _compute(self, tiles: list[TileWork]) -> Iterator[Tensor]:
         """Yields the features that the step reads of each tile."""
-        for _, group in groupby(tiles, lambda work: (work.layers.start, work.layers, work.adapter, work.pixels.shape)):
+        for _, group in groupby(tiles, lambda work: (work.slices.start, work.slices, work.adapter, work.pixels.shape)):
             assert self._tower
             alike = list(group)
             height, width, _ = alike[0].pixels.shape
@@ -139,16 +139,17 @@ class ImageFeatures:
                 yield features[work.features]
 
     def _advance(self, tower: Tower, together: list[TileWork]) -> Progress | Tensor:
-        """Runs the tiles' layers. Returns their features if no layer is left."""
-        layers = together[0].layers
+        """Runs the tiles' slices. Returns their features if no slice is left."""
+        slices = together[0].slices
+        slices_per_layer = together[0].slices_per_layer
         so_far = self._kept
         self._kept = None
-        if layers.start == 0:
+        if slices.start == 0:
             so_far = None  # An aborted request may have left a tile, whose memory this one needs.
             pixels = upload(np.stack([work.pixels for work in together]), self._group.device)
             so_far = tower.embed(pixels, together[0].adapter)
         assert so_far is not None
         if not isinstance(so_far, Progress):
             return so_far
-        so_far = tower.run(so_far, layers)
-        return tower.project(so_far) if layers.stop == tower.spec.depth else so_far
+        so_far = tower.run(so_far, slices, slices_per_layer)
+        return tower.project(so_far) if slices.stop == tower.spec.depth * slices_per_layer else so_far

@@ -54,7 +54,8 @@ class Runner:
         self.draft = spec.draft
         self.drafting = DraftPolicy(counts=draft_counts(spec, config), pauses=spec.draft is None)
         tower = config.tower_of(spec)
-        self.tower_cost = TowerCost(tower, spec.weights_read(1) / config.tensor_parallel_size) if tower else None
+        row_multiplications = spec.weights_read(1) / config.tensor_parallel_size
+        self.tower_cost = TowerCost(tower, row_multiplications, is_on_cpu=config.device == "cpu") if tower else None
         end_tokens = read_end_tokens(setup.folder, spec.vocab_size)
         suppressed = read_suppressed_tokens(setup.folder, spec.vocab_size)
 
@@ -241,7 +242,7 @@ class Runner:
 
     def _would_hold_back(self, layout: Layout | None, plan: Plan) -> bool:
         lacks_graph = bool(layout and self._rank.graphs and layout.shape not in self._rank.shapes)
-        runs_tower = any(work.layers for work in plan.image_tiles)  # No graph holds its kernels.
+        runs_tower = any(work.slices for work in plan.image_tiles)  # No graph holds its kernels.
         return (lacks_graph or runs_tower or bool(plan.uploads)) and 0 < self._rows_before <= PADDED_ROWS
 
     def _run_deferred(self) -> None:

@@ -120,7 +120,7 @@ class Scheduler:
             self.host.plan_saves(plan)
         self._memory.begin(self._running, plan)
         plan.drafts = self._draft_count()
-        rows_for_each = budget // max(1, len(self._running))
+        rows_for_each = self._rows_for_each_decode(budget)
         for seq in self._running:  # Preemption shortens this list from its unplanned end.
             if not budget:
                 break
@@ -277,6 +277,15 @@ class Scheduler:
         decoding = [seq for seq in self._running if seq.planned >= seq.loaded]
         rates = [seq.draft_history.rate(len(seq.tokens)) if seq.may_draft else 0.0 for seq in decoding]
         return policy.best_count(rates) if rates else 0
+
+    def _rows_for_each_decode(self, budget: int) -> int:
+        """Limits drafts to a share of the step. They leave room for an image whose rows must all be in one step."""
+        if not self._running:
+            return budget
+        youngest = self._running[-1]  # No other can have tiles left.
+        if youngest.image_tiles:
+            budget -= youngest.image_tiles.least_rows(youngest.planned)
+        return budget // len(self._running)
 
     def _plan_decode(self, plan: Plan, seq: Sequence, *, most_rows: int) -> int:
         """Plans one row for the newest token, and one for each draft that it checks. Returns the rows that it takes."""

@@ -2,9 +2,10 @@
 
 The tower reads each tile on its own, and only once a chunk reaches that tile's first image token. Its work is charged
 to the step as the number of the decoder's rows that compute as much. A tile that costs more than a step has left is
-spread over several steps, a few layers in each.
+spread over several steps, a few *slices* in each. A slice is usually one of the tower's layers. But a CPU can take
+minutes for one layer of a photo, so there a large tile has several slices in each layer, each for some of its tokens.
 
-A step may therefore leave one tile unfinished: either its layers have not all run, or its features have not all been
+A step may therefore leave one tile unfinished: either its slices have not all run, or its features have not all been
 read. The device keeps that one tile for the next step. The scheduler admits nothing while a sequence has tiles left,
 so no two sequences ever need that place.
 
@@ -23,24 +24,35 @@ from numpy.typing import NDArray
 from ..api import Request
 from ..spec.model import TowerSpec
 
+# On a CPU, a slice attends between at most so many pairs of patches. In Qwen3.5's towers, that computes about as much
+# as a step of text does in the smallest of its decoders.
+CPU_SLICE_PAIRS = 8192**2
+
 
 class TowerCost(NamedTuple):
     tower: TowerSpec
     row_multiplications: float  # One rank computes so many for a row of the decoder. The leader runs the tower alone.
+    is_on_cpu: bool = False
 
-    def rows_per_layer(self, height: int, width: int) -> int:
+    def slices_per_layer(self, height: int, width: int) -> int:
+        if not (self.is_on_cpu and self.tower.layers):
+            return 1
+        return math.ceil(self.tower.patches_in(height, width) ** 2 / CPU_SLICE_PAIRS)
+
+    def rows_per_slice(self, height: int, width: int) -> int:
         multiplications = self.tower.layer_multiplications(self.tower.patches_in(height, width))
-        return math.ceil(multiplications / self.row_multiplications)
+        return math.ceil(multiplications / self.slices_per_layer(height, width) / self.row_multiplications)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class TileWork:
-    """Says what one step does with one tile. Unless `layers` starts at 0, it is the tile that the device has kept."""
+    """Says what one step does with one tile. Unless `slices` starts at 0, it is the tile that the device has kept."""
 
     slot: int
     adapter: int
     pixels: NDArray[np.uint8]
-    layers: range  # These run now. There are none if the features are ready.
+    slices: range  # These run now. There are none if the features are ready.
+    slices_per_layer: int
     features: slice  # The step's chunk reads these features of the tile,
     positions: NDArray[np.intp]  # at these positions.
     is_kept: bool  # The next step goes on with this tile.
@@ -51,8 +63,9 @@ class _Tile:
     pixels: NDArray[np.uint8]
     positions: NDArray[np.intp]  # Its image tokens are at these.
     read_until: int  # A chunk that reaches its first image token must go on to this position, at least.
-    rows_per_layer: int
-    layers_left: int
+    slices_per_layer: int
+    rows_per_slice: int
+    slices_left: int
 
     @property
     def first(self) -> int:
@@ -60,7 +73,7 @@ class _Tile:
 
     @property
     def cost(self) -> int:
-        return self.layers_left * self.rows_per_layer
+        return self.slices_left * self.rows_per_slice
 
     def least_rows(self, start: int) -> int:
         """Returns the rows of the shortest chunk from `start` that reads any of it."""
@@ -80,7 +93,8 @@ class Tiles:
             if image.end <= cached:
                 continue
             count, height, width, _ = image.pixels.tiles.shape
-            rows_per_layer = cost.rows_per_layer(height, width)
+            slices_per_layer = cost.slices_per_layer(height, width)
+            rows_per_slice = cost.rows_per_slice(height, width)
             is_image_token = np.array(request.tokens[image.start : image.end]) == cost.tower.token_id
             positions_by_tile = (image.start + np.flatnonzero(is_image_token)).reshape(count, -1)
             self._left += [
@@ -88,8 +102,9 @@ class Tiles:
                     pixels=pixels,
                     positions=positions,
                     read_until=1 + int(positions[-1 if cost.tower.bidirectional_layers else 0]),
-                    rows_per_layer=rows_per_layer,
-                    layers_left=self._layers,
+                    slices_per_layer=slices_per_layer,
+                    rows_per_slice=rows_per_slice,
+                    slices_left=self._layers * slices_per_layer,
                 )
                 for pixels, positions in zip(image.pixels.tiles, positions_by_tile, strict=True)
                 if positions[-1] >= cached
@@ -124,33 +139,34 @@ class Tiles:
         return end
 
     def prepare(self, allowance: int, work: list[TileWork]) -> int:
-        """Plans as many of the next tile's layers as the allowance pays for, and at least one. Returns their cost."""
+        """Plans as many of the next tile's slices as the allowance pays for, and at least one. Returns their cost."""
         tile = self._left[0]
-        layers = min(tile.layers_left, max(1, allowance // tile.rows_per_layer))
-        work.append(self._run(tile, layers=layers, features=slice(0, 0)))
-        return layers * tile.rows_per_layer
+        slices = min(tile.slices_left, max(1, allowance // tile.rows_per_slice))
+        work.append(self._run(tile, slices=slices, features=slice(0, 0)))
+        return slices * tile.rows_per_slice
 
     def read(self, start: int, end: int, work: list[TileWork]) -> int:
-        """Plans the features for a chunk of these positions, with all the layers that they lack. Returns their cost."""
+        """Plans the features for a chunk of these positions, with all the slices that they lack. Returns their cost."""
         cost = 0
         while self._left and self._left[0].first < end:
             tile = self._left[0]
             cost += tile.cost
             first, stop = tile.positions.searchsorted([start, end]).tolist()
-            work.append(self._run(tile, layers=tile.layers_left, features=slice(first, stop)))
+            work.append(self._run(tile, slices=tile.slices_left, features=slice(first, stop)))
             if work[-1].is_kept:
                 break
             self._left.popleft()
         return cost
 
-    def _run(self, tile: _Tile, *, layers: int, features: slice) -> TileWork:
-        done = self._layers - tile.layers_left
-        tile.layers_left -= layers
+    def _run(self, tile: _Tile, *, slices: int, features: slice) -> TileWork:
+        done = self._layers * tile.slices_per_layer - tile.slices_left
+        tile.slices_left -= slices
         return TileWork(
             slot=self._slot,
             adapter=self._adapter,
             pixels=tile.pixels,
-            layers=range(done, done + layers),
+            slices=range(done, done + slices),
+            slices_per_layer=tile.slices_per_layer,
             features=features,
             positions=tile.positions[features],
             is_kept=features.stop < len(tile.positions),

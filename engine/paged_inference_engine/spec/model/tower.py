@@ -206,7 +206,7 @@ class TowerSpec:
 
     @property
     def depth(self) -> int:
-        """Returns the most steps that a tile's work can be spread over. A tower without layers takes one."""
+        """Returns the layers that a tile's work is planned in. A tower without any counts as one."""
         return max(1, len(self.layers))
 
     @property
