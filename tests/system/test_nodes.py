@@ -12,7 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from paged.commands import parse_settings
 from paged_inference_engine import Engine, EngineConfig, SetupError
-from paged_worker.nodes.protocol import VERSION, differences
+from paged_worker.nodes.protocol import PIECE_BYTES, VERSION, differences
+from tests.engine.driving import oracle
+from tests.engine.test_adapters import adapt
 from tests.servers import Paged, Server, free_port, serve
 from tests.system.keeping import is_alive
 from tests.system.streams import Stream
@@ -21,14 +23,24 @@ from tests.system.test_resume_real import KINDS, outcome
 SECRET = {"PAGED_LINK_SECRET": "between the nodes"}
 ENGINE = "--device", "cpu", "--dtype", "float32", "--num-blocks", 256
 REQUESTS = [KINDS["greedy"], KINDS["seeded choices"]]
+ADMIN = "--admin-key", "sesame", "--max-lora-rank", 512
 ADDRESSES = "10.77.0.1", "10.77.0.2"  # They exist only inside the test's namespaces, which have no route out.
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tiny):
-    """Gives what one process answers."""
-    with serve(tiny, *ENGINE) as server:
-        return [outcome(Stream(server, **body)) for body in REQUESTS]
+def alone(tiny):
+    with serve(tiny, *ENGINE, *ADMIN) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def undisturbed(alone):
+    return [outcome(Stream(alone, **body)) for body in REQUESTS]
+
+
+def outcome_with_adapter(server, folder):
+    assert server.post("/v1/load_lora_adapter", "sesame", lora_name="tuned", lora_path=str(folder)).is_success
+    return outcome(Stream(server, **REQUESTS[0] | {"model": "tuned", "max_tokens": 20}))
 
 
 def place(node_rank, address, port):
@@ -60,15 +72,18 @@ def kill_follower(leader, follower):
 
 
 @pytest.mark.slow
-def test_only_a_like_node_joins_and_its_death_or_a_stop_of_both_loses_no_token(tiny, undisturbed, tmp_path):
+def test_only_a_like_node_joins_and_its_death_or_a_stop_of_both_loses_no_token(tiny, alone, undisturbed, tmp_path):
     copy = shutil.copytree(tiny, tmp_path / "copy")
     other = shutil.copytree(tiny, tmp_path / "other")
     tensors = load_file(tiny / "model.safetensors")
     save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] + 1}, other / "model.safetensors")
     master = "127.0.0.1", free_port()
-    second = place(1, *master)
+    second = [*place(1, *master), *ADMIN]
+    adapter = tmp_path / "adapter"
+    adapt(oracle(tiny), adapter, r=512, lora_alpha=512)
+    assert (adapter / "adapter_model.safetensors").stat().st_size > 2 * PIECE_BYTES
 
-    with Server("serve", tiny, *place(0, *master), env=SECRET) as server:
+    with Server("serve", tiny, *place(0, *master), *ADMIN, env=SECRET) as server:
         with Paged("serve", copy, *second, env={"PAGED_LINK_SECRET": "another"}) as refused:
             assert refused.wait(120) == 1
             assert "check that both sides have the same --link-secret" in refused.log
@@ -80,6 +95,7 @@ def test_only_a_like_node_joins_and_its_death_or_a_stop_of_both_loses_no_token(t
 
         with Paged("serve", copy, *second, env=SECRET) as headless:
             assert_no_token_is_lost(server, headless, kill_follower, undisturbed)
+            assert outcome_with_adapter(server, adapter) == outcome_with_adapter(alone, adapter)
 
             processes = [*server.process.children(recursive=True), *headless.process.children(recursive=True)]
             stream = Stream(server, **REQUESTS[0]).started()
