@@ -78,6 +78,9 @@ class LLM:
         if "tp" in settings:
             settings["tensor_parallel_size"] = settings.pop("tp")
         for_images = {name: settings.pop(name) for name in ImageSettings.model_fields if name in settings}
+        image_settings = ImageSettings(**for_images)
+        if not image_settings.most_images():
+            settings["language_model_only"] = True
         config = EngineConfig(**settings)
         variant = Variant(
             revision=revision,
@@ -107,7 +110,7 @@ class LLM:
             else None
         )
         policy = SamplingPolicy(folder, seed=checked.seed, logprobs_mode=checked.logprobs_mode)
-        self._image_reader = ImageReader(folder, ImageSettings(**for_images))
+        self._image_reader = ImageReader(folder, image_settings)
 
         loader.fetch_weights()
         self.engine = loader.load()

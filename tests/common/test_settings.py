@@ -189,3 +189,8 @@ def test_the_page_lists_every_setting_with_its_default():
             assert "`" not in written, name
         else:
             assert written == f"`{str(field.default).lower()}`", name
+
+
+@pytest.mark.parametrize(("limit", "leaves_out"), [('{"image": 0}', True), ('{"image": 1, "video": 0}', False)])
+def test_a_limit_of_no_images_leaves_the_tower_out(limit, leaves_out):
+    assert WorkerSettings(limit_mm_per_prompt=limit).engine_config.language_model_only == leaves_out

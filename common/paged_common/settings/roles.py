@@ -97,6 +97,8 @@ class EngineSettings(EngineConfig, ServerSettings):
     def engine_config(self) -> EngineConfig:
         """Holds only what was given, since the engine tells a default from the same value given on purpose."""
         given = self.model_dump(include=set(EngineConfig.model_fields), exclude_unset=True)
+        if not self.most_images():
+            given["language_model_only"] = True
         if not self.enable_lora:
             given.pop("max_lora_rank", None)
         elif "enable_lora" in self.model_fields_set and not self.lora_modules:  # It can only mean later ones.
