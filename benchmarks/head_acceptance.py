@@ -9,6 +9,7 @@ import sys
 import time
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.train_head import DRAFTS, REPLY_TOKENS, as_prompt, draft_logits, import_speculators, questions, read
@@ -62,7 +63,9 @@ def main(model: str, folder: str, *flags: str) -> None:
     target = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     config = import_speculators().Eagle3SpeculatorConfig.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
-    head = import_speculators().Eagle3DraftModel.from_pretrained(folder, config=config, dtype=torch.float32)
+    head = import_speculators().Eagle3DraftModel(config)  # Its `from_pretrained` would fetch the target again.
+    unread = head.load_state_dict(load_file(f"{folder}/model.safetensors"), strict=False)
+    assert all(name.startswith("verifier_") for name in unread.missing_keys) and not unread.unexpected_keys
     prompts = [as_prompt(tokenizer, question) for question in questions(held_out=True)[:PROMPTS]]
 
     def serve(*own_flags: object) -> Server:
