@@ -19,16 +19,15 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs two processes. Only one starts servers, so they are shared and nothing races for a free port.
+    """`make test` runs two processes, and gives each group to whichever is free.
 
-    Compiling the kernels takes minutes for each GPU generation and shares nothing. Those tests are in no group, so
-    they go to whichever process is free.
+    A file is a group, so that its servers and checkpoints are made once. The frontend's files share theirs, and are one
+    group. Compiling the kernels takes minutes for each GPU generation and shares nothing, so those tests are in none.
     """
     for item in items:
-        if item.path.name == "test_compile.py":
-            continue
-        group = "engine" if item.nodeid.startswith("tests/engine") else "servers"
-        item.add_marker(pytest.mark.xdist_group(group))
+        if item.path.name != "test_compile.py":
+            folder = item.path.parent.name
+            item.add_marker(pytest.mark.xdist_group(folder if folder == "frontend" else f"{folder}-{item.path.stem}"))
 
 
 @pytest.fixture

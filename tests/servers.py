@@ -27,7 +27,9 @@ OURS = ("PAGED_", "S3_", "VLLM_", "OTEL_")  # variables that a server reads
 HTTP = httpx.Client(timeout=60, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0), trust_env=False)
 
 # From 32,768 up, the system chooses ports itself: it repeats them, and may give one away before its server has started.
-PORTS = range(20_000, 32_768)
+# Each of pytest's processes has ports of its own.
+PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+PORTS = range(20_000 + PROCESS, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 UNUSED_PORTS = iter(random.Random().sample(PORTS, len(PORTS)))  # shuffled, since another run may share the machine
 
 

@@ -46,7 +46,7 @@ def test_every_family_is_tested():
 
 def test_nothing_else_in_the_engine_tells_one_family_from_another():
     folder = Path(families.__file__).parent
-    others = [path for path in folder.parent.rglob("*.py") if path.parent != folder]
+    others = [path for path in folder.parent.rglob("*.py") if folder not in path.parents]
     nodes = [node for path in others for node in ast.walk(ast.parse(path.read_text("utf-8")))]
     constants = {node.value for node in nodes if isinstance(node, ast.Constant)}
     assert "swiglu" in constants
