@@ -47,6 +47,14 @@ def launched_kernels():
                 if any(ast.unparse(each).startswith("triton.jit") for each in function.decorator_list):
                     jitted.add(function.name)
                 else:
-                    calls = [node for node in ast.walk(function) if isinstance(node, ast.Call) and node.args]
-                    referred |= {call.args[0].id for call in calls if isinstance(call.args[0], ast.Name)}
+                    referred |= first_arguments(function) - local_variables(function)
     return jitted & referred
+
+
+def first_arguments(function):
+    calls = [node for node in ast.walk(function) if isinstance(node, ast.Call) and node.args]
+    return {call.args[0].id for call in calls if isinstance(call.args[0], ast.Name)}
+
+
+def local_variables(function):
+    return {node.id for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}

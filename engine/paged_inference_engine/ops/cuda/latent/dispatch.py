@@ -109,10 +109,10 @@ def _tiling(layer: _Layer, *, most_queries: int) -> _Tiling:
 
 
 def _attend_chunks(layer: _Layer, batch: Batch, tiles: Tensor) -> None:
-    tile_queries = batch.tile_rows * layer.heads.QUERIES.value
-    tiling = _tiling(layer, most_queries=tile_queries)
+    queries_in_tile = batch.tile_rows * layer.heads.QUERIES.value
+    tiling = _tiling(layer, most_queries=queries_in_tile)
     launch(
-        latent_prefill, grid=(cdiv(tile_queries, tiling.queries), len(tiles)),
+        latent_prefill, grid=(cdiv(queries_in_tile, tiling.queries), len(tiles)),
         num_warps=tiling.warps, num_stages=tiling.stages,
         queries=layer.queries, tiles=tiles, slots=batch.slots, positions=batch.positions, cache=layer.cache,
         heads=layer.heads, rope_heads=layer.rope_heads, QUERIES=tiling.queries, KEYS=tiling.keys,
