@@ -56,7 +56,8 @@ def test_compose_needs_a_gpu_only_with_that_override():
             worker = compose(*overrides)["worker"]
             gpu = "gpu.yaml" in overrides
             assert worker["build"]["args"]["DEVICE"] == ("cuda" if gpu else "cpu")
-            assert ("deploy" in worker) == gpu
+            reserved = worker["deploy"]["resources"]["reservations"]
+            assert reserved.keys() == ({"memory", "devices"} if gpu else {"memory"})
             assert not {"ports", "container_name"} & worker.keys()  # either would rule out --scale
 
 
