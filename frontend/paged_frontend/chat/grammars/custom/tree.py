@@ -14,7 +14,7 @@ class Text:
 
 @dataclass(frozen=True, eq=False)
 class CharacterClass:
-    """Matches one character."""
+    """Matches any one character of a set, such as `[a-z]`."""
 
     source: str  # This is a bracketed class or an escape, in the syntax of Rust's regular expressions.
     flags: str = ""  # These are written as they would be in `(?flags:...)`.
