@@ -45,7 +45,7 @@ def engine(
     model: Any model. Or, with random weights, the path of a config.json or one of these shapes: qwen3-0.6b,
         llama-3.2-1b, llama-3.1-8b, llama-3.1-8b-int4, qwen3-8b, qwen3-32b-int4, qwen3-30b-a3b, qwen3.5-9b,
         qwen3.5-27b-fp8, qwen3.5-35b-a3b-fp8, gpt-oss-20b, gpt-oss-120b, gemma-4-26b-a4b, gemma-4-31b,
-        qwen3-embedding-0.6b.
+        glm-4.7-flash, nemotron-3-nano, qwen3-embedding-0.6b.
     workload: Default: the first four on a GPU, short and short16 on a CPU, and embed for a model that embeds.
     peer: Another engine to time in the same run, with its own defaults. It shares the dtype, sampling and
         context; vLLM and SGLang also the quantization and --tensor-parallel-size.

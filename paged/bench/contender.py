@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any
 
 Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]  # returns the output lengths: 0 to embed
-ROUTER = re.compile(r"\.((mlp|block_sparse_moe)\.gate|router|router\.proj)\.weight$")  # as vLLM names it
+ROUTER = re.compile(r"\.((mlp|mixer|block_sparse_moe)\.gate|router|router\.proj)\.weight$")  # as vLLM names it
 VLLM_METHODS = {"gemma4_assistant": "mtp", "dflash2": "dflash"}  # It names the others as we do.
 SGLANG_SPARE = 16  # positions, since it refuses a request that comes near the end of its context
 GAINS = "layernorm.weight", "q_norm.weight", "k_norm.weight", "layer_scalar", "router.scale"
+LAYER_NORM = re.compile(r"layers\.\d+\.norm\.weight$")  # as Nemotron names it
+BEFORE_ATTENTION = "qkv_proj.weight", "qkv_a_proj.weight", "q_b_proj.weight", "kv_b_proj.weight"
 
 
 def paged(folder: str, config: dict[str, Any]) -> Generate:
@@ -52,9 +54,11 @@ class LikeOurWeights:
         for name, weight in (dict(model.named_parameters()) | dict(model.named_buffers())).items():
             if name.endswith(("embed_tokens.weight", ".embedding.weight")):  # these outweigh the layers
                 weight.data.normal_()
-            elif name.endswith(GAINS):
+            elif name.endswith(GAINS) or LAYER_NORM.search(name):
                 weight.data.fill_(1)
-            elif ROUTER.search(name) or (name.endswith("qkv_proj.weight") and weight.itemsize > 1):
+            elif name.endswith("e_score_correction_bias"):
+                weight.data.zero_()
+            elif ROUTER.search(name) or (name.endswith(BEFORE_ATTENTION) and weight.itemsize > 1):
                 weight.data.normal_(std=weight.shape[1] ** -0.5)
             elif name.endswith("weight_packed"):
                 weight.data.random_(-(2**31), 2**31)

@@ -131,6 +131,58 @@ _GEMMA4 |= {
     "moe_intermediate_size": 704,
     "final_logit_softcapping": 30.0,
 }
+_SIGMOID_ROUTING = {"n_shared_experts": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
+_GLM_FLASH = _COMMON | _SIGMOID_ROUTING
+_GLM_FLASH |= {
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "model_type": "glm4_moe_lite",
+    "vocab_size": 154880,
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "num_hidden_layers": 47,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 20,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
+    "routed_scaling_factor": 1.8,
+    "topk_method": "noaux_tc",
+    "num_nextn_predict_layers": 0,
+}
+_NEMOTRON = _COMMON | _SIGMOID_ROUTING | _sizes(hidden=2688, intermediate=1856, layers=52, head_dim=128, tied=False)
+_NEMOTRON |= {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "vocab_size": 131072,
+    "max_position_embeddings": 262144,
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "layer_norm_epsilon": 1e-5,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "n_groups": 8,
+    "ssm_state_size": 128,
+    "conv_kernel": 4,
+    "chunk_size": 128,
+    "mamba_ssm_cache_dtype": "float32",
+    "mlp_hidden_act": "relu2",
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+}
 _INT4_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 _INT4 = {
     "quant_method": "compressed-tensors",
@@ -192,6 +244,8 @@ SHAPES["gemma-4-31b"] = _GEMMA4 | {
     "num_global_key_value_heads": 4,
     "enable_moe_block": False,
 }
+SHAPES["glm-4.7-flash"] = _GLM_FLASH
+SHAPES["nemotron-3-nano"] = _NEMOTRON
 SHAPES["qwen3-embedding-0.6b"] = SHAPES["qwen3-0.6b"]
 _OTHER_FILES = {"qwen3-embedding-0.6b": _LAST_TOKEN}
 
@@ -209,7 +263,10 @@ def write_shape(name: str, folder: Path | None = None, **changes: Any) -> Path:
 
 def mtp_keys(name: str) -> dict[str, Any]:
     """Returns the keys that give a shape the MTP head which its published model has."""
-    return {"mtp_num_hidden_layers": 1} if "linear_key_head_dim" in SHAPES.get(name, {}) else {}
+    shape = SHAPES.get(name, {})
+    if "num_nextn_predict_layers" in shape:
+        return {"num_nextn_predict_layers": 1}
+    return {"mtp_num_hidden_layers": 1} if "linear_key_head_dim" in shape else {}
 
 
 def folder_for_config(file: Path) -> Path:

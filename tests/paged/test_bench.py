@@ -104,7 +104,14 @@ def test_a_bad_setting_names_its_flag():
 
 
 @pytest.mark.parametrize(
-    ("shape", "weights"), [("llama-3.1-8b", 7.5e9), ("qwen3-30b-a3b", 3.06e9), ("gpt-oss-20b", 1.82e9)]
+    ("shape", "weights"),
+    [
+        ("llama-3.1-8b", 7.5e9),
+        ("qwen3-30b-a3b", 3.06e9),
+        ("gpt-oss-20b", 1.82e9),
+        ("glm-4.7-flash", 3.59e9),
+        ("nemotron-3-nano", 3.27e9),  # Its states take as long as 36 million weights.
+    ],
 )
 def test_the_limit_of_one_stream_is_reading_the_weights_that_a_token_uses(tmp_path, shape, weights):
     sizes = {"max_model_len": 4096, "max_num_seqs": 1, "max_num_batched_tokens": 128, "block_size": 64}

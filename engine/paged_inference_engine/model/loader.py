@@ -156,7 +156,15 @@ def _load_draft_head(
 def open_checkpoint(files: list[Path], spec: ModelSpec, config: Settled, device: torch.device) -> Checkpoint:
     if config.load_format == "auto":
         return Safetensors(files, spec.prefixes, device)
-    return RandomWeights(device, {spec.embedding: ROUTED_EMBEDDING_SPREAD} if spec.has_experts else {})
+    return RandomWeights(device, _spreads_for_even_routing(spec))
+
+
+def _spreads_for_even_routing(spec: ModelSpec) -> dict[str, float]:
+    """A trained bias evens out a sigmoid router's choices. A random one would skew them, so it is 0."""
+    if not spec.has_experts:
+        return {}
+    biases = [name for mixture in spec.mixtures if mixture.sigmoid for name in mixture.sigmoid.bias_names]
+    return {spec.embedding: ROUTED_EMBEDDING_SPREAD} | dict.fromkeys(biases, 0.0)
 
 
 def _pooling_head(setup: Setup, reader: Reader[Packed], head: Weight | None) -> list[Dense | None]:

@@ -172,7 +172,7 @@ def _name_of(key: str, prefixes: tuple[str, ...]) -> str:
 class RandomWeights:
     """Makes weights that are the same in every process, and scaled so that activations stay near 1.
 
-    `spreads` gives some matrices another standard deviation, by name.
+    `spreads` gives some tensors another standard deviation, by name.
     """
 
     def __init__(self, device: torch.device, spreads: dict[str, float]) -> None:
@@ -190,7 +190,7 @@ class RandomWeights:
         else:
             is_gain = name.endswith(("weight", "scale", "scalar"))
             mean = 1.0 if is_gain else 0.0
-            spread = 0.02
+            spread = self._spreads.get(name, 0.02)
         weight = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
         return weight.normal_(mean, spread, generator=self._seeded_for(name))[part]
 
