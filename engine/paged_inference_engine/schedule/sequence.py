@@ -84,6 +84,12 @@ class Sequence:
         return len(self.tokens) + ahead < self._earliest_stop
 
     @property
+    def next_reported(self) -> int:
+        """Returns the position at which its next update starts."""
+        is_scoring = self.score_from < len(self.request.tokens)
+        return self.score_from if is_scoring else len(self.tokens)
+
+    @property
     def biased(self) -> bool:
         """Tells whether some of its next logits are shifted, by `logit_bias` or for `min_tokens`."""
         return bool(self.sampling.logit_bias) or self.is_too_short(0)
