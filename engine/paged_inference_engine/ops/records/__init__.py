@@ -1,0 +1,65 @@
+"""These records are the arguments of the operations."""
+
+from ...spec.memory import CONV_HISTORY, INPUT_ROWS
+from .batch import RUN_ROWS, Batch, Cudnn, CudnnChunk, DraftSpans, ImageRows, Shared
+from .memory import KV, LARGEST_KV, Spread, States
+from .mixers import Attention, Delta, LatentAttention, Mamba, Rotation
+from .products import LEAST_TOTAL_SHARE, Branch, Code, Experts, Linear, LowRank, Norm, Packed, SigmoidRouting
+from .slots import (
+    HEADER,
+    LENGTH,
+    LONGEST_NGRAM,
+    MIN_P,
+    SECOND_TEXT,
+    SEED_HIGH,
+    SEED_LOW,
+    STATE_LENGTH,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    DecodeRows,
+    Table,
+)
+
+__all__ = [
+    "CONV_HISTORY",
+    "HEADER",
+    "INPUT_ROWS",
+    "KV",
+    "LARGEST_KV",
+    "LEAST_TOTAL_SHARE",
+    "LENGTH",
+    "LONGEST_NGRAM",
+    "MIN_P",
+    "RUN_ROWS",
+    "SECOND_TEXT",
+    "SEED_HIGH",
+    "SEED_LOW",
+    "STATE_LENGTH",
+    "TEMPERATURE",
+    "TOP_K",
+    "TOP_P",
+    "Attention",
+    "Batch",
+    "Branch",
+    "Code",
+    "Cudnn",
+    "CudnnChunk",
+    "DecodeRows",
+    "Delta",
+    "DraftSpans",
+    "Experts",
+    "ImageRows",
+    "LatentAttention",
+    "Linear",
+    "LowRank",
+    "Mamba",
+    "Norm",
+    "Packed",
+    "Rotation",
+    "Shared",
+    "SigmoidRouting",
+    "Spread",
+    "States",
+    "Table",
+]
