@@ -7,6 +7,7 @@ and at the prompt. It is small beside the backbone and its sizes change with eac
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -51,8 +52,12 @@ class Asked:
     owners: Tensor  # [option]. Each option belongs to this question.
 
 
+def _mlp(x: Tensor, up: Layer, down: Layer) -> Tensor:
+    return down(F.gelu(up(x)))
+
+
 class _Weights:
-    """Reads layers by name."""
+    """Reads layers by name. None is a closure, which `freeze` could not look into."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         self._checkpoint = checkpoint
@@ -67,17 +72,17 @@ class _Weights:
     def linear(self, name: str, inputs: int, outputs: int, *, bias: bool = True) -> Layer:
         weight = self.tensor(f"{name}.weight", outputs, inputs)
         biases = self.tensor(f"{name}.bias", outputs) if bias else None
-        return lambda x: F.linear(x, weight, biases)
+        return partial(F.linear, weight=weight, bias=biases)
 
     def norm(self, name: str, width: int) -> Layer:
         gain = self.tensor(f"{name}.weight", width)
         bias = self.tensor(f"{name}.bias", width)
-        return lambda x: F.layer_norm(x, (width,), gain, bias)
+        return partial(F.layer_norm, normalized_shape=(width,), weight=gain, bias=bias)
 
     def mlp(self, first: str, second: str, *, inputs: int, between: int, outputs: int) -> Layer:
         up = self.linear(first, inputs, between)
         down = self.linear(second, between, outputs)
-        return lambda x: down(F.gelu(up(x)))
+        return partial(_mlp, up=up, down=down)
 
 
 class _Attention:
