@@ -5,7 +5,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NoReturn, Self
 
-from .api import Adapter, EngineConfig, FirstNode, HostMemory, Info, OtherNodes, Request, SetupError, Stats, Update
+from .api import (
+    Adapter,
+    EngineConfig,
+    FirstNode,
+    HostMemory,
+    Info,
+    Loan,
+    OtherNodes,
+    Request,
+    SetupError,
+    Stats,
+    Update,
+)
 from .families import read_spec
 from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
@@ -13,6 +25,7 @@ from .files.suppressed_tokens import read_suppressed_tokens
 from .machine.interrupts import holding_ctrl_c
 from .run.drafts.costs import step_costs
 from .run.nodes import follow_first_node
+from .run.regions import Borrowed
 from .run.runner import Runner
 from .run.warmup import rehearsals
 from .schedule.drafting import DraftPolicy
@@ -71,11 +84,14 @@ class Engine:
         adapters: Adapters | None = None,
         draft: str | Path | None = None,
         nodes: OtherNodes | None = None,
+        *,
+        standby: bool | None = False,
     ) -> Self:
         """Reads a Hugging Face model folder and warms up, or raises a `SetupError` that names the remedy.
 
         `draft` is the folder of a draft head, which takes the place of any that the model has built in. `nodes`
-        links this machine to the others, if `config.nnodes` is above 1.
+        links this machine to the others, if `config.nnodes` is above 1. `standby` keeps room on a GPU for an engine
+        that borrows from this one. With None, it does so if the model can spare the room.
         """
         config = config or EngineConfig()
         if config.nnodes > 1 and not nodes:
@@ -86,13 +102,31 @@ class Engine:
         if nodes:
             runner = start_on_nodes(choose_setup(Path(model_dir), spec, config, adapters=folders, draft=head), nodes)
         else:
-            runner = start_runner(Path(model_dir), spec, config, adapters=folders, draft=head)
+            runner = start_runner(Path(model_dir), spec, config, adapters=folders, draft=head, standby=standby)
         try:
             cls(runner)._prepare()  # This engine is thrown away, with its counters and cached blocks.
         except BaseException:
             runner.close()
             raise
         return cls(runner)
+
+    @classmethod
+    def borrow(cls, loan: Loan) -> Self:
+        """Warms up on another engine's weights while that one serves. Run no step until `take_over`."""
+        borrowed = Borrowed.of(loan)
+        runner = Runner.start(borrowed.manifest.findings.setup, borrowed=borrowed)
+        if runner.config.warmup:
+            cls(runner)._warm_up()
+        runner.regions.leave_scratch(borrowed.pool_descriptor)
+        return cls(runner)
+
+    def lend(self) -> Loan | None:
+        """Returns a loan whose descriptors the caller must close, or None if no room was kept for a standby."""
+        return self._runner.lend() if self._runner.config.has_standby else None
+
+    def take_over(self) -> None:
+        """Empties a borrowed pool. Call it once the engine that used the pool is gone, and its process too."""
+        self._runner.regions.clear_pool()
 
     @staticmethod
     def follow(

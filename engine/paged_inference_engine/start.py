@@ -22,6 +22,7 @@ from .machine.settled import Settled
 from .model.loader import Setup
 from .run.budget import check_pool_size, forecast_context
 from .run.runner import Runner
+from .run.standby_room import with_standby
 from .spec.model import ModelSpec
 from .spec.model.drafts import DraftSpec
 
@@ -33,11 +34,30 @@ LEAST_CONTEXT_SHARE = 2 / 3  # A head that nobody asked for must leave this much
 class Choice(NamedTuple):
     spec: ModelSpec  # Its `draft` is the head that will be loaded, if any will.
     config: Settled
-    notices: list[str]  # Each says why a head or the tower was left out, or why there are fewer drafts.
+    notices: list[str]  # Each says why a head, the tower or a standby was left out, or why there are fewer drafts.
 
 
-def choose(spec: ModelSpec, config: EngineConfig, draft: Path | None = None, card: Card | None = None) -> Choice:
-    """Settles the settings, with the head in the folder `draft`, or else the model's own. See `settle` for `card`."""
+def choose(
+    spec: ModelSpec,
+    config: EngineConfig,
+    draft: Path | None = None,
+    card: Card | None = None,
+    *,
+    standby: bool | None = False,
+) -> Choice:
+    """Settles the settings, with the head in the folder `draft`, or else the model's own. See `settle` for `card`.
+
+    With `standby` None, a GPU keeps room for one if the model can spare it. It comes after the head and the tower.
+    """
+    choice = _choose_parts(spec, config, draft, card)
+    if standby is False or choice.config.device != "cuda" or config.tensor_parallel_size > 1:
+        return choice
+    memory = (card or usable_card(config)).memory
+    settled, notice = with_standby(choice.spec, choice.config, memory, is_asked_for=bool(standby))
+    return Choice(choice.spec, settled, [*choice.notices, notice] if notice else choice.notices)
+
+
+def _choose_parts(spec: ModelSpec, config: EngineConfig, draft: Path | None, card: Card | None) -> Choice:
     plain = _checked_settings(config, spec, card)
     notices: list[str] = []
     if reason := _context_lost_to_tower(spec, plain, config, card):
@@ -69,10 +89,16 @@ def choose(spec: ModelSpec, config: EngineConfig, draft: Path | None = None, car
 
 
 def choose_setup(
-    folder: Path, spec: ModelSpec, config: EngineConfig, *, adapters: dict[str, Path], draft: Path | None
+    folder: Path,
+    spec: ModelSpec,
+    config: EngineConfig,
+    *,
+    adapters: dict[str, Path],
+    draft: Path | None,
+    standby: bool | None = False,
 ) -> Setup:
     """Decides all that can be decided before a weight is loaded. Each machine of a model does so for itself."""
-    choice = choose(spec, config, draft)
+    choice = choose(spec, config, draft, standby=standby)
     for notice in choice.notices:
         log.warning("%s", notice)
     if choice.spec.draft and config.load_format == "auto":
@@ -80,7 +106,7 @@ def choose_setup(
             _check_has_tensors(choice.spec.draft, folder, spec)
         except DraftUnavailable as error:
             log.warning("%s", _without_head(error))
-            choice = choose(replace(spec, mtp_head=None), config)
+            choice = choose(replace(spec, mtp_head=None), config, standby=standby)
     return Setup(folder, adapters, choice.spec, choice.config)
 
 
@@ -95,14 +121,23 @@ def start_on_nodes(setup: Setup, nodes: OtherNodes) -> Runner:
 
 
 def start_runner(
-    folder: Path, spec: ModelSpec, config: EngineConfig, *, adapters: dict[str, Path], draft: Path | None
+    folder: Path,
+    spec: ModelSpec,
+    config: EngineConfig,
+    *,
+    adapters: dict[str, Path],
+    draft: Path | None,
+    standby: bool | None = False,
 ) -> Runner:
-    """Loads the model. If that fails for the head's or the tower's sake, it loads the model again without it."""
-    setup = choose_setup(folder, spec, config, adapters=adapters, draft=draft)
+    """Loads the model. If that fails for the sake of a standby, the head or the tower, it loads it again without."""
+    setup = choose_setup(folder, spec, config, adapters=adapters, draft=draft, standby=standby)
     try:
         return Runner.start(setup)
     except (DraftUnavailable, ImagesUnavailable, TooLittleMemory) as error:
-        if setup.spec.draft and not isinstance(error, ImagesUnavailable):
+        if setup.config.has_standby and standby is None and isinstance(error, TooLittleMemory):
+            log.warning("Starting no standby: %s", error)
+            standby = False
+        elif setup.spec.draft and not isinstance(error, ImagesUnavailable):
             log.warning("%s", _without_head(error))
             spec = replace(spec, mtp_head=None)
             draft = None
@@ -112,7 +147,7 @@ def start_runner(
         else:
             raise
     gc.collect()  # This frees what the first try had loaded.
-    return start_runner(folder, spec, config, adapters=adapters, draft=draft)
+    return start_runner(folder, spec, config, adapters=adapters, draft=draft, standby=standby)
 
 
 def _without_head(reason: Exception) -> str:

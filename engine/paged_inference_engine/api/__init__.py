@@ -6,6 +6,7 @@ from .errors import PromptTooLong, RequestError, SetupError
 from .host_memory import HostMemory
 from .images import Image, ImageInput, Pixels
 from .limits import Geometry, Limits, StoreShape
+from .loan import Loan
 from .nodes import FirstNode, OtherNodes, Traits
 from .requests import (
     LOGPROBS_CEILING,
@@ -52,6 +53,7 @@ __all__ = [
     "ImageInput",
     "Info",
     "Limits",
+    "Loan",
     "Logprob",
     "LogprobsMode",
     "Lookahead",

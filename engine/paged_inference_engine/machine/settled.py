@@ -20,6 +20,12 @@ class Settled(EngineConfig):
     block_size: int
     enable_expert_parallel: bool = False
     speculative_tokens: int = 0  # No step makes more drafts than this.
+    has_standby: bool = False  # The card keeps room for a second engine, which borrows this one's weights and pool.
+
+    @property
+    def uses_regions(self) -> bool:
+        """Tells whether the weights and the pool lie in regions of virtual memory, and not in torch's allocator."""
+        return self.has_standby
 
     @property
     def itemsize(self) -> int:

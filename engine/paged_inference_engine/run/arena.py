@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..machine.virtual_memory import SCRATCH_BYTES, Region, round_up
+from ..model.frozen import ALIGNMENT
 from ..model.part import View
 from ..schedule.plan import Move
 from ..spec.memory import ArraySpec
@@ -17,9 +19,15 @@ from .slots import upload
 
 
 class Arena:
-    def __init__(self, paging: Paging, pages: int, device: torch.device) -> None:
+    def __init__(self, paging: Paging, pages: int, device: torch.device, region: Region | None = None) -> None:
+        """The arrays lie in `region`, if one is given. It must be mapped, and the caller clears it."""
         self._device = device
-        self._arrays = [_allocate(array, pages, paging.geometry.block_size, device) for array in paging.arrays]
+        sizes = _array_sizes(paging, pages)
+        memory = _pieces_of(region, sizes) if region else [_zeros(size, device) for size in sizes]
+        self._arrays = [
+            piece.view(getattr(torch, array.dtype)).view(_shape(array, pages, paging.geometry.block_size))
+            for array, piece in zip(paging.arrays, memory, strict=True)
+        ]
         self.words = [array.flatten(2).view(torch.int64) for array in self._arrays]  # Wide copies are faster.
         stores = {store.keeps: store for store in paging.geometry.stores}
         views = {}
@@ -50,12 +58,35 @@ class Arena:
         return array.flatten(2).view(getattr(torch, place.dtype)).unflatten(2, place.shape)
 
 
-def _allocate(array: ArraySpec, pages: int, block_size: int, device: torch.device) -> Tensor:
-    """Returns zeros of the shape [slab, page, head, token, dim]."""
+def region_for_pool(paging: Paging, pages: int, device: torch.device) -> Region:
+    """Returns a region that is not mapped yet, and that can take scratch memory."""
+    size = sum(round_up(size, ALIGNMENT) for size in _array_sizes(paging, pages))
+    return Region(round_up(size, SCRATCH_BYTES), device)
+
+
+def _shape(array: ArraySpec, pages: int, block_size: int) -> tuple[int, ...]:
+    """Returns [slab, page, head, token, dim]."""
     slabs, heads, dim = array.shape
-    shape = slabs, pages + 1 if array.spare_page else pages, heads, block_size, dim
-    dtype: torch.dtype = getattr(torch, array.dtype)
+    return slabs, pages + 1 if array.spare_page else pages, heads, block_size, dim
+
+
+def _array_sizes(paging: Paging, pages: int) -> list[int]:
+    return [
+        math.prod(_shape(array, pages, paging.geometry.block_size)) * getattr(torch, array.dtype).itemsize
+        for array in paging.arrays
+    ]
+
+
+def _pieces_of(region: Region, sizes: list[int]) -> list[Tensor]:
+    pieces = []
+    rest = region.as_tensor()
+    for size in sizes:
+        pieces.append(rest[:size])
+        rest = rest[round_up(size, ALIGNMENT) :]
+    return pieces
+
+
+def _zeros(size: int, device: torch.device) -> Tensor:
     if device.type != "cpu":
-        return torch.zeros(shape, dtype=dtype, device=device)
-    untouched = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)  # torch.zeros would write to every page.
-    return torch.from_numpy(untouched).view(dtype).view(shape)
+        return torch.zeros(size, dtype=torch.uint8, device=device)
+    return torch.from_numpy(np.zeros(size, np.uint8))  # torch.zeros would write to every page.

@@ -21,9 +21,10 @@ from .footprint import weight_bytes
 from .sampler import PENALIZED_TOKENS, SCORED_ROWS
 from .tower_footprint import image_working_bytes
 
-# Torch's allocator counts neither of these two.
+# Torch's allocator counts none of these three.
 CUDA_CONTEXT = 3 * GIB // 4  # This is already taken when the pool is sized.
 KERNELS_AND_GRAPHS = 3 * GIB // 4  # This is still to come.
+STANDBY_PROCESS = GIB  # A standby has a context, kernels and graphs of its own.
 CPU_FREE_MOST = 32 * GIB  # The pool takes its share of at most this. A page takes memory only once it is used.
 MOST_PAGES = 2**17  # Only the smallest models could have more.
 
@@ -33,7 +34,7 @@ class GpuMemory(NamedTuple):
 
     total: int
     free: int
-    reserved: int  # Torch's allocator holds these.
+    reserved: int  # Torch's allocator and the regions hold these.
 
 
 def paging_of(spec: ModelSpec, config: Settled) -> Paging:
@@ -54,11 +55,13 @@ def check_pool_size(spec: ModelSpec, config: Settled) -> None:
         raise TooLittleMemory(f"--kv-cache-memory-bytes must be at least {fewest * geometry.page_bytes}, for one block")
 
 
-def count_pages(spec: ModelSpec, config: Settled, geometry: Geometry, device: torch.device) -> int:
+def count_pages(spec: ModelSpec, config: Settled, geometry: Geometry, device: torch.device, in_regions: int = 0) -> int:
+    """So many bytes of the weights lie `in_regions`, of which torch's allocator knows nothing."""
     if config.num_blocks:
         return pages_of_blocks(config.num_blocks, geometry)
-    room = gpu_room(spec, config, geometry, _measure(device)) if device.type == "cuda" else _cpu_room(config)
-    return pages_in(room, spec, config, geometry)
+    if device.type == "cuda":
+        return pages_in(gpu_room(spec, config, geometry, _measure(device, in_regions)), spec, config, geometry)
+    return pages_in(_cpu_room(config), spec, config, geometry)
 
 
 def pages_of_blocks(blocks: int, geometry: Geometry) -> int:
@@ -72,7 +75,14 @@ def gpu_room(spec: ModelSpec, config: Settled, geometry: Geometry, memory: GpuMe
     if not (config.kv_cache_memory_bytes or config.num_blocks):
         allowed = memory.total * config.gpu_memory_utilization - memory.reserved - CUDA_CONTEXT
         usable = min(memory.free, allowed)
+    if config.has_standby:
+        usable -= standby_bytes(spec, config)
     return usable - KERNELS_AND_GRAPHS - _working_bytes(spec, config, geometry)
+
+
+def standby_bytes(spec: ModelSpec, config: Settled) -> int:
+    """Returns the most that a standby takes beside its worker, which is while it warms up."""
+    return STANDBY_PROCESS + _pass_bytes(spec, config)
 
 
 def most_weight_bytes(spec: ModelSpec, config: Settled) -> int:
@@ -89,15 +99,20 @@ def room_for_pool(spec: ModelSpec, config: Settled, geometry: Geometry, *, memor
     return gpu_room(spec, config, geometry, loaded)
 
 
-def forecast_context(spec: ModelSpec, config: Settled, memory: int) -> int:
-    """Returns the longest sequence that a card with so many bytes, and nothing else on it, is expected to serve."""
+def forecast_pages(spec: ModelSpec, config: Settled, memory: int) -> int:
+    """Returns the pages that a card with so many bytes, and nothing else on it, is expected to have."""
     geometry = paging_of(spec, config).geometry
     room = room_for_pool(spec, config, geometry, memory=memory, weights=most_weight_bytes(spec, config))
     if config.num_blocks:
         asked = pages_of_blocks(config.num_blocks, geometry)
-        pages = asked if asked * geometry.page_bytes <= room else 0
-    else:
-        pages = int(max(0, min(room, config.kv_cache_memory_bytes or room)) // geometry.page_bytes)
+        return asked if asked * geometry.page_bytes <= room else 0
+    return int(max(0, min(room, config.kv_cache_memory_bytes or room)) // geometry.page_bytes)
+
+
+def forecast_context(spec: ModelSpec, config: Settled, memory: int) -> int:
+    """Returns the longest sequence that such a card is expected to serve."""
+    geometry = paging_of(spec, config).geometry
+    pages = forecast_pages(spec, config, memory)
     limits = Limits.of_pool(
         vocab_size=spec.vocab_size, max_model_len=config.max_model_len, geometry=geometry, pages=pages
     )
@@ -131,10 +146,10 @@ def _pages_per_block(geometry: Geometry) -> int:
     return max(1, geometry.pages_per_block)
 
 
-def _measure(device: torch.device) -> GpuMemory:
+def _measure(device: torch.device, in_regions: int) -> GpuMemory:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return GpuMemory(total=total, free=free, reserved=torch.cuda.memory_reserved(device))
+    return GpuMemory(total=total, free=free, reserved=torch.cuda.memory_reserved(device) + in_regions)
 
 
 def _cpu_room(config: Settled) -> float:
@@ -143,14 +158,19 @@ def _cpu_room(config: Settled) -> float:
     return min(free_memory(), CPU_FREE_MOST) * config.cpu_kv_share / config.ranks_per_node
 
 
-def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
-    """Returns a bound on all that steps allocate. The GPU tests check it at the largest batch."""
+def _pass_bytes(spec: ModelSpec, config: Settled) -> int:
+    """Returns a bound on what the largest forward pass allocates."""
     row_values = 2 * spec.hidden + max(sum(part.working_values for part in layer) for layer in spec.layers)
     if spec.layer_inputs:
         row_values += 3 * spec.layer_inputs.projection.outputs
     if spec.draft:  # The taps are copied, joined and normed. Then a few rows of the head's width make its KV.
         row_values += 3 * len(spec.taps) * spec.hidden + 8 * max(spec.hidden, spec.draft.hidden)
-    one_pass = config.max_num_batched_tokens * row_values * config.itemsize
+    return config.max_num_batched_tokens * row_values * config.itemsize
+
+
+def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
+    """Returns a bound on all that steps allocate. The GPU tests check it at the largest batch."""
+    one_pass = _pass_bytes(spec, config)
     total = 2 * one_pass  # The graphs keep one pass's memory, and a step without a graph takes another's.
 
     float32_logits = 4 * max(config.max_num_seqs, SCORED_ROWS) * spec.vocab_size

@@ -28,7 +28,7 @@ from .page_copies import Copier, CpuCopier, GpuCopier, Ready
 IDLE_SECONDS = 0.0005  # A step with nothing to compute waits this long for a copy, so that the step loop does not spin.
 LOCK_SECONDS = 5.0  # The followers of a leader that was killed get this long to end.
 # These settings only size the pool, and may differ between siblings.
-POOL_SETTINGS = {"gpu_memory_utilization", "cpu_kv_share", "num_blocks", "kv_cache_memory_bytes"}
+POOL_SETTINGS = {"gpu_memory_utilization", "cpu_kv_share", "num_blocks", "kv_cache_memory_bytes", "has_standby"}
 
 
 def page_format(*, weights: str, computation: str, config: Settled, paging: Paging) -> PageFormat:

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ..machine.settled import Settled
 from ..model.adapters import stacks_in
 from ..model.attention import AttentionPart
 from ..model.decoder import Decoder, Forward
+from ..model.frozen import freeze, thaw
 from ..model.loader import Setup, load_decoder
 from ..ops.interface import ops_for
 from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Cudnn, DecodeRows, DraftSpans, Shared
@@ -22,7 +23,7 @@ from ..schedule.segment import PageFormat
 from ..schedule.tiles import TileWork
 from ..spec.model import ModelSpec
 from ..weights.adapter_file import Pair
-from .arena import Arena
+from .arena import Arena, region_for_pool
 from .budget import count_pages, paging_of
 from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
 from .drafts.passes import DraftPasses
@@ -30,6 +31,7 @@ from .graphs import Graphs, compiled_shapes, graph_shapes
 from .host_arena import HostArena
 from .image_features import ImageFeatures, ImageMarks
 from .layout import Layout, Shape
+from .regions import Borrowed, Regions
 from .sampler import SCORED_ROWS
 from .slots import Changes, SlotTable, staged, upload
 
@@ -67,8 +69,14 @@ class Outputs:
     sampling: DecodeRows  # These are the leading output rows, which each sample a token.
 
 
+class _Loaded(NamedTuple):
+    model: Decoder[Any]  # It has no pages yet.
+    pages: int
+    regions: Regions | None
+
+
 class Rank:
-    def __init__(self, setup: Setup, group: Group) -> None:
+    def __init__(self, setup: Setup, group: Group, borrowed: Borrowed | None = None) -> None:
         spec = setup.spec
         config = setup.config
         self.device = group.device
@@ -78,17 +86,13 @@ class Rank:
             from ..ops.cuda.tuning_cache import keep_kernels_compilable
 
             keep_kernels_compilable()
-        log.info("Loading weights: %d layers, %s on %s", len(spec.layers), config.dtype, self.device)
-        model = load_decoder(setup, self._ops, group)
-        group.connect()
-
         paging = paging_of(spec, config)
         self.paging = paging
-        pages = group.least(count_pages(spec, config, paging.geometry, self.device))
+        model, pages, self.regions = self._borrow(borrowed) if borrowed else self._load(setup)
         self.limits = Limits.of_pool(
             vocab_size=spec.vocab_size, max_model_len=config.max_model_len, geometry=paging.geometry, pages=pages
         )
-        self._arena = Arena(paging, pages, self.device)
+        self._arena = Arena(paging, pages, self.device, self.regions.pool if self.regions else None)
         self.host_arena: HostArena | None = None
         self.model = model.with_memory(self._arena.views)
         self._adapter_stacks = list(stacks_in(self.model))
@@ -152,6 +156,35 @@ class Rank:
     def finish(self, outputs: Outputs, tokens: Tensor) -> Tensor:
         """Appends the leader's tokens to every rank's slots. Returns them as `Ops.append` does."""
         return self._ops.append(self.slots.table, outputs.sampling, self._group.broadcast(tokens))
+
+    def _load(self, setup: Setup) -> _Loaded:
+        spec = setup.spec
+        config = setup.config
+        log.info("Loading weights: %d layers, %s on %s", len(spec.layers), config.dtype, self.device)
+        model = load_decoder(setup, self._ops, self._group)
+        frozen = freeze(model, config.tower_of(spec), self.device) if config.uses_regions else None
+        self._group.connect()
+        in_regions = sum(region.size for region in frozen.regions) if frozen else 0
+        pages = self._group.least(count_pages(spec, config, self.paging.geometry, self.device, in_regions))
+        if frozen is None:
+            return _Loaded(model, pages, None)
+
+        for region in frozen.regions:
+            region.protect(writable=False)
+        pool = region_for_pool(self.paging, pages, self.device)
+        pool.allocate()
+        regions = Regions(skeleton=frozen.skeleton, weights=frozen.regions, pool=pool)
+        regions.clear_pool()
+        return _Loaded(model, pages, regions)
+
+    def _borrow(self, borrowed: Borrowed) -> _Loaded:
+        frozen = borrowed.map_weights(self.device)
+        pages = borrowed.manifest.findings.info.limits.pages
+        pool = region_for_pool(self.paging, pages, self.device)
+        pool.allocate_scratch()
+        regions = Regions(skeleton=frozen.skeleton, weights=frozen.regions, pool=pool)
+        regions.clear_pool()
+        return _Loaded(thaw(frozen, self._ops, self._group), pages, regions)
 
     def _has_fast_cudnn(self) -> bool:
         return torch.backends.cudnn.is_available() and torch.cuda.get_device_capability(self.device) == (9, 0)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..api import Adapter, HostMemory, Info, OtherNodes, SetupError
+from ..api import Adapter, HostMemory, Info, Loan, OtherNodes, SetupError
 from ..api.errors import TooLittleMemory
 from ..files.end_tokens import read_end_tokens
 from ..files.suppressed_tokens import read_suppressed_tokens
@@ -34,6 +34,7 @@ from .image_features import image_marks
 from .layout import PADDED_ROWS, Layout, lay_out
 from .pooler import pooler_for
 from .rank import Outputs, Rank, Step
+from .regions import Borrowed, Findings, Regions
 from .sampler import PendingLogprobs, Sampler, read_logprobs
 
 
@@ -44,7 +45,9 @@ class _Deferred(NamedTuple):
 
 
 class Runner:
-    def __init__(self, setup: Setup, groups: list[Group], nodes: OtherNodes | None = None) -> None:
+    def __init__(
+        self, setup: Setup, groups: list[Group], nodes: OtherNodes | None = None, borrowed: Borrowed | None = None
+    ) -> None:
         spec = setup.spec
         config = setup.config
         self.config = config
@@ -56,14 +59,17 @@ class Runner:
         tower = config.tower_of(spec)
         row_multiplications = spec.weights_read(1) / config.tensor_parallel_size
         self.tower_cost = TowerCost(tower, row_multiplications, is_on_cpu=config.device == "cpu") if tower else None
-        end_tokens = read_end_tokens(setup.folder, spec.vocab_size)
-        suppressed = read_suppressed_tokens(setup.folder, spec.vocab_size)
+        found = borrowed.manifest.findings if borrowed else None
+        if found:
+            self.drafting = found.drafting
+        end_tokens = found.info.eos_token_ids if found else read_end_tokens(setup.folder, spec.vocab_size)
+        suppressed = found.suppressed if found else read_suppressed_tokens(setup.folder, spec.vocab_size)
 
         self._followers = Followers(groups, setup, nodes) if groups[0].backend else None
         try:
-            self._rank = Rank(setup, groups[0])
+            self._rank = Rank(setup, groups[0], borrowed)
             self._adapter_reader = AdapterReader(setup, self._rank.model)
-            adapters = {name: self._adapter_reader.read(name, folder) for name, folder in setup.adapters.items()}
+            adapters = found.adapters if found else self._read_adapters(setup.adapters)
         except BaseException:
             self._end_followers()
             raise
@@ -78,7 +84,7 @@ class Runner:
             max_num_batched_tokens=config.max_num_batched_tokens,
             task=spec.task,
             adapters=tuple(setup.adapters),
-            computation=digest_computation(setup.folder, spec, config),
+            computation=found.info.computation if found else digest_computation(setup.folder, spec, config),
             images=tower.input if tower else None,
             max_loras=setup.adapter_places,
             max_lora_rank=config.max_lora_rank or 0,
@@ -88,6 +94,9 @@ class Runner:
         self.adapters = {  # `HostMemory.weights` covers their contents, so their names are enough to tell them apart.
             name: replace(self._adapter(name, each), identity=f"start-up {name}") for name, each in adapters.items()
         }
+        self._findings = Findings(
+            setup=setup, info=self.info, suppressed=suppressed, adapters=adapters, drafting=self.drafting
+        )
 
         self._done = torch.cuda.Event() if config.device == "cuda" else None
         self._rows_before = 0
@@ -109,11 +118,11 @@ class Runner:
         self._row_sums: Tensor | None = None
 
     @classmethod
-    def start(cls, setup: Setup, nodes: OtherNodes | None = None) -> Self:
+    def start(cls, setup: Setup, nodes: OtherNodes | None = None, borrowed: Borrowed | None = None) -> Self:
         config = setup.config
         try:
             with torch.inference_mode():
-                return cls(setup, place_ranks(config), nodes)
+                return cls(setup, place_ranks(config), nodes, borrowed)
         except (RuntimeError, MemoryError) as error:
             # Torch's CPU allocator has no error class of its own, so only its words tell.
             if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
@@ -121,12 +130,23 @@ class Runner:
             remedy = "try --quantization, --tp, fewer --num-blocks or a smaller model"
             raise TooLittleMemory(f"too little memory on {config.device} for this model; {remedy}") from error
 
+    @property
+    def regions(self) -> Regions:
+        assert self._rank.regions
+        return self._rank.regions
+
+    def lend(self) -> Loan:
+        return self.regions.lend(self._findings._replace(drafting=self.drafting))
+
     def read_adapter(self, name: str, folder: Path) -> Adapter:
         """Touches neither the device nor any state, so any thread may call it."""
         if not self.info.max_lora_rank:
             raise SetupError("no room was kept for adapters that are loaded at run time: start with --max-lora-rank")
         weights = self._adapter_reader.read(name, folder, max_rank=self.info.max_lora_rank)
         return self._adapter(name, weights)
+
+    def _read_adapters(self, folders: dict[str, Path]) -> dict[str, AdapterWeights]:
+        return {name: self._adapter_reader.read(name, folder) for name, folder in folders.items()}
 
     def _adapter(self, name: str, weights: AdapterWeights) -> Adapter:
         return Adapter(name=name, made_for=self.info, weights=weights, reads_images=weights.reads_images)

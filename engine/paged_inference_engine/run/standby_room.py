@@ -1,0 +1,36 @@
+"""Works out what a standby takes of its worker's card, and whether the model can spare that."""
+
+from ..api.errors import TooLittleMemory
+from ..machine.host_memory import GIB
+from ..machine.settled import Settled
+from ..spec.model import ModelSpec
+from .budget import forecast_context, forecast_pages, standby_bytes
+
+# Where the rate follows the size of the pool, a standby that nobody asked for may cost this share of it.
+LARGEST_SHARE_OF_POOL = 0.05
+
+
+def with_standby(spec: ModelSpec, config: Settled, memory: int, *, is_asked_for: bool) -> tuple[Settled, str | None]:
+    """Keeps room for a standby on a card with so many bytes. If it does not, it also returns a notice."""
+    with_it = config.model_copy(update={"has_standby": True})
+    cost = f"its {standby_bytes(spec, config) / GIB:.1f} GiB"
+    context = forecast_context(spec, with_it, memory)
+    context_without = forecast_context(spec, config, memory)
+    if is_asked_for:
+        if context == 0 < context_without:
+            raise TooLittleMemory(f"too little memory: a standby would take {cost} from the KV cache; use --no-standby")
+        return with_it, None
+
+    pages_without = forecast_pages(spec, config, memory)
+    if context < context_without:
+        return config, _notice(f"{cost} would leave {context} tokens of context, and not {context_without}")
+    if not pages_without:
+        return config, _notice("the card has no room for one")
+    lost_share = 1 - forecast_pages(spec, with_it, memory) / pages_without
+    if lost_share > LARGEST_SHARE_OF_POOL:
+        return config, _notice(f"{cost} would be {lost_share:.0%} of the KV cache")
+    return with_it, None
+
+
+def _notice(reason: str) -> str:
+    return f"Starting no standby, since {reason}. A worker's death then costs a restart; to have one, give --standby"
