@@ -9,7 +9,7 @@ import pytest
 
 from paged_common.sources.model_files import DEFAULT_MODEL, INDEX, ModelVariables, Variant, fetch_model, model_name
 from paged_inference_engine import SetupError
-from tests.common.stores import mock_hub, mock_s3
+from tests.common.stores import mock_hub, mock_s3, use_s3
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTER = {"adapter_config.json": '{"base_model_name_or_path": "org/base"}', "adapter_model.safetensors": "weights"}
@@ -233,13 +233,9 @@ def test_a_hub_model_with_neither_config_is_not_called_an_adapter(ask_hub):
 
 
 def test_an_adapter_in_s3_is_known_without_its_weights(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with mock_s3({f"lora/{name}": text for name, text in ADAPTER.items()}) as url:
-        env = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_EC2_METADATA_DISABLED": "true"}
-        env |= {"AWS_ENDPOINT_URL": url, "AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
-        for name, value in (env | {"XDG_CACHE_HOME": str(tmp_path)}).items():
-            monkeypatch.setenv(name, value)
+        use_s3(url, monkeypatch)
         with pytest.raises(SetupError, match=SAYS_ADAPTER):
             fetch_model("s3://models/lora", weights=True)
     assert [file.name for file in tmp_path.glob("paged/s3/*/adapter*")] == ["adapter_config.json"]

@@ -87,7 +87,8 @@ def reciting(text, end="data: [DONE]\n\n"):
     """Returns a server whose every reply is this text, in one chunk."""
     models = json.dumps({"data": [{"id": "reciter"}]})
     chunk = json.dumps({"choices": [{"delta": {"content": text}}]}, ensure_ascii=False)
-    return serving(lambda path: (200, {}, models if path == "/v1/models" else f": waiting\n\ndata: {chunk}\n\n{end}"))
+    stream = f": waiting\n\ndata: {chunk}\n\n{end}"
+    return serving(lambda url: (200, {}, models if url.path == "/v1/models" else stream))
 
 
 def test_a_reply_arrives_whole_but_cannot_drive_the_terminal(chat):

@@ -14,11 +14,37 @@ from huggingface_hub.utils import parse_ratelimit_headers, tqdm
 
 from paged_inference_engine.api import SetupError
 
+from .hub_checksums import damaged_weights
+
 log = logging.getLogger("paged.files")
 
 
 def download(repo: str, revision: str | None, names: list[str]) -> Path:
-    """Returns the cache's folder for `repo`, which holds those of `names` that the model has."""
+    """Returns the cache's folder for `repo`, with those of `names` that the model has. Its weights are checked."""
+    snapshot = _cached_or_downloaded(repo, revision, names)
+    if damaged := damaged_weights(snapshot, names):
+        log.warning("The cache's %s of %s does not match its SHA-256, and is downloaded again", damaged[0], repo)
+        _download_again(repo, snapshot, damaged)
+        if damaged := damaged_weights(snapshot, damaged):
+            raise SetupError(f"{_mismatch(snapshot, damaged)}, even when downloaded again: check the network and disk")
+    return snapshot
+
+
+def _download_again(repo: str, snapshot: Path, names: list[str]) -> None:
+    try:
+        snapshot_download(repo, allow_patterns=names, revision=snapshot.name, force_download=True, tqdm_class=_Progress)
+    except (OSError, ValueError, errors.HTTPError, errors.XetDownloadError) as error:
+        cause = _first_line(error)
+        remedy = f"replace it with `hf download {repo} {' '.join(names)} --revision {snapshot.name} --force-download`"
+        problem = f"{_mismatch(snapshot, names)}, and cannot be downloaded again ({cause})"
+        raise SetupError(f"{problem}: {remedy}") from error
+
+
+def _mismatch(snapshot: Path, names: list[str]) -> str:
+    return f"{snapshot / names[0]} does not match its SHA-256 on Hugging Face"
+
+
+def _cached_or_downloaded(repo: str, revision: str | None, names: list[str]) -> Path:
     partial = None  # the cache's folder, if it is known to lack some of them
     try:
         try:
@@ -50,7 +76,7 @@ def _explain(repo: str, error: BaseException, partial: Path | None) -> str:
     """
     refusal = _refusal_behind(error)
     if refusal is None:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = _first_line(error)
         remedy = "check the network" if partial else "check the name and the network"
     else:
         cause = _reason(refusal)
@@ -63,6 +89,10 @@ def _explain(repo: str, error: BaseException, partial: Path | None) -> str:
     if partial:  # What is missing may be the template or the end tokens, so the rest is not used unasked.
         return f"{repo} is only partly cached ({cause}): {remedy}, or give the folder {partial} to use it as it is"
     return f"{repo} is not cached and Hugging Face did not supply it ({cause}): {remedy}, or give a folder"
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0]
 
 
 def _not_found(repo: str) -> str:

@@ -5,17 +5,16 @@ came from, and doubles as the lock between processes. The caller chooses every p
 """
 
 import fcntl
-import hashlib
 import logging
+import os
 import posixpath
-import re
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import boto3
 from boto3.s3.transfer import TransferConfig
@@ -26,6 +25,8 @@ from s3transfer.manager import TransferManager
 from s3transfer.subscribers import BaseSubscriber
 
 from paged_inference_engine.api import SetupError
+
+from .s3_checksums import matches_object
 
 log = logging.getLogger("paged.files")
 
@@ -116,6 +117,8 @@ def _transfer(client: Any, copies: list[_Copy]) -> None:
         ]
         for copy, file, transfer in transfers:
             transfer.result()
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut could leave the stamp beside a file with holes.
             file.close()
             if not _intact(client, copy, Path(file.name)):
                 raise SetupError(f"{copy.url} does not match its size and checksum: try again, or upload it again")
@@ -124,41 +127,13 @@ def _transfer(client: Any, copies: list[_Copy]) -> None:
 
 
 def _intact(client: Any, copy: _Copy, path: Path) -> bool:
-    """Checks a file against its ETag, which is the object's MD5 or the MD5 of its parts' MD5s, except under KMS.
-
-    boto3's own validation cannot replace this: it skips ranged downloads and the checksums of multipart uploads, which
-    all large weights have. With it alone, each of the damaged downloads in the tests landed.
-    """
     if path.stat().st_size != copy.size:
         return False
-    etag = re.fullmatch(r'"([0-9a-f]{32})(?:-(\d+))?"', copy.etag)
-    if not etag or copy.bucket.endswith("--x-s3"):  # A directory bucket's ETags are no MD5s.
+    matches = matches_object(path, client, bucket=copy.bucket, key=copy.key)
+    if matches is None:
+        log.warning("Only the size of %s could be checked: upload it again with a checksum of the whole", copy.url)
         return True
-
-    def headers(**part: int) -> Any:
-        reply = client.get_object(Bucket=copy.bucket, Key=copy.key, **part)  # Some servers ignore PartNumber in a HEAD.
-        reply["Body"].close()
-        return reply
-
-    parts = int(etag[2] or 0)
-    first = headers(PartNumber=1) if parts else headers()
-    has_no_md5 = "kms" in first.get("ServerSideEncryption", "")
-    hides_part_sizes = parts > 1 and first["ContentLength"] in (0, copy.size)
-    if has_no_md5 or hides_part_sizes:
-        return True
-    with path.open("rb") as file:
-        if not parts:
-            return hashlib.file_digest(file, "md5").hexdigest() == etag[1]
-        even = [first["ContentLength"]] * parts
-        # The exact sizes take a request each, so they are asked for only if even ones do not fit.
-        exact = (headers(PartNumber=number)["ContentLength"] for number in range(1, parts + 1))
-        return any(_md5_of_parts(file, sizes) == etag[1] for sizes in (even, exact))
-
-
-def _md5_of_parts(file: BinaryIO, sizes: Iterable[int]) -> str:
-    file.seek(0)
-    digests = [hashlib.md5(file.read(size)).digest() for size in sizes]
-    return hashlib.md5(b"".join(digests)).hexdigest()
+    return matches
 
 
 class _Progress(BaseSubscriber):
