@@ -14,6 +14,7 @@ log = logging.getLogger("paged.supervisor")
 
 # Make this True once the copies have passed `make test-gpu`, and were timed against the published rates.
 HOST_KV_BY_DEFAULT_ON_A_GPU = False
+STANDBY_BY_DEFAULT_ON_A_GPU = False
 DEFAULT_SHARE = 0.25  # By default, all workers together take this share of the memory that is free at start-up.
 LARGEST_SHARE = 0.8  # They never take more than this, since Linux would hand it out and later kill a worker for it.
 
@@ -44,13 +45,17 @@ def host_kv_bytes(workers: Sequence[EngineSettings]) -> list[int]:
 
 
 def has_standby(worker: EngineSettings) -> bool:
-    """Raises `SetupError` if one is asked for where a process cannot be forked. No worker has one by default."""
+    """Says whether the worker runs under a keeper. Raises `SetupError` if a standby is asked for that cannot be had.
+
+    Where it was not asked for, the engine still starts none if the model cannot spare the room.
+    """
+    if worker.standby is None:
+        can_have_one = sys.platform == "linux" and worker.tensor_parallel_size == 1
+        return STANDBY_BY_DEFAULT_ON_A_GPU and can_have_one and runs_on_gpu(worker)
     if not worker.standby:
         return False
     if sys.platform != "linux":
         raise SetupError("--standby needs Linux: leave it out")
-    if runs_on_gpu(worker):
-        raise SetupError("--standby works only on a CPU: leave it out, and use --dp 2 if there is a second GPU")
     if worker.tensor_parallel_size > 1:
         raise SetupError("--standby does not work with --tp: leave one of them out")
     return True

@@ -52,8 +52,7 @@ def choose(
     choice = _choose_parts(spec, config, draft, card)
     if standby is False or choice.config.device != "cuda" or config.tensor_parallel_size > 1:
         return choice
-    memory = (card or usable_card(config)).memory
-    settled, notice = with_standby(choice.spec, choice.config, memory, is_asked_for=bool(standby))
+    settled, notice = with_standby(choice.spec, choice.config, card, is_asked_for=bool(standby))
     return Choice(choice.spec, settled, [*choice.notices, notice] if notice else choice.notices)
 
 

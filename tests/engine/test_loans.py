@@ -14,7 +14,7 @@ from tests.clef import tiny_clef
 from tests.engine.driving import generate, prompt
 from tests.engine.seeing import run_scenes, whole_scenes
 from tests.engine.test_adapters import run_each, two_adapters
-from tests.lending import lend_on_a_cpu
+from tests.lending_cpu.lending import lend_on_a_cpu
 from tests.seers import SEERS
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]

@@ -4,17 +4,30 @@ A prompt that starts with one of the words in `MISHAPS` makes the step that woul
 FAKE_STEP_SECONDS and FAKE_LOAD_SECONDS set how long a step and the load take, and FAKE_VOCAB_SIZE which tokens it
 accepts. Its weights are one byte, the first letter of its alphabet: `a`, unless the folder says otherwise.
 An adapter is another such byte. It writes its settings to FAKE_CONFIG_FILE.
+With FAKE_NO_ROOM it lends nothing to a standby, and while FAKE_CROWDED_FILE exists it cannot borrow.
 If the folder is of a model that embeds or scores, its values are those of `summary`.
 """
 
 import ctypes
 import os
+import pickle
 import signal
 import time
 from itertools import count, islice
 from pathlib import Path
 
-from paged_inference_engine.api import Adapter, Geometry, Info, Limits, Logprob, SetupError, Stats, StoreShape, Update
+from paged_inference_engine.api import (
+    Adapter,
+    Geometry,
+    Info,
+    Limits,
+    Loan,
+    Logprob,
+    SetupError,
+    Stats,
+    StoreShape,
+    Update,
+)
 from paged_inference_engine.files.task import read_task
 
 BLOCK = 16
@@ -106,15 +119,33 @@ class Engine:
         return draft is not None
 
     @classmethod
-    def load(cls, model_dir, config, adapters, draft, nodes):
+    def load(cls, model_dir, config, adapters, draft, nodes, standby):
         if record := os.environ.get("FAKE_CONFIG_FILE"):
             Path(record).write_text(config.model_dump_json(exclude_unset=True))
         time.sleep(float(os.environ.get("FAKE_LOAD_SECONDS", 0)))
         weights = b"" if config.load_format == "dummy" else (model_dir / "model.safetensors").read_bytes()
         adapted = {name: _alphabet_of(folder) for name, folder in adapters.items()}
-        return cls(
+        engine = cls(
             config, {None: weights[-1:].decode() or "a"} | adapted, "pooling" if read_task(model_dir) else "generate"
         )
+        engine.lends = standby is not False and "FAKE_NO_ROOM" not in os.environ
+        return engine
+
+    def lend(self):
+        """The whole engine lies in the memory that it lends."""
+        if self.lends:
+            memory = os.memfd_create("fake-weights")
+            os.write(memory, pickle.dumps(self))
+            return Loan(manifest=b"", descriptors=(memory,))
+
+    @classmethod
+    def borrow(cls, loan):
+        if (crowded := os.environ.get("FAKE_CROWDED_FILE")) and Path(crowded).exists():
+            raise SetupError("too little memory on cuda")
+        return pickle.loads(os.pread(loan.descriptors[0], 2**20, 0))
+
+    def take_over(self):
+        pass
 
     @property
     def busy(self):

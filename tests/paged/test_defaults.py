@@ -43,11 +43,7 @@ def test_more_than_is_free_is_cut_down_with_a_warning(caplog):
     assert "asks for 160 GiB in all, and 100 GiB are free, so it gets 80 GiB" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [("", "only on a CPU"), ("--device cuda", "only on a CPU"), ("--device cpu --tp 2", "does not work with --tp")],
-)
-def test_a_standby_is_refused_where_a_worker_cannot_be_forked(flags, words):
-    with pytest.raises(SetupError, match=words):
-        defaults.has_standby(worker(f"--standby {flags}"))
-    assert not defaults.has_standby(worker(f"--no-standby {flags}"))
+def test_a_standby_is_refused_with_several_ranks():
+    with pytest.raises(SetupError, match="does not work with --tp"):
+        defaults.has_standby(worker("--standby --tp 2"))
+    assert not defaults.has_standby(worker("--tp 2"))

@@ -68,10 +68,10 @@ def strike(server, worker, fault):
     wait_until(lambda: not any(map(is_alive, victims)))
 
 
-def run_chaos(server, *, seed, names, workers, faults):
+def run_chaos(server, *, seed, names, workers, faults, count=4):
     """Strikes once for each of the faults, in a random order. Returns what the server counted meanwhile."""
     rng = random.Random(seed)
-    bodies = conversations(rng, names, count=4)
+    bodies = conversations(rng, names, count)
     # Each runs alone and has a salt of its own, so nothing that it reads comes from any cache.
     wanted = [Reply(server, **body, cache_salt=f"calm {index}").token_ids for index, body in enumerate(bodies)]
     assert all(len(tokens) == TOKENS for tokens in wanted)

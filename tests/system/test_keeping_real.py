@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.driving import oracle
 from tests.engine.test_adapters import adapt
+from tests.lending_cpu import lending as lending_cpu
 from tests.servers import Server, byte_model, serve, wait_until
 from tests.system.keeping import is_alive, needs_linux, with_standbys
 from tests.system.real_chaos import run_chaos
@@ -85,3 +87,19 @@ def test_chaos_with_states_and_adapters_and_what_the_cache_keeps(tmp_path):
         processes = server.process.children(recursive=True)
         server.kill()
         wait_until(lambda: not any(is_alive(process.pid) for process in processes))
+
+
+def test_chaos_with_standbys_that_borrow_as_on_a_gpu(tmp_path):
+    lending = os.pathsep.join(filter(None, [str(Path(lending_cpu.__file__).parent), os.environ.get("PYTHONPATH")]))
+    with adapted_server(tmp_path, "llama", "--num-blocks", 64, "--no-warmup", env={"PYTHONPATH": lending}) as server:
+        (worker,) = with_standbys(server)
+        keeper = psutil.Process(worker["pid"]).parent()
+        descriptors = keeper.num_fds()
+        shared = [each for each in psutil.Process(worker["pid"]).memory_maps(False) if "paged-region" in each.path]
+        assert {each.perms for each in shared} == {"r--s", "rw-s"}  # These are the weights and the pool.
+
+        faults = ["worker", "worker and standby"]
+        counted = run_chaos(server, seed=3, names=["base", "given", "loaded"], workers=1, faults=faults, count=3)
+        assert min(counted["resumes"], counted["takeovers"], counted["host_hit_tokens"]) > 0
+        with_standbys(server)
+        assert keeper.num_fds() == descriptors

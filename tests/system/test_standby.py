@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,11 +15,16 @@ from tests.system.streams import Stream, check_all, start_streams
 pytestmark = [pytest.mark.slow, needs_linux]
 
 STANDBY = "--standby", "--device", "cpu"
+GPU_STANDBY = "--standby", "--device", "cuda"  # The fake engine needs no GPU for it.
 HOST_KV = "--kv-offloading-size", 0.01
 
 
-def test_the_standby_takes_over_however_the_worker_ends_and_the_model_is_loaded_once(model):
-    with serve(model, *STANDBY, "--step-timeout", 1.5, "--shutdown-timeout", 0, fake=True) as server:
+on_both_devices = pytest.mark.parametrize("standby", [STANDBY, GPU_STANDBY], ids=["forked", "lent"])
+
+
+@on_both_devices
+def test_the_standby_takes_over_however_the_worker_ends_and_the_model_is_loaded_once(model, standby):
+    with serve(model, *standby, "--step-timeout", 1.5, "--shutdown-timeout", 0, fake=True) as server:
         for count, fault in enumerate([signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], 1):
             (before,) = with_standbys(server)
             streams = start_streams(server, 2, max_tokens=100)
@@ -72,14 +78,48 @@ def test_paged_worker_replaces_its_worker_and_drains_when_every_process_is_signa
         assert not any(is_alive(process.pid) for process in processes)
 
 
-def test_a_keeper_shows_that_it_is_loading_and_says_why_it_cannot_start(model, tmp_path):
-    with Server("serve", model, *STANDBY, fake=True, env={"FAKE_LOAD_SECONDS": "60"}) as server:
+def loans_held_by(process):
+    return sum("fake-weights" in str(path.readlink()) for path in Path(f"/proc/{process.pid}/fd").iterdir())
+
+
+def test_a_standby_that_cannot_start_disturbs_nothing_and_a_death_then_costs_a_restart(model, tmp_path):
+    crowded = tmp_path / "crowded"
+    with serve(model, *GPU_STANDBY, fake=True, env={"FAKE_CROWDED_FILE": str(crowded)}) as server:
+        (first,) = with_standbys(server)
+        worker = psutil.Process(first["pid"])
+        assert loans_held_by(worker.parent()) == 1
+        assert loans_held_by(worker) == loans_held_by(psutil.Process(first["standby_pid"])) == 0
+
+        crowded.touch()
+        os.kill(first["standby_pid"], signal.SIGKILL)
+        server.wait_for_log("Cannot start a standby (too little memory on cuda); trying again in 15 s")
+        server.wait_for(lambda: server.series("paged_standby_ready") == [0])
+        streams = start_streams(server, 2)
+        worker.kill()
+        check_all(streams)
+        assert server.log.count("Starting a worker") == 2
+
+
+def test_a_worker_that_has_no_room_for_a_standby_is_restarted_as_any_other(model):
+    with serve(model, *GPU_STANDBY, fake=True, env={"FAKE_NO_ROOM": "1"}) as server:
+        (first,) = server.ready_workers()
+        streams = start_streams(server, 2)
+        assert len(psutil.Process(first["pid"]).parent().children()) == 1
+        os.kill(first["pid"], signal.SIGKILL)
+        check_all(streams)
+        assert "was ended by signal 9" in server.log
+        assert server.metrics()["takeovers"] == 0
+
+
+@on_both_devices
+def test_a_keeper_shows_that_it_is_loading_and_says_why_it_cannot_start(model, tmp_path, standby):
+    with Server("serve", model, *standby, fake=True, env={"FAKE_LOAD_SECONDS": "60"}) as server:
         server.wait_for(lambda: [worker["state"] for worker in server.metrics()["workers"]] == ["loading"])
         processes = server.process.children(recursive=True)
         server.process.terminate()
         assert server.wait() == 0
         wait_until(lambda: not any(is_alive(process.pid) for process in processes))
-    with Paged("worker", tmp_path / "nothing", "--bind", free_endpoint(), *STANDBY, fake=True) as worker:
+    with Paged("worker", tmp_path / "nothing", "--bind", free_endpoint(), *standby, fake=True) as worker:
         assert worker.wait() == 1
         assert worker.log.startswith("error: ") and "nothing" in worker.log
 

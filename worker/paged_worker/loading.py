@@ -48,9 +48,9 @@ class ModelLoader:
                 self.draft_folder = fetch_draft(self._draft, weights=True)
         self.adapter_folders = fetch_adapters(self._adapters, weights=True)
 
-    def load(self, nodes: OtherNodes | None = None) -> "Engine":
+    def load(self, nodes: OtherNodes | None = None, *, standby: bool | None = False) -> "Engine":
         engine = paged_inference_engine.Engine
-        return engine.load(self.folder, self._config, self.adapter_folders, self.draft_folder, nodes)
+        return engine.load(self.folder, self._config, self.adapter_folders, self.draft_folder, nodes, standby=standby)
 
     def follow(self, first: FirstNode) -> NoReturn:
         """Takes the place of `load` on each machine of a model but the first."""

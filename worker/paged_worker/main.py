@@ -56,17 +56,18 @@ def run_worker(
     serve_model(load_model(settings), settings, socket, on_ready, segments=segments)
 
 
-def load_model(settings: WorkerSettings) -> WarmModel:
+def load_model(settings: WorkerSettings, *, standby: bool | None = False) -> WarmModel:
+    """See `Engine.load` for `standby`."""
     config = settings.engine_config
     loader = ModelLoader(
         settings.model, variant=settings.variant, adapters=settings.adapters, config=config, draft=settings.draft
     )
     log.info("Starting a worker for %s", loader.name)
 
-    _import_engine()
+    import_engine()
     loader.fetch_weights()
     with identity.Fingerprinter(loader.folder, loader.adapter_folders, load_format=config.load_format) as fingerprinter:
-        engine = load_on_nodes(settings, loader, fingerprinter) if config.nnodes > 1 else loader.load()
+        engine = load_on_nodes(settings, loader, fingerprinter) if config.nnodes > 1 else loader.load(standby=standby)
         welcome = Welcome(
             boot="",
             pid=0,
@@ -117,7 +118,7 @@ def _host_memory(segments: Sequence[Path], welcome: Welcome) -> HostMemory:
     return HostMemory(own=segments[0], siblings=tuple(segments[1:]), weights=weights)
 
 
-def _import_engine() -> None:
+def import_engine() -> None:
     """Imports torch with the collector off, since that makes a million objects and next to no garbage."""
     gc.disable()
     paged_inference_engine.Engine  # noqa: B018

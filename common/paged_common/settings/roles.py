@@ -56,7 +56,7 @@ class EngineSettings(EngineConfig, ServerSettings):
         ge=0,
         description="GiB of host memory in which each worker also keeps cached KV, which then outlives it. 0 is off.",
     )
-    standby: bool = Field(False, description="On a CPU, keep a second worker warm, to take over if the first dies.")
+    standby: bool | None = Field(None, description="Keep a second worker warm, to take over if the first dies.")
     node_rank: int = Field(0, ge=0, description="With --nnodes, this machine's number. Node 0 serves the requests.")
     master_addr: str = Field(
         "127.0.0.1", description="With --nnodes, the address at which node 0 listens for the rest."

@@ -1,6 +1,8 @@
 """Works out what a standby takes of its worker's card, and whether the model can spare that."""
 
+from ..api import SetupError
 from ..api.errors import TooLittleMemory
+from ..machine.gpu import Card, usable_card
 from ..machine.host_memory import GIB
 from ..machine.settled import Settled
 from ..spec.model import ModelSpec
@@ -10,8 +12,18 @@ from .budget import forecast_context, forecast_pages, standby_bytes
 LARGEST_SHARE_OF_POOL = 0.05
 
 
-def with_standby(spec: ModelSpec, config: Settled, memory: int, *, is_asked_for: bool) -> tuple[Settled, str | None]:
-    """Keeps room for a standby on a card with so many bytes. If it does not, it also returns a notice."""
+def with_standby(
+    spec: ModelSpec, config: Settled, card: Card | None, *, is_asked_for: bool
+) -> tuple[Settled, str | None]:
+    """Keeps room for a standby on such a card, or else on this machine's. If it does not, it also returns a notice."""
+    if card is None:
+        from ..machine.virtual_memory.cuda import why_processes_cannot_share
+
+        if problem := why_processes_cannot_share():
+            if is_asked_for:
+                raise SetupError(f"{problem}: leave out --standby")
+            return config, f"Starting no standby, since {problem}"
+    memory = (card or usable_card(config)).memory
     with_it = config.model_copy(update={"has_standby": True})
     cost = f"its {standby_bytes(spec, config) / GIB:.1f} GiB"
     context = forecast_context(spec, with_it, memory)

@@ -23,6 +23,20 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
     return results[0] if results else None
 
 
+def why_processes_cannot_share() -> str | None:
+    """Returns what keeps two processes from mapping the same memory of the current card, if anything does."""
+    attributes = cu.CUdevice_attribute
+
+    def value_of(attribute: Any) -> int:
+        return int(call(cu.cuDeviceGetAttribute, attribute, torch.cuda.current_device()))
+
+    if value_of(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) != cu.CUcomputemode.CU_COMPUTEMODE_DEFAULT:
+        return "this GPU's compute mode allows only one process"
+    has_regions = value_of(attributes.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
+    has_descriptors = value_of(attributes.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)
+    return None if has_regions and has_descriptors else "this GPU's driver cannot share memory between processes"
+
+
 class CudaDriver:
     def __init__(self, device: torch.device) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index

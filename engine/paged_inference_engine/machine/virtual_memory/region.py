@@ -17,6 +17,7 @@ class _Backing:
     """Holds what is mapped at a region's addresses. It outlasts the region, so that it can be unmapped afterwards."""
 
     handle: Handle | None = None
+    descriptor: int | None = None  # Memory that was imported is passed on by this, since only its maker can export it.
     mappings: list[tuple[int, int]] = field(default_factory=list)  # Each has its address and its size.
 
     def drop(self, driver: Driver) -> None:
@@ -26,6 +27,9 @@ class _Backing:
         if self.handle is not None:
             driver.release(self.handle)
             self.handle = None
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
 
 
 class Region:
@@ -55,9 +59,12 @@ class Region:
     def attach(self, descriptor: int, *, writable: bool) -> None:
         """Maps the memory that a region of the same size has exported. The descriptor stays the caller's."""
         self._map(self._driver.from_descriptor(descriptor), self.size, writable=writable)
+        self._backing.descriptor = os.dup(descriptor)
 
     def export(self) -> int:
         """Returns a new descriptor, which keeps the memory alive until it is closed, even in a process without CUDA."""
+        if self._backing.descriptor is not None:
+            return os.dup(self._backing.descriptor)
         assert self._backing.handle is not None
         descriptor = self._driver.to_descriptor(self._backing.handle)
         os.set_inheritable(descriptor, False)

@@ -1,0 +1,96 @@
+"""Has the two ways in which a keeper holds a model. Either way, a worker cannot damage its successor's weights."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+from paged_common.settings import WorkerSettings
+from paged_worker.lending import LentModel, borrow_model, describe_loan
+from paged_worker.main import WarmModel, load_model
+
+from .forks import Offer, close_all
+
+log = logging.getLogger("paged.supervisor")
+
+
+class Held(Protocol):
+    @property
+    def can_make_standby(self) -> bool: ...
+
+    def keep(self, offer: Offer) -> None: ...
+
+    def let_go(self) -> None: ...
+
+    def warm_up(self) -> WarmModel:
+        """Runs in a new standby."""
+
+    def take_over(self, model: WarmModel) -> None:
+        """Runs in a standby, once the worker before it is gone."""
+
+    def offer(self, model: WarmModel) -> Offer | None:
+        """Runs in a worker. The caller closes the offer's descriptors."""
+
+
+class HeldModel:
+    """On a CPU, the keeper loads the model and warms it up. Its forks share that memory until they write to it."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        # The thread ends, and so do its OpenMP threads, for which a forked process would wait in vain.
+        with ThreadPoolExecutor(1, "loading") as thread:
+            self._model = thread.submit(load_model, settings).result()
+        self.can_make_standby = True
+
+    def keep(self, offer: Offer) -> None:
+        self.can_make_standby = True
+
+    def let_go(self) -> None:
+        self.can_make_standby = False
+
+    def warm_up(self) -> WarmModel:
+        return self._model
+
+    def take_over(self, model: WarmModel) -> None:
+        pass
+
+    def offer(self, model: WarmModel) -> Offer:
+        return Offer(description=None)
+
+
+class HeldLoan:
+    """On a GPU, the first worker loads the model, and lends the keeper its memory as descriptors.
+
+    CUDA does not survive a fork, so the keeper never touches the card, and takes none of its memory.
+    """
+
+    def __init__(self) -> None:
+        self._offer: Offer | None = None
+
+    @property
+    def can_make_standby(self) -> bool:
+        return self._offer is not None
+
+    def keep(self, offer: Offer) -> None:
+        self.let_go()
+        self._offer = offer
+
+    def let_go(self) -> None:
+        if self._offer:
+            close_all(self._offer.descriptors)
+            self._offer = None
+
+    def warm_up(self) -> WarmModel:
+        assert self._offer and isinstance(self._offer.description, LentModel)
+        model = borrow_model(self._offer.description, self._offer.descriptors)
+        self.let_go()  # These are the fork's own copies, which would keep the memory from being freed by a sleep.
+        return model
+
+    def take_over(self, model: WarmModel) -> None:
+        model.engine.take_over()
+
+    def offer(self, model: WarmModel) -> Offer | None:
+        try:
+            loan = model.engine.lend()
+        except (OSError, RuntimeError) as error:
+            log.warning("Serving without a standby, since the weights cannot be shared: %s", error)
+            return None
+        return Offer(description=describe_loan(model, loan), descriptors=loan.descriptors) if loan else None

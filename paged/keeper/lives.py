@@ -1,0 +1,74 @@
+"""Has what runs in the keeper's forks: the life of a first worker on a GPU, and that of a standby."""
+
+import ctypes
+import mmap
+
+import zmq
+
+from paged_common.link.endpoints import Endpoint
+from paged_common.settings import WorkerSettings
+from paged_worker.listener import listen
+from paged_worker.main import WarmModel, load_model, serve_model
+from paged_worker.port import StandbyNews
+
+from ..segments import paths_of
+from .forks import Channel, Parent, Said, close_all
+from .held import Held
+
+
+class KeeperLink:
+    """Lets a worker take its weights back from the keeper, and hand them over."""
+
+    def __init__(self, channel: Channel, held: Held, model: WarmModel) -> None:
+        self._channel = channel
+        self._held = held
+        self._model = model
+
+    def let_go(self) -> None:
+        self._channel.send(Said.LET_GO)
+        self._channel.receive()
+
+    def hand_over(self) -> None:
+        if offer := self._held.offer(self._model):
+            self._channel.send(offer)
+            close_all(offer.descriptors)
+
+
+class Lives:
+    def __init__(self, settings: WorkerSettings, parent: Parent, *, listener_fd: int, segments: list[int]) -> None:
+        self._settings = settings
+        self._parent = parent
+        self._listener_fd = listener_fd
+        self._segments = segments
+        self.standby_pid = ctypes.c_int.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))  # The keeper writes it for all.
+
+    def show_loading(self, channel: Channel) -> None:
+        """Shows frontends that a worker is loading. The keeper cannot, since ZeroMQ's threads do not survive a fork."""
+        with self._listen():
+            channel.receive()
+
+    def load_and_serve(self, held: Held, channel: Channel) -> None:
+        socket = self._listen()
+        model = load_model(self._settings, standby=self._settings.standby)
+        KeeperLink(channel, held, model).hand_over()
+        self._serve(model, socket, held, channel, takeovers=0)
+
+    def stand_by(self, held: Held, channel: Channel) -> None:
+        """Writes neither to the port, nor to the pool, nor to host memory until the worker before it is gone."""
+        model = held.warm_up()
+        channel.send(Said.WARM)
+        takeovers = channel.receive()
+        assert isinstance(takeovers, int)
+        held.take_over(model)
+        self._serve(model, self._listen(), held, channel, takeovers=takeovers)
+
+    def _listen(self) -> zmq.Socket:
+        return listen(Endpoint.parse(self._settings.bind), self._settings.link_secret, self._listener_fd)
+
+    def _serve(self, model: WarmModel, socket: zmq.Socket, held: Held, channel: Channel, *, takeovers: int) -> None:
+        def say_ready() -> None:
+            channel.send(Said.READY)
+            self._parent.say_ready()
+
+        news = StandbyNews(pid=lambda: self.standby_pid.value, takeovers=takeovers)
+        serve_model(model, self._settings, socket, say_ready, segments=paths_of(self._segments), standby=news)
