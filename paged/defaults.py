@@ -44,13 +44,13 @@ def host_kv_bytes(workers: Sequence[EngineSettings]) -> list[int]:
     return sizes
 
 
-def has_standby(worker: EngineSettings) -> bool:
+def has_standby(worker: EngineSettings, *, shares_card: bool = False) -> bool:
     """Says whether the worker runs under a keeper. Raises `SetupError` if a standby is asked for that cannot be had.
 
     Where it was not asked for, the engine still starts none if the model cannot spare the room.
     """
     if worker.standby is None:
-        can_have_one = sys.platform == "linux" and worker.tensor_parallel_size == 1
+        can_have_one = sys.platform == "linux" and worker.tensor_parallel_size == 1 and not shares_card
         return STANDBY_BY_DEFAULT_ON_A_GPU and can_have_one and runs_on_gpu(worker)
     if not worker.standby:
         return False
@@ -59,6 +59,11 @@ def has_standby(worker: EngineSettings) -> bool:
     if worker.tensor_parallel_size > 1:
         raise SetupError("--standby does not work with --tp: leave one of them out")
     return True
+
+
+def standby_on_a_gpu(worker: EngineSettings) -> bool | None:
+    """Returns what the engine of such a worker would be told. None leaves the choice to it."""
+    return False if worker.standby is None and not STANDBY_BY_DEFAULT_ON_A_GPU else worker.standby
 
 
 def _has_host_kv_by_default(worker: EngineSettings) -> bool:

@@ -26,6 +26,10 @@ class Share:
     variables: dict[str, str] = field(default_factory=dict)  # These go into its environment.
     settings: dict[str, float] = field(default_factory=dict)  # These replace its model's own.
 
+    @property
+    def shares_card(self) -> bool:
+        return "gpu_memory_utilization" in self.settings
+
 
 def share_devices(settings: ServeSettings) -> list[list[Share]]:
     """Returns, for each model, a share for each of its workers."""

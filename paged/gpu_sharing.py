@@ -35,6 +35,7 @@ class Question:
     config: dict[str, Any]  # These are the engine's settings that were given.
     draft: str | None = None  # This is the folder of a separate draft head.
     card_memory: int  # The engine takes longer steps on a larger card.
+    standby: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -118,7 +119,9 @@ def _demands_of(models: dict[int, ServeSettings], card_memory: int, fixed: Conta
             folder = fetch_model(model.model, weights=False, variant=model.variant)
             config = model.engine_config.model_dump(exclude_unset=True)
             draft = str(fetch_draft(model.draft, weights=False)) if model.draft else None
-            questions[index] = Question(folder=str(folder), config=config, draft=draft, card_memory=card_memory)
+            questions[index] = Question(
+                folder=str(folder), config=config, draft=draft, card_memory=card_memory, standby=bool(model.standby)
+            )
     if questions:
         for index, need in zip(questions, _ask(list(questions.values())), strict=True):
             demands[index] = _demand_for(models[index].model_names[0], need)

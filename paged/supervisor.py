@@ -125,7 +125,7 @@ def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple
             listener.setblocking(False)  # ZeroMQ expects this of a socket that it takes over.
             endpoint = str(Endpoint(*listener.getsockname()))
             worker = Child(
-                role="keeper" if has_standby(model) else "worker",
+                role="keeper" if has_standby(model, shares_card=share.shares_card) else "worker",
                 index=index,
                 model=model.model_names[0] if len(models) > 1 else None,
                 must_start=all_must_start or len(models) == 1,

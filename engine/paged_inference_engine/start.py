@@ -50,6 +50,8 @@ def choose(
     With `standby` None, a GPU keeps room for one if the model can spare it. It comes after the head and the tower.
     """
     choice = _choose_parts(spec, config, draft, card)
+    if standby and config.tensor_parallel_size > 1:
+        raise SetupError("--standby does not work with --tp: leave one of them out")
     if standby is False or choice.config.device != "cuda" or config.tensor_parallel_size > 1:
         return choice
     settled, notice = with_standby(choice.spec, choice.config, card, is_asked_for=bool(standby))

@@ -15,6 +15,7 @@ from paged_inference_engine.files.json_files import read_json
 
 from ..bench.shapes import folder_for_config
 from ..commands import Unparsed
+from ..defaults import standby_on_a_gpu
 from ..from_vllm.line import Line, translate
 from ..from_vllm.parser import Parser
 
@@ -32,6 +33,7 @@ SHOWN_SETTINGS = (
     "block_size",
     "draft",
     "speculative_tokens",
+    "standby",
     "revision",
 )
 TP_HELP = "GPUs that share the model. Default: each number up to 8 that divides the model is tried."
@@ -67,7 +69,13 @@ def fit(*arguments: Unparsed) -> None:
     spec = read_spec(_small_files(settings))
     draft = fetch_draft(settings.draft, weights=False) if settings.draft else None
     report = make_report(
-        model_name(settings.model), spec, settings.engine_config, gpus=gpus, stream_len=flags.stream_len, draft=draft
+        model_name(settings.model),
+        spec,
+        settings.engine_config,
+        gpus=gpus,
+        stream_len=flags.stream_len,
+        draft=draft,
+        standby=standby_on_a_gpu(settings),
     )
     if flags.as_json:
         print_json(report)

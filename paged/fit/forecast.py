@@ -37,6 +37,7 @@ class Start:
     prompt_limit: int
     draft_head: str | None  # This is the method of the head that is counted, if the card has room for one.
     reads_images: bool  # The vision tower is counted.
+    standby_bytes: int  # This is 0 without a standby.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,10 +72,18 @@ def _divides(config: EngineConfig, spec: ModelSpec, ranks: int) -> bool:
 
 
 def forecast(
-    config: EngineConfig, spec: ModelSpec, gpu: Gpu, *, ranks: int, stream_len: int, draft: Path | None = None
+    config: EngineConfig,
+    spec: ModelSpec,
+    gpu: Gpu,
+    *,
+    ranks: int,
+    stream_len: int,
+    draft: Path | None = None,
+    standby: bool | None = False,
 ) -> Forecast:
     try:
-        choice = choose(spec, config.model_copy(update={"tensor_parallel_size": ranks}), draft, gpu.card)
+        on_ranks = config.model_copy(update={"tensor_parallel_size": ranks})
+        choice = choose(spec, on_ranks, draft, gpu.card, standby=standby)
         return Forecast(gpu=gpu, ranks=ranks, start=_start(choice.spec, choice.config, gpu, stream_len))
     except SetupError as error:
         return Forecast(gpu=gpu, ranks=ranks, refusal=str(error))
@@ -102,6 +111,7 @@ def _start(spec: ModelSpec, config: Settled, gpu: Gpu, stream_len: int) -> Start
         prompt_limit=round(limit(Workload(temperature=0, sizes=[(length, 1)]), spec, config, gpu.hardware)),
         draft_head=spec.draft.method if spec.draft else None,
         reads_images=config.tower_of(spec) is not None,
+        standby_bytes=budget.standby_bytes(spec, config) if config.has_standby else 0,
     )
 
 

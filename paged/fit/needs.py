@@ -29,7 +29,8 @@ def answer(question: Question) -> Need | str:
 def _need_of(question: Question) -> Need:
     card = BOUNDLESS._replace(memory=question.card_memory)
     draft = Path(question.draft) if question.draft else None
-    spec, config, _ = choose(read_spec(Path(question.folder)), EngineConfig(**question.config), draft, card)
+    asked = EngineConfig(**question.config)
+    spec, config, _ = choose(read_spec(Path(question.folder)), asked, draft, card, standby=question.standby)
     geometry = budget.paging_of(spec, config).geometry
     weights = budget.most_weight_bytes(spec, config)
     before_pool = -budget.room_for_pool(spec, config, geometry, memory=0, weights=weights)

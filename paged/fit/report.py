@@ -35,6 +35,7 @@ def make_report(
     gpus: list[Gpu] | None,
     stream_len: int | None,
     draft: Path | None = None,
+    standby: bool | None = False,
 ) -> Report:
     """Shows every --tp on the `gpus` that were named. With none, it shows the most useful ones on every kind."""
     max_model_len = settle_for_any_card(config, spec).max_model_len
@@ -44,7 +45,10 @@ def make_report(
     counts = rank_counts(config, spec)
     forecasts = []
     for gpu in gpus or GPUS:
-        each = [forecast(config, spec, gpu, ranks=ranks, stream_len=stream_len, draft=draft) for ranks in counts]
+        each = [
+            forecast(config, spec, gpu, ranks=ranks, stream_len=stream_len, draft=draft, standby=standby)
+            for ranks in counts
+        ]
         forecasts += each if gpus else _most_useful(each, max_model_len)
     generates = spec.task == "generate"
     return Report(
@@ -104,6 +108,8 @@ def print_table(report: Report) -> None:
     if seeing := [each.gpu.name for each in report.forecasts if each.start and each.start.reads_images]:
         cards = ", ".join(dict.fromkeys(seeing))
         print(f"The memory includes the vision tower on: {cards}. --language-model-only leaves it out.")
+    if standing_by := [each.gpu.name for each in report.forecasts if each.start and each.start.standby_bytes]:
+        print(f"The memory includes a standby on: {', '.join(standing_by)}. --no-standby leaves it out.")
     if any(each.start and each.start.context < report.max_model_len for each in report.forecasts):
         print("For a longer context, lower --max-num-batched-tokens, raise --gpu-memory-utilization,")
         print("or give --kv-cache-dtype int8.")

@@ -43,6 +43,14 @@ def test_more_than_is_free_is_cut_down_with_a_warning(caplog):
     assert "asks for 160 GiB in all, and 100 GiB are free, so it gets 80 GiB" in caplog.text
 
 
+def test_once_it_is_the_default_a_worker_has_a_standby_if_it_has_one_gpu_to_itself(monkeypatch):
+    monkeypatch.setattr(defaults, "STANDBY_BY_DEFAULT_ON_A_GPU", True)
+    assert defaults.has_standby(worker())
+    assert not any(defaults.has_standby(worker(line)) for line in ["--no-standby", "--device cpu", "--tp 2"])
+    assert not defaults.has_standby(worker(), shares_card=True)
+    assert defaults.has_standby(worker("--standby"), shares_card=True)
+
+
 def test_a_standby_is_refused_with_several_ranks():
     with pytest.raises(SetupError, match="does not work with --tp"):
         defaults.has_standby(worker("--standby --tp 2"))

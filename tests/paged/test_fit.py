@@ -17,6 +17,7 @@ from paged_inference_engine.families import read_spec
 from paged_inference_engine.machine import gpu as machine
 from paged_inference_engine.machine.settle import settle
 from paged_inference_engine.run.budget import count_pages, paging_of
+from paged_inference_engine.start import choose
 from tests.common.stores import mock_hub, mock_s3
 
 GIB = 2**30
@@ -117,6 +118,32 @@ def test_a_list_of_models_is_never_answered_for_the_default_model(on_h100, llama
     assert on_h100("--config", config) == on_h100(llama, "--quantization", "fp8")
     with pytest.raises(SetupError, match="one model at a time"):
         on_h100(llama, shape("qwen3-8b"))
+
+
+def test_a_standby_takes_its_room_from_the_pool(on_h100, llama):
+    without = on_h100(llama, "--no-standby")
+    with_one = on_h100(llama, "--standby")
+    lost = (without["pages"] - with_one["pages"]) * without["page_bytes"]
+    assert without["standby_bytes"] == 0 < with_one["standby_bytes"]
+    assert abs(lost - with_one["standby_bytes"]) <= without["page_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("llama-3.1-8b", {}, None),
+        ("llama-3.1-8b", {"kv_cache_memory_bytes": GIB}, None),
+        ("llama-3.1-8b", {"gpu_memory_utilization": 0.4}, "tokens of context, and not"),
+        ("qwen3-30b-a3b", {}, "% of the KV cache"),
+    ],
+)
+def test_a_standby_that_nobody_asked_for_is_left_out_where_it_would_cost_much(shape, name, settings, reason):
+    (h100,) = gpus_named("H100")
+    arguments = read_spec(shape(name)), EngineConfig(**settings), None, h100.card
+    choice = choose(*arguments, standby=None)
+    assert choice.config.has_standby == (reason is None)
+    assert [reason in notice for notice in choice.notices] == ([True] if reason else [])
+    assert choose(*arguments, standby=True).config.has_standby
 
 
 def test_streams_follow_their_length_up_to_the_slots(on_h100, llama):
