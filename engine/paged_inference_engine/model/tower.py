@@ -1,4 +1,4 @@
-"""Runs a vision tower in plain PyTorch. It is never in a CUDA graph, and no call here waits for the device.
+"""Runs a vision tower. It is never in a CUDA graph, and no call here waits for the device.
 
 Only the leading rank has it. Its matrices are plain whatever --quantization says, and a CPU keeps them in float32.
 Values have the shape [tile, image token, patch, width], as in `tower_stages.py`.
@@ -11,13 +11,12 @@ from math import isqrt
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..api import SetupError
 from ..api.errors import ImagesUnavailable
 from ..machine.group import Group
+from ..ops.interface import Ops
 from ..spec.model import TowerLayerSpec, TowerSpec
 from ..spec.model.tower import CHANNELS
 from ..weights.checkpoint import Safetensors
@@ -25,8 +24,6 @@ from ..weights.formats import FOR_ACTIVATIONS
 from ..weights.reader import Reader
 from .tower_stages import Activate, Grid, Stage, load_chain, load_stage
 
-# cuDNN is left out, because it would stop every stream to make a plan for each new shape.
-ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # Only attention takes more patches at once, which bounds the tower's memory. Smaller tiles share a pass up to so many.
 PASS_PATCHES = 8192
 
@@ -34,6 +31,7 @@ PASS_PATCHES = 8192
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TowerLayer:
     spec: TowerLayerSpec
+    ops: Ops[Any]
     attention_norm: Stage
     qkv: list[Stage]
     head_norms: list[Stage]
@@ -49,13 +47,18 @@ class TowerLayer:
         qkv = _in_pieces(self._heads, grid, x)
         return self._attend_in_windows(qkv, grid).reshape(x.shape) if self.spec.window else qkv
 
-    def finish(self, x: Tensor, begun: Tensor, grid: Grid, tokens: slice) -> Tensor:
-        """Returns the layer's output for these image tokens. `begun` is what `begin` has returned."""
+    def finish(self, x: Tensor, begun: Tensor, grid: Grid, tokens: slice) -> None:
+        """Adds the layer's results to these image tokens of `x`. `begun` is what `begin` has returned."""
         own = x[:, tokens]
-        mixed = begun[:, tokens]
-        if not self.spec.window:
-            mixed = self._attend(mixed.flatten(1, 2), among=begun.flatten(1, 2)).reshape(own.shape)
-        return _in_pieces(self._add_results, grid.piece(tokens), own, mixed)
+        if self.spec.window:
+            mixed = begun[:, tokens]
+        else:
+            token_patches = x.shape[2]
+            patches = range(tokens.start * token_patches, tokens.stop * token_patches)
+            mixed = self._attend(begun.flatten(1, 2), patches).reshape(own.shape)
+        own_grid = grid.piece(tokens)
+        for piece in _pieces(own_grid):
+            self._add_results(own[:, piece], mixed[:, piece], own_grid.piece(piece))
 
     def _heads(self, x: Tensor, grid: Grid) -> Tensor:
         """Returns [tile, image token, patch, Q K or V, head, dim], normed and rotated."""
@@ -67,15 +70,13 @@ class TowerLayer:
             qkv[:, :, :, index] = norm(qkv[:, :, :, index], grid)
         if grid.rope:
             cos, sin = grid.rope
-            pairs = qkv[:, :, :, :2].unflatten(5, cos.shape[-3:])
-            torch.addcmul(pairs * cos, pairs.flip(-2), sin, out=pairs)  # It computes in float32.
+            self.ops.rotate_patches(qkv.flatten(1, 2), cos.flatten(0, 1), sin.flatten(0, 1))
         return qkv
 
-    def _attend(self, qkv: Tensor, *, among: Tensor) -> Tensor:
-        """Takes two of [group, patch, Q K or V, head, dim], and returns [group, patch, head, dim] for the first."""
-        queries, _, _ = qkv.permute(2, 0, 3, 1, 4)
-        _, keys, values = among.permute(2, 0, 3, 1, 4)
-        return F.scaled_dot_product_attention(queries, keys, values, scale=self.spec.scale).transpose(1, 2)
+    def _attend(self, qkv: Tensor, patches: range) -> Tensor:
+        """Takes [group, patch, Q K or V, head, dim], and returns [group, patch, head, dim] for those patches."""
+        scale = self.spec.scale or qkv.shape[-1] ** -0.5
+        return self.ops.attend_to_patches(qkv.contiguous(), patches, scale)
 
     def _attend_in_windows(self, qkv: Tensor, grid: Grid) -> Tensor:
         """The windows at the right and at the bottom may be smaller, so there are up to four sizes and calls."""
@@ -87,17 +88,17 @@ class TowerLayer:
         for down, across in product(_window_runs(rows, self.spec.window), _window_runs(columns, self.spec.window)):
             windows = _as_windows(qkv, down, across).flatten(0, 2).flatten(1, 3)
             target = _as_windows(mixed, down, across)
-            target.copy_(self._attend(windows, among=windows).reshape(target.shape))
+            target.copy_(self._attend(windows, range(windows.shape[1])).reshape(target.shape))
         return mixed
 
-    def _add_results(self, x: Tensor, mixed: Tensor, grid: Grid) -> Tensor:
-        x = x + self.out(mixed, grid)
+    def _add_results(self, x: Tensor, mixed: Tensor, grid: Grid) -> None:
+        x += self.out(mixed, grid)
         normed = self.mlp_norm(x, grid)
         if self.gate:
             wide = self.activation(self.gate(normed, grid), grid).mul_(self.up(normed, grid))
         else:
             wide = self.activation(self.up(normed, grid), grid)
-        return x + self.down(wide, grid)
+        x += self.down(wide, grid)
 
 
 class _WindowRun(NamedTuple):
@@ -119,18 +120,23 @@ def _as_windows(x: Tensor, down: _WindowRun, across: _WindowRun) -> Tensor:
     return region.unflatten(2, (-1, across.side)).unflatten(1, (-1, down.side)).transpose(2, 3)
 
 
-def _in_pieces(function: Callable[..., Tensor], grid: Grid, *inputs: Tensor) -> Tensor:
-    """Calls a function that does not mix image tokens on at most PASS_PATCHES patches of a tile at a time."""
+def _pieces(grid: Grid) -> list[slice]:
+    """Cuts a tile's image tokens into runs of at most PASS_PATCHES patches."""
     tokens, token_patches = grid.rows.shape
     most = PASS_PATCHES // token_patches
-    if tokens <= most:
+    return [slice(first, first + most) for first in range(0, tokens, most)]
+
+
+def _in_pieces(function: Callable[..., Tensor], grid: Grid, *inputs: Tensor) -> Tensor:
+    """Calls a function that does not mix image tokens on one piece of a tile at a time, and joins its results."""
+    pieces = _pieces(grid)
+    if len(pieces) == 1:
         return function(*inputs, grid)
     whole = None
-    for first in range(0, tokens, most):
-        own = slice(first, first + most)
+    for own in pieces:
         result = function(*(each[:, own] for each in inputs), grid.piece(own))
         if whole is None:
-            whole = result.new_empty(len(result), tokens, *result.shape[2:])
+            whole = result.new_empty(len(result), len(grid.rows), *result.shape[2:])
         whole[:, own] = result
     assert whole is not None
     return whole
@@ -178,19 +184,18 @@ class Tower:
         grid, x, deepstack, begun = progress
         tokens = len(grid.rows)
         projectors = {level.layer: stage for level, stage in zip(self.spec.deepstack, self.deepstack, strict=True)}
-        with sdpa_kernel(ATTENTION_BACKENDS):
-            for number in slices:
-                index, share = divmod(number, slices_per_layer)
-                layer = self.layers[index]
-                if begun is None:
-                    begun = layer.begin(x, grid)
-                own = slice(tokens * share // slices_per_layer, tokens * (share + 1) // slices_per_layer)
-                x[:, own] = layer.finish(x, begun, grid, own)
-                if share + 1 < slices_per_layer:
-                    continue
-                begun = None
-                if index in projectors:
-                    deepstack = deepstack | {index: _in_pieces(projectors[index], grid, x)}
+        for number in slices:
+            index, share = divmod(number, slices_per_layer)
+            layer = self.layers[index]
+            if begun is None:
+                begun = layer.begin(x, grid)
+            own = slice(tokens * share // slices_per_layer, tokens * (share + 1) // slices_per_layer)
+            layer.finish(x, begun, grid, own)
+            if share + 1 < slices_per_layer:
+                continue
+            begun = None
+            if index in projectors:
+                deepstack = deepstack | {index: _in_pieces(projectors[index], grid, x)}
         return Progress(grid, x, deepstack, begun)
 
     def project(self, progress: Progress) -> Tensor:
@@ -220,14 +225,12 @@ class Tower:
         )
 
     def _rope(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Returns two of [image token, patch, 1 for Q and K, 1 for the heads, section, half, pair]."""
+        """Returns the cosines and the sines of `Grid.rope`."""
         if self.spec.rope is None or self.frequencies is None:
             return None
         angles = rows[..., None] * self.frequencies[0] + columns[..., None] * self.frequencies[1]
-        angles = angles.view(*rows.shape, 1, 1, self.spec.rope.sections, -1)
-        cos = angles.cos()
-        sin = angles.sin()
-        return torch.stack([cos, cos], -2), torch.stack([-sin, sin], -2)
+        angles = angles.view(*rows.shape, self.spec.rope.sections, -1)
+        return angles.cos(), angles.sin()
 
 
 def load_tower(spec: TowerSpec, reader: Reader[Any]) -> Tower:
@@ -265,6 +268,7 @@ def _read_layer(spec: TowerLayerSpec, reader: Reader[Any]) -> TowerLayer:
     reader.checkpoint.unmap()
     return TowerLayer(
         spec=spec,
+        ops=reader.ops,
         attention_norm=load_stage(spec.attention_norm, reader),
         qkv=[load_stage(matrix, reader) for matrix in spec.qkv],
         head_norms=[load_stage(norm, reader) for norm in spec.head_norms],

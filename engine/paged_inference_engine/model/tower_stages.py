@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.interface import Ops
 from ..ops.records import Linear, Norm
 from ..spec.model.tower import (
     CHANNELS,
@@ -40,9 +41,7 @@ class Grid:
     width: int
     rows: Tensor  # [image token, patch]. Each patch is in this row of the tile,
     columns: Tensor  # and in this column.
-    # float32 [image token, patch, ...]. RoPE multiplies a head by the first, and that head with its pairs swapped by
-    # the second.
-    rope: tuple[Tensor, Tensor] | None
+    rope: tuple[Tensor, Tensor] | None  # These are RoPE's cosines and sines: float32 [image token, patch, section, pair]
 
     def piece(self, tokens: slice) -> Self:
         rope = (self.rope[0][tokens], self.rope[1][tokens]) if self.rope else None
@@ -82,14 +81,12 @@ class Product:
 
 @dataclass(frozen=True, slots=True)
 class Normalize:
+    ops: Ops[Any]
     norm: Norm
 
     def __call__(self, x: Tensor, grid: Grid) -> Tensor:
-        norm = self.norm
-        x = x.to(norm.gain.dtype)
-        if norm.bias is None:
-            return F.rms_norm(x, norm.gain.shape, norm.gain, norm.eps)
-        return F.layer_norm(x, norm.gain.shape, norm.gain, norm.bias, norm.eps)
+        rows = x.to(self.norm.gain.dtype).contiguous().flatten(0, -2)
+        return self.ops.normalize(rows, self.norm).view(x.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +152,7 @@ def load_chain(specs: Sequence[StageSpec], reader: Reader[Any]) -> Chain:
 def load_stage(spec: StageSpec, reader: Reader[Any]) -> Stage:
     match spec:
         case NormSpec():
-            return Normalize(reader.norm(spec))
+            return Normalize(reader.ops, reader.norm(spec))
         case ProductSpec():
             return _load_product(spec, reader)
         case BareMatrixSpec():

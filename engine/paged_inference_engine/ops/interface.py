@@ -126,6 +126,16 @@ class Ops(Protocol[Packed]):
         A row that cannot be stored (see `KV`) has a NaN in its result, and as the first value of its `queries`.
         """
 
+    def rotate_patches(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
+        """Applies a vision tower's RoPE to Q and K, in place. `qkv` is contiguous [group, patch, Q K or V, head, dim].
+
+        `cos` and `sin` are float32 [patch, section, pair]. In each section of a head, the first half pairs with the
+        second.
+        """
+
+    def attend_to_patches(self, qkv: Tensor, patches: range, scale: float) -> Tensor:
+        """Lets these patches of each group attend to all of that group's. It returns [group, patch, head, dim]."""
+
     def delta_rule(self, projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
         """Advances each span's state by its rows, and returns their normed and gated outputs: [rows, heads * dim].
 

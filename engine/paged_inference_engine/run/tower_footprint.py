@@ -63,7 +63,7 @@ def image_working_bytes(tower: TowerSpec, config: Settled, hidden: int) -> Image
     itemsize = config.itemsize
     tokens = min(tower.most_tokens, config.max_model_len)
     feature = (1 + len(tower.deepstack)) * hidden * itemsize
-    coordinates = 2 * 8 + (4 * len(tower.rope.row_frequencies) * FLOAT32 if tower.rope else 0)
+    coordinates = 2 * 8 + (2 * len(tower.rope.row_frequencies) * FLOAT32 if tower.rope else 0)
     kept_tile = tokens * (tower.token_patches * (tower.width * itemsize + coordinates) + feature)
     # The buffer holds a step's features, and the merge makes up to two more copies of the hidden states.
     lasting = kept_tile + most_rows(config) * (feature + 2 * hidden * itemsize)

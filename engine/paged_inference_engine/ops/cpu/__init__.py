@@ -1,6 +1,6 @@
 """These are the operations tuned for a CPU. Those on the slot table cost next to nothing, so they are the oracle's."""
 
-from ..reference import append, locate, propose
+from ..reference import append, locate, propose, rotate_patches
 from .attention import attend, store_kv, tile_rows
 from .delta import delta_rule
 from .experts import moe
@@ -8,6 +8,7 @@ from .latent_attention import attend_to_latents
 from .linear import adapted, add_branches, add_normed, linear, mlp, normalize
 from .mamba import selective_scan
 from .packing import prepare
+from .patches import attend_to_patches
 from .sampling import pick
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "append",
     "attend",
     "attend_to_latents",
+    "attend_to_patches",
     "delta_rule",
     "linear",
     "locate",
@@ -26,6 +28,7 @@ __all__ = [
     "pick",
     "prepare",
     "propose",
+    "rotate_patches",
     "selective_scan",
     "store_kv",
     "tile_rows",

@@ -1,6 +1,7 @@
 """The operations in Triton. In a kernel, a name in capitals is fixed when it is compiled."""
 
 from .attention.dispatch import attend, store_kv
+from .attention.patches import attend_to_patches, rotate_patches
 from .attention.tilings import tile_rows
 from .delta.dispatch import delta_rule
 from .experts.dispatch import moe
@@ -20,6 +21,7 @@ __all__ = [
     "append",
     "attend",
     "attend_to_latents",
+    "attend_to_patches",
     "delta_rule",
     "linear",
     "locate",
@@ -29,6 +31,7 @@ __all__ = [
     "pick",
     "prepare",
     "propose",
+    "rotate_patches",
     "selective_scan",
     "store_kv",
     "tile_rows",

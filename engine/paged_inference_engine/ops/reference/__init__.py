@@ -4,6 +4,7 @@ from .attention import attend, store_kv, tile_rows
 from .delta import delta_rule
 from .latent_attention import attend_to_latents
 from .mamba import selective_scan
+from .patches import attend_to_patches, rotate_patches
 from .products import adapted, add_branches, add_normed, linear, mlp, moe, normalize, prepare
 from .sampling import pick
 from .tokens import append, locate, propose
@@ -15,6 +16,7 @@ __all__ = [
     "append",
     "attend",
     "attend_to_latents",
+    "attend_to_patches",
     "delta_rule",
     "linear",
     "locate",
@@ -24,6 +26,7 @@ __all__ = [
     "pick",
     "prepare",
     "propose",
+    "rotate_patches",
     "selective_scan",
     "store_kv",
     "tile_rows",
