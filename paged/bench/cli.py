@@ -17,7 +17,7 @@ from paged_inference_engine import EngineConfig, SetupError
 from .shapes import SHAPES, folder_for_config, mtp_keys, write_shape
 from .workloads import WORKLOADS
 
-Uncached = Literal["single", "batch16", "mixed", "prefill", "long", "short", "short16", "long32k"]
+Uncached = Literal["single", "batch16", "batch64", "mixed", "prefill", "long", "short", "short16", "long32k"]
 Name = Literal[Uncached, "deep", "agents", "embed"]
 POSITIVE = Parameter(validator=validators.Number(gt=0))
 app = App(name="bench")

@@ -55,6 +55,7 @@ def _chat_sizes(chats: int) -> list[tuple[int, int]]:
 WORKLOADS = {
     "single": Workload(0.0, [(128, 512)]),
     "batch16": Workload(0.6, [(512, 256)] * 16),
+    "batch64": Workload(0.6, [(512, 256)] * 64),
     "mixed": Workload(0.6, [(100 + n * 397 % 925, 100 + n * 613 % 925) for n in range(256)]),
     "prefill": Workload(0.0, [(2048, 1)] * 64),
     "long": Workload(0.0, [(8000, 1)] * 8),

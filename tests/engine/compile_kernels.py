@@ -89,6 +89,7 @@ def main(arch, kilobytes):
     latents()
     if arch in (89, 90):
         images()
+    towers()
     deltas()
     mambas(arch)
     products(arch)
@@ -138,6 +139,12 @@ def images():
     """Gemma's window, in which rows look ahead, and Qwen3-VL's shifted RoPE."""
     cuda.attend(*attention_case(cuda, BF16, 16, 8, 256, 64, [], [(0, 9)], window=1024, extras="norm spread ahead"))
     cuda.attend(*attention_case(cuda, BF16, 32, 8, 128, 64, [9], [(0, 9)], extras="norm shifts"))
+
+
+def towers():
+    qkv = torch.empty(1, 200, 3, 16, 72, dtype=BF16)
+    cuda.rotate_patches(qkv, *torch.empty(2, 200, 1, 36))
+    cuda.attend_to_patches(qkv, range(200), 0.1)
 
 
 def long_chunks():

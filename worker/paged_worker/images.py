@@ -7,6 +7,7 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
+import PIL.Image
 
 from paged_common.images.decoding import cut_into_tiles, decode
 from paged_common.link.messages import PlacedImage, Submit
@@ -85,5 +86,8 @@ class ImageDecoder:
 def _pixels_of(placed: PlacedImage, files: Mapping[bytes, bytes]) -> Pixels:
     if placed.digest not in files:
         raise RequestError(f"the worker was not sent the image at {placed.place}", placed.place)
-    tiles = cut_into_tiles(decode(files[placed.digest], placed.place), placed.tiling)
-    return Pixels(np.stack([np.asarray(tile) for tile in tiles]))
+    return resized_pixels(decode(files[placed.digest], placed.place), placed.tiling)
+
+
+def resized_pixels(image: PIL.Image.Image, tiling: Tiling) -> Pixels:
+    return Pixels(np.stack([np.asarray(tile) for tile in cut_into_tiles(image, tiling)]))

@@ -41,7 +41,7 @@ class Grid:
     width: int
     rows: Tensor  # [image token, patch]. Each patch is in this row of the tile,
     columns: Tensor  # and in this column.
-    rope: tuple[Tensor, Tensor] | None  # These are RoPE's cosines and sines: float32 [image token, patch, section, pair]
+    rope: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines are float32 [image token, patch, section, pair].
 
     def piece(self, tokens: slice) -> Self:
         rope = (self.rope[0][tokens], self.rope[1][tokens]) if self.rope else None

@@ -93,7 +93,9 @@ def _patch_heads(count: int, dim: int) -> PatchHeads:
 
 
 @triton.jit(do_not_specialize=["first", "count", "length"])
-def _attend_to_patches(qkv, out, first, count, length, heads, SCALE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr):
+def _attend_to_patches(
+    qkv, out, first, count, length, heads, SCALE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr
+):
     """Attends for `count` of a group's `length` patches, from `first` on. The grid is (tile of those, head, group)."""
     WIDTH: tl.constexpr = heads.COUNT * heads.DIM
     head = tl.program_id(1)
