@@ -224,6 +224,7 @@ def adapters():
 def tokens():
     logits, table, decode_rows = pick_case(151936, [(1, 0, 1, 0)], BF16)
     cuda.append(table, decode_rows, cuda.pick(logits, table, decode_rows, filtered=True))
+    cuda.rescore(logits, torch.empty(1, 4096, dtype=BF16), torch.empty(151936, 4096, dtype=BF16))
     cuda.propose(table, DecodeRows(ints([0]), ints([1])))
     cuda.locate(table, ints([0]), ints([0]), decode_rows)
 

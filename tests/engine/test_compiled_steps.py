@@ -57,7 +57,7 @@ def variants(device, monkeypatch):
     monkeypatch.setattr(rank, "Graphs", Uncaptured)
     monkeypatch.setattr(passes, "Graphs", Uncaptured)
     monkeypatch.setattr(Group, "capturable", True)
-    monkeypatch.setattr(Settled, "draft_code", "fp8")
+    monkeypatch.setattr(Settled, "draft_code", "int4")
     return launched
 
 

@@ -177,7 +177,7 @@ def kernels(device):
 @pytest.mark.parametrize("method", TARGETS)
 def test_drafting_never_waits_for_the_device(load, pairs, kernels, monkeypatch, method):
     monkeypatch.setattr(rank, "ops_for", lambda _: kernels)
-    monkeypatch.setattr(Settled, "draft_code", "fp8")
+    monkeypatch.setattr(Settled, "draft_code", "int4")
     folder, head = pairs[method]
     own = load(folder, draft=head, speculative_tokens=2)._runner._rank
     widths = {len(rows) for rows in own.drafts.drafter.passes(2)}

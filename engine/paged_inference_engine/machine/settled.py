@@ -37,9 +37,9 @@ class Settled(EngineConfig):
         return 2 if self.device == "cuda" else 1
 
     @property
-    def draft_code(self) -> Literal["float", "fp8", "int8"]:
+    def draft_code(self) -> Literal["float", "int4", "int8"]:
         """Returns the form in which a draft head keeps its copy of the vocabulary's matrix."""
-        return "fp8" if self.device == "cuda" else "int8"
+        return "int4" if self.device == "cuda" else "int8"
 
     def tower_of(self, spec: ModelSpec) -> TowerSpec | None:
         """Returns the model's vision tower, unless these settings leave it out."""

@@ -152,6 +152,12 @@ class Ops(Protocol[Packed]):
     def locate(self, table: Table, slots: Tensor, positions: Tensor, decodes: DecodeRows) -> tuple[Tensor, Tensor]:
         """Returns each row's position and token. `positions` has only the chunks', as `decodes` places the others."""
 
+    def rescore(self, logits: Tensor, x: Tensor, matrix: Tensor) -> None:
+        """Replaces the largest of some rough logits by their exact values, which are those of x @ matrix.T.
+
+        Runs of RESCORED_RUN tokens are dealt out to RESCORED_LANES lanes, and each lane's two largest are replaced.
+        """
+
     def pick(self, logits: Tensor, table: Table, rows: DecodeRows, *, filtered: bool) -> Tensor:
         """Samples a token for each row, as the largest of logit / temperature + Gumbel noise.
 

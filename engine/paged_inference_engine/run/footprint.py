@@ -134,7 +134,10 @@ class _Count:
         if self.leads:
             is_own = (draft.vocab_size, draft.hidden) != (self.spec.vocab_size, self.spec.hidden)
             if is_own or not self.spec.scheme_of(self.spec.head):  # A quantised one is shared as it is.
-                total += replace(self, makes_fp8=True).matrix(None, outputs=draft.vocab_size, inputs=draft.hidden)
+                scales = _padded(math.ceil(draft.hidden / LARGEST_GROUP) * self.config.itemsize, WORD)
+                total += draft.vocab_size * (_padded(draft.hidden // 2, FOUR_BIT_BLOCK) + scales)
+            if is_own:  # Its exact matrix is kept beside the copy in four bits.
+                total += draft.vocab_size * draft.hidden * self.config.itemsize
             if draft.vocab_size != self.spec.vocab_size:
                 total += draft.vocab_size * INT64
             total += draft.chooser_values(self.spec.vocab_size) * self.config.itemsize

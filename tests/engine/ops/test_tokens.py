@@ -1,14 +1,18 @@
 """Sampling and the slot table, against the oracle."""
 
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from paged_inference_engine.model.drafts.vocabulary import Vocabulary, smaller_copy
 from paged_inference_engine.ops import cpu, records, reference
 from paged_inference_engine.ops.records import DecodeRows
+from paged_inference_engine.ops.weight import Weight
 from paged_inference_engine.spec.tokens import NONE_ALLOWED, NOT_FINITE
-from tests.engine.kernel_cases import ints, moved, pick_case, table_of
+from tests.engine.kernel_cases import ints, moved, pick_case, prepared, table_of
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 
@@ -80,3 +84,25 @@ def test_propose_locate_and_append(device):
     assert tokens[16:] == [9, 0]
     assert tokens[4:12] == [3, 4, 9, 2, 6, 5, 6, 5]
     assert kept[:12] == [7, 7, 7, 1, 4, 8, -1, -1, 9, -1, -1, -1]
+
+
+@pytest.mark.parametrize("vocab", [17, 2500])
+def test_rescore(tuned, vocab):
+    """The smaller vocabulary leaves one lane with a single token, and most with none."""
+    ops, device = tuned
+    logits, x, matrix = torch.randn(2, vocab), torch.randn(2, 72), torch.randn(vocab, 72)
+    actual = logits.to(device, copy=True)
+    ops.rescore(actual, x.to(device), matrix.to(device))
+    expected = logits.clone()
+    reference.rescore(expected, x, matrix)
+    torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=0)
+    assert (expected != logits).sum(1).tolist() == [3 if vocab == 17 else 2 * records.RESCORED_LANES] * 2
+
+
+def test_a_drafts_vocabulary_in_four_bits_keeps_the_largest_logits_exact():
+    matrix, normed = torch.randn(4000, 200), torch.randn(50, 200)
+    head, exact = smaller_copy(Weight(matrix), SimpleNamespace(pack=partial(prepared, ops=reference)), "int4")
+    vocabulary = Vocabulary(head=head, exact=exact, token_ids=None, target_size=4000)
+    wanted = (normed @ matrix.T).topk(2)
+    assert (reference.linear(normed, head).argmax(1) != wanted.indices[:, 0]).any()
+    torch.testing.assert_close(vocabulary.logits(reference, normed).topk(2), wanted, atol=1e-3, rtol=0)

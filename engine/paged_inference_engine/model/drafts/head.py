@@ -10,21 +10,7 @@ from ...ops.interface import Ops
 from ...ops.records import Batch, Linear, Norm, Packed
 from ..attention import AttentionPart
 from ..part import KeepsMemory, Part, View
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Vocabulary(Generic[Packed]):
-    """Turns a head's results into logits. Only the leading rank has one."""
-
-    head: Linear[Packed]
-    token_ids: Tensor | None  # int64. Where the head has only some of the target's tokens, these are they.
-    target_size: int
-
-    def for_all_tokens(self, logits: Tensor) -> Tensor:
-        """Gives each logit its token's column. A draft can then be drawn with the noise that the target will use."""
-        if self.token_ids is None:
-            return logits
-        return logits.new_full((len(logits), self.target_size), -torch.inf).index_copy_(1, self.token_ids, logits)
+from .vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -21,7 +21,7 @@ from ..latent_attention import LatentAttentionPart
 from ..parts import PartLoader
 from .block import BlockHead, Convolution, Markov, Selector
 from .chain import FIRST_SEEN, ChainHead, Clusters
-from .head import Vocabulary
+from .vocabulary import Vocabulary, smaller_copy
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,14 +124,17 @@ def _embedding(spec: DraftSpec, reader: Reader[Packed], targets: Tensor) -> Tens
 
 
 def _vocabulary(spec: DraftSpec, reader: Reader[Packed], target: Target[Packed], config: Settled) -> Vocabulary[Packed]:
-    """The vocabulary's matrix is most of what a pass reads, so drafts get it in 8 bits. That cannot change a reply."""
+    """Many heads' files hold a mere copy of the target's matrix, which is then shared."""
     assert target.head_weight and target.head
     target_size = len(target.embedding)
     shape = spec.vocab_size, spec.hidden
     has_own = spec.head is not None and (shape != target.embedding.shape or reader.matrices.has(spec.head))
     weight = reader.matrices.read(spec.head, shape) if spec.head and has_own else target.head_weight
+    if weight.format == target.head_weight.format == "float" and torch.equal(weight.codes, target.head_weight.codes):
+        weight = target.head_weight
+    exact = None
     if has_own or (config.draft_code != "float" and weight.format == "float"):
-        head = replace(reader, code=config.draft_code).pack(Linear(weight))
+        head, exact = smaller_copy(weight, reader, config.draft_code)
     else:
         head = replace(target.head, scale=1.0)
     token_ids = None
@@ -140,7 +143,7 @@ def _vocabulary(spec: DraftSpec, reader: Reader[Packed], target: Target[Packed],
         if config.load_format == "auto":
             token_ids += _integers("d2t", spec.vocab_size, reader)
         _check_tokens("d2t", token_ids, target_size)
-    return Vocabulary(head=head, token_ids=token_ids, target_size=target_size)
+    return Vocabulary(head=head, exact=exact, token_ids=token_ids, target_size=target_size)
 
 
 def _clusters(clusters: ClustersSpec, spec: DraftSpec, reader: Reader[Packed]) -> Clusters[Packed]:

@@ -1,6 +1,6 @@
 """These are the operations tuned for a CPU. Those on the slot table cost next to nothing, so they are the oracle's."""
 
-from ..reference import append, locate, propose, rotate_patches
+from ..reference import append, locate, propose, rescore, rotate_patches
 from .attention import attend, store_kv, tile_rows
 from .delta import delta_rule
 from .experts import moe
@@ -28,6 +28,7 @@ __all__ = [
     "pick",
     "prepare",
     "propose",
+    "rescore",
     "rotate_patches",
     "selective_scan",
     "store_kv",

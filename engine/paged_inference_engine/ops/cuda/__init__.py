@@ -11,6 +11,7 @@ from .matmul.dispatch import linear, mlp
 from .matmul.lora import adapted
 from .matmul.weight import prepare
 from .pointwise import add_branches, add_normed, normalize
+from .rescore import rescore
 from .sample import pick
 from .tokens import append, locate, propose
 
@@ -31,6 +32,7 @@ __all__ = [
     "pick",
     "prepare",
     "propose",
+    "rescore",
     "rotate_patches",
     "selective_scan",
     "store_kv",

@@ -8,6 +8,9 @@ from torch import Tensor
 LENGTH, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P, STATE_LENGTH, SECOND_TEXT = range(9)
 HEADER = 12  # It is a multiple of 16 bytes.
 LONGEST_NGRAM = 8
+# See `Ops.rescore`. A run is as many logits as the memory gives at once.
+RESCORED_LANES = 32
+RESCORED_RUN = 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

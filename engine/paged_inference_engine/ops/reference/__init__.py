@@ -6,7 +6,7 @@ from .latent_attention import attend_to_latents
 from .mamba import selective_scan
 from .patches import attend_to_patches, rotate_patches
 from .products import adapted, add_branches, add_normed, linear, mlp, moe, normalize, prepare
-from .sampling import pick
+from .sampling import pick, rescore
 from .tokens import append, locate, propose
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "pick",
     "prepare",
     "propose",
+    "rescore",
     "rotate_patches",
     "selective_scan",
     "store_kv",

@@ -8,7 +8,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...spec.tokens import NONE_ALLOWED, NOT_FINITE
-from ..records import LENGTH, MIN_P, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P, DecodeRows, Table
+from ..records import (
+    LENGTH,
+    MIN_P,
+    RESCORED_LANES,
+    RESCORED_RUN,
+    SEED_HIGH,
+    SEED_LOW,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    DecodeRows,
+    Table,
+)
 from .tokens import each_decode_row
 
 Scores = NDArray[np.float32]
@@ -68,3 +80,12 @@ def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return np.bitwise_xor(x, x >> 16)
+
+
+def rescore(logits: Tensor, x: Tensor, matrix: Tensor) -> None:
+    lane_of_token = torch.arange(len(matrix)) // RESCORED_RUN % RESCORED_LANES
+    for own_logits, values in zip(logits, x, strict=True):
+        for lane in lane_of_token.unique():
+            (tokens,) = torch.where(lane_of_token == lane)
+            largest = tokens[own_logits[tokens].argsort(descending=True, stable=True)[:2]]
+            own_logits[largest] = (matrix[largest].float() @ values.float()).to(logits.dtype)

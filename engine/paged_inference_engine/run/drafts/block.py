@@ -43,7 +43,7 @@ class BlockDrafter:
     def _choose(self, normed: Tensor, drafts: DecodeRows, *, newest_tokens: Tensor) -> Tensor:
         head = self._head
         assert head.vocabulary
-        logits = head.ops.linear(normed, head.vocabulary.head)
+        logits = head.vocabulary.logits(head.ops, normed)
         if not (head.markov or head.selector):
             return self._drawing.pick(head.vocabulary.for_all_tokens(logits), drafts)
         blocks = len(newest_tokens)

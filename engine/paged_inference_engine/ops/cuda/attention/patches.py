@@ -30,6 +30,7 @@ class PatchTiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # This limit for each thread lets more programs fit a multiprocessor.
 
 
 def rotate_patches(qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -71,7 +72,7 @@ def attend_to_patches(qkv: Tensor, patches: range, scale: float) -> Tensor:
     tiling = _tiling(dim * qkv.itemsize)
     launch(
         _attend_to_patches, grid=(cdiv(len(patches), tiling.queries), heads, groups),
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
         qkv=qkv, out=out, first=patches.start, count=len(patches), length=length, heads=_patch_heads(heads, dim),
         SCALE=scale, QUERIES=tiling.queries, KEYS=tiling.keys,
     )  # fmt: skip
@@ -82,7 +83,7 @@ def _tiling(head_bytes: int) -> PatchTiling:
     if head_bytes > 192:
         return PatchTiling(queries=64, keys=32, warps=4, stages=2)
     if architecture() == 90:
-        return PatchTiling(queries=128, keys=64, warps=8, stages=3)
+        return PatchTiling(queries=128, keys=64, warps=8, stages=3, registers=128)
     return PatchTiling(queries=128, keys=64, warps=8, stages=2)
 
 
