@@ -28,6 +28,7 @@ from tests.engine.kernel_cases import (
     cudnn_case,
     delta_case,
     drafts_case,
+    expanding,
     experts_case,
     held_by_a_rank,
     in_whole_blocks,
@@ -132,7 +133,9 @@ def windows():
 def latents():
     """GLM-4.7-Flash's sizes."""
     sizes = {"heads": 20, "latent": 512, "rope": 64, "plain": 192, "value": 256, "block": 64}
-    cuda.attend_to_latents(*latent_case(BF16, **sizes, decodes=[(9, 1)], chunks=[(0, 9)]))
+    case = latent_case(BF16, **sizes, decodes=[(9, 1)], chunks=[(0, 9)])
+    cuda.attend_to_latents(*case)
+    cuda.attend_to_latents(*expanding(case, least_rows=9, piece_length=64))
 
 
 def images():

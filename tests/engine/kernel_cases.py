@@ -232,8 +232,8 @@ def latent_case(dtype, heads, latent, rope, plain, value, block, decodes=(), chu
     query_scales = 0.5 + torch.rand(len(angles)) if scales else None
     kv_up = (torch.randn(heads, plain + value, latent) / latent**0.5).to(dtype)
     attention = LatentAttention(
-        key_up=kv_up[:, :plain],
-        value_up=kv_up[:, plain:],
+        kv_up=kv_up,
+        plain_dim=plain,
         latent_norm=norm(latent, dtype),
         scale=(plain + rope) ** -0.5,
         rotation=Rotation(torch.cat([angles.cos(), angles.sin()], 1), query_scales),
@@ -243,6 +243,20 @@ def latent_case(dtype, heads, latent, rope, plain, value, block, decodes=(), chu
     projected = torch.randn(len(batch.slots), heads * (plain + rope) + latent + rope).to(dtype)
     queries, latents = projected.tensor_split([-latent - rope], 1)
     return queries, latents, attention, cache, batch
+
+
+def expanding(case, *, least_rows, piece_length):
+    """The same `latent_case`, in which the chunks of so many rows are to be expanded."""
+    *arguments, batch = case
+    chunks = [
+        records.ExpandedChunk(slot=int(batch.slots[row]), rows=range(row, row + rows), start=int(batch.positions[row]))
+        for row, rows in batch.chunks.tolist()
+        if rows >= least_rows
+    ]
+    others = [tile for tile in batch.tiles.tolist() if not any(tile[0] in chunk.rows for chunk in chunks)]
+    tiles = ints(others + [tile for tile in batch.tiles.tolist() if tile not in others])
+    expanded = records.Expanded(chunks=chunks, other_tiles=len(others), piece_length=piece_length)
+    return *arguments, dataclasses.replace(batch, tiles=tiles, expanded=expanded)
 
 
 def drafts_case(ops, dtype, heads, kv_heads, dim, spans, *, block=64, looks_ahead=False, first_seen=0, **model):

@@ -34,7 +34,7 @@ class LatentAttentionPart(Generic[Packed]):
 
     def store(self, x: Tensor, batch: Batch) -> None:
         """Stores the rows' latents, and attends for none of them."""
-        self._attend(x, replace(batch, decodes=batch.decodes[:0], tiles=batch.tiles[:0]))
+        self._attend(x, replace(batch, decodes=batch.decodes[:0], tiles=batch.tiles[:0], expanded=None))
 
     def _attend(self, x: Tensor, batch: Batch) -> Tensor:
         assert self.cache is not None
@@ -68,10 +68,9 @@ def load_latent_attention(
             projection = _in_halves(projection, [end_of_key], spec.rope_dim)
         else:
             projection = _in_halves(projection, [*ends_of_queries, end_of_key], spec.rope_dim)
-    key_up, value_up = _read_kv_up(spec, reader).view(heads, -1, spec.latent_dim).tensor_split([spec.plain_dim], 1)
     attention = LatentAttention(
-        key_up=key_up,
-        value_up=value_up,
+        kv_up=_read_kv_up(spec, reader).view(heads, -1, spec.latent_dim),
+        plain_dim=spec.plain_dim,
         latent_norm=reader.norm(spec.latent_norm),
         scale=spec.scale,
         rotation=rotation,

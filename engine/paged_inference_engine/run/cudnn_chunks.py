@@ -25,7 +25,7 @@ def cudnn_layer(spec: ModelSpec, config: Settled) -> AttentionSpec | None:
     if config.max_num_batched_tokens < RUN_ROWS or config.max_model_len < EARLIEST_END:
         return None
     rows = min(config.max_num_batched_tokens, config.max_model_len)
-    most_pairs = _pairs(config.max_model_len - rows, rows)
+    most_pairs = causal_pairs(config.max_model_len - rows, rows)
     for attention in spec.attentions:
         if attention.causal and not attention.window and attention.dim in (64, 128, 256):
             return attention if most_pairs >= least_pairs(attention, config) else None
@@ -60,7 +60,7 @@ def cudnn_chunks(spans: list[Span], first_row: int, least: float) -> list[CudnnC
             chunks.append(CudnnChunk(slot=span.slot, rows=rows, start=span.start, past=past, side=side, place=place))
             place += side
         row += span.rows
-    return chunks if sum(_pairs(chunk.start, len(chunk.rows)) for chunk in chunks) >= least else []
+    return chunks if sum(causal_pairs(chunk.start, len(chunk.rows)) for chunk in chunks) >= least else []
 
 
 def rehearsed_chunks(config: Settled) -> list[CudnnChunk]:
@@ -76,6 +76,6 @@ def _side_for(positions: int) -> int:
     return -(-positions // CHUNK_MULTIPLE) * CHUNK_MULTIPLE
 
 
-def _pairs(start: int, rows: int) -> float:
+def causal_pairs(start: int, rows: int) -> float:
     """Counts the query-key pairs of a causal chunk."""
     return rows * (start + rows / 2)

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..ops.records import CudnnChunk
+from ..ops.records import CudnnChunk, ExpandedChunk
 from ..schedule.plan import Plan, Span
 from .cudnn_chunks import cudnn_chunks
+from .expanded_chunks import expanded_chunks
 from .shared_tiles import SHARED_TILES, fill_shared
 from .slots import aligned
 
@@ -54,6 +55,7 @@ class Shape(NamedTuple):
     drafts: int  # No decode has more rows than one and this many.
     adapted: bool = False
     cudnn: bool = False
+    expands: bool = False
 
     def fits(self, graph: "Shape") -> bool:
         """Tells whether a step of this shape can be padded to the graph's."""
@@ -73,7 +75,7 @@ class Shape(NamedTuple):
     @property
     def features(self) -> frozenset[str]:
         """Names the optional kernels that it launches. A step that does not need them can still run them."""
-        flags = {"adapters": self.adapted, "cudnn": self.cudnn}
+        flags = {"adapters": self.adapted, "cudnn": self.cudnn, "expansion": self.expands}
         return frozenset(name for name, is_on in flags.items() if is_on)
 
     @property
@@ -126,29 +128,39 @@ class Layout:
     data: NDArray[np.int32]
     samples: int  # So many leading output rows sample. The others score or pool.
     cudnn_chunks: list[CudnnChunk] = field(default_factory=list)
-    other_tiles: int = 0  # See `Cudnn`.
+    expanded_chunks: list[ExpandedChunk] = field(default_factory=list)
+    other_tiles: int = 0  # See `Cudnn` and `Expanded`.
 
 
 class _Tile(NamedTuple):
-    is_ours: bool  # Otherwise cuDNN takes its rows.
+    is_ours: bool  # Otherwise cuDNN takes its rows, or they are expanded.
     position: int
     row: int
     rows: int
 
 
-def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_cudnn_pairs: float = math.inf) -> Layout:
+def lay_out(
+    plan: Plan,
+    tile_rows: int,
+    shapes: list[Shape],
+    least_cudnn_pairs: float = math.inf,
+    least_expanded_pairs: float = math.inf,
+) -> Layout:
     """Pads the plan to the first of `shapes` that it fits, if there is one."""
     sample_slots = [span.slot for span in plan.decodes for _ in range(span.rows)]
     decodes = len(sample_slots)
     cudnn = cudnn_chunks(plan.chunks, decodes, least_cudnn_pairs)
     cudnn_rows = {chunk.slot: len(chunk.rows) for chunk in cudnn}
+    expanded = expanded_chunks(plan.chunks, decodes, least_expanded_pairs)
+    assert not (cudnn and expanded), "no model has both plain and latent attention"
+    taken_rows = cudnn_rows | {chunk.slot: len(chunk.rows) for chunk in expanded}
 
     rows = decodes
     sampling = list(range(decodes))
     scoring: list[int] = []
     tiles: list[_Tile] = []
     for span in plan.chunks:
-        tiles += _tiles_of(span, first_row=rows, tile_rows=tile_rows, cudnn_rows=cudnn_rows.get(span.slot, 0))
+        tiles += _tiles_of(span, first_row=rows, tile_rows=tile_rows, taken_rows=taken_rows.get(span.slot, 0))
         position_to_row = rows - span.start
         scoring += [position - 1 + position_to_row for position in span.scored]  # A token's logits are a row before it.
         scoring += range(span.pooled.start + position_to_row, span.pooled.stop + position_to_row)
@@ -166,6 +178,7 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_cudnn_pairs: 
         drafts=plan.drafts if decodes > len(plan.decodes) else 0,
         adapted=any(span.adapter >= 0 for span in plan.spans),
         cudnn=bool(cudnn),
+        expands=bool(expanded),
     )
     most_rows = max(PADDED_ROWS, rows + LITTLE_PADDING)
     graph = next((shape for shape in shapes if rows <= shape.rows <= most_rows and exact.fits(shape)), None)
@@ -191,7 +204,14 @@ def lay_out(plan: Plan, tile_rows: int, shapes: list[Shape], least_cudnn_pairs: 
     for chunk in cudnn:
         fields.cudnn_places[chunk.rows.start : chunk.rows.stop] = chunk.place + chunk.lead + np.arange(len(chunk.rows))
     other_tiles = sum(tile.is_ours for tile in tiles)
-    return Layout(shape=shape, data=data, samples=len(sampling), cudnn_chunks=cudnn, other_tiles=other_tiles)
+    return Layout(
+        shape=shape,
+        data=data,
+        samples=len(sampling),
+        cudnn_chunks=cudnn,
+        expanded_chunks=expanded,
+        other_tiles=other_tiles,
+    )
 
 
 def lay_out_draft_pass(slots: list[int], ahead: range, shapes: list[Shape]) -> Layout:
@@ -224,11 +244,11 @@ def _pad(fields: Fields[NDArray[np.int32]]) -> None:
         array[:] = -1
 
 
-def _tiles_of(span: Span, *, first_row: int, tile_rows: int, cudnn_rows: int) -> list[_Tile]:
-    """Cuts a chunk into tiles. None straddles the end of the leading rows that cuDNN takes."""
-    edges = [*range(0, cudnn_rows, tile_rows), *range(cudnn_rows, span.rows, tile_rows), span.rows]
+def _tiles_of(span: Span, *, first_row: int, tile_rows: int, taken_rows: int) -> list[_Tile]:
+    """Cuts a chunk into tiles. None straddles the end of the leading rows that cuDNN takes, or that are expanded."""
+    edges = [*range(0, taken_rows, tile_rows), *range(taken_rows, span.rows, tile_rows), span.rows]
     return [
-        _Tile(is_ours=start >= cudnn_rows, position=span.start + start, row=first_row + start, rows=end - start)
+        _Tile(is_ours=start >= taken_rows, position=span.start + start, row=first_row + start, rows=end - start)
         for start, end in pairwise(edges)
     ]
 

@@ -1,6 +1,7 @@
 """A rank is one process's share of the model, with its pages and slot table. All ranks run the same steps in order."""
 
 import logging
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +18,19 @@ from ..model.decoder import Decoder, Forward
 from ..model.frozen import freeze, thaw
 from ..model.loader import Setup, load_decoder
 from ..ops.interface import ops_for
-from ..ops.records import LENGTH, RUN_ROWS, SECOND_TEXT, STATE_LENGTH, Batch, Cudnn, DecodeRows, DraftSpans, Shared
+from ..ops.records import (
+    LENGTH,
+    RUN_ROWS,
+    SECOND_TEXT,
+    STATE_LENGTH,
+    Batch,
+    Cudnn,
+    DecodeRows,
+    DraftSpans,
+    Expanded,
+    ExpandedChunk,
+    Shared,
+)
 from ..schedule.plan import Move, Transfer
 from ..schedule.segment import PageFormat
 from ..schedule.tiles import TileWork
@@ -27,6 +40,7 @@ from .arena import Arena, region_for_pool
 from .budget import count_pages, paging_of
 from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
 from .drafts.passes import DraftPasses
+from .expanded_chunks import least_expanded_pairs, piece_length
 from .graphs import Graphs, compiled_shapes, graph_shapes
 from .host_arena import HostArena
 from .image_features import ImageFeatures, ImageMarks
@@ -107,6 +121,8 @@ class Rank:
         if layer and not self._has_fast_cudnn():
             layer = None
         self.least_cudnn_pairs = least_pairs(layer, config)
+        self.least_expanded_pairs = least_expanded_pairs(spec, config)
+        self._piece_length = piece_length(config)
         self._cudnn_space = self.model.embedding.new_zeros(space_shape(layer, config) if layer else 0)
 
         self.shapes: list[Shape] = []
@@ -148,7 +164,7 @@ class Rank:
             data, results = self.graphs.run(shape, staged(layout.data, self.device))
         else:
             data = upload(layout.data, self.device)
-            results = self._forward(self.model, shape, data, self._cudnn(layout, data))
+            results = self._forward(self.model, shape, data, self._cudnn(layout, data), self._expanded(layout))
         fields = shape.fields(data)
         sampling = DecodeRows(slots=fields.sample_slots[: layout.samples], ahead=fields.ahead[: layout.samples])
         return Outputs(hidden=results.hidden, row_sums=results.row_sums, sampling=sampling)
@@ -195,8 +211,20 @@ class Rank:
         places = layout.shape.fields(data).cudnn_places
         return Cudnn(chunks=layout.cudnn_chunks, places=places, other_tiles=layout.other_tiles, space=self._cudnn_space)
 
-    def _forward(self, model: Decoder[Any], shape: Shape, data: Tensor, cudnn: Cudnn | None = None) -> Forward:
-        batch = replace(self._batch(shape, data), cudnn=cudnn)
+    def _expanded(self, layout: Layout) -> Expanded | None:
+        if not layout.expanded_chunks:
+            return None
+        return Expanded(chunks=layout.expanded_chunks, other_tiles=layout.other_tiles, piece_length=self._piece_length)
+
+    def _forward(
+        self,
+        model: Decoder[Any],
+        shape: Shape,
+        data: Tensor,
+        cudnn: Cudnn | None = None,
+        expanded: Expanded | None = None,
+    ) -> Forward:
+        batch = replace(self._batch(shape, data), cudnn=cudnn, expanded=expanded)
         if self._images:
             results = model.forward(
                 replace(batch, **self._images.batch_fields(shape.rows, has_chunks=shape.has_chunks))
@@ -262,6 +290,11 @@ class Rank:
                     self._compile_sampling(shape, data, hidden)
             for run in self.drafts.blank_passes() if self.drafts else ():
                 run()
+            if math.isfinite(self.least_expanded_pairs):
+                shape = Shape(rows=RUN_ROWS, decodes=1, tiles=1, outputs=1, drafts=0, expands=True)
+                chunk = ExpandedChunk(slot=0, rows=range(RUN_ROWS), start=0)
+                layout = replace(shape.blank(), expanded_chunks=[chunk], other_tiles=1)
+                self._forward(abridged, shape, upload(layout.data, self.device), expanded=self._expanded(layout))
             if self._cudnn_space.numel():  # Meanwhile, cuDNN makes its plans.
                 shape = Shape(rows=RUN_ROWS, decodes=1, tiles=1, outputs=1, drafts=0, cudnn=True)
                 layout = replace(shape.blank(), cudnn_chunks=rehearsed_chunks(config), other_tiles=1)

@@ -172,7 +172,8 @@ class Runner:
         looks_ahead = marks is not None and marks.sees_until is not None  # cuDNN's attention is always causal.
         layout = None
         if plan.decodes or plan.chunks:
-            layout = lay_out(plan, rank.tile_rows, rank.shapes, math.inf if looks_ahead else rank.least_cudnn_pairs)
+            least_cudnn_pairs = math.inf if looks_ahead else rank.least_cudnn_pairs
+            layout = lay_out(plan, rank.tile_rows, rank.shapes, least_cudnn_pairs, rank.least_expanded_pairs)
         self._has_forward_pass = layout is not None
         defers = True
         if self._done:

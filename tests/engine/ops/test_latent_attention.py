@@ -1,4 +1,4 @@
-"""These tests compare the absorbed form of latent attention with the oracle, which expands keys and values."""
+"""These tests compare both forms of latent attention with the oracle."""
 
 import random
 from dataclasses import replace
@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from paged_inference_engine.ops import reference
-from paged_inference_engine.ops.records import LARGEST_KV
-from tests.engine.kernel_cases import TOLERANCE, assert_near, ints, latent_case, moved
+from paged_inference_engine.ops.records import LARGEST_KV, DraftSpans
+from tests.engine.kernel_cases import TOLERANCE, assert_near, expanding, ints, latent_case, moved
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 GLM = {"heads": 20, "latent": 512, "rope": 64, "plain": 192, "value": 256, "block": 64}
@@ -34,6 +34,34 @@ def test_rope_may_be_shifted_and_the_first_position_unseen(tuned):
     )
     batch = replace(batch, rope_shifts=ints([-1, -1, 3, 0]))
     check(*tuned, (queries, latents, replace(attention, first_seen=1), cache, batch))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "chunks", "piece_length"),
+    [
+        (SMALL | {"plain": 48, "value": 48, "scales": True}, [(3, 150), (20, 5), (70, 17)], 96),
+        (SMALL | {"dtype": torch.float32}, [(30, 20), (0, 1), (0, 17)], 32),
+    ],
+    ids=["uneven-widths", "float32"],
+)
+def test_long_chunks_are_expanded_beside_short_ones_and_decodes(device, half, model, chunks, piece_length):
+    case = latent_case(**{"dtype": getattr(torch, half)} | model, decodes=[(9, 1)], chunks=chunks)
+    check(kernels, device, expanding(case, least_rows=10, piece_length=piece_length))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heads", [3, 20])
+def test_a_token_and_its_drafts_share_a_tile(device, half, heads):
+    *case, batch = latent_case(getattr(torch, half), **SMALL | {"heads": heads}, decodes=[(45, 4), (30, 2), (7, 1)])
+    spans = DraftSpans(ahead=ints([0, 1, 2, 3, 0, 1, 0, 0]), longest=4)
+    check(kernels, device, (*case, replace(batch, draft_spans=spans)))
+
+
+@pytest.mark.parametrize("model", [GLM, GLM | {"heads": 16, "plain": 128, "value": 128}], ids=["glm", "deepseek"])
+def test_long_contexts_at_full_size(gpu_only, model):
+    case = latent_case(torch.bfloat16, **model, decodes=[(9000, 1)], chunks=[(1500, 700), (5, 40), (0, 513)])
+    check(kernels, "cuda", expanding(case, least_rows=512, piece_length=1024))
 
 
 def test_attend_to_latents_at_full_size(gpu_only):

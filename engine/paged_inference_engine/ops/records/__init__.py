@@ -1,7 +1,7 @@
 """These records are the arguments of the operations."""
 
 from ...spec.memory import CONV_HISTORY, INPUT_ROWS
-from .batch import RUN_ROWS, Batch, Cudnn, CudnnChunk, DraftSpans, ImageRows, Shared
+from .batch import RUN_ROWS, Batch, Cudnn, CudnnChunk, DraftSpans, Expanded, ExpandedChunk, ImageRows, Shared
 from .memory import KV, LARGEST_KV, Spread, States
 from .mixers import Attention, Delta, LatentAttention, Mamba, Rotation
 from .products import LEAST_TOTAL_SHARE, Branch, Code, Experts, Linear, LowRank, Norm, Packed, SigmoidRouting
@@ -52,6 +52,8 @@ __all__ = [
     "DecodeRows",
     "Delta",
     "DraftSpans",
+    "Expanded",
+    "ExpandedChunk",
     "Experts",
     "ImageRows",
     "LatentAttention",

@@ -58,6 +58,21 @@ class Cudnn:
     space: Tensor  # [K or V, position, kv head, dim]. One sequence's KV is gathered here. It stays finite.
 
 
+class ExpandedChunk(NamedTuple):
+    slot: int
+    rows: range  # These are rows of the batch.
+    start: int  # This is the first row's position.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Expanded:
+    """Lists the chunks that latent attention may take in the expanded form. That is optional, and changes no result."""
+
+    chunks: list[ExpandedChunk]
+    other_tiles: int  # So many leading `Batch.tiles` hold all the other rows of chunks.
+    piece_length: int  # Keys and values are made for at most so many positions at a time, which are whole blocks.
+
+
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class ImageRows:
     """Holds the features that take the place of some rows' embeddings."""
@@ -96,6 +111,7 @@ class Batch:
     draft_spans: DraftSpans | None = None
     shared: Shared | None = None
     cudnn: Cudnn | None = None
+    expanded: Expanded | None = None
     adapters: Tensor | None = None  # [rows], with -1 for none. It is None if no row has one.
     output_adapters: Tensor | None = None  # This is like `adapters`, for `outputs`.
     independent: bool  # No row reads K or V that another row stores in this step.

@@ -41,12 +41,12 @@ class LatentAttention:
     A head's key is `key_up` @ latent, which is its *plain* channels, and then the shared key. Its value is `value_up` @
     latent. Its query has plain channels too, and then rotated ones.
 
-    In the *absorbed* form, a query's plain channels are multiplied by `key_up` instead, and its result by `value_up`.
-    All heads then attend to the latents themselves, and no key or value is ever made.
+    That is the *expanded* form. In the *absorbed* form, a query's plain channels are multiplied by `key_up` instead,
+    and its result by `value_up`. All heads then attend to the latents themselves, and no key or value is ever made.
     """
 
-    key_up: Tensor  # [head, plain channel, latent]
-    value_up: Tensor  # [head, value channel, latent]
+    kv_up: Tensor  # [head, plain channel and then value channel, latent]
+    plain_dim: int
     latent_norm: Norm
     scale: float  # It multiplies the scores before the softmax.
     rotation: Rotation
@@ -54,19 +54,23 @@ class LatentAttention:
 
     @property
     def heads(self) -> int:
-        return len(self.key_up)
+        return len(self.kv_up)
 
     @property
-    def plain_dim(self) -> int:
-        return self.key_up.shape[1]
+    def key_up(self) -> Tensor:
+        return self.kv_up[:, : self.plain_dim]
+
+    @property
+    def value_up(self) -> Tensor:
+        return self.kv_up[:, self.plain_dim :]
 
     @property
     def value_dim(self) -> int:
-        return self.value_up.shape[1]
+        return self.kv_up.shape[1] - self.plain_dim
 
     @property
     def latent_dim(self) -> int:
-        return self.key_up.shape[2]
+        return self.kv_up.shape[2]
 
     @property
     def rope_dim(self) -> int:

@@ -51,7 +51,10 @@ class LatentAttentionSpec:
     def working_values(self) -> int:
         queries = self.q_up.inputs + self.q_up.outputs if self.q_up else 0
         absorbed_queries = self.heads * self.latent_dim  # The heads' results then take their place.
-        return self.norm.width + self.projection.outputs + queries + absorbed_queries + self.width
+        rotated_queries = self.heads * self.rope_dim
+        expanded = self.kept_dim + self.kv_up.outputs  # A piece has as many positions as a step can have rows.
+        attending = absorbed_queries + rotated_queries + expanded
+        return self.norm.width + self.projection.outputs + queries + attending + self.width
 
     def weights_read(self, rows: float) -> float:
         return self.projection.size + (self.q_up.size if self.q_up else 0) + self.kv_up.size + self.out.size

@@ -30,17 +30,17 @@ class Spans(NamedTuple):
 
 
 @triton.jit
-def _place_in_tile(spans, row, rows):
+def place_in_tile(spans, row, rows):
     return tl.load(spans.ahead + row, row < rows, 0) % spans.TILE_ROWS
 
 
 @triton.jit
-def _tile_rows(spans, slots, row, rows, QUERIES: tl.constexpr):
+def rows_in_tile(spans, slots, row, rows, QUERIES: tl.constexpr):
     """Counts the rows of the tile that starts at this row. There are none if the row lies inside a tile."""
     offset = tl.arange(0, QUERIES)
     slot = tl.load(slots + row, row < rows, -1)
     following = tl.load(slots + row + offset, (offset < spans.TILE_ROWS) & (row + offset < rows), -2)
-    return tl.where(_place_in_tile(spans, row, rows) == 0, tl.sum((following == slot).to(tl.int32)), 0)
+    return tl.where(place_in_tile(spans, row, rows) == 0, tl.sum((following == slot).to(tl.int32)), 0)
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def _key_tiles(slots, positions, prefixes, spans, row, rows, heads, KEYS: tl.con
     """
     is_decode = tl.load(slots + row, row < rows, -1) >= 0
     if spans is not None:
-        is_decode &= _place_in_tile(spans, row, rows) == 0
+        is_decode &= place_in_tile(spans, row, rows) == 0
     lengths = tl.load(positions + row, is_decode, -1) + 1
     if prefixes is not None:
         lengths -= shared_positions(prefixes, row, is_decode)
@@ -62,10 +62,13 @@ def _key_tiles(slots, positions, prefixes, spans, row, rows, heads, KEYS: tl.con
 
 
 @triton.jit
-def _split_counts(slots, positions, prefixes, spans, rows, heads, KEYS: tl.constexpr, SPLITS: tl.constexpr):
+def count_splits(
+    slots, positions, prefixes, spans, rows, heads,
+    KEYS: tl.constexpr, SPLITS: tl.constexpr, MOST: tl.constexpr = MOST_SPLITS,
+):  # fmt: skip
     """Shares out about SPLITS splits among the first SPLIT_ROWS rows, by their lengths.
 
-    Every row gets at least one, and together they get at most SPLITS more than that.
+    Every row gets from one to MOST, and together they get at most SPLITS more than one each.
     """
     all_tiles = tl.zeros([SUMMED_ROWS], tl.int32)
     for first in range(0, rows, SUMMED_ROWS):
@@ -75,7 +78,7 @@ def _split_counts(slots, positions, prefixes, spans, rows, heads, KEYS: tl.const
     leading = tl.arange(0, SPLIT_ROWS)
     tiles = _key_tiles(slots, positions, prefixes, spans, row=leading, rows=rows, heads=heads, KEYS=KEYS)
     wanted = (tiles + fair_share * 2 // 3) // fair_share
-    return tl.minimum(tl.maximum(wanted, 1), MOST_SPLITS)
+    return tl.minimum(tl.maximum(wanted, 1), MOST)
 
 
 @triton.jit
@@ -85,10 +88,13 @@ def _splits_of(row, split_counts):
 
 
 @triton.jit
-def own_split(slots, positions, prefixes, spans, rows, heads, KEYS: tl.constexpr, SPLITS: tl.constexpr):
+def own_split(
+    slots, positions, prefixes, spans, rows, heads,
+    KEYS: tl.constexpr, SPLITS: tl.constexpr, MOST: tl.constexpr = MOST_SPLITS,
+):  # fmt: skip
     """Returns this program's row, which of that row's splits it takes, and how many the row has."""
     split_in_batch = tl.program_id(1)
-    split_counts = _split_counts(slots, positions, prefixes, spans, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    split_counts = count_splits(slots, positions, prefixes, spans, rows, heads, KEYS=KEYS, SPLITS=SPLITS, MOST=MOST)
     is_earlier_row = tl.cumsum(split_counts, 0) <= split_in_batch
     row = tl.sum(is_earlier_row.to(tl.int32))
     split = split_in_batch - tl.sum(tl.where(is_earlier_row, split_counts, 0))
@@ -122,7 +128,7 @@ def decode(
     position = tl.load(positions + row, row < rows, 0)
     last_token = 0
     if spans is not None:
-        count = _tile_rows(spans, slots, row, rows, QUERIES)
+        count = rows_in_tile(spans, slots, row, rows, QUERIES)
         slot = tl.where(count > 0, slot, -1)
         last_token = count - 1
     await_inputs(OVERLAP)
@@ -193,8 +199,8 @@ def merge(
     row = tl.program_id(1)
     split = tl.arange(0, MOST_SPLITS)
     channel = tl.arange(0, heads.PADDED_DIM)
-    split_counts = _split_counts(slots, positions, prefixes, spans, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
-    splits = _splits_of(row if spans is None else row - _place_in_tile(spans, row, rows), split_counts)
+    split_counts = count_splits(slots, positions, prefixes, spans, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    splits = _splits_of(row if spans is None else row - place_in_tile(spans, row, rows), split_counts)
     await_inputs(OVERLAP)
     if splits > 1:
         part = part_at(parts, row, q_head, split, heads)

@@ -58,12 +58,7 @@ def accumulate(
                 seen &= key[None, :] >= heads.FIRST_SEEN - first
             scores = tl.where(seen, scores, -float("inf"))
 
-        new_max = tl.maximum(max_score, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(scores * SCALE - new_max[:, None])
-        rescale = tl.exp2(max_score - new_max)
-        max_score = new_max
-        weight_sum = weight_sum * rescale + tl.sum(weights, 1)
-
+        weights, rescale, max_score, weight_sum = weigh(scores, max_score, weight_sum, SCALE)
         value_row = tl.multiple_of(key_row + cache.values_at, KEYS)
         if cache.scales is not None:  # Scaling the weights dequantizes int8 values.
             weights *= tl.load(cache.scales + value_row + key)[None, :]
@@ -71,6 +66,18 @@ def accumulate(
         values = values.to(query.dtype)
         weighted = tl.dot(weights.to(query.dtype), values, weighted * rescale[:, None], input_precision="ieee")
     return weighted, max_score, weight_sum
+
+
+@triton.jit
+def weigh(scores, max_score, weight_sum, SCALE: tl.constexpr):
+    """Takes a tile of [query, key] scores into an online softmax. SCALE brings them to base 2.
+
+    It returns their weights, the factor for the weighted sum so far, and the new largest score and sum of weights.
+    """
+    new_max = tl.maximum(max_score, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_max[:, None])
+    rescale = tl.exp2(max_score - new_max)
+    return weights, rescale, new_max, weight_sum * rescale + tl.sum(weights, 1)
 
 
 @triton.jit

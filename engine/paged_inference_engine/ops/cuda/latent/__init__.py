@@ -1,1 +1,5 @@
-"""Latent attention in its absorbed form, where all heads attend to the latents themselves. See `LatentAttention`."""
+"""These are the kernels of latent attention. `records.LatentAttention` explains its two forms.
+
+Decodes and short chunks attend in the absorbed form, which reads the least. Long chunks attend in the expanded form,
+which computes the least.
+"""

@@ -1,37 +1,45 @@
-"""Chooses and launches the kernels of latent attention. cuBLAS does each head's products before and after them."""
+"""Chooses and launches the kernels of latent attention."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 from triton.language import constexpr
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...records import KV, Attention, Batch, LatentAttention
-from ..attention.decode import MOST_SPLITS, SPLIT_ROWS, merge
+from ...records import KV, Attention, Batch, Expanded, ExpandedChunk, LatentAttention
+from ..attention.decode import SPLIT_ROWS, Spans
 from ..attention.dispatch import cache_of, head_prep, heads_of
 from ..attention.kv import Cache, Heads
 from ..attention.loop import PART_TAIL
-from ..launch import launch, multiprocessors, shared_memory
-from .kernels import Queries, latent_decode, latent_prefill, store_latents
+from ..attention.tilings import FEW_DECODES, LARGE_PROGRAMS
+from ..launch import launch
+from . import tilings
+from .absorbed import MOST_SPLITS, Loop, Queries, latent_decode, latent_merge, latent_prefill
+from .expanded import Columns, Piece, expanded_prefill, gather_latents
+from .rows import PRODUCT_ROWS, HeadProduct, NewRows, multiply_by_head, store_latents
+from .tilings import Tiling
 
-LARGE_SHARED_MEMORY = 160 * 1024  # An A100 or an H100 has more than this, and an L4 or an RTX card has less.
-
-
-class _Tiling(NamedTuple):
-    queries: int
-    keys: int  # The loop takes this many positions at a time.
-    warps: int
-    stages: int
+FEW_ROWS = 64  # Up to this many, our kernels do the products by head, since they overlap and cuBLAS's do not.
+PRODUCT_BYTES = 32 * 1024  # Each of their programs has this much of a head's matrix.
+GATHERED = 16  # Each program gathers this many positions. No block is smaller.
+FEW_MERGED_CHANNELS = 128  # Few decodes have many parts each, so several programs merge each head.
 
 
 class _Layer(NamedTuple):
-    """Holds what each of a layer's attention kernels needs."""
+    """Holds what each of a layer's kernels needs."""
 
+    attention: LatentAttention
+    new: NewRows
     queries: Queries
     cache: Cache
     heads: Heads  # To the kernels, the latent is one head,
     rope_heads: Heads  # and the shared key is another.
+
+    @property
+    def plain_queries(self) -> Tensor:
+        return self.new.queries.unflatten(1, (self.attention.heads, -1))[:, :, : self.attention.plain_dim]
 
 
 def attend_to_latents(
@@ -44,46 +52,62 @@ def attend_to_latents(
     only_outputs: bool = False,
 ) -> Tensor:
     """Stores the batch's latents, and attends. See `Ops.attend_to_latents`."""
+    layer = _layer(queries, latents, attention, cache, batch)
     rows = len(queries)
-    rope = attention.rotation.table
-    scales = attention.rotation.query_scales
-    shifts = batch.rope_shifts
-    absorbed = queries.new_empty(rows, attention.heads, attention.latent_dim)
-    layer = _Layer(
+    absorbed = layer.queries.absorbed
+    results = queries.new_empty(rows, attention.heads, attention.value_dim)
+    value_up = attention.value_up.mT
+    tiles = batch.output_tiles if only_outputs else batch.tiles
+    expanded = None if only_outputs else batch.expanded
+    if not (len(tiles) or len(batch.decodes)):
+        _store(layer, absorption=None)
+    elif rows <= FEW_ROWS and not expanded:
+        _store(layer, absorption=_head_product(layer.plain_queries, attention.key_up, out=absorbed))
+        _attend_absorbed(layer, batch, tiles)
+        product = _head_product(absorbed, value_up, out=results)
+        launch(multiply_by_head, grid=(_programs_of(product),), num_warps=4, product=product, rows=rows)
+    else:
+        _store(layer, absorption=None)
+        if expanded:
+            _attend_expanded(layer, expanded, results)
+            tiles = tiles[: expanded.other_tiles]
+        runs = _absorbed_rows(rows, expanded)
+        for run in runs:
+            _multiply_by_cublas(layer.plain_queries[run], attention.key_up, out=absorbed[run])
+        _attend_absorbed(layer, batch, tiles)
+        for run in runs:
+            _multiply_by_cublas(absorbed[run], value_up, out=results[run])
+    return results.flatten(1)
+
+
+def _layer(queries: Tensor, latents: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch) -> _Layer:
+    rows = len(queries)
+    rotated = queries.new_empty(rows, attention.heads, attention.rope_dim)
+    new = NewRows(
+        latents=latents,
+        queries=queries,
+        rotated=rotated,
+        slots=batch.slots,
+        positions=batch.positions,
+        latent_prep=head_prep(attention.latent_norm, rope=None, position_scales=None),
+        rope_prep=head_prep(None, rope=attention.rotation.table, position_scales=None, shifts=batch.rope_shifts),
+        LATENTS_STRIDE=constexpr(latents.stride(0)),
+        QUERIES_STRIDE=constexpr(queries.stride(0)),
+        PLAIN_DIM=constexpr(attention.plain_dim),
+    )
+    return _Layer(
+        attention=attention,
+        new=new,
         queries=Queries(
-            absorbed=absorbed,
-            absorbed_prep=head_prep(None, rope=None, position_scales=scales, shifts=shifts),
-            stored=queries,
-            rope_prep=head_prep(None, rope=rope, position_scales=scales, shifts=shifts),
-            ROW_STRIDE=constexpr(queries.stride(0)),
-            PLAIN_DIM=constexpr(attention.plain_dim),
+            absorbed=queries.new_empty(rows, attention.heads, attention.latent_dim),
+            rotated=rotated,
+            scales=attention.rotation.query_scales,
+            shifts=batch.rope_shifts,
         ),
         cache=cache_of(KV(cache[None, :, None], None), batch),
         heads=_one_kv_head(attention, attention.latent_dim),
         rope_heads=_one_kv_head(attention, attention.rope_dim),
     )
-    launch(
-        store_latents, grid=(rows,), num_warps=2,
-        latents=latents, queries=queries, slots=batch.slots, positions=batch.positions,
-        latent_prep=head_prep(attention.latent_norm, rope=None, position_scales=None),
-        key_prep=head_prep(None, rope=rope, position_scales=None, shifts=shifts),
-        cache=layer.cache, heads=layer.heads, rope_heads=layer.rope_heads,
-        LATENTS_STRIDE=latents.stride(0), QUERIES_STRIDE=queries.stride(0),
-    )  # fmt: skip
-    plain_queries = queries.unflatten(1, (attention.heads, -1))[:, :, : attention.plain_dim]
-    _multiply_by_head(plain_queries, attention.key_up, out=absorbed)
-    if len(batch.tiles):
-        _attend_chunks(layer, batch, batch.output_tiles if only_outputs else batch.tiles)
-    if len(batch.decodes):
-        _attend_decodes(layer, batch)
-    results = queries.new_empty(rows, attention.heads, attention.value_dim)
-    _multiply_by_head(absorbed, attention.value_up.mT, out=results)
-    return results.flatten(1)
-
-
-def _multiply_by_head(x: Tensor, matrices: Tensor, *, out: Tensor) -> None:
-    """Multiplies [row, head, inputs] by [head, inputs, outputs]. Only the interpreter gets matrices of another type."""
-    torch.bmm(x.transpose(0, 1), matrices.to(x.dtype), out=out.transpose(0, 1))
 
 
 def _one_kv_head(attention: LatentAttention, dim: int) -> Heads:
@@ -98,46 +122,169 @@ def _one_kv_head(attention: LatentAttention, dim: int) -> Heads:
     return heads_of(layer)
 
 
-def _tiling(layer: _Layer, *, most_queries: int) -> _Tiling:
-    """Returns tiles that fit the card's registers and shared memory. They have not been timed."""
-    if layer.cache.data.itemsize == 4:
-        return _Tiling(queries=16, keys=16, warps=8, stages=1)
-    queries = 16 if most_queries <= 16 else 32
-    if shared_memory() < LARGE_SHARED_MEMORY:
-        return _Tiling(queries=queries, keys=16, warps=4, stages=3)
-    return _Tiling(queries=queries, keys=min(32, layer.cache.BLOCK_SIZE.value), warps=8, stages=5)
+def _store(layer: _Layer, *, absorption: HeadProduct | None) -> None:
+    rows = len(layer.new.queries)
+    launch(
+        store_latents, grid=(rows + (_programs_of(absorption) if absorption else 0),), num_warps=4,
+        new=layer.new, absorption=absorption, rows=rows,
+        cache=layer.cache, heads=layer.heads, rope_heads=layer.rope_heads,
+    )  # fmt: skip
+
+
+def _head_product(x: Tensor, matrices: Tensor, *, out: Tensor) -> HeadProduct:
+    heads, inputs, outputs = matrices.shape
+    padded_inputs = next_power_of_2(inputs)
+    tile_outputs = min(PRODUCT_BYTES // (padded_inputs * matrices.itemsize), next_power_of_2(outputs))
+    return HeadProduct(
+        x=x,
+        matrices=matrices,
+        out=out,
+        X_ROW_STRIDE=constexpr(x.stride(0)),
+        X_HEAD_STRIDE=constexpr(x.stride(1)),
+        MATRIX_STRIDE=constexpr(matrices.stride(0)),
+        INPUT_STRIDE=constexpr(matrices.stride(1)),
+        OUTPUT_STRIDE=constexpr(matrices.stride(2)),
+        HEADS=constexpr(heads),
+        INPUTS=constexpr(inputs),
+        PADDED_INPUTS=constexpr(padded_inputs),
+        OUTPUTS=constexpr(outputs),
+        TILE_OUTPUTS=constexpr(max(16, tile_outputs)),
+    )
+
+
+def _programs_of(product: HeadProduct) -> int:
+    across = cdiv(product.OUTPUTS.value, product.TILE_OUTPUTS.value)
+    return cdiv(len(product.x), PRODUCT_ROWS.value) * product.HEADS.value * across
+
+
+def _multiply_by_cublas(x: Tensor, matrices: Tensor, *, out: Tensor) -> None:
+    """Multiplies [row, head, inputs] by [head, inputs, outputs]. Only the interpreter gets matrices of another type."""
+    torch.bmm(x.transpose(0, 1), matrices.to(x.dtype), out=out.transpose(0, 1))
+
+
+def _absorbed_rows(rows: int, expanded: Expanded | None) -> list[slice]:
+    """Returns the runs of rows before, between and after the expanded chunks."""
+    taken = [chunk.rows for chunk in expanded.chunks] if expanded else []
+    starts = [0, *(each.stop for each in taken)]
+    stops = [*(each.start for each in taken), rows]
+    return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+
+
+def _attend_absorbed(layer: _Layer, batch: Batch, tiles: Tensor) -> None:
+    if len(tiles):
+        _attend_chunks(layer, batch, tiles)
+    if len(batch.decodes):
+        _attend_decodes(layer, batch)
+
+
+def _loop(layer: _Layer, tiling: Tiling) -> Loop:
+    keys = min(tiling.keys, layer.cache.BLOCK_SIZE.value)
+    kept = layer.cache.data.view(-1, layer.attention.kept_dim)
+
+    def described(heads: Heads) -> TensorDescriptor | None:
+        return TensorDescriptor.from_tensor(kept, [keys, heads.PADDED_DIM.value]) if tiling.by_tma else None
+
+    return Loop(
+        latents=described(layer.heads),
+        shared_keys=described(layer.rope_heads),
+        QUERIES=constexpr(tiling.queries),
+        KEYS=constexpr(keys),
+        KEYS_ON_LEFT=constexpr(tiling.keys_on_left),
+        AHEAD=constexpr(tiling.ahead),
+    )
 
 
 def _attend_chunks(layer: _Layer, batch: Batch, tiles: Tensor) -> None:
-    queries_in_tile = batch.tile_rows * layer.heads.QUERIES.value
-    tiling = _tiling(layer, most_queries=queries_in_tile)
+    tiling = tilings.for_chunks(layer.cache.data.itemsize)
     launch(
-        latent_prefill, grid=(cdiv(queries_in_tile, tiling.queries), len(tiles)),
+        latent_prefill, grid=(cdiv(batch.tile_rows * layer.attention.heads, tiling.queries), len(tiles)),
         num_warps=tiling.warps, num_stages=tiling.stages,
         queries=layer.queries, tiles=tiles, slots=batch.slots, positions=batch.positions, cache=layer.cache,
-        heads=layer.heads, rope_heads=layer.rope_heads, QUERIES=tiling.queries, KEYS=tiling.keys,
+        loop=_loop(layer, tiling), heads=layer.heads, rope_heads=layer.rope_heads,
     )  # fmt: skip
 
 
 def _attend_decodes(layer: _Layer, batch: Batch) -> None:
     rows = len(batch.decodes)
-    heads = layer.heads.QUERIES.value
+    heads = layer.attention.heads
     absorbed = layer.queries.absorbed
-    tiling = _tiling(layer, most_queries=heads)
+    longest_span = batch.draft_spans.longest if batch.draft_spans else 1
+    tiling = tilings.for_decodes(longest_span * heads, layer.cache.data.itemsize)
+    loop = _loop(layer, tiling)
+    tile_rows = max(1, min(longest_span, tiling.queries // heads))
+    spans = None
+    if batch.draft_spans and tile_rows > 1:
+        spans = Spans(ahead=batch.draft_spans.ahead, TILE_ROWS=constexpr(tile_rows))
     programs_per_split = cdiv(heads, tiling.queries)
-    wanted_splits = cdiv(multiprocessors(), programs_per_split)
+    wanted_splits = cdiv(LARGE_PROGRAMS, programs_per_split)
     most_splits = min(rows + wanted_splits, rows * MOST_SPLITS.value)
-    split_rows = min(rows, SPLIT_ROWS.value)
-    part_size = layer.heads.PADDED_DIM.value + PART_TAIL.value
-    parts = absorbed.new_empty(split_rows, heads, MOST_SPLITS.value, part_size, dtype=torch.float32)
+    padded_dim = layer.heads.PADDED_DIM.value
+    most_parts = min(rows, SPLIT_ROWS.value) + wanted_splits
+    parts = absorbed.new_empty(most_parts, tile_rows * heads, padded_dim + PART_TAIL.value, dtype=torch.float32)
     launch(
         latent_decode, grid=(programs_per_split, most_splits), num_warps=tiling.warps, num_stages=tiling.stages,
-        queries=layer.queries, parts=parts, slots=batch.decodes, positions=batch.positions, rows=rows,
-        cache=layer.cache, heads=layer.heads, rope_heads=layer.rope_heads,
-        QUERIES=tiling.queries, KEYS=tiling.keys, SPLITS=wanted_splits,
+        queries=layer.queries, parts=parts, slots=batch.decodes, positions=batch.positions, spans=spans, rows=rows,
+        cache=layer.cache, loop=loop, heads=layer.heads, rope_heads=layer.rope_heads, SPLITS=wanted_splits,
     )  # fmt: skip
+    has_few_decodes = not len(batch.tiles) and rows <= FEW_DECODES
+    channels = min(FEW_MERGED_CHANNELS, padded_dim) if has_few_decodes else padded_dim
+    split_rows = min(rows, SPLIT_ROWS.value + tile_rows - 1)  # The last tile that is split may reach further.
     launch(
-        merge, grid=(heads, split_rows), num_warps=4,
-        parts=parts, out=absorbed, slots=batch.decodes, positions=batch.positions, prefixes=None, rows=rows,
-        spans=None, heads=layer.heads, KEYS=tiling.keys, SPLITS=wanted_splits,
+        latent_merge, grid=(heads, split_rows, padded_dim // channels), num_warps=4,
+        parts=parts, out=absorbed, slots=batch.decodes, positions=batch.positions, spans=spans, rows=rows,
+        heads=layer.heads, KEYS=loop.KEYS.value, SPLITS=wanted_splits, CHANNELS=channels,
     )  # fmt: skip
+
+
+def _attend_expanded(layer: _Layer, expanded: Expanded, results: Tensor) -> None:
+    log_sum_exps = results.new_empty(results.shape[:2], dtype=torch.float32)
+    for chunk in expanded.chunks:
+        end = chunk.start + len(chunk.rows)
+        for start in range(0, end, expanded.piece_length):
+            positions = range(start, min(start + expanded.piece_length, end))
+            _attend_to_piece(layer, chunk, positions, results=results, log_sum_exps=log_sum_exps)
+
+
+def _attend_to_piece(
+    layer: _Layer, chunk: ExpandedChunk, positions: range, *, results: Tensor, log_sum_exps: Tensor
+) -> None:
+    attention = layer.attention
+    gathered = results.new_empty(len(positions), attention.kept_dim)
+    launch(
+        gather_latents, grid=(cdiv(len(positions), GATHERED),), num_warps=4,
+        gathered=gathered, slot=chunk.slot, start=positions.start, length=len(positions),
+        cache=layer.cache, heads=layer.heads, rope_heads=layer.rope_heads, KEYS=GATHERED,
+    )  # fmt: skip
+    keys_and_values = gathered[:, : attention.latent_dim] @ attention.kv_up.flatten(0, 1).to(gathered.dtype).T
+    tiling = tilings.for_expanded(results.itemsize)
+    launch(
+        expanded_prefill, grid=(attention.heads, cdiv(len(chunk.rows), tiling.queries)),
+        num_warps=tiling.warps, num_stages=tiling.stages,
+        new=layer.new, queries=layer.queries, piece=_piece(attention, gathered, keys_and_values, tiling),
+        out=results, log_sum_exps=log_sum_exps, first_row=chunk.rows.start, rows=len(chunk.rows),
+        chunk_start=chunk.start, piece_start=positions.start, length=len(positions),
+        heads=layer.heads, rope_heads=layer.rope_heads, QUERIES=tiling.queries, KEYS=tiling.keys,
+    )  # fmt: skip
+
+
+def _piece(attention: LatentAttention, gathered: Tensor, keys_and_values: Tensor, tiling: Tiling) -> Piece:
+    def columns(matrix: Tensor, *, first: int, dim: int) -> Columns:
+        padded_dim = next_power_of_2(dim)
+        return Columns(
+            matrix=matrix,
+            descriptor=TensorDescriptor.from_tensor(matrix, [tiling.keys, padded_dim]) if tiling.by_tma else None,
+            ROW_STRIDE=constexpr(matrix.stride(0)),
+            HEAD_STRIDE=constexpr(0 if matrix is gathered else attention.plain_dim + attention.value_dim),
+            FIRST=constexpr(first),
+            DIM=constexpr(dim),
+            PADDED_DIM=constexpr(padded_dim),
+        )
+
+    leading_dim = next_power_of_2(attention.plain_dim + 1) // 2
+    more_dim = attention.plain_dim - leading_dim
+    return Piece(
+        plain_keys=columns(keys_and_values, first=0, dim=leading_dim),
+        more_plain_keys=columns(keys_and_values, first=leading_dim, dim=more_dim) if more_dim else None,
+        shared_keys=columns(gathered, first=attention.latent_dim, dim=attention.rope_dim),
+        head_values=columns(keys_and_values, first=attention.plain_dim, dim=attention.value_dim),
+    )

@@ -1,6 +1,7 @@
 """Chooses and launches Mamba-2's kernels for a batch. Their tiles fit the registers, and have not been timed."""
 
 from math import gcd
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ STATE_VALUES = 4096  # A program holds up to this much of a head's state in its 
 NORMED_BY_WARP = 512  # Each warp of the last kernel takes this many channels.
 
 
+class Tiling(NamedTuple):
+    channels: int  # A program has this many channels of one head.
+    warps: int
+    rows: int = 1
+    stages: int = 1
+
+
 def selective_scan(projected: Tensor, net: Mamba, states: States, batch: Batch) -> Tensor:
     """Runs Mamba-2 on the batch's decodes and chunks, and updates their states. See `Ops.selective_scan`."""
     rows = len(projected)
@@ -29,14 +37,14 @@ def selective_scan(projected: Tensor, net: Mamba, states: States, batch: Batch) 
     kernel_net = _net(net, projected)
     cache = state_cache(states, batch)
     batch_rows = Rows(slots=batch.slots, positions=batch.positions, decode_slots=batch.decodes)
-    channels = gcd(net.head_dim, STATE_VALUES // net.state_size)
     scanned = projected.new_empty(rows, net.width, dtype=torch.float32)  # Before their norm, these may be huge.
     if decodes:
+        tiling = _step_tiling(net)
         launch(
-            mamba_step, grid=(net.width // channels, decodes), num_warps=4,
+            mamba_step, grid=(net.width // tiling.channels, decodes), num_warps=tiling.warps,
             projected=projected, scanned=scanned, slots=batch.decodes, positions=batch.positions, rows=decodes,
             state_lengths=batch.state_lengths, states_at=states.states_at, inputs_at=states.inputs_at,
-            cache=cache, net=kernel_net, CHANNELS=channels,
+            cache=cache, net=kernel_net, CHANNELS=tiling.channels,
         )  # fmt: skip
     if chunks := len(batch.chunks):
         convolved = projected.new_empty(rows, net.conv_width)
@@ -46,11 +54,13 @@ def selective_scan(projected: Tensor, net: Mamba, states: States, batch: Batch) 
             projected=projected, convolved=convolved, batch=batch_rows, rows=rows, decodes=decodes,
             inputs_at=states.inputs_at, cache=cache, net=kernel_net, ROWS=CONVOLVED_ROWS, COLUMNS=columns,
         )  # fmt: skip
+        tiling = _scan_tiling(net, projected.itemsize)
         launch(
-            mamba_scan, grid=(net.width // channels, min(chunks, SCANS)), num_warps=8, num_stages=2,
+            mamba_scan, grid=(net.width // tiling.channels, min(chunks, SCANS)),
+            num_warps=tiling.warps, num_stages=tiling.stages,
             projected=projected, convolved=convolved, scanned=scanned, batch=batch_rows, chunks=batch.chunks,
             most_chunks=chunks, states_at=states.states_at, cache=cache, net=kernel_net,
-            TILE=_tile_rows(net, projected), CHANNELS=channels,
+            TILE=tiling.rows, CHANNELS=tiling.channels,
         )  # fmt: skip
 
     out = projected.new_empty(rows, net.width)
@@ -63,9 +73,14 @@ def selective_scan(projected: Tensor, net: Mamba, states: States, batch: Batch) 
     return out
 
 
-def _tile_rows(net: Mamba, projected: Tensor) -> int:
-    """Returns how many rows a tile of the scan has. With more, or with fewer warps, it would spill registers."""
-    return 32 if projected.itemsize == 2 and net.state_size <= 128 else 16
+def _step_tiling(net: Mamba) -> Tiling:
+    return Tiling(channels=gcd(net.head_dim, STATE_VALUES // net.state_size), warps=4)
+
+
+def _scan_tiling(net: Mamba, itemsize: int) -> Tiling:
+    """With more rows, or with fewer warps, the scan would spill registers."""
+    rows = 32 if itemsize == 2 and net.state_size <= 128 else 16
+    return Tiling(channels=gcd(net.head_dim, STATE_VALUES // net.state_size), warps=8, rows=rows, stages=2)
 
 
 def _net(net: Mamba, projected: Tensor) -> Net:

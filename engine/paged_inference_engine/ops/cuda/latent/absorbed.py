@@ -1,0 +1,245 @@
+"""These kernels attend in the absorbed form. They read each tile of latents once, as both keys and values.
+
+Queries are numbered by row and then by head, and a program takes a run of them. So 20 heads waste little of a tile. A
+query is overwritten by its result, which only the programs that have read it can write.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..attention.decode import SPLIT_ROWS, count_splits, own_split, place_in_tile, rows_in_tile
+from ..attention.kv import block_table, cache_row, unpadded
+from ..attention.loop import LOG2_E, PART_TAIL, empty_softmax, store_part, weigh
+from ..launch import await_inputs, prefetch
+from .rows import kept_at
+
+MOST_SPLITS = tl.constexpr(128)  # With only one KV head, one long context must be able to fill the GPU.
+MERGED_VALUES = tl.constexpr(4096)  # A program of the merge reads this many values at a time.
+
+
+class Queries(NamedTuple):
+    absorbed: Tensor  # [rows, head, latent]
+    rotated: Tensor  # [rows, head, rotated channels]
+    scales: Tensor | None  # These are `Rotation.query_scales`.
+    shifts: Tensor | None  # These are `Batch.rope_shifts`.
+
+
+class Loop(NamedTuple):
+    """Says how a program goes through its keys."""
+
+    latents: TensorDescriptor | None  # With these two, TMA reads the cache.
+    shared_keys: TensorDescriptor | None
+    QUERIES: tl.constexpr
+    KEYS: tl.constexpr
+    KEYS_ON_LEFT: tl.constexpr  # The fastest instructions need 64 rows on the left of a product, but few on its right.
+    AHEAD: tl.constexpr  # The L2 cache fetches this many tiles ahead, since shared memory holds so few.
+
+
+@triton.jit
+def load_padded(starts, live, heads):
+    return tl.load(starts + tl.arange(0, heads.PADDED_DIM)[None, :], unpadded(live, heads), 0.0)
+
+
+@triton.jit
+def query_scales(queries, row, positions):
+    if queries.shifts is not None:
+        positions += tl.load(queries.shifts + row)
+    return tl.load(queries.scales + positions)
+
+
+@triton.jit
+def _load_keys(cache, blocks, first, loop, heads, rope_heads):
+    """Returns the latents and the shared keys of the tile of positions that starts at `first`."""
+    if loop.latents is not None:
+        row = cache_row(cache, (blocks, 0), first)
+        return loop.latents.load([row, 0]), loop.shared_keys.load([row, heads.DIM])
+    else:
+        key = tl.arange(0, loop.KEYS)[:, None]
+        starts = kept_at(cache, blocks, first, heads, rope_heads) + key * (heads.DIM + rope_heads.DIM)
+        return load_padded(starts, key >= 0, heads), load_padded(starts + heads.DIM, key >= 0, rope_heads)
+
+
+@triton.jit
+def _fetch_tile(cache, blocks, first, stop, loop, heads, rope_heads):
+    """Has the L2 cache fetch the tile that starts at `first`. Past `stop`, it asks for the last tile again."""
+    BYTES: tl.constexpr = loop.KEYS * (heads.DIM + rope_heads.DIM) * cache.data.dtype.element_ty.primitive_bitwidth // 8
+    first = tl.minimum(first, (stop - 1) // loop.KEYS * loop.KEYS)
+    prefetch(kept_at(cache, blocks, first, heads, rope_heads), BYTES)
+
+
+@triton.jit
+def _attend(queries, query, live, positions, start, stop, cache, blocks, loop, heads, rope_heads):
+    """Returns the online softmax of [n, 1] queries over the keys from `start` to `stop`, up to their `positions`."""
+    absorbed = load_padded(queries.absorbed + query * heads.DIM, live, heads)
+    rotated = load_padded(queries.rotated + query * rope_heads.DIM, live, rope_heads)
+    absorbed = absorbed.to(cache.data.dtype.element_ty)
+    rotated = rotated.to(absorbed.dtype)
+    if queries.scales is not None:
+        scales = query_scales(queries, query // heads.QUERIES, positions)
+    weighted, max_score, weight_sum = empty_softmax(loop.QUERIES, heads)
+    if loop.KEYS_ON_LEFT:
+        weighted = weighted.T
+    key = tl.arange(0, loop.KEYS)[None, :]
+    for done in range(0, stop - start, loop.KEYS):
+        first = start + done
+        latents, shared_keys = _load_keys(cache, blocks, first, loop, heads, rope_heads)
+        if loop.AHEAD:
+            _fetch_tile(cache, blocks, first + loop.AHEAD * loop.KEYS, stop, loop, heads, rope_heads)
+        if loop.KEYS_ON_LEFT:
+            scores = _product(latents, absorbed.T, _product(shared_keys, rotated.T)).T
+        else:
+            scores = _product(absorbed, latents.T, _product(rotated, shared_keys.T))
+        if queries.scales is not None:
+            scores *= scales
+        seen = key <= positions - first
+        if heads.FIRST_SEEN:
+            seen &= key >= heads.FIRST_SEEN - first
+        scores = tl.where(seen, scores, -float("inf"))
+        weights, rescale, max_score, weight_sum = weigh(scores, max_score, weight_sum, LOG2_E * heads.SCALE)
+        if loop.KEYS_ON_LEFT:
+            weighted = _product(latents.T, weights.to(latents.dtype).T, weighted * rescale[None, :])
+        else:
+            weighted = _product(weights.to(latents.dtype), latents, weighted * rescale[:, None])
+    if loop.KEYS_ON_LEFT:
+        weighted = weighted.T
+    return weighted, max_score, weight_sum
+
+
+@triton.jit
+def _product(left, right, add_to=None):
+    return tl.dot(left, right, add_to, input_precision="ieee")
+
+
+@triton.jit
+def _own_queries(first_row, count, loop, heads):
+    """Lays out this program's run of the queries of `count` rows as [QUERIES, 1]. Padding repeats the last query.
+
+    It returns each one's number in the batch, its row counted from the first, and whether it is real.
+    """
+    place = tl.program_id(0) * loop.QUERIES + tl.arange(0, loop.QUERIES)[:, None]
+    live = place < count * heads.QUERIES
+    place = tl.minimum(place, count * heads.QUERIES - 1)
+    return first_row.to(tl.int64) * heads.QUERIES + place, place // heads.QUERIES, live
+
+
+@triton.jit
+def _store_results(queries, results, query, live, heads):
+    targets = queries.absorbed + query * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
+    tl.debug_barrier()  # Other threads read the queries that these overwrite.
+    tl.store(targets, results, unpadded(live, heads))
+
+
+@triton.jit
+def _is_first_program():
+    """One program that waits for its inputs keeps the kernels in order. An idle one can leave its room to others."""
+    return (tl.program_id(0) == 0) & (tl.program_id(1) == 0)
+
+
+@triton.jit
+def latent_prefill(queries, tiles, slots, positions, cache, loop, heads, rope_heads, OVERLAP: tl.constexpr):
+    """Attends for the rows of chunks. The grid is (run of a tile's queries, tile)."""
+    tile = tiles + 2 * tl.program_id(1)
+    first_row = tl.load(tile)
+    count = tl.load(tile + 1)
+    slot = tl.load(slots + first_row)
+    first_position = tl.load(positions + first_row)
+    await_inputs(OVERLAP)
+    if tl.program_id(0) * loop.QUERIES >= count * heads.QUERIES:
+        return
+    query, token, live = _own_queries(first_row, count, loop, heads)
+    tokens_so_far = tl.minimum(tl.cdiv((tl.program_id(0) + 1) * loop.QUERIES, heads.QUERIES), count)
+    weighted, _, weight_sum = _attend(
+        queries, query=query, live=live, positions=first_position + token, start=0, stop=first_position + tokens_so_far,
+        cache=cache, blocks=block_table(cache, slot), loop=loop, heads=heads, rope_heads=rope_heads,
+    )  # fmt: skip
+    _store_results(queries, weighted * (1 / weight_sum)[:, None], query, live, heads)
+
+
+@triton.jit
+def _part_at(parts, split_in_batch, place, spans, heads):
+    """Returns where a split leaves its part for the query at this place in its tile of rows."""
+    TILE_ROWS: tl.constexpr = 1 if spans is None else spans.TILE_ROWS
+    return parts + (split_in_batch * TILE_ROWS * heads.QUERIES + place) * (heads.PADDED_DIM + PART_TAIL)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def latent_decode(
+    queries, parts, slots, positions, spans, rows, cache, loop, heads, rope_heads,
+    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Attends to one split of one row's context. The grid is (run of queries, the splits of all rows in order).
+
+    Rows are split as in `attention.decode`, and as there, a token and its drafts may share a tile.
+    """
+    row, split, splits = own_split(
+        slots, positions, None, spans, rows=rows, heads=heads, KEYS=loop.KEYS, SPLITS=SPLITS, MOST=MOST_SPLITS
+    )
+    slot = tl.load(slots + row, row < rows, -1)
+    position = tl.load(positions + row, row < rows, 0)
+    count = 1
+    if spans is not None:
+        count = rows_in_tile(spans, slots, row, rows, loop.QUERIES)
+    if (slot < 0) | (tl.program_id(0) * loop.QUERIES >= count * heads.QUERIES):
+        if _is_first_program():
+            await_inputs(OVERLAP)
+        return
+    blocks = block_table(cache, slot)
+    end = position + count
+    split_length = tl.cdiv(end, splits * loop.KEYS) * loop.KEYS
+    start = split * split_length
+    stop = tl.minimum(start + split_length, end)
+    for ahead in tl.static_range(loop.AHEAD):
+        _fetch_tile(cache, blocks, start + ahead * loop.KEYS, stop, loop, heads, rope_heads)
+    await_inputs(OVERLAP)
+
+    query, token, live = _own_queries(row, count, loop, heads)
+    weighted, max_score, weight_sum = _attend(
+        queries, query=query, live=live, positions=position + token, start=start, stop=stop,
+        cache=cache, blocks=blocks, loop=loop, heads=heads, rope_heads=rope_heads,
+    )  # fmt: skip
+    weight_sum = tl.maximum(weight_sum, 1e-30)  # A split may be empty.
+    results = weighted * (1 / weight_sum)[:, None]
+    if splits == 1:
+        _store_results(queries, results, query, live, heads)
+    else:
+        part = _part_at(parts, tl.program_id(1), query - row * heads.QUERIES, spans, heads)
+        store_part(part, results, max_score=max_score, weight_sum=weight_sum, live=live, heads=heads)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def latent_merge(
+    parts, out, slots, positions, spans, rows, heads,
+    KEYS: tl.constexpr, SPLITS: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Joins the parts of each row that `latent_decode` has split. The grid is (head, row, run of CHANNELS channels)."""
+    AT_ONCE: tl.constexpr = min(MERGED_VALUES // CHANNELS, MOST_SPLITS)
+    head = tl.program_id(0)
+    row = tl.program_id(1)
+    channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
+    token = 0 if spans is None else place_in_tile(spans, row, rows)
+    counts = count_splits(
+        slots, positions, None, spans, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS, MOST=MOST_SPLITS
+    )
+    splits = tl.sum(tl.where(tl.arange(0, SPLIT_ROWS) == row - token, counts, 0))
+    first_split = tl.sum(tl.where(tl.arange(0, SPLIT_ROWS) < row - token, counts, 0))
+    await_inputs(OVERLAP)
+    if splits > 1:
+        weighted = tl.zeros([CHANNELS], tl.float32)
+        largest = -1e30
+        weight_sum = 0.0
+        for done in range(0, splits, AT_ONCE):
+            split = done + tl.arange(0, AT_ONCE)
+            part = _part_at(parts, first_split + split, token * heads.QUERIES + head, spans, heads)
+            log_sum_exps = tl.load(part + heads.PADDED_DIM, split < splits, -float("inf"))
+            results = tl.load(part[:, None] + channel[None, :], split[:, None] < splits, 0.0)
+            new_largest = tl.maximum(largest, tl.max(log_sum_exps))
+            weights = tl.exp2(log_sum_exps - new_largest)
+            rescale = tl.exp2(largest - new_largest)
+            weighted = weighted * rescale + tl.sum(results * weights[:, None], 0)
+            weight_sum = weight_sum * rescale + tl.sum(weights)
+            largest = new_largest
+        tl.store(out + (row * heads.QUERIES + head) * heads.DIM + channel, weighted / weight_sum, channel < heads.DIM)

@@ -1,0 +1,142 @@
+"""These kernels attend for a long chunk in the expanded form, with a key and a value for each head.
+
+Those are made anew for each chunk, a *piece* of its context at a time, which bounds their memory. A row's result and
+log-sum-exp are carried from one piece to the next.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..attention.kv import block_table
+from ..attention.loop import LOG2_E, weigh
+from ..launch import await_inputs
+from .absorbed import load_padded, query_scales
+from .rows import kept_at
+
+
+class Columns(NamedTuple):
+    """Describes some channels of each head, in a matrix that has a row for each position of a piece."""
+
+    matrix: Tensor
+    descriptor: TensorDescriptor | None  # With one, TMA does the reading.
+    ROW_STRIDE: tl.constexpr
+    HEAD_STRIDE: tl.constexpr
+    FIRST: tl.constexpr
+    DIM: tl.constexpr
+    PADDED_DIM: tl.constexpr
+
+
+class Piece(NamedTuple):
+    """Holds a piece's keys and values. A tile's sides are powers of two, so 192 plain channels are 128 and 64 more."""
+
+    plain_keys: Columns
+    more_plain_keys: Columns | None
+    shared_keys: Columns
+    head_values: Columns
+
+
+@triton.jit(do_not_specialize=["slot", "start", "length"])
+def gather_latents(gathered, slot, start, length, cache, heads, rope_heads, KEYS: tl.constexpr, OVERLAP: tl.constexpr):
+    """Copies what a slot keeps for `length` positions out of its pages. Each program takes KEYS of them."""
+    KEPT_DIM: tl.constexpr = heads.DIM + rope_heads.DIM
+    first = tl.program_id(0) * KEYS
+    key = tl.arange(0, KEYS)[:, None]
+    live = first + key < length
+    sources = kept_at(cache, block_table(cache, slot), start + first, heads, rope_heads) + key * KEPT_DIM
+    targets = gathered + (first + key) * KEPT_DIM
+    await_inputs(OVERLAP)
+    _copy(sources, targets, live, heads)
+    _copy(sources + heads.DIM, targets + heads.DIM, live, rope_heads)
+
+
+@triton.jit
+def _copy(sources, targets, live, heads):
+    channel = tl.arange(0, heads.PADDED_DIM)[None, :]
+    tl.store(targets + channel, load_padded(sources, live, heads), live & (channel < heads.DIM))
+
+
+@triton.jit
+def _load_tile(columns, head, first, length, KEYS: tl.constexpr):
+    """Reads KEYS positions of a piece. Those past its `length` are zeros, and channels past DIM are finite."""
+    column = head * columns.HEAD_STRIDE + columns.FIRST
+    if columns.descriptor is not None:
+        return columns.descriptor.load([first, column])
+    else:
+        key = first + tl.arange(0, KEYS)[:, None]
+        return load_padded(columns.matrix + key.to(tl.int64) * columns.ROW_STRIDE + column, key < length, columns)
+
+
+@triton.jit
+def _accumulate(
+    softmax, query, scales, last_seen, start, stop, piece, length, head, heads, KEYS: tl.constexpr, MASKED: tl.constexpr
+):
+    """Folds a piece's positions from `start` to `stop` into an online softmax. If MASKED, it heeds `last_seen`."""
+    weighted, max_score, weight_sum = softmax
+    plain, more_plain, rotated = query
+    for done in range(0, stop - start, KEYS):
+        first = start + done
+        scores = tl.dot(plain, _load_tile(piece.plain_keys, head, first, length, KEYS).T, input_precision="ieee")
+        if piece.more_plain_keys is not None:
+            keys = _load_tile(piece.more_plain_keys, head, first, length, KEYS)
+            scores = tl.dot(more_plain, keys.T, scores, input_precision="ieee")
+        keys = _load_tile(piece.shared_keys, head, first, length, KEYS)
+        scores = tl.dot(rotated, keys.T, scores, input_precision="ieee")
+        if scales is not None:
+            scores *= scales
+        if MASKED:
+            scores = tl.where(tl.arange(0, KEYS)[None, :] <= last_seen - first, scores, -float("inf"))
+        weights, rescale, max_score, weight_sum = weigh(scores, max_score, weight_sum, LOG2_E * heads.SCALE)
+        values = _load_tile(piece.head_values, head, first, length, KEYS)
+        weighted = tl.dot(weights.to(values.dtype), values, weighted * rescale[:, None], input_precision="ieee")
+    return weighted, max_score, weight_sum
+
+
+@triton.jit(do_not_specialize=["first_row", "rows", "chunk_start", "piece_start", "length"])
+def expanded_prefill(
+    new, queries, piece, out, log_sum_exps, first_row, rows, chunk_start, piece_start, length, heads, rope_heads,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Attends for a chunk's rows to one piece. The grid is (head, run of QUERIES rows), and the last run starts first."""
+    head = tl.program_id(0)
+    done = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
+    token = tl.minimum(done + tl.arange(0, QUERIES)[:, None], rows - 1)  # Padding repeats the last row.
+    live = done + tl.arange(0, QUERIES)[:, None] < rows
+    row = (first_row + token).to(tl.int64)
+    place = row * heads.QUERIES + head
+    ahead_of_piece = chunk_start - piece_start
+    stop = tl.minimum(ahead_of_piece + tl.minimum(done + QUERIES, rows), length)
+    await_inputs(OVERLAP)
+    if stop <= 0:
+        return
+    plain_starts = new.queries + row * new.QUERIES_STRIDE + head * (new.PLAIN_DIM + rope_heads.DIM)
+    plain = load_padded(plain_starts, live, piece.plain_keys)
+    more_plain = plain
+    if piece.more_plain_keys is not None:
+        more_plain = load_padded(plain_starts + piece.plain_keys.DIM, live, piece.more_plain_keys)
+    query = plain, more_plain, load_padded(queries.rotated + place * rope_heads.DIM, live, rope_heads)
+    scales = None if queries.scales is None else query_scales(queries, row, chunk_start + token)
+
+    results = out + place * piece.head_values.DIM
+    carries = live & (piece_start > 0)
+    weighted = load_padded(results, carries, piece.head_values).to(tl.float32)
+    max_score = tl.load(log_sum_exps + place, carries, -1e30).reshape(QUERIES)
+    softmax = weighted, max_score, tl.where(carries, 1.0, 0.0).reshape(QUERIES)
+    last_seen = tl.minimum(ahead_of_piece + token, length - 1)
+    masked_start = tl.maximum(tl.minimum(ahead_of_piece + done + 1, length), 0) // KEYS * KEYS
+    softmax = _accumulate(
+        softmax, query, scales, last_seen, start=0, stop=masked_start,
+        piece=piece, length=length, head=head, heads=heads, KEYS=KEYS, MASKED=False,
+    )  # fmt: skip
+    weighted, max_score, weight_sum = _accumulate(
+        softmax, query, scales, last_seen, start=masked_start, stop=stop,
+        piece=piece, length=length, head=head, heads=heads, KEYS=KEYS, MASKED=True,
+    )  # fmt: skip
+
+    channel = tl.arange(0, piece.head_values.PADDED_DIM)[None, :]
+    tl.debug_barrier()  # Other threads read what was carried.
+    tl.store(results + channel, weighted * (1 / weight_sum)[:, None], live & (channel < piece.head_values.DIM))
+    tl.store(log_sum_exps + place, (max_score + tl.log2(weight_sum))[:, None], live)
