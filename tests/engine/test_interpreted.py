@@ -2,7 +2,7 @@
 
 import pytest
 
-from paged_inference_engine.run import rank
+from paged_inference_engine.run import expanded_chunks, rank
 from tests.checkpoints import LATENT_EXPERTS, tiny_checkpoint
 from tests.engine.driving import assert_update_matches, oracle, prompt, run
 from tests.quantizing import PRODUCTS, compress
@@ -63,7 +63,10 @@ def test_sigmoid_routing_with_gated_heads_or_a_norm_across_heads(load, tmp_path,
 
 
 @pytest.mark.slow
-def test_latent_attention(load, tmp_path):
+def test_latent_attention(load, tmp_path, monkeypatch):
+    """The first chunk is expanded in pieces, and all other rows are absorbed."""
+    monkeypatch.setattr(expanded_chunks, "LEAST_ROWS", 20)
+    monkeypatch.setattr(rank, "least_expanded_pairs", lambda spec, config: 1)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
     folder = tiny_checkpoint(tmp_path, "mistral4", first_k_dense_replace=2, **sizes)
     assert_matches(load(folder, max_num_batched_tokens=37), oracle(folder))

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from paged_inference_engine import SetupError
 from paged_inference_engine.families import read_spec
+from paged_inference_engine.run import expanded_chunks
 from tests.checkpoints import FAMILIES, tiny_checkpoint
 from tests.engine.driving import (
     assert_failed,
@@ -65,6 +66,16 @@ def test_drafts(load, tiny):
     (update,) = run(engine, [tokens], logprobs=20, max_tokens=60)
     assert_update_matches(tokens, update, oracle(tiny("mistral4")))
     assert engine.stats().drafted_tokens > 0
+
+
+def test_long_prompts_are_expanded_beside_short_ones(gpu_only, load, tmp_path, monkeypatch):
+    """The longest takes two chunks, and the second of those has two pieces."""
+    monkeypatch.setattr(expanded_chunks, "LEAST_FLOPS", 1)
+    folder = tiny_checkpoint(tmp_path, "glm4_moe_lite", max_position_embeddings=4096)
+    prompts = [prompt(9), prompt(3000), prompt(40), prompt(600)]
+    updates = run(load(folder, max_num_batched_tokens=2048, num_blocks=512), prompts, logprobs=20, max_tokens=3)
+    for tokens, update in zip(prompts, updates, strict=True):
+        assert_update_matches(tokens, update, oracle(folder))
 
 
 def test_deepseeks_fp8_whose_latent_ends_inside_a_block(load, tmp_path):

@@ -217,7 +217,8 @@ def _attend_decodes(layer: _Layer, batch: Batch) -> None:
         spans = Spans(ahead=batch.draft_spans.ahead, TILE_ROWS=constexpr(tile_rows))
     programs_per_split = cdiv(heads, tiling.queries)
     wanted_splits = cdiv(LARGE_PROGRAMS, programs_per_split)
-    most_splits = min(rows + wanted_splits, rows * MOST_SPLITS.value)
+    most_key_tiles = batch.blocks.shape[1] * layer.cache.BLOCK_SIZE.value // loop.KEYS.value
+    most_splits = min(rows + wanted_splits, rows * min(MOST_SPLITS.value, most_key_tiles))
     padded_dim = layer.heads.PADDED_DIM.value
     most_parts = min(rows, SPLIT_ROWS.value) + wanted_splits
     parts = absorbed.new_empty(most_parts, tile_rows * heads, padded_dim + PART_TAIL.value, dtype=torch.float32)
@@ -287,4 +288,5 @@ def _piece(attention: LatentAttention, gathered: Tensor, keys_and_values: Tensor
         more_plain_keys=columns(keys_and_values, first=leading_dim, dim=more_dim) if more_dim else None,
         shared_keys=columns(gathered, first=attention.latent_dim, dim=attention.rope_dim),
         head_values=columns(keys_and_values, first=attention.plain_dim, dim=attention.value_dim),
+        HAS_MORE_PLAIN_KEYS=constexpr(more_dim > 0),
     )

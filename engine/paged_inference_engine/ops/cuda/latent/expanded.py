@@ -37,6 +37,7 @@ class Piece(NamedTuple):
     more_plain_keys: Columns | None
     shared_keys: Columns
     head_values: Columns
+    HAS_MORE_PLAIN_KEYS: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["slot", "start", "length"])
@@ -80,7 +81,7 @@ def _accumulate(
     for done in range(0, stop - start, KEYS):
         first = start + done
         scores = tl.dot(plain, _load_tile(piece.plain_keys, head, first, length, KEYS).T, input_precision="ieee")
-        if piece.more_plain_keys is not None:
+        if piece.HAS_MORE_PLAIN_KEYS:
             keys = _load_tile(piece.more_plain_keys, head, first, length, KEYS)
             scores = tl.dot(more_plain, keys.T, scores, input_precision="ieee")
         keys = _load_tile(piece.shared_keys, head, first, length, KEYS)
@@ -100,7 +101,7 @@ def expanded_prefill(
     new, queries, piece, out, log_sum_exps, first_row, rows, chunk_start, piece_start, length, heads, rope_heads,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Attends for a chunk's rows to one piece. The grid is (head, run of QUERIES rows), and the last run starts first."""
+    """Attends for a chunk's rows to one piece. The grid is (head, run of QUERIES rows), with the last run first."""
     head = tl.program_id(0)
     done = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
     token = tl.minimum(done + tl.arange(0, QUERIES)[:, None], rows - 1)  # Padding repeats the last row.
@@ -115,7 +116,7 @@ def expanded_prefill(
     plain_starts = new.queries + row * new.QUERIES_STRIDE + head * (new.PLAIN_DIM + rope_heads.DIM)
     plain = load_padded(plain_starts, live, piece.plain_keys)
     more_plain = plain
-    if piece.more_plain_keys is not None:
+    if piece.HAS_MORE_PLAIN_KEYS:
         more_plain = load_padded(plain_starts + piece.plain_keys.DIM, live, piece.more_plain_keys)
     query = plain, more_plain, load_padded(queries.rotated + place * rope_heads.DIM, live, rope_heads)
     scales = None if queries.scales is None else query_scales(queries, row, chunk_start + token)
