@@ -1,41 +1,20 @@
-"""This part is a gated delta net. Instead of KV it keeps a state, whose size does not grow with the sequence."""
-
-from dataclasses import dataclass, replace
-from typing import Generic, Self
+"""Loads a gated delta net. Instead of KV it keeps a state, whose size does not grow with the sequence."""
 
 import torch
 from torch import Tensor
 
-from ..ops.records import CONV_HISTORY, Batch, Delta, Linear, Norm, Packed, States
+from ..ops.records import CONV_HISTORY, Delta, Packed
 from ..spec.memory import CacheConfig
 from ..spec.model import DeltaSpec
 from ..weights.checkpoint import ALL
 from ..weights.reader import Reader, with_outputs
-from .part import Site, View
-from .recurrent import aligned_outputs, states_in
+from .part import Site
+from .recurrent import RecurrentPart, aligned_outputs
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DeltaPart(Generic[Packed]):
-    site: Site[Packed]
-    norm: Norm
-    projection: Linear[Packed]
-    net: Delta
-    out: Linear[Packed]
-    cache: CacheConfig
-    states: States | None = None
-
-    def with_memory(self, view: View) -> Self:
-        return replace(self, states=states_in(view, self.cache))
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        assert self.states
-        projected = self.site.linear(x, self.projection, batch.adapters, norm=self.norm)
-        mixed = self.site.ops.delta_rule(projected, self.net, self.states, batch)
-        return self.site.add_mixed(x, mixed, self.out, batch)
-
-
-def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, cache: CacheConfig) -> DeltaPart[Packed]:
+def load_delta(
+    spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, cache: CacheConfig
+) -> RecurrentPart[Packed, Delta]:
     group = site.group
     projection = reader.split_outputs(spec.projection)
     padded = aligned_outputs(projection)
@@ -55,11 +34,12 @@ def load_delta(spec: DeltaSpec, reader: Reader[Packed], site: Site[Packed], *, c
         decay_biases=reader.exact(spec.decay_biases, (spec.heads,), heads),
         norm=reader.norm(spec.head_norm),
     )
-    return DeltaPart(
+    return RecurrentPart(
         site=site,
         norm=reader.norm(spec.norm),
         projection=reader.pack(with_outputs(projection, padded)),
         net=net,
+        mix=site.ops.delta_rule,
         out=reader.pack(reader.split_inputs(spec.out)),
         cache=cache,
     )

@@ -1,41 +1,19 @@
-"""This part is a Mamba-2 layer. Instead of KV it keeps a state, whose size does not grow with the sequence."""
-
-from dataclasses import dataclass, replace
-from typing import Generic, Self
+"""Loads a Mamba-2 layer. Instead of KV it keeps a state, whose size does not grow with the sequence."""
 
 import torch
-from torch import Tensor
 
-from ..ops.records import CONV_HISTORY, Batch, Linear, Mamba, Norm, Packed, States
+from ..ops.records import CONV_HISTORY, Mamba, Norm, Packed
 from ..spec.memory import CacheConfig
 from ..spec.model import MambaSpec
 from ..weights.checkpoint import ALL
 from ..weights.reader import Reader, with_outputs
-from .part import Site, View
-from .recurrent import aligned_outputs, states_in
+from .part import Site
+from .recurrent import RecurrentPart, aligned_outputs
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class MambaPart(Generic[Packed]):
-    site: Site[Packed]
-    norm: Norm
-    projection: Linear[Packed]
-    net: Mamba
-    out: Linear[Packed]
-    cache: CacheConfig
-    states: States | None = None
-
-    def with_memory(self, view: View) -> Self:
-        return replace(self, states=states_in(view, self.cache))
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        assert self.states
-        projected = self.site.linear(x, self.projection, batch.adapters, norm=self.norm)
-        mixed = self.site.ops.selective_scan(projected, self.net, self.states, batch)
-        return self.site.add_mixed(x, mixed, self.out, batch)
-
-
-def load_mamba(spec: MambaSpec, reader: Reader[Packed], site: Site[Packed], *, cache: CacheConfig) -> MambaPart[Packed]:
+def load_mamba(
+    spec: MambaSpec, reader: Reader[Packed], site: Site[Packed], *, cache: CacheConfig
+) -> RecurrentPart[Packed, Mamba]:
     """Reads this rank's groups. Each has its own heads, B, C and norm, so only the last product needs the others."""
     group = site.group
     taps = []
@@ -59,11 +37,12 @@ def load_mamba(spec: MambaSpec, reader: Reader[Packed], site: Site[Packed], *, c
         norm=Norm(gain=gain, bias=None, eps=spec.norm.eps),
     )
     projection = reader.split_outputs(spec.projection)
-    return MambaPart(
+    return RecurrentPart(
         site=site,
         norm=reader.norm(spec.norm),
         projection=reader.pack(with_outputs(projection, aligned_outputs(projection))),
         net=net,
+        mix=site.ops.selective_scan,
         out=reader.pack(reader.split_inputs(spec.out)),
         cache=cache,
     )
