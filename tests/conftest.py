@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests import triton_interpreter
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the kernels and the engine on a GPU")
@@ -52,15 +54,6 @@ def ctrl_c(monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def interpreted_loop_bounds():
-    """Triton 3.6's interpreter reads a loop's bound with `int(array)`, which NumPy refuses from 2.4 on."""
-    interpreter = sys.modules.get("triton.runtime.interpreter")
-    if interpreter is None:  # no test that was collected defines a kernel
-        return
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_with_index(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch_with_index
+def adjusted_interpreter():
+    if interpreter := sys.modules.get("triton.runtime.interpreter"):  # It is there if a collected test has a kernel.
+        triton_interpreter.adjust(interpreter)
