@@ -1,6 +1,6 @@
 """The engine in your own process, speaking text: no server and no socket."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast, overload
 
@@ -19,10 +19,11 @@ from paged_frontend.pooling.recipe import read_recipe
 from paged_frontend.pooling.values import best_first
 from paged_frontend.pooling.work import Work
 from paged_inference_engine import EngineConfig, RequestError, Sampling, SetupError
-from paged_inference_engine.api import LogprobsMode
+from paged_inference_engine.api import LogprobsMode, SleepLevel, SleepTag
 from paged_inference_engine.files.decision_head import find_head
 from paged_inference_engine.files.task import Embedder
 from paged_worker.loading import ModelLoader
+from paged_worker.weight_files import WeightFiles
 
 from .library.images import with_images_read
 from .library.inputs import (
@@ -41,6 +42,7 @@ from .library.keywords import refuse_unknown
 from .library.prompts import PreparedPrompt
 from .library.results import Ranked, Result
 from .library.running import LocalChoice, LocalWorker
+from .library.upkeep import LocalUpkeep
 from .progress import progress_bar
 
 TEXT_MAX_TOKENS = 256  # A bare prompt may never lead to an end token. /generate has the same default.
@@ -113,7 +115,9 @@ class LLM:
         self._image_reader = ImageReader(folder, image_settings)
 
         loader.fetch_weights()
+        files = WeightFiles.at(loader.folder)
         self.engine = loader.load()
+        self._upkeep = LocalUpkeep(self.engine, files, variant)
         self._model_name = loader.name
         limits = self.engine.info.limits
         self._jobs = JobMaker(loaded_tokenizer, self._prompter, policy.settle, lambda: limits)
@@ -213,6 +217,29 @@ class LLM:
         """
         self._worker.reset_prefix_cache()
         return True
+
+    def update_weights_from_disk(self, model_path: str | Path) -> None:
+        """Swaps in another checkpoint of the model, and drops the prefix cache. A bad one changes nothing.
+
+        Open streams first run to their end on the old weights, and can still be read afterwards.
+        """
+        self._worker.finish_open()
+        self._upkeep.update(str(model_path))
+
+    def sleep(self, level: SleepLevel = 1) -> None:
+        """Frees the GPU's memory until `wake_up`. Level 1 keeps the weights in host memory, and 2 reads them again.
+
+        On a GPU it needs `enable_sleep_mode=True`. Open streams first run to their end.
+        """
+        self._worker.finish_open()
+        self.engine.sleep(level)
+
+    def wake_up(self, tags: Collection[SleepTag] | None = None) -> None:
+        """Takes back the memory for "weights", for "kv_cache", or by default for both."""
+        self._upkeep.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self.engine.sleeping)
 
     def load_lora_adapter(self, lora_name: str, lora_path: str | Path, *, base_model_name: str = "") -> None:
         """Lets `model=lora_name` pick this adapter. It needs `max_lora_rank`, and a bad adapter changes nothing.

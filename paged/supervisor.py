@@ -77,7 +77,7 @@ def supervise_headless(settings: ServeSettings | WorkerSettings) -> None:
     """Runs this machine's ranks of a model that node 0 serves."""
     given = settings.model_dump(exclude_unset=True)
     if isinstance(settings, ServeSettings):  # The same line must mean the same here as on node 0.
-        given["max_lora_rank"] = _rank_to_keep_room_for(settings)
+        given |= _for_admins(settings)
     node = Child(
         role="node",
         index=settings.node_rank,
@@ -117,7 +117,7 @@ def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple
         given = model.model_dump(exclude_unset=True)  # The engine tells a default from the same value given.
         # A service manager may signal all of our processes at once, and then both sides have the same time.
         given |= {"link_secret": secret, "shutdown_timeout": settings.shutdown_timeout}
-        given["max_lora_rank"] = _rank_to_keep_room_for(model)
+        given |= _for_admins(model)
         segments = [make_segment(size) for size in islice(segment_sizes, len(shares)) if size]
         own_endpoints = []
         for index, share in enumerate(shares):
@@ -141,14 +141,16 @@ def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple
     return workers, settings.for_frontend(endpoints) | {"link_secret": secret}
 
 
-def _rank_to_keep_room_for(settings: ServeSettings) -> int | None:
-    """Only an admin can load an adapter, and the room for one takes memory from the KV cache."""
+def _for_admins(settings: ServeSettings) -> dict[str, Any]:
+    """Returns the settings for what only an admin can order. The room for adapters takes memory from the KV cache."""
     has_admin = settings.admin_key or (
         settings.tenants and any(tenant.admin for tenant in TenantsFile(settings.tenants).tenants)
     )
     if has_admin:
-        return settings.max_lora_rank or DEFAULT_LORA_RANK
-    return settings.engine_config.max_lora_rank if settings.tenants else None  # The file may yet gain an admin.
+        can_sleep = settings.enable_sleep_mode is not False
+        return {"max_lora_rank": settings.max_lora_rank or DEFAULT_LORA_RANK, "enable_sleep_mode": can_sleep}
+    # A file of tenants may yet gain an admin.
+    return {"max_lora_rank": settings.engine_config.max_lora_rank if settings.tenants else None}
 
 
 def _plan_frontends(

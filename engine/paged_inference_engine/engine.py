@@ -1,11 +1,12 @@
 """The step loop joins the scheduler, which works on the host, to the runner, which works on the device."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NoReturn, Self
 
 from .api import (
+    SLEEP_TAGS,
     Adapter,
     EngineConfig,
     FirstNode,
@@ -15,6 +16,8 @@ from .api import (
     OtherNodes,
     Request,
     SetupError,
+    SleepLevel,
+    SleepTag,
     Stats,
     Update,
 )
@@ -22,7 +25,9 @@ from .families import read_spec
 from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
 from .files.suppressed_tokens import read_suppressed_tokens
+from .machine.computation import differences
 from .machine.interrupts import holding_ctrl_c
+from .run.chores import Chore
 from .run.drafts.costs import step_costs
 from .run.nodes import follow_first_node
 from .run.regions import Borrowed
@@ -56,6 +61,8 @@ class Engine:
         )
         self._in_flight = Plan()
         self._in_step = False
+        self.sleeping: frozenset[SleepTag] = frozenset()  # These have been given back, and not yet woken.
+        self.has_weights = True  # A sleep at level 2 drops them, and so does a load that fails.
 
     @staticmethod
     def check(
@@ -154,6 +161,53 @@ class Engine:
         if self._scheduler.host:
             self._scheduler.host.reset(stamp)
 
+    def check_weights(self, model_dir: str | Path) -> None:
+        """Raises the `SetupError` that `load_weights` would. It reads every tensor, and changes nothing."""
+        self._check_config(Path(model_dir))
+        self._do(Chore(action="check weights", folder=Path(model_dir)))
+
+    def load_weights(self, model_dir: str | Path | None = None) -> None:
+        """Overwrites the weights with another checkpoint's, or by default with those that the engine was loaded from.
+
+        It empties the prefix cache, and needs an idle engine. A `SetupError` may leave the engine without weights.
+        """
+        self._require_idle()
+        if "weights" in self.sleeping and not self.has_weights:
+            raise RuntimeError("a sleep at level 2 leaves no room for weights: first wake up the tag 'weights'")
+        folder = None if model_dir is None else Path(model_dir)
+        if folder:
+            self._check_config(folder)
+        self._scheduler.forget_contents()
+        if self._scheduler.host:
+            self._scheduler.host.clear()
+        self.has_weights = False
+        self._do(Chore(action="load weights", folder=folder))
+        self.has_weights = True
+
+    def sleep(self, level: SleepLevel = 1) -> None:
+        """Gives the weights' and the pool's memory back to the GPU, and needs an idle engine. A CPU keeps both.
+
+        Level 1 keeps the weights in host memory. After level 2, wake up and then call `load_weights`.
+        """
+        if level not in (1, 2):
+            raise ValueError(f"level must be 1 or 2, and not {level!r}")
+        if not self.info.can_sleep:
+            raise SetupError("this engine cannot give its memory back: load it with enable_sleep_mode")
+        self._require_idle()
+        self._scheduler.forget_contents()
+        self.sleeping = frozenset(SLEEP_TAGS)
+        if level == 2 and self._runner.config.uses_regions:
+            self.has_weights = False
+        self._do(Chore(action="sleep", level=level))
+
+    def wake_up(self, tags: Collection[SleepTag] | None = None) -> None:
+        """Takes back the memory that the tags name, or all of it. Raises `SetupError` if the GPU has too little."""
+        tags = SLEEP_TAGS if tags is None else tuple(tags)
+        if not set(tags) <= set(SLEEP_TAGS):
+            raise ValueError(f"tags must be a list of {' and '.join(SLEEP_TAGS)}, or of one of them")
+        self._do(Chore(action="wake", tags=tags))
+        self.sleeping -= set(tags)
+
     def force_acceptance(self, length: float) -> None:
         """Makes each step with enough drafts gain so many tokens on average. It is for timing random weights."""
         if self._runner.config.load_format != "dummy":
@@ -164,6 +218,10 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """Queues a request, or raises `RequestError` if it can never be served."""
+        if self.sleeping:
+            raise RuntimeError(f"the model is asleep: call wake_up first, for {' and '.join(sorted(self.sleeping))}")
+        if not self.has_weights:
+            raise RuntimeError("the model's weights were dropped, and have not been read again: update them first")
         self._scheduler.add(request)
 
     def abort(self, request_id: str) -> None:
@@ -209,6 +267,22 @@ class Engine:
     def close(self) -> None:
         """Ends the other tensor-parallel ranks and lets go of host memory, if there are any."""
         self._runner.close()
+
+    def _check_config(self, folder: Path) -> None:
+        setup = self._runner.setup
+        if setup.config.nnodes > 1:
+            raise SetupError("a model on several machines cannot take other weights: restart it on them")
+        if differing := differences(setup.spec, read_spec(folder), setup.config):
+            problem = f"its config.json describes another model than the one that is served, in: {', '.join(differing)}"
+            raise SetupError(f"cannot take the weights in {folder}, since {problem}")
+
+    def _require_idle(self) -> None:
+        if self.busy:
+            raise RuntimeError("the engine is busy: let its requests end or abort them, and step until it is idle")
+
+    def _do(self, chore: Chore) -> None:
+        with holding_ctrl_c():  # The ranks would otherwise fall out of step.
+            self._runner.do(chore)
 
     def _prepare(self) -> None:
         """Warms up and times drafts, where either is wanted."""

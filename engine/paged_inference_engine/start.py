@@ -6,7 +6,6 @@ makes a launch line fail.
 
 import gc
 import logging
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +13,11 @@ from typing import NamedTuple
 from .api import EngineConfig, OtherNodes, SetupError
 from .api.errors import DraftUnavailable, ImagesUnavailable, TooLittleMemory
 from .families.drafts import read_draft
-from .files.safetensors_header import stored_tensors
 from .files.shards import shard_paths
 from .machine.gpu import Card, usable_card
 from .machine.settle import settle
 from .machine.settled import Settled
-from .model.loader import Setup
+from .model.loader import Setup, has_mtp_tensors
 from .run.budget import check_pool_size, forecast_context
 from .run.runner import Runner
 from .run.standby_room import with_standby
@@ -211,7 +209,5 @@ def _check_has_tensors(head: DraftSpec, folder: Path, spec: ModelSpec) -> None:
         if not shard_paths(head.folder)[0].exists():
             raise DraftUnavailable(f"the head in {head.folder} has no weights in safetensors: convert them")
         return
-    prefix = "|".join(map(re.escape, spec.prefixes))
-    of_head = re.compile(f"({prefix})?{spec.mtp}")
-    if not any(of_head.match(tensor.key) for path in shard_paths(folder) for tensor in stored_tensors(path)):
+    if not has_mtp_tensors(folder, spec):
         raise DraftUnavailable("config.json promises an MTP head, but the checkpoint lacks its tensors")

@@ -22,7 +22,7 @@ from .http.access import AllowedHosts, ApiKeys
 from .http.errors import ErrorBody
 from .http.gate import FINGERPRINT_HEADER, ID_HEADERS, Gate
 from .http.refusals import Refusals
-from .routes import adapters, admin, status, tokens
+from .routes import adapters, admin, status, tokens, weights
 from .routes.offer import offer_of, routers_for
 from .serving.catalog import Catalog
 from .serving.service import Service
@@ -115,7 +115,7 @@ def _add_routes(app: FastAPI, catalog: Catalog) -> None:
     unavailable = {"model": ErrorBody, "description": "No worker is ready."}
     for router in routers_for([offer_of(service) for service in catalog.services]):
         app.include_router(router, responses={"4XX": refused, 503: unavailable})
-    for router in tokens.router, status.router, admin.router, adapters.router:
+    for router in tokens.router, status.router, admin.router, adapters.router, weights.router:
         app.include_router(router, responses={"4XX": refused})
 
     files = PageFiles(directory=STATIC)

@@ -57,7 +57,7 @@ HONOURED = [
     ),
     Honoured(switches="--enable-expert-parallel,-ep"),
     Honoured("--nnodes,-n --node-rank,-r --master-addr --master-port", switches="--headless"),
-    Honoured("--max-loras --max-lora-rank"),
+    Honoured("--max-loras --max-lora-rank", switches="--enable-sleep-mode"),
     Honoured("--served-model-name --api-key --lora-modules", several=True),
     Honoured(
         "--limit-mm-per-prompt --mm-processor-kwargs --allowed-local-media-path", switches="--language-model-only"
@@ -237,10 +237,9 @@ REFUSED = [
         switches="--enable-scale-out --tokens-only --mm-encoder-only --enable-prompt-token-ids --skip-tokenizer-init",
     ),
     Refused(
-        "a worker cannot sleep or change its weights: start another, and requests move to it",
+        "there is one way to sleep, and new weights come only from files: see /update_weights_from_disk",
         "--sleep-mode-backend --sleep-preserve-parameter-names --weight-transfer-config",
-        switches="""--enable-sleep-mode --sleep-mode-offload-cudagraph --enable-nccl-comm-suspend
-        --checkpoint-prepare-on-startup""",
+        switches="--sleep-mode-offload-cudagraph --enable-nccl-comm-suspend --checkpoint-prepare-on-startup",
     ),
     Refused(
         "plug-ins are not loaded, so what they check or change would be missing",

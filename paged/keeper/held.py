@@ -1,16 +1,22 @@
 """Has the two ways in which a keeper holds a model. Either way, a worker cannot damage its successor's weights."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from functools import partial
+from typing import Protocol, TypeVar
 
 from paged_common.settings import WorkerSettings
+from paged_inference_engine.api import SetupError
 from paged_worker.lending import LentModel, borrow_model, describe_loan
 from paged_worker.main import WarmModel, load_model
+from paged_worker.versions import Holding, Versions
 
 from .forks import Offer, close_all
 
 log = logging.getLogger("paged.supervisor")
+
+T = TypeVar("T")
 
 
 class Held(Protocol):
@@ -35,13 +41,21 @@ class HeldModel:
     """On a CPU, the keeper loads the model and warms it up. Its forks share that memory until they write to it."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        # The thread ends, and so do its OpenMP threads, for which a forked process would wait in vain.
-        with ThreadPoolExecutor(1, "loading") as thread:
-            self._model = thread.submit(load_model, settings).result()
+        self._model = _on_a_thread(partial(load_model, settings))
+        self._versions = Versions(self._model.engine, self._model.holding, settings.variant)
         self.can_make_standby = True
 
     def keep(self, offer: Offer) -> None:
-        self.can_make_standby = True
+        """Loads the weights that the worker now has. If their files are gone, a standby gets the earlier ones."""
+        theirs = offer.description
+        assert isinstance(theirs, Holding)
+        if theirs.present.digest != self._model.holding.present.digest and not theirs.present.files.have_changed:
+            try:
+                _on_a_thread(partial(self._versions.load, theirs.present, theirs.order))
+            except SetupError as error:
+                log.warning("Serving without a standby, since the keeper cannot load the new weights: %s", error)
+            self._model = self._model._replace(holding=self._versions.holding)
+        self.can_make_standby = bool(self._model.holding.present.digest)
 
     def let_go(self) -> None:
         self.can_make_standby = False
@@ -53,7 +67,13 @@ class HeldModel:
         pass
 
     def offer(self, model: WarmModel) -> Offer:
-        return Offer(description=None)
+        return Offer(description=model.holding)
+
+
+def _on_a_thread(work: Callable[[], T]) -> T:
+    """The thread ends, and so do its OpenMP threads, for which a forked process would wait in vain."""
+    with ThreadPoolExecutor(1, "loading") as thread:
+        return thread.submit(work).result()
 
 
 class HeldLoan:

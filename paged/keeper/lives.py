@@ -10,6 +10,7 @@ from paged_common.settings import WorkerSettings
 from paged_worker.listener import listen
 from paged_worker.main import WarmModel, load_model, serve_model
 from paged_worker.port import StandbyNews
+from paged_worker.versions import Holding
 
 from ..segments import paths_of
 from .forks import Channel, Parent, Said, close_all
@@ -27,6 +28,10 @@ class KeeperLink:
     def let_go(self) -> None:
         self._channel.send(Said.LET_GO)
         self._channel.receive()
+
+    def keep_again(self, holding: Holding) -> None:
+        self._model = self._model._replace(holding=holding)
+        self.hand_over()
 
     def hand_over(self) -> None:
         if offer := self._held.offer(self._model):
@@ -71,4 +76,6 @@ class Lives:
             self._parent.say_ready()
 
         news = StandbyNews(pid=lambda: self.standby_pid.value, takeovers=takeovers)
-        serve_model(model, self._settings, socket, say_ready, segments=paths_of(self._segments), standby=news)
+        keeping = KeeperLink(channel, held, model)
+        segments = paths_of(self._segments)
+        serve_model(model, self._settings, socket, say_ready, segments=segments, standby=news, keeping=keeping)

@@ -84,6 +84,11 @@ class LocalWorker:
                     self._engine.abort(local.request.id)
                     self._open.pop(local.request.id, None)
 
+    def finish_open(self) -> None:
+        """Steps until the engine is idle. What open streams gain meanwhile waits for their readers."""
+        while self._engine.busy:
+            self.step()
+
     def step(self) -> None:
         with holding_ctrl_c():
             for update in self._engine.step():

@@ -37,13 +37,21 @@ SUBMIT = messages.Submit(
 LOGPROB = Logprob(-1.0, [(6, -0.5)], rank=2)
 UPDATE = Update("id", 2, [5], [LOGPROB], "error", cached=1, error="why", pooled=[0.5], fault="model")
 REPORT = messages.Report([messages.LinkUpdate(*UPDATE)], submits=1, stats=STATS)
+WEIGHTS = messages.WeightsOrder(stamp=3, source="folder", digest="1")
 EXAMPLES = [
     messages.ReadAdapter(LOAD),
-    messages.AdapterRead(id="1", error="why"),
+    messages.FilesRead(id="1", error="why"),
     messages.AdaptersInUse(frozenset({"1", "2"})),
     messages.Switches(
-        paused=True, paused_stamp=2**62, cache_stamp=7, adapters={"tuned": messages.AdapterOrder(stamp=9, load=LOAD)}
+        paused=True,
+        paused_stamp=2**62,
+        cache_stamp=7,
+        adapters={"tuned": messages.AdapterOrder(stamp=9, load=LOAD)},
+        weights=WEIGHTS,
+        sleep=messages.SleepOrder(stamp=1, is_asleep=True, freed=("weights",), level=2),
     ),
+    messages.CheckWeights(id="1", source="folder"),
+    messages.WeightsInUse(stamp=4, earlier=(WEIGHTS,)),
     messages.Hello(),
     messages.Ping(),
     SUBMIT,

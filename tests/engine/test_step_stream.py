@@ -12,6 +12,7 @@ import torch
 
 from paged_inference_engine import HostMemory
 from paged_inference_engine.ops.records import CudnnChunk
+from paged_inference_engine.run.chores import Chore
 from paged_inference_engine.run.image_features import ImageMarks
 from paged_inference_engine.run.layout import Layout, Shape
 from paged_inference_engine.run.mrope import RopeRows
@@ -25,6 +26,7 @@ SHAPE = Shape(rows=2, decodes=2, tiles=0, outputs=2, drafts=0, adapted=True)
 CHUNK = CudnnChunk(slot=1, rows=range(3, 9), start=4, past=0, side=8, place=0)
 MATRIX = torch.arange(6.0).reshape(2, 3)
 FULL = Step(
+    chore=Chore(action="wake", folder=Path("/weights"), level=2, tags=("weights",)),
     host_memory=(HostMemory(own=Path("/a"), siblings=(Path("/b"),), weights="w"), PageFormat(b"\xff", 64, 2)),
     moves=[Move(source=None, target=[1]), Move(source=[2], target=[3])],
     transfers=[Transfer(number=1, is_save=True, pages=[4], host_pages=[HostPage(0, 5, 6)])],

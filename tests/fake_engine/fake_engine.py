@@ -5,6 +5,7 @@ FAKE_STEP_SECONDS and FAKE_LOAD_SECONDS set how long a step and the load take, a
 accepts. Its weights are one byte, the first letter of its alphabet: `a`, unless the folder says otherwise.
 An adapter is another such byte. It writes its settings to FAKE_CONFIG_FILE.
 With FAKE_NO_ROOM it lends nothing to a standby, and while FAKE_CROWDED_FILE exists it cannot borrow.
+It sleeps as on a GPU, and cannot wake while FAKE_TRAINER_FILE exists. Other weights take FAKE_UPDATE_SECONDS to load.
 If the folder is of a model that embeds or scores, its values are those of `summary`.
 """
 
@@ -73,6 +74,13 @@ def _alphabet_of(adapter_folder):
     return chr((adapter_folder / "adapter_model.safetensors").read_bytes()[-1])
 
 
+def _weights_in(folder):
+    alphabet = (folder / "model.safetensors").read_bytes()[-1:].decode()
+    if not alphabet.isalpha():
+        raise SetupError("these weights are not finite")
+    return alphabet
+
+
 class Sequence:
     def __init__(self, request, context, alphabet):
         self.request, self.length, sampling = request, len(request.tokens), request.sampling
@@ -103,7 +111,8 @@ class Sequence:
 
 class Engine:
     def __init__(self, config, alphabets, task):
-        self.alphabets = alphabets
+        self.alphabets, self.first_alphabet = alphabets, alphabets[None]
+        self.sleeping, self.has_weights = frozenset(), True
         context, slots = config.max_model_len or 4096, config.max_num_seqs or 256
         self.free = self.total = config.num_blocks or int(4 * config.cpu_kv_share * slots * context // BLOCK)
         geometry = Geometry(block_size=BLOCK, page_bytes=1024, stores=(StoreShape(keeps="all", pages_per_block=1),))
@@ -165,10 +174,30 @@ class Engine:
     def reset_host_memory(self, stamp):
         pass
 
+    def check_weights(self, folder):
+        _weights_in(folder)
+
+    def load_weights(self, folder):
+        assert not self.busy and (self.has_weights or "weights" not in self.sleeping)
+        time.sleep(float(os.environ.get("FAKE_UPDATE_SECONDS", 0)))
+        self.alphabets[None] = _weights_in(folder) if folder else self.first_alphabet
+        self.has_weights = True
+
+    def sleep(self, level):
+        assert not self.busy
+        self.sleeping = frozenset({"weights", "kv_cache"})
+        self.has_weights = self.has_weights and level == 1
+
+    def wake_up(self, tags):
+        if (trainer := os.environ.get("FAKE_TRAINER_FILE")) and Path(trainer).exists():
+            raise SetupError("the GPU has too little free memory")
+        self.sleeping -= set(tags)
+
     def alphabet_for(self, request):
         return request.adapter.weights if isinstance(request.adapter, Adapter) else self.alphabets[request.adapter]
 
     def add(self, request):
+        assert self.has_weights and not self.sleeping
         self.info.limits.check(request.tokens, request.sampling)
         self.waiting[request.id] = Sequence(request, self.info.limits.context, self.alphabet_for(request))
 

@@ -298,6 +298,7 @@ def test_replies_fit_the_openapi_spec(scripted):
         )
 
     for_admins = {"/pause", "/resume", "/reset_prefix_cache", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
+    for_admins |= {"/sleep", "/wake_up", "/update_weights_from_disk"}
     assert {path for path, methods in spec["paths"].items() if "post" in methods} == VALID.keys() | for_admins
     for path, body in VALID.items():
         operation = spec["paths"][path]["post"]

@@ -9,10 +9,13 @@ import pytest
 from paged import LLM
 from paged_common.sources.model_files import fetch_model
 from paged_inference_engine import RequestError, SetupError
+from paged_inference_engine.machine.settled import Settled
 from tests.checkpoints import tiny_checkpoint
 from tests.common.stores import mock_hub
 from tests.frontend.families import Model
+from tests.lending_cpu.lending import lend_on_a_cpu
 from tests.servers import Server, byte_model
+from tests.trainers import trained
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
@@ -138,6 +141,44 @@ def test_a_reset_empties_the_prefix_cache_and_spares_an_open_stream(llm):
         assert [cached(), cached()] == [0, 32]
         assert llm.reset_prefix_cache() is True
     assert text + "".join(numbers) == " 4, 5, 6, 7,"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_training_loop_of_sleeps_and_updates(tmp_path, monkeypatch):
+    def load(folder):
+        return LLM(folder, device="cpu", dtype="float32", num_blocks=16, warmup=False, enable_sleep_mode=True)
+
+    def reply(llm):
+        return llm.generate_text("x" * 40, **GREEDY)
+
+    lend_on_a_cpu(monkeypatch.setattr)
+    monkeypatch.setattr(Settled, "uses_regions", True)
+    first = byte_model(tiny_checkpoint(tmp_path / "first"))
+    second = trained(first, tmp_path / "second", lambda weights: weights["lm_head.weight"].neg_())
+    llm = load(first)
+    old, new = reply(llm), reply(load(second))
+    stream = llm.stream("x" * 40, **GREEDY)
+    start = next(stream)
+    llm.update_weights_from_disk(second)
+    assert reply(llm) == new != old == start + "".join(stream)
+    with pytest.raises(SetupError, match="does not exist"):
+        llm.update_weights_from_disk(tmp_path / "missing")
+
+    llm.sleep(level=2)
+    with pytest.raises(RuntimeError, match="asleep"):
+        reply(llm)
+    llm.wake_up(["weights"])
+    assert llm.is_sleeping()
+    llm.wake_up(["kv_cache"])
+    assert not llm.is_sleeping() and reply(llm) == new
+
+    llm.sleep(level=2)
+    shutil.copy(first / "model.safetensors", second)
+    with pytest.raises(SetupError, match="have been changed"):
+        llm.wake_up()
+    llm.update_weights_from_disk(second)
+    assert reply(llm) == old
 
 
 def test_a_seed_repeats_a_run_whose_prompts_still_differ(tmp_path):

@@ -117,7 +117,7 @@ def test_honoured_flags_are_settings_and_no_setting_is_taken_for_a_prefix():
         ("-sc.method medusa -sc.model org/head -sc.num_speculative_tokens 2", {}),
         ("--spec-model org/head --spec-tokens 7", {"draft": "org/head", "speculative_tokens": 7}),
         ("--hf_overrides.a_b.c=1k --hf-overrides.a_b.d+ x,y", {"hf_overrides": {"a_b": {"c": 1000, "d": ["x", "y"]}}}),
-        ("-O3 -cc.mode=3 -O 2 -pp 1 --task generate --no-enable-sleep-mode --allowed-methods '[\"*\"]'", {}),
+        ("-O3 -cc.mode=3 -O 2 -pp 1 --task generate --no-enable-scale-out --allowed-methods '[\"*\"]'", {}),
         ("--runner pooling --task embedding", {"runner": "pooling", "convert": "embed"}),
         ("--override-pooler-config.pooling_type MEAN", {"pooler_config": {"pooling_type": "MEAN"}}),
         ("m --lora-modules a=b c=d --max-loras 2", {"model": "m", "lora_modules": ["a=b", "c=d"], "max_loras": 2}),

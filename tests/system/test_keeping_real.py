@@ -1,6 +1,7 @@
 """Real engines in float32, with host memory and standbys."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -14,11 +15,14 @@ from tests.lending_cpu import lending as lending_cpu
 from tests.servers import Server, byte_model, serve, wait_until
 from tests.system.keeping import is_alive, needs_linux, with_standbys
 from tests.system.real_chaos import run_chaos
+from tests.trainers import trained
 
 pytestmark = [pytest.mark.slow, needs_linux]
 
 KEY = "admin"
 KEEPING = "--device", "cpu", "--dtype", "float32", "--standby", "--kv-offloading-size", 0.05
+LENDING_PATH = [str(Path(lending_cpu.__file__).parent), os.environ.get("PYTHONPATH")]
+LENDING = {"PYTHONPATH": os.pathsep.join(filter(None, LENDING_PATH))}  # The keeper then works as on a GPU.
 
 
 def adapted_server(folder, family, *flags, **options):
@@ -90,8 +94,7 @@ def test_chaos_with_states_and_adapters_and_what_the_cache_keeps(tmp_path):
 
 
 def test_chaos_with_standbys_that_borrow_as_on_a_gpu(tmp_path):
-    lending = os.pathsep.join(filter(None, [str(Path(lending_cpu.__file__).parent), os.environ.get("PYTHONPATH")]))
-    with adapted_server(tmp_path, "llama", "--num-blocks", 64, "--no-warmup", env={"PYTHONPATH": lending}) as server:
+    with adapted_server(tmp_path, "llama", "--num-blocks", 64, "--no-warmup", env=LENDING) as server:
         (worker,) = with_standbys(server)
         keeper = psutil.Process(worker["pid"]).parent()
         descriptors = keeper.num_fds()
@@ -103,3 +106,40 @@ def test_chaos_with_standbys_that_borrow_as_on_a_gpu(tmp_path):
         assert min(counted["resumes"], counted["takeovers"], counted["host_hit_tokens"]) > 0
         with_standbys(server)
         assert keeper.num_fds() == descriptors
+
+
+@pytest.mark.parametrize("variables", [{}, LENDING], ids=["forked", "lent"])
+def test_a_standby_has_the_weights_of_an_update_and_a_sleep_leaves_no_process_their_memory(tiny, tmp_path, variables):
+    def ask():
+        reply = server.post("/v1/completions", prompt="x" * 90, max_tokens=3, temperature=0, logprobs=0).json()
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return reply["choices"][0]["logprobs"]["token_logprobs"], reply["system_fingerprint"], cached
+
+    def regions_held():
+        processes = server.process.children(recursive=True)
+        mapped = [each.path for process in processes for each in process.memory_maps()]
+        opened = [str(file.resolve()) for process in processes for file in Path(f"/proc/{process.pid}/fd").iterdir()]
+        return sum("paged-region" in path for path in mapped + opened)
+
+    def take_over():
+        (worker,) = with_standbys(server)
+        os.kill(worker["pid"], signal.SIGKILL)
+        server.wait_for(lambda: [each["pid"] for each in server.ready_workers()] == [worker["standby_pid"]])
+
+    flags = *KEEPING, "--admin-key", KEY, "--num-blocks", 16, "--no-warmup"
+    with serve(tiny, *flags, env=variables) as server:
+        old_logprobs, old_fingerprint, _ = ask()
+        take_over()  # A worker that has borrowed its memory must give it back too.
+        assert bool(regions_held()) == bool(variables)
+        assert server.post("/sleep", KEY).is_success and not regions_held()
+        second = trained(tiny, tmp_path / "second")
+        assert server.post("/update_weights_from_disk", KEY, model_path=str(second)).is_success
+        assert server.post("/wake_up", KEY).is_success
+        logprobs, fingerprint, cached = ask()
+        assert logprobs != pytest.approx(old_logprobs, abs=1e-3) and fingerprint != old_fingerprint and not cached
+
+        with_standbys(server)
+        shutil.rmtree(second)
+        take_over()
+        assert ask() == (pytest.approx(logprobs, abs=1e-4), fingerprint, 80)
+        assert server.log.count("Starting a worker") == 1

@@ -7,13 +7,18 @@ from pathlib import Path
 
 import pytest
 
-from paged_common.link.messages import Accepted, Proceed, Returned, Submit
+from paged_common.link.messages import Accepted, Proceed, Returned, Submit, Switches
+from paged_common.sources.model_files import Variant
 from paged_inference_engine import Engine, Sampling
 from paged_worker import server
 from paged_worker.adapters import AdapterLibrary
+from paged_worker.keeping import NoKeeper
 from paged_worker.port import Peer
 from paged_worker.preparing import Preparer
 from paged_worker.server import Server
+from paged_worker.upkeep import Upkeep
+from paged_worker.versions import Holding, Version, Versions
+from paged_worker.weight_files import WeightFiles
 from tests.engine.fake_device import FakeRunner, plain_loop
 from tests.engine.test_host_schedules import PROMPT, engine_on, filled
 
@@ -26,7 +31,11 @@ class Room:
         self.engine = engine or Engine(FakeRunner(**sizes))
         self.open, self.outputs, self.started, self.yielded = {}, {}, [], []
         adapters = AdapterLibrary(self.engine.read_adapter, "model")
-        self._server = Server(self.engine, self, Preparer(Path(), self.engine.info), adapters)
+        self.switches = Switches()
+        weights = Version(digest="digest", files=WeightFiles(Path(), {}))
+        versions = Versions(self.engine, Holding(first=weights, present=weights), Variant())
+        upkeep = Upkeep(self.engine, self, versions, NoKeeper(), watchdog=self)
+        self._server = Server(self.engine, self, Preparer(Path(), self.engine.info), adapters, upkeep)
         self._ids, self._steps = count(), 0
 
     def submit(self, group, choices=1, prompt=(1, 2), tokens=1000, **terms):

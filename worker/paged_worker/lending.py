@@ -11,6 +11,7 @@ from paged_common.link.messages import Welcome
 from paged_inference_engine.api import Loan, SetupError
 
 from .main import WarmModel
+from .versions import Holding
 
 RUNNING_RELEASE = version("paged-serving")  # A fork has this from its keeper.
 
@@ -21,10 +22,11 @@ class LentModel(NamedTuple):
     manifest: bytes
     folder: Path
     welcome: Welcome
+    holding: Holding
 
 
 def describe_loan(model: WarmModel, loan: Loan) -> LentModel:
-    return LentModel(manifest=loan.manifest, folder=model.folder, welcome=model.welcome)
+    return LentModel(manifest=loan.manifest, folder=model.folder, welcome=model.welcome, holding=model.holding)
 
 
 def borrow_model(lent: LentModel, descriptors: Sequence[int]) -> WarmModel:
@@ -33,4 +35,4 @@ def borrow_model(lent: LentModel, descriptors: Sequence[int]) -> WarmModel:
         raise SetupError("another release has been installed: restart the server")
     engine = paged_inference_engine.Engine.borrow(Loan(manifest=lent.manifest, descriptors=tuple(descriptors)))
     gc.freeze()  # A full collection over the model's objects would stall a step.
-    return WarmModel(engine, lent.folder, lent.welcome)
+    return WarmModel(engine, lent.folder, lent.welcome, lent.holding)

@@ -14,12 +14,13 @@ from msgspec import structs
 
 import paged_inference_engine
 from paged_common.link.endpoints import Endpoint
-from paged_common.link.messages import Welcome
+from paged_common.link.messages import Condition, Switches, Welcome
 from paged_common.settings import WorkerSettings
 from paged_common.sources import identity
 from paged_inference_engine.api import HostMemory, SetupError
 
 from .adapters import AdapterLibrary
+from .keeping import Keeping, NoKeeper
 from .listener import listen
 from .loading import ModelLoader
 from .nodes.first import load_on_nodes
@@ -27,7 +28,10 @@ from .port import NO_STANDBY, Port, StandbyNews
 from .preparing import Preparer
 from .server import Server
 from .signals import drain_on_signals
+from .upkeep import Upkeep
+from .versions import Holding, Version, Versions
 from .watchdog import Watchdog
+from .weight_files import WeightFiles
 
 if TYPE_CHECKING:
     from paged_inference_engine.engine import Engine
@@ -38,7 +42,8 @@ log = logging.getLogger("paged.worker")
 class WarmModel(NamedTuple):
     engine: "Engine"
     folder: Path
-    welcome: Welcome  # The process that serves it puts in its own boot id and pid.
+    welcome: Welcome  # The process that serves it puts in its own boot id and pid, and what `holding` says.
+    holding: Holding
 
 
 def run_worker(
@@ -66,6 +71,7 @@ def load_model(settings: WorkerSettings, *, standby: bool | None = False) -> War
 
     import_engine()
     loader.fetch_weights()
+    files = WeightFiles.at(loader.folder)
     with identity.Fingerprinter(loader.folder, loader.adapter_folders, load_format=config.load_format) as fingerprinter:
         engine = load_on_nodes(settings, loader, fingerprinter) if config.nnodes > 1 else loader.load(standby=standby)
         welcome = Welcome(
@@ -78,8 +84,9 @@ def load_model(settings: WorkerSettings, *, standby: bool | None = False) -> War
             weights=fingerprinter.model(engine.info),
             adapters=fingerprinter.adapters(),
         )
+        first = Version(digest=fingerprinter.weights(), files=files)
     gc.freeze()  # A full collection over the model's objects would stall a step.
-    return WarmModel(engine, loader.folder, welcome)
+    return WarmModel(engine, loader.folder, welcome, Holding(first=first, present=first))
 
 
 def serve_model(
@@ -90,6 +97,7 @@ def serve_model(
     *,
     segments: Sequence[Path],
     standby: StandbyNews = NO_STANDBY,
+    keeping: Keeping | None = None,
 ) -> None:
     """`segments` are the host memory for KV: this worker's own first, and then its siblings'."""
     engine = model.engine
@@ -98,15 +106,25 @@ def serve_model(
             engine.use_host_memory(_host_memory(segments, model.welcome))
         except SetupError as error:  # It is only a cache.
             log.warning("Serving without KV in host memory: %s", error)
-    welcome = structs.replace(model.welcome, boot=secrets.token_hex(8), pid=os.getpid(), stats=engine.stats())
+    digest = model.holding.present.digest
+    welcome = structs.replace(
+        model.welcome,
+        boot=secrets.token_hex(8),
+        pid=os.getpid(),
+        stats=engine.stats(),
+        weights=identity.fingerprint(digest, engine.info),
+        switches=Switches(weights=model.holding.order),
+        condition=Condition(digest=digest),
+    )
     port = Port(socket, welcome, same_user_only=not settings.link_secret, standby=standby)
     drain_on_signals(port.drain, settings.shutdown_timeout)
     log.info("Worker is warm on %s, listening on %s", engine.info.device, settings.bind)
     on_ready()
 
     adapters = AdapterLibrary(engine.read_adapter, welcome.model)
-    server = Server(engine, port, Preparer(model.folder, engine.info, adapters), adapters)
-    server.run(Watchdog(settings.step_timeout))
+    watchdog = Watchdog(settings.step_timeout)
+    upkeep = Upkeep(engine, port, Versions(engine, model.holding, settings.variant), keeping or NoKeeper(), watchdog)
+    Server(engine, port, Preparer(model.folder, engine.info, adapters), adapters, upkeep).run(watchdog)
     port.see_off()
     log.info("Worker has drained")
     engine.close()

@@ -19,6 +19,7 @@ from paged_common.link import sockets
 from paged_common.link.messages import (
     BEAT_SECONDS,
     FRONTEND_SILENCE_SECONDS,
+    Condition,
     Draining,
     Goodbye,
     Hello,
@@ -112,6 +113,15 @@ class Port:
         is_needed = self._peers or self.inbox or now < self._return_by
         return not is_needed or now >= self._exit_at
 
+    @property
+    def switches(self) -> Switches:
+        return self._welcome.switches
+
+    @property
+    def peers(self) -> list[Peer]:
+        with self._lock:
+            return list(self._peers.values())
+
     def pump(self, wait_seconds: float) -> None:
         """Fills the inbox, answers whatever needs no engine, and sends a heartbeat if one is due."""
         with self._lock:
@@ -150,6 +160,11 @@ class Port:
         with self._lock:
             self._welcome = structs.replace(self._welcome, switches=switches)
             self._send_to_all(switches)
+
+    def welcome_again(self, condition: Condition, fingerprint: str) -> None:
+        with self._lock:
+            self._welcome = structs.replace(self._welcome, condition=condition, weights=fingerprint)
+            self._send_to_all(self._welcome)
 
     def see_off(self) -> None:
         """Waits for every frontend to hang up. If we went first, one could miss the goodbye and suspect a crash."""

@@ -74,14 +74,14 @@ class Preparer:
         return Preparation(submit, constraint, images, adapter)
 
 
-def in_present_cache(request: Request, last_reset: int) -> Request:
+def in_present_cache(request: Request, last_reset: int, weights: str = "") -> Request:
     """Salts a request with the stamp of the prefix cache's last reset, which is 0 if there has been none.
 
-    Older blocks can then never be found, and are evicted as any others.
+    Older blocks can then never be found, and are evicted as any others. `weights` names any that were loaded later.
     """
-    if not last_reset:
+    if not (last_reset or weights):
         return request
-    salt = f"{last_reset}:{request.sampling.cache_salt}"
+    salt = f"{last_reset}:{weights}:{request.sampling.cache_salt}"
     return replace(request, sampling=request.sampling.model_copy(update={"cache_salt": salt}))
 
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from paged_common.link.messages import (
     Abort,
     Accepted,
-    AdapterRead,
     AdaptersInUse,
     Attach,
+    CheckWeights,
     Detach,
+    FilesRead,
     LinkUpdate,
     Order,
     Proceed,
@@ -21,6 +22,7 @@ from paged_common.link.messages import (
     Returned,
     Submit,
     Switches,
+    WeightsInUse,
 )
 from paged_inference_engine.api import MAX_TOP_LOGPROBS, Logprob, RequestError, SetupError, Stats, Update
 
@@ -28,6 +30,7 @@ from .adapters import AdapterLibrary, Content
 from .port import Peer, Port
 from .preparing import Preparation, Preparer, in_present_cache, without_cache
 from .seating import Seating
+from .upkeep import Upkeep
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -43,16 +46,19 @@ LOGPROBS_PER_REPORT = 1024  # A frontend reads a message in one go, and these ta
 
 
 class Server:
-    def __init__(self, engine: "Engine", port: Port, preparer: Preparer, adapters: AdapterLibrary) -> None:
+    def __init__(
+        self, engine: "Engine", port: Port, preparer: Preparer, adapters: AdapterLibrary, upkeep: Upkeep
+    ) -> None:
         self._engine = engine
         self._port = port
         self._preparer = preparer
+        self._upkeep = upkeep
         self._owners: dict[str, Peer] = {}  # Every open request is here.
         self._held: dict[str, Preparation] = {}  # The engine does not have these yet.
         self._seating = Seating(engine.info.max_num_seqs)  # This orders those that the engine has.
         self._solo: str | None = None  # This request has the engine to itself, until it gains a token.
         self._solo_may_run = False  # It waits until its frontend says `Proceed`.
-        self._switches = Switches()
+        self._switches = port.switches
         self._adapters = adapters
         self._asked_to_read: dict[tuple[Peer, str], Future[Content]] = {}  # The key is who asked, and the load's id.
         self._adapters_in_use: dict[Peer, frozenset[str]] = {}
@@ -67,7 +73,8 @@ class Server:
             while port.inbox:
                 peer, message = port.inbox.popleft()
                 self._take(peer, message)
-            if self._held and not self._has_solo:
+            self._upkeep.tend(self._switches, self._clear_engine)
+            if self._held and self._upkeep.can_serve and not self._has_solo:
                 self._admit()
             self._tend_adapters()
             if self._can_step:
@@ -80,14 +87,15 @@ class Server:
 
     @property
     def _can_step(self) -> bool:
-        if self._switches.paused:
+        if self._switches.is_halted:
             return False
         return self._engine.busy and (self._solo_may_run or not self._has_solo)
 
     def _wait_seconds(self) -> float:
         if self._can_step:
             return 0
-        return PREPARING_WAIT_SECONDS if self._held or self._asked_to_read else IDLE_WAIT_SECONDS
+        is_preparing = (self._held and self._upkeep.can_serve) or self._asked_to_read
+        return PREPARING_WAIT_SECONDS if is_preparing else IDLE_WAIT_SECONDS
 
     def _stats(self) -> Stats:
         stats = self._engine.stats()
@@ -149,7 +157,10 @@ class Server:
                 self._asked_to_read[peer, load.id] = self._adapters.read(load)
             case AdaptersInUse(load_ids=load_ids):
                 self._adapters_in_use[peer] = load_ids
+            case CheckWeights() | WeightsInUse():
+                self._upkeep.take(peer, message)
             case None:
+                self._upkeep.take(peer, None)
                 self._adapters_in_use.pop(peer, None)
                 self._drop_all_of(peer)
 
@@ -157,9 +168,9 @@ class Server:
         """Answers for the adapters that have been read, and lets go of those that nobody needs any more."""
         for peer, load_id in [asked for asked, content in self._asked_to_read.items() if content.done()]:
             try:
-                answer = AdapterRead(id=load_id, digest=self._asked_to_read.pop((peer, load_id)).result().digest)
+                answer = FilesRead(id=load_id, digest=self._asked_to_read.pop((peer, load_id)).result().digest)
             except SetupError as error:
-                answer = AdapterRead(id=load_id, error=str(error))
+                answer = FilesRead(id=load_id, error=str(error))
             self._port.send(peer, answer)
         now = time.monotonic()
         if now - self._adapters_reviewed_at > ADAPTER_REVIEW_SECONDS:
@@ -214,7 +225,7 @@ class Server:
         peer = self._owners[submit.id]
         del self._held[submit.id]
         try:
-            request = in_present_cache(preparation.result(), self._switches.cache_stamp)
+            request = in_present_cache(preparation.result(), self._switches.cache_stamp, self._upkeep.cache_salt)
             if submit.solo and self._engine.stats().host_total_bytes:  # KV that outlives workers may be the cause.
                 request = without_cache(request)
             self._engine.add(request)

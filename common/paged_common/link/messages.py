@@ -10,7 +10,18 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from paged_inference_engine.api import Fault, Finish, Info, Logprob, PoolingParams, Questions, Sampling, Stats
+from paged_inference_engine.api import (
+    Fault,
+    Finish,
+    Info,
+    Logprob,
+    PoolingParams,
+    Questions,
+    Sampling,
+    SleepLevel,
+    SleepTag,
+    Stats,
+)
 from paged_inference_engine.spec.images import Tiling
 
 BEAT_SECONDS = 0.25  # Each side speaks at least this often.
@@ -51,6 +62,23 @@ class AdapterOrder(Struct, frozen=True, kw_only=True):
         return self.stamp, self.load.id if self.load else "", self.is_permanent
 
 
+class WeightsOrder(Struct, frozen=True, kw_only=True, order=True):
+    """Names the weights to serve. Until an admin orders any, they are those that each worker was started with."""
+
+    stamp: int = 0
+    source: str = ""
+    digest: str = ""  # The tensors at `source` must have this.
+
+
+class SleepOrder(Struct, frozen=True, kw_only=True, order=True):
+    """Holds the last order to sleep or to wake."""
+
+    stamp: int = 0
+    is_asleep: bool = False
+    freed: tuple[SleepTag, ...] = ()  # A sleep that frees nothing only stops the steps.
+    level: SleepLevel = 1
+
+
 class Switches(Struct, frozen=True):
     """Holds what an admin has ordered for one model.
 
@@ -62,12 +90,23 @@ class Switches(Struct, frozen=True):
     paused_stamp: int = 0  # This says when `paused` was last set.
     cache_stamp: int = 0  # This says when the prefix cache was last reset.
     adapters: dict[str, AdapterOrder] = {}  # The key is the name.
+    weights: WeightsOrder = WeightsOrder()
+    sleep: SleepOrder = SleepOrder()
+
+    @property
+    def is_halted(self) -> bool:
+        return self.paused or self.sleep.is_asleep
 
     def merged(self, other: "Switches") -> "Switches":
         paused_stamp, paused = max((self.paused_stamp, self.paused), (other.paused_stamp, other.paused))
-        cache_stamp = max(self.cache_stamp, other.cache_stamp)
-        adapters = _merged_orders(self.adapters, other.adapters)
-        return Switches(paused=paused, paused_stamp=paused_stamp, cache_stamp=cache_stamp, adapters=adapters)
+        return Switches(
+            paused=paused,
+            paused_stamp=paused_stamp,
+            cache_stamp=max(self.cache_stamp, other.cache_stamp),
+            adapters=_merged_orders(self.adapters, other.adapters),
+            weights=max(self.weights, other.weights),
+            sleep=max(self.sleep, other.sleep),
+        )
 
 
 def _merged_orders(ours: dict[str, AdapterOrder], theirs: dict[str, AdapterOrder]) -> dict[str, AdapterOrder]:
@@ -176,7 +215,7 @@ class Proceed(Struct, frozen=True):
 
 
 class ReadAdapter(Struct, frozen=True):
-    """Asks whether the worker can serve an adapter that is about to be loaded. `AdapterRead` is the answer."""
+    """Asks whether the worker can serve an adapter that is about to be loaded. `FilesRead` is the answer."""
 
     load: AdapterLoad
 
@@ -187,11 +226,36 @@ class AdaptersInUse(Struct, frozen=True):
     load_ids: frozenset[str]
 
 
+class CheckWeights(Struct, frozen=True, kw_only=True):
+    """Asks whether the worker could load the weights that are about to be ordered. `FilesRead` is the answer."""
+
+    id: str
+    source: str
+
+
+class WeightsInUse(Struct, frozen=True, kw_only=True):
+    """Says that this frontend has heard an order about weights, and starts no request on any others."""
+
+    stamp: int
+    earlier: tuple[WeightsOrder, ...] = ()  # Its open replies began on these, and need them to their end.
+
+
 # A worker sends the following.
 
 
+class Condition(Struct, frozen=True, kw_only=True):
+    """Says how far a worker has got with the orders about its weights and its sleep."""
+
+    digest: str = ""  # Its weights have this digest. It is empty if they were lost, and could not be read again.
+    weights_stamp: int = 0  # It has done all that it can about this order, until any pause or sleep is over.
+    weights_problem: str = ""  # This is why it lacks the ordered weights. Only an admin may be told.
+    is_asleep: bool = False
+    sleep_stamp: int = 0
+    sleep_problem: str = ""
+
+
 class Welcome(Struct, frozen=True):
-    """Answers `Hello`, once the worker is warm."""
+    """Answers `Hello`, once the worker is warm. It comes again whenever `condition` changes."""
 
     boot: str  # This differs for every start of a worker.
     pid: int
@@ -202,6 +266,7 @@ class Welcome(Struct, frozen=True):
     weights: str  # This is the model's fingerprint.
     adapters: dict[str, str] = {}  # These are the adapters' digests, by name.
     switches: Switches = Switches()
+    condition: Condition = Condition()
 
     def weights_with(self, adapter: AdapterChoice) -> str | None:
         """Returns the fingerprint of the model with this adapter, or None if the worker lacks the adapter."""
@@ -279,8 +344,8 @@ class Returned(Struct, frozen=True):
     yielded: bool = False  # Their slots went to requests that were due. Otherwise they made way for a solo run.
 
 
-class AdapterRead(Struct, frozen=True, kw_only=True):
-    """Answers `ReadAdapter` with the digest of the files, or with the reason that they cannot be served."""
+class FilesRead(Struct, frozen=True, kw_only=True):
+    """Answers `ReadAdapter` or `CheckWeights` with the digest of the files, or with why they cannot be served."""
 
     id: str
     digest: str = ""
@@ -302,5 +367,7 @@ class Goodbye(Struct, frozen=True):
 
 
 # A worker's step loop acts on these.
-Order = Submit | Attach | Detach | Abort | Proceed | Switches | ReadAdapter | AdaptersInUse
-LinkMessage = Hello | Ping | Order | Welcome | Report | Accepted | Refused | Returned | AdapterRead | Draining | Goodbye
+Order = (
+    Submit | Attach | Detach | Abort | Proceed | Switches | ReadAdapter | AdaptersInUse | CheckWeights | WeightsInUse
+)
+LinkMessage = Hello | Ping | Order | Welcome | Report | Accepted | Refused | Returned | FilesRead | Draining | Goodbye

@@ -74,7 +74,7 @@ class Fingerprinter:
         self._folders = adapters
         self._threads = ThreadPoolExecutor(HASHING_THREADS, "fingerprint")
         try:
-            self._model = TensorDigest([] if load_format == "dummy" else _weight_files(folder), self._threads)
+            self._model = TensorDigest([] if load_format == "dummy" else weight_files(folder), self._threads)
             self._adapters = {
                 name: TensorDigest([path / ADAPTER_WEIGHTS], self._threads) for name, path in adapters.items()
             }
@@ -94,11 +94,21 @@ class Fingerprinter:
 
     def model(self, info: Info) -> str:
         """Returns the `system_fingerprint`, which covers the weights and what the engine computes with them."""
-        return f"fp_{_digest([self._model.result(), info.computation])}"
+        return fingerprint(self.weights(), info)
 
     def adapters(self) -> dict[str, str]:
         """Returns a digest of each adapter's tensors and scaling, by name."""
         return {name: _adapter_digest(self._folders[name], tensors) for name, tensors in self._adapters.items()}
+
+
+def fingerprint(weights: str, info: Info) -> str:
+    """Returns the `system_fingerprint` of an engine that holds the weights with this digest."""
+    return f"fp_{_digest([weights, info.computation])}"
+
+
+def digest_weights(folder: Path) -> str:
+    with Fingerprinter(folder, {}) as fingerprinter:
+        return fingerprinter.weights()
 
 
 def digest_adapter(folder: Path) -> str:
@@ -119,7 +129,7 @@ def _adapter_digest(folder: Path, tensors: TensorDigest) -> str:
     return _digest([tensors.result(), *(config.get(key) or None for key in ADAPTER_SCALING)])
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     files = shard_paths(folder)
     if head := find_head(folder):
         files.append(head.weights)

@@ -30,6 +30,7 @@ from .requests import (
     TokenId,
     Update,
 )
+from .sleep import SLEEP_TAGS, SleepLevel, SleepTag
 from .status import Info, ModelTask, Stats
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "MAX_LORA_RANK",
     "MAX_TOP_LOGPROBS",
     "QUESTION_KINDS",
+    "SLEEP_TAGS",
     "SPARE_ADAPTER_PLACES",
     "Adapter",
     "Constraint",
@@ -70,6 +72,8 @@ __all__ = [
     "RequestError",
     "Sampling",
     "SetupError",
+    "SleepLevel",
+    "SleepTag",
     "Stats",
     "StoreShape",
     "TokenId",

@@ -82,6 +82,11 @@ class EngineConfig(BaseModel):
         f"Default: all that are given at start-up, and {SPARE_ADAPTER_PLACES} that are loaded later.",
     )
     language_model_only: bool = Field(False, description="Leave out the vision tower, and refuse images.")
+    enable_sleep_mode: bool | None = Field(
+        None,
+        description="Keep the weights and the KV pool where a sleep can give them back to the GPU. "
+        "Default: on for a server that has an admin.",
+    )
     warmup: bool = Field(True, description="Compile kernels and capture CUDA graphs before reporting ready.")
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes random weights, for benchmarks.")
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="Processes (one GPU each) that share one model.")

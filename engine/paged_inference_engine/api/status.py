@@ -28,6 +28,7 @@ class Info:
     max_lora_rank: int = 0  # `Engine.read_adapter` takes adapters up to this rank, and none if it is 0.
     drafter: str = ""  # This is "ngram" or a head's method, such as "mtp". It is empty if nothing is drafted.
     needs_adapter: bool = False  # The checkpoint lacks its classifier, so only adapters that carry one can answer.
+    can_sleep: bool = True  # On a GPU, that needs `enable_sleep_mode`.
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,16 @@ def digest_computation(folder: Path, spec: ModelSpec, config: Settled) -> str:
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def differences(served: ModelSpec, other: ModelSpec, config: Settled) -> list[str]:
+    """Names the fields that keep another checkpoint's weights from taking the place of the served ones."""
+    ours = _fields_of(served, config.max_model_len)
+    theirs = _fields_of(other, config.max_model_len)
+    compared = {*ours, *theirs} - {*NOT_DIGESTED} | {"quantization"}
+    if config.tower_of(served):
+        compared.add("tower")
+    return [name for name in sorted(compared) if ours.get(name) != theirs.get(name)]
+
+
 def _fields_of(record: object, context: int) -> dict[str, object]:
     """Leaves out each field that has its default, so that a release which adds one keeps every model's digest."""
     assert dataclasses.is_dataclass(record)

@@ -25,7 +25,7 @@ class Settled(EngineConfig):
     @property
     def uses_regions(self) -> bool:
         """Tells whether the weights and the pool lie in regions of virtual memory, and not in torch's allocator."""
-        return self.has_standby
+        return self.has_standby or (self.device == "cuda" and bool(self.enable_sleep_mode))
 
     @property
     def itemsize(self) -> int:

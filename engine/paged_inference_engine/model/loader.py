@@ -1,5 +1,7 @@
 """Builds a `Decoder` from its spec, a part at a time, so that the whole model is never held at full size."""
 
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +10,7 @@ import torch
 
 from ..api import SPARE_ADAPTER_PLACES, SetupError
 from ..api.errors import DraftUnavailable
+from ..files.safetensors_header import stored_tensors
 from ..files.shards import shard_paths
 from ..machine.group import Group
 from ..machine.settled import Settled
@@ -32,7 +35,7 @@ from .layer_inputs import load_layer_inputs
 from .part import Part
 from .parts import PartLoader
 from .pooling_head import Dense, answer_logit, load_dense
-from .seeing import fitted_to_tower
+from .seeing import fitted_to_tower, part_fitter
 from .tower import load_tower
 
 # Random layers soon make all rows alike, and they would all choose the same few experts. Embeddings that outweigh the
@@ -57,7 +60,15 @@ class Setup(NamedTuple):
         return min(given, self.config.max_loras or given)
 
 
-def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed]:
+def load_decoder(
+    setup: Setup,
+    ops: Ops[Packed],
+    group: Group,
+    *,
+    take_part: Callable[[int, Part], Part] = lambda index, part: part,
+    with_draft_head: bool = True,
+) -> Decoder[Packed]:
+    """`take_part` gets each part as soon as it is loaded, and returns what the decoder holds in its place."""
     spec = setup.spec
     config = setup.config
     dtype = getattr(torch, config.dtype)
@@ -84,10 +95,12 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     part_loader = PartLoader(ops=ops, group=group, config=config, balanced=balanced)
     last_mixer = spec.last_mixer
     drops_rows = not (spec.decision_head or spec.taps_last_parts)
+    fitted = part_fitter(spec, config)
 
     def load_part(part: PartSpec, index: int) -> Part:
         is_last = index >= last_mixer
-        return part_loader.load(part, near_logits if is_last else reader, drops_rows=is_last and drops_rows)
+        loaded = part_loader.load(part, near_logits if is_last else reader, drops_rows=is_last and drops_rows)
+        return take_part(index, fitted(index, loaded))
 
     tower_spec = config.tower_of(spec)
     tower = load_tower(tower_spec, reader) if tower_spec and group.leads else None  # If this fails, little is lost.
@@ -101,7 +114,7 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
     head_scale = spec.logit_scale / (spec.logit_cap or 1)
     packed_head = None if head is None or spec.pooling else near_logits.pack(Linear(head, scale=head_scale))
     draft_head = None
-    if spec.draft:
+    if spec.draft and with_draft_head:
         target = Target(embedding=embedding, norm=norm, head_weight=head, head=packed_head)
         draft_head = _load_draft_head(spec.draft, reader, target, config)
     if spec.embedding_eps is not None:
@@ -128,6 +141,12 @@ def load_decoder(setup: Setup, ops: Ops[Packed], group: Group) -> Decoder[Packed
         ignored = (*spec.ignored, FOR_ACTIVATIONS) if spec.quantization else spec.ignored
         checkpoint.check_all_read(ignored, mtp=spec.mtp)
     return fitted_to_tower(decoder, spec, config)
+
+
+def has_mtp_tensors(folder: Path, spec: ModelSpec) -> bool:
+    prefix = "|".join(map(re.escape, spec.prefixes))
+    of_head = re.compile(f"({prefix})?{spec.mtp}")
+    return any(of_head.match(tensor.key) for path in shard_paths(folder) for tensor in stored_tensors(path))
 
 
 def _load_draft_head(

@@ -1,5 +1,6 @@
 """Fits a decoder to its vision tower. A model that is served without the tower gets none of these changes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -34,30 +35,34 @@ def most_rows(config: Settled) -> int:
     return max(config.max_num_batched_tokens, RUN_ROWS)
 
 
-def fitted_to_tower(decoder: Decoder[Packed], spec: ModelSpec, config: Settled) -> Decoder[Packed]:
+def part_fitter(spec: ModelSpec, config: Settled) -> Callable[[int, Part], Part]:
+    """Returns the function that fits each of the model's parts, given with its index."""
     tower = config.tower_of(spec)
-    if tower is None:
-        return decoder
+    layer_of = [layer for layer, parts in enumerate(spec.layers) for _ in parts]
 
     @cache  # The layers go on sharing one table.
     def with_spare_rows(rotation: Rotation) -> Rotation:
         """Adds a row to RoPE's table for each row of a step, where an image's angles are put. See `run/mrope.py`."""
         return replace(rotation, table=F.pad(rotation.table, (0, 0, 0, most_rows(config))))
 
-    def fitted(part: Part, layer: int) -> Part:
-        if not isinstance(part, AttentionPart):
+    def fitted(index: int, part: Part) -> Part:
+        if tower is None:
             return part
-        attention = replace(part.attention, looks_ahead=layer in tower.bidirectional_layers)
-        if tower.mrope_axes and attention.rotation:
-            attention = replace(attention, rotation=with_spare_rows(attention.rotation))
-        return replace(part, attention=attention)
+        layer = layer_of[index]
+        if isinstance(part, AttentionPart):
+            attention = replace(part.attention, looks_ahead=layer in tower.bidirectional_layers)
+            if tower.mrope_axes and attention.rotation:
+                attention = replace(attention, rotation=with_spare_rows(attention.rotation))
+            part = replace(part, attention=attention)
+        ends_layer = layer not in layer_of[index + 1 :]
+        return WithDeepstack(part, level=layer) if ends_layer and layer < len(tower.deepstack) else part
 
-    parts: list[Part] = []
-    for layer, own in enumerate(spec.layers):
-        parts += [fitted(part, layer) for part in decoder.parts[len(parts) : len(parts) + len(own)]]
-        if layer < len(tower.deepstack):
-            parts[-1] = WithDeepstack(parts[-1], level=layer)
-    layer_inputs = decoder.layer_inputs
-    if layer_inputs:
-        layer_inputs = replace(layer_inputs, image_token=tower.layer_input_token)
-    return replace(decoder, parts=parts, layer_inputs=layer_inputs)
+    return fitted
+
+
+def fitted_to_tower(decoder: Decoder[Packed], spec: ModelSpec, config: Settled) -> Decoder[Packed]:
+    """Fits all of the decoder but its parts, which are fitted as they are loaded."""
+    tower = config.tower_of(spec)
+    if not (tower and decoder.layer_inputs):
+        return decoder
+    return replace(decoder, layer_inputs=replace(decoder.layer_inputs, image_token=tower.layer_input_token))

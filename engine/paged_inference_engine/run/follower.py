@@ -41,6 +41,9 @@ def _follow(messages: SimpleQueue[Any]) -> None:
     rank = Rank(setup, group)
     while True:
         step: Step = messages.get()
+        if step.chore:
+            rank.chores.do(step.chore)
+            continue
         outputs = rank.begin(step)
         if outputs and len(outputs.sampling.slots):
             rank.finish(outputs, torch.empty_like(outputs.sampling.slots))

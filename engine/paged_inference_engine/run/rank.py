@@ -38,6 +38,7 @@ from ..spec.model import ModelSpec
 from ..weights.adapter_file import Pair
 from .arena import Arena, region_for_pool
 from .budget import count_pages, paging_of
+from .chores import Chore, Chores
 from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
 from .drafts.passes import DraftPasses
 from .expanded_chunks import least_expanded_pairs, piece_length
@@ -58,6 +59,7 @@ TILE_ROWS_WITHOUT_ATTENTION = 128  # Every layout of a chunk has tiles. Latent a
 class Step:
     """Holds all that a rank is told about one step. It does these things in this order."""
 
+    chore: Chore | None = None  # A step that has one holds nothing else, and goes to `Rank.chores`.
     host_memory: tuple[HostMemory, PageFormat] | None = None  # One step, before any transfer, says where that is.
     moves: list[Move] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
@@ -109,6 +111,7 @@ class Rank:
         self._arena = Arena(paging, pages, self.device, self.regions.pool if self.regions else None)
         self.host_arena: HostArena | None = None
         self.model = model.with_memory(self._arena.views)
+        self.chores = Chores(setup, group, model=self.model, views=self._arena.views, regions=self.regions)
         self._adapter_stacks = list(stacks_in(self.model))
         self.slots = SlotTable(config, self.limits, self.device)
         self._images = None

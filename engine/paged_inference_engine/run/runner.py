@@ -26,6 +26,7 @@ from ..schedule.drafting import DraftPolicy
 from ..schedule.host_pool import HostPool
 from ..schedule.plan import Masks, Plan, StepResult
 from ..schedule.tiles import TowerCost
+from .chores import Chore
 from .drafts.forcing import ForcedAcceptance
 from .drafts.passes import draft_counts
 from .followers import Followers
@@ -50,6 +51,7 @@ class Runner:
     ) -> None:
         spec = setup.spec
         config = setup.config
+        self.setup = setup
         self.config = config
         self.rule = spec.pooling.rule if spec.pooling else None
         self.reads_shared = config.device == "cuda" and any(not attention.window for attention in spec.attentions)
@@ -90,6 +92,7 @@ class Runner:
             max_lora_rank=config.max_lora_rank or 0,
             drafter=spec.draft.method if spec.draft else "ngram" if self._rank.drafts else "",
             needs_adapter=any(step is None for step in self._rank.model.pooling_head),
+            can_sleep=config.device == "cpu" or config.uses_regions,
         )
         self.adapters = {  # `HostMemory.weights` covers their contents, so their names are enough to tell them apart.
             name: replace(self._adapter(name, each), identity=f"start-up {name}") for name, each in adapters.items()
@@ -164,6 +167,16 @@ class Runner:
             self._followers.send(step)
         assert self._rank.host_arena
         return HostPool(self._rank.host_arena.segments)
+
+    def do(self, chore: Chore) -> None:
+        """Has every rank do it after the steps so far. Raises `SetupError` if any could not."""
+        self._run_deferred()
+        if self._followers:
+            self._followers.send(Step(chore=chore))
+        with torch.inference_mode():
+            problem = self._rank.chores.do(chore)
+        if problem:
+            raise SetupError(problem)
 
     def forward(self, plan: Plan) -> None:
         """Begins the plan's step, unless it must be deferred."""

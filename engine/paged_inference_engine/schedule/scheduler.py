@@ -10,6 +10,7 @@ from typing import cast
 from ..api import Adapter, Info, Lookahead, Request, RequestError, Stats, Update
 from ..machine.settled import Settled
 from ..spec.pooling import PoolingRule
+from .adapters import AdapterPlaces
 from .checks import check_request
 from .committer import Committer
 from .drafting import DraftPolicy
@@ -74,6 +75,11 @@ class Scheduler:
 
     def use_host_memory(self, pool: HostPool) -> None:
         self._sequences.host = HostTier(pool, self._memory, self._info.limits)
+
+    def forget_contents(self) -> None:
+        """Takes the pages and the adapters' places to hold nothing of use. No sequence may be open."""
+        self._memory.pool.forget_all()
+        self._sequences.adapter_places = AdapterPlaces(self._info.max_loras)
 
     def stats(self) -> Stats:
         waiting = self._sequences.waiting

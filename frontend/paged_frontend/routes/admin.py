@@ -4,11 +4,11 @@ Each takes `?model=NAME`. Without that, it acts on every model that its caller m
 """
 
 import asyncio
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Depends, Query, Request
 
-from paged_inference_engine.api import RequestError
+from paged_inference_engine.api import SLEEP_TAGS, RequestError, SleepLevel, SleepTag
 
 from ..generations.generation import Unavailable
 from ..http.body import read_body
@@ -19,6 +19,8 @@ from ..serving.catalog import catalog_of, service_for
 from ..serving.service import Service
 
 router = APIRouter()
+
+SLEEP_LEVELS: dict[int, SleepLevel | None] = {0: None, 1: 1, 2: 2}  # vLLM's level 0 frees nothing.
 
 
 async def require_admin(request: Request) -> None:
@@ -52,7 +54,7 @@ async def pause(
     """Stops computing until /resume. Open requests and new ones wait, and none fails."""
     if mode in ("abort", "wait") or wait_for_inflight_requests:
         raise RequestError("a pause always keeps open requests where they are: use mode=keep, or no mode", "mode")
-    services = _services(request, model)
+    services = services_for(request, model)
     require_workers(services)
     await _order(services, paused=True, resets_cache=clear_cache and mode != "keep")
     return {"status": "paused"}
@@ -61,19 +63,56 @@ async def pause(
 @router.post("/resume", dependencies=ADMIN_CHECKS)
 async def resume(request: Request, model: str | None = None) -> dict[str, str]:
     """Ends a pause. A model that has no worker holds up no other, and its next worker is told when it links."""
-    await _order(_services(request, model), paused=False)
+    await _order(services_for(request, model), paused=False)
     return {"status": "resumed"}
 
 
 @router.get("/is_paused")
 async def is_paused(request: Request, model: str | None = None) -> dict[str, bool]:
-    return {"is_paused": any(service.pool.switchboard.is_paused for service in _services(request, model))}
+    return {"is_paused": any(service.pool.switchboard.is_paused for service in services_for(request, model))}
+
+
+@router.post("/sleep", dependencies=ADMIN_CHECKS)
+async def sleep(
+    request: Request,
+    model: str | None = None,
+    level: Annotated[int, Query(ge=0, le=2)] = 1,
+    mode: Literal["keep", "abort", "wait"] = "keep",
+) -> dict[str, str]:
+    """Frees the GPU's memory until /wake_up. Open requests and new ones wait, and none fails."""
+    if mode != "keep":
+        raise RequestError("a sleep always keeps open requests, which go on afterwards: use mode=keep, or none", "mode")
+    services = services_for(request, model)
+    require_workers(services)
+    for service in services:
+        if level and not service.pool.info.can_sleep:
+            problem = f"the workers of {service.names[0]} cannot free their memory"
+            raise RequestError(f"{problem}: start them with --enable-sleep-mode", "level")
+    await asyncio.gather(*(service.pool.switchboard.order_sleep(SLEEP_LEVELS[level]) for service in services))
+    return {"status": "asleep"}
+
+
+@router.post("/wake_up", dependencies=ADMIN_CHECKS)
+async def wake_up(
+    request: Request,
+    model: str | None = None,
+    tags: Annotated[list[Literal[SleepTag, "scheduling"]] | None, Query()] = None,
+) -> dict[str, str]:
+    """Takes back the memory that the tags name, or all of it. Requests go on once nothing is left asleep."""
+    switchboards = [service.pool.switchboard for service in services_for(request, model)]
+    await asyncio.gather(*(each.order_waking(tags or SLEEP_TAGS) for each in switchboards))
+    return {"status": "asleep" if any(each.is_asleep for each in switchboards) else "awake"}
+
+
+@router.get("/is_sleeping")
+async def is_sleeping(request: Request, model: str | None = None) -> dict[str, bool]:
+    return {"is_sleeping": any(service.pool.switchboard.is_asleep for service in services_for(request, model))}
 
 
 @router.post("/reset_prefix_cache", dependencies=ADMIN_CHECKS)
 async def reset_prefix_cache(request: Request, model: str | None = None) -> dict[str, bool]:
     """Keeps later requests from finding anything that earlier ones have cached. Open requests carry on."""
-    services = _services(request, model)
+    services = services_for(request, model)
     require_workers(services)
     await _order(services, resets_cache=True)
     return {"success": True}
@@ -91,7 +130,7 @@ async def _order(services: list[Service], *, paused: bool | None = None, resets_
     await asyncio.gather(*(each.order(paused=paused, resets_cache=resets_cache) for each in switchboards))
 
 
-def _services(request: Request, model: str | None) -> list[Service]:
+def services_for(request: Request, model: str | None) -> list[Service]:
     first = service_for(request, model)  # This refuses an unknown name, and a caller that may use no model.
     if model:
         return [first]

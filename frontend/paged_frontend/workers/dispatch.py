@@ -57,6 +57,11 @@ class Dispatcher:
                 if time.monotonic() > now + SLICE_SECONDS:
                     return
 
+    def recall(self, ticket: Ticket) -> None:
+        """Puts all of a request's choices back in the line."""
+        for assignment in list(ticket.placed):
+            self._requeue(assignment)
+
     def withdraw(self, ticket: Ticket) -> None:
         for assignment in ticket.placed:
             self._roster.remotes[assignment.address].take_back(assignment)
@@ -122,8 +127,7 @@ class Dispatcher:
 
     def _send(self, ticket: Ticket, remote: Remote) -> None:
         if not remote.has_weights_of(ticket):
-            for assignment in list(ticket.placed):
-                self._requeue(assignment)
+            self.recall(ticket)
             ticket.change_weights(remote.welcome.weights_with(ticket.adapter))
         remote.submit(ticket.place_first())
         self.line.update(ticket)

@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
-from paged_common.link.messages import AdapterRead, Welcome
+from paged_common.link.messages import FilesRead, WeightsOrder, Welcome
 from paged_common.settings import FrontendSettings
 from paged_common.text.tokenizer import Tokenizer
 from paged_inference_engine.api import Info, Limits, RequestError, Stats
@@ -25,10 +25,12 @@ from .adapters import Adapters
 from .compatibility import Compatibility
 from .discovery import Discovery
 from .dispatch import Dispatcher
+from .readings import Readings
 from .remote import Remote
 from .roster import Roster
 from .switchboard import Switchboard
 from .ticket import Assignment, Ticket
+from .weights import Weights
 
 log = logging.getLogger("paged.pool")
 
@@ -37,6 +39,7 @@ FIRST_CONTACT_SECONDS = 0.5
 NUDGE_SECONDS = 0.5
 PREPARING_SECONDS = 10.0  # A stream with a grammar or images has its start held back for this long while it is queued.
 CHECKED_AT_ONCE = 2**18  # After checking this many prompt tokens, the event loop runs its other work.
+NO_WEIGHTS = "the weights that are to be served cannot be read, so an admin must update them again"
 NO_STATS = Stats(free_blocks=0, total_blocks=0, waiting=0, running=0)
 
 
@@ -56,9 +59,11 @@ class Pool:
         new_remote = partial(Remote, secret=settings.link_secret, owner=self)
         self._discovery = Discovery(self._roster, new_remote, on_forget=self.metrics.forget)
         self._dispatcher = Dispatcher(self._roster)
-        self.switchboard = Switchboard(self._roster, settings.model_names[0])
+        self.switchboard = Switchboard(self._roster, settings.model_names[0], self._hold_for_new_weights)
+        self._readings = Readings(self._roster, settings.resume_timeout)
         named = [adapter.name for adapter in settings.adapters]
-        self.adapters = Adapters(self._roster, self.switchboard, named=named, resume_timeout=settings.resume_timeout)
+        self.adapters = Adapters(self._roster, self.switchboard, self._readings, named=named)
+        self.weights = Weights(self._roster, self.switchboard, self._readings, settings.resume_timeout)
         self._tickets: dict[Generation, Ticket] = {}
         self._image_bytes: Counter[str] = Counter()  # The files of each tenant's open requests take so many.
         self._arrivals = count()
@@ -102,8 +107,10 @@ class Pool:
 
     def problem(self) -> str | None:
         """Says why no request could run right now, or returns None if one could."""
-        if self._roster.ready:
+        if any(not remote.welcome.condition.weights_problem for remote in self._roster.ready):
             return None
+        if self._roster.ready:
+            return f"no worker is ready: {NO_WEIGHTS}"
         reasons = "; ".join(sorted({remote.loss.reason for remote in self._roster.remotes.values() if remote.loss}))
         return f"no worker is ready: {reasons or 'none has an address yet'}"
 
@@ -159,7 +166,7 @@ class Pool:
 
     def joined(self, remote: Remote) -> None:
         self.switchboard.compare_with(remote)  # This comes before any request is sent to it.
-        self.adapters.forget_questions_to(remote)
+        self._readings.forget_questions_to(remote)
         self.metrics.count_engine(remote.address, None)
         self.was_ready.set()
         for ticket in self._tickets.values():
@@ -178,8 +185,11 @@ class Pool:
     def switched(self, remote: Remote) -> None:
         self.switchboard.compare_with(remote)
 
-    def read_adapter(self, remote: Remote, answer: AdapterRead) -> None:
-        self.adapters.take_answer(remote, answer)
+    def changed(self, remote: Remote) -> None:
+        self._queue_all()
+
+    def read_files(self, remote: Remote, answer: FilesRead) -> None:
+        self._readings.take_answer(remote, answer)
 
     def reported(self, remote: Remote, takeovers: int) -> None:
         if takeovers > 0:
@@ -282,9 +292,29 @@ class Pool:
     def _review(self, now: float) -> None:
         """Takes in any change among the workers."""
         if self._roster.refresh(now):
-            for ticket in self._tickets.values():
-                self._queue(ticket)
-            self._dispatcher.run_soon()
+            self._queue_all()
+
+    def _queue_all(self) -> None:
+        for ticket in self._tickets.values():
+            self._queue(ticket)
+        self._dispatcher.run_soon()
+
+    def _hold_for_new_weights(self, replaced: WeightsOrder) -> None:
+        """Leaves only the requests that have started on the weights that are being replaced."""
+        self._roster.ordered_digest = self.switchboard.weights.digest
+        started = [ticket for ticket in self._tickets.values() if ticket.generation.started_at]
+        self.weights.note_open_replies(started, replaced)
+        for ticket in self._tickets.values():
+            if not ticket.generation.started_at:
+                self._dispatcher.recall(ticket)
+        self._queue_all()
+
+    def _extend_deadlines(self, now: float, *, also_of_started: bool) -> None:
+        """Has the wait for a worker count only from now. The earliest deadline stays first."""
+        for ticket in list(self._stranded):
+            if also_of_started or not ticket.generation.started_at:
+                del self._stranded[ticket]
+                self._stranded[ticket] = now + self.settings.resume_timeout
 
     def _relieve(self, remote: Remote) -> int:
         """Leaves a draining worker only the requests that no ready one can carry on, and returns their number."""
@@ -302,7 +332,9 @@ class Pool:
             if deadline > now:
                 return
             reason = f"no worker became ready within {self.settings.resume_timeout:g} s"
-            if self._roster.ready and not ticket.may_change_weights:
+            if self._roster.ready and self.problem():
+                reason += f": {NO_WEIGHTS}"
+            elif self._roster.ready and not ticket.may_change_weights:
                 reason += " with the weights that began this reply, and it cannot go on with others: send it again"
             ticket.generation.fail(Unavailable(503, reason))
 
@@ -315,9 +347,12 @@ class Pool:
             self._review(now)
             for remote in self._roster.draining:
                 self._relieve(remote)
-            if self.switchboard.is_paused:  # A request's wait for a worker counts only from the pause's end.
-                self._stranded = dict.fromkeys(self._stranded, now + self.settings.resume_timeout)
+            self.weights.tell_of_use()
+            if self.switchboard.is_paused or self.switchboard.is_asleep:
+                self._extend_deadlines(now, also_of_started=True)
             else:
+                if self.weights.are_changing:  # A reply without a worker must end, or the update waits for ever.
+                    self._extend_deadlines(now, also_of_started=False)
                 self._dispatcher.rebalance(time.monotonic())
                 self._fail_the_overdue(now)
             self.metrics.set_load(

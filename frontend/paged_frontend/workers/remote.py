@@ -10,11 +10,12 @@ from typing import Literal, Protocol
 from paged_common.link.messages import (
     Abort,
     Accepted,
-    AdapterRead,
     AdaptersInUse,
     Attach,
+    CheckWeights,
     Detach,
     Draining,
+    FilesRead,
     Goodbye,
     Hello,
     LinkMessage,
@@ -25,6 +26,7 @@ from paged_common.link.messages import (
     Report,
     Returned,
     Switches,
+    WeightsInUse,
     Welcome,
 )
 from paged_common.link.wire import BadMessage
@@ -55,7 +57,10 @@ class Owner(Protocol):
 
     def switched(self, remote: "Remote") -> None: ...
 
-    def read_adapter(self, remote: "Remote", answer: AdapterRead) -> None: ...
+    def changed(self, remote: "Remote") -> None:
+        """Hears that a worker has fallen asleep, has woken, or has other weights."""
+
+    def read_files(self, remote: "Remote", answer: FilesRead) -> None: ...
 
     def reported(self, remote: "Remote", takeovers: int) -> None: ...
 
@@ -83,6 +88,7 @@ class Remote:
         self.prefixes: OrderedDict[int, None] = OrderedDict()  # These hashes were sent here. The oldest is first.
         self._attached: set[str] = set()  # The present link has carried these groups' images.
         self._adapters_in_use: frozenset[str] = frozenset()  # The present link has last been told of these.
+        self._weights_in_use: WeightsInUse | None = None
         self._secret = secret
         self._owner = owner
         self._link: Link | None = None
@@ -102,6 +108,12 @@ class Remote:
         if self.loss is LOADING:
             return "loading"
         return "draining" if self.loss.draining else "down"
+
+    @property
+    def can_serve(self) -> bool:
+        condition = self.welcome.condition
+        has_lost_weights = condition.weights_problem and not condition.digest
+        return not (condition.is_asleep or has_lost_weights)
 
     @property
     def context(self) -> int:
@@ -124,7 +136,7 @@ class Remote:
         assignment.sent_at = time.monotonic()
         self.workload.add(assignment)
 
-    def tell(self, message: Switches | ReadAdapter | AdaptersInUse) -> None:
+    def tell(self, message: Switches | ReadAdapter | AdaptersInUse | CheckWeights | WeightsInUse) -> None:
         if self.linked and self._link:
             self._link.send(message)
 
@@ -132,6 +144,11 @@ class Remote:
         if load_ids != self._adapters_in_use:
             self._adapters_in_use = load_ids
             self.tell(AdaptersInUse(load_ids))
+
+    def tell_of_weights_in_use(self, in_use: WeightsInUse) -> None:
+        if in_use != self._weights_in_use:
+            self._weights_in_use = in_use
+            self.tell(in_use)
 
     def detach(self, ticket: Ticket) -> None:
         """Lets the worker drop the images of a request that has ended, if it was ever sent them."""
@@ -194,8 +211,8 @@ class Remote:
             case Switches() if self.linked:
                 self.switches = message
                 self._owner.switched(self)
-            case AdapterRead() if self.linked:
-                self._owner.read_adapter(self, message)
+            case FilesRead() if self.linked:
+                self._owner.read_files(self, message)
             case Draining() if self.ready:
                 self.loss = DRAINING
                 self._owner.began_draining(self)
@@ -203,6 +220,8 @@ class Remote:
                 self._lose(Loss(reason, crashed=False, draining=draining))
             case Welcome() if not self.linked:
                 self._join(message)
+            case Welcome():
+                self._note_change(message)
             case _:
                 raise BadMessage(f"it sent an unexpected {type(message).__name__}")
 
@@ -222,6 +241,14 @@ class Remote:
             if assignment := self.workload.remove(id):
                 assignments.append(assignment)
         self._owner.returned(assignments, yielded)
+
+    def _note_change(self, welcome: Welcome) -> None:
+        has_other_weights = welcome.weights != self.welcome.weights
+        self.welcome = welcome
+        if has_other_weights:  # Whatever it holds of ours was sent for the old ones.
+            self.prefixes.clear()
+            self.relieve(staying=())
+        self._owner.changed(self)
 
     def _deliver(self, update: LinkUpdate, now: float) -> None:
         assignment = self.workload.running.get(update.id) or self._start(update, now)
@@ -275,6 +302,7 @@ class Remote:
         self.boot = welcome.boot
         self.switches = welcome.switches
         self._adapters_in_use = frozenset()
+        self._weights_in_use = None
         self.workload = Workload(welcome.info, welcome.stats)
         self.linked = True
         self.loss = None
@@ -309,7 +337,7 @@ class Remote:
         self._attached.clear()
         for assignment in running:
             assignment.interrupt()
-        if loss.crashed and not self.switches.paused:  # A paused worker was computing nothing for any of them.
+        if loss.crashed and not self.switches.is_halted:  # It was then computing nothing for any of them.
             for assignment in assignments:
                 assignment.blame(self.boot, running=assignment in suspects)
         self._owner.returned(assignments)

@@ -17,6 +17,7 @@ class Roster:
         self.adapters: list[str] = []
         self._longest_context = 0
         self._resume_timeout = resume_timeout
+        self.ordered_digest = ""  # Once an admin has ordered weights, requests start only on these.
 
     @property
     def linked(self) -> list[Remote]:
@@ -40,7 +41,9 @@ class Roster:
 
         1. The ready workers with its weights.
         2. The draining workers with its weights, if it has started.
-        3. Any ready workers, if it has no weights yet or can start over.
+        3. Any ready workers with the ordered weights, if it has none yet or can start over.
+
+        A worker that is asleep is in none of them.
         """
         if ticket.generation.weights:
             if same := self._ready_with_weights_of(ticket) or self._draining_for(ticket):
@@ -48,8 +51,12 @@ class Roster:
             if not ticket.may_change_weights:
                 return []
         needed = ticket.needed_context(self._longest_context)
-        fitting = [remote for remote in self.ready if remote.context >= needed]
+        usable = [remote for remote in self.ready if remote.can_serve and self.has_ordered_weights(remote)]
+        fitting = [remote for remote in usable if remote.context >= needed]
         return [remote for remote in fitting if remote.welcome.weights_with(ticket.adapter) is not None]
+
+    def has_ordered_weights(self, remote: Remote) -> bool:
+        return self.ordered_digest in ("", remote.welcome.condition.digest)
 
     def has_larger(self, remote: Remote, ticket: Ticket) -> bool:
         return any(other.context > remote.context and other.has_weights_of(ticket) for other in self._expected)
@@ -58,10 +65,10 @@ class Roster:
         """Lists those that the reply fits. A longer context on other weights is of no use to it, and does not count."""
         same = [remote for remote in self._expected if remote.has_weights_of(ticket)]
         needed = ticket.needed_context(max((remote.context for remote in same), default=0))
-        return [remote for remote in same if remote.ready and remote.context >= needed]
+        return [remote for remote in same if remote.ready and remote.can_serve and remote.context >= needed]
 
     def _draining_for(self, ticket: Ticket) -> list[Remote]:
         if not ticket.generation.started_at:
             return []
         fitting = [remote for remote in self.draining if remote.context >= ticket.least_context]
-        return [remote for remote in fitting if remote.has_weights_of(ticket)]
+        return [remote for remote in fitting if remote.can_serve and remote.has_weights_of(ticket)]
