@@ -119,7 +119,7 @@ def test_an_adapter_changes_the_target_alone(load, pairs, tmp_path):
     assert engine.stats().accepted_tokens > 5
 
 
-@pytest.mark.parametrize("method", ["mtp", "dspark"])
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "dspark"])
 def test_two_ranks_accept_what_one_does(load, pairs, device, method):
     folder, head = pairs[method]
     asked = EngineConfig(device=device, dtype="float32", block_size=16, num_blocks=64, speculative_tokens=3)

@@ -106,6 +106,24 @@ def test_four_ranks_equal_one_process_with_whole_quantised_experts(load, tiny, t
 
 
 @pytest.mark.slow
+def test_four_ranks_split_a_quantised_head_for_more_rows_than_have_logits_at_once(load, tmp_path, device):
+    """The last rank has 6 tokens and padding. A step scores 299 rows, and later ones sample 320."""
+    sizes = {"vocab_size": 390, "num_attention_heads": 8, "hidden_size": 128, "tie_word_embeddings": False}
+    plain = tiny_checkpoint(tmp_path / "plain", "llama", **sizes)
+    packed, twin = compress(plain, tmp_path, {"lm_head": "int4-zeros"})
+    settings = {"num_blocks": 256, "max_num_batched_tokens": 512, "speculative_tokens": 4}
+    prompts = [[389 - 6 * index] * 9 for index in range(64)]
+    sampling = {"temperature": 1.0, "seed": 1, "max_tokens": 8, "logit_bias": {389: 2.0}}
+    with on_one_device(packed, device, 4, "gloo", **settings) as engine:
+        assert len(engine._runner._rank.model.embedding) == 128
+        assert_logprobs_match(engine, oracle(twin), lengths=(300,))
+        replies = generate(engine, prompts, **sampling)
+        assert engine.stats().drafted_tokens >= 256
+    assert replies == generate(load(packed, **settings), prompts, **sampling)
+    assert any(389 in reply for reply in replies)
+
+
+@pytest.mark.slow
 def test_whole_experts_from_a_stack_bring_their_own_biases(tiny, device):
     with on_one_device(tiny("gpt_oss"), device, 2, "gloo", enable_expert_parallel=True) as engine:
         assert_logprobs_match(engine, oracle(tiny("gpt_oss")))

@@ -17,7 +17,7 @@ _is_alone = ContextVar("is_alone", default=False)
 
 @contextmanager
 def working_alone() -> Iterator[None]:
-    """Makes sums and broadcasts do nothing. Ranks time their kernels in turn, so they cannot meet meanwhile."""
+    """Makes collectives leave out the other ranks. Ranks time their kernels in turn, so they cannot meet meanwhile."""
     before = _is_alone.set(True)
     try:
         yield
@@ -66,7 +66,7 @@ class Group:
         """Makes NCCL take its buffers before memory is measured. It does so in the first collective of each size."""
         if self.backend:
             for values in 1, 2**22:
-                self.broadcast(self.sum(torch.zeros(values, device=self.device)))
+                self.gather(self.broadcast(self.sum(torch.zeros(values, device=self.device))))
 
     def share(self, count: int, first: int = 0, *, shares: int | None = None) -> slice:
         """Returns this rank's part of `count` items that start at `first`.
@@ -84,6 +84,14 @@ class Group:
             tensor = tensor.contiguous()  # Gloo sums a strided one wrongly, and says nothing.
             dist.all_reduce(tensor)
         return tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Returns all ranks' tensors, stacked in their order."""
+        if not self.backend or _is_alone.get():
+            return tensor.expand(self.size, *tensor.shape)
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        dist.all_gather_into_tensor(stacked.flatten(0, 1), tensor.contiguous())
+        return stacked
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         if self.backend and not _is_alone.get():

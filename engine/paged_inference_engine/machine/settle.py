@@ -134,7 +134,8 @@ def _least_bytes(config: EngineConfig, spec: ModelSpec) -> float:
 def _weight_bytes(config: EngineConfig, spec: ModelSpec, gpu: bool) -> float:
     """Returns a lower bound on the bytes of weights that one device holds."""
     sharing = config.tensor_parallel_size if gpu else config.nnodes
-    return spec.weights_read() * _least_bytes(config, spec) / sharing + 2 * spec.vocab_size * spec.hidden
+    embedding = 2 * spec.vocab_size * spec.hidden
+    return (spec.weights_read() * _least_bytes(config, spec) + embedding) / sharing
 
 
 def _check_weights_fit(config: EngineConfig, spec: ModelSpec, gpu: bool, memory: int) -> None:

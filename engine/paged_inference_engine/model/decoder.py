@@ -15,6 +15,7 @@ from .layer_inputs import LayerInputs
 from .part import KeepsMemory, Part, View
 from .pooling_head import Dense
 from .tower import Tower
+from .vocab_split import VocabSplit
 
 
 class Forward(NamedTuple):
@@ -28,6 +29,7 @@ class Forward(NamedTuple):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Decoder(Generic[Packed]):
     ops: Ops[Packed]
+    split: VocabSplit  # It says which rows of `embedding` and `head` this rank has.
     embedding: Tensor
     embedding_scale: float
     position_embedding: Tensor | None
@@ -36,7 +38,7 @@ class Decoder(Generic[Packed]):
     parts: list[Part]
     last_parts: int  # So many of them run from the last one that mixes rows on. With 0, none drops rows.
     norm: Norm
-    head: Linear[Packed] | None  # Only the leading rank has a head, and only one of these three.
+    head: Linear[Packed] | None  # A model has one of these three, and only its leading rank has either of the others.
     decision_head: DecisionHead | None
     pooling_head: list[Dense | None]  # A step that the checkpoint lacks must come from a request's adapter.
     tower: Tower | None  # Only the leading rank has it. It runs before `forward`, which gets its features.
@@ -67,7 +69,7 @@ class Decoder(Generic[Packed]):
 
     def forward(self, batch: Batch) -> Forward:
         """Puts every row into its sequence's memory, and finishes the output rows."""
-        x = self.embedding.index_select(0, batch.tokens)
+        x = self.split.look_up(self.embedding, batch.tokens)
         if self.embedding_scale != 1:
             x *= self.embedding_scale
         if batch.images:
@@ -96,6 +98,7 @@ class Decoder(Generic[Packed]):
         return Forward(x, batch.row_sums, [tapped[done] for done in self.taps])
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Returns the logits of all tokens. Every rank must call it for the same rows."""
         assert self.head
         logits = self.ops.linear(hidden, self.head, norm=self.norm)
-        return logits.tanh_().mul_(self.logit_cap) if self.logit_cap else logits
+        return self.split.join(logits.tanh_().mul_(self.logit_cap) if self.logit_cap else logits)

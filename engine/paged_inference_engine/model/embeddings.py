@@ -4,23 +4,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..machine.group import Group
 from ..ops.records import Packed
 from ..ops.weight import Weight
 from ..spec.model import ModelSpec
 from ..weights.reader import Reader
+from .vocab_split import VocabSplit
 
 NORMED_ROWS = 8192
 
 
-def read_embedding_and_head(spec: ModelSpec, reader: Reader[Packed]) -> tuple[Tensor, Weight | None]:
+def vocab_split_of(spec: ModelSpec, group: Group) -> VocabSplit:
+    """Only a model that generates is split. The heads of the others run on the leader alone."""
+    return VocabSplit(group if spec.task == "generate" else Group(group.device), spec.vocab_size)
+
+
+def read_embedding_and_head(spec: ModelSpec, reader: Reader[Packed], split: VocabSplit) -> tuple[Tensor, Weight | None]:
     """Reads both tables. A file may hold either or both of a tied pair, and where the two differ, both are used."""
     has = reader.matrices.has
-    shape = spec.vocab_size, spec.hidden
     only_head = spec.tied_head and has(spec.head) and not has(spec.embedding)
-    embedding = reader.tensor(spec.head if only_head else spec.embedding, shape)
-    if not reader.group.leads or (spec.pooling and not spec.pooling.answers):
+    embedding = split.read_embedding(reader, spec.head if only_head else spec.embedding, spec.hidden)
+    leader_needs_head = not spec.pooling or spec.pooling.answers
+    if not (spec.task == "generate" or (reader.group.leads and leader_needs_head)):
         return embedding, None
-    head = reader.matrices.read(spec.head, shape) if has(spec.head) or not spec.tied_head else Weight(embedding)
+    is_stored = has(spec.head) or not spec.tied_head
+    head = split.read_head(reader, spec.head, spec.hidden) if is_stored else Weight(embedding)
     same = spec.tied_head and head.format == "float" and torch.equal(head.codes, embedding)
     return embedding, Weight(embedding) if same else head
 

@@ -30,7 +30,13 @@ from .decoder import Decoder
 from .drafts.block import BlockHead
 from .drafts.chain import ChainHead
 from .drafts.loader import Target, load_draft_head
-from .embeddings import normed_embedding, read_embedding_and_head, read_position_embedding, read_segment_embedding
+from .embeddings import (
+    normed_embedding,
+    read_embedding_and_head,
+    read_position_embedding,
+    read_segment_embedding,
+    vocab_split_of,
+)
 from .layer_inputs import load_layer_inputs
 from .part import Part
 from .parts import PartLoader
@@ -104,7 +110,8 @@ def load_decoder(
 
     tower_spec = config.tower_of(spec)
     tower = load_tower(tower_spec, reader) if tower_spec and group.leads else None  # If this fails, little is lost.
-    embedding, head = read_embedding_and_head(spec, reader)
+    split = vocab_split_of(spec, group)
+    embedding, head = read_embedding_and_head(spec, reader, split)
     norm = reader.norm(spec.norm)
     decision_head = None
     if spec.decision_head and head is not None:
@@ -115,12 +122,14 @@ def load_decoder(
     packed_head = None if head is None or spec.pooling else near_logits.pack(Linear(head, scale=head_scale))
     draft_head = None
     if spec.draft and with_draft_head:
-        target = Target(embedding=embedding, norm=norm, head_weight=head, head=packed_head)
+        assert head and packed_head
+        target = Target(split=split, embedding=embedding, norm=norm, head_weight=head, head=packed_head)
         draft_head = _load_draft_head(spec.draft, reader, target, config)
     if spec.embedding_eps is not None:
         embedding = normed_embedding(embedding, spec.embedding_eps)
     decoder = Decoder(
         ops=ops,
+        split=split,
         embedding=embedding,
         embedding_scale=torch.tensor(spec.embedding_scale, dtype=dtype).item(),  # Gemma was trained with it rounded.
         layer_inputs=load_layer_inputs(spec.layer_inputs, near_logits, spec.vocab_size) if spec.layer_inputs else None,
@@ -137,7 +146,7 @@ def load_decoder(
         draft_head=draft_head,
         taps=spec.taps,
     )
-    if group.leads:  # The others skip the head and some biases.
+    if group.leads:  # The others skip the tower and some biases.
         ignored = (*spec.ignored, FOR_ACTIVATIONS) if spec.quantization else spec.ignored
         checkpoint.check_all_read(ignored, mtp=spec.mtp)
     return fitted_to_tower(decoder, spec, config)

@@ -88,7 +88,7 @@ def standby_bytes(spec: ModelSpec, config: Settled) -> int:
 def most_weight_bytes(spec: ModelSpec, config: Settled) -> int:
     """Counts the weights of the fullest rank, which sizes every pool.
 
-    That is the leader, which has the head, or else the second, whose groups of quantised weights are the smallest.
+    That is the leader, which has any tower, or else the second, whose groups of quantised weights are the smallest.
     """
     return max(weight_bytes(spec, config, rank) for rank in range(min(2, config.tensor_parallel_size)))
 

@@ -43,10 +43,8 @@ def _follow(messages: SimpleQueue[Any]) -> None:
         step: Step = messages.get()
         if step.chore:
             rank.chores.do(step.chore)
-            continue
-        outputs = rank.begin(step)
-        if outputs and len(outputs.sampling.slots):
-            rank.finish(outputs, torch.empty_like(outputs.sampling.slots))
+        else:
+            rank.follow(step)
 
 
 if __name__ == "__main__":

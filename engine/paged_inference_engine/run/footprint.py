@@ -14,6 +14,7 @@ from ..files.quantization import Scheme
 from ..machine.settled import Settled
 from ..model.recurrent import ROW_MULTIPLE
 from ..model.seeing import most_rows
+from ..model.vocab_split import tokens_per_rank
 from ..ops.weight import LARGEST_GROUP
 from ..spec.activation import halves
 from ..spec.memory import CONV_HISTORY
@@ -52,10 +53,10 @@ def weight_bytes(spec: ModelSpec, config: Settled, rank: int) -> int:
     total += sum(map(count.part, spec.parts[last_mixer:]))
     if spec.draft:
         total += with_fp8.draft(spec.draft)
-    if count.leads:
+    if count.leads or spec.task == "generate":
         total += count.head()
-        if tower := config.tower_of(spec):
-            total += tower_bytes(tower, config.itemsize, count.norm)
+    if count.leads and (tower := config.tower_of(spec)):
+        total += tower_bytes(tower, config.itemsize, count.norm)
     return total
 
 
@@ -82,9 +83,13 @@ class _Count:
     def stored_itemsize(self) -> int:
         return FLOAT32 if self.spec.dtype == "float32" else 2
 
+    def own_tokens(self, vocab_size: int) -> int:
+        """Returns how many rows of an embedding or a head this rank has."""
+        return tokens_per_rank(vocab_size, self.ranks if self.spec.task == "generate" else 1)
+
     def embeddings(self) -> int:
         spec = self.spec
-        rows = spec.vocab_size
+        rows = self.own_tokens(spec.vocab_size)
         if spec.position_embedding:
             rows += spec.first_position + spec.max_positions
         if spec.segments:
@@ -113,7 +118,8 @@ class _Count:
             return sum(step.outputs * (step.inputs + step.bias) for step in spec.pooling.steps) * FLOAT32
         scheme = spec.scheme_of(spec.head)
         is_the_embedding = spec.tied_head and not scheme and spec.embedding_eps is None
-        total = 0 if is_the_embedding else self.matrix(scheme, outputs=spec.vocab_size, inputs=spec.hidden)
+        outputs = self.own_tokens(spec.vocab_size)
+        total = 0 if is_the_embedding else self.matrix(scheme, outputs=outputs, inputs=spec.hidden)
         if spec.decision_head:
             total += _decision_head_values(spec.decision_head, spec.hidden) * self.config.itemsize
         return total
@@ -130,18 +136,17 @@ class _Count:
         }
         total += sum(2 * len(rope.frequencies) for rope in ropes) * self.config.max_model_len * FLOAT32
         if self.spec.embedding_eps is not None or (draft.embedding and draft.hidden != self.spec.hidden):
-            total += self.spec.vocab_size * draft.hidden * self.config.itemsize
-        if self.leads:
-            is_own = (draft.vocab_size, draft.hidden) != (self.spec.vocab_size, self.spec.hidden)
-            if is_own or not self.spec.scheme_of(self.spec.head):  # A quantised one is shared as it is.
-                scales = _padded(math.ceil(draft.hidden / LARGEST_GROUP) * self.config.itemsize, WORD)
-                total += draft.vocab_size * (_padded(draft.hidden // 2, FOUR_BIT_BLOCK) + scales)
-            if is_own:  # Its exact matrix is kept beside the copy in four bits.
-                total += draft.vocab_size * draft.hidden * self.config.itemsize
-            if draft.vocab_size != self.spec.vocab_size:
-                total += draft.vocab_size * INT64
-            total += draft.chooser_values(self.spec.vocab_size) * self.config.itemsize
-        return total
+            total += self.own_tokens(self.spec.vocab_size) * draft.hidden * self.config.itemsize
+        outputs = self.own_tokens(draft.vocab_size)
+        is_own = (draft.vocab_size, draft.hidden) != (self.spec.vocab_size, self.spec.hidden)
+        if is_own or not self.spec.scheme_of(self.spec.head):  # A quantised one is shared as it is.
+            scales = _padded(math.ceil(draft.hidden / LARGEST_GROUP) * self.config.itemsize, WORD)
+            total += outputs * (_padded(draft.hidden // 2, FOUR_BIT_BLOCK) + scales)
+        if is_own:  # Its exact matrix is kept beside the copy in four bits.
+            total += outputs * draft.hidden * self.config.itemsize
+        if draft.vocab_size != self.spec.vocab_size:
+            total += draft.vocab_size * INT64
+        return total + draft.chooser_values(self.spec.vocab_size) * self.config.itemsize
 
     def part(self, part: PartSpec) -> int:
         if isinstance(part, AttentionSpec) and part.whole_q_norm:  # Unlike other norms, these two are divided.

@@ -127,6 +127,7 @@ class Layout:
     shape: Shape
     data: NDArray[np.int32]
     samples: int  # So many leading output rows sample. The others score or pool.
+    scores: int = 0  # So many of those others score.
     cudnn_chunks: list[CudnnChunk] = field(default_factory=list)
     expanded_chunks: list[ExpandedChunk] = field(default_factory=list)
     other_tiles: int = 0  # See `Cudnn` and `Expanded`.
@@ -208,6 +209,7 @@ def lay_out(
         shape=shape,
         data=data,
         samples=len(sampling),
+        scores=sum(len(span.scored) for span in plan.chunks),
         cudnn_chunks=cudnn,
         expanded_chunks=expanded,
         other_tiles=other_tiles,

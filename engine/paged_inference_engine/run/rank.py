@@ -47,7 +47,7 @@ from .host_arena import HostArena
 from .image_features import ImageFeatures, ImageMarks
 from .layout import Layout, Shape
 from .regions import Borrowed, Regions
-from .sampler import SCORED_ROWS
+from .sampler import SCORED_ROWS, piece_rows
 from .slots import Changes, SlotTable, staged, upload
 
 log = logging.getLogger("paged.engine")
@@ -175,6 +175,20 @@ class Rank:
     def finish(self, outputs: Outputs, tokens: Tensor) -> Tensor:
         """Appends the leader's tokens to every rank's slots. Returns them as `Ops.append` does."""
         return self._ops.append(self.slots.table, outputs.sampling, self._group.broadcast(tokens))
+
+    def follow(self, step: Step) -> None:
+        """Does a follower's whole step. It gives its share of the logits in the pieces that the `Sampler` asks for."""
+        outputs = self.begin(step)
+        if outputs is None or step.layout is None:
+            return
+        samples = step.layout.samples
+        if samples:
+            for hidden in outputs.hidden[:samples].split(piece_rows(self.slots.table)):
+                self.model.logits(hidden)
+            self.finish(outputs, torch.empty_like(outputs.sampling.slots))
+        if step.layout.scores:
+            for hidden in outputs.hidden[samples : samples + step.layout.scores].split(SCORED_ROWS):
+                self.model.logits(hidden)
 
     def _load(self, setup: Setup) -> _Loaded:
         spec = setup.spec

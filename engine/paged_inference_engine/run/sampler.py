@@ -69,13 +69,17 @@ def read_logprobs(pending: list[PendingLogprobs]) -> dict[int, Logprob]:
     return logprobs
 
 
+def piece_rows(table: Table) -> int:
+    """Returns how many rows are sampled at a time. Only drafts make more. It keeps each piece's integers aligned."""
+    return aligned(max(SCORED_ROWS, len(table.header)))
+
+
 class Sampler:
     def __init__(self, model: Decoder[Any], table: Table, suppressed: SuppressedTokens) -> None:
         self._model = model
         self._table = table
         self._device = table.tokens.device
-        # Only drafts make more rows than this. It is aligned, so that each piece's integers are.
-        self._piece_rows = aligned(max(SCORED_ROWS, len(table.header)))
+        self._piece_rows = piece_rows(table)
         self._suppressed = self._indexes(list(suppressed.always)) if suppressed.always else None
         self._suppressed_at_start = self._indexes(list(suppressed.at_start)) if suppressed.at_start else None
 

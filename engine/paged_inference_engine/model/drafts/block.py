@@ -59,7 +59,7 @@ class BlockHead(DraftHead[Packed]):
     feature_norm: Norm
     predicts_next: bool
     convolutions: list[Convolution[Packed]]  # Each part has one, or none has.
-    # Only the leading rank has these two. With either, each draft depends on the one before it.
+    # With either of these two, each draft depends on the one before it.
     markov: Markov[Packed] | None
     selector: Selector[Packed] | None
 

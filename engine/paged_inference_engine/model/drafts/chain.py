@@ -70,7 +70,6 @@ class ChainHead(DraftHead[Packed]):
 
     def logits(self, normed: Tensor) -> Tensor:
         """Returns a logit for each of the target's tokens. Those that the head cannot give have negative infinity."""
-        assert self.vocabulary
         logits = self.vocabulary.for_all_tokens(self.vocabulary.logits(self.ops, normed))
         if self.clusters:
             scores = self.ops.linear(normed, self.clusters.centroids)

@@ -10,6 +10,7 @@ from ...ops.interface import Ops
 from ...ops.records import Batch, Linear, Norm, Packed
 from ..attention import AttentionPart
 from ..part import KeepsMemory, Part, View
+from ..vocab_split import VocabSplit
 from .vocabulary import Vocabulary
 
 
@@ -19,12 +20,13 @@ class DraftHead(Generic[Packed]):
     joined_norm: Norm | None  # A head without `fc` has the target's final norm here.
     tap_norms: list[Norm]
     fc: Linear[Packed] | None
+    split: VocabSplit  # This is the target's, whose tokens `embedding` has.
     embedding: Tensor
     embedding_scale: float
     parts: list[Part]
     kv_products: dict[int, Linear[Packed]]  # Each attention with KV of its own has one, under its index in `parts`.
     norm: Norm
-    vocabulary: Vocabulary[Packed] | None
+    vocabulary: Vocabulary[Packed]
 
     def with_memory(self, views: list[View | None]) -> Self:
         parts = list(self.parts)
@@ -45,7 +47,7 @@ class DraftHead(Generic[Packed]):
         return self.ops.linear(joined, self.fc) if self.fc else joined
 
     def embed(self, tokens: Tensor) -> Tensor:
-        embedded = self.embedding.index_select(0, tokens)
+        embedded = self.split.look_up(self.embedding, tokens)
         return embedded if self.embedding_scale == 1 else embedded.mul_(self.embedding_scale)
 
     def attention(self, index: int) -> AttentionPart[Packed]:

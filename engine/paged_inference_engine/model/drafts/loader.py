@@ -1,4 +1,4 @@
-"""Builds a draft head from its spec. Its layers are split among the ranks as the target's are, and the rest is not."""
+"""Builds a draft head from its spec. Ranks split only its layers and its tables, as they do the target's."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Generic
@@ -19,6 +19,7 @@ from ...weights.reader import Reader
 from ..attention import AttentionPart
 from ..latent_attention import LatentAttentionPart
 from ..parts import PartLoader
+from ..vocab_split import VocabSplit
 from .block import BlockHead, Convolution, Markov, Selector
 from .chain import FIRST_SEEN, ChainHead, Clusters
 from .vocabulary import Vocabulary, smaller_copy
@@ -28,10 +29,11 @@ from .vocabulary import Vocabulary, smaller_copy
 class Target(Generic[Packed]):
     """Holds what a head may share with its target."""
 
+    split: VocabSplit
     embedding: Tensor
     norm: Norm
-    head_weight: Weight | None  # Only the leading rank has this and the next.
-    head: Linear[Packed] | None
+    head_weight: Weight
+    head: Linear[Packed]
 
 
 def load_draft_head(
@@ -49,12 +51,13 @@ def load_draft_head(
         "joined_norm": _norm(spec.joined_norm, reader) if spec.fc else target.norm,
         "tap_norms": [reader.norm(norm) for norm in spec.tap_norms],
         "fc": _product(spec.fc, whole) if spec.fc else None,
-        "embedding": _embedding(spec, reader, target.embedding),
+        "split": target.split,
+        "embedding": _embedding(spec, reader, target),
         "embedding_scale": torch.tensor(spec.embedding_scale, dtype=reader.dtype).item(),
         "parts": [part_loader.load(part, reader, drops_rows=False) for part in spec.parts],
         "kv_products": kv_products,
         "norm": reader.norm(spec.norm),
-        "vocabulary": _vocabulary(spec, whole, target, config) if reader.group.leads else None,
+        "vocabulary": _vocabulary(spec, whole, target, config),
     }
     if isinstance(spec.rule, ChainSpec):
         return _chain(spec, spec.rule, whole, common)
@@ -74,7 +77,7 @@ def _chain(spec: DraftSpec, chain: ChainSpec, reader: Reader[Packed], common: di
         adds_to_normed=chain.adds_to_normed,
         feeds_back_normed=chain.feeds_back_normed,
         feedback=_product(chain.feedback, reader) if chain.feedback else None,
-        clusters=_clusters(chain.clusters, spec, reader) if chain.clusters and common["vocabulary"] else None,
+        clusters=_clusters(chain.clusters, spec, reader) if chain.clusters else None,
         keeps_kv=bool(spec.keepers),
     )
 
@@ -86,12 +89,12 @@ def _block(spec: DraftSpec, block: BlockSpec, reader: Reader[Packed], common: di
     markov = None
     selector = None
     vocabulary = common["vocabulary"]
-    if vocabulary and block.markov_rank:
+    if block.markov_rank:
         markov = Markov(
             embedding=reader.tensor("markov_head.markov_w1.weight", (vocabulary.target_size, block.markov_rank)),
             head=_matrix("markov_head.markov_w2", reader, outputs=spec.vocab_size, inputs=block.markov_rank),
         )
-    if vocabulary and block.selector:
+    if block.selector:
         shape = spec.vocab_size, block.selector.rank
         selector = Selector(
             predecessors=_codebook("candidate_selector.predecessor_codebook", shape, reader),
@@ -114,22 +117,22 @@ def _changed_attention(part: Any, **changes: object) -> Any:
     return replace(part, attention=replace(part.attention, **changes))
 
 
-def _embedding(spec: DraftSpec, reader: Reader[Packed], targets: Tensor) -> Tensor:
+def _embedding(spec: DraftSpec, reader: Reader[Packed], target: Target[Packed]) -> Tensor:
     """Many heads' files hold a mere copy of the target's embedding, which is then shared."""
-    vocab_size, width = targets.shape
-    if spec.embedding is None or (width == spec.hidden and not reader.checkpoint.has(spec.embedding)):
-        return targets
-    own = reader.tensor(spec.embedding, (vocab_size, spec.hidden))
-    return targets if torch.equal(own, targets) else own
+    is_as_wide = target.embedding.shape[1] == spec.hidden
+    if spec.embedding is None or (is_as_wide and not reader.checkpoint.has(spec.embedding)):
+        return target.embedding
+    own = target.split.read_embedding(reader, spec.embedding, spec.hidden)
+    return target.embedding if torch.equal(own, target.embedding) else own
 
 
 def _vocabulary(spec: DraftSpec, reader: Reader[Packed], target: Target[Packed], config: Settled) -> Vocabulary[Packed]:
     """Many heads' files hold a mere copy of the target's matrix, which is then shared."""
-    assert target.head_weight and target.head
-    target_size = len(target.embedding)
-    shape = spec.vocab_size, spec.hidden
-    has_own = spec.head is not None and (shape != target.embedding.shape or reader.matrices.has(spec.head))
-    weight = reader.matrices.read(spec.head, shape) if spec.head and has_own else target.head_weight
+    target_size = target.split.vocab_size
+    split = replace(target.split, vocab_size=spec.vocab_size)
+    has_other_shape = (spec.vocab_size, spec.hidden) != (target_size, target.embedding.shape[1])
+    has_own = spec.head is not None and (has_other_shape or reader.matrices.has(spec.head))
+    weight = split.read_head(reader, spec.head, spec.hidden) if spec.head and has_own else target.head_weight
     if weight.format == target.head_weight.format == "float" and torch.equal(weight.codes, target.head_weight.codes):
         weight = target.head_weight
     exact = None
@@ -143,7 +146,7 @@ def _vocabulary(spec: DraftSpec, reader: Reader[Packed], target: Target[Packed],
         if config.load_format == "auto":
             token_ids += _integers("d2t", spec.vocab_size, reader)
         _check_tokens("d2t", token_ids, target_size)
-    return Vocabulary(head=head, exact=exact, token_ids=token_ids, target_size=target_size)
+    return Vocabulary(split=split, head=head, exact=exact, token_ids=token_ids, target_size=target_size)
 
 
 def _clusters(clusters: ClustersSpec, spec: DraftSpec, reader: Reader[Packed]) -> Clusters[Packed]:

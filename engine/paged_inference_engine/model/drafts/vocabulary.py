@@ -15,14 +15,14 @@ from ...ops.interface import Ops
 from ...ops.records import Linear, Packed
 from ...ops.weight import LARGEST_GROUP, Weight
 from ...weights.reader import Reader
+from ..vocab_split import VocabSplit
 
 QUANTIZED_ROWS = 2**13  # So many are quantized at a time, which bounds the memory that it takes.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Vocabulary(Generic[Packed]):
-    """Only the leading rank has one."""
-
+    split: VocabSplit  # It divides the head's own tokens.
     head: Linear[Packed]
     exact: Tensor | None  # If `head` is a copy in four bits, this is the plain matrix.
     token_ids: Tensor | None  # int64. Where the head has only some of the target's tokens, these are they.
@@ -33,7 +33,7 @@ class Vocabulary(Generic[Packed]):
         logits = ops.linear(normed, self.head)
         if self.exact is not None:
             ops.rescore(logits, normed, self.exact)
-        return logits
+        return self.split.join(logits)
 
     def for_all_tokens(self, logits: Tensor) -> Tensor:
         """Gives each logit its token's column. A draft can then be drawn with the noise that the target will use."""

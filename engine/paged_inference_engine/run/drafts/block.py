@@ -31,7 +31,7 @@ class BlockDrafter:
             return values.unflatten(0, (-1, width))[:, self._idle_rows :].transpose(0, 1).flatten(0, 1).contiguous()
 
         drafts = DecodeRows(slots=drafting(rows.slots), ahead=(drafting(rows.ahead) - self._idle_rows).clamp_(min=0))
-        chosen = self._choose(drafting(normed), drafts, newest_tokens=tokens[::width]) if head.vocabulary else None
+        chosen = self._choose(drafting(normed), drafts, newest_tokens=tokens[::width])
         self._drawing.write(chosen, drafts)
 
     def absorb(self, batch: Batch, taps: list[Tensor]) -> None:
@@ -42,7 +42,6 @@ class BlockDrafter:
 
     def _choose(self, normed: Tensor, drafts: DecodeRows, *, newest_tokens: Tensor) -> Tensor:
         head = self._head
-        assert head.vocabulary
         logits = head.vocabulary.logits(head.ops, normed)
         if not (head.markov or head.selector):
             return self._drawing.pick(head.vocabulary.for_all_tokens(logits), drafts)

@@ -36,7 +36,7 @@ class ChainDrafter:
             attending = replace(batch, positions=last_read.where(batch.slots >= 0, 0))
         guess = head.advance(self._recall(batch), attending)
         self._keep(guess.features, batch.slots, batch)
-        self._drawing.write(self._drawing.pick(head.logits(guess.normed), rows) if head.vocabulary else None, rows)
+        self._drawing.write(self._drawing.pick(head.logits(guess.normed), rows), rows)
 
     def absorb(self, batch: Batch, taps: list[Tensor]) -> None:
         features = self._head.features(taps)

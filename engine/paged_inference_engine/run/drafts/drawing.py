@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...machine.group import Group
@@ -27,8 +26,8 @@ class Drawing:
         without_padding = DecodeRows(slots=rows.slots.clamp(min=0), ahead=rows.ahead)
         return self.ops.pick(logits, self.table, without_padding, filtered=True).clamp_(0, self.vocab_size - 1)
 
-    def write(self, tokens: Tensor | None, rows: DecodeRows) -> None:
+    def write(self, tokens: Tensor, rows: DecodeRows) -> None:
         """Gives every rank the leader's drafts. Those of padding go to a row's last cell, which no sequence reaches."""
-        tokens = self.group.broadcast(torch.zeros_like(rows.slots) if tokens is None else tokens)
+        tokens = self.group.broadcast(tokens)
         positions = self.table.header[rows.slots, LENGTH] + rows.ahead
         self.table.tokens[rows.slots, positions.where(rows.slots >= 0, -1)] = tokens

@@ -86,7 +86,7 @@ def _drafter(model: Decoder[Any], table: Table, group: Group, config: Settled) -
     head = model.draft_head
     if head is None:
         return NgramDrafter(model.ops, table)
-    drawing = Drawing(ops=model.ops, group=group, table=table, vocab_size=len(model.embedding))
+    drawing = Drawing(ops=model.ops, group=group, table=table, vocab_size=model.split.vocab_size)
     if isinstance(head, ChainHead):
         return ChainDrafter(head, drawing, most_drafts=config.speculative_tokens)
     return BlockDrafter(head, drawing)
