@@ -141,6 +141,7 @@ def test_gemma_as_google_spells_its_config(load, tiny, edited):
         ("granitemoehybrid", {"layer_types": ["mamba", "attention", "mamba"], "time_step_limit": ...}),
         ("nemotron_h", {"layers_block_type": ["mamba", "mlp", "attention", "mamba", "moe"], "rope_theta": 10000}),
         ("nemotron_h", {"layers_block_type": ..., "hybrid_override_pattern": "M-*ME", "time_step_limit": [0, inf]}),
+        ("nemotron_h", {"time_step_limit": [0.0, 1e308]}),
     ],
 )
 def test_mamba_families_as_their_makers_spell_their_configs(load, tiny, edited, family, config):

@@ -19,8 +19,8 @@ def _whole_pieces(head_dim: int) -> int:
 
 
 def _limits_nothing(limit: Any) -> Any:
-    """Transformers saves infinity as an object, and older configs have JSON's unofficial word for it."""
-    if limit not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
+    """Transformers saves infinity as an object. Other configs have JSON's unofficial word for it, or a huge number."""
+    if limit not in ([0, math.inf], [0, {"__float__": "Infinity"}], [0, 1e308]):
         raise ValueError("only steps without a limit are supported")
     return limit
 
