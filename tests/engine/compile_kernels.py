@@ -248,7 +248,7 @@ def experts(arch):
 def sigmoid_routing():
     """GLM-4.7's experts, which have a shared one, and then groups."""
     for routing in {"count": 161}, {"count": 257, "groups": 8, "chosen_groups": 4}:
-        x, mixture = sigmoid_case(BF16, 1, chosen=8, hidden=512, width=256, shared=True, **routing)
+        x, mixture = sigmoid_case(BF16, 1, chosen=8, hidden=512, width=256, shared=1, **routing)
         for rows in 1, 16:
             cuda.moe(x.repeat(rows, 1), prepared(mixture, cuda), norm=norm(512, BF16), slots=None, add_to=None)
 
@@ -272,7 +272,7 @@ def whole_experts():
 
 def many_experts():
     """Qwen3-Next's 512, for a prompt. Routing's usual run of rows would outgrow a small card's shared memory."""
-    x, mixture = experts_case(BF16, 1, count=513, chosen=10, hidden=1024, width=128, shared=True)
+    x, mixture = experts_case(BF16, 1, count=513, chosen=10, hidden=1024, width=128, shared=1)
     cuda.moe(x.repeat(4096, 1), prepared(mixture, cuda), norm=norm(1024, BF16), slots=None, add_to=None)
 
 

@@ -129,7 +129,7 @@ def adapt_case(dtype, rows, inputs, outputs, count=11, rank=16):
     return torch.randn(rows, inputs).to(dtype), Linear(weight, low_rank=low_rank), adapters
 
 
-def experts_case(dtype, rows, count, chosen, hidden, width, renormalize=True, scale=1.0, shared=False):
+def experts_case(dtype, rows, count, chosen, hidden, width, renormalize=True, scale=1.0, shared=0):
     """The input and the experts. Each row leans towards its own choices, so that rounding never changes them."""
     router = torch.linalg.qr(torch.randn(hidden, count)).Q.T.contiguous()
     leanings = torch.stack([torch.randperm(count - shared) for _ in range(rows)]).float()

@@ -103,7 +103,7 @@ def test_logits_match_transformers_however_a_request_is_scheduled(load, tiny, fa
         ("granitemoehybrid", DENSE_GRANITE4 | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}),
         ("granitemoehybrid", {"layer_types": None, "shared_intermediate_size": 32, "use_cache": False}),
         ("nemotron_h", LATENT_EXPERTS | {"moe_shared_expert_intermediate_size": 32}),
-        ("nemotron_h", {"moe_shared_expert_intermediate_size": 32, "norm_topk_prob": False, "layer_norm_epsilon": 0.1}),
+        ("nemotron_h", {"moe_shared_expert_intermediate_size": 48, "norm_topk_prob": False, "layer_norm_epsilon": 0.1}),
         ("phi3", {"partial_rotary_factor": 1.0, "sliding_window": 10}),
     ],
 )

@@ -14,6 +14,7 @@ from ..ops.records import Batch, Experts, Linear, Norm, Packed
 from ..ops.weight import Weight
 from ..spec.model import ExpertsSpec
 from ..weights.experts import (
+    cut_into_pieces,
     owned_experts,
     read_biases,
     read_routed,
@@ -29,7 +30,7 @@ from .part import Site
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SharedApart(Generic[Packed]):
-    """Holds a shared expert that cannot join the others' stacks, as when its format or its width is another."""
+    """Holds a shared expert that cannot join the others' stacks, as when it has another format."""
 
     share: Linear[Packed] | None  # Without one, its share is 1.
     up: Linear[Packed]
@@ -82,9 +83,10 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
     if spec.shared:
         share = read_router(reader, spec.shared.share, rows=1, hidden=hidden) if spec.shared.share else None
         shared = read_shared(reader, spec.shared, spec)
-        if spec.may_stack_shared and shared.form == stacks.form and not owned:  # A shared expert is always sliced.
-            router = torch.cat([router, router.new_zeros(1, hidden) if share is None else share])
-            stacks = stacked([stacks, shared], spec.shared.modules[0])
+        pieces = [] if owned else cut_into_pieces(shared, spec.stacked_shared)  # A shared expert is always sliced.
+        if {piece.form for piece in pieces} == {stacks.form}:
+            router = torch.cat([router, router.new_zeros(len(pieces), hidden) if share is None else share])
+            stacks = stacked([stacks, *pieces], spec.shared.modules[0])
         else:
             up, down = (weight.change(itemgetter(0)) for weight in shared)
             apart = SharedApart(
@@ -108,7 +110,7 @@ def load_experts(spec: ExpertsSpec, reader: Reader[Packed], site: Site[Packed]) 
         renormalize=spec.renormalize,
         sigmoid=sigmoid,
         scale=spec.scale,
-        shared=bool(spec.shared and not apart),
+        shared=len(router) - spec.count,
         activation=spec.activation,
         router_norm=router_norm,
         router_bias=biases.router,

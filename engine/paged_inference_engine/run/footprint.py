@@ -241,8 +241,14 @@ class _Count:
 
         total = held * one_expert(routed, experts, experts.inputs) + experts.count * router_row
         if shared := experts.shared:
-            joins_the_stack = experts.may_stack_shared and schemes_of(shared) == schemes_of(experts) and not is_parallel
-            total += one_expert(self, shared, hidden) + (router_row if shared.share or joins_the_stack else 0)
+            _, down_scheme = schemes_of(shared)
+            group = down_scheme.group if down_scheme else 0
+            cuts_a_group = experts.stacked_shared > 1 and group and experts.width // self.ranks % group
+            has_their_form = schemes_of(shared) == schemes_of(experts) and not cuts_a_group
+            if experts.stacked_shared and has_their_form and not is_parallel:
+                total += experts.stacked_shared * (one_expert(self, experts, hidden) + router_row)
+            else:
+                total += one_expert(self, shared, hidden) + (router_row if shared.share else 0)
         if latent := experts.latent:
             total += self.unsplit.split_outputs(latent.narrow) + self.unsplit.split_outputs(latent.widen)
         if experts.sigmoid:

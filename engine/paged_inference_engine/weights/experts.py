@@ -113,6 +113,16 @@ def read_shared(reader: Reader[Any], shared: SharedExpert, spec: ExpertsSpec) ->
     return _read_one(reader, names, spec, hidden=spec.norm.width, width=shared.width)
 
 
+def cut_into_pieces(expert: Stacks, count: int) -> list[Stacks]:
+    """Divides an expert's units among so many narrower experts, whose results add up to its own."""
+    if count == 1:
+        return [expert]
+    width = expert.down.inputs
+    units_by_half = torch.arange(expert.up.outputs, device=expert.up.codes.device).view(-1, width)
+    runs = [slice(index * width // count, (index + 1) * width // count) for index in range(count)]
+    return [Stacks(expert.up.rows(units_by_half[:, run].flatten()), expert.down.columns(run)) for run in runs]
+
+
 def read_sigmoid_routing(reader: Reader[Any], spec: SigmoidRoutingSpec, *, count: int, chosen: int) -> SigmoidRouting:
     """Reads the bias, and shifts it so that it is near 0 for the experts that compete, which changes no choice.
 

@@ -51,7 +51,7 @@ def check_moe(ops, device, x, experts, *, code="float", padding=0, add=True):
     [
         {"count": 10, "chosen": 3, "hidden": 80, "width": 48, "renormalize": False},
         {"count": 32, "chosen": 2, "hidden": 272, "width": 16, "scale": 0.22},
-        {"count": 17, "chosen": 4, "hidden": 48, "width": 32, "shared": True},
+        {"count": 17, "chosen": 4, "hidden": 48, "width": 32, "shared": 1},
     ],
     ids=["odd-sizes", "scaled", "shared"],
 )
@@ -117,7 +117,7 @@ def check_sigmoid_moe(ops, device, x, experts, latent=None):
     "model",
     [
         {"count": 6, "chosen": 3, "renormalize": False, "scale": 0.5},
-        {"count": 13, "chosen": 3, "shared": True, "groups": 4, "chosen_groups": 2},
+        {"count": 14, "chosen": 3, "shared": 2, "groups": 4, "chosen_groups": 2},
     ],
     ids=["plain", "groups-and-shared"],
 )
@@ -149,9 +149,9 @@ def test_a_float32_router_tells_apart_experts_that_16_bits_cannot(tuned, half, r
 @pytest.mark.parametrize(
     "model",
     [
-        {"count": 161, "shared": True},
+        {"count": 161, "shared": 1},
         {"count": 256},
-        {"count": 257, "shared": True, "groups": 8, "chosen_groups": 4},
+        {"count": 257, "shared": 1, "groups": 8, "chosen_groups": 4},
     ],
     ids=["glm-4.7", "minimax-m2", "groups"],
 )

@@ -44,8 +44,8 @@ def moe(
 
 
 def _choose(scores: Tensor, experts: Experts[Products]) -> tuple[Tensor, Tensor]:
-    """Returns each row's shares, and the experts that they are for. A shared expert comes last."""
-    rivals = scores[:, :-1] if experts.shared else scores
+    """Returns each row's shares, and the experts that they are for. Shared experts come last."""
+    rivals = scores[:, : scores.shape[1] - experts.shared]
     if experts.sigmoid:
         shares, chosen = _choose_by_sigmoid(rivals, experts.sigmoid, experts)
     else:
@@ -55,9 +55,10 @@ def _choose(scores: Tensor, experts: Experts[Products]) -> tuple[Tensor, Tensor]
     if experts.share_scales is not None:
         shares *= experts.share_scales[chosen]
     if experts.shared:
-        shared_share = shares.new_ones(len(shares), 1) if experts.sigmoid else scores[:, -1:].sigmoid()
+        shared_share = shares.new_ones(len(shares), experts.shared) if experts.sigmoid else scores[:, -1:].sigmoid()
         shares = torch.cat([shares, shared_share], 1)
-        chosen = F.pad(chosen, (0, 1), value=scores.shape[1] - 1)
+        always = torch.arange(rivals.shape[1], scores.shape[1])
+        chosen = torch.cat([chosen, always.expand(len(chosen), -1)], 1)
     return shares, chosen
 
 

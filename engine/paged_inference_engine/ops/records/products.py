@@ -86,8 +86,9 @@ class Experts(Generic[Packed]):
     renormalize: bool  # The shares of the chosen are divided by their sum.
     sigmoid: SigmoidRouting | None = None
     scale: float = 1.0  # It multiplies the result.
-    # Every row also takes the last expert, which is no rival. Its share is its logit's sigmoid, or 1 with `sigmoid`.
-    shared: bool = False
+    # Every row also takes so many last experts, which are no rivals. With `sigmoid`, each has a share of 1. Without it
+    # there is at most one, and its share is its logit's sigmoid.
+    shared: int = 0
     activation: Activation = "swiglu"
     router_norm: Norm | None = None  # The router may have a norm of its own.
     router_bias: Tensor | None = None

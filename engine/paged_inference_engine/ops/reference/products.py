@@ -73,7 +73,7 @@ def moe(
     for row in range(len(x)):
         if slots is None or slots[row] >= 0:
             scores = linear(routed[row], Linear(experts.router, experts.router_bias))
-            rivals = scores[:-1] if experts.shared else scores
+            rivals = scores[: len(scores) - experts.shared]
             if experts.sigmoid:
                 chosen = _chosen_by_sigmoid(rivals, experts.sigmoid, experts.chosen)
                 shares = rivals[chosen].sigmoid()
@@ -86,7 +86,7 @@ def moe(
             if experts.share_scales is not None:
                 shares = shares * experts.share_scales[chosen]
             shared_share = torch.ones_like(scores[-1]) if experts.sigmoid else scores[-1].sigmoid()
-            always = [(shared_share, len(rivals))] if experts.shared else []
+            always = [(shared_share, number) for number in range(len(rivals), len(scores))]
             for share, number in [*zip(shares, chosen.tolist(), strict=True), *always]:
                 if number not in experts.held:
                     continue

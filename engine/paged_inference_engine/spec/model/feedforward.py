@@ -78,12 +78,13 @@ class ExpertsSpec:
         return self.latent.narrow.outputs if self.latent else self.norm.width
 
     @property
-    def may_stack_shared(self) -> bool:
-        """Says whether the shared expert can run as the last of the routed ones, given that it has their format."""
-        if not self.shared or self.latent:
-            return False
-        routing_gives_its_share = bool(self.sigmoid or self.shared.share)
-        return routing_gives_its_share and self.shared.width == self.width
+    def stacked_shared(self) -> int:
+        """Returns as how many more routed experts the shared one can run, given that it has their format, or 0."""
+        if not self.shared or self.latent or self.shared.width % self.width:
+            return 0
+        if self.sigmoid:
+            return self.shared.width // self.width
+        return 1 if self.shared.share and self.shared.width == self.width else 0
 
     def names_of(self, product: Literal["up", "down"]) -> list[str]:
         """Returns every name under which a config may say how that product of the routed experts is quantised."""

@@ -164,7 +164,7 @@ def _multiply(
 
 
 def _routing(experts: Experts[Matrix]) -> Routing:
-    shared = 1 if experts.shared else 0
+    shared = experts.shared
     sigmoid = experts.sigmoid
     return Routing(
         share_scales=experts.share_scales,

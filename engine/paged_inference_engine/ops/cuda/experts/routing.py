@@ -31,7 +31,7 @@ class Routing(NamedTuple):
     PADDED_CHOSEN: tl.constexpr
     RENORMALIZE: tl.constexpr
     SCALE: tl.constexpr
-    SHARED: tl.constexpr  # This is 1 if the last expert is every row's last choice. EXPERTS and CHOSEN include it.
+    SHARED: tl.constexpr  # So many last experts are every row's last choices. EXPERTS and CHOSEN include them.
     ROUTED_SCALE: tl.constexpr  # Only sigmoid routing reads these three.
     GROUPS: tl.constexpr
     CHOSEN_GROUPS: tl.constexpr
@@ -142,8 +142,9 @@ def choose(logits, row, routing):
             share = tl.sigmoid(tl.load(starts + RIVALS, cache_modifier=".cg")) * routing.SCALE
         else:
             share = routing.SCALE
-        experts = tl.where(choice == WINNERS, RIVALS, experts)
-        shares = tl.where(choice == WINNERS, share, shares)
+        for index in tl.static_range(routing.SHARED):
+            experts = tl.where(choice == WINNERS + index, RIVALS + index, experts)
+            shares = tl.where(choice == WINNERS + index, share, shares)
     return experts, shares, taken
 
 
@@ -193,8 +194,8 @@ def route(logits, slots, rows, choices, routing, RUN: tl.constexpr, OVERLAP: tl.
     counts = choices.counts + row * routing.PADDED_EXPERTS
     rivals = routing.EXPERTS - routing.SHARED
     tl.store(counts + expert, tl.cumsum((taken & live).to(tl.int32), 0), expert < rivals)
-    if routing.SHARED:
-        tl.store(counts + rivals, tl.cumsum(live.to(tl.int32), 0))
+    for index in tl.static_range(routing.SHARED):
+        tl.store(counts + (rivals + index), tl.cumsum(live.to(tl.int32), 0))
 
 
 @triton.jit(do_not_specialize=["rows"])
