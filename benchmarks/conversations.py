@@ -54,7 +54,8 @@ def measure(folder: Path, options: argparse.Namespace) -> None:
                 segment = make_segment(int(options.host_gib * GIB))
                 engine.use_host_memory(HostMemory(own=paths_of([segment])[0], weights="random"))
                 os.close(segment)
-                time.sleep(options.host_gib if engine.info.device == "cuda" else 0)  # Meanwhile it is pinned.
+                while engine.is_pinning:
+                    time.sleep(0.1)
             histories = [fresh(options.tokens - TOKENS_IN) for _ in range(options.conversations)]
             take_turns(engine, histories, turns=1)  # This turn reads them, and is not counted.
             before = engine.stats()

@@ -156,6 +156,16 @@ class Engine:
         if self._runner.config.enable_prefix_caching:
             self._scheduler.use_host_memory(self._runner.use_host_memory(memory))
 
+    def prepare_host_memory(self, memory: HostMemory) -> None:
+        """Maps the memory for a later `use_host_memory`, and begins to pin it. Another engine may still be using it."""
+        if self._runner.config.enable_prefix_caching:
+            self._runner.map_host_memory(memory)
+
+    @property
+    def is_pinning(self) -> bool:
+        """Tells whether a GPU is still pinning host memory. Until that is done, some copies are slower."""
+        return self._runner.is_pinning
+
     def reset_host_memory(self, stamp: int) -> None:
         """Empties its own segment, unless that was done for this stamp or a later one, even by an earlier engine."""
         if self._scheduler.host:

@@ -8,13 +8,15 @@ import zmq
 from paged_common.link.endpoints import Endpoint
 from paged_common.settings import WorkerSettings
 from paged_worker.listener import listen
-from paged_worker.main import WarmModel, load_model, serve_model
+from paged_worker.main import WarmModel, load_model, prepare_host_memory, serve_model
 from paged_worker.port import StandbyNews
 from paged_worker.versions import Holding
 
 from ..segments import paths_of
 from .forks import Channel, Parent, Said, close_all
 from .held import Held
+
+PINNING_POLL_SECONDS = 0.05
 
 
 class KeeperLink:
@@ -61,6 +63,9 @@ class Lives:
     def stand_by(self, held: Held, channel: Channel) -> None:
         """Writes neither to the port, nor to the pool, nor to host memory until the worker before it is gone."""
         model = held.warm_up()
+        prepare_host_memory(model, paths_of(self._segments))
+        while model.engine.is_pinning and not channel.connection.poll(PINNING_POLL_SECONDS):
+            pass  # It can take over meanwhile, but would restore the streams slowly.
         channel.send(Said.WARM)
         takeovers = channel.receive()
         assert isinstance(takeovers, int)

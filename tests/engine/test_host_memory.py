@@ -123,13 +123,27 @@ def test_a_segment_that_is_too_small_or_has_a_writer_is_refused(hosted, segment,
         hosted(own)
 
 
+def test_a_standby_prepares_the_memory_while_its_worker_still_writes_to_it(hosted, segment, load, tiny):
+    own = segment()
+    memory = HostMemory(own=own, weights="one")
+    with closing(load(tiny())) as standby:
+        with hosted(own) as first:
+            run(first, PROMPTS[:1])
+            standby.prepare_host_memory(memory)
+            computed = run(first, PROMPTS, logprobs=0)
+        standby.use_host_memory(memory)
+        assert_same(run(standby, PROMPTS, logprobs=0), computed)
+        assert standby.stats().host_hit_tokens == 3 * 80
+
+
 def test_a_gpu_pins_the_whole_segment_in_the_background_and_copies_under_graphs(gpu_only, hosted, segment):
     own = segment(2**28)
     with hosted(own, warmup=True) as first:
         computed = run(first, PROMPTS, logprobs=0)  # This need not wait for the pinning.
         pages = first._runner._rank.host_arena.segments[0].pages[0]
         last_page = torch.from_numpy(pages[-1])
-        wait_until(last_page.is_pinned)
+        wait_until(lambda: not first.is_pinning)
+        assert last_page.is_pinned()
     assert not last_page.is_pinned()
     with hosted(own, warmup=True) as replacement:
         assert_same(run(replacement, PROMPTS, logprobs=0), computed)

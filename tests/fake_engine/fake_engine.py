@@ -171,6 +171,11 @@ class Engine:
         with memory.own.open("r+b") as segment:
             segment.write(b"written")
 
+    is_pinning = False
+
+    def prepare_host_memory(self, memory):
+        pass
+
     def reset_host_memory(self, stamp):
         pass
 

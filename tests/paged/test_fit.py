@@ -124,7 +124,7 @@ def test_a_standby_takes_its_room_from_the_pool(on_h100, llama):
     without = on_h100(llama, "--no-standby")
     with_one = on_h100(llama, "--standby")
     lost = (without["pages"] - with_one["pages"]) * without["page_bytes"]
-    assert without["standby_bytes"] == 0 < with_one["standby_bytes"]
+    assert without["standby_bytes"] == 0 < with_one["standby_bytes"] < 2 * GIB
     assert abs(lost - with_one["standby_bytes"]) <= without["page_bytes"]
 
 

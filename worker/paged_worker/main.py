@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -128,6 +129,13 @@ def serve_model(
     port.see_off()
     log.info("Worker has drained")
     engine.close()
+
+
+def prepare_host_memory(model: WarmModel, segments: Sequence[Path]) -> None:
+    """Does ahead what `serve_model` would, while another worker still writes to the memory."""
+    if segments:
+        with suppress(SetupError):  # `serve_model` tries again, and says why it cannot.
+            model.engine.prepare_host_memory(_host_memory(segments, model.welcome))
 
 
 def _host_memory(segments: Sequence[Path], welcome: Welcome) -> HostMemory:

@@ -58,10 +58,10 @@ class Arena:
         return array.flatten(2).view(getattr(torch, place.dtype)).unflatten(2, place.shape)
 
 
-def region_for_pool(paging: Paging, pages: int, device: torch.device) -> Region:
+def region_for_pool(paging: Paging, pages: int, device: torch.device, *, further_bytes: int) -> Region:
     """Returns a region that is not mapped yet, and that can take scratch memory."""
     size = sum(round_up(size, ALIGNMENT) for size in _array_sizes(paging, pages))
-    return Region(round_up(size, SCRATCH_BYTES), device)
+    return Region(round_up(size + further_bytes, SCRATCH_BYTES), device)
 
 
 def _shape(array: ArraySpec, pages: int, block_size: int) -> tuple[int, ...]:

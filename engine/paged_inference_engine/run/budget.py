@@ -24,7 +24,7 @@ from .tower_footprint import image_working_bytes
 # Torch's allocator counts none of these three.
 CUDA_CONTEXT = 3 * GIB // 4  # This is already taken when the pool is sized.
 KERNELS_AND_GRAPHS = 3 * GIB // 4  # This is still to come.
-STANDBY_PROCESS = GIB  # A standby has a context, kernels and graphs of its own.
+STANDBY_PROCESS = GIB  # A standby has a context, kernels and graphs of its own: 0.79 GiB for an 8B model on an H200.
 CPU_FREE_MOST = 32 * GIB  # The pool takes its share of at most this. A page takes memory only once it is used.
 MOST_PAGES = 2**17  # Only the smallest models could have more.
 
@@ -60,7 +60,10 @@ def count_pages(spec: ModelSpec, config: Settled, geometry: Geometry, device: to
     if config.num_blocks:
         return pages_of_blocks(config.num_blocks, geometry)
     if device.type == "cuda":
-        return pages_in(gpu_room(spec, config, geometry, _measure(device, in_regions)), spec, config, geometry)
+        room = gpu_room(spec, config, geometry, _measure(device, in_regions))
+        if config.has_standby:  # The tensors that are in no region are those of which a standby has its own.
+            room -= torch.cuda.memory_allocated(device)
+        return pages_in(room, spec, config, geometry)
     return pages_in(_cpu_room(config), spec, config, geometry)
 
 
@@ -81,8 +84,12 @@ def gpu_room(spec: ModelSpec, config: Settled, geometry: Geometry, memory: GpuMe
 
 
 def standby_bytes(spec: ModelSpec, config: Settled) -> int:
-    """Returns the most that a standby takes beside its worker, which is while it warms up."""
-    return STANDBY_PROCESS + _pass_bytes(spec, config)
+    """Returns what a standby is expected to take beside its worker, apart from its places for adapters."""
+    total = STANDBY_PROCESS + _slot_bytes(config, paging_of(spec, config).geometry)
+    total += _pass_bytes(spec, config) // 2  # An 8B model's graphs keep a third of that bound, on an H200.
+    if tower := config.tower_of(spec):
+        total += image_working_bytes(tower, config, spec.hidden).lasting
+    return total
 
 
 def most_weight_bytes(spec: ModelSpec, config: Settled) -> int:
@@ -168,6 +175,11 @@ def _pass_bytes(spec: ModelSpec, config: Settled) -> int:
     return config.max_num_batched_tokens * row_values * config.itemsize
 
 
+def _slot_bytes(config: Settled, geometry: Geometry) -> int:
+    positions = config.max_num_seqs * config.max_model_len
+    return 5 * positions + 4 * positions // config.block_size * geometry.pages_per_block
+
+
 def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
     """Returns a bound on all that steps allocate. The GPU tests check it at the largest batch."""
     one_pass = _pass_bytes(spec, config)
@@ -175,8 +187,7 @@ def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
 
     float32_logits = 4 * max(config.max_num_seqs, SCORED_ROWS) * spec.vocab_size
     total += 6 * float32_logits + 64 * PENALIZED_TOKENS
-    slot_positions = config.max_num_seqs * config.max_model_len
-    total += 5 * slot_positions + 4 * slot_positions // config.block_size * geometry.pages_per_block
+    total += _slot_bytes(config, geometry)
     total += geometry.fixed_pages * geometry.page_bytes  # A state may be on its way to or from a snapshot.
 
     if spec.draft:  # Its passes have graphs of their own, and a chain keeps some features for each slot.

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..api import HostMemory, SetupError
 from ..machine.group import Group
 from ..machine.host_memory import GIB
+from ..machine.huge_pages import map_aligned
 from ..machine.settled import Settled
 from ..schedule.host_pool import OWN
 from ..schedule.plan import Transfer
@@ -41,7 +42,7 @@ def page_format(*, weights: str, computation: str, config: Settled, paging: Pagi
 
 class HostArena:
     def __init__(self, memory: HostMemory, format: PageFormat, arrays: list[Tensor], group: Group) -> None:
-        """Each of `arrays` has the shape [slab, page, word]."""
+        """Each of `arrays` has the shape [slab, page, word]. Nothing is written until `lock` has been called."""
         self._rank = group.rank
         paths = memory.own, *memory.siblings
         try:
@@ -51,7 +52,6 @@ class HostArena:
             self._own_file = memory.own.open("rb")  # Closing it gives up the lock.
         except OSError as error:
             raise SetupError(f"cannot map the host memory for KV ({error}): lower --kv-offloading-size") from error
-        self._lock()
         self.segments = [Segment(mapping, format) for mapping in mappings]
         shares = [segment.pages[group.rank] for segment in self.segments]
         self._copier: Copier = GpuCopier(arrays, shares) if group.device.type == "cuda" else CpuCopier(arrays, shares)
@@ -74,12 +74,16 @@ class HostArena:
             time.sleep(IDLE_SECONDS)
         return int(progress.min())
 
+    @property
+    def is_pinning(self) -> bool:
+        return self._copier.is_pinning
+
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         self._copier.close()
         self._own_file.close()
 
-    def _lock(self) -> None:
+    def lock(self) -> None:
         """Makes this engine the only writer, by a lock that every rank shares until its process is gone.
 
         The leader first takes the lock alone. It gets it only once all ranks of the engine before it have ended.
@@ -111,6 +115,8 @@ def _check_size(path: Path, format: PageFormat) -> None:
         raise SetupError(f"--kv-offloading-size holds no page, which takes {page_gib:.2g} GiB: raise it, or give 0")
 
 
-def _map(path: Path, *, writable: bool) -> mmap.mmap:
+def _map(path: Path, *, writable: bool) -> mmap.mmap | memoryview:
     with path.open("r+b" if writable else "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
+        if writable:
+            return map_aligned(file.fileno(), path.stat().st_size)
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

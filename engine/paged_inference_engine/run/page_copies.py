@@ -1,7 +1,5 @@
 """Copies pages between the arena and host memory, on a CPU or a GPU. Only `mark_ready` runs on the step's thread."""
 
-import logging
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import Protocol
@@ -13,15 +11,18 @@ from torch import Tensor
 
 from ..schedule.host_pool import OWN
 from ..schedule.plan import Transfer
-
-log = logging.getLogger("paged.engine")
+from .pinning import Pinning
+from .slots import upload
 
 Share = NDArray[np.uint8]  # This is one rank's share of a segment: [page, byte].
 Ready = torch.cuda.Event | None
-REGISTERED_AT_ONCE = 2**25  # The driver may hold up kernel launches while it registers memory, so each call is short.
+BATCH_BYTES = 2**26  # A GPU gathers so much at a time. Each gather must wait its turn among a step's kernels.
 
 
 class Copier(Protocol):
+    @property
+    def is_pinning(self) -> bool: ...
+
     def mark_ready(self) -> Ready:
         """Returns a mark of all the work that is queued on the device."""
 
@@ -33,6 +34,8 @@ class Copier(Protocol):
 
 class CpuCopier:
     """Uses NumPy, since torch would start a second team of threads beside the step's."""
+
+    is_pinning = False
 
     def __init__(self, arrays: list[Tensor], shares: list[Share]) -> None:
         self._arrays = arrays
@@ -53,22 +56,20 @@ class CpuCopier:
 
 
 class GpuCopier:
-    """Copies on a stream of its own. Torch passes each strided piece through a contiguous one on the card.
-
-    Memory that is not registered, such as the siblings', is copied more slowly. That holds up only the calling thread.
-    """
+    """Copies on a stream of its own. Memory that is not pinned, such as the siblings', is copied more slowly."""
 
     def __init__(self, arrays: list[Tensor], shares: list[Share]) -> None:
         self._arrays = arrays
         self._shares = shares
         self._device = torch.device("cuda", arrays[0].get_device())
-        self._stream = torch.cuda.Stream(self._device)
+        self._stream = torch.cuda.Stream(self._device, priority=-1)  # Its short kernels go ahead of a step's.
         # A sibling's segment is mapped read-only, and is only ever a copy's source.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
-        self._registered: list[int] = []  # Each run of registered pages starts at this address.
-        self._is_closing = False
-        self._registering = threading.Thread(target=self._register, name="host-kv-register", daemon=True)
-        self._registering.start()
+        self._pinning = Pinning(shares[OWN], self._device)
+
+    @property
+    def is_pinning(self) -> bool:
+        return self._pinning.is_under_way
 
     def mark_ready(self) -> Ready:
         return torch.cuda.current_stream(self._device).record_event()
@@ -78,37 +79,44 @@ class GpuCopier:
         done = torch.cuda.Event(blocking=True)  # The thread then sleeps while it waits, and leaves its core free.
         with torch.inference_mode(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             self._stream.wait_event(ready)
-            for in_arena, in_host in _pieces(transfer, self._arrays, self._shares):
-                if transfer.is_save:
-                    torch.from_numpy(in_host).copy_(in_arena, non_blocking=True)
-                else:
-                    in_arena.copy_(torch.from_numpy(in_host), non_blocking=True)
+            copy_in_batches(transfer, self._arrays, self._shares)
             done.record(self._stream)
         done.synchronize()
 
     def close(self) -> None:
-        self._is_closing = True
-        self._registering.join()
-        while self._registered:
-            torch.cuda.cudart().cudaHostUnregister(self._registered.pop())
+        self._pinning.close()
 
-    def _register(self) -> None:
-        """Pins our own segment in runs of whole pages, because CUDA refuses a copy that spans two runs.
 
-        It has a thread to itself, since CUDA would report a failure here at that thread's next kernel launch.
-        """
-        share = self._shares[OWN]
-        pages_at_once = max(1, REGISTERED_AT_ONCE // share.shape[1])
-        torch.cuda.set_device(self._device)
-        for first in range(0, len(share), pages_at_once):
-            if self._is_closing:
-                return
-            run = share[first : first + pages_at_once]
-            status = int(torch.cuda.cudart().cudaHostRegister(run.ctypes.data, run.nbytes, 0))
-            if status:
-                log.warning("CUDA cannot pin all the host memory for KV (error %d), so some copies are slower", status)
-                return
-            self._registered.append(run.ctypes.data)
+def copy_in_batches(transfer: Transfer, arrays: list[Tensor], shares: list[Share]) -> None:
+    """Passes the pages through a buffer on the device, where each lies in one piece, as it does in host memory."""
+    device = arrays[0].device
+    piece_words = [array[:, 0].numel() for array in arrays]
+    page_bytes = sum(piece_words) * torch.int64.itemsize
+    at_once = min(len(transfer.pages), max(1, BATCH_BYTES // page_bytes))
+    buffer = torch.empty(at_once, sum(piece_words), dtype=torch.int64, device=device)
+    rows = buffer.view(torch.uint8).unbind()
+    all_pages = upload(np.array(transfer.pages, np.int64), device)
+
+    for first in range(0, len(all_pages), at_once):
+        pages = all_pages[first : first + at_once]
+        in_host = [
+            torch.from_numpy(shares[page.segment][page.place, :page_bytes])
+            for page in transfer.host_pages[first : first + at_once]
+        ]
+        pieces = [  # Each has the shape [slab, page, word], as its array has.
+            piece.unflatten(1, (len(array), -1)).transpose(0, 1)
+            for array, piece in zip(arrays, buffer[: len(pages)].split(piece_words, 1), strict=True)
+        ]
+        if transfer.is_save:
+            for array, piece in zip(arrays, pieces, strict=True):
+                piece.copy_(array.index_select(1, pages))
+            for target, row in zip(in_host, rows, strict=False):
+                target.copy_(row, non_blocking=True)
+        else:
+            for source, row in zip(in_host, rows, strict=False):
+                row.copy_(source, non_blocking=True)
+            for array, piece in zip(arrays, pieces, strict=True):
+                array.index_copy_(1, pages, piece)
 
 
 def _pieces(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..api import HostMemory, Limits
+from ..api import HostMemory, Limits, SetupError
 from ..machine.group import Group, working_alone
 from ..machine.settled import Settled
 from ..model.adapters import stacks_in
@@ -104,6 +104,12 @@ class Rank:
             keep_kernels_compilable()
         paging = paging_of(spec, config)
         self.paging = paging
+        layer = cudnn_layer(spec, config)
+        if layer and not self._has_fast_cudnn():
+            layer = None
+        cudnn_shape = space_shape(layer, config) if layer else (0,)
+        self._cudnn_bytes = math.prod(cudnn_shape) * config.itemsize
+        self._is_borrower = borrowed is not None
         model, pages, self.regions = self._borrow(borrowed) if borrowed else self._load(setup)
         self.limits = Limits.of_pool(
             vocab_size=spec.vocab_size, max_model_len=config.max_model_len, geometry=paging.geometry, pages=pages
@@ -120,13 +126,14 @@ class Rank:
 
         attentions = [part.attention for part in self.model.parts if isinstance(part, AttentionPart)]
         self.tile_rows = max(map(self._ops.tile_rows, attentions), default=TILE_ROWS_WITHOUT_ATTENTION)
-        layer = cudnn_layer(spec, config)
-        if layer and not self._has_fast_cudnn():
-            layer = None
         self.least_cudnn_pairs = least_pairs(layer, config)
         self.least_expanded_pairs = least_expanded_pairs(spec, config)
         self._piece_length = piece_length(config)
-        self._cudnn_space = self.model.embedding.new_zeros(space_shape(layer, config) if layer else 0)
+        if self.regions and layer:  # It lies after the pages, so that a standby needs none of its own.
+            last_bytes = self.regions.pool.as_tensor()[-self._cudnn_bytes :]
+            self._cudnn_space = last_bytes.view(self.model.embedding.dtype).view(cudnn_shape)
+        else:
+            self._cudnn_space = self.model.embedding.new_zeros(cudnn_shape)
 
         self.shapes: list[Shape] = []
         self.graphs: Graphs[Forward] | None = None
@@ -145,7 +152,7 @@ class Rank:
     def begin(self, step: Step) -> Outputs | None:
         """Queues the step's work on the device, up to the end of its forward pass."""
         if step.host_memory:
-            self.host_arena = HostArena(*step.host_memory, self._arena.words, self._group)
+            self._use_host_memory(*step.host_memory)
         if step.moves:
             self._arena.move(step.moves)
         if self.host_arena:
@@ -190,6 +197,21 @@ class Rank:
             for hidden in outputs.hidden[samples : samples + step.layout.scores].split(SCORED_ROWS):
                 self.model.logits(hidden)
 
+    def map_host_memory(self, memory: HostMemory, format: PageFormat) -> HostArena:
+        """Maps it unless that has been done, and on a GPU begins to pin it."""
+        if self.host_arena is None:
+            self.host_arena = HostArena(memory, format, self._arena.words, self._group)
+        return self.host_arena
+
+    def _use_host_memory(self, memory: HostMemory, format: PageFormat) -> None:
+        host_arena = self.map_host_memory(memory, format)
+        try:
+            host_arena.lock()
+        except SetupError:
+            self.host_arena = None
+            host_arena.close()
+            raise
+
     def _load(self, setup: Setup) -> _Loaded:
         spec = setup.spec
         config = setup.config
@@ -204,7 +226,7 @@ class Rank:
 
         for region in frozen.regions:
             region.protect(writable=False)
-        pool = region_for_pool(self.paging, pages, self.device)
+        pool = region_for_pool(self.paging, pages, self.device, further_bytes=self._cudnn_bytes)
         pool.allocate()
         regions = Regions(skeleton=frozen.skeleton, weights=frozen.regions, pool=pool)
         regions.clear_pool()
@@ -213,7 +235,7 @@ class Rank:
     def _borrow(self, borrowed: Borrowed) -> _Loaded:
         frozen = borrowed.map_weights(self.device)
         pages = borrowed.manifest.findings.info.limits.pages
-        pool = region_for_pool(self.paging, pages, self.device)
+        pool = region_for_pool(self.paging, pages, self.device, further_bytes=self._cudnn_bytes)
         pool.allocate_scratch()
         regions = Regions(skeleton=frozen.skeleton, weights=frozen.regions, pool=pool)
         regions.clear_pool()
@@ -305,6 +327,8 @@ class Rank:
                 hidden = self._forward(abridged, shape, data).hidden
                 if self.model.head:
                     self._compile_sampling(shape, data, hidden)
+                if self._is_borrower:  # Each larger pass would leave more memory cached, and the lender has the rest.
+                    torch.cuda.empty_cache()
             for run in self.drafts.blank_passes() if self.drafts else ():
                 run()
             if math.isfinite(self.least_expanded_pairs):

@@ -25,6 +25,7 @@ from ..model.loader import Setup
 from ..schedule.drafting import DraftPolicy
 from ..schedule.host_pool import HostPool
 from ..schedule.plan import Masks, Plan, StepResult
+from ..schedule.segment import PageFormat
 from ..schedule.tiles import TowerCost
 from .chores import Chore
 from .drafts.forcing import ForcedAcceptance
@@ -156,17 +157,20 @@ class Runner:
 
     def use_host_memory(self, memory: HostMemory) -> HostPool:
         """Has every rank map the segments, and returns the index of what they hold."""
-        paging = self._rank.paging
-        format = page_format(
-            weights=memory.weights, computation=self.info.computation, config=self.config, paging=paging
-        )
-        step = Step(host_memory=(memory, format))
+        step = Step(host_memory=(memory, self._page_format(memory)))
         with torch.inference_mode():  # The leader goes first, since it must have the segment's lock alone for a moment.
             self._rank.begin(step)
         if self._followers:
             self._followers.send(step)
         assert self._rank.host_arena
         return HostPool(self._rank.host_arena.segments)
+
+    def map_host_memory(self, memory: HostMemory) -> None:
+        self._rank.map_host_memory(memory, self._page_format(memory))
+
+    @property
+    def is_pinning(self) -> bool:
+        return bool(self._rank.host_arena and self._rank.host_arena.is_pinning)
 
     def do(self, chore: Chore) -> None:
         """Has every rank do it after the steps so far. Raises `SetupError` if any could not."""
@@ -268,6 +272,10 @@ class Runner:
             if self._rank.drafts and self._rank.drafts.graphs:
                 self._rank.drafts.graphs.destroy()
         self._end_followers()
+
+    def _page_format(self, memory: HostMemory) -> PageFormat:
+        paging = self._rank.paging
+        return page_format(weights=memory.weights, computation=self.info.computation, config=self.config, paging=paging)
 
     def _end_followers(self) -> None:
         if self._followers:

@@ -42,7 +42,7 @@ class PageFormat(NamedTuple):
 class Segment:
     """Lays a header, the labels and the pages over a mapping. A page's place among them is its *index*."""
 
-    def __init__(self, memory: mmap.mmap, format: PageFormat) -> None:
+    def __init__(self, memory: mmap.mmap | memoryview, format: PageFormat) -> None:
         self.format = format
         self.capacity = format.capacity(len(memory))
         self._header = np.frombuffer(memory, HEADER, count=1)

@@ -1,25 +1,15 @@
-"""Does with Linux's own calls what CUDA's do on a card. Python's `mmap` cannot map at a given address."""
+"""Does with Linux's own calls what CUDA's do on a card."""
 
 import ctypes
 import mmap
 import os
 import sys
-from ctypes import c_int, c_long, c_size_t, c_ssize_t, c_void_p
 
 import torch
 from torch import Tensor
 
+from ..libc import MAP_FIXED, NO_MEMORY, PROT_NONE, checked, libc
 from .driver import Handle
-
-PROT_NONE = 0
-MAP_FIXED = 0x10
-NO_MEMORY = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
-_libc.mmap.restype = c_ssize_t
-_libc.munmap.argtypes = [c_void_p, c_size_t]
-_libc.mprotect.argtypes = [c_void_p, c_size_t, c_int]
 
 
 class CpuDriver:
@@ -28,10 +18,10 @@ class CpuDriver:
     granularity = mmap.PAGESIZE
 
     def reserve(self, size: int) -> int:
-        return _checked(_libc.mmap(None, size, PROT_NONE, NO_MEMORY, -1, 0))
+        return checked(libc.mmap(None, size, PROT_NONE, NO_MEMORY, -1, 0))
 
     def free(self, address: int, size: int) -> None:
-        _checked(_libc.munmap(address, size))
+        checked(libc.munmap(address, size))
 
     def create(self, size: int) -> Handle:
         assert sys.platform == "linux"
@@ -50,13 +40,13 @@ class CpuDriver:
         return os.dup(descriptor)
 
     def map(self, address: int, size: int, handle: Handle) -> None:
-        _checked(_libc.mmap(address, size, PROT_NONE, mmap.MAP_SHARED | MAP_FIXED, handle, 0))
+        checked(libc.mmap(address, size, PROT_NONE, mmap.MAP_SHARED | MAP_FIXED, handle, 0))
 
     def unmap(self, address: int, size: int) -> None:
-        _checked(_libc.mmap(address, size, PROT_NONE, NO_MEMORY | MAP_FIXED, -1, 0))
+        checked(libc.mmap(address, size, PROT_NONE, NO_MEMORY | MAP_FIXED, -1, 0))
 
     def allow(self, address: int, size: int, *, writable: bool) -> None:
-        _checked(_libc.mprotect(address, size, mmap.PROT_READ | mmap.PROT_WRITE if writable else mmap.PROT_READ))
+        checked(libc.mprotect(address, size, mmap.PROT_READ | mmap.PROT_WRITE if writable else mmap.PROT_READ))
 
     def synchronize(self) -> None:
         pass
@@ -65,10 +55,3 @@ class CpuDriver:
         array = (ctypes.c_uint8 * size).from_address(address)
         vars(array)["owner"] = owner
         return torch.frombuffer(array, dtype=torch.uint8)
-
-
-def _checked(result: int) -> int:
-    if result == -1:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
-    return result
