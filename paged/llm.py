@@ -19,7 +19,7 @@ from paged_frontend.pooling.recipe import read_recipe
 from paged_frontend.pooling.values import best_first
 from paged_frontend.pooling.work import Work
 from paged_inference_engine import EngineConfig, RequestError, Sampling, SetupError
-from paged_inference_engine.api import LogprobsMode, SleepLevel, SleepTag
+from paged_inference_engine.api import LogprobsMode
 from paged_inference_engine.files.decision_head import find_head
 from paged_inference_engine.files.task import Embedder
 from paged_worker.loading import ModelLoader
@@ -42,7 +42,7 @@ from .library.keywords import refuse_unknown
 from .library.prompts import PreparedPrompt
 from .library.results import Ranked, Result
 from .library.running import LocalChoice, LocalWorker
-from .library.upkeep import LocalUpkeep
+from .library.upkeep import Level, LocalUpkeep, Tag
 from .progress import progress_bar
 
 TEXT_MAX_TOKENS = 256  # A bare prompt may never lead to an end token. /generate has the same default.
@@ -226,20 +226,20 @@ class LLM:
         self._worker.finish_open()
         self._upkeep.update(str(model_path))
 
-    def sleep(self, level: SleepLevel = 1) -> None:
+    def sleep(self, level: Level = 1) -> None:
         """Frees the GPU's memory until `wake_up`. Level 1 keeps the weights in host memory, and 2 reads them again.
 
         On a GPU it needs `enable_sleep_mode=True`. Open streams first run to their end.
         """
         self._worker.finish_open()
-        self.engine.sleep(level)
+        self._upkeep.sleep(level)
 
-    def wake_up(self, tags: Collection[SleepTag] | None = None) -> None:
+    def wake_up(self, tags: Collection[Tag] | None = None) -> None:
         """Takes back the memory for "weights", for "kv_cache", or by default for both."""
         self._upkeep.wake_up(tags)
 
     def is_sleeping(self) -> bool:
-        return bool(self.engine.sleeping)
+        return self._upkeep.is_asleep
 
     def load_lora_adapter(self, lora_name: str, lora_path: str | Path, *, base_model_name: str = "") -> None:
         """Lets `model=lora_name` pick this adapter. It needs `max_lora_rank`, and a bad adapter changes nothing.
@@ -275,6 +275,7 @@ class LLM:
         return ("rerank",) if len(self._recipe.labels) == 1 else ()
 
     def _check_can(self, call: str) -> None:
+        self._upkeep.check_awake()
         calls = self._calls()
         if call not in calls:
             remedy = " or ".join(calls) or "/classify, with `paged serve` or `paged run-batch`"

@@ -1,11 +1,15 @@
 """Lets an `LLM` sleep, wake and take other weights. The engine must be idle for each."""
 
 from collections.abc import Collection
+from typing import Literal
 
 from paged_common.sources.model_files import Variant
 from paged_inference_engine import Engine
-from paged_inference_engine.api import SleepTag
+from paged_inference_engine.api import SleepLevel, SleepTag
 from paged_worker.weight_files import WeightFiles
+
+Level = Literal[0, SleepLevel]  # vLLM's level 0 frees nothing, and its tag "scheduling" wakes only that.
+Tag = Literal["scheduling", SleepTag]
 
 
 class LocalUpkeep:
@@ -14,6 +18,21 @@ class LocalUpkeep:
         self._variant = variant
         self._first = first
         self._served = first  # A sleep that drops the weights is followed by reading these.
+        self._is_stopped = False
+
+    @property
+    def is_asleep(self) -> bool:
+        return self._is_stopped or bool(self._engine.sleeping)
+
+    def check_awake(self) -> None:
+        if self.is_asleep:
+            raise RuntimeError("the model is asleep: call wake_up() first")
+
+    def sleep(self, level: Level) -> None:
+        if level == 0:
+            self._is_stopped = True
+        else:
+            self._engine.sleep(level)
 
     def update(self, source: str) -> None:
         files = WeightFiles.fetch(source, self._variant)
@@ -23,9 +42,10 @@ class LocalUpkeep:
         if self._engine.has_weights or "weights" not in self._engine.sleeping:
             self._load()
 
-    def wake_up(self, tags: Collection[SleepTag] | None) -> None:
+    def wake_up(self, tags: Collection[Tag] | None) -> None:
         """Reads weights that were dropped only on the last waking, since an update may come first."""
-        self._engine.wake_up(tags)
+        self._engine.wake_up([tag for tag in tags if tag != "scheduling"] if tags else None)
+        self._is_stopped = False
         if not (self._engine.has_weights or self._engine.sleeping):
             self._served.check_unchanged()
             self._load()

@@ -165,9 +165,12 @@ def test_a_training_loop_of_sleeps_and_updates(tmp_path, monkeypatch):
     with pytest.raises(SetupError, match="does not exist"):
         llm.update_weights_from_disk(tmp_path / "missing")
 
-    llm.sleep(level=2)
+    llm.sleep(level=0)
     with pytest.raises(RuntimeError, match="asleep"):
         reply(llm)
+    llm.wake_up(["scheduling"])
+    assert not llm.is_sleeping()
+    llm.sleep(level=2)
     llm.wake_up(["weights"])
     assert llm.is_sleeping()
     llm.wake_up(["kv_cache"])
