@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 
 from paged.bench.shapes import SHAPES, write_shape, write_tokenizer
 from tests.servers import Server, bearer
+from tests.system.keeping import with_standbys
 
 KEY = "benchmark"
 GIB = 2**30
@@ -115,6 +116,15 @@ def measure_sleep(server, level, wanted):
     )
 
 
+def measure_takeover(server, wanted):
+    (worker,) = with_standbys(server)
+    started = time.perf_counter()
+    psutil.Process(worker["pid"]).kill()
+    moved = distance(logprobs(server), wanted)
+    print(f"the standby answered {time.perf_counter() - started:.2f} s after a kill; logprobs moved by {moved}")
+    measure_sleep(server, 1, wanted)
+
+
 def main(shape, *flags):
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(1) as thread:
         folder = write_shape(shape, Path(name))
@@ -130,6 +140,8 @@ def main(shape, *flags):
             updated = logprobs(server)
             print(f"update: {seconds:.2f} s; logprobs moved by {distance(updated, before)}", flush=True)
             measure_sleep(server, 2, updated)
+            if "--standby" in flags:
+                measure_takeover(server, updated)
             workers = server.process.children(recursive=True)
         psutil.wait_procs(workers)
         with start(trained, ["--tokenizer", folder, *flags]) as server:

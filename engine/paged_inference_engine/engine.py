@@ -21,6 +21,7 @@ from .api import (
     Stats,
     Update,
 )
+from .api.errors import TooLittleMemory
 from .families import read_spec
 from .files.adapter import read_adapter_config
 from .files.end_tokens import read_end_tokens
@@ -171,10 +172,18 @@ class Engine:
         if self._scheduler.host:
             self._scheduler.host.reset(stamp)
 
-    def check_weights(self, model_dir: str | Path) -> None:
-        """Raises the `SetupError` that `load_weights` would. It reads every tensor, and changes nothing."""
+    def check_weights(self, model_dir: str | Path, *, may_free_pool: bool = False) -> None:
+        """Raises the `SetupError` that `load_weights` would. It reads every tensor, and changes nothing.
+
+        With `may_free_pool`, the engine must be idle, and gives up its prefix cache if the card has no other room.
+        """
         self._check_config(Path(model_dir))
-        self._do(Chore(action="check weights", folder=Path(model_dir)))
+        chore = Chore(action="check weights", folder=Path(model_dir))
+        if may_free_pool:
+            self._require_idle()
+            self._do_with_room(chore)
+        else:
+            self._do(chore)
 
     def load_weights(self, model_dir: str | Path | None = None) -> None:
         """Overwrites the weights with another checkpoint's, or by default with those that the engine was loaded from.
@@ -191,7 +200,7 @@ class Engine:
         if self._scheduler.host:
             self._scheduler.host.clear()
         self.has_weights = False
-        self._do(Chore(action="load weights", folder=folder))
+        self._do_with_room(Chore(action="load weights", folder=folder))
         self.has_weights = True
 
     def sleep(self, level: SleepLevel = 1) -> None:
@@ -289,6 +298,21 @@ class Engine:
     def _require_idle(self) -> None:
         if self.busy:
             raise RuntimeError("the engine is busy: let its requests end or abort them, and step until it is idle")
+
+    def _do_with_room(self, chore: Chore) -> None:
+        """Tries again in the pool's memory if the card is full, as it is by default for a model with experts."""
+        try:
+            self._do(chore)
+        except TooLittleMemory:
+            if not self._runner.config.uses_regions or "kv_cache" in self.sleeping:
+                raise
+            self._scheduler.forget_contents()
+            self.sleeping |= {"kv_cache"}
+            self._do(Chore(action="free the pool"))
+            try:
+                self._do(chore)
+            finally:
+                self.wake_up(["kv_cache"])
 
     def _do(self, chore: Chore) -> None:
         with holding_ctrl_c():  # The ranks would otherwise fall out of step.

@@ -36,7 +36,7 @@ class LocalUpkeep:
 
     def update(self, source: str) -> None:
         files = WeightFiles.fetch(source, self._variant)
-        self._engine.check_weights(files.folder)
+        self._engine.check_weights(files.folder, may_free_pool=True)
         files.check_unchanged()
         self._served = files
         if self._engine.has_weights or "weights" not in self._engine.sleeping:

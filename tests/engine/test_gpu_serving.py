@@ -1,14 +1,17 @@
 """The whole server on a GPU, with real weights where some can be had."""
 
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from paged.bench.shapes import SHAPES, write_shape, write_tokenizer
 from tests.checkpoints import GRANITE_MOE, SMOL, download
 from tests.clef import answering, tiny_clef
-from tests.servers import HTTP, byte_model, serve
+from tests.servers import HTTP, Server, byte_model, serve
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
 
@@ -66,3 +69,24 @@ def test_clef_through_its_sdk_is_within_bfloat16_rounding_of_cloudflares_code(gp
     print("mean errors", our_error, their_error, "spread", exact.std().item())
     assert our_error < 2 * their_error  # on a CPU their delta nets stay in float32, and ours multiply in bfloat16
     assert their_error < exact.std() / 8, "the bound is too loose to catch anything"
+
+
+def test_three_models_share_the_card_and_each_outlives_its_worker(gpu_only, tmp_path):
+    def answers():
+        vectors = server.post("/v1/embeddings", model="embed", input="one").raise_for_status()
+        ranks = server.post("/v1/rerank", model="rerank", query="one", documents=["two"]).raise_for_status()
+        text = server.post("/v1/completions", model="chat", prompt="one", temperature=0).raise_for_status()
+        return vectors.json()["data"], ranks.json()["results"], text.json()["choices"]
+
+    classifier = {"architectures": ["Qwen3ForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
+    write_shape("qwen3-embedding-0.6b", tmp_path / "embed")
+    for name, changes in {"rerank": classifier, "chat": {}}.items():
+        write_tokenizer(write_shape("qwen3-0.6b", tmp_path / name, **changes), SHAPES["qwen3-0.6b"]["vocab_size"])
+    share = 20 * 2**30 / torch.cuda.get_device_properties(0).total_memory
+    flags = "--gpu-memory-utilization", share, "--max-num-seqs", 32, "--max-num-batched-tokens", 2048
+    with Server("serve", "embed", "rerank", "chat", "--load-format", "dummy", *flags, cwd=tmp_path) as server:
+        server.wait_ready(3)
+        before = answers()
+        for worker in server.ready_workers():
+            os.kill(worker["pid"], signal.SIGKILL)
+            assert answers() == before

@@ -10,7 +10,7 @@ import torch
 
 from paged_inference_engine import Engine, EngineConfig, SetupError
 from paged_inference_engine.machine.virtual_memory import Region
-from paged_inference_engine.model import frozen
+from paged_inference_engine.model import frozen, overwrite
 from paged_inference_engine.run import sleep
 from tests import heads
 from tests.engine.driving import pooled_values, prompt, run
@@ -238,3 +238,22 @@ def test_a_lack_of_memory_on_either_side_loses_nothing(load_in_regions, tiny, mo
     assert mapped(engine) == ({False}, False)
     engine.wake_up()
     assert results(engine) == before
+
+
+def test_on_a_full_card_the_weights_are_read_in_the_pool_s_memory(load_in_regions, tiny, tmp_path, monkeypatch):
+    def load_unless_full(*arguments, **options):
+        if engine._runner.regions.pool.is_mapped:
+            raise torch.OutOfMemoryError
+        return load_decoder(*arguments, **options)
+
+    load_decoder = overwrite.load_decoder
+    monkeypatch.setattr(overwrite, "load_decoder", load_unless_full)
+    second = trained(tiny(), tmp_path)
+    engine = load_in_regions(tiny())
+    before = results(engine)
+    with pytest.raises(SetupError, match="too little free memory to read"):
+        engine.check_weights(second)
+    engine.check_weights(second, may_free_pool=True)
+    assert results(engine) == before
+    engine.load_weights(second)
+    assert results(engine) == results(load_in_regions(second))

@@ -5,7 +5,8 @@ FAKE_STEP_SECONDS and FAKE_LOAD_SECONDS set how long a step and the load take, a
 accepts. Its weights are one byte, the first letter of its alphabet: `a`, unless the folder says otherwise.
 An adapter is another such byte. It writes its settings to FAKE_CONFIG_FILE.
 With FAKE_NO_ROOM it lends nothing to a standby, and while FAKE_CROWDED_FILE exists it cannot borrow.
-It sleeps as on a GPU, and cannot wake while FAKE_TRAINER_FILE exists. Other weights take FAKE_UPDATE_SECONDS to load.
+It sleeps as on a GPU, and cannot wake while FAKE_TRAINER_FILE exists. Other weights take FAKE_UPDATE_SECONDS to load,
+and with FAKE_FULL_CARD they can be checked only in the pool's memory.
 If the folder is of a model that embeds or scores, its values are those of `summary`.
 """
 
@@ -29,6 +30,7 @@ from paged_inference_engine.api import (
     StoreShape,
     Update,
 )
+from paged_inference_engine.api.errors import TooLittleMemory
 from paged_inference_engine.files.task import read_task
 
 BLOCK = 16
@@ -179,7 +181,10 @@ class Engine:
     def reset_host_memory(self, stamp):
         pass
 
-    def check_weights(self, folder):
+    def check_weights(self, folder, may_free_pool):
+        if os.environ.get("FAKE_FULL_CARD") and not may_free_pool:
+            raise TooLittleMemory("no room to read them")
+        assert not (may_free_pool and self.busy)
         _weights_in(folder)
 
     def load_weights(self, folder):

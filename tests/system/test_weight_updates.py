@@ -93,8 +93,8 @@ def test_open_replies_finish_while_new_ones_wait_at_every_frontend_and_worker(mo
 
 def test_bad_files_change_nothing_and_a_replacement_gets_the_ordered_weights(model, tmp_path, background):
     latest = tmp_path / "latest"
-    slow_updates = {"FAKE_UPDATE_SECONDS": "1.6"}  # That outlasts --step-timeout.
-    with serve(model, "--admin-key", KEY, "--step-timeout", 1, fake=True, env=slow_updates) as server:
+    variables = {"FAKE_UPDATE_SECONDS": "1.6", "FAKE_FULL_CARD": "1"}  # An update outlasts --step-timeout.
+    with serve(model, "--admin-key", KEY, "--step-timeout", 1, fake=True, env=variables) as server:
         [pid] = [worker["pid"] for worker in server.ready_workers()]
         stream = Stream(server, prompt="open", max_tokens=100).started()
         save(tmp_path / "broken", "!")
@@ -163,8 +163,9 @@ def test_requests_wait_out_a_sleep_and_probes_pass(server, level):
 
 
 def test_a_worker_that_cannot_wake_stays_asleep_until_it_is_asked_again(server, trainer_file):
-    for path in "/sleep?level=3", "/sleep?mode=abort", "/wake_up?tags=everything":
-        assert server.post(path, KEY).status_code == 400
+    for path, param in {"/sleep?level=3": "level", "/sleep?mode=abort": "mode", "/wake_up?tags=all": "tags"}.items():
+        assert server.post(path, KEY).json()["error"]["param"] == param
+    assert "?tags=" in server.post("/wake_up", KEY, tags=["weights"]).json()["error"]["message"]
     assert server.post("/sleep").status_code == server.post("/wake_up").status_code == 403
     assert server.post("/sleep", KEY).is_success
     trainer_file.touch()

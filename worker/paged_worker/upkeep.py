@@ -22,6 +22,7 @@ from paged_common.link.messages import (
 )
 from paged_common.sources import identity
 from paged_inference_engine.api import SLEEP_TAGS, SetupError
+from paged_inference_engine.api.errors import TooLittleMemory
 
 from .keeping import Keeping
 from .port import Peer, Port
@@ -76,8 +77,8 @@ class Upkeep:
     def tend(self, switches: Switches, clear_engine: Callable[[], None]) -> None:
         """`clear_engine` hands every request that the engine has back to its frontend."""
         if self._checks:
-            self._answer_checks()
-        if not (switches.sleep.stamp or switches.weights.stamp):
+            self._answer_checks(clear_engine)
+        elif not (switches.sleep.stamp or switches.weights.stamp):
             return
         if switches.sleep != self._sleep:
             self._obey(switches.sleep, clear_engine)
@@ -93,17 +94,25 @@ class Upkeep:
         is_lacking = not (self._engine.has_weights or self._engine.sleeping)
         return "" if is_lacking else self._versions.holding.present.digest
 
-    def _answer_checks(self) -> None:
+    def _answer_checks(self, clear_engine: Callable[[], None]) -> None:
         for peer, id in [asked for asked, found in self._checks.items() if found.done()]:
             try:
                 version = self._checks.pop((peer, id)).result()
-                with self._watchdog.suspended():
-                    self._versions.check(version)
+                self._check(version, clear_engine)
                 answer = FilesRead(id=id, digest=version.digest)
             except Exception as error:  # Whatever is wrong with an admin's files, the worker serves on.
                 answer = FilesRead(id=id, error=_reason(error))
                 log.warning("Refused new weights: %s", answer.error)
             self._port.send(peer, answer)
+
+    def _check(self, version: Version, clear_engine: Callable[[], None]) -> None:
+        try:
+            with self._watchdog.suspended():
+                self._versions.check(version, may_free_pool=False)
+        except TooLittleMemory:
+            log.info("Making room to read the new weights, so open requests will have their tokens read again")
+            with self._alone(clear_engine):
+                self._versions.check(version, may_free_pool=True)
 
     def _obey(self, order: SleepOrder, clear_engine: Callable[[], None]) -> None:
         engine = self._engine

@@ -49,9 +49,9 @@ class Versions:
         """Fetches and hashes the files. Any thread may call this."""
         return _hashed(WeightFiles.fetch(source, self._variant))
 
-    def check(self, version: Version) -> None:
+    def check(self, version: Version, *, may_free_pool: bool) -> None:
         """Raises `SetupError` if the engine could not load it, and changes nothing."""
-        self._engine.check_weights(version.files.folder)
+        self._engine.check_weights(version.files.folder, may_free_pool=may_free_pool)
         version.files.check_unchanged()
         self._last_checked = version
 

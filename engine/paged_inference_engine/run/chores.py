@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from ..api import SetupError, SleepLevel, SleepTag
+from ..api.errors import TooLittleMemory
 from ..machine.group import Group
 from ..model.decoder import Decoder
 from ..model.loader import Setup
@@ -18,10 +19,16 @@ from .sleep import Sleeper
 
 log = logging.getLogger("paged.engine")
 
+NO_ROOM_TO_WAKE = "the GPU has too little free memory to wake up: have the trainer free its memory, and wake up again"
+NO_ROOM_TO_READ = (
+    "the GPU has too little free memory to read the embedding, the head and one layer: "
+    "free some, or start with --enable-sleep-mode so that the KV cache can make room"
+)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Chore:
-    action: Literal["check weights", "load weights", "sleep", "wake"]
+    action: Literal["check weights", "load weights", "sleep", "free the pool", "wake"]
     folder: Path | None = None  # Without one, the weights are those that each rank started with.
     level: SleepLevel = 1
     tags: tuple[SleepTag, ...] = ()  # These are to wake.
@@ -39,21 +46,29 @@ class Chores:
         self._views = views
         self._sleeper = Sleeper(regions, model, group.device) if regions else None
 
-    def do(self, chore: Chore) -> str | None:
-        """Returns once every rank has done it, with the reason if any could not."""
+    def do(self, chore: Chore) -> SetupError | None:
+        """Returns once every rank has done it, with the error if any could not."""
+        group = self._group
         problem = None
+        is_out_of_memory = False
         try:
             self._do(chore)
+        except torch.OutOfMemoryError:
+            is_out_of_memory = True
         except Exception as error:  # Whatever is wrong with an admin's files, the ranks must stay in step.
-            problem = _describe(error, chore)
-            if not self._group.leads:
-                log.warning("Rank %d could not %s: %s", self._group.rank, chore.action, problem)
-        if self._group.device.type == "cuda":
+            problem = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
+            if not (group.leads and isinstance(error, SetupError)):
+                log.warning("Rank %d could not %s", group.rank, chore.action, exc_info=True)
+        if group.device.type == "cuda":
             torch.cuda.empty_cache()
-        first_failed = self._group.least(self._group.rank if problem else self._group.size)
-        if first_failed == self._group.size:
+
+        first_failed = group.least(group.rank if problem else group.size)
+        if first_failed < group.size:
+            return SetupError(problem or f"rank {first_failed} could not {chore.action}, and the worker's log says why")
+        all_had_memory = group.least(int(not is_out_of_memory))
+        if all_had_memory:
             return None
-        return problem or f"rank {first_failed} could not {chore.action}, and the worker's log says why"
+        return TooLittleMemory(NO_ROOM_TO_WAKE if chore.action == "wake" else NO_ROOM_TO_READ)
 
     def _do(self, chore: Chore) -> None:
         match chore.action:
@@ -61,6 +76,8 @@ class Chores:
                 self._overwrite(self._setup_for(chore.folder), writes=chore.action == "load weights")
             case "sleep" if self._sleeper:
                 self._sleeper.sleep(chore.level)
+            case "free the pool" if self._sleeper:
+                self._sleeper.free_pool()
             case "wake" if self._sleeper:
                 self._sleeper.wake(chore.tags)
 
@@ -89,15 +106,3 @@ class Chores:
             steps = tuple(replace(step, file=moved(step.file)) if step.file else step for step in pooling.steps)
             spec = replace(spec, pooling=replace(pooling, steps=steps))
         return setup._replace(folder=folder, spec=spec, config=setup.config.model_copy(update={"load_format": "auto"}))
-
-
-def _describe(error: Exception, chore: Chore) -> str:
-    if isinstance(error, SetupError):
-        return str(error)
-    if isinstance(error, torch.OutOfMemoryError) and chore.action == "wake":
-        return "the GPU has too little free memory to wake up: have the trainer free its memory, and wake up again"
-    if isinstance(error, torch.OutOfMemoryError):
-        remedy = "free some, or sleep first and update before waking the KV cache"
-        return f"the GPU has too little free memory to read the embedding, the head and one layer: {remedy}"
-    log.error("Could not %s", chore.action, exc_info=error)
-    return f"{type(error).__name__}: {error}"

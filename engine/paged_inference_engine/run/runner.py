@@ -178,9 +178,9 @@ class Runner:
         if self._followers:
             self._followers.send(Step(chore=chore))
         with torch.inference_mode():
-            problem = self._rank.chores.do(chore)
-        if problem:
-            raise SetupError(problem)
+            error = self._rank.chores.do(chore)
+        if error:
+            raise error
 
     def forward(self, plan: Plan) -> None:
         """Begins the plan's step, unless it must be deferred."""

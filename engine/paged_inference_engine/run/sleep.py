@@ -64,6 +64,9 @@ class Sleeper:
         for region in self._bytes:
             region.unmap()
 
+    def free_pool(self) -> None:
+        self._regions.pool.unmap()
+
     def wake(self, tags: Collection[SleepTag]) -> None:
         """Takes back all that the tags name or, if the device has too little memory, nothing."""
         weights = [region for region in self._regions.weights if "weights" in tags and not region.is_mapped]

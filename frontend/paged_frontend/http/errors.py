@@ -143,6 +143,8 @@ def _message(error: Any) -> str:
 
 def _location(error: Any, body: Any) -> list[str | int]:
     """Returns pydantic's location within the body, without the names that it gives to the branches of a union."""
+    if error["loc"][0] == "query":
+        return [error["loc"][1]]
     keys = list(error["loc"][1:])
     missing = [keys.pop()] if keys and error["type"] == "missing" else []
     found = []

@@ -30,17 +30,19 @@ async def require_admin(request: Request) -> None:
         raise ApiError(403, f"{problem}: {remedy}, and send that key", code="admin_required")
 
 
-async def _refuse_unclear_model(request: Request) -> None:
-    """Keeps an order that was meant for one model from reaching all of them."""
+async def _refuse_unclear_order(request: Request) -> None:
+    """Keeps an order that was meant for one model, or for a part of its memory, from reaching all of it."""
     if request.query_params.get("model") == "":
         raise RequestError("model is empty: give a name, or leave it out to act on every model", "model")
     body = exchange_of(request).take_body()
     encoding = request.headers.get("content-encoding", "").lower()
-    if body and "model" in await over_body(request, lambda: read_body(body, encoding)):
-        raise RequestError("this route takes the model in its URL, and not in its body: add ?model=NAME", "model")
+    fields = await over_body(request, lambda: read_body(body, encoding)) if body else {}
+    for name, example in {"model": "NAME", "level": "2", "tags": "weights"}.items():
+        if name in fields:
+            raise RequestError(f"this route takes {name} in its URL, and not in its body: add ?{name}={example}", name)
 
 
-ADMIN_CHECKS = [Depends(require_admin), Depends(_refuse_unclear_model)]
+ADMIN_CHECKS = [Depends(require_admin), Depends(_refuse_unclear_order)]
 
 
 @router.post("/pause", dependencies=ADMIN_CHECKS)

@@ -1,6 +1,8 @@
 """Serves SGLang's route that swaps in other weights of the same shape. It needs an admin key."""
 
-from fastapi import APIRouter, Depends, Request
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Request
 from pydantic import Field
 from typing_extensions import TypedDict
 
@@ -27,7 +29,9 @@ class Updated(TypedDict):
 
 
 @router.post("/update_weights_from_disk")
-async def update_weights_from_disk(body: UpdateRequest, request: Request, model: str | None = None) -> Updated:
+async def update_weights_from_disk(
+    body: UpdateRequest, request: Request, model: Annotated[str | None, Query(min_length=1)] = None
+) -> Updated:
     """Serves another checkpoint of the model. Open replies finish on the old weights, while new requests wait."""
     if not body.model_path.isprintable():
         raise RequestError("model_path must have only printable characters", "model_path")
