@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from paged_inference_engine.ops import cuda
 from paged_inference_engine.ops.cuda.attention import cudnn
@@ -59,6 +60,8 @@ def awaits_each_product(cubin):
 
 
 def compile_only(kernel, *args, run=triton.JITFunction.run, **options):
+    inside_tuples = [each for value in options.values() if isinstance(value, tuple) for each in value]
+    assert not any(isinstance(each, TensorDescriptor) for each in inside_tuples), "it would compile, but not launch"
     compiled = run(kernel, *args, **options | {"warmup": True})
     ptx, cubin = compiled.asm["ptx"], compiled.asm["cubin"]
     attends_far_back = compiled.name == "prefill" and not options["heads"].WINDOW.value

@@ -9,16 +9,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..attention.decode import SPLIT_ROWS, count_splits, own_split, place_in_tile, rows_in_tile
 from ..attention.kv import block_table, cache_row, unpadded
-from ..attention.loop import LOG2_E, PART_TAIL, empty_softmax, store_part, weigh
+from ..attention.loop import LOG2_E, empty_softmax, weigh
 from ..launch import await_inputs, prefetch
 from .rows import kept_at
 
 MOST_SPLITS = tl.constexpr(128)  # With only one KV head, one long context must be able to fill the GPU.
-MERGED_VALUES = tl.constexpr(4096)  # A program of the merge reads this many values at a time.
+MERGED_VALUES = tl.constexpr(8192)  # A program of the merge reads this many values at a time.
 
 
 class Queries(NamedTuple):
@@ -28,11 +27,17 @@ class Queries(NamedTuple):
     shifts: Tensor | None  # These are `Batch.rope_shifts`.
 
 
+class Parts(NamedTuple):
+    """Holds what the splits of a context leave for `latent_merge`. Both have a row for each split and query."""
+
+    results: Tensor
+    log_sum_exps: Tensor
+    QUERIES: tl.constexpr  # Each split has this many rows.
+
+
 class Loop(NamedTuple):
     """Says how a program goes through its keys."""
 
-    latents: TensorDescriptor | None  # With these two, TMA reads the cache.
-    shared_keys: TensorDescriptor | None
     QUERIES: tl.constexpr
     KEYS: tl.constexpr
     KEYS_ON_LEFT: tl.constexpr  # The fastest instructions need 64 rows on the left of a product, but few on its right.
@@ -52,15 +57,17 @@ def query_scales(queries, row, positions):
 
 
 @triton.jit
-def _load_keys(cache, blocks, first, loop, heads, rope_heads):
-    """Returns the latents and the shared keys of the tile of positions that starts at `first`."""
-    if loop.latents is not None:
-        row = cache_row(cache, (blocks, 0), first)
-        return loop.latents.load([row, 0]), loop.shared_keys.load([row, heads.DIM])
+def _load_keys(cache, blocks, descriptor, first, loop, heads, rope_heads):
+    """Returns the latents and the shared keys of the tile that starts at `first`. A TMA `descriptor` may read them."""
+    KEPT_DIM: tl.constexpr = heads.DIM + rope_heads.DIM
+    row = cache_row(cache, (blocks, 0), first)
+    key = tl.arange(0, loop.KEYS)[:, None]
+    starts = cache.data + row.to(tl.int64) * KEPT_DIM + key * KEPT_DIM
+    shared_keys = load_padded(starts + heads.DIM, key >= 0, rope_heads)
+    if descriptor is not None:
+        return descriptor.load([row, 0]), shared_keys
     else:
-        key = tl.arange(0, loop.KEYS)[:, None]
-        starts = kept_at(cache, blocks, first, heads, rope_heads) + key * (heads.DIM + rope_heads.DIM)
-        return load_padded(starts, key >= 0, heads), load_padded(starts + heads.DIM, key >= 0, rope_heads)
+        return load_padded(starts, key >= 0, heads), shared_keys
 
 
 @triton.jit
@@ -72,34 +79,32 @@ def _fetch_tile(cache, blocks, first, stop, loop, heads, rope_heads):
 
 
 @triton.jit
-def _attend(queries, query, live, positions, start, stop, cache, blocks, loop, heads, rope_heads):
+def _attend(queries, query, live, positions, start, stop, cache, blocks, descriptor, loop, heads, rope_heads):
     """Returns the online softmax of [n, 1] queries over the keys from `start` to `stop`, up to their `positions`."""
     absorbed = load_padded(queries.absorbed + query * heads.DIM, live, heads)
     rotated = load_padded(queries.rotated + query * rope_heads.DIM, live, rope_heads)
     absorbed = absorbed.to(cache.data.dtype.element_ty)
     rotated = rotated.to(absorbed.dtype)
+    scales = LOG2_E * heads.SCALE
     if queries.scales is not None:
-        scales = query_scales(queries, query // heads.QUERIES, positions)
+        scales *= query_scales(queries, query // heads.QUERIES, positions)
+    first_unseen = tl.min(positions) + 1
     weighted, max_score, weight_sum = empty_softmax(loop.QUERIES, heads)
     if loop.KEYS_ON_LEFT:
         weighted = weighted.T
     key = tl.arange(0, loop.KEYS)[None, :]
     for done in range(0, stop - start, loop.KEYS):
         first = start + done
-        latents, shared_keys = _load_keys(cache, blocks, first, loop, heads, rope_heads)
         if loop.AHEAD:
             _fetch_tile(cache, blocks, first + loop.AHEAD * loop.KEYS, stop, loop, heads, rope_heads)
-        if loop.KEYS_ON_LEFT:
-            scores = _product(latents, absorbed.T, _product(shared_keys, rotated.T)).T
-        else:
-            scores = _product(absorbed, latents.T, _product(rotated, shared_keys.T))
-        if queries.scales is not None:
-            scores *= scales
-        seen = key <= positions - first
-        if heads.FIRST_SEEN:
-            seen &= key >= heads.FIRST_SEEN - first
-        scores = tl.where(seen, scores, -float("inf"))
-        weights, rescale, max_score, weight_sum = weigh(scores, max_score, weight_sum, LOG2_E * heads.SCALE)
+        latents, shared_keys = _load_keys(cache, blocks, descriptor, first, loop, heads, rope_heads)
+        # Where Triton sees one product feed another, it divides warps only by rows, and 64 rows busy just four.
+        # So each product is scaled before they are added, and the mask is in a branch, which hides the scores' way.
+        scores = _scores(absorbed, latents, loop) * scales + _scores(rotated, shared_keys, loop) * scales
+        if (first + loop.KEYS > first_unseen) | (first < heads.FIRST_SEEN):
+            seen = (key <= positions - first) & (key >= heads.FIRST_SEEN - first)
+            scores = tl.where(seen, scores, -float("inf"))
+        weights, rescale, max_score, weight_sum = weigh(scores, max_score, weight_sum, 1.0)
         if loop.KEYS_ON_LEFT:
             weighted = _product(latents.T, weights.to(latents.dtype).T, weighted * rescale[None, :])
         else:
@@ -107,6 +112,14 @@ def _attend(queries, query, live, positions, start, stop, cache, blocks, loop, h
     if loop.KEYS_ON_LEFT:
         weighted = weighted.T
     return weighted, max_score, weight_sum
+
+
+@triton.jit
+def _scores(queries, keys, loop):
+    if loop.KEYS_ON_LEFT:
+        return _product(keys, queries.T).T
+    else:
+        return _product(queries, keys.T)
 
 
 @triton.jit
@@ -127,10 +140,9 @@ def _own_queries(first_row, count, loop, heads):
 
 
 @triton.jit
-def _store_results(queries, results, query, live, heads):
-    targets = queries.absorbed + query * heads.DIM + tl.arange(0, heads.PADDED_DIM)[None, :]
-    tl.debug_barrier()  # Other threads read the queries that these overwrite.
-    tl.store(targets, results, unpadded(live, heads))
+def _store_results(starts, results, live, heads):
+    tl.debug_barrier()  # Other threads read the queries that these may overwrite.
+    tl.store(starts + tl.arange(0, heads.PADDED_DIM)[None, :], results, unpadded(live, heads))
 
 
 @triton.jit
@@ -140,7 +152,7 @@ def _is_first_program():
 
 
 @triton.jit
-def latent_prefill(queries, tiles, slots, positions, cache, loop, heads, rope_heads, OVERLAP: tl.constexpr):
+def latent_prefill(queries, tiles, slots, positions, cache, descriptor, loop, heads, rope_heads, OVERLAP: tl.constexpr):
     """Attends for the rows of chunks. The grid is (run of a tile's queries, tile)."""
     tile = tiles + 2 * tl.program_id(1)
     first_row = tl.load(tile)
@@ -154,21 +166,14 @@ def latent_prefill(queries, tiles, slots, positions, cache, loop, heads, rope_he
     tokens_so_far = tl.minimum(tl.cdiv((tl.program_id(0) + 1) * loop.QUERIES, heads.QUERIES), count)
     weighted, _, weight_sum = _attend(
         queries, query=query, live=live, positions=first_position + token, start=0, stop=first_position + tokens_so_far,
-        cache=cache, blocks=block_table(cache, slot), loop=loop, heads=heads, rope_heads=rope_heads,
+        cache=cache, blocks=block_table(cache, slot), descriptor=descriptor, loop=loop, heads=heads, rope_heads=rope_heads,
     )  # fmt: skip
-    _store_results(queries, weighted * (1 / weight_sum)[:, None], query, live, heads)
-
-
-@triton.jit
-def _part_at(parts, split_in_batch, place, spans, heads):
-    """Returns where a split leaves its part for the query at this place in its tile of rows."""
-    TILE_ROWS: tl.constexpr = 1 if spans is None else spans.TILE_ROWS
-    return parts + (split_in_batch * TILE_ROWS * heads.QUERIES + place) * (heads.PADDED_DIM + PART_TAIL)
+    _store_results(queries.absorbed + query * heads.DIM, weighted * (1 / weight_sum)[:, None], live, heads)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def latent_decode(
-    queries, parts, slots, positions, spans, rows, cache, loop, heads, rope_heads,
+    queries, parts, slots, positions, spans, rows, cache, descriptor, loop, heads, rope_heads,
     SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Attends to one split of one row's context. The grid is (run of queries, the splits of all rows in order).
@@ -199,15 +204,17 @@ def latent_decode(
     query, token, live = _own_queries(row, count, loop, heads)
     weighted, max_score, weight_sum = _attend(
         queries, query=query, live=live, positions=position + token, start=start, stop=stop,
-        cache=cache, blocks=blocks, loop=loop, heads=heads, rope_heads=rope_heads,
+        cache=cache, blocks=blocks, descriptor=descriptor, loop=loop, heads=heads, rope_heads=rope_heads,
     )  # fmt: skip
     weight_sum = tl.maximum(weight_sum, 1e-30)  # A split may be empty.
-    results = weighted * (1 / weight_sum)[:, None]
-    if splits == 1:
-        _store_results(queries, results, query, live, heads)
-    else:
-        part = _part_at(parts, tl.program_id(1), query - row * heads.QUERIES, spans, heads)
-        store_part(part, results, max_score=max_score, weight_sum=weight_sum, live=live, heads=heads)
+    first_query = row.to(tl.int64) * heads.QUERIES
+    first_part = tl.program_id(1) * parts.QUERIES
+    place = (query - first_query).to(tl.int32)
+    results = queries.absorbed + first_query * heads.DIM
+    if splits > 1:
+        results = parts.results + first_part * heads.DIM
+        tl.store(parts.log_sum_exps + first_part + place, (max_score + tl.log2(weight_sum))[:, None], live)
+    _store_results(results + place * heads.DIM, weighted * (1 / weight_sum)[:, None], live, heads)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -233,9 +240,10 @@ def latent_merge(
         weight_sum = 0.0
         for done in range(0, splits, AT_ONCE):
             split = done + tl.arange(0, AT_ONCE)
-            part = _part_at(parts, first_split + split, token * heads.QUERIES + head, spans, heads)
-            log_sum_exps = tl.load(part + heads.PADDED_DIM, split < splits, -float("inf"))
-            results = tl.load(part[:, None] + channel[None, :], split[:, None] < splits, 0.0)
+            part = (first_split + split) * parts.QUERIES + token * heads.QUERIES + head
+            log_sum_exps = tl.load(parts.log_sum_exps + part, split < splits, -float("inf"))
+            inside = (split < splits)[:, None] & (channel < heads.DIM)[None, :]
+            results = tl.load(parts.results + part[:, None] * heads.DIM + channel[None, :], inside, 0.0)
             new_largest = tl.maximum(largest, tl.max(log_sum_exps))
             weights = tl.exp2(log_sum_exps - new_largest)
             rescale = tl.exp2(largest - new_largest)

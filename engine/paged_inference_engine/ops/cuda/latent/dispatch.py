@@ -1,5 +1,6 @@
 """Chooses and launches the kernels of latent attention."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,10 @@ from ...records import KV, Attention, Batch, Expanded, ExpandedChunk, LatentAtte
 from ..attention.decode import SPLIT_ROWS, Spans
 from ..attention.dispatch import cache_of, head_prep, heads_of
 from ..attention.kv import Cache, Heads
-from ..attention.loop import PART_TAIL
-from ..attention.tilings import FEW_DECODES, LARGE_PROGRAMS
+from ..attention.tilings import FEW_DECODES
 from ..launch import launch
 from . import tilings
-from .absorbed import MOST_SPLITS, Loop, Queries, latent_decode, latent_merge, latent_prefill
+from .absorbed import MOST_SPLITS, Loop, Parts, Queries, latent_decode, latent_merge, latent_prefill
 from .expanded import Columns, Piece, expanded_prefill, gather_latents
 from .rows import PRODUCT_ROWS, HeadProduct, NewRows, multiply_by_head, store_latents
 from .tilings import Tiling
@@ -177,18 +177,16 @@ def _attend_absorbed(layer: _Layer, batch: Batch, tiles: Tensor) -> None:
         _attend_decodes(layer, batch)
 
 
-def _loop(layer: _Layer, tiling: Tiling) -> Loop:
-    keys = min(tiling.keys, layer.cache.BLOCK_SIZE.value)
+def _descriptor(layer: _Layer, tiling: Tiling, loop: Loop) -> TensorDescriptor | None:
     kept = layer.cache.data.view(-1, layer.attention.kept_dim)
+    tile = [loop.KEYS.value, layer.heads.PADDED_DIM.value]
+    return TensorDescriptor.from_tensor(kept, tile) if tiling.by_tma else None
 
-    def described(heads: Heads) -> TensorDescriptor | None:
-        return TensorDescriptor.from_tensor(kept, [keys, heads.PADDED_DIM.value]) if tiling.by_tma else None
 
+def _loop(layer: _Layer, tiling: Tiling) -> Loop:
     return Loop(
-        latents=described(layer.heads),
-        shared_keys=described(layer.rope_heads),
         QUERIES=constexpr(tiling.queries),
-        KEYS=constexpr(keys),
+        KEYS=constexpr(min(tiling.keys, layer.cache.BLOCK_SIZE.value)),
         KEYS_ON_LEFT=constexpr(tiling.keys_on_left),
         AHEAD=constexpr(tiling.ahead),
     )
@@ -196,11 +194,12 @@ def _loop(layer: _Layer, tiling: Tiling) -> Loop:
 
 def _attend_chunks(layer: _Layer, batch: Batch, tiles: Tensor) -> None:
     tiling = tilings.for_chunks(layer.cache.data.itemsize)
+    loop = _loop(layer, tiling)
     launch(
         latent_prefill, grid=(cdiv(batch.tile_rows * layer.attention.heads, tiling.queries), len(tiles)),
         num_warps=tiling.warps, num_stages=tiling.stages,
         queries=layer.queries, tiles=tiles, slots=batch.slots, positions=batch.positions, cache=layer.cache,
-        loop=_loop(layer, tiling), heads=layer.heads, rope_heads=layer.rope_heads,
+        descriptor=_descriptor(layer, tiling, loop), loop=loop, heads=layer.heads, rope_heads=layer.rope_heads,
     )  # fmt: skip
 
 
@@ -209,23 +208,28 @@ def _attend_decodes(layer: _Layer, batch: Batch) -> None:
     heads = layer.attention.heads
     absorbed = layer.queries.absorbed
     longest_span = batch.draft_spans.longest if batch.draft_spans else 1
-    tiling = tilings.for_decodes(longest_span * heads, layer.cache.data.itemsize)
+    tiling = tilings.for_decodes(layer.cache.data.itemsize, span_queries=longest_span * heads, rows=rows)
     loop = _loop(layer, tiling)
     tile_rows = max(1, min(longest_span, tiling.queries // heads))
     spans = None
     if batch.draft_spans and tile_rows > 1:
         spans = Spans(ahead=batch.draft_spans.ahead, TILE_ROWS=constexpr(tile_rows))
     programs_per_split = cdiv(heads, tiling.queries)
-    wanted_splits = cdiv(LARGE_PROGRAMS, programs_per_split)
+    wanted_splits = cdiv(tiling.programs, programs_per_split)
     most_key_tiles = batch.blocks.shape[1] * layer.cache.BLOCK_SIZE.value // loop.KEYS.value
     most_splits = min(rows + wanted_splits, rows * min(MOST_SPLITS.value, most_key_tiles))
     padded_dim = layer.heads.PADDED_DIM.value
     most_parts = min(rows, SPLIT_ROWS.value) + wanted_splits
-    parts = absorbed.new_empty(most_parts, tile_rows * heads, padded_dim + PART_TAIL.value, dtype=torch.float32)
+    parts = Parts(
+        results=absorbed.new_empty(most_parts, tile_rows * heads, layer.attention.latent_dim),
+        log_sum_exps=absorbed.new_empty(most_parts, tile_rows * heads, dtype=torch.float32),
+        QUERIES=constexpr(tile_rows * heads),
+    )
     launch(
         latent_decode, grid=(programs_per_split, most_splits), num_warps=tiling.warps, num_stages=tiling.stages,
         queries=layer.queries, parts=parts, slots=batch.decodes, positions=batch.positions, spans=spans, rows=rows,
-        cache=layer.cache, loop=loop, heads=layer.heads, rope_heads=layer.rope_heads, SPLITS=wanted_splits,
+        cache=layer.cache, descriptor=_descriptor(layer, tiling, loop), loop=loop,
+        heads=layer.heads, rope_heads=layer.rope_heads, SPLITS=wanted_splits,
     )  # fmt: skip
     has_few_decodes = not len(batch.tiles) and rows <= FEW_DECODES
     channels = min(FEW_MERGED_CHANNELS, padded_dim) if has_few_decodes else padded_dim
@@ -258,35 +262,43 @@ def _attend_to_piece(
     )  # fmt: skip
     keys_and_values = gathered[:, : attention.latent_dim] @ attention.kv_up.flatten(0, 1).to(gathered.dtype).T
     tiling = tilings.for_expanded(results.itemsize)
+    piece = _piece(attention)
+
+    def source(matrix: Tensor, columns: Columns) -> Tensor | TensorDescriptor:
+        tile = [tiling.keys, columns.PADDED_DIM.value]
+        return TensorDescriptor.from_tensor(matrix, tile) if tiling.by_tma and columns.DIM.value else matrix
+
     launch(
         expanded_prefill, grid=(attention.heads, cdiv(len(chunk.rows), tiling.queries)),
         num_warps=tiling.warps, num_stages=tiling.stages,
-        new=layer.new, queries=layer.queries, piece=_piece(attention, gathered, keys_and_values, tiling),
-        out=results, log_sum_exps=log_sum_exps, first_row=chunk.rows.start, rows=len(chunk.rows),
+        new=layer.new, queries=layer.queries,
+        plain_keys=source(keys_and_values, piece.plain_keys),
+        more_plain_keys=source(keys_and_values, piece.more_plain_keys),
+        shared_keys=source(gathered, piece.shared_keys),
+        head_values=source(keys_and_values, piece.head_values),
+        piece=piece, out=results, log_sum_exps=log_sum_exps, first_row=chunk.rows.start, rows=len(chunk.rows),
         chunk_start=chunk.start, piece_start=positions.start, length=len(positions),
         heads=layer.heads, rope_heads=layer.rope_heads, QUERIES=tiling.queries, KEYS=tiling.keys,
     )  # fmt: skip
 
 
-def _piece(attention: LatentAttention, gathered: Tensor, keys_and_values: Tensor, tiling: Tiling) -> Piece:
-    def columns(matrix: Tensor, *, first: int, dim: int) -> Columns:
-        padded_dim = next_power_of_2(dim)
+def _piece(attention: LatentAttention) -> Piece:
+    def columns(*, row_stride: int, head_stride: int, first: int, dim: int) -> Columns:
         return Columns(
-            matrix=matrix,
-            descriptor=TensorDescriptor.from_tensor(matrix, [tiling.keys, padded_dim]) if tiling.by_tma else None,
-            ROW_STRIDE=constexpr(matrix.stride(0)),
-            HEAD_STRIDE=constexpr(0 if matrix is gathered else attention.plain_dim + attention.value_dim),
+            ROW_STRIDE=constexpr(row_stride),
+            HEAD_STRIDE=constexpr(head_stride),
             FIRST=constexpr(first),
             DIM=constexpr(dim),
-            PADDED_DIM=constexpr(padded_dim),
+            PADDED_DIM=constexpr(next_power_of_2(dim)),
         )
 
+    head_dim = attention.plain_dim + attention.value_dim
+    of_each_head = partial(columns, row_stride=attention.heads * head_dim, head_stride=head_dim)
+    of_all_heads = partial(columns, row_stride=attention.kept_dim, head_stride=0)
     leading_dim = next_power_of_2(attention.plain_dim + 1) // 2
-    more_dim = attention.plain_dim - leading_dim
     return Piece(
-        plain_keys=columns(keys_and_values, first=0, dim=leading_dim),
-        more_plain_keys=columns(keys_and_values, first=leading_dim, dim=more_dim) if more_dim else None,
-        shared_keys=columns(gathered, first=attention.latent_dim, dim=attention.rope_dim),
-        head_values=columns(keys_and_values, first=attention.plain_dim, dim=attention.value_dim),
-        HAS_MORE_PLAIN_KEYS=constexpr(more_dim > 0),
+        plain_keys=of_each_head(first=0, dim=leading_dim),
+        more_plain_keys=of_each_head(first=leading_dim, dim=attention.plain_dim - leading_dim),
+        shared_keys=of_all_heads(first=attention.latent_dim, dim=attention.rope_dim),
+        head_values=of_each_head(first=attention.plain_dim, dim=attention.value_dim),
     )

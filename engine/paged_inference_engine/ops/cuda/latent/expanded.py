@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..attention.kv import block_table
 from ..attention.loop import LOG2_E, weigh
@@ -21,8 +19,6 @@ from .rows import kept_at
 class Columns(NamedTuple):
     """Describes some channels of each head, in a matrix that has a row for each position of a piece."""
 
-    matrix: Tensor
-    descriptor: TensorDescriptor | None  # With one, TMA does the reading.
     ROW_STRIDE: tl.constexpr
     HEAD_STRIDE: tl.constexpr
     FIRST: tl.constexpr
@@ -31,13 +27,12 @@ class Columns(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Holds a piece's keys and values. A tile's sides are powers of two, so 192 plain channels are 128 and 64 more."""
+    """Says where keys and values lie. A tile's sides are powers of two, so 192 plain channels are 128 and 64 more."""
 
     plain_keys: Columns
-    more_plain_keys: Columns | None
+    more_plain_keys: Columns  # They may have no channels.
     shared_keys: Columns
     head_values: Columns
-    HAS_MORE_PLAIN_KEYS: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["slot", "start", "length"])
@@ -61,47 +56,55 @@ def _copy(sources, targets, live, heads):
 
 
 @triton.jit
-def _load_tile(columns, head, first, length, KEYS: tl.constexpr):
+def _load_tile(source, columns, head, first, length, KEYS: tl.constexpr):
     """Reads KEYS positions of a piece. Those past its `length` are zeros, and channels past DIM are finite."""
     column = head * columns.HEAD_STRIDE + columns.FIRST
-    if columns.descriptor is not None:
-        return columns.descriptor.load([first, column])
+    if isinstance(source, tl.tensor_descriptor):
+        return source.load([first, column])
     else:
         key = first + tl.arange(0, KEYS)[:, None]
-        return load_padded(columns.matrix + key.to(tl.int64) * columns.ROW_STRIDE + column, key < length, columns)
+        return load_padded(source + key.to(tl.int64) * columns.ROW_STRIDE + column, key < length, columns)
 
 
 @triton.jit
 def _accumulate(
-    softmax, query, scales, last_seen, start, stop, piece, length, head, heads, KEYS: tl.constexpr, MASKED: tl.constexpr
-):
+    softmax, query, scales, last_seen, start, stop, sources, piece, length, head, heads,
+    KEYS: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
     """Folds a piece's positions from `start` to `stop` into an online softmax. If MASKED, it heeds `last_seen`."""
     weighted, max_score, weight_sum = softmax
     plain, more_plain, rotated = query
+    plain_keys, more_plain_keys, shared_keys, head_values = sources
     for done in range(0, stop - start, KEYS):
         first = start + done
-        scores = tl.dot(plain, _load_tile(piece.plain_keys, head, first, length, KEYS).T, input_precision="ieee")
-        if piece.HAS_MORE_PLAIN_KEYS:
-            keys = _load_tile(piece.more_plain_keys, head, first, length, KEYS)
+        keys = _load_tile(plain_keys, piece.plain_keys, head, first, length, KEYS)
+        scores = tl.dot(plain, keys.T, input_precision="ieee")
+        if piece.more_plain_keys.DIM:
+            keys = _load_tile(more_plain_keys, piece.more_plain_keys, head, first, length, KEYS)
             scores = tl.dot(more_plain, keys.T, scores, input_precision="ieee")
-        keys = _load_tile(piece.shared_keys, head, first, length, KEYS)
+        keys = _load_tile(shared_keys, piece.shared_keys, head, first, length, KEYS)
         scores = tl.dot(rotated, keys.T, scores, input_precision="ieee")
         if scales is not None:
             scores *= scales
         if MASKED:
             scores = tl.where(tl.arange(0, KEYS)[None, :] <= last_seen - first, scores, -float("inf"))
         weights, rescale, max_score, weight_sum = weigh(scores, max_score, weight_sum, LOG2_E * heads.SCALE)
-        values = _load_tile(piece.head_values, head, first, length, KEYS)
+        values = _load_tile(head_values, piece.head_values, head, first, length, KEYS)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * rescale[:, None], input_precision="ieee")
     return weighted, max_score, weight_sum
 
 
 @triton.jit(do_not_specialize=["first_row", "rows", "chunk_start", "piece_start", "length"])
 def expanded_prefill(
-    new, queries, piece, out, log_sum_exps, first_row, rows, chunk_start, piece_start, length, heads, rope_heads,
+    new, queries, plain_keys, more_plain_keys, shared_keys, head_values, piece, out, log_sum_exps,
+    first_row, rows, chunk_start, piece_start, length, heads, rope_heads,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Attends for a chunk's rows to one piece. The grid is (head, run of QUERIES rows), with the last run first."""
+    """Attends for a chunk's rows to one piece. The grid is (head, run of QUERIES rows), with the last run first.
+
+    Keys and values each come from a matrix or from a TMA descriptor of it. Triton cannot pass one inside a tuple.
+    """
+    sources = plain_keys, more_plain_keys, shared_keys, head_values
     head = tl.program_id(0)
     done = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
     token = tl.minimum(done + tl.arange(0, QUERIES)[:, None], rows - 1)  # Padding repeats the last row.
@@ -116,7 +119,7 @@ def expanded_prefill(
     plain_starts = new.queries + row * new.QUERIES_STRIDE + head * (new.PLAIN_DIM + rope_heads.DIM)
     plain = load_padded(plain_starts, live, piece.plain_keys)
     more_plain = plain
-    if piece.HAS_MORE_PLAIN_KEYS:
+    if piece.more_plain_keys.DIM:
         more_plain = load_padded(plain_starts + piece.plain_keys.DIM, live, piece.more_plain_keys)
     query = plain, more_plain, load_padded(queries.rotated + place * rope_heads.DIM, live, rope_heads)
     scales = None if queries.scales is None else query_scales(queries, row, chunk_start + token)
@@ -130,11 +133,11 @@ def expanded_prefill(
     masked_start = tl.maximum(tl.minimum(ahead_of_piece + done + 1, length), 0) // KEYS * KEYS
     softmax = _accumulate(
         softmax, query, scales, last_seen, start=0, stop=masked_start,
-        piece=piece, length=length, head=head, heads=heads, KEYS=KEYS, MASKED=False,
+        sources=sources, piece=piece, length=length, head=head, heads=heads, KEYS=KEYS, MASKED=False,
     )  # fmt: skip
     weighted, max_score, weight_sum = _accumulate(
         softmax, query, scales, last_seen, start=masked_start, stop=stop,
-        piece=piece, length=length, head=head, heads=heads, KEYS=KEYS, MASKED=True,
+        sources=sources, piece=piece, length=length, head=head, heads=heads, KEYS=KEYS, MASKED=True,
     )  # fmt: skip
 
     channel = tl.arange(0, piece.head_values.PADDED_DIM)[None, :]

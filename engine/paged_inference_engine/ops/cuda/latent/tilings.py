@@ -15,22 +15,25 @@ class Tiling(NamedTuple):
     by_tma: bool = False
     keys_on_left: bool = False  # See `absorbed.Loop` for this and `ahead`.
     ahead: int = 0
+    programs: int = 128  # Long contexts are split among about this many.
 
 
-def for_decodes(queries: int, itemsize: int) -> Tiling:
-    """Returns the tiles for spans that have up to so many queries."""
-    if itemsize == 2 and architecture() in (0, 90):
-        if queries > 32:
-            return for_chunks(itemsize)
-        ahead = 2 if architecture() else 0
-        return Tiling(queries=16 if queries <= 16 else 32, keys=64, warps=4, stages=3, keys_on_left=True, ahead=ahead)
-    return _fitting(queries, itemsize)
+def for_decodes(itemsize: int, *, span_queries: int, rows: int) -> Tiling:
+    """Returns the tiles for so many rows, of which a token and its drafts have up to `span_queries` queries."""
+    if itemsize != 2 or architecture() not in (0, 90):
+        return _fitting(span_queries, itemsize)
+    ahead = 1 if architecture() else 0  # The interpreter has no cache.
+    if span_queries > 32:
+        return for_chunks(itemsize)._replace(ahead=ahead)
+    # With one stage, two programs fit a multiprocessor, and one computes while the other waits for its tile.
+    queries = 16 if span_queries <= 16 else 32
+    return Tiling(queries, keys=64, warps=4, stages=1, by_tma=True, keys_on_left=True, ahead=ahead, programs=256)
 
 
 def for_chunks(itemsize: int) -> Tiling:
-    if itemsize == 2 and architecture() in (0, 90):
-        return Tiling(queries=64, keys=32, warps=8, stages=5)
-    return _fitting(32, itemsize)
+    if itemsize != 2 or architecture() not in (0, 90):
+        return _fitting(32, itemsize)
+    return Tiling(queries=64, keys=64, warps=8, stages=3, by_tma=True)
 
 
 def for_expanded(itemsize: int) -> Tiling:

@@ -1,11 +1,17 @@
 """This is the recurrent form of Mamba-2, for decodes.
 
-A *span* is a sequence's newest token and its drafts. One program takes some channels of one head through a whole span,
-so it reads their state once.
+A *span* is a sequence's newest token and its drafts. Its stored state may lack a few *missed* tokens before those.
+
+1. `mamba_prepare` makes x, B, C and the steps of all those tokens at once. Several heads read each B and C, so that is
+   far less work than if each head made its own.
+2. `mamba_step` takes some channels of one head through a whole span, so it reads their state once.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..launch import await_inputs
 from ..pointwise import silu
@@ -13,22 +19,80 @@ from ..states import LONGEST_SPAN
 from .inputs import CONV_HISTORY, conv_taps, given_inputs, head_and_columns, kept_inputs, softplus, state_of
 
 
-@triton.jit(do_not_specialize=["rows", "states_at", "inputs_at"])
+class Prepared(NamedTuple):
+    """Holds each token's x, B, C and steps, in float32. Each slot's missed tokens come before the rows."""
+
+    tokens: Tensor
+    SLOTS: tl.constexpr
+    MOST_MISSED: tl.constexpr
+
+
+@triton.jit
+def _prepared_at(prepared, row, slot, ahead, net):
+    """Returns a pointer to the token that is so far `ahead` of a row. Below 0, that is a missed one."""
+    first = tl.where(ahead < 0, (slot + 1) * prepared.MOST_MISSED, prepared.SLOTS * prepared.MOST_MISSED + row)
+    return prepared.tokens + (first + ahead) * (net.KEPT_ROWS * net.STATE_SIZE)
+
+
+@triton.jit
+def _is_draft(slots, row, slot):
+    return slot == tl.load(slots + row - 1, row > 0, -1)
+
+
+@triton.jit(do_not_specialize=["inputs_at"])
+def mamba_prepare(
+    projected, prepared, slots, positions, state_lengths, inputs_at, cache, net,
+    COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Prepares one token. The grid is (run of COLUMNS columns, row, how many tokens before that row)."""
+    row = tl.program_id(1)
+    behind = tl.program_id(2)
+    slot = tl.load(slots + row)
+    row_position = tl.load(positions + row)
+    state_length = tl.load(state_lengths + slot.to(tl.int64) * cache.table_stride, slot >= 0, 0)
+    is_missed = ~_is_draft(slots, row, slot) & (row_position - behind >= state_length)
+    if (slot < 0) | ((behind > 0) & ~is_missed):
+        await_inputs(OVERLAP)
+        return
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    is_convolved = column < net.CONV_WIDTH
+    exists = column < net.CONV_WIDTH + net.HEADS
+    total = tl.load(net.conv_bias + column, is_convolved, 0.0)
+    total += tl.load(net.step_biases + column - net.CONV_WIDTH, exists & ~is_convolved, 0.0)
+
+    # Each input is either kept or given. The kept ones are read while earlier kernels still run.
+    later = ()
+    for back in tl.static_range(CONV_HISTORY + 1):
+        # A step's input is not convolved, which is as if its taps were 1 for its own token, and 0 for the others.
+        is_read = is_convolved if back else exists
+        taps = tl.where(is_convolved, conv_taps(back, column % net.CONV_WIDTH, net), 1.0)
+        position = row_position - behind - back
+        is_given = (behind == 0) & (tl.load(slots + row - back, row >= back, -1) == slot)
+        is_kept = is_read & ~is_given & (position >= 0)
+        kept = kept_inputs(cache, slot, inputs_at, position=position, column=column, live=is_kept, net=net)
+        total += taps * tl.load(kept, is_kept, 0.0)
+        later += ((taps, is_read & is_given),)
+    target = _prepared_at(prepared, row, slot, -behind, net)
+    await_inputs(OVERLAP)
+    for back in tl.static_range(CONV_HISTORY + 1):
+        taps, is_given = later[back]
+        total += taps * tl.load(given_inputs(projected, row - back, column, net), is_given, 0.0)
+    tl.store(target + column, tl.where(is_convolved, silu(total), softplus(total)), exists)
+
+
+@triton.jit(do_not_specialize=["rows", "states_at"])
 def mamba_step(
-    projected, scanned, slots, positions, rows, state_lengths, states_at, inputs_at, cache, net,
+    prepared, scanned, slots, positions, rows, state_lengths, states_at, cache, net,
     CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Runs the convolution and the recurrence for a span. The grid is (run of CHANNELS channels of x, row).
+    """Runs the recurrence for a span. The grid is (run of CHANNELS channels of x, row).
 
-    The stored state may be some tokens behind. It is caught up while earlier kernels still run, which is safe because
-    in this step only this program writes to that state, and only a later kernel to the kept inputs.
+    It reads the state while earlier kernels still run, which is safe because in this step only this program writes it.
     """
     row = tl.program_id(1)
     slot = tl.load(slots + row)
     position = tl.load(positions + row)
-    is_padding = slot < 0
-    is_draft = slot == tl.load(slots + row - 1, row > 0, -1)
-    if is_padding | is_draft:
+    if (slot < 0) | _is_draft(slots, row, slot):
         await_inputs(OVERLAP)
         return
     later_rows = row + tl.arange(0, LONGEST_SPAN)
@@ -38,40 +102,20 @@ def mamba_step(
     stored = state_of(cache, slot, states_at, x_columns, net)
     state = tl.load(stored)
     rate = tl.load(net.decay_rates + head)
-    step_bias = tl.load(net.step_biases + head)
     skip_gain = tl.load(net.skip_gains + head)
-    span = projected, row, slot, position, inputs_at
+    await_inputs(OVERLAP)
 
-    # Below 0 come the tokens that the state lacks. The newest token is at 0, and its drafts follow.
+    # Below 0 come the missed tokens. The newest token is at 0, and its drafts follow.
     for ahead in range(state_length - position, span_rows):
-        if ahead == 0:
-            await_inputs(OVERLAP)
-        x = _convolved(span, ahead, x_columns, cache, net)
-        b = _convolved(span, ahead, b_columns, cache, net)
-        step = softplus(_inputs(span, ahead, net.CONV_WIDTH + head, cache, net) + step_bias)
-        state = state * tl.exp(-rate * step) + (step * x)[:, None] * b[None, :]
+        token = _prepared_at(prepared, row, slot, ahead, net)
+        x = tl.load(token + x_columns[:, None])
+        b = tl.load(token + b_columns[None, :])
+        c = tl.load(token + c_columns[None, :])
+        step = tl.load(token + net.CONV_WIDTH + head)
+        state = state * tl.exp(-rate * step) + (step * x) * b
         if (ahead == 0) & (position + 1 - state_length >= cache.INTERVAL):
             tl.debug_barrier()  # Every thread must have read the state before it is overwritten.
             tl.store(stored, state)
         if ahead >= 0:
-            c = _convolved(span, ahead, c_columns, cache, net)
-            output = tl.sum(state * c[None, :], 1) + skip_gain * x
-            tl.store(scanned + (row + ahead) * net.WIDTH + x_columns, output)
-
-
-@triton.jit
-def _convolved(span, ahead, columns, cache, net):
-    """The taps are one tile. Given a row at a time, Triton has every thread that needs a result compute it again."""
-    back = tl.arange(0, CONV_HISTORY + 1)[:, None]
-    weighted = _inputs(span, ahead - back, columns[None, :], cache, net) * conv_taps(back, columns[None, :], net)
-    return silu(tl.sum(weighted, 0) + tl.load(net.conv_bias + columns))
-
-
-@triton.jit
-def _inputs(span, ahead, columns, cache, net):
-    """Reads a token's inputs from the batch, or from what was kept. Before a sequence's start, they are zeros."""
-    projected, row, slot, position, inputs_at = span
-    is_kept = (ahead < 0) & (position + ahead >= 0)
-    kept = kept_inputs(cache, slot, inputs_at, position=position + ahead, column=columns, live=is_kept, net=net)
-    given = given_inputs(projected, row + ahead, columns, net)
-    return tl.load(kept, is_kept, 0.0) + tl.load(given, ahead >= 0, 0.0).to(tl.float32)
+            output = tl.sum(state * c, 1, keep_dims=True) + skip_gain * x
+            tl.store(scanned + (row + ahead) * net.WIDTH + x_columns[:, None], output)

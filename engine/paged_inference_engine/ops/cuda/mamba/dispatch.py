@@ -1,4 +1,4 @@
-"""Chooses and launches Mamba-2's kernels for a batch. Their tiles fit the registers, and have not been timed."""
+"""Chooses and launches Mamba-2's kernels for a batch. Their tiles are the fastest that were found on an H200."""
 
 from math import gcd
 from typing import NamedTuple
@@ -8,18 +8,20 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
-from ...records import Batch, Mamba, States
+from ...records import CONV_HISTORY, Batch, Mamba, States
 from ..launch import launch
 from ..states import Rows, state_cache
-from .decode import mamba_step
+from .decode import Prepared, mamba_prepare, mamba_step
 from .finish import mamba_finish
 from .inputs import Net
 from .prefill import mamba_convolve, mamba_scan
 
-CONVOLVED_ROWS = 16  # Each program of the convolution takes this many rows,
+PREPARED_COLUMNS = 512  # Each program of `mamba_prepare` takes this many.
+CONVOLVED_ROWS = 16  # Each program of the chunks' convolution takes this many rows,
 CONVOLVED_COLUMNS = 128  # and up to this many columns.
 SCANS = 16  # This many chunks are scanned at once.
-STATE_VALUES = 4096  # A program holds up to this much of a head's state in its registers.
+STEPPED_VALUES = 2048  # A program of the step holds up to this much of a head's state in its registers,
+SCANNED_VALUES = 4096  # and one of the scan this much, unless it has a tiling of its own.
 NORMED_BY_WARP = 512  # Each warp of the last kernel takes this many channels.
 
 
@@ -39,13 +41,7 @@ def selective_scan(projected: Tensor, net: Mamba, states: States, batch: Batch) 
     batch_rows = Rows(slots=batch.slots, positions=batch.positions, decode_slots=batch.decodes)
     scanned = projected.new_empty(rows, net.width, dtype=torch.float32)  # Before their norm, these may be huge.
     if decodes:
-        tiling = _step_tiling(net)
-        launch(
-            mamba_step, grid=(net.width // tiling.channels, decodes), num_warps=tiling.warps,
-            projected=projected, scanned=scanned, slots=batch.decodes, positions=batch.positions, rows=decodes,
-            state_lengths=batch.state_lengths, states_at=states.states_at, inputs_at=states.inputs_at,
-            cache=cache, net=kernel_net, CHANNELS=tiling.channels,
-        )  # fmt: skip
+        _scan_decodes(projected, scanned, net, states, batch)
     if chunks := len(batch.chunks):
         convolved = projected.new_empty(rows, net.conv_width)
         columns = gcd(net.conv_width, CONVOLVED_COLUMNS)
@@ -73,14 +69,46 @@ def selective_scan(projected: Tensor, net: Mamba, states: States, batch: Batch) 
     return out
 
 
+def _scan_decodes(projected: Tensor, scanned: Tensor, net: Mamba, states: States, batch: Batch) -> None:
+    decodes = len(batch.decodes)
+    slots = len(batch.state_lengths)
+    most_missed = states.recent - CONV_HISTORY
+    width = net.kept_rows * net.state_size
+    prepared = Prepared(
+        tokens=scanned.new_empty(slots * most_missed + decodes, width),
+        SLOTS=constexpr(slots),
+        MOST_MISSED=constexpr(most_missed),
+    )
+    common = {
+        "prepared": prepared,
+        "slots": batch.decodes,
+        "positions": batch.positions,
+        "state_lengths": batch.state_lengths,
+        "cache": state_cache(states, batch),
+        "net": _net(net, projected),
+    }
+    launch(
+        mamba_prepare, grid=(cdiv(width, PREPARED_COLUMNS), decodes, 1 + most_missed), num_warps=4,
+        projected=projected, inputs_at=states.inputs_at, COLUMNS=PREPARED_COLUMNS, **common,
+    )  # fmt: skip
+    tiling = _step_tiling(net)
+    launch(
+        mamba_step, grid=(net.width // tiling.channels, decodes), num_warps=tiling.warps,
+        scanned=scanned, rows=decodes, states_at=states.states_at, CHANNELS=tiling.channels, **common,
+    )  # fmt: skip
+
+
 def _step_tiling(net: Mamba) -> Tiling:
-    return Tiling(channels=gcd(net.head_dim, STATE_VALUES // net.state_size), warps=4)
+    """With more than one warp, Triton would keep the state in two layouts, and sum it through shared memory."""
+    return Tiling(channels=gcd(net.head_dim, STEPPED_VALUES // net.state_size), warps=1)
 
 
 def _scan_tiling(net: Mamba, itemsize: int) -> Tiling:
-    """With more rows, or with fewer warps, the scan would spill registers."""
+    """The fastest instructions take 64 channels for four warps. Other sizes need eight, or they spill registers."""
+    if itemsize == 2 and net.state_size <= 128 and net.head_dim % 64 == 0:
+        return Tiling(channels=64, warps=4, rows=32, stages=3)
     rows = 32 if itemsize == 2 and net.state_size <= 128 else 16
-    return Tiling(channels=gcd(net.head_dim, STATE_VALUES // net.state_size), warps=8, rows=rows, stages=2)
+    return Tiling(channels=gcd(net.head_dim, SCANNED_VALUES // net.state_size), warps=8, rows=rows, stages=2)
 
 
 def _net(net: Mamba, projected: Tensor) -> Net:

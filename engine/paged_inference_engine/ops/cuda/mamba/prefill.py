@@ -30,12 +30,16 @@ def mamba_convolve(
     row = first + tl.arange(0, ROWS)[:, None]
     last = first + ROWS - 1
     inside_a_chunk = in_same_chunk(batch, last, chunk_slots(batch, last, rows, decodes), ROWS - 1 + CONV_HISTORY)
-    total = tl.zeros([ROWS, COLUMNS], tl.float32) + tl.load(net.conv_bias + column)
+    targets = convolved + row.to(tl.int64) * net.CONV_WIDTH + column
     await_inputs(OVERLAP)
-    if inside_a_chunk:  # Most programs are, and they need no masks.
+    # Most programs need no masks. Each branch has its own store, or Triton would move the sums through shared memory.
+    if inside_a_chunk:
+        total = tl.zeros([ROWS, COLUMNS], tl.float32) + tl.load(net.conv_bias + column)
         for back in tl.static_range(CONV_HISTORY + 1):
             total += tl.load(given_inputs(projected, row - back, column, net)) * conv_taps(back, column, net)
+        tl.store(targets, silu(total))
     else:
+        total = tl.zeros([ROWS, COLUMNS], tl.float32) + tl.load(net.conv_bias + column)
         slot = chunk_slots(batch, row, rows, decodes)
         position = tl.load(batch.positions + row, row < rows, 0)
         for back in range(CONV_HISTORY + 1):
@@ -45,7 +49,7 @@ def mamba_convolve(
             inputs = tl.load(kept, is_kept, 0.0)
             inputs += tl.load(given_inputs(projected, row - back, column, net), in_batch, 0.0)
             total += inputs * conv_taps(back, column, net)
-    tl.store(convolved + row.to(tl.int64) * net.CONV_WIDTH + column, silu(total), row < rows)
+        tl.store(targets, silu(total), row < rows)
 
 
 @triton.jit(do_not_specialize=["most_chunks", "states_at"])
@@ -69,6 +73,7 @@ def mamba_scan(
         slot = tl.load(batch.slots + first)
         has_past = tl.load(batch.positions + first) > 0
         state = tl.load(state_of(cache, slot, states_at, x_columns, net), has_past, 0.0)
+        step_inputs = _step_inputs(projected, first + tl.arange(0, TILE), first + count, head, net)
         for done in range(0, count, TILE):
             row = first + done + tl.arange(0, TILE)
             live = row < first + count
@@ -76,14 +81,20 @@ def mamba_scan(
             x = tl.load(starts + x_columns[None, :], live[:, None], 0.0)
             b = tl.load(starts + b_columns[None, :], live[:, None], 0.0)
             c = tl.load(starts + c_columns[None, :], live[:, None], 0.0)
-            step_inputs = tl.load(given_inputs(projected, row, net.CONV_WIDTH + head, net), live, 0.0)
             steps = tl.where(live, softplus(step_inputs.to(tl.float32) + step_bias), 0.0)
+            # Triton fetches the other tiles ahead by itself, but not values that lie so far apart.
+            step_inputs = _step_inputs(projected, row + TILE, first + count, head, net)
             state, outputs = _take_tile(state, x=x, b=b, c=c, steps=steps, rate=rate)
             results = scanned + row[None, :].to(tl.int64) * net.WIDTH + x_columns[:, None]
             tl.store(results, outputs + skip_gain * x.T, live[None, :])
         tl.store(state_of(cache, slot, states_at, x_columns, net), state)
         chunk += tl.num_programs(1)
         count = tl.load(chunks + 2 * chunk + 1, chunk < most_chunks, 0)
+
+
+@triton.jit
+def _step_inputs(projected, row, stop, head, net):
+    return tl.load(given_inputs(projected, row, net.CONV_WIDTH + head, net), row < stop, 0.0)
 
 
 @triton.jit
