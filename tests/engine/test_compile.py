@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
-# Bytes. The scan spills only outside its loop, and the solve is faster for keeping to fewer registers.
-MAY_SPILL = {"delta_scan": 96, "delta_solve": 64, "expanded_prefill": 64}
-MAY_SPILL |= {"latent_decode": 64, "latent_prefill": 192, "mamba_scan": 160}
+# Bytes. The solve is faster for keeping to fewer registers. The others spill little or nothing inside their loops.
+MAY_SPILL = {"delta_solve": 64, "delta_scan": 96, "mamba_scan": 160}
+MAY_SPILL |= {"latent_decode": 64, "latent_prefill": 192, "expanded_prefill": 64}
 
 
 @pytest.mark.parametrize(("arch", "kilobytes"), [(80, 163), (89, 99), (90, 227), (100, 227), (120, 99)])

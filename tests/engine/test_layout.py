@@ -6,7 +6,9 @@ from paged.bench.shapes import SHAPES as MODELS
 from paged_inference_engine import Request
 from paged_inference_engine.families import FAMILIES
 from paged_inference_engine.machine.settled import Settled
+from paged_inference_engine.ops.records import ExpandedChunk
 from paged_inference_engine.run.cudnn_chunks import cudnn_chunks, rehearsed_chunks, space_shape
+from paged_inference_engine.run.expanded_chunks import least_expanded_pairs
 from paged_inference_engine.run.graphs import graph_shapes
 from paged_inference_engine.run.layout import Shape, lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
@@ -86,6 +88,21 @@ def test_each_row_of_a_long_chunk_goes_to_either_cudnn_or_our_kernel(start, rows
             assert place == -1
     for row in ours:  # Shared tiles divide most of their long past, and never reach a later position.
         assert fields.positions[row] / 2 < fields.shared_rows[row, 0] <= fields.positions[row]
+
+
+def test_a_step_with_enough_latent_attention_expands_its_long_chunks_and_gives_up_its_graph():
+    least = least_expanded_pairs(FAMILIES["glm4_moe_lite"](MODELS["glm-4.7-flash"]), CONFIG)
+
+    def layout(past):
+        decode = span(slot=2, start=9, rows=1, samples=1)
+        chunks = [span(slot=0, start=0, rows=40, samples=1), span(slot=1, start=past, rows=600, samples=1)]
+        return lay_out(Plan(decodes=[decode], chunks=chunks), 32, SHAPES, least_expanded_pairs=least)
+
+    assert layout(past=0).shape in SHAPES and not layout(past=0).expanded_chunks
+    deep = layout(past=7000)
+    assert deep.shape not in SHAPES
+    assert deep.expanded_chunks == [ExpandedChunk(slot=1, rows=range(41, 641), start=7000)]
+    assert deep.shape.fields(deep.data).tiles[: deep.other_tiles].tolist() == [[33, 8], [1, 32]]
 
 
 @pytest.mark.parametrize("sequences", [1, 3, 13, 32, 33, 100, 256])

@@ -166,7 +166,8 @@ def latent_prefill(queries, tiles, slots, positions, cache, descriptor, loop, he
     tokens_so_far = tl.minimum(tl.cdiv((tl.program_id(0) + 1) * loop.QUERIES, heads.QUERIES), count)
     weighted, _, weight_sum = _attend(
         queries, query=query, live=live, positions=first_position + token, start=0, stop=first_position + tokens_so_far,
-        cache=cache, blocks=block_table(cache, slot), descriptor=descriptor, loop=loop, heads=heads, rope_heads=rope_heads,
+        cache=cache, blocks=block_table(cache, slot), descriptor=descriptor,
+        loop=loop, heads=heads, rope_heads=rope_heads,
     )  # fmt: skip
     _store_results(queries.absorbed + query * heads.DIM, weighted * (1 / weight_sum)[:, None], live, heads)
 

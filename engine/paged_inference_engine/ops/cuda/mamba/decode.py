@@ -39,6 +39,20 @@ def _is_draft(slots, row, slot):
     return slot == tl.load(slots + row - 1, row > 0, -1)
 
 
+@triton.jit
+def _is_given(slots, row, slot, behind, back):
+    """Says whether the batch has the input that is so far `back` from a token, which is so far `behind` a row."""
+    return (behind == 0) & (tl.load(slots + row - back, row >= back, -1) == slot)
+
+
+@triton.jit
+def _taps(BACK: tl.constexpr, column, net):
+    """Returns the weights of the inputs that are so far back, and which columns read one. A step reads only its own."""
+    is_convolved = column < net.CONV_WIDTH
+    taps = tl.where(is_convolved, conv_taps(BACK, column % net.CONV_WIDTH, net), 1.0)
+    return taps, is_convolved if BACK else column < net.CONV_WIDTH + net.HEADS
+
+
 @triton.jit(do_not_specialize=["inputs_at"])
 def mamba_prepare(
     projected, prepared, slots, positions, state_lengths, inputs_at, cache, net,
@@ -61,22 +75,18 @@ def mamba_prepare(
     total += tl.load(net.step_biases + column - net.CONV_WIDTH, exists & ~is_convolved, 0.0)
 
     # Each input is either kept or given. The kept ones are read while earlier kernels still run.
-    later = ()
     for back in tl.static_range(CONV_HISTORY + 1):
-        # A step's input is not convolved, which is as if its taps were 1 for its own token, and 0 for the others.
-        is_read = is_convolved if back else exists
-        taps = tl.where(is_convolved, conv_taps(back, column % net.CONV_WIDTH, net), 1.0)
+        taps, is_read = _taps(back, column, net)
         position = row_position - behind - back
-        is_given = (behind == 0) & (tl.load(slots + row - back, row >= back, -1) == slot)
-        is_kept = is_read & ~is_given & (position >= 0)
+        is_kept = is_read & ~_is_given(slots, row, slot, behind, back) & (position >= 0)
         kept = kept_inputs(cache, slot, inputs_at, position=position, column=column, live=is_kept, net=net)
         total += taps * tl.load(kept, is_kept, 0.0)
-        later += ((taps, is_read & is_given),)
     target = _prepared_at(prepared, row, slot, -behind, net)
     await_inputs(OVERLAP)
     for back in tl.static_range(CONV_HISTORY + 1):
-        taps, is_given = later[back]
-        total += taps * tl.load(given_inputs(projected, row - back, column, net), is_given, 0.0)
+        taps, is_read = _taps(back, column, net)
+        given = given_inputs(projected, row - back, column, net)
+        total += taps * tl.load(given, is_read & _is_given(slots, row, slot, behind, back), 0.0)
     tl.store(target + column, tl.where(is_convolved, silu(total), softplus(total)), exists)
 
 
