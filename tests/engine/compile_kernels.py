@@ -1,18 +1,15 @@
-"""Compiles the kernels for the given sm number and shared memory, with no GPU, and prints facts about each."""
+"""Launches every kernel at the sizes that are hardest to compile, for the given sm number and with no GPU.
 
-import json
-import re
-import subprocess
+    python -m tests.engine.compile_kernels compile 90 < /dev/null
+
+It prints facts about each variant. With `list`, it only names them. Such a list as input spares it some (compiler.py).
+"""
+
 import sys
-import tempfile
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from paged_inference_engine.ops import cuda
 from paged_inference_engine.ops.cuda.attention import cudnn
@@ -23,6 +20,7 @@ from paged_inference_engine.ops.cuda.matmul.quantize import quantize_by_group
 from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
 from paged_inference_engine.ops.records import Branch, DecodeRows, Linear
 from paged_inference_engine.ops.weight import Weight
+from tests.engine import compiler
 from tests.engine.kernel_cases import (
     adapt_case,
     attention_case,
@@ -47,43 +45,17 @@ from tests.engine.kernel_cases import (
 BF16 = torch.bfloat16
 
 
-def dump(cubin, part):
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
-        file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, part, file.name], text=True)
+def main(task, arch):
+    compiler.pretend(arch)
+    if task == "list":
+        compiler.list_variants()
+    else:
+        compiler.compile_variants(arch, of_twin=set(sys.stdin.read().splitlines()))
+    with compiler.WithoutValues():
+        launch_all(arch)
 
 
-def awaits_each_product(cubin):
-    code = dump(cubin, "-sass")
-    return 0 < code.count("HGMMA") <= code.count("WARPGROUP.DEPBAR")
-
-
-def compile_only(kernel, *args, run=triton.JITFunction.run, **options):
-    inside_tuples = [each for value in options.values() if isinstance(value, tuple) for each in value]
-    assert not any(isinstance(each, TensorDescriptor) for each in inside_tuples), "it would compile, but not launch"
-    compiled = run(kernel, *args, **options | {"warmup": True})
-    ptx, cubin = compiled.asm["ptx"], compiled.asm["cubin"]
-    attends_far_back = compiled.name == "prefill" and not options["heads"].WINDOW.value
-    facts = {
-        "name": compiled.name,
-        "shared": compiled.metadata.shared,
-        "spilled": int(re.search(r"STACK:(\d+)", dump(cubin, "-res-usage"))[1]),
-        "narrow_loads": len(re.findall(r"ld\.global\.b(?:8|16)\b", ptx)),
-        "wants_prefetch": options.get("num_stages", 1) > 1,
-        "prefetches": "cp.async" in ptx,
-        "stalls": attends_far_back and awaits_each_product(cubin),
-    }
-    print(json.dumps(facts), flush=True)
-
-
-def main(arch, kilobytes):
-    target = GPUTarget("cuda", arch, 32)
-    utils = SimpleNamespace(get_device_properties=lambda _: {"max_shared_mem": kilobytes * 1024})
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int, utils=utils)
-    )
-    triton.JITFunction.run = compile_only
+def launch_all(arch):
     attention()
     if arch == 90:
         long_chunks()
@@ -280,4 +252,4 @@ def many_experts():
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(sys.argv[1], int(sys.argv[2]))

@@ -5,30 +5,37 @@ import json
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
+compiler = import_module("tests.engine.compiler")
 # Bytes. The solve is faster for keeping to fewer registers. The others spill little or nothing inside their loops.
 MAY_SPILL = {"delta_solve": 64, "delta_scan": 96, "mamba_scan": 160}
 MAY_SPILL |= {"latent_decode": 64, "latent_prefill": 192, "expanded_prefill": 64}
 
 
-@pytest.mark.parametrize(("arch", "kilobytes"), [(80, 163), (89, 99), (90, 227), (100, 227), (120, 99)])
+def launch_kernels(task, arch, of_twin=""):
+    command = [sys.executable, "-m", "tests.engine.compile_kernels", task, str(arch)]
+    return subprocess.check_output(command, input=of_twin, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+
+
+@pytest.mark.parametrize("arch", compiler.KILOBYTES)
 @pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_kernels_compile(arch, kilobytes):
-    command = [sys.executable, "-m", "tests.engine.compile_kernels", str(arch), str(kilobytes)]
-    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+@pytest.mark.timeout(3600)  # .ci/run gives it only the time that other tests leave.
+def test_kernels_compile(arch):
+    twin = compiler.TWINS.get(arch)
+    output = launch_kernels("compile", arch, of_twin=launch_kernels("list", twin) if twin else "")
     compiled = [json.loads(line) for line in output.splitlines()]
-    assert [kernel for kernel in compiled if kernel["shared"] > kilobytes * 1024] == []
+    assert [kernel for kernel in compiled if kernel["shared"] > compiler.KILOBYTES[arch] * 1024] == []
     # A Triton that cannot prove a tile aligned gives the right results, slowly. Biases and scales may be narrow,
     # and the largest tile takes 40 loads for its biases.
     assert [kernel for kernel in compiled if kernel["narrow_loads"] > 40] == []
     assert [kernel for kernel in compiled if kernel["wants_prefetch"] and not kernel["prefetches"]] == []
-    assert [kernel for kernel in compiled if kernel["stalls"]] == []
     if arch == 90:  # where they were tuned. Some spill with heads of 512 bytes, or rank 512
+        assert [kernel for kernel in compiled if kernel["stalls"]] == []
         spilling = {kernel["name"] for kernel in compiled if kernel["spilled"] > MAY_SPILL.get(kernel["name"], 0)}
         assert spilling <= {"prefill", "shared_prefix", "expand"}
     unused = set() if arch == 90 else {"gather", "join_results"}  # cuDNN attends only on an sm_90
