@@ -1,7 +1,8 @@
 """Follows a page as a reader would: in one empty folder, from top to bottom, with servers left running.
 
-Three things differ from the page. Each port is swapped for a free one. A small model stands in for the default one,
-and for those in `STAND_INS`. The hub is offline once `SMALL_MODELS` are fetched, so no example starts a long download.
+Three things differ from the page. Each port is swapped for a free one. A tiny model, which starts at once and says
+little, stands in for the default one and for `LARGE_MODEL`. The hub is offline once `SMALL_MODELS` are fetched, so no
+example starts a long download.
 """
 
 import multiprocessing
@@ -14,17 +15,20 @@ import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from paged_common.sources.model_files import fetch_model
 from tests.checkpoints import SMOL_VLM
 from tests.docs import interpreter
 from tests.docs.examples import ASSIGNMENTS
+from tests.frontend.scripted import scripted_checkpoint
 from tests.retrievers import MINILM, MS_MARCO, lora
 from tests.servers import HTTP, OURS, Paged, free_port
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_MODELS = SMOL, SMOL_VLM, MINILM, MS_MARCO
-STAND_INS = {"Qwen/Qwen3-8B": SMOL, "s3://my-bucket/support-lora": "./sql-lora"}
+LARGE_MODEL = "Qwen/Qwen3-8B"
 RUNNABLE = {"paged", "curl", "cat", "echo", "export"}  # a command that starts otherwise must be excused
 
 HTTP_PORT, WORKER_PORT = "8000", "5555"  # the defaults
@@ -52,10 +56,11 @@ class Reader(ExitStack):
         self._ports = defaultdict(free_port)  # by the page's port
         self._servers = {}  # by the port that each listens on
         self._exports = ""
+        self._model = scripted_checkpoint(Path(self.enter_context(TemporaryDirectory())))
         worker = f"tcp://127.0.0.1:{self._ports[WORKER_PORT]}"
         self._variables = {name: value for name, value in os.environ.items() if not name.startswith(OURS)} | {
             "HF_HUB_OFFLINE": "1",
-            "PAGED_MODEL": SMOL,
+            "PAGED_MODEL": str(self._model),
             "PAGED_PORT": str(self._ports[HTTP_PORT]),
             "PAGED_BIND": worker,
             "PAGED_WORKERS": worker,
@@ -82,16 +87,15 @@ class Reader(ExitStack):
 
     def _prepare(self, text):
         """Provides the models that the text names, and returns it with our stand-ins and ports."""
-        for theirs, ours in STAND_INS.items():
-            text = text.replace(theirs, ours)
+        text = text.replace(LARGE_MODEL, str(self._model)).replace("s3://my-bucket/support-lora", "./sql-lora")
         for model in SMALL_MODELS:
             if model in text:
                 fetch_model(model, weights=True)
-        smol = fetch_model(SMOL, weights=True)
         if "./sql-lora" in text and not (self._folder / "sql-lora").exists():
-            lora(self._folder / "sql-lora", smol, seed=0, init_lora_weights=True)
+            lora(self._folder / "sql-lora", self._model, seed=0, init_lora_weights=True)
         text = re.sub(r"paged probe(?=\s*(#|--|$))", f"paged probe tcp://127.0.0.1:{WORKER_PORT}", text)
-        text = text.replace("path/to/model", str(smol))
+        if "path/to/model" in text:
+            text = text.replace("path/to/model", str(fetch_model(SMOL, weights=True)))
         return PORT.sub(lambda found: f"{found[1]}{self._ports[found[2]]}", text)
 
     def _run_command(self, example, text):

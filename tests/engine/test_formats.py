@@ -7,11 +7,11 @@ import sys
 from contextlib import closing
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from paged.bench.shapes import write_shape
 from paged_common.sources.model_files import fetch_model
@@ -250,11 +250,19 @@ def test_in_16_bits_with_an_int8_cache(load, tiny, tmp_path, kind):
     assert typical_error(engine, oracle(twin)) < (0.25 if kind.startswith("fp8") else 0.06)
 
 
+@pytest.fixture(scope="module")
+def real_layers(tmp_path_factory):
+    """SmolLM2 with only its first four layers. The others have the same shapes."""
+    folder = tmp_path_factory.mktemp("real")
+    AutoModelForCausalLM.from_pretrained(download(SMOL), num_hidden_layers=4).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int4-zeros", "fp8-blocks", "nvfp4", "mxfp4"])
-def test_real_weights(load, tmp_path, kind):
+def test_real_weights(load, real_layers, tmp_path, kind):
     """Its width of 576 leaves the last block of fp8 short."""
-    packed, twin = compress(Path(download(SMOL)), tmp_path, {r".*_proj": kind})
+    packed, twin = compress(real_layers, tmp_path, {r".*_proj": kind})
     assert_logprobs_match(load(packed), oracle(twin), 2e-3, lengths=(1, 19))
 
 

@@ -16,11 +16,10 @@ PAGE = Path(__file__).parents[2] / "docs" / "page.png"
 
 
 @pytest.mark.slow
-def test_a_screenshot_gets_transformers_text(load, device):
-    """A CPU reads it in three tiles, to save time. A GPU also reads it in bfloat16."""
+def test_a_screenshot_gets_transformers_text(gpu_only, load, device):
+    """On a CPU, tests/system/test_images.py compares this model through a server."""
     folder = download(SMOL_VLM)
-    sizes = {"size": {"longest_edge": 1024}} if device == "cpu" else {}
-    processor = AutoProcessor.from_pretrained(folder, **sizes)
+    processor = AutoProcessor.from_pretrained(folder)
     picture = PIL.Image.open(PAGE).convert("RGB")
     picture = picture.crop((0, 0, picture.width, picture.width // 2))
     content = [{"type": "image"}, {"type": "text", "text": "What is this?"}]
@@ -39,7 +38,6 @@ def test_a_screenshot_gets_transformers_text(load, device):
     assert update.tokens == reply
     torch.testing.assert_close(values(update), logprobs, atol=2e-3, rtol=0)
 
-    if device == "cuda":
-        engine = load(folder, dtype="bfloat16", warmup=True)
-        engine.add(Request("scored", tokens + reply, Sampling(max_tokens=0), score_from=len(tokens), images=images))
-        torch.testing.assert_close(values(engine.run_until_done()["scored"]), logprobs, atol=0.3, rtol=0)
+    engine = load(folder, dtype="bfloat16", warmup=True)
+    engine.add(Request("scored", tokens + reply, Sampling(max_tokens=0), score_from=len(tokens), images=images))
+    torch.testing.assert_close(values(engine.run_until_done()["scored"]), logprobs, atol=0.3, rtol=0)

@@ -22,30 +22,43 @@ def fetch(model):
     return folder, Tokenizer.from_file(f"{folder}/tokenizer.json")
 
 
+def assert_greedy(folder, prompts, replies):
+    """Each token must be the one that Transformers finds likeliest, which one pass over the whole text shows."""
+    reference = oracle(folder)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        logits = reference(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+        assert len(reply) == 16 and logits.argmax(1).tolist() == reply
+
+
 @pytest.mark.parametrize("model", [SMOL, *(pytest.param(name, marks=pytest.mark.slow) for name in (GPT2, GRANITE_MOE))])
 @pytest.mark.timeout(900)
-def test_greedy_text_matches_transformers(load, model):
+def test_greedy_text_matches_transformers(load, device, model):
+    if (model, device) == (GRANITE_MOE, "cpu"):
+        pytest.skip("needs a GPU: the next test compares it on a CPU")
     folder, tokenizer = fetch(model)
-    prompts, reference, expected = [tokenizer.encode(text).ids for text in PROMPTS], oracle(folder), []
-    for ids in prompts:
-        whole = reference.generate(torch.tensor([ids]), max_new_tokens=16, do_sample=False, eos_token_id=None)
-        expected.append(whole[0, len(ids) :].tolist())
-    del reference
-
+    prompts = [tokenizer.encode(text).ids for text in PROMPTS]
     engine = load(folder)
-    assert [generate(engine, [ids], max_tokens=16)[0] for ids in prompts] == expected  # alone
-    assert generate(engine, prompts, max_tokens=16) == expected  # batched, and from the prefix cache
+    alone = [generate(engine, [ids], max_tokens=16)[0] for ids in prompts]
+    assert generate(engine, prompts, max_tokens=16) == alone  # batched, and from the prefix cache
     assert engine.stats().prefix_hit_tokens == 16
     engine = load(folder, max_num_batched_tokens=7, num_blocks=4)
-    assert generate(engine, prompts, max_tokens=16) == expected  # chunked and preempted
+    assert generate(engine, prompts, max_tokens=16) == alone  # chunked and preempted
     assert engine.stats().preemptions
+    del engine
+    assert_greedy(folder, prompts, alone)
 
 
 @pytest.mark.slow
-def test_a_real_mixture_of_experts_is_served_on_a_cpu():
+@pytest.mark.timeout(900)
+def test_a_real_mixture_of_experts_is_served_on_a_cpu_and_matches_transformers():
+    folder, tokenizer = fetch(GRANITE_MOE)
+    prompts = [tokenizer.encode(text).ids for text in PROMPTS]
+    greedy = {"temperature": 0, "max_tokens": 16}
     question = {"role": "user", "content": "What is the capital of Japan? Answer in one word."}
-    with serve(download(GRANITE_MOE), "--device", "cpu") as server:
-        reply = server.post("/v1/chat/completions", messages=[question], temperature=0, max_tokens=30).json()
+    with serve(folder, "--device", "cpu", "--dtype", "float32", "--no-warmup") as server:
+        batch = server.post("/v1/completions", prompt=prompts, ignore_eos=True, return_token_ids=True, **greedy).json()
+        reply = server.post("/v1/chat/completions", messages=[question], **greedy).json()
+    assert_greedy(folder, prompts, [choice["token_ids"] for choice in batch["choices"]])
     assert "Tokyo" in reply["choices"][0]["message"]["content"]
     assert reply["choices"][0]["finish_reason"] == "stop"
 

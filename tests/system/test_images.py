@@ -319,16 +319,20 @@ def test_real_smolvlm_gives_transformers_text_and_count_through_both_sdks():
     inputs = processor(text=text, images=[picture], return_tensors="pt")
     count = inputs["input_ids"].shape[1]
     model = AutoModelForImageTextToText.from_pretrained(download(SMOL_VLM), dtype=torch.float32)
-    whole = model.generate(**inputs, max_new_tokens=16, do_sample=False)
-    expected = processor.decode(whole[0, count:], skip_special_tokens=True)
+    whole = model.generate(
+        **inputs, max_new_tokens=16, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    expected = processor.decode(whole.sequences[0, count:], skip_special_tokens=True)
+    logprobs = torch.cat(whole.logits).log_softmax(1).amax(1).tolist()
     assert "high tide" in expected.lower()
 
     flags = "--dtype", "float32", "--num-blocks", 256, "--mm-processor-kwargs", json.dumps(sizes)
     with serve(SMOL_VLM, *flags) as server:
         asked = {"model": SMOL_VLM, "max_tokens": 16, "extra_body": {"temperature": 0}}
         completions = OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions
-        reply = completions.create(messages=[user(chat_part(saved(picture)), question)], **asked)
+        reply = completions.create(messages=[user(chat_part(saved(picture)), question)], logprobs=True, **asked)
         assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (expected, count)
+        assert [token.logprob for token in reply.choices[0].logprobs.content] == pytest.approx(logprobs, abs=2e-3)
         messages = Anthropic(base_url=server.url, api_key="none").messages
         message = messages.create(messages=[user(anthropic_part(saved(picture)), question)], **asked)
         assert message.content[0].text == expected
