@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: run test test-slow test-tools test-gpu lint
 
@@ -7,13 +8,13 @@ run: .venv/.run  ## Serve the default model, or: make run ARGS="Qwen/Qwen3-0.6B 
 	$(BIN)/paged serve $(ARGS)
 
 test: .venv/.dev  ## The quick tests that need no GPU
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: .venv/.dev  ## The rest of them. One downloads 2.7 GB, and needs 12 GB of memory
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-tools: .venv/.dev .tools/.done  ## The tests that need outside programs: S3, Prometheus, validators, a browser
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m tools $(ARGS)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(PYTEST) -m tools $(ARGS)
 
 test-gpu: .venv/.dev  ## The kernels and the engine on a real GPU
 	$(BIN)/pytest tests/engine --gpu -m "not tools" $(ARGS)

@@ -52,10 +52,12 @@ def bearer(key):
 
 def wait_until(condition, seconds=30):
     """The condition's first true value. The limit only ends a failing test: it measures nothing."""
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, f"still false after {seconds} s"
+        # Asking a server for its metrics 50 times a second takes a third of a core from what is being waited for.
+        time.sleep(min(0.02 + waited / 20, 0.15))
     return value
 
 

@@ -48,6 +48,7 @@ def page_server(tmp_path_factory):
 def browser():
     program = shutil.which("google-chrome") or shutil.which("chromium")
     assert program, "no Chromium on PATH: run .ci/install-tools"
+    expect.set_options(timeout=30_000)  # The limit only ends a failing test, and other tests share the machine.
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 
