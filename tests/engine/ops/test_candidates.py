@@ -71,8 +71,6 @@ def test_each_candidate_for_a_product(device, half, monkeypatch, kind, rows):
     product = tilings.Product(matrix, tilings.row_class(rows), shape[1], dtype, has_activation=True)
     ways = [way for way in tilings.candidates(product) if device == "cuda" or way.splits in (1, 3)]
     assert len(ways) > 1
-    if device == "cuda" and tilings.suits_tma(matrix.codes):  # This is more than the weight has, to reach rows' ends.
-        ways = [way._replace(ahead=2**20) if way.kernel != "gemv" and way != tilings.CUBLAS else way for way in ways]
     check_tilings(device, monkeypatch, torch.randn(rows, shape[1]).to(dtype), weight, ways, "swiglu")
 
 

@@ -8,23 +8,18 @@ import triton.language as tl
 
 from ..launch import await_inputs
 from .epilogue import store_tile, tile_outputs, with_row_scales
-from .prefetch import prefetch_rows
-from .weight import codes_in_row, load_codes, load_scales, load_weights, shrinkage
+from .weight import load_codes, load_scales, load_weights, shrinkage
 
 
-@triton.jit(do_not_specialize=["rows", "steps", "ahead"])
+@triton.jit(do_not_specialize=["rows", "steps"])
 def split_k_gemm(
-    x, x_scales, weight, rows, inputs, steps, ahead, result,
+    x, x_scales, weight, rows, inputs, steps, result,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, WHOLE_TILES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program sums `steps` times DEPTH of the inputs. Each such split has its own rows of the result."""
     first_column, weight_rows = tile_outputs(tl.program_id(1), result, OUTPUTS)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     split = tl.program_id(2)
-    if OVERLAP and ahead > 0:
-        CODE_BYTES: tl.constexpr = weight.codes.dtype.element_ty.primitive_bitwidth // 8
-        first_byte = codes_in_row(weight, split * steps * DEPTH) * CODE_BYTES
-        prefetch_rows(weight.codes, weight_rows, codes_in_row(weight, inputs) * CODE_BYTES, first_byte, ahead)
     await_inputs(OVERLAP)
     out = multiply_dequantized(
         x, x_scales, row, row < rows, weight, weight_rows, split * steps, steps, inputs, DEPTH, WHOLE_TILES

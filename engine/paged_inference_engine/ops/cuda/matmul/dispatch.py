@@ -86,4 +86,6 @@ def _tiling_for(x: Tensor, weight: Matrix, *, is_normed: bool, activation: Activ
     product = product._replace(rows=tilings.row_class(rows))
     key = (weight.form, weight.outputs, inputs, str(x.dtype), product.rows, is_normed, activation or "")
     tiling = fastest(("linear", *key), lambda: tilings.candidates(product))
+    if product.rows > 1:  # only a GEMV fetches ahead
+        return tiling
     return tiling._replace(ahead=fastest(("ahead", *key), lambda: tilings.bytes_ahead_candidates(weight)))

@@ -8,24 +8,16 @@ import triton.language as tl
 
 from ..launch import await_inputs_first
 from .epilogue import store_tile, tile_outputs
-from .prefetch import prefetch_rows
 
 BANDS = tl.constexpr(16)  # so many bands of rows run together, so that their part of x stays in the L2 cache
 
 
-@triton.jit(do_not_specialize=["rows", "tiles", "ahead"])
+@triton.jit(do_not_specialize=["rows", "tiles"])
 def tma_gemm(
-    x, weight, codes, rows, inputs, tiles, ahead, result,
+    x, weight, rows, inputs, tiles, result,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PERSISTENT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """`x` and `weight` are TMA descriptors, and `codes` points at the weight.
-
-    A persistent program loads its next tile while it stores the last.
-    """
-    if OVERLAP and ahead > 0:
-        _, across = place_tile(tl.program_id(0), rows, tl.cdiv(result.columns, OUTPUTS // result.HALVES), ROWS)
-        _, weight_rows = tile_outputs(across, result, OUTPUTS)
-        prefetch_rows(codes, weight_rows, inputs * (codes.dtype.element_ty.primitive_bitwidth // 8), 0, ahead)
+    """`x` and `weight` are TMA descriptors. A persistent program loads its next tile while it stores the last."""
     await_inputs_first(OVERLAP)
     if PERSISTENT:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):

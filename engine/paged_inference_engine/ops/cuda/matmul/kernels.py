@@ -13,7 +13,6 @@ from .dequantize import dequantize, split_k_gemm
 from .epilogue import Epilogue, finish, result_in
 from .gemm import tma_gemm
 from .gemv import FETCHERS, gemv
-from .prefetch import piece_bytes
 from .quantize import quantize_by_group
 from .tilings import Tiling
 from .weight import Matrix
@@ -71,7 +70,6 @@ def _by_split_k(x: Tensor, x_scales: Tensor | None, weight: Matrix, result: Epil
         split_k_gemm, grid=(cdiv(rows, tiling.rows), cdiv(weight.outputs, tiling.outputs), splits),
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
         x=x, x_scales=x_scales, weight=weight, rows=rows, inputs=inputs, steps=steps, result=stored,
-        ahead=piece_bytes(tiling, weight_rows=weight.outputs, splits=splits),
         ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth, WHOLE_TILES=inputs % tiling.depth == 0,
     )  # fmt: skip
     if splits > 1:
@@ -92,8 +90,7 @@ def _by_tma(x: Tensor, weight: Tensor, result: Epilogue, tiling: Tiling) -> None
     launch(
         tma_gemm, grid=(programs,), num_warps=tiling.warps, num_stages=tiling.stages,
         x=TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]), weight=describe_weight(weight, result, tiling),
-        codes=weight, rows=len(x), inputs=x.shape[1], tiles=tiles, result=result,
-        ahead=piece_bytes(tiling, weight_rows=len(weight)),
+        rows=len(x), inputs=x.shape[1], tiles=tiles, result=result,
         ROWS=tiling.rows, OUTPUTS=tiling.outputs, DEPTH=tiling.depth, PERSISTENT=tiling.persistent,
     )  # fmt: skip
 
