@@ -133,6 +133,7 @@ def long_chunks():
 
 def deltas():
     cuda.delta_rule(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)], interval=2, slab_rows=256))
+    cuda.delta_rule(*delta_case(BF16, 16, 32, 128, [(9, 9, 4)], drafts=3, interval=2, slab_rows=256))
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9], [(0, 9)], turned=64, extras="norm gates"))
 
 

@@ -305,6 +305,9 @@ def delta_case(dtype, key_heads, heads, dim, decodes=(), chunks=(), drafts=0, in
     recent, slabs, inputs_at = records.CONV_HISTORY + interval - 1 + drafts, 3, (1 + heads) * dim + 7
     pages = (inputs_at + heads * recent * records.INPUT_ROWS) // (slabs * slab_rows) + 1
     batch = batch_of([span[1:] for span in decodes], chunks, pages, 16, [span[0] for span in decodes])
+    if drafts:
+        ahead = ints([*(row for _, _, rows in decodes for row in range(rows)), 0])
+        batch = dataclasses.replace(batch, draft_spans=DraftSpans(ahead=ahead, longest=1 + drafts))
     values = torch.randn(slabs, batch.state_pages.numel(), slab_rows, dim) / 4
     width = -(-(2 * (key_heads + heads) * dim + 2 * heads) // 16) * 16
     projected = torch.randn(len(batch.slots), width).to(dtype)

@@ -33,14 +33,15 @@ def as_seen(tokens, images):
 
 
 class SeeingRunner(FakeRunner):
-    """Its KV depends on the images. Like a real device it keeps one tile, and it checks each feature that is read."""
+    """Its KV depends on the images. Like a real device it keeps tiles, and it checks each feature that is read."""
 
     def __init__(self, rng, tower, rows_per_layer, **settings):
         super().__init__(rng, **settings)
         self.tower_cost = TowerCost(tower, tower.layer_multiplications(tower.patches_in(SIDE, SIDE)) / rows_per_layer)
         self.rows_per_layer = self.tower_cost.rows_per_slice(SIDE, SIDE)
         self.info = dataclasses.replace(self.info, images=tower.input)
-        self.kept = None
+        self.kept = {}
+        self.most_kept = 0
 
     def forward(self, plan):
         given = [seq.tokens for seq in plan.loads]
@@ -51,18 +52,26 @@ class SeeingRunner(FakeRunner):
             seq.tokens = tokens
 
         read = {}
+        if plan.image_tiles:
+            going_on = {*plan.slots_with_tiles, *(work.slot for work in plan.image_tiles if work.slices.start)}
+            self.kept = {slot: kept for slot, kept in self.kept.items() if slot in going_on}
         for work in plan.image_tiles:
             tile = work.slot, work.adapter, work.pixels.tobytes()
-            assert work.slices.start == 0 or self.kept == (tile, work.slices.start)
+            kept = self.kept.pop(work.slot, None)
+            assert work.slices.start == 0 or kept[:2] == (tile, work.slices.start)
             assert work.slices.stop == LAYERS or not len(work.positions)
             if self.tower_cost.tower.bidirectional_layers and len(work.positions):
                 assert work.features.stop == TILE_TOKENS
             if work.is_kept:
-                self.kept = tile, work.slices.stop
+                self.kept[work.slot] = tile, work.slices.stop, TILE_TOKENS - work.features.stop
             for position, index in zip(work.positions, range(TILE_TOKENS)[work.features], strict=True):
                 read[work.slot, position] = feature(work.pixels, index)
         rows = [(span.slot, at) for span in plan.chunks for at in range(span.start, span.start + span.rows)]
         assert read == {(slot, at): self.tokens[slot][at] for slot, at in rows if self.tokens[slot][at] >= VOCAB}
+        unread = sorted(count for _, _, count in self.kept.values())
+        assert sum(slices < LAYERS for _, slices, _ in self.kept.values()) <= 1
+        assert sum(unread[:-1]) < self.config.max_num_batched_tokens
+        self.most_kept = max(self.most_kept, len(self.kept))
 
         charged = sum(len(work.slices) for work in plan.image_tiles) * self.rows_per_layer
         cost = charged + sum(span.rows for span in plan.spans)
@@ -120,7 +129,7 @@ def simulate(seed, stores, tower):
                 assert seen + reply == plain_loop(seen, request.sampling, engine.info.limits.context)[0]
                 del replies[update.id]
     assert not (replies or unsent or engine.busy)
-    return engine.stats()
+    return dataclasses.asdict(engine.stats()) | {"kept_several": engine._runner.most_kept > 1}
 
 
 @pytest.mark.parametrize(
@@ -139,10 +148,11 @@ def test_random_schedules_with_images_equal_a_plain_loop(monkeypatch, tiny, stor
     totals = Counter()
     for seed in range(40):
         try:
-            stats = dataclasses.asdict(simulate(seed, stores.split(), tower))
+            stats = simulate(seed, stores.split(), tower)
             totals.update({name: count for name, count in stats.items() if isinstance(count, int)})
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
     assert totals["prefix_hit_tokens"] > 100
+    assert totals["kept_several"] > 0 or stores != "all state"
     assert totals["preemptions"] > 0 or stores == "window"

@@ -33,6 +33,7 @@ FULL = Step(
     uploads={2: {"q_proj": Pair(down=MATRIX.bfloat16(), up=MATRIX.T)}},
     changes=np.arange(6).reshape(3, 2).T,
     started_slots=[7],
+    slots_with_tiles=[2],
     draft_passes=[SHAPE.blank()],
     image_marks=ImageMarks(
         rows=np.empty(0, np.int64),

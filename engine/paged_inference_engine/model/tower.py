@@ -22,7 +22,7 @@ from ..spec.model.tower import CHANNELS
 from ..weights.checkpoint import Safetensors
 from ..weights.formats import FOR_ACTIVATIONS
 from ..weights.reader import Reader
-from .tower_stages import Activate, Grid, Stage, load_chain, load_stage
+from .tower_stages import Activate, Grid, Product, Stage, load_chain, load_product, load_stage
 
 # Only attention takes more patches at once, which bounds the tower's memory. Smaller tiles share a pass up to so many.
 PASS_PATCHES = 8192
@@ -38,8 +38,8 @@ class TowerLayer:
     out: Stage
     mlp_norm: Stage
     gate: Stage | None
-    up: Stage
-    activation: Stage
+    up: Product
+    activation: Activate
     down: Stage
 
     def begin(self, x: Tensor, grid: Grid) -> Tensor:
@@ -97,7 +97,7 @@ class TowerLayer:
         if self.gate:
             wide = self.activation(self.gate(normed, grid), grid).mul_(self.up(normed, grid))
         else:
-            wide = self.activation(self.up(normed, grid), grid)
+            wide = self.up.activated(normed, grid, self.activation)
         x += self.down(wide, grid)
 
 
@@ -275,7 +275,7 @@ def _read_layer(spec: TowerLayerSpec, reader: Reader[Any]) -> TowerLayer:
         out=load_chain(spec.out, reader),
         mlp_norm=load_stage(spec.mlp_norm, reader),
         gate=load_stage(spec.gate, reader) if spec.gate else None,
-        up=load_stage(spec.up, reader),
+        up=load_product(spec.up, reader),
         activation=Activate(spec.activation),
         down=load_chain(spec.down, reader),
     )

@@ -6,6 +6,7 @@ are joined or pooled it has only one. A stage with weights first converts its in
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import isqrt
 from typing import Any, Protocol, Self, assert_never
 
 import torch
@@ -78,6 +79,15 @@ class Product:
             y += F.linear(F.linear(x, layer.low_rank.down[0, grid.adapter]), layer.low_rank.up[:, grid.adapter])
         return y.clamp_(*self.output_range) if self.output_range else y
 
+    def activated(self, x: Tensor, grid: Grid, activation: "Activate") -> Tensor:
+        """Applies an activation to the product. cuBLAS can apply one kind of GELU on its way."""
+        layer = self.layer
+        is_plain = not (self.input_range or self.output_range or (layer.low_rank and grid.adapter >= 0))
+        if not (x.is_cuda and is_plain and layer.bias is not None and activation.kind == "gelu_pytorch_tanh"):
+            return activation(self(x, grid), grid)
+        rows = x.to(layer.weight.dtype).flatten(0, 2)
+        return torch._addmm_activation(layer.bias, rows, layer.weight.T, use_gelu=True).unflatten(0, x.shape[:3])
+
 
 @dataclass(frozen=True, slots=True)
 class Normalize:
@@ -91,14 +101,25 @@ class Normalize:
 
 @dataclass(frozen=True, slots=True)
 class GridPositions:
-    table: Tensor  # float32 [1, width, row, column]
+    table: Tensor  # float32 [row and column, width]
 
     def __call__(self, x: Tensor, grid: Grid) -> Tensor:
-        across = grid.columns / max(1, grid.width - 1)
-        down = grid.rows / max(1, grid.height - 1)
-        places = torch.stack([across, down], 2)[None] * 2 - 1
-        sampled = F.grid_sample(self.table, places, mode="bilinear", padding_mode="border", align_corners=True)
-        return x + sampled.permute(0, 2, 3, 1).to(x.dtype)
+        """Each patch takes a weighted sum of four entries. `grid_sample` would take ten times as long on a GPU."""
+        side = isqrt(len(self.table))
+        above, down = _between(grid.rows.flatten(), grid.height, side)
+        left, across = _between(grid.columns.flatten(), grid.width, side)
+        corners = (above[:, :, None] * side + left[:, None, :]).flatten(1)
+        weights = (down[:, :, None] * across[:, None, :]).flatten(1)
+        sampled = F.embedding_bag(corners, self.table, per_sample_weights=weights, mode="sum")
+        return x + sampled.view(x.shape[1:]).to(x.dtype)
+
+
+def _between(places: Tensor, count: int, side: int) -> tuple[Tensor, Tensor]:
+    """Stretches `count` places over `side` entries. Returns the two entries around each place, and their weights."""
+    stretched = places * ((side - 1) / max(1, count - 1))
+    before = stretched.long()
+    share = stretched - before
+    return torch.stack([before, before + 1], 1).clamp_(max=side - 1), torch.stack([1 - share, share], 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,14 +175,13 @@ def load_stage(spec: StageSpec, reader: Reader[Any]) -> Stage:
         case NormSpec():
             return Normalize(reader.ops, reader.norm(spec))
         case ProductSpec():
-            return _load_product(spec, reader)
+            return load_product(spec, reader)
         case BareMatrixSpec():
             return Product(Linear(reader.small(spec.name, (spec.inputs, spec.outputs)).T.contiguous()))
         case ConvolutionSpec():
             return _load_convolution(spec, reader)
         case GridPositionsSpec():
-            table = reader.exact(spec.name, (spec.side**2, spec.width))
-            return GridPositions(table.T.contiguous().view(1, spec.width, spec.side, spec.side))
+            return GridPositions(reader.exact(spec.name, (spec.side**2, spec.width)).clone())
         case AxisPositionsSpec():
             if spec.axis_first:
                 return AxisPositions(reader.small(spec.name, (2, spec.positions, spec.width)))
@@ -177,7 +197,7 @@ def load_stage(spec: StageSpec, reader: Reader[Any]) -> Stage:
     assert_never(spec)
 
 
-def _load_product(spec: ProductSpec, reader: Reader[Any]) -> Product:
+def load_product(spec: ProductSpec, reader: Reader[Any]) -> Product:
     """Few checkpoints quantise their tower, and such a matrix is dequantized for good."""
     stored = reader.split_outputs(spec.linear)
     weight = reader.as_small(stored.weight.dequantize()).contiguous()

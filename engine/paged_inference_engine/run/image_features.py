@@ -71,7 +71,7 @@ class ImageFeatures:
         self._is_image = embedding.new_zeros(rows, 1, dtype=torch.bool)
         self._sees_until = embedding.new_zeros(rows, dtype=torch.int32) if spec.bidirectional_layers else None
         self._has_marks = False
-        self._kept: Progress | Tensor | None = None  # This is the unfinished tile, or else its features.
+        self._kept: dict[int, Progress | Tensor] = {}  # A slot has its unfinished tile, or else the unread features.
         self._mrope = None
         if spec.mrope_axes:
             [rotation] = {part.attention.rotation for part in model.parts if isinstance(part, AttentionPart)}
@@ -91,11 +91,14 @@ class ImageFeatures:
             fields["sees_until"] = self._sees_until[:rows]
         return fields
 
-    def write(self, tiles: list[TileWork], marks: ImageMarks | None) -> None:
+    def write(self, tiles: list[TileWork], slots_with_tiles: list[int], marks: ImageMarks | None) -> None:
         """Queues the tower's work, and leaves the buffers with just these marks."""
         if self._mrope:
             self._mrope.write(marks.rope if marks else None)
         self._clear()
+        if tiles:  # An aborted request may have left a tile, whose memory these need.
+            going_on = {*slots_with_tiles, *(work.slot for work in tiles if work.slices.start)}
+            self._kept = {slot: kept for slot, kept in self._kept.items() if slot in going_on}
         pieces = list(self._compute(tiles))
         if marks is None or not len(marks.rows):
             return
@@ -123,32 +126,37 @@ class ImageFeatures:
             assert self._tower
             alike = list(group)
             height, width, _ = alike[0].pixels.shape
-            most = max(1, PASS_PATCHES // self._tower.spec.patches_in(height, width))
+            are_new = alike[0].slices.start == 0
+            most = max(1, PASS_PATCHES // self._tower.spec.patches_in(height, width)) if are_new else 1
             for first in range(0, len(alike), most):
                 yield from self._run_together(self._tower, alike[first : first + most])
 
     def _run_together(self, tower: Tower, together: list[TileWork]) -> Iterator[Tensor]:
         result = self._advance(tower, together)
-        if isinstance(result, Progress):  # A step leaves only one tile unfinished, so it has had a pass of its own.
-            self._kept = result
+        if isinstance(result, Progress):  # Only one tile has slices left after a step, so it has had a pass of its own.
+            self._kept[together[0].slot] = result
             return
+        height, width, _ = together[0].pixels.shape
+        tokens = tower.spec.input.tokens_in(height, width)
         for work, features in zip(together, result, strict=True):
-            if work.is_kept:  # A view would keep the other tiles' features too.
-                self._kept = features[None].clone() if len(together) > 1 else result
+            read_before = tokens - len(features)
+            start = work.features.start - read_before
+            stop = max(0, work.features.stop - read_before)
+            if work.is_kept:  # A view would keep all the other features too.
+                self._kept[work.slot] = features[None, stop:].clone()
             if len(work.positions):
-                yield features[work.features]
+                yield features[start:stop]
 
     def _advance(self, tower: Tower, together: list[TileWork]) -> Progress | Tensor:
-        """Runs the tiles' slices. Returns their features if no slice is left."""
+        """Runs the tiles' slices. Returns their unread features if no slice is left."""
         slices = together[0].slices
         slices_per_layer = together[0].slices_per_layer
-        so_far = self._kept
-        self._kept = None
         if slices.start == 0:
-            so_far = None  # An aborted request may have left a tile, whose memory this one needs.
+            self._kept.pop(together[0].slot, None)  # The slot's last owner may have left one.
             pixels = upload(np.stack([work.pixels for work in together]), self._group.device)
-            so_far = tower.embed(pixels, together[0].adapter)
-        assert so_far is not None
+            so_far: Progress | Tensor = tower.embed(pixels, together[0].adapter)
+        else:
+            so_far = self._kept.pop(together[0].slot)
         if not isinstance(so_far, Progress):
             return so_far
         so_far = tower.run(so_far, slices, slices_per_layer)

@@ -68,12 +68,19 @@ class Step:
     started_slots: list[int] = field(default_factory=list)  # The drafter forgets what was in these.
     draft_passes: list[Layout] = field(default_factory=list)
     image_tiles: list[TileWork] = field(default_factory=list)  # Only the leader is told of these.
+    slots_with_tiles: list[int] = field(default_factory=list)
     image_marks: ImageMarks | None = None
     layout: Layout | None = None  # A step without one has no forward pass.
 
     def split_after_drafts(self) -> tuple["Step", "Step"]:
         first = replace(self, image_tiles=[], image_marks=None, layout=None)
-        return first, Step(image_tiles=self.image_tiles, image_marks=self.image_marks, layout=self.layout)
+        rest = Step(
+            image_tiles=self.image_tiles,
+            slots_with_tiles=self.slots_with_tiles,
+            image_marks=self.image_marks,
+            layout=self.layout,
+        )
+        return first, rest
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -165,7 +172,7 @@ class Rank:
         if self.drafts:
             self.drafts.begin(step.started_slots, step.draft_passes)
         if self._images:
-            self._images.write(step.image_tiles, step.image_marks)
+            self._images.write(step.image_tiles, step.slots_with_tiles, step.image_marks)
         layout = step.layout
         if layout is None:
             return None

@@ -104,6 +104,7 @@ class Runner:
 
         self._done = torch.cuda.Event() if config.device == "cuda" else None
         self._rows_before = 0
+        self._ran_tower = False
         self._has_forward_pass = False  # This says whether the newest plan has one.
         # Between `forward` and `sample`, a step has either not begun, or has begun and has its outputs.
         self._not_begun: Step | None = None
@@ -197,6 +198,7 @@ class Runner:
             self._run_deferred()
             defers = self._would_hold_back(layout, plan)
             self._rows_before = layout.shape.rows if layout else 0
+            self._ran_tower = any(work.slices for work in plan.image_tiles)
         drafting = [span for span in plan.decodes if span.rows > 1] if plan.drafts else []
         self._checked_slots = [span.slot for span in drafting if span.seq.request.constraint]
         self._draft_count = plan.drafts
@@ -208,6 +210,7 @@ class Runner:
             started_slots=[seq.slot for seq in plan.loads] if self.draft else [],
             draft_passes=rank.drafts.lay_out([span.slot for span in drafting], plan.drafts) if rank.drafts else [],
             image_tiles=plan.image_tiles,
+            slots_with_tiles=plan.slots_with_tiles,
             image_marks=marks,
             layout=layout,
         )
@@ -285,6 +288,8 @@ class Runner:
     def _would_hold_back(self, layout: Layout | None, plan: Plan) -> bool:
         lacks_graph = bool(layout and self._rank.graphs and layout.shape not in self._rank.shapes)
         runs_tower = any(work.slices for work in plan.image_tiles)  # No graph holds its kernels.
+        if self._ran_tower:  # The step before is then long enough to launch another one's tower in.
+            runs_tower = False
         return (lacks_graph or runs_tower or bool(plan.uploads)) and 0 < self._rows_before <= PADDED_ROWS
 
     def _run_deferred(self) -> None:

@@ -65,8 +65,9 @@ def image_working_bytes(tower: TowerSpec, config: Settled, hidden: int) -> Image
     feature = (1 + len(tower.deepstack)) * hidden * itemsize
     coordinates = 2 * 8 + (2 * len(tower.rope.row_frequencies) * FLOAT32 if tower.rope else 0)
     kept_tile = tokens * (tower.token_patches * (tower.width * itemsize + coordinates) + feature)
-    # The buffer holds a step's features, and the merge makes up to two more copies of the hidden states.
-    lasting = kept_tile + most_rows(config) * (feature + 2 * hidden * itemsize)
+    # The buffer holds a step's features, and so do the tiles that are nearly read. The merge makes up to two more
+    # copies of the hidden states.
+    lasting = kept_tile + most_rows(config) * (2 * feature + 2 * hidden * itemsize)
 
     # A layer holds its input, Q, K, V, their mixture and its output. Windows copy Q, K, V and the mixture once more.
     copies = 10 if any(layer.window for layer in tower.layers) else 6

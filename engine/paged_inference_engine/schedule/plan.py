@@ -92,6 +92,7 @@ class Plan:
     drafts: int = 0  # So many are made for each decode with several rows, though it may check fewer.
     chunks: list[Span] = field(default_factory=list)  # Each prefills tokens that the host loaded.
     image_tiles: list[TileWork] = field(default_factory=list)  # The tower works on these before the forward pass.
+    slots_with_tiles: list[int] = field(default_factory=list)  # If it has any work, these slots have more to come.
     shared: list[SharedPrefix] = field(default_factory=list)  # A runner may read each of these just once.
     admits: bool = True  # More sequences may still start in this step.
 

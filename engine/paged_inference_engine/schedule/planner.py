@@ -61,6 +61,8 @@ class Planner:
                 budget -= self._plan_decode(plan, seq, most_rows=min(rows_for_each, budget))
         while budget and self._sequences.waiting and plan.admits and self._admit(plan, budget):
             budget -= self._plan_chunk(plan, self._sequences.running[-1], budget)
+        if plan.image_tiles:
+            plan.slots_with_tiles = [seq.slot for seq in self._sequences.running if seq.image_tiles]
         plan.decodes.sort(key=attrgetter("start"), reverse=True)  # Attention balances best with the long ones first.
         if self._finds_shared and len(plan.decodes) > 1:
             plan.decodes, plan.shared = arrange(plan.decodes, self._config.block_size)
@@ -139,7 +141,7 @@ class Planner:
         if end == wanted < seq.loaded:  # A request that started in the rows that are left would miss its later blocks.
             plan.admits = False
         tower_rows = tiles.read(start, end, plan.image_tiles) if tiles else 0
-        if tiles:  # Some are still left, and the device keeps an unfinished tile for only one sequence.
+        if tiles and not tiles.are_nearly_read(start, end):  # The device has room for only one unfinished tile.
             plan.admits = False
         return end - start + tower_rows
 
@@ -166,7 +168,7 @@ class Planner:
         """Limits drafts to a share of the step. They leave room for an image whose rows must all be in one step."""
         if not self._sequences.running:
             return budget
-        youngest = self._sequences.running[-1]  # No other can have tiles left.
+        youngest = self._sequences.running[-1]  # No other can have such an image left.
         if youngest.image_tiles:
             budget -= youngest.image_tiles.least_rows(youngest.planned)
         return budget // len(self._sequences.running)

@@ -6,8 +6,9 @@ spread over several steps, a few *slices* in each. A slice is usually one of the
 minutes for one layer of a photo, so there a large tile has several slices in each layer, each for some of its tokens.
 
 A step may therefore leave one tile unfinished: either its slices have not all run, or its features have not all been
-read. The device keeps that one tile for the next step. The scheduler admits nothing while a sequence has tiles left,
-so no two sequences ever need that place.
+read. The device keeps that tile for the next step. The scheduler admits nothing while a sequence has tiles left, so
+only one such tile takes memory. The exception is a last tile that is nearly read, as when a chunk has had to end inside
+it for a snapshot. Its unread features are fewer than the chunk's rows, so all of those together fit one step.
 
 In some decoders a tile's rows all see each other. A chunk then never ends inside a tile. It may start inside one, after
 a cache hit, because the cached rows were computed together with the whole of that same tile.
@@ -46,7 +47,7 @@ class TowerCost(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class TileWork:
-    """Says what one step does with one tile. Unless `slices` starts at 0, it is the tile that the device has kept."""
+    """Says what one step does with one tile. Unless `slices` starts at 0, it is the tile that its slot has kept."""
 
     slot: int
     adapter: int
@@ -117,6 +118,12 @@ class Tiles:
     def cost(self) -> int:
         """Returns the rows that all the tower's remaining work is charged as."""
         return sum(tile.cost for tile in self._left)
+
+    def are_nearly_read(self, start: int, end: int) -> bool:
+        """Tells whether a chunk of these positions has left only features that are ready, and fewer than its rows."""
+        if len(self._left) != 1 or self._left[0].slices_left:
+            return False
+        return np.count_nonzero(self._left[0].positions >= end) < end - start
 
     def affordable_rows(self, start: int, allowance: int) -> int:
         """Returns how many rows a chunk from `start` may have, if the allowance pays for them and for their tiles."""

@@ -26,10 +26,12 @@ def check_delta_rule(ops, device, args, *, together=2):
         {"decodes": [(70, 70, 1), (1, 1, 1), (2, 2, 1), (8, 8, 1), (9, 9, 1)]},
         {"decodes": [(70, 72, 3), (1, 1, 4), (1, 4, 1), (9, 9, 1)], "drafts": 3},
         {"decodes": [(70, 70, 1), (1, 2, 3), (2, 4, 1), (8, 11, 3), (9, 14, 1)], "drafts": 2, "interval": 4},
+        {"decodes": [(3, 19, 16), (9, 9, 2)], "drafts": 15, "interval": 2},
+        {"decodes": [(70, 71, 1), (2, 2, 1)], "interval": 2},
         {"decodes": [(5, 5, 1)], "chunks": [(0, 70), (150, 2), (1, 1), (2, 9), (31, 50)]},
         {"chunks": [(9, 5), (0, 1)], "drafts": 2},
     ],
-    ids=["decodes", "drafts", "states-behind", "mixed", "chunks-beside-drafts"],
+    ids=["decodes", "drafts", "drafts-behind", "most-drafts", "decodes-behind", "mixed", "chunks-beside-drafts"],
 )
 @pytest.mark.parametrize("exact", [False, True])
 def test_delta_rule(tuned, half, spans, exact):
@@ -40,6 +42,21 @@ def test_delta_rule(tuned, half, spans, exact):
 def test_delta_rule_with_more_chunks_than_programs(device, monkeypatch):
     monkeypatch.setattr(import_module(f"{kernels.__name__}.delta.dispatch"), "SCANS", 2)
     check_delta_rule(kernels, device, delta_case(torch.float32, 1, 1, 16, chunks=[(start, 7) for start in range(5)]))
+
+
+def test_delta_rule_of_drafts_token_by_token(device):
+    """Such heads are too wide for the kernel that takes a span at once."""
+    spans = [(70, 70, 1), (1, 2, 3), (8, 11, 3)]
+    check_delta_rule(kernels, device, delta_case(torch.float32, 1, 1, 128, spans, drafts=2, interval=2, slab_rows=256))
+
+
+def test_a_draft_that_overflows_spoils_neither_the_state_nor_the_rows_before_it(device):
+    projected, net, states, batch = delta_case(torch.float32, 1, 2, 16, [(5, 6, 3)], drafts=2)
+    untouched = moved((projected, net, states, batch), device)
+    projected[2] = torch.nan
+    overflowing = moved((projected, net, states, batch), device)
+    assert torch.equal(kernels.delta_rule(*overflowing)[:2], kernels.delta_rule(*untouched)[:2])
+    assert overflowing[2].values.isnan().sum() == 2 * (3 * 16 + 2)  # These are the draft's own kept inputs.
 
 
 def test_delta_rule_of_one_token_repeated(tuned, half):
@@ -64,6 +81,12 @@ def test_delta_rule_at_full_size(gpu_only):
         "cuda",
         delta_case(torch.bfloat16, 16, 32, 128, decodes, [(0, 300), (777, 100)], interval=2, slab_rows=256),
     )
+
+
+def test_delta_rule_of_spans_at_full_size(gpu_only):
+    spans = [(100 + 7 * row, 100 + 7 * row + row % 5, 1 + row % 4) for row in range(10)]
+    case = delta_case(torch.bfloat16, 16, 32, 128, spans, [(0, 30)], drafts=3, interval=2, slab_rows=256)
+    check_delta_rule(kernels, "cuda", case)
 
 
 def test_neither_a_neighbour_nor_an_earlier_owner_of_its_pages_reaches_a_chunk(tuned, half):

@@ -17,6 +17,7 @@ from ...ops.weight import LARGEST_GROUP, Weight
 from ...weights.reader import Reader
 from ..vocab_split import VocabSplit
 
+MOST_ROUGH_ROWS = 64  # For more, dequantizing the copy takes longer than reading the exact matrix.
 QUANTIZED_ROWS = 2**13  # So many are quantized at a time, which bounds the memory that it takes.
 
 
@@ -30,6 +31,8 @@ class Vocabulary(Generic[Packed]):
 
     def logits(self, ops: Ops[Packed], normed: Tensor) -> Tensor:
         """Returns a logit for each of the head's own tokens."""
+        if self.exact is not None and len(normed) > MOST_ROUGH_ROWS:
+            return F.linear(normed, self.exact)
         logits = ops.linear(normed, self.head)
         if self.exact is not None:
             ops.rescore(logits, normed, self.exact)

@@ -51,6 +51,7 @@ def state_cache(states: States, batch: Batch) -> StateCache:
 @triton.jit
 def row_start(cache, slot, row, live, DIM: tl.constexpr):
     """Returns pointers to the starts of rows of a sequence's memory, each of which has DIM values."""
+    row = row.to(tl.uint32)  # Dividing takes fewer instructions without a sign.
     table = cache.page_tables + slot.to(tl.int64) * cache.table_stride
     page = tl.load(table + row // (cache.SLABS * cache.SLAB_ROWS), live, 0)
     slab = (row // cache.SLAB_ROWS % cache.SLABS * cache.pages + page).to(tl.int64)

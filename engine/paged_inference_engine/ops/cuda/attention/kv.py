@@ -94,7 +94,8 @@ def unpadded(live, heads):
 def rope_positions(prep, rows, positions):
     """Returns the positions by which `load_heads` rotates these rows of the batch."""
     if prep.shifts is not None:
-        positions += tl.load(prep.shifts + rows)
+        # The blank step that sets a graph up has only position 0, but meets the shifts of the real step after it.
+        positions = tl.maximum(positions + tl.load(prep.shifts + rows), 0)
     return positions
 
 

@@ -1,7 +1,7 @@
 """This is the recurrent form of the gated delta rule, for decodes.
 
 A *span* is a sequence's newest token and its drafts. One program does everything for one head of one span, so it reads
-the state once.
+the state once. Spans with drafts come here only where `spans.py`, which is faster for them, does not fit.
 """
 
 import triton

@@ -2,28 +2,35 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...records import Batch, Delta, States
+from ...records import CONV_HISTORY, Batch, Delta, States
 from ..launch import architecture, is_sm90_or_later, launch
 from ..states import Rows, state_cache
 from .decode import delta_step
 from .heads import Net
 from .prefill import Solved, Tiled, delta_convolve, delta_finish, delta_scan, delta_solve
+from .spans import delta_spans
 
 CONVOLVED_ROWS = 16  # Each program of the convolution, and of the final norm, takes this many rows.
 SCANS = 16  # This many chunks are scanned at once.
 SCANNED_CHANNELS = 64  # Each program scans this many channels of V, the fewest that the fastest instructions take.
 TMA_ALIGNMENT = 128  # A tile's bytes must be a multiple of this, since Triton lays a loop's stages of it end to end.
 SOLVE_REGISTERS = 168  # With this many for each thread, three programs fit a multiprocessor.
+WIDEST_SPAN_HEAD = 256  # With more bytes in a head, `delta_spans` would outgrow a small card's shared memory.
+SPAN_WARPS = 8
+SPAN_REGISTERS = 128
 
 
 def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
     """Runs a gated delta net on the batch's decodes and chunks, and updates their states. See `Ops.delta_rule`."""
     out = projected.new_empty(len(projected), net.heads * net.dim)
-    if decodes := len(batch.decodes):
+    decodes = len(batch.decodes)
+    if decodes and batch.draft_spans and net.dim * projected.itemsize <= WIDEST_SPAN_HEAD:
+        _delta_rule_spans(projected, out, net, states, batch)
+    elif decodes:
         launch(
             delta_step, grid=(net.heads, decodes), num_warps=4,  # With more, Triton keeps the state in two layouts.
             projected=projected, out=out, slots=batch.decodes, positions=batch.positions, rows=decodes,
@@ -33,6 +40,19 @@ def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> T
     if len(batch.chunks):
         _delta_rule_chunks(projected, out, net, states, batch)
     return out
+
+
+def _delta_rule_spans(projected: Tensor, out: Tensor, net: Delta, states: States, batch: Batch) -> None:
+    rows = len(batch.decodes)
+    most_behind = states.recent - CONV_HISTORY
+    most_drafts = most_behind - (states.interval - 1)
+    launch(
+        delta_spans, grid=(net.heads, rows), num_warps=SPAN_WARPS, maxnreg=SPAN_REGISTERS,
+        projected=projected, out=out, slots=batch.decodes, positions=batch.positions,
+        rows=rows, state_lengths=batch.state_lengths, states_at=states.states_at, inputs_at=states.inputs_at,
+        cache=state_cache(states, batch), net=_net(net, projected),
+        TOKENS=max(16, next_power_of_2(most_behind + 1 + most_drafts)),
+    )  # fmt: skip
 
 
 def _delta_rule_chunks(projected: Tensor, out: Tensor, net: Delta, states: States, batch: Batch) -> None:

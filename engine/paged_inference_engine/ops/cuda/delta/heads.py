@@ -46,10 +46,16 @@ def state_of(cache, slot, states_at, head, value_channels, net):
 
 
 @triton.jit
+def kept_row(cache, slot, inputs_at, head, position, kind, live, net):
+    """Returns where a head keeps the inputs of a kind for a position. Such rows are its convolution state."""
+    row = inputs_at + (head * cache.RECENT + position.to(tl.uint32) % cache.RECENT) * INPUT_ROWS + kind
+    return row_start(cache, slot, row, live, net.DIM)
+
+
+@triton.jit
 def kept_inputs(cache, slot, inputs_at, head, position, kind, live, net):
-    """Returns [n, DIM] pointers to where a head keeps the inputs of a kind for a position (its convolution state)."""
-    row = inputs_at + (head * cache.RECENT + position % cache.RECENT) * INPUT_ROWS + kind
-    return row_start(cache, slot, row, live, net.DIM) + tl.arange(0, net.DIM)[None, :]
+    """Returns [n, DIM] pointers to the values of [n, 1] kept rows."""
+    return kept_row(cache, slot, inputs_at, head, position, kind, live, net) + tl.arange(0, net.DIM)[None, :]
 
 
 @triton.jit

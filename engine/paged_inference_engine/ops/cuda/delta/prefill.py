@@ -18,7 +18,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..attention.kv import LARGEST_KV
 from ..launch import await_inputs
 from ..pointwise import silu
 from ..states import chunk_slots, in_same_chunk
@@ -40,6 +39,7 @@ from .heads import (
     state_of,
     strength_column,
 )
+from .tiles import finite, invert, product
 
 Tiled: TypeAlias = Tensor | TensorDescriptor  # This is a matrix of whole tiles. TMA reads it where the GPU has that.
 
@@ -72,17 +72,6 @@ def _queries_and_keys(convolved, first, head, net, TILE: tl.constexpr):
     queries = _load(convolved, first, column_of(QUERY, head, net), ROWS=TILE, COLUMNS=net.DIM, WIDTH=conv_width(net))
     keys = _load(convolved, first, column_of(KEY, head, net), ROWS=TILE, COLUMNS=net.DIM, WIDTH=conv_width(net))
     return queries, keys
-
-
-@triton.jit
-def _finite(x):
-    """Zeroes NaN and huge values. Chunks that share a tile are kept apart by factors of zero, which a NaN survives."""
-    return tl.where(tl.abs(x) <= LARGEST_KV, x, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _product(left, right, add_to=None):
-    return tl.dot(left, right, add_to, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["rows", "decodes", "inputs_at"])
@@ -120,7 +109,7 @@ def delta_convolve(
             inputs = tl.load(kept, is_kept, 0.0)
             inputs += tl.load(given - back * net.WIDTH, in_batch, 0.0)
             total += inputs * conv_weights(CONV_HISTORY - back, columns, columns >= 0, net)
-    heads = _finite(silu(total))
+    heads = finite(silu(total))
     if kind < VALUE:
         heads = l2_normalized(heads) * tl.where(kind == QUERY, net.DIM**-0.5, 1.0)
     tl.store(convolved + row.to(tl.int64) * conv_width(net) + columns, heads)
@@ -139,8 +128,8 @@ def delta_solve(projected, convolved, solved, batch, rows, decodes, net, TILE: t
     queries, keys = _queries_and_keys(convolved, first, head, net, TILE)
     live = slot >= 0
     gates = projected + row.to(tl.int64) * net.WIDTH + strength_column(head, net)
-    betas = tl.sigmoid(_finite(tl.load(gates, live, 0.0)))
-    decay_inputs = _finite(tl.load(gates + net.HEADS, live, 0.0))
+    betas = tl.sigmoid(finite(tl.load(gates, live, 0.0)))
+    decay_inputs = finite(tl.load(gates + net.HEADS, live, 0.0))
     log_alphas = log_decay(decay_inputs, tl.load(net.decay_rates + head), tl.load(net.decay_biases + head))
     log_since_start, _ = tl.associative_scan((log_alphas, slot), 0, _add_within_chunk)
     log_from_here, _ = tl.associative_scan((log_alphas, slot), 0, _add_within_chunk, reverse=True)
@@ -152,36 +141,15 @@ def delta_solve(projected, convolved, solved, batch, rows, decodes, net, TILE: t
     log_between = tl.minimum(log_since_start[:, None] - log_since_start[None, :], 0.0)
     decay_mask = tl.where(sees, tl.exp(log_between), 0.0)
     square = place[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    tl.store(solved.scores + square, _product(queries, keys.T) * decay_mask)
-    overlaps = _product(keys, keys.T) * decay_mask * betas[:, None]
-    tl.store(solved.mixing + square, _inverse(overlaps, EXACT=keys.dtype.is_fp32()) * betas[None, :])
+    tl.store(solved.scores + square, product(queries, keys.T) * decay_mask)
+    overlaps = product(keys, keys.T) * decay_mask * betas[:, None]
+    tl.store(solved.mixing + square, invert(overlaps, EXACT=keys.dtype.is_fp32()) * betas[None, :])
 
 
 @triton.jit
 def _add_within_chunk(total, total_slot, value, slot):
     """Takes one step of a cumulative sum that starts again at each chunk."""
     return tl.where(total_slot == slot, total + value, value), slot
-
-
-@triton.jit
-def _inverse(matrix, EXACT: tl.constexpr):
-    """Inverts the identity plus what lies below the diagonal of `matrix`.
-
-    It starts with the blocks of two rows along the diagonal, and each round doubles the size of the inverted blocks.
-    """
-    SIDE: tl.constexpr = matrix.shape[0]
-    DTYPE: tl.constexpr = tl.float32 if EXACT else tl.float16  # The entries are near 1, and bfloat16 has too few bits.
-    row = tl.arange(0, SIDE)[:, None]
-    column = tl.arange(0, SIDE)[None, :]
-    apart = tl.where(row > column, row ^ column, 0)  # Its top bit is the size of the two blocks that an entry joins.
-    inverse = tl.where(row == column, 1.0, tl.where(apart == 1, -matrix, 0.0))
-    size = 2
-    while size < SIDE:
-        joining = tl.where((apart >= size) & (apart < 2 * size), matrix, 0.0).to(DTYPE)
-        rounded = inverse.to(DTYPE)
-        inverse -= _product(_product(rounded, joining).to(DTYPE), rounded)
-        size *= 2
-    return inverse
 
 
 @triton.jit(do_not_specialize=["most_chunks", "tiles", "states_at", "inputs_at"])
@@ -263,10 +231,10 @@ def _take_tile(state, queries, keys, values, solved, tile, live):
     to_end = _load(solved[3], tile, 0, ROWS=1, COLUMNS=TILE, WIDTH=TILE)
     before = state.to(DTYPE)
     whole_decay = tl.min(tl.where(live[None, :], since_start, 1.0), 1, keep_dims=True)
-    predicted = _product(before, keys.T)
-    from_state = _product(before, queries.T)
-    corrections = _product((predicted * -since_start).to(DTYPE), mixing.T, _product(values.T, mixing.T))
+    predicted = product(before, keys.T)
+    from_state = product(before, queries.T)
+    corrections = product((predicted * -since_start).to(DTYPE), mixing.T, product(values.T, mixing.T))
     corrections = tl.where(live[None, :], corrections, 0.0)
-    outputs = _product(corrections.to(DTYPE), scores.T, from_state * since_start)
-    after = _product((corrections * to_end).to(DTYPE), keys, state * whole_decay)
+    outputs = product(corrections.to(DTYPE), scores.T, from_state * since_start)
+    after = product((corrections * to_end).to(DTYPE), keys, state * whole_decay)
     return after, outputs
