@@ -8,11 +8,13 @@ It prints facts about each variant. With `list`, it only names them. Such a list
 import sys
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
 from paged_inference_engine.ops import cuda
 from paged_inference_engine.ops.cuda.attention import cudnn
+from paged_inference_engine.ops.cuda.experts import tilings as expert_tilings
 from paged_inference_engine.ops.cuda.matmul import tilings
 from paged_inference_engine.ops.cuda.matmul.epilogue import result_in
 from paged_inference_engine.ops.cuda.matmul.kernels import multiply
@@ -217,6 +219,8 @@ def experts(arch):
 
     moe(BF16, "float", (1, 16, 256, 1024, 4096))  # each tiling
     moe(torch.float32, "float", (16,))
+    with patch.object(expert_tilings, "fastest", lambda _, candidates: candidates()[-1]):
+        moe(BF16, "float", (1,))
     if arch >= 89:
         moe(BF16, "fp8", (1, 16, 4096))
 

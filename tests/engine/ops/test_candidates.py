@@ -98,7 +98,7 @@ def test_each_candidate_for_one_row_of_experts(device, half, monkeypatch, kind):
     ours = prepared(moved(experts, device), kernels)
     ups = expert_tilings.one_row_up_candidates(ours.up)
     downs = expert_tilings.one_row_down_candidates(ours.down, 3)
-    for index in range(max(len(ups), len(downs)) if device == "cuda" else 2):
+    for index in range(max(len(ups), len(downs))) if device == "cuda" else (0, -1):
         up, down = ups[index % len(ups)], downs[index % len(downs)]
         monkeypatch.setattr(expert_tilings, "for_one_row_up", lambda *_, way=up: way)
         monkeypatch.setattr(expert_tilings, "for_one_row_down", lambda *_, way=down: way)

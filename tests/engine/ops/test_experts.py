@@ -59,8 +59,8 @@ def test_moe(tuned, half, rows, model):
     check_moe(*tuned, *experts_case(getattr(torch, half), rows, **model), add=rows != 2)
 
 
-@pytest.mark.parametrize("rows", [1, 9])
-def test_the_results_of_ranks_with_whole_experts_add_up(tuned, half, monkeypatch, rows):
+@pytest.mark.parametrize(("rows", "candidate"), [(1, 0), (1, -1), (9, 0)])
+def test_the_results_of_ranks_with_whole_experts_add_up(tuned, half, monkeypatch, rows, candidate):
     """One row's three choices leave one of the four ranks with none. What no kernel writes holds NaN here."""
     ops, device = tuned
     dtype = getattr(torch, half)
@@ -80,6 +80,7 @@ def test_the_results_of_ranks_with_whole_experts_add_up(tuned, half, monkeypatch
         return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", spoilt)
+    monkeypatch.setattr(f"{kernels.__name__}.experts.tilings.fastest", lambda _, candidates: candidates()[candidate])
     results = [ops.moe(x.to(device), prepared(moved(rank, device), ops), **moved(options, device)) for rank in ranks]
     assert_near(sum(result.float() for result in results), whole, TOLERANCE[dtype] * 2)
 

@@ -106,6 +106,25 @@ def own_split(
 
 
 @triton.jit
+def _own_split_of_spans(slots, positions, spans, rows, heads, KEYS: tl.constexpr, SPLITS: tl.constexpr):
+    """Does what `own_split` does, with the programs in another order.
+
+    The first SPLITS programs take the splits beyond each row's first. Every other one has a row, and so knows at once
+    if that lies inside a tile. Most do.
+    """
+    program = tl.program_id(1)
+    split_counts = count_splits(slots, positions, None, spans, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    row = program - SPLITS
+    split = 0
+    if program < SPLITS:
+        is_earlier_row = tl.cumsum(split_counts - 1, 0) <= program
+        row = tl.sum(is_earlier_row.to(tl.int32))
+        split = 1 + program - tl.sum(tl.where(is_earlier_row, split_counts - 1, 0))
+        row = tl.where(row < SPLIT_ROWS, row, rows)
+    return row, split, _splits_of(row, split_counts)
+
+
+@triton.jit
 def part_at(parts, row, q_head, split, heads):
     return parts + ((row * heads.QUERIES + q_head) * MOST_SPLITS + split) * (heads.PADDED_DIM + PART_TAIL)
 
@@ -123,7 +142,13 @@ def decode(
     """
     GROUP: tl.constexpr = heads.QUERIES // heads.KV
     kv_head = tl.program_id(0)
-    row, split, splits = own_split(slots, positions, prefixes, spans, rows=rows, heads=heads, KEYS=KEYS, SPLITS=SPLITS)
+    if spans is None:
+        row, split, splits = own_split(slots, positions, prefixes, None, rows, heads, KEYS=KEYS, SPLITS=SPLITS)
+    else:
+        if place_in_tile(spans, tl.maximum(tl.program_id(1) - SPLITS, 0), rows) > 0:
+            await_inputs(OVERLAP)
+            return
+        row, split, splits = _own_split_of_spans(slots, positions, spans, rows, heads, KEYS=KEYS, SPLITS=SPLITS)
     slot = tl.load(slots + row, row < rows, -1)
     position = tl.load(positions + row, row < rows, 0)
     last_token = 0

@@ -179,7 +179,7 @@ def _attend_decodes(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> N
         spans = Spans(ahead=batch.draft_spans.ahead, TILE_ROWS=constexpr(rows_with(queries, attention)))
     keys = min(tiling.keys, layer.cache.BLOCK_SIZE.value)
     wanted_splits = cdiv(tiling.programs, attention.kv_heads)
-    most_splits = min(rows + wanted_splits, rows * MOST_SPLITS.value)
+    most_splits = rows + wanted_splits if spans else min(rows + wanted_splits, rows * MOST_SPLITS.value)
     overhang = spans.TILE_ROWS.value - 1 if spans else 0  # The last tile that is split may reach so many rows further.
     split_rows = min(rows, SPLIT_ROWS.value + overhang)
     parts = layer.new_parts(split_rows, attention.heads, MOST_SPLITS.value)

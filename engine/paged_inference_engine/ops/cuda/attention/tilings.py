@@ -83,7 +83,7 @@ def for_spans(size: HeadSize, attention: Attention, *, longest: int) -> Tiling |
         return None
     if size.bytes > 256:
         return Tiling(keys=16, warps=8, stages=3, programs=2 * LARGE_PROGRAMS, queries=queries)
-    return Tiling(keys=64, warps=4, stages=2, programs=2 * LARGE_PROGRAMS, queries=queries)
+    return Tiling(keys=32, warps=2, stages=5, programs=2 * LARGE_PROGRAMS, queries=queries)
 
 
 def for_decodes(size: HeadSize, *, kv_heads: int, rows: int, independent: bool) -> Tiling:

@@ -9,13 +9,13 @@ from ....spec.activation import halves
 from ...records import Experts, Norm
 from ...weight import Weight
 from ..launch import architecture, launch
-from ..matmul.epilogue import Epilogue, result_in
+from ..matmul.epilogue import Epilogue, finish, result_in
 from ..matmul.kernels import describe_weight, multiply
 from ..matmul.tilings import Tiling, suits_tma
 from ..matmul.weight import Matrix, prepare
 from ..pointwise import normalize, normalize_to_fp8
 from . import tilings
-from .products import Ahead, combine, grouped, one_row_down, one_row_up
+from .products import Ahead, combine, grouped, one_choice_down, one_row_down, one_row_up
 from .routing import Choices, Groups, Routing, group, route, score
 
 COMBINED_COLUMNS = 512  # for each program of `combine`
@@ -62,12 +62,20 @@ def _moe_one_row(x: Tensor, experts: Experts[Matrix], *, norm: Norm, latent: Ten
         OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages,
     )  # fmt: skip
     tiling = tilings.for_one_row_down(experts.down, chosen)
+    if tiling.splits == 1:
+        launch(
+            one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
+            activated=activated, logits=logits, weight=experts.down, bias=experts.down_bias, inputs=width,
+            result=result, routing=routing, OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages,
+        )  # fmt: skip
+        return
+    by_choice = x.new_empty(chosen, hidden, dtype=torch.float32)
     launch(
-        one_row_down, grid=(cdiv(hidden, tiling.outputs),), num_warps=tiling.warps,
+        one_choice_down, grid=(cdiv(hidden, tiling.outputs), chosen), num_warps=tiling.warps,
         activated=activated, logits=logits, weight=experts.down, bias=experts.down_bias, inputs=width,
-        result=result, routing=routing,
-        OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages,
+        result=result_in(by_choice), routing=routing, OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages,
     )  # fmt: skip
+    finish(by_choice, result)
 
 
 def _ahead(experts: Experts[Matrix], chosen: int, programs: int) -> Ahead:

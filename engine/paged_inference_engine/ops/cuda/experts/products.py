@@ -1,4 +1,4 @@
-"""Products with the experts' weights: two kernels for one row, and two for a batch that `routing.py` has grouped."""
+"""Products with the experts' weights: three kernels for one row, and two for a batch that `routing.py` has grouped."""
 
 from typing import NamedTuple
 
@@ -92,6 +92,34 @@ def one_row_down(
     if routing.HELD < routing.EXPERTS:
         by_choice = tl.where(held, by_choice, 0.0)
     store_tile(tl.sum(by_choice, 1)[None, :], result, 0, True, first_column, weight_rows)
+
+
+@triton.jit
+def one_choice_down(
+    activated, logits, weight, bias, inputs, result, routing,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Does what `one_row_down` does, but leaves a row for each choice. That allows programs of one warp."""
+    choice = tl.program_id(1)
+    first_column, weight_rows = tile_outputs(tl.program_id(0), result, OUTPUTS)
+    experts, shares, _ = choose(logits, tl.zeros([1, 1], tl.int32), routing)
+    is_own = tl.arange(0, routing.PADDED_CHOSEN)[None, :] == choice
+    expert = tl.sum(tl.where(is_own, experts, 0))
+    share = tl.sum(tl.where(is_own, shares, 0.0))
+    if routing.HELD < routing.EXPERTS:
+        if not is_held(expert, routing):
+            await_inputs(OVERLAP)
+            store_tile(tl.zeros([1, OUTPUTS], tl.float32), result, choice, True, first_column, weight_rows)
+            return
+        expert -= routing.FIRST_HELD
+    stack_rows = expert * result.columns + weight_rows
+    rows = stack_rows[:, None]
+    tile = load_lanes(weight, rows, 0, inputs, DEPTH)
+    biases = 0.0 if bias is None else tl.load(bias + stack_rows)[None, :]
+    await_inputs(OVERLAP)
+    out = multiply_row(activated + choice * inputs, weight, rows, tile, None, 0.0, inputs, DEPTH, STAGES)
+    out = (with_row_scales(out, weight, stack_rows) + biases) * share
+    store_tile(out, result, choice, True, first_column, weight_rows)
 
 
 @triton.jit

@@ -57,7 +57,10 @@ def one_row_up_candidates(weight: Matrix) -> list[Tiling]:
 
 
 def one_row_down_candidates(weight: Matrix, chosen: int) -> list[Tiling]:
-    """A program has its outputs' rows of every chosen expert, and its threads are divided among those experts."""
+    """A program has its outputs' rows of every chosen expert, and its threads are divided among those experts.
+
+    With `splits`, it has only one expert's rows, and another kernel sums over the experts.
+    """
     shapes = [
         GemvShape(outputs=4, warps=4),
         GemvShape(outputs=8, warps=4),
@@ -68,7 +71,11 @@ def one_row_down_candidates(weight: Matrix, chosen: int) -> list[Tiling]:
         GemvShape(outputs=2, warps=1, lanes=4),
         GemvShape(outputs=2, warps=4, lanes=4),
     ]
-    return gemv_tilings(weight, shapes, x_rows=next_power_of_2(chosen))
+    together = gemv_tilings(weight, shapes, x_rows=next_power_of_2(chosen))
+    if chosen == 1:
+        return together
+    one_warp = [GemvShape(outputs=8, warps=1), GemvShape(outputs=4, warps=1), GemvShape(outputs=4, warps=1, stages=2)]
+    return [*together, *(tiling._replace(splits=chosen) for tiling in gemv_tilings(weight, one_warp))]
 
 
 def for_groups(rows_each: float, experts: Experts[Matrix], itemsize: int) -> Tiling:

@@ -33,7 +33,9 @@ def linear(
         x = normalize(x, norm)
         norm = None
     products = y if result.is_plain else x.new_empty(len(x), sum(outputs))
-    for weight, own_products in zip(layer.weights, products.split(outputs, 1), strict=True):
+    matrices = zip(layer.weights, products.split(outputs, 1), strict=True)
+    # A small matrix leaves the memory idle. If it goes first, a large one can fetch its weights ahead meanwhile.
+    for weight, own_products in sorted(matrices, key=lambda pair: pair[0].outputs):
         _multiply(x, weight, norm, result_in(own_products))
     if products is not y:
         finish(products, result)

@@ -137,7 +137,7 @@ def bytes_ahead_candidates(weight: Matrix) -> list[int]:
     """Returns how much of its weight a GEMV could have the L2 cache fetch while it waits for its input."""
     if not suits_tma(weight.codes):
         return [0]
-    return [ahead for ahead in (4 * MIB, 0, 8 * MIB) if ahead <= weight.codes.nbytes]
+    return [ahead for ahead in (4 * MIB, 0, 8 * MIB, 16 * MIB) if ahead <= weight.codes.nbytes]
 
 
 def by_rule(product: Product) -> Tiling:
