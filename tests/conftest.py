@@ -70,6 +70,7 @@ def ctrl_c(monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def adjusted_interpreter():
-    if interpreter := sys.modules.get("triton.runtime.interpreter"):  # It is there if a collected test has a kernel.
+def adjusted_interpreter(request):
+    interpreter = sys.modules.get("triton.runtime.interpreter")  # It is there if a collected test has a kernel.
+    if interpreter and not request.config.getoption("--gpu"):
         triton_interpreter.adjust(interpreter)

@@ -1,12 +1,15 @@
-"""Mends Triton's interpreter, and spares it work that changes no result. That makes it about twice as quick."""
+"""Mends Triton's interpreter, and spares it work that changes no result. That makes it over twice as quick."""
 
 import dataclasses
+from functools import cached_property
 
 
 def adjust(interpreter):
     """Takes the module `triton.runtime.interpreter`."""
     read_loop_bounds_as_items(interpreter)
     patch_the_language_once_for_each_launch(interpreter)
+    type_tuples_on_demand(interpreter.tl.core)
+    remember_numpy_types(interpreter)
     # It would repeat every integer operation in 64 bits, for an assertion that only its debug mode makes.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -40,3 +43,31 @@ def patch_the_language_once_for_each_launch(interpreter):
 
     interpreter._patch_lang = patch_once
     interpreter.GridExecutor.__call__ = launch_unpatched
+
+
+def type_tuples_on_demand(core):
+    """Every tensor's shape is one of Triton's tuples, each of which works out a type that is hardly ever read."""
+    initialize = core.tuple.__init__
+
+    def initialize_untyped(self, args, type=None):
+        if type is None:
+            self.values = list(args)
+        else:
+            initialize(self, args, type)
+
+    core.tuple.__init__ = initialize_untyped
+    core.tuple.type = cached_property(lambda self: core._type_for_tuple_values(self.values))
+    core.tuple.type.__set_name__(core.tuple, "type")
+
+
+def remember_numpy_types(interpreter):
+    """Triton builds its table of them at each look-up."""
+    look_up = interpreter._get_np_dtype
+    known = {}
+
+    def look_up_once(dtype):
+        if dtype.name not in known:
+            known[dtype.name] = look_up(dtype)
+        return known[dtype.name]
+
+    interpreter._get_np_dtype = look_up_once

@@ -184,7 +184,9 @@ def test_any_crowd_is_served_whole_with_few_yields(seed, tenants):
         room.submit(group, chance.choice([1, 1, 3, 20]), prompt, tokens, **terms)
         wanted[group] = plain_loop(prompt, Sampling(max_tokens=tokens, ignore_eos=True), 80)[0][len(prompt) :]
         room.run(chance.randrange(6))
-    room.run(10_000)
+    for _ in range(500):
+        if room.open:
+            room.run(20)
     assert not room.open and all(output == wanted[group] for (group, _), output in room.outputs.items())
     assert len(room.yielded) <= len(room.outputs)  # or some would be taking a slot from each other
 
