@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
+from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
 from paged_inference_engine import EngineConfig, SetupError
 
+from .head_shapes import HEAD_SHAPES, write_head_shape
 from .shapes import SHAPES, folder_for_config, mtp_keys, write_shape
 from .workloads import WORKLOADS
 
@@ -30,6 +32,7 @@ def engine(
     workload: list[Name] | None = None,
     peer: list[Literal["vllm", "sglang", "transformers"]] | None = None,
     peer_python: str = sys.executable,
+    peer_options: str = "{}",
     runs: Annotated[int, POSITIVE] = 3,
     top_k: Annotated[int, POSITIVE] | None = None,
     top_p: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))] | None = None,
@@ -50,18 +53,24 @@ def engine(
     peer: Another engine to time in the same run, with its own defaults. It shares the dtype, sampling and
         context; vLLM and SGLang also the quantization and --tensor-parallel-size.
     peer_python: The Python that has the peers installed.
+    peer_options: A JSON object of more keywords for vLLM's LLM. Its speculative_config adds to that of --acceptance.
     runs: How often to run each workload. The median is shown.
     top_k: Sample with this top-k.
     top_p: Sample with this top-p.
     acceptance: Draft with a head of random weights, and force a step to gain so many tokens on average. 1 is a head
         that is always wrong. Without this, no engine drafts.
-    draft: The separate head for --acceptance, or the path of its config.json. Default: the model's own MTP head.
+    draft: The separate head for --acceptance, the path of its config.json, or one of these shapes: qwen3-8b-dflash,
+        gpt-oss-20b-eagle3, gemma-4-31b-assistant. Default: the model's own MTP head.
     json: Print JSON instead of a table.
     """
     from paged_common.sources.model_files import fetch_draft, fetch_model
 
     from .engine import Drafts, compare
 
+    try:
+        options = TypeAdapter(dict[str, Any]).validate_json(peer_options)
+    except ValidationError:
+        raise SetupError("--peer-options must be a JSON object") from None
     config = config or EngineConfig()
     if model in SHAPES or Path(model).is_file():
         with_head = mtp_keys(model) if acceptance and not draft else {}
@@ -72,13 +81,15 @@ def engine(
     if draft and not acceptance:
         raise SetupError("--draft needs --acceptance, since random prompts say nothing about a head")
     head = None
-    if draft:
+    if draft in HEAD_SHAPES:
+        head = write_head_shape(draft)
+    elif draft:
         head = folder_for_config(Path(draft)) if Path(draft).is_file() else fetch_draft(draft, weights=False)
     drafts = Drafts(acceptance=acceptance, head=head) if acceptance else None
     filters = {name: value for name, value in (("top_k", top_k), ("top_p", top_p)) if value}
     with _progress() as progress:
         peers: dict[str, str] = dict.fromkeys(peer or (), peer_python)
-        report = compare(folder, config, list(workload or ()), peers, filters, runs, progress, drafts)
+        report = compare(folder, config, list(workload or ()), peers, filters, runs, progress, drafts, options)
     if json:
         Console().print_json(data={"model": model} | report, indent=None)
     else:

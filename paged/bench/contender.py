@@ -62,6 +62,8 @@ class LikeOurWeights:
                 weight.data.normal_(std=weight.shape[1] ** -0.5)
             elif name.endswith("weight_packed"):
                 weight.data.random_(-(2**31), 2**31)
+            elif name.endswith("weight") and weight.is_floating_point() and weight.itemsize == 1:  # FP8 codes
+                weight.data.copy_(weight.data.float().normal_())
 
 
 def vllm(folder: str, config: dict[str, Any]) -> Generate:
@@ -70,8 +72,9 @@ def vllm(folder: str, config: dict[str, Any]) -> Generate:
 
     alike = {name: config[name] for name in ("dtype", "load_format", "quantization", "tensor_parallel_size")}
     alike |= {"max_model_len": config["max_model_len"]}
+    alike |= config.get("vllm_options", {})
     if "acceptance" in config:
-        alike["speculative_config"] = {
+        alike["speculative_config"] = alike.get("speculative_config", {}) | {
             "method": VLLM_METHODS.get(config["draft_method"], config["draft_method"]),
             "model": config["draft"],
             "num_speculative_tokens": config["speculative_tokens"],

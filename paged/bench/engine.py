@@ -39,6 +39,7 @@ def compare(
     runs: int,
     progress: Callable[[str, float], None],
     drafts: Drafts | None = None,
+    vllm_options: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """`peers` maps each to the Python that has it installed. `progress` gets a caption and the share that is done.
 
@@ -49,7 +50,10 @@ def compare(
         raise SetupError(f"--speculative-tokens would be flattered by random prompts: {remedy}")
     spec = read_spec(folder)
     drafting = _drafting(drafts, spec, config, peers) if drafts else None
-    changed = config.model_dump(exclude_defaults=True) | filters | (drafting or {})
+    if vllm_options and "vllm" not in peers:
+        raise SetupError("--peer-options needs --peer vllm")
+    extras = (drafting or {}) | ({"vllm_options": vllm_options} if vllm_options else {})
+    changed = config.model_dump(exclude_defaults=True) | filters | extras
     needed = [WORKLOADS[name].context for name in names]
     context = config.max_model_len or min(max([CONTEXT, *needed]), spec.max_positions)
     config = settle(config.model_copy(update={"max_model_len": context}), spec)
@@ -66,7 +70,7 @@ def compare(
         progress(f"{engine}: starting", place / len(pythons))
         started = time.perf_counter()
         try:
-            with _Contender(python, engine, folder, config, drafting) as contender:
+            with _Contender(python, engine, folder, config, extras) as contender:
                 contender.seconds([[11, 12, 13]], [0 if spec.pooling else 1], {"temperature": 0})
                 rates: dict[str, Any] = {"first_token_seconds": round(time.perf_counter() - started, 1)}
                 for index, (name, workload) in enumerate(workloads.items()):
@@ -136,11 +140,9 @@ def _rates(
 
 
 class _Contender:
-    def __init__(
-        self, python: str, name: str, folder: Path, config: EngineConfig, drafting: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, python: str, name: str, folder: Path, config: EngineConfig, extras: dict[str, Any]) -> None:
         self._name = name
-        self._setup = [name, str(folder), config.model_dump() | (drafting or {})]
+        self._setup = [name, str(folder), config.model_dump() | extras]
         self._command = [python, "-P", str(Path(__file__).with_name("contender.py"))]
 
     def __enter__(self) -> "_Contender":

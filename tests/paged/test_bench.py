@@ -6,11 +6,13 @@ import sys
 
 import pytest
 
+from paged.bench.head_shapes import HEAD_SHAPES, write_head_shape
 from paged.bench.limit import Hardware, limit
 from paged.bench.load import due_times
 from paged.bench.shapes import write_shape
 from paged.bench.workloads import WORKLOADS
 from paged_inference_engine.families import read_spec
+from paged_inference_engine.families.drafts import read_draft
 from paged_inference_engine.machine.settled import Settled
 from tests.checkpoints import tiny_checkpoint
 from tests.servers import byte_model, free_port, serve
@@ -52,6 +54,12 @@ raise RuntimeError("see above")
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", HEAD_SHAPES)
+def test_each_head_shape_fits_its_model(name, tmp_path):
+    model, _, method = name.rpartition("-")
+    assert method in read_draft(write_head_shape(name), read_spec(write_shape(model, tmp_path))).method
+
+
 def test_a_peer_that_fails_leaves_our_figures_and_its_log(tmp_path, monkeypatch):
     (tmp_path / "vllm.py").write_text(FAILING_PEER)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -123,7 +123,7 @@ class Tiles:
         """Tells whether a chunk of these positions has left only features that are ready, and fewer than its rows."""
         if len(self._left) != 1 or self._left[0].slices_left:
             return False
-        return np.count_nonzero(self._left[0].positions >= end) < end - start
+        return int(np.count_nonzero(self._left[0].positions >= end)) < end - start
 
     def affordable_rows(self, start: int, allowance: int) -> int:
         """Returns how many rows a chunk from `start` may have, if the allowance pays for them and for their tiles."""
