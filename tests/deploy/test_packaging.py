@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import distribution
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +23,17 @@ engine = Engine.load("model", EngineConfig(device="cpu", load_format="dummy", nu
 engine.add(Request("a", [1, 2, 3], Sampling(max_tokens=5, ignore_eos=True)))
 assert len(engine.run_until_done()["a"].tokens) == 5
 """
+
+
+def lend_torch(venv):
+    """Spares pip gigabytes of torch and its CUDA libraries. They stay outside the venv, so pip never changes them."""
+    lent = venv.parent / "lent"
+    lent.mkdir()
+    for path in Path(distribution("torch").locate_file("")).iterdir():
+        if re.fullmatch(r"torch|torchgen|torch-.*|nvidia|nvidia_(?!ml_py).*", path.name):
+            (lent / path.name).symlink_to(path)
+    [site_packages] = venv.glob("lib/*/site-packages")
+    (site_packages / "lent.pth").write_text(str(lent))
 
 
 def assert_serves(folder):
@@ -51,6 +64,7 @@ def test_the_engine_from_a_tag_and_the_server_from_a_wheel_and_from_git(tmp_path
     run("git", "clone", "--quiet", ROOT, "clone")
     run("git", "-C", "clone", "tag", "trial")
     run(sys.executable, "-m", "venv", "venv")
+    lend_torch(tmp_path / "venv")
     url = f"git+{(tmp_path / 'clone').as_uri()}@trial"
 
     pip(f"install --no-compile {TORCH} {url}#subdirectory=engine")
