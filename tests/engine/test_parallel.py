@@ -48,7 +48,7 @@ def on_one_device(folder, device, ranks, backend, adapters=None, **settings):
         ("qwen2", 2, "gloo"),
         pytest.param("gpt2", 2, "gloo", marks=pytest.mark.slow),
         pytest.param("phi3", 2, "gloo", marks=pytest.mark.slow),  # one matrix with pieces of unequal size
-        ("qwen3_moe", 2, "gloo"),  # a tensor for each expert
+        pytest.param("qwen3_moe", 2, "gloo", marks=pytest.mark.slow),  # a tensor for each expert
         pytest.param("granitemoe", 2, "gloo", marks=pytest.mark.slow),  # one for all
         pytest.param("qwen3_5_moe", 2, "gloo", marks=pytest.mark.slow),  # states, and their snapshots
         pytest.param("gpt_oss", 2, "gloo", marks=pytest.mark.slow),  # sinks, biases and windows
@@ -183,6 +183,7 @@ def test_graphs_are_destroyed_before_the_group_whose_collectives_they_hold(gpu_o
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_ranks_sum_int8_products_whose_rows_are_padded(tiny, dtype):
     with on_one_device(tiny("gpt2"), "cpu", 2, "gloo", quantization="int8", dtype=dtype) as engine:
         assert_logprobs_match(engine, oracle(tiny("gpt2")), 0.2)

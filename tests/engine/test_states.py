@@ -76,6 +76,7 @@ def test_a_prompt_is_scored_from_a_snapshot_on(load, hybrid, model):
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", *WITH_MAMBA])
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+@pytest.mark.slow
 def test_pages_pass_between_states_and_narrower_kv(load, tiny, half, family, kv_cache_dtype):
     """A state's bits are often NaN in 16 bits."""
     engine = load(tiny(family), dtype=half, kv_cache_dtype=kv_cache_dtype, num_blocks=48)

@@ -275,7 +275,11 @@ def test_pages_of_the_allowed_origins_may_call_and_read_errors(scripted, smol):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("words", "n"), [(1, 1), (1, 100), (1500, 1)], ids=["decoding", "queued", "in prefill"])
+@pytest.mark.parametrize(
+    ("words", "n"),
+    [(1, 1), (1, 100), pytest.param(1500, 1, marks=pytest.mark.slow)],
+    ids=["decoding", "queued", "in prefill"],
+)
 def test_a_client_that_hangs_up_frees_its_blocks(smol, stream, words, n):
     server = smol.server
     server.wait_idle()

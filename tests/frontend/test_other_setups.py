@@ -1,5 +1,6 @@
 """Servers with another tokenizer or chat template, or with no template."""
 
+import pytest
 from tokenizers import Tokenizer, models
 
 from tests.frontend.clients import PING, say
@@ -10,6 +11,7 @@ from tests.servers import byte_model, serve
 NOUL = {"type": "noul", "instructions": "Is it?"}
 
 
+@pytest.mark.slow
 def test_the_template_flag_picks_the_way_of_calling_tools_and_chat_runs_to_the_context(tmp_path):
     """Mistral's marker is a special token, which replies otherwise leave out."""
     template = tmp_path / "saved on Windows.jinja"
@@ -22,6 +24,7 @@ def test_the_template_flag_picks_the_way_of_calling_tools_and_chat_runs_to_the_c
     assert call["function"] == {"name": "ping", "arguments": "{}"}
 
 
+@pytest.mark.slow
 def test_a_harmony_model_s_headers_are_read_and_it_stops_after_a_call(tmp_path):
     """Its markers are all special tokens, and its files need not name the one that ends a call."""
     header = ["<|channel|>", "commentary to=functions.ping ", "<|constrain|>", "json", "<|message|>"]

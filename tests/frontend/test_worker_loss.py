@@ -33,6 +33,7 @@ def test_structured_output_is_valid_after_a_resume(scripted):
     assert chunk.choices[0].finish_reason == "stop" and scripted.server.metrics()["resumes"] == before + 1
 
 
+@pytest.mark.slow
 def test_every_sdk_raises_if_no_worker_returns(tmp_path):
     with serve(scripted_checkpoint(tmp_path), "--served-model-name", "m", "--resume-timeout", 0) as server:
         clients, forever = Clients(server), {"model": "m", "stream": True}

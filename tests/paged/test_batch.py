@@ -141,6 +141,7 @@ def test_an_output_that_an_editor_saved_again_keeps_its_answers(tmp_path, line_e
     assert [json.loads(line) for line in path.read_text().splitlines()] == kept
 
 
+@pytest.mark.slow
 def test_a_run_on_other_weights_is_refused_and_changes_nothing(tmp_path):
     """An embedding's own body has no fingerprint."""
     model = fake_model(tmp_path / "model", "Pooling")

@@ -136,6 +136,7 @@ def test_the_limit_counts_attention_and_reads_a_shared_prefix_once(tmp_path, nam
     assert limit(WORKLOADS[name], spec, config, hardware) == pytest.approx(rate, 0.03)
 
 
+@pytest.mark.slow
 def test_http_counts_tokens_from_usage(tmp_path):
     with serve(byte_model(tmp_path), fake=True) as server:
         result = bench(

@@ -239,6 +239,7 @@ def test_a_refused_keyword_is_named_before_the_model_is_looked_for(tmp_path, key
         LLM(tmp_path / "absent", **keywords)
 
 
+@pytest.mark.slow
 def test_an_unsupported_model_is_refused_before_its_weights_are_looked_for(tmp_path):
     (byte_model(tmp_path) / "model.safetensors").unlink()
     (tmp_path / "config.json").write_text('{"model_type": "mamba"}')

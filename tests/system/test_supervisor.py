@@ -15,6 +15,7 @@ def frontends(server):
     return [child for child in server.process.children() if "frontend" in child.cmdline()]
 
 
+@pytest.mark.slow
 def test_children_are_replaced_although_the_temp_folder_is_of_no_use(model, tmp_path_factory):
     """A file takes the folder's place, so all that was in it is gone, and nothing can be written there."""
     temp = tmp_path_factory.mktemp("t")

@@ -114,6 +114,7 @@ def test_a_chat_that_moves_before_its_first_token_names_only_the_weights_that_an
     assert len({chunk["system_fingerprint"] for chunk in chunks}) == 1
 
 
+@pytest.mark.slow
 def test_a_frontend_uses_another_version_only_if_it_takes_nothing_that_differs_from_its_own(model, tuned, tmp_path):
     newer = shutil.copytree(tuned, tmp_path / "newer")
     (newer / "chat_template.jinja").write_text("{{ messages[-1].content }}!")

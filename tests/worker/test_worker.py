@@ -164,6 +164,7 @@ def test_a_solo_run_has_the_engine_to_itself_until_its_first_token(worker):
         frontend.expect(Report, lambda report: report.stats.running == 2)
 
 
+@pytest.mark.slow
 def test_a_long_step_is_neither_silence_nor_a_delay_to_draining(tmp_path):
     with start_worker(tmp_path) as worker, Frontend(worker.endpoint) as frontend:
         frontend.submit("long", "slow step")
