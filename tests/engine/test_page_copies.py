@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 from paged_inference_engine.machine import huge_pages
 from paged_inference_engine.run import page_copies
+from paged_inference_engine.run.pinning import Pinning
 from paged_inference_engine.schedule.plan import HostPage, Transfer
 
 
@@ -28,6 +30,27 @@ def test_copying_in_batches_equals_copying_page_by_page(device, monkeypatch, is_
     page_copies.CpuCopier(arrays, shares).copy(transfer, None)
     assert [array.tolist() for array in our_arrays] == [array.tolist() for array in arrays]
     assert np.array_equal(our_shares, shares)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_memory_is_unpinned_before_it_is_unmapped_even_if_nobody_closes_it(monkeypatch):
+    pinned = set()
+
+    def unregister(address):
+        assert "pin-test" in Path("/proc/self/maps").read_text()
+        pinned.remove(address)
+
+    runtime = SimpleNamespace(cudaHostRegister=lambda at, *_: pinned.add(at) or 0, cudaHostUnregister=unregister)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    with os.fdopen(os.memfd_create("pin-test"), "r+b") as file:
+        file.truncate(8192)
+        share = np.frombuffer(huge_pages.map_aligned(file.fileno(), 8192), np.uint8).reshape(2, -1)
+    pinning = Pinning(share, torch.device("cuda"))
+    pinning._thread.join()
+    assert pinned == {share.ctypes.data}
+    del share, pinning
+    assert not pinned
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -1,6 +1,6 @@
 """Gives shared memory pages of 2 MiB, which Linux by default gives only to private memory.
 
-A process that has pinned memory is not gone until Linux has let go of every page, and its standby waits for that.
+The GPU's driver pins those several times faster, and it holds up kernel launches while it does.
 """
 
 import ctypes

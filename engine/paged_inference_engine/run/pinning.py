@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import weakref
 
 import numpy as np
 import torch
@@ -22,6 +23,9 @@ class Pinning:
         self._share = share
         self._device = device
         self._pinned: list[int] = []  # Each run of pinned pages starts at this address.
+        # This runs even without `close`, or CUDA would take the next mapping at these addresses for the pinned one.
+        self._unpin = weakref.finalize(self, _unpin, self._pinned, share)
+        self._unpin.atexit = False
         self._is_closing = False
         self._thread = threading.Thread(target=self._pin, name="host-kv-pin", daemon=True)
         self._thread.start()
@@ -33,8 +37,7 @@ class Pinning:
     def close(self) -> None:
         self._is_closing = True
         self._thread.join()
-        while self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop())
+        self._unpin()
 
     def _pin(self) -> None:
         """Pins runs of whole pages, because CUDA refuses a copy that spans two runs."""
@@ -52,3 +55,9 @@ class Pinning:
                 return
             self._pinned.append(address)
             huge_pages.forget_page_tables(address, run.nbytes)
+
+
+def _unpin(addresses: list[int], share: NDArray[np.uint8]) -> None:
+    """Takes the share only so that it stays mapped until now."""
+    for address in addresses:
+        torch.cuda.cudart().cudaHostUnregister(address)
