@@ -21,6 +21,7 @@ def pytest_configure(config):
     os.environ["TRITON_INTERPRET"] = "0" if config.getoption("--gpu") else "1"
     # The tests start hundreds of processes, and without cached bytecode each would compile all our source again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["TORCH_COMPILE_DISABLE"] = "1"  # Some oracles would otherwise spend minutes compiling themselves.
     if hasattr(config, "workerinput"):  # each of `make test`'s processes has a core, and torch's threads would fight
         os.environ.setdefault("OMP_NUM_THREADS", "1")
 

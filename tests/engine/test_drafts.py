@@ -132,8 +132,9 @@ def test_two_ranks_accept_what_one_does(load, pairs, device, method):
 
 
 @pytest.mark.parametrize("head_too", [False, True], ids=["plain head", "quantised head"])
-def test_mtp_in_a_quantised_checkpoint(load, pairs, tmp_path, caplog, head_too):
+def test_mtp_in_a_quantised_checkpoint(load, pairs, tmp_path, caplog, monkeypatch, head_too):
     """Tools often leave the head in 16 bits. Either way, it accepts what the same values do when stored plainly."""
+    monkeypatch.setattr(Settled, "draft_code", "float")  # Only the twin's vocabulary would get a smaller copy.
     folder, _ = pairs["mtp"]
     packed, twin = compress(folder, tmp_path, {("" if head_too else "(?!mtp)") + PRODUCTS: "fp8-blocks"})
     with caplog.at_level(logging.WARNING):

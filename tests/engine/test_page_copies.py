@@ -1,5 +1,6 @@
-"""The parts of a GPU's copying that need no GPU."""
+"""The parts of a GPU's copying, of which most need no GPU."""
 
+import mmap
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from paged_inference_engine.machine import huge_pages
+from paged_inference_engine.machine.pinned import Pinned
 from paged_inference_engine.run import page_copies
 from paged_inference_engine.run.pinning import Pinning
 from paged_inference_engine.schedule.plan import HostPage, Transfer
@@ -68,3 +70,15 @@ def test_huge_pages_keep_what_was_written_and_the_mapping_ends_with_its_last_vie
     assert "huge-test" in Path("/proc/self/maps").read_text()
     del memory
     assert "huge-test" not in Path("/proc/self/maps").read_text()
+
+
+def test_memory_that_was_pinned_and_dropped_does_not_stand_in_for_what_is_mapped_there_next(gpu_only):
+    addresses = set()
+    for value in range(1, 5):
+        memory = np.frombuffer(mmap.mmap(-1, 2**23), np.uint8)
+        memory[:] = value
+        addresses.add(memory.ctypes.data)
+        assert torch.from_numpy(memory).cuda().unique().tolist() == [value]
+        assert Pinned(memory).status == 0
+        del memory
+    assert len(addresses) < 4

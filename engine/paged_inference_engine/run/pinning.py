@@ -2,13 +2,13 @@
 
 import logging
 import threading
-import weakref
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ..machine import huge_pages
+from ..machine.pinned import Pinned
 
 log = logging.getLogger("paged.engine")
 
@@ -22,10 +22,7 @@ class Pinning:
         """`share` has the shape [page, byte]."""
         self._share = share
         self._device = device
-        self._pinned: list[int] = []  # Each run of pinned pages starts at this address.
-        # This runs even without `close`, or CUDA would take the next mapping at these addresses for the pinned one.
-        self._unpin = weakref.finalize(self, _unpin, self._pinned, share)
-        self._unpin.atexit = False
+        self._pinned: list[Pinned] = []
         self._is_closing = False
         self._thread = threading.Thread(target=self._pin, name="host-kv-pin", daemon=True)
         self._thread.start()
@@ -37,7 +34,8 @@ class Pinning:
     def close(self) -> None:
         self._is_closing = True
         self._thread.join()
-        self._unpin()
+        while self._pinned:
+            self._pinned.pop().close()
 
     def _pin(self) -> None:
         """Pins runs of whole pages, because CUDA refuses a copy that spans two runs."""
@@ -49,15 +47,9 @@ class Pinning:
             run = self._share[first : first + pages_at_once]
             address = run.ctypes.data
             huge_pages.populate(address, run.nbytes)  # The driver would do so too, while it holds up the launches.
-            status = int(torch.cuda.cudart().cudaHostRegister(address, run.nbytes, 0))
-            if status:
+            pinned = Pinned(run)
+            if status := pinned.status:
                 log.warning("CUDA cannot pin all the host memory for KV (error %d), so some copies are slower", status)
                 return
-            self._pinned.append(address)
+            self._pinned.append(pinned)
             huge_pages.forget_page_tables(address, run.nbytes)
-
-
-def _unpin(addresses: list[int], share: NDArray[np.uint8]) -> None:
-    """Takes the share only so that it stays mapped until now."""
-    for address in addresses:
-        torch.cuda.cudart().cudaHostUnregister(address)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..api import SetupError, SleepLevel, SleepTag
 from ..machine.host_memory import GIB, free_memory
+from ..machine.pinned import Pinned
 from ..machine.virtual_memory import Region
 from ..model.decoder import Decoder
 from ..model.frozen import tensors_in
@@ -24,19 +25,19 @@ class _HostCopy:
     def __init__(self, size: int, device: torch.device) -> None:
         self.bytes = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
         self.bytes.zero_()  # Several threads then fault the pages in, where pinning would do so one by one.
-        self._is_pinned = device.type == "cuda" and _pin(self.bytes, device)
+        self._pinned = _pin(self.bytes, device) if device.type == "cuda" else None
 
     def close(self) -> None:
-        if self._is_pinned:
-            torch.cuda.cudart().cudaHostUnregister(self.bytes.data_ptr())
+        if self._pinned:
+            self._pinned.close()
 
 
-def _pin(memory: Tensor, device: torch.device) -> bool:
+def _pin(memory: Tensor, device: torch.device) -> Pinned:
     """Runs on a thread of its own, since CUDA would report a failure at that thread's next kernel launch."""
 
-    def register() -> bool:
+    def register() -> Pinned:
         torch.cuda.set_device(memory_device)
-        return not int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+        return Pinned(memory.numpy())
 
     memory_device = torch.cuda.current_device() if device.index is None else device.index
     with ThreadPoolExecutor(1, "pinning") as thread:

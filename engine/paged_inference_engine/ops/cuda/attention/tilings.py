@@ -76,14 +76,16 @@ def for_prefill(size: HeadSize) -> Tiling:
 
 
 def for_spans(size: HeadSize, attention: Attention, *, longest: int) -> Tiling | None:
-    """Returns the tiling for spans of drafts that outgrow a decode's tile, or None. These were not timed."""
+    """Returns the tiling for spans of drafts, or None if that of decodes serves."""
     wanted = next_power_of_2(longest * attention.heads // attention.kv_heads)
     queries = min(wanted, PREFILL_TILE, SPAN_QUERY_BYTES // size.bytes)
+    if size.has_16_bit_kv and size.padded_dim <= 256 and architecture() == 90:
+        return Tiling(keys=64, warps=4, stages=5, programs=LARGE_PROGRAMS, queries=max(queries, DECODE_TILE))
     if queries <= DECODE_TILE:
         return None
     if size.bytes > 256:
         return Tiling(keys=16, warps=8, stages=3, programs=2 * LARGE_PROGRAMS, queries=queries)
-    return Tiling(keys=32, warps=2, stages=5, programs=2 * LARGE_PROGRAMS, queries=queries)
+    return Tiling(keys=64, warps=4, stages=2, programs=2 * LARGE_PROGRAMS, queries=queries)
 
 
 def for_decodes(size: HeadSize, *, kv_heads: int, rows: int, independent: bool) -> Tiling:
