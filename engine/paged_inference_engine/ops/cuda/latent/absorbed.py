@@ -17,6 +17,7 @@ from ..launch import await_inputs, prefetch
 from .rows import kept_at
 
 MOST_SPLITS = tl.constexpr(128)  # With only one KV head, one long context must be able to fill the GPU.
+WARPGROUP_ROWS = tl.constexpr(64)  # The fastest instructions take this many queries, with four warps.
 MERGED_VALUES = tl.constexpr(8192)  # A program of the merge reads this many values at a time.
 
 
@@ -40,8 +41,7 @@ class Loop(NamedTuple):
 
     QUERIES: tl.constexpr
     KEYS: tl.constexpr
-    KEYS_ON_LEFT: tl.constexpr  # The fastest instructions need 64 rows on the left of a product, but few on its right.
-    AHEAD: tl.constexpr  # The L2 cache fetches this many tiles ahead, since shared memory holds so few.
+    FETCHES_AHEAD: tl.constexpr  # The L2 cache fetches the next tile, where shared memory has no room for it.
 
 
 @triton.jit
@@ -90,36 +90,29 @@ def _attend(queries, query, live, positions, start, stop, cache, blocks, descrip
         scales *= query_scales(queries, query // heads.QUERIES, positions)
     first_unseen = tl.min(positions) + 1
     weighted, max_score, weight_sum = empty_softmax(loop.QUERIES, heads)
-    if loop.KEYS_ON_LEFT:
-        weighted = weighted.T
-    key = tl.arange(0, loop.KEYS)[None, :]
     for done in range(0, stop - start, loop.KEYS):
         first = start + done
-        if loop.AHEAD:
-            _fetch_tile(cache, blocks, first + loop.AHEAD * loop.KEYS, stop, loop, heads, rope_heads)
+        if loop.FETCHES_AHEAD:
+            _fetch_tile(cache, blocks, first + loop.KEYS, stop, loop, heads, rope_heads)
         latents, shared_keys = _load_keys(cache, blocks, descriptor, first, loop, heads, rope_heads)
-        # Where Triton sees one product feed another, it divides warps only by rows, and 64 rows busy just four.
-        # So each product is scaled before they are added, and the mask is in a branch, which hides the scores' way.
-        scores = _scores(absorbed, latents, loop) * scales + _scores(rotated, shared_keys, loop) * scales
-        if (first + loop.KEYS > first_unseen) | (first < heads.FIRST_SEEN):
-            seen = (key <= positions - first) & (key >= heads.FIRST_SEEN - first)
-            scores = tl.where(seen, scores, -float("inf"))
-        weights, rescale, max_score, weight_sum = weigh(scores, max_score, weight_sum, 1.0)
-        if loop.KEYS_ON_LEFT:
-            weighted = _product(latents.T, weights.to(latents.dtype).T, weighted * rescale[None, :])
+        if loop.QUERIES < WARPGROUP_ROWS:
+            scores = _product(absorbed, latents.T, _product(rotated, shared_keys.T))
+            scores = _masked(scores * scales, first, positions, heads)
         else:
-            weighted = _product(weights.to(latents.dtype), latents, weighted * rescale[:, None])
-    if loop.KEYS_ON_LEFT:
-        weighted = weighted.T
+            # If Triton sees one product feed another, it divides warps only by rows, and half of them repeat the work.
+            # So each product is scaled before they are added, and the branch hides where the scores go.
+            scores = _product(absorbed, latents.T) * scales + _product(rotated, shared_keys.T) * scales
+            if (first + loop.KEYS > first_unseen) | (first < heads.FIRST_SEEN):
+                scores = _masked(scores, first, positions, heads)
+        weights, rescale, max_score, weight_sum = weigh(scores, max_score, weight_sum, 1.0)
+        weighted = _product(weights.to(latents.dtype), latents, weighted * rescale[:, None])
     return weighted, max_score, weight_sum
 
 
 @triton.jit
-def _scores(queries, keys, loop):
-    if loop.KEYS_ON_LEFT:
-        return _product(keys, queries.T).T
-    else:
-        return _product(queries, keys.T)
+def _masked(scores, first, positions, heads):
+    key = tl.arange(0, scores.shape[1])[None, :]
+    return tl.where((key <= positions - first) & (key >= heads.FIRST_SEEN - first), scores, -float("inf"))
 
 
 @triton.jit
@@ -198,8 +191,8 @@ def latent_decode(
     split_length = tl.cdiv(end, splits * loop.KEYS) * loop.KEYS
     start = split * split_length
     stop = tl.minimum(start + split_length, end)
-    for ahead in tl.static_range(loop.AHEAD):
-        _fetch_tile(cache, blocks, start + ahead * loop.KEYS, stop, loop, heads, rope_heads)
+    if OVERLAP:
+        _fetch_tile(cache, blocks, start, stop, loop, heads, rope_heads)
     await_inputs(OVERLAP)
 
     query, token, live = _own_queries(row, count, loop, heads)

@@ -187,8 +187,7 @@ def _loop(layer: _Layer, tiling: Tiling) -> Loop:
     return Loop(
         QUERIES=constexpr(tiling.queries),
         KEYS=constexpr(min(tiling.keys, layer.cache.BLOCK_SIZE.value)),
-        KEYS_ON_LEFT=constexpr(tiling.keys_on_left),
-        AHEAD=constexpr(tiling.ahead),
+        FETCHES_AHEAD=constexpr(tiling.fetches_ahead),
     )
 
 
@@ -208,7 +207,7 @@ def _attend_decodes(layer: _Layer, batch: Batch) -> None:
     heads = layer.attention.heads
     absorbed = layer.queries.absorbed
     longest_span = batch.draft_spans.longest if batch.draft_spans else 1
-    tiling = tilings.for_decodes(layer.cache.data.itemsize, span_queries=longest_span * heads, rows=rows)
+    tiling = tilings.for_decodes(layer.cache.data.itemsize, span_queries=longest_span * heads)
     loop = _loop(layer, tiling)
     tile_rows = max(1, min(longest_span, tiling.queries // heads))
     spans = None
