@@ -129,7 +129,7 @@ def laguna(*, layers, hidden, window_heads, chosen, width):
     return config | compressed("float-quantized", blocks, ["lm_head", r"re:.*\.self_attn\..*", r"re:.*\.mlp\.gate$"])
 
 
-# Nemotron's and GLM-4.7's descriptions of their quantised forms were never seen, so they are in 16 bits here.
+# Nemotron and GLM-4.7 are in 16 bits here, which takes more memory than their quantised forms.
 PUBLISHED = {
     "deepseek-v3": deepseek_v3(),
     "glm-4.7": glm_4_7(),
