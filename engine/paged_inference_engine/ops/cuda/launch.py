@@ -100,6 +100,13 @@ def await_inputs_first(OVERLAP: tl.constexpr):
 
 
 @triton.jit
+def drop_l1_cache(OVERLAP: tl.constexpr):
+    """Lets a kernel read its inputs early with ordinary loads. That cache may still hold their old values."""
+    if OVERLAP:
+        tl.inline_asm_elementwise("fence.acq_rel.gpu; mov.u32 $0, 0;", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def prefetch(start, size):
     """Have the L2 cache fetch so many bytes, without waiting. It needs an sm_90, and multiples of 16 bytes."""
     tl.inline_asm_elementwise(

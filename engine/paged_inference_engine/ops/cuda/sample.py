@@ -4,12 +4,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import libdevice
 
 from ...spec import tokens as no_token
 from .. import records
 from ..records import DecodeRows, Table
 from .keys import HIGHEST_KEY, LOWEST_KEY, MINUS_INFINITY_KEY, to_key
-from .launch import await_inputs, launch
+from .launch import HAS_PTX, await_inputs, launch
 from .tokens import cells_of
 
 LENGTH = tl.constexpr(records.LENGTH)
@@ -166,7 +167,13 @@ def _gumbel(header, ahead, tokens):
     uniform = (_scramble(_scramble(tokens.to(tl.uint32) + inner) ^ outer).to(tl.float32) + 0.5) * 2.0**-32
     # -log(1 - uniform). The small values are the ones that win, and 1 - uniform would round them away.
     series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3)))
-    return -tl.log(tl.where(uniform < 2.0**-6, series, -tl.log(tl.maximum(1 - uniform, 2.0**-24))))
+    return -_quick_log(tl.where(uniform < 2.0**-6, series, -_quick_log(tl.maximum(1 - uniform, 2.0**-24))))
+
+
+@triton.jit
+def _quick_log(x):
+    """The GPU's own instruction is off by under 1e-6. Two exact logarithms would be half of a draw's work."""
+    return libdevice.fast_logf(x) if HAS_PTX else tl.log(x)
 
 
 @triton.jit(do_not_specialize=["filtered"])

@@ -20,8 +20,8 @@ SCANNED_CHANNELS = 64  # Each program scans this many channels of V, the fewest 
 TMA_ALIGNMENT = 128  # A tile's bytes must be a multiple of this, since Triton lays a loop's stages of it end to end.
 SOLVE_REGISTERS = 168  # With this many for each thread, three programs fit a multiprocessor.
 WIDEST_SPAN_HEAD = 256  # With more bytes in a head, `delta_spans` would outgrow a small card's shared memory.
-SPAN_WARPS = 8
-SPAN_REGISTERS = 128
+SPAN_REGISTERS = 128  # With this limit, two programs fit a multiprocessor, but each is slower.
+FEW_SPAN_ROWS = 16  # So many rows have about one program for each multiprocessor, and get no limit.
 
 
 def delta_rule(projected: Tensor, net: Delta, states: States, batch: Batch) -> Tensor:
@@ -47,7 +47,7 @@ def _delta_rule_spans(projected: Tensor, out: Tensor, net: Delta, states: States
     most_behind = states.recent - CONV_HISTORY
     most_drafts = most_behind - (states.interval - 1)
     launch(
-        delta_spans, grid=(net.heads, rows), num_warps=SPAN_WARPS, maxnreg=SPAN_REGISTERS,
+        delta_spans, grid=(net.heads, rows), num_warps=8, maxnreg=SPAN_REGISTERS if rows > FEW_SPAN_ROWS else None,
         projected=projected, out=out, slots=batch.decodes, positions=batch.positions,
         rows=rows, state_lengths=batch.state_lengths, states_at=states.states_at, inputs_at=states.inputs_at,
         cache=state_cache(states, batch), net=_net(net, projected),

@@ -1,5 +1,7 @@
 """The linear operation: it finds the fastest way to multiply by each of a layer's matrices, and takes it."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ....spec.activation import Activation, halves
@@ -33,10 +35,7 @@ def linear(
         x = normalize(x, norm)
         norm = None
     products = y if result.is_plain else x.new_empty(len(x), sum(outputs))
-    matrices = zip(layer.weights, products.split(outputs, 1), strict=True)
-    # A small matrix leaves the memory idle. If it goes first, a large one can fetch its weights ahead meanwhile.
-    for weight, own_products in sorted(matrices, key=lambda pair: pair[0].outputs):
-        _multiply(x, weight, norm, result_in(own_products))
+    _multiply_each(x, layer.weights, norm, products.split(outputs, 1))
     if products is not y:
         finish(products, result)
     return y
@@ -78,6 +77,16 @@ def lets_next_kernel_read_early(x: Tensor, layer: Linear[Matrix]) -> bool:
 def _multiply(x: Tensor, weight: Matrix, norm: Norm | None, result: Epilogue) -> None:
     tiling = _tiling_for(x, weight, is_normed=norm is not None, activation=result.ACTIVATION.value)
     multiply(x, weight, norm, result, tiling)
+
+
+def _multiply_each(x: Tensor, weights: Sequence[Matrix], norm: Norm | None, products: Sequence[Tensor]) -> None:
+    """No product needs another's result, so GEMVs run side by side. A small one then takes no time of its own."""
+    ways = [_tiling_for(x, weight, is_normed=norm is not None, activation=None) for weight in weights]
+    are_gemvs = all(way.kernel == "gemv" for way in ways) and not (norm and norm.bias is not None)
+    for index, (weight, own_products, way) in enumerate(zip(weights, products, ways, strict=True)):
+        if are_gemvs:
+            way = way._replace(place="beside" if index else "first")
+        multiply(x, weight, norm, result_in(own_products), way)
 
 
 def _tiling_for(x: Tensor, weight: Matrix, *, is_normed: bool, activation: Activation | None) -> Tiling:

@@ -11,7 +11,7 @@ the threads out differently, and some would move each tile through shared memory
 import triton
 import triton.language as tl
 
-from ..launch import HAS_PTX, await_inputs, prefetch
+from ..launch import HAS_PTX, await_inputs, await_inputs_first, drop_l1_cache, prefetch
 from .epilogue import store_tile, tile_outputs, with_row_scales
 from .four_bits import lane_sums
 from .weight import as_floats, as_scales, codes_in_row, groups_in_row
@@ -22,12 +22,15 @@ FETCHERS = tl.constexpr(128)  # the first programs, which find room on the GPU w
 @triton.jit(do_not_specialize=["ahead"])
 def gemv(
     x, weight, gain, eps, inputs, ahead, result,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, PLACE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Multiplies one row by OUTPUTS rows of the weight, and applies an RMSNorm first if there is a `gain`.
 
     While earlier kernels still run, a program loads its first tile. Each of the FETCHERS also has the L2 cache fetch
     `ahead` bytes from each half of a gated weight.
+
+    Of several products of one row, the "first" waits for it on behalf of all. The others run "beside" that one, and
+    wait only before they store.
     """
     first_column, weight_rows = tile_outputs(tl.program_id(0), result, OUTPUTS)
     rows = weight_rows[:, None]
@@ -36,8 +39,15 @@ def gemv(
         for half in tl.static_range(result.HALVES):
             start = weight.codes + tl.cast(half * result.columns, tl.int64) * codes_in_row(weight, inputs)
             prefetch(start.to(tl.pointer_type(tl.int8)) + tl.program_id(0) * ahead, ahead)
-    await_inputs(OVERLAP)
+    if PLACE == "alone":
+        await_inputs(OVERLAP)
+    if PLACE == "first":
+        await_inputs_first(OVERLAP)
+    if PLACE == "beside":
+        drop_l1_cache(OVERLAP)
     out = multiply_row(x, weight, rows, tile, gain, eps, inputs, DEPTH, STAGES)
+    if PLACE == "beside":
+        await_inputs(OVERLAP)
     store_tile(with_row_scales(out, weight, weight_rows), result, 0, True, first_column, weight_rows)
 
 

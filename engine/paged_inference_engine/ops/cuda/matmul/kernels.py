@@ -57,7 +57,7 @@ def _by_gemv(x: Tensor, weight: Matrix, norm: Norm | None, result: Epilogue, til
         gemv, grid=(cdiv(weight.outputs, tiling.outputs),), num_warps=tiling.warps,
         x=x, weight=weight, gain=norm.gain if norm else None, eps=norm.eps if norm else 0.0, inputs=x.shape[1],
         ahead=tiling.ahead // fetchers // 16 * 16, result=result,
-        OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages,
+        OUTPUTS=tiling.outputs, DEPTH=tiling.depth, STAGES=tiling.stages, PLACE=tiling.place,
     )  # fmt: skip
 
 

@@ -29,6 +29,7 @@ class Tiling(NamedTuple):
     series: int = 1  # tiles side by side that one program takes in turn
     registers: int | None = None  # a limit for each thread, so that more programs fit a multiprocessor
     ahead: int = 0  # bytes of the weight that the L2 cache fetches while earlier kernels run
+    place: Literal["alone", "first", "beside"] = "alone"  # among GEMVs of the same row. See `gemv`
 
 
 class Product(NamedTuple):
@@ -137,7 +138,7 @@ def bytes_ahead_candidates(weight: Matrix) -> list[int]:
     """Returns how much of its weight a GEMV could have the L2 cache fetch while it waits for its input."""
     if not suits_tma(weight.codes):
         return [0]
-    return [ahead for ahead in (4 * MIB, 0, 8 * MIB, 16 * MIB) if ahead <= weight.codes.nbytes]
+    return [ahead for ahead in (4 * MIB, 0, 8 * MIB) if ahead <= weight.codes.nbytes]
 
 
 def by_rule(product: Product) -> Tiling:
