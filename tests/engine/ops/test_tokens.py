@@ -99,10 +99,13 @@ def test_rescore(tuned, vocab):
     assert (expected != logits).sum(1).tolist() == [3 if vocab == 17 else 2 * records.RESCORED_LANES] * 2
 
 
-def test_a_drafts_vocabulary_in_four_bits_keeps_the_largest_logits_exact():
-    matrix, normed = torch.randn(4000, 200), torch.randn(50, 200)
+@pytest.mark.parametrize("rows", [50, 70], ids=["rescored", "exact"])
+def test_a_drafts_vocabulary_in_four_bits_keeps_the_largest_logits_exact(rows):
+    """This is the second of two ranks, and the first one's logits are all zero."""
+    matrix, normed = torch.randn(4000, 200), torch.randn(rows, 200)
     head, exact = smaller_copy(Weight(matrix), SimpleNamespace(pack=partial(prepared, ops=reference)), "int4")
-    vocabulary = Vocabulary(head=head, exact=exact, token_ids=None, target_size=4000)
-    wanted = (normed @ matrix.T).topk(2)
-    assert (reference.linear(normed, head).argmax(1) != wanted.indices[:, 0]).any()
+    split = SimpleNamespace(join=lambda own: torch.cat([torch.zeros_like(own), own], 1))
+    vocabulary = Vocabulary(split=split, head=head, exact=exact, token_ids=None, target_size=8000)
+    wanted = split.join(normed @ matrix.T).topk(2)
+    assert (4000 + reference.linear(normed, head).argmax(1) != wanted.indices[:, 0]).any()
     torch.testing.assert_close(vocabulary.logits(reference, normed).topk(2), wanted, atol=1e-3, rtol=0)

@@ -31,10 +31,12 @@ class Vocabulary(Generic[Packed]):
 
     def logits(self, ops: Ops[Packed], normed: Tensor) -> Tensor:
         """Returns a logit for each of the head's own tokens."""
-        if self.exact is not None and len(normed) > MOST_ROUGH_ROWS:
-            return F.linear(normed, self.exact)
-        logits = ops.linear(normed, self.head)
-        if self.exact is not None:
+        if self.exact is None:
+            logits = ops.linear(normed, self.head)
+        elif len(normed) > MOST_ROUGH_ROWS:
+            logits = F.linear(normed, self.exact)
+        else:
+            logits = ops.linear(normed, self.head)
             ops.rescore(logits, normed, self.exact)
         return self.split.join(logits)
 
