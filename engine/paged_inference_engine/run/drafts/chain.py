@@ -42,11 +42,15 @@ class ChainDrafter:
         features = self._head.features(taps)
         slots = batch.slots
         if self._head.keeps_kv:
-            continues_span = slots == F.pad(slots, (1, 0), value=-1)[:-1]
-            earlier_features = torch.where(continues_span[:, None], features.roll(1, 0), self._recall(batch))
+            earlier_features = self._recall(batch)
+            if not batch.independent:
+                continues_span = slots == F.pad(slots, (1, 0), value=-1)[:-1]
+                earlier_features = torch.where(continues_span[:, None], features.roll(1, 0), earlier_features)
             self._head.absorb(earlier_features, batch)
-        is_overtaken = slots == F.pad(slots, (0, self._kept), value=-1)[self._kept :]
-        self._keep(features, slots.masked_fill(is_overtaken, -1), batch)
+        if not batch.independent:
+            is_overtaken = slots == F.pad(slots, (0, self._kept), value=-1)[self._kept :]
+            slots = slots.masked_fill(is_overtaken, -1)
+        self._keep(features, slots, batch)
 
     def forget(self, slots: Tensor) -> None:
         """After a hit in the prefix cache, one row then reads zeros as its feature. That can cost only acceptance."""
