@@ -85,7 +85,7 @@ def test_three_models_share_the_card_and_each_outlives_its_worker(gpu_only, tmp_
     share = 20 * 2**30 / torch.cuda.get_device_properties(0).total_memory
     flags = "--gpu-memory-utilization", share, "--max-num-seqs", 32, "--max-num-batched-tokens", 2048
     with Server("serve", "embed", "rerank", "chat", "--load-format", "dummy", *flags, cwd=tmp_path) as server:
-        server.wait_ready(3)
+        server.wait_for(lambda: server.get("/health").is_success, 600)  # They take turns at timing their kernels.
         before = answers()
         for worker in server.ready_workers():
             os.kill(worker["pid"], signal.SIGKILL)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
 import pytest
@@ -56,7 +57,8 @@ def test_a_cached_winner_is_taken_without_timing_and_the_first_serves_until_then
 
     remember(("depth", 4096), 0)
     assert choose() == 256
-    tuning.tune([choose])  # timing would need a GPU
+    with ThreadPoolExecutor() as threads, tuning_cache.TuningCache.locked(cache_file):  # Another model is being timed.
+        threads.submit(tuning.tune, [choose]).result(30)  # timing would need a GPU
     assert choose() == 0
 
 

@@ -59,6 +59,8 @@ def fastest(key: Key, candidates: Callable[[], Sequence[Candidate]]) -> Candidat
 def tune(passes: Sequence[Pass]) -> None:
     """Makes every choice that the passes meet. A choice is timed in the first pass that meets it."""
     choices_by_pass = _open_choices(passes)
+    known = TuningCache(cache_path())  # A start that times nothing must not wait for another model's turn.
+    choices_by_pass = [_without_cached(choices, known) for choices in choices_by_pass]
     if not any(choices_by_pass):
         return
     with TuningCache.locked(cache_path()) as cache:
