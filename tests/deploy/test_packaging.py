@@ -76,4 +76,5 @@ def test_the_engine_from_a_tag_and_the_server_from_a_wheel_and_from_git(tmp_path
     for source in wheel.name, url:
         pip(f"install --no-compile {source}")
         assert_serves(tmp_path)
+        run("venv/bin/python", "-c", "import paged_frontend.images.fetching")  # A model for text never imports it.
         pip("uninstall --yes paged-serving")

@@ -14,7 +14,6 @@ from paged_inference_engine.families import read_vision
 from ..chat.form import Chat
 from ..chat.images import ChatImage, ChatImages, ImageSource, images_refused
 from ..threads.cancellation import check_cancelled, in_thread
-from .fetching import Fetcher
 from .locations import locate, refuses_shrinking
 
 log = logging.getLogger("paged.frontend")
@@ -36,6 +35,8 @@ class ImageReader:
         self._threads = ThreadPoolExecutor(HEADER_THREADS, "images")
         self._most_images = 0
         if self._vision:
+            from .fetching import Fetcher  # aiohttp takes a tenth of a frontend's start to import.
+
             self._most_images = settings.most_images()
             self._fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path)
 
