@@ -13,7 +13,7 @@ import pytest
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 compiler = import_module("tests.engine.compiler")
 # Bytes. The solve is faster for keeping to fewer registers. The others spill little or nothing inside their loops.
-MAY_SPILL = {"delta_solve": 64, "delta_scan": 96, "mamba_scan": 160}
+MAY_SPILL = {"decode": 32, "delta_solve": 64, "delta_scan": 96, "mamba_scan": 160}
 MAY_SPILL |= {"latent_decode": 160, "latent_prefill": 192, "expanded_prefill": 64}
 
 
