@@ -98,6 +98,7 @@ def attention():
     cuda.attend(*attention_case(cuda, BF16, 32, 8, 128, 64, [9] * 40))
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9]))
     cuda.attend(*drafts_case(cuda, BF16, 24, 4, 256, [(9, 5)], extras="norm gates"))
+    cuda.attend(*drafts_case(cuda, BF16, 16, 2, 256, [(9, 5)], extras="norm gates"))  # the largest tile
     cuda.attend(*drafts_case(cuda, BF16, 32, 8, 128, [(9, 16)], looks_ahead=True))
     cuda.attend(*attention_case(cuda, BF16, 4, 4, 96, 64, [9], [(0, 9)], extras="scales"))
 
@@ -135,7 +136,8 @@ def long_chunks():
 
 def deltas():
     cuda.delta_rule(*delta_case(BF16, 16, 32, 128, [(9, 9, 1)], [(0, 9)], interval=2, slab_rows=256))
-    cuda.delta_rule(*delta_case(BF16, 16, 32, 128, [(9, 9, 4)], drafts=3, interval=2, slab_rows=256))
+    for spans in 1, 5:  # Many spans keep to fewer registers, so that more programs run at once.
+        cuda.delta_rule(*delta_case(BF16, 16, 32, 128, [(9, 9, 4)] * spans, drafts=3, interval=2, slab_rows=256))
     cuda.attend(*attention_case(cuda, BF16, 16, 4, 256, 64, [9], [(0, 9)], turned=64, extras="norm gates"))
 
 
@@ -156,6 +158,7 @@ def products(arch):
         cuda.linear(wide[:64], prepared(Linear(wide[:outputs]), cuda))
     longest = prepared(Linear(torch.zeros(4096, 14336, dtype=BF16)), cuda)  # it needs nearly every register
     cuda.linear(longest.weight.codes[:1], longest, add_to=wide[:1])
+    cuda.linear(wide[:1], Linear(layer.weight, more=(layer.weight,)), norm=before)  # two GEMVs, side by side
     cuda.linear(wide[:8], layer)
     cuda.linear(wide[:8], prepared(Linear(wide[:4096]), cuda), add_to=wide[:8])  # these two take the most memory
     cuda.linear(wide[:256], biased, norm=before, activation="gelu")

@@ -14,6 +14,7 @@ PREFILL_TILE = 64  # A tile has this many queries. With heads of 128, twice as m
 WIDE_TILE = 128
 DECODE_TILE = 16  # A tensor core multiplies no fewer queries, so rows that fill this many up are free.
 SPAN_QUERY_BYTES = 32 * 1024  # With more queries in a tile of drafts, a small card would run out of shared memory.
+FOUR_WARPS_VALUES = 64 * 128  # The queries of a larger tile of drafts would spill from the registers of four warps.
 FEW_DECODES = 4  # Up to this many rows, latency counts for more than bandwidth.
 LARGE_PROGRAMS = 128  # This is about one for each multiprocessor of an sm_90.
 
@@ -79,7 +80,8 @@ def for_spans(size: HeadSize, attention: Attention, *, longest: int) -> Tiling |
     """Returns the tiling for spans of drafts, or None if that of decodes serves."""
     wanted = next_power_of_2(longest * attention.heads // attention.kv_heads)
     queries = min(wanted, PREFILL_TILE, SPAN_QUERY_BYTES // size.bytes)
-    if size.has_16_bit_kv and size.padded_dim <= 256 and architecture() == 90:
+    suits_four_warps = size.padded_dim <= 256 and queries * size.padded_dim <= FOUR_WARPS_VALUES
+    if size.has_16_bit_kv and suits_four_warps and architecture() == 90:
         return Tiling(keys=64, warps=4, stages=5, programs=LARGE_PROGRAMS, queries=max(queries, DECODE_TILE))
     if queries <= DECODE_TILE:
         return None
