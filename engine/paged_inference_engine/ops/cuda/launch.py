@@ -3,7 +3,7 @@
 Until it calls `await_inputs`, such a kernel may read only weights and the step's integers, and must store nothing.
 Every program calls it before it returns. The integers are safe because the embedding lookup, which comes between
 them and the first overlapping kernel, is an ordinary launch. So is whatever the kernel just before it has waited for
-with `await_inputs_first`.
+with `await_inputs_first`, and that holds for a whole series of GEMVs that run beside such a kernel.
 """
 
 from collections.abc import Iterator

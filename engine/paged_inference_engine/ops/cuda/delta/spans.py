@@ -4,6 +4,8 @@ Token by token, each would wait for a pass over the whole state. So the tokens t
 make one tile, which takes the chunkwise parallel form of `prefill.py`. One program does all of that for one head.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -31,6 +33,14 @@ from .heads import (
 from .tiles import finite, invert, product
 
 
+class _Span(NamedTuple):
+    slot: tl.tensor
+    state_length: tl.tensor  # The stored state holds so many tokens.
+    behind: tl.tensor  # So many more lie between those and the span.
+    length: tl.tensor
+    row: tl.tensor  # This is the span's first row in the batch.
+
+
 @triton.jit(do_not_specialize=["rows", "states_at", "inputs_at"])
 def delta_spans(
     projected, out, slots, positions, rows, state_lengths, states_at, inputs_at, cache, net,
@@ -52,12 +62,12 @@ def delta_spans(
     length = tl.sum((tl.load(slots + row + place, row + place < rows, -1) == slot).to(tl.int32))
     state_length = tl.load(state_lengths + slot.to(tl.int64) * cache.table_stride)
     behind = tl.load(positions + row) - state_length
-    tokens = slot, state_length, behind, length, row
+    span = _Span(slot, state_length, behind, length, row)
     stored = state_of(cache, slot, states_at, head=head, value_channels=tl.arange(0, net.DIM), net=net)
     state = _rounded(tl.load(stored), DTYPE)
-    queries = _convolve_kept(QUERY, tokens, head, inputs_at, cache, net, TOKENS)
-    keys = _convolve_kept(KEY, tokens, head, inputs_at, cache, net, TOKENS)
-    values = _convolve_kept(VALUE, tokens, head, inputs_at, cache, net, TOKENS)
+    queries = _convolve_kept(QUERY, span, head, inputs_at, cache, net, TOKENS)
+    keys = _convolve_kept(KEY, span, head, inputs_at, cache, net, TOKENS)
+    values = _convolve_kept(VALUE, span, head, inputs_at, cache, net, TOKENS)
     kept_gates = kept_row(cache, slot, inputs_at, head, state_length + place, GATES, place < behind, net)
     strengths = tl.load(kept_gates + STRENGTH, place < behind, 0.0)
     decays = tl.load(kept_gates + DECAY, place < behind, 0.0)
@@ -68,13 +78,13 @@ def delta_spans(
     new_gates = projected + own_rows * net.WIDTH + strength_column(head, net)
     strengths += tl.load(new_gates, is_new, 0.0)
     decays += tl.load(new_gates + net.HEADS, is_new, 0.0)
-    queries = finite(silu(queries + _convolve_new(QUERY, projected, tokens, head, net, TOKENS)))
-    keys = finite(silu(keys + _convolve_new(KEY, projected, tokens, head, net, TOKENS)))
-    values = _rounded(finite(silu(values + _convolve_new(VALUE, projected, tokens, head, net, TOKENS))), DTYPE)
+    queries = finite(silu(queries + _convolve_new(QUERY, projected, span, head, net, TOKENS)))
+    keys = finite(silu(keys + _convolve_new(KEY, projected, span, head, net, TOKENS)))
+    values = _rounded(finite(silu(values + _convolve_new(VALUE, projected, span, head, net, TOKENS))), DTYPE)
     queries = (l2_normalized(queries) * net.DIM**-0.5).to(DTYPE)
     keys = l2_normalized(keys).to(DTYPE)
     tl.debug_barrier()  # Every thread must have read the kept inputs before they are overwritten.
-    _keep_inputs(projected, tokens, head, inputs_at, cache, net, TOKENS)
+    _keep_inputs(projected, span, head, inputs_at, cache, net, TOKENS)
 
     betas = tl.sigmoid(finite(strengths))
     log_alphas = log_decay(finite(decays), tl.load(net.decay_rates + head), tl.load(net.decay_biases + head))
@@ -112,42 +122,39 @@ def _rounded(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _convolve_kept(KIND: tl.constexpr, tokens, head, inputs_at, cache, net, TOKENS: tl.constexpr):
+def _convolve_kept(KIND: tl.constexpr, span, head, inputs_at, cache, net, TOKENS: tl.constexpr):
     """Returns what the tokens before the span add to each token's convolution."""
-    slot, state_length, behind, _, _ = tokens
     columns = column_of(KIND, head, net) + tl.arange(0, net.DIM)[None, :]
     total = tl.zeros([TOKENS, net.DIM], tl.float32)
     for back in tl.static_range(CONV_HISTORY + 1):
         place = tl.arange(0, TOKENS)[:, None] - back
-        position = state_length + place
-        is_kept = (place < behind) & (position >= 0)
-        kept = kept_inputs(cache, slot, inputs_at, head=head, position=position, kind=KIND, live=is_kept, net=net)
+        position = span.state_length + place
+        is_kept = (place < span.behind) & (position >= 0)
+        kept = kept_inputs(cache, span.slot, inputs_at, head=head, position=position, kind=KIND, live=is_kept, net=net)
         total += tl.load(kept, is_kept, 0.0) * conv_weights(CONV_HISTORY - back, columns, columns >= 0, net)
     return total
 
 
 @triton.jit
-def _convolve_new(KIND: tl.constexpr, projected, tokens, head, net, TOKENS: tl.constexpr):
+def _convolve_new(KIND: tl.constexpr, projected, span, head, net, TOKENS: tl.constexpr):
     """Returns what the span's own tokens add to each token's convolution."""
-    _, _, behind, length, row = tokens
     columns = column_of(KIND, head, net) + tl.arange(0, net.DIM)[None, :]
     total = tl.zeros([TOKENS, net.DIM], tl.float32)
     for back in tl.static_range(CONV_HISTORY + 1):
-        in_span = tl.arange(0, TOKENS)[:, None] - back - behind
-        is_new = (in_span >= 0) & (in_span < length)
-        inputs = tl.load(projected + (row + in_span).to(tl.int64) * net.WIDTH + columns, is_new, 0.0)
+        in_span = tl.arange(0, TOKENS)[:, None] - back - span.behind
+        is_new = (in_span >= 0) & (in_span < span.length)
+        inputs = tl.load(projected + (span.row + in_span).to(tl.int64) * net.WIDTH + columns, is_new, 0.0)
         total += inputs * conv_weights(CONV_HISTORY - back, columns, columns >= 0, net)
     return total
 
 
 @triton.jit
-def _keep_inputs(projected, tokens, head, inputs_at, cache, net, TOKENS: tl.constexpr):
-    slot, state_length, behind, length, row = tokens
+def _keep_inputs(projected, span, head, inputs_at, cache, net, TOKENS: tl.constexpr):
     in_span = tl.arange(0, TOKENS)[:, None]
     channel = tl.arange(0, net.DIM)[None, :]
-    live = in_span < length
-    position = state_length + behind + in_span
-    given = projected + (row + in_span).to(tl.int64) * net.WIDTH
+    live = in_span < span.length
+    position = span.state_length + span.behind + in_span
+    given = projected + (span.row + in_span).to(tl.int64) * net.WIDTH
     for kind in tl.static_range(GATES + 1):
         if kind == GATES:
             strengths = tl.load(given + strength_column(head, net), live).to(tl.float32)
@@ -155,5 +162,5 @@ def _keep_inputs(projected, tokens, head, inputs_at, cache, net, TOKENS: tl.cons
             inputs = tl.where(channel == STRENGTH, strengths, tl.where(channel == DECAY, decays, 0.0))
         else:
             inputs = tl.load(given + column_of(kind, head, net) + channel, live).to(tl.float32)
-        kept = kept_inputs(cache, slot, inputs_at, head=head, position=position, kind=kind, live=live, net=net)
+        kept = kept_inputs(cache, span.slot, inputs_at, head=head, position=position, kind=kind, live=live, net=net)
         tl.store(kept, inputs, live)

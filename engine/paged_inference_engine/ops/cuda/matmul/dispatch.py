@@ -82,6 +82,7 @@ def _multiply(x: Tensor, weight: Matrix, norm: Norm | None, result: Epilogue) ->
 def _multiply_each(x: Tensor, weights: Sequence[Matrix], norm: Norm | None, products: Sequence[Tensor]) -> None:
     """No product needs another's result, so GEMVs run side by side. A small one then takes no time of its own."""
     ways = [_tiling_for(x, weight, is_normed=norm is not None, activation=None) for weight in weights]
+    # A norm with a bias is a kernel of its own before each GEMV, which would then have to wait for it.
     are_gemvs = all(way.kernel == "gemv" for way in ways) and not (norm and norm.bias is not None)
     for index, (weight, own_products, way) in enumerate(zip(weights, products, ways, strict=True)):
         if are_gemvs:
