@@ -6,7 +6,8 @@ accepts. Its weights are one byte, the first letter of its alphabet: `a`, unless
 An adapter is another such byte. It writes its settings to FAKE_CONFIG_FILE.
 With FAKE_NO_ROOM it lends nothing to a standby, and while FAKE_CROWDED_FILE exists it cannot borrow.
 It sleeps as on a GPU, and cannot wake while FAKE_TRAINER_FILE exists. Other weights take FAKE_UPDATE_SECONDS to load,
-and with FAKE_FULL_CARD they can be checked only in the pool's memory.
+and with FAKE_FULL_CARD they can be checked only in the pool's memory. With FAKE_SLOW_SLEEP_FILE a sleep is slow
+and silent, and then makes that file.
 If the folder is of a model that embeds or scores, its values are those of `summary`.
 """
 
@@ -195,6 +196,9 @@ class Engine:
 
     def sleep(self, level):
         assert not self.busy
+        if record := os.environ.get("FAKE_SLOW_SLEEP_FILE"):
+            ctypes.PyDLL(None).sleep(4)  # It holds the GIL for longer than a frontend waits in silence.
+            Path(record).touch()
         self.sleeping = frozenset({"weights", "kv_cache"})
         self.has_weights = self.has_weights and level == 1
 

@@ -207,3 +207,9 @@ def test_a_trainer_may_save_over_the_weights_that_a_sleep_has_dropped(server, tm
     assert refusal.status_code == 503 and "have been changed" in refusal.text
     assert server.post("/v1/completions", **SHORT).status_code == 503
     assert update(server, tmp_path).is_success and answers_with(server, "C")
+
+
+def test_a_sleep_does_not_return_early_because_its_worker_fell_silent(model, tmp_path):
+    with serve(model, "--admin-key", KEY, fake=True, env={"FAKE_SLOW_SLEEP_FILE": str(tmp_path / "freed")}) as server:
+        assert server.post("/sleep", KEY).is_success and (tmp_path / "freed").exists()
+        assert "is gone" in server.log

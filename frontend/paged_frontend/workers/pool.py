@@ -59,7 +59,12 @@ class Pool:
         new_remote = partial(Remote, secret=settings.link_secret, owner=self)
         self._discovery = Discovery(self._roster, new_remote, on_forget=self.metrics.forget)
         self._dispatcher = Dispatcher(self._roster)
-        self.switchboard = Switchboard(self._roster, settings.model_names[0], self._hold_for_new_weights)
+        self.switchboard = Switchboard(
+            self._roster,
+            settings.model_names[0],
+            resume_timeout=settings.resume_timeout,
+            on_new_weights=self._hold_for_new_weights,
+        )
         self._readings = Readings(self._roster, settings.resume_timeout)
         named = [adapter.name for adapter in settings.adapters]
         self.adapters = Adapters(self._roster, self.switchboard, self._readings, named=named)

@@ -92,7 +92,7 @@ class Remote:
         self._secret = secret
         self._owner = owner
         self._link: Link | None = None
-        self._was_cut_off = False  # The last link ended for another reason than a drain.
+        self.was_cut_off = False  # The last link ended for another reason than a drain.
         self._failed_checks = 0
         self._retry_at = 0.0
         self._retry_seconds = FIRST_RETRY_SECONDS
@@ -183,7 +183,7 @@ class Remote:
         if not self._link and now >= self._retry_at:
             self._retry_at = now + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, LAST_RETRY_SECONDS)
-            hello = Hello(is_returning=self._was_cut_off)
+            hello = Hello(is_returning=self.was_cut_off)
             self._link = Link(self.address, self._secret, on_message=self._receive, on_end=self._lose, hello=hello)
 
     def close(self) -> None:
@@ -330,7 +330,7 @@ class Remote:
         log.log(level, "Worker %s is gone (%s); requests to resume: %d", self.address, loss.reason, len(assignments))
         self.linked = False
         self.standby_pid = 0
-        self._was_cut_off = not loss.draining
+        self.was_cut_off = not loss.draining
         self.lost_at = time.monotonic()
         self.workload = Workload(self.welcome.info, self.welcome.stats)
         self.prefixes.clear()

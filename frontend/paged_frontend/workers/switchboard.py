@@ -20,10 +20,13 @@ POLL_SECONDS = 0.005
 
 
 class Switchboard:
-    def __init__(self, roster: Roster, model_name: str, on_new_weights: Callable[[WeightsOrder], None]) -> None:
+    def __init__(
+        self, roster: Roster, model_name: str, *, resume_timeout: float, on_new_weights: Callable[[WeightsOrder], None]
+    ) -> None:
         """`on_new_weights` is called with the order that a new one has just replaced."""
         self._on_new_weights = on_new_weights
         self._roster = roster
+        self._resume_timeout = resume_timeout
         self._model_name = model_name
         self._switches = Switches()
 
@@ -91,13 +94,23 @@ class Switchboard:
 
     async def _order_sleep(self, order: SleepOrder) -> None:
         order = structs.replace(order, stamp=_stamp_after(self._switches.sleep.stamp))
+        told = self._roster.linked
         self._take(structs.replace(self._switches, sleep=order))
-        while any(remote.welcome.condition.sleep_stamp < order.stamp for remote in self._roster.linked):
+        while self._awaits_a_worker(order, told):
             await asyncio.sleep(POLL_SECONDS)
         for remote in self._roster.linked:
             condition = remote.welcome.condition
             if problem := condition.sleep_problem or ("" if order.is_asleep else condition.weights_problem):
                 raise Unavailable(503, f"a worker of {self._model_name} cannot serve: {problem}")
+
+    def _awaits_a_worker(self, order: SleepOrder, told: list[Remote]) -> bool:
+        """A worker whose link is lost meanwhile may still hold the card, so it must come back, or be replaced."""
+        behind = [each for each in {*told, *self._roster.linked} if each.welcome.condition.sleep_stamp < order.stamp]
+        lost = [remote for remote in behind if not remote.linked and remote.was_cut_off]
+        if any(time.monotonic() - remote.lost_at > self._resume_timeout for remote in lost):
+            problem = f"a worker of {self._model_name} was lost before it had obeyed, and may still hold its memory"
+            raise Unavailable(503, f"{problem}: see /health")
+        return bool(lost) or any(remote.linked for remote in behind)
 
     async def _spread(self, ordered: Switches) -> None:
         self._take(ordered)
