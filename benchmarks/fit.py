@@ -1,4 +1,4 @@
-"""Compares `paged fit` with the pool of a real start, for shapes with random weights. The card must be empty.
+"""Compares `paged fit` with the pool of a real start, for shapes with random weights. Their share must be free.
 
 python -m benchmarks.fit H100 llama-3.1-8b qwen3.5-9b llama-3.2-1b [flags of paged serve]
 """
