@@ -1,4 +1,7 @@
-"""Says how latent attention is cut into tiles, from the card's generation and its shared memory."""
+"""Says how latent attention is cut into tiles, from the card's generation and its shared memory.
+
+The tiles fit the registers and shared memory, and have not been timed as they are.
+"""
 
 from typing import NamedTuple
 
@@ -42,7 +45,7 @@ def for_expanded(itemsize: int) -> Tiling:
 
 
 def _fitting(queries: int, itemsize: int) -> Tiling:
-    """Returns tiles of the absorbed form that fit the card's registers and shared memory. They have not been timed."""
+    """Returns tiles of the absorbed form for float32, and for cards other than an sm_90."""
     if itemsize == 4:
         return Tiling(queries=16, keys=16, warps=8, stages=1)
     queries = 16 if queries <= 16 else 32
