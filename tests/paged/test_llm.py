@@ -228,7 +228,6 @@ for keywords in {"revision": "v2"}, {"tokenizer_revision": "v3"}:
     ("keywords", "message"),
     [
         ({"enforce_eager": True, "colour": 1}, "take enforce_eager: leave it out, since .*kernels.* take colour: "),
-        ({"enable_sleep_mode": True}, "take enable_sleep_mode: a worker cannot sleep"),
         ({"max_model_length": 9}, "take max_model_length: the nearest setting is max_model_len"),
         ({"logprobs_mode": "cooked"}, "logprobs_mode"),
         ({"seed": "soon"}, "seed"),

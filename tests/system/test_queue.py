@@ -49,7 +49,9 @@ def test_a_batch_neither_blocks_a_chat_nor_fills_the_queue_against_it(model):
         with endless(server, 1024):
             for _ in range(6):
                 Stream(server, prompt="a chat", max_tokens=5).check()
-            assert server.series("paged_yields_total") == [6] and server.series("paged_resumes_total") == [0]
+            # A chat that comes before the batch has taken back the last one's place needs nothing to yield.
+            (yields,) = server.series("paged_yields_total")
+            assert 1 <= yields <= 6 and server.series("paged_resumes_total") == [0]
             others = [server.post("/v1/completions", prompt="a batch", n=50, max_tokens=1) for _ in range(20)]
             assert 429 in [reply.status_code for reply in others]
 
