@@ -5,6 +5,7 @@ python -m benchmarks.head_acceptance MODEL FOLDER [flags of paged serve]
 The oracle is the head's own training pass in the speculators library, over the replies that the server gave.
 """
 
+import statistics
 import sys
 import time
 
@@ -16,23 +17,27 @@ from benchmarks.train_head import DRAFTS, REPLY_TOKENS, as_prompt, draft_logits,
 from tests.servers import Server
 
 PROMPTS = 12
+PASSES = 3  # A pass takes about a second on a GPU, so the rate is the median of several.
 
 
-def ask(server: Server, prompts: list[list[int]]) -> tuple[list[list[int]], float, float]:
+def ask(server: Server, prompts: list[list[int]], passes: int = PASSES) -> tuple[list[list[int]], float, float]:
     """Sends the prompts one after another. Returns the replies, the tokens that a step gained, and the rate."""
 
     def counts() -> list[float]:
         return [sum(server.series(f"paged_{name}_total")) for name in ("drafted_spans", "accepted_tokens")]
 
-    before = counts()
-    started = time.perf_counter()
-    replies = []
-    for prompt in prompts:
+    def reply_to(prompt: list[int]) -> list[int]:
         body = {"prompt": prompt, "max_tokens": REPLY_TOKENS, "temperature": 0, "return_token_ids": True}
-        replies.append(server.post("/v1/completions", **body).json()["choices"][0]["token_ids"])
-    rate = sum(map(len, replies)) / (time.perf_counter() - started)
+        return server.post("/v1/completions", **body).json()["choices"][0]["token_ids"]
+
+    before = counts()
+    rates = []
+    for _ in range(passes):
+        started = time.perf_counter()
+        replies = [reply_to(prompt) for prompt in prompts]
+        rates.append(sum(map(len, replies)) / (time.perf_counter() - started))
     spans, accepted = (now - earlier for now, earlier in zip(counts(), before, strict=True))
-    return replies, 1 + accepted / max(spans, 1), rate
+    return replies, 1 + accepted / max(spans, 1), statistics.median(rates)
 
 
 @torch.no_grad()
@@ -77,8 +82,8 @@ def main(model: str, folder: str, *flags: str) -> None:
     print(f"oracle: {oracle_length(target, head, prompts, replies):.3f} tokens a step")
     print(f"{DRAFTS} drafts: {length:.3f} tokens a step, {rate:.1f} tokens/s")
     with serve("--speculative-tokens", DRAFTS) as server:
-        ask(server, prompts)
-        print(f"from the prefix cache: {ask(server, prompts)[1]:.3f} tokens a step")
+        ask(server, prompts, passes=1)
+        print(f"from the prefix cache: {ask(server, prompts, passes=1)[1]:.3f} tokens a step")
     for name, own_flags in ("no drafts", ["--speculative-tokens", 0]), ("the engine's choice", []):
         with serve(*own_flags, "--no-enable-prefix-caching") as server:
             own_replies, _, rate = ask(server, prompts)

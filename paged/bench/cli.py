@@ -38,6 +38,7 @@ def engine(
     top_p: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))] | None = None,
     acceptance: Annotated[float, Parameter(validator=validators.Number(gte=1))] | None = None,
     draft: str | None = None,
+    kv_offloading_size: Annotated[float, POSITIVE] | None = None,
     json: bool = False,
     config: Annotated[EngineConfig | None, Parameter(name="*")] = None,
 ) -> None:
@@ -61,6 +62,7 @@ def engine(
         that is always wrong. Without this, no engine drafts.
     draft: The separate head for --acceptance, the path of its config.json, or one of these shapes: qwen3-8b-dflash,
         gpt-oss-20b-eagle3, gemma-4-31b-assistant. Default: the model's own MTP head.
+    kv_offloading_size: Have our engine write its prefix cache to so many GiB of host memory, as a server does.
     json: Print JSON instead of a table.
     """
     from paged_common.sources.model_files import fetch_draft, fetch_model
@@ -89,7 +91,18 @@ def engine(
     filters = {name: value for name, value in (("top_k", top_k), ("top_p", top_p)) if value}
     with _progress() as progress:
         peers: dict[str, str] = dict.fromkeys(peer or (), peer_python)
-        report = compare(folder, config, list(workload or ()), peers, filters, runs, progress, drafts, options)
+        report = compare(
+            folder,
+            config,
+            names=list(workload or ()),
+            peers=peers,
+            filters=filters,
+            runs=runs,
+            progress=progress,
+            drafts=drafts,
+            vllm_options=options,
+            host_gib=kv_offloading_size,
+        )
     if json:
         Console().print_json(data={"model": model} | report, indent=None)
     else:

@@ -11,7 +11,10 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paged_inference_engine.engine import Engine
 
 Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]  # returns the output lengths: 0 to embed
 ROUTER = re.compile(r"\.((mlp|mixer|block_sparse_moe)\.gate|router|router\.proj)\.weight$")  # as vLLM names it
@@ -30,16 +33,35 @@ def paged(folder: str, config: dict[str, Any]) -> Generate:
     engine = Engine.load(folder, EngineConfig(**settings), draft=config.get("draft"))
     if "acceptance" in config:
         engine.force_acceptance(config["acceptance"])
+    if "kv_offloading_size" in config:
+        attach_host_memory(engine, config["kv_offloading_size"])
     gc.freeze()  # as a worker does
 
     def generate(prompts: list[list[int]], lengths: list[int], sampling: dict[str, Any]) -> list[int]:
         for index, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
             options = Sampling(max_tokens=length, ignore_eos=True, **sampling)
             engine.add(Request(str(index), prompt, options, pooling=None if length else PoolingParams()))
-        done = engine.run_until_done()
-        return [len(done[str(index)].tokens) for index in range(len(prompts))]
+        made = [0] * len(prompts)
+        unfinished = len(prompts)
+        while unfinished:  # As for the peers, the clock stops at the last token, whatever goes on in the background.
+            for update in engine.step():
+                made[int(update.id)] += len(update.tokens)
+                unfinished -= bool(update.finish)
+        return made
 
     return generate
+
+
+def attach_host_memory(engine: "Engine", gib: float) -> None:
+    """Gives our engine host memory for KV, as a server's supervisor would, and waits until that is pinned."""
+    from paged.segments import make_segment, paths_of
+    from paged_inference_engine import HostMemory
+
+    segment = make_segment(int(gib * 2**30))
+    engine.use_host_memory(HostMemory(own=paths_of([segment])[0], weights="benchmark"))
+    os.close(segment)
+    while engine.is_pinning:
+        time.sleep(0.1)
 
 
 class LikeOurWeights:

@@ -33,6 +33,7 @@ class Drafts(NamedTuple):
 def compare(
     folder: Path,
     config: EngineConfig,
+    *,
     names: list[str],
     peers: dict[str, str],
     filters: dict[str, Any],
@@ -40,6 +41,7 @@ def compare(
     progress: Callable[[str, float], None],
     drafts: Drafts | None = None,
     vllm_options: dict[str, Any] | None = None,
+    host_gib: float | None = None,
 ) -> dict[str, Any]:
     """`peers` maps each to the Python that has it installed. `progress` gets a caption and the share that is done.
 
@@ -53,6 +55,8 @@ def compare(
     if vllm_options and "vllm" not in peers:
         raise SetupError("--peer-options needs --peer vllm")
     extras = (drafting or {}) | ({"vllm_options": vllm_options} if vllm_options else {})
+    if host_gib:
+        extras["kv_offloading_size"] = host_gib
     changed = config.model_dump(exclude_defaults=True) | filters | extras
     needed = [WORKLOADS[name].context for name in names]
     context = config.max_model_len or min(max([CONTEXT, *needed]), spec.max_positions)

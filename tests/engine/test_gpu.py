@@ -6,12 +6,13 @@ from itertools import product
 import pytest
 import torch
 
-from paged.bench.shapes import SHAPES, write_shape
+from paged.bench.shapes import SHAPES, mtp_keys, write_shape
 from paged_inference_engine import Engine, EngineConfig, Request, Sampling
 from tests.engine.driving import prompt, run, values
 
 pytestmark = pytest.mark.usefixtures("gpu_only", "memory_returned")
 PACKED_OR_WINDOWED = ["llama-3.1-8b-int4", "qwen3.5-35b-a3b-fp8", "gpt-oss-20b", "gemma-4-26b-a4b"]
+LATENT_OR_MAMBA = ["glm-4.7-flash", "nemotron-3-nano"]
 HEADS = {
     "eagle3": {
         "architectures": ["LlamaForCausalLMEagle3"],
@@ -34,6 +35,8 @@ def shaped(tmp_path):
         changes = dict(config)
         if kinds := SHAPES[shape].get("layer_types"):  # they end in one of each kind
             changes["layer_types"] = kinds[-changes.get("num_hidden_layers", 0) :]
+        if "hybrid_override_pattern" in SHAPES[shape]:  # Each of its layers has only one part.
+            changes |= {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4}
         folder = write_shape(shape, tmp_path, **changes)
         return Engine.load(folder, EngineConfig(**{"load_format": "dummy", "num_blocks": 1000} | settings), draft=draft)
 
@@ -61,7 +64,10 @@ FEATURES = {"kv_cache_dtype": "int8", "quantization": "fp8", "speculative_tokens
 
 @pytest.mark.parametrize(
     ("shape", "settings"),
-    [*product(["qwen3-0.6b", "qwen3-30b-a3b", "qwen3.5-9b"], [{}, FEATURES]), *product(PACKED_OR_WINDOWED, [{}])],
+    [
+        *product(["qwen3-0.6b", "qwen3-30b-a3b", "qwen3.5-9b"], [{}, FEATURES]),
+        *product(PACKED_OR_WINDOWED + LATENT_OR_MAMBA, [{}]),
+    ],
 )
 def test_nothing_compiles_after_warm_up(shaped, monkeypatch, shape, settings):
     import triton
@@ -110,16 +116,18 @@ def test_the_largest_batch_of_drafts_stays_inside_the_memory_share(shaped):
     assert engine.info.drafter == "mtp" and 0.25 < 1 - free / total <= 0.3
 
 
-@pytest.mark.parametrize("method", ["mtp", "eagle3", "dflash"])
-def test_drafts_in_graphs_score_as_a_prompt_does_and_compile_nothing(shaped, tmp_path, monkeypatch, method):
+@pytest.mark.parametrize(
+    ("shape", "method"),
+    [("qwen3.5-9b", "mtp"), ("glm-4.7-flash", "mtp"), ("qwen3-8b", "eagle3"), ("qwen3-8b", "dflash")],
+)
+def test_drafts_in_graphs_score_as_a_prompt_does_and_compile_nothing(shaped, tmp_path, monkeypatch, shape, method):
     """The engine chooses its own counts. At this temperature the noise decides, so that random heads are right."""
     import triton
 
-    shape = "qwen3.5-9b" if method == "mtp" else "qwen3-8b"
     head = None
     if method != "mtp":
         head = write_shape(shape, tmp_path / "head", **HEADS[method])
-    engine = shaped(shape, {"num_hidden_layers": 4, "mtp_num_hidden_layers": 1}, draft=head)
+    engine = shaped(shape, {"num_hidden_layers": 4} | mtp_keys(shape), draft=head)
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
