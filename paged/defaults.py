@@ -12,10 +12,8 @@ from .devices import runs_on_gpu
 
 log = logging.getLogger("paged.supervisor")
 
-# Make this True once the copies have passed `make test-gpu`, and were timed against the published rates.
-HOST_KV_BY_DEFAULT_ON_A_GPU = False
-STANDBY_BY_DEFAULT_ON_A_GPU = False
 DEFAULT_SHARE = 0.25  # By default, all workers together take this share of the memory that is free at start-up.
+LARGEST_DEFAULT = 32 * GIB  # On an H200, each GiB that a worker has pinned adds 0.024 s to the pause at its death.
 LARGEST_SHARE = 0.8  # They never take more than this, since Linux would hand it out and later kill a worker for it.
 
 
@@ -38,7 +36,7 @@ def host_kv_bytes(workers: Sequence[EngineSettings]) -> list[int]:
     sizes = []
     for worker, is_default in zip(workers, takes_default, strict=True):
         if is_default:
-            sizes.append(int(left_for_defaults / sum(takes_default)))
+            sizes.append(int(min(LARGEST_DEFAULT, left_for_defaults / sum(takes_default))))
         else:
             sizes.append(int((worker.kv_offloading_size or 0) * GIB * scale))
     return sizes
@@ -51,7 +49,7 @@ def has_standby(worker: EngineSettings, *, shares_card: bool = False) -> bool:
     """
     if worker.standby is None:
         can_have_one = sys.platform == "linux" and worker.tensor_parallel_size == 1 and not shares_card
-        return STANDBY_BY_DEFAULT_ON_A_GPU and can_have_one and runs_on_gpu(worker)
+        return can_have_one and runs_on_gpu(worker)
     if not worker.standby:
         return False
     if sys.platform != "linux":
@@ -61,11 +59,6 @@ def has_standby(worker: EngineSettings, *, shares_card: bool = False) -> bool:
     return True
 
 
-def standby_on_a_gpu(worker: EngineSettings) -> bool | None:
-    """Returns what the engine of such a worker would be told. None leaves the choice to it."""
-    return False if worker.standby is None and not STANDBY_BY_DEFAULT_ON_A_GPU else worker.standby
-
-
 def _has_host_kv_by_default(worker: EngineSettings) -> bool:
     is_left_open = worker.kv_offloading_size is None and worker.enable_prefix_caching and worker.nnodes == 1
-    return HOST_KV_BY_DEFAULT_ON_A_GPU and is_left_open and runs_on_gpu(worker)
+    return is_left_open and runs_on_gpu(worker)

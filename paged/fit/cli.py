@@ -15,7 +15,6 @@ from paged_inference_engine.files.json_files import read_json
 
 from ..bench.shapes import folder_for_config
 from ..commands import Unparsed
-from ..defaults import standby_on_a_gpu
 from ..from_vllm.line import Line, translate
 from ..from_vllm.parser import Parser
 
@@ -75,7 +74,7 @@ def fit(*arguments: Unparsed) -> None:
         gpus=gpus,
         stream_len=flags.stream_len,
         draft=draft,
-        standby=standby_on_a_gpu(settings),
+        standby=settings.standby,
     )
     if flags.as_json:
         print_json(report)

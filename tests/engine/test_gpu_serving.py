@@ -12,6 +12,7 @@ from paged.bench.shapes import SHAPES, write_shape, write_tokenizer
 from tests.checkpoints import GRANITE_MOE, SMOL, download
 from tests.clef import answering, tiny_clef
 from tests.servers import HTTP, Server, byte_model, serve
+from tests.system.keeping import with_standbys
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
 
@@ -90,3 +91,33 @@ def test_three_models_share_the_card_and_each_outlives_its_worker(gpu_only, tmp_
         for worker in server.ready_workers():
             os.kill(worker["pid"], signal.SIGKILL)
             assert answers() == before
+
+
+def test_by_default_a_standby_goes_on_from_host_memory_and_comes_back_after_a_sleep(gpu_only, tmp_path):
+    """Only the prompt's last block is read again, and it is read alone both times, so even the rounding is the same."""
+
+    def answer():
+        body = {"prompt": list(range(10, 1010)), "max_tokens": 20, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+        reply = server.post("/v1/completions", **body).raise_for_status().json()
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return cached, reply["choices"][0]["logprobs"]["token_logprobs"]
+
+    write_tokenizer(write_shape("qwen3-0.6b", tmp_path), SHAPES["qwen3-0.6b"]["vocab_size"])
+    flags = "--load-format", "dummy", "--num-blocks", 100, "--max-num-seqs", 8, "--admin-key", "admin"
+    with Server("serve", tmp_path, *flags) as server:
+        server.wait_for(server.ready_workers, 600)
+        fresh = answer()
+        from_cache = answer()
+        assert fresh[0] == 0 < from_cache[0]
+
+        (worker,) = with_standbys(server)
+        os.kill(worker["pid"], signal.SIGKILL)
+        assert answer() == from_cache
+        assert [each["pid"] for each in with_standbys(server)] == [worker["standby_pid"]]
+        assert server.series("paged_host_hit_tokens_total") == [from_cache[0]]
+
+        server.post("/sleep", key="admin").raise_for_status()
+        server.post("/wake_up", key="admin").raise_for_status()
+        (worker,) = with_standbys(server)
+        os.kill(worker["pid"], signal.SIGKILL)
+        assert answer() in (fresh, from_cache)

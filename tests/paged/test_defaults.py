@@ -23,13 +23,12 @@ def gib_of(*lines):
     return [size / GIB for size in defaults.host_kv_bytes([worker(line) for line in lines])]
 
 
-def test_no_worker_has_host_memory_or_a_standby_unless_it_asks():
-    assert gib_of("", "--device cpu", "--kv-offloading-size 1.5") == [0, 0, 1.5]
-    assert not defaults.has_standby(worker()) and not defaults.has_standby(worker("--device cpu"))
+def test_no_worker_on_a_cpu_has_host_memory_or_a_standby_unless_it_asks():
+    assert gib_of("--device cpu", "--device cpu --kv-offloading-size 1.5") == [0, 1.5]
+    assert not defaults.has_standby(worker("--device cpu"))
 
 
-def test_once_it_is_the_default_the_workers_on_gpus_take_a_quarter_of_the_free_memory_in_all(monkeypatch):
-    monkeypatch.setattr(defaults, "HOST_KV_BY_DEFAULT_ON_A_GPU", True)
+def test_by_default_the_workers_on_gpus_take_a_quarter_of_the_free_memory_in_all():
     assert gib_of("") == [25]
     assert gib_of("", "--device cuda", "--device cpu") == [12.5, 12.5, 0]
     assert gib_of("", "--kv-offloading-size 0", "--no-enable-prefix-caching") == [25, 0, 0]
@@ -43,8 +42,7 @@ def test_more_than_is_free_is_cut_down_with_a_warning(caplog):
     assert "asks for 160 GiB in all, and 100 GiB are free, so it gets 80 GiB" in caplog.text
 
 
-def test_once_it_is_the_default_a_worker_has_a_standby_if_it_has_one_gpu_to_itself(monkeypatch):
-    monkeypatch.setattr(defaults, "STANDBY_BY_DEFAULT_ON_A_GPU", True)
+def test_by_default_a_worker_has_a_standby_if_it_has_one_gpu_to_itself():
     assert defaults.has_standby(worker())
     assert not any(defaults.has_standby(worker(line)) for line in ["--no-standby", "--device cpu", "--tp 2"])
     assert not defaults.has_standby(worker(), shares_card=True)

@@ -87,7 +87,7 @@ def test_the_figures_of_a_known_model(on_h100, llama):
 )
 def test_the_pool_is_the_one_that_a_start_sizes(on_h100, shape, monkeypatch, name, settings):
     folder = shape(name)
-    row = on_h100(folder, *(f"--{setting}={value}" for setting, value in settings.items()))
+    row = on_h100(folder, *(f"--{setting}={value}" for setting, value in settings.items()), "--no-standby")
 
     total = row["memory_bytes"]
     free = total - row["weight_bytes"] - GIB // 2  # CUDA's context takes about that.
