@@ -243,6 +243,7 @@ SHAPES["gemma-4-31b"] = _GEMMA4 | {
     "num_key_value_heads": 16,
     "num_global_key_value_heads": 4,
     "enable_moe_block": False,
+    **dict.fromkeys(["num_experts", "top_k_experts", "moe_intermediate_size"]),  # vLLM goes by these being null.
 }
 SHAPES["glm-4.7-flash"] = _GLM_FLASH
 SHAPES["nemotron-3-nano"] = _NEMOTRON
