@@ -30,6 +30,7 @@ from paged_inference_engine.ops.records import (
 )
 from paged_inference_engine.ops.reference.states import places_of
 from paged_inference_engine.ops.weight import Weight
+from paged_inference_engine.run.expanded_chunks import in_rounds
 from paged_inference_engine.run.layout import lay_out
 from paged_inference_engine.schedule.plan import Plan, Span
 
@@ -255,7 +256,8 @@ def expanding(case, *, least_rows, piece_length):
     ]
     others = [tile for tile in batch.tiles.tolist() if not any(tile[0] in chunk.rows for chunk in chunks)]
     tiles = ints(others + [tile for tile in batch.tiles.tolist() if tile not in others])
-    expanded = records.Expanded(chunks=chunks, other_tiles=len(others), piece_length=piece_length)
+    rounds = in_rounds(chunks, piece_length, tiles.device)
+    expanded = records.Expanded(chunks=chunks, other_tiles=len(others), rounds=rounds)
     return *arguments, dataclasses.replace(batch, tiles=tiles, expanded=expanded)
 
 

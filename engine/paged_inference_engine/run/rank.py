@@ -41,7 +41,7 @@ from .budget import count_pages, paging_of
 from .chores import Chore, Chores
 from .cudnn_chunks import cudnn_layer, least_pairs, rehearsed_chunks, space_shape
 from .drafts.passes import DraftPasses
-from .expanded_chunks import least_expanded_pairs, piece_length
+from .expanded_chunks import in_rounds, least_expanded_pairs, piece_length
 from .graphs import Graphs, compiled_shapes, graph_shapes
 from .host_arena import HostArena
 from .image_features import ImageFeatures, ImageMarks
@@ -260,7 +260,8 @@ class Rank:
     def _expanded(self, layout: Layout) -> Expanded | None:
         if not layout.expanded_chunks:
             return None
-        return Expanded(chunks=layout.expanded_chunks, other_tiles=layout.other_tiles, piece_length=self._piece_length)
+        rounds = in_rounds(layout.expanded_chunks, self._piece_length, self.device)
+        return Expanded(chunks=layout.expanded_chunks, other_tiles=layout.other_tiles, rounds=rounds)
 
     def _forward(
         self,

@@ -42,8 +42,9 @@ def test_rope_may_be_shifted_and_the_first_position_unseen(tuned):
     [
         (SMALL | {"plain": 48, "value": 48, "scales": True}, [(3, 150), (20, 5), (70, 17)], 96),
         (SMALL | {"dtype": torch.float32}, [(30, 20), (0, 1), (0, 17)], 32),
+        (SMALL, [(0, 17), (50, 20), (3, 70), (200, 80), (0, 10)], 256),
     ],
-    ids=["uneven-widths", "float32"],
+    ids=["uneven-widths", "float32", "several-in-a-round"],
 )
 def test_long_chunks_are_expanded_beside_short_ones_and_decodes(device, half, model, chunks, piece_length):
     case = latent_case(**{"dtype": getattr(torch, half)} | model, decodes=[(9, 1)], chunks=chunks)
@@ -60,7 +61,7 @@ def test_a_token_and_its_drafts_share_a_tile(device, half, heads):
 
 @pytest.mark.parametrize("model", [GLM, GLM | {"heads": 16, "plain": 128, "value": 128}], ids=["glm", "deepseek"])
 def test_long_contexts_at_full_size(gpu_only, model):
-    case = latent_case(torch.bfloat16, **model, decodes=[(9000, 1)], chunks=[(1500, 700), (5, 40), (0, 513)])
+    case = latent_case(torch.bfloat16, **model, decodes=[(9000, 1)], chunks=[(1500, 700), (5, 40), (0, 513), (9, 600)])
     check(kernels, "cuda", expanding(case, least_rows=512, piece_length=1024))
 
 

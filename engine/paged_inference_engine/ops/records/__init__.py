@@ -1,7 +1,21 @@
 """These records are the arguments of the operations."""
 
 from ...spec.memory import CONV_HISTORY, INPUT_ROWS
-from .batch import RUN_ROWS, Batch, Cudnn, CudnnChunk, DraftSpans, Expanded, ExpandedChunk, ImageRows, Shared
+from .batch import (
+    PIECE_ALIGNMENT,
+    PIECE_CELLS,
+    RUN_ROWS,
+    Batch,
+    Cudnn,
+    CudnnChunk,
+    DraftSpans,
+    Expanded,
+    ExpandedChunk,
+    ImageRows,
+    Piece,
+    Pieces,
+    Shared,
+)
 from .memory import KV, LARGEST_KV, Spread, States
 from .mixers import Attention, Delta, LatentAttention, Mamba, Rotation
 from .products import LEAST_TOTAL_SHARE, Branch, Code, Experts, Linear, LowRank, Norm, Packed, SigmoidRouting
@@ -33,6 +47,8 @@ __all__ = [
     "LENGTH",
     "LONGEST_NGRAM",
     "MIN_P",
+    "PIECE_ALIGNMENT",
+    "PIECE_CELLS",
     "RESCORED_LANES",
     "RESCORED_RUN",
     "RUN_ROWS",
@@ -62,6 +78,8 @@ __all__ = [
     "Mamba",
     "Norm",
     "Packed",
+    "Piece",
+    "Pieces",
     "Rotation",
     "Shared",
     "SigmoidRouting",

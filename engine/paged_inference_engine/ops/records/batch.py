@@ -64,13 +64,37 @@ class ExpandedChunk(NamedTuple):
     start: int  # This is the first row's position.
 
 
+PIECE_ALIGNMENT = 64  # No tile of keys is longer, so none holds positions of two pieces.
+PIECE_CELLS = 8  # A row of `Pieces.table` is padded to so many, which keeps it aligned.
+
+
+class Piece(NamedTuple):
+    """Describes a stretch of a chunk's context, for which keys and values are made."""
+
+    slot: int
+    first_row: int  # The chunk starts at this row of the batch,
+    rows: int
+    chunk_start: int  # and at this position.
+    start: int
+    length: int
+    offset: int  # Its keys and values start at this row, among those that are made together.
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Pieces:
+    """Holds pieces whose keys and values are made together. No two belong to the same chunk."""
+
+    each: list[Piece]
+    table: Tensor  # int32 [piece, PIECE_CELLS]. It has the same numbers, on the device.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Expanded:
     """Lists the chunks that latent attention may take in the expanded form. That is optional, and changes no result."""
 
     chunks: list[ExpandedChunk]
     other_tiles: int  # So many leading `Batch.tiles` hold all the other rows of chunks.
-    piece_length: int  # Keys and values are made for at most so many positions at a time, which are whole blocks.
+    rounds: list[Pieces]  # Taken in this order, they cover each chunk's context from its start.
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)

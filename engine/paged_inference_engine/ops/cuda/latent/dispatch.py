@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...records import KV, Attention, Batch, Expanded, ExpandedChunk, LatentAttention
+from ...records import KV, PIECE_ALIGNMENT, Attention, Batch, Expanded, LatentAttention, Pieces
 from ..attention.decode import SPLIT_ROWS, Spans
 from ..attention.dispatch import cache_of, head_prep, heads_of
 from ..attention.kv import Cache, Heads
@@ -17,7 +17,7 @@ from ..attention.tilings import FEW_DECODES
 from ..launch import launch
 from . import tilings
 from .absorbed import MOST_SPLITS, Loop, Parts, Queries, latent_decode, latent_merge, latent_prefill
-from .expanded import Columns, Piece, expanded_prefill, gather_latents
+from .expanded import Columns, HeadColumns, expanded_prefill, gather_latents
 from .rows import PRODUCT_ROWS, HeadProduct, NewRows, multiply_by_head, store_latents
 from .tilings import Tiling
 
@@ -241,47 +241,45 @@ def _attend_decodes(layer: _Layer, batch: Batch) -> None:
 
 
 def _attend_expanded(layer: _Layer, expanded: Expanded, results: Tensor) -> None:
+    assert not layer.attention.first_seen, "only a draft head hides a position, and it attends for no chunks"
     log_sum_exps = results.new_empty(results.shape[:2], dtype=torch.float32)
-    for chunk in expanded.chunks:
-        end = chunk.start + len(chunk.rows)
-        for start in range(0, end, expanded.piece_length):
-            positions = range(start, min(start + expanded.piece_length, end))
-            _attend_to_piece(layer, chunk, positions, results=results, log_sum_exps=log_sum_exps)
+    for pieces in expanded.rounds:
+        _attend_to_pieces(layer, pieces, results=results, log_sum_exps=log_sum_exps)
 
 
-def _attend_to_piece(
-    layer: _Layer, chunk: ExpandedChunk, positions: range, *, results: Tensor, log_sum_exps: Tensor
-) -> None:
+def _attend_to_pieces(layer: _Layer, pieces: Pieces, *, results: Tensor, log_sum_exps: Tensor) -> None:
     attention = layer.attention
-    gathered = results.new_empty(len(positions), attention.kept_dim)
+    padded_lengths = [cdiv(piece.length, PIECE_ALIGNMENT) * PIECE_ALIGNMENT for piece in pieces.each]
+    gathered = results.new_empty(sum(padded_lengths), attention.kept_dim)
     launch(
-        gather_latents, grid=(cdiv(len(positions), GATHERED),), num_warps=4,
-        gathered=gathered, slot=chunk.slot, start=positions.start, length=len(positions),
+        gather_latents, grid=(max(padded_lengths) // GATHERED, len(pieces.each)), num_warps=4,
+        gathered=gathered, pieces=pieces.table,
         cache=layer.cache, heads=layer.heads, rope_heads=layer.rope_heads, KEYS=GATHERED,
     )  # fmt: skip
     keys_and_values = gathered[:, : attention.latent_dim] @ attention.kv_up.flatten(0, 1).to(gathered.dtype).T
     tiling = tilings.for_expanded(results.itemsize)
-    piece = _piece(attention)
+    assert PIECE_ALIGNMENT % tiling.keys == 0
+    runs = cdiv(max(piece.rows for piece in pieces.each), tiling.queries)
+    columns = _head_columns(attention)
 
-    def source(matrix: Tensor, columns: Columns) -> Tensor | TensorDescriptor:
-        tile = [tiling.keys, columns.PADDED_DIM.value]
-        return TensorDescriptor.from_tensor(matrix, tile) if tiling.by_tma and columns.DIM.value else matrix
+    def source(matrix: Tensor, own: Columns) -> Tensor | TensorDescriptor:
+        tile = [tiling.keys, own.PADDED_DIM.value]
+        return TensorDescriptor.from_tensor(matrix, tile) if tiling.by_tma and own.DIM.value else matrix
 
     launch(
-        expanded_prefill, grid=(attention.heads, cdiv(len(chunk.rows), tiling.queries)),
+        expanded_prefill, grid=(attention.heads, runs, len(pieces.each)),
         num_warps=tiling.warps, num_stages=tiling.stages,
         new=layer.new, queries=layer.queries,
-        plain_keys=source(keys_and_values, piece.plain_keys),
-        more_plain_keys=source(keys_and_values, piece.more_plain_keys),
-        shared_keys=source(gathered, piece.shared_keys),
-        head_values=source(keys_and_values, piece.head_values),
-        piece=piece, out=results, log_sum_exps=log_sum_exps, first_row=chunk.rows.start, rows=len(chunk.rows),
-        chunk_start=chunk.start, piece_start=positions.start, length=len(positions),
+        plain_keys=source(keys_and_values, columns.plain_keys),
+        more_plain_keys=source(keys_and_values, columns.more_plain_keys),
+        shared_keys=source(gathered, columns.shared_keys),
+        head_values=source(keys_and_values, columns.head_values),
+        columns=columns, out=results, log_sum_exps=log_sum_exps, pieces=pieces.table,
         heads=layer.heads, rope_heads=layer.rope_heads, QUERIES=tiling.queries, KEYS=tiling.keys,
     )  # fmt: skip
 
 
-def _piece(attention: LatentAttention) -> Piece:
+def _head_columns(attention: LatentAttention) -> HeadColumns:
     def columns(*, row_stride: int, head_stride: int, first: int, dim: int) -> Columns:
         return Columns(
             ROW_STRIDE=constexpr(row_stride),
@@ -295,7 +293,7 @@ def _piece(attention: LatentAttention) -> Piece:
     of_each_head = partial(columns, row_stride=attention.heads * head_dim, head_stride=head_dim)
     of_all_heads = partial(columns, row_stride=attention.kept_dim, head_stride=0)
     leading_dim = next_power_of_2(attention.plain_dim + 1) // 2
-    return Piece(
+    return HeadColumns(
         plain_keys=of_each_head(first=0, dim=leading_dim),
         more_plain_keys=of_each_head(first=leading_dim, dim=attention.plain_dim - leading_dim),
         shared_keys=of_all_heads(first=attention.latent_dim, dim=attention.rope_dim),
