@@ -4,21 +4,35 @@ A segment has no name in any folder, so only this user's processes can open it, 
 It takes memory only as it is written.
 """
 
-import fcntl
+import logging
 import mmap
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+
+from paged_inference_engine.machine.memfd import make_memfd
+
+log = logging.getLogger("paged.supervisor")
 
 
 def make_segment(size: int) -> int:
-    """Returns its descriptor. Its size is sealed, because a worker that read beyond its end would be killed."""
-    assert sys.platform == "linux"
-    descriptor = os.memfd_create("paged-kv", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.fchmod(descriptor, 0o600)
-    os.ftruncate(descriptor, size)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-    return descriptor
+    """Returns its descriptor."""
+    return make_memfd("paged-kv", size)
+
+
+def make_segments(sizes: Sequence[int]) -> list[int]:
+    """Makes those of one model's workers. They are only a cache, so if one cannot be made, no worker has any."""
+    descriptors: list[int] = []
+    try:
+        for size in filter(None, sizes):
+            descriptors.append(make_segment(size))
+    except OSError as error:
+        log.warning("Serving without KV in host memory, which cannot be had here: %s", error)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return []
+    return descriptors
 
 
 def empty_segment(descriptor: int) -> None:

@@ -22,7 +22,7 @@ from . import process
 from .counters import SharedCounters
 from .defaults import has_standby, host_kv_bytes
 from .devices import share_devices
-from .segments import make_segment
+from .segments import make_segments
 from .supervised import Child
 from .watching import FreezeWatch
 
@@ -68,7 +68,7 @@ def supervise_worker(settings: WorkerSettings, *, segment_bytes: int, with_stand
         listener=open_listener(Endpoint.parse(settings.bind)),
         orders=_orders(settings, settings.model_dump(exclude_unset=True)),
         freeze_watch=FreezeWatch(settings.step_timeout),
-        segments=[make_segment(segment_bytes)] if segment_bytes else [],
+        segments=make_segments([segment_bytes]),
     )
     _supervise_alone(worker, settings)
 
@@ -118,7 +118,7 @@ def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple
         # A service manager may signal all of our processes at once, and then both sides have the same time.
         given |= {"link_secret": secret, "shutdown_timeout": settings.shutdown_timeout}
         given |= _for_admins(model)
-        segments = [make_segment(size) for size in islice(segment_sizes, len(shares)) if size]
+        segments = make_segments(list(islice(segment_sizes, len(shares))))
         own_endpoints = []
         for index, share in enumerate(shares):
             listener = socket.create_server(("127.0.0.1", 0))

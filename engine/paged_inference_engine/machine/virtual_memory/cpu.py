@@ -3,12 +3,12 @@
 import ctypes
 import mmap
 import os
-import sys
 
 import torch
 from torch import Tensor
 
 from ..libc import MAP_FIXED, NO_MEMORY, PROT_NONE, checked, libc
+from ..memfd import make_memfd
 from .driver import Handle
 
 
@@ -24,11 +24,7 @@ class CpuDriver:
         checked(libc.munmap(address, size))
 
     def create(self, size: int) -> Handle:
-        assert sys.platform == "linux"
-        handle = os.memfd_create("paged-region")
-        os.fchmod(handle, 0o600)
-        os.ftruncate(handle, size)
-        return handle
+        return make_memfd("paged-region", size)
 
     def release(self, handle: Handle) -> None:
         os.close(handle)
