@@ -17,6 +17,7 @@ from .files.shards import shard_paths
 from .machine.gpu import Card, usable_card
 from .machine.settle import settle
 from .machine.settled import Settled
+from .machine.virtual_memory import DriverError
 from .model.loader import Setup, has_mtp_tensors
 from .run.budget import check_pool_size, forecast_context
 from .run.runner import Runner
@@ -132,10 +133,13 @@ def start_runner(
     setup = choose_setup(folder, spec, config, adapters=adapters, draft=draft, standby=standby)
     try:
         return Runner.start(setup)
-    except (DraftUnavailable, ImagesUnavailable, TooLittleMemory) as error:
-        if setup.config.has_standby and standby is None and isinstance(error, TooLittleMemory):
-            log.warning("Starting no standby: %s", error)
+    except (DraftUnavailable, ImagesUnavailable, TooLittleMemory, DriverError) as error:
+        if setup.config.has_standby and standby is None and isinstance(error, TooLittleMemory | DriverError):
+            # A log record that held the error itself would keep the first try's weights alive.
+            log.warning("Starting no standby, and loading the model again: %s", str(error))
             standby = False
+        elif isinstance(error, DriverError):
+            raise SetupError(f"{error}; try --no-standby and --no-enable-sleep-mode") from error
         elif setup.spec.draft and not isinstance(error, ImagesUnavailable):
             log.warning("%s", _without_head(error))
             spec = replace(spec, mtp_head=None)

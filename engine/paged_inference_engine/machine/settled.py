@@ -21,6 +21,7 @@ class Settled(EngineConfig):
     enable_expert_parallel: bool = False
     speculative_tokens: int = 0  # No step makes more drafts than this.
     has_standby: bool = False  # The card keeps room for a second engine, which borrows this one's weights and pool.
+    standby_is_asked_for: bool = False  # Otherwise a start does without one that would cost much.
 
     @property
     def uses_regions(self) -> bool:

@@ -1,6 +1,6 @@
 """Works out how many pages the pool can have, once the weights are loaded.
 
-Only `count_pages` measures a device. A forecast gives `gpu_room` and `pages_in` the figures that it expects instead.
+Only `measure_room` measures a device. A forecast gives `gpu_room` and `pages_in` the figures that it expects instead.
 """
 
 import math
@@ -60,11 +60,16 @@ def count_pages(spec: ModelSpec, config: Settled, geometry: Geometry, device: to
     if config.num_blocks:
         return pages_of_blocks(config.num_blocks, geometry)
     if device.type == "cuda":
-        room = gpu_room(spec, config, geometry, _measure(device, in_regions))
-        if config.has_standby:  # The tensors that are in no region are those of which a standby has its own.
-            room -= torch.cuda.memory_allocated(device)
-        return pages_in(room, spec, config, geometry)
+        return pages_in(measure_room(spec, config, geometry, device, in_regions), spec, config, geometry)
     return pages_in(_cpu_room(config), spec, config, geometry)
+
+
+def measure_room(spec: ModelSpec, config: Settled, geometry: Geometry, device: torch.device, in_regions: int) -> float:
+    """Returns the bytes that this card has left for the pool, now that its weights are loaded."""
+    room = gpu_room(spec, config, geometry, _measure(device, in_regions))
+    if config.has_standby:  # The tensors that are in no region are those of which a standby has its own.
+        room -= torch.cuda.memory_allocated(device)
+    return room
 
 
 def pages_of_blocks(blocks: int, geometry: Geometry) -> int:
@@ -106,24 +111,29 @@ def room_for_pool(spec: ModelSpec, config: Settled, geometry: Geometry, *, memor
     return gpu_room(spec, config, geometry, loaded)
 
 
-def forecast_pages(spec: ModelSpec, config: Settled, memory: int) -> int:
-    """Returns the pages that a card with so many bytes, and nothing else on it, is expected to have."""
+def limits_in(room: float, spec: ModelSpec, config: Settled) -> Limits:
+    """Describes the pool that so many bytes would hold. It has no pages if they cannot hold --num-blocks."""
     geometry = paging_of(spec, config).geometry
-    room = room_for_pool(spec, config, geometry, memory=memory, weights=most_weight_bytes(spec, config))
     if config.num_blocks:
         asked = pages_of_blocks(config.num_blocks, geometry)
-        return asked if asked * geometry.page_bytes <= room else 0
-    return int(max(0, min(room, config.kv_cache_memory_bytes or room)) // geometry.page_bytes)
+        pages = asked if asked * geometry.page_bytes <= room else 0
+    else:
+        pages = int(max(0, min(room, config.kv_cache_memory_bytes or room)) // geometry.page_bytes)
+    return Limits.of_pool(
+        vocab_size=spec.vocab_size, max_model_len=config.max_model_len, geometry=geometry, pages=pages
+    )
+
+
+def forecast_limits(spec: ModelSpec, config: Settled, memory: int) -> Limits:
+    """Describes the pool that a card with so many bytes, and nothing else on it, is expected to have."""
+    geometry = paging_of(spec, config).geometry
+    room = room_for_pool(spec, config, geometry, memory=memory, weights=most_weight_bytes(spec, config))
+    return limits_in(room, spec, config)
 
 
 def forecast_context(spec: ModelSpec, config: Settled, memory: int) -> int:
     """Returns the longest sequence that such a card is expected to serve."""
-    geometry = paging_of(spec, config).geometry
-    pages = forecast_pages(spec, config, memory)
-    limits = Limits.of_pool(
-        vocab_size=spec.vocab_size, max_model_len=config.max_model_len, geometry=geometry, pages=pages
-    )
-    return max(0, limits.context)
+    return max(0, forecast_limits(spec, config, memory).context)
 
 
 def pages_in(room: float, spec: ModelSpec, config: Settled, geometry: Geometry) -> int:

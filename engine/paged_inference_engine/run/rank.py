@@ -49,6 +49,7 @@ from .layout import Layout, Shape
 from .regions import Borrowed, Regions
 from .sampler import SCORED_ROWS, piece_rows
 from .slots import Changes, SlotTable, staged, upload
+from .standby_room import check_room_for_standby
 
 log = logging.getLogger("paged.engine")
 
@@ -227,6 +228,7 @@ class Rank:
         frozen = freeze(model, config.tower_of(spec), self.device) if config.uses_regions else None
         self._group.connect()
         in_regions = sum(region.size for region in frozen.regions) if frozen else 0
+        check_room_for_standby(spec, config, self.device, in_regions)
         pages = self._group.least(count_pages(spec, config, self.paging.geometry, self.device, in_regions))
         if frozen is None:
             return _Loaded(model, pages, None)

@@ -1,12 +1,14 @@
 """Works out what a standby takes of its worker's card, and whether the model can spare that."""
 
-from ..api import SetupError
+import torch
+
+from ..api import Limits, SetupError
 from ..api.errors import TooLittleMemory
 from ..machine.gpu import Card, usable_card
 from ..machine.host_memory import GIB
 from ..machine.settled import Settled
 from ..spec.model import ModelSpec
-from .budget import forecast_context, forecast_pages, standby_bytes
+from .budget import forecast_limits, limits_in, measure_room, paging_of, standby_bytes
 
 # Where the rate follows the size of the pool, a standby that nobody asked for may cost this share of it.
 LARGEST_SHARE_OF_POOL = 0.05
@@ -24,25 +26,45 @@ def with_standby(
                 raise SetupError(f"{problem}: leave out --standby")
             return config, f"Starting no standby, since {problem}"
     memory = (card or usable_card(config)).memory
-    with_it = config.model_copy(update={"has_standby": True})
-    cost = f"its {standby_bytes(spec, config) / GIB:.1f} GiB"
-    context = forecast_context(spec, with_it, memory)
-    context_without = forecast_context(spec, config, memory)
+    standing_by = config.model_copy(update={"has_standby": True, "standby_is_asked_for": is_asked_for})
+    cost = standby_bytes(spec, config)
+    with_it = forecast_limits(spec, standing_by, memory)
+    without = forecast_limits(spec, config, memory)
     if is_asked_for:
-        if context == 0 < context_without:
-            raise TooLittleMemory(f"too little memory: a standby would take {cost} from the KV cache; use --no-standby")
-        return with_it, None
-
-    pages_without = forecast_pages(spec, config, memory)
-    if context < context_without:
-        return config, _notice(f"{cost} would leave {context} tokens of context, and not {context_without}")
-    if not pages_without:
-        return config, _notice("the card has no room for one")
-    lost_share = 1 - forecast_pages(spec, with_it, memory) / pages_without
-    if lost_share > LARGEST_SHARE_OF_POOL:
-        return config, _notice(f"{cost} would be {lost_share:.0%} of the KV cache")
-    return with_it, None
+        if with_it.context <= 0 < without.context:
+            problem = f"a standby would take its {cost / GIB:.1f} GiB from the KV cache"
+            raise TooLittleMemory(f"too little memory: {problem}; use --no-standby")
+    elif reason := _why_it_costs_too_much(cost, with_it, without):
+        return config, f"Starting no standby, since {reason}"
+    return standing_by, None
 
 
-def _notice(reason: str) -> str:
-    return f"Starting no standby, since {reason}. A worker's death then costs a restart; to have one, give --standby"
+def check_room_for_standby(spec: ModelSpec, config: Settled, device: torch.device, in_regions: int) -> None:
+    """Raises `TooLittleMemory` if a standby that nobody asked for costs too much after all.
+
+    The forecast knows neither of other programs on the card, nor of the adapters' places.
+    """
+    if device.type != "cuda" or not config.has_standby or config.standby_is_asked_for:
+        return
+    geometry = paging_of(spec, config).geometry
+    alone = config.model_copy(update={"has_standby": False})
+    room_with_it = measure_room(spec, config, geometry, device, in_regions)
+    room_without = measure_room(spec, alone, geometry, device, in_regions)
+    with_it = limits_in(room_with_it, spec, config)
+    without = limits_in(room_without, spec, alone)
+    if reason := _why_it_costs_too_much(room_without - room_with_it, with_it, without):
+        raise TooLittleMemory(reason)
+
+
+def _why_it_costs_too_much(cost: float, with_it: Limits, without: Limits) -> str | None:
+    if without.context <= 0:
+        return "the card has no room for one"
+    lost_share = 1 - with_it.pages / without.pages
+    if with_it.context < without.context:
+        loss = f"leave {max(0, with_it.context)} tokens of context, and not {without.context}"
+    elif lost_share > LARGEST_SHARE_OF_POOL:
+        loss = f"be {lost_share:.0%} of the KV cache"
+    else:
+        return None
+    remedy = "A worker's death then costs a restart; to have one, give --standby"
+    return f"its {cost / GIB:.1f} GiB would {loss}. {remedy}"

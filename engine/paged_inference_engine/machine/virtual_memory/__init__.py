@@ -4,6 +4,7 @@ CUDA graphs hold addresses, so they stay valid through all of that. A CPU has th
 all that is built on them run without a GPU.
 """
 
+from .driver import DriverError
 from .region import SCRATCH_BYTES, Region, round_up
 
-__all__ = ["SCRATCH_BYTES", "Region", "round_up"]
+__all__ = ["SCRATCH_BYTES", "DriverError", "Region", "round_up"]

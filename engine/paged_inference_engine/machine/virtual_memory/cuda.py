@@ -8,7 +8,7 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
-from .driver import Handle
+from .driver import DriverError, Handle
 
 AS_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
@@ -19,7 +19,7 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise torch.OutOfMemoryError(f"{function.__name__} found too little memory on the card")
     if status != cu.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+        raise DriverError(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None
 
 
@@ -30,10 +30,14 @@ def why_processes_cannot_share() -> str | None:
     def value_of(attribute: Any) -> int:
         return int(call(cu.cuDeviceGetAttribute, attribute, torch.cuda.current_device()))
 
-    if value_of(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) != cu.CUcomputemode.CU_COMPUTEMODE_DEFAULT:
+    try:
+        compute_mode = value_of(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)
+        has_regions = value_of(attributes.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
+        has_descriptors = value_of(attributes.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)
+    except DriverError as error:
+        return str(error)
+    if compute_mode != cu.CUcomputemode.CU_COMPUTEMODE_DEFAULT:
         return "this GPU's compute mode allows only one process"
-    has_regions = value_of(attributes.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
-    has_descriptors = value_of(attributes.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)
     return None if has_regions and has_descriptors else "this GPU's driver cannot share memory between processes"
 
 

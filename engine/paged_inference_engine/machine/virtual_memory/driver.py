@@ -8,6 +8,10 @@ from torch import Tensor
 Handle = int  # This stands for some memory, which lasts as long as any handle, mapping or descriptor of it does.
 
 
+class DriverError(RuntimeError):
+    """The driver has refused a call. Under WSL or on a virtual GPU, it may refuse what it claims to support."""
+
+
 class Driver(Protocol):
     granularity: int  # Every address and size is a multiple of this.
 
