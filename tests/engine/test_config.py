@@ -254,7 +254,9 @@ def test_a_multimodal_model_keeps_its_end_token_with_its_text(load, edited):
 
 def test_a_containers_memory_limit_bounds_the_pool(load, tiny, tmp_path, monkeypatch):
     limit, room = tmp_path / "memory.max", 2**28
-    monkeypatch.setattr(host_memory, "CONTAINER_LIMITS", [limit])
+    (tmp_path / "own").write_text("0::/\n")
+    monkeypatch.setattr(host_memory, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "CGROUP_MOUNT", tmp_path)
 
     def pool_bytes(text):
         limit.write_text(f"{text}\n")
