@@ -20,7 +20,7 @@ from paged_inference_engine.ops.cuda.matmul.epilogue import result_in
 from paged_inference_engine.ops.cuda.matmul.kernels import multiply
 from paged_inference_engine.ops.cuda.matmul.quantize import quantize_by_group
 from paged_inference_engine.ops.cuda.pointwise import normalize_to_fp8
-from paged_inference_engine.ops.records import Branch, DecodeRows, Linear
+from paged_inference_engine.ops.records import Branch, DecodeRows, DraftSpans, Linear
 from paged_inference_engine.ops.weight import Weight
 from tests.engine import compiler
 from tests.engine.kernel_cases import (
@@ -65,6 +65,8 @@ def launch_all(arch):
         cuda.attend(*drafts_case(cuda, torch.float32, 16, 2, 256, [(9, 5)]))
     windows()
     latents()
+    if arch == 90:  # Elsewhere, a tile holds the 20 heads of only one token.
+        latents_with_drafts()
     if arch in (89, 90):
         images()
     towers()
@@ -114,6 +116,12 @@ def latents():
     case = latent_case(BF16, **sizes, decodes=[(9, 1)], chunks=[(0, 9)])
     cuda.attend_to_latents(*case)
     cuda.attend_to_latents(*expanding(case, least_rows=9, piece_length=64))
+
+
+def latents_with_drafts():
+    """GLM-4.7-Flash drafts by default, and then its decodes take the tile of 64 queries."""
+    *case, batch = latent_case(BF16, heads=20, latent=512, rope=64, plain=192, value=256, block=64, decodes=[(9, 3)])
+    cuda.attend_to_latents(*case, replace(batch, draft_spans=DraftSpans(ahead=ints([0, 1, 2, 0]), longest=3)))
 
 
 def images():

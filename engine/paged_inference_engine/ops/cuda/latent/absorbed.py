@@ -203,7 +203,12 @@ def latent_decode(
     weight_sum = tl.maximum(weight_sum, 1e-30)  # A split may be empty.
     first_query = row.to(tl.int64) * heads.QUERIES
     first_part = tl.program_id(1) * parts.QUERIES
-    place = (query - first_query).to(tl.int32)
+    if spans is None:
+        place = (query - first_query).to(tl.int32)
+    else:
+        # A tile of drafts is a single run of queries. If its mask were kept from above, the loop would spill registers.
+        place = tl.arange(0, loop.QUERIES)[:, None]
+        live = place < count * heads.QUERIES
     results = queries.absorbed + first_query * heads.DIM
     if splits > 1:
         results = parts.results + first_part * heads.DIM
