@@ -150,11 +150,12 @@ def deltas():
 
 
 def mambas(arch):
-    """Nemotron 3 Nano's sizes, and on sm_90 also heads that are no power of two, in one wide group."""
+    """Nemotron 3 Nano's sizes, and on sm_90 also heads that are no power of two, in one wide group, and float16."""
     spans = {"decodes": [(9, 9, 1)], "chunks": [(0, 9)], "interval": 2, "slab_rows": 64}
     cuda.selective_scan(*mamba_case(BF16, groups=8, heads=64, head_dim=64, state_size=128, **spans))
     if arch == 90:
         cuda.selective_scan(*mamba_case(BF16, groups=1, heads=96, head_dim=80, state_size=128, **spans))
+        cuda.selective_scan(*mamba_case(torch.float16, 8, 64, 64, 128, chunks=[(0, 9)], interval=2, slab_rows=64))
 
 
 def products(arch):

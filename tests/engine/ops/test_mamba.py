@@ -41,6 +41,16 @@ def test_selective_scan_in_16_bits(tuned, half, head_dim, state_size):
     check_scan(*tuned, mamba_case(getattr(torch, half), 1, 2, head_dim, state_size, **spans))
 
 
+@pytest.mark.parametrize(("head_dim", "state_size"), [(64, 128), (16, 16)], ids=["whole-heads", "small-heads"])
+def test_a_float16_model_may_have_states_too_large_for_float16(tuned, head_dim, state_size):
+    """The inputs are so large that the scores, and what each token adds to the state, are too large as well."""
+    projected, net, states, batch = mamba_case(torch.float16, 1, 1, head_dim, state_size, chunks=[(9, 40)])
+    projected *= 200
+    states.values[:] *= 100
+    check_scan(*tuned, (projected, net, states, batch))
+    assert states.values.abs().max() > torch.finfo(torch.float16).max
+
+
 @pytest.mark.slow
 def test_selective_scan_with_more_chunks_than_programs(device, monkeypatch):
     monkeypatch.setattr(import_module(f"{kernels.__name__}.mamba.dispatch"), "SCANS", 2)

@@ -103,7 +103,6 @@ def _take_tile(state, x, b, c, steps, rate):
 
     The outputs are transposed, so that the state is on the left of its product and can stay in registers.
     """
-    DTYPE: tl.constexpr = x.dtype
     row = tl.arange(0, x.shape[0])
     log_decays = -rate * steps
     since_start = tl.cumsum(log_decays, 0)
@@ -111,14 +110,26 @@ def _take_tile(state, x, b, c, steps, rate):
     # These are [row that writes, row that reads].
     between = tl.exp(tl.minimum(since_start[None, :] - since_start[:, None], 0.0))
     scores = tl.where(row[:, None] <= row[None, :], _product(b, c.T) * between * steps[:, None], 0.0)
-    from_state = _product(state.to(DTYPE), c.T) * tl.exp(since_start)[None, :]
-    outputs = _product(x.T, scores.to(DTYPE), from_state)
+    from_state = _mixed_product(state, c.T, x.dtype) * tl.exp(since_start)[None, :]
+    outputs = _mixed_product(x.T, scores, x.dtype, from_state)
 
     to_end = tl.exp(tl.cumsum(log_decays, 0, reverse=True) - log_decays)
     written = x.T * (steps * to_end)[None, :]
-    return _product(written.to(DTYPE), b, state * tl.exp(tl.sum(log_decays, 0))), outputs
+    return _mixed_product(written, b, x.dtype, state * tl.exp(tl.sum(log_decays, 0))), outputs
 
 
 @triton.jit
 def _product(left, right, add_to=None):
     return tl.dot(left, right, add_to, input_precision="ieee")
+
+
+@triton.jit
+def _mixed_product(left, right, DTYPE: tl.constexpr, add_to=None):
+    """Multiplies a tile of DTYPE and one of float32, whose values may be too large for float16.
+
+    So TF32 takes the place of float16. It has as many digits, and the range of float32.
+    """
+    if DTYPE.is_fp16():
+        return tl.dot(left.to(tl.float32), right.to(tl.float32), add_to, input_precision="tf32")
+    else:
+        return _product(left.to(DTYPE), right.to(DTYPE), add_to)
