@@ -13,7 +13,7 @@ from ..api.errors import TooLittleMemory
 from ..machine.host_memory import GIB, free_memory
 from ..machine.settled import Settled
 from ..schedule.kinds import plan_pages
-from ..spec.model import ModelSpec
+from ..spec.model import MambaSpec, ModelSpec
 from ..spec.paging import Paging
 from .cudnn_chunks import cudnn_layer, space_shape
 from .drafts.passes import PASS_ROWS
@@ -190,10 +190,20 @@ def _slot_bytes(config: Settled, geometry: Geometry) -> int:
     return 5 * positions + 4 * positions // config.block_size * geometry.pages_per_block
 
 
+def _mamba_decode_bytes(spec: ModelSpec, config: Settled) -> int:
+    """Returns the size of Mamba-2's `Prepared`, which has the decodes' rows and the tokens that each state may lack."""
+    layers = [part for part in spec.parts if isinstance(part, MambaSpec)]
+    token_values = max((each.kept_rows(config.tensor_parallel_size) * each.state_size for each in layers), default=0)
+    missed_tokens = config.max_num_seqs * (config.state_interval - 1 + config.speculative_tokens)
+    decode_rows = min(config.max_num_seqs * (1 + config.speculative_tokens), config.max_num_batched_tokens)
+    return 4 * (missed_tokens + decode_rows) * token_values
+
+
 def _working_bytes(spec: ModelSpec, config: Settled, geometry: Geometry) -> int:
     """Returns a bound on all that steps allocate. The GPU tests check it at the largest batch."""
     one_pass = _pass_bytes(spec, config)
     total = 2 * one_pass  # The graphs keep one pass's memory, and a step without a graph takes another's.
+    total += 2 * _mamba_decode_bytes(spec, config)  # Each of those two passes has its own.
 
     float32_logits = 4 * max(config.max_num_seqs, SCORED_ROWS) * spec.vocab_size
     total += 6 * float32_logits + 64 * PENALIZED_TOKENS

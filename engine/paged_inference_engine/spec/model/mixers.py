@@ -164,12 +164,16 @@ class MambaSpec:
     def weights_read(self, rows: float) -> float:
         return self.projection.size + self.out.size
 
+    def kept_rows(self, ranks: int) -> int:
+        """Returns how many rows of `state_size` values one token's inputs take on each rank."""
+        kept_channels = (self.projection.outputs - self.width) // ranks  # All but the output gates are kept.
+        return math.ceil(kept_channels / self.state_size)
+
     def need(self, cache: CacheConfig) -> Need:
         """Declares each head's state, and then the inputs of the recent tokens."""
         states = ArraySpec(shape=(self.width // cache.ranks, self.state_size), dtype="float32")
-        kept_channels = (self.projection.outputs - self.width) // cache.ranks  # All but the output gates are kept.
-        input_rows = math.ceil(kept_channels / self.state_size)
-        inputs = ArraySpec(shape=(recent_tokens(cache) * input_rows, self.state_size), dtype="float32")
+        input_rows = recent_tokens(cache) * self.kept_rows(cache.ranks)
+        inputs = ArraySpec(shape=(input_rows, self.state_size), dtype="float32")
         return Need(keeps="state", arrays=(states, inputs))
 
 
