@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from paged_inference_engine import SetupError, families
+from paged_inference_engine import Request, Sampling, SetupError, families
 from tests.checkpoints import (
     DENSE_GRANITE4,
     ENCODERS,
@@ -179,6 +179,25 @@ def test_drafts_and_an_int8_cache(load, tiny, family):
     assert_update_matches(tokens, update, model)
     assert engine.stats().drafted_tokens > 0
     assert 1e-4 < typical_error(load(tiny(family), kv_cache_dtype="int8"), model) < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_next", "muse_glimmer", "mimo_v2_flash", *WITH_SIGMOID_ROUTING, *WITH_MAMBA, *WITH_LATENT_ATTENTION],
+)
+def test_a_new_engine_continues_a_reply_as_after_a_kill(load, tiny, family):
+    """A worker's replacement gets only the prompt and the tokens so far. tests/system kills real workers."""
+    tokens = prompt(21)
+    sampling = {"temperature": 1.0, "seed": 3, "max_tokens": 30, "logprobs": 20, "ignore_eos": True}
+    (undisturbed,) = generate(load(tiny(family)), [tokens], **sampling)
+    before_the_kill = undisturbed[:18]
+
+    replacement = load(tiny(family))
+    replacement.add(Request("resumed", tokens + before_the_kill, Sampling(**sampling), prompt_len=len(tokens)))
+    rest = replacement.run_until_done()["resumed"]
+    assert before_the_kill + rest.tokens == undisturbed
+    assert_update_matches(tokens + before_the_kill, rest, oracle(tiny(family)))
 
 
 def test_mistral3_under_the_names_that_mistral_publishes(load, tiny, edited):

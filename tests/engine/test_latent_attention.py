@@ -60,11 +60,13 @@ def test_kimi_k2_as_moonshot_spells_its_config(load, tiny, edited):
     assert_logprobs_match(load(folder), oracle(tiny("deepseek_v3")))
 
 
-def test_drafts(load, tiny):
+@pytest.mark.parametrize("family", ["kimi_k25", "mistral4"])
+def test_drafts(load, tiny, family):
+    """test_draft_heads.py has the families that bring an MTP head."""
     tokens = [7] * 50 + prompt(5) * 9
-    engine = load(tiny("mistral4"), speculative_tokens=4, max_num_batched_tokens=40)
+    engine = load(tiny(family), speculative_tokens=4, max_num_batched_tokens=40)
     (update,) = run(engine, [tokens], logprobs=20, max_tokens=60)
-    assert_update_matches(tokens, update, oracle(tiny("mistral4")))
+    assert_update_matches(tokens, update, oracle(tiny(family)))
     assert engine.stats().drafted_tokens > 0
 
 
