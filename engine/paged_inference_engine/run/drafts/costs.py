@@ -7,6 +7,7 @@ attention's reading.
 
 import hashlib
 import logging
+import math
 import os
 import platform
 import random
@@ -31,6 +32,10 @@ log = logging.getLogger("paged.engine")
 SEQUENCES = (1, 4, 16, 64, 256, 1024)
 UNTIMED_STEPS = 3  # These read the prompts, and fill the pipeline.
 TIMED_STEPS = 5
+# Where the host bounds a step, its time drifts by a fifth. So quick steps are timed in several rounds, which alternate
+# between the counts, for as long as a step of each count takes under QUICK_ROUND_SECONDS all together.
+ROUNDS = 5
+QUICK_ROUND_SECONDS = 0.05
 SLOW_STEP_SECONDS = 0.1  # A step that takes longer varies little, so it is timed once.
 # Once a step of each count takes so long all together, larger batches are not timed and get no drafts. This goes by the
 # timed steps alone, since those before them may have to compile kernels.
@@ -82,11 +87,8 @@ def _sizes(info: Info, most_drafts: int) -> list[int]:
 def _measure(engine: Stepper, fix_count: Callable[[int], None], sizes: list[int], counts: tuple[int, ...]) -> StepCosts:
     costs = StepCosts(sequences=[], ratios={count: [] for count in counts})
     for sequences in sizes:
-        seconds = {}
-        for count in 0, *counts:
-            if sequences * (1 + count) <= engine.info.max_num_batched_tokens:
-                fix_count(count)
-                seconds[count] = _step_seconds(engine, sequences)
+        fitting = [count for count in (0, *counts) if sequences * (1 + count) <= engine.info.max_num_batched_tokens]
+        seconds = _seconds_by_count(engine, fix_count, sequences, fitting)
         for count in counts:
             ratio = seconds[count] / seconds[0] if count in seconds else NEVER
             costs.ratios[count].append(max(1.0, ratio))  # Less than that is noise.
@@ -94,6 +96,20 @@ def _measure(engine: Stepper, fix_count: Callable[[int], None], sizes: list[int]
         if sum(seconds.values()) > LONGEST_ROUND_SECONDS:
             break
     return costs
+
+
+def _seconds_by_count(
+    engine: Stepper, fix_count: Callable[[int], None], sequences: int, counts: list[int]
+) -> dict[int, float]:
+    """Returns each count's fastest round, since whatever else the machine does can only add time."""
+    seconds = dict.fromkeys(counts, math.inf)
+    for _ in range(ROUNDS):
+        for count in counts:
+            fix_count(count)
+            seconds[count] = min(seconds[count], _step_seconds(engine, sequences))
+        if sum(seconds.values()) > QUICK_ROUND_SECONDS:
+            break
+    return seconds
 
 
 def _step_seconds(engine: Stepper, sequences: int) -> float:
