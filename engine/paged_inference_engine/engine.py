@@ -1,7 +1,7 @@
 """The step loop joins the scheduler, which works on the host, to the runner, which works on the device."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NoReturn, Self
 
@@ -132,9 +132,12 @@ class Engine:
         """Returns a loan whose descriptors the caller must close, or None if no room was kept for a standby."""
         return self._runner.lend() if self._runner.config.has_standby else None
 
-    def take_over(self) -> None:
-        """Empties a borrowed pool. Call it once the engine that used the pool is gone, and its process too."""
-        self._runner.regions.clear_pool()
+    def take_over(self, is_gone: Callable[[], bool] = lambda: True) -> None:
+        """Empties a borrowed pool. Call it once no code of the engine that used the pool can run any more.
+
+        `is_gone` tells whether that engine's process is gone too. Until then, steps only restore KV from host memory.
+        """
+        self._runner.take_over(is_gone)
 
     @staticmethod
     def follow(

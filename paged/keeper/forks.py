@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Protocol
 
@@ -122,12 +122,24 @@ class Fork:
             self.process.kill()
         return requests
 
-    def end(self) -> None:
-        """Kills the process if it still runs, and waits until it is gone."""
+    @property
+    def has_stopped(self) -> bool:
+        """Tells whether its last thread has ended. The system may take a while longer to free what it had."""
+        return bool(wait([self.process.sentinel], 0))
+
+    def stop(self) -> None:
+        self.process.kill()
+        wait([self.process.sentinel])
+
+    def end(self) -> int:
+        """Kills the process if it still runs, waits until it is gone, and returns its exit status."""
         self.process.kill()
         self.process.join()
+        status = self.process.exitcode
+        assert status is not None
         self.process.close()
         self.channel.connection.close()
+        return status
 
 
 def close_all(descriptors: list[int] | tuple[int, ...]) -> None:

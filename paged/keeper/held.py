@@ -30,8 +30,8 @@ class Held(Protocol):
     def warm_up(self) -> WarmModel:
         """Runs in a new standby."""
 
-    def take_over(self, model: WarmModel) -> None:
-        """Runs in a standby, once the worker before it is gone."""
+    def take_over(self, model: WarmModel, is_gone: Callable[[], bool]) -> None:
+        """Runs in a standby, once the worker before it has stopped. `is_gone` tells whether its process is gone too."""
 
     def offer(self, model: WarmModel) -> Offer | None:
         """Runs in a worker. The caller closes the offer's descriptors."""
@@ -63,7 +63,7 @@ class HeldModel:
     def warm_up(self) -> WarmModel:
         return self._model
 
-    def take_over(self, model: WarmModel) -> None:
+    def take_over(self, model: WarmModel, is_gone: Callable[[], bool]) -> None:
         pass
 
     def offer(self, model: WarmModel) -> Offer:
@@ -104,8 +104,8 @@ class HeldLoan:
         self.let_go()  # These are the fork's own copies, which would keep the memory from being freed by a sleep.
         return model
 
-    def take_over(self, model: WarmModel) -> None:
-        model.engine.take_over()
+    def take_over(self, model: WarmModel, is_gone: Callable[[], bool]) -> None:
+        model.engine.take_over(is_gone)
 
     def offer(self, model: WarmModel) -> Offer | None:
         try:

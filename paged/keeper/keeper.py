@@ -143,20 +143,22 @@ class Keeper:
         worker = self._worker
         if worker is None:
             return
-        status = worker.process.exitcode
+        has_stopped = worker.has_stopped  # This comes before listening, so that its last words are not missed.
         self._answer(worker)
-        if status is None:
-            if not self._freeze_watch.has_run_out(worker.pid):
-                return
-            fate = f"was frozen for {self._settings.step_timeout:g} s"
-        else:
-            fate = describe_exit(status)
-        worker.end()
+        if not has_stopped and not self._freeze_watch.has_run_out(worker.pid):
+            return
+        worker.stop()
         self._worker = None
+        if worker.is_ready and self._standby:  # It restores the open streams while the worker's memory is unpinned.
+            self._lives.is_worker_dying.value = True
+            self._take_over(self._standby)
+        status = worker.end()
+        self._lives.is_worker_dying.value = False
 
-        has_failed_to_start = not worker.is_ready and (not worker.is_warm or (status or 0) > 0)
+        has_failed_to_start = not worker.is_ready and (not worker.is_warm or status > 0)
         if has_failed_to_start or not self._held.can_make_standby:  # In the first case, its copies would fail alike.
-            self._give_up(worker.complaint, -signal.SIGKILL if status is None else status)
+            self._give_up(worker.complaint, status)
+        fate = describe_exit(status) if has_stopped else f"was frozen for {self._settings.step_timeout:g} s"
         log.warning("The worker (pid %d) %s; the standby takes over", worker.pid, fate)
         self._fork_at = min(self._fork_at, time.monotonic() + FORK_PAUSE_SECONDS)
 

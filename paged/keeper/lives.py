@@ -47,7 +47,9 @@ class Lives:
         self._parent = parent
         self._listener_fd = listener_fd
         self._segments = segments
-        self.standby_pid = ctypes.c_int.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))  # The keeper writes it for all.
+        # The keeper writes these two for all its forks.
+        self.standby_pid = ctypes.c_int.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
+        self.is_worker_dying = ctypes.c_bool.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
 
     def show_loading(self, channel: Channel) -> None:
         """Shows frontends that a worker is loading. The keeper cannot, since ZeroMQ's threads do not survive a fork."""
@@ -61,7 +63,7 @@ class Lives:
         self._serve(model, socket, held, channel, takeovers=0)
 
     def stand_by(self, held: Held, channel: Channel) -> None:
-        """Writes neither to the port, nor to the pool, nor to host memory until the worker before it is gone."""
+        """Writes neither to the port, nor to the pool, nor to host memory until the worker before it has stopped."""
         model = held.warm_up()
         prepare_host_memory(model, paths_of(self._segments))
         while model.engine.is_pinning and not channel.connection.poll(PINNING_POLL_SECONDS):
@@ -69,7 +71,7 @@ class Lives:
         channel.send(Said.WARM)
         takeovers = channel.receive()
         assert isinstance(takeovers, int)
-        held.take_over(model)
+        held.take_over(model, lambda: not self.is_worker_dying.value)
         self._serve(model, self._listen(), held, channel, takeovers=takeovers)
 
     def _listen(self) -> zmq.Socket:

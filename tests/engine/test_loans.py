@@ -3,11 +3,13 @@
 import os
 import shutil
 import sys
+import threading
 
 import pytest
 import torch
 
-from paged_inference_engine import Engine, EngineConfig, Question, Questions, Request, Sampling
+from paged.segments import make_segment, paths_of
+from paged_inference_engine import Engine, EngineConfig, HostMemory, Question, Questions, Request, Sampling
 from paged_inference_engine.model import frozen
 from tests import heads
 from tests.clef import tiny_clef
@@ -70,6 +72,56 @@ def test_warming_up_leaves_the_lenders_pages_alone_and_taking_over_empties_them(
     assert not pool.any()
     assert generate(standby, PROMPTS, max_tokens=3) == wanted
     assert pool.any()
+
+
+@pytest.mark.parametrize("outlasting_kernel", [False, True])
+def test_a_successor_restores_while_its_predecessor_dies_and_trusts_the_pool_only_afterwards(
+    lender, tiny, caplog, outlasting_kernel
+):
+    descriptor = make_segment(2**22)
+    memory = HostMemory(own=paths_of([descriptor])[0], weights="one")
+    first = lender(tiny())
+    first.use_host_memory(memory)
+    long_prompt = prompt(70)
+    (wanted,) = generate(first, [long_prompt], max_tokens=3)
+    pool = first._runner.regions.pool.as_tensor()
+    standby = borrow_from(first)
+    first.close()
+
+    gone = threading.Event()
+    standby.take_over(gone.is_set)
+    standby.use_host_memory(memory)
+    standby.add(Request("resumed", long_prompt, Sampling(max_tokens=3, temperature=0, ignore_eos=True)))
+    assert standby.step() == standby.step() == []  # A CPU begins a step only in the next one.
+    standby._runner._rank.host_arena.wait()
+    assert pool.any()
+    assert [standby.step() for _ in range(5)] == [[]] * 5
+
+    if outlasting_kernel:
+        pool[: len(pool) // 2].fill_(0xFF)
+    gone.set()
+    with caplog.at_level("INFO"):
+        update = standby.run_until_done()["resumed"]
+    assert (update.cached, update.tokens) == (64, wanted)
+    assert ("restored again" in caplog.text) == outlasting_kernel
+    standby.close()
+    os.close(descriptor)
+
+
+def test_a_successor_computes_nothing_until_its_predecessor_is_gone(lender, tiny):
+    first = lender(tiny())
+    wanted = generate(first, PROMPTS, max_tokens=3)
+    pool = first._runner.regions.pool.as_tensor()
+    standby = borrow_from(first)
+    answers = [False, False, False, True]
+
+    def is_gone():
+        pool.fill_(0xFF)  # Its kernels write until the last moment.
+        return answers.pop(0)
+
+    standby.take_over(is_gone)
+    assert generate(standby, PROMPTS, max_tokens=3) == wanted
+    assert answers == []
 
 
 def test_each_engine_has_its_own_adapters_places(lender, tiny, tmp_path):

@@ -19,7 +19,7 @@ from paged_inference_engine.schedule.plan import HostPage, Transfer
 
 @pytest.mark.parametrize("is_save", [True, False])
 def test_copying_in_batches_equals_copying_page_by_page(device, monkeypatch, is_save):
-    monkeypatch.setattr(page_copies, "BATCH_BYTES", 300)  # This holds two pages.
+    monkeypatch.setattr(page_copies, "BATCH_BYTES", 200)  # This holds two pages of the first array.
     random = np.random.default_rng(0)
     arrays = [torch.from_numpy(random.integers(2**60, size=shape)) for shape in [(3, 9, 4), (2, 9, 1)]]
     shares = [random.integers(256, size=(6, 128), dtype=np.uint8) for _ in range(2)]
@@ -28,8 +28,13 @@ def test_copying_in_batches_equals_copying_page_by_page(device, monkeypatch, is_
 
     our_arrays = [array.to(device, copy=True) for array in arrays]
     our_shares = [share.copy() for share in shares]
-    page_copies.copy_in_batches(transfer, our_arrays, our_shares)
-    page_copies.CpuCopier(arrays, shares).copy(transfer, None)
+    staging = page_copies.Staging(our_arrays)
+    staging.rehearse()
+    staging.copy(transfer, our_arrays, our_shares)
+    by_page = page_copies.CpuCopier(arrays, shares)
+    by_page.copy(transfer, None)
+    assert int(staging.checksum) == by_page.restored_checksum
+    assert bool(by_page.restored_checksum) != is_save
     assert [array.tolist() for array in our_arrays] == [array.tolist() for array in arrays]
     assert np.array_equal(our_shares, shares)
 

@@ -13,7 +13,7 @@ import torch
 from paged_inference_engine.families import read_spec
 from paged_inference_engine.run import rank
 from paged_inference_engine.run.graphs import graph_shapes
-from paged_inference_engine.run.slots import upload
+from paged_inference_engine.run.step_copies import upload
 
 kernels = pytest.importorskip("paged_inference_engine.ops.cuda", reason="Triton exists for Linux only")
 triton = import_module("triton")

@@ -156,8 +156,9 @@ class Engine:
             raise SetupError("too little memory on cuda")
         return pickle.loads(os.pread(loan.descriptors[0], 2**20, 0))
 
-    def take_over(self):
-        pass
+    def take_over(self, is_gone):
+        while not is_gone():
+            time.sleep(0.01)
 
     @property
     def busy(self):

@@ -15,7 +15,7 @@ from ..model.part import View
 from ..schedule.plan import Move
 from ..spec.memory import ArraySpec
 from ..spec.paging import Paging, Place
-from .slots import upload
+from .step_copies import upload
 
 
 class Arena:

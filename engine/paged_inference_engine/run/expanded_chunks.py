@@ -13,7 +13,7 @@ from ..ops.records import PIECE_ALIGNMENT, PIECE_CELLS, ExpandedChunk, Piece, Pi
 from ..schedule.plan import Span
 from ..spec.model import ModelSpec
 from .cudnn_chunks import causal_pairs
-from .slots import upload
+from .step_copies import upload
 
 LEAST_ROWS = 512  # Fewer would not repay the expansion of their past, nor give the GPU enough programs.
 LEAST_PIECE = 2048  # With shorter pieces, the host would take longer to launch one than the GPU to finish it.

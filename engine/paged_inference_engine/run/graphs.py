@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..machine.settled import Settled
 from ..spec.model import ModelSpec
 from .layout import PADDED_ROWS, Shape, decoding_shape
+from .step_copies import upload_into
 
 Results = TypeVar("Results")
 
@@ -74,12 +77,12 @@ class Graphs(Generic[Results]):
         self._stream = torch.cuda.Stream(device)
         self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Results]] = {}
 
-    def run(self, shape: Shape, data: Tensor) -> tuple[Tensor, Results]:
+    def run(self, shape: Shape, data: NDArray[np.int32]) -> tuple[Tensor, Results]:
         """Returns the data on the device and the results, both valid until the next call."""
         if shape not in self._captured:
             self._capture(shape)
         graph, inputs, results = self._captured[shape]
-        inputs.copy_(data, non_blocking=True)
+        upload_into(inputs, data)
         graph.replay()
         return inputs, results
 

@@ -67,6 +67,15 @@ class HostArena:
             self._copies.append(self._thread.submit(self._copy, transfers, self._copier.mark_ready()))
             self._last_begun = transfers[-1].number
 
+    def wait(self) -> None:
+        """Returns once this rank has finished every copy."""
+        while self._copies:
+            self._copies.popleft().result()
+
+    @property
+    def restored_checksum(self) -> int:
+        return self._copier.restored_checksum
+
     def transferred(self, *, is_idle: bool) -> int:
         """Returns the number of the last transfer that every rank has finished."""
         progress = self.segments[OWN].transferred

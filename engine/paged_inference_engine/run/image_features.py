@@ -25,7 +25,7 @@ from ..schedule.plan import Plan
 from ..schedule.tiles import TileWork
 from ..spec.model import TowerSpec
 from .mrope import MRope, RopeRows, rope_rows
-from .slots import upload
+from .step_copies import upload
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
@@ -85,17 +86,18 @@ class Shape(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(map(aligned, self._lengths().values()))
+        return _places(self).size
 
     def fields(self, data: Array) -> Fields[Array]:
-        views = {}
-        start = 0
-        for name, length in self._lengths().items():
-            views[name] = data[start : start + length]
-            start += aligned(length)
+        views = {name: data[place] for name, place in _places(self).of_fields.items()}
         for name, columns in COLUMNS.items():
             views[name] = views[name].reshape(len(views[name]) // columns, columns)
         return Fields(**views)
+
+    def leading(self, data: Tensor, name: str, count: int) -> Tensor:
+        """Returns the first entries of one flat field. A view of a tensor is slow to make, and `fields` makes many."""
+        start = _places(self).of_fields[name].start
+        return data[start : start + count]
 
     def blank(self) -> "Layout":
         """Returns a step that is all padding. It launches every kernel and changes nothing."""
@@ -103,7 +105,7 @@ class Shape(NamedTuple):
         _pad(self.fields(data))
         return Layout(shape=self, data=data, samples=0)
 
-    def _lengths(self) -> dict[str, int]:
+    def lengths(self) -> dict[str, int]:
         return {
             "slots": self.rows,
             "positions": self.rows,
@@ -120,6 +122,21 @@ class Shape(NamedTuple):
             "adapters": self.rows if self.adapted else 0,
             "output_adapters": self.outputs if self.adapted else 0,
         }
+
+
+class _Places(NamedTuple):
+    of_fields: dict[str, slice]
+    size: int
+
+
+@lru_cache(maxsize=1024)  # That is more than an engine has graphs.
+def _places(shape: Shape) -> _Places:
+    of_fields = {}
+    start = 0
+    for name, length in shape.lengths().items():
+        of_fields[name] = slice(start, start + length)
+        start += aligned(length)
+    return _Places(of_fields=of_fields, size=start)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

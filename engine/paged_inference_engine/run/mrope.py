@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..schedule.plan import Plan
 from ..spec.model import TowerSpec
-from .slots import upload
+from .step_copies import upload
 
 
 class RopeRows(NamedTuple):

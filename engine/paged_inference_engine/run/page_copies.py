@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -10,9 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..schedule.host_pool import OWN
-from ..schedule.plan import Transfer
+from ..schedule.plan import HostPage, Transfer
 from .pinning import Pinning
-from .slots import upload
 
 Share = NDArray[np.uint8]  # This is one rank's share of a segment: [page, byte].
 Ready = torch.cuda.Event | None
@@ -22,6 +22,10 @@ BATCH_BYTES = 2**26  # A GPU gathers so much at a time. Each gather must wait it
 class Copier(Protocol):
     @property
     def is_pinning(self) -> bool: ...
+
+    @property
+    def restored_checksum(self) -> int:
+        """Returns the sum of all the int64 words that it has restored, which wraps around. No copy may be under way."""
 
     def mark_ready(self) -> Ready:
         """Returns a mark of all the work that is queued on the device."""
@@ -40,6 +44,11 @@ class CpuCopier:
     def __init__(self, arrays: list[Tensor], shares: list[Share]) -> None:
         self._arrays = arrays
         self._shares = shares
+        self._checksum = np.zeros(1, np.int64)
+
+    @property
+    def restored_checksum(self) -> int:
+        return int(self._checksum[0])
 
     def mark_ready(self) -> Ready:
         return None
@@ -50,6 +59,7 @@ class CpuCopier:
                 np.copyto(in_host, in_arena.numpy())
             else:
                 np.copyto(in_arena.numpy(), in_host)
+                self._checksum += in_host.sum()
 
     def close(self) -> None:
         pass
@@ -65,7 +75,15 @@ class GpuCopier:
         self._stream = torch.cuda.Stream(self._device, priority=-1)  # Its short kernels go ahead of a step's.
         # A sibling's segment is mapped read-only, and is only ever a copy's source.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+        with self._on_own_stream():
+            self._staging = Staging(arrays)
+            self._staging.rehearse()
+        self._stream.synchronize()
         self._pinning = Pinning(shares[OWN], self._device)
+
+    @property
+    def restored_checksum(self) -> int:
+        return int(self._staging.checksum)
 
     @property
     def is_pinning(self) -> bool:
@@ -77,46 +95,65 @@ class GpuCopier:
     def copy(self, transfer: Transfer, ready: Ready) -> None:
         assert ready is not None
         done = torch.cuda.Event(blocking=True)  # The thread then sleeps while it waits, and leaves its core free.
-        with torch.inference_mode(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with self._on_own_stream():
             self._stream.wait_event(ready)
-            copy_in_batches(transfer, self._arrays, self._shares)
+            self._staging.copy(transfer, self._arrays, self._shares)
             done.record(self._stream)
         done.synchronize()
 
     def close(self) -> None:
         self._pinning.close()
 
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        with torch.inference_mode(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield
 
-def copy_in_batches(transfer: Transfer, arrays: list[Tensor], shares: list[Share]) -> None:
-    """Passes the pages through a buffer on the device, where each lies in one piece, as it does in host memory."""
-    device = arrays[0].device
-    piece_words = [array[:, 0].numel() for array in arrays]
-    page_bytes = sum(piece_words) * torch.int64.itemsize
-    at_once = min(len(transfer.pages), max(1, BATCH_BYTES // page_bytes))
-    buffer = torch.empty(at_once, sum(piece_words), dtype=torch.int64, device=device)
-    rows = buffer.view(torch.uint8).unbind()
-    all_pages = upload(np.array(transfer.pages, np.int64), device)
 
-    for first in range(0, len(all_pages), at_once):
-        pages = all_pages[first : first + at_once]
-        in_host = [
-            torch.from_numpy(shares[page.segment][page.place, :page_bytes])
-            for page in transfer.host_pages[first : first + at_once]
-        ]
-        pieces = [  # Each has the shape [slab, page, word], as its array has.
-            piece.unflatten(1, (len(array), -1)).transpose(0, 1)
-            for array, piece in zip(arrays, buffer[: len(pages)].split(piece_words, 1), strict=True)
-        ]
-        if transfer.is_save:
-            for array, piece in zip(arrays, pieces, strict=True):
-                piece.copy_(array.index_select(1, pages))
-            for target, row in zip(in_host, rows, strict=False):
-                target.copy_(row, non_blocking=True)
+class Staging:
+    """Passes pages through a buffer on the device, where a page's slabs lie together, as they do in host memory."""
+
+    def __init__(self, arrays: list[Tensor]) -> None:
+        largest_piece = max(array[:, 0].numel() for array in arrays)
+        self._buffer = arrays[0].new_empty(max(largest_piece, BATCH_BYTES // torch.int64.itemsize))
+        self._piece_shapes = [(len(array), 1, array.shape[2]) for array in arrays]
+        self.checksum = arrays[0].new_zeros(())
+
+    def rehearse(self) -> None:
+        """Saves and restores a page of zeros, so that a takeover need not load the kernels or allocate memory."""
+        arrays = [self._buffer.new_zeros(shape) for shape in self._piece_shapes]
+        share = np.zeros((1, sum(array.nbytes for array in arrays)), np.uint8)
+        host_page = HostPage(segment=OWN, place=0, stamp=0)
+        for is_save in True, False:
+            self.copy(Transfer(number=0, is_save=is_save, pages=[0], host_pages=[host_page]), arrays, [share])
+
+    def copy(self, transfer: Transfer, arrays: list[Tensor], shares: list[Share]) -> None:
+        pages = torch.tensor(transfer.pages).to(self._buffer.device, non_blocking=True)
+        start = 0
+        for array in arrays:
+            slabs, pages_in_slab, _ = array.shape
+            rows = pages[:, None] + torch.arange(slabs, device=pages.device) * pages_in_slab
+            own_bytes = slice(start, start + array[:, 0].nbytes)
+            at_once = len(self._buffer) // array[:, 0].numel()
+            for first in range(0, len(pages), at_once):
+                batch = slice(first, first + at_once)
+                in_host = [shares[page.segment][page.place, own_bytes] for page in transfer.host_pages[batch]]
+                self._copy_batch(array.flatten(0, 1), rows[batch].flatten(), in_host, is_save=transfer.is_save)
+            start = own_bytes.stop
+
+    def _copy_batch(self, matrix: Tensor, rows: Tensor, in_host: list[NDArray[np.uint8]], *, is_save: bool) -> None:
+        """`matrix` has a row for each slab of each page. `rows` names those of each piece of `in_host` in turn."""
+        staged = self._buffer[: len(rows) * matrix.shape[1]].view(len(rows), -1)
+        pairs = zip(staged.view(torch.uint8).view(len(in_host), -1), map(torch.from_numpy, in_host), strict=True)
+        if is_save:
+            torch.index_select(matrix, 0, rows, out=staged)
+            for on_device, on_host in pairs:
+                on_host.copy_(on_device, non_blocking=True)
         else:
-            for source, row in zip(in_host, rows, strict=False):
-                row.copy_(source, non_blocking=True)
-            for array, piece in zip(arrays, pieces, strict=True):
-                array.index_copy_(1, pages, piece)
+            for on_device, on_host in pairs:
+                on_device.copy_(on_host, non_blocking=True)
+            matrix.index_copy_(0, rows, staged)
+            self.checksum += staged.sum()
 
 
 def _pieces(

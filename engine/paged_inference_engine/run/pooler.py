@@ -16,7 +16,7 @@ from ..model.pooling_head import Dense
 from ..ops.records import Table
 from ..schedule.plan import Plan, Span
 from ..spec.model import ModelSpec
-from .slots import upload
+from .step_copies import download, upload
 
 
 class Pooler(Protocol):
@@ -52,7 +52,7 @@ class MeanPooler:
             step = replaced[index].to(values.device) if index in replaced else own
             assert step
             values = step(values)
-        on_host = values.to("cpu", non_blocking=True)
+        on_host = download(values)
         return {span.slot: row for span, row in zip(ended, on_host, strict=True)}
 
     def _add(self, spans: list[Span], outputs: Tensor) -> None:
@@ -91,7 +91,7 @@ class DecisionPooler:
                 hidden = self._hidden.index_select(0, pages).flatten(0, 1)[:length]
                 asked = _asked(request.pooling, hidden.device)
                 logits = self._head(hidden, self._table.tokens[span.slot, :length], asked)
-                results[span.slot] = logits.to("cpu", non_blocking=True)
+                results[span.slot] = download(logits)
         return results
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..schedule.sequence import Sequence
-from .slots import COLDEST, upload
+from .slots import COLDEST
+from .step_copies import upload
 
 SORTED_ROWS = 32  # So many rows are sorted at a time, since a GPU's sort takes many times the memory of its input.
 

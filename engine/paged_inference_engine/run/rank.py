@@ -48,8 +48,9 @@ from .image_features import ImageFeatures, ImageMarks
 from .layout import Layout, Shape
 from .regions import Borrowed, Regions
 from .sampler import SCORED_ROWS, piece_rows
-from .slots import Changes, SlotTable, staged, upload
+from .slots import Changes, SlotTable
 from .standby_room import check_room_for_standby
+from .step_copies import upload
 
 log = logging.getLogger("paged.engine")
 
@@ -179,12 +180,14 @@ class Rank:
             return None
         shape = layout.shape
         if self.graphs and shape in self.shapes:
-            data, results = self.graphs.run(shape, staged(layout.data, self.device))
+            data, results = self.graphs.run(shape, layout.data)
         else:
             data = upload(layout.data, self.device)
             results = self._forward(self.model, shape, data, self._cudnn(layout, data), self._expanded(layout))
-        fields = shape.fields(data)
-        sampling = DecodeRows(slots=fields.sample_slots[: layout.samples], ahead=fields.ahead[: layout.samples])
+        sampling = DecodeRows(
+            slots=shape.leading(data, "sample_slots", layout.samples),
+            ahead=shape.leading(data, "ahead", layout.samples),
+        )
         return Outputs(hidden=results.hidden, row_sums=results.row_sums, sampling=sampling)
 
     def finish(self, outputs: Outputs, tokens: Tensor) -> Tensor:

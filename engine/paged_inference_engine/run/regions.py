@@ -81,3 +81,7 @@ class Regions:
     def clear_pool(self) -> None:
         """Leaves the pool as a new one is. Even a page that is not in use may hold only finite values."""
         self.pool.as_tensor().view(torch.int64).zero_()
+
+    def pool_checksum(self) -> int:
+        """Returns the sum of the pool's int64 words, which wraps around."""
+        return int(self.pool.as_tensor().view(torch.int64).sum())

@@ -6,6 +6,7 @@ since launching a long prompt's kernels one by one takes up to 100 ms. At most o
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -31,6 +32,7 @@ from .chores import Chore
 from .drafts.forcing import ForcedAcceptance
 from .drafts.passes import draft_counts
 from .followers import Followers
+from .handover import Handover
 from .host_arena import page_format
 from .image_features import image_marks
 from .layout import PADDED_ROWS, Layout, lay_out
@@ -38,6 +40,7 @@ from .pooler import pooler_for
 from .rank import Outputs, Rank, Step
 from .regions import Borrowed, Findings, Regions
 from .sampler import PendingLogprobs, Sampler, read_logprobs
+from .step_copies import download
 
 
 class _Deferred(NamedTuple):
@@ -116,6 +119,7 @@ class Runner:
         self._drafts: Tensor | None = None
         self._drafts_done = torch.cuda.Event() if config.device == "cuda" else None
         self._forced: ForcedAcceptance | None = None
+        self._handover: Handover | None = None
         # These results of the last step that was sampled are on their way to the host.
         self._tokens: Tensor | None = None
         self._logprobs: list[PendingLogprobs] = []
@@ -142,6 +146,9 @@ class Runner:
 
     def lend(self) -> Loan:
         return self.regions.lend(self._findings._replace(drafting=self.drafting))
+
+    def take_over(self, is_gone: Callable[[], bool]) -> None:
+        self._handover = Handover(self.regions, is_gone)
 
     def read_adapter(self, name: str, folder: Path) -> Adapter:
         """Touches neither the device nor any state, so any thread may call it."""
@@ -176,6 +183,7 @@ class Runner:
     def do(self, chore: Chore) -> None:
         """Has every rank do it after the steps so far. Raises `SetupError` if any could not."""
         self._run_deferred()
+        self._finish_handover()
         if self._followers:
             self._followers.send(Step(chore=chore))
         with torch.inference_mode():
@@ -253,7 +261,8 @@ class Runner:
         if self._row_sums is not None:
             result.overflowed = np.flatnonzero(~np.isfinite(self._row_sums.numpy())).tolist()
         if host_arena := self._rank.host_arena:
-            result.transferred = host_arena.transferred(is_idle=not (result.tokens or self._has_forward_pass))
+            transferred = host_arena.transferred(is_idle=not (result.tokens or self._has_forward_pass))
+            result.transferred = 0 if self._handover else transferred
         self._tokens = None
         self._row_sums = None
         self._logprobs = []
@@ -304,12 +313,19 @@ class Runner:
         first, rest = step.split_after_drafts()
         self._begin(first)
         with torch.inference_mode():
-            self._drafts = self._rank.slots.drafts(self._checked_slots, self._draft_count).to("cpu", non_blocking=True)
+            self._drafts = download(self._rank.slots.drafts(self._checked_slots, self._draft_count))
         if self._drafts_done:
             self._drafts_done.record()
         return rest
 
+    def _finish_handover(self) -> None:
+        if self._handover:
+            self._handover.finish(self._rank.host_arena)
+            self._handover = None
+
     def _begin(self, step: Step) -> Outputs | None:
+        if self._handover and not self._handover.lets_begin(step):
+            self._finish_handover()
         if self._followers:
             self._followers.send(step)
         with torch.inference_mode():
@@ -322,11 +338,11 @@ class Runner:
                 tokens, self._logprobs = self._sampler.sample(plan, outputs.hidden[:samples], outputs.sampling, masks)
                 if self._forced:
                     tokens = self._forced.apply(tokens, outputs.sampling)
-                self._tokens = self._rank.finish(outputs, tokens).to("cpu", non_blocking=True)
+                self._tokens = download(self._rank.finish(outputs, tokens))
             self._logprobs += self._sampler.score(plan, outputs.hidden, samples)
             if self._pooler:
                 self._pooled = self._pooler.pool(plan, outputs.hidden)
             if plan.chunks and outputs.row_sums is not None:
-                self._row_sums = outputs.row_sums.to("cpu", non_blocking=True)
+                self._row_sums = download(outputs.row_sums)
         if self._done:
             self._done.record()

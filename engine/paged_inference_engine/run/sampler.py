@@ -19,7 +19,8 @@ from ..schedule.plan import Masks, Plan
 from ..schedule.sequence import Sequence
 from ..spec.tokens import REJECTED
 from .processed_logits import processed_logits
-from .slots import aligned, upload
+from .slots import aligned
+from .step_copies import download, upload
 
 SCORED_ROWS = 256  # So many rows are scored at a time. The logits of 8,192 rows by 152k tokens would take 5 GB.
 PENALIZED_TOKENS = 2**22  # So many tokens of history are penalized at a time.
@@ -204,9 +205,10 @@ class Sampler:
 
     def _mask(self, logits: Tensor, masks_by_row: dict[int, bytes]) -> None:
         vocab_size = logits.shape[1]
-        mask_bytes = -(-vocab_size // 8)
+        mask_bytes = 4 * -(-vocab_size // 32)  # Whole words are uploaded without waiting for other copies.
         joined = bytearray().join(mask[:mask_bytes].ljust(mask_bytes, b"\0") for mask in masks_by_row.values())
-        packed = upload(np.frombuffer(joined, np.uint8), self._device).view(len(masks_by_row), mask_bytes, 1)
+        words = upload(np.frombuffer(joined, np.int32), self._device)
+        packed = words.view(torch.uint8).view(len(masks_by_row), mask_bytes, 1)
         bits = (packed >> torch.arange(8, dtype=torch.uint8, device=self._device)) & 1
         forbidden = bits.flatten(1)[:, :vocab_size] == 0
         rows = self._indexes(list(masks_by_row))
@@ -264,7 +266,7 @@ def _fetch_alike(rows: list[tuple[int, int]], logits: Tensor, tokens: Tensor, *,
     ranks = scores.ge_(own).sum(1).int()
     return PendingLogprobs(
         rows=rows,
-        values=values.to("cpu", non_blocking=True),
-        alternatives=best.indices.to("cpu", non_blocking=True),
-        ranks=ranks.to("cpu", non_blocking=True),
+        values=download(values),
+        alternatives=download(best.indices),
+        ranks=download(ranks),
     )

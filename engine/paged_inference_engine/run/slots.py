@@ -27,20 +27,11 @@ from ..ops.records import (
 )
 from ..schedule.plan import Plan
 from ..schedule.sequence import Sequence
+from .step_copies import upload
 
 Changes = NDArray[np.int64]  # The shape is [2, n]: cells of the table, and their new values.
 COLDEST = 1e-5  # Lower temperatures are greedy, since dividing by them could overflow.
 ALIGNED_CELLS = 4  # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
-
-
-def staged(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Prepares an array for a copy that does not wait for the GPU. Torch reuses pinned memory only after its copy."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
-def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    return staged(array, device).to(device, non_blocking=True)
 
 
 def aligned(cells: int) -> int:

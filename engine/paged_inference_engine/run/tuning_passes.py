@@ -11,7 +11,7 @@ from ..ops.cuda.matmul.tilings import MOST_TIMED_ROWS, row_class
 from ..ops.cuda.tuning import Pass
 from ..spec.model import ModelSpec
 from .layout import Shape
-from .slots import upload
+from .step_copies import upload
 
 LEAST_LAYERS = 4
 LEAST_WEIGHTS = 2**28  # so many outgrow the L2 cache in any format, so they come from memory as in a real step

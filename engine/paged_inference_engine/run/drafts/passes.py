@@ -15,7 +15,7 @@ from ...ops.records import Batch, DecodeRows, Table
 from ...spec.model import ModelSpec
 from ..graphs import DECODE_ROWS, Graphs, up_to
 from ..layout import Layout, Shape, decoding_shape, lay_out_draft_pass
-from ..slots import staged, upload
+from ..step_copies import upload
 from .block import BlockDrafter
 from .chain import ChainDrafter
 from .drafter import Drafter, NgramDrafter
@@ -60,7 +60,7 @@ class DraftPasses:
             self.drafter.forget(upload(np.array(started_slots, np.int64), self._device))
         for layout in layouts:
             if self.graphs:
-                self.graphs.run(layout.shape, staged(layout.data, self._device))
+                self.graphs.run(layout.shape, layout.data)
             else:
                 self._forward(layout.shape, upload(layout.data, self._device))
 
