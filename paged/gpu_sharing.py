@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from paged_common.settings import ServeSettings
+from paged_common.settings.roles import EngineSettings
 from paged_common.sources.model_files import fetch_draft, fetch_model
 from paged_inference_engine.api import SetupError
 
@@ -116,14 +117,9 @@ def _demands_of(models: dict[int, ServeSettings], card_memory: int, fixed: Conta
         if index in fixed:
             demands[index] = _Demand(name=model.model_names[0], least_fraction=model.gpu_memory_utilization)
         else:
-            folder = fetch_model(model.model, weights=False, variant=model.variant)
-            config = model.engine_config.model_dump(exclude_unset=True)
-            draft = str(fetch_draft(model.draft, weights=False)) if model.draft else None
-            questions[index] = Question(
-                folder=str(folder), config=config, draft=draft, card_memory=card_memory, standby=bool(model.standby)
-            )
+            questions[index] = question_about(model, card_memory)
     if questions:
-        for index, need in zip(questions, _ask(list(questions.values())), strict=True):
+        for index, need in zip(questions, count_needs(list(questions.values())), strict=True):
             demands[index] = _demand_for(models[index].model_names[0], need)
     return demands
 
@@ -136,7 +132,17 @@ def _demand_for(name: str, need: Need | str) -> _Demand:
     return _Demand(name=name, least_bytes=MARGIN * (need.before_pool + LEAST_KV_BYTES), claim=need.weights)
 
 
-def _ask(questions: list[Question]) -> list[Need | str]:
+def question_about(model: EngineSettings, card_memory: int) -> Question:
+    """Fetches the model's small files."""
+    folder = fetch_model(model.model, weights=False, variant=model.variant)
+    config = model.engine_config.model_dump(exclude_unset=True)
+    draft = str(fetch_draft(model.draft, weights=False)) if model.draft else None
+    return Question(
+        folder=str(folder), config=config, draft=draft, card_memory=card_memory, standby=bool(model.standby)
+    )
+
+
+def count_needs(questions: list[Question]) -> list[Need | str]:
     """Has another process count, since that loads torch. A text in the result is the engine's refusal of a model."""
     command = [sys.executable, "-P", "-m", "paged.fit.needs"]
     output = subprocess.check_output(command, input=msgspec.json.encode(questions))

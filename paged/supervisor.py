@@ -112,7 +112,8 @@ def plan_workers(settings: ServeSettings, all_must_start: bool = False) -> tuple
     secret = settings.link_secret if settings.nnodes > 1 else secrets.token_hex()  # Other nodes must know it.
     workers = []
     endpoints = []
-    segment_sizes = iter(host_kv_bytes([model for model in models for _ in range(model.data_parallel_size)]))
+    as_started = [model.model_copy(update=_for_admins(model)) for model in models]
+    segment_sizes = iter(host_kv_bytes([model for model in as_started for _ in range(model.data_parallel_size)]))
     for model, shares in zip(models, share_devices(settings), strict=True):
         given = model.model_dump(exclude_unset=True)  # The engine tells a default from the same value given.
         # A service manager may signal all of our processes at once, and then both sides have the same time.

@@ -43,7 +43,7 @@ def cards(monkeypatch):
 def counted_here(request, monkeypatch):
     """Spares the quick tests the process that counts the models' needs, which takes seconds to load torch."""
     if not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr(gpu_sharing, "_ask", lambda questions: list(map(needs.answer, questions)))
+        monkeypatch.setattr(gpu_sharing, "count_needs", lambda questions: list(map(needs.answer, questions)))
 
 
 @pytest.fixture(scope="module")
