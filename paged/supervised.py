@@ -17,7 +17,7 @@ from paged_inference_engine.api import SetupError
 from .child import READY
 from .counters import SharedCounters
 from .segments import empty_segment
-from .watching import FreezeWatch, describe_exit
+from .watching import FreezeWatch, OomWatch, describe_exit
 
 log = logging.getLogger("paged.supervisor")
 
@@ -50,6 +50,7 @@ class Child:
         self._ready_at = 0.0
         self._was_ever_ready = False
         self._restarts = 0
+        self._oom_watch = OomWatch() if self.segments or self.role == "keeper" else None
 
     @property
     def running(self) -> bool:
@@ -63,7 +64,13 @@ class Child:
                 self._start()
             return
         status = self._process.poll()  # This comes before listening, so that its last words are not missed.
+        was_ready_at = self._ready_at
         self._listen(now)
+        is_memory_short = self._oom_watch is not None and self._oom_watch.saw_kill_lately()
+        standby_took_over = 0 < was_ready_at < self._ready_at  # Each worker of a keeper says that it is ready.
+        if is_memory_short and (status or standby_took_over):
+            self._fall_back_to_plain_worker()
+            status = self._process.returncode
         if status is None:
             self._end_if_frozen(self._process.pid)
         else:
@@ -101,8 +108,6 @@ class Child:
             if self.must_start:
                 raise SetupError(reason)
             self.failure_to_start = reason
-        if self.segments and not self._ready_at and status == -signal.SIGKILL:  # Memory may have run out as it loaded.
-            empty_segment(self.segments[0])
         if self._ready_at and now - self._ready_at > STEADY_SECONDS:
             self._restarts = 0
         delay = BACK_OFF_SECONDS[min(self._restarts, len(BACK_OFF_SECONDS) - 1)]
@@ -114,6 +119,16 @@ class Child:
         self._start_at = now + delay
         self._ready_at = 0.0
         self._restarts += 1
+
+    def _fall_back_to_plain_worker(self) -> None:
+        """Gives the memory back for good, since each replacement would take the same memory and be killed again."""
+        log.warning("Memory has run out, so %s goes on with no KV in host memory and no standby", self._name)
+        self.kill()
+        if self.segments:
+            empty_segment(self.segments[0])
+        self.segments = []
+        self.role = "worker"
+        self._oom_watch = None
 
     def _end_if_frozen(self, pid: int) -> None:
         if self.freeze_watch and self.freeze_watch.has_run_out(pid):

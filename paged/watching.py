@@ -1,9 +1,14 @@
 """Tells what has become of a child process, for the supervisor and for a keeper alike."""
 
+import math
 import signal
 import time
 
 import psutil
+
+from paged_inference_engine.machine.host_memory import oom_kills
+
+OOM_SECONDS = 30  # This is time enough for a killed worker to end, and for a standby that was warming up to take over.
 
 
 class FreezeWatch:
@@ -18,6 +23,22 @@ class FreezeWatch:
         if not is_stopped(pid):
             self._awake_at = now
         return now - self._awake_at > self.seconds
+
+
+class OomWatch:
+    """Tells a death for lack of memory from any other `kill -9`, by Linux's own count of them. Ask it often."""
+
+    def __init__(self) -> None:
+        self._kills = oom_kills()
+        self._killed_at = -math.inf
+
+    def saw_kill_lately(self) -> bool:
+        now = time.monotonic()
+        kills = oom_kills()
+        if kills > self._kills:
+            self._killed_at = now
+        self._kills = kills
+        return now - self._killed_at < OOM_SECONDS
 
 
 def is_stopped(pid: int) -> bool:

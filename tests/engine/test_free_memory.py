@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from paged import watching
 from paged_inference_engine.machine import host_memory
-from paged_inference_engine.machine.host_memory import GIB, free_memory, total_memory
+from paged_inference_engine.machine.host_memory import GIB, free_memory, oom_kills, total_memory
 
 
 @pytest.fixture
@@ -14,6 +15,7 @@ def cgroups(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=512 * GIB, available=400 * GIB))
     monkeypatch.setattr(host_memory, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(host_memory, "CGROUP_MOUNT", tmp_path)
+    monkeypatch.setattr(host_memory, "MACHINE_EVENTS", tmp_path / "vmstat")
 
     def write(own, folders):
         (tmp_path / "own").write_text(f"{own}\n")
@@ -74,3 +76,23 @@ def test_a_system_without_cgroups_has_all_its_memory(cgroups):
 def test_where_a_cgroups_use_is_hidden_this_process_still_counts(cgroups):
     cgroups("0::/", {".": {"max": 64 * GIB}})
     assert free_memory() == pytest.approx(64 * GIB - psutil.Process().memory_info().rss, abs=2**24)
+
+
+def test_kills_for_lack_of_memory_are_those_of_the_nearest_cgroup_that_counts_them(cgroups, tmp_path):
+    assert oom_kills() == 0
+    (tmp_path / "vmstat").write_text("pgfault 12\noom_kill 9\n")
+    assert oom_kills() == 9
+    cgroups("0::/a/b/c", {"a": {"events": "oom 4\noom_kill 4"}, "a/b": {"events": "oom 0\noom_kill 0"}})
+    assert oom_kills() == 0
+    cgroups("4:memory:/a\n0::/", {"memory/a": {"oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 2"}})
+    assert oom_kills() == 2
+
+
+def test_a_kill_long_ago_explains_no_death(cgroups, monkeypatch):
+    cgroups("0::/", {".": {"events": "oom_kill 1"}})
+    watch = watching.OomWatch()
+    assert not watch.saw_kill_lately()
+    cgroups("0::/", {".": {"events": "oom_kill 2"}})
+    assert watch.saw_kill_lately() and watch.saw_kill_lately()
+    monkeypatch.setattr(watching, "OOM_SECONDS", 0)
+    assert not watch.saw_kill_lately()

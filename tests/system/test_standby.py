@@ -124,14 +124,26 @@ def test_a_keeper_shows_that_it_is_loading_and_says_why_it_cannot_start(model, t
         assert worker.log.startswith("error: ") and "nothing" in worker.log
 
 
-def test_host_memory_is_private_and_is_given_back_if_a_worker_is_killed_while_it_loads(model):
-    with serve(model, *HOST_KV, fake=True, env={"FAKE_LOAD_SECONDS": "1"}) as server:
+@pytest.mark.parametrize("standby", [(), GPU_STANDBY], ids=["alone", "with a standby"])
+def test_host_memory_is_private_and_outlives_every_kill_but_one_for_lack_of_memory(model, tmp_path, standby):
+    def kill_worker():
+        (worker,) = with_standbys(server) if standby else server.wait_for(server.ready_workers)
+        streams = start_streams(server, 1, max_tokens=100)
+        os.kill(worker["pid"], signal.SIGKILL)
+        check_all(streams)
+
+    (tmp_path / "own").write_text("0::/\n")
+    (tmp_path / "memory.events").write_text("oom 5\noom_kill 5\n")
+    with serve(model, *HOST_KV, *standby, fake=True, env={"FAKE_CGROUP": str(tmp_path)}) as server:
         (segment,) = segments_of(server)
         assert stat.S_IMODE(segment.stat().st_mode) == 0o600
-        os.kill(server.ready_workers()[0]["pid"], signal.SIGKILL)
-        server.wait_for(lambda: server.log.count("Starting a worker") == 2)
-        assert segment.stat().st_blocks > 0
+        kill_worker()
+        kill_worker()
+        assert segment.stat().st_blocks > 0 and "Memory has run out" not in server.log
 
-        (loading,) = [child for child in server.process.children() if "worker" in child.cmdline()]
-        loading.kill()
-        server.wait_for(lambda: segment.stat().st_blocks == 0)
+        (tmp_path / "memory.events").write_text("oom 6\noom_kill 6\n")
+        kill_worker()
+        server.wait_for_log("Memory has run out")
+        (worker,) = server.wait_for(server.ready_workers)
+        assert psutil.Process(worker["pid"]).ppid() == server.process.pid
+        assert segment.stat().st_blocks == 0
