@@ -2,13 +2,17 @@
 
 import os
 import signal
+import socket
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.servers import Paged, Server, free_endpoint, serve, wait_until
+from paged.probe import ask
+from paged_inference_engine.api import SetupError
+from tests.servers import Paged, Server, free_endpoint, free_port, serve, wait_until
 from tests.system.keeping import is_alive, needs_linux, segments_of, with_standbys
 from tests.system.streams import Stream, check_all, start_streams
 
@@ -76,6 +80,26 @@ def test_paged_worker_replaces_its_worker_and_drains_when_every_process_is_signa
         assert worker.wait() == 0
         assert server.metrics()["resumes"] == 1
         assert not any(is_alive(process.pid) for process in processes)
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_paged_workers_ipv6_port_takes_ipv4_too_and_it_logs_only_a_wrong_secret(model):
+    def answers(secret):
+        with suppress(SetupError):
+            return ask(f"tcp://127.0.0.1:{port}", secret)
+
+    def hangs_up():
+        with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    port = free_port()
+    flags = "--bind", f"tcp://[::ffff:127.0.0.1]:{port}", "--link-secret", "right"  # Unlike [::], it stays on loopback.
+    with Paged("worker", model, *flags, *HOST_KV, fake=True) as worker:
+        worker.wait_for(hangs_up)
+        worker.wait_for(lambda: answers("right"))
+        assert "Refused a connection" not in worker.log
+        assert not answers("wrong")
+        worker.wait_for_log("Refused a connection: the handshake failed")
 
 
 def loans_held_by(process):

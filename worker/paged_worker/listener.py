@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from pathlib import Path
-from socket import AF_INET, AF_INET6, AF_UNIX, create_server
+from socket import AF_INET6, AF_UNIX, create_server
 from socket import socket as plain_socket
 
 import zmq
@@ -17,6 +17,9 @@ from paged_common.link.wire import MAX_BYTES
 from paged_inference_engine.api import SetupError
 
 log = logging.getLogger("paged.link")
+
+# A connection that has given up, as while a supervisor had no worker, fails with no detail and is worth no warning.
+HANDSHAKE_REFUSED = sockets.HANDSHAKE_FAILED & ~zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 _warned_at: dict[str, float] = {}
 
@@ -32,11 +35,9 @@ def listen(endpoint: Endpoint, secret: str | None, listener_fd: int | None = Non
         socket.maxmsgsize = MAX_BYTES
         if secret:
             require_key(socket, secret)
-        if listener_fd is None:
-            monitor = sockets.watch(socket, sockets.HANDSHAKE_FAILED)
-            threading.Thread(target=_report_handshakes, args=(monitor,), name="handshakes", daemon=True).start()
-        else:
-            # Connections that gave up before we started will fail their handshakes, and that is worth no warning.
+        monitor = sockets.watch(socket, HANDSHAKE_REFUSED)
+        threading.Thread(target=_report_handshakes, args=(monitor,), name="handshakes", daemon=True).start()
+        if listener_fd is not None:
             socket.use_fd = listener_fd
         socket.bind(address)
     except (zmq.ZMQError, OSError, UnicodeError) as error:
@@ -52,9 +53,11 @@ def open_listener(endpoint: Endpoint) -> plain_socket:
             _check_unused(host)
             Path(host).unlink(missing_ok=True)
             listener = create_server(host, family=AF_UNIX)
+        elif ":" in host:  # Like ZeroMQ's own, this socket takes IPv4 too.
+            listener = create_server((host, port), family=AF_INET6, dualstack_ipv6=True)
         else:
-            listener = create_server((host, port), family=AF_INET6 if ":" in host else AF_INET)
-    except (OSError, UnicodeError) as error:
+            listener = create_server((host, port))
+    except (OSError, ValueError) as error:  # The second is for a bad name, or a system without IPv6.
         raise _cannot_listen(endpoint, error) from error
     listener.setblocking(False)  # ZeroMQ expects this of a socket that it takes over.
     return listener
