@@ -16,8 +16,8 @@ Parameters:
   Workers: {Type: Number, Default: 1, MinValue: 1}
   MaxInstances: {Type: Number, Default: 2, MinValue: 2, Description: "Above Workers, so that a rollout has a spare GPU."}
   InstanceType: {Type: String, Default: g6.xlarge}
-  KvOffloadingSize: {Type: Number, Default: 0, MinValue: 0, Description: GiB of host memory in which each worker keeps KV.}
-  WorkerMemory: {Type: Number, Default: 8192, MinValue: 1024, Description: "MiB for each worker: 8192, plus its KvOffloadingSize."}
+  KvOffloadingSize: {Type: Number, Default: 6, MinValue: 0, Description: GiB of host memory in which each worker keeps KV.}
+  WorkerMemory: {Type: Number, Default: 14336, MinValue: 1024, Description: "MiB for each worker: 8192, plus its KvOffloadingSize."}
   GpuAmi:
     Type: AWS::SSM::Parameter::Value<AWS::EC2::Image::Id>
     Default: /aws/service/ecs/optimized-ami/amazon-linux-2023/gpu/recommended/image_id
@@ -317,11 +317,11 @@ Resources:
             - {Name: PAGED_LOG_FORMAT, Value: json}
           Secrets:
             - {Name: PAGED_LINK_SECRET, ValueFrom: !Ref LinkSecret}
-          HealthCheck:
+          HealthCheck:  # 15 minutes, since the container replaces a dead or frozen worker itself, and may load again
             Command: [CMD, paged, probe, "tcp://127.0.0.1:5555"]
-            Interval: 15
+            Interval: 90
             Timeout: 10
-            Retries: 4
+            Retries: 10
             StartPeriod: 300
           RestartPolicy: {Enabled: true, RestartAttemptPeriod: 60}
           StopTimeout: 120

@@ -27,20 +27,20 @@ spec:
             - secretRef: {name: paged}
           env:
             - {name: PAGED_SHUTDOWN_TIMEOUT, value: "110"}
-            - {name: PAGED_KV_OFFLOADING_SIZE, value: "0"}  # GiB of host memory for KV. Add them to requests.memory
+            - {name: PAGED_KV_OFFLOADING_SIZE, value: "16"}  # GiB of host memory for KV
           ports:
             - {name: link, containerPort: 5555}
           startupProbe:  # 15 minutes to download, load and warm up
             exec: {command: [paged, probe, "tcp://127.0.0.1:5555"]}
             timeoutSeconds: 10
             failureThreshold: 90
-          livenessProbe:
+          livenessProbe:  # 15 minutes too, since the container replaces a dead or frozen worker itself, and may load again
             exec: {command: [paged, probe, "tcp://127.0.0.1:5555"]}
             timeoutSeconds: 10
             periodSeconds: 15
-            failureThreshold: 4
+            failureThreshold: 60
           resources:
-            requests: {cpu: "2", memory: 8Gi}
+            requests: {cpu: "2", memory: 24Gi}  # the size above, plus 8 GiB for the worker and its standby
             limits: {nvidia.com/gpu: 1}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
           volumeMounts:

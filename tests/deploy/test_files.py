@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from paged.cli import app
+from paged.defaults import PROCESS_BYTES
 from paged_common.settings import FrontendSettings, WorkerSettings
 from tests.deploy.files import ROOT, documents, values
 
@@ -69,6 +70,33 @@ def test_each_container_has_valid_settings_and_time_to_drain(platform, side, mon
         assert re.fullmatch(r"tcp://worker[.\w]*:5555", settings.workers)
     else:
         assert settings.bind == "tcp://0.0.0.0:5555"
+
+
+def test_each_gpu_worker_has_host_memory_and_asks_for_that_and_for_its_processes():
+    def default_of(text):
+        return int(re.fullmatch(r"\$\{\w+:-(\d+)g?}", text)[1])
+
+    [compose] = documents("deploy/compose/gpu.yaml")
+    [size] = values(compose, "PAGED_KV_OFFLOADING_SIZE")
+    [memory] = values(compose, "memory")
+    [requests] = values(documents("deploy/kubernetes/worker.yaml"), "requests")
+    in_ecs, in_kubernetes = (container(each, "worker")[0]["PAGED_KV_OFFLOADING_SIZE"] for each in ("ecs", "kubernetes"))
+    for size_gib, memory_gib in [
+        (default_of(size), default_of(memory)),
+        (int(in_ecs), ECS["Parameters"]["WorkerMemory"]["Default"] / 1024),
+        (int(in_kubernetes), int(requests["memory"].removesuffix("Gi"))),
+    ]:
+        assert 0 < size_gib <= memory_gib - PROCESS_BYTES / 2**30
+
+
+def test_a_worker_has_as_long_to_load_again_as_it_had_to_start():
+    def seconds_of(name):
+        [probe] = values(documents("deploy/kubernetes/worker.yaml"), name)
+        return probe.get("periodSeconds", 10) * probe["failureThreshold"]
+
+    assert seconds_of("livenessProbe") >= seconds_of("startupProbe")
+    [check] = values(ECS, "HealthCheck")
+    assert check["Interval"] * check["Retries"] >= max(values(ECS, "HealthCheckGracePeriodSeconds"))
 
 
 def test_no_health_check_fails_a_frontend_for_its_workers():
