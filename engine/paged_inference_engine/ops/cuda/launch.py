@@ -6,11 +6,11 @@ them and the first overlapping kernel, is an ordinary launch. So is whatever the
 with `await_inputs_first`, and that holds for a whole series of GEMVs that run beside such a kernel.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import torch
@@ -51,6 +51,15 @@ def shared_memory() -> int:
 def card_name() -> str:
     """Names the kind of card. A slice of one (MIG) can have its name, but has fewer multiprocessors."""
     return f"{torch.cuda.get_device_name()} {multiprocessors()}"
+
+
+@lru_cache(maxsize=None, typed=True)
+def constant(value: Hashable) -> tl.constexpr:
+    """Wraps a value for a record of a kernel's arguments. Equal values get the same object.
+
+    At each launch Triton compares these with those of its compiled kernels, which for distinct objects is slow.
+    """
+    return tl.constexpr(value)
 
 
 def launch(kernel: Any, *, grid: tuple[int, ...], **arguments: Any) -> None:

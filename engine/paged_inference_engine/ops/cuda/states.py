@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr
 
 from ... import api
 from ..records import Batch, States
+from .launch import constant
 
 LONGEST_SPAN = tl.constexpr(triton.next_power_of_2(1 + api.MAX_DRAFTS))
 
@@ -41,10 +41,10 @@ def state_cache(states: States, batch: Batch) -> StateCache:
         pages=pages,
         page_tables=batch.state_pages,
         table_stride=batch.state_pages.stride(0),
-        SLABS=constexpr(slabs),
-        SLAB_ROWS=constexpr(slab_rows),
-        RECENT=constexpr(states.recent),
-        INTERVAL=constexpr(states.interval),
+        SLABS=constant(slabs),
+        SLAB_ROWS=constant(slab_rows),
+        RECENT=constant(states.recent),
+        INTERVAL=constant(states.interval),
     )
 
 

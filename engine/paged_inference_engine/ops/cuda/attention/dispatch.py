@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
-from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...records import KV, Attention, Batch, Cudnn, Norm, Shared
-from ..launch import is_sm90_or_later, launch
+from ..launch import constant, is_sm90_or_later, launch
 from .cudnn import attend_by_cudnn
 from .decode import MOST_SPLITS, SPLIT_ROWS, Spans, decode, merge
 from .kv import Cache, HeadPrep, Heads, heads_per_program, prepare_queries, store
@@ -161,7 +160,7 @@ def _attend_chunks(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> No
 def _attend_shared(layer: _Layer, batch: Batch, shared: Shared) -> Prefixes:
     rows = batch.tile_rows
     parts = layer.new_parts(len(shared.tiles) * rows, layer.attention.heads)
-    prefixes = Prefixes(tiles=shared.tiles, rows=shared.rows, parts=parts, TILE_ROWS=constexpr(rows))
+    prefixes = Prefixes(tiles=shared.tiles, rows=shared.rows, parts=parts, TILE_ROWS=constant(rows))
     _launch_tiles(shared_prefix, layer, batch, len(shared.tiles), prefixes=prefixes)
     return prefixes
 
@@ -176,7 +175,7 @@ def _attend_decodes(layer: _Layer, batch: Batch, prefixes: Prefixes | None) -> N
         if wide := for_spans(layer.head_size, attention, longest=batch.draft_spans.longest):
             tiling = wide
             queries = max(queries, wide.queries)
-        spans = Spans(ahead=batch.draft_spans.ahead, TILE_ROWS=constexpr(rows_with(queries, attention)))
+        spans = Spans(ahead=batch.draft_spans.ahead, TILE_ROWS=constant(rows_with(queries, attention)))
     keys = min(tiling.keys, layer.cache.BLOCK_SIZE.value)
     wanted_splits = cdiv(tiling.programs, attention.kv_heads)
     most_splits = rows + wanted_splits if spans else min(rows + wanted_splits, rows * MOST_SPLITS.value)
@@ -202,18 +201,18 @@ def heads_of(attention: Attention) -> Heads:
     gate_heads = attention.heads if attention.gated else 0
     key_and_value_heads = 0 if attention.borrows else 2 * attention.kv_heads
     return Heads(
-        QUERIES=constexpr(attention.heads),
-        KV=constexpr(attention.kv_heads),
-        DIM=constexpr(attention.dim),
-        PADDED_DIM=constexpr(next_power_of_2(attention.dim)),
-        ROPE_DIM=constexpr(attention.rotation.table.shape[1] if attention.rotation else attention.dim),
-        WINDOW=constexpr(attention.window),
-        FIRST_SEEN=constexpr(attention.first_seen),
-        SCALE=constexpr(attention.scale),
-        GATED=constexpr(attention.gated),
-        CAUSAL=constexpr(attention.causal),
-        NORMS_VALUES=constexpr(attention.norms_values),
-        IN_ROW=constexpr(attention.heads + key_and_value_heads + gate_heads),
+        QUERIES=constant(attention.heads),
+        KV=constant(attention.kv_heads),
+        DIM=constant(attention.dim),
+        PADDED_DIM=constant(next_power_of_2(attention.dim)),
+        ROPE_DIM=constant(attention.rotation.table.shape[1] if attention.rotation else attention.dim),
+        WINDOW=constant(attention.window),
+        FIRST_SEEN=constant(attention.first_seen),
+        SCALE=constant(attention.scale),
+        GATED=constant(attention.gated),
+        CAUSAL=constant(attention.causal),
+        NORMS_VALUES=constant(attention.norms_values),
+        IN_ROW=constant(attention.heads + key_and_value_heads + gate_heads),
     )
 
 
@@ -227,9 +226,9 @@ def cache_of(kv: KV, batch: Batch) -> Cache:
         block_tables=tables,
         table_stride=tables.stride(0),
         places=kv.spread.places if kv.spread else None,
-        ENTRY_PAGES=constexpr(kv.spread.pages if kv.spread else 1),
-        PAGE_HEADS=constexpr(page_heads),
-        BLOCK_SIZE=constexpr(block_size),
+        ENTRY_PAGES=constant(kv.spread.pages if kv.spread else 1),
+        PAGE_HEADS=constant(page_heads),
+        BLOCK_SIZE=constant(block_size),
     )
 
 

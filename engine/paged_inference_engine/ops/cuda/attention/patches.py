@@ -10,9 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
-from triton.language import constexpr
 
-from ..launch import architecture, launch
+from ..launch import architecture, constant, launch
 from .loop import LOG2_E
 
 LEAST_CHANNELS = 16  # A tensor core multiplies no fewer.
@@ -90,7 +89,7 @@ def _tiling(head_bytes: int) -> PatchTiling:
 def _patch_heads(count: int, dim: int) -> PatchHeads:
     main = max(LEAST_CHANNELS, next_power_of_2(dim + 1) // 2)
     rest = max(LEAST_CHANNELS, next_power_of_2(dim - main)) if dim > main else 0
-    return PatchHeads(COUNT=constexpr(count), DIM=constexpr(dim), MAIN=constexpr(main), REST=constexpr(rest))
+    return PatchHeads(COUNT=constant(count), DIM=constant(dim), MAIN=constant(main), REST=constant(rest))
 
 
 @triton.jit(do_not_specialize=["first", "count", "length"])

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
-from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...records import CONV_HISTORY, Batch, Delta, States
-from ..launch import architecture, is_sm90_or_later, launch
+from ..launch import architecture, constant, is_sm90_or_later, launch
 from ..states import Rows, state_cache
 from .decode import delta_step
 from .heads import Net
@@ -113,8 +112,8 @@ def _net(net: Delta, projected: Tensor) -> Net:
         decay_biases=net.decay_biases,
         gain=net.norm.gain,
         eps=net.norm.eps,
-        KEY_HEADS=constexpr(net.key_heads),
-        HEADS=constexpr(net.heads),
-        DIM=constexpr(net.dim),
-        WIDTH=constexpr(projected.shape[1]),
+        KEY_HEADS=constant(net.key_heads),
+        HEADS=constant(net.heads),
+        DIM=constant(net.dim),
+        WIDTH=constant(projected.shape[1]),
     )

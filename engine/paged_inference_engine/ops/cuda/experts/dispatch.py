@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
-from triton.language import constexpr
 
 from ....spec.activation import halves
 from ...records import Experts, Norm
 from ...weight import Weight
-from ..launch import architecture, launch
+from ..launch import architecture, constant, launch
 from ..matmul.epilogue import Epilogue, finish, result_in
 from ..matmul.kernels import describe_weight, multiply
 from ..matmul.tilings import Tiling, suits_tma
@@ -177,17 +176,17 @@ def _routing(experts: Experts[Matrix]) -> Routing:
     return Routing(
         share_scales=experts.share_scales,
         choice_bias=sigmoid.bias if sigmoid else None,
-        EXPERTS=constexpr(len(experts.router)),
-        PADDED_EXPERTS=constexpr(max(16, next_power_of_2(len(experts.router)))),
-        PADDED_RIVALS=constexpr(max(16, next_power_of_2(len(experts.router) - shared))),
-        CHOSEN=constexpr(experts.chosen + shared),
-        PADDED_CHOSEN=constexpr(next_power_of_2(experts.chosen + shared)),
-        RENORMALIZE=constexpr(experts.renormalize),
-        SCALE=constexpr(experts.scale),
-        SHARED=constexpr(shared),
-        ROUTED_SCALE=constexpr(sigmoid.scale if sigmoid else 1.0),
-        GROUPS=constexpr(sigmoid.groups if sigmoid else 1),
-        CHOSEN_GROUPS=constexpr(sigmoid.chosen_groups if sigmoid else 1),
-        FIRST_HELD=constexpr(experts.held.start),
-        HELD=constexpr(len(experts.held)),
+        EXPERTS=constant(len(experts.router)),
+        PADDED_EXPERTS=constant(max(16, next_power_of_2(len(experts.router)))),
+        PADDED_RIVALS=constant(max(16, next_power_of_2(len(experts.router) - shared))),
+        CHOSEN=constant(experts.chosen + shared),
+        PADDED_CHOSEN=constant(next_power_of_2(experts.chosen + shared)),
+        RENORMALIZE=constant(experts.renormalize),
+        SCALE=constant(experts.scale),
+        SHARED=constant(shared),
+        ROUTED_SCALE=constant(sigmoid.scale if sigmoid else 1.0),
+        GROUPS=constant(sigmoid.groups if sigmoid else 1),
+        CHOSEN_GROUPS=constant(sigmoid.chosen_groups if sigmoid else 1),
+        FIRST_HELD=constant(experts.held.start),
+        HELD=constant(len(experts.held)),
     )

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
-from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...records import KV, PIECE_ALIGNMENT, Attention, Batch, Expanded, LatentAttention, Pieces
@@ -14,7 +13,7 @@ from ..attention.decode import SPLIT_ROWS, Spans
 from ..attention.dispatch import cache_of, head_prep, heads_of
 from ..attention.kv import Cache, Heads
 from ..attention.tilings import FEW_DECODES
-from ..launch import launch
+from ..launch import constant, launch
 from . import tilings
 from .absorbed import MOST_SPLITS, Loop, Parts, Queries, latent_decode, latent_merge, latent_prefill
 from .expanded import Columns, HeadColumns, expanded_prefill, gather_latents
@@ -91,9 +90,9 @@ def _layer(queries: Tensor, latents: Tensor, attention: LatentAttention, cache: 
         positions=batch.positions,
         latent_prep=head_prep(attention.latent_norm, rope=None, position_scales=None),
         rope_prep=head_prep(None, rope=attention.rotation.table, position_scales=None, shifts=batch.rope_shifts),
-        LATENTS_STRIDE=constexpr(latents.stride(0)),
-        QUERIES_STRIDE=constexpr(queries.stride(0)),
-        PLAIN_DIM=constexpr(attention.plain_dim),
+        LATENTS_STRIDE=constant(latents.stride(0)),
+        QUERIES_STRIDE=constant(queries.stride(0)),
+        PLAIN_DIM=constant(attention.plain_dim),
     )
     return _Layer(
         attention=attention,
@@ -139,16 +138,16 @@ def _head_product(x: Tensor, matrices: Tensor, *, out: Tensor) -> HeadProduct:
         x=x,
         matrices=matrices,
         out=out,
-        X_ROW_STRIDE=constexpr(x.stride(0)),
-        X_HEAD_STRIDE=constexpr(x.stride(1)),
-        MATRIX_STRIDE=constexpr(matrices.stride(0)),
-        INPUT_STRIDE=constexpr(matrices.stride(1)),
-        OUTPUT_STRIDE=constexpr(matrices.stride(2)),
-        HEADS=constexpr(heads),
-        INPUTS=constexpr(inputs),
-        PADDED_INPUTS=constexpr(padded_inputs),
-        OUTPUTS=constexpr(outputs),
-        TILE_OUTPUTS=constexpr(max(16, tile_outputs)),
+        X_ROW_STRIDE=constant(x.stride(0)),
+        X_HEAD_STRIDE=constant(x.stride(1)),
+        MATRIX_STRIDE=constant(matrices.stride(0)),
+        INPUT_STRIDE=constant(matrices.stride(1)),
+        OUTPUT_STRIDE=constant(matrices.stride(2)),
+        HEADS=constant(heads),
+        INPUTS=constant(inputs),
+        PADDED_INPUTS=constant(padded_inputs),
+        OUTPUTS=constant(outputs),
+        TILE_OUTPUTS=constant(max(16, tile_outputs)),
     )
 
 
@@ -185,9 +184,9 @@ def _descriptor(layer: _Layer, tiling: Tiling, loop: Loop) -> TensorDescriptor |
 
 def _loop(layer: _Layer, tiling: Tiling) -> Loop:
     return Loop(
-        QUERIES=constexpr(tiling.queries),
-        KEYS=constexpr(min(tiling.keys, layer.cache.BLOCK_SIZE.value)),
-        FETCHES_AHEAD=constexpr(tiling.fetches_ahead),
+        QUERIES=constant(tiling.queries),
+        KEYS=constant(min(tiling.keys, layer.cache.BLOCK_SIZE.value)),
+        FETCHES_AHEAD=constant(tiling.fetches_ahead),
     )
 
 
@@ -212,7 +211,7 @@ def _attend_decodes(layer: _Layer, batch: Batch) -> None:
     tile_rows = max(1, min(longest_span, tiling.queries // heads))
     spans = None
     if batch.draft_spans and tile_rows > 1:
-        spans = Spans(ahead=batch.draft_spans.ahead, TILE_ROWS=constexpr(tile_rows))
+        spans = Spans(ahead=batch.draft_spans.ahead, TILE_ROWS=constant(tile_rows))
     programs_per_split = cdiv(heads, tiling.queries)
     wanted_splits = cdiv(tiling.programs, programs_per_split)
     most_key_tiles = batch.blocks.shape[1] * layer.cache.BLOCK_SIZE.value // loop.KEYS.value
@@ -222,7 +221,7 @@ def _attend_decodes(layer: _Layer, batch: Batch) -> None:
     parts = Parts(
         results=absorbed.new_empty(most_parts, tile_rows * heads, layer.attention.latent_dim),
         log_sum_exps=absorbed.new_empty(most_parts, tile_rows * heads, dtype=torch.float32),
-        QUERIES=constexpr(tile_rows * heads),
+        QUERIES=constant(tile_rows * heads),
     )
     launch(
         latent_decode, grid=(programs_per_split, most_splits), num_warps=tiling.warps, num_stages=tiling.stages,
@@ -282,11 +281,11 @@ def _attend_to_pieces(layer: _Layer, pieces: Pieces, *, results: Tensor, log_sum
 def _head_columns(attention: LatentAttention) -> HeadColumns:
     def columns(*, row_stride: int, head_stride: int, first: int, dim: int) -> Columns:
         return Columns(
-            ROW_STRIDE=constexpr(row_stride),
-            HEAD_STRIDE=constexpr(head_stride),
-            FIRST=constexpr(first),
-            DIM=constexpr(dim),
-            PADDED_DIM=constexpr(next_power_of_2(dim)),
+            ROW_STRIDE=constant(row_stride),
+            HEAD_STRIDE=constant(head_stride),
+            FIRST=constant(first),
+            DIM=constant(dim),
+            PADDED_DIM=constant(next_power_of_2(dim)),
         )
 
     head_dim = attention.plain_dim + attention.value_dim

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr
 
 from ....spec.activation import Activation, halves
-from ..launch import await_inputs, launch
+from ..launch import await_inputs, constant, launch
 from ..pointwise import apply_gate, gelu, squared_relu
 
 # The columns for each program of `_finish`. Programs cannot start as fast as memory is read unless each has much to do,
@@ -53,9 +52,9 @@ def result_in(
         add_to=add_to,
         columns=y.shape[1],
         row_stride=y.stride(0),
-        SCALE=constexpr(scale),
-        ACTIVATION=constexpr(activation),
-        HALVES=constexpr(halves(activation)),
+        SCALE=constant(scale),
+        ACTIVATION=constant(activation),
+        HALVES=constant(halves(activation)),
     )
 
 

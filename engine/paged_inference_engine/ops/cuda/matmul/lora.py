@@ -11,11 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton import cdiv
-from triton.language import constexpr
 
 from ....spec.activation import Activation, halves
 from ...records import Linear
-from ..launch import await_inputs, launch
+from ..launch import await_inputs, constant, launch
 from .dispatch import lets_next_kernel_read_early, linear
 from .epilogue import result_in, store_tile
 from .weight import Matrix
@@ -54,7 +53,7 @@ def adapted(
     matrices, count, rank, inputs = low_rank.down.shape
     tiling = FEW if rows <= FEW_ROWS or rank > 64 else MANY  # High ranks leave no room for many rows.
     sizes = Sizes(
-        MATRICES=constexpr(matrices), ADAPTERS=constexpr(count), RANK=constexpr(rank), SPLITS=constexpr(tiling.splits)
+        MATRICES=constant(matrices), ADAPTERS=constant(count), RANK=constant(rank), SPLITS=constant(tiling.splits)
     )
     shrunk = x.new_empty(rows, matrices, tiling.splits, rank, dtype=torch.float32)
     row_tiles = cdiv(rows, tiling.rows)

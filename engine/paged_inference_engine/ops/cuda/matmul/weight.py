@@ -11,11 +11,10 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr
 
 from ...records import Code
 from ...weight import Weight
-from ..launch import architecture
+from ..launch import architecture, constant
 
 FP8_MAX = 448.0
 BLOCK_BYTES = 16
@@ -96,8 +95,8 @@ def prepare(weight: Weight, code: Code) -> Matrix:
         zeros=None if weight.zeros is None else _padded(weight.zeros, 4),
         row_scales=weight.row_scales,
         block_scales=_block_scales(weight),
-        FORMAT=constexpr(weight.format),
-        GROUP=constexpr(weight.group),
+        FORMAT=constant(weight.format),
+        GROUP=constant(weight.group),
     )
 
 
