@@ -64,7 +64,6 @@ def oracle_length(target, head, prompts: list[list[int]], replies: list[list[int
 
 
 def main(model: str, folder: str, *flags: str) -> None:
-    torch.compiler.set_stance("force_eager")  # Where there is a GPU, speculators would compile the oracle.
     tokenizer = AutoTokenizer.from_pretrained(model)
     target = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     config = import_speculators().Eagle3SpeculatorConfig.from_pretrained(folder)

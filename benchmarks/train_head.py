@@ -48,6 +48,7 @@ def as_prompt(tokenizer, question: str) -> list[int]:
 
 
 def import_speculators():
+    torch.compiler.set_stance("force_eager")  # Where there is a GPU, speculators would compile its head.
     sys.modules.setdefault("speculators.train.data", SimpleNamespace(BatchType=dict))  # It would import `datasets`.
     import speculators
 
