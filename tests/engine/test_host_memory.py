@@ -10,6 +10,7 @@ import torch
 from paged_inference_engine import HostMemory, SetupError
 from tests import heads
 from tests.engine.driving import prompt, run, values
+from tests.engine.test_parallel import on_one_device
 from tests.servers import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")]
@@ -103,11 +104,9 @@ def test_pages_of_other_weights_or_settings_are_not_used(hosted, segment, change
             assert [update.cached for update in run(other, PROMPTS)] == [0, 0, 0]
 
 
-def test_every_rank_restores_its_own_share(hosted, segment, device):
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    own = segment()
-    with hosted(own, tensor_parallel_size=2) as engine:
+def test_every_rank_restores_its_own_share(segment, tiny, device):
+    with on_one_device(tiny(), device, 2, "gloo", num_blocks=128) as engine:
+        engine.use_host_memory(HostMemory(own=segment(), weights="one"))
         computed = run(engine, PROMPTS, logprobs=0)
         run(engine, [prompt(500, seed) for seed in range(3, 8)], max_tokens=1)  # These take all of the device's pages.
         assert_same(run(engine, PROMPTS, logprobs=0), computed)
