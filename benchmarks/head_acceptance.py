@@ -8,6 +8,8 @@ The oracle is the head's own training pass in the speculators library, over the 
 import statistics
 import sys
 import time
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -17,11 +19,17 @@ from benchmarks.train_head import DRAFTS, REPLY_TOKENS, as_prompt, draft_logits,
 from tests.servers import Server
 
 PROMPTS = 12
-PASSES = 3  # A pass takes about a second on a GPU, so the rate is the median of several.
+PASSES = 5  # A pass takes about a second on a GPU, and the host's speed drifts. So the servers take turns.
 
 
-def ask(server: Server, prompts: list[list[int]], passes: int = PASSES) -> tuple[list[list[int]], float, float]:
-    """Sends the prompts one after another. Returns the replies, the tokens that a step gained, and the rate."""
+class Answers(NamedTuple):
+    replies: list[list[int]]
+    length: float  # A step with drafts gained so many tokens.
+    rate: float
+
+
+def ask(server: Server, prompts: list[list[int]]) -> Answers:
+    """Sends the prompts one after another."""
 
     def counts() -> list[float]:
         return [sum(server.series(f"paged_{name}_total")) for name in ("drafted_spans", "accepted_tokens")]
@@ -31,13 +39,19 @@ def ask(server: Server, prompts: list[list[int]], passes: int = PASSES) -> tuple
         return server.post("/v1/completions", **body).json()["choices"][0]["token_ids"]
 
     before = counts()
-    rates = []
-    for _ in range(passes):
-        started = time.perf_counter()
-        replies = [reply_to(prompt) for prompt in prompts]
-        rates.append(sum(map(len, replies)) / (time.perf_counter() - started))
+    started = time.perf_counter()
+    replies = [reply_to(prompt) for prompt in prompts]
+    rate = sum(map(len, replies)) / (time.perf_counter() - started)
     spans, accepted = (now - earlier for now, earlier in zip(counts(), before, strict=True))
-    return replies, 1 + accepted / max(spans, 1), statistics.median(rates)
+    return Answers(replies, 1 + accepted / max(spans, 1), rate)
+
+
+def ask_in_turns(servers: dict[str, Server], prompts: list[list[int]]) -> dict[str, list[Answers]]:
+    passes = {name: [] for name in servers}
+    for _ in range(PASSES):
+        for name, server in servers.items():
+            passes[name].append(ask(server, prompts))
+    return passes
 
 
 @torch.no_grad()
@@ -47,8 +61,7 @@ def oracle_length(target, head, prompts: list[list[int]], replies: list[list[int
     gained = 0
     for prompt, reply in zip(prompts, replies, strict=True):
         tokens = prompt + reply
-        joined_taps, _ = read(target, head.target_layer_ids, tokens)
-        chosen = [logits.argmax(1) for logits in draft_logits(head, joined_taps, tokens)]
+        chosen = [logits.argmax(1) for logits in draft_logits(head, read(target, head.target_layer_ids, [tokens]))]
         drafts = torch.stack([each + head.d2t[each] for each in chosen], 1).tolist()
         length = len(prompt) + 1
         while length + 1 < len(tokens):
@@ -73,21 +86,33 @@ def main(model: str, folder: str, *flags: str) -> None:
     assert all(name.startswith("verifier_") for name in unread.missing_keys) and not unread.unexpected_keys
     prompts = [as_prompt(tokenizer, question) for question in questions(held_out=True)[:PROMPTS]]
 
-    def serve(*own_flags: object) -> Server:
-        return Server("serve", model, "--draft", folder, *own_flags, *flags).wait_ready()
+    fixed = f"{DRAFTS} drafts"
+    own_flags = {
+        "the engine's choice": ["--no-enable-prefix-caching"],
+        fixed: ["--speculative-tokens", DRAFTS, "--no-enable-prefix-caching"],
+        "no drafts": ["--speculative-tokens", 0, "--no-enable-prefix-caching"],
+        "cached": ["--speculative-tokens", DRAFTS],
+    }
+    with ExitStack() as stack:
+        servers = {}
+        for name, own in own_flags.items():
+            servers[name] = stack.enter_context(Server("serve", model, "--draft", folder, *own, *flags))
+            if len(servers) == 1:  # It times its steps as it starts, so the others must not disturb it.
+                servers[name].wait_ready()
+        for server in servers.values():
+            server.wait_ready()
+        cached = servers.pop("cached")
+        ask(cached, prompts)
+        print(f"from the prefix cache: {ask(cached, prompts).length:.3f} tokens a step")
+        passes = ask_in_turns(servers, prompts)
 
-    with serve("--speculative-tokens", DRAFTS, "--no-enable-prefix-caching") as server:
-        replies, length, rate = ask(server, prompts)
+    replies = passes[fixed][0].replies
     print(f"oracle: {oracle_length(target, head, prompts, replies):.3f} tokens a step")
-    print(f"{DRAFTS} drafts: {length:.3f} tokens a step, {rate:.1f} tokens/s")
-    with serve("--speculative-tokens", DRAFTS) as server:
-        ask(server, prompts, passes=1)
-        print(f"from the prefix cache: {ask(server, prompts, passes=1)[1]:.3f} tokens a step")
-    for name, own_flags in ("no drafts", ["--speculative-tokens", 0]), ("the engine's choice", []):
-        with serve(*own_flags, "--no-enable-prefix-caching") as server:
-            own_replies, _, rate = ask(server, prompts)
-        equal = sum(own == reply for own, reply in zip(own_replies, replies, strict=True))
-        print(f"{name}: {rate:.1f} tokens/s, and {equal} of {PROMPTS} replies are the same")
+    for name, answers in passes.items():
+        rates = sorted(round(each.rate) for each in answers)
+        equal = sum(own == reply for own, reply in zip(answers[0].replies, replies, strict=True))
+        print(f"{name}: {answers[0].length:.3f} tokens a step, {statistics.median(rates)} tokens/s of {rates}")
+        print(f"  {equal} of {PROMPTS} replies are those of {fixed}")
 
 
 if __name__ == "__main__":

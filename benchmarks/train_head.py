@@ -1,6 +1,6 @@
 """Trains an EAGLE-3 head on a chat model's own replies, and saves it as the speculators library does.
 
-python -m benchmarks.train_head MODEL FOLDER [--replies 3000] [--epochs 10]
+python -m benchmarks.train_head MODEL FOLDER [--replies 3000] [--epochs 10] [--together 8]
 
 The questions come from a few templates, so the head suits only such questions. It is for checking the engine against a
 head that has really learned something, and not for serving.
@@ -12,9 +12,11 @@ import sys
 from collections import Counter
 from itertools import product
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paged import LLM
@@ -55,19 +57,37 @@ def import_speculators():
     return speculators
 
 
+class Texts(NamedTuple):
+    """Holds several texts end to end, with a row for each token but a text's last. Each field starts with [1, row]."""
+
+    joined_taps: torch.Tensor
+    normed: torch.Tensor  # These are the target's results after its final norm.
+    next_tokens: torch.Tensor
+    owners: torch.Tensor  # Each row belongs to the text with this number.
+    positions: torch.Tensor
+
+
 @torch.no_grad()
-def read(target, taps: list[int], tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the joined taps of all but the last token, and their results after the final norm."""
-    states = target.model(torch.tensor([tokens[:-1]], device=target.device), output_hidden_states=True)
-    return torch.cat([states.hidden_states[tap] for tap in taps], 2), states.last_hidden_state
+def read(target, taps: list[int], texts: list[list[int]]) -> Texts:
+    """The texts are padded at their ends, which no earlier token can see."""
+    padded = pad_sequence([torch.tensor(text) for text in texts], batch_first=True).to(target.device)
+    lengths = torch.tensor([len(text) - 1 for text in texts], device=target.device)
+    owners, positions = (torch.arange(padded.shape[1], device=target.device) < lengths[:, None]).nonzero().T
+    states = target.model(padded, output_hidden_states=True)
+    return Texts(
+        joined_taps=torch.cat([states.hidden_states[tap] for tap in taps], 2)[owners, positions][None],
+        normed=states.last_hidden_state[owners, positions][None],
+        next_tokens=padded[owners, positions + 1][None],
+        owners=owners[None],
+        positions=positions[None],
+    )
 
 
-def draft_logits(head, joined_taps: torch.Tensor, tokens: list[int]) -> list[torch.Tensor]:
+def draft_logits(head, texts: Texts) -> list[torch.Tensor]:
     """Returns the logits of each draft at every position. Row i of draft d is for the token at i + d + 2."""
-    given = torch.tensor([tokens[1:]], device=joined_taps.device)
     logits = []
     with head.lm_head.register_forward_hook(lambda *call: logits.append(call[2][0])):
-        head(joined_taps, given, torch.zeros_like(given), ttt_steps=DRAFTS)
+        head(texts.joined_taps, texts.next_tokens, texts.owners, position_ids=texts.positions + 1, ttt_steps=DRAFTS)
     return logits
 
 
@@ -99,22 +119,31 @@ def new_head(target, taps: list[int], known_tokens: torch.Tensor):
     return head
 
 
-def train(head, examples: list[tuple[list[int], torch.Tensor, torch.Tensor]], epochs: int) -> None:
-    """Teaches the head the target's own distribution, over the tokens that the head knows."""
+def loss_on(head, texts: Texts) -> torch.Tensor:
+    """Compares each draft with the target's own distribution, over the tokens that the head knows."""
+    wanted = F.linear(texts.normed[0], head.lm_head.weight).softmax(1)
+    owners = texts.owners[0]
+    total = 0
+    for ahead, logits in enumerate(draft_logits(head, texts), start=1):
+        in_same_text = owners[:-ahead] == owners[ahead:]
+        losses = F.cross_entropy(logits[:-ahead], wanted[ahead:], reduction="none")
+        total += (losses * in_same_text).sum() / in_same_text.sum()
+    return total / DRAFTS
+
+
+def train(head, examples: list[Texts], epochs: int) -> None:
     optimizer = torch.optim.AdamW([each for each in head.parameters() if each.requires_grad], fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=epochs * len(examples), pct_start=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=epochs * len(examples), pct_start=0.1)
     for epoch in range(epochs):
         losses = []
-        for tokens, joined_taps, normed in random.Random(epoch).sample(examples, len(examples)):
-            wanted = F.linear(normed[0], head.lm_head.weight).softmax(1)
-            each_draft = enumerate(draft_logits(head, joined_taps, tokens), start=1)
-            loss = sum(F.cross_entropy(logits[:-ahead], wanted[ahead:]) for ahead, logits in each_draft) / DRAFTS
+        for texts in random.Random(epoch).sample(examples, len(examples)):
+            loss = loss_on(head, texts)
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
             optimizer.step()
             schedule.step()
-            losses.append(loss.item())
+            losses.append(loss.detach())
         print(f"epoch {epoch + 1}: loss {sum(losses) / len(losses):.2f}", flush=True)
 
 
@@ -124,6 +153,7 @@ def main() -> None:
     parser.add_argument("folder")
     parser.add_argument("--replies", type=int, default=3000)
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--together", type=int, default=8, help="how many replies a step of training takes")
     arguments = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
@@ -133,6 +163,7 @@ def main() -> None:
     texts = [prompt + reply.choices[0].tokens for prompt, reply in zip(prompts, replies, strict=True)]
 
     torch.manual_seed(0)
+    torch.set_float32_matmul_precision("high")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     target = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(device)
     depth = target.config.num_hidden_layers
@@ -140,7 +171,9 @@ def main() -> None:
     counts = Counter(token for text in texts for token in text)
     known_tokens = torch.tensor(sorted(token for token, _ in counts.most_common(HEAD_VOCABULARY)))
     head = new_head(target, taps, known_tokens)
-    train(head, [(text, *read(target, taps, text)) for text in texts], arguments.epochs)
+    firsts = range(0, len(texts), arguments.together)
+    examples = [read(target, taps, texts[first : first + arguments.together]) for first in firsts]
+    train(head, examples, arguments.epochs)
     head.save_pretrained(arguments.folder)
 
 
