@@ -13,8 +13,8 @@ from unittest.mock import patch
 import torch
 
 from paged_inference_engine.ops import cuda
+from paged_inference_engine.ops.cuda import copy
 from paged_inference_engine.ops.cuda.attention import cudnn
-from paged_inference_engine.ops.cuda.copy import copy_words
 from paged_inference_engine.ops.cuda.experts import tilings as expert_tilings
 from paged_inference_engine.ops.cuda.matmul import tilings
 from paged_inference_engine.ops.cuda.matmul.epilogue import result_in
@@ -221,7 +221,7 @@ def tokens():
     cuda.rescore(logits, torch.empty(1, 4096, dtype=BF16), torch.empty(151936, 4096, dtype=BF16))
     cuda.propose(table, DecodeRows(ints([0]), ints([1])))
     cuda.locate(table, ints([0]), ints([0]), decode_rows)
-    copy_words(ints([0]), ints([0]))
+    copy.compiled_for(torch.device("cpu"))
 
 
 def experts(arch):

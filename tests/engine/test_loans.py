@@ -1,5 +1,6 @@
 """An engine that borrows another's weights and pool. The weights are read-only, so a write would end the test run."""
 
+import gc
 import os
 import shutil
 import sys
@@ -10,7 +11,9 @@ import torch
 
 from paged.segments import make_segment, paths_of
 from paged_inference_engine import Engine, EngineConfig, HostMemory, Question, Questions, Request, Sampling
+from paged_inference_engine.machine.virtual_memory import Region
 from paged_inference_engine.model import frozen
+from paged_inference_engine.ops.capture import capturing
 from tests import heads
 from tests.clef import tiny_clef
 from tests.engine.driving import generate, prompt
@@ -159,3 +162,17 @@ def test_a_successor_has_the_decision_head(lender, tmp_path):
     first = lender(tiny_clef(tmp_path))
     wanted = decide(first)
     assert decide(successor_of(first)) == wanted is not None
+
+
+def test_a_dropped_engine_is_not_freed_in_the_middle_of_anothers_capture(gpu_only):
+    """Freeing a region waits for the device."""
+    graph = torch.cuda.CUDAGraph()
+    values = torch.zeros(1, device="cuda")
+    dropped = [Region(1, torch.device("cuda"))]
+    dropped.append(dropped)  # Only the collector can free it.
+    with torch.cuda.stream(torch.cuda.Stream()), capturing(graph, None):
+        del dropped
+        lists = [[] for _ in range(10**6)]  # So many new objects would set off every kind of collection.
+        values += len(lists)
+    graph.replay()
+    assert values.item() == 10**6 and gc.isenabled()

@@ -32,7 +32,7 @@ def test_copying_in_batches_equals_copying_page_by_page(device, monkeypatch, is_
     staging.rehearse()
     staging.copy(transfer, our_arrays, our_shares)
     by_page = page_copies.CpuCopier(arrays, shares)
-    by_page.copy(transfer, None)
+    by_page.start(transfer, None)
     assert int(staging.checksum) == by_page.restored_checksum
     assert bool(by_page.restored_checksum) != is_save
     assert [array.tolist() for array in our_arrays] == [array.tolist() for array in arrays]

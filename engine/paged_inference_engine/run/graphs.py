@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..machine.settled import Settled
+from ..ops.capture import capturing
 from ..spec.model import ModelSpec
 from .layout import PADDED_ROWS, Shape, decoding_shape
 from .step_copies import upload_into
@@ -73,6 +74,7 @@ class Graphs(Generic[Results]):
     def __init__(self, forward: Callable[[Shape, Tensor], Results], shapes: list[Shape], device: torch.device) -> None:
         self._forward = forward
         self._data = torch.empty(max(shape.size for shape in shapes), dtype=torch.int32, device=device)
+        self._uploaded = b""  # The device's data begins with these bytes. No pass writes to it.
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
         self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor, Results]] = {}
@@ -82,7 +84,9 @@ class Graphs(Generic[Results]):
         if shape not in self._captured:
             self._capture(shape)
         graph, inputs, results = self._captured[shape]
-        upload_into(inputs, data)
+        if (content := data.tobytes()) != self._uploaded:  # From one step of decodes to the next, it seldom changes.
+            upload_into(inputs, data)
+            self._uploaded = content
         graph.replay()
         return inputs, results
 
@@ -96,13 +100,13 @@ class Graphs(Generic[Results]):
         graph = torch.cuda.CUDAGraph()
         inputs = self._data[: shape.size]
         inputs.copy_(torch.from_numpy(shape.blank().data))  # A real step would advance states twice.
+        self._uploaded = b""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             if not self._captured:  # cuBLAS and NCCL set themselves up on first use, which cannot be captured.
                 self._forward(shape, inputs)
                 torch.cuda.empty_cache()  # No other stream could use what that left.
-            graph.capture_begin(self._pool, "relaxed")  # torch.cuda.graph would empty the allocator each time.
-            results = self._forward(shape, inputs)
-            graph.capture_end()
+            with capturing(graph, self._pool):
+                results = self._forward(shape, inputs)
         torch.cuda.current_stream().wait_stream(self._stream)
         self._captured[shape] = graph, inputs, results

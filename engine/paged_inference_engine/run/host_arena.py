@@ -24,7 +24,7 @@ from ..schedule.host_pool import OWN
 from ..schedule.plan import Transfer
 from ..schedule.segment import PageFormat, Segment
 from ..spec.paging import Paging
-from .page_copies import Copier, CpuCopier, GpuCopier, Ready
+from .page_copies import Copier, CpuCopier, GpuCopier, Mark
 
 IDLE_SECONDS = 0.0005  # A step with nothing to compute waits this long for a copy, so that the step loop does not spin.
 LOCK_SECONDS = 5.0  # The followers of a leader that was killed get this long to end.
@@ -63,9 +63,16 @@ class HostArena:
         """Queues copies that start once the device has done all that is queued on it now. Raises any earlier fault."""
         while self._copies and self._copies[0].done():
             self._copies.popleft().result()
-        if transfers:
-            self._copies.append(self._thread.submit(self._copy, transfers, self._copier.mark_ready()))
-            self._last_begun = transfers[-1].number
+        if not transfers:
+            return
+        ready = self._copier.mark_ready()
+        self._last_begun = transfers[-1].number
+        # Two threads that both make many short calls pass the GIL back and forth, and each pass holds up the step.
+        if not self._copies and len(transfers) == 1 and self._copier.starts_quickly(transfers[0]):
+            done = self._copier.start(transfers[0], ready)
+            self._copies.append(self._thread.submit(self._note_end, transfers[0], done))
+        else:
+            self._copies.append(self._thread.submit(self._copy, transfers, ready))
 
     def wait(self) -> None:
         """Returns once this rank has finished every copy."""
@@ -104,10 +111,14 @@ class HostArena:
             time.sleep(LOCK_SECONDS / 500)
         fcntl.flock(self._own_file, fcntl.LOCK_SH)
 
-    def _copy(self, transfers: list[Transfer], ready: Ready) -> None:
+    def _copy(self, transfers: list[Transfer], ready: Mark) -> None:
         for transfer in transfers:
-            self._copier.copy(transfer, ready)
-            self.segments[OWN].transferred[self._rank] = transfer.number
+            self._note_end(transfer, self._copier.start(transfer, ready))
+
+    def _note_end(self, transfer: Transfer, done: Mark) -> None:
+        if done:
+            done.synchronize()
+        self.segments[OWN].transferred[self._rank] = transfer.number
 
 
 def _try_to_lock(file: BinaryIO) -> bool:

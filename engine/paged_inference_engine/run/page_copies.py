@@ -1,4 +1,4 @@
-"""Copies pages between the arena and host memory, on a CPU or a GPU. Only `mark_ready` runs on the step's thread."""
+"""Copies pages between the arena and host memory, on a CPU or a GPU."""
 
 import warnings
 from collections.abc import Iterator
@@ -15,8 +15,9 @@ from ..schedule.plan import HostPage, Transfer
 from .pinning import Pinning
 
 Share = NDArray[np.uint8]  # This is one rank's share of a segment: [page, byte].
-Ready = torch.cuda.Event | None
+Mark = torch.cuda.Event | None
 BATCH_BYTES = 2**26  # A GPU gathers so much at a time. Each gather must wait its turn among a step's kernels.
+QUICK_PAGES = 32  # Queuing each page's copy takes the host some microseconds.
 
 
 class Copier(Protocol):
@@ -27,11 +28,14 @@ class Copier(Protocol):
     def restored_checksum(self) -> int:
         """Returns the sum of all the int64 words that it has restored, which wraps around. No copy may be under way."""
 
-    def mark_ready(self) -> Ready:
+    def mark_ready(self) -> Mark:
         """Returns a mark of all the work that is queued on the device."""
 
-    def copy(self, transfer: Transfer, ready: Ready) -> None:
-        """Copies once that work is done, and returns when the copy is."""
+    def starts_quickly(self, transfer: Transfer) -> bool:
+        """Tells whether `start` would return so soon that the step's thread may call it."""
+
+    def start(self, transfer: Transfer, ready: Mark) -> Mark:
+        """Copies once that work is done. Returns a mark of the copy's end, unless it has ended already."""
 
     def close(self) -> None: ...
 
@@ -50,16 +54,20 @@ class CpuCopier:
     def restored_checksum(self) -> int:
         return int(self._checksum[0])
 
-    def mark_ready(self) -> Ready:
+    def mark_ready(self) -> Mark:
         return None
 
-    def copy(self, transfer: Transfer, ready: Ready) -> None:
+    def starts_quickly(self, transfer: Transfer) -> bool:
+        return False
+
+    def start(self, transfer: Transfer, ready: Mark) -> Mark:
         for in_arena, in_host in _pieces(transfer, self._arrays, self._shares):
             if transfer.is_save:
                 np.copyto(in_host, in_arena.numpy())
             else:
                 np.copyto(in_arena.numpy(), in_host)
                 self._checksum += in_host.sum()
+        return None
 
     def close(self) -> None:
         pass
@@ -89,17 +97,21 @@ class GpuCopier:
     def is_pinning(self) -> bool:
         return self._pinning.is_under_way
 
-    def mark_ready(self) -> Ready:
+    def mark_ready(self) -> Mark:
         return torch.cuda.current_stream(self._device).record_event()
 
-    def copy(self, transfer: Transfer, ready: Ready) -> None:
+    def starts_quickly(self, transfer: Transfer) -> bool:
+        """A copy to memory that is not pinned would wait for the device."""
+        return transfer.is_save and len(transfer.pages) <= QUICK_PAGES and self._pinning.is_complete
+
+    def start(self, transfer: Transfer, ready: Mark) -> Mark:
         assert ready is not None
         done = torch.cuda.Event(blocking=True)  # The thread then sleeps while it waits, and leaves its core free.
         with self._on_own_stream():
             self._stream.wait_event(ready)
             self._staging.copy(transfer, self._arrays, self._shares)
             done.record(self._stream)
-        done.synchronize()
+        return done
 
     def close(self) -> None:
         self._pinning.close()

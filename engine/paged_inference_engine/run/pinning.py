@@ -23,6 +23,7 @@ class Pinning:
         self._share = share
         self._device = device
         self._pinned: list[Pinned] = []
+        self.is_complete = False
         self._is_closing = False
         self._thread = threading.Thread(target=self._pin, name="host-kv-pin", daemon=True)
         self._thread.start()
@@ -53,3 +54,4 @@ class Pinning:
                 return
             self._pinned.append(pinned)
             huge_pages.forget_page_tables(address, run.nbytes)
+        self.is_complete = True

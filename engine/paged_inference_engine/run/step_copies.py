@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 LARGEST_BYTES = 2**20  # More than this, such as an image, goes by a copy engine, which leaves the kernels their room.
-WORD_BYTES = 4
 RELEASED_TOGETHER = 32
 
 
@@ -51,8 +50,9 @@ def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
 
 def upload_into(target: Tensor, array: NDArray[np.generic]) -> None:
     """`target` is a contiguous tensor on a GPU, with the array's shape and type."""
+    assert target.nbytes == array.nbytes
     pinned = torch.from_numpy(np.ascontiguousarray(array)).pin_memory()
-    _copy(source=pinned, target=target, pinned=pinned)
+    _copy(source=pinned, target=target)
 
 
 def download(tensor: Tensor) -> Tensor:
@@ -60,20 +60,16 @@ def download(tensor: Tensor) -> Tensor:
     if not tensor.is_cuda:
         return tensor
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    _copy(source=tensor.contiguous(), target=pinned, pinned=pinned)
+    _copy(source=tensor.contiguous(), target=pinned)
     return pinned
 
 
-def _copy(*, source: Tensor, target: Tensor, pinned: Tensor) -> None:
-    from ..ops.cuda.copy import copy_words
+def _copy(*, source: Tensor, target: Tensor) -> None:
+    from ..ops.cuda.copy import WORD_BYTES, copy_words
 
-    is_in_words = source.itemsize >= WORD_BYTES
-    if is_in_words and 0 < source.nbytes <= LARGEST_BYTES:
-        copy_words(_as_words(source), _as_words(target))
+    if source.itemsize >= WORD_BYTES and 0 < source.nbytes <= LARGEST_BYTES:
+        on_device, pinned = (source, target) if source.is_cuda else (target, source)
+        copy_words(source, target, on_device.device)
         _in_use.hold(pinned)
     else:
         target.copy_(source, non_blocking=True)
-
-
-def _as_words(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.int32)

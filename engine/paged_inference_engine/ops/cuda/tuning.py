@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 from triton.runtime.errors import OutOfResources
 
+from ..capture import capturing
 from .launch import compiling_together, launching_nothing
 from .tuning_cache import TuningCache, cache_path
 
@@ -151,14 +152,11 @@ def _time_variants(run: Pass, variants: list[dict[Key, Any]]) -> list[float]:
 def _capture(run: Pass, variant: dict[Key, Any], pool: Any) -> torch.cuda.CUDAGraph | None:
     """Returns None if the card has no room for one of the variant's kernels."""
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool, "relaxed")
     try:
-        with _trying(variant):
+        with capturing(graph, pool), _trying(variant):
             run()
     except OutOfResources:
         return None
-    finally:
-        graph.capture_end()
     return graph
 
 

@@ -38,6 +38,8 @@ class DraftPasses:
         self.drafter = _drafter(model, table, group, config)
         self._device = group.device
         self._batch_of = batch_of
+        self._last_asked: tuple[list[int], int] = [], 0
+        self._last_layouts: list[Layout] = []
         self.shapes: list[Shape] = []
         self.graphs: Graphs[None] | None = None
         if group.capturable:
@@ -47,6 +49,12 @@ class DraftPasses:
 
     def lay_out(self, slots: list[int], count: int) -> list[Layout]:
         """Returns the passes that give each of these slots so many drafts."""
+        if (slots, count) != self._last_asked:  # Most steps have the same slots as the one before.
+            self._last_asked = slots, count
+            self._last_layouts = self._lay_out_anew(slots, count)
+        return self._last_layouts
+
+    def _lay_out_anew(self, slots: list[int], count: int) -> list[Layout]:
         layouts = []
         for rows in self.drafter.passes(count) if slots else ():
             at_once = PASS_ROWS // len(rows)
