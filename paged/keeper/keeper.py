@@ -110,18 +110,20 @@ class Keeper:
         standby = self._standby
         if standby is None:
             return
-        status = standby.process.exitcode  # This comes before listening, so that its last words are not missed.
+        has_stopped = standby.has_stopped  # This comes before listening, so that its last words are not missed.
         standby.requests()
-        if status is None and not is_stopped(standby.pid):
+        if not has_stopped and not is_stopped(standby.pid):
             if standby.is_warm:
                 self._lives.standby_pid.value = standby.pid
                 self._retry_seconds = FIRST_RETRY_SECONDS
             return
-        if status and not standby.is_warm:
+        self._lives.standby_pid.value = 0
+        self._standby = None
+        status = standby.end()
+        if has_stopped and status and not standby.is_warm:
             self._retry_later(standby.complaint or f"it {describe_exit(status)}")
         else:
             log.warning("The standby (pid %d) is gone or frozen; starting another", standby.pid)
-        self._end_standby()
 
     def _end_standby(self) -> None:
         self._lives.standby_pid.value = 0

@@ -345,4 +345,4 @@ class Runner:
             if plan.chunks and outputs.row_sums is not None:
                 self._row_sums = download(outputs.row_sums)
         if self._done:
-            self._done.record(torch.cuda.current_stream(outputs.hidden.get_device()))  # Finding the device is slow.
+            self._done.record()
