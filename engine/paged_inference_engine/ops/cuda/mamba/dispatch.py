@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
-from triton.language import constexpr
 
 from ...records import CONV_HISTORY, Batch, Mamba, States
-from ..launch import launch
+from ..launch import constant, launch
 from ..states import Rows, state_cache
 from .decode import Prepared, mamba_prepare, mamba_step
 from .finish import mamba_finish
@@ -76,8 +75,8 @@ def _scan_decodes(projected: Tensor, scanned: Tensor, net: Mamba, states: States
     width = net.kept_rows * net.state_size
     prepared = Prepared(
         tokens=scanned.new_empty(slots * most_missed + decodes, width),
-        SLOTS=constexpr(slots),
-        MOST_MISSED=constexpr(most_missed),
+        SLOTS=constant(slots),
+        MOST_MISSED=constant(most_missed),
     )
     common = {
         "prepared": prepared,
@@ -120,12 +119,12 @@ def _net(net: Mamba, projected: Tensor) -> Net:
         skip_gains=net.skip_gains,
         gain=net.norm.gain,
         eps=net.norm.eps,
-        HEADS=constexpr(net.heads),
-        HEAD_DIM=constexpr(net.head_dim),
-        GROUPS=constexpr(net.groups),
-        STATE_SIZE=constexpr(net.state_size),
-        WIDTH=constexpr(net.width),
-        CONV_WIDTH=constexpr(net.conv_width),
-        KEPT_ROWS=constexpr(net.kept_rows),
-        PROJECTED=constexpr(projected.shape[1]),
+        HEADS=constant(net.heads),
+        HEAD_DIM=constant(net.head_dim),
+        GROUPS=constant(net.groups),
+        STATE_SIZE=constant(net.state_size),
+        WIDTH=constant(net.width),
+        CONV_WIDTH=constant(net.conv_width),
+        KEPT_ROWS=constant(net.kept_rows),
+        PROJECTED=constant(projected.shape[1]),
     )
