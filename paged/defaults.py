@@ -16,7 +16,7 @@ from .gpu_sharing import count_needs, question_about
 log = logging.getLogger("paged.supervisor")
 
 DEFAULT_SHARE = 0.25  # By default, all workers together take this share of the memory that is free at start-up.
-LARGEST_DEFAULT = 32 * GIB  # On an H200, each GiB that a worker has pinned adds 0.024 s to the pause at its death.
+LARGEST_DEFAULT = 32 * GIB  # On an H200, each GiB that a worker has pinned adds 0.03 s to the pause at its death.
 LARGEST_SHARE = 0.8  # They never take more than this, since Linux would hand it out and later kill a worker for it.
 PROCESS_BYTES = 8 * GIB  # The defaults leave this for each GPU. On an H200, an 8B server with a standby took 6 GiB.
 ANY_CARD = 2**60  # On a card of this size, no draft head or vision tower is left out of the weights.
