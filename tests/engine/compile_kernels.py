@@ -16,6 +16,7 @@ from paged_inference_engine.ops import cuda
 from paged_inference_engine.ops.cuda import copy
 from paged_inference_engine.ops.cuda.attention import cudnn
 from paged_inference_engine.ops.cuda.experts import tilings as expert_tilings
+from paged_inference_engine.ops.cuda.launch import launch
 from paged_inference_engine.ops.cuda.matmul import tilings
 from paged_inference_engine.ops.cuda.matmul.epilogue import result_in
 from paged_inference_engine.ops.cuda.matmul.kernels import multiply
@@ -221,7 +222,7 @@ def tokens():
     cuda.rescore(logits, torch.empty(1, 4096, dtype=BF16), torch.empty(151936, 4096, dtype=BF16))
     cuda.propose(table, DecodeRows(ints([0]), ints([1])))
     cuda.locate(table, ints([0]), ints([0]), decode_rows)
-    copy.compiled_for(torch.device("cpu"))
+    launch(copy._copy_words, grid=(1,), source=ints([0]), target=ints([0]), count=1)
 
 
 def experts(arch):

@@ -24,7 +24,8 @@ class Uncaptured:
         self.forward = forward
 
     def run(self, shape, data):
-        return data, self.forward(shape, data)
+        inputs = torch.from_numpy(data)
+        return inputs, self.forward(shape, inputs)
 
 
 def specialized(value):
