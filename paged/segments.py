@@ -17,12 +17,12 @@ log = logging.getLogger("paged.supervisor")
 
 
 def make_segment(size: int) -> int:
-    """Returns its descriptor."""
+    """Makes a segment of so many bytes, and returns its file descriptor."""
     return make_memfd("paged-kv", size)
 
 
 def make_segments(sizes: Sequence[int]) -> list[int]:
-    """Makes those of one model's workers. They are only a cache, so if one cannot be made, no worker has any."""
+    """Makes the segments of a model's workers. They are only a cache, so if one cannot be made, no worker has any."""
     descriptors: list[int] = []
     try:
         for size in filter(None, sizes):

@@ -128,6 +128,7 @@ class Fork:
         return bool(wait([self.process.sentinel], 0))
 
     def stop(self) -> None:
+        """Kills the process if it still runs, and waits only until its last thread has ended."""
         self.process.kill()
         wait([self.process.sentinel])
 

@@ -117,19 +117,18 @@ class Keeper:
                 self._lives.standby_pid.value = standby.pid
                 self._retry_seconds = FIRST_RETRY_SECONDS
             return
-        self._lives.standby_pid.value = 0
-        self._standby = None
-        status = standby.end()
+        status = self._end_standby()
         if has_stopped and status and not standby.is_warm:
             self._retry_later(standby.complaint or f"it {describe_exit(status)}")
         else:
             log.warning("The standby (pid %d) is gone or frozen; starting another", standby.pid)
 
-    def _end_standby(self) -> None:
+    def _end_standby(self) -> int | None:
+        """Returns the standby's exit status, if there was a standby."""
         self._lives.standby_pid.value = 0
-        if self._standby:
-            self._standby.end()
-            self._standby = None
+        standby = self._standby
+        self._standby = None
+        return standby.end() if standby else None
 
     def _answer(self, worker: Fork) -> None:
         for request in worker.requests():

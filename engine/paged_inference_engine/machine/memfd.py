@@ -17,7 +17,7 @@ F_SEAL_GROW = 4
 
 
 def make_memfd(label: str, size: int) -> int:
-    """Returns its descriptor. Its size is sealed, because a process that read beyond its end would be killed."""
+    """Returns a new file's descriptor. Its size is sealed, since a process that read beyond its end would be killed."""
     descriptor = checked(libc.memfd_create(label.encode(), MFD_CLOEXEC | MFD_ALLOW_SEALING))
     try:
         os.fchmod(descriptor, 0o600)

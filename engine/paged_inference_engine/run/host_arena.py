@@ -1,7 +1,8 @@
 """Maps the segments of host memory on one rank, and copies that rank's share of pages on a thread of its own.
 
 In host memory, a page is its piece of each of the arena's arrays, one after another. Transfers run in order. The
-thread notes each one's end in the segment's header, which is how the leader learns of the other ranks' copies.
+thread notes each one's end in the segment's header, which is how the leader learns of the other ranks' copies. On a
+GPU, the step's own thread queues a small save, and the other only waits for its end.
 """
 
 import fcntl
